@@ -1,0 +1,135 @@
+//! The arguments of kernels that take more than views.
+
+use super::{View, ViewMut};
+
+/// How the elements along some axes become one. `Max` and `Min` give NaN if there is one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Reduction {
+    /// The sum.
+    Sum,
+    /// The sum of squares.
+    SumSquares,
+    /// The product.
+    Prod,
+    /// The largest.
+    Max,
+    /// The smallest.
+    Min,
+}
+
+/// What to draw random numbers from.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Distribution {
+    /// Floats in `[low, high)`.
+    Uniform { low: f64, high: f64 },
+    /// Floats from a Gaussian.
+    Normal { mean: f64, std: f64 },
+    /// `int64` in `low..high`, which is not empty.
+    Integer { low: i64, high: i64 },
+}
+
+/// What an average pool divides a window's sum by.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Divisor {
+    /// The number of its elements inside the input.
+    Inside,
+    /// The number inside the padded input.
+    Padded,
+    /// This number, which is not 0.
+    Fixed(i64),
+}
+
+/// Per channel, `y = (x - mean) * inv_std * weight + bias`.
+#[derive(Clone, Copy)]
+pub struct Normalization<'a> {
+    pub mean: View<'a>,
+    pub inv_std: View<'a>,
+    pub weight: Option<View<'a>>,
+    pub bias: Option<View<'a>>,
+}
+
+/// Moving averages: `new = old + momentum * (batch - old)`, with the unbiased variance.
+pub struct RunningStatistics<'a> {
+    pub mean: ViewMut<'a>,
+    pub variance: ViewMut<'a>,
+    pub momentum: f64,
+}
+
+/// The results of a batch norm's backward pass.
+pub struct NormGradients<'a> {
+    pub input: Option<ViewMut<'a>>,
+    pub weight: ViewMut<'a>,
+    pub bias: ViewMut<'a>,
+}
+
+/// The settings of stochastic gradient descent, with PyTorch's meanings.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct SgdOptions {
+    /// The learning rate.
+    pub lr: f64,
+    /// How much of the velocity survives a step.
+    pub momentum: f64,
+    /// How much of the gradient is kept out of the velocity.
+    pub dampening: f64,
+    /// Adds this multiple of the parameter to its gradient.
+    pub weight_decay: f64,
+    /// Steps along the gradient plus the decayed velocity.
+    pub nesterov: bool,
+    /// Climbs instead of descending.
+    pub maximize: bool,
+}
+
+/// One parameter of an SGD step.
+pub struct SgdSlot<'a> {
+    pub parameter: ViewMut<'a>,
+    pub gradient: View<'a>,
+    /// Present if there is momentum.
+    pub velocity: Option<ViewMut<'a>>,
+    /// The velocity holds nothing yet, and starts as the gradient.
+    pub first: bool,
+}
+
+/// The settings of Adam and AdamW, with PyTorch's meanings.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct AdamOptions {
+    /// The learning rate.
+    pub lr: f64,
+    /// The decay rates of the gradient's mean and of its mean square.
+    pub betas: [f64; 2],
+    /// Added to the root of the mean square.
+    pub eps: f64,
+    /// The strength of the pull towards zero.
+    pub weight_decay: f64,
+    /// Shrinks the parameter itself, as AdamW does, instead of adding to its gradient.
+    pub decoupled: bool,
+    /// Divides by the largest mean square so far.
+    pub amsgrad: bool,
+    /// Climbs instead of descending.
+    pub maximize: bool,
+}
+
+impl Default for AdamOptions {
+    fn default() -> Self {
+        Self {
+            lr: 1e-3,
+            betas: [0.9, 0.999],
+            eps: 1e-8,
+            weight_decay: 0.0,
+            decoupled: false,
+            amsgrad: false,
+            maximize: false,
+        }
+    }
+}
+
+/// One parameter of an Adam step.
+pub struct AdamSlot<'a> {
+    pub parameter: ViewMut<'a>,
+    pub gradient: View<'a>,
+    pub mean: ViewMut<'a>,
+    pub mean_square: ViewMut<'a>,
+    /// Present with `amsgrad`.
+    pub max_mean_square: Option<ViewMut<'a>>,
+    /// The number of this step, from 1.
+    pub step: u64,
+}

@@ -1,0 +1,272 @@
+//! Shapes and strides: how a tensor's elements are placed in its storage.
+
+use std::cmp::Reverse;
+use std::fmt;
+
+use smallvec::{SmallVec, smallvec};
+
+use super::{Result, bail, ensure, error};
+
+/// One number per axis.
+pub type Dims = SmallVec<[usize; 4]>;
+
+/// Prints sizes as Python prints a tuple, for error messages.
+pub struct Tuple<'a, T>(pub &'a [T]);
+
+impl<T: fmt::Display> fmt::Display for Tuple<'_, T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let items: Vec<_> = self.0.iter().map(T::to_string).collect();
+        write!(f, "({}{})", items.join(", "), if items.len() == 1 { "," } else { "" })
+    }
+}
+
+/// Turns an axis that may count from the end into one of `0..rank`. A scalar takes 0 and -1.
+pub fn resolve_axis(op: &str, axis: isize, rank: usize) -> Result<usize> {
+    let count = rank.max(1) as isize;
+    ensure!(
+        (-count..count).contains(&axis),
+        Index,
+        "{op}: dimension {axis} is out of range; expected {} to {}",
+        -count,
+        count - 1
+    );
+    Ok(axis.rem_euclid(count) as usize)
+}
+
+/// The shape that two shapes broadcast to.
+pub fn broadcast_shapes(op: &str, a: &[usize], b: &[usize]) -> Result<Dims> {
+    let (long, short) = if a.len() >= b.len() { (a, b) } else { (b, a) };
+    let mut shape = Dims::from_slice(long);
+    for (size, &other) in shape.iter_mut().rev().zip(short.iter().rev()) {
+        if *size == 1 {
+            *size = other;
+        } else if other != 1 && other != *size {
+            bail!(
+                Value,
+                "{op}: shapes {} and {} do not broadcast; from the right, sizes must be equal or 1",
+                Tuple(a),
+                Tuple(b)
+            );
+        }
+    }
+    Ok(shape)
+}
+
+/// Element `i` lies at `offset + Σ i[axis] * strides[axis]`, counted in elements.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Layout {
+    pub shape: Dims,
+    pub strides: Dims,
+    pub offset: usize,
+}
+
+impl Layout {
+    /// A gapless layout whose axes lie in memory in the given order, outermost first.
+    pub fn dense(shape: &[usize], order: &[usize]) -> Result<Self> {
+        Self::check_size(shape)?;
+        let (mut strides, mut step): (Dims, _) = (smallvec![0; shape.len()], 1);
+        for &axis in order.iter().rev() {
+            strides[axis] = step;
+            step *= shape[axis].max(1);
+        }
+        Ok(Self { shape: Dims::from_slice(shape), strides, offset: 0 })
+    }
+
+    /// The row-major layout.
+    pub fn contiguous(shape: &[usize]) -> Result<Self> {
+        Self::dense(shape, &Self::row_major(shape.len()))
+    }
+
+    /// The order of axes in a contiguous tensor.
+    pub fn row_major(rank: usize) -> Dims {
+        (0..rank).collect()
+    }
+
+    /// The order that puts `axis` innermost. For axis 1 that is channels last.
+    pub fn innermost(axis: usize, rank: usize) -> Dims {
+        (0..rank).filter(|&other| other != axis).chain((axis < rank).then_some(axis)).collect()
+    }
+
+    /// Refuses a shape whose size in bytes could overflow, so that nothing else needs to check.
+    pub fn check_size(shape: &[usize]) -> Result<()> {
+        shape
+            .iter()
+            .try_fold(1usize, |product, &size| product.checked_mul(size.max(1)))
+            .filter(|&product| product <= isize::MAX as usize / 16)
+            .map(drop)
+            .ok_or_else(|| error!(Memory, "a tensor of shape {} is too large", Tuple(shape)))
+    }
+
+    pub fn rank(&self) -> usize {
+        self.shape.len()
+    }
+
+    pub fn numel(&self) -> usize {
+        self.shape.iter().product()
+    }
+
+    /// Elements from the first to the last, gaps included.
+    pub fn span(&self) -> usize {
+        if self.numel() == 0 {
+            return 0;
+        }
+        1 + self
+            .shape
+            .iter()
+            .zip(&self.strides)
+            .map(|(size, step)| (size - 1) * step)
+            .sum::<usize>()
+    }
+
+    /// The axes from outermost in memory to innermost. The stride of a broadcast or size-1 axis
+    /// says nothing, so such an axis keeps its place.
+    pub fn order(&self) -> Dims {
+        let telling = |&axis: &usize| self.shape[axis] > 1 && self.strides[axis] > 0;
+        let places: Dims = (0..self.rank()).filter(telling).collect();
+        let mut sorted = places.clone();
+        sorted.sort_by_key(|&axis| Reverse(self.strides[axis]));
+        let mut order = Self::row_major(self.rank());
+        for (place, axis) in places.into_iter().zip(sorted) {
+            order[place] = axis;
+        }
+        order
+    }
+
+    /// Whether the elements fill their span exactly, with the axes in the given order.
+    pub fn is_dense_in(&self, order: &[usize]) -> bool {
+        let mut step = 1;
+        self.numel() == 0
+            || order.iter().rev().all(|&axis| {
+                let fits = self.shape[axis] == 1 || self.strides[axis] == step;
+                step *= self.shape[axis];
+                fits
+            })
+    }
+
+    pub fn is_contiguous(&self) -> bool {
+        self.is_dense_in(&Self::row_major(self.rank()))
+    }
+
+    pub fn is_dense(&self) -> bool {
+        self.is_dense_in(&self.order())
+    }
+
+    /// Whether both place their elements alike, apart from the offset.
+    pub fn matches(&self, other: &Self) -> bool {
+        self.shape == other.shape
+            && (0..self.rank()).all(|i| self.shape[i] <= 1 || self.strides[i] == other.strides[i])
+    }
+
+    /// Whether two elements may share an address. It errs towards true.
+    pub fn may_self_overlap(&self) -> bool {
+        let mut reach = 0;
+        self.numel() > 0
+            && self.order().iter().rev().any(|&axis| {
+                let (size, step) = (self.shape[axis], self.strides[axis]);
+                let overlaps = size > 1 && step <= reach;
+                reach += (size - 1) * step;
+                overlaps
+            })
+    }
+
+    pub fn permute(&self, axes: &[usize]) -> Self {
+        let pick = |dims: &Dims| axes.iter().map(|&axis| dims[axis]).collect();
+        Self { shape: pick(&self.shape), strides: pick(&self.strides), offset: self.offset }
+    }
+
+    /// `len` elements along `axis`, from `start` on and `step` apart.
+    pub fn slice(&self, axis: usize, start: usize, len: usize, step: usize) -> Self {
+        let mut layout = self.clone();
+        layout.shape[axis] = len;
+        if layout.numel() > 0 {
+            layout.offset += start * self.strides[axis];
+        }
+        if len > 1 {
+            layout.strides[axis] *= step;
+        }
+        layout
+    }
+
+    /// Inserts an axis of size 1.
+    pub fn unsqueeze(&self, axis: usize) -> Self {
+        let mut layout = self.clone();
+        let step = self.shape.get(axis).map_or(1, |size| size * self.strides[axis]);
+        layout.shape.insert(axis, 1);
+        layout.strides.insert(axis, step);
+        layout
+    }
+
+    /// Repeats axes of size 1, and adds leading ones, to reach `shape`.
+    pub fn broadcast_to(&self, shape: &[usize]) -> Option<Self> {
+        let added = shape.len().checked_sub(self.rank())?;
+        let mut strides: Dims = smallvec![0; shape.len()];
+        for (axis, &size) in self.shape.iter().enumerate() {
+            if size == shape[added + axis] {
+                strides[added + axis] = self.strides[axis];
+            } else if size != 1 {
+                return None;
+            }
+        }
+        Some(Self { shape: Dims::from_slice(shape), strides, offset: self.offset })
+    }
+
+    /// The same elements in row-major order under a shape of the same size, if strides allow.
+    pub fn reshape(&self, shape: &[usize]) -> Option<Self> {
+        if self.numel() == 0 {
+            return Some(Self { offset: self.offset, ..Self::contiguous(shape).ok()? });
+        }
+        let mut old = self.shape.iter().zip(&self.strides).filter(|(size, _)| **size > 1).rev();
+        let mut strides: Dims = smallvec![0; shape.len()];
+        // `left` evenly spaced elements, `step` apart, are still to be handed to new axes.
+        let (mut left, mut step) = (1, 1);
+        for (axis, &size) in shape.iter().enumerate().rev() {
+            while left % size != 0 {
+                let (&old_size, &old_step) = old.next()?;
+                if left == 1 {
+                    step = old_step;
+                } else if old_step != left * step {
+                    return None;
+                }
+                left *= old_size;
+            }
+            strides[axis] = step;
+            (left, step) = (left / size, step * size);
+        }
+        Some(Self { shape: Dims::from_slice(shape), strides, offset: self.offset })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn channels_last(shape: &[usize]) -> Layout {
+        Layout::dense(shape, &Layout::innermost(1, shape.len())).unwrap()
+    }
+
+    #[test]
+    fn reshape_merges_only_axes_that_are_evenly_spaced() {
+        let layout = channels_last(&[2, 3, 4, 5]);
+        assert_eq!(layout.reshape(&[2, 3, 20]).unwrap().strides[..], [60, 1, 3]);
+        assert_eq!(layout.reshape(&[2, 3, 2, 10]).unwrap().strides[..], [60, 1, 30, 3]);
+        assert!(layout.reshape(&[2, 60]).is_none());
+    }
+
+    #[test]
+    fn the_stride_of_a_unit_axis_says_nothing() {
+        let layout = channels_last(&[2, 1, 4, 5]);
+        assert!(layout.is_contiguous() && layout.is_dense_in(&[0, 2, 3, 1]));
+    }
+
+    #[test]
+    fn broadcasts_overlap_and_slices_do_not() {
+        let layout = Layout::contiguous(&[1, 6]).unwrap();
+        assert!(layout.broadcast_to(&[2, 6]).unwrap().may_self_overlap());
+        assert!(!layout.slice(1, 1, 3, 2).may_self_overlap());
+    }
+
+    #[test]
+    fn an_empty_shape_can_still_be_too_large() {
+        assert!(Layout::contiguous(&[0, 1 << 40, 1 << 40]).is_err());
+    }
+}

@@ -1,0 +1,23 @@
+//! Plain values that every other layer speaks in. Nothing here touches tensor memory.
+
+mod conv;
+mod device;
+mod dtype;
+mod error;
+mod layout;
+mod philox;
+mod pool;
+mod process;
+
+pub use conv::{
+    ConvAlgorithm, ConvAxis, ConvOptions, Padding, ParamsConv, ParamsConv1D, ParamsConv2D,
+};
+pub use device::Device;
+pub use dtype::{DType, Element, Scalar};
+pub use error::{Error, ErrorKind, Result};
+pub(crate) use error::{bail, ensure, error};
+pub(crate) use layout::{Dims, Layout, Tuple, broadcast_shapes, resolve_axis};
+pub use philox::RandomKey;
+pub(crate) use philox::philox;
+pub use pool::{ParamsPool, PoolAxis, PoolOptions};
+pub(crate) use process::PerProcess;

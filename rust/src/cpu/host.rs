@@ -1,0 +1,53 @@
+//! Views as typed slices. This is where the CPU kernels trust that an address is the host's.
+#![allow(unsafe_code)]
+
+use crate::backend::{View, ViewMut};
+
+/// A type without padding, for which any bits are a value.
+///
+/// # Safety
+/// That must be true, and its size must be a power of two of at most 64 bytes.
+pub unsafe trait Plain: Copy + Send + Sync + 'static {}
+
+macro_rules! plain {
+    ($($type:ty),*) => {$(
+        // SAFETY: a primitive number.
+        unsafe impl Plain for $type {}
+    )*};
+}
+
+plain!(u8, u32, u64, usize, isize, i64, f32, f64);
+
+/// The memory of a view, from its first element to its last. The gaps of a strided view may
+/// belong to a kernel's output, and must not be read.
+pub fn span<'a, T: Plain>(view: &View<'a>) -> &'a [T] {
+    assert_eq!(size_of::<T>(), view.dtype().size());
+    // SAFETY: the view is readable for `'a`, and its span lies within one storage.
+    unsafe { std::slice::from_raw_parts(view.address().cast(), view.span()) }
+}
+
+/// The elements of a dense output, in the order of memory.
+pub fn dense_mut<'a, T: Plain>(view: ViewMut<'a>) -> &'a mut [T] {
+    assert_eq!((size_of::<T>(), view.numel()), (view.dtype().size(), view.span()));
+    // SAFETY: the view is exclusive for `'a`, and has no gaps.
+    unsafe { std::slice::from_raw_parts_mut(view.address().cast(), view.numel()) }
+}
+
+/// Evaluates `$body` with `$T` naming the float type of `$dtype`.
+macro_rules! with_float {
+    ($dtype:expr, $T:ident => $body:expr) => {
+        match $dtype {
+            $crate::base::DType::F32 => {
+                type $T = f32;
+                $body
+            }
+            $crate::base::DType::F64 => {
+                type $T = f64;
+                $body
+            }
+            other => unreachable!("ops pass floats only, not {other}"),
+        }
+    };
+}
+
+pub(super) use with_float;

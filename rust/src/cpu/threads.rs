@@ -1,0 +1,293 @@
+//! The private thread pool.
+//!
+//! Waking a sleeping thread takes longer than a small kernel. So the caller works on its own job
+//! and never waits for a worker to arrive, and a worker looks for the next job for a moment before
+//! it lets rayon put it to sleep. Tasks go to threads in no fixed way: to get the same bits on any
+//! number of threads, a kernel must cut its sums by shape alone.
+#![allow(unsafe_code)]
+
+use std::any::Any;
+use std::cell::Cell;
+use std::ops::Range;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+use super::float_mode::FloatMode;
+use super::host::Plain;
+use super::memory::Buffer;
+use crate::base::{PerProcess, Result, ensure};
+
+const MAX_THREADS: usize = 1024;
+/// How long an idle worker stays awake. It bridges the Python between two ops.
+const LINGER: Duration = Duration::from_micros(200);
+
+/// 0 until it is set or first needed.
+static THREADS: AtomicUsize = AtomicUsize::new(0);
+static POOL: PerProcess<Mutex<Option<Arc<Pool>>>> = PerProcess::new(Mutex::default);
+
+thread_local!(static IN_TASK: Cell<bool> = const { Cell::new(false) });
+
+/// How many threads an op may use, its caller's included. By default that is as many CPUs as
+/// the process may use.
+pub fn num_threads() -> usize {
+    if THREADS.load(Relaxed) == 0 {
+        let cpus = std::thread::available_parallelism().map_or(1, usize::from);
+        _ = THREADS.compare_exchange(0, cpus.min(MAX_THREADS), Relaxed, Relaxed);
+    }
+    THREADS.load(Relaxed)
+}
+
+/// Sets how many threads an op may use. Results do not depend on it.
+pub fn set_num_threads(count: usize) -> Result<()> {
+    ensure!(
+        (1..=MAX_THREADS).contains(&count),
+        Value,
+        "set_num_threads: got {count}, but the number must be from 1 to {MAX_THREADS}"
+    );
+    THREADS.store(count, Relaxed);
+    Ok(())
+}
+
+/// Part `index` of `0..len` cut into `parts` ranges of nearly equal length.
+#[inline]
+pub fn share(len: usize, index: usize, parts: usize) -> Range<usize> {
+    let start = |index: usize| len / parts * index + index.min(len % parts);
+    start(index)..start(index + 1)
+}
+
+/// Runs `task(0..count)`. A single task, or a call from inside a task, runs on the spot.
+pub fn for_each(count: usize, task: impl Fn(usize) + Sync) {
+    run(count, width(count), &|index, _| task(index));
+}
+
+/// Runs `task(index, chunk)` on each run of `len` items.
+pub fn for_each_chunk<T: Send>(items: &mut [T], len: usize, task: impl Fn(usize, &mut [T]) + Sync) {
+    let count = items.len().div_ceil(len);
+    let chunks = Chunks::new(items, len);
+    // SAFETY: each index is run once.
+    for_each(count, |index| task(index, unsafe { chunks.get(index) }));
+}
+
+/// Like `for_each`, and lends each task `len` aligned elements that hold anything.
+pub fn for_each_with_scratch<T: Plain>(
+    count: usize,
+    len: usize,
+    task: impl Fn(usize, &mut [T]) + Sync,
+) -> Result<()> {
+    // Whole pairs of cache lines, so that neighbours do not contend.
+    let (threads, padded) = (width(count), len.max(1).next_multiple_of(128 / size_of::<T>()));
+    let mut scratch = Buffer::<T>::new(threads.saturating_mul(padded))?;
+    let chunks = Chunks::new(&mut scratch, padded);
+    // SAFETY: a seat belongs to one thread, which runs one task at a time.
+    run(count, threads, &|index, seat| task(index, &mut unsafe { chunks.get(seat) }[..len]));
+    Ok(())
+}
+
+/// A slice that threads take disjoint chunks of.
+struct Chunks<'a, T> {
+    items: *mut [T],
+    len: usize,
+    borrow: std::marker::PhantomData<&'a mut [T]>,
+}
+
+// SAFETY: each chunk goes to one thread at a time.
+unsafe impl<T: Send> Sync for Chunks<'_, T> {}
+
+impl<'a, T> Chunks<'a, T> {
+    fn new(items: &'a mut [T], len: usize) -> Self {
+        Self { items, len, borrow: std::marker::PhantomData }
+    }
+
+    /// # Safety
+    /// The chunk must exist, and not be in use.
+    unsafe fn get(&self, index: usize) -> &'a mut [T] {
+        let start = index * self.len;
+        let len = self.len.min(self.items.len() - start);
+        // SAFETY: the range is inside the slice, and the caller has it alone.
+        unsafe { std::slice::from_raw_parts_mut(self.items.cast::<T>().add(start), len) }
+    }
+}
+
+fn width(count: usize) -> usize {
+    if count < 2 || IN_TASK.get() { 1 } else { count.min(num_threads()) }
+}
+
+/// Takes a task's index and the seat, below the job's width, of the thread that runs it.
+type Task<'a> = dyn Fn(usize, usize) + Sync + 'a;
+
+fn run(count: usize, width: usize, task: &Task) {
+    let Some(pool) = (width > 1).then(Pool::current).flatten() else {
+        return (0..count).for_each(|index| task(index, 0));
+    };
+    // SAFETY: the task is only called for a claimed index, and this function does not return or
+    // unwind until every index has been claimed and finished.
+    let task = unsafe { std::mem::transmute::<&Task, &'static Task>(task) };
+    let job = Arc::new(Job {
+        task,
+        shares: (0..width).map(|seat| Share::new(share(count, seat, width))).collect(),
+        unfinished: AtomicUsize::new(count),
+        float_mode: FloatMode::current(),
+        panic: Mutex::new(None),
+    });
+    pool.post(&job);
+    job.work(0);
+    let mut spins = 0;
+    while job.unfinished.load(Acquire) > 0 {
+        pause(&mut spins);
+    }
+    if let Some(payload) = job.panic.lock().take() {
+        resume_unwind(payload);
+    }
+}
+
+/// Spins, and now and then yields in case the awaited thread needs this very CPU.
+fn pause(spins: &mut u32) {
+    *spins = spins.wrapping_add(1);
+    if spins.is_multiple_of(256) { std::thread::yield_now() } else { std::hint::spin_loop() }
+}
+
+/// The tasks that one thread starts with. Neighbouring tasks tend to share cache lines.
+#[repr(align(128))]
+struct Share {
+    next: AtomicUsize,
+    end: usize,
+}
+
+impl Share {
+    fn new(range: Range<usize>) -> Self {
+        Self { next: AtomicUsize::new(range.start), end: range.end }
+    }
+
+    fn claim(&self) -> Option<usize> {
+        Some(self.next.fetch_add(1, Relaxed)).filter(|&index| index < self.end)
+    }
+}
+
+struct Job {
+    task: &'static Task<'static>,
+    shares: Box<[Share]>,
+    unfinished: AtomicUsize,
+    float_mode: FloatMode,
+    panic: Mutex<Option<Box<dyn Any + Send>>>,
+}
+
+impl Job {
+    /// Runs the seat's own share, then helps with the others.
+    fn work(&self, seat: usize) {
+        let _mode = self.float_mode.enter();
+        let (earlier, later) = self.shares.split_at(seat);
+        let mut done = 0;
+        IN_TASK.set(true);
+        for share in later.iter().chain(earlier) {
+            while let Some(index) = share.claim() {
+                if let Err(payload) = catch_unwind(AssertUnwindSafe(|| (self.task)(index, seat))) {
+                    *self.panic.lock() = Some(payload);
+                }
+                done += 1;
+            }
+        }
+        IN_TASK.set(false);
+        self.unfinished.fetch_sub(done, Release);
+    }
+}
+
+struct Pool {
+    workers: rayon::ThreadPool,
+    board: Arc<Board>,
+}
+
+/// Where callers post jobs. A newer job replaces an older one, whose caller finishes it anyway.
+struct Board {
+    job: Mutex<Option<Arc<Job>>>,
+    posted: AtomicUsize,
+    /// For seat 1 onwards, whether a worker is in it or on its way.
+    seated: Box<[AtomicBool]>,
+}
+
+impl Pool {
+    /// `None` if the system refuses more threads.
+    fn current() -> Option<Arc<Self>> {
+        let (mut pool, workers) = (POOL.get().lock(), num_threads().max(2) - 1);
+        if pool.as_ref().is_none_or(|pool| pool.board.seated.len() != workers) {
+            let builder = rayon::ThreadPoolBuilder::new().num_threads(workers);
+            *pool = Some(Arc::new(Self {
+                workers: builder.thread_name(|index| format!("faltung-{index}")).build().ok()?,
+                board: Arc::new(Board {
+                    job: Mutex::new(None),
+                    posted: AtomicUsize::new(0),
+                    seated: (0..workers).map(|_| AtomicBool::new(false)).collect(),
+                }),
+            }));
+        }
+        pool.clone()
+    }
+
+    fn post(&self, job: &Arc<Job>) {
+        *self.board.job.lock() = Some(job.clone());
+        self.board.posted.fetch_add(1, Release);
+        for (seat, seated) in (1..job.shares.len()).zip(&self.board.seated) {
+            if !seated.load(Relaxed) && !seated.swap(true, Acquire) {
+                let board = self.board.clone();
+                self.workers.spawn(move || board.serve(seat));
+            }
+        }
+    }
+}
+
+impl Board {
+    fn serve(&self, seat: usize) {
+        let (mut seen, mut idle_since, mut spins) = (0, Instant::now(), 0);
+        loop {
+            let posted = self.posted.load(Acquire);
+            if posted != seen {
+                seen = posted;
+                let job = self.job.lock().clone();
+                if let Some(job) = job.filter(|job| seat < job.shares.len()) {
+                    job.work(seat);
+                    idle_since = Instant::now();
+                }
+            } else if spins % 32 == 0 && idle_since.elapsed() > LINGER {
+                let seated = &self.seated[seat - 1];
+                seated.store(false, Release);
+                // A job posted just now found the seat taken, and called nobody.
+                if self.posted.load(Acquire) == seen || seated.swap(true, Acquire) {
+                    return;
+                }
+            }
+            pause(&mut spins);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn concurrent_callers_each_get_every_task_run_once() {
+        std::thread::scope(|scope| {
+            for caller in 0..4 {
+                scope.spawn(move || {
+                    for len in 0..200 {
+                        let mut counts = vec![caller; len];
+                        for_each_chunk(&mut counts, 3, |_, c| c.iter_mut().for_each(|n| *n += 1));
+                        assert_eq!(counts, vec![caller + 1; len]);
+                    }
+                });
+            }
+        });
+    }
+
+    #[test]
+    fn a_panic_reaches_the_caller_and_spares_the_pool() {
+        assert!(catch_unwind(|| for_each(64, |index| assert_ne!(index, 63))).is_err());
+        let sum = AtomicUsize::new(0);
+        for_each(64, |index| _ = sum.fetch_add(index, Relaxed));
+        assert_eq!(sum.into_inner(), 63 * 32);
+    }
+}
