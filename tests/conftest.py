@@ -1,0 +1,62 @@
+"""Fixtures, Hypothesis profiles and opt-in groups for the whole suite."""
+
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import faltung as ft
+from faltung import _native
+
+# Tests with one of these markers run only when its environment variable is set.
+OPT_IN = {
+    "pytorch": ("FALTUNG_TEST_PYTORCH", "the path of a Python that has PyTorch"),
+    "network": ("FALTUNG_TEST_NETWORK", "1 to allow downloads"),
+    "huge": ("FALTUNG_TEST_HUGE", "1 on a machine with 16 GB of free memory"),
+    "timing": ("FALTUNG_TEST_TIMING", "1 on an idle machine"),
+}
+
+settings.register_profile(
+    "quick",
+    max_examples=20,
+    deadline=None,
+    derandomize="CI" in os.environ,
+    print_blob=True,
+    # The fixtures below hold settings, which examples can share.
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+settings.register_profile("thorough", settings.get_profile("quick"), max_examples=500)
+settings.load_profile("quick")
+
+
+def pytest_configure(config):
+    for marker, (variable, value) in OPT_IN.items():
+        config.addinivalue_line("markers", f"{marker}: opt in by setting {variable} to {value}")
+
+
+def pytest_runtest_setup(item):
+    for marker, (variable, value) in OPT_IN.items():
+        if item.get_closest_marker(marker) and not os.environ.get(variable):
+            pytest.skip(f"set {variable} to {value}")
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    ft.manual_seed(0)
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request):
+    """Runs a test on each device."""
+    if request.param == "cuda" and not ft.cuda.is_available():
+        pytest.skip("no CUDA device")
+    return request.param
+
+
+@pytest.fixture(params=_native.available_isas())
+def isa(request):
+    """Runs a test on each instruction set that this processor has."""
+    previous = _native.get_isa()
+    _native.set_isa(request.param)
+    yield request.param
+    _native.set_isa(previous)
