@@ -1,0 +1,1 @@
+"""The layers and losses that `faltung.nn` exports, by family."""

@@ -1,0 +1,27 @@
+"""`Module`, put together from one class per concern."""
+
+from faltung.nn._module.conversion import Conversion
+from faltung.nn._module.hooks import Hooks
+from faltung.nn._module.state import State
+
+__all__ = ["Module"]
+
+
+class Module(
+    Hooks,
+    State,
+    Conversion,
+):
+    """The base of all layers and networks.
+
+    A subclass calls `super().__init__()`, assigns its layers and parameters to attributes, and
+    defines `forward`. Calling the module runs `forward` and any hooks.
+
+    >>> class Residual(nn.Module):
+    ...     def __init__(self, channels):
+    ...         super().__init__()
+    ...         self.conv = nn.Conv1d(channels, channels, 3, padding="same")
+    ...
+    ...     def forward(self, x):
+    ...         return x + self.conv(x).relu()
+    """
