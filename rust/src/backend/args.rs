@@ -1,6 +1,7 @@
 //! The arguments of kernels that take more than views.
 
 use super::{View, ViewMut};
+use crate::base::{Error, error};
 
 /// How the elements along some axes become one. `Max` and `Min` give NaN if there is one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -17,14 +18,30 @@ pub enum Reduction {
     Min,
 }
 
+/// What `gather` and `scatter` report for an index outside `0..size`.
+pub fn index_error(index: i64, axis: usize, size: usize) -> Error {
+    error!(Index, "index {index} is out of range for dimension {axis} of size {size}")
+}
+
+/// Dropout zeroes element `i` if word `i` of the key's stream is below this, whatever the dtype.
+pub fn dropout_threshold(p: f64) -> u32 {
+    (p * 2f64.powi(32)).round() as u32
+}
+
 /// What to draw random numbers from.
+///
+/// Every backend makes the same use of the same bits. Word `i` of a key's stream is word `i % 4`
+/// of Philox block `i / 4`. Element `i` in memory of a float32 output takes word `i`, whose top 24
+/// bits are a fraction `u`. A wider element takes words `2i` (low) and `2i + 1` (high) as one
+/// number `n`, whose top 53 bits are `u`. Arithmetic is in the output's dtype.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Distribution {
-    /// Floats in `[low, high)`.
+    /// Floats in `[low, high)`: `low + u * (high - low)`, or `low` if that rounds to `high`.
     Uniform { low: f64, high: f64 },
-    /// Floats from a Gaussian.
+    /// Floats from a Gaussian. With `r = std * sqrt(-2 ln(1 - u[2j]))` and `a = 2π u[2j + 1]`,
+    /// elements `2j` and `2j + 1` are `mean + r cos(a)` and `mean + r sin(a)`.
     Normal { mean: f64, std: f64 },
-    /// `int64` in `low..high`, which is not empty.
+    /// `int64` in `low..high`, which is not empty: `low + (n * (high - low) >> 64)`.
     Integer { low: i64, high: i64 },
 }
 
@@ -106,6 +123,15 @@ pub struct AdamOptions {
     pub amsgrad: bool,
     /// Climbs instead of descending.
     pub maximize: bool,
+}
+
+impl AdamOptions {
+    /// What makes up for averages that start at 0: the step size, and the factor on the root of
+    /// the mean square.
+    pub(crate) fn corrections(&self, step: u64) -> [f64; 2] {
+        let [first, second] = self.betas.map(|beta| 1.0 - beta.powf(step as f64));
+        [self.lr / first, 1.0 / second.sqrt()]
+    }
 }
 
 impl Default for AdamOptions {

@@ -1,10 +1,12 @@
 //! The boundary between ops and devices: one trait of kernel families.
 
 mod args;
+mod axes;
 mod pointwise;
 mod view;
 
 pub use args::*;
+pub use axes::{Axes, Axis};
 pub(crate) use pointwise::pointwise_table;
 pub use pointwise::{Domain, Pointwise};
 pub use view::{Source, View, ViewMut};

@@ -58,6 +58,17 @@ impl PoolAxis {
         (first..end.max(first), start + first * self.dilation - self.padding)
     }
 
+    /// The windows that start at or before `position`, and end at or after it.
+    #[inline]
+    pub fn covering(&self, position: usize) -> Range<usize> {
+        let Some(stride) = self.stride else {
+            let end = ((position + 1) * self.output).div_ceil(self.input);
+            return position * self.output / self.input..end;
+        };
+        let (padded, reach) = (position + self.padding, (self.kernel - 1) * self.dilation);
+        padded.saturating_sub(reach).div_ceil(stride)..self.output.min(padded / stride + 1)
+    }
+
     /// The size of window `index` with its padding, but without what hangs over beyond that.
     #[inline]
     pub fn padded_len(&self, index: usize) -> usize {

@@ -1,14 +1,31 @@
 //! The CPU backend.
 
 mod float_mode;
+mod fold;
+mod formulas;
 mod host;
+mod index;
 mod isa;
+mod map;
+mod math;
 mod memory;
+mod norm;
+mod number;
+mod optim;
+mod order;
+mod pool;
+mod random;
+mod reduce;
+mod softmax;
+#[cfg(test)]
+mod tests;
 mod threads;
+mod tile;
 
 pub use isa::Isa;
 pub use threads::{num_threads, set_num_threads};
 
+use self::host::with_float;
 use crate::backend::*;
 use crate::base::{DType, ParamsConv2D, ParamsPool, RandomKey, Result};
 
@@ -21,39 +38,45 @@ impl Backend for Cpu {
     }
 
     fn upload(&self, bytes: &[u8], output: ViewMut) -> Result<()> {
-        todo!()
+        map::upload(bytes, output);
+        Ok(())
     }
 
     fn download(&self, input: View, bytes: &mut [u8]) -> Result<()> {
-        todo!()
+        map::download(input, bytes);
+        Ok(())
     }
 
     fn copy(&self, input: Source, output: ViewMut) -> Result<()> {
-        todo!()
+        map::copy(input, output);
+        Ok(())
     }
 
     fn map(&self, op: Pointwise, compute: DType, inputs: &[Source], output: ViewMut) -> Result<()> {
-        todo!()
+        map::map(op, compute, inputs, output);
+        Ok(())
     }
 
     fn reduce(&self, op: Reduction, input: View, output: ViewMut) -> Result<()> {
-        todo!()
+        reduce::reduce(op, input, output)
     }
 
     fn arg_extreme(&self, largest: bool, input: View, axis: usize, output: ViewMut) -> Result<()> {
-        todo!()
+        order::arg_extreme(largest, input, axis, output);
+        Ok(())
     }
 
     fn cumsum(&self, input: View, output: ViewMut) -> Result<()> {
-        todo!()
+        order::cumsum(input, output);
+        Ok(())
     }
 
     fn arg_sort(&self, descending: bool, input: View, output: ViewMut) -> Result<()> {
-        todo!()
+        order::arg_sort(descending, input, output)
     }
 
     fn gather(&self, input: View, axis: usize, index: View, output: ViewMut) -> Result<()> {
-        todo!()
+        index::gather(input, axis, index, output)
     }
 
     fn scatter(
@@ -64,11 +87,12 @@ impl Backend for Cpu {
         accumulate: bool,
         output: ViewMut,
     ) -> Result<()> {
-        todo!()
+        index::scatter(input, axis, index, accumulate, output)
     }
 
     fn random(&self, distribution: Distribution, key: RandomKey, output: ViewMut) -> Result<()> {
-        todo!()
+        random::random(distribution, key, output);
+        Ok(())
     }
 
     fn matmul(&self, a: View, b: View, bias: Option<View>, output: ViewMut) -> Result<()> {
@@ -115,7 +139,7 @@ impl Backend for Cpu {
         output: ViewMut,
         winners: Option<ViewMut>,
     ) -> Result<()> {
-        todo!()
+        with_float!(input.dtype(), T => pool::max_pool::<T>(params, input, output, winners))
     }
 
     fn max_pool_grad(
@@ -125,7 +149,9 @@ impl Backend for Cpu {
         winners: View,
         grad_input: ViewMut,
     ) -> Result<()> {
-        todo!()
+        with_float!(grad_output.dtype(), T => {
+            pool::max_pool_grad::<T>(params, grad_output, winners, grad_input)
+        })
     }
 
     fn avg_pool(
@@ -135,7 +161,7 @@ impl Backend for Cpu {
         input: View,
         output: ViewMut,
     ) -> Result<()> {
-        todo!()
+        with_float!(input.dtype(), T => pool::avg_pool::<T>(params, divisor, input, output))
     }
 
     fn avg_pool_grad(
@@ -145,7 +171,9 @@ impl Backend for Cpu {
         grad_output: View,
         grad_input: ViewMut,
     ) -> Result<()> {
-        todo!()
+        with_float!(grad_output.dtype(), T => {
+            pool::avg_pool_grad::<T>(params, divisor, grad_output, grad_input)
+        })
     }
 
     fn batch_statistics(
@@ -156,11 +184,13 @@ impl Backend for Cpu {
         inv_std: ViewMut,
         running: Option<RunningStatistics>,
     ) -> Result<()> {
-        todo!()
+        with_float!(input.dtype(), T => {
+            norm::batch_statistics::<T>(input, eps, mean, inv_std, running)
+        })
     }
 
     fn batch_norm(&self, input: View, norm: Normalization, output: ViewMut) -> Result<()> {
-        todo!()
+        with_float!(input.dtype(), T => norm::batch_norm::<T>(input, norm, output))
     }
 
     fn batch_norm_grad(
@@ -171,11 +201,14 @@ impl Backend for Cpu {
         grad_output: View,
         gradients: NormGradients,
     ) -> Result<()> {
-        todo!()
+        with_float!(input.dtype(), T => {
+            norm::batch_norm_grad::<T>(input, norm, from_batch, grad_output, gradients)
+        })
     }
 
     fn softmax(&self, log: bool, len: usize, input: View, output: ViewMut) -> Result<()> {
-        todo!()
+        softmax::softmax(log, len, input, output);
+        Ok(())
     }
 
     fn softmax_grad(
@@ -186,18 +219,22 @@ impl Backend for Cpu {
         grad_output: View,
         grad_input: ViewMut,
     ) -> Result<()> {
-        todo!()
+        softmax::softmax_grad(log, len, output, grad_output, grad_input);
+        Ok(())
     }
 
     fn dropout(&self, p: f64, key: RandomKey, input: View, output: ViewMut) -> Result<()> {
-        todo!()
+        random::dropout(p, key, input, output);
+        Ok(())
     }
 
     fn sgd_step(&self, options: &SgdOptions, slots: Vec<SgdSlot>) -> Result<()> {
-        todo!()
+        optim::sgd_step(options, slots);
+        Ok(())
     }
 
     fn adam_step(&self, options: &AdamOptions, slots: Vec<AdamSlot>) -> Result<()> {
-        todo!()
+        optim::adam_step(options, slots);
+        Ok(())
     }
 }

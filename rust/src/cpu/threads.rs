@@ -22,6 +22,8 @@ use super::host::Plain;
 use super::memory::Buffer;
 use crate::base::{PerProcess, Result, ensure};
 
+/// How many elements make a cheap loop worth a task of its own.
+pub const GRAIN: usize = 1 << 15;
 const MAX_THREADS: usize = 1024;
 /// How long an idle worker stays awake. It bridges the Python between two ops.
 const LINGER: Duration = Duration::from_micros(200);
@@ -71,6 +73,21 @@ pub fn for_each_chunk<T: Send>(items: &mut [T], len: usize, task: impl Fn(usize,
     let chunks = Chunks::new(items, len);
     // SAFETY: each index is run once.
     for_each(count, |index| task(index, unsafe { chunks.get(index) }));
+}
+
+/// Shares out `0..count`, which stands for `work` elements, in ranges of about a `GRAIN`.
+#[inline]
+pub fn for_each_range(count: usize, work: usize, task: &(dyn Fn(Range<usize>) + Sync)) {
+    match (work / GRAIN).min(count) {
+        0 | 1 => task(0..count),
+        tasks => for_each(tasks, |index| task(share(count, index, tasks))),
+    }
+}
+
+/// Runs `task(start, rows)` on runs of whole rows of `len` items, about a `GRAIN` at a time.
+pub fn for_each_rows<T: Send>(items: &mut [T], len: usize, task: impl Fn(usize, &mut [T]) + Sync) {
+    let len = GRAIN.next_multiple_of(len);
+    for_each_chunk(items, len, |index, rows| task(index * len, rows));
 }
 
 /// Like `for_each`, and lends each task `len` aligned elements that hold anything.

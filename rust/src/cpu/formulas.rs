@@ -1,0 +1,238 @@
+//! The table of elementwise formulas, compiled to loops over slices for each compute type.
+
+use super::number::Number;
+use crate::backend::{Pointwise, pointwise_table};
+
+/// The most inputs that a formula takes.
+pub const MAX_INPUTS: usize = 4;
+
+/// Applies a formula to slices that are as long as the output.
+pub type Kernel<T> = fn(&[&[T]; MAX_INPUTS], &mut [T]);
+
+/// Defines `kernel` in a module that has the formulas' functions, `T`, `Value`, `wrap`, `unwrap`,
+/// and a macro `defined!` that drops the domains which `T` does not belong to.
+macro_rules! kernels {
+    ($($domain:ident $variant:ident: $name:ident($($input:ident),+) = $formula:expr;)*) => {
+        pub fn kernel(op: Pointwise) -> Kernel<T> {
+            match op {$(
+                Pointwise::$variant => defined!($domain, |inputs, output| {
+                    T::vectorize(#[inline(always)] || {
+                        let [$($input,)+ ..] = *inputs;
+                        $(let $input = &$input[..output.len()];)+
+                        for index in 0..output.len() {
+                            $(let $input = wrap($input[index]);)+
+                            output[index] = unwrap($formula);
+                        }
+                    })
+                }),
+            )*}
+        }
+
+        #[inline(always)]
+        fn select(condition: bool, yes: Value, no: Value) -> Value {
+            if condition { yes } else { no }
+        }
+
+        #[inline(always)]
+        fn flag(condition: bool) -> Value {
+            select(condition, ONE, ZERO)
+        }
+
+        #[inline(always)]
+        fn clamp(x: Value, low: Value, high: Value) -> Value {
+            let raised = select((x < low) | is_nan(low), low, x);
+            select((raised > high) | is_nan(high), high, raised)
+        }
+
+        /// The remainder with the sign of the divisor.
+        #[inline(always)]
+        fn floor_remainder(a: Value, b: Value) -> Value {
+            let rest = fmod(a, b);
+            select((rest != ZERO) & ((rest < ZERO) != (b < ZERO)), rest + b, rest)
+        }
+    };
+}
+
+/// Defines functions that are one expression each.
+macro_rules! functions {
+    ($($name:ident($($input:ident),+) $(-> $result:ty)? = $body:expr;)*) => {$(
+        #[inline(always)]
+        fn $name($($input: Value),+) -> functions!(@result $($result)?) {
+            $body
+        }
+    )*};
+    (@result) => { Value };
+    (@result $result:ty) => { $result };
+}
+
+/// What `f32` and `f64` have in common.
+macro_rules! float_kernels {
+    () => {
+        use std::convert::{identity as wrap, identity as unwrap};
+
+        type Value = T;
+        const ZERO: T = 0.0;
+        const ONE: T = 1.0;
+
+        macro_rules! defined {
+            (Bits, $kernel:expr) => {
+                unreachable!("ops keep floats from bitwise kernels")
+            };
+            ($domain:ident, $kernel:expr) => {
+                $kernel
+            };
+        }
+
+        functions! {
+            is_nan(x) -> bool = x.is_nan();
+            is_infinite(x) -> bool = x.is_infinite();
+            abs(x) = x.abs();
+            floor(x) = x.floor();
+            ceil(x) = x.ceil();
+            round_even(x) = x.round_ties_even();
+            trunc(x) = x.trunc();
+            sqrt(x) = x.sqrt();
+            fmod(a, b) = a % b;
+            pow(a, b) = a.powf(b);
+            trunc_divide(a, b) = (a / b).trunc();
+            tan(x) = x.tan();
+            asin(x) = x.asin();
+            acos(x) = x.acos();
+            atan(x) = x.atan();
+            atan2(y, x) = y.atan2(x);
+            sinh(x) = x.sinh();
+            cosh(x) = x.cosh();
+        }
+
+        /// Python's `//`. The floor of `a / b` would be one too high where that rounds up.
+        fn floor_divide(a: T, b: T) -> T {
+            let rest = a % b;
+            let whole = ((a - rest) / b).round() - flag(rest != 0.0 && (rest < 0.0) != (b < 0.0));
+            select(b == 0.0, a / b, select(whole == 0.0, ZERO.copysign(a / b), whole))
+        }
+
+        #[inline(always)]
+        fn sigmoid(x: T) -> T {
+            let small = exp(-x.abs());
+            select(x >= 0.0, 1.0, small) / (1.0 + small)
+        }
+
+        pointwise_table!(kernels);
+    };
+}
+
+pub mod single {
+    use super::*;
+    use crate::cpu::math::*;
+
+    type T = f32;
+
+    float_kernels!();
+}
+
+pub mod double {
+    use std::f64::consts::{FRAC_1_SQRT_2, TAU};
+
+    use super::*;
+
+    type T = f64;
+
+    functions! {
+        exp(x) = x.exp();
+        expm1(x) = x.exp_m1();
+        log(x) = x.ln();
+        log1p(x) = x.ln_1p();
+        log2(x) = x.log2();
+        log10(x) = x.log10();
+        sin(x) = x.sin();
+        cos(x) = x.cos();
+        tanh(x) = x.tanh();
+        erf(x) = libm::erf(x);
+        normal_cdf(x) = 0.5 * libm::erfc(-x * FRAC_1_SQRT_2);
+        normal_pdf(x) = exp(-0.5 * x * x) / sqrt(TAU);
+    }
+
+    float_kernels!();
+}
+
+pub mod integer {
+    use std::convert::identity;
+    use std::num::Wrapping;
+
+    use {Wrapping as wrap, identity as floor, identity as ceil};
+    use {identity as round_even, identity as trunc};
+
+    use super::*;
+
+    type T = i64;
+    type Value = Wrapping<i64>;
+    const ZERO: Value = Wrapping(0);
+    const ONE: Value = Wrapping(1);
+
+    macro_rules! defined {
+        (Float, $kernel:expr) => {
+            unreachable!("ops convert integers for float kernels")
+        };
+        ($domain:ident, $kernel:expr) => {
+            $kernel
+        };
+    }
+
+    functions! {
+        unwrap(x) -> T = x.0;
+        is_nan(_x) -> bool = false;
+        is_infinite(_x) -> bool = false;
+        abs(x) = Wrapping(x.0.wrapping_abs());
+        fmod(a, b) = if b == ZERO { ZERO } else { a % b };
+        trunc_divide(a, b) = if b == ZERO { ZERO } else { a / b };
+        floor_divide(a, b) = trunc_divide(a, b) - flag(floor_remainder(a, b) != fmod(a, b));
+    }
+
+    /// A negative power is rounded towards zero.
+    fn pow(mut base: Value, exponent: Value) -> Value {
+        let (mut power, mut bits) = (flag(exponent >= ZERO || abs(base) == ONE), exponent.0 as u64);
+        while bits != 0 {
+            power *= select(bits & 1 == 1, base, ONE);
+            (base, bits) = (base * base, bits >> 1);
+        }
+        power
+    }
+
+    pointwise_table!(kernels);
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn binary<T: Number>(kernel: Kernel<T>, a: T, b: T) -> T {
+        let mut output = [T::ZERO];
+        kernel(&[&[a], &[b], &[], &[]], &mut output);
+        output[0]
+    }
+
+    #[test]
+    fn integer_division_rounds_as_named_and_never_panics() {
+        let ops = [Pointwise::FloorDivide, Pointwise::TruncDivide, Pointwise::Remainder];
+        let divide = |a, b| ops.map(|op| binary(integer::kernel(op), a, b));
+        assert_eq!(divide(-7, 2), [-4, -3, 1]);
+        assert_eq!(divide(7, -2), [-4, -3, -1]);
+        assert_eq!(divide(-7, 0), [0, 0, 0]);
+        assert_eq!(divide(i64::MIN, -1), [i64::MIN, i64::MIN, 0]);
+    }
+
+    #[test]
+    fn integer_powers_wrap_and_round_towards_zero() {
+        let cases = [(3, 4, 81), (2, 64, 0), (0, 0, 1), (2, -1, 0), (-1, -3, -1), (-1, -2, 1)];
+        for (base, exponent, power) in cases {
+            assert_eq!(binary(integer::kernel(Pointwise::Pow), base, exponent), power);
+        }
+    }
+
+    #[test]
+    fn float_floor_division_agrees_with_the_remainder() {
+        let divide = |a, b| binary(double::kernel(Pointwise::FloorDivide), a, b);
+        assert_eq!([divide(1.0, 0.1), divide(-1.0, f64::INFINITY)], [9.0, -1.0]);
+        assert_eq!(divide(-1.0, 0.0), f64::NEG_INFINITY);
+    }
+}

@@ -1,0 +1,301 @@
+//! Elementary functions of `f32` without branches or calls, so that loops over them vectorise.
+//!
+//! Each is within a few units in the last place, and right for NaN, infinities, zeros and
+//! subnormals. None fuses its products, so all instruction sets give the same bits.
+
+use std::f32::consts::{LOG2_E, SQRT_2};
+
+/// ln 2 in two parts. The first is short enough that its product with an exponent is exact.
+const LN_2: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];
+/// Adding this rounds a small number to an integer, which lands in the low bits.
+const ROUNDER: f32 = 1.5 * (1 << 23) as f32;
+
+#[inline(always)]
+fn select(condition: bool, yes: f32, no: f32) -> f32 {
+    if condition { yes } else { no }
+}
+
+/// Keeps NaN, unlike `f32::min`.
+#[inline(always)]
+fn at_most(x: f32, limit: f32) -> f32 {
+    select(limit < x, limit, x)
+}
+
+#[inline(always)]
+fn at_least(x: f32, limit: f32) -> f32 {
+    select(limit > x, limit, x)
+}
+
+/// The coefficients start with the constant one.
+#[inline(always)]
+fn polynomial<const N: usize>(x: f32, coefficients: [f32; N]) -> f32 {
+    let mut sum = coefficients[N - 1];
+    for power in (0..N - 1).rev() {
+        sum = sum * x + coefficients[power];
+    }
+    sum
+}
+
+#[inline(always)]
+fn power_of_two(exponent: i32) -> f32 {
+    f32::from_bits((exponent.wrapping_add(127) << 23) as u32)
+}
+
+/// `n` and `p` such that `exp(x + small) = 2^n * (1 + p)`.
+#[inline(always)]
+fn exp_parts(x: f32, small: f32) -> (i32, f32) {
+    let shifted = (x + small) * LOG2_E + ROUNDER;
+    let n = shifted - ROUNDER;
+    let r = (x - n * LN_2[0]) + (small - n * LN_2[1]);
+    let low = polynomial(r, [1.0 / 2.0, 1.0 / 6.0]);
+    let middle = polynomial(r, [1.0 / 24.0, 1.0 / 120.0]);
+    let high = polynomial(r, [1.0 / 720.0, 1.0 / 5040.0]);
+    let exponent = shifted.to_bits().wrapping_sub(ROUNDER.to_bits()) as i32;
+    (exponent, r + r * r * polynomial(r * r, [low, middle, high]))
+}
+
+/// Scales in two steps, so that the result can overflow or be subnormal.
+#[inline(always)]
+fn scale(x: f32, exponent: i32) -> f32 {
+    x * power_of_two(exponent >> 1) * power_of_two(exponent - (exponent >> 1))
+}
+
+#[inline(always)]
+pub fn exp(x: f32) -> f32 {
+    let (n, p) = exp_parts(at_most(at_least(x, -104.0), 89.0), -0.0);
+    scale(1.0 + p, n)
+}
+
+#[inline(always)]
+pub fn expm1(x: f32) -> f32 {
+    let (n, p) = exp_parts(at_most(at_least(x, -20.0), 89.0), -0.0);
+    let half = power_of_two(n.wrapping_sub(1));
+    select(x.abs() < 1e-10, x, 2.0 * (half * p + (half - 0.5)))
+}
+
+#[inline(always)]
+pub fn tanh(x: f32) -> f32 {
+    let (n, p) = exp_parts(2.0 * at_most(x.abs(), 10.0), -0.0);
+    let excess = power_of_two(n) * p + (power_of_two(n) - 1.0);
+    (excess / (excess + 2.0)).copysign(x)
+}
+
+/// `n` and `l` such that `ln(x) = n * ln(2) + l`, for a positive finite `x`.
+#[inline(always)]
+fn log_parts(x: f32) -> (f32, f32) {
+    let subnormal = x < f32::MIN_POSITIVE;
+    let bits = select(subnormal, x * (1 << 23) as f32, x).to_bits() as i32;
+    let exponent = bits.wrapping_sub((SQRT_2 / 2.0).to_bits() as i32) >> 23;
+    let f = f32::from_bits(bits.wrapping_sub(exponent << 23) as u32) - 1.0;
+    // ln(1 + f) = 2 atanh(s), and 2s = f - sf.
+    let s = f / (2.0 + f);
+    let series = s * s * polynomial(s * s, [2.0 / 3.0, 2.0 / 5.0, 2.0 / 7.0, 2.0 / 9.0]);
+    (exponent as f32 - select(subnormal, 23.0, 0.0), f - s * (f - series))
+}
+
+/// Replaces a logarithm of `x` where `log_parts` does not apply.
+#[inline(always)]
+fn log_edges(x: f32, regular: f32) -> f32 {
+    let edge = select(x < 0.0, f32::NAN, select(x == 0.0, f32::NEG_INFINITY, x));
+    select((x > 0.0) & (x < f32::INFINITY), regular, edge)
+}
+
+#[inline(always)]
+pub fn log(x: f32) -> f32 {
+    let (n, l) = log_parts(x);
+    log_edges(x, n * LN_2[0] + (l + n * LN_2[1]))
+}
+
+#[inline(always)]
+pub fn log1p(x: f32) -> f32 {
+    let sum = 1.0 + x;
+    let (n, l) = log_parts(sum);
+    let lost = (x - (sum - 1.0)) / sum;
+    select(sum == 1.0, x, log_edges(sum, n * LN_2[0] + (l + (lost + n * LN_2[1]))))
+}
+
+#[inline(always)]
+pub fn log2(x: f32) -> f32 {
+    let (n, l) = log_parts(x);
+    log_edges(x, n + l * LOG2_E)
+}
+
+/// Finished in double precision, so that powers of ten give whole numbers.
+#[inline(always)]
+pub fn log10(x: f32) -> f32 {
+    use std::f64::consts::{LOG10_2, LOG10_E};
+    let (n, l) = log_parts(x);
+    log_edges(x, (f64::from(n) * LOG10_2 + f64::from(l) * LOG10_E) as f32)
+}
+
+/// `factor * exp(-x² / 2)`. The square is taken in two parts, since `exp` magnifies its rounding.
+#[inline(always)]
+fn gaussian(x: f32, factor: f32) -> f32 {
+    let x = at_most(x.abs(), 15.0);
+    let high = f32::from_bits(x.to_bits() & !0xfff);
+    let (n, p) = exp_parts(-0.5 * high * high, -0.5 * (x - high) * (x + high));
+    scale(factor + factor * p, n)
+}
+
+/// The chance that a standard normal exceeds `|x|`.
+#[inline(always)]
+fn normal_tail(x: f32) -> f32 {
+    // A least-squares fit of the tail over `t * exp(-x² / 2)`, for `|x|` up to 15.
+    const FIT: [f32; 10] = [
+        0.099_744_06,
+        0.099_564_83,
+        0.094_932_68,
+        0.074_649_77,
+        0.079_166_22,
+        0.026_382_929,
+        0.012_295_804,
+        0.063_560_046,
+        -0.067_783_095,
+        0.017_486_757,
+    ];
+    let t = 4.0 / (4.0 + x.abs());
+    gaussian(x, t * polynomial(t, FIT))
+}
+
+#[inline(always)]
+pub fn normal_pdf(x: f32) -> f32 {
+    gaussian(x, 0.398_942_3)
+}
+
+#[inline(always)]
+pub fn normal_cdf(x: f32) -> f32 {
+    let tail = normal_tail(x);
+    select(x < 0.0, tail, 1.0 - tail)
+}
+
+#[inline(always)]
+pub fn erf(x: f32) -> f32 {
+    // A least-squares fit of `erf(x) / x` in `x²`, for `|x|` up to 1.
+    const FIT: [f32; 7] = [
+        std::f32::consts::FRAC_2_SQRT_PI,
+        -0.376_126_26,
+        0.112_835_824,
+        -0.026_853_692,
+        0.005_188_099,
+        -0.000_800_818_9,
+        7.847_259e-5,
+    ];
+    let far = (1.0 - 2.0 * normal_tail(x * SQRT_2)).copysign(x);
+    select(x.abs() < 1.0, x * polynomial(x * x, FIT), far)
+}
+
+/// `sin(2πt)` for `|t|` up to a quarter.
+#[inline(always)]
+fn quarter_wave(t: f32) -> f32 {
+    t * polynomial(t * t, [std::f32::consts::TAU, -41.341_68, 81.602_23, -76.574_875, 39.710_022])
+}
+
+/// The sine and cosine of `2πt`, for a multiple of 2⁻²⁴ from 0 to 1.
+#[inline(always)]
+pub fn sin_cos_of_turns(t: f32) -> (f32, f32) {
+    let (back, quarter) = (0.5 - t, (0.5 - t).abs() - 0.25);
+    (quarter_wave((0.25 - quarter.abs()).copysign(back)), quarter_wave(quarter))
+}
+
+/// `x / 2π` less the nearest integer, accurate however large `x` is.
+#[inline(always)]
+fn turns(x: f32) -> f64 {
+    // 1 / 2π in pieces of 29 bits, whose products with an `f32` are exact.
+    const PIECES: [f64; 7] = [
+        0.159_154_942_724_853_75,
+        3.670_415_811_563_021_4e-10,
+        5.690_025_167_992_954e-19,
+        1.470_303_684_693_260_8e-27,
+        2.586_717_175_209_053_7e-36,
+        9.458_140_877_728_297e-46,
+        9.301_187_196_294_348e-54,
+    ];
+    let mut sum = 0.0;
+    for piece in PIECES {
+        let product = f64::from(x) * piece;
+        sum += product - product.round_ties_even();
+    }
+    sum - sum.round_ties_even()
+}
+
+#[inline(always)]
+pub fn sin(x: f32) -> f32 {
+    let t = turns(x);
+    let folded = if t.abs() > 0.25 { 0.5f64.copysign(t) - t } else { t };
+    select(x.abs() < 1e-4, x, quarter_wave(folded as f32).clamp(-1.0, 1.0))
+}
+
+#[inline(always)]
+pub fn cos(x: f32) -> f32 {
+    select(x.abs() < 2e-4, 1.0, quarter_wave((0.25 - turns(x).abs()) as f32).clamp(-1.0, 1.0))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::f64::consts::{FRAC_1_SQRT_2, TAU};
+
+    use super::*;
+
+    /// Checks every exponent and both signs against double precision.
+    fn check(name: &str, ours: fn(f32) -> f32, exact: fn(f64) -> f64, allowed_ulps: f64) {
+        let edges = [0.0, 1.0, 1e-45, f32::MIN_POSITIVE, 88.72, 88.73, f32::MAX, f32::INFINITY];
+        let spread = (0..=u32::MAX).step_by(8191).map(f32::from_bits);
+        let mut worst = (0.0, 0.0);
+        for x in spread.chain(edges).chain(edges.map(|x| -x)) {
+            let (got, want) = (ours(x), exact(x.into()));
+            let rounded = want as f32;
+            if want.is_nan() {
+                assert!(got.is_nan(), "{name}({x:e}) = {got:e}");
+            } else if want == 0.0 || rounded.is_infinite() {
+                assert_eq!(got.to_bits(), rounded.to_bits(), "{name}({x:e}) = {got:e}");
+            } else {
+                let ulp = (rounded.abs() - rounded.abs().next_down()).max(1e-45);
+                let error = (f64::from(got) - want).abs() / f64::from(ulp);
+                assert!(!error.is_nan(), "{name}({x:e}) = {got:e}");
+                worst = if error > worst.0 { (error, x) } else { worst };
+            }
+        }
+        assert!(worst.0 <= allowed_ulps, "{name}({:e}) is off by {} ulp", worst.1, worst.0);
+    }
+
+    #[test]
+    fn exponentials_are_accurate() {
+        check("exp", exp, f64::exp, 1.5);
+        check("expm1", expm1, f64::exp_m1, 2.5);
+        check("tanh", tanh, f64::tanh, 3.0);
+    }
+
+    #[test]
+    fn logarithms_are_accurate() {
+        check("log", log, f64::ln, 1.5);
+        check("log1p", log1p, f64::ln_1p, 2.0);
+        check("log2", log2, f64::log2, 2.5);
+        check("log10", log10, f64::log10, 2.5);
+    }
+
+    #[test]
+    fn gaussians_are_accurate_far_into_the_tail() {
+        check("erf", erf, libm::erf, 3.5);
+        check("normal_pdf", normal_pdf, |x| (-x * x / 2.0).exp() / TAU.sqrt(), 3.0);
+        check("normal_cdf", normal_cdf, |x| libm::erfc(-x * FRAC_1_SQRT_2) / 2.0, 8.0);
+    }
+
+    #[test]
+    fn waves_are_accurate_for_any_argument() {
+        check("sin", sin, f64::sin, 3.5);
+        check("cos", cos, f64::cos, 3.5);
+        for t in (0..64u8).map(|step| f32::from(step) / 64.0) {
+            let (got, want) = (sin_cos_of_turns(t), (TAU * f64::from(t)).sin_cos());
+            assert!((f64::from(got.0) - want.0).abs() + (f64::from(got.1) - want.1).abs() < 4e-7);
+        }
+    }
+
+    #[test]
+    fn round_arguments_give_round_results() {
+        for power in 0..=10 {
+            assert_eq!(log10(10f64.powi(power) as f32), power as f32);
+            assert_eq!(log2(2f32.powi(-10 * power)), -10.0 * power as f32);
+        }
+        assert_eq!([exp(0.0), cos(0.0), tanh(20.0), erf(5.0), normal_cdf(9.0)], [1.0; 5]);
+    }
+}

@@ -1,0 +1,234 @@
+//! Batch normalisation of channels-last rows.
+//!
+//! Narrow rows are taken in groups, with the per-channel values repeated to match, so that every
+//! loop is long whatever the number of channels.
+
+use super::fold::{self, rows_per_group};
+use super::host::{dense_mut, span};
+use super::memory::Buffer;
+use super::number::Real;
+use super::threads::{self, GRAIN, share};
+use crate::backend::{NormGradients, Normalization, RunningStatistics, View, ViewMut};
+use crate::base::Result;
+
+/// The most partial sums per channel, and so the most threads that a sum can use.
+const PARTS: usize = 64;
+
+#[derive(Clone, Copy)]
+struct Rows {
+    count: usize,
+    channels: usize,
+    /// The elements in a group of rows.
+    lanes: usize,
+}
+
+impl Rows {
+    fn of(input: &View) -> Self {
+        let channels = input.shape()[1];
+        let count = input.numel() / channels;
+        Self { count, channels, lanes: channels * rows_per_group(channels).min(count.div_ceil(4)) }
+    }
+
+    /// A value per channel, repeated over a group.
+    fn repeat<T: Real>(self, value: impl Fn(usize) -> T) -> Result<Buffer<T>> {
+        let mut values = Buffer::new(self.lanes)?;
+        let (first, others) = values.split_at_mut(self.channels);
+        first.iter_mut().enumerate().for_each(|(channel, slot)| *slot = value(channel));
+        others.iter_mut().zip(first.iter().cycle()).for_each(|(slot, value)| *slot = *value);
+        Ok(values)
+    }
+
+    /// With `d = x - center`, each channel's sums of `u` and of `u * d`, where `u` is `g` if that
+    /// is given, and otherwise `d`.
+    fn sums<T: Real>(self, x: &[T], center: &[T], g: Option<&[T]>) -> Result<Vec<[f64; 2]>> {
+        let (lanes, groups) = (self.lanes, x.len().div_ceil(self.lanes));
+        let parts = (x.len() / GRAIN.max(64 * lanes)).clamp(1, PARTS);
+        let part_len = (2 * lanes).next_multiple_of(16);
+        let mut partial = Buffer::<f64>::new(parts * part_len)?;
+        threads::for_each_chunk(&mut partial, part_len, |part, sums| {
+            let groups = share(groups, part, parts);
+            let range = groups.start * lanes..x.len().min(groups.end * lanes);
+            sums.fill(0.0);
+            let (first, second) = sums[..2 * lanes].split_at_mut(lanes);
+            let x = &x[range.clone()];
+            match g {
+                Some(g) => accumulate::<T, true>(x, &g[range], center, first, second),
+                None => accumulate::<T, false>(x, x, center, first, second),
+            }
+        });
+        fold::merge_rows(&mut partial, part_len, fold::merge::<fold::Sum, f64>);
+        for sums in partial[..2 * lanes].chunks_mut(lanes) {
+            fold::merge_rows(sums, self.channels, fold::merge::<fold::Sum, f64>);
+        }
+        Ok((0..self.channels).map(|channel| [partial[channel], partial[lanes + channel]]).collect())
+    }
+
+    /// Writes `formula(inputs, coefficients)` for each element.
+    fn apply<T: Real, const I: usize, const C: usize>(
+        self,
+        inputs: [&[T]; I],
+        coefficients: [&[T]; C],
+        output: ViewMut,
+        formula: impl Fn([T; I], [T; C]) -> T + Sync,
+    ) {
+        threads::for_each_rows(dense_mut::<T>(output), self.lanes, |start, output| {
+            T::vectorize(
+                #[inline(always)]
+                || {
+                    for (group, output) in output.chunks_mut(self.lanes).enumerate() {
+                        let (first, len) = (start + group * self.lanes, output.len());
+                        let inputs = inputs.map(|values| &values[first..][..len]);
+                        let coefficients = coefficients.map(|values| &values[..len]);
+                        #[expect(clippy::needless_range_loop, reason = "drops the bounds checks")]
+                        for lane in 0..len {
+                            output[lane] =
+                                formula(column(&inputs, lane), column(&coefficients, lane));
+                        }
+                    }
+                },
+            );
+        });
+    }
+}
+
+#[inline(always)]
+fn column<T: Real, const N: usize>(rows: &[&[T]; N], lane: usize) -> [T; N] {
+    let mut values = [T::ZERO; N];
+    for row in 0..N {
+        values[row] = rows[row][lane];
+    }
+    values
+}
+
+/// Adds a few groups at a time in the input's precision, and their total in double precision.
+fn accumulate<T: Real, const WEIGHTED: bool>(
+    x: &[T],
+    g: &[T],
+    center: &[T],
+    first: &mut [f64],
+    second: &mut [f64],
+) {
+    let lanes = center.len();
+    T::vectorize(
+        #[inline(always)]
+        || {
+            let whole = x.len() - x.len() % (4 * lanes);
+            for (x, g) in x[..whole].chunks(4 * lanes).zip(g.chunks(4 * lanes)) {
+                add_groups::<T, WEIGHTED, 4>(x, g, center, first, second);
+            }
+            for (x, g) in x[whole..].chunks(lanes).zip(g[whole..].chunks(lanes)) {
+                add_groups::<T, WEIGHTED, 1>(x, g, &center[..x.len()], first, second);
+            }
+        },
+    );
+}
+
+#[inline(always)]
+fn add_groups<T: Real, const WEIGHTED: bool, const GROUPS: usize>(
+    x: &[T],
+    g: &[T],
+    center: &[T],
+    first: &mut [f64],
+    second: &mut [f64],
+) {
+    let len = center.len();
+    let (first, second) = (&mut first[..len], &mut second[..len]);
+    let x: [_; GROUPS] = std::array::from_fn(|group| &x[group * len..][..len]);
+    let g: [_; GROUPS] = std::array::from_fn(|group| &g[group * len..][..len]);
+    for lane in 0..len {
+        let (mut plain, mut product) = (-T::ZERO, -T::ZERO);
+        for group in 0..GROUPS {
+            let d = x[group][lane] - center[lane];
+            let u = if WEIGHTED { g[group][lane] } else { d };
+            (plain, product) = (plain + u, product + u * d);
+        }
+        first[lane] += plain.cast::<f64>();
+        second[lane] += product.cast::<f64>();
+    }
+}
+
+pub fn batch_statistics<T: Real>(
+    input: View,
+    eps: f64,
+    mean: ViewMut,
+    inv_std: ViewMut,
+    running: Option<RunningStatistics>,
+) -> Result<()> {
+    let (rows, x) = (Rows::of(&input), span::<T>(&input));
+    let count = rows.count as f64;
+    // Sums about a point near the mean keep their digits. A few rows nearly always give one.
+    let samples = [0, 1, 2, 3].map(|i| (2 * i + 1) * rows.count / 9 * rows.channels);
+    let guess =
+        |channel: usize| samples.map(|row| x[row + channel].cast::<f64>() / 4.0).iter().sum();
+    let mut center = rows.repeat(|channel| T::from_f64(guess(channel)))?;
+    let mut sums = rows.sums(x, &center, None)?;
+    if sums.iter().any(|[sum, squares]| sum * sum > 0.9 * count * squares) {
+        center = rows.repeat(|i| T::from_f64(center[i].cast::<f64>() + sums[i][0] / count))?;
+        sums = rows.sums(x, &center, None)?;
+    }
+    let (means, inv_stds) = (dense_mut::<T>(mean), dense_mut::<T>(inv_std));
+    let mut running =
+        running.map(|old| (dense_mut::<T>(old.mean), dense_mut::<T>(old.variance), old.momentum));
+    for (channel, [sum, squares]) in sums.into_iter().enumerate() {
+        let mean = center[channel].cast::<f64>() + sum / count;
+        let spread = (squares - sum * sum / count).clamp(0.0, f64::INFINITY);
+        means[channel] = T::from_f64(mean);
+        inv_stds[channel] = T::from_f64(1.0 / (spread / count + eps).sqrt());
+        if let Some((means, variances, momentum)) = &mut running {
+            for (old, new) in [(means, mean), (variances, spread / (count - 1.0))] {
+                let kept = (1.0 - *momentum) * old[channel].cast::<f64>();
+                old[channel] = T::from_f64(kept + *momentum * new);
+            }
+        }
+    }
+    Ok(())
+}
+
+/// The mean, and `inv_std * weight`.
+fn center_and_scale<T: Real>(rows: Rows, norm: &Normalization) -> Result<[Buffer<T>; 2]> {
+    let (mean, inv_std) = (span::<T>(&norm.mean), span::<T>(&norm.inv_std));
+    let weight = norm.weight.as_ref().map(span::<T>);
+    let scale = rows.repeat(|i| inv_std[i] * weight.map_or(T::ONE, |weight| weight[i]))?;
+    Ok([rows.repeat(|i| mean[i])?, scale])
+}
+
+pub fn batch_norm<T: Real>(input: View, norm: Normalization, output: ViewMut) -> Result<()> {
+    let (rows, bias) = (Rows::of(&input), norm.bias.as_ref().map(span::<T>));
+    let [mean, scale] = center_and_scale::<T>(rows, &norm)?;
+    let bias = rows.repeat(|i| bias.map_or(T::ZERO, |bias| bias[i]))?;
+    rows.apply([span(&input)], [&mean, &scale, &bias], output, |[x], [mean, scale, bias]| {
+        (x - mean) * scale + bias
+    });
+    Ok(())
+}
+
+pub fn batch_norm_grad<T: Real>(
+    input: View,
+    norm: Normalization,
+    from_batch: bool,
+    grad_output: View,
+    gradients: NormGradients,
+) -> Result<()> {
+    let (rows, x, g) = (Rows::of(&input), span::<T>(&input), span::<T>(&grad_output));
+    let [mean, scale] = center_and_scale::<T>(rows, &norm)?;
+    let inv_std = |channel: usize| span::<T>(&norm.inv_std)[channel].cast::<f64>();
+    let sums = rows.sums(x, &mean, Some(g))?;
+    let (weight, bias) = (dense_mut::<T>(gradients.weight), dense_mut::<T>(gradients.bias));
+    for (channel, [sum, product]) in sums.iter().enumerate() {
+        weight[channel] = T::from_f64(product * inv_std(channel));
+        bias[channel] = T::from_f64(*sum);
+    }
+    let Some(output) = gradients.input else { return Ok(()) };
+    if !from_batch {
+        rows.apply([g], [&scale], output, |[g], [scale]| g * scale);
+        return Ok(());
+    }
+    let count = rows.count as f64;
+    let level = rows.repeat(|i| T::from_f64(sums[i][0] / count))?;
+    let slope = rows.repeat(|i| T::from_f64(sums[i][1] * inv_std(i).powi(2) / count))?;
+    let coefficients = [&*mean, &scale, &level, &slope];
+    rows.apply([x, g], coefficients, output, |[x, g], [mean, scale, level, slope]| {
+        (g - level - (x - mean) * slope) * scale
+    });
+    Ok(())
+}

@@ -1,0 +1,204 @@
+//! The element types of the generic kernels.
+#![allow(unsafe_code)]
+
+use std::cmp::Ordering;
+use std::ops::{Add, Div, Mul, Neg, Sub};
+
+use super::host::Plain;
+use super::{isa, math};
+use crate::base::DType;
+
+/// An element of any dtype. Integer arithmetic wraps.
+pub trait Number: Plain + PartialOrd {
+    const DTYPE: DType;
+    const ZERO: Self;
+    const ONE: Self;
+    const LOWEST: Self;
+    const HIGHEST: Self;
+
+    fn plus(self, other: Self) -> Self;
+    fn times(self, other: Self) -> Self;
+    fn from_i64(value: i64) -> Self;
+    fn from_f64(value: f64) -> Self;
+    fn cast<T: Number>(self) -> T;
+
+    #[inline(always)]
+    fn is_nan(self) -> bool {
+        self.partial_cmp(&self).is_none()
+    }
+
+    /// `isa::vectorize` for float32. The other types are not worth compiling several times.
+    #[inline(always)]
+    fn vectorize<R>(body: impl FnOnce() -> R) -> R {
+        if const { matches!(Self::DTYPE, DType::F32) } { isa::vectorize(body) } else { body() }
+    }
+}
+
+/// `f32` or `f64`.
+pub trait Real:
+    Number
+    + Add<Output = Self>
+    + Sub<Output = Self>
+    + Mul<Output = Self>
+    + Div<Output = Self>
+    + Neg<Output = Self>
+{
+    fn sqrt(self) -> Self;
+    fn exp(self) -> Self;
+    fn log(self) -> Self;
+}
+
+macro_rules! floats {
+    ($($type:ident: $dtype:ident, $exp:path, $log:path;)*) => {$(
+        impl Number for $type {
+            const DTYPE: DType = DType::$dtype;
+            const ZERO: Self = 0.0;
+            const ONE: Self = 1.0;
+            const LOWEST: Self = Self::NEG_INFINITY;
+            const HIGHEST: Self = Self::INFINITY;
+
+            #[inline(always)]
+            fn plus(self, other: Self) -> Self { self + other }
+            #[inline(always)]
+            fn times(self, other: Self) -> Self { self * other }
+            #[inline(always)]
+            fn from_i64(value: i64) -> Self { value as Self }
+            #[inline(always)]
+            fn from_f64(value: f64) -> Self { value as Self }
+            #[inline(always)]
+            fn cast<T: Number>(self) -> T { T::from_f64(self.into()) }
+            #[inline(always)]
+            fn is_nan(self) -> bool { $type::is_nan(self) }
+        }
+
+        impl Real for $type {
+            #[inline(always)]
+            fn sqrt(self) -> Self { $type::sqrt(self) }
+            #[inline(always)]
+            fn exp(self) -> Self { $exp(self) }
+            #[inline(always)]
+            fn log(self) -> Self { $log(self) }
+        }
+    )*};
+}
+
+floats! {
+    f32: F32, math::exp, math::log;
+    f64: F64, f64::exp, f64::ln;
+}
+
+macro_rules! integers {
+    ($($type:ident: $dtype:ident;)*) => {$(
+        impl Number for $type {
+            const DTYPE: DType = DType::$dtype;
+            const ZERO: Self = 0;
+            const ONE: Self = 1;
+            const LOWEST: Self = Self::MIN;
+            const HIGHEST: Self = Self::MAX;
+
+            #[inline(always)]
+            fn plus(self, other: Self) -> Self { self.wrapping_add(other) }
+            #[inline(always)]
+            fn times(self, other: Self) -> Self { self.wrapping_mul(other) }
+            #[inline(always)]
+            fn from_i64(value: i64) -> Self { value as Self }
+            #[inline(always)]
+            fn from_f64(value: f64) -> Self { value as i64 as Self }
+            #[inline(always)]
+            fn cast<T: Number>(self) -> T { T::from_i64(self.into()) }
+        }
+    )*};
+}
+
+integers! {
+    u8: U8;
+    i64: I64;
+}
+
+/// A bool as a tensor holds it: any byte but 0 is true.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub struct Truth(u8);
+
+// SAFETY: a byte.
+unsafe impl Plain for Truth {}
+
+impl Truth {
+    #[inline(always)]
+    fn get(self) -> bool {
+        self.0 != 0
+    }
+}
+
+impl PartialEq for Truth {
+    fn eq(&self, other: &Self) -> bool {
+        self.get() == other.get()
+    }
+}
+
+impl PartialOrd for Truth {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.get().cmp(&other.get()))
+    }
+}
+
+impl Number for Truth {
+    const DTYPE: DType = DType::Bool;
+    const ZERO: Self = Self(0);
+    const ONE: Self = Self(1);
+    const LOWEST: Self = Self::ZERO;
+    const HIGHEST: Self = Self::ONE;
+
+    fn plus(self, other: Self) -> Self {
+        Self((self.get() | other.get()).into())
+    }
+
+    fn times(self, other: Self) -> Self {
+        Self((self.get() & other.get()).into())
+    }
+
+    #[inline(always)]
+    fn from_i64(value: i64) -> Self {
+        Self((value != 0).into())
+    }
+
+    #[inline(always)]
+    fn from_f64(value: f64) -> Self {
+        Self((value != 0.0).into())
+    }
+
+    #[inline(always)]
+    fn cast<T: Number>(self) -> T {
+        if self.get() { T::ONE } else { T::ZERO }
+    }
+}
+
+/// Evaluates `$body` with `$T` naming the `Number` of `$dtype`.
+macro_rules! with_number {
+    ($dtype:expr, $T:ident => $body:expr) => {
+        $crate::cpu::number::with_number!(
+            $dtype, $T => $body;
+            Bool: $crate::cpu::number::Truth, U8: u8, I64: i64, F32: f32, F64: f64
+        )
+    };
+    ($dtype:expr, $T:ident => $body:expr; $($variant:ident: $type:ty),*) => {
+        match $dtype {
+            $($crate::base::DType::$variant => {
+                type $T = $type;
+                $body
+            })*
+        }
+    };
+}
+
+/// Evaluates `$body` with `$T` naming a `Number` of the size of `$dtype`, for kernels that only
+/// move elements.
+macro_rules! with_size {
+    ($dtype:expr, $T:ident => $body:expr) => {
+        $crate::cpu::number::with_number!(
+            $dtype, $T => $body; Bool: u8, U8: u8, I64: i64, F32: f32, F64: i64
+        )
+    };
+}
+
+pub(super) use {with_number, with_size};

@@ -1,0 +1,106 @@
+//! Kernels that go along one axis in order: the position of an extreme, running sums and sorting.
+
+use std::cmp::Ordering;
+
+use super::host::{dense_mut, span};
+use super::memory::Buffer;
+use super::number::{Number, with_number};
+use super::threads::{self, GRAIN};
+use crate::backend::{Axes, Axis, View, ViewMut};
+use crate::base::{DType, Result};
+
+pub fn arg_extreme(largest: bool, input: View, axis: usize, output: ViewMut) {
+    let (len, step) = (input.shape()[axis], input.strides()[axis]);
+    let axes = Axes::merged(output.shape().iter().enumerate().map(|(index, &size)| Axis {
+        size,
+        strides: [output.strides()[index], input.strides()[index]],
+    }));
+    let search = with_number!(input.dtype(), T => {
+        if largest { first_extreme::<T, true> } else { first_extreme::<T, false> }
+    });
+    let per_task = GRAIN.div_ceil(4 * len);
+    threads::for_each_chunk(dense_mut::<i64>(output), per_task, |task, positions| {
+        let first = task * per_task;
+        axes.for_each_run(first..first + positions.len(), |[place, start], run| {
+            let positions = &mut positions[place - first..][..run.size];
+            search(&input, start, run.strides[1], Axis { size: len, strides: [step] }, positions);
+        });
+    });
+}
+
+/// Searches lines that lie `gap` apart from `start` on.
+fn first_extreme<T: Number, const LARGEST: bool>(
+    input: &View,
+    start: usize,
+    gap: usize,
+    line: Axis<1>,
+    positions: &mut [i64],
+) {
+    let values = span::<T>(input);
+    for (index, position) in positions.iter_mut().enumerate() {
+        let values = &values[start + index * gap..];
+        let (mut best, mut found) = (values[0], 0);
+        for at in 1..line.size {
+            let value = values[at * line.strides[0]];
+            let loses = if LARGEST { value <= best } else { value >= best };
+            (best, found) =
+                std::hint::select_unpredictable(loses | best.is_nan(), (best, found), (value, at));
+        }
+        *position = found as i64;
+    }
+}
+
+pub fn cumsum(input: View, output: ViewMut) {
+    match input.dtype() {
+        DType::F32 => running_sums::<f32, f64>(input, output),
+        DType::F64 => running_sums::<f64, f64>(input, output),
+        _ => running_sums::<i64, i64>(input, output),
+    }
+}
+
+fn running_sums<T: Number, Total: Number>(input: View, output: ViewMut) {
+    let (len, values) = (row_len(&input), span::<T>(&input));
+    threads::for_each_rows(dense_mut::<T>(output), len, |start, sums| {
+        for (sums, values) in sums.chunks_mut(len).zip(values[start..].chunks(len)) {
+            let mut total = Total::ZERO;
+            for (sum, value) in sums.iter_mut().zip(values) {
+                total = total.plus(value.cast());
+                *sum = total.cast();
+            }
+        }
+    });
+}
+
+pub fn arg_sort(descending: bool, input: View, output: ViewMut) -> Result<()> {
+    let len = row_len(&input);
+    let mut keys = Buffer::<i64>::new(input.numel())?;
+    with_number!(input.dtype(), T => {
+        for (key, &value) in keys.iter_mut().zip(span::<T>(&input)) {
+            *key = if descending { !sort_key(value) } else { sort_key(value) };
+        }
+    });
+    threads::for_each_rows(dense_mut::<i64>(output), len, |start, positions| {
+        for (positions, keys) in positions.chunks_mut(len).zip(keys[start..].chunks(len)) {
+            positions.iter_mut().zip(0..).for_each(|(position, index)| *position = index);
+            positions.sort_unstable_by_key(|&position| (keys[position as usize], position));
+        }
+    });
+    Ok(())
+}
+
+/// An integer that sorts as the value does, with both zeros equal and NaN last.
+fn sort_key<T: Number>(value: T) -> i64 {
+    if !T::DTYPE.is_float() {
+        return value.cast();
+    }
+    let magnitude = value.cast::<f64>().abs().to_bits() as i64;
+    match value.partial_cmp(&T::ZERO) {
+        None => i64::MAX,
+        Some(Ordering::Less) => -magnitude,
+        Some(_) => magnitude,
+    }
+}
+
+fn row_len(view: &View) -> usize {
+    view.shape().last().copied().unwrap_or(1)
+}

@@ -1,0 +1,436 @@
+//! Pooling of channels-last images.
+//!
+//! Every kernel computes one pixel at a time, a block of channels in registers. The gradients
+//! gather from the windows that cover a pixel, so they need no zeroing and no two tasks collide.
+
+use std::ops::Range;
+
+use super::host::{Plain, dense_mut, span};
+use super::number::Real;
+use super::threads::{self, GRAIN};
+use crate::backend::{Divisor, View, ViewMut};
+use crate::base::{DType, ParamsPool, PoolAxis, Result, error};
+
+/// A window along one axis.
+#[derive(Clone, Copy)]
+struct Window {
+    /// The position and the number of its first tap inside the input.
+    start: usize,
+    first_tap: usize,
+    /// The taps inside the input.
+    len: usize,
+    /// This axis's factor of an average's divisor.
+    divisor: f64,
+}
+
+/// The rows, then the columns, of something known for each position.
+type Tables<T> = [Vec<T>; 2];
+
+fn table<T>(len: usize, entry: impl FnMut(usize) -> T) -> Result<Vec<T>> {
+    let mut entries = Vec::new();
+    entries.try_reserve_exact(len).map_err(|_| error!(Memory, "cannot pool {len} positions"))?;
+    entries.extend((0..len).map(entry));
+    Ok(entries)
+}
+
+fn windows(params: &ParamsPool, divisor: Divisor) -> Result<Tables<Window>> {
+    let along = |axis: PoolAxis, fixed: bool| {
+        table(axis.output, |index| {
+            let (taps, start) = axis.window(index);
+            let divisor = match divisor {
+                Divisor::Inside => taps.len() as f64,
+                Divisor::Padded => axis.padded_len(index) as f64,
+                Divisor::Fixed(divisor) if fixed => divisor as f64,
+                Divisor::Fixed(_) => 1.0,
+            };
+            Window { start, first_tap: taps.start, len: taps.len(), divisor }
+        })
+    };
+    Ok([along(params.axes[0], true)?, along(params.axes[1], false)?])
+}
+
+/// For each input position, the windows whose first and last taps lie on either side of it.
+fn covers(params: &ParamsPool) -> Result<Tables<Range<usize>>> {
+    let along = |axis: PoolAxis| table(axis.input, |position| axis.covering(position));
+    Ok([along(params.axes[0])?, along(params.axes[1])?])
+}
+
+/// Computes some channels of one pixel.
+trait Kernel<T>: Sync {
+    type Winner: Winner;
+
+    fn block<const N: usize>(&self, at: Pixel, channel: usize)
+    -> ([T; N], [Code<Self::Winner>; N]);
+}
+
+#[derive(Clone, Copy)]
+struct Pixel {
+    image: usize,
+    row: usize,
+    column: usize,
+}
+
+/// How a max pool notes which tap won.
+trait Winner: Copy + Send + Sync {
+    /// The form in registers.
+    type Code: Copy + PartialEq;
+    /// The winner of a window with no tap inside the input.
+    const NONE: Self::Code;
+
+    fn code(tap: usize, position: usize) -> Self::Code;
+    fn pack(code: Self::Code) -> Self;
+    fn unpack(self) -> Self::Code;
+}
+
+type Code<W> = <W as Winner>::Code;
+
+macro_rules! winners {
+    ($($type:ty: $code:ty, $none:expr, |$tap:pat, $position:pat_param| $value:expr;)*) => {$(
+        impl Winner for $type {
+            type Code = $code;
+            const NONE: $code = $none;
+
+            #[inline(always)]
+            fn code($tap: usize, $position: usize) -> $code { $value }
+            #[inline(always)]
+            fn pack(code: $code) -> Self { code as Self }
+            #[inline(always)]
+            fn unpack(self) -> $code { self.into() }
+        }
+    )*};
+}
+
+winners! {
+    (): (), (), |_, _| ();
+    u8: u32, 0, |tap, _| tap as u32;
+    i64: i64, -1, |_, position| position as i64;
+}
+
+/// A channels-last batch.
+struct Images<'a, T> {
+    values: &'a [T],
+    height: usize,
+    width: usize,
+    channels: usize,
+}
+
+impl<'a, T: Plain> Images<'a, T> {
+    fn inputs(params: &ParamsPool, view: &View<'a>) -> Self {
+        let [height, width] = params.axes.map(|axis| axis.input);
+        Self { values: span(view), height, width, channels: params.channels }
+    }
+
+    fn outputs(params: &ParamsPool, view: &View<'a>) -> Self {
+        let [height, width] = params.axes.map(|axis| axis.output);
+        Self { values: span(view), height, width, channels: params.channels }
+    }
+
+    #[inline(always)]
+    fn block<const N: usize>(&self, at: Pixel, channel: usize) -> &[T; N] {
+        let pixel = (at.image * self.height + at.row) * self.width + at.column;
+        let start = pixel * self.channels + channel;
+        self.values[start..start + N].try_into().expect("a slice of that length")
+    }
+}
+
+/// Runs a kernel over the pixels of an output of this height and width.
+fn run<T: Real, K: Kernel<T>>(
+    kernel: &K,
+    params: &ParamsPool,
+    [height, width]: [usize; 2],
+    output: ViewMut,
+    winners: Option<&mut [K::Winner]>,
+) {
+    let (channels, output) = (params.channels, dense_mut::<T>(output));
+    let taps = params.axes.map(|axis| axis.kernel.min(axis.input));
+    let work = params.axes[0].output as f64 * params.axes[1].output as f64;
+    let work = work * (taps[0] * taps[1] * channels.max(8)) as f64 / (height * width) as f64;
+    let pixels = (GRAIN as f64 / work.max(channels as f64)).ceil() as usize;
+    let mut winners = winners.map(|winners| winners.chunks_mut(pixels * channels));
+    let mut tasks: Vec<_> = output
+        .chunks_mut(pixels * channels)
+        .map(|values| (values, winners.as_mut().and_then(Iterator::next).unwrap_or_default()))
+        .collect();
+    threads::for_each_chunk(&mut tasks, 1, |index, task| {
+        let (first, (values, winners)) = (index * pixels, &mut task[0]);
+        let at = Pixel {
+            image: first / width / height,
+            row: first / width % height,
+            column: first % width,
+        };
+        let shape = [height, width, channels];
+        match channels {
+            32.. => sweep::<T, K, 32>(kernel, at, shape, values, winners),
+            8.. => sweep::<T, K, 8>(kernel, at, shape, values, winners),
+            _ => sweep::<T, K, 1>(kernel, at, shape, values, winners),
+        }
+    });
+}
+
+fn sweep<T: Real, K: Kernel<T>, const N: usize>(
+    kernel: &K,
+    mut at: Pixel,
+    [height, width, channels]: [usize; 3],
+    values: &mut [T],
+    winners: &mut [K::Winner],
+) {
+    T::vectorize(
+        #[inline(always)]
+        move || {
+            for (pixel, values) in values.chunks_exact_mut(channels).enumerate() {
+                for block in 0..channels.div_ceil(N) {
+                    // A last block that does not fit overlaps the one before it.
+                    let channel = (block * N).min(channels - N);
+                    let (results, codes) = kernel.block::<N>(at, channel);
+                    values[channel..][..N].copy_from_slice(&results);
+                    if size_of::<K::Winner>() > 0 {
+                        let winners = &mut winners[pixel * channels + channel..][..N];
+                        for lane in 0..N {
+                            winners[lane] = Winner::pack(codes[lane]);
+                        }
+                    }
+                }
+                at.column += 1;
+                if at.column == width {
+                    (at.row, at.column) = (at.row + 1, 0);
+                    if at.row == height {
+                        (at.image, at.row) = (at.image + 1, 0);
+                    }
+                }
+            }
+        },
+    );
+}
+
+struct Max<'a, T, W> {
+    input: Images<'a, T>,
+    windows: Tables<Window>,
+    axes: [PoolAxis; 2],
+    winner: std::marker::PhantomData<W>,
+}
+
+impl<T: Real, W: Winner> Kernel<T> for Max<'_, T, W> {
+    type Winner = W;
+
+    #[inline(always)]
+    fn block<const N: usize>(&self, at: Pixel, channel: usize) -> ([T; N], [W::Code; N]) {
+        let (rows, columns) = (self.windows[0][at.row], self.windows[1][at.column]);
+        let [down, along] = self.axes;
+        let tap = |i: usize, j: usize| {
+            let (row, column) =
+                (rows.start + i * down.dilation, columns.start + j * along.dilation);
+            let number = (rows.first_tap + i) * along.kernel + columns.first_tap + j;
+            (Pixel { row, column, ..at }, W::code(number, row * along.input + column))
+        };
+        let first = if rows.len * columns.len == 0 { W::NONE } else { tap(0, 0).1 };
+        let (mut best, mut codes) = ([T::LOWEST; N], [first; N]);
+        for i in 0..rows.len {
+            for j in 0..columns.len {
+                let (pixel, code) = tap(i, j);
+                let values = self.input.block::<N>(pixel, channel);
+                for lane in 0..N {
+                    let stays = (values[lane] <= best[lane]) | best[lane].is_nan();
+                    best[lane] = if stays { best[lane] } else { values[lane] };
+                    codes[lane] = if stays { codes[lane] } else { code };
+                }
+            }
+        }
+        (best, codes)
+    }
+}
+
+pub fn max_pool<T: Real>(
+    params: &ParamsPool,
+    input: View,
+    output: ViewMut,
+    winners: Option<ViewMut>,
+) -> Result<()> {
+    match winners {
+        None => max_pool_with::<T, ()>(params, input, output, None),
+        Some(taps) if taps.dtype() == DType::U8 => {
+            max_pool_with::<T, u8>(params, input, output, Some(dense_mut(taps)))
+        }
+        Some(places) => max_pool_with::<T, i64>(params, input, output, Some(dense_mut(places))),
+    }
+}
+
+fn max_pool_with<T: Real, W: Winner>(
+    params: &ParamsPool,
+    input: View,
+    output: ViewMut,
+    winners: Option<&mut [W]>,
+) -> Result<()> {
+    let kernel = Max {
+        input: Images::<T>::inputs(params, &input),
+        windows: windows(params, Divisor::Inside)?,
+        axes: params.axes,
+        winner: std::marker::PhantomData,
+    };
+    run(&kernel, params, params.axes.map(|axis| axis.output), output, winners);
+    Ok(())
+}
+
+struct MaxGrad<'a, T, W> {
+    gradient: Images<'a, T>,
+    winners: Images<'a, W>,
+    windows: Tables<Window>,
+    covers: Tables<Range<usize>>,
+    axes: [PoolAxis; 2],
+}
+
+impl<T, W> MaxGrad<'_, T, W> {
+    /// The number of the window's tap that reads this position, if one does.
+    #[inline(always)]
+    fn tap(&self, axis: usize, window: usize, position: usize) -> Option<usize> {
+        let (window, dilation) = (self.windows[axis][window], self.axes[axis].dilation);
+        let distance = position.wrapping_sub(window.start);
+        if dilation <= 1 {
+            return Some(window.first_tap + distance);
+        }
+        (position >= window.start && distance.is_multiple_of(dilation))
+            .then(|| window.first_tap + distance / dilation)
+    }
+}
+
+impl<T: Real, W: Winner + Plain> Kernel<T> for MaxGrad<'_, T, W> {
+    type Winner = ();
+
+    #[inline(always)]
+    fn block<const N: usize>(&self, at: Pixel, channel: usize) -> ([T; N], [(); N]) {
+        let (mut sums, along) = ([T::ZERO; N], self.axes[1]);
+        for row in self.covers[0][at.row].clone() {
+            let Some(i) = self.tap(0, row, at.row) else { continue };
+            for column in self.covers[1][at.column].clone() {
+                let Some(j) = self.tap(1, column, at.column) else { continue };
+                let code = W::code(i * along.kernel + j, at.row * along.input + at.column);
+                let window = Pixel { row, column, ..at };
+                let gradients = *self.gradient.block::<N>(window, channel);
+                let winners = self.winners.block::<N>(window, channel);
+                for lane in 0..N {
+                    let won = winners[lane].unpack() == code;
+                    sums[lane] = sums[lane] + if won { gradients[lane] } else { T::ZERO };
+                }
+            }
+        }
+        (sums, [(); N])
+    }
+}
+
+pub fn max_pool_grad<T: Real>(
+    params: &ParamsPool,
+    grad_output: View,
+    winners: View,
+    grad_input: ViewMut,
+) -> Result<()> {
+    let route = match winners.dtype() {
+        DType::U8 => max_pool_grad_with::<T, u8>,
+        _ => max_pool_grad_with::<T, i64>,
+    };
+    route(params, grad_output, winners, grad_input)
+}
+
+fn max_pool_grad_with<T: Real, W: Winner + Plain>(
+    params: &ParamsPool,
+    grad_output: View,
+    winners: View,
+    grad_input: ViewMut,
+) -> Result<()> {
+    let kernel = MaxGrad::<T, W> {
+        gradient: Images::outputs(params, &grad_output),
+        winners: Images::outputs(params, &winners),
+        windows: windows(params, Divisor::Inside)?,
+        covers: covers(params)?,
+        axes: params.axes,
+    };
+    run(&kernel, params, params.axes.map(|axis| axis.input), grad_input, None);
+    Ok(())
+}
+
+struct Average<'a, T> {
+    input: Images<'a, T>,
+    windows: Tables<Window>,
+}
+
+impl<T: Real> Kernel<T> for Average<'_, T> {
+    type Winner = ();
+
+    #[inline(always)]
+    fn block<const N: usize>(&self, at: Pixel, channel: usize) -> ([T; N], [(); N]) {
+        /// Long rows are summed in pieces, which keeps rounding errors from piling up.
+        const PIECE: usize = 256;
+        let (rows, columns) = (self.windows[0][at.row], self.windows[1][at.column]);
+        let (mut means, end) = ([T::ZERO; N], columns.start + columns.len);
+        for row in rows.start..rows.start + rows.len {
+            for piece in 0..columns.len.div_ceil(PIECE) {
+                let (mut sums, start) = ([T::ZERO; N], columns.start + piece * PIECE);
+                for column in start..end.min(start + PIECE) {
+                    let values = self.input.block::<N>(Pixel { row, column, ..at }, channel);
+                    for lane in 0..N {
+                        sums[lane] = sums[lane] + values[lane];
+                    }
+                }
+                for lane in 0..N {
+                    means[lane] = means[lane] + sums[lane];
+                }
+            }
+        }
+        let divisor = T::from_f64(rows.divisor * columns.divisor);
+        for mean in &mut means {
+            *mean = *mean / divisor;
+        }
+        (means, [(); N])
+    }
+}
+
+pub fn avg_pool<T: Real>(
+    params: &ParamsPool,
+    divisor: Divisor,
+    input: View,
+    output: ViewMut,
+) -> Result<()> {
+    let kernel =
+        Average { input: Images::<T>::inputs(params, &input), windows: windows(params, divisor)? };
+    run(&kernel, params, params.axes.map(|axis| axis.output), output, None);
+    Ok(())
+}
+
+struct AverageGrad<'a, T> {
+    gradient: Images<'a, T>,
+    windows: Tables<Window>,
+    covers: Tables<Range<usize>>,
+}
+
+impl<T: Real> Kernel<T> for AverageGrad<'_, T> {
+    type Winner = ();
+
+    #[inline(always)]
+    fn block<const N: usize>(&self, at: Pixel, channel: usize) -> ([T; N], [(); N]) {
+        let mut sums = [T::ZERO; N];
+        for row in self.covers[0][at.row].clone() {
+            for column in self.covers[1][at.column].clone() {
+                let divisor = self.windows[0][row].divisor * self.windows[1][column].divisor;
+                let share = T::ONE / T::from_f64(divisor);
+                let gradients = self.gradient.block::<N>(Pixel { row, column, ..at }, channel);
+                for lane in 0..N {
+                    sums[lane] = sums[lane] + gradients[lane] * share;
+                }
+            }
+        }
+        (sums, [(); N])
+    }
+}
+
+pub fn avg_pool_grad<T: Real>(
+    params: &ParamsPool,
+    divisor: Divisor,
+    grad_output: View,
+    grad_input: ViewMut,
+) -> Result<()> {
+    let kernel = AverageGrad {
+        gradient: Images::<T>::outputs(params, &grad_output),
+        windows: windows(params, divisor)?,
+        covers: covers(params)?,
+    };
+    run(&kernel, params, params.axes.map(|axis| axis.input), grad_input, None);
+    Ok(())
+}

@@ -1,0 +1,94 @@
+//! Softmax over contiguous rows. Short rows go in batches, so that `exp` still fills its vectors.
+
+use super::fold::{self, LONGEST_ROW};
+use super::host::{dense_mut, span, with_float};
+use super::number::Real;
+use super::threads;
+use crate::backend::{View, ViewMut};
+
+/// The most rows in a batch.
+const BATCH: usize = 64;
+
+pub fn softmax(log: bool, len: usize, input: View, output: ViewMut) {
+    with_float!(input.dtype(), T => {
+        let input = span::<T>(&input);
+        for_each_batch(len, output, |start, output| {
+            forward(log, len, &input[start..][..output.len()], output);
+        });
+    });
+}
+
+pub fn softmax_grad(log: bool, len: usize, output: View, grad_output: View, grad_input: ViewMut) {
+    with_float!(output.dtype(), T => {
+        let (y, g) = (span::<T>(&output), span::<T>(&grad_output));
+        for_each_batch(len, grad_input, |start, result| {
+            let range = start..start + result.len();
+            backward(log, len, &y[range.clone()], &g[range], result);
+        });
+    });
+}
+
+fn for_each_batch<T: Real>(len: usize, output: ViewMut, task: impl Fn(usize, &mut [T]) + Sync) {
+    let batch_len = len * (2048 / len).clamp(1, BATCH);
+    threads::for_each_rows(dense_mut(output), len, |start, rows| {
+        for (index, batch) in rows.chunks_mut(batch_len).enumerate() {
+            task(start + index * batch_len, batch);
+        }
+    });
+}
+
+fn forward<T: Real>(log: bool, len: usize, input: &[T], output: &mut [T]) {
+    let (mut peaks, mut sums) = ([T::ZERO; BATCH], [T::ONE; BATCH]);
+    T::vectorize(
+        #[inline(always)]
+        || {
+            for ((y, x), peak) in output.chunks_mut(len).zip(input.chunks(len)).zip(&mut peaks) {
+                *peak = fold::row::<fold::Max, T>(x);
+                for (y, &x) in y.iter_mut().zip(x) {
+                    *y = x - *peak;
+                }
+            }
+            for y in output.iter_mut() {
+                *y = y.exp();
+            }
+            for (sum, y) in sums.iter_mut().zip(output.chunks(len)) {
+                *sum = row_sum(y);
+            }
+            for sum in &mut sums[..output.len() / len] {
+                *sum = if log { sum.log() } else { T::ONE / *sum };
+            }
+            for (row, (y, x)) in output.chunks_mut(len).zip(input.chunks(len)).enumerate() {
+                let (peak, sum) = (peaks[row], sums[row]);
+                for (y, &x) in y.iter_mut().zip(x) {
+                    *y = if log { x - peak - sum } else { *y * sum };
+                }
+            }
+        },
+    );
+}
+
+fn backward<T: Real>(log: bool, len: usize, y: &[T], g: &[T], result: &mut [T]) {
+    T::vectorize(
+        #[inline(always)]
+        || {
+            for ((result, &y), &g) in result.iter_mut().zip(y).zip(g) {
+                *result = if log { y.exp() } else { y * g };
+            }
+            for ((result, y), g) in result.chunks_mut(len).zip(y.chunks(len)).zip(g.chunks(len)) {
+                let sum = row_sum(if log { g } else { result });
+                for ((result, &y), &g) in result.iter_mut().zip(y).zip(g) {
+                    *result = if log { g - *result * sum } else { y * (g - sum) };
+                }
+            }
+        },
+    );
+}
+
+#[inline(always)]
+fn row_sum<T: Real>(row: &[T]) -> T {
+    let mut total = 0.0;
+    for part in row.chunks(LONGEST_ROW) {
+        total += fold::row::<fold::Sum, T>(part).cast::<f64>();
+    }
+    T::from_f64(total)
+}

@@ -1,0 +1,238 @@
+//! Small matrices of elements, and how to move them between any dtypes and strides.
+//!
+//! Strided kernels work a tile at a time. One that is not already dense and of the right dtype
+//! passes through a `Stage`, which stays in the L1 cache.
+#![allow(unsafe_code)]
+
+use std::mem::MaybeUninit;
+use std::slice::{from_raw_parts, from_raw_parts_mut};
+
+use super::isa::vectorize;
+use super::number::{Number, with_number, with_size};
+use crate::base::DType;
+
+/// The elements that a `Stage` holds.
+pub const TILE: usize = 1024;
+
+/// The size of a tile.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Extent {
+    pub rows: usize,
+    pub columns: usize,
+}
+
+impl Extent {
+    #[inline(always)]
+    pub fn len(self) -> usize {
+        self.rows * self.columns
+    }
+}
+
+/// Where a tile lies. Strides count elements.
+#[derive(Clone, Copy)]
+pub struct Tile {
+    pub address: *mut u8,
+    pub dtype: DType,
+    pub row_stride: usize,
+    pub column_stride: usize,
+}
+
+// SAFETY: only unsafe functions use the address, and their callers answer for who has the memory.
+unsafe impl Sync for Tile {}
+
+impl Tile {
+    /// Rows of `columns` elements, one after the other.
+    #[inline(always)]
+    pub fn dense(address: *mut u8, dtype: DType, columns: usize) -> Self {
+        Self { address, dtype, row_stride: columns, column_stride: 1 }
+    }
+
+    /// The tile that starts `offset` elements later.
+    #[inline(always)]
+    pub fn shifted(self, offset: usize) -> Self {
+        Self { address: self.address.wrapping_add(offset * self.dtype.size()), ..self }
+    }
+
+    #[inline(always)]
+    pub fn is_dense(self, extent: Extent) -> bool {
+        (extent.columns == 1 || self.column_stride == 1)
+            && (extent.rows == 1 || self.row_stride == extent.columns)
+    }
+
+    #[inline(always)]
+    fn at<T>(self, row: usize, column: usize) -> *mut T {
+        self.address.cast::<T>().wrapping_add(row * self.row_stride + column * self.column_stride)
+    }
+}
+
+/// Room for one tile of any dtype. The spare line keeps neighbours out of each other's cache sets.
+#[repr(align(64))]
+pub struct Stage(MaybeUninit<[u64; TILE + 8]>);
+
+impl Stage {
+    #[inline(always)]
+    pub const fn new() -> Self {
+        Self(MaybeUninit::uninit())
+    }
+
+    #[inline(always)]
+    pub fn tile(&mut self, dtype: DType, extent: Extent) -> Tile {
+        assert!(extent.len() <= TILE);
+        Tile::dense(self.0.as_mut_ptr().cast(), dtype, extent.columns)
+    }
+}
+
+/// Copies a tile, converting its elements. Unless the dtypes agree, it must fit a `Stage`.
+///
+/// # Safety
+/// `from` must be readable and `to` writable over `extent`, with no element in common.
+pub unsafe fn transfer(from: Tile, to: Tile, extent: Extent) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        if from.dtype == to.dtype {
+            with_size!(from.dtype, T => relocate::<T>(from, to, extent));
+        } else {
+            convert(from, to, extent);
+        }
+    }
+}
+
+#[inline(never)]
+unsafe fn convert(mut from: Tile, to: Tile, extent: Extent) {
+    let (mut before, mut after) = (Stage::new(), Stage::new());
+    // SAFETY: the tiles are valid as in `transfer`, and a stage checks that the extent fits.
+    unsafe {
+        if !from.is_dense(extent) {
+            let staged = before.tile(from.dtype, extent);
+            transfer(from, staged, extent);
+            from = staged;
+        }
+        let dense = if to.is_dense(extent) { to } else { after.tile(to.dtype, extent) };
+        with_number!(from.dtype, S => with_number!(to.dtype, D => cast::<S, D>(
+            from_raw_parts(from.address.cast(), extent.len()),
+            from_raw_parts_mut(dense.address.cast(), extent.len()),
+        )));
+        if dense.address != to.address {
+            transfer(dense, to, extent);
+        }
+    }
+}
+
+#[inline(never)]
+fn cast<S: Number, D: Number>(from: &[S], to: &mut [D]) {
+    #[inline(always)]
+    fn each<S: Number, D: Number>(from: &[S], to: &mut [D]) {
+        for (to, from) in to.iter_mut().zip(from) {
+            *to = from.cast();
+        }
+    }
+    if const { matches!(S::DTYPE, DType::F32) || matches!(D::DTYPE, DType::F32) } {
+        vectorize(
+            #[inline(always)]
+            || each(from, to),
+        );
+    } else {
+        each(from, to);
+    }
+}
+
+#[inline(never)]
+unsafe fn relocate<T: Number>(from: Tile, to: Tile, extent: Extent) {
+    let Extent { rows, columns } = extent;
+    // SAFETY: each arm touches the elements of the two tiles alone, which are valid as in
+    // `transfer`, and makes slices only of those that are adjacent.
+    unsafe {
+        let source = |row, column, len| from_raw_parts(from.at::<T>(row, column), len);
+        let target = |row, len| from_raw_parts_mut(to.at::<T>(row, 0), len);
+        let packed = to.is_dense(extent);
+        match (from.row_stride, from.column_stride, to.column_stride) {
+            _ if packed && from.is_dense(extent) => {
+                target(0, extent.len()).copy_from_slice(source(0, 0, extent.len()));
+            }
+            (0, 0, _) if packed => target(0, extent.len()).fill(*from.at(0, 0)),
+            (_, 0, 1) => (0..rows).for_each(|row| target(row, columns).fill(*from.at(row, 0))),
+            (_, 1, 1) if columns >= 8 => {
+                for row in 0..rows {
+                    target(row, columns).copy_from_slice(source(row, 0, columns));
+                }
+            }
+            (1, _, 1) if packed && columns == 3 => {
+                interleave([0, 1, 2].map(|column| source(0, column, rows)), target(0, 3 * rows));
+            }
+            (1, 3, 1) if rows == 3 => {
+                deinterleave(source(0, 0, 3 * columns), [0, 1, 2].map(|row| target(row, columns)));
+            }
+            #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+            (1, _, 1) if size_of::<T>() == 4 && rows >= 4 && columns >= 4 => {
+                // A last block that does not fit overlaps the one before it.
+                let blocks = |len: usize| (0..len.div_ceil(4)).map(move |i| (4 * i).min(len - 4));
+                for row in blocks(rows) {
+                    for column in blocks(columns) {
+                        let (source, target) = (from.at(row, column), to.at(row, column));
+                        transpose_4x4(source, from.column_stride, target, to.row_stride);
+                    }
+                }
+            }
+            _ => {
+                for row in 0..rows {
+                    for column in 0..columns {
+                        *to.at::<T>(row, column) = *from.at(row, column);
+                    }
+                }
+            }
+        }
+    }
+}
+
+/// Three colour planes become pixels.
+fn interleave<T: Number>([a, b, c]: [&[T]; 3], pixels: &mut [T]) {
+    vectorize(
+        #[inline(always)]
+        || {
+            for (((pixel, a), b), c) in pixels.as_chunks_mut().0.iter_mut().zip(a).zip(b).zip(c) {
+                *pixel = [*a, *b, *c];
+            }
+        },
+    );
+}
+
+fn deinterleave<T: Number>(pixels: &[T], [a, b, c]: [&mut [T]; 3]) {
+    vectorize(
+        #[inline(always)]
+        || {
+            for (((pixel, a), b), c) in pixels.as_chunks().0.iter().zip(a).zip(b).zip(c) {
+                [*a, *b, *c] = *pixel;
+            }
+        },
+    );
+}
+
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+unsafe fn transpose_4x4(from: *const f32, from_stride: usize, to: *mut f32, to_stride: usize) {
+    use std::arch::x86_64::{_MM_TRANSPOSE4_PS, _mm_loadu_ps, _mm_storeu_ps};
+    // SAFETY: every x86-64 has SSE, and the caller has both blocks.
+    unsafe {
+        let [mut a, mut b, mut c, mut d] =
+            [0, 1, 2, 3].map(|row| _mm_loadu_ps(from.add(row * from_stride)));
+        _MM_TRANSPOSE4_PS(&mut a, &mut b, &mut c, &mut d);
+        for (row, values) in [a, b, c, d].into_iter().enumerate() {
+            _mm_storeu_ps(to.add(row * to_stride), values);
+        }
+    }
+}
+
+#[cfg(target_arch = "aarch64")]
+#[inline(always)]
+unsafe fn transpose_4x4(from: *const f32, from_stride: usize, to: *mut f32, to_stride: usize) {
+    use std::arch::aarch64::{vld1q_f32, vst1q_f32, vzipq_f32};
+    // SAFETY: every 64-bit Arm has NEON, and the caller has both blocks.
+    unsafe {
+        let [a, b, c, d] = [0, 1, 2, 3].map(|row| vld1q_f32(from.add(row * from_stride)));
+        let (ac, bd) = (vzipq_f32(a, c), vzipq_f32(b, d));
+        let (low, high) = (vzipq_f32(ac.0, bd.0), vzipq_f32(ac.1, bd.1));
+        for (row, values) in [low.0, low.1, high.0, high.1].into_iter().enumerate() {
+            vst1q_f32(to.add(row * to_stride), values);
+        }
+    }
+}
