@@ -30,7 +30,7 @@ macro_rules! kernels {
 
         #[inline(always)]
         fn select(condition: bool, yes: Value, no: Value) -> Value {
-            if condition { yes } else { no }
+            std::hint::select_unpredictable(condition, yes, no)
         }
 
         #[inline(always)]

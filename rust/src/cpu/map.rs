@@ -50,7 +50,8 @@ pub fn map(op: Pointwise, compute: DType, inputs: &[Source], output: ViewMut) {
 fn apply<T: Number>(kernel: Kernel<T>, arity: usize, tiling: &Tiling<{ MAX_INPUTS + 1 }>) {
     tiling.share(&|range| {
         let mut result = Stage::new();
-        let mut operands = [const { Operand::new() }; MAX_INPUTS];
+        let mut stages = [const { Stage::new() }; MAX_INPUTS];
+        let mut operands = stages.each_mut().map(|stage| Operand { stage, holds: None });
         tiling.for_each(range, |[to, from @ ..], extent| {
             let mut inputs: [&[T]; MAX_INPUTS] = [&[]; MAX_INPUTS];
             // SAFETY: the tiles lie within the views, and each goes to one task. An input that is
@@ -73,16 +74,12 @@ fn apply<T: Number>(kernel: Kernel<T>, arity: usize, tiling: &Tiling<{ MAX_INPUT
 }
 
 /// An input's stage. It remembers what it holds, so a broadcast tile is expanded only once.
-struct Operand {
-    stage: Stage,
+struct Operand<'a> {
+    stage: &'a mut Stage,
     holds: Option<(*mut u8, Extent)>,
 }
 
-impl Operand {
-    const fn new() -> Self {
-        Self { stage: Stage::new(), holds: None }
-    }
-
+impl Operand<'_> {
     /// # Safety
     /// The tile must be readable, have the same strides on every call, and not change while the
     /// result lives, unless it is `overwritten`.

@@ -106,30 +106,56 @@ winners! {
     i64: i64, -1, |_, position| position as i64;
 }
 
+/// The most channels in a block.
+const WIDEST: usize = 32;
+
 /// A channels-last batch.
 struct Images<'a, T> {
     values: &'a [T],
+    /// The last `WIDEST` values, and padding.
+    end: [T; 2 * WIDEST],
     height: usize,
     width: usize,
     channels: usize,
 }
 
 impl<'a, T: Plain> Images<'a, T> {
+    fn new(view: &View<'a>, [height, width]: [usize; 2], channels: usize) -> Self {
+        let values = span::<T>(view);
+        let end = std::array::from_fn(|i| {
+            values[(values.len() + i).saturating_sub(WIDEST).min(values.len() - 1)]
+        });
+        Self { values, end, height, width, channels }
+    }
+
     fn inputs(params: &ParamsPool, view: &View<'a>) -> Self {
-        let [height, width] = params.axes.map(|axis| axis.input);
-        Self { values: span(view), height, width, channels: params.channels }
+        Self::new(view, params.axes.map(|axis| axis.input), params.channels)
     }
 
     fn outputs(params: &ParamsPool, view: &View<'a>) -> Self {
-        let [height, width] = params.axes.map(|axis| axis.output);
-        Self { values: span(view), height, width, channels: params.channels }
+        Self::new(view, params.axes.map(|axis| axis.output), params.channels)
     }
 
+    /// Lanes beyond the pixel's last channel hold anything.
     #[inline(always)]
     fn block<const N: usize>(&self, at: Pixel, channel: usize) -> &[T; N] {
         let pixel = (at.image * self.height + at.row) * self.width + at.column;
         let start = pixel * self.channels + channel;
-        self.values[start..start + N].try_into().expect("a slice of that length")
+        let values = if start + N <= self.values.len() {
+            &self.values[start..]
+        } else {
+            &self.end[start + WIDEST - self.values.len()..]
+        };
+        values.first_chunk().expect("a block within the padded end")
+    }
+}
+
+/// Copies as much of a block as fits. The next pixels overwrite what it spills onto them.
+#[inline(always)]
+fn put<T: Copy, const N: usize>(to: &mut [T], block: [T; N]) {
+    match to.first_chunk_mut() {
+        Some(whole) => *whole = block,
+        None => to.copy_from_slice(&std::hint::black_box(block)[..to.len()]),
     }
 }
 
@@ -159,10 +185,12 @@ fn run<T: Real, K: Kernel<T>>(
             column: first % width,
         };
         let shape = [height, width, channels];
-        match channels {
-            32.. => sweep::<T, K, 32>(kernel, at, shape, values, winners),
-            8.. => sweep::<T, K, 8>(kernel, at, shape, values, winners),
-            _ => sweep::<T, K, 1>(kernel, at, shape, values, winners),
+        if channels <= 8 {
+            sweep::<T, K, 8>(kernel, at, shape, values, winners);
+        } else if const { size_of::<K::Winner>() > 0 } {
+            sweep::<T, K, { WIDEST / 2 }>(kernel, at, shape, values, winners);
+        } else {
+            sweep::<T, K, WIDEST>(kernel, at, shape, values, winners);
         }
     });
 }
@@ -177,17 +205,17 @@ fn sweep<T: Real, K: Kernel<T>, const N: usize>(
     T::vectorize(
         #[inline(always)]
         move || {
-            for (pixel, values) in values.chunks_exact_mut(channels).enumerate() {
+            for pixel in 0..values.len() / channels {
                 for block in 0..channels.div_ceil(N) {
-                    // A last block that does not fit overlaps the one before it.
-                    let channel = (block * N).min(channels - N);
-                    let (results, codes) = kernel.block::<N>(at, channel);
-                    values[channel..][..N].copy_from_slice(&results);
+                    let (results, codes) = kernel.block::<N>(at, block * N);
+                    let start = pixel * channels + block * N;
+                    put(&mut values[start..], results);
                     if size_of::<K::Winner>() > 0 {
-                        let winners = &mut winners[pixel * channels + channel..][..N];
+                        let mut packed = [Winner::pack(codes[0]); N];
                         for lane in 0..N {
-                            winners[lane] = Winner::pack(codes[lane]);
+                            packed[lane] = Winner::pack(codes[lane]);
                         }
+                        put(&mut winners[start..], packed);
                     }
                 }
                 at.column += 1;

@@ -27,7 +27,7 @@ pub fn random(distribution: Distribution, key: RandomKey, output: ViewMut) {
             fill::<f32, 1>(key, output, |_, words, values| {
                 vectorize(
                     #[inline(always)]
-                    || {
+                    move || {
                         for (value, &word) in values.iter_mut().zip(words) {
                             *value = between(low as f32, high as f32, fraction_24(word));
                         }
@@ -80,7 +80,7 @@ pub fn dropout(p: f64, key: RandomKey, input: View, output: ViewMut) {
         let (inputs, threshold) = (span::<T>(&input), dropout_threshold(p));
         let scale = T::from_f64(1.0 / (1.0 - p));
         fill::<T, 1>(key, output, |start, words, values| {
-            T::vectorize(#[inline(always)] || {
+            T::vectorize(#[inline(always)] move || {
                 for ((value, &input), &word) in values.iter_mut().zip(&inputs[start..]).zip(words) {
                     *value = input * if word < threshold { 0.0 } else { scale };
                 }
@@ -111,7 +111,7 @@ fn fill<T: Number, const WORDS: usize>(
 fn draw(key: RandomKey, first: u64, blocks: &mut [[u32; 4]]) {
     vectorize(
         #[inline(always)]
-        || {
+        move || {
             for (index, block) in blocks.iter_mut().enumerate() {
                 *block = philox(key, first + index as u64);
             }

@@ -1,19 +1,24 @@
-//! Softmax over contiguous rows. Short rows go in batches, so that `exp` still fills its vectors.
+//! Softmax over contiguous rows. Rows go in batches, so that `exp` fills its vectors.
 
-use super::fold::{self, LONGEST_ROW};
+use super::fold::{self, Fold, LONGEST_ROW};
 use super::host::{dense_mut, span, with_float};
 use super::number::Real;
 use super::threads;
+use super::tile::{Extent, transpose};
 use crate::backend::{View, ViewMut};
 
 /// The most rows in a batch.
 const BATCH: usize = 64;
+/// Rows up to this long are turned into columns, so that each has a lane of a vector.
+const SHORT: usize = 32;
+const LANES: usize = 16;
 
 pub fn softmax(log: bool, len: usize, input: View, output: ViewMut) {
     with_float!(input.dtype(), T => {
         let input = span::<T>(&input);
         for_each_batch(len, output, |start, output| {
-            forward(log, len, &input[start..][..output.len()], output);
+            let kernel = if len <= SHORT { forward_short } else { forward };
+            kernel(log, len, &input[start..][..output.len()], output);
         });
     });
 }
@@ -82,6 +87,68 @@ fn backward<T: Real>(log: bool, len: usize, y: &[T], g: &[T], result: &mut [T]) 
             }
         },
     );
+}
+
+fn forward_short<T: Real>(log: bool, len: usize, input: &[T], output: &mut [T]) {
+    let (mut x, mut y) = ([[T::ZERO; LANES]; SHORT], [[T::ZERO; LANES]; SHORT]);
+    let (x, y) = (&mut x[..len], &mut y[..len]);
+    for (input, output) in input.chunks(LANES * len).zip(output.chunks_mut(LANES * len)) {
+        to_columns(input, x);
+        T::vectorize(
+            #[inline(always)]
+            || {
+                let peaks = fold_columns::<fold::Max, T>(x);
+                update(x, peaks, |x, peak| x - peak);
+                for (y, x) in y.as_flattened_mut().iter_mut().zip(x.as_flattened()) {
+                    *y = x.exp();
+                }
+                let mut sums = fold_columns::<fold::Sum, T>(y);
+                if log {
+                    for sum in &mut sums {
+                        *sum = sum.log();
+                    }
+                    update(x, sums, |x, sum| x - sum);
+                } else {
+                    update(y, sums, |y, sum| y / sum);
+                }
+            },
+        );
+        to_rows(if log { x } else { y }, output);
+    }
+}
+
+#[inline(always)]
+fn fold_columns<F: Fold, T: Real>(columns: &[[T; LANES]]) -> [T; LANES] {
+    let mut totals = [F::identity(); LANES];
+    for values in columns {
+        fold::add_terms::<F, T>(&mut totals, values);
+    }
+    totals
+}
+
+#[inline(always)]
+fn update<T: Real>(columns: &mut [[T; LANES]], others: [T; LANES], change: impl Fn(T, T) -> T) {
+    for values in columns {
+        for lane in 0..LANES {
+            values[lane] = change(values[lane], others[lane]);
+        }
+    }
+}
+
+fn to_columns<T: Real>(rows: &[T], columns: &mut [[T; LANES]]) {
+    let len = columns.len();
+    transpose(
+        rows,
+        len,
+        columns.as_flattened_mut(),
+        LANES,
+        Extent { rows: len, columns: rows.len() / len },
+    );
+}
+
+fn to_rows<T: Real>(columns: &[[T; LANES]], rows: &mut [T]) {
+    let extent = Extent { rows: rows.len() / columns.len(), columns: columns.len() };
+    transpose(columns.as_flattened(), LANES, rows, columns.len(), extent);
 }
 
 #[inline(always)]

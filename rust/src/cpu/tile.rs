@@ -97,6 +97,23 @@ pub unsafe fn transfer(from: Tile, to: Tile, extent: Extent) {
     }
 }
 
+/// `to[row * to_stride + column] = from[column * from_stride + row]`.
+pub fn transpose<T: Number>(
+    from: &[T],
+    from_stride: usize,
+    to: &mut [T],
+    to_stride: usize,
+    extent: Extent,
+) {
+    let Extent { rows, columns } = extent;
+    assert!(rows <= from_stride && (columns - 1) * from_stride + rows <= from.len());
+    assert!(columns <= to_stride && (rows - 1) * to_stride + columns <= to.len());
+    let address = from.as_ptr().cast_mut().cast();
+    let from = Tile { address, dtype: T::DTYPE, row_stride: 1, column_stride: from_stride };
+    // SAFETY: both tiles were just seen to lie within their slices.
+    unsafe { transfer(from, Tile::dense(to.as_mut_ptr().cast(), T::DTYPE, to_stride), extent) };
+}
+
 #[inline(never)]
 unsafe fn convert(mut from: Tile, to: Tile, extent: Extent) {
     let (mut before, mut after) = (Stage::new(), Stage::new());
@@ -166,11 +183,17 @@ unsafe fn relocate<T: Number>(from: Tile, to: Tile, extent: Extent) {
             (1, _, 1) if size_of::<T>() == 4 && rows >= 4 && columns >= 4 => {
                 // A last block that does not fit overlaps the one before it.
                 let blocks = |len: usize| (0..len.div_ceil(4)).map(move |i| (4 * i).min(len - 4));
-                for row in blocks(rows) {
-                    for column in blocks(columns) {
-                        let (source, target) = (from.at(row, column), to.at(row, column));
-                        transpose_4x4(source, from.column_stride, target, to.row_stride);
-                    }
+                let block = |row, column| {
+                    let (source, target) = (from.at(row, column), to.at(row, column));
+                    transpose_4x4(source, from.column_stride, target, to.row_stride);
+                };
+                // Lines that lie far apart may share a cache set, so those are finished first.
+                if from.column_stride > to.row_stride {
+                    blocks(columns)
+                        .for_each(|column| blocks(rows).for_each(|row| block(row, column)));
+                } else {
+                    blocks(rows)
+                        .for_each(|row| blocks(columns).for_each(|column| block(row, column)));
                 }
             }
             _ => {
