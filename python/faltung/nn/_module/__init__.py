@@ -3,12 +3,14 @@
 from faltung.nn._module.conversion import Conversion
 from faltung.nn._module.hooks import Hooks
 from faltung.nn._module.state import State
+from faltung.nn._module.weight_norm import WeightNorm
 
 __all__ = ["Module"]
 
 
 class Module(
     Hooks,
+    WeightNorm,
     State,
     Conversion,
 ):

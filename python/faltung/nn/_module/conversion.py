@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, Self
 
 from faltung import _native
+from faltung._ops.convert import parse_to
 from faltung._tensor import Tensor
 from faltung.nn._module.tree import Tree
 
@@ -27,16 +28,14 @@ class Conversion(Tree):
         tensors that shared memory still do.
         """
         kwargs.pop("memory_format", None)  # the library picks the strides
+        device, dtype = parse_to(*args, **kwargs)
+        if dtype is not None and not dtype.is_floating_point:
+            raise TypeError(f"Module.to: expected a floating-point dtype, but got {dtype}")
 
         def convert(tensor: Tensor) -> Tensor:
-            if not tensor.dtype.is_floating_point:
-                device = _native.empty((0,), tensor.dtype, tensor.device).to(*args, **kwargs).device
-                return _native.to(tensor, tensor.dtype, device)
-            return tensor.to(*args, **kwargs)
+            new_dtype = dtype if dtype and tensor.dtype.is_floating_point else tensor.dtype
+            return _native.to(tensor, new_dtype, device or tensor.device)
 
-        dtype = convert(_native.empty((0,), _native.float32, None)).dtype
-        if not dtype.is_floating_point:
-            raise TypeError(f"Module.to: expected a floating-point dtype, but got {dtype}")
         return self._apply(convert)
 
     def cpu(self) -> Self:

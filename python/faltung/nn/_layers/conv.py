@@ -1,0 +1,227 @@
+"""Convolution layers."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, ClassVar
+
+from faltung import _native
+from faltung._native import conv, conv_transpose
+from faltung._tensor import Tensor
+from faltung._types import DeviceLike
+from faltung.nn._arguments import Ints, Padding, each_axis, one_of, per_axis, shape_of, whole
+from faltung.nn._layers.base import draw_weight_and_bias, new_parameter
+from faltung.nn._module import Module
+from faltung.nn.functional._resampling import pad_from_input
+from faltung.nn.parameter import Parameter
+
+
+class _ConvBase(Module):
+    _rank: ClassVar[int]
+    transposed: ClassVar[bool]
+    weight: Parameter
+    bias: Parameter | None
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Ints,
+        stride: Ints = 1,
+        padding: Padding = 0,
+        dilation: Ints = 1,
+        groups: int = 1,
+        bias: bool = True,
+        padding_mode: str = "zeros",
+        device: DeviceLike | None = None,
+        dtype: _native.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        op, rank = type(self).__name__, self._rank
+        self.in_channels = whole(op, "in_channels", in_channels, 0)
+        self.out_channels = whole(op, "out_channels", out_channels, 0)
+        self.kernel_size = per_axis(op, "kernel_size", kernel_size, rank, 1)
+        self.stride = per_axis(op, "stride", stride, rank, 1)
+        self.padding = self._checked_padding(padding)
+        self.dilation = per_axis(op, "dilation", dilation, rank, 1)
+        self.output_padding: tuple[int, ...] = (0,) * rank
+        self.groups = whole(op, "groups", groups, 1)
+        self.padding_mode = padding_mode
+        modes = ("zeros",) if self.transposed else ("zeros", "reflect", "replicate", "circular")
+        one_of(op, "padding_mode", padding_mode, modes)
+        if in_channels % groups or out_channels % groups:
+            raise ValueError(
+                f"{op}: in_channels {in_channels} and out_channels {out_channels} must be "
+                f"multiples of groups {groups}"
+            )
+
+        rows, columns = (in_channels, out_channels)[:: 1 if self.transposed else -1]
+        shape = (rows, columns // groups, *self.kernel_size)
+        self.register_parameter("weight", new_parameter(shape, device, dtype))
+        self.register_parameter("bias", new_parameter((out_channels,), device, dtype, bias))
+        self.reset_parameters()
+
+    def _checked_padding(self, padding: Padding) -> Any:
+        """A name, or for each axis a number or a pair."""
+        op = type(self).__name__
+        if not isinstance(padding, str):
+            return tuple(
+                per_axis(op, "padding", amount, 2, 0)
+                if isinstance(amount, Iterable)
+                else whole(op, "padding", amount, 0)
+                for amount in each_axis(op, "padding", padding, self._rank)
+            )
+        if self.transposed:
+            raise ValueError(f"{op}: the padding must be given in numbers, but got {padding!r}")
+        one_of(op, "padding", padding, ("valid", "same", *(["causal"] if self._rank == 1 else [])))
+        return padding
+
+    def _sides(self, sizes: Sequence[int]) -> list[tuple[int, int]]:
+        """The padding before and after each axis, for an input of these spatial sizes."""
+        if not isinstance(self.padding, str):
+            amounts = self._checked_padding(self.padding)
+            return [(a, a) if isinstance(a, int) else a for a in amounts]
+        sides = []
+        for size, stride, reach in zip(sizes, self.stride, self._reaches(), strict=True):
+            total = max(reach - (size - 1) % stride, 0)
+            named = {"same": (total // 2, total - total // 2), "causal": (reach, 0)}
+            sides.append(named.get(self.padding, (0, 0)))
+        return sides
+
+    def _reaches(self) -> list[int]:
+        return [(k - 1) * d for k, d in zip(self.kernel_size, self.dilation, strict=True)]
+
+    def _spatial_sizes(self, input: Tensor) -> tuple[int, ...]:
+        return shape_of(type(self).__name__, input, self._rank + 1, self._rank + 2)[-self._rank :]
+
+    def reset_parameters(self) -> None:
+        """Draws new initial values."""
+        draw_weight_and_bias(self)
+
+    def _multiply_adds(self, input: Tensor, output: Tensor) -> int:
+        return (input if self.transposed else output).numel() * math.prod(self.weight._shape[1:])
+
+    def extra_repr(self) -> str:
+        zeros, ones = (0,) * self._rank, (1,) * self._rank
+        settings = {
+            "kernel_size": (self.kernel_size, None),
+            "stride": (self.stride, None),
+            "padding": (self.padding, zeros),
+            "dilation": (self.dilation, ones),
+            "output_padding": (self.output_padding, zeros),
+            "groups": (self.groups, 1),
+            "bias": (self.bias is not None, True),
+            "padding_mode": (self.padding_mode, "zeros"),
+        }
+        shown = [f"{name}={value}" for name, (value, usual) in settings.items() if value != usual]
+        return ", ".join([str(self.in_channels), str(self.out_channels), *shown])
+
+
+class _Conv(_ConvBase):
+    transposed = False
+    max_norm_dims = (0, 1)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return self._conv_forward(input, self.weight, self.bias)
+
+    def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if self.padding_mode == "zeros":
+            return conv(
+                self._rank,
+                input,
+                weight,
+                bias,
+                self.stride,
+                self.padding,
+                self.dilation,
+                self.groups,
+            )
+        sides = self._sides(self._spatial_sizes(input))
+        if any(map(any, sides)):
+            input = pad_from_input(input, sides, self.padding_mode)
+        # A causal layer promises that each output depends on its own window alone.
+        previous = _native.set_conv_algorithm("direct") if self.padding == "causal" else None
+        try:
+            return conv(self._rank, input, weight, bias, self.stride, 0, self.dilation, self.groups)
+        finally:
+            if previous is not None:
+                _native.set_conv_algorithm(previous)
+
+
+class Conv1d(_Conv):
+    """A convolution along `(N, C, L)` or `(C, L)`. See `functional.conv1d` for `padding`.
+
+    `padding_mode` is `"zeros"`, `"reflect"`, `"replicate"` or `"circular"`.
+    """
+
+    _rank = 1
+
+
+class Conv2d(_Conv):
+    """A convolution over `(N, C, H, W)` or `(C, H, W)`. See `functional.conv2d` for `padding`.
+
+    `padding_mode` is `"zeros"`, `"reflect"`, `"replicate"` or `"circular"`.
+    """
+
+    _rank = 2
+
+
+class _ConvTranspose(_ConvBase):
+    transposed = True
+    max_norm_dims = (1, 0)
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Ints,
+        stride: Ints = 1,
+        padding: Padding = 0,
+        output_padding: Ints = 0,
+        groups: int = 1,
+        bias: bool = True,
+        dilation: Ints = 1,
+        padding_mode: str = "zeros",
+        device: DeviceLike | None = None,
+        dtype: _native.dtype | None = None,
+    ) -> None:
+        geometry = kernel_size, stride, padding, dilation
+        super().__init__(
+            in_channels, out_channels, *geometry, groups, bias, padding_mode, device, dtype
+        )
+        op = type(self).__name__
+        self.output_padding = per_axis(op, "output_padding", output_padding, self._rank, 0)
+
+    def forward(self, input: Tensor, output_size: Sequence[int] | None = None) -> Tensor:
+        """`output_size` picks one of the sizes that a stride leaves open."""
+        extra = self.output_padding if output_size is None else self._extra(input, output_size)
+        geometry = self.stride, self.padding, extra, self.dilation
+        return conv_transpose(self._rank, input, self.weight, self.bias, *geometry, self.groups)
+
+    def _extra(self, input: Tensor, output_size: Sequence[int]) -> tuple[int, ...]:
+        op, sizes = type(self).__name__, self._spatial_sizes(input)
+        if len(output_size) not in (self._rank, input.ndim):
+            raise ValueError(
+                f"{op}: output_size must have {self._rank} or {input.ndim} entries, "
+                f"but got {tuple(output_size)}"
+            )
+        axes = zip(sizes, self.stride, self._reaches(), self._sides(sizes), strict=True)
+        least = tuple((n - 1) * stride + reach + 1 - sum(side) for n, stride, reach, side in axes)
+        most = tuple(n + stride - 1 for n, stride in zip(least, self.stride, strict=True))
+        wanted = tuple(output_size)[-self._rank :]
+        if not all(low <= n <= high for low, n, high in zip(least, wanted, most, strict=True)):
+            raise ValueError(
+                f"{op}: an input of size {sizes} gives outputs from {least} to {most}, not {wanted}"
+            )
+        return tuple(n - low for n, low in zip(wanted, least, strict=True))
+
+
+class ConvTranspose1d(_ConvTranspose):
+    """A transposed convolution along `(N, C, L)` or `(C, L)`, which upsamples by its stride."""
+
+    _rank = 1
+
+
+class ConvTranspose2d(_ConvTranspose):
+    """A transposed convolution over `(N, C, H, W)` or `(C, H, W)`; it upsamples by its stride."""
+
+    _rank = 2

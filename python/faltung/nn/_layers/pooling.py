@@ -1,0 +1,134 @@
+"""Pooling layers. The stride of a sliding pool defaults to its kernel size."""
+
+from typing import Any, ClassVar
+
+from faltung import _native
+from faltung._tensor import Tensor
+from faltung.nn import functional as F
+from faltung.nn._arguments import Ints, each_axis
+from faltung.nn._layers.base import Layer
+from faltung.nn.functional._pooling import OutputSize
+
+
+class _MaxPool(Layer):
+    _rank: ClassVar[int]
+    _shown = ("kernel_size", "stride", "padding", "dilation", "ceil_mode")
+
+    def __init__(
+        self,
+        kernel_size: Ints,
+        stride: Ints | None = None,
+        padding: Ints = 0,
+        dilation: Ints = 1,
+        return_indices: bool = False,
+        ceil_mode: bool = False,
+    ) -> None:
+        super().__init__()
+        self.kernel_size = kernel_size
+        self.stride = kernel_size if stride is None else stride
+        self.padding = padding
+        self.dilation = dilation
+        self.return_indices = return_indices
+        self.ceil_mode = ceil_mode
+
+    def forward(self, input: Tensor) -> Any:
+        window = self.kernel_size, self.stride, self.padding, self.dilation
+        pair = _native.max_pool(self._rank, input, *window, self.ceil_mode, self.return_indices)
+        return pair if self.return_indices else pair[0]
+
+
+class MaxPool1d(_MaxPool):
+    """The largest value in each window of `(N, C, L)` or `(C, L)`."""
+
+    _rank = 1
+
+
+class MaxPool2d(_MaxPool):
+    """The largest value in each window of `(N, C, H, W)` or `(C, H, W)`."""
+
+    _rank = 2
+
+
+class _AvgPool(Layer):
+    _rank: ClassVar[int]
+    _shown = ("kernel_size", "stride", "padding")
+
+    def __init__(
+        self,
+        kernel_size: Ints,
+        stride: Ints | None = None,
+        padding: Ints = 0,
+        ceil_mode: bool = False,
+        count_include_pad: bool = True,
+        divisor_override: int | None = None,
+    ) -> None:
+        super().__init__()
+        window = kernel_size, kernel_size if stride is None else stride, padding
+        for name, value in zip(self._shown, window, strict=True):
+            # PyTorch keeps these as tuples in 1-D, and as given in 2-D.
+            setattr(
+                self, name, each_axis("AvgPool1d", name, value, 1) if self._rank == 1 else value
+            )
+        self.ceil_mode = ceil_mode
+        self.count_include_pad = count_include_pad
+        self.divisor_override = divisor_override
+
+    def forward(self, input: Tensor) -> Tensor:
+        window = self.kernel_size, self.stride, self.padding, self.ceil_mode
+        return _native.avg_pool(
+            self._rank, input, *window, self.count_include_pad, self.divisor_override
+        )
+
+
+class AvgPool1d(_AvgPool):
+    """The mean of each window of `(N, C, L)` or `(C, L)`."""
+
+    _rank = 1
+
+
+class AvgPool2d(_AvgPool):
+    """The mean of each window of `(N, C, H, W)` or `(C, H, W)`."""
+
+    _rank = 2
+
+
+class _AdaptivePool(Layer):
+    _shown = ("output_size",)
+
+    def __init__(self, output_size: OutputSize) -> None:
+        super().__init__()
+        self.output_size: Any = output_size
+
+
+class AdaptiveAvgPool1d(_AdaptivePool):
+    """Averages an input of any length down to `output_size`."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.adaptive_avg_pool1d(input, self.output_size)
+
+
+class AdaptiveAvgPool2d(_AdaptivePool):
+    """Averages an input of any size down to `output_size`. With 1 it is global average pooling."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.adaptive_avg_pool2d(input, self.output_size)
+
+
+class _AdaptiveMaxPool(_AdaptivePool):
+    def __init__(self, output_size: OutputSize, return_indices: bool = False) -> None:
+        super().__init__(output_size)
+        self.return_indices = return_indices
+
+
+class AdaptiveMaxPool1d(_AdaptiveMaxPool):
+    """Max-pools an input of any length down to `output_size`."""
+
+    def forward(self, input: Tensor) -> Any:
+        return F.adaptive_max_pool1d(input, self.output_size, self.return_indices)
+
+
+class AdaptiveMaxPool2d(_AdaptiveMaxPool):
+    """Max-pools an input of any size down to `output_size`."""
+
+    def forward(self, input: Tensor) -> Any:
+        return F.adaptive_max_pool2d(input, self.output_size, self.return_indices)

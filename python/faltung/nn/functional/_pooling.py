@@ -1,0 +1,115 @@
+"""Max and average pooling, over sliding or adaptive windows."""
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+from faltung import _native
+from faltung._tensor import Tensor
+from faltung.nn._arguments import Ints, each_axis, shape_of
+
+# None keeps the size of that axis.
+OutputSize: TypeAlias = int | Sequence[int | None] | None
+
+# The max pools return a tensor, or with `return_indices` a pair, so their result is typed `Any`.
+
+
+def max_pool1d(
+    input: Tensor,
+    kernel_size: Ints,
+    stride: Ints | None = None,
+    padding: Ints = 0,
+    dilation: Ints = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Any:
+    """The largest value in each window of `(N, C, L)` or `(C, L)`.
+
+    NaN wins, and so does the first of equals. `return_indices` adds the winners' flat positions.
+    """
+    pair = _native.max_pool(
+        1, input, kernel_size, stride, padding, dilation, ceil_mode, return_indices
+    )
+    return pair if return_indices else pair[0]
+
+
+def max_pool2d(
+    input: Tensor,
+    kernel_size: Ints,
+    stride: Ints | None = None,
+    padding: Ints = 0,
+    dilation: Ints = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Any:
+    """The largest value in each window of `(N, C, H, W)` or `(C, H, W)`.
+
+    NaN wins, and so does the first of equals. `return_indices` adds the winners' flat positions.
+    """
+    pair = _native.max_pool(
+        2, input, kernel_size, stride, padding, dilation, ceil_mode, return_indices
+    )
+    return pair if return_indices else pair[0]
+
+
+def avg_pool1d(
+    input: Tensor,
+    kernel_size: Ints,
+    stride: Ints | None = None,
+    padding: Ints = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+) -> Tensor:
+    """The mean of each window of `(N, C, L)` or `(C, L)`."""
+    return _native.avg_pool(
+        1, input, kernel_size, stride, padding, ceil_mode, count_include_pad, None
+    )
+
+
+def avg_pool2d(
+    input: Tensor,
+    kernel_size: Ints,
+    stride: Ints | None = None,
+    padding: Ints = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Tensor:
+    """The mean of each window of `(N, C, H, W)` or `(C, H, W)`."""
+    return _native.avg_pool(
+        2, input, kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override
+    )
+
+
+def _planar_size(op: str, input: Tensor, output_size: OutputSize) -> Ints:
+    if isinstance(output_size, int):
+        return output_size
+    wanted, sizes = each_axis(op, "output_size", output_size, 2), shape_of(op, input, 3, 4)[-2:]
+    return [size if new is None else new for new, size in zip(wanted, sizes, strict=True)]
+
+
+def adaptive_max_pool1d(input: Tensor, output_size: Ints, return_indices: bool = False) -> Any:
+    """The maxima of `output_size` windows spread evenly along the input."""
+    pair = _native.adaptive_max_pool(1, input, output_size)
+    return pair if return_indices else pair[0]
+
+
+def adaptive_max_pool2d(
+    input: Tensor, output_size: OutputSize, return_indices: bool = False
+) -> Any:
+    """The maxima of a grid of `output_size` windows spread evenly over the input."""
+    pair = _native.adaptive_max_pool(
+        2, input, _planar_size("adaptive_max_pool2d", input, output_size)
+    )
+    return pair if return_indices else pair[0]
+
+
+def adaptive_avg_pool1d(input: Tensor, output_size: Ints) -> Tensor:
+    """The means of `output_size` windows spread evenly along the input."""
+    return _native.adaptive_avg_pool(1, input, output_size)
+
+
+def adaptive_avg_pool2d(input: Tensor, output_size: OutputSize) -> Tensor:
+    """The means of a grid of `output_size` windows spread evenly over the input."""
+    return _native.adaptive_avg_pool(
+        2, input, _planar_size("adaptive_avg_pool2d", input, output_size)
+    )

@@ -1,0 +1,235 @@
+"""Padding, resizing and rearranging the spatial axes.
+
+Each output position reads a few input positions that depend on sizes alone, so these ops are index
+tables, made once with NumPy and applied one axis at a time.
+"""
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+
+import numpy as np
+import numpy.typing as npt
+
+from faltung import _native, _ops
+from faltung._native import Pointwise
+from faltung._tensor import Tensor
+from faltung.nn._arguments import Ints, each_axis, one_of, per_axis, refuse, shape_of, whole
+
+_ADDCMUL = Pointwise("addcmul")
+
+_PAD_MODES = ("constant", "reflect", "replicate", "circular")
+# The number of spatial axes that a mode is for, where it matters.
+_RESIZE_MODES = {
+    "nearest": None,
+    "nearest-exact": None,
+    "area": None,
+    "linear": 1,
+    "bilinear": 2,
+    "bicubic": 2,
+}
+
+
+def pad(
+    input: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None
+) -> Tensor:
+    """Extends the last dimensions by `(left, right, top, bottom, ...)`. Negative amounts crop.
+
+    `mode` says with what: `"constant"` (`value`, or 0), `"reflect"` (the mirror image, without the
+    edge), `"replicate"` (the edge) or `"circular"` (the other end).
+    """
+    shape = shape_of("pad", input)
+    one_of("pad", "mode", mode, _PAD_MODES)
+    if len(pad) % 2 or len(pad) > 2 * len(shape):
+        raise ValueError(
+            f"pad: expected a pair of amounts for each of the last dimensions of shape {shape}, "
+            f"but got {tuple(pad)}"
+        )
+    amounts = [whole("pad", "each amount", amount) for amount in pad]
+    sides = list(zip(amounts[::2], amounts[1::2], strict=True))[::-1]
+    if mode == "constant":
+        return _native.constant_pad(input, sides, value or 0)
+    if value:
+        raise ValueError(f"pad: mode '{mode}' takes no value, but got {value}")
+    return pad_from_input(input, sides, mode)
+
+
+def pad_from_input(input: Tensor, sides: Sequence[tuple[int, int]], mode: str) -> Tensor:
+    """Pads the last dimensions by `(before, after)` each, with values of the input itself."""
+    output = input
+    for dim, (before, after) in enumerate(sides, -len(sides)):
+        if before or after:
+            sources = _pad_sources(input._shape[dim], before, after, mode, input.device)
+            output = _native.index_select(output, dim, sources)
+    return _native.clone(input) if output is input else output
+
+
+@lru_cache(maxsize=64)
+def _pad_sources(size: int, before: int, after: int, mode: str, device: _native.device) -> Tensor:
+    # Circular padding wraps around what cropping leaves.
+    start, kept = max(-before, 0), size + min(before, 0) + min(after, 0)
+    most = {"reflect": size - 1, "circular": kept}.get(mode, math.inf)
+    if size == 0 or size + before + after < 1 or max(before, after) > most:
+        limit = "" if math.isinf(most) else f", by at most {max(most, 0)} a side"
+        raise ValueError(
+            f"pad: cannot {mode}-pad a dimension of size {size} by ({before}, {after}); "
+            f"it must have values to pad from and to keep{limit}"
+        )
+    places = np.arange(-before, size + after)
+    if mode == "reflect":
+        places = size - 1 - abs(size - 1 - abs(places))
+    elif mode == "circular":
+        places = start + (places - start) % kept
+    return _ops.tensor(places.clip(0, size - 1), device=device)
+
+
+def interpolate(
+    input: Tensor,
+    size: Ints | None = None,
+    scale_factor: float | Sequence[float] | None = None,
+    mode: str = "nearest",
+    align_corners: bool | None = None,
+    recompute_scale_factor: bool | None = None,
+    antialias: bool = False,
+) -> Tensor:
+    """Resizes `(N, C, L)` or `(N, C, H, W)` to `size`, or by `scale_factor`.
+
+    `mode` is `"nearest"`, `"nearest-exact"`, `"area"`, `"linear"` (1-D), `"bilinear"` or
+    `"bicubic"`. With `align_corners` the centres of the corner pixels coincide, and without it
+    their outer edges.
+    """
+    op = "interpolate"
+    if mode == "trilinear":
+        raise NotImplementedError(f"{op}: mode 'trilinear' is not supported")
+    refuse(op, antialias=antialias)
+    one_of(op, "mode", mode, tuple(_RESIZE_MODES))
+    rank = _RESIZE_MODES[mode]
+    sizes = shape_of(f"{op} ({mode})", input, *([rank + 2] if rank else [3, 4]))[2:]
+    if align_corners is not None and rank is None:
+        raise ValueError(f"{op}: align_corners does not apply to mode '{mode}'")
+    if rank and not input.dtype.is_floating_point:
+        raise TypeError(f"{op}: mode '{mode}' needs a floating-point input, but got {input.dtype}")
+    if (size is None) == (scale_factor is None):
+        raise ValueError(f"{op}: give either size or scale_factor")
+
+    if size is None:
+        factors = each_axis(op, "scale_factor", scale_factor, len(sizes))
+        if not all(map(math.isfinite, factors)):
+            raise ValueError(f"{op}: scale_factor must be finite, but got {scale_factor}")
+        new_sizes = tuple(int(n * factor) for n, factor in zip(sizes, factors, strict=True))
+    else:
+        new_sizes = per_axis(op, "size", size, len(sizes), None)
+    if min(*sizes, *new_sizes) < 1:
+        raise ValueError(f"{op}: cannot resize {sizes} to {new_sizes}; sizes must be positive")
+    if mode == "area":
+        return _native.adaptive_avg_pool(len(sizes), input, new_sizes)
+
+    output = input
+    for dim in range(-1, -len(sizes) - 1, -1):
+        old, new = sizes[dim], new_sizes[dim]
+        step = old / new if size is not None or recompute_scale_factor else 1 / factors[dim]
+        if rank is None:
+            sources = _nearest_sources(old, new, step, mode == "nearest-exact", input.device)
+            output = _native.index_select(output, dim, sources)
+        elif new != old or (mode == "bicubic" and step != 1):
+            taps = _taps(old, new, step, mode, bool(align_corners), input.dtype, input.device)
+            output = _blend(output, dim, taps)
+    return _native.clone(input) if output is input else output
+
+
+@lru_cache(maxsize=64)
+def _nearest_sources(
+    old: int, new: int, step: float, exact: bool, device: _native.device
+) -> Tensor:
+    # Rounded to float32 like PyTorch's, so that a tie picks the same pixel.
+    places = ((np.arange(new) + 0.5 * exact) * np.float32(step)).astype(np.float32)
+    if new % old == 0 and step == old / new:
+        places = np.arange(new) // (new // old)  # float32 cannot count the samples of long audio
+    return _ops.tensor(places.astype(np.int64).clip(0, old - 1), device=device)
+
+
+@lru_cache(maxsize=64)
+def _taps(
+    old: int,
+    new: int,
+    step: float,
+    mode: str,
+    align_corners: bool,
+    dtype: _native.dtype,
+    device: _native.device,
+) -> list[tuple[Tensor, Tensor]]:
+    """For each tap, the input position and the weight that every output uses."""
+    if align_corners:
+        places = np.arange(new) * ((old - 1) / max(new - 1, 1))
+    else:
+        places = (np.arange(new) + 0.5) * step - 0.5
+    if mode != "bicubic":
+        places = places.clip(0, old - 1)
+    offsets, kernel = (range(-1, 3), _cubic) if mode == "bicubic" else (range(2), _triangle)
+    return [
+        (
+            _ops.tensor(source.clip(0, old - 1), device=device),
+            _ops.tensor(kernel(abs(places - source)), dtype=dtype, device=device),
+        )
+        for source in (np.floor(places).astype(np.int64) + offset for offset in offsets)
+    ]
+
+
+def _triangle(distance: npt.NDArray[np.float64]) -> npt.NDArray[np.float64]:
+    return 1 - distance
+
+
+def _cubic(distance: npt.NDArray[np.float64]) -> npt.NDArray[np.float64]:
+    """Keys' kernel with a = -0.75."""
+    near = (1.25 * distance - 2.25) * distance**2 + 1
+    return np.where(distance <= 1, near, -0.75 * (distance - 1) * (distance - 2) ** 2)
+
+
+def _blend(input: Tensor, dim: int, taps: Sequence[tuple[Tensor, Tensor]]) -> Tensor:
+    along_dim = (-1, *[1] * (-1 - dim))
+    terms = (
+        (_native.index_select(input, dim, sources), _native.reshape(weights, along_dim))
+        for sources, weights in taps
+    )
+    values, weights = next(terms)
+    total = values * weights
+    for values, weights in terms:
+        total = _ADDCMUL(total, values, weights, 1)
+    return total
+
+
+def _last_three(op: str, input: Tensor) -> tuple[tuple[int, ...], int, int, int]:
+    shape = shape_of(op, input)
+    if len(shape) < 3:
+        raise ValueError(f"{op}: expected (..., C, H, W), but got shape {shape}")
+    return shape[:-3], shape[-3], shape[-2], shape[-1]
+
+
+def _merge_channels_last(blocks: Tensor, order: Sequence[int], shape: Sequence[int]) -> Tensor:
+    """Copies `blocks` in `order` into `(..., C, H, W)`, with the channels last in memory."""
+    *leading, channels, height, width = shape
+    merged = blocks.permute(order).reshape(blocks._shape[0], height, width, channels)
+    return merged.permute(0, 3, 1, 2).reshape(*leading, channels, height, width)
+
+
+def pixel_shuffle(input: Tensor, upscale_factor: int) -> Tensor:
+    """Turns `(..., C * r * r, H, W)` into `(..., C, H * r, W * r)`."""
+    leading, channels, height, width = _last_three("pixel_shuffle", input)
+    r = whole("pixel_shuffle", "upscale_factor", upscale_factor, 1)
+    if channels % (r * r):
+        raise ValueError(f"pixel_shuffle: {channels} channels are not a multiple of {r} squared")
+    channels //= r * r
+    blocks = input.reshape(math.prod(leading), channels, r, r, height, width)
+    shape = (*leading, channels, height * r, width * r)
+    return _merge_channels_last(blocks, (0, 4, 2, 5, 3, 1), shape)
+
+
+def pixel_unshuffle(input: Tensor, downscale_factor: int) -> Tensor:
+    """Turns `(..., C, H * r, W * r)` into `(..., C * r * r, H, W)`."""
+    leading, channels, height, width = _last_three("pixel_unshuffle", input)
+    r = whole("pixel_unshuffle", "downscale_factor", downscale_factor, 1)
+    if height % r or width % r:
+        raise ValueError(f"pixel_unshuffle: the size ({height}, {width}) is not a multiple of {r}")
+    blocks = input.reshape(math.prod(leading), channels, height // r, r, width // r, r)
+    shape = (*leading, channels * r * r, height // r, width // r)
+    return _merge_channels_last(blocks, (0, 2, 4, 1, 3, 5), shape)

@@ -1,0 +1,50 @@
+"""Limits on the size of gradients."""
+
+from collections.abc import Iterable
+
+from faltung import _native, _ops
+from faltung._tensor import Tensor
+
+
+def _gradients(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
+    """Detached, and each once: clones may accumulate into the same memory."""
+    grads = (p._grad for p in ([parameters] if isinstance(parameters, Tensor) else parameters))
+    distinct = {(g.data_ptr(), g._shape, g._strides): g for g in grads if g is not None}
+    return [_native.detach(grad) for grad in distinct.values() if grad.numel()]
+
+
+def clip_grad_norm_(
+    parameters: Tensor | Iterable[Tensor],
+    max_norm: float,
+    norm_type: float = 2.0,
+    error_if_nonfinite: bool = False,
+    foreach: bool | None = None,
+) -> Tensor:
+    """Scales all gradients by one factor, so that their joint norm is at most `max_norm`.
+
+    Returns the norm that they had before.
+    """
+    if not max_norm >= 0:
+        raise ValueError(f"clip_grad_norm_: max_norm must not be negative, but got {max_norm}")
+    grads, order = _gradients(parameters), float(norm_type)
+    if not grads:
+        return _ops.tensor(0.0)
+    total = _ops.stack([grad.norm(order).to(grads[0].device) for grad in grads]).norm(order)
+    if error_if_nonfinite and not total.isfinite():
+        raise RuntimeError(f"clip_grad_norm_: the norm of the gradients is {total.item()}")
+    factor = (max_norm / (total + 1e-6)).clamp(max=1.0)
+    # On a GPU, looking at the factor would cost more than the multiplications.
+    if factor.device.type != "cpu" or factor.item() != 1:
+        for grad in grads:
+            grad.mul_(factor.to(grad.device))
+    return total
+
+
+def clip_grad_value_(
+    parameters: Tensor | Iterable[Tensor], clip_value: float, foreach: bool | None = None
+) -> None:
+    """Clamps every element of the gradients to within `clip_value` of zero."""
+    if not clip_value >= 0:
+        raise ValueError(f"clip_grad_value_: clip_value must not be negative, but got {clip_value}")
+    for grad in _gradients(parameters):
+        grad.clamp_(-clip_value, clip_value)

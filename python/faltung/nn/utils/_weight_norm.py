@@ -1,0 +1,62 @@
+"""Putting weight normalisation on a layer, and taking it off."""
+
+from typing import TypeVar
+
+from faltung.nn._layers.containers import ModuleDict, ModuleList
+from faltung.nn._module import Module
+from faltung.nn._module.weight_norm import lengths
+from faltung.nn.parameter import Parameter
+
+M = TypeVar("M", bound=Module)
+
+
+class ParametrizationList(ModuleList):
+    """Holds the length and direction of a weight, under the names that PyTorch saves."""
+
+
+def split_weight(module: Module, name: str, dim: int | None) -> tuple[Parameter, Parameter]:
+    """Removes the layer's weight, and returns the length and direction that stand for it."""
+    if name != "weight":
+        raise NotImplementedError(f"weight_norm: only 'weight' can be normalised, not '{name}'")
+    if module._weight_norm_dim is not None:
+        raise ValueError(f"weight_norm: this {type(module).__name__} is already normalised")
+    weight = module._parameters.get(name)
+    if weight is None:
+        raise ValueError(f"weight_norm: {type(module).__name__} has no parameter 'weight'")
+    if dim is not None and not -weight.ndim <= dim < weight.ndim:
+        raise IndexError(f"weight_norm: dim {dim} is out of range for shape {weight._shape}")
+    dim = -1 if dim is None or dim == -1 else dim % weight.ndim
+    length = Parameter(lengths(weight.detach(), dim), weight.requires_grad)
+    del module.weight
+    module._weight_norm_dim = dim
+    return length, Parameter(weight, weight.requires_grad)
+
+
+def weight_norm(module: M, name: str = "weight", dim: int | None = 0) -> M:
+    """Replaces a layer's weight by the parameters `weight_g` and `weight_v`.
+
+    `module.weight` is then `weight_g * weight_v / norm(weight_v)`, with a norm for each slice along
+    `dim`, or one for all if `dim` is None. Checkpoints of `parametrizations.weight_norm` load too.
+    """
+    module.weight_g, module.weight_v = split_weight(module, name, dim)
+    return module
+
+
+def nested_weight_norm(module: M, name: str, dim: int | None) -> M:
+    parts = ParametrizationList()
+    parts.original0, parts.original1 = split_weight(module, name, dim)
+    module.parametrizations = ModuleDict({name: parts})
+    return module
+
+
+def remove_weight_norm(module: M, name: str = "weight") -> M:
+    """Makes the current weight a plain parameter again, after either form of `weight_norm`."""
+    if name != "weight" or module._weight_norm_dim is None:
+        raise ValueError(f"remove_weight_norm: '{name}' of {module._get_name()} is not normalised")
+    names = module._weight_norm_names()
+    weight = Parameter(module.weight, module.get_parameter(names[1]).requires_grad)
+    for member in {path.partition(".")[0] for path in names}:
+        delattr(module, member)
+    del module._weight_norm_dim
+    module.weight = weight
+    return module
