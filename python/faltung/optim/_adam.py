@@ -1,0 +1,85 @@
+"""Adam and AdamW."""
+
+from typing import Any
+
+from faltung import _native
+from faltung._tensor import Tensor
+from faltung.optim._builtin import Builtin, settings
+from faltung.optim.optimizer import ParamsT
+
+
+class Adam(Builtin):
+    """Steps by the running mean of the gradient over its running root mean square, in one pass.
+
+    `betas` are the decay rates of the two averages. `weight_decay` is added to the gradient.
+    """
+
+    _not_negative = ("eps",)
+    _state_names = ("step", "exp_avg", "exp_avg_sq")
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        amsgrad: bool = False,
+        *,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        decoupled_weight_decay: bool = False,
+    ) -> None:
+        super().__init__(params, settings(locals()))
+
+    def _check_group(self, group: dict[str, Any]) -> None:
+        super()._check_group(group)
+        betas = group["betas"]
+        if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
+            raise ValueError(
+                f"{type(self).__name__}: betas must be two numbers in [0, 1), but got {betas}"
+            )
+
+    def _update(self, group: dict[str, Any], params: list[Tensor], grads: list[Tensor]) -> None:
+        extra = ["max_exp_avg_sq"] if group["amsgrad"] else []
+        states = [self._state_of(param, "exp_avg", "exp_avg_sq", *extra) for param in params]
+        _native.adam_step(
+            params,
+            grads,
+            [state["exp_avg"] for state in states],
+            [state["exp_avg_sq"] for state in states],
+            [state["max_exp_avg_sq"] for state in states] if extra else None,
+            [state["step"] + 1 for state in states],
+            group["lr"],
+            (group["betas"][0], group["betas"][1]),
+            group["eps"],
+            group["weight_decay"],
+            group["decoupled_weight_decay"],
+            group["maximize"],
+        )
+        for state in states:
+            state["step"] += 1
+
+
+class AdamW(Adam):
+    """Adam whose weight decay shrinks the weights directly, by `lr * weight_decay` a step."""
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+    ) -> None:
+        super().__init__(params, **settings(locals()), decoupled_weight_decay=True)

@@ -1,0 +1,86 @@
+"""What faltung's own optimisers share."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar
+
+from faltung import _native, _ops
+from faltung._tensor import Tensor
+from faltung.nn._arguments import refuse
+from faltung.optim.optimizer import Optimizer
+
+
+class Builtin(Optimizer):
+    """Steps one group at a time, outside autograd.
+
+    `foreach` and `fused` choose among PyTorch's implementations of one result. There is one here.
+    """
+
+    _not_negative: ClassVar[tuple[str, ...]]
+    # A checkpoint of another optimiser lacks one of these.
+    _state_names: ClassVar[tuple[str, ...]]
+
+    def _check_group(self, group: dict[str, Any]) -> None:
+        op = type(self).__name__
+        refuse(op, capturable=group.get("capturable"), differentiable=group["differentiable"])
+        for name in ("lr", "weight_decay", *self._not_negative):
+            if not group[name] >= 0:
+                raise ValueError(f"{op}: {name} must not be negative, but got {group[name]}")
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Updates each parameter that has a gradient. Returns what `closure` returns."""
+        previous = _native.set_grad_enabled(True)
+        try:
+            loss = None if closure is None else closure()
+            _native.set_grad_enabled(False)
+            for group in self.param_groups:
+                params, grads = [], []
+                for param in group["params"]:
+                    if (grad := param._grad) is not None:
+                        params.append(param)
+                        grads.append(grad)
+                if params:
+                    self._update(group, params, grads)
+        finally:
+            _native.set_grad_enabled(previous)
+        return loss
+
+    def _update(self, group: dict[str, Any], params: list[Tensor], grads: list[Tensor]) -> None:
+        raise NotImplementedError
+
+    def _state_of(self, param: Tensor, *buffers: str) -> dict[str, Any]:
+        """The parameter's state, with a step count and with zeros for any missing buffer."""
+        state: dict[str, Any] = self.state[param]
+        state.setdefault("step", 0)
+        for name in buffers:
+            if name not in state:
+                state[name] = _ops.zeros_like(param)
+        return state
+
+    def state_dict(self) -> dict[str, Any]:
+        """The state and the groups, in PyTorch's form."""
+        saved = super().state_dict()
+        for state in saved["state"].values():
+            if "step" in state:  # a plain int while training, which is quicker and exact
+                dtype = _native.float32 if state["step"] <= 2**24 else _native.float64
+                state["step"] = _native.full((), state["step"], dtype, None)
+        return saved
+
+    def _restore(self, param: Tensor, state: Mapping[str, Any]) -> dict[str, Any]:
+        op = f"{type(self).__name__}.load_state_dict"
+        restored = super()._restore(param, state)
+        for name in self._state_names if restored else ():
+            if name not in restored:
+                raise ValueError(f"{op}: the state has no '{name}'; is it another optimiser's?")
+        if "step" in restored:
+            restored["step"] = int(restored["step"])
+        for name, value in restored.items():
+            if isinstance(value, Tensor) and value._shape != param._shape:
+                raise ValueError(
+                    f"{op}: {name} has shape {value._shape}, but its parameter {param._shape}"
+                )
+        return restored
+
+
+def settings(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """The defaults of an optimiser, from the `locals()` at the start of its `__init__`."""
+    return {k: v for k, v in arguments.items() if k not in ("self", "params", "__class__")}

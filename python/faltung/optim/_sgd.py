@@ -1,0 +1,57 @@
+"""Stochastic gradient descent."""
+
+from typing import Any
+
+from faltung import _native
+from faltung._tensor import Tensor
+from faltung.optim._builtin import Builtin, settings
+from faltung.optim.optimizer import ParamsT
+
+
+class SGD(Builtin):
+    """Gradient descent, with optional momentum and weight decay, in one fused pass.
+
+    The velocity starts as the first gradient, and then follows
+    `v = momentum * v + (1 - dampening) * gradient`.
+    """
+
+    _not_negative = ("momentum",)
+    _state_names = ("momentum_buffer",)
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = 1e-3,
+        momentum: float = 0,
+        dampening: float = 0,
+        weight_decay: float = 0,
+        nesterov: bool = False,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        differentiable: bool = False,
+        fused: bool | None = None,
+    ) -> None:
+        super().__init__(params, settings(locals()))
+
+    def _check_group(self, group: dict[str, Any]) -> None:
+        super()._check_group(group)
+        if group["nesterov"] and (group["momentum"] == 0 or group["dampening"] != 0):
+            raise ValueError("SGD: nesterov needs a momentum, and no dampening")
+
+    def _update(self, group: dict[str, Any], params: list[Tensor], grads: list[Tensor]) -> None:
+        states = [self.state[param] if group["momentum"] else {} for param in params]
+        velocities = _native.sgd_step(
+            params,
+            grads,
+            [state.get("momentum_buffer") for state in states],
+            group["lr"],
+            group["momentum"],
+            group["dampening"],
+            group["weight_decay"],
+            group["nesterov"],
+            group["maximize"],
+        )
+        for state, velocity in zip(states, velocities, strict=True):
+            if state.get("momentum_buffer") is None:
+                state["momentum_buffer"] = velocity
