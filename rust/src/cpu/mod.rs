@@ -1,8 +1,10 @@
 //! The CPU backend.
 
+mod conv;
 mod float_mode;
 mod fold;
 mod formulas;
+mod gemm;
 mod host;
 mod index;
 mod isa;
@@ -16,6 +18,7 @@ mod order;
 mod pool;
 mod random;
 mod reduce;
+mod simd;
 mod softmax;
 #[cfg(test)]
 mod tests;
@@ -96,7 +99,7 @@ impl Backend for Cpu {
     }
 
     fn matmul(&self, a: View, b: View, bias: Option<View>, output: ViewMut) -> Result<()> {
-        todo!()
+        gemm::matmul(Isa::current(), a, b, bias, output)
     }
 
     fn conv_forward(
@@ -107,7 +110,7 @@ impl Backend for Cpu {
         bias: Option<View>,
         output: ViewMut,
     ) -> Result<()> {
-        todo!()
+        conv::forward(params, input, weight, bias, output)
     }
 
     fn conv_input_grad(
@@ -118,7 +121,7 @@ impl Backend for Cpu {
         bias: Option<View>,
         grad_input: ViewMut,
     ) -> Result<()> {
-        todo!()
+        conv::input_grad(params, grad_output, weight, bias, grad_input)
     }
 
     fn conv_weight_grad(
@@ -129,7 +132,7 @@ impl Backend for Cpu {
         grad_weight: ViewMut,
         grad_bias: Option<ViewMut>,
     ) -> Result<()> {
-        todo!()
+        conv::weight_grad(params, input, grad_output, grad_weight, grad_bias)
     }
 
     fn max_pool(

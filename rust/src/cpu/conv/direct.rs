@@ -1,0 +1,238 @@
+//! Implicit GEMM: rows are output pixels, depth is taps times input channels, and columns are output
+//! channels. It takes every geometry, and sums an output the same way wherever that lies.
+
+use std::ops::Range;
+
+use super::blocks::{Block, Blocks};
+use super::geometry::Axis;
+use super::job::{Job, MOVE_WORK, Slab, run_tasks};
+use super::window::{Staging, Window};
+use crate::base::Result;
+use crate::cpu::gemm::{
+    Ahead, MAX_DEPTH, MAX_ROWS, Offsets, Product, Start, TILE_ROWS, even_blocks, wanted_tasks,
+};
+use crate::cpu::memory::Buffer;
+use crate::cpu::simd::{Float, Ptr};
+use crate::cpu::threads::{for_each_with_scratch, share};
+
+/// Pixels of a task, whose inputs then stay in the second-level cache.
+const BLOCK_PIXELS: usize = 192;
+/// Packed weights that stay in the first-level cache, and in the second.
+const SMALL_WEIGHTS: usize = 16 << 10;
+const TASK_WEIGHTS: usize = 48 << 10;
+
+pub fn run<T: Float>(job: &Job<T>) -> Result<()> {
+    let (geometry, panels) = (job.geometry, job.panels());
+    let (groups, grid) = (geometry.groups, geometry.grid());
+    let packing = Packing::new(job);
+    let panel_len = packing.panel_len;
+    let wanted = wanted_tasks(geometry.pixels().saturating_mul(groups * panels * panel_len));
+
+    // With few pixels each task packs the weights that it uses, which then never leave its cache.
+    let few_pixels =
+        geometry.pixels() <= MAX_ROWS && (wanted == 1 || groups * panels >= wanted / 2);
+    let blocks = if few_pixels {
+        Blocks::new(grid, MAX_ROWS)
+    } else if wanted == 1 {
+        Blocks::new(grid, BLOCK_PIXELS)
+    } else {
+        Blocks::balanced(grid, BLOCK_PIXELS, groups, 2 * TILE_ROWS)
+    };
+    let mut parts = wanted.div_ceil(groups * blocks.count());
+    if few_pixels {
+        parts = parts.max((panels * panel_len).div_ceil(TASK_WEIGHTS));
+    }
+    let parts = parts.min(panels);
+    let mut shared = if few_pixels { None } else { Some(packing.pack_all()?) };
+    let shared = shared.as_mut().map(|buffer| Ptr::to_mut(buffer));
+    let own_len = if few_pixels { panels.div_ceil(parts) * panel_len } else { 0 };
+    let staged_len = |axes| Staging::new(axes, blocks.largest(), geometry.inputs).len();
+    let work_len = geometry.correlations().map(staged_len).fold(packing.temporary_len, usize::max);
+
+    let tasks = blocks.count() * groups * parts;
+    let run_task = |task: usize, scratch: &mut [T]| {
+        let (block, group) = (blocks.get(task / parts / groups), task / parts % groups);
+        let mine = share(panels, task % parts, parts);
+        let (own, work) = scratch.split_at_mut(own_len);
+        let mut packed = match shared {
+            Some(shared) => shared + (group * panels + mine.start) * panel_len,
+            None => {
+                for (panel, to) in mine.clone().zip(own.chunks_mut(panel_len)) {
+                    // SAFETY: the chunk is as long as a panel.
+                    unsafe { packing.pack(group, panel, Ptr::to_mut(to), work) };
+                }
+                Ptr::to(own)
+            }
+        };
+        let outputs = job.outputs_of(mine);
+        for axes in geometry.correlations() {
+            if let Some(block) = block.clip(axes) {
+                Task { job, axes, group, outputs: &outputs, packed, panel_len }.run(&block, work);
+            }
+            packed = packed + axes[0].taps * axes[1].taps * geometry.inputs * job.panel_width();
+        }
+    };
+    run_tasks(wanted, tasks, own_len.saturating_add(work_len), &run_task)
+}
+
+/// Packs weights as `[group][panel][correlation][tap][input][panel width]`.
+struct Packing<'a, T> {
+    job: &'a Job<'a, T>,
+    panel_len: usize,
+    /// Room to sort the taps by correlation; 0 if they are in order already.
+    temporary_len: usize,
+}
+
+impl<'a, T: Float> Packing<'a, T> {
+    const SORTED_AT_ONCE: usize = 8;
+
+    fn new(job: &'a Job<T>) -> Self {
+        let (geometry, [y, x]) = (job.geometry, job.geometry.axes());
+        let input_len = geometry.taps() * job.panel_width();
+        let in_order = [y.taps, x.taps] == geometry.kernel;
+        Self {
+            job,
+            panel_len: geometry.inputs * input_len,
+            temporary_len: if in_order { 0 } else { Self::SORTED_AT_ONCE * input_len },
+        }
+    }
+
+    fn pack_all(&self) -> Result<Buffer<T>> {
+        let panels = self.job.panels();
+        let count = self.job.geometry.groups * panels;
+        let mut packed = Buffer::new(count.saturating_mul(self.panel_len))?;
+        let (tasks, to) =
+            (wanted_tasks(packed.len() * MOVE_WORK).min(count), Ptr::to_mut(&mut packed));
+        for_each_with_scratch(tasks, self.temporary_len, |task, temporary| {
+            for index in share(count, task, tasks) {
+                let to = to + index * self.panel_len;
+                // SAFETY: each index has its own panel of the buffer.
+                unsafe { self.pack(index / panels, index % panels, to, temporary) };
+            }
+        })?;
+        Ok(packed)
+    }
+
+    /// # Safety
+    /// `to` must have room for a panel.
+    unsafe fn pack(&self, group: usize, panel: usize, to: Ptr<T>, temporary: &mut [T]) {
+        let (job, geometry, width) = (self.job, self.job.geometry, self.job.panel_width());
+        let mut slab =
+            Slab { group, outputs: job.outputs_of(panel..panel + 1), inputs: 0..geometry.inputs };
+        if self.temporary_len == 0 {
+            // SAFETY: the caller's promise.
+            return unsafe { job.gather_weights(&slab, to, [geometry.inputs * width, width]) };
+        }
+        let temporary = Ptr::to_mut(&mut temporary[..self.temporary_len]);
+        for first in (0..geometry.inputs).step_by(Self::SORTED_AT_ONCE) {
+            slab.inputs = first..geometry.inputs.min(first + Self::SORTED_AT_ONCE);
+            let (len, mut to) = (slab.inputs.len() * width, to + first * width);
+            // SAFETY: `temporary` has room for the slab, and each tap is in at most one correlation.
+            unsafe {
+                job.gather_weights(&slab, temporary, [len, width]);
+                for axes @ [y, x] in geometry.correlations() {
+                    for i in 0..y.taps {
+                        for j in 0..x.taps {
+                            let tap = geometry.tap_in(axes, [y.slot(i), x.slot(j)]);
+                            to.copy_from(temporary + tap * len, len);
+                            to = to + geometry.inputs * width;
+                        }
+                    }
+                }
+            }
+        }
+    }
+}
+
+/// Some output channels of one correlation.
+struct Task<'a, T> {
+    job: &'a Job<'a, T>,
+    axes: [&'a Axis; 2],
+    group: usize,
+    outputs: &'a Range<usize>,
+    packed: Ptr<T>,
+    panel_len: usize,
+}
+
+impl<T: Float> Task<'_, T> {
+    fn run(&self, block: &Block, scratch: &mut [T]) {
+        let Self { job, axes: axes @ [y, x], outputs, panel_len, .. } = *self;
+        let (geometry, gemm, width) = (job.geometry, &job.gemm, job.panel_width());
+        let source = job.source + self.group * geometry.inputs;
+        let window = Window::in_place(source, &geometry.source, axes, block).unwrap_or_else(|| {
+            let staging = Staging::new(axes, block.size(), geometry.inputs);
+            let to = Ptr::to_mut(&mut scratch[..staging.len()]);
+            // SAFETY: the group's channels exist, and the slice is as long as the copy.
+            unsafe { staging.copy(gemm, (source, &geometry.source), geometry.inputs, block, to) };
+            staging.window(to)
+        });
+        let (first_pixel, target_steps) = geometry.placement(axes);
+        let first_channel = self.group * geometry.outputs + outputs.start;
+        let target = job.target + first_pixel + block.corner(target_steps) + first_channel;
+        let (mut a_rows, mut c_rows, mut offsets) =
+            (Offsets::new(), Offsets::new(), Offsets::new());
+        block.list_offsets(window.output_steps, &mut a_rows);
+        block.list_offsets(target_steps, &mut c_rows);
+
+        let total = y.taps * x.taps * geometry.inputs;
+        for depth in even_blocks(total, MAX_DEPTH) {
+            self.list_depth(&window, depth.clone(), &mut offsets);
+            let product = Product {
+                a: window.origin,
+                a_rows: &a_rows,
+                depth: &offsets,
+                b: self.packed + depth.start * width,
+                b_step: width,
+                b_panel_step: panel_len,
+                columns: outputs.len(),
+                c: target,
+                c_rows: &c_rows,
+                c_panel_step: width,
+                start: Start::of_block(job.bias, depth.start, first_channel),
+                ahead: Ahead::NOTHING,
+            };
+            if total * outputs.len() <= SMALL_WEIGHTS {
+                // The weights stay cached anyway, so finish a few pixels at a time, in the order of
+                // memory.
+                for (a_rows, c_rows) in
+                    a_rows.chunks(4 * TILE_ROWS).zip(c_rows.chunks(4 * TILE_ROWS))
+                {
+                    // SAFETY: the window holds the block's inputs, and the results are this task's.
+                    unsafe { (gemm.multiply)(&Product { a_rows, c_rows, ..product }) };
+                }
+                continue;
+            }
+            for (panel, first) in (0..outputs.len()).step_by(width).enumerate() {
+                let is_last = first + width >= outputs.len();
+                let b = product.b + panel * panel_len;
+                let next = if is_last { self.packed + depth.end * width } else { b + panel_len };
+                let product = Product {
+                    b,
+                    columns: width.min(outputs.len() - first),
+                    c: target + first,
+                    start: Start::of_block(job.bias, depth.start, first_channel + first),
+                    ahead: Ahead { from: next, len: depth.len() * width },
+                    ..product
+                };
+                // SAFETY: as above.
+                unsafe { (gemm.multiply)(&product) };
+            }
+        }
+    }
+
+    /// Lists where the window has each step of depth, in the order of the packed weights.
+    fn list_depth(&self, window: &Window<T>, depth: Range<usize>, offsets: &mut Offsets) {
+        let ([y, x], inputs) = (self.axes, self.job.geometry.inputs);
+        let (mut i, mut j, mut input) = (0, 0, 0);
+        if depth.start > 0 {
+            let tap = depth.start / inputs;
+            (i, j, input) = (tap / x.taps, tap % x.taps, depth.start % inputs);
+        }
+        offsets.clear();
+        while offsets.len() < depth.len() {
+            let first = y.slot(i) * window.slot_steps[0] + x.slot(j) * window.slot_steps[1] + input;
+            offsets.extend(first..first + (inputs - input).min(depth.len() - offsets.len()));
+            (i, j, input) = if j + 1 < x.taps { (i, j + 1, 0) } else { (i + 1, 0, 0) };
+        }
+    }
+}

@@ -1,0 +1,151 @@
+//! What an algorithm is given: a geometry, its operands, and the kernels to work with.
+
+use std::ops::Range;
+
+use super::geometry::Geometry;
+use crate::base::Result;
+use crate::cpu::Isa;
+use crate::cpu::gemm::{Dim, Gemm, wanted_tasks};
+use crate::cpu::memory::Buffer;
+use crate::cpu::simd::{Float, Ptr};
+use crate::cpu::threads::{for_each, for_each_with_scratch, share};
+
+/// Moving an element takes about as long as this many multiply-adds.
+pub const MOVE_WORK: usize = 8;
+
+/// Weights by group, channel of the target, channel of the source and tap.
+#[derive(Clone, Copy)]
+pub struct Weights<T> {
+    pub first: Ptr<T>,
+    pub group_step: usize,
+    pub output_step: usize,
+    pub input_step: usize,
+    pub tap_step: usize,
+}
+
+/// Some weights of one group: all taps, for some channels of the target and of the source.
+#[derive(Clone, Debug)]
+pub struct Slab {
+    pub group: usize,
+    pub outputs: Range<usize>,
+    pub inputs: Range<usize>,
+}
+
+/// One pass. A forward pass reads the source, the weights and the bias, and writes the target.
+/// A weight gradient reads the source and the target's gradient, and writes the other two.
+///
+/// Making a job is unsafe, so that running one is not.
+#[derive(Clone, Copy)]
+#[non_exhaustive]
+pub struct Job<'a, T> {
+    pub isa: Isa,
+    pub gemm: Gemm<T>,
+    pub geometry: &'a Geometry,
+    pub source: Ptr<T>,
+    pub target: Ptr<T>,
+    pub weights: Weights<T>,
+    pub bias: Option<Ptr<T>>,
+}
+
+impl<'a, T: Float> Job<'a, T> {
+    /// # Safety
+    /// `isa` must be available. For `'a` the operands must be valid as the geometry describes them,
+    /// and those that the pass writes must be the job's alone.
+    pub unsafe fn new(
+        isa: Isa,
+        geometry: &'a Geometry,
+        [source, target]: [Ptr<T>; 2],
+        weights: Weights<T>,
+        bias: Option<Ptr<T>>,
+    ) -> Self {
+        Self { isa, gemm: T::kernels(isa), geometry, source, target, weights, bias }
+    }
+
+    /// The same tensors in the other direction, which `geometry` describes.
+    pub fn transposed(&self, geometry: &'a Geometry) -> Self {
+        let Weights { output_step, input_step, .. } = self.weights;
+        let weights = Weights { output_step: input_step, input_step: output_step, ..self.weights };
+        Self { geometry, source: self.target, target: self.source, weights, ..*self }
+    }
+
+    /// Panels that the outputs of one group make.
+    pub fn panels(&self) -> usize {
+        self.geometry.outputs.div_ceil(self.gemm.tile_columns)
+    }
+
+    pub fn panel_width(&self) -> usize {
+        self.gemm.panel_width(self.geometry.outputs)
+    }
+
+    /// The outputs of a group that some panels hold.
+    pub fn outputs_of(&self, panels: Range<usize>) -> Range<usize> {
+        let width = self.gemm.tile_columns;
+        panels.start * width..(panels.end * width).min(self.geometry.outputs)
+    }
+
+    /// Where a slab starts, and its axes for a copy to `[tap][input][output]` with the given steps.
+    fn locate(&self, slab: &Slab, [tap, input]: [usize; 2]) -> (Ptr<T>, [Dim; 3]) {
+        let Weights { first, group_step, output_step, input_step, tap_step } = self.weights;
+        let dims = [
+            Dim::new(self.geometry.taps(), tap_step, tap),
+            Dim::new(slab.inputs.len(), input_step, input),
+            Dim::new(slab.outputs.len(), output_step, 1),
+        ];
+        let offset = slab.outputs.start * output_step + slab.inputs.start * input_step;
+        (first + slab.group * group_step + offset, dims)
+    }
+
+    /// Copies weights to `[tap][input][output]`, given the steps of the first two axes.
+    ///
+    /// # Safety
+    /// The slab must exist, and `to` must have room for it.
+    pub unsafe fn gather_weights(&self, slab: &Slab, to: Ptr<T>, steps: [usize; 2]) {
+        let (from, dims) = self.locate(slab, steps);
+        // SAFETY: the caller's promise.
+        unsafe { self.gemm.rearrange(from, to, dims) }
+    }
+
+    /// The reverse of `gather_weights`, for a weight gradient.
+    ///
+    /// # Safety
+    /// The slab must exist and be the caller's alone, and `from` must hold it.
+    pub unsafe fn scatter_weights(&self, slab: &Slab, from: Ptr<T>, steps: [usize; 2]) {
+        let (to, dims) = self.locate(slab, steps);
+        // SAFETY: the caller's promise.
+        unsafe { self.gemm.rearrange(from, to, dims.map(Dim::reversed)) }
+    }
+
+    /// Sets every pixel of the target to the bias.
+    pub fn fill_target(&self) {
+        let Geometry { batch, target, .. } = *self.geometry;
+        let (pixels, channels) = (batch * target.size[0] * target.size[1], target.channels);
+        let tasks = wanted_tasks((pixels * channels).saturating_mul(MOVE_WORK));
+        for_each(tasks, |task| {
+            let pixels = share(pixels, task, tasks);
+            let to = self.target + pixels.start * channels;
+            let dims = [Dim::ONE, Dim::new(pixels.len(), 0, channels), Dim::new(channels, 1, 1)];
+            // SAFETY: each task has its own pixels of the target.
+            unsafe {
+                match self.bias {
+                    Some(bias) => self.gemm.rearrange(bias, to, dims),
+                    None => to.clear(pixels.len() * channels),
+                }
+            }
+        });
+    }
+}
+
+/// Runs `count` tasks with `len` elements of scratch each, on this thread if one task was `wanted`.
+pub fn run_tasks<T: Float>(
+    wanted: usize,
+    count: usize,
+    len: usize,
+    task: &(dyn Fn(usize, &mut [T]) + Sync),
+) -> Result<()> {
+    if wanted > 1 {
+        return for_each_with_scratch(count, len, task);
+    }
+    let mut scratch = Buffer::new(len)?;
+    (0..count).for_each(|index| task(index, &mut scratch));
+    Ok(())
+}

@@ -1,0 +1,131 @@
+//! The three passes of a convolution.
+#![allow(unsafe_code)]
+
+mod blocks;
+mod direct;
+mod direct_grad;
+mod geometry;
+mod job;
+mod partial_sums;
+mod plan;
+#[cfg(test)]
+mod tests;
+mod window;
+
+use geometry::Geometry;
+use job::{Job, Weights};
+use plan::Algorithm;
+pub use plan::Pass;
+
+use super::Isa;
+use super::float_mode::flush_subnormals;
+use super::gemm::{Dim, Gemm};
+use super::host::with_float;
+use super::memory::Buffer;
+use super::simd::{Float, Ptr};
+use crate::backend::{View, ViewMut};
+use crate::base::{ParamsConv2D, Result};
+
+/// See `Backend::conv_forward`.
+pub fn forward(
+    params: &ParamsConv2D,
+    input: View,
+    weight: View,
+    bias: Option<View>,
+    output: ViewMut,
+) -> Result<()> {
+    Call { pass: Pass::Forward, params, input, output: *output, weight, bias }.run()
+}
+
+/// See `Backend::conv_input_grad`.
+pub fn input_grad(
+    params: &ParamsConv2D,
+    grad_output: View,
+    weight: View,
+    bias: Option<View>,
+    grad_input: ViewMut,
+) -> Result<()> {
+    Call { pass: Pass::InputGrad, params, input: *grad_input, output: grad_output, weight, bias }
+        .run()
+}
+
+/// See `Backend::conv_weight_grad`.
+pub fn weight_grad(
+    params: &ParamsConv2D,
+    input: View,
+    grad_output: View,
+    grad_weight: ViewMut,
+    grad_bias: Option<ViewMut>,
+) -> Result<()> {
+    let (weight, bias) = (*grad_weight, grad_bias.as_deref().copied());
+    Call { pass: Pass::WeightGrad, params, input, output: grad_output, weight, bias }.run()
+}
+
+/// The tensors of a pass, or their gradients, named by their place in the forward pass.
+struct Call<'a> {
+    pass: Pass,
+    params: &'a ParamsConv2D,
+    input: View<'a>,
+    output: View<'a>,
+    weight: View<'a>,
+    bias: Option<View<'a>>,
+}
+
+impl Call<'_> {
+    fn run(&self) -> Result<()> {
+        with_float!(self.input.dtype(), T => self.run_as::<T>(Isa::current(), None))
+    }
+
+    /// `isa` must be available. Without an algorithm, the planner chooses.
+    fn run_as<T: Float>(&self, isa: Isa, algorithm: Option<Algorithm>) -> Result<()> {
+        let _flush = flush_subnormals();
+        let (weights, _copy) = self.weights::<T>(isa)?;
+        let (forward, backward) = (Geometry::forward(self.params), std::cell::OnceCell::new());
+        let (images, bias) =
+            ([Ptr::of(&self.input), Ptr::of(&self.output)], self.bias.as_ref().map(Ptr::of));
+        // SAFETY: the views match the parameters, and the one that the pass writes is exclusive.
+        let mut job = unsafe { Job::new(isa, &forward, images, weights, bias) };
+        if self.pass == Pass::InputGrad {
+            job = job.transposed(backward.get_or_init(|| forward.transposed()));
+            if !job.geometry.covers_target() {
+                job.fill_target();
+            }
+            if job.geometry.pixels() == 0 {
+                return Ok(());
+            }
+        }
+        match (algorithm.unwrap_or(Algorithm::Direct), self.pass) {
+            (Algorithm::Direct, Pass::WeightGrad) => direct_grad::run(&job),
+            (Algorithm::Direct, _) => direct::run(&job),
+        }
+    }
+
+    /// The weights with their taps on one axis, for which odd strides need a copy.
+    fn weights<T: Float>(&self, isa: Isa) -> Result<(Weights<T>, Option<Buffer<T>>)> {
+        let four = |values: &[usize]| <[usize; 4]>::try_from(values).expect("a 4-D weight");
+        let [outputs, inputs, height, width] = four(self.weight.shape());
+        let [mut output_step, mut input_step, row_step, mut tap_step] = four(self.weight.strides());
+        let (mut first, mut copy) = (Ptr::of(&self.weight), None);
+        if width == 1 {
+            tap_step = row_step;
+        } else if height > 1 && row_step != width * tap_step {
+            assert!(self.pass != Pass::WeightGrad, "a weight gradient is dense");
+            let (gemm, taps): (Gemm<T>, _) = (T::kernels(isa), height * width);
+            let to = Ptr::to_mut(copy.insert(Buffer::new(self.weight.numel())?));
+            let dims = [
+                Dim::new(inputs, input_step, taps),
+                Dim::new(height, row_step, width),
+                Dim::new(width, tap_step, 1),
+            ];
+            for output in 0..outputs {
+                // SAFETY: one filter of the view goes to its place in the buffer.
+                unsafe {
+                    gemm.rearrange(first + output * output_step, to + output * inputs * taps, dims)
+                };
+            }
+            (first, output_step, input_step, tap_step) = (to, inputs * taps, taps, 1);
+        }
+        let group_step = outputs / self.params.groups() * output_step;
+        Ok((Weights { first, group_step, output_step, input_step, tap_step }, copy))
+    }
+}

@@ -1,0 +1,191 @@
+//! Batched matrix products with any strides.
+
+use std::ops::Range;
+
+use super::tile::Dots;
+use super::{
+    Ahead, Dim, Gemm, MAX_DEPTH, MAX_ROWS, Product, Start, TILE_ROWS, even_blocks, share_in_units,
+    strided, wanted_tasks,
+};
+use crate::backend::{View, ViewMut};
+use crate::base::Result;
+use crate::cpu::Isa;
+use crate::cpu::float_mode::flush_subnormals;
+use crate::cpu::host::with_float;
+use crate::cpu::simd::{Float, Ptr, odd_lines};
+use crate::cpu::threads::{for_each, for_each_with_scratch};
+
+/// Up to this many rows, dot products beat transposing the other matrix.
+const DOT_ROWS: usize = 4;
+/// Elements of the second matrix that are packed at once, to stay in the second-level cache.
+const PACKED: usize = 48 << 10;
+
+/// See `Backend::matmul`.
+pub fn matmul(isa: Isa, a: View, b: View, bias: Option<View>, output: ViewMut) -> Result<()> {
+    let _flush = flush_subnormals();
+    with_float!(a.dtype(), T => Matmul::<T>::new(isa, a, b, bias, &output).run())
+}
+
+struct Matmul<T> {
+    gemm: Gemm<T>,
+    batch: usize,
+    rows: usize,
+    depth: usize,
+    columns: usize,
+    a: Ptr<T>,
+    a_steps: [usize; 3],
+    b: Ptr<T>,
+    b_steps: [usize; 3],
+    bias: Option<Ptr<T>>,
+    c: Ptr<T>,
+}
+
+impl<T: Float> Matmul<T> {
+    fn new(isa: Isa, a: View, b: View, bias: Option<View>, output: &ViewMut) -> Self {
+        let steps = |view: View| [0, 1, 2].map(|axis| view.strides()[axis]);
+        let mut product = Self {
+            gemm: T::kernels(isa),
+            batch: a.shape()[0],
+            rows: a.shape()[1],
+            depth: a.shape()[2],
+            columns: b.shape()[2],
+            a: Ptr::of(&a),
+            a_steps: steps(a),
+            b: Ptr::of(&b),
+            b_steps: steps(b),
+            bias: bias.as_ref().map(Ptr::of),
+            c: Ptr::of(output),
+        };
+        let ([a_batch, a_row, a_depth], [b_batch, b_depth, _]) = (product.a_steps, product.b_steps);
+        if b_batch == 0 && a_batch == product.rows * a_row {
+            product.rows *= std::mem::replace(&mut product.batch, 1);
+        }
+        if product.columns == 1 && bias.is_none() {
+            // A column of results is also a row, which fills the vectors.
+            (product.a, product.b) = (product.b, product.a);
+            (product.a_steps, product.b_steps) = ([b_batch, 0, b_depth], [a_batch, a_depth, a_row]);
+            (product.rows, product.columns) = (1, product.rows);
+        }
+        product
+    }
+
+    fn run(&self) -> Result<()> {
+        let Self { batch, rows, depth, columns, .. } = *self;
+        let work = (batch * rows.max(TILE_ROWS) * columns).saturating_mul(depth);
+        let wanted = wanted_tasks(work).div_ceil(batch);
+        let width = self.gemm.tile_columns;
+        let panels = columns.div_ceil(width);
+        if rows <= DOT_ROWS && self.a_steps[2] == 1 && self.b_steps[1] == 1 && depth >= width {
+            let parts = wanted.min(panels);
+            for_each(batch * parts, |task| {
+                self.dots(task / parts, share_in_units(columns, width, task % parts, parts));
+            });
+            return Ok(());
+        }
+
+        let block_depth = depth.min(MAX_DEPTH);
+        let mut column_parts = panels.div_ceil(PACKED / (block_depth * width));
+        let mut row_parts = 1;
+        // Each cut repeats the reading of the other matrix, so cut the longer side.
+        while row_parts * column_parts < wanted {
+            if rows / row_parts > (2 * columns / column_parts).max(2 * TILE_ROWS) {
+                row_parts += 1;
+            } else if column_parts < panels {
+                column_parts += 1;
+            } else {
+                break;
+            }
+        }
+        let b_len = panels.div_ceil(column_parts) * odd_lines::<T>(block_depth * width);
+        let a_len = block_depth * odd_lines::<T>(rows.min(MAX_ROWS));
+        let len = b_len + if self.packs_a() { a_len } else { 0 };
+        let parts = row_parts * column_parts;
+        for_each_with_scratch(batch * parts, len, |task, scratch: &mut [T]| {
+            let rows = share_in_units(rows, TILE_ROWS, task % parts / column_parts, row_parts);
+            let columns = share_in_units(columns, width, task % column_parts, column_parts);
+            self.block(task / parts, rows, columns, scratch.split_at_mut(b_len));
+        })
+    }
+
+    /// Whether each step of depth would touch another cache line, for several panels.
+    fn packs_a(&self) -> bool {
+        self.a_steps[2] >= T::LINE && self.columns > self.gemm.tile_columns && self.depth > 8
+    }
+
+    fn dots(&self, index: usize, columns: Range<usize>) {
+        // A few columns at a time, which later rows then find in the cache.
+        for first in columns.clone().step_by(8) {
+            for row in 0..self.rows {
+                let dots = Dots {
+                    a: self.a + index * self.a_steps[0] + row * self.a_steps[1],
+                    depth: self.depth,
+                    b: self.b + index * self.b_steps[0] + first * self.b_steps[2],
+                    b_step: self.b_steps[2],
+                    columns: 8.min(columns.end - first),
+                    bias: self.bias.map(|bias| bias + first),
+                    c: self.c + (index * self.rows + row) * self.columns + first,
+                };
+                // SAFETY: the row and columns lie within the views, and this task alone has them.
+                unsafe { (self.gemm.dot)(&dots) };
+            }
+        }
+    }
+
+    fn block(
+        &self,
+        index: usize,
+        rows: Range<usize>,
+        columns: Range<usize>,
+        (b_scratch, a_scratch): (&mut [T], &mut [T]),
+    ) {
+        let (gemm, width) = (&self.gemm, self.gemm.tile_columns);
+        let ([a_batch, a_row, a_depth], [b_batch, b_depth, b_column]) =
+            (self.a_steps, self.b_steps);
+        let c_rows = strided(rows.len().min(MAX_ROWS), self.columns);
+        let (row_step, depth_step) =
+            if self.packs_a() { (1, odd_lines::<T>(c_rows.len())) } else { (a_row, a_depth) };
+        let a_rows = strided(c_rows.len(), row_step);
+        let offsets = strided(self.depth.min(MAX_DEPTH), depth_step);
+        for depth in even_blocks(self.depth, MAX_DEPTH) {
+            let b = self.b + index * b_batch + depth.start * b_depth + columns.start * b_column;
+            let (packed, panel_step) =
+                (Ptr::to_mut(b_scratch), odd_lines::<T>(depth.len() * width));
+            let dims = (
+                Dim::new(depth.len(), b_depth, width),
+                Dim::new(columns.len(), b_column, panel_step),
+            );
+            // SAFETY: the block lies within `b`, and `run` made room for its panels.
+            unsafe { gemm.pack(b, packed, dims.0, dims.1) };
+            for first in rows.clone().step_by(MAX_ROWS / 2 / TILE_ROWS * TILE_ROWS) {
+                let count = (MAX_ROWS / 2 / TILE_ROWS * TILE_ROWS).min(rows.end - first);
+                let mut a = self.a + index * a_batch + first * a_row + depth.start * a_depth;
+                if self.packs_a() {
+                    let dims = [
+                        Dim::ONE,
+                        Dim::new(depth.len(), a_depth, depth_step),
+                        Dim::new(count, a_row, 1),
+                    ];
+                    let from = std::mem::replace(&mut a, Ptr::to_mut(a_scratch));
+                    // SAFETY: the block lies within `a`, and `run` made room for it.
+                    unsafe { gemm.rearrange(from, a, dims) };
+                }
+                let product = Product {
+                    a,
+                    a_rows: &a_rows[..count],
+                    depth: &offsets[..depth.len()],
+                    b: packed,
+                    b_step: width,
+                    b_panel_step: panel_step,
+                    columns: columns.len(),
+                    c: self.c + (index * self.rows + first) * self.columns + columns.start,
+                    c_rows: &c_rows[..count],
+                    c_panel_step: width,
+                    start: Start::of_block(self.bias, depth.start, columns.start),
+                    ahead: Ahead::NOTHING,
+                };
+                // SAFETY: the operands are as laid out above, and this task alone has the results.
+                unsafe { (gemm.multiply)(&product) };
+            }
+        }
+    }
+}

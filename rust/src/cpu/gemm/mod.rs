@@ -1,0 +1,110 @@
+//! Matrix products: the register-tile kernel, the copies that feed it, and `matmul`.
+#![allow(unsafe_code)]
+
+mod matmul;
+mod rearrange;
+#[cfg(test)]
+mod tests;
+mod tile;
+
+use std::ops::Range;
+
+pub use matmul::matmul;
+pub use rearrange::{Dim, RowSum};
+use smallvec::SmallVec;
+pub use tile::{Ahead, Product, Start, TILE_ROWS};
+
+use super::simd::{Float, Kernels, Ptr, Vector};
+use super::threads::{num_threads, share};
+
+/// The most products that are summed in a register. It keeps a panel in the first-level cache,
+/// and rounding errors small.
+pub const MAX_DEPTH: usize = 384;
+/// The most rows that a task multiplies at once.
+pub const MAX_ROWS: usize = 256;
+/// Multiply-adds below which a task is not worth handing to another thread.
+pub const MIN_TASK_WORK: usize = 1 << 17;
+
+/// Offsets in elements, one for each row of a product or each step of its depth.
+pub type Offsets = SmallVec<[usize; MAX_DEPTH]>;
+
+/// `count` offsets that are `step` apart.
+pub fn strided(count: usize, step: usize) -> Offsets {
+    (0..count).map(|index| index * step).collect()
+}
+
+/// `0..len` in the fewest nearly equal ranges of at most `most`.
+pub fn even_blocks(len: usize, most: usize) -> impl Iterator<Item = Range<usize>> + Clone {
+    let count = len.div_ceil(most);
+    (0..count).map(move |index| if count == 1 { 0..len } else { share(len, index, count) })
+}
+
+/// Like `share`, with every cut at a multiple of `unit`.
+pub fn share_in_units(len: usize, unit: usize, index: usize, parts: usize) -> Range<usize> {
+    if parts == 1 {
+        return 0..len;
+    }
+    let units = share(len.div_ceil(unit), index, parts);
+    (units.start * unit).min(len)..(units.end * unit).min(len)
+}
+
+/// How many tasks keep all threads busy on `work` multiply-adds. It follows the thread count, so
+/// it must never decide how a sum is cut.
+pub fn wanted_tasks(work: usize) -> usize {
+    match num_threads() {
+        1 => 1,
+        threads => (work / MIN_TASK_WORK).clamp(1, 4 * threads),
+    }
+}
+
+/// The kernels of one instruction set. Each is unsafe as its argument's type describes.
+#[derive(Clone, Copy)]
+pub struct Gemm<T> {
+    pub lanes: usize,
+    /// Columns of the register tile, and so of a packed panel.
+    pub tile_columns: usize,
+    pub multiply: unsafe fn(&Product<T>),
+    pub add_rows: unsafe fn(&RowSum<T>),
+    dot: unsafe fn(&tile::Dots<T>),
+    copy: unsafe fn(Ptr<T>, Ptr<T>, &[Dim; 3]),
+    transpose: unsafe fn(Ptr<T>, Ptr<T>, &[Dim; 3]),
+}
+
+impl<T: Float> Kernels<T> for Gemm<T> {
+    #[inline]
+    fn compiled_for<V: Vector<Elem = T>>() -> Self {
+        Self {
+            lanes: V::LANES,
+            tile_columns: V::LANES * V::TILE_VECTORS,
+            multiply: tile::multiply::<V>,
+            add_rows: rearrange::add_rows::<V>,
+            dot: tile::dot::<V>,
+            copy: rearrange::copy::<V>,
+            transpose: rearrange::transpose::<V::Square>,
+        }
+    }
+}
+
+impl<T: Float> Gemm<T> {
+    /// Elements between the rows of a packed panel, for a matrix of `columns`.
+    pub fn panel_width(&self, columns: usize) -> usize {
+        self.tile_columns.min(columns.next_multiple_of(self.lanes))
+    }
+
+    /// Copies a matrix into panels of `tile_columns`. The `to` step of `columns` is the one between
+    /// panels. Spare lanes keep what they hold, and never reach a result.
+    ///
+    /// # Safety
+    /// As for `rearrange`.
+    pub unsafe fn pack(&self, from: Ptr<T>, to: Ptr<T>, rows: Dim, columns: Dim) {
+        let width = self.tile_columns;
+        let (whole, rest) = (columns.len / width, columns.len % width);
+        let panels = Dim::new(whole, width * columns.from, columns.to);
+        // SAFETY: the whole panels and the rest together are the caller's matrix.
+        unsafe {
+            self.rearrange(from, to, [rows, panels, Dim::new(width, columns.from, 1)]);
+            let (from, to) = (from + whole * panels.from, to + whole * panels.to);
+            self.rearrange(from, to, [Dim::ONE, rows, Dim::new(rest, columns.from, 1)]);
+        }
+    }
+}

@@ -1,0 +1,60 @@
+use super::matmul::matmul;
+use crate::base::Layout;
+use crate::cpu::Isa;
+use crate::cpu::simd::testing::{Array, Random, Sample, relative_error};
+
+fn check<T: Sample>(random: &mut Random, [batch, rows, depth, columns]: [usize; 4]) {
+    let b_batch = random.pick(&[1, batch]);
+    let (a, b) = (random.noise(batch * rows * depth), random.noise(b_batch * depth * columns));
+    let bias = random.pick(&[true, false]).then(|| random.noise(columns));
+    let mut expected = Vec::new();
+    for (index, row) in a.chunks(depth).enumerate() {
+        let b = &b[index / rows % b_batch * depth * columns..];
+        expected.extend((0..columns).map(|j| {
+            let sum: f64 = row.iter().enumerate().map(|(k, x)| x * b[k * columns + j]).sum();
+            sum + bias.as_ref().map_or(0.0, |bias| bias[j])
+        }));
+    }
+
+    let front = random.pick(&[true, false, false]);
+    let dense = |shape: &[usize], values: &[f64]| {
+        Array::<T>::new(Layout::contiguous(shape).unwrap(), values, front)
+    };
+    let a_layout = random.layout(&[batch, rows, depth]);
+    let b_layout = random.layout(&[b_batch, depth, columns]);
+    let b_layout = b_layout.broadcast_to(&[batch, depth, columns]).unwrap();
+    let case = format!("{a_layout:?} times {b_layout:?}");
+    let (a, b) = (Array::<T>::new(a_layout, &a, front), Array::<T>::new(b_layout, &b, front));
+    let bias = bias.map(|bias| dense(&[columns], &bias));
+    for isa in Isa::available() {
+        let mut output = dense(&[batch, rows, columns], &[]);
+        matmul(isa, a.view(), b.view(), bias.as_ref().map(Array::view), output.view_mut()).unwrap();
+        let error = relative_error(&output.into_values(), &expected, depth);
+        assert!(error <= T::TOLERANCE, "{isa:?} is off by {error} on {case}");
+    }
+}
+
+#[test]
+fn matmul_matches_the_plain_sums_for_any_strides() {
+    let mut random = Random(1);
+    for case in 0..600 {
+        let mut size = |most| {
+            let most = random.pick(&[1, 8, 40, most]);
+            random.between(1, most)
+        };
+        let shape = [size(3).min(3), size(150), size(500), size(150)];
+        if case % 4 == 0 {
+            check::<f64>(&mut random, shape)
+        } else {
+            check::<f32>(&mut random, shape)
+        }
+    }
+}
+
+#[test]
+fn matmul_cuts_large_matrices_into_blocks() {
+    let mut random = Random(2);
+    for shape in [[1, 1, 7000, 19], [1, 2, 900, 300], [1, 600, 20, 70], [1, 9, 800, 410]] {
+        (0..6).for_each(|_| check::<f32>(&mut random, shape));
+    }
+}

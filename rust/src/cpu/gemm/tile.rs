@@ -1,0 +1,269 @@
+//! The register-tile kernel, which does the arithmetic of matrix products and dense convolutions.
+
+use crate::cpu::number::Number;
+use crate::cpu::simd::{Float, Ptr, Vector, compiled_for, unroll};
+
+/// Rows of the register tile, on every instruction set.
+pub const TILE_ROWS: usize = 6;
+/// Rows of the tile that finishes a matrix. A lower one would only wait on its own sums.
+const SHORT_ROWS: usize = 4;
+/// Steps of depth for each prefetch.
+const UNROLL: usize = 4;
+
+/// What the sums of a product are added to.
+#[derive(Clone, Copy)]
+pub enum Start<T> {
+    Zero,
+    /// One value for each column.
+    Bias(Ptr<T>),
+    /// What the result holds already.
+    Result,
+}
+
+impl<T: Float> Start<T> {
+    /// For the block of a product that begins at `depth` and `column`.
+    pub fn of_block(bias: Option<Ptr<T>>, depth: usize, column: usize) -> Self {
+        match bias {
+            _ if depth > 0 => Self::Result,
+            Some(bias) => Self::Bias(bias + column),
+            None => Self::Zero,
+        }
+    }
+}
+
+/// Memory that is needed next, and is fetched little by little during a product.
+#[derive(Clone, Copy)]
+pub struct Ahead<T> {
+    pub from: Ptr<T>,
+    pub len: usize,
+}
+
+impl<T: Float> Ahead<T> {
+    pub const NOTHING: Self = Self { from: Ptr::NULL, len: 0 };
+}
+
+/// `c[c_rows[r] + j] = start + Σ a[a_rows[r] + depth[k]] * b[k * b_step + j]`, summed in order.
+///
+/// The offset tables make `a` any strided matrix, and equally the windows of an image. Columns come
+/// in panels as wide as the register tile. To use it, every element named here must be valid, `b`
+/// must be readable up to the end of its last vector, and no two rows of `c` may overlap.
+#[derive(Clone, Copy)]
+pub struct Product<'a, T> {
+    pub a: Ptr<T>,
+    pub a_rows: &'a [usize],
+    pub depth: &'a [usize],
+    pub b: Ptr<T>,
+    pub b_step: usize,
+    pub b_panel_step: usize,
+    pub columns: usize,
+    pub c: Ptr<T>,
+    pub c_rows: &'a [usize],
+    pub c_panel_step: usize,
+    pub start: Start<T>,
+    pub ahead: Ahead<T>,
+}
+
+pub unsafe fn multiply<V: Vector>(product: &Product<V::Elem>) {
+    let width = V::LANES * V::TILE_VECTORS;
+    let panels = product.columns.div_ceil(width);
+    let mut panel = *product;
+    let (mut step, tiles) = (0, product.a_rows.len().div_ceil(TILE_ROWS));
+    if product.ahead.len > 0 {
+        let prefetches = (panels * tiles * (product.depth.len() / UNROLL)).max(1);
+        step = product.ahead.len.div_ceil(prefetches).min(V::Elem::LINE);
+    } else {
+        panel.ahead.from = product.b;
+    }
+    for index in 0..panels {
+        panel.columns = width.min(product.columns - index * width);
+        // SAFETY: the panel is a part of the caller's product.
+        panel.ahead.from = unsafe {
+            match panel.columns.div_ceil(V::LANES) {
+                1 => multiply_panel::<V, 1>(&panel, step),
+                3 if const { V::TILE_VECTORS > 2 } => multiply_panel::<V, 3>(&panel, step),
+                4 if const { V::TILE_VECTORS > 2 } => multiply_panel::<V, 4>(&panel, step),
+                _ => multiply_panel::<V, 2>(&panel, step),
+            }
+        };
+        (panel.b, panel.c) = (panel.b + panel.b_panel_step, panel.c + panel.c_panel_step);
+        if let Start::Bias(bias) = panel.start {
+            panel.start = Start::Bias(bias + width);
+        }
+    }
+}
+
+/// Returns how far the prefetches got.
+#[inline(never)]
+unsafe fn multiply_panel<V: Vector, const VECTORS: usize>(
+    panel: &Product<V::Elem>,
+    ahead_step: usize,
+) -> Ptr<V::Elem> {
+    assert_eq!(panel.a_rows.len(), panel.c_rows.len());
+    // SAFETY: the tiles cover the rows of the caller's panel once.
+    unsafe {
+        compiled_for!(V, {
+            let (rows, mut first, mut ahead) = (panel.a_rows.len(), 0, panel.ahead.from);
+            while first < rows {
+                if matches!(rows - first, 1..=4 | 7 | 8) {
+                    tile::<V, SHORT_ROWS, VECTORS>(panel, first, &mut ahead, ahead_step);
+                    first += SHORT_ROWS;
+                } else {
+                    tile::<V, TILE_ROWS, VECTORS>(panel, first, &mut ahead, ahead_step);
+                    first += TILE_ROWS;
+                }
+            }
+            ahead
+        })
+    }
+}
+
+/// The rows from `first` on. Where they run out, the last is repeated.
+#[inline(always)]
+unsafe fn tile<V: Vector, const ROWS: usize, const VECTORS: usize>(
+    panel: &Product<V::Elem>,
+    first: usize,
+    ahead: &mut Ptr<V::Elem>,
+    ahead_step: usize,
+) {
+    let Product { a_rows, depth, mut b, b_step, c_rows, .. } = *panel;
+    let last = a_rows.len() - 1;
+    // SAFETY: rows are clamped to the tables, and all else is as the caller's product describes.
+    unsafe {
+        let mut a = [panel.a; ROWS];
+        unroll!(r < ROWS, {
+            let row = last.min(first + r);
+            a[r] = a[r] + *a_rows.get_unchecked(row);
+            (panel.c + *c_rows.get_unchecked(row)).prefetch();
+        });
+
+        let mut sums = [[V::zero(); VECTORS]; ROWS];
+        let (groups, rest) = depth.as_chunks::<UNROLL>();
+        for group in groups {
+            ahead.prefetch();
+            *ahead = *ahead + ahead_step;
+            unroll!(k < UNROLL, {
+                step(&mut sums, &a, group[k], b);
+                b = b + b_step;
+            });
+        }
+        for &offset in rest {
+            step(&mut sums, &a, offset, b);
+            b = b + b_step;
+        }
+
+        let mut c = [panel.c; ROWS];
+        unroll!(r < ROWS, {
+            c[r] = c[r] + *c_rows.get_unchecked(last.min(first + r));
+        });
+        if panel.columns == VECTORS * V::LANES {
+            finish(sums, c, panel.start, VECTORS * V::LANES);
+        } else {
+            finish(sums, c, panel.start, panel.columns);
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn step<V: Vector, const ROWS: usize, const VECTORS: usize>(
+    sums: &mut [[V; VECTORS]; ROWS],
+    a: &[Ptr<V::Elem>; ROWS],
+    offset: usize,
+    b: Ptr<V::Elem>,
+) {
+    // SAFETY: one step of the caller's product.
+    unsafe {
+        let mut row = [V::zero(); VECTORS];
+        for (v, vector) in row.iter_mut().enumerate() {
+            *vector = V::load(b + v * V::LANES);
+        }
+        unroll!(r < ROWS, {
+            let factor = V::splat((a[r] + offset).read());
+            for (sum, &vector) in sums[r].iter_mut().zip(&row) {
+                *sum = sum.add_product(factor, vector);
+            }
+        });
+    }
+}
+
+/// Adds the start and stores. All loads come first, so a repeated row does no harm.
+#[inline(always)]
+unsafe fn finish<V: Vector, const ROWS: usize, const VECTORS: usize>(
+    mut sums: [[V; VECTORS]; ROWS],
+    c: [Ptr<V::Elem>; ROWS],
+    start: Start<V::Elem>,
+    columns: usize,
+) {
+    let count = |v: usize| if v + 1 < VECTORS { V::LANES } else { columns - v * V::LANES };
+    // SAFETY: only the first `columns` of each row are touched.
+    unsafe {
+        match start {
+            Start::Zero => {}
+            Start::Bias(bias) => {
+                unroll!(v < VECTORS, {
+                    let bias = V::load_up_to(bias + v * V::LANES, count(v));
+                    for row in &mut sums {
+                        row[v] = row[v].add(bias);
+                    }
+                });
+            }
+            Start::Result => {
+                unroll!(r < ROWS, {
+                    for (v, sum) in sums[r].iter_mut().enumerate() {
+                        *sum = sum.add(V::load_up_to(c[r] + v * V::LANES, count(v)));
+                    }
+                });
+            }
+        }
+        unroll!(r < ROWS, {
+            for (v, sum) in sums[r].iter().enumerate() {
+                sum.store_up_to(c[r] + v * V::LANES, count(v));
+            }
+        });
+    }
+}
+
+/// `c[j] = bias[j] + Σ a[k] * b[j * b_step + k]`, for a matrix that is read too few times to be
+/// worth packing. Every element named here must be valid.
+pub struct Dots<T> {
+    pub a: Ptr<T>,
+    pub depth: usize,
+    pub b: Ptr<T>,
+    pub b_step: usize,
+    pub columns: usize,
+    pub bias: Option<Ptr<T>>,
+    pub c: Ptr<T>,
+}
+
+pub unsafe fn dot<V: Vector>(dots: &Dots<V::Elem>) {
+    const AT_ONCE: usize = 8;
+    let Dots { a, depth, b, b_step, columns, bias, c } = *dots;
+    // SAFETY: columns are clamped to the caller's, and loads stop at the depth.
+    unsafe {
+        compiled_for!(V, {
+            for first in (0..columns).step_by(AT_ONCE) {
+                let (mut rows, mut totals) = ([b; AT_ONCE], [V::zero(); AT_ONCE]);
+                unroll!(j < AT_ONCE, {
+                    rows[j] = b + (columns - 1).min(first + j) * b_step;
+                });
+                for start in (0..depth).step_by(super::MAX_DEPTH * V::LANES) {
+                    let mut sums = [V::zero(); AT_ONCE];
+                    let end = depth.min(start + super::MAX_DEPTH * V::LANES);
+                    for k in (start..end).step_by(V::LANES) {
+                        let factor = V::load_up_to(a + k, end - k);
+                        unroll!(j < AT_ONCE, {
+                            let column = V::load_up_to(rows[j] + k, end - k);
+                            sums[j] = sums[j].add_product(factor, column);
+                        });
+                    }
+                    unroll!(j < AT_ONCE, {
+                        totals[j] = totals[j].add(sums[j]);
+                    });
+                }
+                for (j, total) in (first..columns).zip(totals) {
+                    let start = bias.map_or(V::Elem::ZERO, |bias| (bias + j).read());
+                    (c + j).write(total.lanes()[..V::LANES].iter().fold(start, |sum, &x| sum + x));
+                }
+            }
+        })
+    }
+}

@@ -1,0 +1,93 @@
+//! The address type of the vector kernels.
+
+use std::ops::Add;
+
+use super::Float;
+use crate::backend::View;
+
+/// An address that threads may share. Moving it is safe, wherever it leads; using it is not.
+#[derive(Clone, Copy, Debug)]
+#[repr(transparent)]
+pub struct Ptr<T>(*mut T);
+
+// SAFETY: every access is unsafe, and answers for races itself.
+unsafe impl<T> Send for Ptr<T> {}
+// SAFETY: as above.
+unsafe impl<T> Sync for Ptr<T> {}
+
+impl<T: Float> Ptr<T> {
+    pub const NULL: Self = Self(std::ptr::null_mut());
+
+    /// For reading only.
+    #[inline(always)]
+    pub fn to(items: &[T]) -> Self {
+        Self(items.as_ptr().cast_mut())
+    }
+
+    #[inline(always)]
+    pub fn to_mut(items: &mut [T]) -> Self {
+        Self(items.as_mut_ptr())
+    }
+
+    pub fn of(view: &View) -> Self {
+        assert_eq!(size_of::<T>(), view.dtype().size());
+        Self(view.address().cast())
+    }
+
+    #[inline(always)]
+    pub fn raw(self) -> *mut T {
+        self.0
+    }
+
+    #[inline(always)]
+    pub unsafe fn read(self) -> T {
+        // SAFETY: the caller vouches for the element.
+        unsafe { self.0.read() }
+    }
+
+    #[inline(always)]
+    pub unsafe fn write(self, value: T) {
+        // SAFETY: the caller vouches for the element.
+        unsafe { self.0.write(value) }
+    }
+
+    #[inline(always)]
+    pub unsafe fn copy_from(self, from: Self, len: usize) {
+        // SAFETY: the caller vouches for two separate runs of `len` elements.
+        unsafe { self.0.copy_from_nonoverlapping(from.0, len) }
+    }
+
+    #[inline(always)]
+    pub unsafe fn clear(self, len: usize) {
+        // SAFETY: the caller vouches for `len` elements, and zero bytes are a float's zero.
+        unsafe { self.0.write_bytes(0, len) }
+    }
+
+    /// Asks for the cache line, which need not exist.
+    #[inline(always)]
+    pub fn prefetch(self) {
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: a prefetch never faults.
+        unsafe {
+            std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(self.0.cast());
+        }
+        #[cfg(target_arch = "aarch64")]
+        // SAFETY: a prefetch never faults.
+        unsafe {
+            std::arch::asm!(
+                "prfm pldl1keep, [{}]",
+                in(reg) self.0,
+                options(nostack, readonly, preserves_flags)
+            );
+        }
+    }
+}
+
+impl<T> Add<usize> for Ptr<T> {
+    type Output = Self;
+
+    #[inline(always)]
+    fn add(self, elements: usize) -> Self {
+        Self(self.0.wrapping_add(elements))
+    }
+}
