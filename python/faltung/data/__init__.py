@@ -1,0 +1,41 @@
+"""Data sets, and loaders that turn them into batches. Also reachable as `faltung.utils.data`."""
+
+from faltung.data._collate import default_collate
+from faltung.data._idx import read_idx
+from faltung.data._workers import get_worker_info
+from faltung.data.dataloader import DataLoader
+from faltung.data.dataset import (
+    ConcatDataset,
+    Dataset,
+    IterableDataset,
+    Subset,
+    TensorDataset,
+    random_split,
+)
+from faltung.data.sampler import (
+    BatchSampler,
+    RandomSampler,
+    Sampler,
+    SequentialSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
+
+__all__ = [
+    "BatchSampler",
+    "ConcatDataset",
+    "DataLoader",
+    "Dataset",
+    "IterableDataset",
+    "RandomSampler",
+    "Sampler",
+    "SequentialSampler",
+    "Subset",
+    "SubsetRandomSampler",
+    "TensorDataset",
+    "WeightedRandomSampler",
+    "default_collate",
+    "get_worker_info",
+    "random_split",
+    "read_idx",
+]

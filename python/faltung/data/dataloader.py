@@ -1,0 +1,138 @@
+"""Iterating over a data set in batches."""
+
+from collections.abc import Callable, Iterable, Iterator
+from itertools import repeat
+from typing import Any, Generic, TypeVar
+
+from faltung import _ops
+from faltung._ops.random import Generator
+from faltung.data._collate import default_collate, default_convert
+from faltung.data._fetch import Fetcher
+from faltung.data._workers import WorkerPool
+from faltung.data.dataset import Dataset, IterableDataset
+from faltung.data.sampler import BatchSampler, RandomSampler, SequentialSampler
+from faltung.nn._arguments import whole
+
+__all__ = ["DataLoader", "default_collate"]
+
+_T_co = TypeVar("_T_co", covariant=True)
+
+
+class DataLoader(Generic[_T_co]):
+    """Yields the batches of one epoch each time it is iterated.
+
+    Args:
+        dataset: anything with `__getitem__` and `__len__`, or an `IterableDataset`.
+        batch_size: samples per batch. With None the samples come one by one, as they are.
+        shuffle: visits the samples in a new order each epoch, drawn from `generator`.
+        sampler: yields the indices instead; `batch_sampler` yields whole lists of them.
+        num_workers: processes that make batches in the background, `prefetch_factor` ahead each.
+            They seed faltung, NumPy and `random` from `generator`, so a run can be repeated.
+            `worker_init_fn(number)` runs in each, and `persistent_workers` keeps them between epochs.
+        collate_fn: joins a list of samples into a batch.
+        drop_last: leaves out a last batch that is short.
+        timeout: seconds to wait for a worker, or 0 for no limit.
+        pin_memory: a hint for transfers to a GPU, which changes no value. Batches always come in
+            order, which `in_order=False` permits too.
+    """
+
+    def __init__(
+        self,
+        dataset: Dataset[_T_co] | Any,
+        batch_size: int | None = 1,
+        shuffle: bool | None = None,
+        sampler: Iterable[Any] | None = None,
+        batch_sampler: Iterable[list[Any]] | None = None,
+        num_workers: int = 0,
+        collate_fn: Callable[[Any], Any] | None = None,
+        pin_memory: bool = False,
+        drop_last: bool = False,
+        timeout: float = 0,
+        worker_init_fn: Callable[[int], object] | None = None,
+        multiprocessing_context: Any = None,
+        generator: Generator | None = None,
+        *,
+        prefetch_factor: int | None = None,
+        persistent_workers: bool = False,
+        pin_memory_device: str = "",
+        in_order: bool = True,
+    ) -> None:
+        op, streams = "DataLoader", isinstance(dataset, IterableDataset)
+        orders = bool(shuffle) + (sampler is not None) + (batch_sampler is not None)
+        if orders > 1:
+            raise ValueError(f"{op}: give only one of shuffle, sampler and batch_sampler")
+        if streams and orders:
+            raise ValueError(f"{op}: an IterableDataset has its own order; it takes no other")
+        if batch_sampler is not None and (batch_size != 1 or drop_last):
+            raise ValueError(f"{op}: a batch_sampler takes the place of batch_size and drop_last")
+        if batch_size is None and drop_last:
+            raise ValueError(f"{op}: drop_last needs a batch_size")
+        if not num_workers and (prefetch_factor is not None or persistent_workers):
+            raise ValueError(f"{op}: prefetch_factor and persistent_workers need num_workers > 0")
+        if timeout < 0:
+            raise ValueError(f"{op}: timeout must not be negative, but got {timeout}")
+
+        self.dataset: Any = dataset
+        self.batch_size = None
+        if batch_size is not None and batch_sampler is None:
+            self.batch_size = whole(op, "batch_size", batch_size, 1)
+        self.drop_last = drop_last
+        self.generator = generator
+        self.sampler: Any = sampler
+        if shuffle:
+            self.sampler = RandomSampler(self.dataset, generator=generator)
+        elif sampler is None and not streams:
+            self.sampler = SequentialSampler(self.dataset)
+        self.batch_sampler: Any = batch_sampler
+        if self.batch_size is not None and not streams:
+            self.batch_sampler = BatchSampler(self.sampler, self.batch_size, drop_last)
+        batched = batch_size is not None
+        self.collate_fn = collate_fn or (default_collate if batched else default_convert)
+
+        self.num_workers = whole(op, "num_workers", num_workers, 0)
+        self.prefetch_factor = 2 if num_workers else None
+        if prefetch_factor is not None:
+            self.prefetch_factor = whole(op, "prefetch_factor", prefetch_factor, 1)
+        self.pin_memory = pin_memory
+        self.timeout = timeout
+        self.worker_init_fn = worker_init_fn
+        self.multiprocessing_context = multiprocessing_context
+        self.persistent_workers = persistent_workers
+        self._idle_pool: WorkerPool | None = None
+
+    def _requests(self) -> Any:
+        return self.sampler if self.batch_sampler is None else self.batch_sampler
+
+    def __len__(self) -> int:
+        if self.sampler is not None:
+            return len(self._requests())
+        if self.batch_size is None:
+            return len(self.dataset)
+        return len(BatchSampler(self.dataset, self.batch_size, self.drop_last))
+
+    def __iter__(self) -> Iterator[Any]:
+        # Drawn with or without workers, so that their number does not change the shuffling.
+        seed = int(_ops.randint(0, 2**62, (), generator=self.generator).item())
+        requests = repeat(None) if self.sampler is None else iter(self._requests())
+        batched = self.batch_sampler is not None
+        fetcher = Fetcher(self.dataset, self.collate_fn, batched, self.batch_size, self.drop_last)
+        if not self.num_workers:
+            return fetcher.batches(requests)
+        return self._from_workers(fetcher, requests, seed)
+
+    def _from_workers(self, fetcher: Fetcher, requests: Iterator[Any], seed: int) -> Iterator[Any]:
+        pool, self._idle_pool = self._idle_pool, None
+        if pool is None:
+            context = self.multiprocessing_context
+            pool = WorkerPool(fetcher, self.num_workers, self.worker_init_fn, context)
+        try:
+            yield from pool.epoch(requests, seed, self.prefetch_factor or 2, self.timeout)
+            # Only workers that finished their epoch are sure to hold no stale batch.
+            if self.persistent_workers:
+                self._idle_pool = pool
+        finally:
+            if self._idle_pool is not pool:
+                pool.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_idle_pool": None}
