@@ -1,0 +1,98 @@
+"""Everything that the rest of a run depends on, saved after each epoch."""
+
+import random
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import faltung
+from faltung._ops.random import Generator, default_generator
+from faltung.nn._module import Module
+from faltung.optim import Optimizer
+from faltung.optim.lr_scheduler import LRScheduler
+from faltung.train._history import History
+
+_VERSION_KEY = "fit_checkpoint_version"
+_VERSION = 1
+
+
+def samplers_of(loader: Any) -> Iterator[Any]:
+    """The loader, and the samplers within it."""
+    batch_sampler = getattr(loader, "batch_sampler", None)
+    parts = (loader, batch_sampler, *(getattr(p, "sampler", None) for p in (loader, batch_sampler)))
+    return iter({id(part): part for part in parts if part is not None}.values())
+
+
+@dataclass
+class Run:
+    """The state of a call of `fit`."""
+
+    model: Module
+    loss: Any
+    optimizer: Optimizer
+    scheduler: LRScheduler | None
+    loaders: Iterable[Any]
+    history: History = field(default_factory=History)
+    best_model: dict[str, Any] | None = None
+
+    def _parts(self) -> dict[str, Any]:
+        """The objects that have a `state_dict`. A loss may have parameters too."""
+        loss = self.loss if isinstance(self.loss, Module) and self.loss.state_dict() else None
+        parts = dict(
+            model=self.model, optimizer=self.optimizer, scheduler=self.scheduler, loss=loss
+        )  # noqa: C408
+        return {name: part for name, part in parts.items() if part is not None}
+
+    def _generators(self) -> list[Generator]:
+        owners = (part for loader in self.loaders for part in samplers_of(loader))
+        found = (getattr(owner, "generator", None) for owner in owners)
+        return [default_generator, *(g for g in found if isinstance(g, Generator))]
+
+    def save(self, path: Path) -> None:
+        name, words, *rest = np.random.get_state(legacy=True)
+        state = {
+            _VERSION_KEY: _VERSION,
+            **{name: part.state_dict() for name, part in self._parts().items()},
+            "best_model": self.best_model,
+            "history": dict(self.history),
+            "random": {
+                "faltung": [generator.get_state() for generator in self._generators()],
+                "numpy": [name, np.asarray(words).tolist(), *rest],
+                "python": random.getstate(),
+            },
+        }
+        faltung.save(state, path)
+
+    def load(self, path: Path, quantities: set[str]) -> None:
+        state = faltung.load(path)
+        if not isinstance(state, dict) or _VERSION_KEY not in state:
+            raise ValueError(
+                f"fit: {path} exists, but is no checkpoint of fit; choose another path"
+            )
+        if state[_VERSION_KEY] > _VERSION:
+            raise ValueError(f"fit: {path} was written by a newer version of faltung")
+        parts, generators = self._parts(), self._generators()
+        saved_parts = {"model", "optimizer", "scheduler", "loss"} & set(state)
+        for what, saved, given in (
+            ("state for", sorted(saved_parts), sorted(parts)),
+            ("a history of", sorted(state["history"]), sorted(quantities)),
+            ("random generators:", len(state["random"]["faltung"]), len(generators)),
+        ):
+            if saved != given:
+                raise ValueError(
+                    f"fit: {path} is from another run. It has {what} {saved}, not {given}; "
+                    "delete it or choose another path to start afresh"
+                )
+
+        for name, part in parts.items():
+            part.load_state_dict(state[name])
+        self.best_model = state["best_model"]
+        self.history.update(state["history"])
+        for generator, saved in zip(generators, state["random"]["faltung"], strict=True):
+            generator.set_state(saved)
+        np.random.set_state(tuple(state["random"]["numpy"]))
+        version, words, spare = state["random"]["python"]
+        random.setstate((version, tuple(words), spare))

@@ -1,0 +1,156 @@
+"""Running a model over batches and averaging its loss and metrics."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from itertools import chain
+from typing import Any, TypeAlias
+
+from faltung import _native
+from faltung._grad_mode import no_grad
+from faltung._tensor import Tensor
+from faltung.nn._arguments import one_of
+from faltung.nn._module import Module
+
+# From a batch's output and target to its mean.
+Measure: TypeAlias = Callable[[Any, Any], Any]
+Metrics: TypeAlias = str | Iterable[str | Measure] | Mapping[str, Measure]
+
+
+def accuracy(output: Tensor, target: Tensor) -> Tensor:
+    """The share of right answers.
+
+    `output` has a score for each class in dimension 1, and `target` has class indices or
+    probabilities. A single score per sample is a logit, and means yes where it is positive.
+    """
+    if output.ndim < 2 or output._shape[1] == 1:
+        predicted, target = output.flatten() > 0, target.flatten() > 0.5
+    else:
+        predicted = output.argmax(1)
+        target = target.argmax(1) if target._shape == output._shape else target
+    if predicted._shape != target._shape:
+        raise ValueError(f"accuracy: output {output._shape} does not match target {target._shape}")
+    return (predicted == target).to(_native.float64).mean()
+
+
+def named_metrics(metrics: Metrics) -> dict[str, Measure]:
+    if isinstance(metrics, Mapping):
+        pairs = list(metrics.items())
+    else:
+        pairs = [_named(metric) for metric in ([metrics] if isinstance(metrics, str) else metrics)]
+    names = [name for name, _ in pairs]
+    for name in names:
+        if names.count(name) > 1 or name in ("loss", "lr") or name.startswith("val_"):
+            raise ValueError(f"the metric name '{name}' is taken; pass a dict to choose another")
+    return dict(pairs)
+
+
+def _named(metric: str | Measure) -> tuple[str, Measure]:
+    if isinstance(metric, str):
+        one_of("metrics", "a name", metric, ("accuracy",))
+        return metric, accuracy
+    return getattr(metric, "__name__", type(metric).__name__), metric
+
+
+class Meter:
+    """Applies a model to batches, and averages the loss and the metrics over their samples."""
+
+    def __init__(self, model: Module, loss: Measure | None, metrics: Mapping[str, Measure]) -> None:
+        self._model, self._loss, self._metrics = model, loss, metrics
+        self._device = device_of(model)
+        # Values wait here until somebody asks, since reading one makes a GPU stop for the host.
+        self._unread: list[tuple[str, Any, int]] = []
+        self._sums: dict[str, float] = {}
+        self.samples = 0
+
+    def run(self, batch: Any) -> Any:
+        """Measures one batch, and returns its loss."""
+        if not isinstance(batch, list | tuple) or len(batch) < 2:
+            raise TypeError(
+                f"a batch must be (input, target) or (*inputs, target), but got {_kind(batch)}"
+            )
+        *inputs, target = _moved(list(batch), self._device)
+        output = self._model(*inputs)
+        size = next((len(t) for t in tensors_in([inputs, target]) if t.ndim), 1)
+        self.samples += size
+        loss = None
+        if self._loss is not None:
+            loss = self._loss(output, target)
+            self._note("loss", loss, size)
+        if self._metrics:
+            with no_grad():
+                for name, metric in self._metrics.items():
+                    self._note(name, metric(output, target), size)
+        return loss
+
+    def _note(self, name: str, value: Any, size: int) -> None:
+        if isinstance(value, Tensor):
+            if value.numel() != 1:
+                raise ValueError(f"{name} must be one number a batch, but has shape {value._shape}")
+            value = _native.detach(value)
+        self._unread.append((name, value, size))
+        if len(self._unread) >= 1024:
+            self.means()
+
+    def means(self) -> dict[str, float]:
+        for name, value, size in self._unread:
+            self._sums[name] = self._sums.get(name, 0.0) + (float(value) * size if size else 0)
+        self._unread.clear()
+        return {name: total / max(self.samples, 1) for name, total in self._sums.items()}
+
+
+def _kind(value: Any) -> str:
+    length = f" of {len(value)}" if isinstance(value, list | tuple) else ""
+    return f"a {type(value).__name__}{length}"
+
+
+def device_of(model: Module) -> _native.device:
+    first = next(chain(model.parameters(), model.buffers()), None)
+    return _native.device("cpu") if first is None else first.device
+
+
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, list | tuple | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from tensors_in(item)
+
+
+def _moved(value: Any, device: _native.device) -> Any:
+    if isinstance(value, Tensor):
+        return _native.to(value, value.dtype, device)
+    if isinstance(value, dict):
+        return {key: _moved(item, device) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return getattr(value, "_make", type(value))(_moved(item, device) for item in value)
+    return value
+
+
+@contextmanager
+def evaluating(model: Module) -> Iterator[None]:
+    """Runs the block in `eval()` mode without gradients, then gives each layer its mode back."""
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        with no_grad():
+            yield
+    finally:
+        model.train(modes[model])
+        for module, training in modes.items():
+            module.training = training
+
+
+def evaluate(
+    model: Module, loader: Iterable[Any], loss: Measure | None = None, metrics: Metrics = ()
+) -> dict[str, float]:
+    """The mean of `"loss"` and of each metric over the samples of `loader`, in `eval()` mode.
+
+    The arguments are those of `fit`. The model is left as it was.
+    """
+    meter = Meter(model, loss, named_metrics(metrics))
+    with evaluating(model):
+        for batch in loader:
+            meter.run(batch)
+    if not meter.samples:
+        raise ValueError("evaluate: the loader gave no samples")
+    return meter.means()

@@ -1,0 +1,175 @@
+"""The training loop."""
+
+import copy
+import math
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+from faltung._grad_mode import enable_grad
+from faltung.nn._arguments import one_of, whole
+from faltung.nn._module import Module
+from faltung.nn.utils import clip_grad_norm_
+from faltung.optim import Optimizer
+from faltung.optim.lr_scheduler import LRScheduler, OneCycleLR, ReduceLROnPlateau
+from faltung.train._checkpoint import Run, samplers_of
+from faltung.train._evaluate import Measure, Meter, Metrics, evaluate, named_metrics
+from faltung.train._history import History
+from faltung.train._progress import Progress
+
+
+def fit(
+    model: Module,
+    loader: Iterable[Any],
+    loss: Measure,
+    optimizer: Optimizer,
+    epochs: int = 1,
+    *,
+    validation: Iterable[Any] | None = None,
+    metrics: Metrics = (),
+    scheduler: LRScheduler | None = None,
+    schedule_every: Literal["epoch", "batch"] | None = None,
+    max_grad_norm: float | None = None,
+    monitor: str | None = None,
+    mode: Literal["min", "max"] | None = None,
+    patience: int | None = None,
+    keep_best: bool = False,
+    checkpoint: str | os.PathLike[str] | None = None,
+    callback: Callable[[History], object] | None = None,
+    progress: bool = True,
+) -> History:
+    """Trains `model` for `epochs` passes over `loader`, and returns the history.
+
+    A batch is `(input, target)`, or several inputs and then the target, and is moved to the model's
+    device. Each takes one optimiser step on `loss(model(input), target)`.
+
+    Args:
+        validation: batches to measure the model on after each epoch, in `eval()` mode.
+        metrics: `"accuracy"`, or functions that give the mean of a batch from `(output, target)`,
+            in a list or by name in a dict.
+        scheduler: a learning-rate schedule. `ReduceLROnPlateau` gets the monitored quantity.
+        schedule_every: when it steps; by default each batch for `OneCycleLR`, else each epoch.
+        max_grad_norm: clips the gradients to this joint norm.
+        monitor: the key of the history that decides the best epoch; by default `"val_loss"`, or
+            without validation `"loss"`.
+        mode: whether that should fall or rise. Losses and accuracy need not say.
+        patience: stops after this many epochs without a new best.
+        keep_best: ends with the weights of the best epoch instead of the last.
+        checkpoint: a file that is rewritten after each epoch. If it exists the run goes on from
+            there, and ends with the same bits as one that was never stopped.
+        callback: called with the history after each epoch.
+        progress: reports on standard error.
+    """
+    whole("fit", "epochs", epochs, 0)
+    if patience is not None:
+        whole("fit", "patience", patience, 1)
+    if epochs > 1 and (isinstance(loader, Iterator) or isinstance(validation, Iterator)):
+        raise TypeError("fit: an iterator is used up after one epoch; pass a DataLoader or a list")
+    metrics = named_metrics(metrics)
+    quantities = ["loss", *metrics]
+    quantities += [] if validation is None else [f"val_{name}" for name in quantities]
+    monitor = monitor or ("loss" if validation is None else "val_loss")
+    one_of("fit", "monitor", monitor, quantities)
+    sign = _sign(monitor, mode)
+    per_batch = _steps_per_batch(scheduler, schedule_every, sign)
+
+    run = Run(model, loss, optimizer, scheduler, [loader, validation])
+    path = None if checkpoint is None else Path(checkpoint)
+    if path is not None and path.exists():
+        run.load(path, {*quantities, "lr"})
+    elif path is not None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    history = run.history
+    history.best_epoch = _best(history.get(monitor, []), sign)
+    if not model.training:  # otherwise layers that were frozen with eval() stay so
+        model.train()
+
+    for epoch in range(history.epochs, epochs):
+        last_gain = 0 if history.best_epoch is None else history.best_epoch + 1
+        if patience is not None and epoch - last_gain >= patience:
+            history.stopped_early = True
+            break
+        report = Progress(epoch, epochs, loader, progress)
+        rate = float(optimizer.param_groups[0].get("lr", math.nan))
+        for sampler in samplers_of(loader):
+            if hasattr(sampler, "set_epoch"):
+                sampler.set_epoch(epoch)
+        try:
+            values = _train(
+                run, loader, Meter(model, loss, metrics), report, max_grad_norm, per_batch
+            )
+            if validation is not None:
+                measured = evaluate(model, validation, loss, metrics)
+                values |= {f"val_{name}": value for name, value in measured.items()}
+        finally:
+            report.erase()
+        report.finish(values)
+
+        history._append(values | {"lr": rate})
+        history.best_epoch = _best(history[monitor], sign)
+        if history.best_epoch == epoch:
+            run.best_model = copy.deepcopy(model.state_dict()) if keep_best else None
+        if isinstance(scheduler, ReduceLROnPlateau):
+            scheduler.step(values[monitor])
+        elif scheduler is not None and not per_batch:
+            scheduler.step()
+        if callback is not None:
+            callback(history)
+        if path is not None:
+            run.save(path)
+
+    if keep_best and run.best_model is not None:
+        model.load_state_dict(run.best_model)
+    return history
+
+
+def _train(
+    run: Run,
+    loader: Iterable[Any],
+    meter: Meter,
+    report: Progress,
+    max_grad_norm: float | None,
+    per_batch: bool,
+) -> dict[str, float]:
+    """One epoch. Returns the means of the loss and the metrics."""
+    optimizer = run.optimizer
+    with enable_grad():
+        for batch in loader:
+            optimizer.zero_grad()
+            meter.run(batch).backward()
+            if max_grad_norm is not None:
+                clip_grad_norm_(optimizer._parameters(), max_grad_norm)
+            optimizer.step()
+            if per_batch and run.scheduler is not None:
+                run.scheduler.step()
+            report.advance(meter)
+    if not meter.samples:
+        raise ValueError("fit: the loader gave no samples")
+    return meter.means()
+
+
+def _sign(monitor: str, mode: str | None) -> int:
+    """1 if more of the monitored quantity is better, else -1."""
+    mode = mode or {"loss": "min", "accuracy": "max"}.get(monitor.removeprefix("val_"))
+    one_of("fit", f"to monitor '{monitor}', mode", mode, ("min", "max"))
+    return 1 if mode == "max" else -1
+
+
+def _best(values: Sequence[float], sign: int) -> int | None:
+    """The first position of the best value that is a number."""
+    numbers = (i for i, value in enumerate(values) if not math.isnan(value))
+    return max(numbers, key=lambda i: sign * values[i], default=None)
+
+
+def _steps_per_batch(scheduler: LRScheduler | None, every: str | None, sign: int) -> bool:
+    if isinstance(scheduler, ReduceLROnPlateau):
+        one_of("fit", "with ReduceLROnPlateau, schedule_every", every or "epoch", ("epoch",))
+        if (scheduler.mode == "max") != (sign > 0):
+            raise ValueError(
+                f"fit: the scheduler's mode '{scheduler.mode}' is against the monitor's"
+            )
+    if every is None:
+        return isinstance(scheduler, OneCycleLR)
+    one_of("fit", "schedule_every", every, ("epoch", "batch"))
+    return every == "batch"

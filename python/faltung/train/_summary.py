@@ -1,0 +1,101 @@
+"""A table of a model's layers."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from faltung import _native, _ops
+from faltung._ops.random import get_rng_state, set_rng_state
+from faltung._tensor import Tensor
+from faltung.nn._module import Module
+from faltung.train._evaluate import device_of, evaluating, tensors_in
+
+
+@dataclass(frozen=True)
+class LayerSummary:
+    """One call of a layer. Parameters are counted at their first use."""
+
+    name: str
+    kind: str
+    output_shapes: list[tuple[int, ...]]
+    parameters: int
+    multiply_adds: int
+
+
+@dataclass(frozen=True)
+class Summary:
+    """What `summary` found. `str` gives the table."""
+
+    layers: list[LayerSummary] = field(repr=False)
+    parameters: int
+    trainable_parameters: int
+    multiply_adds: int
+
+    def __str__(self) -> str:
+        heading = ("Layer", "Type", "Output", "Parameters", "Multiply-adds")
+        body = [
+            (
+                layer.name or "(model)",
+                layer.kind,
+                " ".join(map(str, layer.output_shapes)),
+                *(f"{n:,}" if n else "" for n in (layer.parameters, layer.multiply_adds)),
+            )
+            for layer in self.layers
+        ]
+        totals = [("Total", "", "", f"{self.parameters:,}", f"{self.multiply_adds:,}")]
+        if self.trainable_parameters != self.parameters:
+            totals.append(("Trainable", "", "", f"{self.trainable_parameters:,}", ""))
+        widths = [max(map(len, column)) for column in zip(heading, *body, *totals, strict=True)]
+        rule = tuple("-" * width for width in widths)
+        return "\n".join(
+            "  ".join(map("{:{}{}}".format, row, "<<<>>", widths)).rstrip()
+            for row in (heading, rule, *body, rule, *totals)
+        )
+
+
+def summary(model: Module, input_shape: Sequence[int] | Sequence[Sequence[int]]) -> Summary:
+    """Prints each layer's output shape, parameters and multiply-adds, and returns them.
+
+    `input_shape` includes the batch; a model of several inputs takes a list of shapes. Operations
+    are those of convolution and linear layers. The model runs once on zeros, and is left as it was.
+    """
+    given: Any = input_shape
+    shapes = given if given and isinstance(given[0], Sequence) else [given]
+    dtype = next(
+        (p.dtype for p in model.parameters() if p.dtype.is_floating_point), _native.float32
+    )
+    inputs = [_ops.zeros(shape, dtype=dtype, device=device_of(model)) for shape in shapes]
+
+    layers: list[LayerSummary] = []
+    counted: set[Tensor] = set()
+    calls_before: list[int] = []
+
+    def leave(name: str, module: Module, args: tuple[Any, ...], output: Any) -> None:
+        is_leaf = calls_before.pop() == len(layers)
+        own = set(module.parameters(recurse=is_leaf)) - counted
+        counted.update(own)
+        count = getattr(module, "_multiply_adds", None)
+        if is_leaf or own:
+            operations = count(args[0], output) if count and args else 0
+            shapes = [tensor._shape for tensor in tensors_in(output)]
+            size = sum(p.numel() for p in own)
+            layers.append(LayerSummary(name, type(module).__name__, shapes, size, operations))
+
+    with ExitStack() as undo, evaluating(model):
+        undo.callback(set_rng_state, get_rng_state())
+        for name, module in model.named_modules():
+            enter = module.register_forward_pre_hook(lambda *_: calls_before.append(len(layers)))
+            undo.enter_context(enter)
+            undo.enter_context(module.register_forward_hook(partial(leave, name)))
+        model(*inputs)
+
+    result = Summary(
+        layers,
+        sum(p.numel() for p in model.parameters()),
+        sum(p.numel() for p in model.parameters() if p.requires_grad),
+        sum(layer.multiply_adds for layer in layers),
+    )
+    print(result)
+    return result
