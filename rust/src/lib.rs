@@ -1,6 +1,53 @@
 //! Train and run 1-D and 2-D convolutional networks.
-#![allow(dead_code, unused_imports, unused_macros)]
+//!
+//! Shapes, arguments and results follow PyTorch. Bad input is an [`Error`], never a panic.
+//!
+//! ```
+//! use faltung::optim::{Sgd, SgdOptions};
+//! use faltung::{ConvOptions, DType, Device, Tensor};
+//!
+//! // Learn the filter that takes differences.
+//! let signal = Tensor::from_slice(&[1f32, 0.0, 2.0, -1.0, 1.0], &[1, 1, 5])?;
+//! let target = Tensor::from_slice(&[-1f32, 2.0, -3.0, 2.0], &[1, 1, 4])?;
+//! let weight = Tensor::zeros(&[1, 1, 2], DType::F32, Device::Cpu)?.into_parameter()?;
+//! let mut sgd = Sgd::new([weight.clone()], SgdOptions { lr: 0.2, ..Default::default() });
+//! for _ in 0..50 {
+//!     let output = signal.conv1d(&weight, None, &ConvOptions::default())?;
+//!     sgd.zero_grad()?;
+//!     output.sub(&target)?.square()?.mean(&[], false)?.backward()?;
+//!     sgd.step()?;
+//! }
+//! let taps = weight.to_vec::<f32>()?;
+//! assert!((taps[0] + 1.0).abs() < 1e-3 && (taps[1] - 1.0).abs() < 1e-3);
+//! # Ok::<(), faltung::Error>(())
+//! ```
 
+pub mod autograd;
 mod backend;
 mod base;
 mod cpu;
+mod ops;
+pub mod optim;
+mod storage;
+mod tensor;
+
+pub use backend::{Distribution, Divisor};
+pub use base::{
+    ConvAlgorithm, ConvAxis, ConvOptions, DType, Device, Dims, Element, Error, ErrorKind, Padding,
+    ParamsConv, ParamsConv1D, ParamsConv2D, PoolOptions, Result, Scalar,
+};
+pub use cpu::{num_threads, set_num_threads};
+pub use ops::{
+    BatchNormOptions, ClassLossOptions, Generator, LossReduction, Operand, result_type,
+    set_conv_algorithm,
+};
+pub use tensor::{HookHandle, Tensor, is_grad_enabled, no_grad, set_grad_enabled};
+
+/// What the Python bindings and the tests need besides. It may change in any release.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::backend::{Memory, Pointwise};
+    pub use crate::cpu::Isa;
+    pub use crate::ops::{ForeignMemory, pointwise};
+    pub use crate::tensor::{Op, TracedOp, trace};
+}

@@ -35,6 +35,8 @@ pub fn dropout_threshold(p: f64) -> u32 {
 /// bits are a fraction `u`. A wider element takes words `2i` (low) and `2i + 1` (high) as one
 /// number `n`, whose top 53 bits are `u`. Arithmetic is in the output's dtype.
 #[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+#[allow(missing_docs)]
 pub enum Distribution {
     /// Floats in `[low, high)`: `low + u * (high - low)`, or `low` if that rounds to `high`.
     Uniform { low: f64, high: f64 },

@@ -1,4 +1,5 @@
 use std::fmt;
+use std::sync::Arc;
 
 /// The result of every fallible call in this crate.
 pub type Result<T> = std::result::Result<T, Error>;
@@ -24,16 +25,23 @@ pub enum ErrorKind {
 }
 
 /// A failure, with a message that names the op, what it got and what would work.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug)]
 pub struct Error {
     kind: ErrorKind,
     message: Box<str>,
+    source: Option<Arc<dyn std::error::Error + Send + Sync>>,
 }
 
 impl Error {
     /// An error of the given kind.
     pub fn new(kind: ErrorKind, message: impl Into<Box<str>>) -> Self {
-        Self { kind, message: message.into() }
+        Self { kind, message: message.into(), source: None }
+    }
+
+    /// Carries an error of your own out of a hook or a gradient rule, as this one's `source`.
+    pub fn external(source: impl std::error::Error + Send + Sync + 'static) -> Self {
+        let message = format!("backward: {source}");
+        Self { source: Some(Arc::new(source)), ..Self::new(ErrorKind::Autograd, message) }
     }
 
     /// The class of the failure.
@@ -48,7 +56,11 @@ impl fmt::Display for Error {
     }
 }
 
-impl std::error::Error for Error {}
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        self.source.as_deref().map(|source| source as _)
+    }
+}
 
 /// Builds an [`Error`] from a kind and a format string.
 macro_rules! error {

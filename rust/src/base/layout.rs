@@ -77,6 +77,31 @@ impl Layout {
         Self::dense(shape, &Self::row_major(shape.len()))
     }
 
+    /// Any strides, as long as the span cannot overflow.
+    pub fn strided(shape: &[usize], strides: &[usize], offset: usize) -> Result<Self> {
+        ensure!(
+            shape.len() == strides.len(),
+            Value,
+            "as_strided: got shape {} and strides {}, but needs one stride per size",
+            Tuple(shape),
+            Tuple(strides)
+        );
+        Self::check_size(shape)?;
+        let reaches =
+            shape.iter().zip(strides).map(|(size, step)| step.saturating_mul(*size.max(&1)));
+        Self::check_size(&[reaches.fold(offset, usize::saturating_add)])?;
+        Ok(Self { shape: Dims::from_slice(shape), strides: Dims::from_slice(strides), offset })
+    }
+
+    /// Two layouts over one storage, moved together so that the earlier starts at 0.
+    pub fn rebased(a: &Self, b: &Self) -> (Self, Self) {
+        let shift = |layout: &Self| Self {
+            offset: layout.offset - a.offset.min(b.offset),
+            ..layout.clone()
+        };
+        (shift(a), shift(b))
+    }
+
     /// The order of axes in a contiguous tensor.
     pub fn row_major(rank: usize) -> Dims {
         (0..rank).collect()
@@ -116,6 +141,11 @@ impl Layout {
             .zip(&self.strides)
             .map(|(size, step)| (size - 1) * step)
             .sum::<usize>()
+    }
+
+    /// One past the last element.
+    pub fn end(&self) -> usize {
+        self.offset + self.span()
     }
 
     /// The axes from outermost in memory to innermost. The stride of a broadcast or size-1 axis
@@ -194,6 +224,11 @@ impl Layout {
         layout.shape.insert(axis, 1);
         layout.strides.insert(axis, step);
         layout
+    }
+
+    /// Drops axes, which shows the first position along each.
+    pub fn without(&self, axes: &[usize]) -> Self {
+        self.permute(&(0..self.rank()).filter(|axis| !axes.contains(axis)).collect::<Dims>())
     }
 
     /// Repeats axes of size 1, and adds leading ones, to reach `shape`.

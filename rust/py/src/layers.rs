@@ -1,0 +1,176 @@
+//! Convolution, pooling, normalisation and losses.
+
+use faltung::{
+    BatchNormOptions, ClassLossOptions, ConvOptions, Divisor, LossReduction, PoolOptions,
+};
+
+use crate::args::{Float, Int, Ints, PaddingArg, bad_value};
+use crate::call::functions;
+use crate::tensor::T;
+
+/// Evaluates `$body` with the constant `$D` set to the rank, and `$op` to the name with `1d` or `2d`.
+macro_rules! with_rank {
+    ($rank:expr, $D:ident, $op:ident = $name:literal, $body:expr) => {
+        match $rank {
+            1 => {
+                const $D: usize = 1;
+                let $op = concat!($name, "1d");
+                $body
+            }
+            _ => {
+                const $D: usize = 2;
+                let $op = concat!($name, "2d");
+                $body
+            }
+        }
+    };
+}
+
+fn conv_options<const D: usize>(
+    op: &str,
+    stride: &Ints,
+    padding: &PaddingArg,
+    dilation: &Ints,
+    groups: Int,
+) -> faltung::Result<ConvOptions<D>> {
+    Ok(ConvOptions {
+        stride: stride.per_axis(op, "stride")?,
+        padding: padding.resolve(op)?,
+        dilation: dilation.per_axis(op, "dilation")?,
+        groups: groups.size(op, "groups")?,
+    })
+}
+
+fn pool_options<const D: usize>(
+    op: &str,
+    kernel: &Ints,
+    stride: &Option<Ints>,
+    padding: &Ints,
+    ceil_mode: bool,
+) -> faltung::Result<PoolOptions<D>> {
+    let stride = stride.as_ref().filter(|stride| !stride.0.is_empty()).unwrap_or(kernel);
+    Ok(PoolOptions {
+        kernel: kernel.per_axis(op, "kernel_size")?,
+        stride: stride.per_axis(op, "stride")?,
+        padding: padding.per_axis(op, "padding")?,
+        dilation: [1; D],
+        ceil_mode,
+    })
+}
+
+functions! {
+    fn matmul(a: T, b: T) -> T { a.matmul(&b) }
+    fn linear(input: T, weight: T, bias: Option<T>) -> T { input.linear(&weight, bias.as_deref()) }
+    fn softmax(input: T, dim: Int) -> T { input.softmax(dim.0) }
+    fn log_softmax(input: T, dim: Int) -> T { input.log_softmax(dim.0) }
+    fn dropout(input: T, p: Float) -> T { input.dropout(p.0) }
+
+    fn conv(
+        rank: usize, input: T, weight: T, bias: Option<T>, stride: Ints, padding: PaddingArg,
+        dilation: Ints, groups: Int
+    ) -> T {
+        let bias = bias.as_deref();
+        if rank == 1 {
+            input.conv1d(&weight, bias, &conv_options("conv1d", &stride, &padding, &dilation, groups)?)
+        } else {
+            input.conv2d(&weight, bias, &conv_options("conv2d", &stride, &padding, &dilation, groups)?)
+        }
+    }
+
+    fn conv_transpose(
+        rank: usize, input: T, weight: T, bias: Option<T>, stride: Ints, padding: PaddingArg,
+        output_padding: Ints, dilation: Ints, groups: Int
+    ) -> T {
+        let (bias, extra) = (bias.as_deref(), "output_padding");
+        if rank == 1 {
+            let op = "conv_transpose1d";
+            let options = conv_options(op, &stride, &padding, &dilation, groups)?;
+            input.conv_transpose1d(&weight, bias, &options, output_padding.per_axis(op, extra)?)
+        } else {
+            let op = "conv_transpose2d";
+            let options = conv_options(op, &stride, &padding, &dilation, groups)?;
+            input.conv_transpose2d(&weight, bias, &options, output_padding.per_axis(op, extra)?)
+        }
+    }
+
+    fn max_pool(
+        rank: usize, input: T, kernel: Ints, stride: Option<Ints>, padding: Ints, dilation: Ints,
+        ceil_mode: bool, return_indices: bool
+    ) -> (T, Option<T>) {
+        with_rank!(rank, D, op = "max_pool", {
+            let mut options = pool_options::<D>(op, &kernel, &stride, &padding, ceil_mode)?;
+            options.dilation = dilation.per_axis(op, "dilation")?;
+            if !return_indices {
+                return Ok((T(input.max_pool(&options)?), None));
+            }
+            input.max_pool_with_indices(&options).map(|(output, at)| (T(output), Some(T(at))))
+        })
+    }
+
+    fn avg_pool(
+        rank: usize, input: T, kernel: Ints, stride: Option<Ints>, padding: Ints, ceil_mode: bool,
+        count_include_pad: bool, divisor: Option<Int>
+    ) -> T {
+        let divisor = match divisor {
+            Some(Int(divisor)) => Divisor::Fixed(divisor as i64),
+            None if count_include_pad => Divisor::Padded,
+            None => Divisor::Inside,
+        };
+        with_rank!(rank, D, op = "avg_pool", {
+            input.avg_pool(&pool_options::<D>(op, &kernel, &stride, &padding, ceil_mode)?, divisor)
+        })
+    }
+
+    fn adaptive_max_pool(rank: usize, input: T, size: Ints) -> (T, T) {
+        with_rank!(rank, D, op = "adaptive_max_pool", {
+            let (output, winners) = input.adaptive_max_pool::<D>(size.per_axis(op, "output_size")?)?;
+            Ok((T(output), T(winners)))
+        })
+    }
+
+    fn adaptive_avg_pool(rank: usize, input: T, size: Ints) -> T {
+        with_rank!(rank, D, op = "adaptive_avg_pool", {
+            input.adaptive_avg_pool::<D>(size.per_axis(op, "output_size")?)
+        })
+    }
+
+    fn batch_norm(
+        input: T, running_mean: Option<T>, running_var: Option<T>, weight: Option<T>,
+        bias: Option<T>, training: bool, momentum: Float, eps: Float
+    ) -> T {
+        if running_mean.is_some() != running_var.is_some() {
+            return Err(bad_value("batch_norm: give both running statistics, or neither".into()));
+        }
+        input.batch_norm(&BatchNormOptions {
+            weight: weight.as_deref(),
+            bias: bias.as_deref(),
+            running: running_mean.as_deref().zip(running_var.as_deref()),
+            training,
+            momentum: momentum.0,
+            eps: eps.0,
+        })
+    }
+
+    fn class_loss(
+        logits: bool, input: T, target: T, weight: Option<T>, ignore_index: Int, reduction: &str,
+        label_smoothing: Float
+    ) -> T {
+        let reduction = match reduction {
+            "mean" => LossReduction::Mean,
+            "sum" => LossReduction::Sum,
+            "none" => LossReduction::None,
+            other => {
+                let op = if logits { "cross_entropy" } else { "nll_loss" };
+                let choices = "use 'mean', 'sum' or 'none'";
+                return Err(bad_value(format!("{op}: unknown reduction '{other}'; {choices}")));
+            }
+        };
+        let options = ClassLossOptions {
+            weight: weight.as_deref(),
+            ignore_index: ignore_index.0 as i64,
+            reduction,
+            label_smoothing: label_smoothing.0,
+        };
+        if logits { input.cross_entropy(&target, &options) } else { input.nll_loss(&target, &options) }
+    }
+}

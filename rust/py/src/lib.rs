@@ -1,0 +1,34 @@
+//! `faltung._native`: conversions, exceptions and DLPack around the crate. No arithmetic.
+//!
+//! The signatures are documented in `python/faltung/_native.pyi`.
+
+mod args;
+mod autograd;
+mod call;
+mod create;
+mod dlpack;
+mod layers;
+mod maths;
+mod optim;
+mod runtime;
+mod tensor;
+mod types;
+mod views;
+
+use pyo3::prelude::*;
+
+#[pymodule]
+fn _native(module: &Bound<PyModule>) -> PyResult<()> {
+    module.add("__version__", env!("CARGO_PKG_VERSION"))?;
+    types::register(module)?;
+    tensor::register(module)?;
+    runtime::register(module)?;
+    create::register(module)?;
+    module.add("default_generator", create::Generator::default())?;
+    dlpack::register(module)?;
+    views::register(module)?;
+    maths::register(module)?;
+    layers::register(module)?;
+    autograd::register(module)?;
+    optim::register(module)
+}

@@ -1,0 +1,88 @@
+//! Elementwise ops, reductions and indexing.
+
+use faltung::internal;
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+use pyo3::types::PyTuple;
+
+use crate::args::{Float, Int, Ints, Operand};
+use crate::call::{functions, run};
+use crate::tensor::T;
+use crate::types::Dt;
+
+/// One row of the table of elementwise ops.
+#[pyclass(frozen, module = "faltung._native")]
+struct Pointwise(internal::Pointwise);
+
+#[pymethods]
+impl Pointwise {
+    #[new]
+    #[pyo3(signature = (name, /))]
+    fn new(name: &str) -> PyResult<Self> {
+        let op = internal::Pointwise::ALL.iter().find(|op| op.name() == name);
+        op.map(|&op| Self(op))
+            .ok_or_else(|| PyValueError::new_err(format!("no elementwise op '{name}'")))
+    }
+
+    #[pyo3(signature = (*operands))]
+    fn __call__(&self, operands: &Bound<PyTuple>) -> PyResult<T> {
+        let (py, operands) = (operands.py(), Operand::all(operands)?);
+        run(py, || internal::pointwise(self.0, &Operand::lend_all(&operands))).map(T)
+    }
+
+    #[pyo3(signature = (out, /, *others))]
+    fn update(&self, out: T, others: &Bound<PyTuple>) -> PyResult<()> {
+        let (py, others) = (others.py(), Operand::all(others)?);
+        run(py, || out.update(self.0, &Operand::lend_all(&others)))
+    }
+}
+
+#[pyfunction]
+#[pyo3(signature = (*operands))]
+fn result_type(operands: &Bound<PyTuple>) -> PyResult<Dt> {
+    Ok(Dt(faltung::result_type(&Operand::lend_all(&Operand::all(operands)?))))
+}
+
+type Axes = Option<Ints>;
+
+functions! {
+    classes: Pointwise;
+    others: result_type;
+
+    fn sum(input: T, dims: Axes, keepdim: bool) -> T { input.sum(Ints::or_none(&dims), keepdim) }
+    fn mean(input: T, dims: Axes, keepdim: bool) -> T { input.mean(Ints::or_none(&dims), keepdim) }
+    fn prod(input: T, dims: Axes, keepdim: bool) -> T { input.prod(Ints::or_none(&dims), keepdim) }
+    fn amax(input: T, dims: Axes, keepdim: bool) -> T { input.amax(Ints::or_none(&dims), keepdim) }
+    fn amin(input: T, dims: Axes, keepdim: bool) -> T { input.amin(Ints::or_none(&dims), keepdim) }
+    fn any(input: T, dims: Axes, keepdim: bool) -> T { input.any(Ints::or_none(&dims), keepdim) }
+    fn all(input: T, dims: Axes, keepdim: bool) -> T { input.all(Ints::or_none(&dims), keepdim) }
+
+    fn l2_norm(input: T, dims: Axes, keepdim: bool) -> T {
+        input.l2_norm(Ints::or_none(&dims), keepdim)
+    }
+
+    fn var(input: T, dims: Axes, correction: Float, keepdim: bool) -> T {
+        input.var(Ints::or_none(&dims), correction.0, keepdim)
+    }
+
+    fn argmax(input: T, dim: Option<Int>, keepdim: bool) -> T {
+        input.argmax(dim.map(|dim| dim.0), keepdim)
+    }
+
+    fn argmin(input: T, dim: Option<Int>, keepdim: bool) -> T {
+        input.argmin(dim.map(|dim| dim.0), keepdim)
+    }
+
+    fn cumsum(input: T, dim: Int) -> T { input.cumsum(dim.0) }
+    fn argsort(input: T, dim: Int, descending: bool) -> T { input.argsort(dim.0, descending) }
+    fn gather(input: T, dim: Int, index: T) -> T { input.gather(dim.0, &index) }
+    fn index_select(input: T, dim: Int, index: T) -> T { input.index_select(dim.0, &index) }
+    fn flat_nonzero(input: T) -> T { input.flat_nonzero() }
+
+    fn scatter(input: T, dim: Int, index: T, source: Operand, accumulate: bool) -> T {
+        match accumulate {
+            true => input.scatter_add(dim.0, &index, source.lend()),
+            false => input.scatter(dim.0, &index, source.lend()),
+        }
+    }
+}

@@ -1,0 +1,47 @@
+//! Threads, instruction sets and the choice of convolution algorithm.
+
+use faltung::ConvAlgorithm;
+use faltung::internal::Isa;
+use pyo3::prelude::*;
+
+use crate::args::{Int, bad_value};
+use crate::call::functions;
+
+#[pyfunction]
+fn get_num_threads() -> usize {
+    faltung::num_threads()
+}
+
+#[pyfunction]
+fn get_isa() -> &'static str {
+    Isa::current().name()
+}
+
+#[pyfunction]
+fn available_isas() -> Vec<&'static str> {
+    Isa::available().map(Isa::name).collect()
+}
+
+const ALGORITHMS: &[(&str, ConvAlgorithm)] =
+    &[("auto", ConvAlgorithm::Auto), ("direct", ConvAlgorithm::Direct)];
+
+functions! {
+    others: get_num_threads, get_isa, available_isas;
+
+    fn set_num_threads(count: Int) -> () {
+        faltung::set_num_threads(count.size("set_num_threads", "the number")?)
+    }
+
+    fn set_isa(name: &str) -> () {
+        Isa::select(name)
+    }
+
+    fn set_conv_algorithm(name: &str) -> &'static str {
+        let Some(&(_, algorithm)) = ALGORITHMS.iter().find(|(known, _)| *known == name) else {
+            let names: Vec<_> = ALGORITHMS.iter().map(|(name, _)| name).collect();
+            return Err(bad_value(format!("conv_algorithm: got '{name}'; use one of {names:?}")));
+        };
+        let previous = faltung::set_conv_algorithm(algorithm);
+        Ok(ALGORITHMS.iter().find(|(_, known)| *known == previous).map_or("auto", |(name, _)| name))
+    }
+}

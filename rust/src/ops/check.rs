@@ -1,0 +1,62 @@
+//! Checks that many ops share.
+
+use crate::base::{Dims, Result, Tuple, ensure, resolve_axis};
+use crate::storage::Array;
+
+pub fn float(op: &str, input: &Array) -> Result<()> {
+    let dtype = input.dtype();
+    ensure!(
+        dtype.is_float(),
+        Type,
+        "{op}: expected floating-point input, but got {dtype}; use float()"
+    );
+    Ok(())
+}
+
+/// Layers do not promote: a weight of another dtype is nearly always a mistake.
+pub fn same_dtype(op: &str, input: &Array, name: &str, other: &Array) -> Result<()> {
+    ensure!(
+        input.dtype() == other.dtype(),
+        Type,
+        "{op}: the input is {} but the {name} is {}; convert one of them with to()",
+        input.dtype(),
+        other.dtype()
+    );
+    Ok(())
+}
+
+/// One value for each of `channels`, in the input's dtype.
+pub fn per_channel(
+    op: &str,
+    input: &Array,
+    name: &str,
+    values: &Array,
+    channels: usize,
+) -> Result<()> {
+    ensure!(
+        values.shape() == [channels],
+        Value,
+        "{op}: the {name} has shape {}, but ({channels},) is needed for an input of shape {}",
+        Tuple(values.shape()),
+        Tuple(input.shape())
+    );
+    same_dtype(op, input, name, values)
+}
+
+/// An axis that exists, which rules out a scalar.
+pub fn axis(op: &str, axis: isize, rank: usize) -> Result<usize> {
+    ensure!(rank > 0, Index, "{op}: the tensor has no dimensions; unsqueeze() it first");
+    resolve_axis(op, axis, rank)
+}
+
+/// Axes without repeats, in the order given. A scalar's 0 and -1 name nothing.
+pub fn distinct_axes(op: &str, axes: &[isize], rank: usize) -> Result<Dims> {
+    let mut resolved = Dims::new();
+    for &axis in axes {
+        let axis = resolve_axis(op, axis, rank)?;
+        ensure!(!resolved.contains(&axis), Value, "{op}: dimension {axis} is named twice");
+        resolved.push(axis);
+    }
+    resolved.retain(|axis| *axis < rank);
+    Ok(resolved)
+}

@@ -1,0 +1,263 @@
+//! The derivatives of the elementwise table, as expressions over its own rows.
+//!
+//! Being data, an expression says which values its op must keep. Being made of rows, it can be
+//! differentiated again.
+
+use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LN_2, LN_10};
+use std::sync::LazyLock;
+
+use smallvec::SmallVec;
+
+use super::{Operand, pointwise};
+use crate::backend::Pointwise;
+use crate::base::{DType, Device, Result, Scalar};
+use crate::storage::Array;
+use crate::tensor::{Backward, Step, Tensor};
+
+/// The gradient of each input of `op`, whose inputs are `a` to `d` and whose output is `y`, given
+/// the gradient `g` of that output.
+fn derivatives(op: Pointwise) -> Vec<Expr> {
+    use Pointwise::*;
+    let [a, b, c, d] = [0, 1, 2, 3].map(|index| Expr::new(Term::Input(index)));
+    let (g, y) = (Expr::new(Term::Grad), Expr::new(Term::Output));
+    let [zero, one, two] = [0.0, 1.0, 2.0].map(|value| Expr::new(Term::Constant(value)));
+    let k = |value| Expr::new(Term::Constant(value));
+    let only = |condition, value| Where.of([condition, value, zero]);
+    let unless = |condition, value| Where.of([condition, zero, value]);
+    let gauss = |x| Exp.of([k(-0.5) * x * x]) * k(FRAC_2_SQRT_PI * FRAC_1_SQRT_2 / 2.0);
+    let logistic_slope = |x| SigmoidGrad.of([one, Sigmoid.of([x])]);
+    let shared_on_ties = |loses| Where.of([Eq.of([a, b]), g / two, unless(loses, g)]);
+    let of_bounds = [
+        only(LogicalAnd.of([Lt.of([a, b]), Lt.of([b, c])]), g),
+        only(LogicalOr.of([Gt.of([a, c]), Lt.of([c, b])]), g),
+    ];
+    match op {
+        Add => vec![g, g],
+        AddScaled => vec![g, g * c, g * b],
+        Sub => vec![g, -g],
+        Mul => vec![g * b, g * a],
+        Div => vec![g / b, -g * (a / b) / b],
+        Addcmul => vec![g, g * d * c, g * d * b, g * b * c],
+        Addcdiv => vec![g, g * d / c, -g * d * (b / c) / c, g * b / c],
+        Lerp => vec![g * (one - c), g * c, g * (b - a)],
+        Remainder => vec![g, -g * FloorDivide.of([a, b])],
+        Fmod => vec![g, -g * TruncDivide.of([a, b])],
+        Pow => vec![
+            unless(Eq.of([b, zero]), g * b * Pow.of([a, b - one])),
+            unless(LogicalAnd.of([Eq.of([a, zero]), Ge.of([b, zero])]), g * y * Log.of([a])),
+        ],
+        Neg => vec![-g],
+        Abs => vec![g * Sign.of([a])],
+        Square => vec![Addcmul.of([zero, g, a, two])],
+        Maximum => vec![shared_on_ties(Lt.of([a, b])), shared_on_ties(Gt.of([a, b]))],
+        Minimum => vec![shared_on_ties(Gt.of([a, b])), shared_on_ties(Lt.of([a, b]))],
+        ClampMin => vec![only(Ge.of([a, b]), g), only(Lt.of([a, b]), g)],
+        ClampMax => vec![only(Le.of([a, b]), g), only(Gt.of([a, b]), g)],
+        Clamp => {
+            vec![only(LogicalAnd.of([Ge.of([a, b]), Le.of([a, c])]), g), of_bounds[0], of_bounds[1]]
+        }
+        Where => vec![zero, only(a, g), unless(a, g)],
+        Reciprocal => vec![-g * y * y],
+        Sqrt => vec![g / (two * y)],
+        Rsqrt => vec![k(-0.5) * g * y * y * y],
+        Exp => vec![g * y],
+        Expm1 => vec![g * (y + one)],
+        Log => vec![g / a],
+        Log1p => vec![g / (a + one)],
+        Log2 => vec![g / (a * k(LN_2))],
+        Log10 => vec![g / (a * k(LN_10))],
+        Sin => vec![g * Cos.of([a])],
+        Cos => vec![-g * Sin.of([a])],
+        Tan => vec![g * (one + y * y)],
+        Asin => vec![g * Rsqrt.of([one - a * a])],
+        Acos => vec![-g * Rsqrt.of([one - a * a])],
+        Atan => vec![g / (one + a * a)],
+        Atan2 => {
+            let scaled = unless(Eq.of([a * a + b * b, zero]), g / (a * a + b * b));
+            vec![scaled * b, -scaled * a]
+        }
+        Sinh => vec![g * Cosh.of([a])],
+        Cosh => vec![g * Sinh.of([a])],
+        Erf => vec![g * k(FRAC_2_SQRT_PI) * Exp.of([-(a * a)])],
+
+        Relu => vec![ReluGrad.of([g, y])],
+        ReluGrad => vec![ReluGrad.of([g, b]), zero],
+        Hardtanh => vec![HardtanhGrad.of([g, y, b, c]), of_bounds[0], of_bounds[1]],
+        HardtanhGrad => vec![HardtanhGrad.of([g, b, c, d]), zero, zero, zero],
+        LeakyRelu => vec![LeakyReluGrad.of([g, a, b]), unless(Gt.of([a, zero]), g * a)],
+        LeakyReluGrad => vec![LeakyReluGrad.of([g, b, c]), zero, unless(Gt.of([b, zero]), g * a)],
+        Sigmoid => vec![SigmoidGrad.of([g, y])],
+        SigmoidGrad => vec![SigmoidGrad.of([g, b]), g * a * (one - two * b)],
+        LogSigmoid => vec![g * Sigmoid.of([-a])],
+        Tanh => vec![TanhGrad.of([g, y])],
+        TanhGrad => vec![TanhGrad.of([g, b]), -two * g * a * b],
+        Elu => vec![EluGrad.of([g, a, b]), unless(Gt.of([a, zero]), g * Expm1.of([a]))],
+        EluGrad => {
+            let below = |value| unless(Gt.of([b, zero]), value);
+            vec![EluGrad.of([g, b, c]), below(g * y), below(g * a * Exp.of([b]))]
+        }
+        Silu => vec![SiluGrad.of([g, a])],
+        SiluGrad => {
+            let curvature = logistic_slope(b) * (two + b * (one - two * Sigmoid.of([b])));
+            vec![SiluGrad.of([g, b]), g * a * curvature]
+        }
+        Gelu => vec![GeluGrad.of([g, a])],
+        GeluGrad => vec![GeluGrad.of([g, b]), g * a * gauss(b) * (two - b * b)],
+        Softplus => {
+            let of_beta = unless(Gt.of([a * b, c]), g * (a * Sigmoid.of([a * b]) - y) / b);
+            vec![SoftplusGrad.of([g, a, b, c]), of_beta, zero]
+        }
+        SoftplusGrad => {
+            let bend = unless(Gt.of([b * c, d]), g * a * logistic_slope(b * c));
+            vec![SoftplusGrad.of([g, b, c, d]), bend * c, bend * b, zero]
+        }
+        Hardsigmoid => vec![HardsigmoidGrad.of([g, a])],
+        HardsigmoidGrad => vec![HardsigmoidGrad.of([g, b]), zero],
+        Hardswish => vec![HardswishGrad.of([g, a])],
+        HardswishGrad => {
+            vec![HardswishGrad.of([g, b]), only(Lt.of([Abs.of([b]), k(3.0)]), g * a / k(3.0))]
+        }
+
+        FloorDivide | TruncDivide | Sign | Floor | Ceil | Round | Trunc | Eq | Ne | Lt | Le
+        | Gt | Ge | IsNan | IsInf | IsFinite | LogicalNot | LogicalAnd | LogicalOr | LogicalXor
+        | BitwiseAnd | BitwiseOr | BitwiseXor | BitwiseNot => vec![zero; op.inputs().len()],
+    }
+}
+
+static TABLE: LazyLock<Vec<Vec<Expr>>> =
+    LazyLock::new(|| Pointwise::ALL.iter().map(|&op| derivatives(op)).collect());
+
+/// Finishes the step of an elementwise op, keeping only what the recorded gradients read.
+pub fn record(
+    op: Pointwise,
+    scalars: [Option<Scalar>; 4],
+    mut step: Step,
+    output: Array,
+) -> Tensor {
+    for input in 0..op.inputs().len() {
+        if step.needs(input) {
+            step = TABLE[op as usize][input].keep(step, input);
+        }
+    }
+    step.finish(output, move |back| {
+        back.each(|input| match TABLE[op as usize][input].evaluate(back, &scalars)? {
+            Value::Tensor(gradient) => Ok(gradient),
+            Value::Scalar(value) => Tensor::full(
+                back.input_shape(input),
+                value,
+                back.grad().dtype(),
+                back.grad().device(),
+            ),
+        })
+    })
+}
+
+/// The table is built once, so its terms are leaked to make expressions `Copy`.
+#[derive(Clone, Copy)]
+struct Expr(&'static Term);
+
+enum Term {
+    Grad,
+    Output,
+    Input(usize),
+    Constant(f64),
+    Apply(Pointwise, Vec<Expr>),
+}
+
+enum Value {
+    Tensor(Tensor),
+    Scalar(Scalar),
+}
+
+impl Pointwise {
+    fn of<const N: usize>(self, operands: [Expr; N]) -> Expr {
+        assert_eq!(N, self.inputs().len());
+        Expr::new(Term::Apply(self, operands.to_vec()))
+    }
+}
+
+impl Expr {
+    fn new(term: Term) -> Self {
+        Self(Box::leak(Box::new(term)))
+    }
+
+    fn keep(self, step: Step, user: usize) -> Step {
+        match self.0 {
+            Term::Grad | Term::Constant(_) => step,
+            Term::Output => step.keep_output(),
+            Term::Input(input) => step.keep(*input, &[user]),
+            Term::Apply(_, operands) => {
+                operands.iter().fold(step, |step, part| part.keep(step, user))
+            }
+        }
+    }
+
+    fn evaluate(self, back: &Backward, scalars: &[Option<Scalar>; 4]) -> Result<Value> {
+        Ok(match self.0 {
+            Term::Grad => Value::Tensor(back.grad().clone()),
+            Term::Output => Value::Tensor(back.output()?),
+            Term::Constant(value) => Value::Scalar(Scalar::Float(*value)),
+            Term::Input(input) => match scalars[*input] {
+                Some(value) => Value::Scalar(value),
+                None => match back.input(*input)? {
+                    mask if mask.dtype() == DType::Bool => Value::Tensor(mask),
+                    // On its own, an integer or a narrower float would lose digits.
+                    number => Value::Tensor(number.to_dtype(back.grad().dtype())?),
+                },
+            },
+            Term::Apply(op, operands) => {
+                let values = operands.iter().map(|operand| operand.evaluate(back, scalars));
+                apply(*op, &values.collect::<Result<SmallVec<[_; 4]>>>()?)?
+            }
+        })
+    }
+}
+
+fn apply(op: Pointwise, values: &[Value]) -> Result<Value> {
+    let operand = |value| match value {
+        &Value::Scalar(number) => Operand::Scalar(number),
+        Value::Tensor(tensor) => Operand::Tensor(tensor),
+    };
+    let mut operands: SmallVec<[_; 4]> = values.iter().map(operand).collect();
+    if operands.iter().any(|operand| operand.tensor().is_some()) {
+        return pointwise(op, &operands).map(Value::Tensor);
+    }
+    // Numbers alone stay a number, of full precision.
+    let last = operands.pop().and_then(Operand::scalar).expect("an op has operands");
+    let last = Tensor::full(&[], last, DType::F64, Device::Cpu)?;
+    pointwise(op, &[&operands[..], &[Operand::Tensor(&last)]].concat())?.item().map(Value::Scalar)
+}
+
+macro_rules! operators {
+    ($($operator:ident $method:ident),*) => {$(
+        impl std::ops::$operator for Expr {
+            type Output = Self;
+
+            fn $method(self, other: Self) -> Self {
+                Pointwise::$operator.of([self, other])
+            }
+        }
+    )*};
+}
+
+operators!(Add add, Sub sub, Mul mul, Div div);
+
+impl std::ops::Neg for Expr {
+    type Output = Self;
+
+    fn neg(self) -> Self {
+        Pointwise::Neg.of([self])
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_input_has_a_derivative() {
+        for (op, row) in Pointwise::ALL.iter().zip(TABLE.iter()) {
+            assert_eq!(row.len(), op.inputs().len(), "{op:?}");
+        }
+    }
+}

@@ -1,0 +1,31 @@
+//! The ops, as methods of `Tensor`. Each checks its arguments, runs its kernels and records its
+//! gradient rule, and none knows which device it is on.
+
+mod check;
+mod conv;
+mod convert;
+mod create;
+mod derivative;
+mod in_place;
+mod index;
+mod join;
+mod loss;
+mod matmul;
+mod norm;
+mod operand;
+mod pointwise;
+mod pool;
+mod random;
+mod reduce;
+mod reshape;
+mod scan;
+mod slice;
+mod softmax;
+
+pub use conv::set_conv_algorithm;
+pub use create::ForeignMemory;
+pub use loss::{ClassLossOptions, LossReduction};
+pub use norm::BatchNormOptions;
+pub use operand::{Operand, result_type};
+pub use pointwise::pointwise;
+pub use random::Generator;

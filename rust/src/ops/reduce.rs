@@ -1,0 +1,217 @@
+//! Reductions. Throughout, no axes at all means every axis.
+
+use super::check;
+use crate::backend::Reduction;
+use crate::base::{DType, Dims, Layout, Result, Tuple, ensure};
+use crate::storage::{Array, Out, launch};
+use crate::tensor::{Op, Step, Tensor};
+
+/// The axes of a reduction, and the shapes that follow from them.
+#[derive(Clone)]
+struct Axes {
+    reduced: Dims,
+    /// The result's shape with those axes kept at size 1.
+    kept_shape: Dims,
+    keep: bool,
+    /// Elements behind each result.
+    count: usize,
+}
+
+impl Axes {
+    fn new(op: &str, shape: &[usize], axes: &[isize], keep: bool) -> Result<Self> {
+        let reduced = match axes {
+            [] => Layout::row_major(shape.len()),
+            axes => check::distinct_axes(op, axes, shape.len())?,
+        };
+        let mut kept_shape = Dims::from_slice(shape);
+        let count =
+            reduced.iter().map(|&axis| std::mem::replace(&mut kept_shape[axis], 1)).product();
+        Ok(Self { reduced, kept_shape, keep, count })
+    }
+
+    fn signed(&self) -> Vec<isize> {
+        self.reduced.iter().map(|&axis| axis as isize).collect()
+    }
+
+    /// Allocates the result for a kernel to fill, and drops the reduced axes afterwards.
+    fn result(
+        &self,
+        input: &Array,
+        dtype: DType,
+        fill: impl FnOnce(Out) -> Result<()>,
+    ) -> Result<Array> {
+        let layout = Layout::dense(&self.kept_shape, &input.layout().order())?;
+        let output = Array::empty(layout, dtype, input.device())?;
+        fill(Out(&output))?;
+        Ok(if self.keep {
+            output
+        } else {
+            output.with_layout(output.layout().without(&self.reduced))
+        })
+    }
+
+    fn check_not_empty(&self, op: &str, input: &Array) -> Result<()> {
+        ensure!(
+            self.count > 0,
+            Value,
+            "{op}: there are no elements along dimensions {} of shape {}",
+            Tuple(&self.reduced),
+            Tuple(input.shape())
+        );
+        Ok(())
+    }
+
+    fn run(&self, name: &str, op: Reduction, input: &Array) -> Result<Array> {
+        let extreme = matches!(op, Reduction::Max | Reduction::Min);
+        if extreme {
+            self.check_not_empty(name, input)?;
+        }
+        let dtype = if extreme { input.dtype() } else { input.dtype().max(DType::I64) };
+        self.result(input, dtype, |output| match self.count {
+            0 => output.fill(op == Reduction::Prod),
+            _ => launch(name, (input, output), |backend, (x, y)| backend.reduce(op, x, y)),
+        })
+    }
+}
+
+impl Tensor {
+    /// The sum over `axes`, or over all if there are none. `keep` leaves them in at size 1.
+    pub fn sum(&self, axes: &[isize], keep: bool) -> Result<Self> {
+        self.reduce("sum", Reduction::Sum, axes, keep)
+    }
+
+    /// The product, with the arguments of [`sum`](Self::sum).
+    pub fn prod(&self, axes: &[isize], keep: bool) -> Result<Self> {
+        self.reduce("prod", Reduction::Prod, axes, keep)
+    }
+
+    /// The largest element, with the arguments of [`sum`](Self::sum). Ties share the gradient.
+    pub fn amax(&self, axes: &[isize], keep: bool) -> Result<Self> {
+        self.reduce("amax", Reduction::Max, axes, keep)
+    }
+
+    /// The smallest element, with the arguments of [`sum`](Self::sum). Ties share the gradient.
+    pub fn amin(&self, axes: &[isize], keep: bool) -> Result<Self> {
+        self.reduce("amin", Reduction::Min, axes, keep)
+    }
+
+    /// The mean, with the arguments of [`sum`](Self::sum).
+    pub fn mean(&self, axes: &[isize], keep: bool) -> Result<Self> {
+        let count = self.float_axes("mean", axes, keep)?.count;
+        self.sum(axes, keep)?.div(count as f64)
+    }
+
+    /// The squared distances from the mean, summed and divided by their number less `correction`.
+    pub fn var(&self, axes: &[isize], correction: f64, keep: bool) -> Result<Self> {
+        let count = self.float_axes("var", axes, keep)?.count;
+        let deviations = self.sub(&self.mean(axes, true)?)?;
+        let squares = deviations.reduce("var", Reduction::SumSquares, axes, keep)?;
+        squares.div((count as f64 - correction).max(0.0))
+    }
+
+    /// The Euclidean length, with the arguments of [`sum`](Self::sum). At 0 its gradient is 0.
+    pub fn l2_norm(&self, axes: &[isize], keep: bool) -> Result<Self> {
+        let axes = self.float_axes("norm", axes, keep)?;
+        let norm = Self::from(axes.run("norm", Reduction::SumSquares, &self.array())?).sqrt()?;
+        let step = Step::new(Op::L2Norm { axes: axes.reduced }, [self]).keep(0, &[0]).keep_output();
+        Ok(step.finish(norm.array(), move |back| {
+            let norm = back.output()?;
+            let scale = back.grad().div(&norm.eq(0)?.choose(f64::INFINITY, &norm)?)?;
+            back.each(|_| back.input(0)?.mul(&scale.reshaped(&axes.kept_shape)?))
+        }))
+    }
+
+    /// Whether some element is not zero, with the arguments of [`sum`](Self::sum).
+    pub fn any(&self, axes: &[isize], keep: bool) -> Result<Self> {
+        self.to_dtype(DType::Bool)?.reduce("any", Reduction::Sum, axes, keep)?.ne(0)
+    }
+
+    /// Whether no element is zero, with the arguments of [`sum`](Self::sum).
+    pub fn all(&self, axes: &[isize], keep: bool) -> Result<Self> {
+        self.eq(0)?.reduce("all", Reduction::Sum, axes, keep)?.eq(0)
+    }
+
+    /// The position of the first largest element along an axis, or in row-major order.
+    pub fn argmax(&self, axis: Option<isize>, keep: bool) -> Result<Self> {
+        self.arg_extreme("argmax", true, axis, keep)
+    }
+
+    /// The position of the first smallest element along an axis, or in row-major order.
+    pub fn argmin(&self, axis: Option<isize>, keep: bool) -> Result<Self> {
+        self.arg_extreme("argmin", false, axis, keep)
+    }
+
+    /// Undoes a broadcast from `shape`, by summing.
+    pub(crate) fn sum_to(&self, shape: &[usize]) -> Result<Self> {
+        let present = self.shape();
+        let added = present.len() - shape.len();
+        let grew = |&axis: &usize| axis < added || shape[axis - added] != present[axis];
+        let axes: Vec<_> = (0..present.len()).filter(grew).map(|axis| axis as isize).collect();
+        if axes.is_empty() { Ok(self.clone()) } else { self.sum(&axes, true)?.reshaped(shape) }
+    }
+
+    fn float_axes(&self, op: &str, axes: &[isize], keep: bool) -> Result<Axes> {
+        let array = self.array();
+        check::float(op, &array)?;
+        Axes::new(op, array.shape(), axes, keep)
+    }
+
+    fn reduce(&self, name: &str, op: Reduction, axes: &[isize], keep: bool) -> Result<Self> {
+        let input = self.array();
+        let axes = Axes::new(name, input.shape(), axes, keep)?;
+        let output = axes.run(name, op, &input)?;
+        let step = Step::new(Op::Reduce { op, axes: axes.reduced.clone() }, [self]);
+        let step = match op {
+            Reduction::Sum => step,
+            Reduction::SumSquares | Reduction::Prod => step.keep(0, &[0]),
+            Reduction::Max | Reduction::Min => step.keep(0, &[0]).keep_output(),
+        };
+        Ok(step.finish(output, move |back| {
+            let grad = back.grad().reshaped(&axes.kept_shape)?;
+            back.each(|_| match op {
+                Reduction::Sum => grad.expanded(back.input_shape(0)),
+                Reduction::SumSquares => back.input(0)?.mul(&grad.mul(2)?),
+                Reduction::Prod => {
+                    back.first_order_only()?;
+                    product_of_others(&back.input(0)?, &axes.signed())?.mul(&grad)
+                }
+                Reduction::Max | Reduction::Min => {
+                    let (input, extreme) = (back.input(0)?, back.output()?);
+                    let is_nan = input.ne(&input)?;
+                    let winners = input.eq(&extreme.reshaped(&axes.kept_shape)?)?.add(&is_nan)?;
+                    winners.choose(&grad.div(&winners.sum(&axes.signed(), true)?)?, 0)
+                }
+            })
+        }))
+    }
+
+    fn arg_extreme(
+        &self,
+        name: &str,
+        largest: bool,
+        axis: Option<isize>,
+        keep: bool,
+    ) -> Result<Self> {
+        let input = self.array();
+        let axes = Axes::new(name, input.shape(), axis.as_slice(), keep)?;
+        axes.check_not_empty(name, &input)?;
+        let &[axis] = &axes.reduced[..] else {
+            let position = self.flatten(0, -1)?.arg_extreme(name, largest, Some(0), false)?;
+            return if keep { position.reshaped(&axes.kept_shape) } else { Ok(position) };
+        };
+        let output = axes.result(&input, DType::I64, |output| {
+            launch(name, (&input, output), |backend, (x, y)| {
+                backend.arg_extreme(largest, x, axis, y)
+            })
+        })?;
+        Ok(Step::new(Op::ArgExtreme { largest, axis }, [self]).finish_constant(output))
+    }
+}
+
+/// For each element, the product of the others along `axes`, without dividing by zero.
+fn product_of_others(input: &Tensor, axes: &[isize]) -> Result<Tensor> {
+    let is_zero = input.eq(0)?;
+    let factors = is_zero.choose(1, input)?;
+    let no_other_zero = is_zero.sum(axes, true)?.eq(&is_zero)?;
+    no_other_zero.choose(&factors.prod(axes, true)?.div(&factors)?, 0)
+}

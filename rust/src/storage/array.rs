@@ -1,0 +1,227 @@
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::{Input, Out, Owner, Storage, backend, launch};
+use crate::base::{DType, Device, Element, Layout, Result, Scalar, Tuple, ensure, error};
+
+/// Typed, strided elements in a storage: a tensor's value, without identity or history.
+#[derive(Clone)]
+pub struct Array {
+    storage: Arc<Storage>,
+    layout: Layout,
+    dtype: DType,
+}
+
+impl Array {
+    /// Panics if the layout reaches outside the storage, since every kernel relies on that.
+    pub fn new(storage: Arc<Storage>, layout: Layout, dtype: DType) -> Self {
+        assert!(layout.numel() == 0 || layout.end() * dtype.size() <= storage.bytes);
+        Self { storage, layout, dtype }
+    }
+
+    /// New memory that holds anything.
+    pub fn empty(layout: Layout, dtype: DType, device: Device) -> Result<Self> {
+        let bytes = layout.end() * dtype.size();
+        let storage =
+            Storage::new(backend(device)?.allocate(bytes)?, bytes, device, Owner::Faltung)?;
+        Ok(Self { storage, layout, dtype })
+    }
+
+    /// New dense memory of this dtype on this device.
+    pub fn sibling(&self, shape: &[usize], order: &[usize]) -> Result<Self> {
+        Self::empty(Layout::dense(shape, order)?, self.dtype, self.device())
+    }
+
+    /// New dense memory with this shape, order of axes and device.
+    pub fn empty_like(&self, dtype: DType) -> Result<Self> {
+        Self::empty(Layout::dense(self.shape(), &self.layout.order())?, dtype, self.device())
+    }
+
+    /// Other elements of the same storage.
+    pub fn with_layout(&self, layout: Layout) -> Self {
+        Self::new(self.storage.clone(), layout, self.dtype)
+    }
+
+    pub fn storage(&self) -> &Arc<Storage> {
+        &self.storage
+    }
+
+    pub fn layout(&self) -> &Layout {
+        &self.layout
+    }
+
+    pub fn shape(&self) -> &[usize] {
+        &self.layout.shape
+    }
+
+    pub fn rank(&self) -> usize {
+        self.layout.rank()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.layout.shape.contains(&0)
+    }
+
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    pub fn device(&self) -> Device {
+        self.storage.device
+    }
+
+    /// The address of the first element.
+    pub fn address(&self) -> *mut u8 {
+        self.storage.memory.address().wrapping_add(self.layout.offset * self.dtype.size())
+    }
+
+    /// Judged by address, since two imports can share bytes without sharing a storage.
+    pub fn byte_range(&self) -> Range<usize> {
+        let start = self.address() as usize;
+        start..start + self.layout.span() * self.dtype.size()
+    }
+
+    pub fn overlaps(&self, other: &Self) -> bool {
+        let (a, b) = (self.byte_range(), other.byte_range());
+        a.start.max(b.start) < a.end.min(b.end)
+    }
+
+    /// Whether both are the very same elements.
+    pub fn coincides(&self, other: &Self) -> bool {
+        self.address() == other.address()
+            && (self.dtype, self.device()) == (other.dtype, other.device())
+            && self.layout.matches(&other.layout)
+    }
+
+    /// Whether this fills a storage that nothing else refers to.
+    pub fn is_unique(&self) -> bool {
+        Arc::strong_count(&self.storage) == 1
+            && self.storage.owner == Owner::Faltung
+            && self.layout.numel() * self.dtype.size() == self.storage.bytes
+            && self.layout.is_dense()
+    }
+
+    /// Checks that memory which a user can see may be written.
+    pub fn writable(&self, op: &str) -> Result<Out<'_>> {
+        self.storage.check_writable(op)?;
+        ensure!(
+            !self.layout.may_self_overlap(),
+            Value,
+            "{op}: elements of the tensor share memory, as after expand(); write to a clone()"
+        );
+        Ok(Out(self))
+    }
+
+    pub fn broadcast_to(&self, op: &str, shape: &[usize]) -> Result<Self> {
+        let layout = self.layout.broadcast_to(shape).ok_or_else(|| {
+            error!(
+                Value,
+                "{op}: shape {} does not broadcast to {}",
+                Tuple(self.shape()),
+                Tuple(shape)
+            )
+        })?;
+        Ok(self.with_layout(layout))
+    }
+
+    /// A dense copy with the axes in the given order.
+    pub fn copied(&self, order: &[usize]) -> Result<Self> {
+        let copy = self.sibling(self.shape(), order)?;
+        Out(&copy).copy_from(self)?;
+        Ok(copy)
+    }
+
+    /// The same values, dense in the given order: this array if it is so already, else a copy.
+    pub fn arranged(&self, order: &[usize]) -> Result<Self> {
+        if self.layout.is_dense_in(order) { Ok(self.clone()) } else { self.copied(order) }
+    }
+
+    pub fn contiguous(&self) -> Result<Self> {
+        self.arranged(&Layout::row_major(self.rank()))
+    }
+
+    /// A dense copy in another dtype, on any device.
+    pub fn converted(&self, dtype: DType, device: Device) -> Result<Self> {
+        let copy = Self::empty(Layout::dense(self.shape(), &self.layout.order())?, dtype, device)?;
+        Out(&copy).copy_from(self)?;
+        Ok(copy)
+    }
+
+    pub fn from_values<T: Element>(values: &[T], layout: Layout) -> Result<Self> {
+        let mut bytes = host_vec(size_of_val(values), 0)?;
+        bytes.chunks_exact_mut(size_of::<T>()).zip(values).for_each(|(to, value)| value.write(to));
+        let array = Self::empty(layout, T::DTYPE, Device::Cpu)?;
+        array.upload(&bytes)?;
+        Ok(array)
+    }
+
+    /// The elements in row-major order, converted to `T`.
+    pub fn to_values<T: Element>(&self) -> Result<Vec<T>> {
+        let typed =
+            if self.dtype == T::DTYPE { self } else { &self.converted(T::DTYPE, self.device())? };
+        let bytes = typed.contiguous()?.download()?;
+        let mut values = host_vec(self.layout.numel(), T::read(&[0; 8][..size_of::<T>()]))?;
+        values
+            .iter_mut()
+            .zip(bytes.chunks_exact(size_of::<T>()))
+            .for_each(|(to, b)| *to = T::read(b));
+        Ok(values)
+    }
+
+    fn upload(&self, bytes: &[u8]) -> Result<()> {
+        launch("upload", Out(self), |backend, output| backend.upload(bytes, output))
+    }
+
+    fn download(&self) -> Result<Vec<u8>> {
+        let mut bytes = host_vec(self.layout.numel() * self.dtype.size(), 0)?;
+        if !self.is_empty() {
+            launch("download", self, |backend, input| backend.download(input, &mut bytes))?;
+        }
+        Ok(bytes)
+    }
+}
+
+impl Out<'_> {
+    pub fn fill(self, value: impl Into<Scalar>) -> Result<()> {
+        let args = (&Input::Scalar(value.into()), self);
+        launch("fill", args, |backend, (input, output)| backend.copy(input, output))
+    }
+
+    /// Gives each position along `axis` its value, or zero: the result of summing no products.
+    pub fn fill_channels(self, values: Option<&Array>, axis: usize) -> Result<()> {
+        let Some(values) = values else { return self.fill(0) };
+        let column = (axis + 1..self.0.rank()).fold(values.layout.clone(), |l, _| l.unsqueeze(1));
+        let values = values.with_layout(column).broadcast_to("bias", self.0.shape())?;
+        self.copy_from(&values)
+    }
+
+    /// Copies an array of the same shape, whatever its dtype, device and place in memory.
+    pub fn copy_from(self, source: &Array) -> Result<()> {
+        let Out(target) = self;
+        assert_eq!(source.shape(), target.shape());
+        let source = if source.device() != target.device() {
+            let dense = source.arranged(&source.layout.order())?;
+            let layout = Layout { offset: 0, ..dense.layout.clone() };
+            let moved = Array::empty(layout, dense.dtype, target.device())?;
+            moved.upload(&dense.download()?)?;
+            moved
+        } else if source.coincides(target) {
+            return Ok(());
+        } else if source.overlaps(target) {
+            source.copied(&target.layout.order())?
+        } else {
+            source.clone()
+        };
+        launch("copy", (&Input::Array(source), self), |backend, (input, output)| {
+            backend.copy(input, output)
+        })
+    }
+}
+
+/// Like `vec![value; len]`, but too large a length is an error instead of an abort.
+fn host_vec<T: Clone>(len: usize, value: T) -> Result<Vec<T>> {
+    let mut values = Vec::new();
+    values.try_reserve_exact(len).map_err(|_| error!(Memory, "cannot allocate {len} elements"))?;
+    values.resize(len, value);
+    Ok(values)
+}

@@ -1,0 +1,188 @@
+//! Turns arrays into the views that a kernel takes, for as long as their locks are held.
+#![allow(unsafe_code)]
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use smallvec::SmallVec;
+
+use super::Array;
+use crate::backend::{Backend, Source, View, ViewMut};
+use crate::base::{Result, Scalar, ensure};
+
+/// An array to write: a new one, or one that passed `Array::writable`. It must overlap no other
+/// argument of the launch, unless the kernel allows that.
+pub struct Out<'a>(pub &'a Array);
+
+/// An input of an elementwise kernel.
+pub enum Input {
+    Array(Array),
+    Scalar(Scalar),
+}
+
+impl Input {
+    pub fn array(&self) -> Option<&Array> {
+        if let Self::Array(array) = self { Some(array) } else { None }
+    }
+}
+
+/// The arrays of a launch, each with whether it is written.
+pub type Uses<'a> = SmallVec<[(&'a Array, bool); 8]>;
+
+/// Arrays in any nest of tuples, options and vectors. A kernel gets views in the same nest.
+pub trait Args {
+    type Views<'a>;
+
+    fn list<'a>(&'a self, uses: &mut Uses<'a>);
+
+    fn views<'a>(&self, locked: &mut Locked<'a>) -> Self::Views<'a>;
+}
+
+/// The arrays of a launch in the order of `list`, once their locks are held.
+pub struct Locked<'a>(std::slice::Iter<'a, (&'a Array, bool)>);
+
+impl<'a> Locked<'a> {
+    fn next(&mut self) -> View<'a> {
+        let (array, _) = self.0.next().expect("each listed array is taken once");
+        // SAFETY: an array lies inside its storage, which is locked and on the kernel's device.
+        unsafe { View::new(array.address(), array.dtype(), array.shape(), &array.layout().strides) }
+    }
+}
+
+/// Runs `kernel` on the device of `args`, unless there are outputs and all are empty.
+///
+/// This is the only place that locks storages: all at once and in address order, so that ops on
+/// different threads cannot deadlock.
+pub fn launch<A: Args>(
+    op: &str,
+    args: A,
+    kernel: impl for<'a> FnOnce(&dyn Backend, A::Views<'a>) -> Result<()>,
+) -> Result<()> {
+    let mut uses = Uses::new();
+    args.list(&mut uses);
+    let mut kernel = Some(kernel);
+    with_locks(op, &uses, &mut |backend, locked| {
+        kernel.take().map_or(Ok(()), |kernel| kernel(backend, args.views(locked)))
+    })
+}
+
+fn with_locks(
+    op: &str,
+    listed: &Uses,
+    body: &mut dyn FnMut(&dyn Backend, &mut Locked) -> Result<()>,
+) -> Result<()> {
+    let Some(&(first, _)) = listed.first() else { return Ok(()) };
+    for (array, _) in listed {
+        ensure!(
+            array.device() == first.device(),
+            Device,
+            "{op}: got tensors on {} and {}; move them to one device with to()",
+            first.device(),
+            array.device()
+        );
+    }
+    let mut outputs = listed.iter().filter(|(_, written)| *written).peekable();
+    if outputs.peek().is_some() && outputs.all(|(array, _)| array.is_empty()) {
+        return Ok(());
+    }
+
+    // A write sorts before the reads of its storage, and so is the use that stays.
+    let mut uses = listed.clone();
+    uses.sort_unstable_by_key(|&(array, written)| (Arc::as_ptr(array.storage()), !written));
+    uses.dedup_by_key(|(array, _)| Arc::as_ptr(array.storage()));
+    let (mut reading, mut writing) = (SmallVec::<[_; 8]>::new(), SmallVec::<[_; 8]>::new());
+    for (array, written) in uses {
+        let storage = array.storage();
+        if written {
+            writing.push(storage.lock.write());
+            storage.version.fetch_add(1, Relaxed);
+        } else {
+            reading.push(storage.lock.read());
+        }
+    }
+    body(first.storage().backend, &mut Locked(listed.iter()))
+}
+
+impl Args for &Array {
+    type Views<'a> = View<'a>;
+
+    fn list<'a>(&'a self, uses: &mut Uses<'a>) {
+        uses.push((self, false));
+    }
+
+    fn views<'a>(&self, locked: &mut Locked<'a>) -> View<'a> {
+        locked.next()
+    }
+}
+
+impl Args for Out<'_> {
+    type Views<'a> = ViewMut<'a>;
+
+    fn list<'a>(&'a self, uses: &mut Uses<'a>) {
+        uses.push((self.0, true));
+    }
+
+    fn views<'a>(&self, locked: &mut Locked<'a>) -> ViewMut<'a> {
+        // SAFETY: the storage is locked for writing, and whoever made the `Out` ruled out overlap.
+        unsafe { ViewMut::new(locked.next()) }
+    }
+}
+
+impl Args for &Input {
+    type Views<'a> = Source<'a>;
+
+    fn list<'a>(&'a self, uses: &mut Uses<'a>) {
+        if let Input::Array(array) = self {
+            uses.push((array, false));
+        }
+    }
+
+    fn views<'a>(&self, locked: &mut Locked<'a>) -> Source<'a> {
+        match self {
+            Input::Array(_) => Source::View(locked.next()),
+            Input::Scalar(value) => Source::Scalar(*value),
+        }
+    }
+}
+
+impl<A: Args> Args for Option<A> {
+    type Views<'a> = Option<A::Views<'a>>;
+
+    fn list<'a>(&'a self, uses: &mut Uses<'a>) {
+        self.iter().for_each(|args| args.list(uses));
+    }
+
+    fn views<'a>(&self, locked: &mut Locked<'a>) -> Self::Views<'a> {
+        self.as_ref().map(|args| args.views(locked))
+    }
+}
+
+impl<A: Args> Args for SmallVec<[A; 4]> {
+    type Views<'a> = SmallVec<[A::Views<'a>; 4]>;
+
+    fn list<'a>(&'a self, uses: &mut Uses<'a>) {
+        self.iter().for_each(|args| args.list(uses));
+    }
+
+    fn views<'a>(&self, locked: &mut Locked<'a>) -> Self::Views<'a> {
+        self.iter().map(|args| args.views(locked)).collect()
+    }
+}
+
+macro_rules! tuple_args {
+    ($(($($A:ident $index:tt),+))*) => {$(
+        impl<$($A: Args),+> Args for ($($A,)+) {
+            type Views<'a> = ($($A::Views<'a>,)+);
+
+            fn list<'a>(&'a self, uses: &mut Uses<'a>) {
+                $(self.$index.list(uses);)+
+            }
+
+            fn views<'a>(&self, locked: &mut Locked<'a>) -> Self::Views<'a> {
+                ($(self.$index.views(locked),)+)
+            }
+        }
+    )*};
+}
+
+tuple_args!((A 0, B 1) (A 0, B 1, C 2) (A 0, B 1, C 2, D 3) (A 0, B 1, C 2, D 3, E 4));

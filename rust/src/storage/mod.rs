@@ -1,0 +1,115 @@
+//! Memory on a device, strided arrays over it, and the one way to run a kernel on them.
+
+mod array;
+mod launch;
+
+pub use array::Array;
+pub use launch::{Input, Out, launch};
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::sync::{Arc, Weak};
+
+use parking_lot::{Mutex, RwLock};
+
+use crate::backend::{Backend, Memory};
+use crate::base::{Device, Result, bail, ensure};
+use crate::cpu::Cpu;
+
+/// The kernels of a device. No other code knows which backends exist.
+pub fn backend(device: Device) -> Result<&'static dyn Backend> {
+    match device {
+        Device::Cpu => Ok(&Cpu),
+        Device::Cuda(_) => {
+            bail!(Device, "{device} is not available: this build has no GPU backend")
+        }
+    }
+}
+
+/// Whose memory a storage wraps.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Owner {
+    Faltung,
+    /// Another library's, which may change it without taking the lock or raising the version.
+    Foreign {
+        read_only: bool,
+    },
+}
+
+/// Bytes that never move or resize.
+pub struct Storage {
+    memory: Box<dyn Memory>,
+    bytes: usize,
+    device: Device,
+    backend: &'static dyn Backend,
+    owner: Owner,
+    lock: RwLock<()>,
+    /// Raised by every write, under the lock.
+    version: AtomicU64,
+    /// How many tensors show this memory. Values kept for a backward pass do not count.
+    handles: AtomicUsize,
+    /// Copies that stand in for views of this storage, or the storage that this stands in for.
+    mirrors: Mutex<Vec<Weak<Storage>>>,
+}
+
+impl Storage {
+    pub fn new(
+        memory: Box<dyn Memory>,
+        bytes: usize,
+        device: Device,
+        owner: Owner,
+    ) -> Result<Arc<Self>> {
+        Ok(Arc::new(Self {
+            memory,
+            bytes,
+            device,
+            backend: backend(device)?,
+            owner,
+            lock: RwLock::new(()),
+            version: AtomicU64::new(0),
+            handles: AtomicUsize::new(0),
+            mirrors: Mutex::default(),
+        }))
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    pub fn owner(&self) -> Owner {
+        self.owner
+    }
+
+    pub fn version(&self) -> u64 {
+        self.version.load(Relaxed)
+    }
+
+    pub fn handles(&self) -> &AtomicUsize {
+        &self.handles
+    }
+
+    /// Refuses writes to either storage for as long as a tensor shows the other.
+    pub fn mirror(a: &Arc<Self>, b: &Arc<Self>) {
+        for (one, other) in [(a, b), (b, a)] {
+            let mut mirrors = one.mirrors.lock();
+            mirrors.retain(|mirror| mirror.strong_count() > 0);
+            mirrors.push(Arc::downgrade(other));
+        }
+    }
+
+    fn check_writable(&self, op: &str) -> Result<()> {
+        ensure!(
+            self.owner != Owner::Foreign { read_only: true },
+            Value,
+            "{op}: the tensor shares read-only memory; write to a clone()"
+        );
+        let mirrors = self.mirrors.lock().clone();
+        ensure!(
+            mirrors.iter().filter_map(Weak::upgrade).all(|other| other.handles.load(Relaxed) == 0),
+            Value,
+            "{op}: view() had to copy this data, and the other tensor would miss the write; call \
+             contiguous() before view(), or use reshape() if a copy will do"
+        );
+        Ok(())
+    }
+}

@@ -1,0 +1,281 @@
+//! The tensor handle, and the graph that ops leave behind for the backward pass.
+
+mod grad;
+mod graph;
+mod mode;
+mod op;
+mod record;
+mod trace;
+
+pub use grad::HookHandle;
+pub(crate) use graph::{Edge, Listener, Node};
+pub use mode::{GradMode, is_grad_enabled, no_grad, set_grad_enabled};
+pub use op::Op;
+pub(crate) use record::{Backward, Gradients, Step};
+pub use trace::{TracedOp, trace};
+
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use parking_lot::Mutex;
+
+use crate::base::{DType, Device, Dims, Layout, Tuple};
+use crate::storage::{Array, Owner};
+
+/// A strided array on some device, with an optional gradient and history.
+///
+/// This is a cheap handle: a clone is the same tensor, as a second name in Python is. A tensor
+/// keeps its identity when its memory is swapped, which is how parameters are tied, flattened and
+/// moved between devices.
+#[derive(Clone)]
+pub struct Tensor(Arc<Mutex<State>>);
+
+/// Whatever is replaced here must be dropped after the lock is released: freeing foreign memory or
+/// a graph can run Python code.
+struct State {
+    data: Shown,
+    /// Where its gradient goes; present exactly if it requires one.
+    edge: Option<Edge>,
+    view: Option<ViewOf>,
+    /// How often a recorded write has replaced its history, and how its views catch up.
+    rewritten: Option<(u64, ViewHistory)>,
+    /// How often it was pointed at other data, which cuts it off from its views.
+    epoch: u64,
+    /// Keeps the version rising when the storage changes.
+    version_offset: u64,
+    grad: Option<Tensor>,
+    grad_pinned: bool,
+    retains_grad: bool,
+}
+
+/// Derives the history of a view with some layout from that of its base.
+pub(crate) type ViewHistory = fn(base: &Tensor, view: &Layout) -> Option<Edge>;
+
+#[derive(Clone)]
+struct ViewOf {
+    /// Never a view itself.
+    base: Tensor,
+    epoch: u64,
+    /// How many of the base's rewrites this view's history reflects; `None` if it was made while
+    /// gradients were off, and follows none.
+    rewrites: Option<u64>,
+}
+
+/// An array, counted among the handles of its storage.
+struct Shown(Array);
+
+impl Shown {
+    fn new(array: Array) -> Self {
+        array.storage().handles().fetch_add(1, Relaxed);
+        Self(array)
+    }
+}
+
+impl Drop for Shown {
+    fn drop(&mut self) {
+        self.0.storage().handles().fetch_sub(1, Relaxed);
+    }
+}
+
+impl State {
+    fn version(&self) -> u64 {
+        self.data.0.storage().version().wrapping_add(self.version_offset)
+    }
+
+    fn rewrites(&self) -> u64 {
+        self.rewritten.map_or(0, |(count, _)| count)
+    }
+}
+
+impl From<Array> for Tensor {
+    fn from(array: Array) -> Self {
+        Self::with_history(array, None, None)
+    }
+}
+
+impl Tensor {
+    fn with_history(array: Array, edge: Option<Edge>, view: Option<ViewOf>) -> Self {
+        Self(Arc::new(Mutex::new(State {
+            data: Shown::new(array),
+            edge,
+            view,
+            rewritten: None,
+            epoch: 0,
+            version_offset: 0,
+            grad: None,
+            grad_pinned: false,
+            retains_grad: false,
+        })))
+    }
+
+    /// Its value now. An op takes this once, so that another thread cannot change its mind.
+    pub(crate) fn array(&self) -> Array {
+        self.0.lock().data.0.clone()
+    }
+
+    fn inspect<R>(&self, look: impl FnOnce(&Array) -> R) -> R {
+        look(&self.0.lock().data.0)
+    }
+
+    /// The size of each axis.
+    pub fn shape(&self) -> Dims {
+        self.inspect(|array| array.layout().shape.clone())
+    }
+
+    /// The elements between neighbours along each axis.
+    pub fn strides(&self) -> Dims {
+        self.inspect(|array| array.layout().strides.clone())
+    }
+
+    /// The number of axes.
+    pub fn rank(&self) -> usize {
+        self.inspect(Array::rank)
+    }
+
+    /// The number of elements.
+    pub fn numel(&self) -> usize {
+        self.inspect(|array| array.layout().numel())
+    }
+
+    /// The type of its elements.
+    pub fn dtype(&self) -> DType {
+        self.inspect(Array::dtype)
+    }
+
+    /// Where its memory is.
+    pub fn device(&self) -> Device {
+        self.inspect(Array::device)
+    }
+
+    /// Whether it is row-major without gaps.
+    pub fn is_contiguous(&self) -> bool {
+        self.inspect(|array| array.layout().is_contiguous())
+    }
+
+    /// Whether it has no gaps, and axis 1 is innermost.
+    pub fn is_channels_last(&self) -> bool {
+        self.inspect(|array| array.layout().is_dense_in(&Layout::innermost(1, array.rank())))
+    }
+
+    /// The address of its first element, on its device.
+    pub fn data_ptr(&self) -> *mut u8 {
+        self.inspect(Array::address)
+    }
+
+    /// The elements between the start of its storage and its first.
+    pub fn storage_offset(&self) -> usize {
+        self.inspect(|array| array.layout().offset)
+    }
+
+    /// A number that is equal for live tensors that view one storage.
+    pub fn storage_id(&self) -> usize {
+        self.inspect(|array| Arc::as_ptr(array.storage()) as usize)
+    }
+
+    /// Whether it shares memory that was lent read-only.
+    pub fn is_read_only(&self) -> bool {
+        self.inspect(|array| array.storage().owner() == Owner::Foreign { read_only: true })
+    }
+
+    /// A number that rises whenever this crate changes its values.
+    pub fn version(&self) -> u64 {
+        self.0.lock().version()
+    }
+
+    /// Whether both handles are the same tensor.
+    pub fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
+    /// The same memory, without history.
+    pub fn detach(&self) -> Self {
+        let detached = Self::from(self.array());
+        trace::note(&Op::Detach, &[Some(self)], std::slice::from_ref(&detached));
+        detached
+    }
+
+    /// Where its gradient goes, once any write to its base is taken into account.
+    pub(crate) fn edge(&self) -> Option<Edge> {
+        let state = self.0.lock();
+        let Some(ViewOf { base, epoch, rewrites: Some(seen) }) = &state.view else {
+            return state.edge.clone();
+        };
+        let base_state = base.0.lock();
+        let news =
+            base_state.rewritten.filter(|(count, _)| count != seen && base_state.epoch == *epoch);
+        drop(base_state);
+        let Some((count, derive)) = news else { return state.edge.clone() };
+        let (base, layout) = (base.clone(), state.data.0.layout().clone());
+        drop(state);
+        let edge = derive(&base, &layout);
+        self.0.lock().view.iter_mut().for_each(|view| view.rewrites = Some(count));
+        self.set_edge(edge.clone());
+        edge
+    }
+
+    /// The link that a new view of this tensor gets.
+    fn new_view(&self) -> ViewOf {
+        let inherited = self.0.lock().view.clone();
+        let inherited = inherited.filter(|view| view.base.0.lock().epoch == view.epoch);
+        let tracked = is_grad_enabled() && inherited.as_ref().is_none_or(|v| v.rewrites.is_some());
+        let base = inherited.map_or_else(|| self.clone(), |view| view.base);
+        let state = base.0.lock();
+        let (epoch, rewrites) = (state.epoch, tracked.then(|| state.rewrites()));
+        drop(state);
+        ViewOf { base, epoch, rewrites }
+    }
+
+    /// The tensor whose history a write to this one changes: its base, or else itself. `None` if
+    /// this is a view that was made while gradients were off.
+    pub(crate) fn history_owner(&self) -> Option<Self> {
+        let view = self.new_view();
+        view.rewrites.map(|_| view.base)
+    }
+
+    /// Whether no other tensor or library can see its memory, so that it may move unnoticed.
+    pub(crate) fn is_alone(&self) -> bool {
+        let state = self.0.lock();
+        let storage = state.data.0.storage();
+        // A base that only this view keeps alive is seen by nobody.
+        let hidden = state.view.as_ref().is_some_and(|view| {
+            Arc::strong_count(&view.base.0) == 1 && view.base.0.lock().epoch == view.epoch
+        });
+        storage.owner() == Owner::Faltung
+            && storage.handles().load(Relaxed) == 1 + usize::from(hidden)
+    }
+
+    /// Points the handle at other memory. The version stays if the values are the same.
+    pub(crate) fn move_to(&self, array: Array, same_values: bool) {
+        let mut state = self.0.lock();
+        let version = state.version() + u64::from(!same_values);
+        state.version_offset = version.wrapping_sub(array.storage().version());
+        state.epoch += 1;
+        let replaced = (std::mem::replace(&mut state.data, Shown::new(array)), state.view.take());
+        drop(state);
+        drop(replaced);
+    }
+
+    /// Replaces its history after a recorded write. Its views follow when they are next used.
+    pub(crate) fn rewrite_history(&self, edge: Option<Edge>, views: ViewHistory) {
+        self.set_edge(edge);
+        let mut state = self.0.lock();
+        state.rewritten = Some((state.rewrites() + 1, views));
+    }
+
+    /// Its memory, if this was the last reference to it and it may be reused.
+    pub(crate) fn into_unique(self) -> Result<Array, Self> {
+        let array = self.array();
+        if Arc::strong_count(&self.0) > 1 || self.edge().is_some() {
+            return Err(self);
+        }
+        drop(self);
+        if array.is_unique() { Ok(array) } else { Err(array.into()) }
+    }
+}
+
+impl fmt::Debug for Tensor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Tensor({}, {}, {})", Tuple(&self.shape()), self.dtype(), self.device())
+    }
+}
