@@ -75,6 +75,9 @@ class TensorBase:
     # Equal for live tensors that view one storage.
     @property
     def _storage_id(self) -> int: ...
+    # The elements in its storage, shown or not.
+    @property
+    def _storage_len(self) -> int: ...
     # Assigning to a pinned gradient copies into it, and assigning None zeroes it.
     _grad: Tensor | None
     @property
@@ -198,6 +201,11 @@ def index_select(input: TensorBase, dim: int, index: TensorBase, /) -> Tensor: .
 def scatter(
     input: TensorBase, dim: int, index: TensorBase, source: _Operand, accumulate: bool, /
 ) -> Tensor: ...
+
+# In place. Without a gradient to record, it touches only the elements that it writes.
+def scatter_(
+    out: TensorBase, dim: int, index: TensorBase, source: _Operand, accumulate: bool, /
+) -> None: ...
 
 # The row-major positions of the elements that are not zero, as a 1-D tensor.
 def flat_nonzero(input: TensorBase, /) -> Tensor: ...

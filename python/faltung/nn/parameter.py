@@ -15,6 +15,8 @@ class Parameter(Tensor):
     It shares the memory of `data`, but not its history.
     """
 
+    _copies_grad = False
+
     def __new__(cls, data: Tensor | None = None, requires_grad: bool = True) -> Self:
         if data is None:
             data = _native.empty((0,), _native.float32, None)

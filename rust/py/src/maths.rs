@@ -79,6 +79,10 @@ functions! {
     fn index_select(input: T, dim: Int, index: T) -> T { input.index_select(dim.0, &index) }
     fn flat_nonzero(input: T) -> T { input.flat_nonzero() }
 
+    fn scatter_(out: T, dim: Int, index: T, source: Operand, accumulate: bool) -> () {
+        out.scatter_in_place(dim.0, &index, source.lend(), accumulate)
+    }
+
     fn scatter(input: T, dim: Int, index: T, source: Operand, accumulate: bool) -> T {
         match accumulate {
             true => input.scatter_add(dim.0, &index, source.lend()),

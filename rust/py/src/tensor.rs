@@ -158,6 +158,11 @@ impl TensorBase {
         self.0.storage_id()
     }
 
+    #[getter(_storage_len)]
+    fn storage_len(&self) -> usize {
+        self.0.storage_len()
+    }
+
     #[getter(_grad)]
     fn grad(&self) -> Option<T> {
         self.0.grad().map(T)

@@ -70,6 +70,28 @@ impl Tensor {
         self.scattered(axis, index, source.into(), true)
     }
 
+    /// [`scatter`](Self::scatter) or [`scatter_add`](Self::scatter_add) into its own memory. Unless
+    /// a gradient is recorded, only the elements that `index` names are touched.
+    pub fn scatter_in_place<'a>(
+        &self,
+        axis: isize,
+        index: &Self,
+        source: impl Into<Operand<'a>>,
+        accumulate: bool,
+    ) -> Result<()> {
+        let (target, source) = (self.array(), source.into());
+        let mut read = source.tensor().into_iter().chain([index]);
+        if self.records_write(&[source]) || read.any(|other| other.array().overlaps(&target)) {
+            return self.copy_from(&self.scattered(axis, index, source, accumulate)?);
+        }
+        let along = check::axis("scatter", axis, target.rank())?;
+        target.writable("scatter_")?;
+        let source = write_scattered(&target, along, index, source, accumulate)?;
+        Step::new(Op::Scatter { axis: along, accumulate }, [self, index, &source])
+            .finish_in_place();
+        Ok(())
+    }
+
     /// The row-major positions of the elements that are not zero.
     pub fn flat_nonzero(&self) -> Result<Self> {
         let (found, device) = (self.to_dtype(DType::Bool)?.flatten(0, -1)?, self.device());
@@ -89,22 +111,10 @@ impl Tensor {
         source: Operand,
         accumulate: bool,
     ) -> Result<Self> {
-        let (input, positions) = (self.array(), index.array());
+        let input = self.array();
         let along = check::axis("scatter", axis, input.rank())?;
         let output = input.copied(&input.layout().order())?;
-        let reached = reach("scatter", &output, along, &positions)?;
-        let source = match source {
-            Operand::Tensor(source) => source.corner(positions.shape())?,
-            Operand::Scalar(value) => Self::full(&[], value, input.dtype(), input.device())?
-                .expanded(positions.shape())?,
-        };
-        let values = source.array();
-        check::same_dtype("scatter", &input, "source", &values)?;
-        if !positions.is_empty() {
-            launch("scatter", (&values, &positions, Out(&reached)), |backend, (x, index, y)| {
-                backend.scatter(x, along, index, accumulate, y)
-            })?;
-        }
+        let source = write_scattered(&output, along, index, source, accumulate)?;
         let step = Step::new(Op::Scatter { axis: along, accumulate }, [self, index, &source]);
         Ok(step.keep(1, &[0, 2]).finish(output, move |back| {
             let (grad, index) = (back.grad(), back.input(1)?);
@@ -138,6 +148,31 @@ impl Tensor {
         let mut larger = (0..shape.len()).filter(|&axis| present[axis] > shape[axis]);
         larger.try_fold(self.clone(), |part, axis| part.narrow(axis as isize, 0, shape[axis]))
     }
+}
+
+/// Runs the scatter kernel on `output`, and returns the part of `source` that it read.
+fn write_scattered(
+    output: &Array,
+    axis: usize,
+    index: &Tensor,
+    source: Operand,
+    accumulate: bool,
+) -> Result<Tensor> {
+    let positions = index.array();
+    let reached = reach("scatter", output, axis, &positions)?;
+    let source = match source {
+        Operand::Tensor(source) => source.corner(positions.shape())?,
+        Operand::Scalar(value) => Tensor::full(&[], value, output.dtype(), output.device())?
+            .expanded(positions.shape())?,
+    };
+    let values = source.array();
+    check::same_dtype("scatter", output, "source", &values)?;
+    if !positions.is_empty() {
+        launch("scatter", (&values, &positions, Out(&reached)), |backend, (x, index, y)| {
+            backend.scatter(x, axis, index, accumulate, y)
+        })?;
+    }
+    Ok(source)
 }
 
 /// The part of `array` that an index can reach: all along `axis`, and the index's size elsewhere.

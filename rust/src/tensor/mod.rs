@@ -168,6 +168,11 @@ impl Tensor {
         self.inspect(|array| array.layout().offset)
     }
 
+    /// The number of elements in its storage, shown or not.
+    pub fn storage_len(&self) -> usize {
+        self.inspect(|array| array.storage().bytes() / array.dtype().size())
+    }
+
     /// A number that is equal for live tensors that view one storage.
     pub fn storage_id(&self) -> usize {
         self.inspect(|array| Arc::as_ptr(array.storage()) as usize)

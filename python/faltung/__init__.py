@@ -1,0 +1,107 @@
+"""Train and run 1-D and 2-D convolutional networks, with PyTorch's API."""
+
+import importlib as _importlib
+import typing as _typing
+from math import e as e
+from math import inf as inf
+from math import nan as nan
+from math import pi as pi
+
+from faltung import _runtime, _types
+from faltung import autograd as autograd
+from faltung import cuda as cuda
+from faltung._grad_mode import enable_grad as enable_grad
+from faltung._grad_mode import inference_mode as inference_mode
+from faltung._grad_mode import is_grad_enabled as is_grad_enabled
+from faltung._grad_mode import no_grad as no_grad
+from faltung._grad_mode import set_grad_enabled as set_grad_enabled
+from faltung._native import __version__ as __version__
+from faltung._native import device as device
+from faltung._native import dtype as dtype
+from faltung._ops.arithmetic import *
+from faltung._ops.assemble import *
+from faltung._ops.compare import *
+from faltung._ops.complex_pair import *
+from faltung._ops.convert import *
+from faltung._ops.factories import *
+from faltung._ops.interop import *
+from faltung._ops.ordering import *
+from faltung._ops.picking import *
+from faltung._ops.products import *
+from faltung._ops.random import *
+from faltung._ops.reduce import *
+from faltung._ops.spectral import *
+from faltung._ops.unary import *
+from faltung._ops.views import *
+from faltung._printing import set_printoptions as set_printoptions
+from faltung._runtime import conv_algorithm as conv_algorithm
+from faltung._runtime import get_num_threads as get_num_threads
+from faltung._runtime import set_num_threads as set_num_threads
+from faltung._runtime import use_deterministic_algorithms as use_deterministic_algorithms
+from faltung._tensor import Tensor as Tensor
+from faltung._typed_tensors import *
+from faltung._types import Size as Size
+from faltung._types import bfloat16 as bfloat16
+from faltung._types import channels_last as channels_last
+from faltung._types import complex64 as complex64
+from faltung._types import complex128 as complex128
+from faltung._types import contiguous_format as contiguous_format
+from faltung._types import finfo as finfo
+from faltung._types import float16 as float16
+from faltung._types import float32 as float32
+from faltung._types import float64 as float64
+from faltung._types import get_default_dtype as get_default_dtype
+from faltung._types import iinfo as iinfo
+from faltung._types import int8 as int8
+from faltung._types import int16 as int16
+from faltung._types import int32 as int32
+from faltung._types import int64 as int64
+from faltung._types import preserve_format as preserve_format
+from faltung._types import set_default_dtype as set_default_dtype
+from faltung._types import uint8 as uint8
+
+if _typing.TYPE_CHECKING:
+    from faltung import backends as backends
+    from faltung import data as data
+    from faltung import linalg as linalg
+    from faltung import nn as nn
+    from faltung import optim as optim
+    from faltung import train as train
+    from faltung import utils as utils
+    from faltung.train import fit as fit
+    from faltung.train import summary as summary
+
+# Imported on first use, which keeps `import faltung` quick. Each name is a module, or is in one.
+_LAZY = {
+    "backends": "faltung.backends",
+    "data": "faltung.data",
+    "fit": "faltung.train",
+    "linalg": "faltung.linalg",
+    "nn": "faltung.nn",
+    "optim": "faltung.optim",
+    "summary": "faltung.train",
+    "train": "faltung.train",
+    "utils": "faltung.utils",
+}
+
+if not _typing.TYPE_CHECKING:
+
+    def __getattr__(name):
+        if name not in _LAZY:
+            raise AttributeError(f"module 'faltung' has no attribute {name!r}")
+        module = _importlib.import_module(_LAZY[name])
+        globals()[name] = module if _LAZY[name] == f"faltung.{name}" else getattr(module, name)
+        return globals()[name]
+
+    def __dir__():
+        return sorted({*globals(), *_LAZY})
+
+
+bool = _types.bool_
+int = long = int64
+short = int16
+half = float16
+float = float32
+double = float64
+
+_runtime.apply_environment()

@@ -1,0 +1,114 @@
+"""The argument conventions that ops share."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar, cast
+
+from faltung import _native
+
+if TYPE_CHECKING:
+    from faltung._tensor import Tensor
+    from faltung._types import Dims
+
+P = ParamSpec("P")
+Op = TypeVar("Op", bound=Callable[..., Any])
+
+
+def common_keywords(op: Op) -> Op:
+    """Lets `op` take `out=`, and NumPy's `axis=` and `keepdims=` for `dim=` and `keepdim=`."""
+
+    @functools.wraps(op)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if not kwargs:
+            return op(*args)
+        if "axis" in kwargs and "dim" not in kwargs:
+            kwargs["dim"] = kwargs.pop("axis")
+        if "keepdims" in kwargs and "keepdim" not in kwargs:
+            kwargs["keepdim"] = kwargs.pop("keepdims")
+        out = kwargs.pop("out", None)
+        result = op(*args, **kwargs)
+        if out is None:
+            return result
+        pairs = zip(out, result, strict=True) if isinstance(result, tuple) else [(out, result)]
+        for target, values in pairs:
+            _write(op.__name__, target, values)
+        return out
+
+    return cast("Op", call)
+
+
+def _write(op: str, out: Tensor, result: Tensor) -> None:
+    if result.dtype.is_floating_point and not out.dtype.is_floating_point:
+        raise TypeError(
+            f"{op}: the result is {result.dtype}, which `out` of {out.dtype} cannot hold"
+        )
+    if out._shape != result._shape:
+        if out.numel():
+            raise ValueError(f"{op}: the result has shape {result._shape}, but `out` {out._shape}")
+        out._set_data(_native.empty(result._shape, out.dtype, out.device))
+    _native.copy_(out, result)
+
+
+def in_place(
+    op: Callable[Concatenate[Tensor, P], Tensor],
+) -> Callable[Concatenate[Tensor, P], Tensor]:
+    """The in-place form of a composed op, whose gradient must not need the input's values."""
+
+    def update(input: Tensor, /, *args: P.args, **kwargs: P.kwargs) -> Tensor:
+        _write(update.__name__, input, op(input, *args, **kwargs))
+        return input
+
+    return _named_in_place(update, op.__name__)
+
+
+def unary_in_place(name: str) -> Callable[[Tensor], Tensor]:
+    """The in-place form of an elementwise kernel."""
+    kernel = _native.Pointwise(name)
+
+    def update(input: Tensor) -> Tensor:
+        kernel.update(input)
+        return input
+
+    return _named_in_place(update, name)
+
+
+def _named_in_place(update: Op, name: str) -> Op:
+    update.__name__ = update.__qualname__ = f"{name}_"
+    update.__doc__ = f"`{name}` in place."
+    return update
+
+
+def int_list(values: tuple[Dims, ...], keyword: Sequence[int] | None = None) -> Sequence[int]:
+    """Integers that were passed one by one, as one sequence, or by keyword."""
+    if keyword is not None:
+        if values:
+            raise TypeError(f"got sizes both by position, {values}, and by keyword, {keyword}")
+        return keyword
+    if len(values) == 1 and isinstance(values[0], tuple | list):
+        return values[0]
+    return values  # type: ignore[return-value]
+
+
+def dim_index(op: str, dim: int, ndim: int) -> int:
+    """`dim` counted from the front. A scalar counts as having one dimension."""
+    dim, count = operator.index(dim), ndim or 1
+    if not -count <= dim < count:
+        raise IndexError(f"{op}: got dimension {dim}, but it must be from {-count} to {count - 1}")
+    return dim % count
+
+
+def dim_indices(op: str, dims: Dims, ndim: int) -> list[int]:
+    """One or several distinct dimensions, counted from the front."""
+    indices = [dim_index(op, dim, ndim) for dim in int_list((dims,))]
+    if len(set(indices)) < len(indices):
+        raise ValueError(f"{op}: the dimensions {dims} name one of them twice")
+    return indices
+
+
+def require_ndim(op: str, ndim: int, *tensors: Tensor) -> None:
+    if any(tensor.ndim != ndim for tensor in tensors):
+        shapes = " and ".join(str(tensor._shape) for tensor in tensors)
+        raise ValueError(f"{op}: takes {ndim}-D tensors, but got {shapes}")

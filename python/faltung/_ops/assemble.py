@@ -1,0 +1,232 @@
+"""Ops that copy elements into a new arrangement."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from faltung import _native
+from faltung._ops.arguments import (
+    common_keywords,
+    dim_index,
+    dim_indices,
+    int_list,
+    require_ndim,
+)
+from faltung._ops.factories import arange
+from faltung._ops.ordering import searchsorted
+from faltung._ops.views import atleast_1d, atleast_2d
+from faltung._types import bool_
+
+if TYPE_CHECKING:
+    from faltung._tensor import Tensor
+    from faltung._types import Dims
+
+__all__ = [
+    "cat",
+    "concat",
+    "concatenate",
+    "diag",
+    "diff",
+    "flip",
+    "fliplr",
+    "flipud",
+    "hstack",
+    "repeat_interleave",
+    "roll",
+    "rot90",
+    "stack",
+    "tile",
+    "tril",
+    "triu",
+    "vstack",
+]
+
+
+def _require_sequence(op: str, tensors: object) -> None:
+    if not isinstance(tensors, list | tuple):
+        raise TypeError(f"{op}: takes a list or tuple of tensors, but got {type(tensors).__name__}")
+
+
+@common_keywords
+def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    """Joins tensors along an existing dimension. Those of shape `(0,)` fit anywhere."""
+    _require_sequence("cat", tensors)
+    try:
+        return _native.cat(tensors, dim)
+    except (ValueError, IndexError):
+        filled = [tensor for tensor in tensors if tensor._shape != (0,)]
+        if len(filled) in (0, len(tensors)):
+            raise
+    result = _native.cat(filled, dim)
+    return _native.to(result, _native.result_type(*tensors), result.device)
+
+
+@common_keywords
+def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    """Joins tensors of one shape along a new dimension."""
+    _require_sequence("stack", tensors)
+    parts = [_native.unsqueeze(tensor, dim) for tensor in tensors]
+    shapes = {tensor._shape for tensor in tensors}
+    if len(shapes) != 1:
+        raise ValueError(f"stack: needs tensors of one shape, but got {sorted(shapes)}")
+    return _native.cat(parts, dim)
+
+
+@common_keywords
+def hstack(tensors: Sequence[Tensor]) -> Tensor:
+    """Joins vectors end to end, and other tensors along dimension 1."""
+    parts = [atleast_1d(tensor) for tensor in tensors]
+    return cat(parts, 1 if parts and parts[0].ndim > 1 else 0)
+
+
+@common_keywords
+def vstack(tensors: Sequence[Tensor]) -> Tensor:
+    """Joins tensors along dimension 0, with vectors as rows."""
+    return cat([atleast_2d(tensor) for tensor in tensors])
+
+
+def _reshaped_copy(input: Tensor, shape: Sequence[int]) -> Tensor:
+    dense = _native.contiguous(input, False)
+    return _native.reshape(_native.clone(input) if dense is input else dense, shape)
+
+
+def repeat(input: Tensor, *sizes: Dims, repeats: Sequence[int] | None = None) -> Tensor:
+    """Copies the whole tensor the given number of times along each dimension."""
+    counts = int_list(sizes, repeats)
+    if len(counts) < input.ndim or min(counts, default=0) < 0:
+        raise ValueError(
+            f"repeat: shape {input._shape} needs {input.ndim} or more counts, "
+            f"none negative, but got {tuple(counts)}"
+        )
+    shape = (1,) * (len(counts) - input.ndim) + input._shape
+    pairs = list(zip(counts, shape, strict=True))
+    # Leaving out the sizes of 1 keeps the number of dimensions small.
+    spread = [pair for n, size in pairs for pair in ((1, n), (size, size)) if pair[1] != 1]
+    copies = input.reshape([old for old, _ in spread]).expand([new for _, new in spread])
+    return _reshaped_copy(copies, [math.prod(pair) for pair in pairs])
+
+
+def tile(input: Tensor, *sizes: Dims, dims: Sequence[int] | None = None) -> Tensor:
+    """Like `repeat`, but leading counts may be left out."""
+    counts = int_list(sizes, dims)
+    return repeat(input, (*[1] * (input.ndim - len(counts)), *counts))
+
+
+@common_keywords
+def repeat_interleave(input: Tensor, repeats: Tensor | int, dim: int | None = None) -> Tensor:
+    """Repeats each slice along `dim`, or each element: all equally, or each by its own count."""
+    if dim is None or input.ndim == 0:
+        input, dim = input.flatten(), 0
+    dim, shape = dim_index("repeat_interleave", dim, input.ndim), input._shape
+    if isinstance(repeats, _native.TensorBase) and repeats.numel() != 1:
+        if repeats._shape != (shape[dim],) or (repeats < 0).any():
+            raise ValueError(
+                f"repeat_interleave: needs {shape[dim]} counts, none negative, but got {repeats}"
+            )
+        positions = arange(repeats.sum(), device=input.device)
+        return input.index_select(dim, searchsorted(repeats.cumsum(0), positions, right=True))
+    if repeats < 0:
+        raise ValueError(f"repeat_interleave: got the count {repeats}, which is negative")
+    before, after, count = shape[:dim], shape[dim + 1 :], operator.index(repeats)
+    copies = input.unsqueeze(dim + 1).expand(*before, shape[dim], count, *after)
+    return _reshaped_copy(copies, (*before, shape[dim] * count, *after))
+
+
+def flip(input: Tensor, *axes: Dims, dims: Dims | None = None) -> Tensor:
+    """A copy with the order along the given dimensions reversed."""
+    result = input
+    for dim in dim_indices("flip", int_list(axes) if dims is None else dims, input.ndim):
+        if input.ndim:
+            backwards = arange(input._shape[dim] - 1, -1, -1, device=input.device)
+            result = _native.index_select(result, dim, backwards)
+    return _native.clone(input) if result is input else result
+
+
+def fliplr(input: Tensor) -> Tensor:
+    """`flip` along dimension 1."""
+    return flip(input, 1)
+
+
+def flipud(input: Tensor) -> Tensor:
+    """`flip` along dimension 0."""
+    return flip(input, 0)
+
+
+def rot90(input: Tensor, k: int = 1, dims: Sequence[int] = (0, 1)) -> Tensor:
+    """Turns the plane of two dimensions by `k` quarters, from the first towards the second."""
+    if len(dims) != 2:
+        raise ValueError(f"rot90: takes two dimensions, but got {dims}")
+    first, second = dim_indices("rot90", dims, input.ndim)
+    flipped = flip(input, [(), (second,), (first, second), (first,)][k % 4])
+    return flipped.transpose(first, second) if k % 2 else flipped
+
+
+def roll(input: Tensor, shifts: Dims, dims: Dims | None = None) -> Tensor:
+    """Shifts elements along `dims`, or through the flattened tensor, wrapping round at the end."""
+    if dims is None:
+        return roll(input.flatten(), shifts, 0).reshape(input._shape)
+    amounts, axes = int_list((shifts,)), int_list((dims,))
+    if len(amounts) != len(axes) or not axes:
+        raise ValueError(f"roll: needs one shift per dimension, but got {shifts} and {dims}")
+    for amount, dim in zip(amounts, axes, strict=True):
+        length = input.size(dim)
+        wrapped = amount % length if length else 0
+        input = _native.cat(_native.split(input, [length - wrapped, wrapped], dim)[::-1], dim)
+    return input
+
+
+@common_keywords
+def diff(
+    input: Tensor,
+    n: int = 1,
+    dim: int = -1,
+    prepend: Tensor | None = None,
+    append: Tensor | None = None,
+) -> Tensor:
+    """The differences of neighbours along `dim`, taken `n` times."""
+    if n < 0:
+        raise ValueError(f"diff: got the order {n}, which is negative")
+    result = cat([part for part in (prepend, input, append) if part is not None], dim)
+    for _ in range(min(n, result.size(dim))):
+        length = result.size(dim) - 1
+        later, earlier = result.narrow(dim, 1, length), result.narrow(dim, 0, length)
+        result = later != earlier if result.dtype == bool_ else later - earlier
+    return result
+
+
+def _diagonal_numbers(op: str, input: Tensor) -> Tensor:
+    """For each position of a matrix, how far it is above the main diagonal."""
+    if input.ndim < 2:
+        raise ValueError(f"{op}: takes matrices, but got shape {input._shape}")
+    rows, columns = (arange(size, device=input.device) for size in input._shape[-2:])
+    return columns - rows.unsqueeze(1)
+
+
+@common_keywords
+def tril(input: Tensor, diagonal: int = 0) -> Tensor:
+    """The matrices with zeros above the given diagonal."""
+    return input.masked_fill(_diagonal_numbers("tril", input) > diagonal, 0)
+
+
+@common_keywords
+def triu(input: Tensor, diagonal: int = 0) -> Tensor:
+    """The matrices with zeros below the given diagonal."""
+    return input.masked_fill(_diagonal_numbers("triu", input) < diagonal, 0)
+
+
+@common_keywords
+def diag(input: Tensor, diagonal: int = 0) -> Tensor:
+    """The diagonal of a matrix, or the matrix that has a vector as its diagonal."""
+    if input.ndim == 2:
+        return input.diagonal(diagonal).clone()
+    require_ndim("diag", 1, input)
+    size = input.numel() + abs(diagonal)
+    result = input.new_zeros(size, size)
+    result.diagonal(diagonal).copy_(input)
+    return result
+
+
+concat = concatenate = cat

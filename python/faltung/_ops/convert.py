@@ -1,0 +1,192 @@
+"""Copies, and changes of dtype, device and memory format."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from faltung import _native
+from faltung._types import (
+    CPU,
+    MemoryFormat,
+    as_device,
+    as_dtype,
+    bfloat16,
+    bool_,
+    channels_last,
+    contiguous_format,
+    float16,
+    float32,
+    float64,
+    int16,
+    int64,
+    preserve_format,
+    uint8,
+)
+
+if TYPE_CHECKING:
+    from faltung._tensor import Tensor
+    from faltung._types import DeviceLike, DTypeLike, Operand
+
+__all__ = ["clone", "detach", "is_floating_point", "numel", "result_type"]
+
+
+def parse_to(
+    *args: Any,
+    device: DeviceLike | None = None,
+    dtype: DTypeLike | None = None,
+    non_blocking: bool = False,
+    memory_format: MemoryFormat = preserve_format,
+) -> tuple[_native.device | None, _native.dtype | None]:
+    """The device and dtype, if any, that the arguments of a `to` method ask for."""
+    for argument in args:
+        if isinstance(argument, _native.TensorBase):
+            device, dtype = argument.device, argument.dtype
+        elif argument is None or isinstance(argument, bool):  # A bool is `non_blocking`.
+            continue
+        elif isinstance(argument, _native.device | str | int):
+            device = argument
+        else:
+            dtype = argument
+    return None if device is None else as_device(device), None if dtype is None else as_dtype(dtype)
+
+
+def to(
+    input: Tensor,
+    *args: Any,
+    copy: bool = False,
+    memory_format: MemoryFormat = preserve_format,
+    **kwargs: Any,
+) -> Tensor:
+    """The tensor on a device, with a dtype, or like another tensor.
+
+    Call it as `to(device)`, `to(dtype)`, `to(device, dtype)` or `to(other)`. If nothing changes,
+    and `copy` is not set, the result is the tensor itself.
+    """
+    device, dtype = parse_to(*args, **kwargs)
+    result = _native.to(input, dtype or input.dtype, device or input.device)
+    if memory_format is not preserve_format:
+        result = contiguous(result, memory_format)
+    return _native.clone(input) if copy and result is input else result
+
+
+def cast(input: Tensor, dtype: DTypeLike | None) -> Tensor:
+    """`input` in `dtype`, or as it is for None."""
+    return input if dtype is None else _native.to(input, as_dtype(dtype), input.device)
+
+
+def type_as(input: Tensor, other: Tensor) -> Tensor:
+    """The tensor with the dtype and device of `other`."""
+    return _native.to(input, other.dtype, other.device)
+
+
+def cpu(input: Tensor) -> Tensor:
+    """The tensor on the CPU."""
+    return _native.to(input, input.dtype, CPU)
+
+
+def cuda(input: Tensor, device: DeviceLike | None = None, non_blocking: bool = False) -> Tensor:
+    """The tensor on a GPU."""
+    return _native.to(input, input.dtype, as_device("cuda" if device is None else device))
+
+
+def to_float(input: Tensor) -> Tensor:
+    """The tensor as float32."""
+    return _native.to(input, float32, input.device)
+
+
+def to_double(input: Tensor) -> Tensor:
+    """The tensor as float64."""
+    return _native.to(input, float64, input.device)
+
+
+def to_long(input: Tensor) -> Tensor:
+    """The tensor as int64, the only signed integer dtype. Fractions are cut off."""
+    return _native.to(input, int64, input.device)
+
+
+def to_byte(input: Tensor) -> Tensor:
+    """The tensor as uint8."""
+    return _native.to(input, uint8, input.device)
+
+
+def to_bool(input: Tensor) -> Tensor:
+    """The tensor as bools, true wherever it is not zero."""
+    return _native.to(input, bool_, input.device)
+
+
+def to_short(input: Tensor) -> Tensor:
+    """Raises `NotImplementedError`: there are no int16 tensors."""
+    return cast(input, int16)
+
+
+def to_half(input: Tensor) -> Tensor:
+    """Raises `NotImplementedError`: there are no float16 tensors."""
+    return cast(input, float16)
+
+
+def to_bfloat16(input: Tensor) -> Tensor:
+    """Raises `NotImplementedError`: there are no bfloat16 tensors."""
+    return cast(input, bfloat16)
+
+
+def _is_channels_last(op: str, memory_format: MemoryFormat) -> bool:
+    if memory_format not in (contiguous_format, channels_last):
+        raise ValueError(f"{op}: got {memory_format!r}; use contiguous_format or channels_last")
+    return memory_format is channels_last
+
+
+def contiguous(input: Tensor, memory_format: MemoryFormat = contiguous_format) -> Tensor:
+    """The tensor itself if its elements lie densely in that order, and else such a copy."""
+    return _native.contiguous(input, _is_channels_last("contiguous", memory_format))
+
+
+def is_contiguous(input: Tensor, memory_format: MemoryFormat = contiguous_format) -> bool:
+    """Whether the elements lie densely in that order."""
+    return input._is_contiguous(_is_channels_last("is_contiguous", memory_format))
+
+
+def clone(input: Tensor, *, memory_format: MemoryFormat = preserve_format) -> Tensor:
+    """A copy in new memory, through which gradients flow."""
+    if memory_format is preserve_format:
+        return _native.clone(input)
+    return to(input, copy=True, memory_format=memory_format)
+
+
+def detach(input: Tensor) -> Tensor:
+    """A tensor that shares the memory but has no history, and needs no gradient."""
+    return _native.detach(input)
+
+
+def copy_(input: Tensor, src: Operand, non_blocking: bool = False) -> Tensor:
+    """Overwrites the tensor with `src`, which is broadcast and converted."""
+    _native.copy_(input, src)
+    return input
+
+
+def fill_(input: Tensor, value: Operand) -> Tensor:
+    """Sets every element to `value`."""
+    if isinstance(value, _native.TensorBase) and value.ndim:
+        raise ValueError(f"fill_: takes one value, but got shape {value._shape}; use copy_")
+    _native.copy_(input, value)
+    return input
+
+
+def zero_(input: Tensor) -> Tensor:
+    """Sets every element to zero."""
+    _native.copy_(input, 0)
+    return input
+
+
+def numel(input: Tensor) -> int:
+    """The number of elements."""
+    return input.numel()
+
+
+def is_floating_point(input: Tensor) -> bool:
+    """Whether the dtype is a float."""
+    return input.dtype.is_floating_point
+
+
+def result_type(tensor1: Operand, tensor2: Operand) -> _native.dtype:
+    """The dtype of `tensor1 + tensor2`."""
+    return _native.result_type(tensor1, tensor2)

@@ -1,0 +1,243 @@
+"""New tensors of constants and sequences."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack
+
+import numpy as np
+
+from faltung import _native
+from faltung._ops.arguments import int_list
+from faltung._ops.convert import contiguous
+from faltung._ops.interop import as_tensor, tensor
+from faltung._types import (
+    DeviceLike,
+    DTypeLike,
+    MemoryFormat,
+    Size,
+    as_device,
+    as_dtype,
+    bool_,
+    get_default_dtype,
+    int64,
+    preserve_format,
+)
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+    from faltung._tensor import Tensor
+    from faltung._types import Dims, Number, Operand
+
+__all__ = [
+    "arange",
+    "empty",
+    "empty_like",
+    "eye",
+    "full",
+    "full_like",
+    "linspace",
+    "logspace",
+    "ones",
+    "ones_like",
+    "zeros",
+    "zeros_like",
+]
+
+
+class Options(TypedDict, total=False):
+    """The keywords that every factory takes."""
+
+    dtype: DTypeLike | None
+    device: DeviceLike | None
+    requires_grad: bool
+
+
+class LikeOptions(Options, total=False):
+    memory_format: MemoryFormat
+
+
+def _finish(result: Tensor, requires_grad: bool) -> Tensor:
+    if requires_grad:
+        result.requires_grad = True
+    return result
+
+
+def _number(value: Operand) -> Number:
+    return value.item() if isinstance(value, _native.TensorBase | np.generic) else value
+
+
+def overwrite(out: Tensor, value: Operand) -> Tensor:
+    """Fills a new tensor, which may already require a gradient."""
+    _native.copy_(_native.detach(out), _number(value))
+    return out
+
+
+def from_doubles(values: NDArray[np.float64], options: Options) -> Tensor:
+    """A tensor of values that NumPy computed, in the default dtype unless `options` name one."""
+    return tensor(values, **options | {"dtype": as_dtype(options.get("dtype"))})
+
+
+def empty(
+    *sizes: Dims,
+    size: Sequence[int] | None = None,
+    dtype: DTypeLike | None = None,
+    device: DeviceLike | None = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """A tensor whose values are not set. Sizes come one by one or as a sequence."""
+    result = _native.empty(int_list(sizes, size), as_dtype(dtype), as_device(device))
+    return _finish(result, requires_grad)
+
+
+def full(
+    size: Sequence[int],
+    fill_value: Operand,
+    *,
+    dtype: DTypeLike | None = None,
+    device: DeviceLike | None = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """A tensor filled with `fill_value`, whose type decides the dtype unless one is given."""
+    value = _number(fill_value)
+    natural = bool_ if isinstance(value, bool) else int64 if isinstance(value, int) else None
+    result = _native.full(size, value, as_dtype(dtype, natural), as_device(device))
+    return _finish(result, requires_grad)
+
+
+def zeros(*sizes: Dims, size: Sequence[int] | None = None, **options: Unpack[Options]) -> Tensor:
+    """A tensor of zeros. Like every factory, it takes `dtype`, `device` and `requires_grad`."""
+    return full(int_list(sizes, size), 0.0, **options)
+
+
+def ones(*sizes: Dims, size: Sequence[int] | None = None, **options: Unpack[Options]) -> Tensor:
+    """A tensor of ones."""
+    return full(int_list(sizes, size), 1.0, **options)
+
+
+def empty_like(
+    input: Tensor,
+    *,
+    dtype: DTypeLike | None = None,
+    device: DeviceLike | None = None,
+    requires_grad: bool = False,
+    memory_format: MemoryFormat = preserve_format,
+) -> Tensor:
+    """`empty` with the shape, layout, dtype and device of `input`."""
+    result = _native.empty_like(
+        input, as_dtype(dtype, input.dtype), as_device(device, input.device)
+    )
+    if memory_format is not preserve_format:
+        result = contiguous(result, memory_format)
+    return _finish(result, requires_grad)
+
+
+def full_like(input: Tensor, fill_value: Operand, **options: Unpack[LikeOptions]) -> Tensor:
+    """`full` with the shape, layout, dtype and device of `input`."""
+    return overwrite(empty_like(input, **options), fill_value)
+
+
+def zeros_like(input: Tensor, **options: Unpack[LikeOptions]) -> Tensor:
+    """`zeros` with the shape, layout, dtype and device of `input`."""
+    return overwrite(empty_like(input, **options), 0)
+
+
+def ones_like(input: Tensor, **options: Unpack[LikeOptions]) -> Tensor:
+    """`ones` with the shape, layout, dtype and device of `input`."""
+    return overwrite(empty_like(input, **options), 1)
+
+
+def _inherit(input: Tensor, options: Options) -> Options:
+    dtype = as_dtype(options.get("dtype"), input.dtype)
+    return options | {"dtype": dtype, "device": as_device(options.get("device"), input.device)}
+
+
+def new_empty(
+    input: Tensor, *sizes: Dims, size: Sequence[int] | None = None, **options: Unpack[Options]
+) -> Tensor:
+    """`empty` with this tensor's dtype and device."""
+    return empty(*sizes, size=size, **_inherit(input, options))
+
+
+def new_zeros(
+    input: Tensor, *sizes: Dims, size: Sequence[int] | None = None, **options: Unpack[Options]
+) -> Tensor:
+    """`zeros` with this tensor's dtype and device."""
+    return zeros(*sizes, size=size, **_inherit(input, options))
+
+
+def new_ones(
+    input: Tensor, *sizes: Dims, size: Sequence[int] | None = None, **options: Unpack[Options]
+) -> Tensor:
+    """`ones` with this tensor's dtype and device."""
+    return ones(*sizes, size=size, **_inherit(input, options))
+
+
+def new_full(
+    input: Tensor, size: Sequence[int], fill_value: Operand, **options: Unpack[Options]
+) -> Tensor:
+    """`full` with this tensor's dtype and device."""
+    return full(size, fill_value, **_inherit(input, options))
+
+
+def new_tensor(input: Tensor, data: Any, **options: Unpack[Options]) -> Tensor:
+    """`tensor` with this tensor's dtype and device."""
+    return tensor(data, **_inherit(input, options))
+
+
+def legacy_new(args: tuple[Any, ...], dtype: _native.dtype, device: DeviceLike | None) -> Tensor:
+    """What `Tensor(...)` makes: zeros for sizes, and otherwise a tensor of the data."""
+    if len(args) == 1 and isinstance(args[0], Size):
+        args = args[0]
+    elif len(args) == 1 and not isinstance(args[0], numbers.Number):
+        return as_tensor(args[0], dtype, device)
+    return zeros(args or (0,), dtype=dtype, device=device)
+
+
+def new(input: Tensor, *args: Any, device: DeviceLike | None = None) -> Tensor:
+    """Like `Tensor(...)`, with this tensor's dtype and device."""
+    return legacy_new(args, input.dtype, as_device(device, input.device))
+
+
+def arange(
+    start: Operand = 0,
+    end: Operand | None = None,
+    step: Operand = 1,
+    *,
+    dtype: DTypeLike | None = None,
+    device: DeviceLike | None = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """The numbers from `start` up to but without `end`. `arange(n)` counts from 0."""
+    first, last, gap = map(_number, (0, start, step) if end is None else (start, end, step))
+    whole = all(isinstance(number, int) for number in (first, last, gap))
+    dtype = as_dtype(dtype, int64 if whole else get_default_dtype())
+    return _finish(_native.arange(first, last, gap, dtype, as_device(device)), requires_grad)
+
+
+def _spaced(op: str, start: Operand, end: Operand, steps: int) -> NDArray[np.float64]:
+    if steps < 0:
+        raise ValueError(f"{op}: got {steps} steps, but the number cannot be negative")
+    return np.linspace(_number(start), _number(end), steps)
+
+
+def linspace(start: Operand, end: Operand, steps: int, **options: Unpack[Options]) -> Tensor:
+    """`steps` evenly spaced numbers from `start` to `end`, both included."""
+    return from_doubles(_spaced("linspace", start, end, steps), options)
+
+
+def logspace(
+    start: Operand, end: Operand, steps: int, base: float = 10.0, **options: Unpack[Options]
+) -> Tensor:
+    """`base` to the power of `linspace(start, end, steps)`."""
+    return from_doubles(base ** _spaced("logspace", start, end, steps), options)
+
+
+def eye(n: int, m: int | None = None, **options: Unpack[Options]) -> Tensor:
+    """An `n` by `m` matrix with ones on the diagonal. It is square by default."""
+    result = zeros(n, n if m is None else m, **options)
+    rows, columns = result._shape
+    overwrite(_native.as_strided(result.detach(), [min(rows, columns)], [columns + 1], 0), 1)
+    return result

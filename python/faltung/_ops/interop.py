@@ -1,0 +1,180 @@
+"""Tensors from and to Python data, NumPy and DLPack."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from faltung import _native
+from faltung._types import CPU, as_device, as_dtype, float64, get_default_dtype, uint8
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+    from typing_extensions import CapsuleType
+
+    from faltung._tensor import Tensor
+    from faltung._types import DeviceLike, DTypeLike
+
+__all__ = ["as_tensor", "from_dlpack", "from_numpy", "is_tensor", "tensor"]
+
+_DLPACK_VERSION = (1, 0)
+_DLPACK_DEVICE_TYPES = {"cpu": 1, "cuda": 2}
+_PYTHON_NUMBERS = {bool, int, float}
+# By NumPy's kind and size: the dtype here that holds every such value.
+_HOLDERS = {
+    "b1": "bool",
+    "u1": "uint8",
+    **dict.fromkeys(["i1", "i2", "i4", "i8", "u2", "u4", "u8"], "int64"),
+    "f2": "float32",
+    "f4": "float32",
+    "f8": "float64",
+}
+
+
+def is_tensor(obj: object, /) -> bool:
+    """Whether `obj` is a tensor."""
+    return isinstance(obj, _native.TensorBase)
+
+
+def from_numpy(array: NDArray[Any], /) -> Tensor:
+    """A tensor that shares the array's memory, and is read-only if the array is.
+
+    What cannot be shared is copied: reversed, misaligned and byte-swapped arrays, float16 (as
+    float32), and integers other than uint8 and int64 (as int64).
+    """
+    if not isinstance(array, np.ndarray):
+        raise TypeError(f"from_numpy: takes a NumPy array, but got {type(array).__name__}")
+    try:
+        return _native.from_dlpack(array.__dlpack__(max_version=_DLPACK_VERSION))
+    except (BufferError, TypeError):
+        return _native.from_dlpack(_shareable_copy(array).__dlpack__(max_version=_DLPACK_VERSION))
+
+
+def _shareable_copy(array: NDArray[Any]) -> NDArray[Any]:
+    code = f"{array.dtype.kind}{array.itemsize}"
+    if code not in _HOLDERS:
+        raise TypeError(f"a tensor holds bools, integers or real floats, but got {array.dtype}")
+    if code == "u8" and array.max(initial=0) > np.iinfo(np.int64).max:
+        raise ValueError(f"{array.max()} is too large for int64, the widest integer dtype")
+    return array.astype(_HOLDERS[code])
+
+
+def from_dlpack(source: Any, /) -> Tensor:
+    """A tensor that shares memory with a DLPack capsule, or any object that exports one."""
+    if isinstance(source, np.ndarray):
+        return from_numpy(source)
+    if not hasattr(source, "__dlpack__"):
+        return _native.from_dlpack(source)
+    try:
+        capsule = source.__dlpack__(max_version=_DLPACK_VERSION)
+    except TypeError:  # The exporter is older than DLPack 1.0.
+        capsule = source.__dlpack__()
+    return _native.from_dlpack(capsule)
+
+
+def tensor(
+    data: Any,
+    *,
+    dtype: DTypeLike | None = None,
+    device: DeviceLike | None = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """A new tensor with a copy of `data`: a number, nested sequences, an array or a tensor.
+
+    Python floats become the default dtype. Arrays keep theirs, widened as `from_numpy` says.
+    """
+    source = _native.detach(data) if is_tensor(data) else data
+    result = as_tensor(source, dtype, device)
+    if not isinstance(data, list | tuple | int | float):
+        result = _native.clone(result)
+    if requires_grad:
+        result.requires_grad = True
+    return result
+
+
+def as_tensor(
+    data: Any, dtype: DTypeLike | None = None, device: DeviceLike | None = None
+) -> Tensor:
+    """Like `tensor`, but shares an array's memory and keeps a tensor's history where it can."""
+    if isinstance(data, _native.TensorBase):
+        return _native.to(data, as_dtype(dtype, data.dtype), as_device(device, data.device))
+    array_dtypes: set[str] = set()
+    array = np.asarray(_without_tensors(data, array_dtypes))
+    source = from_numpy(array)
+    natural = source.dtype
+    if natural == float64 and "float64" not in array_dtypes:
+        natural = get_default_dtype()
+    target = as_dtype(dtype, natural)
+    if target == uint8 and not array_dtypes and ((array < 0) | (array >= 256)).any():
+        raise ValueError(f"tensor: uint8 holds 0 to 255, but got {array.min()} to {array.max()}")
+    return _native.to(source, target, as_device(device))
+
+
+def _without_tensors(data: Any, array_dtypes: set[str]) -> Any:
+    """`data` with arrays for tensors. Notes the dtypes of all parts that have one of their own."""
+    if isinstance(data, list | tuple):
+        if set(map(type, data)) <= _PYTHON_NUMBERS:
+            return data
+        return [_without_tensors(item, array_dtypes) for item in data]
+    if isinstance(data, _native.TensorBase):
+        # PyTorch reads a tensor of one element as a number, whatever its shape.
+        data = _exported(data).reshape(() if data.numel() == 1 else data._shape)
+    elif type(data) not in _PYTHON_NUMBERS:
+        data = np.asarray(data)
+    if isinstance(data, np.ndarray):
+        array_dtypes.add(data.dtype.name)
+    return data
+
+
+def _exported(input: _native.TensorBase) -> NDArray[Any]:
+    return np.from_dlpack(_native.to(_native.detach(input), input.dtype, CPU))
+
+
+def numpy(input: Tensor, *, force: bool = False) -> NDArray[Any]:
+    """An array that shares the tensor's memory. Autograd does not notice writes through it.
+
+    The tensor must be on the CPU and need no gradient, unless `force` is set.
+    """
+    if not force:
+        if input.requires_grad and _native.is_grad_enabled():
+            raise RuntimeError("numpy: the tensor requires a gradient; use .detach().numpy()")
+        if input.device != CPU:
+            raise TypeError(f"numpy: the tensor is on {input.device}; use .cpu().numpy()")
+    return _exported(input)
+
+
+def tolist(input: Tensor) -> Any:
+    """The values as nested lists of Python numbers."""
+    return _exported(input).tolist()
+
+
+def to_array(input: Tensor, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+    return np.array(numpy(input), dtype, copy=copy)
+
+
+def wrap_array(input: Tensor, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+    """Makes the result of a NumPy ufunc a tensor again, unless it is complex."""
+    return array if np.iscomplexobj(array) else from_numpy(np.asarray(array))
+
+
+def dlpack_device(input: Tensor) -> tuple[int, int]:
+    return _DLPACK_DEVICE_TYPES[input.device.type], input.device.index or 0
+
+
+def to_dlpack(
+    input: Tensor,
+    *,
+    stream: Any = None,
+    max_version: tuple[int, int] | None = None,
+    dl_device: tuple[int, int] | None = None,
+    copy: bool | None = None,
+) -> CapsuleType:
+    if input.requires_grad:
+        raise BufferError("__dlpack__: the tensor requires a gradient; export its .detach()")
+    if dl_device is not None and tuple(dl_device) != dlpack_device(input):
+        raise BufferError(f"__dlpack__: the tensor is on {input.device}, not on {dl_device}")
+    if stream not in (None, -1) and input.device == CPU:
+        raise ValueError(f"__dlpack__: a CPU tensor has no stream, but got {stream}")
+    versioned = max_version is not None and max_version[0] >= 1
+    return _native.to_dlpack(_native.clone(input) if copy else input, versioned)

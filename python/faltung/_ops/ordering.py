@@ -1,0 +1,256 @@
+"""Extremes, sorting, searching and counting."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, NamedTuple, overload
+
+from faltung import _native
+from faltung._ops.arguments import common_keywords, dim_index, require_ndim
+from faltung._ops.arithmetic import maximum, minimum
+from faltung._ops.factories import arange, zeros
+from faltung._ops.interop import as_tensor
+from faltung._types import float64, int64
+
+if TYPE_CHECKING:
+    from faltung._tensor import Tensor
+    from faltung._types import Operand
+
+__all__ = [
+    "argmax",
+    "argmin",
+    "argsort",
+    "bincount",
+    "bucketize",
+    "kthvalue",
+    "max",
+    "median",
+    "min",
+    "quantile",
+    "searchsorted",
+    "sort",
+    "topk",
+    "unique",
+]
+
+
+class Selection(NamedTuple):
+    """Values picked along a dimension, and where they were."""
+
+    values: Tensor
+    indices: Tensor
+
+
+def _pick(input: Tensor, dim: int, indices: Tensor, keepdim: bool = True) -> Selection:
+    if input.ndim == 0:
+        return Selection(input.clone(), indices.reshape(()))
+    values = _native.gather(input, dim, indices)
+    if keepdim:
+        return Selection(values, indices)
+    return Selection(_native.squeeze(values, (dim,)), _native.squeeze(indices, (dim,)))
+
+
+@common_keywords
+def argmax(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+    """The index of the first greatest element along `dim`, or in the flattened tensor."""
+    return _native.argmax(input, dim, keepdim)
+
+
+@common_keywords
+def argmin(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+    """The index of the first smallest element along `dim`, or in the flattened tensor."""
+    return _native.argmin(input, dim, keepdim)
+
+
+@overload
+def max(input: Tensor, dim: Tensor | None = None, *, other: Tensor | None = None) -> Tensor: ...
+@overload
+def max(input: Tensor, dim: int, keepdim: bool = False) -> Selection: ...
+@common_keywords
+def max(
+    input: Tensor,
+    dim: Tensor | int | None = None,
+    keepdim: bool = False,
+    *,
+    other: Tensor | None = None,
+) -> Tensor | Selection:
+    """The greatest element; with `dim`, `(values, indices)` along it; with a tensor, `maximum`."""
+    if isinstance(dim, _native.TensorBase):
+        return maximum(input, dim)
+    if dim is None:
+        return _native.amax(input, None, keepdim) if other is None else maximum(input, other)
+    return _pick(input, dim, _native.argmax(input, dim, True), keepdim)
+
+
+@overload
+def min(input: Tensor, dim: Tensor | None = None, *, other: Tensor | None = None) -> Tensor: ...
+@overload
+def min(input: Tensor, dim: int, keepdim: bool = False) -> Selection: ...
+@common_keywords
+def min(
+    input: Tensor,
+    dim: Tensor | int | None = None,
+    keepdim: bool = False,
+    *,
+    other: Tensor | None = None,
+) -> Tensor | Selection:
+    """The smallest element; with `dim`, `(values, indices)` along it; with a tensor, `minimum`."""
+    if isinstance(dim, _native.TensorBase):
+        return minimum(input, dim)
+    if dim is None:
+        return _native.amin(input, None, keepdim) if other is None else minimum(input, other)
+    return _pick(input, dim, _native.argmin(input, dim, True), keepdim)
+
+
+@common_keywords
+def argsort(input: Tensor, dim: int = -1, descending: bool = False, stable: bool = False) -> Tensor:
+    """The indices that sort along `dim`. Ties always keep their order, and NaN is greatest."""
+    return _native.argsort(input, dim, descending)
+
+
+@common_keywords
+def sort(input: Tensor, dim: int = -1, descending: bool = False, stable: bool = False) -> Selection:
+    """`(values, indices)`, sorted along `dim` as by `argsort`."""
+    return _pick(input, dim, _native.argsort(input, dim, descending))
+
+
+def _ranks(op: str, input: Tensor, dim: int, first: int, count: int, descending: bool) -> Tensor:
+    """The indices of `count` elements along `dim`, from the `first` in sorted order."""
+    order = _native.argsort(input if input.ndim else input.reshape(1), dim, descending)
+    length = order.size(dim)
+    if first < 0 or count < 0 or first + count > length:
+        raise ValueError(f"{op}: rank {first + count} is out of range for {length} elements")
+    return order.narrow(dim, first, count).contiguous()
+
+
+@common_keywords
+def topk(
+    input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
+) -> Selection:
+    """`(values, indices)` of the `k` greatest elements along `dim`, or the smallest, in order."""
+    return _pick(input, dim, _ranks("topk", input, dim, 0, k, largest))
+
+
+@common_keywords
+def kthvalue(input: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> Selection:
+    """`(values, indices)` of the `k`-th smallest element along `dim`, counting from 1."""
+    return _pick(input, dim, _ranks("kthvalue", input, dim, k - 1, 1, False), keepdim)
+
+
+@overload
+def median(input: Tensor) -> Tensor: ...
+@overload
+def median(input: Tensor, dim: int, keepdim: bool = False) -> Selection: ...
+@common_keywords
+def median(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor | Selection:
+    """The middle element, or the lower of two; with `dim`, `(values, indices)` along it."""
+    if dim is None:
+        return median(input.flatten(), 0).values
+    length = input.size(dim) if input.ndim else 1
+    middle = _ranks("median", input, dim, (length - 1) // 2, 1, False)
+    nan = input.isnan()
+    return _pick(
+        input, dim, nan.byte().argmax(dim, True).where(nan.any(dim, True), middle), keepdim
+    )
+
+
+@common_keywords
+def quantile(
+    input: Tensor,
+    q: Operand,
+    dim: int | None = None,
+    keepdim: bool = False,
+    *,
+    interpolation: str = "linear",
+) -> Tensor:
+    """The `q`-quantiles along `dim`, or of all elements. A vector `q` adds a first dimension."""
+    levels = as_tensor(q, float64, input.device)
+    if levels.ndim > 1 or not ((levels >= 0) & (levels <= 1)).all() or input.numel() == 0:
+        raise ValueError(f"quantile: needs some elements and `q` from 0 to 1, but got {q}")
+    if dim is None or input.ndim == 0:
+        rows = input.reshape(*[1] * (input.ndim if keepdim else 0), -1)
+    else:
+        dim = dim_index("quantile", dim, input.ndim)
+        rows = input.unsqueeze(-1).transpose(dim, -1) if keepdim else input.movedim(dim, -1)
+    ordered = sort(rows).values.movedim(-1, 0)
+    rank = levels.flatten() * (len(ordered) - 1)
+    below, above = rank.floor(), rank.ceil()
+    ranks = {
+        "linear": rank,
+        "lower": below,
+        "higher": above,
+        "nearest": rank.round(),
+        "midpoint": (below + above) / 2,
+    }
+    if interpolation not in ranks:
+        raise ValueError(f"quantile: got interpolation {interpolation!r}; use one of {[*ranks]}")
+    rank = ranks[interpolation]
+    weight = rank.frac().to(input.dtype).reshape(-1, *[1] * (rows.ndim - 1))
+    result = ordered[rank.floor().long()].lerp(ordered[rank.ceil().long()], weight)
+    result = ordered[-1].where(ordered[-1].isnan(), result)
+    return result if levels.ndim else result[0]
+
+
+def searchsorted(
+    sorted_sequence: Tensor, input: Operand, *, right: bool = False, side: str | None = None
+) -> Tensor:
+    """Where each value would go in a sorted vector, or in its row: before equals, or `right`."""
+    if side not in (None, "left", "right"):
+        raise ValueError(f"searchsorted: got side {side!r}; use 'left' or 'right'")
+    edges, after = sorted_sequence.detach(), right or side == "right"
+    if not isinstance(input, _native.TensorBase):
+        input = as_tensor(input, _native.result_type(edges, input), edges.device)
+    if edges.ndim == 0 or (edges.ndim > 1 and edges._shape[:-1] != input._shape[:-1]):
+        raise ValueError(f"searchsorted: cannot look for shape {input._shape} in {edges._shape}")
+    values = input.detach().flatten() if edges.ndim == 1 else input.detach()
+    length = edges._shape[-1]
+    # A binary search on all values at once: `passed` gains one bit a round.
+    passed = zeros(values._shape, dtype=int64, device=edges.device)
+    for bit in reversed(range(length.bit_length())):
+        trial = (passed + 2**bit).clamp_max(length)
+        edge = _native.gather(edges, -1, trial - 1)
+        passed = passed.where(edge > values if after else edge >= values, trial)
+    return passed.reshape(input._shape)
+
+
+def bucketize(input: Operand, boundaries: Tensor, *, right: bool = False) -> Tensor:
+    """For each value, the index of its bucket between the sorted `boundaries`."""
+    require_ndim("bucketize", 1, boundaries)
+    return searchsorted(boundaries, input, right=right)
+
+
+def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Tensor:
+    """How often each integer from 0 on occurs in a vector, or the sum of its `weights`."""
+    require_ndim("bincount", 1, input)
+    if input.dtype.is_floating_point:
+        raise TypeError(f"bincount: takes integers, but got {input.dtype}")
+    if minlength < 0 or (input < 0).any():
+        raise ValueError("bincount: neither the values nor `minlength` may be negative")
+    if weights is not None and weights._shape != input._shape:
+        raise ValueError(f"bincount: got {input._shape} values but {weights._shape} weights")
+    if weights is not None and not weights.dtype.is_floating_point:
+        weights = weights.double()
+    needed = int(input.max()) + 1 if input.numel() else 0
+    dtype = int64 if weights is None else weights.dtype
+    counts = zeros(needed if needed > minlength else minlength, dtype=dtype, device=input.device)
+    return _native.scatter(counts, 0, input.long(), 1 if weights is None else weights, True)
+
+
+def unique(
+    input: Tensor,
+    sorted: bool = True,
+    return_inverse: bool = False,
+    return_counts: bool = False,
+    dim: int | None = None,
+) -> Any:
+    """The distinct values in order; if asked, also each element's index in them, and counts."""
+    if dim is not None:
+        raise NotImplementedError("unique: `dim` is not supported; use numpy.unique with `axis`")
+    ordered, order = sort(input.detach().flatten())
+    is_new = (ordered != ordered.roll(1)) | (arange(len(order), device=input.device) == 0)
+    groups = is_new.cumsum(0) - 1
+    results = [ordered[is_new]]
+    if return_inverse:
+        results.append(_native.scatter(groups, 0, order, groups, False).reshape(input._shape))
+    if return_counts:
+        results.append(bincount(groups))
+    return tuple(results) if len(results) > 1 else results[0]

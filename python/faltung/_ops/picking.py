@@ -1,0 +1,189 @@
+"""Reading and writing elements by masks and by tensors of indices."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Literal, overload
+
+from faltung import _native
+from faltung._ops.arguments import common_keywords, dim_index
+from faltung._ops.views import broadcast_shapes, broadcast_tensors
+from faltung._types import bool_, uint8
+
+if TYPE_CHECKING:
+    from faltung._tensor import Tensor
+    from faltung._types import Number, Operand
+
+__all__ = [
+    "argwhere",
+    "gather",
+    "index_add",
+    "index_copy",
+    "index_fill",
+    "index_select",
+    "masked_fill",
+    "masked_select",
+    "nonzero",
+    "scatter",
+    "scatter_add",
+    "take",
+    "take_along_dim",
+    "where",
+]
+
+_where = _native.Pointwise("where")
+
+
+def _require_mask(op: str, mask: Tensor) -> Tensor:
+    if not isinstance(mask, _native.TensorBase) or mask.dtype not in (bool_, uint8):
+        got = mask.dtype if isinstance(mask, _native.TensorBase) else type(mask).__name__
+        raise TypeError(f"{op}: the mask must be a tensor of bools, but got {got}")
+    return _native.to(mask, bool_, mask.device)
+
+
+@overload
+def where(condition: Tensor) -> tuple[Tensor, ...]: ...
+@overload
+def where(condition: Tensor, input: Operand, other: Operand) -> Tensor: ...
+@common_keywords
+def where(
+    condition: Tensor, input: Operand | None = None, other: Operand | None = None
+) -> Tensor | tuple[Tensor, ...]:
+    """`input` where `condition` holds and `other` elsewhere. Alone, the indices where it holds."""
+    if input is None and other is None:
+        return nonzero(condition, as_tuple=True)
+    if input is None or other is None:
+        raise TypeError("where: takes both `input` and `other`, or neither")
+    return _where(_require_mask("where", condition), input, other)
+
+
+def where_else(input: Tensor, condition: Tensor, other: Operand) -> Tensor:
+    """This tensor where `condition` holds, and `other` elsewhere."""
+    return _where(_require_mask("where", condition), input, other)
+
+
+def masked_fill(input: Tensor, mask: Tensor, value: Operand) -> Tensor:
+    """A copy with `value` wherever `mask` is true."""
+    if isinstance(value, _native.TensorBase):
+        if value.ndim:
+            raise ValueError(f"masked_fill: takes one value, but got {value._shape}; use where")
+        value = _native.to(value, input.dtype, input.device)
+    elif not input.dtype.is_floating_point:
+        value = _native.full((), value, input.dtype, input.device)
+    return _where(_require_mask("masked_fill", mask), value, input)
+
+
+@common_keywords
+def masked_select(input: Tensor, mask: Tensor) -> Tensor:
+    """The elements where `mask` is true, as a vector."""
+    input, mask = broadcast_tensors(input, _require_mask("masked_select", mask))
+    return _native.index_select(input.flatten(), 0, _native.flat_nonzero(mask))
+
+
+@overload
+def nonzero(input: Tensor, *, as_tuple: Literal[False] = False) -> Tensor: ...
+@overload
+def nonzero(input: Tensor, *, as_tuple: Literal[True]) -> tuple[Tensor, ...]: ...
+def nonzero(input: Tensor, *, as_tuple: bool = False) -> Tensor | tuple[Tensor, ...]:
+    """The indices of the nonzero elements: one row each, or `as_tuple` a vector per dimension."""
+    positions, shape = _native.flat_nonzero(input), input._shape or (1,)
+    indices = tuple(
+        positions // (math.prod(shape[dim + 1 :]) or 1) % (size or 1)
+        for dim, size in enumerate(shape)
+    )
+    if as_tuple:
+        return indices
+    return _native.cat([index.unsqueeze(1) for index in indices], 1)[:, : input.ndim]
+
+
+def argwhere(input: Tensor) -> Tensor:
+    """The indices of the nonzero elements, one row each."""
+    return nonzero(input)
+
+
+@common_keywords
+def gather(input: Tensor, dim: int, index: Tensor) -> Tensor:
+    """Picks along `dim`: for `dim=1`, `out[i][j] = input[i][index[i][j]]`."""
+    return _native.gather(input, dim, index)
+
+
+@common_keywords
+def take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Tensor:
+    """Like `gather`, but the other dimensions broadcast. Without `dim`, both are flattened."""
+    if dim is None:
+        return _native.gather(input.flatten(), 0, indices.flatten())
+    if input.ndim != indices.ndim:
+        raise ValueError(f"take_along_dim: {input._shape} and {indices._shape} differ in rank")
+    dim = dim_index("take_along_dim", dim, input.ndim)
+    shape = broadcast_shapes(*(_resized(x._shape, dim, 1) for x in (input, indices)))
+    input, indices = (x.expand(_resized(shape, dim, -1)) for x in (input, indices))
+    return _native.gather(input, dim, indices)
+
+
+def _resized(shape: tuple[int, ...], dim: int, size: int) -> list[int]:
+    return [size if d == dim else old for d, old in enumerate(shape)]
+
+
+def take(input: Tensor, index: Tensor) -> Tensor:
+    """The elements at the given positions of the flattened tensor."""
+    return input.flatten()[index]
+
+
+@common_keywords
+def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
+    """The slices along `dim` that a vector of indices names."""
+    return _native.index_select(input, dim, index if index.ndim else index.reshape(1))
+
+
+def scatter(
+    input: Tensor,
+    dim: int,
+    index: Tensor,
+    src: Operand | None = None,
+    *,
+    value: Number | None = None,
+    reduce: str | None = None,
+) -> Tensor:
+    """A copy with `src` written along `dim`: for `dim=1`, `out[i][index[i][j]] = src[i][j]`."""
+    source = value if src is None else src
+    if source is None:
+        raise TypeError("scatter: needs `src` or `value`")
+    if reduce not in (None, "add"):
+        raise NotImplementedError(f"scatter: the only reduction is 'add', but got {reduce!r}")
+    return _native.scatter(input, dim, index, source, reduce == "add")
+
+
+def scatter_add(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
+    """Like `scatter`, but adds, also where indices repeat."""
+    return _native.scatter(input, dim, index, src, True)
+
+
+def _scatter_slices(
+    op: str, input: Tensor, dim: int, index: Tensor, source: Operand, accumulate: bool
+) -> Tensor:
+    dim = dim_index(op, dim, input.ndim)
+    shape = _resized(input._shape, dim, index.numel())
+    if index.ndim > 1 or (isinstance(source, _native.TensorBase) and [*source._shape] != shape):
+        raise ValueError(f"{op}: takes a vector of indices and a source of shape {tuple(shape)}")
+    spread = index.reshape(_resized((1,) * input.ndim, dim, index.numel())).expand(shape)
+    return _native.scatter(input, dim, spread, source, accumulate)
+
+
+def index_add(
+    input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Number = 1
+) -> Tensor:
+    """A copy with `alpha` times the slices of `source` added at `index` along `dim`."""
+    scaled = source if alpha == 1 else source * alpha
+    return _scatter_slices("index_add", input, dim, index, scaled, True)
+
+
+def index_copy(input: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+    """A copy with the slices of `source` at `index` along `dim`."""
+    return _scatter_slices("index_copy", input, dim, index, source, False)
+
+
+def index_fill(input: Tensor, dim: int, index: Tensor, value: Operand) -> Tensor:
+    """A copy with the slices at `index` along `dim` set to `value`."""
+    result = input.clone()
+    result.movedim(dim, 0)[index.flatten()] = value
+    return result

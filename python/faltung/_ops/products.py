@@ -1,0 +1,213 @@
+"""Products of matrices and vectors, and Einstein summation."""
+
+from __future__ import annotations
+
+import math
+import string
+from collections import Counter
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, TypeAlias
+
+from faltung import _native
+from faltung._ops.arguments import common_keywords, require_ndim
+
+if TYPE_CHECKING:
+    from faltung._tensor import Tensor
+    from faltung._types import Number
+
+__all__ = [
+    "addmm",
+    "baddbmm",
+    "bmm",
+    "cdist",
+    "dot",
+    "einsum",
+    "matmul",
+    "mm",
+    "mv",
+    "outer",
+    "trace",
+]
+
+_CDIST_ELEMENTS = 2**20
+
+# A letter, or for a dimension under `...` its distance from the end of those.
+_Label: TypeAlias = str | int
+_Term: TypeAlias = "tuple[Tensor, list[_Label]]"
+
+
+@common_keywords
+def matmul(input: Tensor, other: Tensor) -> Tensor:
+    """The matrix product. Leading dimensions broadcast, and a vector is a row or a column."""
+    return _native.matmul(input, other)
+
+
+@common_keywords
+def mm(input: Tensor, mat2: Tensor) -> Tensor:
+    """The product of two matrices."""
+    require_ndim("mm", 2, input, mat2)
+    return _native.matmul(input, mat2)
+
+
+@common_keywords
+def bmm(input: Tensor, mat2: Tensor) -> Tensor:
+    """The products of two equally long batches of matrices."""
+    require_ndim("bmm", 3, input, mat2)
+    if len(input) != len(mat2):
+        raise ValueError(f"bmm: the batches of {input._shape} and {mat2._shape} differ in length")
+    return _native.matmul(input, mat2)
+
+
+@common_keywords
+def mv(input: Tensor, vec: Tensor) -> Tensor:
+    """The product of a matrix and a vector."""
+    require_ndim("mv", 2, input)
+    require_ndim("mv", 1, vec)
+    return _native.matmul(input, vec)
+
+
+@common_keywords
+def dot(input: Tensor, tensor: Tensor) -> Tensor:
+    """The inner product of two vectors."""
+    require_ndim("dot", 1, input, tensor)
+    return _native.matmul(input, tensor)
+
+
+@common_keywords
+def outer(input: Tensor, vec2: Tensor) -> Tensor:
+    """The matrix of all products of two vectors' elements."""
+    require_ndim("outer", 1, input, vec2)
+    return input.unsqueeze(1) * vec2
+
+
+def _scaled_sum(input: Tensor, product: Tensor, beta: Number, alpha: Number) -> Tensor:
+    base = input.expand(product._shape)
+    return product * alpha if beta == 0 else (base * beta).add(product, alpha=alpha)
+
+
+@common_keywords
+def addmm(
+    input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: Number = 1, alpha: Number = 1
+) -> Tensor:
+    """`beta * input + alpha * mm(mat1, mat2)`."""
+    return _scaled_sum(input, mm(mat1, mat2), beta, alpha)
+
+
+@common_keywords
+def baddbmm(
+    input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: Number = 1, alpha: Number = 1
+) -> Tensor:
+    """`beta * input + alpha * bmm(batch1, batch2)`."""
+    return _scaled_sum(input, bmm(batch1, batch2), beta, alpha)
+
+
+def trace(input: Tensor) -> Tensor:
+    """The sum of a matrix's diagonal."""
+    require_ndim("trace", 2, input)
+    return input.diagonal().sum()
+
+
+def cdist(x1: Tensor, x2: Tensor, p: float = 2.0) -> Tensor:
+    """The `p`-norm distance from each row of `x1` to each row of `x2`."""
+    if min(x1.ndim, x2.ndim) < 2 or x1._shape[-1] != x2._shape[-1]:
+        raise ValueError(f"cdist: needs rows of one length, but got {x1._shape} and {x2._shape}")
+    # All differences at once would be as many times larger than the result as a row is long.
+    rows = max(1, _CDIST_ELEMENTS // max(1, x2.numel()))
+    parts = [(x.unsqueeze(-2) - x2.unsqueeze(-3)).norm(p, -1) for x in x1.split(rows, -2)]
+    return _native.cat(parts, -2)
+
+
+def einsum(equation: str, *operands: Tensor | Sequence[Tensor]) -> Tensor:
+    """Sums products of elements as `equation` says, such as `"bct,oc->bot"`.
+
+    Operands are multiplied from left to right, each pair as one batched matrix product.
+    """
+    if not isinstance(equation, str):
+        raise NotImplementedError("einsum: the equation must be a string, not lists of indices")
+    tensors = [x for item in operands for x in (item if isinstance(item, Sequence) else [item])]
+    inputs, output = _parse(equation, tensors)
+    terms = [_take_diagonals(*term) for term in zip(tensors, inputs, strict=True)]
+    _check_sizes(terms)
+    result, labels = terms[0]
+    for position, term in enumerate(terms[1:], start=2):
+        needed = {label for _, later in terms[position:] for label in later} | set(output)
+        result, labels = _contract((result, labels), term, needed)
+    result, labels = _sum_unless((result, labels), set(output))
+    return result.permute([labels.index(label) for label in output])
+
+
+def _parse(equation: str, tensors: list[Tensor]) -> tuple[list[list[_Label]], list[_Label]]:
+    left, arrow, right = equation.replace(" ", "").partition("->")
+    if len(left.split(",")) != len(tensors):
+        raise ValueError(f"einsum: {equation!r} does not fit {len(tensors)} operands")
+    inputs = []
+    for text, tensor in zip(left.split(","), tensors, strict=True):
+        inputs.append(_labels(text, tensor.ndim - len(text.replace("...", ""))))
+        if len(inputs[-1]) != tensor.ndim:
+            raise ValueError(f"einsum: {text!r} does not fit the shape {tensor._shape}")
+    counts = Counter(label for labels in inputs for label in labels)
+    if not arrow:
+        once = [label for label, n in counts.items() if n == 1 and isinstance(label, str)]
+        right = "..." + "".join(sorted(once))
+    output = _labels(right, sum(isinstance(label, int) for label in counts))
+    if len(set(output)) < len(output) or not set(output) <= set(counts):
+        raise ValueError(f"einsum: the output of {equation!r} needs distinct letters of the inputs")
+    return inputs, output
+
+
+def _labels(text: str, hidden: int) -> list[_Label]:
+    before, dots, after = text.partition("...")
+    if not set(before + after) <= set(string.ascii_letters):
+        raise ValueError(f"einsum: {text!r} may hold only letters and one '...'")
+    return [*before, *range(hidden if dots else 0, 0, -1), *after]
+
+
+def _take_diagonals(tensor: Tensor, labels: list[_Label]) -> _Term:
+    for label, count in Counter(labels).items():
+        for _ in range(count - 1):
+            first = labels.index(label)
+            second = labels.index(label, first + 1)
+            if tensor._shape[first] != tensor._shape[second]:
+                raise ValueError(f"einsum: {label!r} has two sizes in the shape {tensor._shape}")
+            tensor = tensor.diagonal(0, first, second)
+            labels = [x for i, x in enumerate(labels) if i not in (first, second)] + [label]
+    return tensor, labels
+
+
+def _check_sizes(terms: list[_Term]) -> None:
+    sizes: dict[_Label, int] = {}
+    for tensor, labels in terms:
+        for label, size in zip(labels, tensor._shape, strict=True):
+            if size != 1 and sizes.setdefault(label, size) != size:
+                name = label if isinstance(label, str) else "..."
+                raise ValueError(f"einsum: {name!r} has the sizes {sizes[label]} and {size}")
+
+
+def _sum_unless(term: _Term, needed: set[_Label]) -> _Term:
+    tensor, labels = term
+    dims = [dim for dim, label in enumerate(labels) if label not in needed]
+    return tensor.sum(dims) if dims else tensor, [label for label in labels if label in needed]
+
+
+def _contract(left: _Term, right: _Term, needed: set[_Label]) -> _Term:
+    """The product of two terms, summed over all labels that are not needed later."""
+    a, a_labels = _sum_unless(left, needed | set(right[1]))
+    b, b_labels = _sum_unless(right, needed | set(left[1]))
+    sizes = dict(zip(a_labels, a._shape, strict=True))
+    for label, size in zip(b_labels, b._shape, strict=True):
+        if sizes.get(label, 1) == 1:
+            sizes[label] = size
+    batch = [label for label in a_labels if label in b_labels and label in needed]
+    inner = [label for label in a_labels if label not in needed]
+    rows = [label for label in a_labels if label not in b_labels]
+    columns = [label for label in b_labels if label not in a_labels]
+
+    def matrices(tensor: Tensor, labels: list[_Label], *groups: list[_Label]) -> Tensor:
+        order = [label for group in groups for label in group]
+        tensor = tensor.permute([labels.index(x) for x in order]).expand([sizes[x] for x in order])
+        return tensor.reshape([math.prod(sizes[x] for x in group) for group in groups])
+
+    a, b = matrices(a, a_labels, batch, rows, inner), matrices(b, b_labels, batch, inner, columns)
+    labels = batch + rows + columns
+    product = _native.matmul(a, b) if inner else a * b
+    return product.reshape([sizes[label] for label in labels]), labels

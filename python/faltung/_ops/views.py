@@ -1,0 +1,304 @@
+"""Views, which show a tensor's memory in another shape or order."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from faltung import _native
+from faltung._ops.arguments import common_keywords, dim_index, dim_indices, int_list
+from faltung._types import Size
+
+if TYPE_CHECKING:
+    from faltung._tensor import Tensor
+    from faltung._types import Dims
+
+__all__ = [
+    "as_strided",
+    "atleast_1d",
+    "atleast_2d",
+    "broadcast_shapes",
+    "broadcast_tensors",
+    "broadcast_to",
+    "chunk",
+    "diagonal",
+    "flatten",
+    "meshgrid",
+    "moveaxis",
+    "movedim",
+    "narrow",
+    "permute",
+    "ravel",
+    "reshape",
+    "select",
+    "split",
+    "squeeze",
+    "swapaxes",
+    "t",
+    "tensor_split",
+    "transpose",
+    "unbind",
+    "unflatten",
+    "unsqueeze",
+]
+
+
+def view(input: Tensor, *sizes: Dims, size: Sequence[int] | None = None) -> Tensor:
+    """The same elements in another shape, in which one size may be -1.
+
+    Where the library's choice of layout rules a view out, the result is a copy.
+    """
+    if sizes and isinstance(sizes[0], _native.dtype):
+        raise NotImplementedError("view: cannot reinterpret the dtype; use .numpy().view(dtype)")
+    return _native.view(input, int_list(sizes, size))
+
+
+def reshape(input: Tensor, *sizes: Dims, shape: Sequence[int] | None = None) -> Tensor:
+    """The same elements in another shape: a view if possible, and otherwise a copy."""
+    return _native.reshape(input, int_list(sizes, shape))
+
+
+def view_as(input: Tensor, other: Tensor) -> Tensor:
+    """`view` with the shape of `other`."""
+    return _native.view(input, other._shape)
+
+
+def reshape_as(input: Tensor, other: Tensor) -> Tensor:
+    """`reshape` to the shape of `other`."""
+    return _native.reshape(input, other._shape)
+
+
+def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
+    """Merges the dimensions from `start_dim` to `end_dim` into one."""
+    return _native.flatten(input, start_dim, end_dim)
+
+
+def ravel(input: Tensor) -> Tensor:
+    """All elements as one contiguous vector."""
+    return _native.contiguous(_native.flatten(input, 0, -1), False)
+
+
+def unflatten(input: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
+    """Splits a dimension into several, one of whose sizes may be -1."""
+    dim, shape = dim_index("unflatten", dim, input.ndim), input._shape
+    # A stand-in for that dimension resolves the -1, even if the tensor is empty.
+    stand_in = _native.expand(_native.empty((), input.dtype, None), shape[dim : dim + 1])
+    parts = _native.reshape(stand_in, sizes)._shape
+    return _native.reshape(input, (*shape[:dim], *parts, *shape[dim + 1 :]))
+
+
+@common_keywords
+def squeeze(input: Tensor, *dims: Dims, dim: Dims | None = None) -> Tensor:
+    """Drops the dimensions of size 1: all of them, or those among `dim`."""
+    chosen = dims if dim is None else (*dims, dim)
+    return _native.squeeze(input, int_list(chosen) if chosen else None)
+
+
+@common_keywords
+def unsqueeze(input: Tensor, dim: int) -> Tensor:
+    """Inserts a dimension of size 1 at `dim`."""
+    return _native.unsqueeze(input, dim)
+
+
+def _reshaped_in_place(op: str, input: Tensor, result: Tensor) -> Tensor:
+    if input.requires_grad and not input.is_leaf:
+        raise NotImplementedError(f"{op}_: the tensor has a history; use x = x.{op}(...)")
+    if input.requires_grad and _native.is_grad_enabled():
+        raise RuntimeError(f"{op}_: cannot change a leaf that requires a gradient in place")
+    input._set_data(_native.detach(result))
+    return input
+
+
+def squeeze_(input: Tensor, dim: Dims | None = None) -> Tensor:
+    """`squeeze` in place, for a tensor without history."""
+    return _reshaped_in_place("squeeze", input, squeeze(input, dim=dim))
+
+
+def unsqueeze_(input: Tensor, dim: int) -> Tensor:
+    """`unsqueeze` in place, for a tensor without history."""
+    return _reshaped_in_place("unsqueeze", input, _native.unsqueeze(input, dim))
+
+
+def transpose_(input: Tensor, dim0: int, dim1: int) -> Tensor:
+    """`transpose` in place, for a tensor without history."""
+    return _reshaped_in_place("transpose", input, _native.transpose(input, dim0, dim1))
+
+
+def t_(input: Tensor) -> Tensor:
+    """`t` in place, for a tensor without history."""
+    return _reshaped_in_place("t", input, t(input))
+
+
+def atleast_1d(input: Tensor) -> Tensor:
+    """The tensor, with a dimension added if it has none."""
+    return input if input.ndim else _native.unsqueeze(input, 0)
+
+
+def atleast_2d(input: Tensor) -> Tensor:
+    """The tensor, with leading dimensions added until it has two."""
+    return input if input.ndim > 1 else _native.unsqueeze(atleast_1d(input), 0)
+
+
+def permute(input: Tensor, *order: Dims, dims: Sequence[int] | None = None) -> Tensor:
+    """Puts the dimensions in the given order."""
+    return _native.permute(input, int_list(order, dims))
+
+
+def transpose(input: Tensor, dim0: int, dim1: int) -> Tensor:
+    """Swaps two dimensions."""
+    return _native.transpose(input, dim0, dim1)
+
+
+def t(input: Tensor) -> Tensor:
+    """The transpose of a matrix. Vectors and scalars stay as they are."""
+    if input.ndim > 2:
+        raise ValueError(f"t: takes at most 2 dimensions, but got {input._shape}; use transpose")
+    return _native.permute(input, tuple(reversed(range(input.ndim))))
+
+
+def movedim(input: Tensor, source: Dims, destination: Dims) -> Tensor:
+    """Moves dimensions to new positions. The others keep their order."""
+    sources = dim_indices("movedim", source, input.ndim)
+    places = dim_indices("movedim", destination, input.ndim)
+    if len(sources) != len(places):
+        raise ValueError(f"movedim: {source} and {destination} must have the same length")
+    moved = dict(zip(places, sources, strict=True))
+    others = (dim for dim in range(input.ndim) if dim not in sources)
+    order = [moved[place] if place in moved else next(others) for place in range(input.ndim)]
+    return _native.permute(input, order)
+
+
+def expand(input: Tensor, *sizes: Dims, size: Sequence[int] | None = None) -> Tensor:
+    """Repeats dimensions of size 1 without copying. A size of -1 keeps that dimension."""
+    return _native.expand(input, int_list(sizes, size))
+
+
+def expand_as(input: Tensor, other: Tensor) -> Tensor:
+    """`expand` to the shape of `other`."""
+    return _native.expand(input, other._shape)
+
+
+def broadcast_to(input: Tensor, size: Sequence[int]) -> Tensor:
+    """`expand` to the shape `size`."""
+    return _native.expand(input, size)
+
+
+def broadcast_shapes(*shapes: Dims) -> Size:
+    """The shape that tensors of these shapes broadcast to."""
+    result = []
+    for sizes in itertools.zip_longest(*(int_list((s,))[::-1] for s in shapes), fillvalue=1):
+        distinct = set(sizes) - {1}
+        if len(distinct) > 1:
+            raise ValueError(f"the shapes {', '.join(map(str, shapes))} do not broadcast")
+        result.append(distinct.pop() if distinct else 1)
+    return Size(reversed(result))
+
+
+def broadcast_tensors(*tensors: Tensor) -> tuple[Tensor, ...]:
+    """The tensors, expanded to their common shape."""
+    shape = broadcast_shapes(*(tensor._shape for tensor in tensors))
+    return tuple(_native.expand(tensor, shape) for tensor in tensors)
+
+
+def meshgrid(*tensors: Tensor | Sequence[Tensor], indexing: str = "ij") -> tuple[Tensor, ...]:
+    """A grid of coordinates per vector. With `indexing="xy"` the first two axes are swapped."""
+    if indexing not in ("ij", "xy"):
+        raise ValueError(f"meshgrid: got indexing {indexing!r}; use 'ij' or 'xy'")
+    vectors = [v for item in tensors for v in (item if isinstance(item, Sequence) else [item])]
+    if any(vector.ndim > 1 for vector in vectors):
+        raise ValueError(f"meshgrid: takes vectors, but got {[v._shape for v in vectors]}")
+    grids = broadcast_tensors(
+        *(v.reshape(v.numel(), *[1] * (len(vectors) - 1 - i)) for i, v in enumerate(vectors))
+    )
+    swap = indexing == "xy" and len(grids) > 1
+    return tuple(_native.transpose(grid, 0, 1) for grid in grids) if swap else grids
+
+
+def narrow(input: Tensor, dim: int, start: int, length: int) -> Tensor:
+    """`length` slices along `dim`, from `start` on."""
+    return _native.narrow(input, dim, start, length, 1)
+
+
+def select(input: Tensor, dim: int, index: int) -> Tensor:
+    """The slice at `index` along `dim`, without that dimension."""
+    return _native.select(input, dim, index)
+
+
+def _length(op: str, input: Tensor, dim: int) -> int:
+    if input.ndim == 0:
+        raise ValueError(f"{op}: the tensor has no dimension to cut")
+    return input._shape[dim_index(op, dim, input.ndim)]
+
+
+@common_keywords
+def split(input: Tensor, split_size_or_sections: Dims, dim: int = 0) -> tuple[Tensor, ...]:
+    """Cuts `dim` into pieces of the listed sizes, or of one size with a shorter last piece."""
+    if isinstance(split_size_or_sections, Sequence):
+        return tuple(_native.split(input, split_size_or_sections, dim))
+    size, length = operator.index(split_size_or_sections), _length("split", input, dim)
+    if size < 0 or (size == 0 and length > 0):
+        raise ValueError(f"split: got the size {size}, but it must be positive")
+    sizes = [min(size, length - start) for start in range(0, length, size or 1)]
+    return tuple(_native.split(input, sizes or [0], dim))
+
+
+@common_keywords
+def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
+    """Cuts `dim` into at most `chunks` pieces of equal size, but for a shorter last one."""
+    if chunks < 1:
+        raise ValueError(f"chunk: got {chunks} chunks, but there must be at least one")
+    length = _length("chunk", input, dim)
+    return split(input, -(-length // chunks) if length else [0] * chunks, dim)
+
+
+@common_keywords
+def tensor_split(input: Tensor, indices_or_sections: Dims, dim: int = 0) -> tuple[Tensor, ...]:
+    """Cuts `dim` at the listed indices, or into exactly that many nearly equal pieces."""
+    length = _length("tensor_split", input, dim)
+    if isinstance(indices_or_sections, Sequence):
+        edges = itertools.pairwise([0, *indices_or_sections, length])
+        spans = [range(length)[start:stop] for start, stop in edges]
+        return tuple(_native.narrow(input, dim, span.start, len(span), 1) for span in spans)
+    if indices_or_sections < 1:
+        raise ValueError(f"tensor_split: got {indices_or_sections} sections; needs at least one")
+    size, longer = divmod(length, indices_or_sections)
+    return split(input, [size + (i < longer) for i in range(indices_or_sections)], dim)
+
+
+@common_keywords
+def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
+    """All slices along `dim`, without that dimension."""
+    length = _length("unbind", input, dim)
+    if input.requires_grad and length:
+        # One split has one gradient to assemble, where each select would fill a whole tensor.
+        return tuple(_native.squeeze(x, (dim,)) for x in _native.split(input, [1] * length, dim))
+    return tuple(_native.select(input, dim, index) for index in range(length))
+
+
+def unfold(input: Tensor, dimension: int, size: int, step: int) -> Tensor:
+    """Windows of `size` elements, one every `step` along `dimension`, in a new last dimension."""
+    return _native.unfold(input, dimension, size, step)
+
+
+def as_strided(
+    input: Tensor, size: Sequence[int], stride: Sequence[int], storage_offset: int | None = None
+) -> Tensor:
+    """A view of the tensor's storage with any shape and strides, counted in elements."""
+    offset = input.storage_offset() if storage_offset is None else storage_offset
+    return _native.as_strided(input, size, stride, offset)
+
+
+def diagonal(input: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
+    """The diagonal of two dimensions, as a new last one. A positive `offset` is above the main."""
+    moved = movedim(input, dim_indices("diagonal", (dim1, dim2), input.ndim), (-2, -1))
+    matrices = moved[..., max(-offset, 0) :, max(offset, 0) :]
+    if matrices.requires_grad and 0 in matrices._strides:
+        matrices = matrices.clone()  # `as_strided` has no gradient for elements that share memory.
+    (*batch, rows, columns), (*strides, down, across) = matrices._shape, matrices._strides
+    return as_strided(matrices, (*batch, min(rows, columns)), (*strides, down + across))
+
+
+moveaxis = movedim
+swapaxes = transpose

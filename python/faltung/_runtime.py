@@ -1,0 +1,55 @@
+"""Settings of the process: threads, the instruction set and the convolution algorithm."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from faltung import _native
+
+
+def get_num_threads() -> int:
+    """How many threads an op may use. By default, as many as the process has CPUs."""
+    return _native.get_num_threads()
+
+
+def set_num_threads(count: int, /) -> None:
+    """Sets how many threads an op may use. Results are the same, to the bit, for any number."""
+    _native.set_num_threads(count)
+
+
+@contextmanager
+def conv_algorithm(name: str) -> Iterator[None]:
+    """A context in which this thread's convolutions use the named algorithm.
+
+    With `"direct"`, every output depends on its own window alone, to the bit. `"auto"`, the
+    default, chooses by shape.
+    """
+    previous = _native.set_conv_algorithm(name)
+    try:
+        yield
+    finally:
+        _native.set_conv_algorithm(previous)
+
+
+def use_deterministic_algorithms(mode: bool, *, warn_only: bool = False) -> None:
+    """Has nothing to switch: every algorithm in faltung is deterministic."""
+
+
+def apply_environment() -> None:
+    """Reads `FALTUNG_NUM_THREADS` and `FALTUNG_ISA`."""
+    _apply("FALTUNG_NUM_THREADS", _set_threads_from_text)
+    _apply("FALTUNG_ISA", _native.set_isa)
+
+
+def _set_threads_from_text(text: str) -> None:
+    if not text.isdecimal():
+        raise ValueError("it must be a positive whole number")
+    set_num_threads(int(text))
+
+
+def _apply(variable: str, setter: Callable[[str], None]) -> None:
+    if text := os.environ.get(variable, "").strip():
+        try:
+            setter(text)
+        except (ValueError, OverflowError) as error:
+            raise ValueError(f"{variable} is {text!r}: {error}") from None

@@ -1,0 +1,167 @@
+"""Dtypes, devices, shapes and memory formats."""
+
+from __future__ import annotations
+
+import enum
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, SupportsIndex, TypeAlias, overload
+
+import numpy as np
+
+from faltung import _native
+from faltung._native import bool_ as bool_
+from faltung._native import float32 as float32
+from faltung._native import float64 as float64
+from faltung._native import int64 as int64
+from faltung._native import uint8 as uint8
+
+if TYPE_CHECKING:
+    from faltung._tensor import Tensor
+
+
+@dataclass(frozen=True, repr=False)
+class MissingDType:
+    """A dtype of PyTorch that no tensor has here. Scripts may compare with it, but not use it."""
+
+    name: str
+    substitute: _native.dtype
+
+    def __repr__(self) -> str:
+        return f"faltung.{self.name}"
+
+
+Number: TypeAlias = bool | int | float
+Operand: TypeAlias = "Tensor | Number"
+Dims: TypeAlias = int | Sequence[int]
+DeviceLike: TypeAlias = _native.device | str | int
+DTypeLike: TypeAlias = _native.dtype | MissingDType | type[bool] | type[int] | type[float]
+
+CPU = _native.device("cpu")
+
+int8 = MissingDType("int8", int64)
+int16 = MissingDType("int16", int64)
+int32 = MissingDType("int32", int64)
+float16 = MissingDType("float16", float32)
+bfloat16 = MissingDType("bfloat16", float32)
+complex64 = MissingDType("complex64", float32)
+complex128 = MissingDType("complex128", float64)
+
+_PYTHON_DTYPES: dict[object, _native.dtype] = {bool: bool_, int: int64, float: float64}
+_default_dtype = float32
+
+
+def as_dtype(dtype: DTypeLike | None, default: _native.dtype | None = None) -> _native.dtype:
+    """The dtype that an argument names; for None, `default` or else the default float."""
+    if dtype is None:
+        return default or _default_dtype
+    if isinstance(dtype, _native.dtype):
+        return dtype
+    if isinstance(dtype, MissingDType):
+        raise NotImplementedError(f"faltung has no {dtype.name} tensors; use {dtype.substitute}")
+    if isinstance(dtype, type) and dtype in _PYTHON_DTYPES:
+        return _PYTHON_DTYPES[dtype]
+    raise TypeError(f"expected a dtype such as faltung.float32, but got {dtype!r}")
+
+
+def as_device(device: DeviceLike | None, default: _native.device = CPU) -> _native.device:
+    """The device that an argument names; for None, `default`."""
+    if device is None:
+        return default
+    return device if isinstance(device, _native.device) else _native.device(device)
+
+
+def get_default_dtype() -> _native.dtype:
+    """The dtype of new tensors and layers, and of Python floats in `tensor`."""
+    return _default_dtype
+
+
+def set_default_dtype(d: DTypeLike, /) -> None:
+    """Makes float32 or float64 the dtype of new tensors and layers.
+
+    Arithmetic that turns integer tensors into floats still gives float32.
+    """
+    global _default_dtype
+    dtype = as_dtype(d)
+    if not dtype.is_floating_point:
+        raise TypeError(f"set_default_dtype: got {dtype}, but it must be float32 or float64")
+    _default_dtype = dtype
+
+
+def finfo(type: DTypeLike | None = None) -> _FloatInfo:
+    """The limits of a float dtype: `bits`, `eps`, `min`, `max`, `tiny` and `resolution`."""
+    dtype = as_dtype(type)
+    if not dtype.is_floating_point:
+        raise TypeError(f"finfo: {dtype} is not a float dtype; use iinfo")
+    info = np.finfo(dtype.name)
+    limits: tuple[Any, ...] = (
+        info.eps,
+        info.min,
+        info.max,
+        info.tiny,
+        info.tiny,
+        10.0**-info.precision,
+    )
+    return _FloatInfo(dtype.name, info.bits, *map(float, limits))
+
+
+def iinfo(type: DTypeLike) -> np.iinfo[Any]:
+    """The limits of an integer dtype: `bits`, `min` and `max`."""
+    name = type.name if isinstance(type, MissingDType) else as_dtype(type).name
+    if "int" not in name:
+        raise TypeError(f"iinfo: {name} is not an integer dtype; use finfo")
+    return np.iinfo(name)
+
+
+@dataclass(frozen=True)
+class _FloatInfo:
+    dtype: str
+    bits: int
+    eps: float
+    min: float
+    max: float
+    tiny: float
+    smallest_normal: float
+    resolution: float
+
+
+class Size(tuple[int, ...]):
+    """The shape of a tensor: a tuple that can also count its elements."""
+
+    __slots__ = ()
+
+    def numel(self) -> int:
+        """The number of elements in a tensor of this shape."""
+        return math.prod(self)
+
+    @overload
+    def __getitem__(self, key: SupportsIndex, /) -> int: ...
+    @overload
+    def __getitem__(self, key: slice, /) -> Size: ...
+    def __getitem__(self, key: SupportsIndex | slice, /) -> int | Size:
+        if type(key) is slice:
+            return Size(tuple.__getitem__(self, key))
+        return tuple.__getitem__(self, key)
+
+    def __add__(self, other: tuple[int, ...], /) -> Size:  # type: ignore[override]
+        return Size(tuple.__add__(self, other))
+
+    def __repr__(self) -> str:
+        return f"faltung.Size({list(self)})"
+
+
+class MemoryFormat(enum.Enum):
+    """An order of elements in memory. faltung picks good ones itself, so none is ever needed."""
+
+    contiguous_format = enum.auto()
+    channels_last = enum.auto()
+    preserve_format = enum.auto()
+
+    def __repr__(self) -> str:
+        return f"faltung.{self.name}"
+
+
+contiguous_format = MemoryFormat.contiguous_format
+channels_last = MemoryFormat.channels_last
+preserve_format = MemoryFormat.preserve_format

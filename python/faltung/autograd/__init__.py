@@ -1,0 +1,26 @@
+"""Gradients by reverse-mode differentiation, and ops with a gradient of your own."""
+
+from faltung._grad_mode import enable_grad, inference_mode, no_grad, set_grad_enabled
+from faltung._ops.gradients import backward, grad
+from faltung._tensor import Tensor
+from faltung.autograd._check import GradcheckError, gradcheck, gradgradcheck
+from faltung.autograd.function import Function
+
+__all__ = [
+    "Function",
+    "GradcheckError",
+    "Variable",
+    "backward",
+    "enable_grad",
+    "grad",
+    "gradcheck",
+    "gradgradcheck",
+    "inference_mode",
+    "no_grad",
+    "set_grad_enabled",
+]
+
+
+def Variable(data: Tensor, requires_grad: bool = False) -> Tensor:
+    """`data.detach().requires_grad_(requires_grad)`, as older PyTorch scripts write it."""
+    return data.detach().requires_grad_(requires_grad)

@@ -1,0 +1,39 @@
+"""Norms, under the names that `torch.linalg` gives them."""
+
+from __future__ import annotations
+
+from faltung._ops import reduce
+from faltung._ops.arguments import common_keywords
+from faltung._tensor import Tensor
+from faltung._types import Dims, DTypeLike
+
+__all__ = ["norm", "vector_norm"]
+
+
+@common_keywords
+def vector_norm(
+    x: Tensor,
+    ord: float = 2,
+    dim: Dims | None = None,
+    keepdim: bool = False,
+    *,
+    dtype: DTypeLike | None = None,
+) -> Tensor:
+    """The `ord`-norm of the elements along `dim`, taken as one vector."""
+    return reduce.norm(x, ord, dim, keepdim, dtype=dtype)
+
+
+@common_keywords
+def norm(
+    A: Tensor,
+    ord: float | str | None = None,
+    dim: Dims | None = None,
+    keepdim: bool = False,
+    *,
+    dtype: DTypeLike | None = None,
+) -> Tensor:
+    """A vector norm along one dimension, or the Frobenius norm over two."""
+    count = A.ndim if dim is None else 1 if isinstance(dim, int) else len(dim)
+    if ord not in (None, "fro") and count != 1:
+        raise NotImplementedError(f"linalg.norm: the only matrix norm is 'fro', but got {ord!r}")
+    return reduce.norm(A, ord, dim, keepdim, dtype=dtype)
