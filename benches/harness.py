@@ -1,0 +1,220 @@
+"""Times the same work under faltung and under PyTorch, fairly.
+
+Each library runs in a process of its own, on the same inputs and number of threads. They take
+turns, with a pause for idle threads to fall asleep, and the median of the turns counts. PyTorch
+gets the faster of its two layouts, and an allocator that never returns memory. Results are compared
+before anything is timed.
+
+A benchmark is a script that hands its cases to `run`. The workers are that same script.
+"""
+
+import argparse
+import importlib
+import json
+import math
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+PAUSE = 0.06
+TURN = 0.05
+KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
+
+
+@dataclass(frozen=True)
+class Library:
+    """What a case is set up with: `torch` or `faltung`, a device, and a layout for PyTorch."""
+
+    module: Any
+    device: str
+    channels_last: bool
+
+    @property
+    def is_peer(self) -> bool:
+        return bool(self.module.__name__ == "torch")
+
+    def tensor(self, values: np.ndarray) -> Any:
+        """The values in the library's own memory, laid out as a convolution would leave them."""
+        tensor = self.module.tensor(values, device=self.device)
+        if values.ndim < 3 or not self.channels_last:
+            return tensor
+        return tensor.movedim(1, -1).contiguous().movedim(-1, 1)
+
+    def model(self, model: Any) -> Any:
+        """The model on the device, with weights that are the same under both libraries."""
+        rng = np.random.default_rng(0)
+        with self.module.no_grad():
+            for _, parameter in sorted(model.named_parameters(), key=lambda item: item[0]):
+                scale = math.prod(parameter.shape[1:]) ** -0.5
+                values = rng.standard_normal(tuple(parameter.shape), np.float32) * scale
+                if parameter.ndim == 1:
+                    values = 0.5 + values / 10
+                parameter.copy_(self.module.tensor(values))
+        if self.is_peer and self.channels_last:
+            model = model.to(memory_format=self.module.channels_last)
+        return model.to(self.device)
+
+    def wait(self) -> None:
+        if self.device != "cpu":
+            self.module.cuda.synchronize()
+
+
+# Does the work once, and returns the tensors to compare.
+Work = Callable[[], Sequence[Any]]
+Case = Callable[[Library], Work]
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Seconds per call."""
+
+    name: str
+    ours: float
+    theirs: float
+
+    @property
+    def ratio(self) -> float:
+        return self.theirs / self.ours
+
+
+def noise(*shape: int, seed: int = 0) -> np.ndarray:
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def parser(description: str | None) -> argparse.ArgumentParser:
+    """The options that every benchmark takes."""
+    options = argparse.ArgumentParser(description=description)
+    options.add_argument("only", nargs="*", help="run the cases whose names contain any of these")
+    options.add_argument(
+        "--peer",
+        default=os.environ.get("FALTUNG_TORCH_PYTHON", sys.executable),
+        help="a Python that has PyTorch (default: $FALTUNG_TORCH_PYTHON, or this one)",
+    )
+    options.add_argument("--device", default="cpu")
+    options.add_argument("--threads", type=int, help="default: as many as faltung would use")
+    options.add_argument("--turns", type=int, default=7, help="turns that each library takes")
+    options.add_argument("--worker", help=argparse.SUPPRESS)
+    return options
+
+
+def run(
+    cases: Mapping[str, Case], args: argparse.Namespace, tolerance: float = 1e-4
+) -> Iterator[Timing]:
+    """Times the chosen cases. `tolerance` is the allowed difference over the largest value."""
+    if args.worker:
+        _serve(cases, args)
+        sys.exit()
+    threads = args.threads or importlib.import_module("faltung").get_num_threads()
+    with tempfile.TemporaryDirectory() as folder:
+        ours = _Worker(sys.executable, "faltung", threads, {}, Path(folder))
+        theirs = _Worker(args.peer, "torch", threads, KEEP_MEMORY, Path(folder))
+        print(f"faltung {ours.version} and PyTorch {theirs.version}, {threads} threads")
+        for name in cases:
+            if not args.only or any(part in name for part in args.only):
+                yield _race(name, ours, theirs, args.turns, tolerance)
+        ours.close()
+        theirs.close()
+
+
+def report(timings: Iterator[Timing]) -> list[Timing]:
+    """Prints each timing as it arrives."""
+    seen = []
+    for timing in timings:
+        print(
+            f"{timing.name:<40} ours {timing.ours * 1e3:9.3f} ms   "
+            f"PyTorch {timing.theirs * 1e3:9.3f} ms {timing.ratio:7.2f}x",
+            flush=True,
+        )
+        seen.append(timing)
+    return seen
+
+
+def summary(timings: Sequence[Timing]) -> str:
+    worst = min(timings, key=lambda timing: timing.ratio)
+    mean = statistics.geometric_mean(timing.ratio for timing in timings)
+    return f"geometric mean {mean:.2f}x of {len(timings)}, least {worst.ratio:.2f}x ({worst.name})"
+
+
+class _Worker:
+    def __init__(
+        self, python: str, library: str, threads: int, env: dict[str, str], folder: Path
+    ) -> None:
+        command = [python, *sys.argv, "--worker", library, "--threads", str(threads)]
+        self.results = folder / f"{library}.npz"
+        self.process = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=os.environ | env
+        )
+        self.version = self._answer()
+
+    def ask(self, *request: object) -> Any:
+        print(json.dumps(request), file=self.process.stdin, flush=True)
+        return self._answer()
+
+    def _answer(self) -> Any:
+        assert self.process.stdout
+        line = self.process.stdout.readline()
+        return json.loads(line) if line else sys.exit(f"the worker {self.process.args} failed")
+
+    def prepare(self, name: str, layouts: list[bool]) -> list[np.ndarray]:
+        self.ask("prepare", name, layouts, str(self.results))
+        with np.load(self.results) as arrays:
+            return list(arrays.values())
+
+    def close(self) -> None:
+        self.process.communicate()
+
+
+def _race(name: str, ours: _Worker, theirs: _Worker, turns: int, tolerance: float) -> Timing:
+    results = ours.prepare(name, [True]), theirs.prepare(name, [False, True])
+    for got, expected in zip(*results, strict=True):
+        error = np.abs(got.reshape(expected.shape) - expected).max() / np.abs(expected).max()
+        if not error <= tolerance:
+            sys.exit(f"{name}: the results differ by {error:.1e} of the largest value")
+    times: list[list[list[float]]] = [[], []]
+    for _ in range(turns):
+        for worker, seen in zip((ours, theirs), times, strict=True):
+            time.sleep(PAUSE)
+            seen.append(worker.ask("time"))
+    return Timing(name, *(float(np.median(seen, axis=0).min()) for seen in times))
+
+
+def _serve(cases: Mapping[str, Case], args: argparse.Namespace) -> None:
+    module = importlib.import_module(args.worker)
+    module.set_num_threads(args.threads)
+    if args.worker == "torch":
+        module.backends.cudnn.benchmark = True
+    print(json.dumps(module.__version__), flush=True)
+    works: list[tuple[Library, Work]] = []
+    for line in sys.stdin:
+        match json.loads(line):
+            case ["prepare", name, layouts, path]:
+                libraries = [Library(module, args.device, layout) for layout in layouts]
+                works = [(library, cases[name](library)) for library in libraries]
+                first_results = [work() for _, work in works][-1]
+                np.savez(path, *(result.detach().cpu().numpy() for result in first_results))
+                del first_results
+                answer = None
+            case _:
+                answer = [_turn(library, work) for library, work in works]
+        print(json.dumps(answer), flush=True)
+
+
+def _turn(library: Library, work: Work) -> float:
+    """The median call of a turn."""
+    times: list[float] = []
+    start = time.perf_counter()
+    while not times or time.perf_counter() - start < TURN:
+        before = time.perf_counter()
+        work()
+        library.wait()
+        times.append(time.perf_counter() - before)
+    return statistics.median_low(times)
