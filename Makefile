@@ -24,7 +24,7 @@ lint: build .venv/lint.installed .venv/test.installed
 	$(BIN)/mypy
 	$(BIN)/stubtest --mypy-config-file pyproject.toml faltung._native
 
-## Compares with the PyTorch of $FALTUNG_TORCH_PYTHON, or else of .venv.
+## Compares with the PyTorch of $FALTUNG_TEST_PYTORCH, or else of .venv.
 bench: build
 	$(BIN)/python benches/layers.py $(ARGS)
 	$(BIN)/python benches/training.py $(ARGS)

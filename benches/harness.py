@@ -96,8 +96,8 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     options.add_argument("only", nargs="*", help="run the cases whose names contain any of these")
     options.add_argument(
         "--peer",
-        default=os.environ.get("FALTUNG_TORCH_PYTHON", sys.executable),
-        help="a Python that has PyTorch (default: $FALTUNG_TORCH_PYTHON, or this one)",
+        default=os.environ.get("FALTUNG_TEST_PYTORCH", sys.executable),
+        help="a Python that has PyTorch (default: $FALTUNG_TEST_PYTORCH, or this one)",
     )
     options.add_argument("--device", default="cpu")
     options.add_argument("--threads", type=int, help="default: as many as faltung would use")

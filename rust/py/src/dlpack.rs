@@ -11,7 +11,7 @@ use pyo3::exceptions::{PyBufferError, PyTypeError};
 use pyo3::ffi;
 use pyo3::prelude::*;
 
-use crate::call::exception;
+use crate::call::{exception, run};
 use crate::tensor::T;
 
 const CPU: i32 = 1;
@@ -142,7 +142,7 @@ fn export<M: Managed>(py: Python<'_>, tensor: Tensor) -> PyResult<Bound<'_, PyAn
     let (_, code) =
         CODES.into_iter().find(|(known, _)| *known == dtype).expect("every dtype has a code");
     let description = DlTensor {
-        data: tensor.data_ptr(),
+        data: run(py, || Ok(tensor.data_ptr()? as usize))? as *mut u8,
         device_type,
         device_id,
         rank: rank as i32,

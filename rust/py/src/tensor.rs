@@ -119,8 +119,8 @@ impl TensorBase {
     }
 
     /// The address of its first element.
-    fn data_ptr(&self) -> usize {
-        self.0.data_ptr() as usize
+    fn data_ptr(&self, py: Python) -> PyResult<usize> {
+        run(py, || Ok(self.0.data_ptr()? as usize))
     }
 
     /// The number of elements between the start of its storage and its first.

@@ -67,6 +67,15 @@ pub struct Normalization<'a> {
     pub bias: Option<View<'a>>,
 }
 
+/// An activation that keeps values in a range: ReLU and its kin. NaN passes through, and a value
+/// at or beyond a bound has no gradient.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Bounds {
+    pub low: f64,
+    /// Above `low`.
+    pub high: Option<f64>,
+}
+
 /// Moving averages: `new = old + momentum * (batch - old)`, with the unbiased variance.
 pub struct RunningStatistics<'a> {
     pub mean: ViewMut<'a>,

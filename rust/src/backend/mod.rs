@@ -172,16 +172,25 @@ pub trait Backend: Send + Sync {
         running: Option<RunningStatistics>,
     ) -> Result<()>;
 
-    /// Normalises each channel.
-    fn batch_norm(&self, input: View, norm: Normalization, output: ViewMut) -> Result<()>;
+    /// Normalises each channel, then adds the residual, then clamps.
+    fn batch_norm(
+        &self,
+        input: View,
+        norm: Normalization,
+        residual: Option<View>,
+        bounds: Option<Bounds>,
+        output: ViewMut,
+    ) -> Result<()>;
 
     /// The gradients of `batch_norm`. If `from_batch`, the statistics were the input's own, and
-    /// its gradient flows through them too.
+    /// its gradient flows through them too. With `bounds`, `grad_output` is the gradient after a
+    /// clamp without residual, whose input is worked out again to the bit.
     fn batch_norm_grad(
         &self,
         input: View,
         norm: Normalization,
         from_batch: bool,
+        bounds: Option<Bounds>,
         grad_output: View,
         gradients: NormGradients,
     ) -> Result<()>;

@@ -192,8 +192,15 @@ impl Backend for Cpu {
         })
     }
 
-    fn batch_norm(&self, input: View, norm: Normalization, output: ViewMut) -> Result<()> {
-        with_float!(input.dtype(), T => norm::batch_norm::<T>(input, norm, output))
+    fn batch_norm(
+        &self,
+        input: View,
+        norm: Normalization,
+        residual: Option<View>,
+        bounds: Option<Bounds>,
+        output: ViewMut,
+    ) -> Result<()> {
+        with_float!(input.dtype(), T => norm::batch_norm::<T>(input, norm, residual, bounds, output))
     }
 
     fn batch_norm_grad(
@@ -201,11 +208,12 @@ impl Backend for Cpu {
         input: View,
         norm: Normalization,
         from_batch: bool,
+        bounds: Option<Bounds>,
         grad_output: View,
         gradients: NormGradients,
     ) -> Result<()> {
         with_float!(input.dtype(), T => {
-            norm::batch_norm_grad::<T>(input, norm, from_batch, grad_output, gradients)
+            norm::batch_norm_grad::<T>(input, norm, from_batch, bounds, grad_output, gradients)
         })
     }
 

@@ -8,7 +8,7 @@ use super::host::{dense_mut, span};
 use super::memory::Buffer;
 use super::number::Real;
 use super::threads::{self, GRAIN, share};
-use crate::backend::{NormGradients, Normalization, RunningStatistics, View, ViewMut};
+use crate::backend::{Bounds, NormGradients, Normalization, RunningStatistics, View, ViewMut};
 use crate::base::Result;
 
 /// The most partial sums per channel, and so the most threads that a sum can use.
@@ -38,9 +38,14 @@ impl Rows {
         Ok(values)
     }
 
-    /// With `d = x - center`, each channel's sums of `u` and of `u * d`, where `u` is `g` if that
-    /// is given, and otherwise `d`.
-    fn sums<T: Real>(self, x: &[T], center: &[T], g: Option<&[T]>) -> Result<Vec<[f64; 2]>> {
+    /// Each channel's sums of `u` and of `u * d`, where `[u, d] = terms(inputs, coefficients)`.
+    fn sums<T: Real, const I: usize, const C: usize>(
+        self,
+        inputs: [&[T]; I],
+        coefficients: [&[T]; C],
+        terms: impl Fn([T; I], [T; C]) -> [T; 2] + Sync,
+    ) -> Result<Vec<[f64; 2]>> {
+        let x = inputs[0];
         let (lanes, groups) = (self.lanes, x.len().div_ceil(self.lanes));
         let parts = (x.len() / GRAIN.max(64 * lanes)).clamp(1, PARTS);
         let part_len = (2 * lanes).next_multiple_of(16);
@@ -50,11 +55,8 @@ impl Rows {
             let range = groups.start * lanes..x.len().min(groups.end * lanes);
             sums.fill(0.0);
             let (first, second) = sums[..2 * lanes].split_at_mut(lanes);
-            let x = &x[range.clone()];
-            match g {
-                Some(g) => accumulate::<T, true>(x, &g[range], center, first, second),
-                None => accumulate::<T, false>(x, x, center, first, second),
-            }
+            let inputs = inputs.map(|values| &values[range.clone()]);
+            accumulate(inputs, coefficients, &terms, first, second);
         });
         fold::merge_rows(&mut partial, part_len, fold::merge::<fold::Sum, f64>);
         for sums in partial[..2 * lanes].chunks_mut(lanes) {
@@ -77,8 +79,8 @@ impl Rows {
                 || {
                     for (group, output) in output.chunks_mut(self.lanes).enumerate() {
                         let (first, len) = (start + group * self.lanes, output.len());
-                        let inputs = inputs.map(|values| &values[first..][..len]);
-                        let coefficients = coefficients.map(|values| &values[..len]);
+                        let (inputs, coefficients) =
+                            (window(inputs, first, len), window(coefficients, 0, len));
                         #[expect(clippy::needless_range_loop, reason = "drops the bounds checks")]
                         for lane in 0..len {
                             output[lane] =
@@ -101,45 +103,61 @@ fn column<T: Real, const N: usize>(rows: &[&[T]; N], lane: usize) -> [T; N] {
 }
 
 /// Adds a few groups at a time in the input's precision, and their total in double precision.
-fn accumulate<T: Real, const WEIGHTED: bool>(
-    x: &[T],
-    g: &[T],
-    center: &[T],
+fn accumulate<T: Real, const I: usize, const C: usize>(
+    inputs: [&[T]; I],
+    coefficients: [&[T]; C],
+    terms: &impl Fn([T; I], [T; C]) -> [T; 2],
     first: &mut [f64],
     second: &mut [f64],
 ) {
-    let lanes = center.len();
+    let (len, lanes) = (inputs[0].len(), first.len());
     T::vectorize(
         #[inline(always)]
         || {
-            let whole = x.len() - x.len() % (4 * lanes);
-            for (x, g) in x[..whole].chunks(4 * lanes).zip(g.chunks(4 * lanes)) {
-                add_groups::<T, WEIGHTED, 4>(x, g, center, first, second);
+            let whole = len - len % (4 * lanes);
+            for start in (0..whole).step_by(4 * lanes) {
+                let groups = [0, 1, 2, 3].map(|group| window(inputs, start + group * lanes, lanes));
+                add_groups(groups, coefficients, terms, first, second);
             }
-            for (x, g) in x[whole..].chunks(lanes).zip(g[whole..].chunks(lanes)) {
-                add_groups::<T, WEIGHTED, 1>(x, g, &center[..x.len()], first, second);
+            for start in (whole..len).step_by(lanes) {
+                let lanes = lanes.min(len - start);
+                add_groups(
+                    [window(inputs, start, lanes)],
+                    coefficients,
+                    terms,
+                    &mut first[..lanes],
+                    second,
+                );
             }
         },
     );
 }
 
 #[inline(always)]
-fn add_groups<T: Real, const WEIGHTED: bool, const GROUPS: usize>(
-    x: &[T],
-    g: &[T],
-    center: &[T],
+fn window<T, const N: usize>(mut rows: [&[T]; N], start: usize, len: usize) -> [&[T]; N] {
+    for row in &mut rows {
+        *row = &row[start..][..len];
+    }
+    rows
+}
+
+#[inline(always)]
+fn add_groups<T: Real, const GROUPS: usize, const I: usize, const C: usize>(
+    mut groups: [[&[T]; I]; GROUPS],
+    coefficients: [&[T]; C],
+    terms: &impl Fn([T; I], [T; C]) -> [T; 2],
     first: &mut [f64],
     second: &mut [f64],
 ) {
-    let len = center.len();
-    let (first, second) = (&mut first[..len], &mut second[..len]);
-    let x: [_; GROUPS] = std::array::from_fn(|group| &x[group * len..][..len]);
-    let g: [_; GROUPS] = std::array::from_fn(|group| &g[group * len..][..len]);
+    let len = first.len();
+    let (second, coefficients) = (&mut second[..len], window(coefficients, 0, len));
+    for group in &mut groups {
+        *group = window(*group, 0, len);
+    }
     for lane in 0..len {
         let (mut plain, mut product) = (-T::ZERO, -T::ZERO);
-        for group in 0..GROUPS {
-            let d = x[group][lane] - center[lane];
-            let u = if WEIGHTED { g[group][lane] } else { d };
+        for group in &groups {
+            let [u, d] = terms(column(group, lane), column(&coefficients, lane));
             (plain, product) = (plain + u, product + u * d);
         }
         first[lane] += plain.cast::<f64>();
@@ -161,10 +179,11 @@ pub fn batch_statistics<T: Real>(
     let guess =
         |channel: usize| samples.map(|row| x[row + channel].cast::<f64>() / 4.0).iter().sum();
     let mut center = rows.repeat(|channel| T::from_f64(guess(channel)))?;
-    let mut sums = rows.sums(x, &center, None)?;
+    let moments = |center: &[T]| rows.sums([x], [center], |[x], [center]| [x - center; 2]);
+    let mut sums = moments(&center)?;
     if sums.iter().any(|[sum, squares]| sum * sum > 0.9 * count * squares) {
         center = rows.repeat(|i| T::from_f64(center[i].cast::<f64>() + sums[i][0] / count))?;
-        sums = rows.sums(x, &center, None)?;
+        sums = moments(&center)?;
     }
     let (means, inv_stds) = (dense_mut::<T>(mean), dense_mut::<T>(inv_std));
     let mut running =
@@ -184,21 +203,59 @@ pub fn batch_statistics<T: Real>(
     Ok(())
 }
 
-/// The mean, and `inv_std * weight`.
-fn center_and_scale<T: Real>(rows: Rows, norm: &Normalization) -> Result<[Buffer<T>; 2]> {
+/// The mean, `inv_std * weight`, and the bias.
+fn coefficients<T: Real>(rows: Rows, norm: &Normalization) -> Result<[Buffer<T>; 3]> {
     let (mean, inv_std) = (span::<T>(&norm.mean), span::<T>(&norm.inv_std));
-    let weight = norm.weight.as_ref().map(span::<T>);
+    let [weight, bias] = [norm.weight, norm.bias].map(|values| values.as_ref().map(span::<T>));
     let scale = rows.repeat(|i| inv_std[i] * weight.map_or(T::ONE, |weight| weight[i]))?;
-    Ok([rows.repeat(|i| mean[i])?, scale])
+    Ok([rows.repeat(|i| mean[i])?, scale, rows.repeat(|i| bias.map_or(T::ZERO, |bias| bias[i]))?])
 }
 
-pub fn batch_norm<T: Real>(input: View, norm: Normalization, output: ViewMut) -> Result<()> {
-    let (rows, bias) = (Rows::of(&input), norm.bias.as_ref().map(span::<T>));
-    let [mean, scale] = center_and_scale::<T>(rows, &norm)?;
-    let bias = rows.repeat(|i| bias.map_or(T::ZERO, |bias| bias[i]))?;
-    rows.apply([span(&input)], [&mean, &scale, &bias], output, |[x], [mean, scale, bias]| {
-        (x - mean) * scale + bias
-    });
+#[inline(always)]
+fn normalize<T: Real>(x: T, [mean, scale, bias]: [T; 3]) -> T {
+    (x - mean) * scale + bias
+}
+
+/// A missing bound is NaN, which no value reaches.
+#[derive(Clone, Copy)]
+struct Limits<T>(T, T);
+
+impl<T: Real> Limits<T> {
+    fn new(bounds: Option<Bounds>) -> Self {
+        let limit = |bound: Option<f64>| T::from_f64(bound.unwrap_or(f64::NAN));
+        Self(limit(bounds.map(|bounds| bounds.low)), limit(bounds.and_then(|bounds| bounds.high)))
+    }
+
+    #[inline(always)]
+    fn clamp(self, value: T) -> T {
+        let raised = if value <= self.0 { self.0 } else { value };
+        if raised >= self.1 { self.1 } else { raised }
+    }
+
+    #[inline(always)]
+    fn gate(self, value: T, gradient: T) -> T {
+        if (value <= self.0) | (value >= self.1) { T::ZERO } else { gradient }
+    }
+}
+
+pub fn batch_norm<T: Real>(
+    input: View,
+    norm: Normalization,
+    residual: Option<View>,
+    bounds: Option<Bounds>,
+    output: ViewMut,
+) -> Result<()> {
+    let (rows, x, limits) = (Rows::of(&input), span::<T>(&input), Limits::new(bounds));
+    let affine = coefficients::<T>(rows, &norm)?;
+    let affine = affine.each_ref().map(|values| &**values);
+    match residual.as_ref().map(span::<T>) {
+        Some(skip) => rows.apply([x, skip], affine, output, move |[x, skip], affine| {
+            limits.clamp(normalize(x, affine) + skip)
+        }),
+        None => {
+            rows.apply([x], affine, output, move |[x], affine| limits.clamp(normalize(x, affine)))
+        }
+    }
     Ok(())
 }
 
@@ -206,13 +263,16 @@ pub fn batch_norm_grad<T: Real>(
     input: View,
     norm: Normalization,
     from_batch: bool,
+    bounds: Option<Bounds>,
     grad_output: View,
     gradients: NormGradients,
 ) -> Result<()> {
-    let (rows, x, g) = (Rows::of(&input), span::<T>(&input), span::<T>(&grad_output));
-    let [mean, scale] = center_and_scale::<T>(rows, &norm)?;
+    let (rows, inputs) = (Rows::of(&input), [span::<T>(&input), span::<T>(&grad_output)]);
+    let ([mean, scale, shift], limits) = (coefficients::<T>(rows, &norm)?, Limits::new(bounds));
     let inv_std = |channel: usize| span::<T>(&norm.inv_std)[channel].cast::<f64>();
-    let sums = rows.sums(x, &mean, Some(g))?;
+    let sums = rows.sums(inputs, [&mean, &scale, &shift], move |[x, g], affine| {
+        [limits.gate(normalize(x, affine), g), x - affine[0]]
+    })?;
     let (weight, bias) = (dense_mut::<T>(gradients.weight), dense_mut::<T>(gradients.bias));
     for (channel, [sum, product]) in sums.iter().enumerate() {
         weight[channel] = T::from_f64(product * inv_std(channel));
@@ -220,15 +280,17 @@ pub fn batch_norm_grad<T: Real>(
     }
     let Some(output) = gradients.input else { return Ok(()) };
     if !from_batch {
-        rows.apply([g], [&scale], output, |[g], [scale]| g * scale);
+        rows.apply(inputs, [&mean, &scale, &shift], output, move |[x, g], affine| {
+            limits.gate(normalize(x, affine), g) * affine[1]
+        });
         return Ok(());
     }
     let count = rows.count as f64;
     let level = rows.repeat(|i| T::from_f64(sums[i][0] / count))?;
     let slope = rows.repeat(|i| T::from_f64(sums[i][1] * inv_std(i).powi(2) / count))?;
-    let coefficients = [&*mean, &scale, &level, &slope];
-    rows.apply([x, g], coefficients, output, |[x, g], [mean, scale, level, slope]| {
-        (g - level - (x - mean) * slope) * scale
+    let coefficients = [&*mean, &scale, &shift, &level, &slope];
+    rows.apply(inputs, coefficients, output, move |[x, g], [mean, scale, shift, level, slope]| {
+        (limits.gate(normalize(x, [mean, scale, shift]), g) - level - (x - mean) * slope) * scale
     });
     Ok(())
 }

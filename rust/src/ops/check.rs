@@ -13,7 +13,7 @@ pub fn float(op: &str, input: &Array) -> Result<()> {
     Ok(())
 }
 
-/// Layers do not promote: a weight of another dtype is nearly always a mistake.
+/// Layers do not promote: a weight of another dtype or device is nearly always a mistake.
 pub fn same_dtype(op: &str, input: &Array, name: &str, other: &Array) -> Result<()> {
     ensure!(
         input.dtype() == other.dtype(),
@@ -21,6 +21,13 @@ pub fn same_dtype(op: &str, input: &Array, name: &str, other: &Array) -> Result<
         "{op}: the input is {} but the {name} is {}; convert one of them with to()",
         input.dtype(),
         other.dtype()
+    );
+    ensure!(
+        input.device() == other.device(),
+        Device,
+        "{op}: the input is on {} but the {name} is on {}; move one of them with to()",
+        input.device(),
+        other.device()
     );
     Ok(())
 }

@@ -6,6 +6,7 @@ mod conv;
 mod convert;
 mod create;
 mod derivative;
+mod fusion;
 mod in_place;
 mod index;
 mod join;

@@ -1,9 +1,12 @@
 //! Batch normalisation.
 
+use std::sync::Arc;
+
 use smallvec::smallvec;
 
 use super::check;
-use crate::backend::{NormGradients, Normalization, RunningStatistics};
+use super::fusion::{Affine, Masked, Normalized};
+use crate::backend::{NormGradients, RunningStatistics};
 use crate::base::{Dims, Result, Tuple, bail, ensure};
 use crate::storage::{Array, Out, launch};
 use crate::tensor::{Backward, Gradients, Op, Step, Tensor, is_grad_enabled};
@@ -50,122 +53,109 @@ impl Tensor {
             check::per_channel(OP, &source, name, &values, channels)?;
             values.contiguous().map(Some)
         };
-        let (scale, shift) = (per_channel("weight", weight)?, per_channel("bias", bias)?);
+        let snapshot = |values: Option<Array>| values.map(|values| values.copied(&[0])).transpose();
+        let scale = snapshot(per_channel("weight", weight)?)?;
+        let shift = snapshot(per_channel("bias", bias)?)?;
         let history = per_channel("running mean", running_mean)?
             .zip(per_channel("running variance", running_var)?);
 
-        let statistics = match history {
-            _ if training => Statistics::measure(&source, history, options)?,
-            Some((mean, variance)) => Statistics {
-                mean: mean.copied(&[0])?,
-                inv_std: Self::from(variance).add(eps)?.rsqrt()?.array(),
-                from_batch: false,
-                eps,
-            },
+        let [mean, inv_std] = match history {
+            _ if training => measure(&source, history, options)?,
+            Some((mean, variance)) => {
+                [mean.copied(&[0])?, Self::from(variance).add(eps)?.rsqrt()?.array()]
+            }
             None => bail!(Value, "{OP}: outside training, the running statistics are needed"),
         };
+        let affine = Arc::new(Affine { mean, inv_std, weight: scale, bias: shift });
         let output = source.empty_like(source.dtype())?;
-        let norm = (&statistics.mean, &statistics.inv_std, scale.as_ref(), shift.as_ref());
-        launch(
-            OP,
-            (&source, norm, Out(&output)),
-            |backend, (x, (mean, inv_std, weight, bias), y)| {
-                backend.batch_norm(x, Normalization { mean, inv_std, weight, bias }, y)
-            },
-        )?;
+        let output = output.deferred(Normalized {
+            input: source,
+            affine: affine.clone(),
+            residual: None,
+        })?;
 
+        let rule = Rule { affine, from_batch: training, eps };
         let step = Step::new(
             Op::BatchNorm { training, eps },
             [Some(&input), weight, bias, running_mean, running_var],
         );
         Ok(step.keep(0, &[0, 1, 2]).keep(1, &[0]).finish(output, move |back| {
-            if is_grad_enabled() {
-                statistics.composed_grad(back)
-            } else {
-                statistics.fused_grad(back)
-            }
+            if is_grad_enabled() { rule.composed_grad(back) } else { rule.fused_grad(back) }
         }))
     }
 }
 
-/// What one call normalised by.
-struct Statistics {
-    mean: Array,
-    inv_std: Array,
+/// The batch's mean and inverse deviation. Moves the running statistics, of which `history` is a
+/// dense form.
+fn measure(
+    input: &Array,
+    history: Option<(Array, Array)>,
+    options: &BatchNormOptions,
+) -> Result<[Array; 2]> {
+    let BatchNormOptions { momentum, eps, .. } = *options;
+    let channels = input.shape()[1];
+    let [mean, inv_std] = [input.sibling(&[channels], &[0])?, input.sibling(&[channels], &[0])?];
+    if input.is_empty() {
+        return Ok([mean, inv_std]);
+    }
+    ensure!(
+        input.layout().numel() > channels,
+        Value,
+        "{OP}: training needs more than one value per channel, but the input has shape {}; use \
+             a larger batch, drop_last=True or eval()",
+        Tuple(input.shape())
+    );
+    let mut running = None;
+    if let Some((mean, variance)) = &history {
+        ensure!(
+            !(mean.overlaps(variance) || mean.overlaps(input) || variance.overlaps(input)),
+            Value,
+            "{OP}: the running statistics must not share memory with each other or the input"
+        );
+        running = Some((mean.writable(OP)?, variance.writable(OP)?));
+    }
+    launch(
+        OP,
+        (input, Out(&mean), Out(&inv_std), running),
+        |backend, (x, mean, inv_std, running)| {
+            let running =
+                running.map(|(mean, variance)| RunningStatistics { mean, variance, momentum });
+            backend.batch_statistics(x, eps, mean, inv_std, running)
+        },
+    )?;
+    if let (Some((mean, variance)), Some(homes)) = (history, options.running) {
+        homes.0.array().writable(OP)?.copy_from(&mean)?;
+        homes.1.array().writable(OP)?.copy_from(&variance)?;
+    }
+    Ok([mean, inv_std])
+}
+
+/// What the gradient of one call needs.
+struct Rule {
+    affine: Arc<Affine>,
     from_batch: bool,
     eps: f64,
 }
 
-impl Statistics {
-    /// Measures the batch, and moves the running statistics, of which `history` is a dense form.
-    fn measure(
-        input: &Array,
-        history: Option<(Array, Array)>,
-        options: &BatchNormOptions,
-    ) -> Result<Self> {
-        let BatchNormOptions { momentum, eps, .. } = *options;
-        let channels = input.shape()[1];
-        let [mean, inv_std] =
-            [input.sibling(&[channels], &[0])?, input.sibling(&[channels], &[0])?];
-        if input.is_empty() {
-            return Ok(Self { mean, inv_std, from_batch: true, eps });
-        }
-        ensure!(
-            input.layout().numel() > channels,
-            Value,
-            "{OP}: training needs more than one value per channel, but the input has shape {}; use \
-             a larger batch, drop_last=True or eval()",
-            Tuple(input.shape())
-        );
-        let mut running = None;
-        if let Some((mean, variance)) = &history {
-            ensure!(
-                !(mean.overlaps(variance) || mean.overlaps(input) || variance.overlaps(input)),
-                Value,
-                "{OP}: the running statistics must not share memory with each other or the input"
-            );
-            running = Some((mean.writable(OP)?, variance.writable(OP)?));
-        }
-        launch(
-            OP,
-            (input, Out(&mean), Out(&inv_std), running),
-            |backend, (x, mean, inv_std, running)| {
-                let running =
-                    running.map(|(mean, variance)| RunningStatistics { mean, variance, momentum });
-                backend.batch_statistics(x, eps, mean, inv_std, running)
-            },
-        )?;
-        if let (Some((mean, variance)), Some(homes)) = (history, options.running) {
-            homes.0.array().writable(OP)?.copy_from(&mean)?;
-            homes.1.array().writable(OP)?.copy_from(&variance)?;
-        }
-        Ok(Self { mean, inv_std, from_batch: true, eps })
-    }
-
+impl Rule {
     fn fused_grad(&self, back: &Backward) -> Result<Gradients> {
         let (input, grad) = (back.input(0)?.array(), back.grad().channels_last()?.array());
-        let scale =
-            back.optional_input(1)?.map(|weight| weight.array().contiguous()).transpose()?;
+        let masked =
+            grad.recipe::<Masked>().filter(|masked| Arc::ptr_eq(&masked.affine, &self.affine));
+        let (grad, bounds) = masked.as_ref().map_or((&grad, None), |m| (&m.grad, Some(m.bounds)));
         let of_input = back.needed[0].then(|| input.empty_like(input.dtype())).transpose()?;
-        let [of_weight, of_bias] =
-            [self.mean.empty_like(input.dtype())?, self.mean.empty_like(input.dtype())?];
+        let per_channel = || self.affine.mean.empty_like(input.dtype());
+        let (of_weight, of_bias) = (per_channel()?, per_channel()?);
         if input.is_empty() {
             Out(&of_weight).fill(0)?;
             Out(&of_bias).fill(0)?;
         } else {
-            let norm = (&self.mean, &self.inv_std, scale.as_ref());
             let results = (of_input.as_ref().map(Out), Out(&of_weight), Out(&of_bias));
-            launch(OP, (&input, norm, &grad, results), |backend, (x, norm, dy, results)| {
-                let norm =
-                    Normalization { mean: norm.0, inv_std: norm.1, weight: norm.2, bias: None };
-                let (input, weight, bias) = results;
-                backend.batch_norm_grad(
-                    x,
-                    norm,
-                    self.from_batch,
-                    dy,
-                    NormGradients { input, weight, bias },
-                )
+            let args = (&input, self.affine.args(), grad, results);
+            launch(OP, args, |backend, (x, affine, dy, (input, weight, bias))| {
+                let (norm, results) =
+                    (Affine::views(affine), NormGradients { input, weight, bias });
+                backend.batch_norm_grad(x, norm, self.from_batch, bounds, dy, results)
             })?;
         }
         Ok(smallvec![of_input.map(Tensor::from), Some(of_weight.into()), Some(of_bias.into())])
@@ -176,13 +166,13 @@ impl Statistics {
         let (input, grad) = (back.input(0)?, back.grad());
         let axes: Vec<_> = (0..input.rank() as isize).filter(|&axis| axis != 1).collect();
         let column: Dims =
-            self.mean.shape().iter().copied().chain(axes[1..].iter().map(|_| 1)).collect();
+            self.affine.mean.shape().iter().copied().chain(axes[1..].iter().map(|_| 1)).collect();
         let spread = |values: &Array| Tensor::from(values.clone()).reshaped(&column);
         let (mean, inv_std) = match self.from_batch {
             true => {
                 (input.mean(&axes, true)?, input.var(&axes, 0.0, true)?.add(self.eps)?.rsqrt()?)
             }
-            false => (spread(&self.mean)?, spread(&self.inv_std)?),
+            false => (spread(&self.affine.mean)?, spread(&self.affine.inv_std)?),
         };
         let normalised = input.sub(&mean)?.mul(&inv_std)?;
         let along_input = grad.mul(&normalised)?;

@@ -2,6 +2,7 @@
 
 use smallvec::SmallVec;
 
+use super::fusion::{Fused, fuse};
 use super::operand::result_order;
 use super::{Operand, derivative, result_type};
 use crate::backend::{Domain, Pointwise};
@@ -14,6 +15,12 @@ use crate::tensor::{Op, Step, Tensor};
 /// Applies a row of the table to operands that broadcast against each other.
 pub fn pointwise(op: Pointwise, operands: &[Operand]) -> Result<Tensor> {
     let (op, operands) = simplify(op, operands);
+    if let Some(Fused { output, clamp }) = fuse(op, operands)? {
+        return Ok(match clamp {
+            Some(clamp) => clamp.record(step(op, operands), output),
+            None => derivative::record(op, scalars(operands), step(op, operands), output),
+        });
+    }
     let call = Call::check(op, operands)?;
     let arrays = call.inputs.iter().filter_map(Input::array);
     let layout = Layout::dense(&call.shape, &result_order(call.shape.len(), arrays))?;
@@ -196,6 +203,13 @@ impl Tensor {
             return self.take_on(op.name(), &result);
         }
 
+        if self.is_alone()
+            && let Some(fused) = fuse(op, operands)?
+        {
+            self.move_to(fused.output, false);
+            step(op, operands).finish_in_place();
+            return Ok(());
+        }
         for input in &mut call.inputs {
             if let Input::Array(array) = input
                 && array.overlaps(&target)

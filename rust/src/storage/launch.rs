@@ -90,12 +90,14 @@ fn with_locks(
     let mut uses = listed.clone();
     uses.sort_unstable_by_key(|&(array, written)| (Arc::as_ptr(array.storage()), !written));
     uses.dedup_by_key(|(array, _)| Arc::as_ptr(array.storage()));
+    uses.iter().try_for_each(|(array, written)| array.storage().settle(*written))?;
     let (mut reading, mut writing) = (SmallVec::<[_; 8]>::new(), SmallVec::<[_; 8]>::new());
     for (array, written) in uses {
         let storage = array.storage();
         if written {
             writing.push(storage.lock.write());
-            storage.version.fetch_add(1, Relaxed);
+            // Computing a deferred value changes nothing that anybody has seen.
+            storage.version.fetch_add(u64::from(!storage.is_pending()), Relaxed);
         } else {
             reading.push(storage.lock.read());
         }

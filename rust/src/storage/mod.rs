@@ -1,9 +1,11 @@
 //! Memory on a device, strided arrays over it, and the one way to run a kernel on them.
 
 mod array;
+mod deferred;
 mod launch;
 
 pub use array::Array;
+pub use deferred::Recipe;
 pub use launch::{Input, Out, launch};
 
 use std::sync::atomic::Ordering::Relaxed;
@@ -50,6 +52,7 @@ pub struct Storage {
     handles: AtomicUsize,
     /// Copies that stand in for views of this storage, or the storage that this stands in for.
     mirrors: Mutex<Vec<Weak<Storage>>>,
+    deferral: deferred::Deferral,
 }
 
 impl Storage {
@@ -69,6 +72,7 @@ impl Storage {
             version: AtomicU64::new(0),
             handles: AtomicUsize::new(0),
             mirrors: Mutex::default(),
+            deferral: Default::default(),
         }))
     }
 

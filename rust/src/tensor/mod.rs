@@ -20,7 +20,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::Mutex;
 
-use crate::base::{DType, Device, Dims, Layout, Tuple};
+use crate::base::{DType, Device, Dims, Layout, Result, Tuple};
 use crate::storage::{Array, Owner};
 
 /// A strided array on some device, with an optional gradient and history.
@@ -158,9 +158,10 @@ impl Tensor {
         self.inspect(|array| array.layout().is_dense_in(&Layout::innermost(1, array.rank())))
     }
 
-    /// The address of its first element, on its device.
-    pub fn data_ptr(&self) -> *mut u8 {
-        self.inspect(Array::address)
+    /// The address of its first element, on its device. Access through it bypasses all locks.
+    pub fn data_ptr(&self) -> Result<*mut u8> {
+        let array = self.array();
+        array.storage().expose().map(|()| array.address())
     }
 
     /// The elements between the start of its storage and its first.
@@ -269,7 +270,7 @@ impl Tensor {
     }
 
     /// Its memory, if this was the last reference to it and it may be reused.
-    pub(crate) fn into_unique(self) -> Result<Array, Self> {
+    pub(crate) fn into_unique(self) -> std::result::Result<Array, Self> {
         let array = self.array();
         if Arc::strong_count(&self.0) > 1 || self.edge().is_some() {
             return Err(self);

@@ -1,0 +1,116 @@
+//! Values that are computed when they are first needed.
+//!
+//! An op that is usually followed by another can leave a recipe in its output. If the follower
+//! knows the recipe, one kernel does the work of both and the value in between never reaches
+//! memory. Anything else that touches the value computes it first, and so does any write to what
+//! the recipe reads, so no program can tell the difference.
+
+use std::any::Any;
+use std::cell::Cell;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::{Arc, Weak};
+
+use parking_lot::{Mutex, ReentrantMutex};
+
+use super::{Array, Out, Owner, Storage};
+use crate::base::{DType, Layout, Result};
+
+/// How to compute a value.
+pub trait Recipe: Any + Send + Sync {
+    /// The arrays that it reads and that somebody else could write.
+    fn sources(&self) -> Vec<&Array>;
+
+    fn compute(&self, output: Out) -> Result<()>;
+}
+
+struct Pending {
+    recipe: Arc<dyn Recipe>,
+    layout: Layout,
+    dtype: DType,
+}
+
+/// A storage's part in deferral, as a value or as a source.
+#[derive(Default)]
+pub struct Deferral {
+    is_pending: AtomicBool,
+    /// Other threads wait here while one computes, and its own launch finds nothing left to do.
+    pending: ReentrantMutex<Cell<Option<Box<Pending>>>>,
+    /// The pending storages whose recipes read this one.
+    dependents: Mutex<Vec<Weak<Storage>>>,
+    /// Its address has left the crate, so it can change at any time.
+    exposed: AtomicBool,
+}
+
+impl Storage {
+    pub(super) fn is_pending(&self) -> bool {
+        self.deferral.is_pending.load(Acquire)
+    }
+
+    /// Computes what must be computed before it is read, or also written.
+    pub(super) fn settle(self: &Arc<Self>, for_writing: bool) -> Result<()> {
+        if self.is_pending() {
+            let slot = self.deferral.pending.lock();
+            if let Some(pending) = slot.take() {
+                let output = Array::new(self.clone(), pending.layout.clone(), pending.dtype);
+                if let Err(error) = pending.recipe.compute(Out(&output)) {
+                    slot.set(Some(pending));
+                    return Err(error);
+                }
+                self.deferral.is_pending.store(false, Release);
+            }
+        }
+        if for_writing {
+            let dependents = self.deferral.dependents.lock().clone();
+            dependents
+                .iter()
+                .filter_map(Weak::upgrade)
+                .try_for_each(|other| other.settle(false))?;
+        }
+        Ok(())
+    }
+
+    /// Readies it for another library, which reads and writes without telling.
+    pub fn expose(self: &Arc<Self>) -> Result<()> {
+        self.deferral.exposed.store(true, Relaxed);
+        self.settle(true)
+    }
+}
+
+impl Array {
+    /// Makes this new array the value of a recipe.
+    pub fn deferred(self, recipe: impl Recipe) -> Result<Self> {
+        let sources: Vec<_> = recipe.sources().into_iter().map(Array::storage).collect();
+        if sources.iter().any(|s| s.owner != Owner::Faltung || s.deferral.exposed.load(Relaxed)) {
+            return recipe.compute(Out(&self)).map(|()| self);
+        }
+        for source in sources {
+            // Recipes never wait on each other, or computing one could recurse without limit.
+            source.settle(false)?;
+            let mut dependents = source.deferral.dependents.lock();
+            dependents.retain(|other| other.upgrade().is_some_and(|other| other.is_pending()));
+            dependents.push(Arc::downgrade(self.storage()));
+        }
+        let (layout, dtype, deferral) =
+            (self.layout().clone(), self.dtype(), &self.storage().deferral);
+        deferral.pending.lock().set(Some(Box::new(Pending {
+            recipe: Arc::new(recipe),
+            layout,
+            dtype,
+        })));
+        deferral.is_pending.store(true, Release);
+        Ok(self)
+    }
+
+    /// Its recipe, if it has not been computed yet and is of this kind.
+    pub fn recipe<R: Recipe>(&self) -> Option<Arc<R>> {
+        if !self.storage().is_pending() {
+            return None;
+        }
+        let slot = self.storage().deferral.pending.lock();
+        let pending = slot.take()?;
+        let recipe = (pending.layout == *self.layout()).then(|| pending.recipe.clone());
+        slot.set(Some(pending));
+        (recipe? as Arc<dyn Any + Send + Sync>).downcast().ok()
+    }
+}

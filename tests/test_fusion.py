@@ -1,0 +1,114 @@
+"""Batch norm joins the add and the activation after it, and no program can tell."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import faltung as ft
+import faltung.nn.functional as F
+from faltung import nn
+
+ACTIVATIONS = [F.relu, F.relu6, lambda x: F.relu(x, inplace=True), nn.Hardtanh(-0.5, 0.25), ft.tanh]
+
+
+def channels_last(*shape, device="cpu"):
+    return ft.randn(*shape, device=device).movedim(1, -1).contiguous().movedim(-1, 1).detach()
+
+
+def same_bits(a, b):
+    np.testing.assert_array_equal(a.detach().cpu().numpy(), b.detach().cpu().numpy())
+
+
+@given(
+    shape=st.tuples(st.integers(2, 5), st.integers(1, 40), st.integers(1, 30)),
+    activation=st.sampled_from(ACTIVATIONS),
+    residual=st.sampled_from([None, "left", "right", "in place"]),
+    training=st.booleans(),
+    recording=st.booleans(),
+)
+def test_the_bits_are_those_of_separate_ops(
+    device, shape, activation, residual, training, recording
+):
+    x, skip, grad = (3 * channels_last(*shape, device=device) for _ in range(3))
+    x[0, 0, 0] = 0 if training else float("nan")
+    weight, bias = ft.randn(2, shape[1], device=device)
+    inputs = [t.clone().requires_grad_(recording) for t in (x, weight, bias, skip)]
+
+    def run(barrier):
+        x, weight, bias, skip = inputs
+        running = ft.zeros_like(weight), ft.ones_like(weight)
+        out = barrier(F.batch_norm(x, *running, weight, bias, training))
+        if residual == "in place":
+            out += skip
+        elif residual:
+            out = out + skip if residual == "left" else skip + out
+        out = activation(barrier(out))
+        return [
+            out,
+            *(ft.autograd.grad(out, inputs[: 3 + bool(residual)], grad) if recording else ()),
+        ]
+
+    for fused, separate in zip(run(lambda t: t), run(ft.clone), strict=True):
+        same_bits(fused, separate)
+
+
+@pytest.mark.parametrize("through", ["op", "earlier numpy view", "later numpy view"])
+@pytest.mark.parametrize("target", ["input", "residual", "weight", "running mean"])
+def test_a_later_write_to_what_it_read_does_not_reach_the_output(through, target):
+    norm, x, skip = nn.BatchNorm1d(3).eval(), channels_last(2, 3, 4), channels_last(2, 3, 4)
+    written = {
+        "input": x,
+        "residual": skip,
+        "weight": norm.weight,
+        "running mean": norm.running_mean,
+    }
+    written = written[target].detach()
+    expected = (norm(x) + skip).clone()
+    view = written.numpy() if through == "earlier numpy view" else None
+    out = norm(x) + skip
+    if through == "op":
+        written.add_(5)
+    else:
+        (written.numpy() if view is None else view)[...] += 5
+    same_bits(out.relu(), expected.relu())
+    same_bits(out, expected)
+
+
+def test_the_value_and_gradient_in_between_can_still_be_seen(device):
+    x = channels_last(4, 3, 5, device=device).requires_grad_()
+    between = nn.BatchNorm1d(3).to(device)(x)
+    between.retain_grad()
+    between.relu().sum().backward()
+    same_bits(between.grad, (between > 0).float())
+
+
+def test_an_output_with_two_users_gets_both_gradients(device):
+    x, norm = channels_last(4, 3, 5, device=device).requires_grad_(), nn.BatchNorm1d(3).to(device)
+
+    def gradient(between):
+        return ft.autograd.grad((between.relu() * F.relu6(between)).sum(), x)[0]
+
+    same_bits(gradient(norm(x)), gradient(norm(x).clone()))
+
+
+def test_an_in_place_activation_reaches_a_live_view():
+    with ft.no_grad():
+        out = nn.BatchNorm1d(3)(channels_last(4, 3, 5))
+        view = out[0]
+        out.relu_()
+    assert view.min() == 0
+
+
+def test_second_derivatives_pass_through_the_fused_pair(device):
+    x = channels_last(3, 2, 4, device=device).double().requires_grad_()
+    norm = nn.BatchNorm1d(2).to(device).double()
+    assert ft.autograd.gradgradcheck(lambda x: norm(x).relu(), (x,))
+
+
+def test_a_long_chain_of_unread_outputs_does_not_recurse():
+    norm, x = nn.BatchNorm1d(2, eps=0).eval(), ft.ones(2, 2)
+    with ft.no_grad():
+        for _ in range(20_000):
+            x = norm(x)
+    assert x.tolist() == [[1, 1], [1, 1]]
