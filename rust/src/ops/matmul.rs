@@ -60,7 +60,11 @@ impl Tensor {
             Some(bias) if matrix.rank() == 2 && bias.shape()[..] == matrix.shape()[..1] => {
                 self.rows_times(&columns, Some(bias))
             }
-            Some(bias) => self.matmul(&columns)?.add(bias),
+            Some(bias) => {
+                let output = self.matmul(&columns)?;
+                bias.array().broadcast_to("linear (bias)", &output.shape())?;
+                output.add(bias)
+            }
             None => self.matmul(&columns),
         }
     }
