@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from itertools import repeat
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
 from faltung import _ops
 from faltung._ops.random import Generator
@@ -28,7 +28,7 @@ class DataLoader(Generic[_T_co]):
         sampler: yields the indices instead; `batch_sampler` yields whole lists of them.
         num_workers: processes that make batches in the background, `prefetch_factor` ahead each.
             They seed faltung, NumPy and `random` from `generator`, so a run can be repeated.
-            `worker_init_fn(number)` runs in each, and `persistent_workers` keeps them between epochs.
+            `worker_init_fn(number)` runs in each, and `persistent_workers` keeps them alive.
         collate_fn: joins a list of samples into a batch.
         drop_last: leaves out a last batch that is short.
         timeout: seconds to wait for a worker, or 0 for no limit.
@@ -72,7 +72,7 @@ class DataLoader(Generic[_T_co]):
         if timeout < 0:
             raise ValueError(f"{op}: timeout must not be negative, but got {timeout}")
 
-        self.dataset: Any = dataset
+        self.dataset = cast(Any, dataset)
         self.batch_size = None
         if batch_size is not None and batch_sampler is None:
             self.batch_size = whole(op, "batch_size", batch_size, 1)

@@ -72,9 +72,10 @@ class RandomSampler(Sampler[int]):
     def __iter__(self) -> Iterator[int]:
         size, wanted = len(self.data_source), self.num_samples
         if self.replacement:
-            return iter(_ops.randint(0, size, (wanted,), generator=self.generator).tolist())
-        rounds = [_ops.randperm(size, generator=self.generator) for _ in range(0, wanted, size)]
-        return iter(_ops.cat(rounds)[:wanted].tolist())
+            yield from _ops.randint(0, size, (wanted,), generator=self.generator).tolist()
+            return
+        for left in range(wanted, 0, -size):
+            yield from _ops.randperm(size, generator=self.generator)[:left].tolist()
 
     def __len__(self) -> int:
         return self.num_samples
@@ -129,7 +130,7 @@ class WeightedRandomSampler(Sampler[int]):
             chosen = ends[:-1].searchsorted(draws * ends[-1], side="right")
         else:  # a race between exponential clocks
             chosen = np.argsort(-np.log1p(-draws) / odds[possible])[: self.num_samples]
-        return iter(possible[chosen].tolist())
+        yield from possible[chosen].tolist()
 
     def __len__(self) -> int:
         return self.num_samples

@@ -40,7 +40,7 @@ class SGD(Builtin):
             raise ValueError("SGD: nesterov needs a momentum, and no dampening")
 
     def _update(self, group: dict[str, Any], params: list[Tensor], grads: list[Tensor]) -> None:
-        states = [self.state[param] if group["momentum"] else {} for param in params]
+        states: list[Any] = [self.state[param] if group["momentum"] else {} for param in params]
         velocities = _native.sgd_step(
             params,
             grads,

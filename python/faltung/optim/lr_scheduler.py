@@ -380,7 +380,7 @@ class OneCycleLR(LRScheduler):
     def get_lr(self) -> list[float]:
         if self.last_epoch > self.total_steps:
             raise ValueError(
-                f"OneCycleLR: stepped {self.last_epoch} times, but total_steps is {self.total_steps}"
+                f"OneCycleLR: at step {self.last_epoch}, but total_steps is {self.total_steps}"
             )
         return self._values("lr")
 

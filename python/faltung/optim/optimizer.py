@@ -108,7 +108,7 @@ class Optimizer:
         sizes = [[len(g["params"]) for g in groups] for groups in (saved, self.param_groups)]
         if sizes[0] != sizes[1]:
             raise ValueError(
-                f"{op}: the saved groups hold {sizes[0]} parameters, but this optimiser's {sizes[1]}"
+                f"{op}: the saved groups hold {sizes[0]} parameters, but these hold {sizes[1]}"
             )
         places = [place for group in saved for place in group["params"]]
         params = dict(zip(places, self._parameters(), strict=True))

@@ -40,11 +40,12 @@ class Run:
 
     def _parts(self) -> dict[str, Any]:
         """The objects that have a `state_dict`. A loss may have parameters too."""
-        loss = self.loss if isinstance(self.loss, Module) and self.loss.state_dict() else None
-        parts = dict(
-            model=self.model, optimizer=self.optimizer, scheduler=self.scheduler, loss=loss
-        )  # noqa: C408
-        return {name: part for name, part in parts.items() if part is not None}
+        parts: dict[str, Any] = {"model": self.model, "optimizer": self.optimizer}
+        if self.scheduler is not None:
+            parts["scheduler"] = self.scheduler
+        if isinstance(self.loss, Module) and self.loss.state_dict():
+            parts["loss"] = self.loss
+        return parts
 
     def _generators(self) -> list[Generator]:
         owners = (part for loader in self.loaders for part in samplers_of(loader))

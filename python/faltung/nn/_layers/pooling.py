@@ -63,12 +63,9 @@ class _AvgPool(Layer):
         divisor_override: int | None = None,
     ) -> None:
         super().__init__()
-        window = kernel_size, kernel_size if stride is None else stride, padding
-        for name, value in zip(self._shown, window, strict=True):
-            # PyTorch keeps these as tuples in 1-D, and as given in 2-D.
-            setattr(
-                self, name, each_axis("AvgPool1d", name, value, 1) if self._rank == 1 else value
-            )
+        self.kernel_size = kernel_size
+        self.stride = kernel_size if stride is None else stride
+        self.padding = padding
         self.ceil_mode = ceil_mode
         self.count_include_pad = count_include_pad
         self.divisor_override = divisor_override
@@ -84,6 +81,22 @@ class AvgPool1d(_AvgPool):
     """The mean of each window of `(N, C, L)` or `(C, L)`."""
 
     _rank = 1
+
+    def __init__(
+        self,
+        kernel_size: Ints,
+        stride: Ints | None = None,
+        padding: Ints = 0,
+        ceil_mode: bool = False,
+        count_include_pad: bool = True,
+    ) -> None:
+        given = {
+            "kernel_size": kernel_size,
+            "stride": kernel_size if stride is None else stride,
+            "padding": padding,
+        }
+        window = [each_axis("AvgPool1d", name, value, 1) for name, value in given.items()]
+        super().__init__(window[0], window[1], window[2], ceil_mode, count_include_pad)
 
 
 class AvgPool2d(_AvgPool):

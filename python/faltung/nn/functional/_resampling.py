@@ -141,10 +141,10 @@ def interpolate(
 def _nearest_sources(
     old: int, new: int, step: float, exact: bool, device: _native.device
 ) -> Tensor:
+    if new % old == 0 and step == old / new:  # in integers, as long audio needs
+        return _ops.tensor(np.arange(new) // (new // old), device=device)
     # Rounded to float32 like PyTorch's, so that a tie picks the same pixel.
     places = ((np.arange(new) + 0.5 * exact) * np.float32(step)).astype(np.float32)
-    if new % old == 0 and step == old / new:
-        places = np.arange(new) // (new // old)  # float32 cannot count the samples of long audio
     return _ops.tensor(places.astype(np.int64).clip(0, old - 1), device=device)
 
 

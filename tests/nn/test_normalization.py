@@ -1,0 +1,180 @@
+"""Normalisation against NumPy."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import faltung as ft
+import faltung.nn.functional as F
+from faltung import nn
+from support import (
+    arrays,
+    as_array,
+    as_tensor,
+    assert_close,
+    assert_equal,
+    assert_same_bits_on_any_threads,
+    check_op,
+    floats,
+    sample,
+)
+from support.layers import per_channel, standardize
+
+# Large enough to keep a sample of nearly equal values well conditioned.
+EPS = 0.01
+
+
+@st.composite
+def batches(draw, sizes=((5, 3), (7,), (), (1, 1), (33,), (20, 31))):
+    """An input `(N, C, ...)`, and a weight and a bias for its channels, or None for either."""
+    dtype, channels = draw(floats), draw(st.sampled_from([6, 1, 2, 16, 18, 35, 72]))
+    x = draw(arrays((draw(st.integers(2, 5)), channels, *draw(st.sampled_from(sizes))), dtype))
+    vector = arrays((channels,), dtype) | st.none()
+    return x, draw(vector), draw(vector)
+
+
+def affine(y, weight, bias):
+    y = y if weight is None else y * per_channel(weight, y.ndim)
+    return y if bias is None else y + per_channel(bias, y.ndim)
+
+
+def all_but_channels(x):
+    return (0, *range(2, x.ndim))
+
+
+@given(batches())
+def test_batch_norm_in_training(isa, device, case):
+    check_op(
+        lambda x, *rest: F.batch_norm(x, None, None, *rest, training=True, eps=EPS),
+        lambda x, *rest: affine(standardize(x, all_but_channels(x), EPS), *rest),
+        *case,
+        device=device,
+    )
+
+
+@given(batches())
+def test_batch_norm_with_running_statistics(isa, device, case):
+    x = case[0]
+    mean, variance = (sample(x.shape[1], dtype=x.dtype, low=low) for low in (-2, 0.5))
+    statistics = [as_tensor(values, device) for values in (mean, variance)]
+    shift, spread = per_channel(mean, x.ndim), per_channel(variance.astype(float), x.ndim)
+    check_op(
+        lambda x, *rest: F.batch_norm(x, *statistics, *rest),
+        lambda x, *rest: affine((x - shift) / np.sqrt(spread + 1e-5), *rest),
+        *case,
+        device=device,
+    )
+    assert_equal(statistics[0], mean)
+
+
+@pytest.mark.parametrize("momentum", [0.1, 0.5, None])
+def test_batch_norm_tracks_statistics(isa, device, momentum):
+    layer = nn.BatchNorm2d(19, momentum=momentum, device=device)
+    mean, variance = np.zeros(19), np.ones(19)
+    for count in 1, 2, 3:
+        x = sample(3, 19, 4, 5, seed=count) * count + count
+        layer(as_tensor(x, device))
+        share = momentum or 1 / count
+        mean += share * (x.mean((0, 2, 3)) - mean)
+        variance += share * (x.var((0, 2, 3), ddof=1) - variance)
+    output = layer.eval()(as_tensor(x, device))
+    assert_close(layer.running_mean, mean)
+    assert_close(layer.running_var, variance)
+    assert layer.num_batches_tracked.item() == 3
+    assert_close(output, (x - per_channel(mean, 4)) / np.sqrt(per_channel(variance, 4) + 1e-5))
+
+
+def test_batch_norm_without_tracking_always_uses_the_batch():
+    layer, x = nn.BatchNorm1d(3, affine=False, track_running_stats=False).eval(), sample(9, 3)
+    assert not layer.state_dict()
+    assert_close(layer(ft.tensor(x)), standardize(x, 0))
+
+
+def test_batch_norm_gives_the_same_bits_on_any_threads():
+    def compute():
+        layer, x = nn.BatchNorm2d(24), ft.randn(16, 24, 30, 31, requires_grad=True)
+        y = layer(x)
+        y.backward(ft.randn(y.shape))
+        return [y, x.grad, layer.weight.grad, layer.bias.grad, layer.running_var]
+
+    assert_same_bits_on_any_threads(compute)
+
+
+@given(batches(), st.data())
+def test_group_norm(device, case, data):
+    channels = case[0].shape[1]
+    groups = data.draw(st.sampled_from([g for g in range(1, 73) if channels % g == 0]))
+
+    def expected(x, *rest):
+        return affine(standardize(x.reshape(len(x), groups, -1), 2, EPS).reshape(x.shape), *rest)
+
+    check_op(lambda x, *rest: F.group_norm(x, groups, *rest, EPS), expected, *case, device=device)
+
+
+@given(batches([(5, 3), (7,), (1, 2)]))
+def test_instance_norm(device, case):
+    check_op(
+        lambda x, *rest: F.instance_norm(x, None, None, *rest, eps=EPS),
+        lambda x, *rest: affine(standardize(x, tuple(range(2, x.ndim)), EPS), *rest),
+        *case,
+        device=device,
+    )
+
+
+def test_instance_norm_tracks_the_mean_of_the_samples_statistics():
+    layer, x = nn.InstanceNorm1d(3, track_running_stats=True), sample(4, 3, 9)
+    layer(ft.tensor(x))
+    mean, variance = 0.1 * x.mean((0, 2)), 0.9 + 0.1 * x.var(2, ddof=1).mean(0)
+    assert_close(layer.running_var, variance)
+    unbatched = layer.eval()(ft.tensor(x[0]))
+    assert_close(unbatched, (x[0] - mean[:, None]) / np.sqrt(variance[:, None] + 1e-5))
+
+
+@given(batches(), st.integers(1, 2))
+def test_layer_norm(device, case, count):
+    x = case[0]
+    shape = x.shape[-count:]
+    check_op(
+        lambda x, *rest: F.layer_norm(x, shape, *rest, EPS),
+        lambda x, weight, bias: standardize(x, tuple(range(-count, 0)), EPS) * weight + bias,
+        x,
+        *(sample(*shape, dtype=x.dtype, seed=seed) for seed in (1, 2)),
+        device=device,
+    )
+
+
+def test_group_norm_has_a_second_derivative():
+    def expected(x):
+        return standardize(x.reshape(2, 2, -1), 2).reshape(x.shape)
+
+    check_op(lambda x: F.group_norm(x, 2), expected, sample(2, 4, 5), order=2)
+
+
+@pytest.mark.parametrize("layer", [nn.GroupNorm(1, 3), nn.LayerNorm(4), nn.InstanceNorm1d(3)])
+def test_norms_take_an_empty_batch_and_a_large_offset(layer):
+    assert layer(ft.zeros(0, 3, 4)).shape == (0, 3, 4)
+    x = np.tile(np.arange(4, dtype=np.float32) + 20000, (2, 3, 1))
+    assert_close(layer(ft.tensor(x)), standardize(x.astype(float), 2), 2e-3)
+
+
+@given(arrays((3, 5, 4)), st.sampled_from([1, 2, 3, np.inf]), st.integers(-1, 1))
+def test_normalize(device, x, p, dim):
+    def expected(x):
+        return x / np.linalg.norm(x, p, dim, keepdims=True)
+
+    check_op(lambda x: F.normalize(x, p, dim), expected, x, device=device)
+
+
+def test_cosine_similarity_broadcasts_and_takes_zero_vectors(device):
+    def expected(a, b):
+        a, b = np.broadcast_arrays(a, b)
+        return (a * b).sum(1) / np.linalg.norm(a, axis=1) / np.linalg.norm(b, axis=1)
+
+    check_op(nn.CosineSimilarity(), expected, sample(4, 7, 2), sample(7, 1), device=device)
+    check_op(nn.CosineSimilarity(), expected, sample(4, 7), sample(4, 1), device=device)
+    zero = ft.zeros(1, 3, device=device, requires_grad=True)
+    similarity = F.cosine_similarity(zero, ft.ones(1, 3, device=device))
+    similarity.backward()
+    assert similarity.item() == 0
+    assert np.isfinite(as_array(zero.grad)).all()

@@ -1,0 +1,105 @@
+"""Padding, resizing and pixel shuffling against NumPy."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import faltung as ft
+import faltung.nn.functional as F
+from faltung import nn
+from support import arrays, assert_close, assert_equal, check_op, sample
+
+maps = arrays(
+    st.tuples(st.sampled_from([2, 1, 0]), st.sampled_from([3, 1, 17])).flatmap(
+        lambda leading: st.lists(st.integers(1, 7), min_size=1, max_size=2).map(
+            lambda sizes: (*leading, *sizes)
+        )
+    )
+)
+
+
+@pytest.mark.parametrize(
+    ("mode", "numpy_mode"),
+    [("constant", "constant"), ("reflect", "reflect"), ("replicate", "edge"), ("circular", "wrap")],
+)
+@given(maps, st.data())
+def test_pad(device, mode, numpy_mode, x, data):
+    most = {"reflect": -1, "circular": 0}.get(mode, 3)
+    sides = [data.draw(st.tuples(*[st.integers(0, n + most)] * 2)) for n in x.shape[2:]]
+    amounts = [amount for side in reversed(sides) for amount in side]
+    value, options = (1.5, {"constant_values": 1.5}) if mode == "constant" else (None, {})
+    check_op(
+        lambda x: F.pad(x, amounts, mode, value),
+        lambda x: np.pad(x, [(0, 0), (0, 0), *sides], numpy_mode, **options),
+        x,
+        device=device,
+    )
+
+
+@pytest.mark.parametrize(
+    ("layer", "expected"),
+    [
+        (nn.ZeroPad1d((-1, 2)), [2, 3, 4, 0, 0]),
+        (nn.ConstantPad1d((1, -2), 9), [9, 1, 2]),
+        (nn.ReflectionPad1d((-1, 2)), [2, 3, 4, 3, 2]),
+        (nn.ReplicationPad1d((2, -1)), [1, 1, 1, 2, 3]),
+        (nn.CircularPad1d((-1, 2)), [2, 3, 4, 2, 3]),
+    ],
+    ids=repr,
+)
+def test_negative_padding_crops(layer, expected):
+    assert_equal(layer(ft.tensor([[[1.0, 2, 3, 4]]])), [[expected]])
+
+
+def resize(x, sizes, mode, align_corners):
+    """One axis at a time, by a matrix with a row for each output."""
+    for axis, new in enumerate(sizes, 2):
+        old, outputs = x.shape[axis], np.arange(new)
+        places = (
+            np.linspace(0, old - 1, new) if align_corners else (outputs + 0.5) * old / new - 0.5
+        )
+        matrix = np.stack([np.interp(places, range(old), unit) for unit in np.eye(old)], 1)
+        if mode == "nearest":
+            matrix = np.eye(old)[outputs * old // new]
+        x = np.moveaxis(np.moveaxis(x, axis, -1) @ matrix.T, -1, axis)
+    return x
+
+
+@given(
+    maps, st.tuples(st.integers(1, 12), st.integers(1, 12)), st.sampled_from([None, False, True])
+)
+def test_interpolate(device, x, sizes, align_corners):
+    sizes = sizes[: x.ndim - 2]
+    mode = "nearest" if align_corners is None else ["linear", "bilinear"][x.ndim - 3]
+    layer = nn.Upsample(sizes, mode=mode, align_corners=align_corners)
+    check_op(layer, lambda x: resize(x, sizes, mode, align_corners), x, device=device)
+
+
+def test_a_scale_factor_places_the_samples_unless_it_is_recomputed():
+    x = ft.tensor([[[0.0, 3, 6]]])
+    assert_close(F.interpolate(x, scale_factor=1.5, mode="linear"), [[[0, 1.5, 3.5, 5.5]]])
+    recomputed = F.interpolate(x, scale_factor=1.5, mode="linear", recompute_scale_factor=True)
+    assert_close(recomputed, [[[0, 1.875, 4.125, 6]]])
+
+
+def test_the_other_resizing_modes():
+    x = ft.tensor([[[[0.0, 1, 2, 7]]]])
+    assert_equal(F.interpolate(x, (1, 2), mode="nearest-exact"), [[[[1, 7]]]])
+    assert_equal(F.interpolate(x, (1, 2), mode="area"), [[[[0.5, 4.5]]]])
+    halfway = F.interpolate(x, (1, 7), mode="bicubic", align_corners=True)[0, 0, 0, 3]
+    assert_close(halfway, np.dot([-3, 19, 19, -3], [0, 1, 2, 7]) / 32)
+    assert F.interpolate(x.to(ft.uint8), scale_factor=2).dtype == ft.uint8
+
+
+@pytest.mark.parametrize("leading", [(2,), (), (0,), (2, 3)])
+def test_pixel_shuffle_and_back(device, leading):
+    def expected(x):
+        y = np.empty((*leading, 2, 12, 15))
+        for row, column in np.ndindex(3, 3):
+            y[..., row::3, column::3] = x[..., 3 * row + column :: 9, :, :]
+        return y
+
+    x = sample(*leading, 18, 4, 5)
+    check_op(nn.PixelShuffle(3), expected, x, device=device)
+    check_op(nn.Sequential(nn.PixelShuffle(3), nn.PixelUnshuffle(3)), lambda x: x, x, device=device)
