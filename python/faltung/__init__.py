@@ -66,8 +66,11 @@ if _typing.TYPE_CHECKING:
     from faltung import linalg as linalg
     from faltung import nn as nn
     from faltung import optim as optim
+    from faltung import serialization as serialization
     from faltung import train as train
     from faltung import utils as utils
+    from faltung.serialization import load as load
+    from faltung.serialization import save as save
     from faltung.train import fit as fit
     from faltung.train import summary as summary
 
@@ -76,11 +79,12 @@ _LAZY = {
     "backends": "faltung.backends",
     "data": "faltung.data",
     "fit": "faltung.train",
-    "fit": "faltung.train",
     "linalg": "faltung.linalg",
+    "load": "faltung.serialization",
     "nn": "faltung.nn",
     "optim": "faltung.optim",
-    "summary": "faltung.train",
+    "save": "faltung.serialization",
+    "serialization": "faltung.serialization",
     "summary": "faltung.train",
     "train": "faltung.train",
     "utils": "faltung.utils",

@@ -40,6 +40,14 @@ class _Storage:
         return self.elements.clone()
 
 
+def substitute_storage(memo: dict[int, Any], tensor: Tensor, dtype: _native.dtype) -> None:
+    """Has a deep copy with this memo convert the tensor's memory, or share it if it has `dtype`."""
+    storage = _Storage.of(tensor)
+    if id(storage) not in memo:
+        memo[id(storage)] = _native.to(storage.elements, dtype, tensor.device)
+        memo.setdefault(id(memo), []).append(storage)  # as deepcopy keeps its sources alive
+
+
 def rebuild_storage(elements: NDArray[Any], device: str) -> Tensor:
     return new_tensor(elements, device=device)
 

@@ -163,11 +163,10 @@ class _OfParameters(_Holder[Parameter]):
         )
 
 
-class Sequential(_List[Module]):
-    """Runs its children in order, each on the output of the one before.
+class Chain(_List[Module]):
+    """A container that runs its children, with Torch7's `add` and `get`."""
 
-    Takes the modules themselves, or one dict that names them.
-    """
+    _gives_way = True
 
     def __init__(self, *args: Module | Mapping[str, Module]) -> None:
         super().__init__()
@@ -177,6 +176,21 @@ class Sequential(_List[Module]):
 
     def _from_items(self, items: dict[str, Module]) -> Self:
         return type(self)(items)
+
+    def add(self, module: Module) -> Self:
+        """Appends a child, and returns the container, so that calls can be chained."""
+        return self.append(module)
+
+    def get(self, index: int) -> Module:
+        """The child at `index`, which counts from 0."""
+        return self[index]
+
+
+class Sequential(Chain):
+    """Runs its children in order, each on the output of the one before.
+
+    Takes the modules themselves, or one dict that names them.
+    """
 
     def forward(self, input: Any) -> Any:
         attributes = self.__dict__

@@ -18,6 +18,7 @@ from faltung.nn.parameter import Parameter
 class _ConvBase(Module):
     _rank: ClassVar[int]
     transposed: ClassVar[bool]
+    _takes_stdv = True
     weight: Parameter
     bias: Parameter | None
 

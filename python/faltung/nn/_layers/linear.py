@@ -17,6 +17,7 @@ from faltung.nn.parameter import Parameter
 class Linear(Module):
     """`x @ weight.T + bias` on the last dimension."""
 
+    _takes_stdv = True
     weight: Parameter
     bias: Parameter | None
 

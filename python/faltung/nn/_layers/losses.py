@@ -3,10 +3,11 @@
 from faltung._tensor import Tensor
 from faltung.nn import functional as F
 from faltung.nn._module import Module
+from faltung.nn._module.protocol import Criterion
 from faltung.nn.functional._losses import reduction_name
 
 
-class _Loss(Module):
+class _Loss(Criterion, Module):
     def __init__(
         self, size_average: bool | None = None, reduce: bool | None = None, reduction: str = "mean"
     ) -> None:

@@ -2,14 +2,26 @@
 
 from faltung.nn._module.conversion import Conversion
 from faltung.nn._module.hooks import Hooks
+from faltung.nn._module.profiling import Profiling
+from faltung.nn._module.protocol import Protocol
+from faltung.nn._module.serial import Serialization
+from faltung.nn._module.sharing import Sharing
 from faltung.nn._module.state import State
+from faltung.nn._module.training import Training
+from faltung.nn._module.utilities import Utilities
 from faltung.nn._module.weight_norm import WeightNorm
 
 __all__ = ["Module"]
 
 
 class Module(
+    Serialization,
+    Protocol,
+    Profiling,
     Hooks,
+    Training,
+    Sharing,
+    Utilities,
     WeightNorm,
     State,
     Conversion,

@@ -23,6 +23,13 @@ from faltung.nn.functional._activations import (
     softplus,
     tanh,
 )
+from faltung.nn.functional._deepnet import (
+    convolve_up,
+    local_conv2d,
+    local_response_norm,
+    prob_max_pool2d,
+    response_norm,
+)
 from faltung.nn.functional._dropout import dropout, dropout1d, dropout2d
 from faltung.nn.functional._linear import (
     conv1d,
@@ -63,6 +70,7 @@ from faltung.nn.functional._pooling import (
     max_pool2d,
 )
 from faltung.nn.functional._resampling import interpolate, pad, pixel_shuffle, pixel_unshuffle
+from faltung.nn.functional._windows import fold, unfold
 
 __all__ = [
     "adaptive_avg_pool1d",
@@ -78,6 +86,7 @@ __all__ = [
     "conv2d",
     "conv_transpose1d",
     "conv_transpose2d",
+    "convolve_up",
     "cosine_similarity",
     "cross_entropy",
     "dropout",
@@ -85,6 +94,7 @@ __all__ = [
     "dropout2d",
     "elu",
     "embedding",
+    "fold",
     "gelu",
     "glu",
     "group_norm",
@@ -100,6 +110,8 @@ __all__ = [
     "leaky_relu",
     "leaky_relu_",
     "linear",
+    "local_conv2d",
+    "local_response_norm",
     "log_softmax",
     "logsigmoid",
     "max_pool1d",
@@ -113,9 +125,11 @@ __all__ = [
     "pixel_shuffle",
     "pixel_unshuffle",
     "prelu",
+    "prob_max_pool2d",
     "relu",
     "relu6",
     "relu_",
+    "response_norm",
     "selu",
     "sigmoid",
     "silu",
@@ -123,4 +137,5 @@ __all__ = [
     "softmax",
     "softplus",
     "tanh",
+    "unfold",
 ]

@@ -1,0 +1,1 @@
+"""The file formats behind `faltung.save` and `faltung.load`."""

@@ -1,0 +1,155 @@
+"""From the description in a file back to Python objects. docs/files.md specifies it."""
+
+import base64
+import enum
+import pathlib
+from collections import deque
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+
+from faltung import _native
+from faltung._io import modules, names, safetensors, storages
+from faltung._io.encode import COLLECTIONS, MAPPINGS
+from faltung._io.reading import BadFile, Options
+from faltung._io.storages import Record
+from faltung._memory import Place
+from faltung._ops.random import Generator
+from faltung._tensor import Tensor
+from faltung.nn import Module, Parameter
+from faltung.nn._module.serial import DroppedGradient
+
+T = TypeVar("T")
+
+_DTYPES = (_native.bool_, _native.uint8, _native.int64, _native.float32, _native.float64)
+_LEAVES: dict[str, Callable[[Record], object]] = {
+    "float": lambda record: float(record["text"]),
+    "int": lambda record: int(record["hex"], 16),
+    "str": lambda record: "".join(map(chr, record["code_points"])),
+    "bytes": lambda record: base64.b64decode(record["base64"]),
+    "dtype": lambda record: {dtype.name: dtype for dtype in _DTYPES}[record["name"]],
+    "device": lambda record: _native.device(record["name"]),
+    "dropped_gradient": lambda _: DroppedGradient(),
+}
+_FROM_ITEMS: dict[str, Callable[..., object]] = {"complex": complex, "range": range, "slice": slice}
+
+
+class Decoder:
+    """Builds what one description describes."""
+
+    def __init__(self, reader: safetensors.Reader, options: Options) -> None:
+        self._reader, self._options = reader, options
+        self._objects: dict[int, object] = {}
+        self._storages: list[Tensor] = []
+        self._classes: dict[str, Any] = {}
+
+    def build(self, description: Record) -> Any:
+        records = description["storages"]
+        parts = [part["array"] for record in records for part in record["parts"]]
+        if len(set(parts)) < len(parts):
+            raise BadFile("it is corrupt: an array is part of two storages")
+        self._storages = [storages.read(self._reader, record, self._options) for record in records]
+        return self._value(description["root"])
+
+    def _value(self, record: Any) -> Any:
+        if not isinstance(record, dict):
+            return record
+        kind = record["type"]
+        if kind == "reference":
+            return self._objects[record["to"]]
+        if kind in _LEAVES:
+            return self._keep(record, _LEAVES[kind](record))
+        if kind in _FROM_ITEMS:
+            return _FROM_ITEMS[kind](*self._items(record))
+        if kind in MAPPINGS:
+            mapping = self._keep(record, MAPPINGS[kind]())
+            for pair in record["items"]:
+                key, value = map(self._value, pair)
+                mapping[key] = value
+            return mapping
+        if kind in COLLECTIONS or kind == "deque":
+            return self._collection(kind, record)
+        if kind in ("tensor", "parameter"):
+            return self._tensor(record, Parameter if kind == "parameter" else Tensor)
+        return self._other(kind, record)
+
+    def _other(self, kind: str, record: Record) -> Any:
+        match kind:
+            case "module":
+                cls = self._class(record, Module)
+                module = self._keep(record, cls.__new__(cls))
+                tables = {s: self._table(record, s) for s in vars(modules.Sections())}
+                modules.put_together(module, modules.Sections(**tables))
+                return module
+            case "object":
+                return self._with_attributes(record, object.__new__(self._class(record, object)))
+            case "named_tuple":
+                return self._class(record, tuple)._make(self._items(record))
+            case "enum":
+                return self._class(record, enum.Enum)(self._value(record["value"]))
+            case "name":
+                return self._named(record["name"])
+            case "path":
+                return pathlib.Path(self._value(record["text"]))
+            case "generator":
+                generator = Generator(record["device"])
+                seed, position = self._items(record)
+                generator._core.state = seed, position
+                return self._keep(record, generator)
+            case "array":
+                return self._keep(record, self._reader.array(record["array"]))
+            case "text_array":
+                texts, shape = np.array(self._items(record), str), record["shape"]
+                return self._keep(record, texts[0] if shape is None else texts.reshape(shape))
+            case "numpy_scalar" if record["dtype"] in safetensors.CODES:
+                return np.dtype(record["dtype"]).type(self._value(record["value"]))
+        raise BadFile(f"it holds a {kind!r}, which this version of faltung lacks; upgrade faltung")
+
+    def _keep(self, record: Record, value: T) -> T:
+        """Makes the value known to references, its own contents' among them."""
+        if "id" in record:
+            self._objects[record["id"]] = value
+        return value
+
+    def _items(self, record: Record) -> list[Any]:
+        return list(map(self._value, record["items"]))
+
+    def _table(self, record: Record, key: str) -> dict[str, Any]:
+        return {name: self._value(value) for name, value in record.get(key, {}).items()}
+
+    def _collection(self, kind: str, record: Record) -> Any:
+        if "id" not in record:
+            return COLLECTIONS[kind](self._items(record))
+        empty: Any = deque(maxlen=record["maxlen"]) if kind == "deque" else COLLECTIONS[kind]()
+        fill = (
+            self._keep(record, empty).update if kind == "set" else self._keep(record, empty).extend
+        )
+        fill(self._items(record))
+        return empty
+
+    def _tensor(self, record: Record, cls: type[Tensor]) -> Tensor:
+        place = Place(record["shape"], record["strides"], record["offset"])
+        tensor = _native.TensorBase.__new__(cls, place.within(self._storages[record["storage"]]))
+        tensor.requires_grad = record["requires_grad"]
+        return self._with_attributes(record, tensor)
+
+    def _with_attributes(self, record: Record, target: T) -> T:
+        self._keep(record, target)
+        for name, value in self._table(record, "attributes").items():
+            if hasattr(target, "__dict__") and name not in getattr(target, "__slots__", ()):
+                vars(target)[name] = value
+            elif not name.startswith("__"):
+                object.__setattr__(target, name, value)
+        return target
+
+    def _named(self, name: str) -> Any:
+        if name not in self._classes:
+            self._classes[name] = names.look_up(name, self._options)
+        return self._classes[name]
+
+    def _class(self, record: Record, base: type) -> Any:
+        cls = self._named(record["class"])
+        if not (isinstance(cls, type) and issubclass(cls, base)):
+            raise BadFile(f"it needs {record['class']!r} to be a {base.__name__}, but got {cls!r}")
+        return cls

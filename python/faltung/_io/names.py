@@ -1,0 +1,84 @@
+"""The names that files know classes and functions under.
+
+A name is only ever looked up among what is already defined. faltung's own have names such as
+`faltung.nn.Conv2d`, which say nothing of the private module that holds them.
+"""
+
+import argparse
+import importlib
+import types
+from collections.abc import Iterator
+from functools import cache
+from typing import Any
+
+from faltung import _ops
+from faltung._io.reading import BadFile, Options
+from faltung.nn import Module, functional
+
+_PACKAGES_WITH_MODULES = ("faltung.nn", "faltung.models", "faltung.onnx")
+OWN_PREFIX = "faltung."
+
+# The user's, in the order of registration.
+registered: dict[str, Any] = {}
+
+
+@cache
+def _built_in() -> dict[str, Any]:
+    table = {f"faltung.nn.functional.{n}": getattr(functional, n) for n in functional.__all__}
+    for name, value in vars(importlib.import_module("faltung")).items():
+        if isinstance(value, types.FunctionType) and value.__module__.startswith(_ops.__name__):
+            table[OWN_PREFIX + name] = value
+    return table | {
+        "argparse.Namespace": argparse.Namespace,
+        "types.SimpleNamespace": types.SimpleNamespace,
+    }
+
+
+def name_of(thing: Any) -> str | None:
+    """The name of a class or function, or None if it cannot have one."""
+    for table in (_built_in(), registered):
+        for name, known in reversed(table.items()):
+            if known is thing:
+                return name
+    return _default_name(thing)
+
+
+def _default_name(thing: Any) -> str | None:
+    package = ".".join(thing.__module__.split(".")[:2])
+    if package.startswith(OWN_PREFIX):
+        is_module = isinstance(thing, type) and issubclass(thing, Module)
+        known = is_module and package in _PACKAGES_WITH_MODULES
+        return f"{package}.{thing.__name__}" if known else None
+    return thing.__name__ if thing.__name__.isidentifier() else None
+
+
+def look_up(name: str, options: Options) -> Any:
+    """The class or function of that name."""
+    for table in (options.classes, registered, _built_in()):
+        if name in table:
+            return table[name]
+    is_own = name.startswith(OWN_PREFIX)
+    for package in _PACKAGES_WITH_MODULES:
+        if name.startswith(f"{package}."):
+            importlib.import_module(package)
+    if is_own or options.any_module:
+        # A class that was defined again, as happens in notebooks, counts once: the latest.
+        found = {
+            (cls.__module__, cls.__qualname__): cls
+            for cls in _subclasses(Module)
+            if _default_name(cls) == name
+        }
+        if len(found) == 1:
+            return found.popitem()[1]
+    if is_own:
+        raise BadFile(f"it holds a {name}, which this version of faltung lacks; upgrade faltung")
+    raise BadFile(
+        f"it needs {name!r}, which is not part of faltung; pass it in, as in "
+        f"load(path, classes=[{name}]), or register it with faltung.serialization.register"
+    )
+
+
+def _subclasses(cls: type[Module]) -> Iterator[type[Module]]:
+    yield cls
+    for subclass in cls.__subclasses__():
+        yield from _subclasses(subclass)

@@ -1,0 +1,76 @@
+"""Which tensors lie in the same memory."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from faltung import _native
+from faltung._tensor import Tensor
+
+
+class Place(NamedTuple):
+    """Where a tensor's elements lie in its storage."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+
+    @classmethod
+    def of(cls, tensor: Tensor, origin: int = 0) -> "Place":
+        return cls(tensor._shape, tensor._strides, tensor.storage_offset() - origin)
+
+    @property
+    def end(self) -> int:
+        """One past the last element, of which there must be one."""
+        steps = zip(self.shape, self.strides, strict=True)
+        return self.offset + sum((size - 1) * stride for size, stride in steps) + 1
+
+    def within(self, memory: Tensor) -> Tensor:
+        """The view at this place, counted from the start of the dense vector `memory`."""
+        start = memory.storage_offset() + self.offset
+        return _native.detach(_native.as_strided(memory, self.shape, self.strides, start))
+
+
+@dataclass
+class Stretch:
+    """A range of one storage, and the tensors that lie in it."""
+
+    start: int
+    end: int
+    tensors: list[Tensor]
+
+    def __len__(self) -> int:
+        return self.end - self.start
+
+    def memory(self) -> Tensor:
+        """All of it as a vector."""
+        return _native.as_strided(_native.detach(self.tensors[0]), [len(self)], [1], self.start)
+
+    def place(self, tensor: Tensor) -> Place:
+        return Place.of(tensor, self.start)
+
+
+def stretches(tensors: Iterable[Tensor], *, join_neighbours: bool) -> list[Stretch]:
+    """Groups tensors whose ranges overlap or, with `join_neighbours`, touch."""
+    found: list[Stretch] = []
+    by_storage: defaultdict[int, list[Tensor]] = defaultdict(list)
+    for tensor in tensors:
+        if tensor.numel():
+            by_storage[tensor._storage_id].append(tensor)
+        else:
+            found.append(Stretch(0, 0, [tensor]))
+    for views in by_storage.values():
+        last = None
+        for view in sorted(views, key=Tensor.storage_offset):
+            place = Place.of(view)
+            if last is None or place.offset >= last.end + join_neighbours:
+                found.append(last := Stretch(place.offset, place.end, []))
+            last.end = max(last.end, place.end)
+            last.tensors.append(view)
+    return found
+
+
+def identity(tensor: Tensor) -> tuple[int, int]:
+    """Equal for tensors that are the same elements, in whatever shape."""
+    return tensor.data_ptr(), tensor.numel()

@@ -1,0 +1,294 @@
+"""Torch7's explicit forward and backward methods, on top of autograd."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Self
+
+from faltung import _native
+from faltung._grad_mode import enable_grad
+from faltung._memory import Place
+from faltung._ops.factories import zeros_like
+from faltung._ops.random import Generator, default_generator
+from faltung._tensor import Tensor
+from faltung.nn._module.hooks import Hook, Hooks
+from faltung.nn._module.nested import (
+    all_parameters,
+    held,
+    map_tensors,
+    reachable,
+    tensors_in,
+    with_tensors,
+)
+from faltung.nn._module.tree import Tree
+
+_ADD_SCALED = _native.Pointwise("add_scaled")
+
+
+def add_scaled(target: Tensor, other: Tensor, factor: float) -> None:
+    """`target += factor * other`, outside autograd."""
+    _ADD_SCALED.update(_native.detach(target), _native.detach(other), factor)
+
+
+def _detach_output(_module: object, _args: object, output: Any) -> Any:
+    return map_tensors(_native.detach, output)
+
+
+DONT_BACKWARD = "dont_backward"
+DONT_BACKWARD_HOOK = Hook("forward", _detach_output)
+
+
+class Transient:
+    """A base for what neither a copy nor a pickle keeps: both make it None."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()
+
+
+class _Graph(Transient):
+    """One forward pass, and what it was computed from."""
+
+    def __init__(self, module: Hooks, input: Any, arguments: tuple[Any, ...]) -> None:
+        self.parameters = all_parameters(module)
+        self.leaves: list[Tensor] = []
+        with enable_grad():
+            self.output = module(map_tensors(self._enter, input), *arguments)
+        # Holding the inputs keeps other tensors from taking over their addresses.
+        self._inputs = [_native.detach(x) for x in tensors_in([input, arguments])]
+        self._sources = _fingerprint([input, arguments], self.parameters)
+
+    def _enter(self, tensor: Tensor) -> Tensor:
+        if not tensor.dtype.is_floating_point:
+            return tensor
+        leaf = _native.detach(tensor)
+        leaf.requires_grad = True
+        self.leaves.append(leaf)
+        # A first layer may work in place, which a leaf would refuse.
+        alias = _native.detach(tensor)
+        return _native.record_function("input", [leaf], [alias], lambda grads, _: grads)[0]
+
+    def serves(self, module: Tree, input: Any, arguments: tuple[Any, ...]) -> bool:
+        return self._sources == _fingerprint([input, arguments], all_parameters(module))
+
+    def gradients(self, seeds: Sequence[Tensor | None], of: list[Tensor]) -> list[Tensor | None]:
+        pairs = zip(tensors_in(self.output), seeds, strict=True)
+        used = [(y, seed) for y, seed in pairs if seed is not None and y.requires_grad]
+        if not (used and of):
+            return [None] * len(of)
+        return _native.grad([y for y, _ in used], [seed for _, seed in used], of, True, False)
+
+
+def _fingerprint(inputs: Any, parameters: Sequence[Tensor]) -> tuple[Any, ...]:
+    def of_input(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return value._storage_id, _native.detach(value)._version, Place.of(value)
+        if isinstance(value, list | tuple | dict):
+            return list(map(of_input, value.items() if isinstance(value, dict) else value))
+        return value if isinstance(value, int | float | str) else id(value)
+
+    return of_input(inputs), [(id(p), p._version, p.requires_grad) for p in parameters]
+
+
+def _seeds(op: str, output: Any, grad: Any) -> list[Tensor | None]:
+    """The gradient of each tensor in `output`, from a nesting that matches."""
+    if grad is None:
+        return [None] * len(tensors_in(output))
+    if isinstance(output, Tensor):
+        if not isinstance(grad, Tensor):
+            raise TypeError(f"{op}: grad_output must be a tensor, but got {type(grad).__name__}")
+        if grad._shape != output._shape:
+            raise ValueError(
+                f"{op}: grad_output has shape {grad._shape}, but the output has {output._shape}"
+            )
+        return [_native.detach(grad)]
+    if isinstance(output, dict) and isinstance(grad, dict) and grad.keys() <= output.keys():
+        output, grad = list(output.values()), list(map(grad.get, output))
+    if not tensors_in(output):
+        return []
+    if not (isinstance(grad, list | tuple) and len(grad) == len(output)) or isinstance(
+        output, dict
+    ):
+        raise ValueError(
+            f"{op}: the output is a {type(output).__name__} of {len(output)}, and grad_output "
+            "must be nested in the same way"
+        )
+    return [seed for pair in zip(output, grad, strict=True) for seed in _seeds(op, *pair)]
+
+
+@contextmanager
+def undisturbed(root: Tree) -> Iterator[list[Generator]]:
+    """Undoes what the block does to attributes, buffers and random streams.
+
+    Afterwards the list holds the generators that the block drew from.
+    """
+    modules = reachable(root)
+    attributes = [dict(vars(module)) for module in modules]
+    generators = [default_generator, *(g for module in modules for g in held(Generator, module))]
+    positions = {generator: generator._core.state for generator in generators}
+    used: list[Generator] = []
+    try:
+        for module in modules:
+            for name, buffer in module._present("_buffer_names"):
+                vars(module)[name] = _native.clone(_native.detach(buffer))
+        yield used
+    finally:
+        for module, saved in zip(modules, attributes, strict=True):
+            vars(module).update(saved)
+            members = {*module._parameter_names, *module._buffer_names, *module._child_names}
+            for name in vars(module).keys() - saved.keys() - members:
+                del vars(module)[name]
+        for generator, position in positions.items():
+            if generator._core.state != position:
+                generator._core.state = position
+                used.append(generator)
+
+
+class Protocol(Hooks):
+    """The methods by which Torch7 trains. Inputs and gradients may be nested lists of tensors.
+
+    All results are detached, and all methods work under `no_grad`.
+    """
+
+    _gives_way = True
+    _graph: _Graph | None = None
+    # The latest results of this module's own `update_output` and `update_grad_input`.
+    output: Any = None
+    grad_input: Any = None
+
+    def update_output(self, input: Any) -> Any:
+        """Runs the module, sets `output`, and keeps what any number of backward calls need."""
+        return self._update_output(input)
+
+    def update_grad_input(self, input: Any, grad_output: Any) -> Any:
+        """The gradient of the input, also set as `grad_input`. No `.grad` changes.
+
+        This and the other backward methods run the forward pass again if the input or a parameter
+        is not as `update_output` saw it. If that needs random numbers they raise `RuntimeError`.
+        """
+        return self._differentiate("update_grad_input", input, grad_output, parameters=False)[0]
+
+    def acc_grad_parameters(self, input: Any, grad_output: Any, scale: float = 1) -> None:
+        """Adds `scale` times each parameter's gradient, summed over the batch, to its `.grad`."""
+        _, grads = self._differentiate("acc_grad_parameters", input, grad_output, inputs=False)
+        _accumulate(grads, scale)
+
+    def backward(self, input: Any, grad_output: Any, scale: float = 1) -> Any:
+        """`update_grad_input` and `acc_grad_parameters` in one pass. Returns `grad_input`."""
+        grad_input, grads = self._differentiate("backward", input, grad_output)
+        _accumulate(grads, scale)
+        return grad_input
+
+    def acc_update_grad_parameters(self, input: Any, grad_output: Any, lr: float) -> None:
+        """Takes a step of `-lr` times each parameter's gradient, without using `.grad`."""
+        op = "acc_update_grad_parameters"
+        for parameter, grad in self._differentiate(op, input, grad_output, inputs=False)[1]:
+            add_scaled(parameter, grad, -lr)
+
+    default_acc_update_grad_parameters = acc_update_grad_parameters
+    shared_acc_update_grad_parameters = acc_update_grad_parameters
+
+    def backward_update(self, input: Any, grad_output: Any, lr: float) -> Any:
+        """`update_grad_input` with the old weights, and then `acc_update_grad_parameters`."""
+        grad_input, grads = self._differentiate("backward_update", input, grad_output)
+        for parameter, grad in grads:
+            add_scaled(parameter, grad, -lr)
+        return grad_input
+
+    def dont_backward(self) -> Self:
+        """From now on the output is detached, and the backward methods do nothing."""
+        self._hooks[DONT_BACKWARD] = DONT_BACKWARD_HOOK
+        return self
+
+    def _update_output(self, input: Any, *arguments: Any) -> Any:
+        attributes = vars(self)
+        attributes.pop("_graph", None)  # frees its memory for the new one
+        graph = attributes["_graph"] = _Graph(self, input, arguments)
+        return self._publish("output", map_tensors(_native.detach, graph.output))
+
+    def _publish(self, name: str, result: Any) -> Any:
+        # A network may well have a layer called `output`.
+        if not self._is_member(name):
+            vars(self)[name] = result
+        return result
+
+    def _is_member(self, name: str) -> bool:
+        return any(
+            name in n for n in (self._child_names, self._parameter_names, self._buffer_names)
+        )
+
+    def _graph_for(self, op: str, input: Any, arguments: tuple[Any, ...]) -> _Graph:
+        if self._graph is not None and self._graph.serves(self, input, arguments):
+            return self._graph
+        with undisturbed(self) as drawn_from:
+            graph = _Graph(self, input, arguments)
+        if drawn_from:
+            raise RuntimeError(
+                f"{op}: {self._get_name()} draws random numbers, so its forward pass cannot be "
+                "repeated; call update_output with this very input after any change to it or to "
+                "the parameters"
+            )
+        vars(self)["_graph"] = graph
+        return graph
+
+    def _differentiate(
+        self,
+        op: str,
+        input: Any,
+        grad_output: Any,
+        *arguments: Any,
+        inputs: bool = True,
+        parameters: bool = True,
+    ) -> tuple[Any, list[tuple[Tensor, Tensor]]]:
+        """The input's gradient, and each parameter that has one with its gradient."""
+        if DONT_BACKWARD in self._hooks:
+            return None, []
+        graph = self._graph_for(op, input, arguments)
+        trained: list[Tensor] = [p for p in graph.parameters if parameters and p.requires_grad]
+        wanted = trained + graph.leaves if inputs else trained
+        results = iter(graph.gradients(_seeds(op, graph.output, grad_output), wanted))
+        grads = [(p, grad) for p, grad in zip(trained, results, strict=False) if grad is not None]
+        if not inputs:
+            return None, grads
+        given = [grad_output, *(grad for _, grad in grads)]
+        taken = {tensor._storage_id for tensor in tensors_in(given)}
+        of_inputs = (
+            _fresh(next(results), tensor, taken) if tensor.dtype.is_floating_point else None
+            for tensor in tensors_in(input)
+        )
+        return self._publish("grad_input", with_tensors(input, of_inputs)), grads
+
+
+def _fresh(grad: Tensor | None, input: Tensor, taken: set[int]) -> Tensor:
+    """A gradient that the caller may write to: autograd passes on views and broadcasts."""
+    if grad is not None and grad._storage_id not in taken and 0 not in grad._strides:
+        taken.add(grad._storage_id)
+        return grad
+    fresh = _native.empty_like(input, input.dtype, input.device)
+    _native.copy_(fresh, 0 if grad is None else grad)
+    return fresh
+
+
+def _accumulate(grads: list[tuple[Tensor, Tensor]], scale: float) -> None:
+    for parameter, grad in grads:
+        if (total := parameter._grad) is None:
+            total = parameter._grad = zeros_like(parameter)
+        add_scaled(total, grad, scale)
+
+
+class Criterion(Protocol):
+    """The protocol of a loss, whose second argument is the target."""
+
+    def update_output(self, input: Any, target: Any) -> Any:  # type: ignore[override]
+        """The loss, also set as `output`."""
+        return self._update_output(input, target)
+
+    def update_grad_input(self, input: Any, target: Any) -> Any:
+        """The gradient of the loss (of its sum, if it is not reduced), also set as `grad_input`."""
+        loss = self._graph_for("backward", input, (target,)).output
+        ones = _native.full(loss._shape, 1, loss.dtype, loss.device)
+        return self._differentiate("backward", input, ones, target, parameters=False)[0]
+
+    def backward(self, input: Any, target: Any) -> Any:  # type: ignore[override]
+        """The same as `update_grad_input`."""
+        return self.update_grad_input(input, target)

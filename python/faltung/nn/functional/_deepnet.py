@@ -1,0 +1,222 @@
+"""deepnet's ConvolveUp and its stages: local filters, random pooling and response normalisation."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from faltung import _native
+from faltung._tensor import Tensor
+from faltung.nn._arguments import Ints, Padding, one_of, shape_of, whole
+from faltung.nn.functional._windows import unfold
+
+PROB_MODES = ("gumbel", "exponential")
+
+
+def local_conv2d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Ints = 1,
+    padding: Padding = 0,
+) -> Tensor:
+    """Like `conv2d`, with filters of its own at each of the `OH` by `OW` output positions.
+
+    The input is `(N, C, H, W)` or `(C, H, W)`, the weight `(OH, OW, O, C, KH, KW)` and the bias
+    `(O, OH, OW)`.
+    """
+    rows, columns, filters, _, *kernel = shape_of("local_conv2d", weight, 6)
+    patches = unfold(input, kernel, 1, padding, stride)  # type: ignore[arg-type]
+    banks = weight.reshape(rows * columns, filters, -1)
+    output = (banks @ patches.reshape(-1, *patches.shape[-2:]).permute(2, 1, 0)).permute(2, 1, 0)
+    output = output.reshape(*input.shape[:-3], filters, rows, columns)
+    return output if bias is None else output + bias
+
+
+def prob_max_pool2d(
+    input: Tensor,
+    kernel_size: Ints,
+    stride: Ints | None = None,
+    *,
+    mode: str = "gumbel",
+    noise: Tensor | None = None,
+    training: bool = True,
+    stochastic: bool = False,
+) -> Tensor:
+    """The value at a random position of each window, which is also where its gradient goes.
+
+    With `mode="gumbel"` the largest `x + G` wins, so that the odds are the window's softmax. With
+    `"exponential"` the largest `x * E` wins. There is one draw per input element; `noise` can
+    supply them. Unless `training` or `stochastic`, this is plain max pooling.
+    """
+    one_of("prob_max_pool2d", "mode", mode, PROB_MODES)
+    shape = shape_of("prob_max_pool2d", input, 3, 4)
+    if not (training or stochastic):
+        return _native.max_pool(2, input, kernel_size, stride, 0, 1, False, False)[0]
+    if noise is not None and shape_of("prob_max_pool2d", noise) != shape:
+        raise ValueError(
+            f"prob_max_pool2d: the noise must have the input's shape {shape}, not {noise._shape}"
+        )
+    values = input.detach()
+    if noise is None:
+        noise = -values.clone().uniform_(2**-25, 1).log()
+        noise = -noise.log() if mode == "gumbel" else noise
+    keys = values + noise if mode == "gumbel" else values * noise
+    winners: Any = _native.max_pool(2, keys, kernel_size, stride, 0, 1, False, True)[1]
+    return input.flatten(-2).gather(-1, winners.flatten(-2)).reshape(winners.shape)
+
+
+def _response_norm(x: Tensor, span: str, size: int, k: float, scale: float, power: float) -> Tensor:
+    sums = x.square()
+    for dim in (2, 3) if span == "map" else (1,):
+        length, sums = x.shape[dim], sums.transpose(dim, -1)
+        sides = (0, -length % size) if span == "blocks" else (size // 2, (size - 1) // 2)
+        step = size if span == "blocks" else 1
+        sums = _native.constant_pad(sums, [sides], 0).unfold(-1, size, step).sum(-1)
+        sums = sums.repeat_interleave(step, -1)[..., :length].transpose(dim, -1)
+    return x * (k + scale * sums) ** -power
+
+
+def response_norm(
+    input: Tensor,
+    norm_size: int,
+    add_scale: float = 0.001,
+    pow_scale: float = 0.75,
+    *,
+    cross_map: bool = False,
+    blocked: bool = False,
+) -> Tensor:
+    """`x * (1 + add_scale * sum(x ** 2)) ** -pow_scale` for `(N, C, H, W)` or `(C, H, W)`.
+
+    The sum is over a square of side `norm_size` in the same map, cut off at the borders. With
+    `cross_map` it is over that many neighbouring channels at the same pixel, and with `blocked`
+    over fixed runs of that many channels. An even window reaches further back than ahead.
+    """
+    shape = shape_of("response_norm", input, 3, 4)
+    size = whole("response_norm", "norm_size", norm_size, 1)
+    if blocked and not cross_map:
+        raise ValueError("response_norm: blocked=True is a form of cross_map=True, and needs that")
+    batch = input if len(shape) == 4 else _native.unsqueeze(input, 0)
+    span = "blocks" if blocked else "channels" if cross_map else "map"
+    output = _response_norm(batch, span, size, 1, add_scale, pow_scale)
+    return output if len(shape) == 4 else _native.squeeze(output, [0])
+
+
+def local_response_norm(
+    input: Tensor, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0
+) -> Tensor:
+    """`x * (k + alpha * mean(x ** 2)) ** -beta` over `size` neighbouring channels of `(N, C, ...)`.
+
+    Channels beyond the ends count as zeros in the mean.
+    """
+    if len(shape := shape_of("local_response_norm", input)) < 3:
+        raise ValueError(f"local_response_norm: expected (N, C, L, ...), but got shape {shape}")
+    size = whole("local_response_norm", "size", size, 1)
+    return _response_norm(input, "channels", size, k, alpha / size, beta)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stages:
+    """The options of `convolve_up`."""
+
+    num_colors: int
+    num_filters: int
+    size: int
+    stride: int = 1
+    padding: int = 0
+    local: bool = False
+    max_pool: bool = False
+    pool_size: int | None = None
+    pool_stride: int | None = None
+    prob: bool = False
+    prob_mode: str = "gumbel"
+    stochastic: bool = False
+    rnorm: bool = False
+    norm_size: int | None = None
+    add_scale: float = 0.001
+    pow_scale: float = 0.75
+
+    def __post_init__(self) -> None:
+        needed = ["num_colors", "num_filters", "size", "stride", "padding"]
+        needed += ["pool_size"] * bool(self.max_pool) + ["norm_size"] * bool(self.rnorm)
+        for name in needed:
+            if getattr(self, name) is None:
+                raise ValueError(f"convolve_up: these stages need {name}")
+            whole("convolve_up", name, getattr(self, name), int(name != "padding"))
+        one_of("convolve_up", "prob_mode", self.prob_mode, PROB_MODES)
+        if self.prob and not self.max_pool:
+            raise ValueError("convolve_up: prob=True is a form of max_pool=True, and needs that")
+
+    def weight_shape(self, image: tuple[int, ...]) -> tuple[int, int]:
+        """For images of this height and width, which matter only to local filters."""
+        copies = math.prod(self._positions(image)) if self.local else 1
+        return self.num_filters, copies * self.num_colors * self.size**2
+
+    def _positions(self, image: tuple[int, ...]) -> list[int]:
+        if min(image) + 2 * self.padding < self.size:
+            raise ValueError(
+                f"convolve_up: a filter of size {self.size} does not fit images of size {image} "
+                f"with padding {self.padding}"
+            )
+        return [(side + 2 * self.padding - self.size) // self.stride + 1 for side in image]
+
+    def apply(self, input: Tensor, weight: Tensor, noise: Tensor | None, training: bool) -> Tensor:
+        if noise is not None and not self.prob:
+            raise ValueError("convolve_up: noise is for probabilistic pooling, but prob is False")
+        maps = self._filter(self._images(input), weight)
+        if self.max_pool:
+            if noise is not None and noise._shape == (len(maps), math.prod(maps._shape[1:])):
+                noise = _native.reshape(noise, maps._shape)
+            samples = self.prob and (training or self.stochastic)
+            window: Any = self.pool_size, self.pool_stride
+            maps = prob_max_pool2d(
+                maps, *window, mode=self.prob_mode, noise=noise, training=samples
+            )
+        if self.rnorm and self.norm_size:
+            maps = response_norm(maps, self.norm_size, self.add_scale, self.pow_scale)
+        return maps if input.ndim == 4 else _native.flatten(maps, 1, -1)
+
+    def _images(self, input: Tensor) -> Tensor:
+        shape, colors = shape_of("convolve_up", input, 2, 4), self.num_colors
+        side = math.isqrt(shape[1] // colors)
+        if shape[1] != (colors if len(shape) == 4 else colors * side**2):
+            raise ValueError(
+                f"convolve_up: expected (N, {colors}, H, W), or square images as rows "
+                f"(N, {colors} * S * S), but got shape {shape}"
+            )
+        return input if len(shape) == 4 else _native.reshape(input, (shape[0], colors, side, side))
+
+    def _filter(self, images: Tensor, weight: Tensor) -> Tensor:
+        image, kernel = images._shape[2:], (self.num_colors, self.size, self.size)
+        if shape_of("convolve_up", weight) != (expected := self.weight_shape(image)):
+            raise ValueError(
+                f"convolve_up: for images of size {image} the weight must have shape {expected}, "
+                f"but has {weight._shape}"
+            )
+        if not self.local:
+            filters = _native.reshape(weight, (self.num_filters, *kernel))
+            return _native.conv(2, images, filters, None, self.stride, self.padding, 1, 1)
+        filters = _native.reshape(weight, (self.num_filters, *self._positions(image), *kernel))
+        filters = _native.permute(filters, (1, 2, 0, 3, 4, 5))
+        return local_conv2d(images, filters, None, self.stride, self.padding)
+
+
+def convolve_up(
+    input: Tensor,
+    weight: Tensor,
+    *,
+    noise: Tensor | None = None,
+    training: bool = True,
+    **options: Any,
+) -> Tensor:
+    """Filters, then pools and normalises if asked. There is no bias and no activation.
+
+    The input is `(N, C, H, W)`, or square images as rows `(N, C * S * S)`, which give rows. The
+    options are, by stage:
+
+    - `num_colors`, `num_filters`, `size`, `stride=1`, `padding=0`, `local=False`. The weight is
+      `(F, C * size * size)`; a local one has such a run of columns for each output position.
+    - `max_pool=False`, `pool_size`, `pool_stride=pool_size`; and for `prob_max_pool2d`, which also
+      gets `noise` and `training`: `prob=False`, `prob_mode="gumbel"`, `stochastic=False`.
+    - `rnorm=False`, `norm_size`, `add_scale=0.001`, `pow_scale=0.75`, as for `response_norm`.
+    """
+    return Stages(**options).apply(input, weight, noise, training)

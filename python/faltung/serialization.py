@@ -1,0 +1,108 @@
+"""Saving and loading tensors, nested state and whole modules."""
+
+import io
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import IO, Any, TypeVar
+
+from faltung._io import formats, names, native
+from faltung._io.atomic import replacing
+from faltung._io.reading import BadFile, MapLocation, Options
+from faltung._types import as_device
+
+__all__ = ["add_safe_globals", "load", "register", "save"]
+
+T = TypeVar("T")
+
+
+def save(obj: object, f: str | os.PathLike[str] | IO[bytes]) -> None:
+    """Writes a tensor, a module, or any nesting of them with plain data, as a safetensors file.
+
+    `f` is a path or a binary file. A path is replaced in one step, so that a kill or a full disk
+    leaves the old file whole. Tensors that share memory still do after `load`. What cannot be
+    saved, such as a lambda, raises a `TypeError` that says where it is.
+    """
+    write = native.writer(obj)
+    if isinstance(f, str | os.PathLike) and (Path(f).is_file() or not Path(f).exists()):
+        with replacing(f) as file:
+            write(file)
+        return
+    # Pipes and devices can neither be replaced nor seek.
+    write(buffer := io.BytesIO())
+    if isinstance(f, str | os.PathLike):
+        Path(f).write_bytes(buffer.getbuffer())
+    else:
+        _binary("save", f, "write").write(buffer.getbuffer())
+
+
+def load(
+    f: str | os.PathLike[str] | IO[bytes],
+    map_location: MapLocation | None = None,
+    *,
+    classes: Iterable[Any] | Mapping[str, Any] = (),
+    weights_only: bool | None = None,
+) -> Any:
+    """Reads a file of `save`, plain safetensors, or a file of PyTorch or Torch7, by its content.
+
+    Tensors return to the device that they were saved from, unless `map_location` names another,
+    maps device names to others, or is a function `(values, device_name)` that moves them.
+
+    No code from the file runs, and nothing that it names is imported. So your own classes and
+    functions must be registered, or be given as `classes`: a list, or a dict by their saved names.
+    `weights_only=False` also admits every `Module` subclass that the program has defined.
+
+    A file that is cut short, corrupt or too new raises a `ValueError` with its name and the cause.
+    """
+    if not isinstance(classes, Mapping):
+        given = [classes] if isinstance(classes, type) else classes
+        classes = {_own_name("load", thing): thing for thing in given}
+    if not (map_location is None or callable(map_location) or isinstance(map_location, Mapping)):
+        map_location = as_device(map_location)
+    options = Options(map_location, classes, any_module=weights_only is False)
+    if not isinstance(f, str | os.PathLike):
+        return _read(_binary("load", f, "read"), getattr(f, "name", "the file"), options)
+    with Path(f).open("rb") as file:
+        return _read(file, os.fspath(f), options)
+
+
+def register(thing: T, name: str | None = None) -> T:
+    """Lets `load` use a class or function of yours. It also works as a decorator.
+
+    Files know it by `name`, which defaults to its own. To rename a class, register it under the
+    old name too: the last registration is the one that `save` writes.
+    """
+    name = _own_name("register", thing) if name is None else name
+    if name.startswith(names.OWN_PREFIX):
+        raise ValueError(f"register: names that start with {names.OWN_PREFIX!r} are reserved")
+    names.registered.pop(name, None)
+    names.registered[name] = thing
+    return thing
+
+
+def add_safe_globals(safe_globals: Iterable[Any]) -> None:
+    """Registers each class or function, or each pair of one and its name."""
+    for item in safe_globals:
+        thing, name = item if isinstance(item, tuple) else (item, None)
+        if not getattr(thing, "__module__", "").startswith(names.OWN_PREFIX):
+            register(thing, name)
+
+
+def _own_name(op: str, thing: Any) -> str:
+    name = names.name_of(thing) if hasattr(thing, "__qualname__") else None
+    if name is None:
+        raise TypeError(f"{op}: expected a class or a named function, but got {thing!r}")
+    return name
+
+
+def _binary(op: str, file: IO[bytes], method: str) -> IO[bytes]:
+    if isinstance(file, io.TextIOBase) or not hasattr(file, method):
+        raise TypeError(f"{op}: expected a path or a binary file, but got {type(file).__name__}")
+    return file
+
+
+def _read(file: IO[bytes], name: object, options: Options) -> Any:
+    try:
+        return formats.read(file if file.seekable() else io.BytesIO(file.read()), options)
+    except BadFile as error:
+        raise ValueError(f"load: cannot read {name}: {error}") from error.__cause__

@@ -1,0 +1,259 @@
+"""What `save` takes, and that `load` gives it back."""
+
+import argparse
+import collections
+import dataclasses
+import enum
+import io
+import math
+import pickle
+import random
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import faltung as ft
+import faltung.nn.functional as F
+from faltung import nn
+from faltung._io import names
+from support import arrays, as_tensor, assert_equal, shapes
+
+
+def saved(value):
+    file = io.BytesIO()
+    ft.save(value, file)
+    file.seek(0)
+    return file
+
+
+def again(value, **options):
+    return ft.load(saved(value), **options)
+
+
+@pytest.fixture(autouse=True)
+def _own_registry(monkeypatch):
+    monkeypatch.setattr(names, "registered", {})
+
+
+scalars = st.none() | st.booleans() | st.integers() | st.floats() | st.binary() | st.text()
+nestings = st.recursive(
+    scalars,
+    lambda inner: (
+        st.lists(inner)
+        | st.tuples(inner, inner)
+        | st.dictionaries(scalars | st.tuples(scalars), inner)
+    ),
+)
+
+
+@given(nestings)
+def test_plain_data(value):
+    assert repr(again(value)) == repr(value)
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        [math.nan, -math.inf, -0.0, 1.0, 1, True, -(10**400), 2**53 + 1, 1 - 2j],
+        ["\ud83d\ude00"[:1] + "\ude00", "😀", '\0\r\n"', {"type": "reference", "to": 0}],
+        [collections.OrderedDict(b=1, a=2), collections.Counter([3, 3]), collections.deque([1], 2)],
+        [{1}, frozenset("a"), range(1, 9, 2), slice(None, 3), Path("runs/ü 1"), ft.Size([2, 3])],
+        [ft.float64, ft.device("cpu"), F.relu, ft.tanh, nn.BatchNorm2d],
+        [np.float64(0.1), np.float32("nan"), np.int8(-3), np.bool_(True), np.str_("ü")],
+        [np.arange(6, dtype=np.uint16).reshape(2, 3).T, np.float16([]), np.array(2.5)],
+        [np.array([["cat", "ü"]]), argparse.Namespace(lr=0.1, out=Path())],
+        random.Random(0).getstate(),
+    ],
+    ids=range(9),
+)
+def test_each_kind_of_value(value):
+    assert repr(again(value)) == repr(value)
+
+
+@given(arrays(shapes(large=False), st.sampled_from([np.float32, np.float64, np.int64, np.bool_])))
+def test_tensors_of_any_layout(device, array):
+    tensor = as_tensor(array, device, requires_grad=array.dtype.kind == "f")
+    loaded = again(tensor)
+    assert_equal(loaded, array)
+    for name in "dtype", "device", "requires_grad":
+        assert getattr(loaded, name) == getattr(tensor, name)
+
+
+@pytest.mark.parametrize(
+    "views",
+    [
+        lambda a: [a.t(), a[1, 1:]],
+        lambda a: [a[:, 0], a[:, 2]],
+        lambda a: [a[:3], a[3:], a.view(-1)],
+        lambda a: [a[0].expand(1000, 4), a[0]],
+        lambda a: [a.view(-1)[i : i + 12] for i in range(12)],
+        lambda a: [a.view(-1).unfold(0, 3, 2), a[:1]],
+        lambda a: [a.detach(), a.detach(), a[:0]],
+    ],
+)
+def test_shared_memory_stays_shared(views):
+    originals = views(ft.arange(24.0).view(6, 4))
+    loaded = again(originals)
+    for tensors in originals, loaded:
+        tensors[1].add_(100)
+    for pair in zip(loaded, originals, strict=True):
+        assert_equal(*pair)
+
+
+def test_a_slice_leaves_the_rest_behind():
+    large = ft.randn(1000, 100)
+    assert len(saved([large[0], large[-1]]).read()) < 2000
+    assert len(saved(large[:, 0]).read()) < 5000
+    assert len(saved([large.detach() for _ in range(9)]).read()) < 410_000
+
+
+def test_identity_and_cycles():
+    tensor, loop = nn.Parameter(ft.ones(2)), []
+    tensor.lr_scale = 0.5
+    loop += [loop, {"a": tensor, "b": (tensor, loop)}]
+    loaded = again(loop)
+    assert loaded[0] is loaded is loaded[1]["b"][1]
+    assert loaded[1]["a"] is loaded[1]["b"][0]
+    assert (type(loaded[1]["a"]), loaded[1]["a"].lr_scale) == (nn.Parameter, 0.5)
+
+
+def test_names_that_collide():
+    state = {"a.b": 0, "a": {"b": 1}, 1: 2, "1": 3, "__metadata__": 4, "\ud800": 5, "": 6}
+    values = {k: {"b": ft.tensor(1)} if k == "a" else ft.tensor(v) for k, v in state.items()}
+    assert again(values) == state
+
+
+def test_training_resumes_to_the_bit():
+    def start():
+        model = nn.Sequential(nn.Conv1d(2, 3, 3), nn.BatchNorm1d(3), nn.Dropout())
+        optimizer = ft.optim.AdamW(model.parameters())
+        return model, optimizer, ft.optim.lr_scheduler.MultiStepLR(optimizer, [3])
+
+    def train(model, optimizer, schedule):
+        for _ in range(2):
+            optimizer.zero_grad()
+            model(ft.randn(4, 2, 9)).square().sum().backward()
+            optimizer.step()
+            schedule.step()
+        return model[0].weight
+
+    train(*(first := start()))
+    file = saved({"parts": [part.state_dict() for part in first], "random": ft.get_rng_state()})
+    expected, second, state = train(*first), start(), ft.load(file)
+    for part, own in zip(second, state["parts"], strict=True):
+        part.load_state_dict(own)
+    ft.set_rng_state(state["random"])
+    assert_equal(train(*second), expected)
+
+
+def test_a_generator_continues():
+    generator = ft.Generator().manual_seed(-1)
+    ft.rand(1, generator=generator)
+    assert_equal(ft.rand(3, generator=again(generator)), ft.rand(3, generator=generator))
+
+
+class Kind(enum.Enum):
+    WIDE = "wide"
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Config:
+    kind: Kind
+
+
+Shape = collections.namedtuple("Shape", "inputs outputs")
+
+
+def double(x):
+    return 2 * x
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.config, self.shape, self._act = Config(Kind.WIDE), Shape(2, 3), double
+        self.output = nn.utils.weight_norm(nn.Linear(2, 3))
+        self.register_buffer("offset", ft.randn(3), persistent=False)
+        self.others = [self, {"frozen": nn.Linear(1, 1).dont_backward()}]
+
+    def forward(self, x):
+        return self._act(self.output(x)) + self.offset
+
+
+def test_a_users_module():
+    net, x = Net().eval(), ft.randn(4, 2)
+    loaded = again(net, classes=[Net, Config, Kind, Shape, double])
+    assert_equal(loaded(x), net(x))
+    assert (repr(loaded), loaded.training) == (repr(net), False)
+    assert list(loaded.state_dict()) == list(net.state_dict())
+    assert (loaded.config, loaded.shape.outputs) == (net.config, 3)
+    assert loaded.others[0] is loaded
+    assert not loaded.others[1]["frozen"](ft.ones(1)).requires_grad
+
+
+class Small(nn.Module):
+    pass
+
+
+def test_users_classes_are_given_or_registered():
+    file = saved(Small()).read()
+    with pytest.raises(ValueError, match=r"classes=\[Small\]"):
+        ft.load(io.BytesIO(file))
+    assert type(ft.load(io.BytesIO(file), weights_only=False)) is Small
+    assert type(ft.load(io.BytesIO(file), classes={"Small": nn.Identity})) is nn.Identity
+    with pytest.raises(ValueError, match="to be a Module"):
+        ft.load(io.BytesIO(file), classes={"Small": double})
+    ft.serialization.add_safe_globals([Small])
+    ft.serialization.register(Small, "lab.Small2")
+    assert b"lab.Small2" in saved(Small()).read()
+    assert type(ft.load(io.BytesIO(file))) is type(again(Small())) is Small
+
+
+def test_a_module_chooses_its_own_state():
+    class Logged(nn.Module):
+        def __getstate__(self):
+            return {k: v for k, v in super().__getstate__().items() if k != "log"}
+
+    module = Logged()
+    module.log, module.steps = io.StringIO(), 3
+    loaded = again(module, classes=[Logged])
+    assert (loaded.steps, hasattr(loaded, "log")) == (3, False)
+
+
+def test_refusals_say_where():
+    hooked = nn.Sequential(nn.ReLU())
+    hooked[0].register_forward_hook(double)
+    for value, message in [
+        ({"a": [1, lambda: 0]}, "'a.1'.*lambda"),
+        ({"opt": ft.optim.SGD([nn.Parameter(ft.ones(1))], 1)}, "'opt'.*state_dict"),
+        (hooked, "'0'.*hook"),
+        ([np.array([None])], "'0'.*object"),
+        ([Small(), type("Small", (nn.Module,), {})()], "two different things"),
+    ]:
+        with pytest.raises(TypeError, match=message):
+            saved(value)
+    with pytest.raises(TypeError, match="binary file"):
+        ft.save(1, io.StringIO())
+
+
+@pytest.mark.parametrize("wrap", [lambda x: [x], lambda x: {1: x}, nn.Sequential])
+def test_the_limit_of_nesting(wrap):
+    value = nn.Identity()
+    for _ in range(100):
+        value = wrap(value)
+    assert type(again(value)) is type(value)
+    with pytest.raises(ValueError, match="100 levels"):
+        saved(wrap(value))
+
+
+def test_map_location():
+    for where in "cpu", ft.device("cpu"), {"cuda:0": "cpu"}, lambda values, _: values:
+        assert again(ft.ones(2), map_location=where).tolist() == [1, 1]
+
+
+def test_a_pickle_is_not_run():
+    with pytest.raises(ValueError, match="cannot read"):
+        ft.load(io.BytesIO(pickle.dumps(Small(), 0)))
