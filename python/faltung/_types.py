@@ -147,6 +147,9 @@ class Size(tuple[int, ...]):
     def __add__(self, other: tuple[int, ...], /) -> Size:  # type: ignore[override]
         return Size(tuple.__add__(self, other))
 
+    def __radd__(self, other: tuple[int, ...], /) -> Size:
+        return Size(tuple.__add__(other, self)) if isinstance(other, tuple) else NotImplemented
+
     def __repr__(self) -> str:
         return f"faltung.Size({list(self)})"
 

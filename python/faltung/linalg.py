@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from faltung._ops import reduce
-from faltung._ops.arguments import common_keywords
+from faltung._ops.arguments import public_op
 from faltung._tensor import Tensor
 from faltung._types import Dims, DTypeLike
 
 __all__ = ["norm", "vector_norm"]
 
 
-@common_keywords
+@public_op
 def vector_norm(
     x: Tensor,
     ord: float = 2,
@@ -23,7 +23,7 @@ def vector_norm(
     return reduce.norm(x, ord, dim, keepdim, dtype=dtype)
 
 
-@common_keywords
+@public_op
 def norm(
     A: Tensor,
     ord: float | str | None = None,

@@ -17,27 +17,39 @@ P = ParamSpec("P")
 Op = TypeVar("Op", bound=Callable[..., Any])
 
 
-def common_keywords(op: Op) -> Op:
-    """Lets `op` take `out=`, and NumPy's `axis=` and `keepdims=` for `dim=` and `keepdim=`."""
+def public_op(op: Op) -> Op:
+    """Gives `op` the conventions of every PyTorch function.
+
+    It takes `out=`, and NumPy's `axis=` and `keepdims=` for `dim=` and `keepdim=`. If an argument
+    turns out to be no tensor, that is a `TypeError`.
+    """
 
     @functools.wraps(op)
     def call(*args: Any, **kwargs: Any) -> Any:
-        if not kwargs:
-            return op(*args)
-        if "axis" in kwargs and "dim" not in kwargs:
-            kwargs["dim"] = kwargs.pop("axis")
-        if "keepdims" in kwargs and "keepdim" not in kwargs:
-            kwargs["keepdim"] = kwargs.pop("keepdims")
-        out = kwargs.pop("out", None)
-        result = op(*args, **kwargs)
-        if out is None:
-            return result
-        pairs = zip(out, result, strict=True) if isinstance(result, tuple) else [(out, result)]
-        for target, values in pairs:
-            _write(op.__name__, target, values)
-        return out
+        try:
+            return _call_with_keywords(op, args, kwargs) if kwargs else op(*args)
+        except AttributeError as error:
+            got = type(error.obj).__name__
+            raise TypeError(f"{op.__name__}: expected a tensor, but got {got}") from error
 
     return cast("Op", call)
+
+
+def _call_with_keywords(
+    op: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    if "axis" in kwargs and "dim" not in kwargs:
+        kwargs["dim"] = kwargs.pop("axis")
+    if "keepdims" in kwargs and "keepdim" not in kwargs:
+        kwargs["keepdim"] = kwargs.pop("keepdims")
+    out = kwargs.pop("out", None)
+    result = op(*args, **kwargs)
+    if out is None:
+        return result
+    pairs = zip(out, result, strict=True) if isinstance(result, tuple) else [(out, result)]
+    for target, values in pairs:
+        _write(op.__name__, target, values)
+    return out
 
 
 def _write(op: str, out: Tensor, result: Tensor) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from faltung._native import Pointwise
-from faltung._ops.arguments import common_keywords
+from faltung._ops.arguments import public_op
 
 if TYPE_CHECKING:
     from faltung._tensor import Tensor
@@ -63,7 +63,7 @@ _DIVISIONS = {
 }
 
 
-@common_keywords
+@public_op
 def add(input: Operand, other: Operand, *, alpha: Number = 1) -> Tensor:
     """`input + alpha * other`."""
     return _add(input, other) if alpha == 1 else _add_scaled(input, other, alpha)
@@ -78,7 +78,7 @@ def add_(input: Tensor, other: Operand, *, alpha: Number = 1) -> Tensor:
     return input
 
 
-@common_keywords
+@public_op
 def sub(input: Operand, other: Operand, *, alpha: Number = 1) -> Tensor:
     """`input - alpha * other`."""
     return _sub(input, other) if alpha == 1 else _add_scaled(input, other, -alpha)
@@ -93,7 +93,7 @@ def sub_(input: Tensor, other: Operand, *, alpha: Number = 1) -> Tensor:
     return input
 
 
-@common_keywords
+@public_op
 def mul(input: Operand, other: Operand) -> Tensor:
     """`input * other`."""
     return _mul(input, other)
@@ -111,7 +111,7 @@ def _division(rounding_mode: str | None) -> Pointwise:
     return _DIVISIONS[rounding_mode]
 
 
-@common_keywords
+@public_op
 def div(input: Operand, other: Operand, *, rounding_mode: str | None = None) -> Tensor:
     """`input / other`, rounded down if `rounding_mode` is `"floor"` or to zero if `"trunc"`."""
     return _division(rounding_mode)(input, other)
@@ -123,13 +123,13 @@ def div_(input: Tensor, other: Operand, *, rounding_mode: str | None = None) -> 
     return input
 
 
-@common_keywords
+@public_op
 def floor_divide(input: Operand, other: Operand) -> Tensor:
     """`input // other`."""
     return _DIVISIONS["floor"](input, other)
 
 
-@common_keywords
+@public_op
 def remainder(input: Operand, other: Operand) -> Tensor:
     """`input % other`, which has the sign of `other`."""
     return _remainder(input, other)
@@ -141,7 +141,7 @@ def remainder_(input: Tensor, other: Operand) -> Tensor:
     return input
 
 
-@common_keywords
+@public_op
 def fmod(input: Tensor, other: Operand) -> Tensor:
     """The remainder that has the sign of `input`."""
     return _fmod(input, other)
@@ -153,7 +153,7 @@ def fmod_(input: Tensor, other: Operand) -> Tensor:
     return input
 
 
-@common_keywords
+@public_op
 def pow(input: Operand, exponent: Operand) -> Tensor:
     """`input ** exponent`."""
     return _pow(input, exponent)
@@ -165,7 +165,7 @@ def pow_(input: Tensor, exponent: Operand) -> Tensor:
     return input
 
 
-@common_keywords
+@public_op
 def addcmul(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Number = 1) -> Tensor:
     """`input + value * tensor1 * tensor2`, in one pass."""
     return _addcmul(input, tensor1, tensor2, value)
@@ -177,7 +177,7 @@ def addcmul_(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Number =
     return input
 
 
-@common_keywords
+@public_op
 def addcdiv(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Number = 1) -> Tensor:
     """`input + value * tensor1 / tensor2`, in one pass."""
     return _addcdiv(input, tensor1, tensor2, value)
@@ -189,7 +189,7 @@ def addcdiv_(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Number =
     return input
 
 
-@common_keywords
+@public_op
 def lerp(input: Tensor, end: Tensor, weight: Operand) -> Tensor:
     """`input + weight * (end - input)`."""
     return _lerp(input, end, weight)
@@ -201,13 +201,13 @@ def lerp_(input: Tensor, end: Tensor, weight: Operand) -> Tensor:
     return input
 
 
-@common_keywords
+@public_op
 def maximum(input: Tensor, other: Operand) -> Tensor:
     """The greater of each pair of elements, or NaN if either is."""
     return _maximum(input, other)
 
 
-@common_keywords
+@public_op
 def minimum(input: Tensor, other: Operand) -> Tensor:
     """The smaller of each pair of elements, or NaN if either is."""
     return _minimum(input, other)
@@ -221,7 +221,7 @@ def _clamping(low: Operand | None, high: Operand | None) -> tuple[Pointwise, tup
     return _clamp_max, (high,)
 
 
-@common_keywords
+@public_op
 def clamp(input: Tensor, min: Operand | None = None, max: Operand | None = None) -> Tensor:
     """Limits each element to `[min, max]`. Either bound may be left out."""
     kernel, bounds = _clamping(min, max)
@@ -235,7 +235,7 @@ def clamp_(input: Tensor, min: Operand | None = None, max: Operand | None = None
     return input
 
 
-@common_keywords
+@public_op
 def clamp_min(input: Tensor, min: Operand) -> Tensor:
     """Raises each element to at least `min`."""
     return _clamp_min(input, min)
@@ -246,7 +246,7 @@ def clamp_min_(input: Tensor, min: Operand) -> Tensor:
     return clamp_(input, min=min)
 
 
-@common_keywords
+@public_op
 def clamp_max(input: Tensor, max: Operand) -> Tensor:
     """Lowers each element to at most `max`."""
     return _clamp_max(input, max)
@@ -257,13 +257,13 @@ def clamp_max_(input: Tensor, max: Operand) -> Tensor:
     return clamp_(input, max=max)
 
 
-@common_keywords
+@public_op
 def atan2(input: Tensor, other: Tensor) -> Tensor:
     """The angle of the point whose y is `input` and whose x is `other`."""
     return _atan2(input, other)
 
 
-@common_keywords
+@public_op
 def logaddexp(input: Tensor, other: Tensor) -> Tensor:
     """`log(exp(input) + exp(other))`, without overflow."""
     # Equal infinities have no difference, but their sum is that infinity.
@@ -272,7 +272,7 @@ def logaddexp(input: Tensor, other: Tensor) -> Tensor:
     return _where(first, input, other) + _where(first, -gap, gap).exp().log1p()
 
 
-@common_keywords
+@public_op
 def xlogy(input: Tensor, other: Tensor) -> Tensor:
     """`input * log(other)`, and 0 wherever `input` is."""
     undefined = (input == 0) & ((other <= 0) | other.isinf())

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING
 
 from faltung import _native
 from faltung._ops.arguments import (
-    common_keywords,
     dim_index,
     dim_indices,
     int_list,
+    public_op,
     require_ndim,
 )
 from faltung._ops.factories import arange
@@ -50,7 +50,7 @@ def _require_sequence(op: str, tensors: object) -> None:
         raise TypeError(f"{op}: takes a list or tuple of tensors, but got {type(tensors).__name__}")
 
 
-@common_keywords
+@public_op
 def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     """Joins tensors along an existing dimension. Those of shape `(0,)` fit anywhere."""
     _require_sequence("cat", tensors)
@@ -64,7 +64,7 @@ def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     return _native.to(result, _native.result_type(*tensors), result.device)
 
 
-@common_keywords
+@public_op
 def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     """Joins tensors of one shape along a new dimension."""
     _require_sequence("stack", tensors)
@@ -75,14 +75,14 @@ def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     return _native.cat(parts, dim)
 
 
-@common_keywords
+@public_op
 def hstack(tensors: Sequence[Tensor]) -> Tensor:
     """Joins vectors end to end, and other tensors along dimension 1."""
     parts = [atleast_1d(tensor) for tensor in tensors]
     return cat(parts, 1 if parts and parts[0].ndim > 1 else 0)
 
 
-@common_keywords
+@public_op
 def vstack(tensors: Sequence[Tensor]) -> Tensor:
     """Joins tensors along dimension 0, with vectors as rows."""
     return cat([atleast_2d(tensor) for tensor in tensors])
@@ -109,13 +109,14 @@ def repeat(input: Tensor, *sizes: Dims, repeats: Sequence[int] | None = None) ->
     return _reshaped_copy(copies, [math.prod(pair) for pair in pairs])
 
 
+@public_op
 def tile(input: Tensor, *sizes: Dims, dims: Sequence[int] | None = None) -> Tensor:
     """Like `repeat`, but leading counts may be left out."""
     counts = int_list(sizes, dims)
     return repeat(input, (*[1] * (input.ndim - len(counts)), *counts))
 
 
-@common_keywords
+@public_op
 def repeat_interleave(input: Tensor, repeats: Tensor | int, dim: int | None = None) -> Tensor:
     """Repeats each slice along `dim`, or each element: all equally, or each by its own count."""
     if dim is None or input.ndim == 0:
@@ -135,6 +136,7 @@ def repeat_interleave(input: Tensor, repeats: Tensor | int, dim: int | None = No
     return _reshaped_copy(copies, (*before, shape[dim] * count, *after))
 
 
+@public_op
 def flip(input: Tensor, *axes: Dims, dims: Dims | None = None) -> Tensor:
     """A copy with the order along the given dimensions reversed."""
     result = input
@@ -155,6 +157,7 @@ def flipud(input: Tensor) -> Tensor:
     return flip(input, 0)
 
 
+@public_op
 def rot90(input: Tensor, k: int = 1, dims: Sequence[int] = (0, 1)) -> Tensor:
     """Turns the plane of two dimensions by `k` quarters, from the first towards the second."""
     if len(dims) != 2:
@@ -164,6 +167,7 @@ def rot90(input: Tensor, k: int = 1, dims: Sequence[int] = (0, 1)) -> Tensor:
     return flipped.transpose(first, second) if k % 2 else flipped
 
 
+@public_op
 def roll(input: Tensor, shifts: Dims, dims: Dims | None = None) -> Tensor:
     """Shifts elements along `dims`, or through the flattened tensor, wrapping round at the end."""
     if dims is None:
@@ -178,7 +182,7 @@ def roll(input: Tensor, shifts: Dims, dims: Dims | None = None) -> Tensor:
     return input
 
 
-@common_keywords
+@public_op
 def diff(
     input: Tensor,
     n: int = 1,
@@ -205,19 +209,19 @@ def _diagonal_numbers(op: str, input: Tensor) -> Tensor:
     return columns - rows.unsqueeze(1)
 
 
-@common_keywords
+@public_op
 def tril(input: Tensor, diagonal: int = 0) -> Tensor:
     """The matrices with zeros above the given diagonal."""
     return input.masked_fill(_diagonal_numbers("tril", input) > diagonal, 0)
 
 
-@common_keywords
+@public_op
 def triu(input: Tensor, diagonal: int = 0) -> Tensor:
     """The matrices with zeros below the given diagonal."""
     return input.masked_fill(_diagonal_numbers("triu", input) < diagonal, 0)
 
 
-@common_keywords
+@public_op
 def diag(input: Tensor, diagonal: int = 0) -> Tensor:
     """The diagonal of a matrix, or the matrix that has a vector as its diagonal."""
     if input.ndim == 2:

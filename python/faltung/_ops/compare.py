@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from faltung import _native
 from faltung._native import Pointwise
-from faltung._ops.arguments import common_keywords
+from faltung._ops.arguments import public_op
 
 if TYPE_CHECKING:
     from faltung._tensor import Tensor
@@ -54,108 +54,109 @@ _isfinite = Pointwise("isfinite")
 _bitwise_not = Pointwise("bitwise_not")
 
 
-@common_keywords
+@public_op
 def eq(input: Tensor, other: Operand) -> Tensor:
     """`input == other`."""
     return _eq(input, other)
 
 
-@common_keywords
+@public_op
 def ne(input: Tensor, other: Operand) -> Tensor:
     """`input != other`."""
     return _ne(input, other)
 
 
-@common_keywords
+@public_op
 def lt(input: Tensor, other: Operand) -> Tensor:
     """`input < other`."""
     return _lt(input, other)
 
 
-@common_keywords
+@public_op
 def le(input: Tensor, other: Operand) -> Tensor:
     """`input <= other`."""
     return _le(input, other)
 
 
-@common_keywords
+@public_op
 def gt(input: Tensor, other: Operand) -> Tensor:
     """`input > other`."""
     return _gt(input, other)
 
 
-@common_keywords
+@public_op
 def ge(input: Tensor, other: Operand) -> Tensor:
     """`input >= other`."""
     return _ge(input, other)
 
 
-@common_keywords
+@public_op
 def logical_and(input: Tensor, other: Operand) -> Tensor:
     """Where both are nonzero."""
     return _logical_and(input, other)
 
 
-@common_keywords
+@public_op
 def logical_or(input: Tensor, other: Operand) -> Tensor:
     """Where either is nonzero."""
     return _logical_or(input, other)
 
 
-@common_keywords
+@public_op
 def logical_xor(input: Tensor, other: Operand) -> Tensor:
     """Where exactly one is nonzero."""
     return _logical_xor(input, other)
 
 
-@common_keywords
+@public_op
 def bitwise_and(input: Tensor, other: Operand) -> Tensor:
     """`input & other`, for integers and bools."""
     return _bitwise_and(input, other)
 
 
-@common_keywords
+@public_op
 def bitwise_or(input: Tensor, other: Operand) -> Tensor:
     """`input | other`, for integers and bools."""
     return _bitwise_or(input, other)
 
 
-@common_keywords
+@public_op
 def bitwise_xor(input: Tensor, other: Operand) -> Tensor:
     """`input ^ other`, for integers and bools."""
     return _bitwise_xor(input, other)
 
 
-@common_keywords
+@public_op
 def logical_not(input: Tensor) -> Tensor:
     """Where `input` is zero."""
     return _logical_not(input)
 
 
-@common_keywords
+@public_op
 def isnan(input: Tensor) -> Tensor:
     """Where `input` is NaN."""
     return _isnan(input)
 
 
-@common_keywords
+@public_op
 def isinf(input: Tensor) -> Tensor:
     """Where `input` is infinite."""
     return _isinf(input)
 
 
-@common_keywords
+@public_op
 def isfinite(input: Tensor) -> Tensor:
     """Where `input` is neither infinite nor NaN."""
     return _isfinite(input)
 
 
-@common_keywords
+@public_op
 def bitwise_not(input: Tensor) -> Tensor:
     """`~input`, for integers and bools."""
     return _bitwise_not(input)
 
 
+@public_op
 def isclose(
     input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
 ) -> Tensor:
@@ -168,6 +169,7 @@ def isclose(
     return close | (_isnan(a) & _isnan(b)) if equal_nan else close
 
 
+@public_op
 def allclose(
     input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
 ) -> bool:
@@ -175,6 +177,7 @@ def allclose(
     return bool(_native.all(isclose(input, other, rtol, atol, equal_nan), None, False))
 
 
+@public_op
 def equal(input: Tensor, other: Tensor) -> bool:
     """Whether two tensors have the same shape and values."""
     return input._shape == other._shape and bool(_native.all(_eq(input, other), None, False))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from faltung import _native
+from faltung._ops.arguments import public_op
 
 if TYPE_CHECKING:
     from faltung._tensor import Tensor
@@ -66,6 +67,12 @@ class ComplexPair:
         return f"ComplexPair(\nreal={self.real!r},\nimag={self.imag!r})"
 
 
+def _spectrum(op: str, input: object) -> ComplexPair:
+    if not isinstance(input, ComplexPair):
+        raise TypeError(f"{op}: takes a spectrum from stft, but got {type(input).__name__}")
+    return input
+
+
 def real(input: ComplexPair | Tensor) -> Tensor:
     """The real part of a spectrum."""
     return input.real if isinstance(input, ComplexPair) else input
@@ -73,19 +80,21 @@ def real(input: ComplexPair | Tensor) -> Tensor:
 
 def imag(input: ComplexPair) -> Tensor:
     """The imaginary part of a spectrum."""
-    return input.imag
+    return _spectrum("imag", input).imag
 
 
 def angle(input: ComplexPair) -> Tensor:
     """The phase of a spectrum, from -pi to pi."""
-    return input.angle()
+    return _spectrum("angle", input).angle()
 
 
 def view_as_real(input: ComplexPair) -> Tensor:
     """A copy of a spectrum with the real and imaginary parts in a last dimension of size 2."""
-    return _native.cat([input.real[None], input.imag[None]], 0).movedim(0, -1)
+    pair = _spectrum("view_as_real", input)
+    return _native.cat([pair.real[None], pair.imag[None]], 0).movedim(0, -1)
 
 
+@public_op
 def view_as_complex(input: Tensor) -> ComplexPair:
     """The spectrum whose real and imaginary parts are in the last dimension."""
     if input._shape[-1:] != (2,):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from faltung import _native
+from faltung._ops.arguments import public_op
 from faltung._types import (
     CPU,
     MemoryFormat,
@@ -74,6 +75,7 @@ def cast(input: Tensor, dtype: DTypeLike | None) -> Tensor:
     return input if dtype is None else _native.to(input, as_dtype(dtype), input.device)
 
 
+@public_op
 def type_as(input: Tensor, other: Tensor) -> Tensor:
     """The tensor with the dtype and device of `other`."""
     return _native.to(input, other.dtype, other.device)
@@ -177,11 +179,13 @@ def zero_(input: Tensor) -> Tensor:
     return input
 
 
+@public_op
 def numel(input: Tensor) -> int:
     """The number of elements."""
     return input.numel()
 
 
+@public_op
 def is_floating_point(input: Tensor) -> bool:
     """Whether the dtype is a float."""
     return input.dtype.is_floating_point

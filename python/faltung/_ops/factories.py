@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 import numpy as np
 
 from faltung import _native
-from faltung._ops.arguments import int_list
+from faltung._ops.arguments import int_list, public_op
 from faltung._ops.convert import contiguous
 from faltung._ops.interop import as_tensor, tensor
 from faltung._types import (
@@ -117,6 +117,7 @@ def ones(*sizes: Dims, size: Sequence[int] | None = None, **options: Unpack[Opti
     return full(int_list(sizes, size), 1.0, **options)
 
 
+@public_op
 def empty_like(
     input: Tensor,
     *,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any, NamedTuple, overload
 
 from faltung import _native
-from faltung._ops.arguments import common_keywords, dim_index, require_ndim
+from faltung._ops.arguments import dim_index, public_op, require_ndim
 from faltung._ops.arithmetic import maximum, minimum
 from faltung._ops.factories import arange, zeros
 from faltung._ops.interop import as_tensor
@@ -49,13 +49,13 @@ def _pick(input: Tensor, dim: int, indices: Tensor, keepdim: bool = True) -> Sel
     return Selection(_native.squeeze(values, (dim,)), _native.squeeze(indices, (dim,)))
 
 
-@common_keywords
+@public_op
 def argmax(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
     """The index of the first greatest element along `dim`, or in the flattened tensor."""
     return _native.argmax(input, dim, keepdim)
 
 
-@common_keywords
+@public_op
 def argmin(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
     """The index of the first smallest element along `dim`, or in the flattened tensor."""
     return _native.argmin(input, dim, keepdim)
@@ -65,7 +65,7 @@ def argmin(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tens
 def max(input: Tensor, dim: Tensor | None = None, *, other: Tensor | None = None) -> Tensor: ...
 @overload
 def max(input: Tensor, dim: int, keepdim: bool = False) -> Selection: ...
-@common_keywords
+@public_op
 def max(
     input: Tensor,
     dim: Tensor | int | None = None,
@@ -85,7 +85,7 @@ def max(
 def min(input: Tensor, dim: Tensor | None = None, *, other: Tensor | None = None) -> Tensor: ...
 @overload
 def min(input: Tensor, dim: int, keepdim: bool = False) -> Selection: ...
-@common_keywords
+@public_op
 def min(
     input: Tensor,
     dim: Tensor | int | None = None,
@@ -101,13 +101,13 @@ def min(
     return _pick(input, dim, _native.argmin(input, dim, True), keepdim)
 
 
-@common_keywords
+@public_op
 def argsort(input: Tensor, dim: int = -1, descending: bool = False, stable: bool = False) -> Tensor:
     """The indices that sort along `dim`. Ties always keep their order, and NaN is greatest."""
     return _native.argsort(input, dim, descending)
 
 
-@common_keywords
+@public_op
 def sort(input: Tensor, dim: int = -1, descending: bool = False, stable: bool = False) -> Selection:
     """`(values, indices)`, sorted along `dim` as by `argsort`."""
     return _pick(input, dim, _native.argsort(input, dim, descending))
@@ -122,7 +122,7 @@ def _ranks(op: str, input: Tensor, dim: int, first: int, count: int, descending:
     return order.narrow(dim, first, count).contiguous()
 
 
-@common_keywords
+@public_op
 def topk(
     input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
 ) -> Selection:
@@ -130,7 +130,7 @@ def topk(
     return _pick(input, dim, _ranks("topk", input, dim, 0, k, largest))
 
 
-@common_keywords
+@public_op
 def kthvalue(input: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> Selection:
     """`(values, indices)` of the `k`-th smallest element along `dim`, counting from 1."""
     return _pick(input, dim, _ranks("kthvalue", input, dim, k - 1, 1, False), keepdim)
@@ -140,7 +140,7 @@ def kthvalue(input: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> Sel
 def median(input: Tensor) -> Tensor: ...
 @overload
 def median(input: Tensor, dim: int, keepdim: bool = False) -> Selection: ...
-@common_keywords
+@public_op
 def median(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor | Selection:
     """The middle element, or the lower of two; with `dim`, `(values, indices)` along it."""
     if dim is None:
@@ -153,7 +153,7 @@ def median(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tens
     )
 
 
-@common_keywords
+@public_op
 def quantile(
     input: Tensor,
     q: Operand,
@@ -190,6 +190,7 @@ def quantile(
     return result if levels.ndim else result[0]
 
 
+@public_op
 def searchsorted(
     sorted_sequence: Tensor, input: Operand, *, right: bool = False, side: str | None = None
 ) -> Tensor:
@@ -212,12 +213,14 @@ def searchsorted(
     return passed.reshape(input._shape)
 
 
+@public_op
 def bucketize(input: Operand, boundaries: Tensor, *, right: bool = False) -> Tensor:
     """For each value, the index of its bucket between the sorted `boundaries`."""
     require_ndim("bucketize", 1, boundaries)
     return searchsorted(boundaries, input, right=right)
 
 
+@public_op
 def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Tensor:
     """How often each integer from 0 on occurs in a vector, or the sum of its `weights`."""
     require_ndim("bincount", 1, input)
@@ -235,6 +238,7 @@ def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -
     return _native.scatter(counts, 0, input.long(), 1 if weights is None else weights, True)
 
 
+@public_op
 def unique(
     input: Tensor,
     sorted: bool = True,

@@ -6,7 +6,7 @@ import math
 from typing import TYPE_CHECKING, Literal, overload
 
 from faltung import _native
-from faltung._ops.arguments import common_keywords, dim_index
+from faltung._ops.arguments import dim_index, public_op
 from faltung._ops.views import broadcast_shapes, broadcast_tensors
 from faltung._types import bool_, uint8
 
@@ -45,7 +45,7 @@ def _require_mask(op: str, mask: Tensor) -> Tensor:
 def where(condition: Tensor) -> tuple[Tensor, ...]: ...
 @overload
 def where(condition: Tensor, input: Operand, other: Operand) -> Tensor: ...
-@common_keywords
+@public_op
 def where(
     condition: Tensor, input: Operand | None = None, other: Operand | None = None
 ) -> Tensor | tuple[Tensor, ...]:
@@ -62,6 +62,7 @@ def where_else(input: Tensor, condition: Tensor, other: Operand) -> Tensor:
     return _where(_require_mask("where", condition), input, other)
 
 
+@public_op
 def masked_fill(input: Tensor, mask: Tensor, value: Operand) -> Tensor:
     """A copy with `value` wherever `mask` is true."""
     if isinstance(value, _native.TensorBase):
@@ -73,7 +74,7 @@ def masked_fill(input: Tensor, mask: Tensor, value: Operand) -> Tensor:
     return _where(_require_mask("masked_fill", mask), value, input)
 
 
-@common_keywords
+@public_op
 def masked_select(input: Tensor, mask: Tensor) -> Tensor:
     """The elements where `mask` is true, as a vector."""
     input, mask = broadcast_tensors(input, _require_mask("masked_select", mask))
@@ -101,13 +102,13 @@ def argwhere(input: Tensor) -> Tensor:
     return nonzero(input)
 
 
-@common_keywords
+@public_op
 def gather(input: Tensor, dim: int, index: Tensor) -> Tensor:
     """Picks along `dim`: for `dim=1`, `out[i][j] = input[i][index[i][j]]`."""
     return _native.gather(input, dim, index)
 
 
-@common_keywords
+@public_op
 def take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Tensor:
     """Like `gather`, but the other dimensions broadcast. Without `dim`, both are flattened."""
     if dim is None:
@@ -124,12 +125,13 @@ def _resized(shape: tuple[int, ...], dim: int, size: int) -> list[int]:
     return [size if d == dim else old for d, old in enumerate(shape)]
 
 
+@public_op
 def take(input: Tensor, index: Tensor) -> Tensor:
     """The elements at the given positions of the flattened tensor."""
     return input.flatten()[index]
 
 
-@common_keywords
+@public_op
 def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
     """The slices along `dim` that a vector of indices names."""
     return _native.index_select(input, dim, index if index.ndim else index.reshape(1))
@@ -169,6 +171,7 @@ def _scatter_slices(
     return _native.scatter(input, dim, spread, source, accumulate)
 
 
+@public_op
 def index_add(
     input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Number = 1
 ) -> Tensor:
@@ -177,11 +180,13 @@ def index_add(
     return _scatter_slices("index_add", input, dim, index, scaled, True)
 
 
+@public_op
 def index_copy(input: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
     """A copy with the slices of `source` at `index` along `dim`."""
     return _scatter_slices("index_copy", input, dim, index, source, False)
 
 
+@public_op
 def index_fill(input: Tensor, dim: int, index: Tensor, value: Operand) -> Tensor:
     """A copy with the slices at `index` along `dim` set to `value`."""
     result = input.clone()

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, TypeAlias
 
 from faltung import _native
-from faltung._ops.arguments import common_keywords, require_ndim
+from faltung._ops.arguments import public_op, require_ndim
 
 if TYPE_CHECKING:
     from faltung._tensor import Tensor
@@ -36,20 +36,20 @@ _Label: TypeAlias = str | int
 _Term: TypeAlias = "tuple[Tensor, list[_Label]]"
 
 
-@common_keywords
+@public_op
 def matmul(input: Tensor, other: Tensor) -> Tensor:
     """The matrix product. Leading dimensions broadcast, and a vector is a row or a column."""
     return _native.matmul(input, other)
 
 
-@common_keywords
+@public_op
 def mm(input: Tensor, mat2: Tensor) -> Tensor:
     """The product of two matrices."""
     require_ndim("mm", 2, input, mat2)
     return _native.matmul(input, mat2)
 
 
-@common_keywords
+@public_op
 def bmm(input: Tensor, mat2: Tensor) -> Tensor:
     """The products of two equally long batches of matrices."""
     require_ndim("bmm", 3, input, mat2)
@@ -58,7 +58,7 @@ def bmm(input: Tensor, mat2: Tensor) -> Tensor:
     return _native.matmul(input, mat2)
 
 
-@common_keywords
+@public_op
 def mv(input: Tensor, vec: Tensor) -> Tensor:
     """The product of a matrix and a vector."""
     require_ndim("mv", 2, input)
@@ -66,14 +66,14 @@ def mv(input: Tensor, vec: Tensor) -> Tensor:
     return _native.matmul(input, vec)
 
 
-@common_keywords
+@public_op
 def dot(input: Tensor, tensor: Tensor) -> Tensor:
     """The inner product of two vectors."""
     require_ndim("dot", 1, input, tensor)
     return _native.matmul(input, tensor)
 
 
-@common_keywords
+@public_op
 def outer(input: Tensor, vec2: Tensor) -> Tensor:
     """The matrix of all products of two vectors' elements."""
     require_ndim("outer", 1, input, vec2)
@@ -85,7 +85,7 @@ def _scaled_sum(input: Tensor, product: Tensor, beta: Number, alpha: Number) -> 
     return product * alpha if beta == 0 else (base * beta).add(product, alpha=alpha)
 
 
-@common_keywords
+@public_op
 def addmm(
     input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: Number = 1, alpha: Number = 1
 ) -> Tensor:
@@ -93,7 +93,7 @@ def addmm(
     return _scaled_sum(input, mm(mat1, mat2), beta, alpha)
 
 
-@common_keywords
+@public_op
 def baddbmm(
     input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: Number = 1, alpha: Number = 1
 ) -> Tensor:
@@ -101,12 +101,14 @@ def baddbmm(
     return _scaled_sum(input, bmm(batch1, batch2), beta, alpha)
 
 
+@public_op
 def trace(input: Tensor) -> Tensor:
     """The sum of a matrix's diagonal."""
     require_ndim("trace", 2, input)
     return input.diagonal().sum()
 
 
+@public_op
 def cdist(x1: Tensor, x2: Tensor, p: float = 2.0) -> Tensor:
     """The `p`-norm distance from each row of `x1` to each row of `x2`."""
     if min(x1.ndim, x2.ndim) < 2 or x1._shape[-1] != x2._shape[-1]:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Self, Unpack
 import numpy as np
 
 from faltung import _native
+from faltung._ops.arguments import public_op
 from faltung._ops.factories import LikeOptions, Options, empty, empty_like
 from faltung._ops.interop import tensor
 from faltung._ops.ordering import searchsorted
@@ -76,6 +77,7 @@ class Generator:
 
     def set_state(self, new_state: Tensor) -> Self:
         """Returns to a position that `get_state` gave."""
+        new_state = tensor(new_state)
         if new_state.dtype != uint8 or new_state._shape != (_STATE.size,):
             raise ValueError(
                 f"set_state: takes the {_STATE.size} bytes that get_state gave, "
@@ -173,6 +175,7 @@ def bernoulli_(input: Tensor, p: Operand = 0.5, *, generator: Generator | None =
     return input.copy_(rand_like(input, dtype=dtype, generator=generator) < p)
 
 
+@public_op
 def bernoulli(
     input: Tensor, p: float | None = None, *, generator: Generator | None = None
 ) -> Tensor:
@@ -292,6 +295,7 @@ def normal(
     return out
 
 
+@public_op
 def multinomial(
     input: Tensor,
     num_samples: int,

@@ -6,7 +6,7 @@ import math
 from typing import TYPE_CHECKING
 
 from faltung import _native
-from faltung._ops.arguments import common_keywords, dim_index
+from faltung._ops.arguments import dim_index, public_op
 from faltung._ops.convert import cast
 from faltung._types import int64
 
@@ -40,7 +40,7 @@ __all__ = [
 ]
 
 
-@common_keywords
+@public_op
 def sum(
     input: Tensor, dim: Dims | None = None, keepdim: bool = False, *, dtype: DTypeLike | None = None
 ) -> Tensor:
@@ -50,7 +50,7 @@ def sum(
     return cast(_native.sum(cast(input, dtype), dim, keepdim), dtype)
 
 
-@common_keywords
+@public_op
 def mean(
     input: Tensor, dim: Dims | None = None, keepdim: bool = False, *, dtype: DTypeLike | None = None
 ) -> Tensor:
@@ -58,7 +58,7 @@ def mean(
     return _native.mean(cast(input, dtype), dim, keepdim)
 
 
-@common_keywords
+@public_op
 def prod(
     input: Tensor, dim: Dims | None = None, keepdim: bool = False, *, dtype: DTypeLike | None = None
 ) -> Tensor:
@@ -66,49 +66,49 @@ def prod(
     return cast(_native.prod(cast(input, dtype), dim, keepdim), dtype)
 
 
-@common_keywords
+@public_op
 def nansum(input: Tensor, dim: Dims | None = None, keepdim: bool = False) -> Tensor:
     """The sum of the elements that are not NaN."""
     return _native.sum(input.masked_fill(input.isnan(), 0), dim, keepdim)
 
 
-@common_keywords
+@public_op
 def nanmean(input: Tensor, dim: Dims | None = None, keepdim: bool = False) -> Tensor:
     """The mean of the elements that are not NaN."""
     return nansum(input, dim, keepdim) / _native.sum(~input.isnan(), dim, keepdim)
 
 
-@common_keywords
+@public_op
 def amax(input: Tensor, dim: Dims | None = None, keepdim: bool = False) -> Tensor:
     """The greatest value along `dim`. Ties share the gradient."""
     return _native.amax(input, dim, keepdim)
 
 
-@common_keywords
+@public_op
 def amin(input: Tensor, dim: Dims | None = None, keepdim: bool = False) -> Tensor:
     """The smallest value along `dim`. Ties share the gradient."""
     return _native.amin(input, dim, keepdim)
 
 
-@common_keywords
+@public_op
 def any(input: Tensor, dim: Dims | None = None, keepdim: bool = False) -> Tensor:
     """Whether any element along `dim` is nonzero."""
     return _native.any(input, dim, keepdim)
 
 
-@common_keywords
+@public_op
 def all(input: Tensor, dim: Dims | None = None, keepdim: bool = False) -> Tensor:
     """Whether every element along `dim` is nonzero."""
     return _native.all(input, dim, keepdim)
 
 
-@common_keywords
+@public_op
 def count_nonzero(input: Tensor, dim: Dims | None = None) -> Tensor:
     """The number of nonzero elements along `dim`."""
     return _native.sum(input != 0, dim, False)
 
 
-@common_keywords
+@public_op
 def var(
     input: Tensor,
     dim: Dims | None = None,
@@ -132,7 +132,7 @@ def root(power: Tensor, degree: float) -> Tensor:
     return (safe.sqrt() if degree == 2 else safe ** (1 / degree)).masked_fill(zero, 0)
 
 
-@common_keywords
+@public_op
 def std(
     input: Tensor,
     dim: Dims | None = None,
@@ -145,7 +145,7 @@ def std(
     return root(var(input, dim, unbiased, keepdim, correction=correction), 2)
 
 
-@common_keywords
+@public_op
 def var_mean(
     input: Tensor,
     dim: Dims | None = None,
@@ -159,7 +159,7 @@ def var_mean(
     return variance, _native.mean(input, None if isinstance(dim, bool) else dim, keepdim)
 
 
-@common_keywords
+@public_op
 def std_mean(
     input: Tensor,
     dim: Dims | None = None,
@@ -173,7 +173,7 @@ def std_mean(
     return root(variance, 2), average
 
 
-@common_keywords
+@public_op
 def norm(
     input: Tensor,
     p: float | str | None = "fro",
@@ -202,12 +202,13 @@ def norm(
     return root(_native.sum(root(input.abs(), 1 / p), dim, keepdim), p)
 
 
+@public_op
 def dist(input: Tensor, other: Tensor, p: float = 2) -> Tensor:
     """The `p`-norm of `input - other`."""
     return norm(input - other, p)
 
 
-@common_keywords
+@public_op
 def renorm(input: Tensor, p: float, dim: int, maxnorm: float) -> Tensor:
     """Scales down each slice along `dim` whose `p`-norm is over `maxnorm`, to that norm."""
     if input.ndim < 2 or p <= 0 or maxnorm < 0:
@@ -225,7 +226,7 @@ def renorm_(input: Tensor, p: float, dim: int, maxnorm: float) -> Tensor:
     return input.copy_(renorm(input.clone(), p, dim, maxnorm))
 
 
-@common_keywords
+@public_op
 def logsumexp(input: Tensor, dim: Dims, keepdim: bool = False) -> Tensor:
     """`log(sum(exp(input)))` along `dim`, without overflow."""
     if input.numel() == 0:
@@ -237,25 +238,25 @@ def logsumexp(input: Tensor, dim: Dims, keepdim: bool = False) -> Tensor:
     return total.log() + peak.reshape(total._shape)
 
 
-@common_keywords
+@public_op
 def softmax(input: Tensor, dim: int, dtype: DTypeLike | None = None) -> Tensor:
     """`exp(input)`, scaled to sum to 1 along `dim`."""
     return _native.softmax(cast(input, dtype), dim)
 
 
-@common_keywords
+@public_op
 def log_softmax(input: Tensor, dim: int, dtype: DTypeLike | None = None) -> Tensor:
     """The logarithm of `softmax`, computed without overflow."""
     return _native.log_softmax(cast(input, dtype), dim)
 
 
-@common_keywords
+@public_op
 def cumsum(input: Tensor, dim: int, *, dtype: DTypeLike | None = None) -> Tensor:
     """The running sum along `dim`."""
     return cast(_native.cumsum(cast(input, dtype), dim), dtype)
 
 
-@common_keywords
+@public_op
 def cumprod(input: Tensor, dim: int, *, dtype: DTypeLike | None = None) -> Tensor:
     """The running product along `dim`."""
     input, dim = cast(input, dtype), dim_index("cumprod", dim, input.ndim)

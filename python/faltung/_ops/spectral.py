@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 import numpy as np
 
 from faltung import _native
+from faltung._ops.arguments import public_op
 from faltung._ops.complex_pair import ComplexPair
 from faltung._ops.factories import Options, from_doubles
 from faltung._ops.interop import tensor
@@ -78,6 +79,7 @@ def kaiser_window(
     return _window(lambda length: np.kaiser(length, beta), window_length, periodic, options)
 
 
+@public_op
 def stft(
     input: Tensor,
     n_fft: int,

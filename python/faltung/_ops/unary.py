@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from faltung._native import Pointwise
-from faltung._ops.arguments import common_keywords, unary_in_place
+from faltung._ops.arguments import public_op, unary_in_place
 from faltung._ops.complex_pair import ComplexPair
 from faltung._types import finfo
 
@@ -91,175 +91,175 @@ _where = Pointwise("where")
 _isnan = Pointwise("isnan")
 
 
-@common_keywords
+@public_op
 def abs(input: Tensor | ComplexPair) -> Tensor:
     """The absolute value, or the magnitude of a spectrum."""
     return input.abs() if isinstance(input, ComplexPair) else _abs(input)
 
 
-@common_keywords
+@public_op
 def neg(input: Tensor) -> Tensor:
     """`-input`."""
     return _neg(input)
 
 
-@common_keywords
+@public_op
 def sign(input: Tensor) -> Tensor:
     """-1, 0 or 1, by the sign of each element."""
     return _sign(input)
 
 
-@common_keywords
+@public_op
 def square(input: Tensor) -> Tensor:
     """`input * input`."""
     return _square(input)
 
 
-@common_keywords
+@public_op
 def reciprocal(input: Tensor) -> Tensor:
     """`1 / input`."""
     return _reciprocal(input)
 
 
-@common_keywords
+@public_op
 def sqrt(input: Tensor) -> Tensor:
     """The square root."""
     return _sqrt(input)
 
 
-@common_keywords
+@public_op
 def rsqrt(input: Tensor) -> Tensor:
     """`1 / sqrt(input)`."""
     return _rsqrt(input)
 
 
-@common_keywords
+@public_op
 def exp(input: Tensor) -> Tensor:
     """e to the power of each element."""
     return _exp(input)
 
 
-@common_keywords
+@public_op
 def expm1(input: Tensor) -> Tensor:
     """`exp(input) - 1`, accurate near zero."""
     return _expm1(input)
 
 
-@common_keywords
+@public_op
 def log(input: Tensor) -> Tensor:
     """The natural logarithm."""
     return _log(input)
 
 
-@common_keywords
+@public_op
 def log1p(input: Tensor) -> Tensor:
     """`log(1 + input)`, accurate near zero."""
     return _log1p(input)
 
 
-@common_keywords
+@public_op
 def log2(input: Tensor) -> Tensor:
     """The logarithm to base 2."""
     return _log2(input)
 
 
-@common_keywords
+@public_op
 def log10(input: Tensor) -> Tensor:
     """The logarithm to base 10."""
     return _log10(input)
 
 
-@common_keywords
+@public_op
 def sin(input: Tensor) -> Tensor:
     """The sine."""
     return _sin(input)
 
 
-@common_keywords
+@public_op
 def cos(input: Tensor) -> Tensor:
     """The cosine."""
     return _cos(input)
 
 
-@common_keywords
+@public_op
 def tan(input: Tensor) -> Tensor:
     """The tangent."""
     return _tan(input)
 
 
-@common_keywords
+@public_op
 def asin(input: Tensor) -> Tensor:
     """The inverse sine."""
     return _asin(input)
 
 
-@common_keywords
+@public_op
 def acos(input: Tensor) -> Tensor:
     """The inverse cosine."""
     return _acos(input)
 
 
-@common_keywords
+@public_op
 def atan(input: Tensor) -> Tensor:
     """The inverse tangent."""
     return _atan(input)
 
 
-@common_keywords
+@public_op
 def sinh(input: Tensor) -> Tensor:
     """The hyperbolic sine."""
     return _sinh(input)
 
 
-@common_keywords
+@public_op
 def cosh(input: Tensor) -> Tensor:
     """The hyperbolic cosine."""
     return _cosh(input)
 
 
-@common_keywords
+@public_op
 def tanh(input: Tensor) -> Tensor:
     """The hyperbolic tangent."""
     return _tanh(input)
 
 
-@common_keywords
+@public_op
 def erf(input: Tensor) -> Tensor:
     """The error function."""
     return _erf(input)
 
 
-@common_keywords
+@public_op
 def sigmoid(input: Tensor) -> Tensor:
     """`1 / (1 + exp(-input))`."""
     return _sigmoid(input)
 
 
-@common_keywords
+@public_op
 def relu(input: Tensor) -> Tensor:
     """`max(input, 0)`. NaN stays NaN."""
     return _relu(input)
 
 
-@common_keywords
+@public_op
 def floor(input: Tensor) -> Tensor:
     """Rounds down."""
     return _floor(input)
 
 
-@common_keywords
+@public_op
 def ceil(input: Tensor) -> Tensor:
     """Rounds up."""
     return _ceil(input)
 
 
-@common_keywords
+@public_op
 def trunc(input: Tensor) -> Tensor:
     """Rounds towards zero."""
     return _trunc(input)
 
 
-@common_keywords
+@public_op
 def round(input: Tensor, *, decimals: int = 0) -> Tensor:
     """Rounds to `decimals` places. Halves go to the even neighbour."""
     if decimals == 0:
@@ -268,19 +268,19 @@ def round(input: Tensor, *, decimals: int = 0) -> Tensor:
     return _round(input * scale) / scale if decimals > 0 else _round(input / scale) * scale
 
 
-@common_keywords
+@public_op
 def frac(input: Tensor) -> Tensor:
     """The part after the point, with the sign of `input`."""
     return input - _trunc(input)
 
 
-@common_keywords
+@public_op
 def exp2(input: Tensor) -> Tensor:
     """2 to the power of each element."""
     return _pow(2.0, input)
 
 
-@common_keywords
+@public_op
 def sinc(input: Tensor) -> Tensor:
     """`sin(pi * input) / (pi * input)`, and 1 at zero."""
     angle = input * math.pi
@@ -290,32 +290,32 @@ def sinc(input: Tensor) -> Tensor:
     return _where(near, 1 - s / 6 * (1 - s / 20 * (1 - s / 42)), _sin(far) / far)
 
 
-@common_keywords
+@public_op
 def logit(input: Tensor, eps: float | None = None) -> Tensor:
     """The inverse of `sigmoid`, after clamping to `[eps, 1 - eps]` if `eps` is given."""
     p = input if eps is None else input.clamp(eps, 1 - eps)
     return _log(p / (1 - p))
 
 
-@common_keywords
+@public_op
 def atanh(input: Tensor) -> Tensor:
     """The inverse of `tanh`."""
     return (_log1p(input) - _log1p(-1.0 * input)) / 2
 
 
-@common_keywords
+@public_op
 def deg2rad(input: Tensor) -> Tensor:
     """Degrees as radians."""
     return input * (math.pi / 180)
 
 
-@common_keywords
+@public_op
 def rad2deg(input: Tensor) -> Tensor:
     """Radians as degrees."""
     return input * (180 / math.pi)
 
 
-@common_keywords
+@public_op
 def nan_to_num(
     input: Tensor, nan: float | None = 0.0, posinf: float | None = None, neginf: float | None = None
 ) -> Tensor:

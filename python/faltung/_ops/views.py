@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from faltung import _native
-from faltung._ops.arguments import common_keywords, dim_index, dim_indices, int_list
+from faltung._ops.arguments import dim_index, dim_indices, int_list, public_op
 from faltung._types import Size
 
 if TYPE_CHECKING:
@@ -60,11 +60,13 @@ def reshape(input: Tensor, *sizes: Dims, shape: Sequence[int] | None = None) -> 
     return _native.reshape(input, int_list(sizes, shape))
 
 
+@public_op
 def view_as(input: Tensor, other: Tensor) -> Tensor:
     """`view` with the shape of `other`."""
     return _native.view(input, other._shape)
 
 
+@public_op
 def reshape_as(input: Tensor, other: Tensor) -> Tensor:
     """`reshape` to the shape of `other`."""
     return _native.reshape(input, other._shape)
@@ -80,6 +82,7 @@ def ravel(input: Tensor) -> Tensor:
     return _native.contiguous(_native.flatten(input, 0, -1), False)
 
 
+@public_op
 def unflatten(input: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
     """Splits a dimension into several, one of whose sizes may be -1."""
     dim, shape = dim_index("unflatten", dim, input.ndim), input._shape
@@ -89,14 +92,14 @@ def unflatten(input: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
     return _native.reshape(input, (*shape[:dim], *parts, *shape[dim + 1 :]))
 
 
-@common_keywords
+@public_op
 def squeeze(input: Tensor, *dims: Dims, dim: Dims | None = None) -> Tensor:
     """Drops the dimensions of size 1: all of them, or those among `dim`."""
     chosen = dims if dim is None else (*dims, dim)
     return _native.squeeze(input, int_list(chosen) if chosen else None)
 
 
-@common_keywords
+@public_op
 def unsqueeze(input: Tensor, dim: int) -> Tensor:
     """Inserts a dimension of size 1 at `dim`."""
     return _native.unsqueeze(input, dim)
@@ -131,11 +134,13 @@ def t_(input: Tensor) -> Tensor:
     return _reshaped_in_place("t", input, t(input))
 
 
+@public_op
 def atleast_1d(input: Tensor) -> Tensor:
     """The tensor, with a dimension added if it has none."""
     return input if input.ndim else _native.unsqueeze(input, 0)
 
 
+@public_op
 def atleast_2d(input: Tensor) -> Tensor:
     """The tensor, with leading dimensions added until it has two."""
     return input if input.ndim > 1 else _native.unsqueeze(atleast_1d(input), 0)
@@ -151,6 +156,7 @@ def transpose(input: Tensor, dim0: int, dim1: int) -> Tensor:
     return _native.transpose(input, dim0, dim1)
 
 
+@public_op
 def t(input: Tensor) -> Tensor:
     """The transpose of a matrix. Vectors and scalars stay as they are."""
     if input.ndim > 2:
@@ -158,6 +164,7 @@ def t(input: Tensor) -> Tensor:
     return _native.permute(input, tuple(reversed(range(input.ndim))))
 
 
+@public_op
 def movedim(input: Tensor, source: Dims, destination: Dims) -> Tensor:
     """Moves dimensions to new positions. The others keep their order."""
     sources = dim_indices("movedim", source, input.ndim)
@@ -175,6 +182,7 @@ def expand(input: Tensor, *sizes: Dims, size: Sequence[int] | None = None) -> Te
     return _native.expand(input, int_list(sizes, size))
 
 
+@public_op
 def expand_as(input: Tensor, other: Tensor) -> Tensor:
     """`expand` to the shape of `other`."""
     return _native.expand(input, other._shape)
@@ -196,12 +204,14 @@ def broadcast_shapes(*shapes: Dims) -> Size:
     return Size(reversed(result))
 
 
+@public_op
 def broadcast_tensors(*tensors: Tensor) -> tuple[Tensor, ...]:
     """The tensors, expanded to their common shape."""
     shape = broadcast_shapes(*(tensor._shape for tensor in tensors))
     return tuple(_native.expand(tensor, shape) for tensor in tensors)
 
 
+@public_op
 def meshgrid(*tensors: Tensor | Sequence[Tensor], indexing: str = "ij") -> tuple[Tensor, ...]:
     """A grid of coordinates per vector. With `indexing="xy"` the first two axes are swapped."""
     if indexing not in ("ij", "xy"):
@@ -232,7 +242,7 @@ def _length(op: str, input: Tensor, dim: int) -> int:
     return input._shape[dim_index(op, dim, input.ndim)]
 
 
-@common_keywords
+@public_op
 def split(input: Tensor, split_size_or_sections: Dims, dim: int = 0) -> tuple[Tensor, ...]:
     """Cuts `dim` into pieces of the listed sizes, or of one size with a shorter last piece."""
     if isinstance(split_size_or_sections, Sequence):
@@ -244,7 +254,7 @@ def split(input: Tensor, split_size_or_sections: Dims, dim: int = 0) -> tuple[Te
     return tuple(_native.split(input, sizes or [0], dim))
 
 
-@common_keywords
+@public_op
 def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
     """Cuts `dim` into at most `chunks` pieces of equal size, but for a shorter last one."""
     if chunks < 1:
@@ -253,7 +263,7 @@ def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
     return split(input, -(-length // chunks) if length else [0] * chunks, dim)
 
 
-@common_keywords
+@public_op
 def tensor_split(input: Tensor, indices_or_sections: Dims, dim: int = 0) -> tuple[Tensor, ...]:
     """Cuts `dim` at the listed indices, or into exactly that many nearly equal pieces."""
     length = _length("tensor_split", input, dim)
@@ -267,7 +277,7 @@ def tensor_split(input: Tensor, indices_or_sections: Dims, dim: int = 0) -> tupl
     return split(input, [size + (i < longer) for i in range(indices_or_sections)], dim)
 
 
-@common_keywords
+@public_op
 def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
     """All slices along `dim`, without that dimension."""
     length = _length("unbind", input, dim)
@@ -282,6 +292,7 @@ def unfold(input: Tensor, dimension: int, size: int, step: int) -> Tensor:
     return _native.unfold(input, dimension, size, step)
 
 
+@public_op
 def as_strided(
     input: Tensor, size: Sequence[int], stride: Sequence[int], storage_offset: int | None = None
 ) -> Tensor:
@@ -290,6 +301,7 @@ def as_strided(
     return _native.as_strided(input, size, stride, offset)
 
 
+@public_op
 def diagonal(input: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
     """The diagonal of two dimensions, as a new last one. A positive `offset` is above the main."""
     moved = movedim(input, dim_indices("diagonal", (dim1, dim2), input.ndim), (-2, -1))

@@ -1,0 +1,129 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import faltung as ft
+from support import LAYOUTS, arrays, assert_equal, check_op, floats, lay_out, sample
+
+sides = st.sampled_from([3, 1, 2, 7, 16, 17, 50, 130, 0])
+
+
+@pytest.mark.parametrize(
+    "batches", [((), ()), ((3,), (3,)), ((3,), ()), ((), (2,)), ((2, 1), (3,)), ((0,), ())], ids=str
+)
+@given(m=sides, k=sides, n=sides, dtype=floats, data=st.data())
+def test_matmul_broadcasts_and_matches_numpy(batches, m, k, n, dtype, data, device):
+    a, b = (
+        data.draw(arrays((*batches[0], m, k), dtype)),
+        data.draw(arrays((*batches[1], k, n), dtype)),
+    )
+    check_op(ft.matmul, np.matmul, a, b, device=device)
+
+
+@pytest.mark.parametrize(
+    "shapes", [((5,), (5,)), ((2, 3, 5), (5,)), ((5,), (2, 5, 3)), ((3, 5), (5, 2))], ids=str
+)
+def test_matmul_takes_vectors_and_has_second_derivatives(shapes, device):
+    a, b = (sample(*shape, seed=seed) for seed, shape in enumerate(shapes))
+    check_op(lambda a, b: a @ b, np.matmul, a, b, device=device, order=2)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_every_instruction_set_multiplies_across_its_tiles(isa, layout, dtype):
+    a, b = (lay_out(sample(*shape, dtype=dtype), layout, 3) for shape in [(45, 600), (600, 83)])
+    check_op(ft.mm, np.matmul, a, b)
+
+
+def test_integers_multiply_exactly():
+    a = np.array([[2**40 + 1, 3], [-5, 7]])
+    check_op(ft.matmul, np.matmul, a, np.array([[2**15 + 1], [1]]), order=0)
+
+
+def test_named_products_match_numpy(device):
+    a, b, v = sample(2, 3, 4), sample(2, 4, 3), sample(4)
+    check_op(
+        lambda a, b, v: (
+            a.bmm(b),
+            a[0].mv(v),
+            v.dot(v),
+            v.outer(v),
+            a[0].trace(),
+            ft.addmm(v[:3], a[0], b[0], beta=2, alpha=3),
+            v[:3].baddbmm(a, b),
+        ),
+        lambda a, b, v: (
+            a @ b,
+            a[0] @ v,
+            v @ v,
+            np.outer(v, v),
+            a[0].trace(),
+            2 * v[:3] + 3 * a[0] @ b[0],
+            v[:3] + a @ b,
+        ),
+        a,
+        b,
+        v,
+        device=device,
+    )
+
+
+@pytest.mark.parametrize("p", [1, 2])
+def test_cdist_matches_numpy(p, device):
+    def reference(a, b):
+        return np.linalg.norm(a[..., None, :] - b[..., None, :, :], p, axis=-1)
+
+    check_op(
+        lambda a, b: ft.cdist(a, b, p), reference, sample(2, 3, 4), sample(5, 4), device=device
+    )
+
+
+def test_cdist_is_zero_between_equal_rows():
+    x = ft.randn(300, 20) + 1000
+    assert_equal(ft.cdist(x, x).diagonal(), np.zeros(300))
+
+
+@pytest.mark.parametrize(
+    ("equation", "shapes"),
+    [
+        ("bct,oc->bot", [(2, 3, 5), (4, 3)]),
+        ("bchw, bdhw -> bcd", [(2, 3, 4, 2), (2, 5, 4, 2)]),
+        ("ij,jk", [(2, 3), (3, 4)]),
+        ("ba", [(2, 3)]),
+        ("ii", [(3, 3)]),
+        ("iji->ji", [(3, 2, 3)]),
+        ("i,j->ij", [(2,), (3,)]),
+        ("i,->", [(3,), ()]),
+        ("...ij,...jk", [(2, 1, 3, 4), (5, 4, 2)]),
+        ("i...j->j...", [(2, 3, 4, 5)]),
+        ("ij,ij->i", [(3, 1), (3, 4)]),
+        ("bn,anm,bm->ba", [(2, 3), (4, 3, 5), (2, 5)]),
+        ("ij,jk->ik", [(2, 0), (0, 3)]),
+        ("aB,Bc", [(2, 3), (3, 4)]),
+    ],
+)
+def test_einsum_matches_numpy(equation, shapes, device):
+    operands = [sample(*shape, seed=seed) for seed, shape in enumerate(shapes)]
+    check_op(
+        lambda *xs: ft.einsum(equation, *xs),
+        lambda *xs: np.einsum(equation, *xs),
+        *operands,
+        device=device,
+        order=2,
+    )
+
+
+@given(terms=st.lists(st.text("abcd", max_size=3), min_size=1, max_size=3), data=st.data())
+def test_any_equation_matches_numpy(terms, data, device):
+    letters = data.draw(st.permutations(sorted(set("".join(terms)))))
+    equation = f"{','.join(terms)}->{''.join(letters[: data.draw(st.integers(0, 4))])}"
+    operands = [
+        data.draw(arrays(tuple(2 + "abcd".index(c) for c in term), np.float64)) for term in terms
+    ]
+    check_op(
+        lambda *xs: ft.einsum(equation, xs),
+        lambda *xs: np.einsum(equation, *xs),
+        *operands,
+        device=device,
+    )
