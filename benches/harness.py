@@ -106,6 +106,10 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     return options
 
 
+def is_chosen(name: str, args: argparse.Namespace) -> bool:
+    return not args.only or any(part in name for part in args.only)
+
+
 def run(
     cases: Mapping[str, Case], args: argparse.Namespace, tolerance: float = 1e-4
 ) -> Iterator[Timing]:
@@ -119,7 +123,7 @@ def run(
         theirs = _Worker(args.peer, "torch", threads, KEEP_MEMORY, Path(folder))
         print(f"faltung {ours.version} and PyTorch {theirs.version}, {threads} threads")
         for name in cases:
-            if not args.only or any(part in name for part in args.only):
+            if is_chosen(name, args):
                 yield _race(name, ours, theirs, args.turns, tolerance)
         ours.close()
         theirs.close()
