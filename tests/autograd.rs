@@ -76,7 +76,8 @@ fn only_the_gradients_asked_for_are_computed() -> Result<()> {
     let watched = custom_op("watched", same, same, move |grads, _| {
         counter.fetch_add(1, Relaxed);
         Ok(grads.to_vec())
-    });
+    })?;
+    assert_ne!(watched[0].storage_id(), b.storage_id());
     let y = a.mul(&watched[0])?;
     let options = BackwardOptions { retain_graph: true, ..Default::default() };
     let found = grad(&[(&y, None)], std::slice::from_ref(&a), options)?;

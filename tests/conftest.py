@@ -13,7 +13,6 @@ OPT_IN = {
     "pytorch": ("FALTUNG_TEST_PYTORCH", "the path of a Python that has PyTorch"),
     "network": ("FALTUNG_TEST_NETWORK", "1 to allow downloads"),
     "huge": ("FALTUNG_TEST_HUGE", "1 on a machine with 16 GB of free memory"),
-    "timing": ("FALTUNG_TEST_TIMING", "1 on an idle machine"),
 }
 
 settings.register_profile(

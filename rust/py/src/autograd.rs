@@ -57,6 +57,6 @@ functions! {
                 .map_err(Error::external)
         };
         let (inputs, outputs) = (T::unwrap_all(inputs), T::unwrap_all(outputs));
-        Ok(T::wrap_all(autograd::custom_op(name, &inputs, &outputs, call)))
+        autograd::custom_op(name, &inputs, &outputs, call).map(T::wrap_all)
     }
 }

@@ -48,15 +48,22 @@ pub fn custom_op(
     inputs: &[Tensor],
     outputs: &[Tensor],
     rule: impl Fn(&[Option<Tensor>], &[bool]) -> Result<Vec<Option<Tensor>>> + Send + Sync + 'static,
-) -> Vec<Tensor> {
-    let (name, arrays) = (name.to_owned(), outputs.iter().map(Tensor::array).collect());
+) -> Result<Vec<Tensor>> {
+    // An output in an input's memory is copied, or a write to it would miss the input's history.
+    let own = |output: &Tensor| match output.array() {
+        array if inputs.iter().any(|input| input.array().overlaps(&array)) => {
+            array.copied(&array.layout().order())
+        }
+        array => Ok(array),
+    };
+    let (name, arrays) = (name.to_owned(), outputs.iter().map(own).collect::<Result<_>>()?);
     let step = Step::new(Op::Custom(name.clone()), inputs).holding_memory();
-    step.finish_many(arrays, false, move |back| {
+    Ok(step.finish_many(arrays, false, move |back| {
         let gradients = rule(back.grads, back.needed)?;
         let (got, needed) = (gradients.len(), back.needed.len());
         ensure!(got == needed, Autograd, "{name}: returned {got} gradients for {needed} inputs");
         Ok(gradients.into())
-    })
+    }))
 }
 
 impl Tensor {

@@ -1,6 +1,6 @@
 //! The geometry of a convolution, checked once so that kernels can trust it.
 
-use super::{Dims, Layout, Result, Tuple, error};
+use super::{Dims, Layout, Result, Tuple, dims, error};
 
 /// The largest stride, dilation or padding. It keeps index arithmetic far from overflow.
 pub(super) const MAX_STEP: usize = i32::MAX as usize;
@@ -258,16 +258,19 @@ impl<const D: usize> ParamsConv<D> {
     }
 
     pub(crate) fn input_shape(&self) -> Dims {
-        [self.batch, self.in_channels].into_iter().chain(self.axes.map(|a| a.input)).collect()
+        self.shape([self.batch, self.in_channels], |axis| axis.input)
     }
 
     pub(crate) fn output_shape(&self) -> Dims {
-        [self.batch, self.out_channels].into_iter().chain(self.axes.map(|a| a.output)).collect()
+        self.shape([self.batch, self.out_channels], |axis| axis.output)
     }
 
     pub(crate) fn weight_shape(&self) -> Dims {
-        let channels = [self.out_channels, self.in_channels / self.groups];
-        channels.into_iter().chain(self.axes.map(|a| a.kernel)).collect()
+        self.shape([self.out_channels, self.in_channels / self.groups], |axis| axis.kernel)
+    }
+
+    fn shape(&self, leading: [usize; 2], size: impl Fn(&ConvAxis) -> usize) -> Dims {
+        dims(D + 2, |axis| if axis < 2 { leading[axis] } else { size(&self.axes[axis - 2]) })
     }
 
     /// The form that kernels take, in which 1-D is 2-D of height one.

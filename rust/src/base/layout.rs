@@ -1,14 +1,15 @@
 //! Shapes and strides: how a tensor's elements are placed in its storage.
 
-use std::cmp::Reverse;
 use std::fmt;
 
-use smallvec::{SmallVec, smallvec};
+use smallvec::SmallVec;
 
 use super::{Result, bail, ensure, error};
 
+const INLINE_RANK: usize = 4;
+
 /// One number per axis.
-pub type Dims = SmallVec<[usize; 4]>;
+pub type Dims = SmallVec<[usize; INLINE_RANK]>;
 
 /// Prints sizes as Python prints a tuple, for error messages.
 pub struct Tuple<'a, T>(pub &'a [T]);
@@ -36,7 +37,7 @@ pub fn resolve_axis(op: &str, axis: isize, rank: usize) -> Result<usize> {
 /// The shape that two shapes broadcast to.
 pub fn broadcast_shapes(op: &str, a: &[usize], b: &[usize]) -> Result<Dims> {
     let (long, short) = if a.len() >= b.len() { (a, b) } else { (b, a) };
-    let mut shape = Dims::from_slice(long);
+    let mut shape = dims_of(long);
     for (size, &other) in shape.iter_mut().rev().zip(short.iter().rev()) {
         if *size == 1 {
             *size = other;
@@ -53,23 +54,48 @@ pub fn broadcast_shapes(op: &str, a: &[usize], b: &[usize]) -> Result<Dims> {
 }
 
 /// Element `i` lies at `offset + Σ i[axis] * strides[axis]`, counted in elements.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Debug, PartialEq, Eq)]
 pub struct Layout {
     pub shape: Dims,
     pub strides: Dims,
     pub offset: usize,
 }
 
+/// Every op clones several layouts, and `SmallVec::clone` goes element by element.
+impl Clone for Layout {
+    #[inline]
+    fn clone(&self) -> Self {
+        Self { shape: dims_of(&self.shape), strides: dims_of(&self.strides), offset: self.offset }
+    }
+}
+
+/// `value(axis)` for each axis. For the usual ranks this compiles to straight code.
+#[inline]
+pub fn dims(rank: usize, value: impl Fn(usize) -> usize) -> Dims {
+    if rank > INLINE_RANK {
+        return (0..rank).map(value).collect();
+    }
+    Dims::from_buf_and_len(
+        std::array::from_fn(|axis| if axis < rank { value(axis) } else { 0 }),
+        rank,
+    )
+}
+
+#[inline]
+fn dims_of(values: &[usize]) -> Dims {
+    dims(values.len(), |axis| values[axis])
+}
+
 impl Layout {
     /// A gapless layout whose axes lie in memory in the given order, outermost first.
     pub fn dense(shape: &[usize], order: &[usize]) -> Result<Self> {
         Self::check_size(shape)?;
-        let (mut strides, mut step): (Dims, _) = (smallvec![0; shape.len()], 1);
+        let (mut strides, mut step): (Dims, _) = (dims(shape.len(), |_| 0), 1);
         for &axis in order.iter().rev() {
             strides[axis] = step;
             step *= shape[axis].max(1);
         }
-        Ok(Self { shape: Dims::from_slice(shape), strides, offset: 0 })
+        Ok(Self { shape: dims_of(shape), strides, offset: 0 })
     }
 
     /// The row-major layout.
@@ -90,7 +116,7 @@ impl Layout {
         let reaches =
             shape.iter().zip(strides).map(|(size, step)| step.saturating_mul(*size.max(&1)));
         Self::check_size(&[reaches.fold(offset, usize::saturating_add)])?;
-        Ok(Self { shape: Dims::from_slice(shape), strides: Dims::from_slice(strides), offset })
+        Ok(Self { shape: dims_of(shape), strides: dims_of(strides), offset })
     }
 
     /// Two layouts over one storage, moved together so that the earlier starts at 0.
@@ -104,12 +130,20 @@ impl Layout {
 
     /// The order of axes in a contiguous tensor.
     pub fn row_major(rank: usize) -> Dims {
-        (0..rank).collect()
+        dims(rank, |axis| axis)
     }
 
     /// The order that puts `axis` innermost. For axis 1 that is channels last.
     pub fn innermost(axis: usize, rank: usize) -> Dims {
-        (0..rank).filter(|&other| other != axis).chain((axis < rank).then_some(axis)).collect()
+        dims(rank, |place| {
+            if place < axis {
+                place
+            } else if place + 1 < rank {
+                place + 1
+            } else {
+                axis
+            }
+        })
     }
 
     /// Refuses a shape whose size in bytes could overflow, so that nothing else needs to check.
@@ -152,12 +186,16 @@ impl Layout {
     /// says nothing, so such an axis keeps its place.
     pub fn order(&self) -> Dims {
         let telling = |&axis: &usize| self.shape[axis] > 1 && self.strides[axis] > 0;
-        let places: Dims = (0..self.rank()).filter(telling).collect();
-        let mut sorted = places.clone();
-        sorted.sort_by_key(|&axis| Reverse(self.strides[axis]));
         let mut order = Self::row_major(self.rank());
-        for (place, axis) in places.into_iter().zip(sorted) {
-            order[place] = axis;
+        for next in (1..self.rank()).filter(telling) {
+            let mut place = next;
+            for earlier in (0..next).rev().filter(telling) {
+                if self.strides[order[earlier]] >= self.strides[order[place]] {
+                    break;
+                }
+                order.swap(earlier, place);
+                place = earlier;
+            }
         }
         order
     }
@@ -200,7 +238,7 @@ impl Layout {
     }
 
     pub fn permute(&self, axes: &[usize]) -> Self {
-        let pick = |dims: &Dims| axes.iter().map(|&axis| dims[axis]).collect();
+        let pick = |values: &Dims| dims(axes.len(), |place| values[axes[place]]);
         Self { shape: pick(&self.shape), strides: pick(&self.strides), offset: self.offset }
     }
 
@@ -234,7 +272,7 @@ impl Layout {
     /// Repeats axes of size 1, and adds leading ones, to reach `shape`.
     pub fn broadcast_to(&self, shape: &[usize]) -> Option<Self> {
         let added = shape.len().checked_sub(self.rank())?;
-        let mut strides: Dims = smallvec![0; shape.len()];
+        let mut strides: Dims = dims(shape.len(), |_| 0);
         for (axis, &size) in self.shape.iter().enumerate() {
             if size == shape[added + axis] {
                 strides[added + axis] = self.strides[axis];
@@ -242,7 +280,7 @@ impl Layout {
                 return None;
             }
         }
-        Some(Self { shape: Dims::from_slice(shape), strides, offset: self.offset })
+        Some(Self { shape: dims_of(shape), strides, offset: self.offset })
     }
 
     /// The same elements in row-major order under a shape of the same size, if strides allow.
@@ -251,7 +289,7 @@ impl Layout {
             return Some(Self { offset: self.offset, ..Self::contiguous(shape).ok()? });
         }
         let mut old = self.shape.iter().zip(&self.strides).filter(|(size, _)| **size > 1).rev();
-        let mut strides: Dims = smallvec![0; shape.len()];
+        let mut strides: Dims = dims(shape.len(), |_| 0);
         // `left` evenly spaced elements, `step` apart, are still to be handed to new axes.
         let (mut left, mut step) = (1, 1);
         for (axis, &size) in shape.iter().enumerate().rev() {
@@ -267,7 +305,7 @@ impl Layout {
             strides[axis] = step;
             (left, step) = (left / size, step * size);
         }
-        Some(Self { shape: Dims::from_slice(shape), strides, offset: self.offset })
+        Some(Self { shape: dims_of(shape), strides, offset: self.offset })
     }
 }
 

@@ -36,6 +36,9 @@ impl Tensor {
 
     /// Its values with axis 1 innermost: the tensor itself if they are so already.
     pub fn channels_last(&self) -> Result<Self> {
+        if self.is_channels_last() {
+            return Ok(self.clone());
+        }
         self.arranged(&Layout::innermost(1, self.rank()))
     }
 

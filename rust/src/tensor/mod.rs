@@ -120,7 +120,7 @@ impl Tensor {
 
     /// The size of each axis.
     pub fn shape(&self) -> Dims {
-        self.inspect(|array| array.layout().shape.clone())
+        self.inspect(|array| array.layout().clone().shape)
     }
 
     /// The elements between neighbours along each axis.
