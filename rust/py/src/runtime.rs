@@ -22,8 +22,15 @@ fn available_isas() -> Vec<&'static str> {
     Isa::available().map(Isa::name).collect()
 }
 
-const ALGORITHMS: &[(&str, ConvAlgorithm)] =
-    &[("auto", ConvAlgorithm::Auto), ("direct", ConvAlgorithm::Direct)];
+const ALGORITHMS: &[(&str, ConvAlgorithm)] = &[
+    ("auto", ConvAlgorithm::Auto),
+    ("direct", ConvAlgorithm::Direct),
+    ("gemm", ConvAlgorithm::Gemm),
+    ("depthwise", ConvAlgorithm::Depthwise),
+    ("thin", ConvAlgorithm::Thin),
+    ("winograd", ConvAlgorithm::Winograd),
+    ("toeplitz", ConvAlgorithm::Toeplitz),
+];
 
 functions! {
     others: get_num_threads, get_isa, available_isas;

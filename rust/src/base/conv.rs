@@ -32,6 +32,17 @@ pub enum ConvAlgorithm {
     Auto,
     /// Plain sums of products: an output depends on its own window alone, to the bit.
     Direct,
+    /// Plain sums as an implicit matrix product, which takes every shape.
+    Gemm,
+    /// Plain sums with whole groups in a vector, for groups of a few channels. Like the families
+    /// below, it acts as `Auto` on shapes that it does not take.
+    Depthwise,
+    /// Plain sums arranged for results of a few channels.
+    Thin,
+    /// Winograd's fewer multiplications, for `f32` kernels whose windows overlap.
+    Winograd,
+    /// Block-Toeplitz matrices, for wide `f32` kernels with a few channels.
+    Toeplitz,
 }
 
 /// The settings of a convolution with `D` spatial axes, before they meet any shape.

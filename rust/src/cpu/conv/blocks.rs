@@ -65,6 +65,11 @@ impl Blocks {
         Self { grid, parts: [deep, down, across] }
     }
 
+    /// Each axis in so many nearly equal parts.
+    pub fn cut(grid: [usize; 3], parts: [usize; 3]) -> Self {
+        Self { grid, parts }
+    }
+
     /// Like `new`, with the size that lets the threads finish together if each block makes
     /// `tasks_each` tasks and a task has a fixed cost of `overhead` outputs. It follows the thread
     /// count, so it must never decide how a sum is cut.

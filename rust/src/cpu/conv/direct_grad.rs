@@ -21,7 +21,8 @@ const TASK_COLUMNS: usize = 128;
 /// Pixels that pay for one more copy of the sums.
 const PART_PIXELS: usize = 384;
 
-pub fn run<T: Float>(job: &Job<T>) -> Result<()> {
+/// Returns whether every result is finite.
+pub fn run<T: Float>(job: &Job<T>) -> Result<bool> {
     let (geometry, panels, width) = (job.geometry, job.panels(), job.panel_width());
     let blocks = Blocks::new(geometry.grid(), BLOCK_PIXELS);
     let input_unit = T::LINE;
@@ -64,8 +65,7 @@ pub fn run<T: Float>(job: &Job<T>) -> Result<()> {
         packed_len.saturating_add(staging.len()),
         &run_task,
     )?;
-    sums.finish();
-    Ok(())
+    Ok(sums.finish())
 }
 
 /// One part of the sums of some weights.

@@ -68,6 +68,25 @@ impl<'a, T: Float> Job<'a, T> {
         Self { geometry, source: self.target, target: self.source, weights, ..*self }
     }
 
+    /// The job with one group's operands first. Only its first group may be used.
+    pub fn group(&self, group: usize) -> Self {
+        let Geometry { inputs, outputs, .. } = *self.geometry;
+        Self {
+            source: self.source + group * inputs,
+            target: self.target + group * outputs,
+            weights: Weights {
+                first: self.weights.first + group * self.weights.group_step,
+                ..self.weights
+            },
+            bias: self.bias.map(|bias| bias + group * outputs),
+            ..*self
+        }
+    }
+
+    pub fn without_bias(&self) -> Self {
+        Self { bias: None, ..*self }
+    }
+
     /// Panels that the outputs of one group make.
     pub fn panels(&self) -> usize {
         self.geometry.outputs.div_ceil(self.gemm.tile_columns)
@@ -148,4 +167,15 @@ pub fn run_tasks<T: Float>(
     let mut scratch = Buffer::new(len)?;
     (0..count).for_each(|index| task(index, &mut scratch));
     Ok(())
+}
+
+/// Runs tasks that can fail, and returns one of their errors.
+pub fn try_for_each(count: usize, task: &(dyn Fn(usize) -> Result<()> + Sync)) -> Result<()> {
+    let failure = std::sync::OnceLock::new();
+    for_each(count, |index| {
+        if let Err(error) = task(index) {
+            _ = failure.set(error);
+        }
+    });
+    failure.into_inner().map_or(Ok(()), Err)
 }

@@ -2,21 +2,25 @@
 #![allow(unsafe_code)]
 
 mod blocks;
+mod cost;
+mod depthwise;
 mod direct;
 mod direct_grad;
+mod dispatch;
 mod geometry;
 mod job;
 mod partial_sums;
 mod plan;
+mod scatter;
 #[cfg(test)]
 mod tests;
+mod toeplitz;
 mod window;
+mod winograd;
 
-use geometry::Geometry;
-use job::{Job, Weights};
-use plan::Algorithm;
-pub use plan::Pass;
-
+use self::geometry::Geometry;
+use self::job::{Job, Weights};
+use self::plan::{Algorithm, Pass, Problem};
 use super::Isa;
 use super::float_mode::flush_subnormals;
 use super::gemm::{Dim, Gemm};
@@ -73,31 +77,23 @@ struct Call<'a> {
 
 impl Call<'_> {
     fn run(&self) -> Result<()> {
-        with_float!(self.input.dtype(), T => self.run_as::<T>(Isa::current(), None))
+        let choose = |problem: &Problem| problem.choose(self.params.algorithm());
+        with_float!(self.input.dtype(), T => self.run_as::<T>(Isa::current(), &choose))
     }
 
-    /// `isa` must be available. Without an algorithm, the planner chooses.
-    fn run_as<T: Float>(&self, isa: Isa, algorithm: Option<Algorithm>) -> Result<()> {
+    /// `isa` must be available.
+    fn run_as<T: Float>(&self, isa: Isa, choose: &dyn Fn(&Problem) -> Algorithm) -> Result<()> {
         let _flush = flush_subnormals();
         let (weights, _copy) = self.weights::<T>(isa)?;
-        let (forward, backward) = (Geometry::forward(self.params), std::cell::OnceCell::new());
+        let geometry = Geometry::forward(self.params);
         let (images, bias) =
             ([Ptr::of(&self.input), Ptr::of(&self.output)], self.bias.as_ref().map(Ptr::of));
-        // SAFETY: the views match the parameters, and the one that the pass writes is exclusive.
-        let mut job = unsafe { Job::new(isa, &forward, images, weights, bias) };
-        if self.pass == Pass::InputGrad {
-            job = job.transposed(backward.get_or_init(|| forward.transposed()));
-            if !job.geometry.covers_target() {
-                job.fill_target();
-            }
-            if job.geometry.pixels() == 0 {
-                return Ok(());
-            }
-        }
-        match (algorithm.unwrap_or(Algorithm::Direct), self.pass) {
-            (Algorithm::Direct, Pass::WeightGrad) => direct_grad::run(&job),
-            (Algorithm::Direct, _) => direct::run(&job),
-        }
+        // SAFETY: the views match the parameters, and those that the pass writes are exclusive.
+        dispatch::run(
+            &unsafe { Job::new(isa, &geometry, images, weights, bias) },
+            self.pass,
+            choose,
+        )
     }
 
     /// The weights with their taps on one axis, for which odd strides need a copy.

@@ -3,11 +3,11 @@
 //! Threads that share a weight each sum over their own pixels, and the parts are then added in
 //! order. The number of parts follows from the shape alone, so the bits do not depend on threads.
 
-use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use super::job::{Job, MOVE_WORK, Slab};
 use crate::base::Result;
-use crate::cpu::gemm::{MIN_TASK_WORK, RowSum, wanted_tasks};
+use crate::cpu::gemm::{Dim, MIN_TASK_WORK, RowSum, wanted_tasks};
 use crate::cpu::memory::Buffer;
 use crate::cpu::simd::{Float, Ptr, odd_lines};
 use crate::cpu::threads::{for_each, share};
@@ -58,8 +58,9 @@ impl<'a, T: Float> PartialSums<'a, T> {
         self.panel(part, self.job.geometry.groups, 0)
     }
 
-    /// Adds up the parts into the job's weights and bias.
-    pub fn finish(self) {
+    /// Adds up the parts into the job's weights and bias. Returns whether the weights are finite.
+    pub fn finish(self) -> bool {
+        let finite = AtomicBool::new(true);
         let (job, geometry) = (self.job, self.job.geometry);
         let (panels, width) = (job.panels(), job.panel_width());
         let inputs_at_once = (4096 / (geometry.taps() * width)).max(1).next_multiple_of(16);
@@ -74,26 +75,67 @@ impl<'a, T: Float> PartialSums<'a, T> {
                 let sums = self.panel(0, group, panel) + first * width;
                 if self.parts > 1 {
                     for tap in 0..geometry.taps() {
-                        self.add_parts(sums + tap * self.tap_step, 0..inputs.len() * width);
+                        self.add_parts(sums + tap * self.tap_step, inputs.len() * width);
                     }
                 }
                 let slab = Slab { group, outputs: job.outputs_of(panel..panel + 1), inputs };
+                let taps = Dim::new(geometry.taps(), self.tap_step, 0);
+                let dims = [
+                    taps,
+                    Dim::new(slab.inputs.len(), width, 0),
+                    Dim::new(slab.outputs.len(), 1, 0),
+                ];
                 // SAFETY: each index has its own slab, which the sums hold with these steps.
-                unsafe { job.scatter_weights(&slab, sums, [self.tap_step, width]) };
+                unsafe {
+                    job.scatter_weights(&slab, sums, [self.tap_step, width]);
+                    if !(job.gemm.is_finite)(sums, &dims) {
+                        finite.store(false, Relaxed);
+                    }
+                }
             }
         });
         if let Some(bias) = job.bias {
-            self.add_parts(self.bias(0), 0..geometry.target.channels);
+            self.add_parts(self.bias(0), geometry.target.channels);
             // SAFETY: both have one element for each channel of the target.
             unsafe { bias.copy_from(self.bias(0), geometry.target.channels) };
         }
+        finite.into_inner()
     }
 
     /// Adds the later parts to some elements of the first.
-    fn add_parts(&self, sums: Ptr<T>, elements: Range<usize>) {
-        let (to, step) = (sums + elements.start, self.part_len);
-        let sum = RowSum { from: to + step, rows: self.parts - 1, step, len: elements.len(), to };
+    fn add_parts(&self, to: Ptr<T>, len: usize) {
+        let step = self.part_len;
+        let sum = RowSum { from: to + step, rows: self.parts - 1, step, len, to };
         // SAFETY: every part has these elements, and `finish` gives them to one task.
         unsafe { (self.job.gemm.add_rows)(&sum) };
     }
+}
+
+/// Sums the target's gradient over its pixels, into the job's bias.
+pub fn bias_grad<T: Float>(job: &Job<T>) -> Result<()> {
+    /// Pixels that are summed in a register, and those of a part.
+    const RUN: usize = 32;
+    const PART: usize = 8 << 10;
+    let Some(bias) = job.bias else { return Ok(()) };
+    let (pixels, len) = (job.geometry.pixels(), job.geometry.target.channels);
+    let parts = parts_for(pixels * len * MOVE_WORK, 1, pixels / RUN).max(pixels / PART);
+    let step = odd_lines::<T>(len);
+    let mut memory = Buffer::filled(parts * step, T::ZERO)?;
+    let sums = Ptr::to_mut(&mut memory);
+    for_each(parts, |part| {
+        let mine = share(pixels, part, parts);
+        for first in mine.clone().step_by(RUN) {
+            let (from, rows) = (job.target + first * len, RUN.min(mine.end - first));
+            // SAFETY: the pixels lie within the target, and each task has its own part.
+            unsafe {
+                (job.gemm.add_rows)(&RowSum { from, rows, step: len, len, to: sums + part * step })
+            };
+        }
+    });
+    // SAFETY: the bias is the job's to write, and is as long as a part.
+    unsafe {
+        bias.clear(len);
+        (job.gemm.add_rows)(&RowSum { from: sums, rows: parts, step, len, to: bias });
+    }
+    Ok(())
 }

@@ -65,6 +65,8 @@ pub struct Gemm<T> {
     pub tile_columns: usize,
     pub multiply: unsafe fn(&Product<T>),
     pub add_rows: unsafe fn(&RowSum<T>),
+    /// Whether a block is finite, whose last axis has step 1. Only the `from` steps count.
+    pub is_finite: unsafe fn(Ptr<T>, &[Dim; 3]) -> bool,
     dot: unsafe fn(&tile::Dots<T>),
     copy: unsafe fn(Ptr<T>, Ptr<T>, &[Dim; 3]),
     transpose: unsafe fn(Ptr<T>, Ptr<T>, &[Dim; 3]),
@@ -78,6 +80,7 @@ impl<T: Float> Kernels<T> for Gemm<T> {
             tile_columns: V::LANES * V::TILE_VECTORS,
             multiply: tile::multiply::<V>,
             add_rows: rearrange::add_rows::<V>,
+            is_finite: rearrange::is_finite::<V>,
             dot: tile::dot::<V>,
             copy: rearrange::copy::<V>,
             transpose: rearrange::transpose::<V::Square>,
@@ -89,6 +92,13 @@ impl<T: Float> Gemm<T> {
     /// Elements between the rows of a packed panel, for a matrix of `columns`.
     pub fn panel_width(&self, columns: usize) -> usize {
         self.tile_columns.min(columns.next_multiple_of(self.lanes))
+    }
+
+    pub fn all_finite(&self, values: &[T]) -> bool {
+        // SAFETY: the block is the slice.
+        unsafe {
+            (self.is_finite)(Ptr::to(values), &[Dim::ONE, Dim::ONE, Dim::new(values.len(), 1, 0)])
+        }
     }
 
     /// Copies a matrix into panels of `tile_columns`. The `to` step of `columns` is the one between

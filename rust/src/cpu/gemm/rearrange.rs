@@ -199,3 +199,31 @@ pub unsafe fn add_rows<V: Vector>(sum: &RowSum<V::Elem>) {
         })
     }
 }
+
+pub unsafe fn is_finite<V: Vector>(from: Ptr<V::Elem>, dims: &[Dim; 3]) -> bool {
+    let [outer, mut rows, Dim { mut len, .. }] = *dims;
+    if rows.from == len {
+        len *= std::mem::replace(&mut rows.len, 1);
+    }
+    // SAFETY: loads stop at the end of each row of the caller's block.
+    unsafe {
+        compiled_for!(V, {
+            let mut probes = [V::zero(); 4];
+            for i in 0..outer.len {
+                for j in 0..rows.len {
+                    let (row, mut k) = (from + i * outer.from + j * rows.from, 0);
+                    while k + 4 * V::LANES <= len {
+                        unroll!(p < 4, {
+                            probes[p] = probes[p].probe(V::load(row + k + p * V::LANES));
+                        });
+                        k += 4 * V::LANES;
+                    }
+                    for k in (k..len).step_by(V::LANES) {
+                        probes[0] = probes[0].probe(V::load_up_to(row + k, len - k));
+                    }
+                }
+            }
+            !probes[0].add(probes[1]).add(probes[2].add(probes[3])).has_nan()
+        })
+    }
+}

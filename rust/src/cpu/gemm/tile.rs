@@ -173,15 +173,25 @@ unsafe fn step<V: Vector, const ROWS: usize, const VECTORS: usize>(
     // SAFETY: one step of the caller's product.
     unsafe {
         let mut row = [V::zero(); VECTORS];
-        for (v, vector) in row.iter_mut().enumerate() {
-            *vector = V::load(b + v * V::LANES);
-        }
-        unroll!(r < ROWS, {
-            let factor = V::splat((a[r] + offset).read());
-            for (sum, &vector) in sums[r].iter_mut().zip(&row) {
-                *sum = sum.add_product(factor, vector);
-            }
+        unroll!(v < VECTORS, {
+            row[v] = V::load(b + v * V::LANES);
         });
+        unroll!(r < ROWS, {
+            add_multiple(&mut sums[r], V::splat((a[r] + offset).read()), &row);
+        });
+    }
+}
+
+#[inline(always)]
+fn add_multiple<V: Vector, const VECTORS: usize>(
+    sums: &mut [V; VECTORS],
+    factor: V,
+    row: &[V; VECTORS],
+) {
+    let mut v = 0;
+    while v < VECTORS {
+        sums[v] = sums[v].add_product(factor, row[v]);
+        v += 1;
     }
 }
 
@@ -193,32 +203,58 @@ unsafe fn finish<V: Vector, const ROWS: usize, const VECTORS: usize>(
     start: Start<V::Elem>,
     columns: usize,
 ) {
-    let count = |v: usize| if v + 1 < VECTORS { V::LANES } else { columns - v * V::LANES };
     // SAFETY: only the first `columns` of each row are touched.
     unsafe {
         match start {
             Start::Zero => {}
             Start::Bias(bias) => {
-                unroll!(v < VECTORS, {
-                    let bias = V::load_up_to(bias + v * V::LANES, count(v));
-                    for row in &mut sums {
-                        row[v] = row[v].add(bias);
-                    }
+                unroll!(r < ROWS, {
+                    add_row(&mut sums[r], bias, columns);
                 });
             }
             Start::Result => {
                 unroll!(r < ROWS, {
-                    for (v, sum) in sums[r].iter_mut().enumerate() {
-                        *sum = sum.add(V::load_up_to(c[r] + v * V::LANES, count(v)));
-                    }
+                    add_row(&mut sums[r], c[r], columns);
                 });
             }
         }
         unroll!(r < ROWS, {
-            for (v, sum) in sums[r].iter().enumerate() {
-                sum.store_up_to(c[r] + v * V::LANES, count(v));
-            }
+            store_row(&sums[r], c[r], columns);
         });
+    }
+}
+
+#[inline(always)]
+unsafe fn add_row<V: Vector, const VECTORS: usize>(
+    sums: &mut [V; VECTORS],
+    from: Ptr<V::Elem>,
+    columns: usize,
+) {
+    let (mut v, last) = (0, (VECTORS - 1) * V::LANES);
+    // SAFETY: the caller vouches for `columns` elements, which end in the last vector.
+    unsafe {
+        while v + 1 < VECTORS {
+            sums[v] = sums[v].add(V::load(from + v * V::LANES));
+            v += 1;
+        }
+        sums[v] = sums[v].add(V::load_up_to(from + last, columns - last));
+    }
+}
+
+#[inline(always)]
+unsafe fn store_row<V: Vector, const VECTORS: usize>(
+    sums: &[V; VECTORS],
+    to: Ptr<V::Elem>,
+    columns: usize,
+) {
+    let (mut v, last) = (0, (VECTORS - 1) * V::LANES);
+    // SAFETY: as in `add_row`.
+    unsafe {
+        while v + 1 < VECTORS {
+            sums[v].store(to + v * V::LANES);
+            v += 1;
+        }
+        sums[v].store_up_to(to + last, columns - last);
     }
 }
 

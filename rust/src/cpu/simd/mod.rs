@@ -101,22 +101,11 @@ pub trait Vector: Copy {
     }
 
     /// Reads only the first `count <= LANES` lanes; the others are zero.
-    #[inline(always)]
-    unsafe fn load_first(from: Ptr<Self::Elem>, count: usize) -> Self {
-        let mut lanes = [Self::Elem::ZERO; MAX_LANES];
-        // SAFETY: the caller vouches for `count` elements, and the array holds any vector.
-        unsafe {
-            Ptr::to_mut(&mut lanes).copy_from(from, count);
-            Self::load(Ptr::to(&lanes))
-        }
-    }
-
+    unsafe fn load_first(from: Ptr<Self::Elem>, count: usize) -> Self;
     /// Writes only the first `count <= LANES` lanes.
-    #[inline(always)]
-    unsafe fn store_first(self, to: Ptr<Self::Elem>, count: usize) {
-        // SAFETY: the caller vouches for `count` elements.
-        unsafe { to.copy_from(Ptr::to(&self.lanes()), count) }
-    }
+    unsafe fn store_first(self, to: Ptr<Self::Elem>, count: usize);
+    /// Rearranges the lanes. Indices must be below `LANES`.
+    fn permute(self, indices: &Permutation) -> Self;
 
     /// Like `load_first`, for any count, and fast for a whole vector.
     #[inline(always)]
@@ -134,15 +123,16 @@ pub trait Vector: Copy {
         unsafe { if count >= Self::LANES { self.store(to) } else { self.store_first(to, count) } }
     }
 
-    /// Rearranges the lanes. Indices must be below `LANES`.
+    /// `self`, with NaN wherever `value` is not finite.
     #[inline(always)]
-    fn permute(self, indices: &Permutation) -> Self {
-        let (from, mut to) = (self.lanes(), [Self::Elem::ZERO; MAX_LANES]);
-        for lane in 0..Self::LANES {
-            to[lane] = from[indices[lane] as usize % Self::LANES];
-        }
-        // SAFETY: `self` proves the instruction set, and the array holds any vector.
-        unsafe { Self::load(Ptr::to(&to)) }
+    fn probe(self, value: Self) -> Self {
+        // SAFETY: `self` proves the instruction set.
+        self.add_product(value, unsafe { Self::zero() })
+    }
+
+    #[inline(always)]
+    fn has_nan(self) -> bool {
+        self.lanes().iter().any(|lane| lane.is_nan())
     }
 
     /// The lanes, followed by zeros.

@@ -1,19 +1,31 @@
 //! Vectors in plain Rust, which the compiler maps to whatever the target always has.
 
-use super::{Float, Ptr, Square, Vector};
+use super::{Float, Permutation, Ptr, Square, Vector};
 
 #[derive(Clone, Copy)]
 pub struct Portable<T, const LANES: usize, const TILE_VECTORS: usize>([T; LANES]);
 
 impl<T: Float, const LANES: usize, const TILE: usize> Portable<T, LANES, TILE> {
-    #[inline(always)]
-    fn zip(mut self, other: Self, op: impl Fn(T, T) -> T) -> Self {
-        let mut lane = 0;
-        while lane < LANES {
-            self.0[lane] = op(self.0[lane], other.0[lane]);
-            lane += 1;
+    /// Vectors of 16 lanes are for tests, and inlining them would double the time to compile.
+    #[inline]
+    fn run<R>(body: impl FnOnce() -> R) -> R {
+        #[inline(never)]
+        fn apart<R>(body: impl FnOnce() -> R) -> R {
+            body()
         }
-        self
+        if const { LANES > 4 } { apart(body) } else { body() }
+    }
+
+    #[inline]
+    fn from_lanes(lane: impl Fn(usize) -> T) -> Self {
+        Self::run(|| {
+            let (mut lanes, mut index) = ([T::ZERO; LANES], 0);
+            while index < LANES {
+                lanes[index] = lane(index);
+                index += 1;
+            }
+            Self(lanes)
+        })
     }
 }
 
@@ -23,47 +35,65 @@ impl<T: Float, const LANES: usize, const TILE: usize> Vector for Portable<T, LAN
     const LANES: usize = LANES;
     const TILE_VECTORS: usize = TILE;
 
-    #[inline(always)]
+    #[inline]
     unsafe fn splat(value: T) -> Self {
-        Self([value; LANES])
+        Self::from_lanes(|_| value)
     }
 
-    #[inline(always)]
+    #[inline]
     unsafe fn load(from: Ptr<T>) -> Self {
         // SAFETY: the caller vouches for `LANES` elements, and an array is aligned as they are.
         Self(unsafe { *from.raw().cast() })
     }
 
-    #[inline(always)]
+    #[inline]
     unsafe fn store(self, to: Ptr<T>) {
         // SAFETY: as in `load`.
         unsafe { *to.raw().cast() = self.0 }
     }
 
-    #[inline(always)]
+    #[inline]
     fn add(self, other: Self) -> Self {
-        self.zip(other, T::add)
+        Self::from_lanes(|lane| self.0[lane] + other.0[lane])
     }
 
-    #[inline(always)]
+    #[inline]
     fn sub(self, other: Self) -> Self {
-        self.zip(other, T::sub)
+        Self::from_lanes(|lane| self.0[lane] - other.0[lane])
     }
 
-    #[inline(always)]
+    #[inline]
     fn mul(self, other: Self) -> Self {
-        self.zip(other, T::mul)
+        Self::from_lanes(|lane| self.0[lane] * other.0[lane])
     }
 
     /// Not fused, since that is a library call where the processor lacks the instruction.
-    #[inline(always)]
+    #[inline]
     fn add_product(self, a: Self, b: Self) -> Self {
-        self.add(a.mul(b))
+        Self::from_lanes(|lane| self.0[lane] + a.0[lane] * b.0[lane])
+    }
+
+    #[inline]
+    unsafe fn load_first(from: Ptr<T>, count: usize) -> Self {
+        // SAFETY: the caller vouches for `count` elements.
+        let read = |lane| unsafe { (from + lane).read() };
+        Self::from_lanes(|lane| if lane < count { read(lane) } else { T::ZERO })
+    }
+
+    #[inline(never)]
+    unsafe fn store_first(self, to: Ptr<T>, count: usize) {
+        // SAFETY: the caller vouches for `count` elements.
+        unsafe { to.copy_from(Ptr::to(&self.0), count) }
+    }
+
+    #[inline]
+    fn permute(self, indices: &Permutation) -> Self {
+        Self::from_lanes(|lane| self.0[indices[lane] as usize % LANES])
     }
 }
 
 impl<T: Float> Square for Portable<T, 4, 2> {
-    #[inline(always)]
+    #[inline]
     fn transpose(rows: [Self; 8]) -> [Self; 8] {
         let mut columns = rows;
         for (index, column) in columns[..4].iter_mut().enumerate() {

@@ -162,6 +162,19 @@ impl Vector for Avx2Double {
         // SAFETY: masked lanes are not written, and the caller vouches for the others.
         unsafe { _mm256_maskstore_pd(to.raw(), first_words(2 * count), self.0) }
     }
+
+    #[inline(always)]
+    fn permute(self, indices: &Permutation) -> Self {
+        // SAFETY: `self` proves the instruction set, and there are four indices.
+        unsafe {
+            // Lane `i` is the words `2 * i` and `2 * i + 1`.
+            let lanes = _mm256_cvtepu32_epi64(_mm_loadu_si128(indices.as_ptr().cast()));
+            let words =
+                _mm256_or_si256(_mm256_slli_epi64::<1>(lanes), _mm256_slli_epi64::<33>(lanes));
+            let words = _mm256_or_si256(words, _mm256_set1_epi64x(1 << 32));
+            Self(_mm256_castps_pd(_mm256_permutevar8x32_ps(_mm256_castpd_ps(self.0), words)))
+        }
+    }
 }
 
 #[derive(Clone, Copy)]

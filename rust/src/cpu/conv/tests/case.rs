@@ -3,7 +3,7 @@
 use crate::base::{ConvOptions, Layout, Padding, ParamsConv2D};
 use crate::cpu::Isa;
 use crate::cpu::conv::Call;
-use crate::cpu::conv::plan::{Algorithm, Pass};
+use crate::cpu::conv::plan::{Algorithm, Pass, Problem};
 use crate::cpu::simd::testing::{Array, Random, Sample, relative_error};
 
 pub const PASSES: [Pass; 3] = [Pass::Forward, Pass::InputGrad, Pass::WeightGrad];
@@ -183,8 +183,13 @@ impl Case {
         relative_error(actual, expected, products.div_ceil(results))
     }
 
-    /// Runs the pass into memory that is full of NaN. Without an algorithm, the planner chooses.
-    pub fn run<T: Sample>(&self, pass: Pass, isa: Isa, algorithm: Option<Algorithm>) -> Vec<f64> {
+    /// Runs the pass into memory that is full of NaN.
+    pub fn run<T: Sample>(
+        &self,
+        pass: Pass,
+        isa: Isa,
+        choose: &dyn Fn(&Problem) -> Algorithm,
+    ) -> Vec<f64> {
         let params = &self.params;
         let array = |layout: Layout, values: &[f64], written_by: Pass| {
             Array::<T>::new(
@@ -210,7 +215,7 @@ impl Case {
             weight: weight.view(),
             bias: bias.as_ref().map(Array::view),
         };
-        call.run_as::<T>(isa, algorithm).unwrap();
+        call.run_as::<T>(isa, choose).unwrap();
         match pass {
             Pass::Forward => output.into_values(),
             Pass::InputGrad => input.into_values(),

@@ -1,21 +1,47 @@
 mod case;
 
-use case::{Case, PASSES, params, random_params};
+use std::cell::RefCell;
 
-use super::geometry::Geometry;
-use super::plan::{Pass, candidates};
+use self::case::{Case, PASSES, params, random_params};
+use super::plan::{Algorithm, Pass};
 use crate::cpu::Isa;
 use crate::cpu::simd::testing::{Random, Sample};
 
-/// Runs every algorithm that takes the case, on every instruction set.
-fn check<T: Sample>(case: &Case) {
+/// What is promised of the fast algorithms in float32.
+const BOUND: f64 = 2e-5;
+
+/// Every algorithm that takes the case. Of many Winograd plans, `most` are drawn.
+fn algorithms<T: Sample>(
+    case: &Case,
+    pass: Pass,
+    isa: Isa,
+    random: &mut Random,
+    most: usize,
+) -> Vec<Algorithm> {
+    let all = RefCell::new(Vec::new());
+    case.run::<T>(pass, isa, &|problem| {
+        all.replace(problem.candidates());
+        Algorithm::Direct
+    });
+    let all = all.into_inner().into_iter().map(|(algorithm, _)| algorithm);
+    let (mut plans, others): (Vec<_>, Vec<_>) =
+        all.partition(|a| matches!(a, Algorithm::Winograd(_)));
+    while plans.len() > most {
+        plans.swap_remove(random.between(0, plans.len() - 1));
+    }
+    if others.is_empty() { vec![Algorithm::Direct] } else { [others, plans].concat() }
+}
+
+/// Compares the algorithms with the reference, in all passes and on every instruction set.
+fn check<T: Sample>(case: &Case, random: &mut Random) {
     for pass in PASSES {
         let expected = case.expected(pass);
         for isa in Isa::available() {
-            for algorithm in candidates(&Geometry::forward(&case.params), pass) {
-                let error = case.error(pass, &case.run::<T>(pass, isa, Some(algorithm)), &expected);
+            for algorithm in algorithms::<T>(case, pass, isa, random, 3) {
+                let error = case.error(pass, &case.run::<T>(pass, isa, &|_| algorithm), &expected);
+                let bound = if algorithm.is_exact() { T::TOLERANCE } else { BOUND };
                 assert!(
-                    error <= T::TOLERANCE,
+                    error <= bound,
                     "{pass:?} by {algorithm:?} on {isa:?} is off by {error}: {:?}",
                     case.params
                 );
@@ -29,7 +55,11 @@ fn every_algorithm_matches_the_reference_on_ragged_geometries() {
     let mut random = Random(1);
     for index in 0..500 {
         let case = Case::new(random_params(&mut random), &mut random);
-        if index % 5 == 0 { check::<f64>(&case) } else { check::<f32>(&case) }
+        if index % 5 == 0 {
+            check::<f64>(&case, &mut random)
+        } else {
+            check::<f32>(&case, &mut random)
+        }
     }
 }
 
@@ -43,6 +73,6 @@ fn every_algorithm_matches_the_reference_across_blocks() {
         params([2, 2, 17, 9], [1, 1500], [1, 7], [1, 300]),
         params([2, 37, 1, 1], [30, 75], [3, 3], [1, 1]),
     ] {
-        check::<f32>(&Case::new(params, &mut random));
+        check::<f32>(&Case::new(params, &mut random), &mut random);
     }
 }

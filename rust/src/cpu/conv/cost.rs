@@ -1,0 +1,77 @@
+//! What the exact algorithms are expected to cost, in cycles of a core that starts two vector
+//! multiply-adds in each. Only their order matters, so traffic that all share is left out.
+
+use super::depthwise::groups_per_vector;
+use super::geometry::Geometry;
+
+/// What the costs depend on of an instruction set and a dtype.
+#[derive(Clone, Copy, Debug)]
+pub struct Machine {
+    pub lanes: usize,
+    pub tile_columns: usize,
+    pub is_single_precision: bool,
+}
+
+/// Transposing one weight.
+pub const PACK: f64 = 0.5;
+
+impl Machine {
+    pub fn vectors(&self, channels: usize) -> f64 {
+        channels.div_ceil(self.lanes) as f64
+    }
+
+    /// One row of a matrix product, summed in runs of `run` products.
+    pub fn row(&self, depth: f64, run: f64, columns: usize) -> f64 {
+        // A panel of one vector waits on its own sums.
+        let lone = (1..=self.lanes).contains(&(columns % self.tile_columns));
+        let step = 0.55 * self.vectors(columns) + if lone { 0.2 } else { 0.0 };
+        depth * step + (depth / run).ceil() * (1.0 + 2.0 * self.vectors(columns))
+    }
+
+    pub fn direct(&self, geometry: &Geometry) -> f64 {
+        let Geometry { batch, groups, inputs, outputs, .. } = *geometry;
+        let correlation = |[y, x]: [&super::geometry::Axis; 2]| {
+            let depth = (y.taps * x.taps * inputs) as f64;
+            let pixel = self.row(depth, 384.0, outputs) + 2.0 + 3.0 * self.vectors(inputs);
+            (batch * y.outputs * x.outputs).max(4) as f64 * pixel + depth + 300.0
+        };
+        groups as f64 * geometry.correlations().map(correlation).sum::<f64>()
+            + PACK * geometry.weights() as f64
+    }
+
+    pub fn direct_grad(&self, geometry: &Geometry) -> f64 {
+        let Geometry { groups, inputs, outputs, .. } = *geometry;
+        let (pixels, rows) = (geometry.pixels() as f64, (geometry.taps() * inputs).max(4));
+        let copies = pixels * 4.0 * (self.vectors(inputs) + self.vectors(outputs));
+        groups as f64 * (rows as f64 * self.row(pixels, 128.0, outputs) + copies + 300.0)
+            + PACK * geometry.weights() as f64
+    }
+
+    pub fn depthwise(&self, geometry: &Geometry) -> f64 {
+        let Geometry { batch, groups, inputs, .. } = *geometry;
+        let per_vector = groups_per_vector(geometry, self.lanes);
+        let vectors = groups.div_ceil(per_vector) as f64;
+        let tap = if per_vector == self.lanes && groups >= per_vector { 0.7 } else { 1.1 };
+        let correlation = |[y, x]: [&super::geometry::Axis; 2]| {
+            let pixel = vectors * (2.0 + tap * (y.taps * x.taps * inputs) as f64) + y.taps as f64;
+            (batch * y.outputs) as f64 * (x.outputs.next_multiple_of(8) as f64 * pixel + 100.0)
+        };
+        geometry.correlations().map(correlation).sum::<f64>() + geometry.weights() as f64 + 1500.0
+    }
+
+    /// Running the geometry backwards.
+    pub fn scatter(&self, geometry: &Geometry) -> f64 {
+        let Geometry { inputs, outputs, kernel: [height, width], .. } = *geometry;
+        let adding = 8.0 + 2.5 * height as f64 * self.vectors(width * inputs);
+        let pixel = self.row(outputs as f64, 384.0, geometry.taps() * inputs) + adding.max(20.0);
+        let canvas = (geometry.batch * geometry.source.steps()[0]) as f64 * 0.5;
+        1.1 * geometry.pixels() as f64 * pixel + canvas + 1.5 * geometry.weights() as f64 + 1000.0
+    }
+
+    /// The copies to and from cells, without the pass on them.
+    pub fn folding(&self, folded: &Geometry) -> f64 {
+        let images =
+            folded.batch as f64 * (folded.source.steps()[0] + folded.target.steps()[0]) as f64;
+        images * if folded.groups == 1 { 0.6 } else { 1.5 } + 3.0 * folded.weights() as f64 + 3000.0
+    }
+}

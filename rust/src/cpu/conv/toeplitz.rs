@@ -1,0 +1,229 @@
+//! For wide kernels with few channels on both sides, such as FIR filters.
+//!
+//! A cell of neighbouring pixels acts as one pixel with more channels. The kernel becomes a shorter
+//! one of block-Toeplitz matrices, which any other algorithm can run with full vectors. Its zeros
+//! meet inputs outside their windows, so a value that is not finite spreads, and is reported.
+
+use smallvec::smallvec;
+
+use super::geometry::{Axis, Geometry, Image, inside};
+use super::job::{Job, MOVE_WORK, Weights};
+use super::plan::Pass;
+use crate::base::Result;
+use crate::cpu::gemm::{Dim, wanted_tasks};
+use crate::cpu::memory::Buffer;
+use crate::cpu::simd::{Float, Ptr};
+use crate::cpu::threads::{for_each, share};
+
+pub fn accepts(forward: &Geometry) -> bool {
+    let [_, x] = forward.axes();
+    x.dilation == 1 && x.stride < x.taps && forward.inputs.max(forward.outputs) <= 8
+}
+
+/// The forward pass on cells of `cell` outputs.
+pub fn folded(forward: &Geometry, cell: usize) -> Geometry {
+    let [y, x] = forward.axes();
+    let (cells, taps) = (x.outputs.div_ceil(cell), x.span(cell).div_ceil(cell * x.stride));
+    let (inputs, outputs) = (cell * x.stride * forward.inputs, cell * forward.outputs);
+    Geometry {
+        inputs,
+        outputs,
+        kernel: [y.taps, taps],
+        source: Image {
+            size: [forward.source.size[0], cells + taps - 1],
+            channels: forward.groups * inputs,
+        },
+        target: Image { size: [y.outputs, cells], channels: forward.groups * outputs },
+        phases: [smallvec![*y], smallvec![Axis { outputs: cells, taps, ..Axis::UNIT }]],
+        ..*forward
+    }
+}
+
+/// Runs a pass of a forward job, with `run_folded` for the pass on cells. A weight gradient leaves
+/// out that of the bias. Returns whether every result is finite.
+pub fn run<T: Float>(
+    job: &Job<T>,
+    pass: Pass,
+    cell: usize,
+    run_folded: &dyn Fn(&Job<T>) -> Result<()>,
+) -> Result<bool> {
+    let (geometry, [_, x]) = (job.geometry, job.geometry.axes());
+    let inner = folded(geometry, cell);
+    let mut source = Cells::new(job, (job.source, &geometry.source), &inner.source, x.start)?;
+    let mut target = Cells::new(job, (job.target, &geometry.target), &inner.target, 0)?;
+    let mut weights = Buffer::filled(inner.weights(), T::ZERO)?;
+    if pass != Pass::InputGrad {
+        source.fold();
+    }
+    if pass != Pass::Forward {
+        target.fold();
+    }
+    if pass != Pass::WeightGrad {
+        // SAFETY: `each_weight` names weights of the job.
+        each_weight(job, &inner, |_, weight, index| weights[index] = unsafe { weight.read() });
+    }
+    let result = if pass == Pass::InputGrad { &source } else { &target };
+    let mut bias = job
+        .bias
+        .filter(|_| pass != Pass::WeightGrad)
+        .map(|bias| result.fold_bias(bias))
+        .transpose()?;
+
+    let steps =
+        [inner.outputs * inner.inputs * inner.taps(), inner.inputs * inner.taps(), inner.taps()];
+    let [group_step, output_step, input_step] = steps;
+    let folded_weights = Weights {
+        first: Ptr::to_mut(&mut weights),
+        group_step,
+        output_step,
+        input_step,
+        tap_step: 1,
+    };
+    let images = [Ptr::to_mut(&mut source.cells), Ptr::to_mut(&mut target.cells)];
+    let bias = bias.as_mut().map(|bias| Ptr::to_mut(bias));
+    // SAFETY: the buffers were made for this geometry.
+    run_folded(&unsafe { Job::new(job.isa, &inner, images, folded_weights, bias) })?;
+
+    Ok(match pass {
+        Pass::Forward => target.unfold(),
+        Pass::InputGrad => source.unfold(),
+        Pass::WeightGrad => {
+            // SAFETY: `each_weight` names weights of the job, which are its to write.
+            each_weight(job, &inner, |place, weight, index| unsafe {
+                weight.write(if place == 0 {
+                    weights[index]
+                } else {
+                    weight.read() + weights[index]
+                });
+            });
+            job.gemm.all_finite(&weights)
+        }
+    })
+}
+
+/// Calls `visit(place in the cell, weight, index)` for each copy of a weight among the folded ones.
+fn each_weight<T: Float>(
+    job: &Job<T>,
+    inner: &Geometry,
+    mut visit: impl FnMut(usize, Ptr<T>, usize),
+) {
+    let Geometry { groups, inputs, outputs, kernel: [height, width], .. } = *job.geometry;
+    let (weights, stride, cell) =
+        (job.weights, job.geometry.axes()[1].stride, inner.outputs / outputs);
+    for filter in 0..groups * inner.outputs {
+        let (group, place, output) =
+            (filter / inner.outputs, filter / outputs % cell, filter % outputs);
+        for input in 0..inputs {
+            let mut weight = weights.first
+                + group * weights.group_step
+                + output * weights.output_step
+                + input * weights.input_step;
+            for row in 0..height {
+                let (mut tap, mut pixel) = (0, place * stride);
+                for _ in 0..width {
+                    let channel = filter * inner.inputs + pixel * inputs + input;
+                    visit(place, weight, (channel * height + row) * inner.kernel[1] + tap);
+                    weight = weight + weights.tap_step;
+                    (tap, pixel) =
+                        if pixel + 1 < cell * stride { (tap, pixel + 1) } else { (tap + 1, 0) };
+                }
+            }
+        }
+    }
+}
+
+/// An image, and its copy as `[row][cell][group][pixel][channel]` with the padding written out.
+struct Cells<'a, T> {
+    job: &'a Job<'a, T>,
+    pixels: Ptr<T>,
+    image: &'a Image,
+    folded: &'a Image,
+    /// The column of the image at which the first cell starts.
+    start: isize,
+    cells: Buffer<T>,
+}
+
+impl<'a, T: Float> Cells<'a, T> {
+    fn new(
+        job: &'a Job<T>,
+        (pixels, image): (Ptr<T>, &'a Image),
+        folded: &'a Image,
+        start: isize,
+    ) -> Result<Self> {
+        let cells = Buffer::new(job.geometry.batch.saturating_mul(folded.steps()[0]))?;
+        Ok(Self { job, pixels, image, folded, start, cells })
+    }
+
+    fn fold_bias(&self, bias: Ptr<T>) -> Result<Buffer<T>> {
+        let (groups, mut folded) = (self.job.geometry.groups, Buffer::new(self.folded.channels)?);
+        let (each, cell) =
+            (self.image.channels / groups, self.folded.channels / self.image.channels);
+        let dims =
+            [Dim::new(groups, each, cell * each), Dim::new(cell, 0, each), Dim::new(each, 1, 1)];
+        // SAFETY: the bias has one value for each channel of the image.
+        unsafe { self.job.gemm.rearrange(bias, Ptr::to_mut(&mut folded), dims) };
+        Ok(folded)
+    }
+
+    /// Calls `visit(pixels, cells, dims)` for blocks that together are the pixels that both have,
+    /// and `prepare` before that for each row of cells.
+    fn each_copy(
+        &mut self,
+        prepare: impl Fn(Ptr<T>, usize) + Sync,
+        visit: impl Fn(Ptr<T>, Ptr<T>, [Dim; 3]) + Sync,
+    ) {
+        let Self { job, pixels, image, folded, start, .. } = *self;
+        let (groups, rows) = (job.geometry.groups, job.geometry.batch * image.size[0]);
+        let (each, cell) = (image.channels / groups, folded.channels / image.channels);
+        let tasks = wanted_tasks(self.cells.len() * MOVE_WORK).min(rows);
+        let cells = Ptr::to_mut(&mut self.cells);
+        let live = inside(start, 1, folded.size[1] * cell, image.size[1]);
+        for_each(tasks, |task| {
+            for row in share(rows, task, tasks) {
+                let (pixels, cells) =
+                    (pixels + row * image.steps()[1], cells + row * folded.steps()[1]);
+                prepare(cells, folded.steps()[1]);
+                let mut at = live.start;
+                while at < live.end {
+                    let whole = if at.is_multiple_of(cell) { (live.end - at) / cell } else { 0 };
+                    let (count, len) = if whole > 0 {
+                        (whole, cell)
+                    } else {
+                        (1, (cell - at % cell).min(live.end - at))
+                    };
+                    let dims = [
+                        Dim::new(count, folded.channels, folded.channels),
+                        Dim::new(len, image.channels, each),
+                        Dim::new(each, 1, 1),
+                    ];
+                    let from = pixels + start.wrapping_add_unsigned(at) as usize * image.channels;
+                    let to = cells + at / cell * folded.channels + at % cell * each;
+                    (0..groups).for_each(|group| {
+                        visit(from + group * each, to + group * cell * each, dims)
+                    });
+                    at += count * len;
+                }
+            }
+        });
+    }
+
+    fn fold(&mut self) {
+        let gemm = self.job.gemm;
+        // SAFETY: `each_copy` names blocks of the image and of the cells, each row to one task.
+        self.each_copy(
+            |row, len| unsafe { row.clear(len) },
+            |pixels, cells, dims| unsafe { gemm.rearrange(pixels, cells, dims) },
+        );
+    }
+
+    /// Returns whether every value is finite.
+    fn unfold(&mut self) -> bool {
+        let gemm = self.job.gemm;
+        // SAFETY: as in `fold`, and the image is the job's to write.
+        self.each_copy(
+            |_, _| {},
+            |pixels, cells, dims| unsafe { gemm.rearrange(cells, pixels, dims.map(Dim::reversed)) },
+        );
+        gemm.all_finite(&self.cells)
+    }
+}

@@ -1,0 +1,177 @@
+//! Transforms all tiles first. Each task then takes a panel of weights and transforms it chunk by
+//! chunk, so that the enlarged weights never leave its cache.
+
+use std::ops::Range;
+
+use super::engine::{Bench, CHUNK, DataLayout, Engine, chunks};
+use super::{gather, gathered_step};
+use crate::base::Result;
+use crate::cpu::conv::job::{Slab, run_tasks};
+use crate::cpu::gemm::{Ahead, Offsets, Product, Start, share_in_units, strided, wanted_tasks};
+use crate::cpu::memory::Buffer;
+use crate::cpu::simd::{Float, Ptr, odd_lines};
+use crate::cpu::threads::share;
+
+/// The most tiles of a task, whose products then stay in the second-level cache.
+pub const TASK_TILES: usize = 128;
+
+pub fn run<T: Float>(engines: &[Engine<T>], report: &(dyn Fn(bool) + Sync)) -> Result<()> {
+    let (job, geometry) = (engines[0].job, engines[0].job.geometry);
+    let wanted = wanted_tasks(geometry.work() / geometry.groups / 2);
+    let most_tiles = engines.iter().map(|engine| engine.tiling.tiles).max().unwrap_or(0);
+    let parts = most_tiles.div_ceil(TASK_TILES);
+    let correlations = engines.iter().map(|engine| Correlation::new(engine, parts));
+    let correlations = correlations.collect::<Result<Vec<_>>>()?;
+
+    let shares = wanted.min(most_tiles);
+    run_tasks(wanted, shares, Bench::len(job), &|task, scratch| {
+        let (bench, _) = Bench::new(job, scratch);
+        for Correlation { engine, data, layout, .. } in &correlations {
+            let tiles = share(engine.tiling.tiles, task, shares);
+            // SAFETY: the data has a place for every tile, and these are this task's.
+            unsafe {
+                engine.spread_inputs(
+                    &bench,
+                    tiles.clone(),
+                    *data + tiles.start * layout.tile_step,
+                    layout,
+                )
+            };
+        }
+    })?;
+
+    let (tap_step, width) = (gathered_step(job), job.panel_width());
+    let most_points = engines.iter().map(|engine| engine.tiling.points).max().unwrap_or(0);
+    let weights_len = (geometry.taps() + most_points) * tap_step;
+    let products_len: usize = correlations.iter().map(Correlation::products_len).sum();
+    let depth = strided(CHUNK, 1);
+    run_tasks(
+        wanted,
+        parts * job.panels(),
+        Bench::len(job) + weights_len + products_len,
+        &|task, scratch| {
+            let (part, panel) = (task / job.panels(), task % job.panels());
+            let (bench, gathered) = Bench::new(job, scratch);
+            let weights = [gathered, gathered + geometry.taps() * tap_step];
+            let shares = || {
+                correlations.iter().scan(gathered + weights_len, |next, correlation| {
+                    let products = std::mem::replace(next, *next + correlation.products_len());
+                    Some((
+                        correlation,
+                        share_in_units(correlation.engine.tiling.tiles, 2, part, parts),
+                        products,
+                    ))
+                })
+            };
+            let outputs = job.outputs_of(panel..panel + 1);
+            // SAFETY: the scratch is laid out as above, and this task alone has its tiles of the panel.
+            unsafe {
+                for (chunk, inputs) in chunks(geometry.inputs).enumerate() {
+                    let depth = &depth[..inputs.len()];
+                    gather(job, &Slab { group: 0, outputs: outputs.clone(), inputs }, gathered);
+                    for (correlation, tiles, products) in shares() {
+                        correlation.multiply(&bench, tiles, (chunk, depth), weights, products);
+                    }
+                }
+                for (correlation, tiles, products) in shares() {
+                    let steps = [correlation.products_step, width];
+                    report(correlation.engine.collect_outputs(
+                        &bench,
+                        tiles,
+                        outputs.clone(),
+                        products,
+                        steps,
+                    ));
+                }
+            }
+        },
+    )
+}
+
+struct Correlation<'a, T> {
+    engine: &'a Engine<'a, T>,
+    data: Ptr<T>,
+    layout: DataLayout,
+    _memory: Buffer<T>,
+    /// A task's products are `[point][tile][panel width]`.
+    products_step: usize,
+    rows: [Offsets; 2],
+}
+
+impl<'a, T: Float> Correlation<'a, T> {
+    fn new(engine: &'a Engine<T>, parts: usize) -> Result<Self> {
+        let (tiling, width) = (&engine.tiling, engine.job.panel_width());
+        let layout = DataLayout::new::<T>(tiling, engine.job.geometry.inputs, tiling.tiles, false);
+        let mut memory = Buffer::new(tiling.points.saturating_mul(layout.point_step))?;
+        let tiles = share_in_units(tiling.tiles, 2, 0, parts).len();
+        Ok(Self {
+            engine,
+            data: Ptr::to_mut(&mut memory),
+            layout,
+            _memory: memory,
+            products_step: odd_lines::<T>(tiles * width),
+            rows: [strided(tiles, layout.tile_step), strided(tiles, width)],
+        })
+    }
+
+    fn products_len(&self) -> usize {
+        self.engine.tiling.points * self.products_step
+    }
+
+    /// Adds the share of one gathered chunk of weights to the products.
+    ///
+    /// # Safety
+    /// The tiles must be one part. `weights` must have room for a chunk at every point, and
+    /// `products` for `products_len`.
+    unsafe fn multiply(
+        &self,
+        bench: &Bench<T>,
+        tiles: Range<usize>,
+        (chunk, depth): (usize, &[usize]),
+        [gathered, weights]: [Ptr<T>; 2],
+        products: Ptr<T>,
+    ) {
+        let Self { engine, layout, .. } = *self;
+        let (job, width, step) = (engine.job, engine.job.panel_width(), gathered_step(engine.job));
+        for (number, piece) in engine.tiling.pieces.iter().enumerate() {
+            // SAFETY: the caller's promise.
+            unsafe {
+                engine.spread_weights(
+                    bench,
+                    piece,
+                    (gathered, step),
+                    (weights, step),
+                    depth.len() * width,
+                )
+            };
+            let data = self.data
+                + number * layout.piece_step
+                + chunk * layout.chunk_step
+                + tiles.start * layout.tile_step;
+            for point in (0..engine.tiling.points)
+                .filter(|&point| piece.reaches(engine.tiling.is_last(point)))
+            {
+                let a = data + point * layout.point_step;
+                let product = Product {
+                    a,
+                    a_rows: &self.rows[0][..tiles.len()],
+                    depth,
+                    b: weights + point * step,
+                    b_step: width,
+                    b_panel_step: 0,
+                    columns: width,
+                    c: products + point * self.products_step,
+                    c_rows: &self.rows[1][..tiles.len()],
+                    c_panel_step: 0,
+                    start: Start::of_block(None, chunk + number, 0),
+                    ahead: Ahead {
+                        from: a + layout.point_step,
+                        len: tiles.len() * layout.tile_step,
+                    },
+                };
+                // SAFETY: the caller's promise, and the data lies as `new` laid it out.
+                unsafe { (job.gemm.multiply)(&product) };
+            }
+        }
+    }
+}

@@ -1,0 +1,219 @@
+//! Transforms all weights first. Each task then takes a block of tiles from source to target, so
+//! that the enlarged tiles never leave its cache.
+
+use std::ops::Range;
+
+use super::engine::{Bench, CHUNK, DataLayout, Engine, chunks};
+use super::{gather, gathered_step};
+use crate::base::Result;
+use crate::cpu::conv::job::{MOVE_WORK, Slab, run_tasks};
+use crate::cpu::gemm::{
+    Ahead, Offsets, Product, Start, TILE_ROWS, even_blocks, share_in_units, strided, wanted_tasks,
+};
+use crate::cpu::memory::Buffer;
+use crate::cpu::simd::{Float, Ptr, odd_lines};
+use crate::cpu::threads::num_threads;
+
+/// Transformed inputs of a block that stay in the second-level cache.
+const BLOCK_ELEMENTS: usize = 56 << 10;
+
+/// The tiles of a block. Weights that outgrow the cache must serve more of them.
+pub fn block_tiles(points: usize, depth: usize, outputs: usize) -> usize {
+    let least = if points * depth * outputs > 1 << 20 { 48 } else { 24 };
+    (BLOCK_ELEMENTS / (points * depth)).clamp(least, 96) / TILE_ROWS * TILE_ROWS
+}
+
+pub fn run<T: Float>(
+    engines: &[Engine<T>],
+    depth: usize,
+    report: &(dyn Fn(bool) + Sync),
+) -> Result<()> {
+    let (job, geometry) = (engines[0].job, engines[0].job.geometry);
+    let wanted = wanted_tasks(geometry.work() / geometry.groups / 2);
+    let most_tiles = engines.iter().map(|engine| engine.tiling.tiles).max().unwrap_or(0);
+    let per_block = |engine: &Engine<T>| {
+        let tiling = &engine.tiling;
+        tiling.tiles.div_ceil(block_tiles(
+            tiling.points,
+            tiling.pieces.len() * geometry.inputs,
+            geometry.outputs,
+        ))
+    };
+    let mut blocks = engines.iter().map(per_block).max().unwrap_or(0);
+    if wanted > 1 {
+        blocks = blocks.next_multiple_of(num_threads()).min(most_tiles.div_ceil(TILE_ROWS));
+    }
+    let correlations = engines.iter().map(|engine| Correlation::new(engine, blocks, depth));
+    let correlations = correlations.collect::<Result<Vec<_>>>()?;
+    spread_weights(&correlations)?;
+
+    let len = correlations.iter().map(Correlation::scratch_len).max().unwrap_or(0);
+    run_tasks(wanted, blocks, Bench::len(job).saturating_add(len), &|block, scratch| {
+        let (bench, rest) = Bench::new(job, scratch);
+        for correlation in &correlations {
+            let tiles = share_in_units(correlation.engine.tiling.tiles, 2, block, blocks);
+            if !tiles.is_empty() {
+                // SAFETY: the scratch has room for any correlation, and the tiles are this task's.
+                report(unsafe { correlation.run(&bench, tiles, rest) });
+            }
+        }
+    })
+}
+
+fn spread_weights<T: Float>(correlations: &[Correlation<T>]) -> Result<()> {
+    let job = correlations[0].engine.job;
+    let (geometry, width, tap_step) = (job.geometry, job.panel_width(), gathered_step(job));
+    let chunks: Vec<_> = chunks(geometry.inputs).collect();
+    let wanted = wanted_tasks(geometry.weights() / geometry.groups * 4 * MOVE_WORK);
+    let len = Bench::len(job) + geometry.taps() * tap_step;
+    run_tasks(wanted, job.panels() * chunks.len(), len, &|task, scratch| {
+        let (panel, inputs) = (task / chunks.len(), chunks[task % chunks.len()].clone());
+        let (bench, gathered) = Bench::new(job, scratch);
+        let slab = Slab { group: 0, outputs: job.outputs_of(panel..panel + 1), inputs };
+        // SAFETY: the scratch has room for the slab, whose transformed weights are this task's.
+        unsafe {
+            gather(job, &slab, gathered);
+            for Correlation { engine, weights, weight_steps: [point_step, panel_step], .. } in
+                correlations
+            {
+                for (number, piece) in engine.tiling.pieces.iter().enumerate() {
+                    let to = *weights
+                        + panel * panel_step
+                        + (number * geometry.inputs + slab.inputs.start) * width;
+                    engine.spread_weights(
+                        &bench,
+                        piece,
+                        (gathered, tap_step),
+                        (to, *point_step),
+                        slab.inputs.len() * width,
+                    );
+                }
+            }
+        }
+    })
+}
+
+struct Correlation<'a, T> {
+    engine: &'a Engine<'a, T>,
+    /// `[point][panel][piece][input][panel width]`, with the steps of the first two.
+    weights: Ptr<T>,
+    weight_steps: [usize; 2],
+    _memory: Buffer<T>,
+    data: DataLayout,
+    /// Products are `[point][tile][channel]`, for a chunk of channels.
+    product_steps: [usize; 2],
+    /// With one chunk of outputs, each point's products replace the inputs of the point before.
+    in_place: bool,
+    /// Where the data has each piece and input.
+    depth: Vec<usize>,
+    /// The runs of `depth` to multiply, by whether a point is the last of each axis.
+    runs: [[Vec<Range<usize>>; 2]; 2],
+    rows: [Offsets; 2],
+}
+
+impl<'a, T: Float> Correlation<'a, T> {
+    fn new(engine: &'a Engine<T>, blocks: usize, most_depth: usize) -> Result<Self> {
+        let (job, tiling, inputs) = (engine.job, &engine.tiling, engine.job.geometry.inputs);
+        let panel_step = tiling.pieces.len() * inputs * job.panel_width();
+        let point_step = odd_lines::<T>(job.panels().saturating_mul(panel_step));
+        let mut memory = Buffer::new(tiling.points.saturating_mul(point_step))?;
+
+        let tiles = share_in_units(tiling.tiles, 2, 0, blocks).len();
+        let mut data = DataLayout::new::<T>(tiling, inputs, tiles, false);
+        let row_step = job.geometry.outputs.next_multiple_of(job.gemm.lanes).min(CHUNK);
+        let (mut products_step, in_place) =
+            (odd_lines::<T>(tiles * row_step), job.geometry.outputs <= CHUNK);
+        if in_place {
+            products_step = products_step.max(data.point_step);
+            data.point_step = products_step;
+        }
+        let mut depth = Vec::with_capacity(tiling.pieces.len() * inputs);
+        for piece in 0..tiling.pieces.len() {
+            for (index, chunk) in chunks(inputs).enumerate() {
+                let first = piece * data.piece_step + index * data.chunk_step;
+                depth.extend(first..first + chunk.len());
+            }
+        }
+        let runs = |last: [bool; 2]| {
+            let (mut runs, mut first) = (Vec::new(), 0);
+            for alike in tiling.pieces.chunk_by(|a, b| a.reaches(last) == b.reaches(last)) {
+                if alike[0].reaches(last) {
+                    let blocks = even_blocks(alike.len() * inputs, most_depth);
+                    runs.extend(blocks.map(|run| first + run.start..first + run.end));
+                }
+                first += alike.len() * inputs;
+            }
+            runs
+        };
+        Ok(Self {
+            engine,
+            weights: Ptr::to_mut(&mut memory),
+            weight_steps: [point_step, panel_step],
+            _memory: memory,
+            data,
+            product_steps: [products_step, row_step],
+            in_place,
+            depth,
+            runs: [false, true].map(|y| [false, true].map(|x| runs([y, x]))),
+            rows: [strided(tiles, data.tile_step), strided(tiles, row_step)],
+        })
+    }
+
+    /// Elements of the products in front of the data.
+    fn products_len(&self) -> usize {
+        self.product_steps[0] * if self.in_place { 1 } else { self.engine.tiling.points }
+    }
+
+    fn scratch_len(&self) -> usize {
+        self.engine
+            .tiling
+            .points
+            .saturating_mul(self.data.point_step)
+            .saturating_add(self.products_len())
+    }
+
+    /// Returns whether every result is finite.
+    ///
+    /// # Safety
+    /// The tiles must be one block and the caller's alone, and `scratch` must be `scratch_len` long.
+    unsafe fn run(&self, bench: &Bench<T>, tiles: Range<usize>, scratch: Ptr<T>) -> bool {
+        let Self { engine, weights, weight_steps: [point_step, panel_step], .. } = *self;
+        let (job, width) = (engine.job, engine.job.panel_width());
+        let (products, data, mut finite) = (scratch, scratch + self.products_len(), true);
+        // SAFETY: the caller's promise.
+        unsafe { engine.spread_inputs(bench, tiles.clone(), data, &self.data) };
+        for first in (0..job.geometry.outputs).step_by(CHUNK) {
+            let channels = first..job.geometry.outputs.min(first + CHUNK);
+            let (weights, panels) =
+                (weights + first / width * panel_step, channels.len().div_ceil(width));
+            for point in 0..engine.tiling.points {
+                let [y, x] = engine.tiling.is_last(point).map(usize::from);
+                let (weights, runs) = (weights + point * point_step, &self.runs[y][x]);
+                let share = panels * panel_step / runs.len();
+                for (index, run) in runs.iter().enumerate() {
+                    let product = Product {
+                        a: data + point * self.data.point_step,
+                        a_rows: &self.rows[0][..tiles.len()],
+                        depth: &self.depth[run.clone()],
+                        b: weights + run.start * width,
+                        b_step: width,
+                        b_panel_step: panel_step,
+                        columns: channels.len().next_multiple_of(job.gemm.lanes),
+                        c: products + point * self.product_steps[0],
+                        c_rows: &self.rows[1][..tiles.len()],
+                        c_panel_step: width,
+                        start: Start::of_block(None, index, 0),
+                        ahead: Ahead { from: weights + point_step + index * share, len: share },
+                    };
+                    // SAFETY: all three matrices lie as `new` laid them out.
+                    unsafe { (job.gemm.multiply)(&product) };
+                }
+            }
+            // SAFETY: the caller's promise.
+            finite &= unsafe {
+                engine.collect_outputs(bench, tiles.clone(), channels, products, self.product_steps)
+            };
+        }
+        finite
+    }
+}

@@ -1,0 +1,143 @@
+//! The weight gradient. It sums a block of tiles at the schemes' points and transforms that back
+//! at once, so that the enlarged gradient never leaves the cache.
+
+use super::Plan;
+use super::engine::{Bench, CHUNK, DataLayout, Engine, chunks};
+use super::tiling::TiledAxis;
+use crate::base::Result;
+use crate::cpu::conv::geometry::Geometry;
+use crate::cpu::conv::job::run_tasks;
+use crate::cpu::conv::partial_sums::{PartialSums, parts_for};
+use crate::cpu::gemm::{Ahead, Product, Start, even_blocks, strided, wanted_tasks};
+use crate::cpu::memory::Buffer;
+use crate::cpu::simd::{Float, Ptr, odd_lines};
+use crate::cpu::threads::share;
+
+/// The most tiles that are summed at once.
+pub const BLOCK_TILES: usize = 128;
+/// Elements that all parts of the sums may take together.
+const ALL_PARTS: usize = 5 << 19;
+
+/// How the sum over tiles is cut, which follows from the shape alone.
+pub struct Schedule {
+    /// Small weights have one copy for each of many tasks. Large ones have a single copy, and the
+    /// threads share each block of tiles.
+    pub parts: usize,
+    pub block_tiles: usize,
+}
+
+impl Schedule {
+    pub fn new(geometry: &Geometry, plan: &Plan) -> Self {
+        let [y, x] =
+            [0, 1].map(|index| TiledAxis::new(geometry.axes()[index], plan.schemes[index]));
+        let block_tiles = BLOCK_TILES.min(plan.depth);
+        let blocks = (geometry.batch * y.tiles * x.tiles).div_ceil(block_tiles);
+        let most = blocks.min(ALL_PARTS / geometry.weights());
+        let parts = 1 << parts_for(geometry.work(), geometry.groups, most).ilog2();
+        Self { parts: if parts * geometry.groups >= 8 { parts } else { 1 }, block_tiles }
+    }
+}
+
+/// Fills one part of one group's sums.
+pub fn run<T: Float>(
+    engine: &Engine<T>,
+    schedule: &Schedule,
+    sums: &PartialSums<T>,
+    group: usize,
+    part: usize,
+) -> Result<()> {
+    let (job, tiling) = (engine.job, &engine.tiling);
+    let (geometry, panels, width) = (job.geometry, job.panels(), job.panel_width());
+    let mine = share(tiling.tiles, part, schedule.parts);
+    let blocks = even_blocks(mine.len(), schedule.block_tiles);
+    let most_tiles = blocks.clone().next().map_or(0, |block| block.len());
+    let layout = DataLayout::new::<T>(tiling, geometry.inputs, most_tiles, true);
+    // The gradient is `[panel][point][tile][panel width]`.
+    let point_step = odd_lines::<T>(most_tiles * width);
+    let panel_step = odd_lines::<T>(tiling.points * point_step);
+    let data_len = tiling.points.saturating_mul(layout.point_step);
+    let mut memory = Buffer::<T>::new(data_len.saturating_add(panels * panel_step))?;
+    let data = Ptr::to_mut(&mut memory);
+    let gradient = data + data_len;
+
+    let chunks: Vec<_> = chunks(geometry.inputs).collect();
+    let (a_rows, c_rows) = (strided(CHUNK, 1), strided(CHUNK, width));
+    let depth = strided(most_tiles, layout.tile_step);
+    let products_step = odd_lines::<T>(chunks[0].len() * width);
+    let wanted = wanted_tasks(geometry.work() / geometry.groups / tiling.tiles * most_tiles / 2);
+    for (index, block) in blocks.enumerate() {
+        let shares = wanted.min(block.len());
+        run_tasks(wanted, shares, Bench::len(job), &|task, scratch| {
+            let ((bench, _), places) = (Bench::new(job, scratch), share(block.len(), task, shares));
+            let first = mine.start + block.start + places.start;
+            let tiles = first..first + places.len();
+            // SAFETY: both buffers have a place for each tile of a block, and these are this task's.
+            unsafe {
+                engine.spread_inputs(
+                    &bench,
+                    tiles.clone(),
+                    data + places.start * layout.tile_step,
+                    &layout,
+                );
+                engine.spread_gradient(
+                    &bench,
+                    tiles,
+                    gradient + places.start * width,
+                    [point_step, panel_step],
+                );
+            }
+        })?;
+
+        let tasks = tiling.pieces.len() * chunks.len() * panels;
+        run_tasks(
+            wanted,
+            tasks,
+            Bench::len(job) + tiling.points * products_step,
+            &|task, scratch| {
+                let (number, chunk, panel) =
+                    (task / panels / chunks.len(), task / panels % chunks.len(), task % panels);
+                let (piece, inputs) = (&tiling.pieces[number], &chunks[chunk]);
+                let (bench, products) = Bench::new(job, scratch);
+                // A point that the piece does not reach flows only into a tap that it lacks.
+                for point in
+                    (0..tiling.points).filter(|&point| piece.reaches(tiling.is_last(point)))
+                {
+                    let a = data
+                        + point * layout.point_step
+                        + number * layout.piece_step
+                        + chunk * layout.chunk_step;
+                    let b = gradient + panel * panel_step + point * point_step;
+                    let product = Product {
+                        a,
+                        a_rows: &a_rows[..inputs.len()],
+                        depth: &depth[..block.len()],
+                        b,
+                        b_step: width,
+                        b_panel_step: 0,
+                        columns: width,
+                        c: products + point * products_step,
+                        c_rows: &c_rows[..inputs.len()],
+                        c_panel_step: 0,
+                        start: Start::Zero,
+                        ahead: Ahead { from: b + point_step, len: point_step },
+                    };
+                    // SAFETY: all three matrices lie as laid out above.
+                    unsafe { (job.gemm.multiply)(&product) };
+                }
+                let taps = (sums.panel(part, group, panel) + inputs.start * width, sums.tap_step);
+                // SAFETY: this task alone has the piece's taps for these inputs and this panel.
+                unsafe {
+                    engine.collect_weights(
+                        &bench,
+                        piece,
+                        (products, products_step),
+                        taps,
+                        inputs.len() * width,
+                        index > 0,
+                    )
+                };
+            },
+        )?;
+    }
+    Ok(())
+}
