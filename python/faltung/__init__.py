@@ -66,9 +66,19 @@ if _typing.TYPE_CHECKING:
     from faltung import linalg as linalg
     from faltung import nn as nn
     from faltung import optim as optim
+    from faltung import random as random
     from faltung import serialization as serialization
     from faltung import train as train
     from faltung import utils as utils
+    from faltung.nn.functional import avg_pool1d as avg_pool1d
+    from faltung.nn.functional import conv1d as conv1d
+    from faltung.nn.functional import conv2d as conv2d
+    from faltung.nn.functional import conv_transpose1d as conv_transpose1d
+    from faltung.nn.functional import conv_transpose2d as conv_transpose2d
+    from faltung.nn.functional import cosine_similarity as cosine_similarity
+    from faltung.nn.functional import max_pool1d as max_pool1d
+    from faltung.nn.functional import max_pool2d as max_pool2d
+    from faltung.nn.functional import pixel_shuffle as pixel_shuffle
     from faltung.serialization import load as load
     from faltung.serialization import save as save
     from faltung.train import fit as fit
@@ -83,11 +93,21 @@ _LAZY = {
     "load": "faltung.serialization",
     "nn": "faltung.nn",
     "optim": "faltung.optim",
+    "random": "faltung.random",
     "save": "faltung.serialization",
     "serialization": "faltung.serialization",
     "summary": "faltung.train",
     "train": "faltung.train",
     "utils": "faltung.utils",
+    "avg_pool1d": "faltung.nn.functional",
+    "conv1d": "faltung.nn.functional",
+    "conv2d": "faltung.nn.functional",
+    "conv_transpose1d": "faltung.nn.functional",
+    "conv_transpose2d": "faltung.nn.functional",
+    "cosine_similarity": "faltung.nn.functional",
+    "max_pool1d": "faltung.nn.functional",
+    "max_pool2d": "faltung.nn.functional",
+    "pixel_shuffle": "faltung.nn.functional",
 }
 
 if not _typing.TYPE_CHECKING:

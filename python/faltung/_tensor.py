@@ -452,6 +452,7 @@ class Tensor(_native.TensorBase):
     median = ordering.median
     quantile = ordering.quantile
     bincount = ordering.bincount
+    histc = ordering.histc
     unique = ordering.unique
 
     # Products and transforms
@@ -512,6 +513,8 @@ class Tensor(_native.TensorBase):
     triu = assemble.triu
     triu_ = in_place(assemble.triu)
     diag = assemble.diag
+    diag_embed = assemble.diag_embed
+    fill_diagonal_ = assemble.fill_diagonal_
 
     # Masks and indices
     where = picking.where_else
@@ -558,6 +561,8 @@ class Tensor(_native.TensorBase):
     tolist = interop.tolist
     clone = convert.clone
     detach = convert.detach
+    detach_ = convert.detach_
+    pin_memory = convert.pin_memory
     copy_ = convert.copy_
     fill_ = convert.fill_
     zero_ = convert.zero_

@@ -69,6 +69,12 @@ def test_named_products_match_numpy(device):
     )
 
 
+@pytest.mark.parametrize("dims", [0, 1, ([1, -1], [2, 0])], ids=str)
+def test_tensordot_matches_numpy(dims, device):
+    a, b = sample(2, 3, 4), sample(4, 5, 3)
+    check_op(ft.tensordot, np.tensordot, a, b, dims, device=device)
+
+
 @pytest.mark.parametrize("p", [1, 2])
 def test_cdist_matches_numpy(p, device):
     def reference(a, b):

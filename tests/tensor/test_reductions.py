@@ -277,6 +277,28 @@ def test_searching_and_counting_match_numpy(x, edges, device):
     )
 
 
+def test_histograms_and_membership_match_numpy(device):
+    x, known = np.float32([[0, 1, 2.5], [4, 4, -1]]), np.float32([4, np.nan, 0])
+    check_op(
+        lambda x, known: (
+            x.histc(5),
+            x.histc(2, 0, 3),
+            ft.isin(x, known),
+            ft.isin(x, known[:0], invert=True),
+        ),
+        lambda x, known: (
+            np.histogram(x, 5)[0],
+            np.histogram(x, 2, (0, 3))[0],
+            np.isin(x, known),
+            np.isin(x, [], invert=True),
+        ),
+        x,
+        known,
+        device=device,
+        order=0,
+    )
+
+
 def test_bincount_sums_weights(device):
     index = np.array([2, 0, 2])
     check_op(ft.bincount, np.bincount, index, sample(3), device=device)

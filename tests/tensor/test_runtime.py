@@ -69,6 +69,8 @@ def test_conv_algorithm_holds_inside_its_block_on_its_thread():
 def test_the_usual_preamble_of_a_pytorch_script_runs():
     ft.backends.cudnn.benchmark = True
     ft.use_deterministic_algorithms(True)
+    ft.autograd.set_detect_anomaly(False)
+    ft.random.manual_seed(4)
     ft.cuda.manual_seed_all(5)
     assert not ft.backends.mps.is_available()
     assert ft.initial_seed() == 5

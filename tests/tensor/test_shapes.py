@@ -81,6 +81,14 @@ COPIES = {
         lambda x: (x[0, :, 0].diag(1), x[0, 0, 0].diag(-1)),
         lambda x: (np.diag(x[0, :, 0], 1), np.diag(x[0, 0, 0], -1)),
     ),
+    "diag_embed": (
+        lambda x: x.diag_embed(dim1=0, dim2=2),
+        lambda x: np.moveaxis(x[..., None] * np.eye(4), (3, 4), (0, 2)),
+    ),
+    "fill_diagonal": (
+        lambda x: x[0, :, 0].clone().fill_diagonal_(5),
+        lambda x: np.where(np.eye(3, 4), 5, x[0, :, 0]),
+    ),
     "stacks": (
         lambda x: (ft.hstack([x, x]), ft.vstack([x[0, 0, 0]] * 2)),
         lambda x: (np.hstack([x, x]), np.vstack([x[0, 0, 0]] * 2)),

@@ -29,6 +29,7 @@ __all__ = [
     "concat",
     "concatenate",
     "diag",
+    "diag_embed",
     "diff",
     "flip",
     "fliplr",
@@ -227,10 +228,23 @@ def diag(input: Tensor, diagonal: int = 0) -> Tensor:
     if input.ndim == 2:
         return input.diagonal(diagonal).clone()
     require_ndim("diag", 1, input)
-    size = input.numel() + abs(diagonal)
-    result = input.new_zeros(size, size)
-    result.diagonal(diagonal).copy_(input)
-    return result
+    return diag_embed(input, diagonal)
+
+
+@public_op
+def diag_embed(input: Tensor, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Tensor:
+    """Matrices in `dim1` and `dim2` that have the last dimension of `input` as a diagonal."""
+    size = input.size(-1) + abs(offset)
+    result = input.new_zeros(*input._shape[:-1], size, size)
+    result.diagonal(offset, -2, -1).copy_(input)
+    return result.movedim((-2, -1), (dim1, dim2))
+
+
+def fill_diagonal_(input: Tensor, fill_value: float) -> Tensor:
+    """Sets the main diagonal of a matrix."""
+    require_ndim("fill_diagonal_", 2, input)
+    input.diagonal().fill_(fill_value)
+    return input
 
 
 concat = concatenate = cat

@@ -159,6 +159,18 @@ def detach(input: Tensor) -> Tensor:
     return _native.detach(input)
 
 
+def detach_(input: Tensor) -> Tensor:
+    """Stops a leaf from requiring a gradient. For a tensor with history, use `detach`."""
+    if not input.is_leaf:
+        raise NotImplementedError("detach_: the tensor has a history; use x = x.detach()")
+    return input.requires_grad_(False)
+
+
+def pin_memory(input: Tensor) -> Tensor:
+    """The tensor itself: copies to a GPU need no pinned memory from the caller."""
+    return input
+
+
 def copy_(input: Tensor, src: Operand, non_blocking: bool = False) -> Tensor:
     """Overwrites the tensor with `src`, which is broadcast and converted."""
     _native.copy_(input, src)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING, Any, NamedTuple, overload
 
 from faltung import _native
@@ -21,6 +22,8 @@ __all__ = [
     "argsort",
     "bincount",
     "bucketize",
+    "histc",
+    "isin",
     "kthvalue",
     "max",
     "median",
@@ -127,6 +130,8 @@ def topk(
     input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
 ) -> Selection:
     """`(values, indices)` of the `k` greatest elements along `dim`, or the smallest, in order."""
+    if k == 1 and largest:
+        return _pick(input, dim, _native.argmax(input, dim, True))
     return _pick(input, dim, _ranks("topk", input, dim, 0, k, largest))
 
 
@@ -236,6 +241,32 @@ def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -
     dtype = int64 if weights is None else weights.dtype
     counts = zeros(needed if needed > minlength else minlength, dtype=dtype, device=input.device)
     return _native.scatter(counts, 0, input.long(), 1 if weights is None else weights, True)
+
+
+@public_op
+def histc(input: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Tensor:
+    """Counts the elements in equal bins from `min` to `max`, by default over their own range."""
+    values = input.detach().flatten()
+    if min == max and values.numel():
+        min, max = values.min().item(), values.max().item()
+    if min == max:
+        min, max = min - 1, max + 1
+    if bins < 1 or not -math.inf < min < max < math.inf:
+        raise ValueError(f"histc: cannot make {bins} bins from {min} to {max}")
+    inside = values[(values >= min) & (values <= max)]
+    positions = ((inside - min) * bins / (max - min)).long().clamp_max(bins - 1)
+    return bincount(positions, minlength=bins).to(input.dtype)
+
+
+@public_op
+def isin(elements: Tensor, test_elements: Operand, *, invert: bool = False) -> Tensor:
+    """Where `elements` occur among `test_elements`, or with `invert` where they do not."""
+    candidates = as_tensor(test_elements, device=elements.device)
+    known = sort(candidates[~candidates.isnan()]).values
+    if known.numel() == 0:
+        return elements.new_full(elements._shape, invert, dtype=bool)
+    nearest = known[searchsorted(known, elements).clamp_max(len(known) - 1)]
+    return nearest != elements if invert else nearest == elements
 
 
 @public_op

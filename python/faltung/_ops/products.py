@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, TypeAlias
 
 from faltung import _native
-from faltung._ops.arguments import public_op, require_ndim
+from faltung._ops.arguments import dim_indices, public_op, require_ndim
 
 if TYPE_CHECKING:
     from faltung._tensor import Tensor
@@ -26,6 +26,7 @@ __all__ = [
     "mm",
     "mv",
     "outer",
+    "tensordot",
     "trace",
 ]
 
@@ -129,13 +130,29 @@ def einsum(equation: str, *operands: Tensor | Sequence[Tensor]) -> Tensor:
     tensors = [x for item in operands for x in (item if isinstance(item, Sequence) else [item])]
     inputs, output = _parse(equation, tensors)
     terms = [_take_diagonals(*term) for term in zip(tensors, inputs, strict=True)]
-    _check_sizes(terms)
+    _check_sizes("einsum", terms)
     result, labels = terms[0]
     for position, term in enumerate(terms[1:], start=2):
         needed = {label for _, later in terms[position:] for label in later} | set(output)
         result, labels = _contract((result, labels), term, needed)
     result, labels = _sum_unless((result, labels), set(output))
     return result.permute([labels.index(label) for label in output])
+
+
+@public_op
+def tensordot(a: Tensor, b: Tensor, dims: int | Sequence[Sequence[int]] = 2) -> Tensor:
+    """Sums products over the last `dims` of `a` and the first of `b`, or over two lists of them."""
+    if isinstance(dims, int) and not 0 <= dims <= min(a.ndim, b.ndim):
+        raise ValueError(f"tensordot: cannot sum {dims} dimensions of {a._shape} and {b._shape}")
+    left, right = dims if isinstance(dims, Sequence) else ([*range(-dims, 0)], [*range(dims)])
+    left, right = dim_indices("tensordot", left, a.ndim), dim_indices("tensordot", right, b.ndim)
+    if len(left) != len(right):
+        raise ValueError(f"tensordot: needs as many dimensions of each, but got {dims}")
+    partners = dict(zip(right, left, strict=True))
+    a_labels: list[_Label] = [*range(a.ndim)]
+    b_labels: list[_Label] = [partners.get(dim, a.ndim + dim) for dim in range(b.ndim)]
+    _check_sizes("tensordot", [(a, a_labels), (b, b_labels)])
+    return _contract((a, a_labels), (b, b_labels), set(a_labels) ^ set(b_labels))[0]
 
 
 def _parse(equation: str, tensors: list[Tensor]) -> tuple[list[list[_Label]], list[_Label]]:
@@ -176,13 +193,13 @@ def _take_diagonals(tensor: Tensor, labels: list[_Label]) -> _Term:
     return tensor, labels
 
 
-def _check_sizes(terms: list[_Term]) -> None:
+def _check_sizes(op: str, terms: list[_Term]) -> None:
     sizes: dict[_Label, int] = {}
     for tensor, labels in terms:
         for label, size in zip(labels, tensor._shape, strict=True):
             if size != 1 and sizes.setdefault(label, size) != size:
-                name = label if isinstance(label, str) else "..."
-                raise ValueError(f"einsum: {name!r} has the sizes {sizes[label]} and {size}")
+                name = repr(label) if isinstance(label, str) else "a shared dimension"
+                raise ValueError(f"{op}: {name} has the sizes {sizes[label]} and {size}")
 
 
 def _sum_unless(term: _Term, needed: set[_Label]) -> _Term:

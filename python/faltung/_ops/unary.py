@@ -264,7 +264,7 @@ def round(input: Tensor, *, decimals: int = 0) -> Tensor:
     """Rounds to `decimals` places. Halves go to the even neighbour."""
     if decimals == 0:
         return _round(input)
-    scale = 10.0 ** math.fabs(decimals)
+    scale = math.pow(10, math.fabs(decimals))
     return _round(input * scale) / scale if decimals > 0 else _round(input / scale) * scale
 
 

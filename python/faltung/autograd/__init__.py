@@ -17,6 +17,7 @@ __all__ = [
     "gradgradcheck",
     "inference_mode",
     "no_grad",
+    "set_detect_anomaly",
     "set_grad_enabled",
 ]
 
@@ -24,3 +25,9 @@ __all__ = [
 def Variable(data: Tensor, requires_grad: bool = False) -> Tensor:
     """`data.detach().requires_grad_(requires_grad)`, as older PyTorch scripts write it."""
     return data.detach().requires_grad_(requires_grad)
+
+
+def set_detect_anomaly(mode: bool, check_nan: bool = True) -> None:
+    """Accepts only False: there is no anomaly detection."""
+    if mode:
+        raise NotImplementedError("set_detect_anomaly: look for NaN with Tensor.register_hook")
