@@ -9,6 +9,7 @@ import faltung as ft
 import faltung.nn.functional as F
 from faltung import nn
 from support import (
+    LAYOUTS,
     arrays,
     as_array,
     as_tensor,
@@ -29,7 +30,9 @@ EPS = 0.01
 def batches(draw, sizes=((5, 3), (7,), (), (1, 1), (33,), (20, 31))):
     """An input `(N, C, ...)`, and a weight and a bias for its channels, or None for either."""
     dtype, channels = draw(floats), draw(st.sampled_from([6, 1, 2, 16, 18, 35, 72]))
-    x = draw(arrays((draw(st.integers(2, 5)), channels, *draw(st.sampled_from(sizes))), dtype))
+    shape = (draw(st.integers(2, 5)), channels, *draw(st.sampled_from(sizes)))
+    # Broadcasting makes all values of a group equal, which leaves float32 only its rounding.
+    x = draw(arrays(shape, dtype, layouts=LAYOUTS if dtype is np.float64 else LAYOUTS[:-1]))
     vector = arrays((channels,), dtype) | st.none()
     return x, draw(vector), draw(vector)
 
@@ -145,10 +148,11 @@ def test_layer_norm(device, case, count):
 
 
 def test_group_norm_has_a_second_derivative():
-    def expected(x):
-        return standardize(x.reshape(2, 2, -1), 2).reshape(x.shape)
+    def expected(x, *rest):
+        return affine(standardize(x.reshape(2, 2, -1), 2).reshape(x.shape), *rest)
 
-    check_op(lambda x: F.group_norm(x, 2), expected, sample(2, 4, 5), order=2)
+    inputs = sample(2, 4, 5), sample(4), sample(4, seed=1)
+    check_op(lambda x, *rest: F.group_norm(x, 2, *rest), expected, *inputs, order=2)
 
 
 @pytest.mark.parametrize("layer", [nn.GroupNorm(1, 3), nn.LayerNorm(4), nn.InstanceNorm1d(3)])

@@ -21,9 +21,14 @@ def whole(op: str, name: str, value: Any, least: int | None = None) -> int:
     return number
 
 
+def is_several(value: Any) -> bool:
+    """False for a number, also in the form of a tensor or array without dimensions."""
+    return isinstance(value, Iterable) and getattr(value, "ndim", 1) > 0
+
+
 def each_axis(op: str, name: str, value: Any, count: int) -> tuple[Any, ...]:
     """One value for all `count` axes, or one for each, as a tuple of `count`."""
-    values = tuple(value) if isinstance(value, Iterable) else (value,)
+    values = tuple(value) if is_several(value) else (value,)
     if len(values) not in (1, count):
         expected = "one entry" if count == 1 else f"one entry or {count}"
         raise ValueError(f"{op}: {name} must have {expected}, but got {value!r}")
@@ -50,6 +55,11 @@ def shape_of(op: str, tensor: object, *ranks: int) -> tuple[int, ...]:
         expected = " or ".join(map(str, ranks))
         raise ValueError(f"{op}: expected an input of {expected} dimensions, but got shape {shape}")
     return shape
+
+
+def check_floating(op: str, tensor: Tensor) -> None:
+    if not tensor.dtype.is_floating_point:
+        raise TypeError(f"{op}: expected floating-point input, but got {tensor.dtype}; use float()")
 
 
 def refuse(op: str, **options: object) -> None:

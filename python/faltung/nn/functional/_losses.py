@@ -10,7 +10,7 @@ from faltung import _native
 from faltung._tensor import Tensor
 from faltung.autograd import Function
 from faltung.nn._arguments import one_of, refuse, shape_of
-from faltung.nn.functional._activations import logsigmoid
+from faltung.nn.functional._activations import hardtanh, logsigmoid
 
 
 def reduction_name(size_average: bool | None, reduce: bool | None, reduction: str) -> str:
@@ -168,8 +168,10 @@ def binary_cross_entropy_with_logits(
     op = "binary_cross_entropy_with_logits"
     _check_same_shape(op, input, target)
     target = target.to(input.dtype)
-    positive = _weighted(op, target * logsigmoid(input), pos_weight)
-    losses = _weighted(op, (target - 1) * logsigmoid(-input) - positive, weight)
+    logs = logsigmoid(input)
+    if pos_weight is not None:
+        logs = logs * (1 + _weighted(op, target, pos_weight - 1))
+    losses = _weighted(op, (1 - target) * input - logs, weight)
     return _reduced(op, losses, reduction_name(size_average, reduce, reduction))
 
 
@@ -223,7 +225,7 @@ def l1_loss(
 
 
 def _huber(difference: Tensor, delta: float) -> Tensor:
-    clamped = difference.clamp(-delta, delta)
+    clamped = hardtanh(difference, -delta, delta)
     return clamped * difference.add(clamped, alpha=-0.5)
 
 
