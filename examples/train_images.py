@@ -41,7 +41,7 @@ def load_idx(folder):
 
 def block(inputs, outputs, kernel=3):
     conv = nn.Conv2d(inputs, outputs, kernel, padding="same", bias=False)
-    return nn.Sequential(conv, nn.BatchNorm2d(outputs), nn.ReLU())
+    return nn.Sequential(conv, nn.BatchNorm2d(outputs, momentum=0.25), nn.ReLU())
 
 
 def build_network(height, width, classes):
