@@ -45,6 +45,13 @@ def test_workers_give_the_same_batches_as_none():
     assert epochs[0] == epochs[1]
 
 
+def test_a_view_travels_without_the_data_set_behind_it():
+    rows = ft.randn(4, 6, 3).transpose(1, 2)
+    for (sample,), row in zip(loader_of(TensorDataset(rows), None), rows, strict=True):
+        assert sample._storage_len == 18
+        assert ft.equal(sample.add_(1), row + 1)
+
+
 def test_random_samples_repeat_by_seed_and_differ_by_worker_and_epoch():
     dataset = Computed(lambda _: np.array([ft.rand(()).item(), np.random.rand(), random.random()]))
 

@@ -84,6 +84,8 @@ CASES = {
         ("ndarray", lambda: nn.BatchNorm1d(4)(SERIES.numpy())),
         ("stride", lambda: F.conv1d(SERIES, TAPS, stride=1.5)),
         ("int64", lambda: F.cross_entropy(SCORES, CLASSES.float())),
+        ("group_norm.*int64", lambda: F.group_norm(SERIES.long(), 2)),
+        ("embedding.*int64", lambda: F.embedding(SCORES, SCORES)),
         ("int64", lambda: F.one_hot(SCORES)),
         ("out_channels", lambda: nn.Conv2d(4, 6.0, 3)),
         ("tensor", lambda: nn.Parameter([1.0])),

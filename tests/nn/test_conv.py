@@ -130,6 +130,11 @@ def test_layer_with_each_padding_mode(device, case, mode):
     check_op(layer._conv_forward, expected, x, weight, bias, device=device)
 
 
+def test_sizes_may_come_from_numpy_or_tensors():
+    layer = nn.Conv2d(np.int64(2), 3, ft.tensor(3), np.array([1, 2]), np.array(1))
+    assert repr(layer) == repr(nn.Conv2d(2, 3, 3, (1, 2), 1))
+
+
 def test_transposed_layer_reaches_a_requested_size():
     layer, x = nn.ConvTranspose2d(4, 6, 3, (2, 3), 1, groups=2), sample(2, 4, 5, 4)
     weight, bias = as_array(layer.weight), as_array(layer.bias)

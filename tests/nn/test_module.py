@@ -40,6 +40,7 @@ def test_members_are_found_in_order():
     assert names(net.named_buffers()) == ["offset", "cache", *statistics]
     assert names(net.named_modules()) == ["", "body", "body.0", "body.1"]
     assert list(net.state_dict()) == ["gain", "offset", *weights, *statistics]
+    assert next(reversed(net.body._modules.items())) == ("1", net.body[1])
     assert net.get_parameter("body.1.bias") is net.get_submodule("body.1").bias
     visited = []
     net.apply(visited.append)
@@ -165,6 +166,7 @@ def test_conversion_keeps_parameters_gradients_and_counters(device):
     assert_equal(net.gain.grad, grad)
     assert net.body[1].num_batches_tracked.dtype == ft.int64
     assert (net.offset.dtype, mine.dtype) == (ft.float64, ft.float32)
+    assert net.type(ft.FloatTensor).gain.dtype == ft.float32
     with pytest.raises(TypeError, match="floating"):
         net.to(ft.int64)
 

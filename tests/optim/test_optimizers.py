@@ -54,7 +54,7 @@ def adagrad(o, s, t, g):
 CASES = [
     (optim.SGD, sgd, {}),
     (optim.SGD, sgd, {"momentum": 0.9, "dampening": 0.3, "weight_decay": 0.1}),
-    (optim.SGD, sgd, {"momentum": 0.8, "nesterov": True, "maximize": True, "weight_decay": 0.1}),
+    (optim.SGD, sgd, {"momentum": 0.8, "nesterov": 1, "maximize": True, "weight_decay": 0.1}),
     (optim.Adam, adam, {}),
     (optim.Adam, adam, {"betas": (0.5, 0.6), "amsgrad": True, "weight_decay": 0.1, "eps": 0.01}),
     (optim.AdamW, adam, {"weight_decay": 0.3, "maximize": True}),
@@ -156,6 +156,10 @@ def test_a_users_own_optimiser():
         def __init__(self, params, lr):
             super().__init__(params, {"lr": lr})
 
+        def __setstate__(self, state):
+            super().__setstate__(state)
+            self.restored = True
+
         @ft.no_grad()
         def step(self):
             for group in self.param_groups:
@@ -168,6 +172,7 @@ def test_a_users_own_optimiser():
     parameter.square().sum().backward()
     optimizer.step()
     optimizer.load_state_dict(optimizer.state_dict())
+    assert optimizer.restored
     assert parameter.tolist() == [0.5, -1.5]
     assert optimizer.state[parameter]["last"].tolist() == [1, -1]
 

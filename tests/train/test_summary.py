@@ -46,6 +46,11 @@ def test_shared_layers_own_parameters_and_several_inputs(device):
     assert rows == [("branch", 10, 18), ("branch", 0, 18), ("", 1, 0)]
 
 
+def test_an_example_can_stand_for_a_shape():
+    result = ft.summary(nn.Embedding(5, 2), ft.tensor([[4, 1, 0]]))
+    assert result.layers[0].output_shapes == [(1, 3, 2)]
+
+
 def test_a_failure_leaves_no_hook_behind():
     model = nn.Sequential(nn.Linear(3, 2))
     with pytest.raises(ValueError, match="linear"):

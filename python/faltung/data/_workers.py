@@ -6,6 +6,7 @@ from its loader, so neither the order nor the content of batches depends on timi
 
 from __future__ import annotations
 
+import io
 import pickle
 import random
 import signal
@@ -21,8 +22,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from faltung import _native
+from faltung import _native, _ops
 from faltung._ops.random import manual_seed
+from faltung._tensor import Tensor
 from faltung.data._fetch import Fetcher
 
 # multiprocessing is imported where it is used, since most programs never start a worker.
@@ -183,9 +185,20 @@ def _seed(info: WorkerInfo) -> None:
     np.random.seed(info.seed % 2**32)
 
 
+class _BatchPickler(pickle.Pickler):
+    """Sends a tensor's own values. A plain pickle of a view holds the whole data set behind it."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is Tensor and value.device.type == "cpu" and not value.requires_grad:
+            return _ops.from_numpy, (value.numpy(),)
+        return NotImplemented
+
+
 def _answer(batches: Iterator[Any]) -> bytes:
     try:
-        return pickle.dumps(list(islice(batches, 1)), pickle.HIGHEST_PROTOCOL)
+        packed = io.BytesIO()
+        _BatchPickler(packed, pickle.HIGHEST_PROTOCOL).dump(list(islice(batches, 1)))
+        return packed.getvalue()
     except Exception as error:
         trace = traceback.format_exc()
         try:

@@ -57,8 +57,8 @@ class Adam(Builtin):
             (group["betas"][0], group["betas"][1]),
             group["eps"],
             group["weight_decay"],
-            group["decoupled_weight_decay"],
-            group["maximize"],
+            bool(group["decoupled_weight_decay"]),
+            bool(group["maximize"]),
         )
         for state in states:
             state["step"] += 1

@@ -49,8 +49,8 @@ class SGD(Builtin):
             group["momentum"],
             group["dampening"],
             group["weight_decay"],
-            group["nesterov"],
-            group["maximize"],
+            bool(group["nesterov"]),
+            bool(group["maximize"]),
         )
         for state, velocity in zip(states, velocities, strict=True):
             if state.get("momentum_buffer") is None:

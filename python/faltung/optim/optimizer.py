@@ -124,7 +124,11 @@ class Optimizer:
             )
             for key, value in state_dict["state"].items()
         }
-        self.state, self.param_groups = defaultdict(dict, state), groups
+        self.__setstate__({"state": defaultdict(dict, state), "param_groups": groups})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Optimisers written for PyTorch extend this, to fill in settings that old files lack.
+        vars(self).update(state)
 
     def _restore(self, param: Tensor, state: Mapping[str, Any]) -> dict[str, Any]:
         return {

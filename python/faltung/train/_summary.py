@@ -12,6 +12,8 @@ from faltung._tensor import Tensor
 from faltung.nn._module import Module
 from faltung.train._evaluate import device_of, evaluating, tensors_in
 
+_Input = Sequence[int] | Tensor
+
 
 @dataclass(frozen=True)
 class LayerSummary:
@@ -55,19 +57,13 @@ class Summary:
         )
 
 
-def summary(model: Module, input_shape: Sequence[int] | Sequence[Sequence[int]]) -> Summary:
+def summary(model: Module, input_shape: _Input | Sequence[_Input]) -> Summary:
     """Prints each layer's output shape, parameters and multiply-adds, and returns them.
 
-    `input_shape` includes the batch; a model of several inputs takes a list of shapes. Operations
-    are those of convolution and linear layers. The model runs once on zeros, and is left as it was.
+    `input_shape` includes the batch, and a model of several inputs takes a list of them. The model
+    runs once, on zeros or on a tensor given in place of a shape, and is left as it was. Operations
+    are those of convolution and linear layers.
     """
-    given: Any = input_shape
-    shapes = given if given and isinstance(given[0], Sequence) else [given]
-    dtype = next(
-        (p.dtype for p in model.parameters() if p.dtype.is_floating_point), _native.float32
-    )
-    inputs = [_ops.zeros(shape, dtype=dtype, device=device_of(model)) for shape in shapes]
-
     layers: list[LayerSummary] = []
     counted: set[Tensor] = set()
     calls_before: list[int] = []
@@ -89,7 +85,7 @@ def summary(model: Module, input_shape: Sequence[int] | Sequence[Sequence[int]])
             enter = module.register_forward_pre_hook(lambda *_: calls_before.append(len(layers)))
             undo.enter_context(enter)
             undo.enter_context(module.register_forward_hook(partial(leave, name)))
-        model(*inputs)
+        model(*_inputs(model, input_shape))
 
     result = Summary(
         layers,
@@ -99,3 +95,16 @@ def summary(model: Module, input_shape: Sequence[int] | Sequence[Sequence[int]])
     )
     print(result)
     return result
+
+
+def _inputs(model: Module, given: Any) -> list[Tensor]:
+    if isinstance(given, Tensor) or not (given and isinstance(given[0], Sequence | Tensor)):
+        given = [given]
+    floats = (p.dtype for p in model.parameters() if p.dtype.is_floating_point)
+    dtype, device = next(floats, _native.float32), device_of(model)
+    return [
+        item.to(device)
+        if isinstance(item, Tensor)
+        else _ops.zeros(item, dtype=dtype, device=device)
+        for item in given
+    ]

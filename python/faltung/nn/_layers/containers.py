@@ -31,10 +31,10 @@ class _Holder(Module, Generic[T]):
 
 class _List(_Holder[T]):
     def __iter__(self) -> Iterator[T]:
-        return iter(list(self._items.values()))
+        return iter(self._items.values())
 
     def _name_at(self, index: int) -> str:
-        names = list(self._items)
+        names = list(self._items.keys())
         if not -len(names) <= operator.index(index) < len(names):
             raise IndexError(
                 f"index {index} is out of range for a {self._get_name()} of {len(names)}"

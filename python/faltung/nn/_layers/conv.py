@@ -1,14 +1,23 @@
 """Convolution layers."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from faltung import _native
 from faltung._native import conv, conv_transpose
 from faltung._tensor import Tensor
 from faltung._types import DeviceLike
-from faltung.nn._arguments import Ints, Padding, each_axis, one_of, per_axis, shape_of, whole
+from faltung.nn._arguments import (
+    Ints,
+    Padding,
+    each_axis,
+    is_several,
+    one_of,
+    per_axis,
+    shape_of,
+    whole,
+)
 from faltung.nn._layers.base import draw_weight_and_bias, new_parameter
 from faltung.nn._module import Module
 from faltung.nn.functional._resampling import pad_from_input
@@ -67,7 +76,7 @@ class _ConvBase(Module):
         if not isinstance(padding, str):
             return tuple(
                 per_axis(op, "padding", amount, 2, 0)
-                if isinstance(amount, Iterable)
+                if is_several(amount)
                 else whole(op, "padding", amount, 0)
                 for amount in each_axis(op, "padding", padding, self._rank)
             )

@@ -58,9 +58,11 @@ class Conversion(Tree):
         """Not supported: there is no float16."""
         raise NotImplementedError("Module.half: float16 is not supported")
 
-    def type(self, dst_type: _native.dtype) -> Self:
-        """Converts floating-point tensors to `dst_type`."""
-        return self.to(dst_type)
+    def type(self, dst_type: Any) -> Self:
+        """Converts floating-point tensors to a dtype, or to a class such as `DoubleTensor`."""
+        if isinstance(dst_type, _native.dtype):
+            return self.to(dst_type)
+        return self.to(_native.empty((0,), _native.float32, None).type(dst_type))
 
     def _apply(self, fn: Convert) -> Self:
         """Replaces the values of every tensor by `fn` of them. If `fn` fails, nothing changes."""

@@ -6,7 +6,7 @@ extra. Three ordered sets of names say which attributes they are.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Callable, ItemsView, Iterator, KeysView, MutableMapping, ValuesView
 from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
 
 from faltung._tensor import Tensor
@@ -45,8 +45,24 @@ class Members(MutableMapping[str, T]):
     def __len__(self) -> int:
         return len(self._names)
 
+    def copy(self) -> dict[str, T]:
+        return {name: self._attributes[name] for name in self._names}
+
+    # Views of a real dict can be reversed, as scripts that look for a last layer expect.
+    def keys(self) -> KeysView[str]:
+        return self._names.keys()
+
+    def values(self) -> ValuesView[T]:
+        return self.copy().values()
+
+    def items(self) -> ItemsView[str, T]:
+        return self.copy().items()
+
+    def __reversed__(self) -> Iterator[str]:
+        return reversed(self._names)
+
     def __repr__(self) -> str:
-        return repr(dict(self))
+        return repr(self.copy())
 
 
 class Tree:

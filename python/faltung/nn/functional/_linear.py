@@ -82,6 +82,11 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return _native.linear(input, weight, bias)
 
 
+def _check_indices(op: str, tensor: Tensor) -> None:
+    if tensor.dtype is not _native.int64:
+        raise TypeError(f"{op}: expected int64 indices, but got {tensor.dtype}; use long()")
+
+
 def embedding(
     input: Tensor,
     weight: Tensor,
@@ -94,6 +99,7 @@ def embedding(
     """The rows of `weight` at the indices in `input`. Row `padding_idx` gets no gradient."""
     refuse("embedding", max_norm=max_norm, scale_grad_by_freq=scale_grad_by_freq, sparse=sparse)
     shape, (count, width) = shape_of("embedding", input), shape_of("embedding", weight, 2)
+    _check_indices("embedding", input)
     indices = _native.reshape(input, (-1,))
     rows = _native.index_select(weight, 0, indices)
     if padding_idx is not None:
@@ -114,8 +120,7 @@ def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
     By default the largest index decides the number of classes.
     """
     shape = shape_of("one_hot", tensor)
-    if tensor.dtype is not _native.int64:
-        raise TypeError(f"one_hot: expected int64 class indices, but got {tensor.dtype}")
+    _check_indices("one_hot", tensor)
     if whole("one_hot", "num_classes", num_classes, -1) == -1:
         if not tensor.numel():
             raise ValueError("one_hot: an empty tensor needs num_classes")
