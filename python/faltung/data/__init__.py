@@ -1,7 +1,9 @@
 """Data sets, and loaders that turn them into batches. Also reachable as `faltung.utils.data`."""
 
+from faltung.data import transforms
 from faltung.data._collate import default_collate
 from faltung.data._idx import read_idx
+from faltung.data._images import ImageFolder, open_image
 from faltung.data._workers import get_worker_info
 from faltung.data.dataloader import DataLoader
 from faltung.data.dataset import (
@@ -26,6 +28,7 @@ __all__ = [
     "ConcatDataset",
     "DataLoader",
     "Dataset",
+    "ImageFolder",
     "IterableDataset",
     "RandomSampler",
     "Sampler",
@@ -36,6 +39,8 @@ __all__ = [
     "WeightedRandomSampler",
     "default_collate",
     "get_worker_info",
+    "open_image",
     "random_split",
     "read_idx",
+    "transforms",
 ]

@@ -1,0 +1,180 @@
+"""Image files, and folders of them."""
+
+from __future__ import annotations
+
+import os
+import unicodedata
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from faltung._extras import require
+from faltung.data.dataset import Dataset
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+_SUFFIXES = {
+    *(".jpg", ".jpeg", ".jfif", ".png", ".webp", ".avif", ".gif", ".bmp"),
+    *(".tif", ".tiff", ".ppm", ".pgm"),
+}
+# Phones write these, and Pillow reads them only through a plugin.
+_PLUGIN_SUFFIXES = {".heic", ".heif"}
+# What Windows, macOS archives and network drives leave behind, besides names with a leading dot.
+_SYSTEM_FOLDERS = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information"}
+
+
+def open_image(path: str | os.PathLike[str]) -> Image:
+    """The picture in a file as a viewer shows it: upright, on white, in 8-bit RGB.
+
+    A file that cannot be decoded raises a `ValueError` that names it.
+    """
+    require("PIL", extra="vision", needed_by="reading an image")
+    from PIL import Image, ImageOps
+
+    with Path(path).open("rb") as file:
+        try:
+            image = Image.open(file)
+            image.load()
+            ImageOps.exif_transpose(image, in_place=True)
+            return _as_rgb(image)
+        except MemoryError:
+            raise
+        except Exception as error:  # Pillow's decoders raise a dozen classes
+            raise ValueError(f"cannot read the image {path}: {error}") from error
+
+
+def _as_rgb(image: Image) -> Image:
+    import PIL.Image
+
+    if image.mode[0] in "IF":  # Pillow's own conversion would clip these at 255
+        levels, white = np.asarray(image), 1 if image.mode == "F" else 2**16 - 1
+        if not 0 <= levels.min() <= levels.max() <= white:
+            raise ValueError(
+                f"its values run from {levels.min()} to {levels.max()}, beyond the 0 to {white} "
+                f"of mode {image.mode}; scale them in a loader of your own"
+            )
+        image = PIL.Image.fromarray(np.rint(levels * (255 / white)).astype(np.uint8))
+    elif image.has_transparency_data:
+        paper = PIL.Image.new("RGBA", image.size, "white")
+        image = PIL.Image.alpha_composite(paper, image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+class ImageFolder(Dataset[tuple[Any, Any]]):
+    """The images under `root/<class>/`, at any depth, as pairs of image and class index.
+
+    Hidden files and folders are left out, and so are files without an image's extension.
+
+    Args:
+        transform: applied to each image, and `target_transform` to each class index.
+        loader: makes the image from a path; by default `open_image`.
+        is_valid_file: decides from its path whether a file is a sample, in place of the rule above.
+        allow_empty: permits classes without images.
+
+    Attributes:
+        classes: the folders' names in sorted order; `class_to_idx` gives each one's index.
+        samples: the path and class index of each image; `targets` has the indices alone.
+    """
+
+    def __init__(
+        self,
+        root: str | os.PathLike[str],
+        transform: Callable[[Any], Any] | None = None,
+        target_transform: Callable[[int], Any] | None = None,
+        loader: Callable[[str], Any] = open_image,
+        is_valid_file: Callable[[str], bool] | None = None,
+        allow_empty: bool = False,
+    ) -> None:
+        self.root = str(Path(root).expanduser())
+        self.transform = transform
+        self.target_transform = target_transform
+        self.loader = loader
+        self.classes, self.class_to_idx = self.find_classes(self.root)
+        self.samples = _find_samples(
+            Path(self.root), self.class_to_idx, is_valid_file or _has_image_name(loader)
+        )
+        self.imgs = self.samples
+        self.targets = [target for _, target in self.samples]
+        found = set(self.targets)
+        empty = [name for name, index in self.class_to_idx.items() if index not in found]
+        if empty and not allow_empty:
+            raise FileNotFoundError(
+                f"ImageFolder: {self.root} has no images in {', '.join(empty)}; "
+                "remove such folders, or pass allow_empty=True"
+            )
+
+    def find_classes(self, directory: str) -> tuple[list[str], dict[str, int]]:
+        """The names of the classes and the index of each. A subclass may choose others."""
+        classes = sorted({_name(folder) for folder in _subfolders(Path(directory))})
+        if not classes:
+            raise FileNotFoundError(f"ImageFolder: {directory} needs a folder for each class")
+        return classes, {name: index for index, name in enumerate(classes)}
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    def __getitem__(self, index: int) -> tuple[Any, Any]:
+        path, target = self.samples[index]
+        image = self.loader(path)
+        if self.transform is not None:
+            try:
+                image = self.transform(image)
+            except Exception as error:
+                error.add_note(f"while transforming {path}")
+                raise
+        return image, target if self.target_transform is None else self.target_transform(target)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.root}: {len(self)} images, {len(self.classes)} classes)"
+
+
+def _name(path: Path) -> str:
+    """macOS stores an accent apart from its letter, which would change the order of names."""
+    return unicodedata.normalize("NFC", path.name)
+
+
+def _subfolders(folder: Path) -> list[Path]:
+    visible = (p for p in folder.iterdir() if p.name[0] != "." and p.name not in _SYSTEM_FOLDERS)
+    return sorted((path for path in visible if path.is_dir()), key=lambda p: (_name(p), p))
+
+
+def _find_samples(
+    root: Path, indices: dict[str, int], is_valid: Callable[[str], bool]
+) -> list[tuple[str, int]]:
+    return [
+        (str(path), indices[_name(folder)])
+        for folder in _subfolders(root)
+        if _name(folder) in indices
+        for path in _files_under(folder, {root.resolve()})
+        if is_valid(str(path))
+    ]
+
+
+def _files_under(folder: Path, ancestors: set[Path]) -> Iterator[Path]:
+    """In an order that is the same on any system. Links are followed, but not in a circle."""
+    if (place := folder.resolve()) not in ancestors:
+        with os.scandir(folder) as entries:
+            yield from sorted((Path(e) for e in entries if not e.is_dir()), key=_name)
+        for subfolder in _subfolders(folder):
+            yield from _files_under(subfolder, ancestors | {place})
+
+
+def _has_image_name(loader: Callable[[str], Any]) -> Callable[[str], bool]:
+    suffixes, unreadable = _SUFFIXES | _PLUGIN_SUFFIXES, set()
+    if loader is open_image:
+        pillow = require("PIL.Image", extra="vision", needed_by="ImageFolder")
+        unreadable = _PLUGIN_SUFFIXES - pillow.registered_extensions().keys()
+
+    def is_image(path: str) -> bool:
+        name = Path(path)
+        suffix = "" if name.name[0] == "." else name.suffix.lower()
+        if suffix in unreadable:
+            message = f"ImageFolder leaves out {suffix} files: Pillow has no plugin for them"
+            warnings.warn(message, stacklevel=1)
+        return suffix in suffixes and suffix not in unreadable
+
+    return is_image

@@ -1,0 +1,143 @@
+"""Transforms that do the same each time."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar, dataclass_transform
+
+from faltung import nn
+from faltung._tensor import Tensor
+from faltung._types import DTypeLike
+from faltung.data.transforms import functional as TF
+from faltung.data.transforms._convert import Picture
+from faltung.data.transforms._geometry import Fill, Interpolation, InterpolationMode
+from faltung.nn._arguments import Ints
+
+_T = TypeVar("_T")
+
+
+class Transform(nn.Module):
+    """A module, so that it fits in a `Sequential`, whose settings are dataclass fields."""
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        self = super().__new__(cls)
+        nn.Module.__init__(self)  # which the `__init__` of a dataclass does not call
+        return self
+
+
+@dataclass_transform(eq_default=False)
+def settings(cls: type[_T]) -> type[_T]:
+    """Writes `__init__` and `__repr__`. Modules stay hashable, by identity."""
+    return dataclass(eq=False)(cls)
+
+
+@settings
+class Compose(Transform):
+    """Applies `transforms` in turn."""
+
+    transforms: Sequence[Callable[[Any], Any]]
+
+    def forward(self, img: Any) -> Any:
+        for transform in self.transforms:
+            img = transform(img)
+        return img
+
+
+@settings
+class Lambda(Transform):
+    """Applies a function."""
+
+    lambd: Callable[[Any], Any]
+
+    def forward(self, img: Any) -> Any:
+        return self.lambd(img)
+
+
+class ToTensor(Transform):
+    """Makes a Pillow image, or a uint8 array `(H, W, C)`, a tensor `(C, H, W)` from 0 to 1."""
+
+    def forward(self, pic: Any) -> Tensor:
+        return TF.to_tensor(pic)
+
+
+class PILToTensor(Transform):
+    """Makes a Pillow image a tensor `(C, H, W)` of the same values."""
+
+    def forward(self, pic: Any) -> Tensor:
+        return TF.pil_to_tensor(pic)
+
+
+@settings
+class ToPILImage(Transform):
+    """Makes a tensor `(C, H, W)` or an array `(H, W, C)` a Pillow image."""
+
+    mode: str | None = None
+
+    def forward(self, pic: Any) -> Picture:
+        return TF.to_pil_image(pic, self.mode)
+
+
+@settings
+class ConvertImageDtype(Transform):
+    """Converts between uint8 from 0 to 255 and floats from 0 to 1."""
+
+    dtype: DTypeLike
+
+    def forward(self, image: Tensor) -> Tensor:
+        return TF.convert_image_dtype(image, self.dtype)
+
+
+@settings
+class Normalize(Transform):
+    """Subtracts each channel's `mean` from a tensor, and divides by its `std`."""
+
+    mean: float | Sequence[float] | Tensor
+    std: float | Sequence[float] | Tensor
+    inplace: bool = False
+
+    def forward(self, tensor: Tensor) -> Tensor:
+        return TF.normalize(tensor, self.mean, self.std, self.inplace)
+
+
+@settings
+class Resize(Transform):
+    """Scales to `(height, width)`, or with one number the shorter side to that, in proportion."""
+
+    size: Ints
+    interpolation: Interpolation = InterpolationMode.BILINEAR
+    max_size: int | None = None
+    antialias: bool | None = True
+
+    def forward(self, img: Picture) -> Picture:
+        return TF.resize(img, self.size, self.interpolation, self.max_size, self.antialias)
+
+
+@settings
+class CenterCrop(Transform):
+    """Cuts out the middle, with zeros around it if the image is smaller."""
+
+    size: Ints
+
+    def forward(self, img: Picture) -> Picture:
+        return TF.center_crop(img, self.size)
+
+
+@settings
+class Pad(Transform):
+    """Adds a border, as `functional.pad` does."""
+
+    padding: Ints
+    fill: Fill = 0
+    padding_mode: str = "constant"
+
+    def forward(self, img: Picture) -> Picture:
+        return TF.pad(img, self.padding, self.fill, self.padding_mode)
+
+
+@settings
+class Grayscale(Transform):
+    """Keeps the brightness, in one channel or in three equal ones."""
+
+    num_output_channels: int = 1
+
+    def forward(self, img: Picture) -> Picture:
+        return TF.rgb_to_grayscale(img, self.num_output_channels)
