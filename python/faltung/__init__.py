@@ -64,6 +64,7 @@ if _typing.TYPE_CHECKING:
     from faltung import backends as backends
     from faltung import data as data
     from faltung import linalg as linalg
+    from faltung import models as models
     from faltung import nn as nn
     from faltung import optim as optim
     from faltung import random as random
@@ -91,6 +92,7 @@ _LAZY = {
     "fit": "faltung.train",
     "linalg": "faltung.linalg",
     "load": "faltung.serialization",
+    "models": "faltung.models",
     "nn": "faltung.nn",
     "optim": "faltung.optim",
     "random": "faltung.random",

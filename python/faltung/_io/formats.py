@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import IO, Any, NamedTuple
 
-from faltung._io import native, safetensors, t7
+from faltung._io import native, pytorch, safetensors, t7
 from faltung._io.reading import BadFile, Options
 
 _HEAD_BYTES = 32
@@ -19,6 +19,7 @@ class Format(NamedTuple):
 # The first to recognise a file reads it. A safetensors file can start with any two bytes.
 FORMATS = (
     Format("safetensors", safetensors.recognises, native.read),
+    Format("PyTorch", pytorch.recognises, pytorch.read),
     Format("Torch7", t7.recognises, t7.read),
 )
 

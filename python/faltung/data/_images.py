@@ -129,7 +129,9 @@ class ImageFolder(Dataset[tuple[Any, Any]]):
         return image, target if self.target_transform is None else self.target_transform(target)
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({self.root}: {len(self)} images, {len(self.classes)} classes)"
+        return (
+            f"{type(self).__name__}({self.root}: {len(self)} images, {len(self.classes)} classes)"
+        )
 
 
 def _name(path: Path) -> str:

@@ -34,7 +34,7 @@ def build(
         raise NotImplementedError(f"pretrained=True is not supported; {_HOW}")
     if weights is None:
         return make(**options)
-    state = _state_dict(faltung.load(_locate(weights)), weights)
+    state = _state_dict(faltung.load(_locate(weights), "cpu"), weights)
     scores = state.get(f"{head}.weight")
     if isinstance(scores, Tensor) and scores.ndim == 2:
         classes = scores.shape[0]

@@ -101,7 +101,7 @@ class ResNet(nn.Module):
     Args:
         block: `BasicBlock` or `Bottleneck`.
         layers: the number of blocks in each stage.
-        zero_init_residual: zeroes the last scale of each branch, so that blocks start as identities.
+        zero_init_residual: zeroes the last scale of each branch, so blocks start as identities.
         groups: of each bottleneck's 3x3 convolution, with `width_per_group` channels in stage one.
         replace_stride_with_dilation: for stages two to four, whether to keep the resolution.
         norm_layer: makes the normalisation for a number of channels; by default `nn.BatchNorm2d`.

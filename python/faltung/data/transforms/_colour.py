@@ -109,7 +109,9 @@ def gaussian_blur(
     if is_pillow(op, img):
         return to_pil_image(gaussian_blur(pil_to_tensor(img), kernel_size, sigma), img.mode)
     sizes = per_axis(op, "kernel_size", kernel_size, 2, 1)
-    spreads = each_axis(op, "sigma", [0.15 * n + 0.35 for n in sizes] if sigma is None else sigma, 2)
+    spreads = each_axis(
+        op, "sigma", [0.15 * n + 0.35 for n in sizes] if sigma is None else sigma, 2
+    )
     if not all(size % 2 for size in sizes) or not min(spreads) > 0:
         raise ValueError(f"{op}: needs odd sizes and positive sigmas, not {sizes} and {spreads}")
     planes = (img * 1.0).reshape(-1, 1, *get_dimensions(img)[1:])

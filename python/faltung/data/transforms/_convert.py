@@ -98,8 +98,8 @@ def to_pil_image(pic: Tensor | NDArray[Any], mode: str | None = None) -> Image:
         return image
     if pixels.dtype != np.uint8 or pillow.getmodebands(mode) != len(image.getbands()):
         raise ValueError(f"to_pil_image: mode {mode} does not fit values of mode {image.mode}")
-    image = pillow.frombytes(mode, image.size, image.tobytes())
-    return image
+    relabelled: Image = pillow.frombytes(mode, image.size, image.tobytes())
+    return relabelled
 
 
 def convert_image_dtype(image: Tensor, dtype: DTypeLike = float32) -> Tensor:
@@ -155,6 +155,6 @@ def map_planes(op: str, img: Tensor, change: Callable[[Image, int], Image]) -> T
         raise ValueError(f"{op}: got an empty image of shape {img._shape}")
     channels, height, width = get_dimensions(img)
     planes = img.float().numpy(force=True).reshape(-1, height, width)
-    changed = np.stack([change(pillow.fromarray(p), i % channels) for i, p in enumerate(planes)])
+    changed = np.array([change(pillow.fromarray(p), i % channels) for i, p in enumerate(planes)])
     values = _ops.from_numpy(changed.reshape(*img._shape[:-2], *changed.shape[1:]))
     return rounded_to(values, img.dtype).to(img.device)

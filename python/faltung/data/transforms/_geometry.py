@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import enum
 import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -26,8 +25,8 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 
-class InterpolationMode(enum.Enum):
-    """How values between pixels are found."""
+class InterpolationMode:
+    """How values between pixels are found. They are plain strings, which any file can hold."""
 
     NEAREST = "nearest"
     NEAREST_EXACT = "nearest-exact"
@@ -38,7 +37,7 @@ class InterpolationMode(enum.Enum):
     LANCZOS = "lanczos"
 
 
-Interpolation: TypeAlias = InterpolationMode | str | int
+Interpolation: TypeAlias = str | int
 Fill: TypeAlias = float | Sequence[float] | None
 
 # In the order of Pillow's numbers for them.
@@ -53,7 +52,8 @@ def _filter(interpolation: Interpolation) -> tuple[str, Any]:
     """Its name, and Pillow's number for it."""
     if isinstance(interpolation, int) and interpolation in range(len(_FILTERS)):
         interpolation = _FILTERS[interpolation]
-    name = InterpolationMode(interpolation).value
+    one_of("transforms", "interpolation", interpolation, (*_FILTERS, "nearest-exact"))
+    name = str(interpolation)
     return name, _FILTERS.index(name.removesuffix("-exact"))
 
 
@@ -100,7 +100,10 @@ def _resized(old: tuple[int, int], size: Ints, max_size: int | None) -> tuple[in
 def crop(img: Picture, top: int, left: int, height: int, width: int) -> Picture:
     """A rectangle of the image. Where it reaches outside, it is zero."""
     old_height, old_width = height_and_width("crop", img)
-    bottom, right = top + whole("crop", "height", height, 0), left + whole("crop", "width", width, 0)
+    bottom, right = (
+        top + whole("crop", "height", height, 0),
+        left + whole("crop", "width", width, 0),
+    )
     if not isinstance(img, Tensor):
         return img.crop((left, top, right, bottom))
     above, before = max(-top, 0), max(-left, 0)
@@ -238,7 +241,9 @@ def affine(
     shears = each_axis("affine", "shear", shear, 2) if np.ndim(shear) else (shear, 0)
     slope_x, slope_y = np.tan(np.radians(shears))
     cos, sin = math.cos(math.radians(angle)), math.sin(math.radians(angle))
-    forward = np.array([[cos, -sin], [sin, cos]]) @ [[1, 0], [-slope_y, 1]] @ [[1, -slope_x], [0, 1]]
+    forward = (
+        np.array([[cos, -sin], [sin, cos]]) @ [[1, 0], [-slope_y, 1]] @ [[1, -slope_x], [0, 1]]
+    )
     # Pillow asks where each new pixel comes from.
     backward = np.linalg.inv(scale * forward)
     origin = pivot - backward @ (pivot + each_axis("affine", "translate", translate, 2))
@@ -248,5 +253,7 @@ def affine(
         "affine",
         img,
         fill,
-        lambda image, colour: image.transform(image.size, _AFFINE, matrix, number, fillcolor=colour),
+        lambda image, colour: image.transform(
+            image.size, _AFFINE, matrix, number, fillcolor=colour
+        ),
     )

@@ -226,7 +226,9 @@ class RandomAffine(Transform):
         limits: Any = self.shear or 0
         ranges = (limits[:2], limits[2:]) if np.size(limits) == 4 else (limits, 0)
         shear = [_uniform(*_range("shear", spread)) for spread in ranges]
-        return TF.affine(img, angle, shift, scale, shear, self.interpolation, self.fill, self.center)
+        return TF.affine(
+            img, angle, shift, scale, shear, self.interpolation, self.fill, self.center
+        )
 
 
 @settings
@@ -286,7 +288,9 @@ class RandomErasing(Transform):
         if not isinstance(img, Tensor):
             raise TypeError("RandomErasing: expected a tensor; apply ToTensor first")
         if isinstance(self.value, str) and self.value != "random":
-            raise ValueError(f"RandomErasing: value must be numbers or 'random', not {self.value!r}")
+            raise ValueError(
+                f"RandomErasing: value must be numbers or 'random', not {self.value!r}"
+            )
         if not _happens(self):
             return img
         channels, rows, columns = TF.get_dimensions(img)

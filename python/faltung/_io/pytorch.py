@@ -1,0 +1,333 @@
+"""PyTorch's files: a pickle whose tensors refer to storages that are kept beside it.
+
+The container is a zip archive (from PyTorch 1.6), a run of pickles and arrays (before that), or a
+tar archive (before 0.1.11, as in the first weights that torchvision published).
+"""
+
+import math
+import struct
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import IO, Any
+
+import numpy as np
+
+from faltung import _native, _types
+from faltung._io.reading import BadFile, Options, bytes_left
+from faltung._io.unpickle import Maker, Source, unpickle
+from faltung._memory import Place
+from faltung._ops.interop import from_numpy
+from faltung._tensor import Tensor
+from faltung.nn import Parameter
+
+_ZIP = b"PK\x03\x04"
+_TAR = (b"././@PaxHeader\0", b"sys_info\0")
+_MAGIC_NUMBER = 0x1950A86A20F9469CFC6C
+_STREAM_VERSION = 1001
+# PyTorch does not compress. An archive that was packed again may expand this many times.
+_MAX_EXPANSION = 100
+_MAX_RANK = 64
+# Elements are converted this many at a time.
+_CHUNK = 1 << 18
+_COMPRESSIONS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
+_SAVE_WEIGHTS = "Save its weights with torch.save(model.state_dict(), path)"
+
+# What broken data makes the standard library, or one of the functions below, raise.
+_NONSENSE = (
+    *(
+        ArithmeticError,
+        AttributeError,
+        EOFError,
+        LookupError,
+        RecursionError,
+        TypeError,
+        ValueError,
+    ),
+    *(NotImplementedError, struct.error, tarfile.TarError, zipfile.BadZipFile, zlib.error),
+)
+
+
+@dataclass(frozen=True)
+class _Element:
+    """A type of element: how it is stored, and the dtype that holds it here."""
+
+    stored: np.dtype[Any]
+    dtype: _native.dtype
+
+    def decode(self, data: bytes, byte_order: Any) -> Tensor:
+        values = np.frombuffer(data, self.stored.newbyteorder(byte_order))
+        if self is _ELEMENTS["BFloat16"]:  # the upper half of a float32
+            values = (values.astype(np.uint32) << 16).view(np.float32)
+        return from_numpy(values)
+
+
+_ELEMENTS = {
+    "Bool": _Element(np.dtype("u1"), _native.bool_),
+    "Byte": _Element(np.dtype("u1"), _native.uint8),
+    "Char": _Element(np.dtype("i1"), _native.int64),
+    "Short": _Element(np.dtype("i2"), _native.int64),
+    "Int": _Element(np.dtype("i4"), _native.int64),
+    "Long": _Element(np.dtype("i8"), _native.int64),
+    "Half": _Element(np.dtype("f2"), _native.float32),
+    "BFloat16": _Element(np.dtype("u2"), _native.float32),
+    "Float": _Element(np.dtype("f4"), _native.float32),
+    "Double": _Element(np.dtype("f8"), _native.float64),
+}
+
+
+class _Storage:
+    def __init__(self, element: _Element, values: Tensor) -> None:
+        self.element, self.values = element, values
+
+    def fill(self, source: Source, byte_order: Any = "<") -> None:
+        for start in range(0, len(self.values), _CHUNK):
+            part = self.values[start : start + _CHUNK]
+            data = source.read(len(part) * self.element.stored.itemsize)
+            _native.copy_(part, self.element.decode(data, byte_order))
+
+    def part(self, start: Any, count: Any) -> "_Storage":
+        return _Storage(self.element, _tensor(self, start, (count,), (1,)))
+
+
+class _Reader:
+    """Reads one file, and allocates no more elements than that can hold."""
+
+    def __init__(self, file: IO[bytes], options: Options) -> None:
+        self._file, self._options = file, options
+        self._room = bytes_left(file)
+        self._storages: dict[str | int, _Storage] = {}
+
+    def _new_storage(self, key: str | int, element: Any, count: Any) -> _Storage:
+        if not isinstance(element, _Element) or not _are_counts(count):
+            raise BadFile(f"it is corrupt: storage {key} lacks a type or a size")
+        self._room -= count * element.stored.itemsize
+        if self._room < 0:
+            raise BadFile("it is cut short or corrupt: its tensors need more bytes than it has")
+        self._storages[key] = _Storage(element, _native.empty([count], element.dtype, None))
+        return self._storages[key]
+
+    def _resolver(self, prepare: Callable[[str, _Storage], None]) -> Callable[[Any], _Storage]:
+        """Turns the pickle's references into storages, and has each new one prepared."""
+
+        def resolve(reference: Any) -> _Storage:
+            match reference:
+                case ("storage", element, str(key), str(location), count, *view):
+                    if key not in self._storages:
+                        prepare(key, storage := self._new_storage(key, element, count))
+                        storage.values = self._options.place(storage.values, location)
+                    storage = self._storages[key]
+                    if storage.element != element:
+                        raise BadFile(f"it is corrupt: storage {key} has two types")
+                    return storage.part(*view[0][1:]) if view and view[0] else storage
+            raise BadFile("it is corrupt: it refers to something that is not a storage")
+
+        return resolve
+
+    def read_zip(self) -> Any:
+        try:
+            archive = zipfile.ZipFile(self._file)
+        except zipfile.BadZipFile as error:
+            raise BadFile(f"it is a zip archive that is cut short or corrupt ({error})") from None
+        roots = [n.removesuffix("data.pkl") for n in archive.namelist() if _is_main_pickle(n)]
+        if len(roots) != 1:
+            raise BadFile("it is a zip archive, but not one of torch.save; unpack it first")
+        members = {info.filename.removeprefix(roots[0]): info for info in archive.infolist()}
+        if "constants.pkl" in members:
+            raise BadFile(f"it is a TorchScript program. {_SAVE_WEIGHTS}, or export it to ONNX")
+        if any(info.compress_type != zipfile.ZIP_STORED for info in members.values()):
+            self._room *= _MAX_EXPANSION
+        if sum(info.file_size for info in members.values()) > self._room:
+            raise BadFile(f"it is corrupt, or compressed over {_MAX_EXPANSION} times")
+
+        def member(name: str) -> Source:
+            if name not in members or members[name].header_offset < 0:
+                raise BadFile(f"it is corrupt: the archive lacks {name}")
+            info: Any = members[name]
+            if info.flag_bits & 1 or info.compress_type not in _COMPRESSIONS:
+                raise BadFile("it is corrupt, encrypted, or compressed otherwise than by deflate")
+            info.CRC = info.CRC or None  # PyTorch can be told to write no checksums
+            return Source(archive.open(info), info.file_size)
+
+        order = "<"
+        if "byteorder" in members:
+            source = member("byteorder")
+            order = {b"little": "<", b"big": ">"}[source.read(source.left)]
+
+        def fill(key: str, storage: _Storage) -> None:
+            source = member(f"data/{key}")
+            storage.fill(source, order)
+            if source.left:
+                raise BadFile(f"it is corrupt: storage {key} has {source.left} bytes too many")
+
+        return _load(member("data.pkl"), self._resolver(fill))
+
+    def read_stream(self) -> Any:
+        source = Source(self._file)
+        if (_load(source), _load(source)) != (_MAGIC_NUMBER, _STREAM_VERSION):
+            raise BadFile("it is corrupt: it starts like a file of PyTorch, of no known version")
+        _load(source)  # a description of the machine; the data is little-endian on any
+        result = _load(source, self._resolver(lambda key, storage: None))
+        keys = _load(source)
+        if not all(isinstance(key, str) for key in keys) or sorted(keys) != sorted(self._storages):
+            raise BadFile("it is corrupt: its storages are not the ones that its tensors use")
+        for key in keys:
+            if _integers(source, 1) != (len(self._storages[key].values),):
+                raise BadFile(f"it is corrupt: storage {key} has the wrong size")
+            self._storages[key].fill(source)
+        return result
+
+    def read_tar(self) -> Any:
+        with tarfile.open(fileobj=self._file, mode="r:") as archive:
+            members = {info.name: info for info in archive if info.isreg()}
+        if not members.keys() >= {"storages", "tensors", "pickle"}:
+            raise BadFile("it is a tar archive that is cut short, or not one of torch.save")
+
+        def member(name: str) -> Source:
+            self._file.seek(members[name].offset_data)
+            return Source(self._file, min(members[name].size, bytes_left(self._file)))
+
+        source = member("storages")
+        for _ in range(_load(source)):
+            key, location, element = _load(source)
+            storage = self._new_storage(int(key), element, *_integers(source, 1))
+            storage.fill(source)
+            storage.values = self._options.place(storage.values, str.strip(location))
+        for key, whole, start, count in _load(source):
+            self._storages[int(key)] = self._storages[int(whole)].part(start, count)
+
+        objects: dict[str | int, Any] = dict(self._storages)
+        source = member("tensors")
+        for _ in range(_load(source)):
+            key, whole, _ = _load(source)
+            rank, _ = struct.unpack("<ii", source.read(8))
+            shape, strides, (offset,) = (_integers(source, count) for count in (rank, rank, 1))
+            # Back then a tensor without dimensions was empty.
+            layout = (shape, strides) if rank else ((0,), (1,))
+            objects[int(key)] = _tensor(self._storages[int(whole)], offset, *layout)
+        return _load(member("pickle"), lambda key: objects[int(key)])
+
+
+def recognises(head: bytes) -> bool:
+    is_stream = head.startswith(b"\x80") and _MAGIC_NUMBER.to_bytes(10, "little") in head
+    return is_stream or head.startswith((_ZIP, *_TAR))
+
+
+def read(file: IO[bytes], options: Options) -> Any:
+    reader, start = _Reader(file, options), file.tell()
+    head = file.read(16)
+    file.seek(start)
+    try:
+        if head.startswith(_ZIP):
+            return reader.read_zip()
+        return reader.read_tar() if head.startswith(_TAR) else reader.read_stream()
+    except _NONSENSE as error:
+        raise BadFile(f"it is cut short or corrupt ({type(error).__name__}: {error})") from error
+
+
+def _is_main_pickle(name: str) -> bool:
+    return name.split("/")[1:] == ["data.pkl"]
+
+
+def _integers(source: Source, count: int) -> tuple[int, ...]:
+    data = source.read(8 * count)
+    return struct.unpack(f"<{count}q", data)
+
+
+def _are_counts(*numbers: Any) -> bool:
+    return all(type(number) is int and 0 <= number < 2**59 for number in numbers)
+
+
+def _load(source: Source, persistent: Callable[[Any], Any] = {}.__getitem__) -> Any:
+    return unpickle(source, _NAMES, _unknown, persistent)
+
+
+def _unknown(name: str) -> BadFile:
+    special = ("sparse", "qtensor", "Complex", "Untyped", "_v3", "nested", "meta")
+    if name.startswith("torch.") and any(word in name for word in special):
+        return BadFile(f"it holds tensors of a kind or dtype that faltung lacks ({name})")
+    return BadFile(
+        f"it holds a pickled {name}, which only running its code could rebuild. Is it a whole "
+        f"model? {_SAVE_WEIGHTS}. Anything else should be tensors, numbers, text, lists and dicts"
+    )
+
+
+def _tensor(
+    storage: Any,
+    offset: Any,
+    shape: Any,
+    strides: Any,
+    requires_grad: Any = False,
+    hooks: Any = None,
+    flags: Any = None,
+) -> Tensor:
+    place = Place(tuple(shape[: _MAX_RANK + 1]), tuple(strides[: _MAX_RANK + 1]), offset)
+    if not (
+        isinstance(storage, _Storage)
+        and len(place.shape) == len(place.strides) <= _MAX_RANK
+        and _are_counts(offset, *place.shape, *place.strides)
+        and _are_counts(math.prod(filter(None, place.shape)))
+    ):
+        raise BadFile("it is corrupt: a tensor lacks a storage, or a sensible shape and strides")
+    if flags:
+        raise BadFile("it holds a lazily negated tensor; call resolve_neg() before saving")
+    if 0 in place.shape:
+        tensor = storage.values.new_empty(place.shape)
+    elif place.end > len(storage.values):
+        raise BadFile(
+            f"it is corrupt: a tensor of shape {place.shape} reaches element {place.end} of a "
+            f"storage of {len(storage.values)}"
+        )
+    else:
+        tensor = place.within(storage.values)
+    tensor.requires_grad = requires_grad is True and tensor.is_floating_point()
+    return tensor
+
+
+def _parameter(values: Any = None, requires_grad: Any = True, *_hooks_and_state: Any) -> Parameter:
+    return Parameter(values, requires_grad is True)
+
+
+def _with_attributes(maker: Maker, kind: Any, arguments: Any, attributes: Any) -> Any:
+    return maker.make(*arguments)
+
+
+def _device(kind: Any, index: Any = None) -> Any:
+    return _native.device(kind, index) if kind in ("cpu", "cuda") else str.strip(kind)
+
+
+_DTYPE_NAMES = (
+    *("uint8", "int8", "int16", "int32", "int64"),
+    *("float16", "bfloat16", "float32", "float64"),
+)
+    "uint8",
+    "int8",
+    "int16",
+    "int32",
+    "int64",
+    "float16",
+    "bfloat16",
+    "float32",
+    "float64",
+]
+_NAMES: dict[str, Any] = {
+    **{
+        f"{package}.{name}{kind}": element
+        for name, element in _ELEMENTS.items()
+        for package in ("torch", "torch.cuda")
+        for kind in ("Storage", "Tensor")
+    },
+    **{f"torch.{name}": getattr(_types, name) for name in _DTYPE_NAMES},
+    "torch.bool": _native.bool_,
+    "torch.Tensor": None,
+    "torch.Size": Maker(lambda sizes: _types.Size(tuple.__iter__(sizes))),
+    "torch.device": Maker(_device),
+    "torch._utils._rebuild_tensor": Maker(_tensor),
+    "torch._utils._rebuild_tensor_v2": Maker(_tensor),
+    "torch._utils._rebuild_parameter": Maker(_parameter),
+    "torch._utils._rebuild_parameter_with_state": Maker(_parameter),
+    "torch._tensor._rebuild_from_type_v2": Maker(_with_attributes),
+    "torch.nn.parameter.Parameter": Maker(_parameter),
+}

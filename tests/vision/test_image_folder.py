@@ -1,0 +1,176 @@
+"""Folders of images as people have them."""
+
+import sys
+import unicodedata
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import faltung as ft
+from faltung.data import DataLoader, ImageFolder, open_image
+from faltung.data import transforms as T
+from support import assert_equal
+
+RGB = np.random.default_rng(0).integers(0, 256, (6, 8, 3), np.uint8)
+GREY = np.repeat(RGB[..., :1], 3, 2)
+
+
+def make_folder(root, *names):
+    for name in names:
+        path = root / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(RGB).save(path, "PNG")
+    return root
+
+
+def listing(folder):
+    return [(Path(p).relative_to(folder.root).as_posix(), target) for p, target in folder.samples]
+
+
+def test_finds_images_in_order_and_skips_the_clutter(tmp_path):
+    images = ["cat/a.JPG", "cat/b.jpeg", "cat/2019/a.PNG", "dog/x y.Tiff"]
+    clutter = ["cat/._a.JPG", "cat/.DS_Store", "cat/Thumbs.db", "cat/.thumbnails/a.png", "top.png"]
+    clutter += [".ipynb_checkpoints/a.png", "__MACOSX/cat/a.JPG", "dog/@eaDir/x.jpg", "dog/a.txt"]
+    folder = ImageFolder(make_folder(tmp_path, *images, *clutter), target_transform=str)
+    assert (folder.classes, folder.class_to_idx) == (["cat", "dog"], {"cat": 0, "dog": 1})
+    assert listing(folder) == list(zip(images, [0, 0, 0, 1], strict=True))
+    assert (len(folder), folder.targets, folder[3][1]) == (4, [0, 0, 0, 1], "1")
+    assert_equal(np.asarray(folder[0][0]), RGB)
+
+
+def test_a_root_inside_a_hidden_folder(tmp_path):
+    assert len(ImageFolder(make_folder(tmp_path / ".cache", "cat/a.png"))) == 1
+
+
+@pytest.mark.parametrize("form", ["NFC", "NFD"])
+def test_accents_give_the_same_classes_however_they_are_stored(tmp_path, form):
+    names = [unicodedata.normalize(form, n) for n in ("éclair/ü.png", "flan/a.png", "猫/ß.png")]
+    folder = ImageFolder(make_folder(tmp_path, *names))
+    assert folder.classes == ["flan", "éclair", "猫"]
+    assert [target for _, target in folder] == [0, 1, 2]
+
+
+def test_links_are_followed_but_not_in_a_circle(tmp_path):
+    make_folder(tmp_path, "set/cat/a.png", "elsewhere/b.png")
+    (tmp_path / "set/dog").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "set/cat/again").symlink_to(tmp_path / "set/cat")
+    (tmp_path / "set/cat/up").symlink_to(tmp_path / "set")
+    assert listing(ImageFolder(tmp_path / "set")) == [("cat/a.png", 0), ("dog/b.png", 1)]
+
+
+def test_empty_folders(tmp_path):
+    with pytest.raises(FileNotFoundError, match="a folder for each class"):
+        ImageFolder(make_folder(tmp_path, "flat.png"))
+    make_folder(tmp_path, "ant/notes.txt", "bee/a.png")
+    with pytest.raises(FileNotFoundError, match="no images in ant"):
+        ImageFolder(tmp_path)
+    assert ImageFolder(tmp_path, allow_empty=True).targets == [1]
+
+
+def test_own_loader_and_filter(tmp_path):
+    make_folder(tmp_path, "a/1.npy", "a/2.png")
+    folder = ImageFolder(tmp_path, loader=Path, is_valid_file=lambda path: path.endswith("npy"))
+    assert list(folder) == [(tmp_path / "a/1.npy", 0)]
+
+
+def test_photos_that_pillow_cannot_read_are_not_dropped_in_silence(tmp_path):
+    with pytest.warns(UserWarning, match=r"\.heic"):
+        assert len(ImageFolder(make_folder(tmp_path, "a/1.HEIC", "a/2.png"))) == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "image", "expected"),
+    [
+        ("grey.png", Image.fromarray(GREY[..., 0]), GREY),
+        ("grey-alpha.png", Image.fromarray(GREY).convert("LA"), GREY),
+        ("bits.png", Image.fromarray(GREY[..., 0] > 99), (GREY > 99) * 255),
+        ("palette.png", Image.fromarray(RGB).quantize(), RGB),
+        ("palette.gif", Image.fromarray(RGB).quantize(), RGB),
+        ("alpha.png", Image.fromarray(RGB).convert("RGBA"), RGB),
+        ("cmyk.tif", Image.fromarray(RGB).convert("CMYK"), RGB),
+        ("deep.png", Image.fromarray(GREY[..., 0] * np.uint16(257)), GREY),
+        ("deep.pgm", Image.fromarray(GREY[..., 0] * np.uint16(257)), GREY),
+        ("deep.tif", Image.fromarray((GREY[..., 0] * np.uint16(257)).astype(">u2")), GREY),
+        ("float.tif", Image.fromarray(GREY[..., 0] / np.float32(255)), GREY),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_every_mode_gives_the_same_picture(tmp_path, name, image, expected):
+    image.save(tmp_path / name)
+    assert_equal(np.asarray(open_image(tmp_path / name)), expected)
+
+
+def test_cmyk_jpeg_is_not_inverted(tmp_path):
+    Image.new("RGB", (8, 8), (200, 30, 90)).convert("CMYK").save(tmp_path / "a.jpg", quality=100)
+    pixel = open_image(tmp_path / "a.jpg").getpixel((4, 4))
+    assert pixel == pytest.approx((200, 30, 90), abs=2)
+
+
+def test_transparent_pixels_are_white_whatever_they_hide(tmp_path):
+    pixels = np.array([[[9, 9, 9, 255], [0, 70, 0, 0], [0, 0, 0, 102]]], np.uint8)
+    Image.fromarray(pixels).save(tmp_path / "alpha.png")
+    palette = Image.fromarray(np.array([[0, 1, 2]], np.uint8))
+    palette.putpalette(pixels[..., :3].tobytes())
+    palette.save(tmp_path / "palette.png", transparency=bytes([255, 0, 102]))
+    for name in ("alpha.png", "palette.png"):
+        assert_equal(np.asarray(open_image(tmp_path / name)), [[[9] * 3, [255] * 3, [153] * 3]])
+
+
+@pytest.mark.parametrize("suffix", ["png", "tif", "webp", "jpg"])
+@pytest.mark.parametrize(("orientation", "turns"), [(1, 0), (3, 2), (6, 1), (8, 3)])
+def test_exif_rotation_is_applied_once(tmp_path, suffix, orientation, turns):
+    upright = np.kron(GREY[:2, :3], np.ones((8, 8, 1), np.uint8))  # blocks survive JPEG
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    path = tmp_path / f"a.{suffix}"
+    Image.fromarray(np.rot90(upright, turns)).save(path, exif=exif, lossless=True)
+    np.testing.assert_allclose(np.asarray(open_image(path), int), upright, atol=2)
+
+
+def test_values_without_a_known_white_are_refused(tmp_path):
+    Image.fromarray(np.array([[-3, 900]], np.float32)).save(tmp_path / "depth.tif")
+    with pytest.raises(ValueError, match=r"depth\.tif: its values run from -3"):
+        open_image(tmp_path / "depth.tif")
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("kept", [0, 10, 90])
+def test_a_broken_image_is_named(tmp_path, kept, workers):
+    broken = make_folder(tmp_path, "a/good.png", "a/çut.png") / "a/çut.png"
+    broken.write_bytes(broken.read_bytes()[:kept])
+    with pytest.raises(ValueError, match=r"cannot read the image .*çut\.png"):
+        list(DataLoader(ImageFolder(tmp_path, T.ToTensor()), num_workers=workers))
+
+
+def test_an_image_that_a_transform_refuses_is_named(tmp_path):
+    with pytest.raises(ValueError, match=r"(?s)cannot cut.*small\.png"):
+        ImageFolder(make_folder(tmp_path, "a/small.png"), T.RandomCrop(20))[0]
+
+
+def test_a_missing_pillow_names_the_extra(tmp_path, monkeypatch):
+    make_folder(tmp_path, "a/1.png")
+    monkeypatch.setitem(sys.modules, "PIL.Image", None)
+    with pytest.raises(ImportError, match=r"faltung\[vision\]"):
+        ImageFolder(tmp_path)
+    assert T.ToTensor()(RGB).shape == (3, 6, 8)
+
+
+@pytest.mark.parametrize(("workers", "context"), [(0, None), (2, None), (1, "spawn")])
+def test_augmentation_repeats_with_the_seed_and_varies_otherwise(tmp_path, workers, context):
+    augment = [T.RandomResizedCrop(5), T.RandomHorizontalFlip(), T.ColorJitter(0.5, 0.5)]
+    make_folder(tmp_path, *(f"a/{n}.png" for n in range(4)))
+    folder = ImageFolder(tmp_path, T.Compose([*augment, T.ToTensor()]))
+    loader = DataLoader(
+        folder, 2, num_workers=workers, multiprocessing_context=context, shuffle=True
+    )
+
+    def epoch():
+        return [image.numpy().tobytes() for images, _ in loader for image in images]
+
+    ft.manual_seed(3)
+    first, second = epoch(), epoch()
+    assert len({*first, *second}) == 8
+    ft.manual_seed(3)
+    assert epoch() == first
