@@ -302,16 +302,6 @@ _DTYPE_NAMES = (
     *("uint8", "int8", "int16", "int32", "int64"),
     *("float16", "bfloat16", "float32", "float64"),
 )
-    "uint8",
-    "int8",
-    "int16",
-    "int32",
-    "int64",
-    "float16",
-    "bfloat16",
-    "float32",
-    "float64",
-]
 _NAMES: dict[str, Any] = {
     **{
         f"{package}.{name}{kind}": element

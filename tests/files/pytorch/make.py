@@ -14,17 +14,6 @@ import torch
 
 INTEGERS = ["bool", "uint8", "int8", "int16", "int32", "int64"]
 DTYPES = [*INTEGERS, "float16", "bfloat16", "float32", "float64"]
-    "bool",
-    "uint8",
-    "int8",
-    "int16",
-    "int32",
-    "int64",
-    "float16",
-    "bfloat16",
-    "float32",
-    "float64",
-]
 
 
 def network():
