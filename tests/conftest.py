@@ -29,6 +29,7 @@ settings.load_profile("quick")
 
 
 def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs a GPU, or the emulator")
     for marker, (variable, value) in OPT_IN.items():
         config.addinivalue_line("markers", f"{marker}: opt in by setting {variable} to {value}")
 
@@ -44,12 +45,21 @@ def _seeded():
     ft.manual_seed(0)
 
 
-@pytest.fixture(params=["cpu", "cuda"])
+@pytest.fixture
+def gpu():
+    """The name of a GPU, with full float32 precision."""
+    if not ft.cuda.is_available():
+        pytest.skip(f"GPU: {ft.cuda._describe()}")
+    ft.cuda.set_tf32(False)
+    yield "cuda"
+    ft.cuda.set_tf32(True)
+    ft.cuda.synchronize()
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     """Runs a test on each device."""
-    if request.param == "cuda" and not ft.cuda.is_available():
-        pytest.skip("no CUDA device")
-    return request.param
+    return request.getfixturevalue("gpu") if request.param == "cuda" else "cpu"
 
 
 @pytest.fixture(params=_native.available_isas())

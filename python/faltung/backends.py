@@ -1,6 +1,8 @@
-"""The switches that PyTorch scripts set on start-up. None of them has anything to change here."""
+"""The switches that PyTorch scripts set on start-up. """
 
 from dataclasses import dataclass
+
+from faltung import cuda
 
 __all__ = ["cudnn", "mps"]
 
@@ -12,6 +14,15 @@ class _Cudnn:
     enabled: bool = True
     benchmark: bool = False
     deterministic: bool = True
+
+    @property
+    def allow_tf32(self) -> bool:
+        """The same switch as `faltung.cuda.set_tf32`."""
+        return cuda.get_tf32()
+
+    @allow_tf32.setter
+    def allow_tf32(self, enabled: bool) -> None:
+        cuda.set_tf32(enabled)
 
     def is_available(self) -> bool:
         return False

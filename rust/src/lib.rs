@@ -26,6 +26,7 @@ pub mod autograd;
 mod backend;
 mod base;
 mod cpu;
+pub mod cuda;
 mod ops;
 pub mod optim;
 mod storage;

@@ -66,10 +66,13 @@ def from_dlpack(source: Any, /) -> Tensor:
         return from_numpy(source)
     if not hasattr(source, "__dlpack__"):
         return _native.from_dlpack(source)
+    kind, index = source.__dlpack_device__() if hasattr(source, "__dlpack_device__") else (None, 0)
+    # The exporter makes our stream wait for the work that fills its memory.
+    stream = {"stream": _native.cuda_stream(index)} if kind == _DLPACK_DEVICE_TYPES["cuda"] else {}
     try:
-        capsule = source.__dlpack__(max_version=_DLPACK_VERSION)
+        capsule = source.__dlpack__(max_version=_DLPACK_VERSION, **stream)
     except TypeError:  # The exporter is older than DLPack 1.0.
-        capsule = source.__dlpack__()
+        capsule = source.__dlpack__(**stream)
     return _native.from_dlpack(capsule)
 
 
@@ -176,5 +179,9 @@ def to_dlpack(
         raise BufferError(f"__dlpack__: the tensor is on {input.device}, not on {dl_device}")
     if stream not in (None, -1) and input.device == CPU:
         raise ValueError(f"__dlpack__: a CPU tensor has no stream, but got {stream}")
-    versioned = max_version is not None and max_version[0] >= 1
-    return _native.to_dlpack(_native.clone(input) if copy else input, versioned)
+    if stream is not None and (stream == 0 or stream < -1):
+        raise ValueError(f"__dlpack__: {stream} is no CUDA stream; the default one is 1")
+    exported = _native.clone(input) if copy else input
+    if input.device != CPU and stream != -1:
+        _native.cuda_hand_over(input.device.index or 0, 1 if stream is None else stream)
+    return _native.to_dlpack(exported, max_version is not None and max_version[0] >= 1)

@@ -6,6 +6,7 @@ mod args;
 mod autograd;
 mod call;
 mod create;
+mod cuda;
 mod dlpack;
 mod layers;
 mod maths;
@@ -25,6 +26,7 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     runtime::register(module)?;
     create::register(module)?;
     module.add("default_generator", create::Generator::default())?;
+    cuda::register(module)?;
     dlpack::register(module)?;
     views::register(module)?;
     maths::register(module)?;

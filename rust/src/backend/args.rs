@@ -137,6 +137,15 @@ pub struct AdamOptions {
 }
 
 impl AdamOptions {
+    /// The factor on the parameter, and the multiple of it that is added to the gradient.
+    pub(crate) fn decay(&self) -> (f64, f64) {
+        if self.decoupled {
+            (1.0 - self.lr * self.weight_decay, 0.0)
+        } else {
+            (1.0, self.weight_decay)
+        }
+    }
+
     /// What makes up for averages that start at 0: the step size, and the factor on the root of
     /// the mean square.
     pub(crate) fn corrections(&self, step: u64) -> [f64; 2] {

@@ -143,6 +143,10 @@ macro_rules! declare {
                 match self { $(Self::$variant => &[$(stringify!($input)),+],)* }
             }
 
+            pub(crate) fn formula(self) -> &'static str {
+                match self { $(Self::$variant => stringify!($formula),)* }
+            }
+
             pub(crate) fn domain(self) -> Domain {
                 match self { $(Self::$variant => Domain::$domain,)* }
             }

@@ -91,9 +91,8 @@ fn sgd<T: Real>(options: &SgdOptions, piece: &mut Piece<T, bool, 1>) {
 }
 
 fn adam<T: Real>(options: &AdamOptions, piece: &mut Piece<T, [f64; 2], 3>) {
-    let AdamOptions { lr, betas: [beta1, beta2], eps, weight_decay, decoupled, .. } = *options;
-    let (shrink, decay) =
-        if decoupled { (1.0 - lr * weight_decay, 0.0) } else { (1.0, weight_decay) };
+    let AdamOptions { betas: [beta1, beta2], eps, .. } = *options;
+    let (shrink, decay) = options.decay();
     let sign = if options.maximize { -1.0 } else { 1.0 };
     let [step_size, root_scale] = piece.extra.map(T::from_f64);
     let [inflow1, beta2, inflow2, eps, shrink, decay, sign] =

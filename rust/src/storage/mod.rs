@@ -15,16 +15,15 @@ use std::sync::{Arc, Weak};
 use parking_lot::{Mutex, RwLock};
 
 use crate::backend::{Backend, Memory};
-use crate::base::{Device, Result, bail, ensure};
+use crate::base::{Device, Result, ensure};
 use crate::cpu::Cpu;
+use crate::cuda;
 
 /// The kernels of a device. No other code knows which backends exist.
 pub fn backend(device: Device) -> Result<&'static dyn Backend> {
     match device {
         Device::Cpu => Ok(&Cpu),
-        Device::Cuda(_) => {
-            bail!(Device, "{device} is not available: this build has no GPU backend")
-        }
+        Device::Cuda(ordinal) => cuda::backend(ordinal),
     }
 }
 

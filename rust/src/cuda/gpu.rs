@@ -1,0 +1,135 @@
+//! One GPU: its stream, memory and kernels.
+//!
+//! Work is queued and not waited for. Only reading back waits, so that is also where a kernel's
+//! failure shows.
+
+use std::ops::Deref;
+use std::sync::OnceLock;
+
+use parking_lot::Mutex;
+
+use super::array::Array;
+use super::driver::{Context, Driver, Properties};
+use super::jit::{Args, Jit, Kernel};
+use super::memory::{self, Allocation, Pool};
+use crate::backend::index_error;
+use crate::base::{DType, Layout, Result, bail};
+
+/// The size of `Fault` in `cuda/index.cu`: a flag, the index, the axis and its size.
+const FAULT_BYTES: usize = 32;
+
+/// Each is opened on first use, and never closed.
+static GPUS: OnceLock<Vec<Mutex<Option<&Gpu>>>> = OnceLock::new();
+
+pub struct Gpu {
+    pub context: &'static Context,
+    pub pool: &'static Pool,
+    pub properties: Properties,
+    jit: Jit,
+    fault: Allocation,
+    /// Whether a kernel that can write `fault` was queued since it was last read.
+    may_have_faulted: Mutex<bool>,
+}
+
+impl Gpu {
+    pub fn get(ordinal: usize) -> Result<&'static Self> {
+        let driver = Driver::get()?;
+        let gpus = GPUS.get_or_init(|| (0..driver.device_count).map(|_| None.into()).collect());
+        if ordinal >= gpus.len() {
+            driver.device(ordinal)?;
+        }
+        let mut slot = gpus[ordinal].lock();
+        match *slot {
+            Some(gpu) => Ok(gpu),
+            None => Ok(*slot.insert(Box::leak(Box::new(Self::open(driver, ordinal)?)))),
+        }
+    }
+
+    pub fn opened() -> impl Iterator<Item = &'static Self> {
+        let ours = GPUS.get().filter(|_| Driver::get().is_ok());
+        ours.into_iter().flatten().filter_map(|slot| *slot.lock())
+    }
+
+    fn open(driver: &Driver, ordinal: usize) -> Result<Self> {
+        let properties = driver.properties(ordinal)?;
+        let context = &*Box::leak(Box::new(Context::new(ordinal)?));
+        let jit = Jit::new(context, &properties)?;
+        let pool = &*Box::leak(Box::new(Pool::new(context, &properties)?));
+        let fault = pool.allocate(FAULT_BYTES)?;
+        memory::upload(context, &[0; FAULT_BYTES], fault.address)?;
+        Ok(Self { context, pool, properties, jit, fault, may_have_faulted: false.into() })
+    }
+
+    pub fn launch(&self, kernel: &Kernel, blocks: usize, args: &impl Args) -> Result<()> {
+        self.jit.launch(kernel, blocks, args)
+    }
+
+    /// Launches a kernel with a thread per item.
+    pub fn launch_over(&self, kernel: &Kernel, items: usize, args: &impl Args) -> Result<()> {
+        self.launch(kernel, kernel.blocks_for(items), args)
+    }
+
+    /// Enough blocks to keep every multiprocessor busy.
+    pub fn full_load(&self) -> usize {
+        4 * self.properties.multiprocessors
+    }
+
+    /// A contiguous temporary that holds anything.
+    pub fn scratch(&self, dtype: DType, shape: &[usize]) -> Result<Scratch> {
+        let Layout { shape, strides, .. } = Layout::contiguous(shape)?;
+        let memory = self.pool.allocate(shape.iter().product::<usize>() * dtype.size())?;
+        let array = Array { address: memory.address, dtype, shape, strides };
+        Ok(Scratch { array, _memory: Some(memory) })
+    }
+
+    /// Runs `launch` with the address at which kernels note an index that is out of range.
+    pub fn with_fault_record(&self, launch: impl FnOnce(u64) -> Result<()>) -> Result<()> {
+        let outcome = launch(self.fault.address);
+        *self.may_have_faulted.lock() = true;
+        outcome
+    }
+
+    pub fn read(&self, address: u64, bytes: &mut [u8]) -> Result<()> {
+        memory::download(self.context, address, bytes)?;
+        self.report_fault()
+    }
+
+    pub fn synchronize(&self) -> Result<()> {
+        self.context.synchronize()?;
+        self.report_fault()
+    }
+
+    fn report_fault(&self) -> Result<()> {
+        let (mut pending, mut record) = (self.may_have_faulted.lock(), [[0; 8]; FAULT_BYTES / 8]);
+        if std::mem::take(&mut *pending) {
+            memory::download(self.context, self.fault.address, record.as_flattened_mut())?;
+        }
+        let [raised, index, axis, size] = record.map(i64::from_ne_bytes);
+        if raised != 0 {
+            memory::upload(self.context, &[0; FAULT_BYTES], self.fault.address)?;
+            let cause = index_error(index, axis as usize, size as usize);
+            bail!(Index, "{cause} (in an op that ran earlier on cuda:{})", self.context.ordinal);
+        }
+        Ok(())
+    }
+}
+
+/// An array, with the memory that was allocated for it, if any.
+pub struct Scratch {
+    array: Array,
+    _memory: Option<Allocation>,
+}
+
+impl From<Array> for Scratch {
+    fn from(array: Array) -> Self {
+        Self { array, _memory: None }
+    }
+}
+
+impl Deref for Scratch {
+    type Target = Array;
+
+    fn deref(&self) -> &Array {
+        &self.array
+    }
+}

@@ -1,0 +1,238 @@
+//! Kernels: the sources in `cuda/`, compiled on first use and then launched.
+#![allow(unsafe_code)]
+
+use std::collections::HashMap;
+use std::ffi::CString;
+use std::fmt::{Display, Write};
+use std::ptr::null_mut;
+use std::sync::LazyLock;
+
+use cudarc::driver::sys;
+use parking_lot::RwLock;
+use xxhash_rust::xxh3::xxh3_128;
+
+use super::cache::Cache;
+use super::driver::{Context, Properties};
+use super::nvrtc::{Nvrtc, Target};
+use crate::base::{DType, Result, ensure};
+
+macro_rules! embed {
+    ($($name:literal),* $(,)?) => {
+        &[$(($name, include_str!(concat!("../../../cuda/", $name)))),*]
+    };
+}
+
+const FILES: &[(&str, &str)] = embed![
+    "common.cuh",
+    "conv.cu",
+    "depthwise.cu",
+    "fold.cuh",
+    "formulas.cuh",
+    "index.cu",
+    "map.cu",
+    "matmul.cu",
+    "norm.cu",
+    "optim.cu",
+    "order.cu",
+    "pool.cu",
+    "product.cuh",
+    "random.cu",
+    "reduce.cu",
+    "softmax.cu",
+    "target.cuh",
+    "tensor_core.cuh",
+    "tiled.cuh",
+    "transpose.cu",
+];
+
+static FILES_HASH: LazyLock<u128> = LazyLock::new(|| xxh3_128(format!("{FILES:?}").as_bytes()));
+
+/// The threads of a block, unless a kernel says otherwise.
+pub const THREADS: usize = 256;
+
+/// The one argument of a kernel: a `repr(C)` struct of numbers and device addresses.
+pub trait Args {
+    /// The file in `cuda/` that has the same struct, and its name there.
+    const DECLARED: (&str, &str);
+}
+
+/// Implements `Args` for a struct that has the same name in the file.
+macro_rules! declared_in {
+    ($file:literal: $($name:ident),+) => {$(
+        impl $crate::cuda::jit::Args for $name {
+            const DECLARED: (&str, &str) = ($file, stringify!($name));
+        }
+    )+};
+}
+
+pub(super) use declared_in;
+
+/// A function of a file in `cuda/`, with values for the file's macros. Each distinct one is a
+/// compilation, so they must not depend on a batch size or a length.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Kernel {
+    function: &'static str,
+    defines: String,
+    threads: usize,
+    shared_bytes: usize,
+}
+
+impl Kernel {
+    pub fn new(function: &'static str) -> Self {
+        Self { function, defines: String::with_capacity(256), threads: THREADS, shared_bytes: 0 }
+    }
+
+    pub fn define(mut self, name: &str, value: impl Display) -> Self {
+        _ = writeln!(self.defines, "#define {name} {value}");
+        self
+    }
+
+    /// Defines `T`, and whether it is an `INTEGER`.
+    pub fn of(self, dtype: DType) -> Self {
+        self.define("T", c_type(dtype)).define("INTEGER", !dtype.is_float())
+    }
+
+    pub fn threads(self, threads: usize) -> Self {
+        Self { threads, ..self }
+    }
+
+    pub fn shared_bytes(self, shared_bytes: usize) -> Self {
+        Self { shared_bytes, ..self }
+    }
+
+    /// How many blocks give each item a thread.
+    pub fn blocks_for(&self, items: usize) -> usize {
+        items.div_ceil(self.threads)
+    }
+
+    fn source(&self, (file, args): (&str, &str), args_size: usize) -> String {
+        let Self { function, defines, threads, .. } = self;
+        format!(
+            "{defines}#define THREADS {threads}\n\
+             #include \"{file}\"\n\
+             static_assert(sizeof({args}) == {args_size}, \"the host has another struct\");\n\
+             KERNEL(faltung_{function}, {function}, {args})\n"
+        )
+    }
+}
+
+pub fn c_type(dtype: DType) -> &'static str {
+    match dtype {
+        DType::Bool => "Truth",
+        DType::U8 => "u8",
+        DType::I64 => "i64",
+        DType::F32 => "float",
+        DType::F64 => "double",
+    }
+}
+
+/// The kernels that one context has loaded.
+pub struct Jit {
+    context: &'static Context,
+    nvrtc: &'static Nvrtc,
+    target: Target,
+    options: Vec<String>,
+    /// Any message of the compiler is an error.
+    strict: bool,
+    cache: Cache,
+    /// The driver's handles, as numbers.
+    functions: RwLock<HashMap<Kernel, usize>>,
+}
+
+impl Jit {
+    pub fn new(context: &'static Context, device: &Properties) -> Result<Self> {
+        let nvrtc = Nvrtc::get()?;
+        let target = nvrtc.target(device.capability)?;
+        // Unless a kernel asks for a fused product, it rounds as the CPU does. Kernels share
+        // files, so some of a file always goes unused (177).
+        let mut options =
+            vec!["-std=c++17", "-default-device", "-fmad=false", "-diag-suppress=177"];
+        let strict = std::env::var_os("FALTUNG_CUDA_STRICT").is_some_and(|value| value == "1");
+        if strict {
+            options.extend(["-Xptxas=--warn-on-spills"]);
+            // A hit in NVRTC's own cache has an empty log.
+            options.extend((nvrtc.version >= (12, 9)).then_some("-no-cache"));
+        }
+        let options = options.into_iter().map(String::from).chain([target.option()]).collect();
+        let cache = Cache::from_environment();
+        Ok(Self { context, nvrtc, target, options, strict, cache, functions: RwLock::default() })
+    }
+
+    /// Queues a kernel. It trusts the addresses in `args`, but a wrong one cannot reach the host.
+    pub fn launch<A: Args>(&self, kernel: &Kernel, blocks: usize, args: &A) -> Result<()> {
+        self.launch_erased(
+            kernel,
+            blocks,
+            A::DECLARED,
+            size_of::<A>(),
+            std::ptr::from_ref(args).cast(),
+        )
+    }
+
+    fn launch_erased(
+        &self,
+        kernel: &Kernel,
+        blocks: usize,
+        declared: (&str, &str),
+        args_size: usize,
+        args: *const u8,
+    ) -> Result<()> {
+        let Kernel { function: name, threads, shared_bytes, .. } = *kernel;
+        ensure!(blocks < 1 << 31, Unsupported, "{name}: the tensors are too large for the GPU");
+        let known = self.functions.read().get(kernel).copied();
+        let function = match known {
+            Some(function) => function,
+            None => {
+                let function = self.load(kernel, &kernel.source(declared, args_size))? as usize;
+                *self.functions.write().entry(kernel.clone()).or_insert(function)
+            }
+        };
+        let [blocks, threads, shared] = [blocks, threads, shared_bytes].map(|number| number as u32);
+        let (function, stream) = (function as sys::CUfunction, self.context.stream);
+        let mut parameters = [args.cast_mut().cast()];
+        // SAFETY: the kernel takes one struct, whose size the compiler has compared with that of
+        // ours. The driver copies it before returning.
+        self.context.call(name, || unsafe {
+            let parameters = parameters.as_mut_ptr();
+            sys::cuLaunchKernel(
+                function,
+                blocks,
+                1,
+                1,
+                threads,
+                1,
+                1,
+                shared,
+                stream,
+                parameters,
+                null_mut(),
+            )
+        })
+    }
+
+    #[cold]
+    fn load(&self, kernel: &Kernel, source: &str) -> Result<sys::CUfunction> {
+        let recipe =
+            format!("{:?} {:?} {}\n{source}", self.nvrtc.version, self.options, *FILES_HASH);
+        let image = self.cache.get_or_build(&recipe, || {
+            let (image, log) = self.nvrtc.compile(source, FILES, &self.options, &self.target)?;
+            ensure!(!self.strict || log.is_empty(), Device, "NVRTC warns about\n{source}\n{log}");
+            Ok(image)
+        })?;
+        let name = CString::new(format!("faltung_{}", kernel.function)).expect("no zero bytes");
+        let (doing, mut module, mut function) = ("loading a kernel", null_mut(), null_mut());
+        let limit = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+        // SAFETY: the image is whole and NVRTC's, and the module is never unloaded.
+        unsafe {
+            self.context
+                .call(doing, || sys::cuModuleLoadData(&mut module, image.as_ptr().cast()))?;
+            self.context
+                .call(doing, || sys::cuModuleGetFunction(&mut function, module, name.as_ptr()))?;
+            if kernel.shared_bytes > 0 {
+                let bytes = kernel.shared_bytes as i32;
+                self.context.call(doing, || sys::cuFuncSetAttribute(function, limit, bytes))?;
+            }
+        }
+        Ok(function)
+    }
+}

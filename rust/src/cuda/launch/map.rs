@@ -1,0 +1,152 @@
+//! Elementwise kernels and copies.
+
+use super::transpose;
+use crate::backend::{Axes, Axis, Pointwise, Source};
+use crate::base::{DType, Result, Scalar};
+use crate::cuda::array::{Array, Loops, float_bits, is_aligned};
+use crate::cuda::gpu::{Gpu, Scratch};
+use crate::cuda::jit::{Args, Kernel, c_type};
+
+/// An input, with the output's shape.
+pub enum Input {
+    Array(Array),
+    Scalar(Scalar),
+}
+
+impl From<Source<'_>> for Input {
+    fn from(source: Source) -> Self {
+        match source {
+            Source::View(view) => Self::Array(view.into()),
+            Source::Scalar(value) => Self::Scalar(value),
+        }
+    }
+}
+
+/// An expression in the language of the pointwise table.
+#[derive(Clone, Copy)]
+pub struct Formula {
+    pub inputs: &'static [&'static str],
+    pub text: &'static str,
+}
+
+/// `N` counts the output too.
+#[repr(C)]
+struct MapArgs<const ARITY: usize, const N: usize> {
+    loops: Loops<N>,
+    output: u64,
+    inputs: [[u64; 2]; ARITY],
+}
+
+impl<const ARITY: usize, const N: usize> Args for MapArgs<ARITY, N> {
+    const DECLARED: (&str, &str) = ("map.cu", "MapArgs");
+}
+
+pub fn map(
+    gpu: &Gpu,
+    op: Pointwise,
+    compute: DType,
+    inputs: &[Source],
+    output: &Array,
+) -> Result<()> {
+    let formula = Formula { inputs: op.inputs(), text: op.formula() };
+    match *inputs {
+        [a] => apply::<1, 2>(gpu, formula, compute, [a].map(Input::from), output),
+        [a, b] => apply::<2, 3>(gpu, formula, compute, [a, b].map(Input::from), output),
+        [a, b, c] => apply::<3, 4>(gpu, formula, compute, [a, b, c].map(Input::from), output),
+        [a, b, c, d] => apply::<4, 5>(gpu, formula, compute, [a, b, c, d].map(Input::from), output),
+        _ => unreachable!("formulas have one to four inputs"),
+    }
+}
+
+pub fn copy(gpu: &Gpu, input: Input, output: &Array) -> Result<()> {
+    let dtype = match &input {
+        Input::Array(array) if transpose::try_copy(gpu, array, output)? => return Ok(()),
+        Input::Array(array) => array.dtype,
+        Input::Scalar(Scalar::Float(_)) => DType::F64,
+        Input::Scalar(_) => DType::I64,
+    };
+    let compute = if dtype.is_float() { dtype } else { DType::I64 };
+    apply::<1, 2>(gpu, Formula { inputs: &["x"], text: "x" }, compute, [input], output)
+}
+
+/// The array itself if it is contiguous and aligned for vectors, or else a copy that is.
+pub fn packed(gpu: &Gpu, array: Array) -> Result<Scratch> {
+    if array.is_contiguous() && array.address.is_multiple_of(16) {
+        return Ok(array.into());
+    }
+    let scratch = gpu.scratch(array.dtype, &array.shape)?;
+    copy(gpu, Input::Array(array), &scratch)?;
+    Ok(scratch)
+}
+
+pub fn apply<const ARITY: usize, const N: usize>(
+    gpu: &Gpu,
+    formula: Formula,
+    compute: DType,
+    inputs: [Input; ARITY],
+    output: &Array,
+) -> Result<()> {
+    const { assert!(N == ARITY + 1) };
+    let arrays: [_; N] =
+        std::array::from_fn(|index| match index.checked_sub(1).map(|i| &inputs[i]) {
+            None => Some(output),
+            Some(Input::Array(array)) => Some(array),
+            Some(Input::Scalar(_)) => None,
+        });
+    let mut axes = Axes::merged(output.shape.iter().enumerate().map(|(axis, &size)| Axis {
+        size,
+        strides: arrays.map(|array| array.map_or(0, |array| array.strides[axis])),
+    }));
+    let inner = axes.take(0);
+    let packs = |(index, array): (usize, &Option<&Array>)| match (array, inner.strides[index]) {
+        (Some(array), 1) => {
+            is_aligned(array.address, array.dtype, 4)
+                && axes.iter().all(|outer| outer.strides[index].is_multiple_of(4))
+        }
+        (_, stride) => stride == 0,
+    };
+    let vector = inner.size.is_multiple_of(4) && arrays.iter().enumerate().all(packs);
+    let lanes = if vector { 4 } else { 1 };
+    axes.nest(Axis { size: inner.size / lanes, strides: inner.strides.map(|step| step * lanes) });
+
+    let types: Vec<_> =
+        arrays[1..].iter().map(|array| c_type(array.map_or(compute, |a| a.dtype))).collect();
+    let kernel = Kernel::new("map")
+        .of(compute)
+        .define("OUT", c_type(output.dtype))
+        .define("ARITY", ARITY)
+        .define("INPUTS", types.join(", "))
+        .define("PARAMETERS", format_args!("T {}", formula.inputs.join(", T ")))
+        .define("FORMULA", in_cuda(formula.text))
+        .define("VEC", lanes);
+    let inputs = inputs.each_ref().map(|input| match input {
+        Input::Array(array) => [array.address, 0],
+        Input::Scalar(value) if compute.is_float() => [0, float_bits(value.to_f64(), compute)],
+        Input::Scalar(value) => [0, value.to_i64() as u64],
+    });
+    let args = MapArgs { loops: Loops::new(&axes)?, output: output.address, inputs };
+    gpu.launch_over(&kernel, axes.count(), &args)
+}
+
+/// Puts a formula on one line, and gives its literals the type `T`: in C++ they would be doubles.
+fn in_cuda(formula: &str) -> String {
+    let in_token = |c: char| c.is_alphanumeric() || c == '_' || c == '.';
+    let mut text = String::with_capacity(2 * formula.len());
+    for piece in formula.split_inclusive(|c| !in_token(c)) {
+        let (token, rest) = piece.split_at(piece.trim_end_matches(|c| !in_token(c)).len());
+        let [open, close] = if token.contains('.') { ["T(", ")"] } else { [""; 2] };
+        text.extend([open, token, close, if rest == "\n" { " " } else { rest }]);
+    }
+    text
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn literals_take_the_compute_type() {
+        assert_eq!(
+            super::in_cuda("log1p(x) *\n(-3.0 + y) / 6.0"),
+            "log1p(x) * (-T(3.0) + y) / T(6.0)"
+        );
+    }
+}

@@ -1,0 +1,19 @@
+//! The host side of each file in `cuda/`: its arguments, its macros and its grid.
+
+pub mod conv;
+mod depthwise;
+mod fold;
+pub mod index;
+pub mod map;
+pub mod matmul;
+pub mod norm;
+pub mod optim;
+pub mod order;
+pub mod pool;
+mod product;
+pub mod random;
+pub mod reduce;
+pub mod softmax;
+mod transpose;
+
+pub use conv::{set_tf32, tf32};

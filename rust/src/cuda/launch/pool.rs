@@ -1,0 +1,76 @@
+//! Pooling and its gradients.
+
+use crate::backend::{Divisor, View};
+use crate::base::{DType, ParamsPool, Result};
+use crate::cuda::array::{Divider, address, address_or_null, is_aligned};
+use crate::cuda::gpu::Gpu;
+use crate::cuda::jit::{Kernel, c_type, declared_in};
+
+#[repr(C)]
+struct PoolAxis {
+    /// Of the input, the output, the stride and the dilation.
+    dividers: [Divider; 4],
+    kernel: usize,
+    padding: usize,
+    adaptive: u64,
+}
+
+#[repr(C)]
+struct PoolArgs {
+    source: u64,
+    target: u64,
+    winners: u64,
+    axes: [PoolAxis; 2],
+    packs: Divider,
+    count: usize,
+    fixed_divisor: i64,
+    with_padding: u64,
+}
+
+declared_in!("pool.cu": PoolArgs);
+
+#[derive(Clone, Copy)]
+pub enum Pool<'a> {
+    /// With the winners, if any.
+    Max(Option<View<'a>>),
+    Average(Divisor),
+}
+
+/// The `backward` pass reads the output's gradient and writes the input's.
+pub fn pool(
+    gpu: &Gpu,
+    params: &ParamsPool,
+    pool: Pool,
+    backward: bool,
+    source: View,
+    target: View,
+) -> Result<()> {
+    let (functions, winners, divisor) = match pool {
+        Pool::Max(winners) => (["max_pool", "max_pool_grad"], winners, Divisor::Inside),
+        Pool::Average(divisor) => (["avg_pool", "avg_pool_grad"], None, divisor),
+    };
+    let mut views = [source, target].into_iter().chain(winners);
+    let aligned = views.all(|view| is_aligned(address(&view), view.dtype(), 4));
+    let lanes = if aligned && params.channels.is_multiple_of(4) { 4 } else { 1 };
+    let kernel = Kernel::new(functions[usize::from(backward)])
+        .of(source.dtype())
+        .define("VEC", lanes)
+        .define("WINNER", c_type(winners.map_or(DType::U8, |winners| winners.dtype())));
+    let args = PoolArgs {
+        source: address(&source),
+        target: address(&target),
+        winners: address_or_null(winners.as_ref()),
+        axes: params.axes.map(|axis| PoolAxis {
+            dividers: [axis.input, axis.output, axis.stride.unwrap_or(1), axis.dilation]
+                .map(Divider::new),
+            kernel: axis.kernel,
+            padding: axis.padding,
+            adaptive: axis.stride.is_none().into(),
+        }),
+        packs: Divider::new(params.channels / lanes),
+        count: target.numel() / lanes,
+        fixed_divisor: if let Divisor::Fixed(divisor) = divisor { divisor } else { 0 },
+        with_padding: (divisor == Divisor::Padded).into(),
+    };
+    gpu.launch_over(&kernel, args.count, &args)
+}

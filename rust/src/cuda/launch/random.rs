@@ -1,0 +1,43 @@
+//! Random fills and dropout.
+
+use crate::backend::{Distribution, View, dropout_threshold};
+use crate::base::{RandomKey, Result};
+use crate::cuda::array::{address, float_bits};
+use crate::cuda::gpu::Gpu;
+use crate::cuda::jit::{Kernel, declared_in};
+
+#[repr(C)]
+struct RandomArgs {
+    output: u64,
+    input: u64,
+    count: usize,
+    seed: u64,
+    stream: u64,
+    parameters: [u64; 2],
+}
+
+declared_in!("random.cu": RandomArgs);
+
+impl RandomArgs {
+    fn new(RandomKey { seed, stream }: RandomKey, output: &View, parameters: [u64; 2]) -> Self {
+        Self { output: address(output), input: 0, count: output.numel(), seed, stream, parameters }
+    }
+}
+
+pub fn random(gpu: &Gpu, distribution: Distribution, key: RandomKey, output: View) -> Result<()> {
+    let dtype = output.dtype();
+    let bits = |value| float_bits(value, dtype);
+    let (function, parameters) = match distribution {
+        Distribution::Uniform { low, high } => ("random_uniform", [low, high].map(bits)),
+        Distribution::Normal { mean, std } => ("random_normal", [mean, std].map(bits)),
+        Distribution::Integer { low, high } => ("random_integer", [low as u64, high as u64]),
+    };
+    let args = RandomArgs::new(key, &output, parameters);
+    gpu.launch_over(&Kernel::new(function).of(dtype), args.count.div_ceil(16 / dtype.size()), &args)
+}
+
+pub fn dropout(gpu: &Gpu, p: f64, key: RandomKey, input: View, output: View) -> Result<()> {
+    let parameters = [float_bits(1.0 / (1.0 - p), input.dtype()), dropout_threshold(p).into()];
+    let args = RandomArgs { input: address(&input), ..RandomArgs::new(key, &output, parameters) };
+    gpu.launch_over(&Kernel::new("dropout").of(input.dtype()), args.count.div_ceil(4), &args)
+}

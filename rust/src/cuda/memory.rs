@@ -1,0 +1,202 @@
+//! Device memory, from a pool that the driver keeps in the order of our stream.
+#![allow(unsafe_code)]
+
+use std::ptr::null_mut;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use cudarc::driver::sys::{self, CUmemPool_attribute as Attribute};
+
+use super::driver::{Context, Properties};
+use crate::backend::Memory;
+use crate::base::{ErrorKind, Result, bail};
+
+/// How a GPU's memory is used, in bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct MemoryUse {
+    /// Held by tensors.
+    pub allocated: usize,
+    /// The most that `allocated` has been since the peak was last reset.
+    pub peak: usize,
+    /// Held by the pool, whether in use or not.
+    pub reserved: usize,
+    /// Held by no program.
+    pub free: usize,
+}
+
+pub struct Pool {
+    context: &'static Context,
+    /// Null where the driver has no pools, as on some virtual GPUs.
+    handle: sys::CUmemoryPool,
+    capacity: usize,
+    allocated: AtomicUsize,
+    peak: AtomicUsize,
+}
+
+// SAFETY: the driver's handles may be used from any thread.
+unsafe impl Send for Pool {}
+// SAFETY: as above.
+unsafe impl Sync for Pool {}
+
+impl Pool {
+    pub fn new(context: &'static Context, device: &Properties) -> Result<Self> {
+        let mut handle = null_mut();
+        if device.has_pools {
+            let properties = sys::CUmemPoolProps {
+                allocType: sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
+                handleTypes: sys::CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_NONE,
+                location: sys::CUmemLocation {
+                    type_: sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE,
+                    id: context.ordinal as i32,
+                },
+                win32SecurityAttributes: null_mut(),
+                reserved: [0; 64],
+            };
+            // By default a pool gives its spare memory back at every synchronisation.
+            let (threshold, mut never) = (Attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, u64::MAX);
+            // SAFETY: the pointers are to locals of the types that the driver expects.
+            unsafe {
+                let doing = "creating a memory pool";
+                context.call(doing, || sys::cuMemPoolCreate(&mut handle, &properties))?;
+                context.call(doing, || {
+                    sys::cuMemPoolSetAttribute(handle, threshold, (&raw mut never).cast())
+                })?;
+            }
+        }
+        Ok(Self {
+            context,
+            handle,
+            capacity: device.total_memory,
+            allocated: 0.into(),
+            peak: 0.into(),
+        })
+    }
+
+    pub fn allocate(&'static self, bytes: usize) -> Result<Allocation> {
+        let address = match self.try_allocate(bytes)? {
+            Some(address) => Some(address),
+            None => self.release_spare().and_then(|()| self.try_allocate(bytes))?,
+        };
+        let Some(address) = address else {
+            let (MemoryUse { allocated, free, .. }, ordinal) =
+                (self.usage()?, self.context.ordinal);
+            bail!(
+                Memory,
+                "cannot allocate {bytes} bytes on cuda:{ordinal}: {free} are free, and tensors \
+                 hold {allocated}"
+            );
+        };
+        self.peak.fetch_max(self.allocated.fetch_add(bytes, Relaxed) + bytes, Relaxed);
+        Ok(Allocation { pool: self, address, bytes })
+    }
+
+    /// `None` if there is no room.
+    fn try_allocate(&self, bytes: usize) -> Result<Option<u64>> {
+        if bytes > self.capacity {
+            return Ok(None);
+        }
+        let (mut address, bytes) = (0, bytes.max(1));
+        // SAFETY: the handles are live, and the address is a local.
+        let outcome = self.context.call("allocating", || unsafe {
+            if self.handle.is_null() {
+                sys::cuMemAlloc_v2(&mut address, bytes)
+            } else {
+                sys::cuMemAllocFromPoolAsync(&mut address, bytes, self.handle, self.context.stream)
+            }
+        });
+        match outcome {
+            Err(error) if error.kind() == ErrorKind::Memory => Ok(None),
+            other => other.map(|()| Some(address)),
+        }
+    }
+
+    /// Waits for queued work, and gives back all memory that is not in use.
+    pub fn release_spare(&self) -> Result<()> {
+        self.context.synchronize()?;
+        if self.handle.is_null() {
+            return Ok(());
+        }
+        // SAFETY: the pool is live.
+        self.context
+            .call("trimming the memory pool", || unsafe { sys::cuMemPoolTrimTo(self.handle, 0) })
+    }
+
+    pub fn usage(&self) -> Result<MemoryUse> {
+        let (doing, allocated) = ("measuring memory", self.allocated.load(Relaxed));
+        let (mut reserved, mut free, mut total) = (allocated as u64, 0, 0);
+        // SAFETY: the pointers are to locals of the types that the driver writes.
+        unsafe {
+            self.context.call(doing, || sys::cuMemGetInfo_v2(&mut free, &mut total))?;
+            if !self.handle.is_null() {
+                let attribute = Attribute::CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT;
+                let value = (&raw mut reserved).cast();
+                self.context
+                    .call(doing, || sys::cuMemPoolGetAttribute(self.handle, attribute, value))?;
+            }
+        }
+        Ok(MemoryUse {
+            allocated,
+            peak: self.peak.load(Relaxed),
+            reserved: reserved as usize,
+            free,
+        })
+    }
+
+    pub fn reset_peak(&self) {
+        self.peak.store(self.allocated.load(Relaxed), Relaxed);
+    }
+}
+
+/// Device memory. Work that is queued before it is dropped can still use it.
+pub struct Allocation {
+    pool: &'static Pool,
+    pub address: u64,
+    bytes: usize,
+}
+
+impl Memory for Allocation {
+    fn address(&self) -> *mut u8 {
+        self.address as *mut u8
+    }
+}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        let Pool { context, handle, allocated, .. } = self.pool;
+        allocated.fetch_sub(self.bytes, Relaxed);
+        // This fails in a forked child and on a broken device, where the memory is lost anyway.
+        // SAFETY: the address came from the matching allocator, and is freed once.
+        _ = context.call("freeing memory", || unsafe {
+            if handle.is_null() {
+                sys::cuMemFree_v2(self.address)
+            } else {
+                sys::cuMemFreeAsync(self.address, context.stream)
+            }
+        });
+    }
+}
+
+/// Queues a copy to the device. The host's bytes may change as soon as this returns.
+pub fn upload(context: &Context, bytes: &[u8], address: u64) -> Result<()> {
+    let (doing, mut kind) = ("copying to the GPU", 0u32);
+    let attribute = sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE;
+    let mut pinned = false;
+    // SAFETY: the driver copies ordinary memory aside before it returns. Pinned memory, which alone
+    // has attributes, is read later, so that case waits. A bad address is an error of the device.
+    context.call(doing, || unsafe {
+        let known =
+            sys::cuPointerGetAttribute((&raw mut kind).cast(), attribute, bytes.as_ptr() as u64);
+        pinned = known == sys::CUresult::CUDA_SUCCESS;
+        sys::cuMemcpyHtoDAsync_v2(address, bytes.as_ptr().cast(), bytes.len(), context.stream)
+    })?;
+    if pinned { context.synchronize() } else { Ok(()) }
+}
+
+/// Waits for queued work, and copies from the device.
+pub fn download(context: &Context, address: u64, bytes: &mut [u8]) -> Result<()> {
+    // SAFETY: the slice has that length, and stays borrowed until the stream has finished.
+    context.call("copying from the GPU", || unsafe {
+        sys::cuMemcpyDtoHAsync_v2(bytes.as_mut_ptr().cast(), address, bytes.len(), context.stream)
+    })?;
+    context.synchronize()
+}

@@ -1,0 +1,87 @@
+//! NVIDIA GPUs.
+//!
+//! The driver and NVRTC are loaded when a GPU is first asked for, so the crate builds and runs
+//! without either. Tensors on `Device::Cuda` need nothing from this module.
+
+mod array;
+mod backend;
+mod cache;
+mod driver;
+mod gpu;
+mod jit;
+mod launch;
+mod memory;
+mod nvrtc;
+
+pub use driver::Properties;
+pub use launch::{set_tf32, tf32};
+pub use memory::MemoryUse;
+pub use nvrtc::set_package_folders;
+
+use self::driver::Driver;
+use self::gpu::Gpu;
+use self::nvrtc::Nvrtc;
+use crate::backend::Backend;
+use crate::base::{Error, Result};
+
+pub(crate) fn backend(ordinal: usize) -> Result<&'static dyn Backend> {
+    match Gpu::get(ordinal) {
+        Ok(gpu) => Ok(gpu),
+        Err(cause) => {
+            Err(Error::new(cause.kind(), format!("cuda:{ordinal} is not available: {cause}")))
+        }
+    }
+}
+
+/// How many GPUs there are, or why none can be used.
+pub fn device_count() -> Result<usize> {
+    let driver = Driver::get()?;
+    Nvrtc::get()?.target(driver.properties(0)?.capability)?;
+    Ok(driver.device_count)
+}
+
+/// Describes a GPU.
+pub fn properties(ordinal: usize) -> Result<Properties> {
+    Driver::get()?.properties(ordinal)
+}
+
+/// The major and minor version of the NVRTC in use.
+pub fn nvrtc_version() -> Result<(i32, i32)> {
+    Ok(Nvrtc::get()?.version)
+}
+
+/// Waits for all work queued on a GPU, and reports any of it that failed.
+pub fn synchronize(ordinal: usize) -> Result<()> {
+    Gpu::get(ordinal)?.synchronize()
+}
+
+/// How a GPU's memory is used.
+pub fn memory_use(ordinal: usize) -> Result<MemoryUse> {
+    Gpu::get(ordinal)?.pool.usage()
+}
+
+/// Starts `MemoryUse::peak` afresh.
+pub fn reset_peak_memory(ordinal: usize) -> Result<()> {
+    Gpu::get(ordinal).map(|gpu| gpu.pool.reset_peak())
+}
+
+/// Gives the memory that no tensor uses back to the driver, on every GPU that has been used.
+pub fn release_spare_memory() -> Result<()> {
+    Gpu::opened().try_for_each(|gpu| gpu.pool.release_spare())
+}
+
+/// The handle of the stream that all work on a GPU is queued on.
+pub fn stream(ordinal: usize) -> Result<usize> {
+    Ok(Gpu::get(ordinal)?.context.stream as usize)
+}
+
+/// Makes another library's stream wait for the work queued so far on a GPU.
+///
+/// # Safety
+/// `stream` must be the handle of a live stream of that GPU, 1 for the legacy default stream, or 2
+/// for the thread's default stream.
+#[allow(unsafe_code)]
+pub unsafe fn hand_over(ordinal: usize, stream: usize) -> Result<()> {
+    // SAFETY: the caller's promise.
+    unsafe { Gpu::get(ordinal)?.context.hand_over(stream as _) }
+}

@@ -1,0 +1,146 @@
+"""Compiles the CUDA kernels with a real NVRTC, and fails on any warning or spilled register.
+
+It needs no GPU. A sample of ops runs on the emulated driver, which takes the compiled kernels but
+does not run them, so each is compiled exactly as the library asks for it.
+
+    PYTHONPATH=tests python tests/cuda/compile_kernels.py FOLDER...
+
+Each folder has a wheel of NVRTC installed in it.
+"""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import emulator
+import faltung as ft
+import faltung.nn.functional as F
+from faltung import _native
+
+ROOT = Path(__file__).parents[2]
+CAPABILITIES = [75, 80, 90]
+FLOATS = [ft.float32, ft.float64]
+
+
+def new(*shape, dtype=ft.float32):
+    return ft.empty(shape, dtype=dtype, device="cuda", requires_grad=dtype.is_floating_point)
+
+
+def differentiate(output):
+    output.backward(ft.empty_like(output))
+
+
+def formulas():
+    """Each row of the table, in each type that it computes in."""
+    table = (ROOT / "rust/src/backend/pointwise.rs").read_text()
+    dtypes = {"Float": FLOATS, "Bits": [ft.int64]}
+    for domain, name, inputs in re.findall(r"(\w+) \w+: (\w+)\(([\w, ]+)\) =", table):
+        for dtype in dtypes.get(domain, [*FLOATS, ft.int64]):
+            operands = [new(8, dtype=dtype) for _ in inputs.split(",")]
+            if name == "where":
+                operands[0] = new(8, dtype=ft.bool)
+            yield _native.Pointwise(name), *operands
+
+
+def convolution(layer, dtype):
+    kind = f"Conv{'Transpose' * layer['transposed']}{len(layer['size'])}d"
+    sizes = (layer[key] for key in ("c_in", "c_out", "kernel", "stride", "padding"))
+    module = getattr(ft.nn, kind)(*sizes, dilation=layer["dilation"], groups=layer["groups"])
+    x = new(layer["batch_gpu"], *layer["size"], layer["c_in"], dtype=dtype)
+    differentiate(module.to("cuda", dtype)(x.movedim(-1, 1)))
+
+
+def other_ops(dtype):
+    x, index = new(4, 8, 100, 10, dtype=dtype), new(4, 8, 100, 10, dtype=ft.int64)
+    _ = x.sum(2), x.amax(1), x.argmax(1), x.argsort(1), x.cumsum(2), x.to(ft.int64), x.float()
+    _ = x.gather(2, index), x.scatter(1, index, x), x.scatter_add(2, index, x)
+    _ = x.transpose(2, 3).contiguous(), ft.randint(9, (9,), device="cuda")
+
+
+def float_ops(dtype):
+    x, matrix = new(4, 8, 100, 10, dtype=dtype), new(200, 200, dtype=dtype)
+    _ = ft.rand_like(x), ft.randn_like(x), x.prod(1), x.amin(1), x.argmin(1), x.norm()
+    norm = ft.nn.BatchNorm2d(8).to("cuda", dtype)
+    for layer in (norm, ft.nn.MaxPool2d(2), ft.nn.AvgPool2d(2), ft.nn.Dropout(), ft.nn.Softmax(1)):
+        differentiate(layer(x))
+    differentiate(F.max_pool2d(x[:, :3], 2, return_indices=True)[0])
+    differentiate(norm.eval()(x).log_softmax(1))
+    for columns in (10, 30, 200):
+        differentiate(matrix @ matrix[:, :columns])
+    for optimizer in (ft.optim.SGD, ft.optim.Adam):
+        optimizer(norm.parameters(), 0.1).step()
+
+
+def jobs(thorough):
+    """Every kernel; if `thorough`, with every formula, dtype and benchmark layer."""
+    layers = json.loads((ROOT / "benches/layers.json").read_text())
+    yield from list(formulas())[:: 1 if thorough else 29]
+    for dtype in [*FLOATS, ft.int64, ft.uint8, ft.bool] if thorough else [ft.float32]:
+        yield other_ops, dtype
+    for dtype in FLOATS if thorough else [ft.float32]:
+        yield float_ops, dtype
+    some = "resnet.stem resnet.layer1 dcgan.up resnext.grouped mobilenet.dw3_down fir.1025"
+    for layer in layers:
+        if thorough or layer["name"] in some.split():
+            yield convolution, layer, ft.float32
+        if layer["name"] in some.split()[: 5 if thorough else 1]:
+            yield convolution, layer, ft.float64
+
+
+def work(folder, thorough):
+    _native.cuda_set_package_folders([folder])
+
+    def attempt(job):
+        try:
+            job[0](*job[1:])
+        except RuntimeError as error:
+            return str(error)
+
+    with ThreadPoolExecutor(ft.get_num_threads()) as pool:
+        failures = set(filter(None, pool.map(attempt, jobs(thorough))))
+    print(f"{ft.cuda._describe()}", *failures, sep="\n\n", flush=True)
+    return bool(failures)
+
+
+def check(folder, capability, thorough):
+    """Runs `work` on an emulated GPU. Returns whether all is well."""
+    with tempfile.TemporaryDirectory() as scratch:
+        loaded = Path(scratch, "loaded")
+        machine = emulator.environment() | {
+            "EMULATED_DRY_RUN": str(loaded),
+            "EMULATED_CAPABILITY": str(capability),
+            "EMULATED_DEVICES": "1",
+            "EMULATED_MEMORY": str(1 << 40),
+            "EMULATED_MULTIPROCESSORS": "132",
+            "FALTUNG_CUDA_STRICT": "1",
+            "FALTUNG_NVRTC": "",
+        }
+        command = [sys.executable, __file__, "--work", Path(folder).resolve(), "all" * thorough]
+        if subprocess.run(command, env=os.environ | machine).returncode:
+            return False
+        compiled = loaded.read_text().split()
+    sources = "".join(path.read_text() for path in ROOT.glob("cuda/*.cu"))
+    kernels = re.findall(r"^DEV void (\w+)\(const \w+Args& args\)", sources, re.MULTILINE)
+    missing = [name for name in kernels if f"faltung_{name}" not in compiled]
+    print(f"  {len(compiled)} variants of {len(kernels)} kernels")
+    if missing:
+        print(f"  nothing here launches {', '.join(missing)}: add an op that does")
+    return not missing
+
+
+def main():
+    if sys.argv[1] == "--work":
+        return work(sys.argv[2], bool(sys.argv[3]))
+    # The first NVRTC, on the newest chip, gets the long list.
+    machines = [(folder, capability) for folder in sys.argv[1:] for capability in CAPABILITIES]
+    outcomes = [check(*m, thorough=m == (sys.argv[1], CAPABILITIES[-1])) for m in machines]
+    return not all(outcomes)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,134 @@
+// Stands in for cuda/target.cuh and CUDA's built-ins, so that g++ compiles the kernels. Tensor-core
+// and asynchronous instructions behave as the PTX manual describes them.
+#pragma once
+#include "machine.h"
+
+static Machine* machine;
+
+#define DEV inline
+#define UNROLL
+#define NO_UNROLL
+#define __shared__ static
+#define threadIdx (machine->thread)
+#define blockIdx (machine->block)
+#define gridDim (machine->grid)
+#define memcpy __builtin_memcpy
+
+#define KERNEL(name, function, Args)                                                       \
+  extern "C" __attribute__((visibility("default"))) const Entry name = {                   \
+      THREADS, sizeof(Args), [](const void* args) { function(*static_cast<const Args*>(args)); }, \
+      &machine};
+
+DEV void __syncthreads() { machine->barrier(); }
+DEV char* dynamic_shared() { return machine->dynamic_shared; }
+DEV unsigned __umulhi(unsigned a, unsigned b) { return 1ull * a * b >> 32; }
+DEV unsigned long long __umul64hi(unsigned long long a, unsigned long long b) {
+  return static_cast<unsigned __int128>(a) * b >> 64;
+}
+
+template <class Word>
+DEV Word atomicCAS(Word* address, Word expected, Word value) {
+  const Word old = *address;
+  if (old == expected) *address = value;
+  return old;
+}
+
+// Declared by hand, since <cmath> takes longer to compile than a kernel.
+#define UNARY(name) extern "C" double name(double); extern "C" float name##f(float);
+#define BINARY(name) extern "C" double name(double, double); extern "C" float name##f(float, float);
+UNARY(fabs) UNARY(floor) UNARY(ceil) UNARY(rint) UNARY(round) UNARY(trunc) UNARY(sqrt) UNARY(exp)
+UNARY(expm1) UNARY(log) UNARY(log1p) UNARY(log2) UNARY(log10) UNARY(sin) UNARY(cos) UNARY(tan)
+UNARY(asin) UNARY(acos) UNARY(atan) UNARY(sinh) UNARY(cosh) UNARY(tanh) UNARY(erf) UNARY(erfc)
+BINARY(fmod) BINARY(pow) BINARY(atan2) BINARY(copysign)
+
+#define DERIVED(name, value)                    \
+  DEV double name(double x) { return value; } \
+  DEV float name##f(float x) { return name(x); }
+DERIVED(normcdf, erfc(-x / sqrt(2)) / 2)
+DERIVED(sinpi, sin(x * acos(-1)))
+DERIVED(cospi, cos(x * acos(-1)))
+
+DEV double fma(double a, double b, double c) { return __builtin_fma(a, b, c); }
+DEV float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+#define fmaf __builtin_fmaf
+
+#if __CUDA_ARCH__ >= 800
+
+// A copy spoils its target at once, and lands only when it is waited for.
+struct Copies {
+  struct {
+    void* to;
+    const void* from;
+    int bytes, group;
+  } ring[256];
+  int started, landed, groups;
+};
+static Copies copies[THREADS];
+
+template <int BYTES, bool CACHED>
+DEV void copy_async(void* to, const void* from, bool valid) {
+  Copies& own = copies[threadIdx.x];
+  const unsigned long misaligned = ((unsigned long)to | (valid ? (unsigned long)from : 0)) % BYTES;
+  if (misaligned || own.started - own.landed == 256) __builtin_trap();
+  own.ring[own.started++ % 256] = {to, valid ? from : nullptr, BYTES, own.groups};
+  __builtin_memset(to, 0xff, BYTES);
+}
+
+DEV void commit_copies() { ++copies[threadIdx.x].groups; }
+
+template <int PENDING>
+DEV void await_copies() {
+  Copies& own = copies[threadIdx.x];
+  for (; own.landed < own.started; ++own.landed) {
+    const auto& copy = own.ring[own.landed % 256];
+    if (copy.group >= own.groups - PENDING) break;
+    if (copy.from) memcpy(copy.to, copy.from, copy.bytes);
+    else __builtin_memset(copy.to, 0, copy.bytes);
+  }
+}
+
+DEV void load_matrices(unsigned (&words)[4], const void* row) {
+  struct Lane {
+    unsigned* words;
+    const unsigned* row;
+  } own = {words, static_cast<const unsigned*>(row)};
+  if ((unsigned long)row % 16) __builtin_trap();
+  machine->with_warp(&own, [](void* const* operands) {
+    auto lane = [&](int i) { return static_cast<Lane*>(operands[i]); };
+    for (int i = 0; i < 32; ++i)
+      for (int matrix = 0; matrix < 4; ++matrix)
+        lane(i)->words[matrix] = lane(8 * matrix + i / 4)->row[i % 4];
+  });
+}
+
+// To nearest, with ties away from zero.
+DEV unsigned round_to_tf32(unsigned word) {
+  return (word & 0x7fffffff) > 0x7f800000 ? 0x7fffe000 : (word + 0x1000) & ~0x1fffu;
+}
+
+DEV void multiply_tf32(float (&sums)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+  struct Lane {
+    float* sums;
+    unsigned words[6];
+  } own = {sums, {a[0], a[1], a[2], a[3], b0, b1}};
+  machine->with_warp(&own, [](void* const* operands) {
+    auto lane = [&](int i) { return static_cast<Lane*>(operands[i]); };
+    float left[16][8], right[8][8];
+    for (int i = 0; i < 32; ++i) {
+      for (int j = 0; j < 6; ++j) {
+        const unsigned word = lane(i)->words[j] & ~0x1fffu;
+        const int g = i / 4, t = i % 4;
+        memcpy(j < 4 ? &left[g + j % 2 * 8][t + j / 2 * 4] : &right[g][t + j % 2 * 4], &word, 4);
+      }
+    }
+    for (int i = 0; i < 32; ++i) {
+      for (int j = 0; j < 4; ++j) {
+        double sum = lane(i)->sums[j];
+        for (int k = 0; k < 8; ++k) sum += left[i / 4 + j / 2 * 8][k] * right[i % 4 * 2 + j % 2][k];
+        lane(i)->sums[j] = float(sum);
+      }
+    }
+  });
+}
+
+#endif
