@@ -63,6 +63,7 @@ from faltung._types import uint8 as uint8
 if _typing.TYPE_CHECKING:
     from faltung import backends as backends
     from faltung import data as data
+    from faltung import distributed as distributed
     from faltung import linalg as linalg
     from faltung import models as models
     from faltung import nn as nn
@@ -89,6 +90,7 @@ if _typing.TYPE_CHECKING:
 _LAZY = {
     "backends": "faltung.backends",
     "data": "faltung.data",
+    "distributed": "faltung.distributed",
     "fit": "faltung.train",
     "linalg": "faltung.linalg",
     "load": "faltung.serialization",

@@ -6,6 +6,9 @@ from contextlib import contextmanager
 
 from faltung import _native
 
+# Whether the user has set the number of threads, which `distributed.init` then leaves alone.
+threads_were_chosen = False
+
 
 def get_num_threads() -> int:
     """How many threads an op may use. By default, as many as the process has CPUs."""
@@ -14,7 +17,9 @@ def get_num_threads() -> int:
 
 def set_num_threads(count: int, /) -> None:
     """Sets how many threads an op may use. Results are the same, to the bit, for any number."""
+    global threads_were_chosen
     _native.set_num_threads(count)
+    threads_were_chosen = True
 
 
 @contextmanager

@@ -15,7 +15,9 @@ from faltung import _ops
 from faltung._io.reading import BadFile, Options
 from faltung.nn import Module, functional
 
-_PACKAGES_WITH_MODULES = ("faltung.nn", "faltung.data", "faltung.models", "faltung.onnx")
+_PACKAGES_WITH_MODULES = tuple(
+    f"faltung.{name}" for name in ("nn", "data", "distributed", "models", "onnx")
+)
 OWN_PREFIX = "faltung."
 
 # The user's, in the order of registration.

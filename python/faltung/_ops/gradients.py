@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from faltung import _native
+from faltung import _exchange, _native
 
 if TYPE_CHECKING:
     from faltung._tensor import Tensor
@@ -48,7 +48,8 @@ def backward(
     roots, seeds = _roots("backward", tensors, grad_tensors)
     leaves = [] if inputs is None else _inputs("backward", inputs)
     retain = create_graph if retain_graph is None else retain_graph
-    _native.backward(roots, seeds, leaves, retain, create_graph)
+    with _exchange.current.accumulating():
+        _native.backward(roots, seeds, leaves, retain, create_graph)
 
 
 def grad(

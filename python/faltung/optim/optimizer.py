@@ -4,6 +4,7 @@ import copy
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
+from weakref import WeakValueDictionary
 
 from faltung import _native
 from faltung._tensor import Tensor
@@ -21,6 +22,9 @@ class _Required:
 
 # As a default, it means that every group must give the setting itself.
 required = _Required()
+
+# By id, oldest first. A rank that sat out some steps finds here the state that it must catch up on.
+living_optimizers = WeakValueDictionary[int, "Optimizer"]()
 
 
 class Optimizer:
@@ -44,6 +48,7 @@ class Optimizer:
             raise ValueError(f"{type(self).__name__}: the list of parameters is empty")
         for group in items if isinstance(items[0], dict) else [{"params": items}]:
             self.add_param_group(group)
+        living_optimizers[id(self)] = self
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Starts to optimise more parameters, such as layers that were frozen until now."""

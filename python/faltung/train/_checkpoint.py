@@ -10,10 +10,12 @@ import numpy as np
 
 import faltung
 from faltung._ops.random import Generator, default_generator
+from faltung.distributed import DataParallel
 from faltung.nn._module import Module
 from faltung.optim import Optimizer
 from faltung.optim.lr_scheduler import LRScheduler
 from faltung.train._history import History
+from faltung.train._team import Team
 
 _VERSION_KEY = "fit_checkpoint_version"
 _VERSION = 1
@@ -35,12 +37,18 @@ class Run:
     optimizer: Optimizer
     scheduler: LRScheduler | None
     loaders: Iterable[Any]
+    team: Team
     history: History = field(default_factory=History)
     best_model: dict[str, Any] | None = None
 
+    @property
+    def network(self) -> Module:
+        """The model, whose keys are the same with and without `DataParallel`."""
+        return self.model.module if isinstance(self.model, DataParallel) else self.model
+
     def _parts(self) -> dict[str, Any]:
         """The objects that have a `state_dict`. A loss may have parameters too."""
-        parts: dict[str, Any] = {"model": self.model, "optimizer": self.optimizer}
+        parts: dict[str, Any] = {"model": self.network, "optimizer": self.optimizer}
         if self.scheduler is not None:
             parts["scheduler"] = self.scheduler
         if isinstance(self.loss, Module) and self.loss.state_dict():
@@ -52,23 +60,45 @@ class Run:
         found = (getattr(owner, "generator", None) for owner in owners)
         return [default_generator, *(g for g in found if isinstance(g, Generator))]
 
-    def save(self, path: Path) -> None:
+    def _random_state(self) -> dict[str, Any]:
         name, words, *rest = np.random.get_state(legacy=True)
-        state = {
-            _VERSION_KEY: _VERSION,
-            **{name: part.state_dict() for name, part in self._parts().items()},
-            "best_model": self.best_model,
-            "history": dict(self.history),
-            "random": {
-                "faltung": [generator.get_state() for generator in self._generators()],
-                "numpy": [name, np.asarray(words).tolist(), *rest],
-                "python": random.getstate(),
-            },
+        return {
+            "faltung": [generator.get_state() for generator in self._generators()],
+            "numpy": [name, np.asarray(words).tolist(), *rest],
+            "python": random.getstate(),
         }
-        faltung.save(state, path)
 
-    def load(self, path: Path, quantities: set[str]) -> None:
-        state = faltung.load(path)
+    def _set_random_state(self, state: dict[str, Any]) -> None:
+        for generator, saved in zip(self._generators(), state["faltung"], strict=True):
+            generator.set_state(saved)
+        np.random.set_state(tuple(state["numpy"]))
+        version, words, spare = state["python"]
+        random.setstate((version, tuple(words), spare))
+
+    def save(self, path: Path) -> None:
+        first, *others = self.team.gather("the checkpoint of fit", self._random_state())
+        if self.team.rank == 0:
+            state = {
+                _VERSION_KEY: _VERSION,
+                **{name: part.state_dict() for name, part in self._parts().items()},
+                "best_model": self.best_model,
+                "history": dict(self.history),
+                "random": first,
+                "random_of_other_ranks": others,
+            }
+            faltung.save(state, path)
+        self.team.gather("the written checkpoint of fit", None)
+
+    def resume(self, path: Path, quantities: set[str]) -> None:
+        """Goes on from the checkpoint, if there is one. Only rank 0 need see the file."""
+        found = []
+        if self.team.rank == 0:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            found = [faltung.load(path, "cpu")] if path.exists() else []
+        for state in self.team.gather("the start of fit", found)[0]:
+            self._load(state, path, quantities)
+
+    def _load(self, state: Any, path: Path, quantities: set[str]) -> None:
         if not isinstance(state, dict) or _VERSION_KEY not in state:
             raise ValueError(
                 f"fit: {path} exists, but is no checkpoint of fit; choose another path"
@@ -92,8 +122,7 @@ class Run:
             part.load_state_dict(state[name])
         self.best_model = state["best_model"]
         self.history.update(state["history"])
-        for generator, saved in zip(generators, state["random"]["faltung"], strict=True):
-            generator.set_state(saved)
-        np.random.set_state(tuple(state["random"]["numpy"]))
-        version, words, spare = state["random"]["python"]
-        random.setstate((version, tuple(words), spare))
+        # A rank that the earlier run did not have keeps its own random streams.
+        streams = [state["random"], *state.get("random_of_other_ranks", ())]
+        if self.team.rank < len(streams):
+            self._set_random_state(streams[self.team.rank])

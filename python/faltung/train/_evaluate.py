@@ -8,8 +8,11 @@ from typing import Any, TypeAlias
 from faltung import _native
 from faltung._grad_mode import no_grad
 from faltung._tensor import Tensor
+from faltung.distributed import DistributedSampler
 from faltung.nn._arguments import one_of
 from faltung.nn._module import Module
+from faltung.train._checkpoint import samplers_of
+from faltung.train._team import Team
 
 # From a batch's output and target to its mean.
 Measure: TypeAlias = Callable[[Any, Any], Any]
@@ -62,7 +65,7 @@ class Meter:
         self._sums: dict[str, float] = {}
         self.samples = 0
 
-    def run(self, batch: Any) -> Any:
+    def run(self, batch: Any, counted: bool = True) -> Any:
         """Measures one batch, and returns its loss."""
         if not isinstance(batch, list | tuple) or len(batch) < 2:
             raise TypeError(
@@ -70,7 +73,7 @@ class Meter:
             )
         *inputs, target = _moved(list(batch), self._device)
         output = self._model(*inputs)
-        size = next((len(t) for t in tensors_in([inputs, target]) if t.ndim), 1)
+        size = next((len(t) for t in tensors_in([inputs, target]) if t.ndim), 1) if counted else 0
         self.samples += size
         loss = None
         if self._loss is not None:
@@ -96,6 +99,18 @@ class Meter:
             self._sums[name] = self._sums.get(name, 0.0) + (float(value) * size if size else 0)
         self._unread.clear()
         return {name: total / max(self.samples, 1) for name, total in self._sums.items()}
+
+    def result(self, op: str, team: Team) -> dict[str, float]:
+        """The means over the samples of all ranks."""
+        self.means()
+        parts = team.gather(f"the end of a pass of {op}", (self.samples, self._sums))
+        samples, sums = 0, dict[str, float]()
+        for count, theirs in parts:
+            samples += count
+            sums |= {name: sums.get(name, 0.0) + total for name, total in theirs.items()}
+        if not samples:
+            raise ValueError(f"{op}: the loader gave no samples")
+        return {name: total / samples for name, total in sums.items()}
 
 
 def _kind(value: Any) -> str:
@@ -145,12 +160,16 @@ def evaluate(
 ) -> dict[str, float]:
     """The mean of `"loss"` and of each metric over the samples of `loader`, in `eval()` mode.
 
-    The arguments are those of `fit`. The model is left as it was.
+    The arguments are those of `fit`. The model is left as it was. With a `DataParallel` model and a
+    `DistributedSampler`, every rank must call it, and gets the means over the samples of all.
     """
-    meter = Meter(model, loss, named_metrics(metrics))
+    dealt_out = any(isinstance(part, DistributedSampler) for part in samplers_of(loader))
+    team = Team(model if dealt_out else None)
+    return measure(model, loader, Meter(model, loss, named_metrics(metrics)), team)
+
+
+def measure(model: Module, loader: Iterable[Any], meter: Meter, team: Team) -> dict[str, float]:
     with evaluating(model):
         for batch in loader:
             meter.run(batch)
-    if not meter.samples:
-        raise ValueError("evaluate: the loader gave no samples")
-    return meter.means()
+    return meter.result("evaluate", team)

@@ -14,9 +14,10 @@ from faltung.nn.utils import clip_grad_norm_
 from faltung.optim import Optimizer
 from faltung.optim.lr_scheduler import LRScheduler, OneCycleLR, ReduceLROnPlateau
 from faltung.train._checkpoint import Run, samplers_of
-from faltung.train._evaluate import Measure, Meter, Metrics, evaluate, named_metrics
+from faltung.train._evaluate import Measure, Meter, Metrics, measure, named_metrics
 from faltung.train._history import History
 from faltung.train._progress import Progress
+from faltung.train._team import Team
 
 
 def fit(
@@ -42,7 +43,9 @@ def fit(
     """Trains `model` for `epochs` passes over `loader`, and returns the history.
 
     A batch is `(input, target)`, or several inputs and then the target, and is moved to the model's
-    device. Each takes one optimiser step on `loss(model(input), target)`.
+    device. Each takes one optimiser step on `loss(model(input), target)`. If the model is a
+    `distributed.DataParallel`, the history covers the samples of all ranks, and rank 0 alone
+    reports and holds the checkpoint.
 
     Args:
         validation: batches to measure the model on after each epoch, in `eval()` mode.
@@ -74,12 +77,11 @@ def fit(
     sign = _sign(monitor, mode)
     per_batch = _steps_per_batch(scheduler, schedule_every, sign)
 
-    run = Run(model, loss, optimizer, scheduler, [loader, validation])
+    team = Team(model)
+    run = Run(model, loss, optimizer, scheduler, [loader, validation], team)
     path = None if checkpoint is None else Path(checkpoint)
-    if path is not None and path.exists():
-        run.load(path, {*quantities, "lr"})
-    elif path is not None:
-        path.parent.mkdir(parents=True, exist_ok=True)
+    if path is not None:
+        run.resume(path, {*quantities, "lr"})
     history = run.history
     history.best_epoch = _best(history.get(monitor, []), sign)
     if not model.training:  # otherwise layers that were frozen with eval() stay so
@@ -90,7 +92,7 @@ def fit(
         if patience is not None and epoch - last_gain >= patience:
             history.stopped_early = True
             break
-        report = Progress(epoch, epochs, loader, progress)
+        report = Progress(epoch, epochs, loader, progress and team.rank == 0)
         rate = float(optimizer.param_groups[0].get("lr", math.nan))
         for sampler in samplers_of(loader):
             if hasattr(sampler, "set_epoch"):
@@ -100,7 +102,7 @@ def fit(
                 run, loader, Meter(model, loss, metrics), report, max_grad_norm, per_batch
             )
             if validation is not None:
-                measured = evaluate(model, validation, loss, metrics)
+                measured = measure(model, validation, Meter(model, loss, metrics), team)
                 values |= {f"val_{name}": value for name, value in measured.items()}
         finally:
             report.erase()
@@ -109,7 +111,7 @@ def fit(
         history._append(values | {"lr": rate})
         history.best_epoch = _best(history[monitor], sign)
         if history.best_epoch == epoch:
-            run.best_model = copy.deepcopy(model.state_dict()) if keep_best else None
+            run.best_model = copy.deepcopy(run.network.state_dict()) if keep_best else None
         if isinstance(scheduler, ReduceLROnPlateau):
             scheduler.step(values[monitor])
         elif scheduler is not None and not per_batch:
@@ -120,7 +122,7 @@ def fit(
             run.save(path)
 
     if keep_best and run.best_model is not None:
-        model.load_state_dict(run.best_model)
+        run.network.load_state_dict(run.best_model)
     return history
 
 
@@ -135,18 +137,16 @@ def _train(
     """One epoch. Returns the means of the loss and the metrics."""
     optimizer = run.optimizer
     with enable_grad():
-        for batch in loader:
+        for batch in run.team.batches(loader):
             optimizer.zero_grad()
-            meter.run(batch).backward()
+            meter.run(batch, counted=not run.team.idle).backward()
             if max_grad_norm is not None:
                 clip_grad_norm_(optimizer._parameters(), max_grad_norm)
             optimizer.step()
             if per_batch and run.scheduler is not None:
                 run.scheduler.step()
             report.advance(meter)
-    if not meter.samples:
-        raise ValueError("fit: the loader gave no samples")
-    return meter.means()
+    return meter.result("fit", run.team)
 
 
 def _sign(monitor: str, mode: str | None) -> int:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Self
 
-from faltung import _native
+from faltung import _exchange, _native
 from faltung._grad_mode import enable_grad
 from faltung._memory import Place
 from faltung._ops.factories import zeros_like
@@ -182,8 +182,7 @@ class Protocol(Hooks):
     def acc_update_grad_parameters(self, input: Any, grad_output: Any, lr: float) -> None:
         """Takes a step of `-lr` times each parameter's gradient, without using `.grad`."""
         op = "acc_update_grad_parameters"
-        for parameter, grad in self._differentiate(op, input, grad_output, inputs=False)[1]:
-            add_scaled(parameter, grad, -lr)
+        _step(self._differentiate(op, input, grad_output, inputs=False)[1], lr)
 
     default_acc_update_grad_parameters = acc_update_grad_parameters
     shared_acc_update_grad_parameters = acc_update_grad_parameters
@@ -191,8 +190,7 @@ class Protocol(Hooks):
     def backward_update(self, input: Any, grad_output: Any, lr: float) -> Any:
         """`update_grad_input` with the old weights, and then `acc_update_grad_parameters`."""
         grad_input, grads = self._differentiate("backward_update", input, grad_output)
-        for parameter, grad in grads:
-            add_scaled(parameter, grad, -lr)
+        _step(grads, lr)
         return grad_input
 
     def dont_backward(self) -> Self:
@@ -270,10 +268,16 @@ def _fresh(grad: Tensor | None, input: Tensor, taken: set[int]) -> Tensor:
 
 
 def _accumulate(grads: list[tuple[Tensor, Tensor]], scale: float) -> None:
-    for parameter, grad in grads:
-        if (total := parameter._grad) is None:
-            total = parameter._grad = zeros_like(parameter)
-        add_scaled(total, grad, scale)
+    with _exchange.current.accumulating():
+        for parameter, grad in grads:
+            if (total := parameter._grad) is None:
+                total = parameter._grad = zeros_like(parameter)
+            add_scaled(total, grad, scale)
+
+
+def _step(grads: list[tuple[Tensor, Tensor]], lr: float) -> None:
+    for parameter, grad in _exchange.current.applying(grads):
+        add_scaled(parameter, grad, -lr)
 
 
 class Criterion(Protocol):
