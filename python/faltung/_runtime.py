@@ -27,7 +27,8 @@ def conv_algorithm(name: str) -> Iterator[None]:
     """A context in which this thread's convolutions use the named algorithm.
 
     With `"direct"`, every output depends on its own window alone, to the bit. `"auto"`, the
-    default, chooses by shape.
+    default, chooses by shape. For comparisons, `"gemm"`, `"depthwise"`, `"thin"`, `"winograd"` and
+    `"toeplitz"` each force one family of CPU kernels, and act as `"auto"` where it does not apply.
     """
     previous = _native.set_conv_algorithm(name)
     try:

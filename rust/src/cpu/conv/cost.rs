@@ -43,7 +43,7 @@ impl Machine {
         let Geometry { groups, inputs, outputs, .. } = *geometry;
         let (pixels, rows) = (geometry.pixels() as f64, (geometry.taps() * inputs).max(4));
         let copies = pixels * 4.0 * (self.vectors(inputs) + self.vectors(outputs));
-        groups as f64 * (rows as f64 * self.row(pixels, 128.0, outputs) + copies + 300.0)
+        groups as f64 * (1.06 * rows as f64 * self.row(pixels, 128.0, outputs) + copies + 300.0)
             + PACK * geometry.weights() as f64
     }
 
@@ -51,7 +51,7 @@ impl Machine {
         let Geometry { batch, groups, inputs, .. } = *geometry;
         let per_vector = groups_per_vector(geometry, self.lanes);
         let vectors = groups.div_ceil(per_vector) as f64;
-        let tap = if per_vector == self.lanes && groups >= per_vector { 0.7 } else { 1.1 };
+        let tap = if per_vector == self.lanes && groups >= per_vector { 0.75 } else { 1.1 };
         let correlation = |[y, x]: [&super::geometry::Axis; 2]| {
             let pixel = vectors * (2.0 + tap * (y.taps * x.taps * inputs) as f64) + y.taps as f64;
             (batch * y.outputs) as f64 * (x.outputs.next_multiple_of(8) as f64 * pixel + 100.0)
@@ -62,16 +62,19 @@ impl Machine {
     /// Running the geometry backwards.
     pub fn scatter(&self, geometry: &Geometry) -> f64 {
         let Geometry { inputs, outputs, kernel: [height, width], .. } = *geometry;
-        let adding = 8.0 + 2.5 * height as f64 * self.vectors(width * inputs);
+        let adding = 8.0 + 3.5 * height as f64 * self.vectors(width * inputs);
         let pixel = self.row(outputs as f64, 384.0, geometry.taps() * inputs) + adding.max(20.0);
         let canvas = (geometry.batch * geometry.source.steps()[0]) as f64 * 0.5;
         1.1 * geometry.pixels() as f64 * pixel + canvas + 1.5 * geometry.weights() as f64 + 1000.0
     }
 
     /// The copies to and from cells, without the pass on them.
-    pub fn folding(&self, folded: &Geometry) -> f64 {
+    pub fn folding(&self, forward: &Geometry, folded: &Geometry) -> f64 {
+        let copy = if folded.groups == 1 { 1.0 } else { 2.0 };
+        let target =
+            if folded.target.steps()[1] == forward.target.steps()[1] { 0.3 * copy } else { copy };
         let images =
-            folded.batch as f64 * (folded.source.steps()[0] + folded.target.steps()[0]) as f64;
-        images * if folded.groups == 1 { 0.6 } else { 1.5 } + 3.0 * folded.weights() as f64 + 3000.0
+            copy * folded.source.steps()[0] as f64 + target * folded.target.steps()[0] as f64;
+        folded.batch as f64 * images + 3.0 * folded.weights() as f64 + 3000.0
     }
 }

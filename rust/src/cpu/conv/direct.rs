@@ -17,6 +17,8 @@ use crate::cpu::threads::{for_each_with_scratch, share};
 
 /// Pixels of a task, whose inputs then stay in the second-level cache.
 const BLOCK_PIXELS: usize = 192;
+/// Pixels that are finished at once if the weights are small.
+const FEW_PIXELS: usize = 4 * TILE_ROWS;
 /// Packed weights that stay in the first-level cache, and in the second.
 const SMALL_WEIGHTS: usize = 16 << 10;
 const TASK_WEIGHTS: usize = 48 << 10;
@@ -159,7 +161,8 @@ impl<T: Float> Task<'_, T> {
         let Self { job, axes: axes @ [y, x], outputs, panel_len, .. } = *self;
         let (geometry, gemm, width) = (job.geometry, &job.gemm, job.panel_width());
         let source = job.source + self.group * geometry.inputs;
-        let window = Window::in_place(source, &geometry.source, axes, block).unwrap_or_else(|| {
+        let in_place = Window::in_place(source, &geometry.source, axes, block);
+        let window = in_place.unwrap_or_else(|| {
             let staging = Staging::new(axes, block.size(), geometry.inputs);
             let to = Ptr::to_mut(&mut scratch[..staging.len()]);
             // SAFETY: the group's channels exist, and the slice is as long as the copy.
@@ -181,6 +184,7 @@ impl<T: Float> Task<'_, T> {
                 a: window.origin,
                 a_rows: &a_rows,
                 depth: &offsets,
+                in_fours: geometry.inputs.is_multiple_of(4),
                 b: self.packed + depth.start * width,
                 b_step: width,
                 b_panel_step: panel_len,
@@ -189,16 +193,36 @@ impl<T: Float> Task<'_, T> {
                 c_rows: &c_rows,
                 c_panel_step: width,
                 start: Start::of_block(job.bias, depth.start, first_channel),
-                ahead: Ahead::NOTHING,
+                ahead: &[],
             };
             if total * outputs.len() <= SMALL_WEIGHTS {
                 // The weights stay cached anyway, so finish a few pixels at a time, in the order of
                 // memory.
-                for (a_rows, c_rows) in
-                    a_rows.chunks(4 * TILE_ROWS).zip(c_rows.chunks(4 * TILE_ROWS))
-                {
+                for (a_rows, c_rows) in a_rows.chunks(FEW_PIXELS).zip(c_rows.chunks(FEW_PIXELS)) {
+                    let last = a_rows.len() - 1;
+                    let after = |first: Ptr<T>, rows: &[usize], step: usize| Ahead {
+                        from: first + rows[last] + step,
+                        len: FEW_PIXELS * step,
+                    };
+                    let newest = window.origin + offsets[0].max(offsets[offsets.len() - 1]);
+                    let ahead = [
+                        after(target, c_rows, target_steps[2]),
+                        after(newest, a_rows, window.output_steps[2]),
+                    ];
+                    let count = if outputs.len() == target_steps[2] {
+                        1 + usize::from(in_place.is_some())
+                    } else {
+                        0
+                    };
                     // SAFETY: the window holds the block's inputs, and the results are this task's.
-                    unsafe { (gemm.multiply)(&Product { a_rows, c_rows, ..product }) };
+                    unsafe {
+                        (gemm.multiply)(&Product {
+                            a_rows,
+                            c_rows,
+                            ahead: &ahead[..count],
+                            ..product
+                        })
+                    };
                 }
                 continue;
             }
@@ -211,7 +235,7 @@ impl<T: Float> Task<'_, T> {
                     columns: width.min(outputs.len() - first),
                     c: target + first,
                     start: Start::of_block(job.bias, depth.start, first_channel + first),
-                    ahead: Ahead { from: next, len: depth.len() * width },
+                    ahead: &[Ahead { from: next, len: depth.len() * width }],
                     ..product
                 };
                 // SAFETY: as above.

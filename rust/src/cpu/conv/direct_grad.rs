@@ -6,14 +6,15 @@ use std::ops::Range;
 use super::blocks::{Block, Blocks};
 use super::job::{Job, run_tasks};
 use super::partial_sums::{PartialSums, parts_for};
-use super::window::Staging;
+use super::window::{Runs, Staging, inputs_of, list_ahead};
 use crate::base::Result;
-use crate::cpu::gemm::{Ahead, Dim, Offsets, Product, RowSum, Start, share_in_units, wanted_tasks};
+use crate::cpu::gemm::{Dim, Offsets, Product, RowSum, Start, share_in_units, wanted_tasks};
 
 use crate::cpu::simd::{Float, Ptr, odd_lines};
 use crate::cpu::threads::share;
 
-/// Pixels that are summed at once.
+/// The most pixels that are summed at once, and the elements that their copies may take.
+const BLOCK_ELEMENTS: usize = 28 << 10;
 const BLOCK_PIXELS: usize = 160;
 /// Rows and columns of a task's sums, which stay in the second-level cache.
 const TASK_ROWS: usize = 320;
@@ -24,11 +25,15 @@ const PART_PIXELS: usize = 384;
 /// Returns whether every result is finite.
 pub fn run<T: Float>(job: &Job<T>) -> Result<bool> {
     let (geometry, panels, width) = (job.geometry, job.panels(), job.panel_width());
-    let blocks = Blocks::new(geometry.grid(), BLOCK_PIXELS);
     let input_unit = T::LINE;
     let input_parts =
         geometry.inputs.div_ceil(TASK_ROWS.div_ceil(geometry.taps()).next_multiple_of(input_unit));
-    let output_parts = panels.div_ceil(TASK_COLUMNS / job.gemm.tile_columns);
+    let most_inputs = share_in_units(geometry.inputs, input_unit, 0, input_parts).len();
+    let columns = (TASK_ROWS * TASK_COLUMNS / (most_inputs * geometry.taps()))
+        .clamp(TASK_COLUMNS, 4 * TASK_COLUMNS);
+    let output_parts = panels.div_ceil(columns / job.gemm.tile_columns);
+    let pixel_len = most_inputs + panels.div_ceil(output_parts) * width;
+    let blocks = Blocks::new(geometry.grid(), (BLOCK_ELEMENTS / pixel_len).clamp(48, BLOCK_PIXELS));
     let slabs = geometry.groups * input_parts * output_parts;
     let units = blocks.count().min(geometry.pixels() / PART_PIXELS);
     let work = geometry
@@ -37,7 +42,6 @@ pub fn run<T: Float>(job: &Job<T>) -> Result<bool> {
     let parts = parts_for(work, slabs, units);
     let sums = PartialSums::new(job, parts)?;
 
-    let most_inputs = share_in_units(geometry.inputs, input_unit, 0, input_parts).len();
     let pixel_step = if most_inputs > T::LINE { odd_lines::<T>(most_inputs) } else { most_inputs };
     let staging = Staging::new(geometry.axes(), blocks.largest(), pixel_step);
     let panel_step = odd_lines::<T>(blocks.largest().iter().product::<usize>() * width);
@@ -99,7 +103,12 @@ impl<T: Float> Task<'_, T> {
             }
         }
         let source = (job.source + self.group * geometry.inputs + inputs.start, &geometry.source);
-        for (index, block) in blocks.enumerate() {
+        let (mut blocks, mut ahead) = (blocks.enumerate().peekable(), Runs::new());
+        while let Some((index, block)) = blocks.next() {
+            ahead.clear();
+            if let Some((_, next)) = blocks.peek() {
+                self.list_ahead(next, &mut ahead);
+            }
             // SAFETY: the channels exist, and `staged` has room for any block.
             unsafe { staging.copy(gemm, source, inputs.len(), &block, self.staged) };
             self.pack_gradient(&block);
@@ -108,6 +117,7 @@ impl<T: Float> Task<'_, T> {
                 a: window.origin,
                 a_rows: &a_rows,
                 depth: &depth,
+                in_fours: false,
                 b: self.packed,
                 b_step: width,
                 b_panel_step: self.panel_step,
@@ -116,10 +126,23 @@ impl<T: Float> Task<'_, T> {
                 c_rows: &c_rows,
                 c_panel_step: sums.panel_step,
                 start: Start::of_block(None, index, 0),
-                ahead: Ahead::NOTHING,
+                ahead: &ahead,
             };
             // SAFETY: both operands were just copied, and these sums are this task's alone.
             unsafe { (gemm.multiply)(&product) };
+        }
+    }
+
+    /// What a block will read, where this task takes most channels of a pixel.
+    fn list_ahead(&self, block: &Block, runs: &mut Runs<T>) {
+        let (job, geometry) = (self.job, self.job.geometry);
+        if 2 * job.outputs_of(self.panels.clone()).len() >= geometry.target.channels {
+            list_ahead(job.target, &geometry.target, block, runs);
+        }
+        if 2 * self.inputs.len() >= geometry.source.channels
+            && let Some(inputs) = inputs_of(&geometry.source, geometry.axes(), block)
+        {
+            list_ahead(job.source, &geometry.source, &inputs, runs);
         }
     }
 

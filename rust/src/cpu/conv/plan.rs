@@ -27,7 +27,7 @@ pub enum Algorithm {
 }
 
 impl Algorithm {
-    fn family(self) -> ConvAlgorithm {
+    pub fn family(self) -> ConvAlgorithm {
         match self {
             Self::Direct => ConvAlgorithm::Gemm,
             Self::Depthwise => ConvAlgorithm::Depthwise,
@@ -138,15 +138,14 @@ impl Problem<'_> {
         winograd::cost::plans(&machine, geometry, pass == Pass::WeightGrad, &mut |plan, cycles| {
             offer(Algorithm::Winograd(plan), cycles);
         });
-        if may_fold && toeplitz::accepts(forward) {
-            for columns in [machine.tile_columns, 2 * machine.tile_columns] {
-                let cell = (columns / forward.outputs).max(2);
+        if may_fold {
+            for cell in toeplitz::cells(forward, machine.lanes, machine.tile_columns) {
                 let folded = toeplitz::folded(forward, cell);
                 let transposed = (pass == Pass::InputGrad).then(|| folded.transposed());
                 let geometry = transposed.as_ref().unwrap_or(&folded);
                 let (_, cycles) = Problem { forward: &folded, geometry, ..*self }
                     .cheapest(ConvAlgorithm::Auto, false);
-                offer(Algorithm::Toeplitz { cell }, cycles + machine.folding(&folded));
+                offer(Algorithm::Toeplitz { cell }, cycles + machine.folding(forward, &folded));
             }
         }
     }

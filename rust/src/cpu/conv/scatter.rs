@@ -126,6 +126,7 @@ impl<T: Float> Scatter<'_, T> {
                     a: job.target + run.start,
                     a_rows: &a_rows[..count],
                     depth: &depth[..run.len()],
+                    in_fours: true,
                     b: self.weights + run.start * patch_step,
                     b_step: patch_step,
                     b_panel_step: job.gemm.tile_columns,
@@ -134,10 +135,10 @@ impl<T: Float> Scatter<'_, T> {
                     c_rows: &c_rows[..count],
                     c_panel_step: job.gemm.tile_columns,
                     start: Start::of_block(None, run.start, 0),
-                    ahead: Ahead {
+                    ahead: &[Ahead {
                         from: job.target + a_rows[count - 1] + steps[2] + run.start * PATCHES,
                         len: run.len() * PATCHES,
-                    },
+                    }],
                 };
                 // SAFETY: the rows are pixels of the target; weights and patches have whole vectors.
                 unsafe { (job.gemm.multiply)(&product) };

@@ -1,8 +1,10 @@
-//! For wide kernels with few channels on both sides, such as FIR filters.
+//! For wide kernels with few input channels, such as FIR filters and the first layers of networks.
 //!
 //! A cell of neighbouring pixels acts as one pixel with more channels. The kernel becomes a shorter
 //! one of block-Toeplitz matrices, which any other algorithm can run with full vectors. Its zeros
 //! meet inputs outside their windows, so a value that is not finite spreads, and is reported.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use smallvec::smallvec;
 
@@ -15,9 +17,23 @@ use crate::cpu::memory::Buffer;
 use crate::cpu::simd::{Float, Ptr};
 use crate::cpu::threads::{for_each, share};
 
-pub fn accepts(forward: &Geometry) -> bool {
+/// The sizes of cell that are worth a look: those that fill the vectors of the source or a tile of
+/// the target, and 1, which only turns the stride into channels.
+pub fn cells(forward: &Geometry, lanes: usize, tile_columns: usize) -> impl Iterator<Item = usize> {
     let [_, x] = forward.axes();
-    x.dilation == 1 && x.stride < x.taps && forward.inputs.max(forward.outputs) <= 8
+    let accepts = x.dilation == 1 && x.stride < x.taps && forward.inputs < lanes;
+    let (inputs, outputs) = (x.stride * forward.inputs, forward.outputs);
+    let mut cells = vec![
+        1,
+        lanes / inputs,
+        2 * lanes / inputs,
+        tile_columns / outputs,
+        2 * tile_columns / outputs,
+    ];
+    cells.retain(|&cell| accepts && cell * x.stride > 1 && cell <= 4 * x.taps);
+    cells.sort();
+    cells.dedup();
+    cells.into_iter()
 }
 
 /// The forward pass on cells of `cell` outputs.
@@ -49,8 +65,8 @@ pub fn run<T: Float>(
 ) -> Result<bool> {
     let (geometry, [_, x]) = (job.geometry, job.geometry.axes());
     let inner = folded(geometry, cell);
-    let mut source = Cells::new(job, (job.source, &geometry.source), &inner.source, x.start)?;
-    let mut target = Cells::new(job, (job.target, &geometry.target), &inner.target, 0)?;
+    let source = Cells::new(job, (job.source, &geometry.source), &inner.source, x.start)?;
+    let target = Cells::new(job, (job.target, &geometry.target), &inner.target, 0)?;
     let mut weights = Buffer::filled(inner.weights(), T::ZERO)?;
     if pass != Pass::InputGrad {
         source.fold();
@@ -79,7 +95,7 @@ pub fn run<T: Float>(
         input_step,
         tap_step: 1,
     };
-    let images = [Ptr::to_mut(&mut source.cells), Ptr::to_mut(&mut target.cells)];
+    let images = [source.cells, target.cells];
     let bias = bias.as_mut().map(|bias| Ptr::to_mut(bias));
     // SAFETY: the buffers were made for this geometry.
     run_folded(&unsafe { Job::new(job.isa, &inner, images, folded_weights, bias) })?;
@@ -140,7 +156,9 @@ struct Cells<'a, T> {
     folded: &'a Image,
     /// The column of the image at which the first cell starts.
     start: isize,
-    cells: Buffer<T>,
+    cells: Ptr<T>,
+    /// None if the image has the layout of its cells already.
+    memory: Option<Buffer<T>>,
 }
 
 impl<'a, T: Float> Cells<'a, T> {
@@ -150,8 +168,12 @@ impl<'a, T: Float> Cells<'a, T> {
         folded: &'a Image,
         start: isize,
     ) -> Result<Self> {
-        let cells = Buffer::new(job.geometry.batch.saturating_mul(folded.steps()[0]))?;
-        Ok(Self { job, pixels, image, folded, start, cells })
+        let keeps_order = job.geometry.groups == 1 || folded.channels == image.channels;
+        let is_folded = start == 0 && folded.steps()[1] == image.steps()[1] && keeps_order;
+        let len = job.geometry.batch.saturating_mul(folded.steps()[0]);
+        let mut memory = (!is_folded).then(|| Buffer::new(len)).transpose()?;
+        let cells = memory.as_mut().map_or(pixels, |memory| Ptr::to_mut(memory));
+        Ok(Self { job, pixels, image, folded, start, cells, memory })
     }
 
     fn fold_bias(&self, bias: Ptr<T>) -> Result<Buffer<T>> {
@@ -168,15 +190,14 @@ impl<'a, T: Float> Cells<'a, T> {
     /// Calls `visit(pixels, cells, dims)` for blocks that together are the pixels that both have,
     /// and `prepare` before that for each row of cells.
     fn each_copy(
-        &mut self,
+        &self,
         prepare: impl Fn(Ptr<T>, usize) + Sync,
         visit: impl Fn(Ptr<T>, Ptr<T>, [Dim; 3]) + Sync,
     ) {
-        let Self { job, pixels, image, folded, start, .. } = *self;
+        let Self { job, pixels, image, folded, start, cells, .. } = *self;
         let (groups, rows) = (job.geometry.groups, job.geometry.batch * image.size[0]);
         let (each, cell) = (image.channels / groups, folded.channels / image.channels);
-        let tasks = wanted_tasks(self.cells.len() * MOVE_WORK).min(rows);
-        let cells = Ptr::to_mut(&mut self.cells);
+        let tasks = wanted_tasks((rows * folded.steps()[1]).saturating_mul(MOVE_WORK)).min(rows);
         let live = inside(start, 1, folded.size[1] * cell, image.size[1]);
         for_each(tasks, |task| {
             for row in share(rows, task, tasks) {
@@ -184,7 +205,7 @@ impl<'a, T: Float> Cells<'a, T> {
                     (pixels + row * image.steps()[1], cells + row * folded.steps()[1]);
                 prepare(cells, folded.steps()[1]);
                 let mut at = live.start;
-                while at < live.end {
+                while at < live.end && self.memory.is_some() {
                     let whole = if at.is_multiple_of(cell) { (live.end - at) / cell } else { 0 };
                     let (count, len) = if whole > 0 {
                         (whole, cell)
@@ -207,7 +228,10 @@ impl<'a, T: Float> Cells<'a, T> {
         });
     }
 
-    fn fold(&mut self) {
+    fn fold(&self) {
+        if self.memory.is_none() {
+            return;
+        }
         let gemm = self.job.gemm;
         // SAFETY: `each_copy` names blocks of the image and of the cells, each row to one task.
         self.each_copy(
@@ -217,13 +241,18 @@ impl<'a, T: Float> Cells<'a, T> {
     }
 
     /// Returns whether every value is finite.
-    fn unfold(&mut self) -> bool {
-        let gemm = self.job.gemm;
+    fn unfold(&self) -> bool {
+        let (gemm, finite) = (self.job.gemm, AtomicBool::new(true));
+        let check = |row, len| {
+            // SAFETY: `each_copy` names a row of cells.
+            if !unsafe { (gemm.is_finite)(row, &[Dim::ONE, Dim::ONE, Dim::new(len, 1, 0)]) } {
+                finite.store(false, Relaxed);
+            }
+        };
         // SAFETY: as in `fold`, and the image is the job's to write.
-        self.each_copy(
-            |_, _| {},
-            |pixels, cells, dims| unsafe { gemm.rearrange(cells, pixels, dims.map(Dim::reversed)) },
-        );
-        gemm.all_finite(&self.cells)
+        self.each_copy(check, |pixels, cells, dims| unsafe {
+            gemm.rearrange(cells, pixels, dims.map(Dim::reversed))
+        });
+        finite.into_inner()
     }
 }

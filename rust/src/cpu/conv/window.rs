@@ -5,8 +5,10 @@
 
 use super::blocks::Block;
 use super::geometry::{Axis, Image, inside};
-use crate::cpu::gemm::{Dim, Gemm};
+use crate::cpu::gemm::{Ahead, Dim, Gemm};
 use crate::cpu::simd::{Float, Ptr};
+
+pub type Runs<T> = smallvec::SmallVec<[Ahead<T>; 16]>;
 
 #[derive(Clone, Copy)]
 pub struct Window<T> {
@@ -162,4 +164,27 @@ impl<'a> Staging<'a> {
             }
         }
     }
+}
+
+/// Adds the runs of an image that hold some images, rows and columns, in all channels.
+pub fn list_ahead<T: Float>(first: Ptr<T>, image: &Image, block: &Block, runs: &mut Runs<T>) {
+    let ([images, rows, columns], steps) = (block.size(), image.steps());
+    let (first, len) = (first + block.corner(steps), columns * steps[2]);
+    if images > 1 || len == steps[1] {
+        runs.push(Ahead { from: first, len: (images - 1) * steps[0] + rows * steps[1] });
+    } else {
+        runs.extend((0..rows.min(8)).map(|row| Ahead { from: first + row * steps[1], len }));
+    }
+}
+
+/// The pixels of the source that a block reads, unless they lie far apart.
+pub fn inputs_of(image: &Image, axes: [&Axis; 2], block: &Block) -> Option<Block> {
+    let range = |index: usize| {
+        let (axis, outputs) = (axes[index], &block.0[1 + index]);
+        let (first, span) = (axis.position(outputs.start, 0), axis.span(outputs.len()));
+        let live = inside(first, 1, span, image.size[index]);
+        let start = first.wrapping_add_unsigned(live.start) as usize;
+        (span <= outputs.len() * axis.taps && !live.is_empty()).then(|| start..start + live.len())
+    };
+    Some(Block([block.0[0].clone(), range(0)?, range(1)?]))
 }

@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use super::tile::Dots;
 use super::{
-    Ahead, Dim, Gemm, MAX_DEPTH, MAX_ROWS, Product, Start, TILE_ROWS, even_blocks, share_in_units,
-    strided, wanted_tasks,
+    Dim, Gemm, MAX_DEPTH, Product, Start, TILE_ROWS, even_blocks, share_in_units, strided,
+    wanted_tasks,
 };
 use crate::backend::{View, ViewMut};
 use crate::base::Result;
@@ -17,6 +17,8 @@ use crate::cpu::threads::{for_each, for_each_with_scratch};
 
 /// Up to this many rows, dot products beat transposing the other matrix.
 const DOT_ROWS: usize = 4;
+/// Rows of the first matrix that meet each packed panel.
+const BLOCK_ROWS: usize = 12 * TILE_ROWS;
 /// Elements of the second matrix that are packed at once, to stay in the second-level cache.
 const PACKED: usize = 48 << 10;
 
@@ -97,7 +99,7 @@ impl<T: Float> Matmul<T> {
             }
         }
         let b_len = panels.div_ceil(column_parts) * odd_lines::<T>(block_depth * width);
-        let a_len = block_depth * odd_lines::<T>(rows.min(MAX_ROWS));
+        let a_len = block_depth * odd_lines::<T>(rows.min(BLOCK_ROWS));
         let len = b_len + if self.packs_a() { a_len } else { 0 };
         let parts = row_parts * column_parts;
         for_each_with_scratch(batch * parts, len, |task, scratch: &mut [T]| {
@@ -141,7 +143,7 @@ impl<T: Float> Matmul<T> {
         let (gemm, width) = (&self.gemm, self.gemm.tile_columns);
         let ([a_batch, a_row, a_depth], [b_batch, b_depth, b_column]) =
             (self.a_steps, self.b_steps);
-        let c_rows = strided(rows.len().min(MAX_ROWS), self.columns);
+        let c_rows = strided(rows.len().min(BLOCK_ROWS), self.columns);
         let (row_step, depth_step) =
             if self.packs_a() { (1, odd_lines::<T>(c_rows.len())) } else { (a_row, a_depth) };
         let a_rows = strided(c_rows.len(), row_step);
@@ -156,8 +158,8 @@ impl<T: Float> Matmul<T> {
             );
             // SAFETY: the block lies within `b`, and `run` made room for its panels.
             unsafe { gemm.pack(b, packed, dims.0, dims.1) };
-            for first in rows.clone().step_by(MAX_ROWS / 2 / TILE_ROWS * TILE_ROWS) {
-                let count = (MAX_ROWS / 2 / TILE_ROWS * TILE_ROWS).min(rows.end - first);
+            for first in rows.clone().step_by(BLOCK_ROWS) {
+                let count = BLOCK_ROWS.min(rows.end - first);
                 let mut a = self.a + index * a_batch + first * a_row + depth.start * a_depth;
                 if self.packs_a() {
                     let dims = [
@@ -173,6 +175,7 @@ impl<T: Float> Matmul<T> {
                     a,
                     a_rows: &a_rows[..count],
                     depth: &offsets[..depth.len()],
+                    in_fours: depth_step == 1,
                     b: packed,
                     b_step: width,
                     b_panel_step: panel_step,
@@ -181,7 +184,7 @@ impl<T: Float> Matmul<T> {
                     c_rows: &c_rows[..count],
                     c_panel_step: width,
                     start: Start::of_block(self.bias, depth.start, columns.start),
-                    ahead: Ahead::NOTHING,
+                    ahead: &[],
                 };
                 // SAFETY: the operands are as laid out above, and this task alone has the results.
                 unsafe { (gemm.multiply)(&product) };

@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 mod matmul;
+mod prefetch;
 mod rearrange;
 #[cfg(test)]
 mod tests;
@@ -10,9 +11,10 @@ mod tile;
 use std::ops::Range;
 
 pub use matmul::matmul;
+pub use prefetch::Ahead;
 pub use rearrange::{Dim, RowSum};
 use smallvec::SmallVec;
-pub use tile::{Ahead, Product, Start, TILE_ROWS};
+pub use tile::{Product, Start, TILE_ROWS};
 
 use super::simd::{Float, Kernels, Ptr, Vector};
 use super::threads::{num_threads, share};
@@ -33,10 +35,12 @@ pub fn strided(count: usize, step: usize) -> Offsets {
     (0..count).map(|index| index * step).collect()
 }
 
-/// `0..len` in the fewest nearly equal ranges of at most `most`.
+/// `0..len` in the fewest nearly equal ranges of at most `most`, cut at multiples of 4 where `most`
+/// allows. None is longer than the first.
 pub fn even_blocks(len: usize, most: usize) -> impl Iterator<Item = Range<usize>> + Clone {
-    let count = len.div_ceil(most);
-    (0..count).map(move |index| if count == 1 { 0..len } else { share(len, index, count) })
+    let (count, unit) =
+        (len.div_ceil(most), if most > 4 && most.is_multiple_of(4) { 4 } else { 1 });
+    (0..count).map(move |index| share_in_units(len, unit, index, count))
 }
 
 /// Like `share`, with every cut at a multiple of `unit`.

@@ -1,5 +1,6 @@
 //! The register-tile kernel, which does the arithmetic of matrix products and dense convolutions.
 
+use super::prefetch::{Ahead, Prefetcher};
 use crate::cpu::number::Number;
 use crate::cpu::simd::{Float, Ptr, Vector, compiled_for, unroll};
 
@@ -7,7 +8,7 @@ use crate::cpu::simd::{Float, Ptr, Vector, compiled_for, unroll};
 pub const TILE_ROWS: usize = 6;
 /// Rows of the tile that finishes a matrix. A lower one would only wait on its own sums.
 const SHORT_ROWS: usize = 4;
-/// Steps of depth for each prefetch.
+/// Steps of depth in each turn of the inner loop.
 const UNROLL: usize = 4;
 
 /// What the sums of a product are added to.
@@ -31,17 +32,6 @@ impl<T: Float> Start<T> {
     }
 }
 
-/// Memory that is needed next, and is fetched little by little during a product.
-#[derive(Clone, Copy)]
-pub struct Ahead<T> {
-    pub from: Ptr<T>,
-    pub len: usize,
-}
-
-impl<T: Float> Ahead<T> {
-    pub const NOTHING: Self = Self { from: Ptr::NULL, len: 0 };
-}
-
 /// `c[c_rows[r] + j] = start + Σ a[a_rows[r] + depth[k]] * b[k * b_step + j]`, summed in order.
 ///
 /// The offset tables make `a` any strided matrix, and equally the windows of an image. Columns come
@@ -52,6 +42,8 @@ pub struct Product<'a, T> {
     pub a: Ptr<T>,
     pub a_rows: &'a [usize],
     pub depth: &'a [usize],
+    /// Whether the depth comes in fours of neighbouring offsets, which is faster to walk.
+    pub in_fours: bool,
     pub b: Ptr<T>,
     pub b_step: usize,
     pub b_panel_step: usize,
@@ -60,31 +52,39 @@ pub struct Product<'a, T> {
     pub c_rows: &'a [usize],
     pub c_panel_step: usize,
     pub start: Start<T>,
-    pub ahead: Ahead<T>,
+    pub ahead: &'a [Ahead<T>],
 }
 
 pub unsafe fn multiply<V: Vector>(product: &Product<V::Elem>) {
     let width = V::LANES * V::TILE_VECTORS;
     let panels = product.columns.div_ceil(width);
     let mut panel = *product;
-    let (mut step, tiles) = (0, product.a_rows.len().div_ceil(TILE_ROWS));
-    if product.ahead.len > 0 {
-        let prefetches = (panels * tiles * (product.depth.len() / UNROLL)).max(1);
-        step = product.ahead.len.div_ceil(prefetches).min(V::Elem::LINE);
-    } else {
-        panel.ahead.from = product.b;
-    }
+    debug_assert!(
+        !panel.in_fours || panel.depth.chunks_exact(UNROLL).all(|four| four[3] == four[0] + 3)
+    );
+    let (tiles, turns) =
+        (panels * panel.a_rows.len().div_ceil(TILE_ROWS), panel.depth.len() / UNROLL);
+    let mut ahead = Prefetcher::new(panel.ahead, tiles, turns, panel.b);
+    // With 16 registers a step has so little arithmetic that its address calculations count.
+    let is_dense = panel.in_fours && panel.b_step == width;
     for index in 0..panels {
         panel.columns = width.min(product.columns - index * width);
         // SAFETY: the panel is a part of the caller's product.
-        panel.ahead.from = unsafe {
+        unsafe {
             match panel.columns.div_ceil(V::LANES) {
-                1 => multiply_panel::<V, 1>(&panel, step),
-                3 if const { V::TILE_VECTORS > 2 } => multiply_panel::<V, 3>(&panel, step),
-                4 if const { V::TILE_VECTORS > 2 } => multiply_panel::<V, 4>(&panel, step),
-                _ => multiply_panel::<V, 2>(&panel, step),
+                2 if const { V::TILE_VECTORS == 2 } && is_dense => {
+                    multiply_panel::<V, 2, true>(&panel, &mut ahead)
+                }
+                1 => multiply_panel::<V, 1, false>(&panel, &mut ahead),
+                3 if const { V::TILE_VECTORS > 2 } => {
+                    multiply_panel::<V, 3, false>(&panel, &mut ahead)
+                }
+                4 if const { V::TILE_VECTORS > 2 } => {
+                    multiply_panel::<V, 4, false>(&panel, &mut ahead)
+                }
+                _ => multiply_panel::<V, 2, false>(&panel, &mut ahead),
             }
-        };
+        }
         (panel.b, panel.c) = (panel.b + panel.b_panel_step, panel.c + panel.c_panel_step);
         if let Start::Bias(bias) = panel.start {
             panel.start = Start::Bias(bias + width);
@@ -92,57 +92,58 @@ pub unsafe fn multiply<V: Vector>(product: &Product<V::Elem>) {
     }
 }
 
-/// Returns how far the prefetches got.
 #[inline(never)]
-unsafe fn multiply_panel<V: Vector, const VECTORS: usize>(
+unsafe fn multiply_panel<V: Vector, const VECTORS: usize, const DENSE: bool>(
     panel: &Product<V::Elem>,
-    ahead_step: usize,
-) -> Ptr<V::Elem> {
+    ahead: &mut Prefetcher<V::Elem>,
+) {
     assert_eq!(panel.a_rows.len(), panel.c_rows.len());
     // SAFETY: the tiles cover the rows of the caller's panel once.
     unsafe {
         compiled_for!(V, {
-            let (rows, mut first, mut ahead) = (panel.a_rows.len(), 0, panel.ahead.from);
+            let (panel, rows, mut first) = (&{ *panel }, panel.a_rows.len(), 0);
             while first < rows {
+                let ahead = ahead.next_tile(panel.depth.len() / UNROLL);
                 if matches!(rows - first, 1..=4 | 7 | 8) {
-                    tile::<V, SHORT_ROWS, VECTORS>(panel, first, &mut ahead, ahead_step);
+                    tile::<V, SHORT_ROWS, VECTORS, DENSE>(panel, first, ahead);
                     first += SHORT_ROWS;
                 } else {
-                    tile::<V, TILE_ROWS, VECTORS>(panel, first, &mut ahead, ahead_step);
+                    tile::<V, TILE_ROWS, VECTORS, DENSE>(panel, first, ahead);
                     first += TILE_ROWS;
                 }
             }
-            ahead
         })
     }
 }
 
 /// The rows from `first` on. Where they run out, the last is repeated.
 #[inline(always)]
-unsafe fn tile<V: Vector, const ROWS: usize, const VECTORS: usize>(
+unsafe fn tile<V: Vector, const ROWS: usize, const VECTORS: usize, const DENSE: bool>(
     panel: &Product<V::Elem>,
     first: usize,
-    ahead: &mut Ptr<V::Elem>,
-    ahead_step: usize,
+    (mut ahead, pace): (Ptr<V::Elem>, usize),
 ) {
     let Product { a_rows, depth, mut b, b_step, c_rows, .. } = *panel;
-    let last = a_rows.len() - 1;
+    let (last, b_step) = (a_rows.len() - 1, if DENSE { VECTORS * V::LANES } else { b_step });
+    let row = |r: usize| {
+        if ROWS == TILE_ROWS && r < SHORT_ROWS { first + r } else { last.min(first + r) }
+    };
     // SAFETY: rows are clamped to the tables, and all else is as the caller's product describes.
     unsafe {
         let mut a = [panel.a; ROWS];
         unroll!(r < ROWS, {
-            let row = last.min(first + r);
-            a[r] = a[r] + *a_rows.get_unchecked(row);
-            (panel.c + *c_rows.get_unchecked(row)).prefetch();
+            a[r] = a[r] + *a_rows.get_unchecked(row(r));
+            (panel.c + *c_rows.get_unchecked(row(r))).prefetch();
         });
 
         let mut sums = [[V::zero(); VECTORS]; ROWS];
         let (groups, rest) = depth.as_chunks::<UNROLL>();
         for group in groups {
             ahead.prefetch();
-            *ahead = *ahead + ahead_step;
+            (ahead + V::Elem::LINE).prefetch();
+            ahead = ahead + pace;
             unroll!(k < UNROLL, {
-                step(&mut sums, &a, group[k], b);
+                step(&mut sums, &a, if DENSE { group[0] + k } else { group[k] }, b);
                 b = b + b_step;
             });
         }
@@ -153,7 +154,7 @@ unsafe fn tile<V: Vector, const ROWS: usize, const VECTORS: usize>(
 
         let mut c = [panel.c; ROWS];
         unroll!(r < ROWS, {
-            c[r] = c[r] + *c_rows.get_unchecked(last.min(first + r));
+            c[r] = c[r] + *c_rows.get_unchecked(row(r));
         });
         if panel.columns == VECTORS * V::LANES {
             finish(sums, c, panel.start, VECTORS * V::LANES);

@@ -79,6 +79,9 @@ pub trait Vector: Copy {
     /// Vectors in a row of the matrix product's register tile: 2 with 16 registers, 4 with 32.
     const TILE_VECTORS: usize;
 
+    /// Whether `permute_quads` beats `permute`.
+    const HAS_FASTER_QUADS: bool = false;
+
     /// Runs `body` in a function that is compiled for this instruction set.
     #[inline(always)]
     unsafe fn enter<R>(body: impl FnOnce() -> R) -> R {
@@ -121,6 +124,12 @@ pub trait Vector: Copy {
     unsafe fn store_up_to(self, to: Ptr<Self::Elem>, count: usize) {
         // SAFETY: the caller vouches for `count` elements.
         unsafe { if count >= Self::LANES { self.store(to) } else { self.store_first(to, count) } }
+    }
+
+    /// Like `permute`, if no lane leaves its run of four.
+    #[inline(always)]
+    fn permute_quads(self, indices: &Permutation) -> Self {
+        self.permute(indices)
     }
 
     /// `self`, with NaN wherever `value` is not finite.

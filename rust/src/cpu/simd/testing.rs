@@ -62,15 +62,20 @@ pub struct Array<T> {
     fence: usize,
 }
 
-/// The largest page size in use.
-const PAGE: usize = 64 << 10;
+fn page_size() -> usize {
+    #[cfg(unix)]
+    // SAFETY: the call only reads a setting.
+    return unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
+    #[cfg(not(unix))]
+    4096
+}
 
 impl<T: Sample> Array<T> {
     /// `values` are in row-major order. If there are none, the elements are NaN.
     pub fn new(layout: Layout, values: &[f64], fence_in_front: bool) -> Self {
-        let (page, span) = (PAGE / size_of::<T>(), layout.span());
+        let (page, span) = (page_size() / size_of::<T>(), layout.span());
         let mut memory = vec![T::from_f64(f64::NAN); span + 2 * page];
-        let aligned = memory.as_ptr().align_offset(PAGE);
+        let aligned = memory.as_ptr().align_offset(page_size());
         let (fence, offset) = if fence_in_front {
             (aligned, aligned + page)
         } else {
@@ -115,7 +120,7 @@ impl<T> Array<T> {
             let access = if _faults { libc::PROT_NONE } else { libc::PROT_READ | libc::PROT_WRITE };
             let page = self.memory.as_mut_ptr().wrapping_add(self.fence);
             // SAFETY: the page lies within the array's own memory, and is restored before it is freed.
-            assert_eq!(unsafe { libc::mprotect(page.cast(), PAGE, access) }, 0);
+            assert_eq!(unsafe { libc::mprotect(page.cast(), page_size(), access) }, 0);
         }
     }
 }

@@ -63,6 +63,7 @@ impl Vector for Avx2 {
     type Square = Self;
     const LANES: usize = 8;
     const TILE_VECTORS: usize = 2;
+    const HAS_FASTER_QUADS: bool = true;
 
     intrinsics! {
         with_avx2, _mm256_set1_ps, _mm256_loadu_ps, _mm256_storeu_ps, _mm256_fmadd_ps,
@@ -103,6 +104,12 @@ impl Vector for Avx2 {
         Self(unsafe {
             _mm256_permutevar8x32_ps(self.0, _mm256_loadu_si256(indices.as_ptr().cast()))
         })
+    }
+
+    #[inline(always)]
+    fn permute_quads(self, indices: &Permutation) -> Self {
+        // SAFETY: as in `permute`. Only the low two bits of an index count.
+        Self(unsafe { _mm256_permutevar_ps(self.0, _mm256_loadu_si256(indices.as_ptr().cast())) })
     }
 }
 

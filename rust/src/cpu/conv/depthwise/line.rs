@@ -17,8 +17,15 @@ pub struct Run {
     pub input: usize,
 }
 
-/// Memory that later tiles need, as its start and the cache lines to fetch for each tile and vector.
+/// Memory that later tiles need: its start, and the elements to move on for each tile and vector.
+/// As much is fetched each time as a tile of one vector holds.
 pub type Stream<T> = (Ptr<T>, usize);
+
+/// How the lanes of the source map to those of the target.
+pub const ALIKE: usize = 0;
+/// Whole vectors, whose groups lie within runs of four lanes.
+pub const QUADS: usize = 1;
+pub const MIXED: usize = 2;
 
 /// To use it, `sources` must be valid for whole tiles, the target for `count` pixels, both in the
 /// channels of all vectors, and the weights and bias for whole vectors.
@@ -41,39 +48,44 @@ pub struct Line<'a, T> {
     pub streams: &'a [Stream<T>],
 }
 
-/// Indexed by whether the vectors are partial or hold groups of several channels.
+/// Indexed by how the lanes map.
 #[derive(Clone, Copy)]
 pub struct LineKernels<T> {
     /// Writes the target.
-    pub forward: [unsafe fn(&Line<T>); 2],
+    pub forward: [unsafe fn(&Line<T>); 3],
     /// Reads the target, and adds to the weights and the bias.
-    pub gradient: [unsafe fn(&Line<T>); 2],
+    pub gradient: [unsafe fn(&Line<T>); 3],
 }
 
 impl<T: Float> Kernels<T> for LineKernels<T> {
     fn compiled_for<V: Vector<Elem = T>>() -> Self {
-        Self {
-            forward: [line::<V, false, false>, line::<V, false, true>],
-            gradient: [line::<V, true, false>, line::<V, true, true>],
+        const fn all<V: Vector, const GRADIENT: bool>() -> [unsafe fn(&Line<V::Elem>); 3] {
+            let mixed = line::<V, GRADIENT, MIXED>;
+            [
+                line::<V, GRADIENT, ALIKE>,
+                if const { V::HAS_FASTER_QUADS } { line::<V, GRADIENT, QUADS> } else { mixed },
+                mixed,
+            ]
         }
+        Self { forward: all::<V, false>(), gradient: all::<V, true>() }
     }
 }
 
-unsafe fn line<V: Vector, const GRADIENT: bool, const MIXED: bool>(line: &Line<V::Elem>) {
+unsafe fn line<V: Vector, const GRADIENT: bool, const MAP: usize>(line: &Line<V::Elem>) {
     // SAFETY: the accesses are those that the caller's line describes.
     unsafe {
         compiled_for!(V, {
             let Line { target_step, count, vectors: [first, vectors], channels, .. } = *line;
             let [[source_width, _], [target_width, used]] =
-                if MIXED { channels } else { [[V::LANES; 2]; 2] };
+                if MAP == MIXED { channels } else { [[V::LANES; 2]; 2] };
             let mut step = 0;
             for pixel in (0..count).step_by(TILE_PIXELS) {
                 let pixels = count - pixel;
                 for vector in first..first + vectors {
-                    for &(start, lines) in line.streams {
-                        for index in step * lines..(step + 1) * lines {
-                            (start + index * V::Elem::LINE).prefetch();
-                        }
+                    for &(start, pace) in line.streams {
+                        unroll!(i < TILE_PIXELS * V::LANES / V::Elem::LINE, {
+                            (start + step * pace + i * V::Elem::LINE).prefetch();
+                        });
                     }
                     step += 1;
                     let target = line.target + pixel * target_step + vector * target_width;
@@ -96,13 +108,17 @@ unsafe fn line<V: Vector, const GRADIENT: bool, const MIXED: bool>(line: &Line<V
                     };
                     for run in line.runs {
                         match run.taps {
-                            3 => slide::<V, GRADIENT, MIXED, 3>(line, run, at, &mut tile),
-                            4 => slide::<V, GRADIENT, MIXED, 4>(line, run, at, &mut tile),
-                            2 => slide::<V, GRADIENT, MIXED, 2>(line, run, at, &mut tile),
-                            _ => slide::<V, GRADIENT, MIXED, 1>(line, run, at, &mut tile),
+                            3 => slide::<V, GRADIENT, MAP, 3>(line, run, at, &mut tile),
+                            4 => slide::<V, GRADIENT, MAP, 4>(line, run, at, &mut tile),
+                            2 => slide::<V, GRADIENT, MAP, 2>(line, run, at, &mut tile),
+                            _ => slide::<V, GRADIENT, MAP, 1>(line, run, at, &mut tile),
                         }
                     }
-                    if !GRADIENT {
+                    if !GRADIENT && pixels >= TILE_PIXELS && used == V::LANES {
+                        unroll!(i < TILE_PIXELS, {
+                            tile[i].store(target + i * target_step);
+                        });
+                    } else if !GRADIENT {
                         unroll!(i < TILE_PIXELS, {
                             if i < pixels {
                                 tile[i].store_up_to(target + i * target_step, used);
@@ -123,7 +139,7 @@ struct Place<T> {
 }
 
 #[inline(always)]
-unsafe fn slide<V: Vector, const GRADIENT: bool, const MIXED: bool, const TAPS: usize>(
+unsafe fn slide<V: Vector, const GRADIENT: bool, const MAP: usize, const TAPS: usize>(
     line: &Line<V::Elem>,
     run: &Run,
     at: Place<V::Elem>,
@@ -139,7 +155,7 @@ unsafe fn slide<V: Vector, const GRADIENT: bool, const MIXED: bool, const TAPS: 
             });
         }
         unroll!(j < TILE_PIXELS + TAPS - 1, {
-            let value = input::<V, MIXED>(line, run, *sources.add(j) + at.channel);
+            let value = input::<V, MAP>(line, run, *sources.add(j) + at.channel);
             feed::<V, GRADIENT, TAPS>(j, value, &mut taps, tile);
         });
         if GRADIENT {
@@ -152,17 +168,18 @@ unsafe fn slide<V: Vector, const GRADIENT: bool, const MIXED: bool, const TAPS: 
 }
 
 #[inline(always)]
-unsafe fn input<V: Vector, const MIXED: bool>(
+unsafe fn input<V: Vector, const MAP: usize>(
     line: &Line<V::Elem>,
     run: &Run,
     from: Ptr<V::Elem>,
 ) -> V {
     // SAFETY: an access that the caller's line describes.
     unsafe {
-        if MIXED {
-            V::load_first(from, line.channels[0][1]).permute(line.lanes.get_unchecked(run.input))
-        } else {
-            V::load(from)
+        match MAP {
+            ALIKE => V::load(from),
+            QUADS => V::load(from).permute_quads(line.lanes.get_unchecked(run.input)),
+            _ => V::load_first(from, line.channels[0][1])
+                .permute(line.lanes.get_unchecked(run.input)),
         }
     }
 }

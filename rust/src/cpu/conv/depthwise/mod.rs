@@ -4,7 +4,9 @@ mod line;
 
 use std::ops::Range;
 
-use self::line::{Line, LineKernels, RUN_TAPS, Run, Stream, TILE_PIXELS};
+use smallvec::SmallVec;
+
+use self::line::{ALIKE, Line, LineKernels, MIXED, QUADS, RUN_TAPS, Run, Stream, TILE_PIXELS};
 use super::geometry::{Axis, Geometry, inside};
 use super::job::{Job, MOVE_WORK, run_tasks};
 use super::partial_sums::parts_for;
@@ -203,7 +205,7 @@ impl<'a, T: Float> Depthwise<'a, T> {
 
     /// # Safety
     /// What the kernels write, of those units or of the packed weights, must be the caller's alone.
-    unsafe fn run(&self, units: Range<usize>, packed: Ptr<T>, kernels: [unsafe fn(&Line<T>); 2]) {
+    unsafe fn run(&self, units: Range<usize>, packed: Ptr<T>, kernels: [unsafe fn(&Line<T>); 3]) {
         let (job, geometry) = (self.job, self.job.geometry);
         let ([_, rows, columns], per_vector) = (geometry.grid(), self.per_vector);
         let segments = columns.div_ceil(SEGMENT);
@@ -213,6 +215,11 @@ impl<'a, T: Float> Depthwise<'a, T> {
         };
         let table_len = self.correlations.iter().map(|correlation| correlation.table_len).max();
         let mut table = vec![Ptr::NULL; table_len.unwrap_or(0)];
+        let map = match (geometry.inputs, geometry.outputs) {
+            (1, 1) => ALIKE,
+            (2, 2) | (4, 4) => QUADS,
+            _ => MIXED,
+        };
         for unit in units {
             let at = [unit / segments / rows, unit / segments % rows, unit % segments * SEGMENT];
             for correlation in &self.correlations {
@@ -241,9 +248,9 @@ impl<'a, T: Float> Depthwise<'a, T> {
                 };
                 // SAFETY: the table lists pixels of the source or zeros; the rest is the caller's promise.
                 unsafe {
-                    kernels[usize::from(per_vector < job.gemm.lanes)](&line);
+                    kernels[map](&line);
                     if rest > 0 {
-                        kernels[1](&Line {
+                        kernels[MIXED](&Line {
                             vectors: [whole, 1],
                             channels: channels(rest),
                             streams: &[],
@@ -287,28 +294,27 @@ impl<'a, T: Float> Depthwise<'a, T> {
         correlation: &Correlation,
         at: [usize; 3],
         target: Ptr<T>,
-    ) -> smallvec::SmallVec<[Stream<T>; 3]> {
+    ) -> SmallVec<[Stream<T>; 6]> {
         let ([y, x], geometry) = (correlation.axes, self.job.geometry);
         let steps = geometry.source.steps();
-        let stream = |first: Ptr<T>, step: usize, channels: usize, each: usize| {
-            let lines = (TILE_PIXELS * step.min(2) * self.per_vector * each).div_ceil(T::LINE);
-            (first + 2 * TILE_PIXELS * step * channels, lines)
+        let mut streams = SmallVec::new();
+        let mut add = |first: Ptr<T>, step: usize, channels: usize, each: usize| {
+            let (first, len) =
+                (first + 2 * TILE_PIXELS * step * channels, TILE_PIXELS * self.per_vector * each);
+            if step <= 2 {
+                streams.extend((0..step).map(|part| (first + part * len, step * len)));
+            }
         };
-        let mut streams = smallvec::smallvec![stream(
-            target,
-            x.output_step,
-            geometry.target.channels,
-            geometry.outputs
-        )];
+        // Phases share their rows.
+        if x.first_output == 0 {
+            add(target, x.output_step, geometry.target.channels, geometry.outputs);
+        }
         let column = x.position(at[2], x.taps - 1).max(0) as usize;
         for slot in y.taps.saturating_sub(y.stride.min(2))..y.taps {
             let row = y.position(at[1], slot) as usize;
             if row < geometry.source.size[0] {
                 let first = self.job.source + at[0] * steps[0] + row * steps[1] + column * steps[2];
-                smallvec::SmallVec::push(
-                    &mut streams,
-                    stream(first, x.stride, steps[2], geometry.inputs),
-                );
+                add(first, x.stride, steps[2], geometry.inputs);
             }
         }
         streams

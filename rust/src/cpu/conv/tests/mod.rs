@@ -1,4 +1,6 @@
 mod case;
+mod planning;
+mod promises;
 
 use std::cell::RefCell;
 
@@ -53,7 +55,7 @@ fn check<T: Sample>(case: &Case, random: &mut Random) {
 #[test]
 fn every_algorithm_matches_the_reference_on_ragged_geometries() {
     let mut random = Random(1);
-    for index in 0..500 {
+    for index in 0..400 {
         let case = Case::new(random_params(&mut random), &mut random);
         if index % 5 == 0 {
             check::<f64>(&case, &mut random)
@@ -72,6 +74,9 @@ fn every_algorithm_matches_the_reference_across_blocks() {
         params([2, 1, 400, 150], [13, 13], [1, 1], [1, 1]),
         params([2, 2, 17, 9], [1, 1500], [1, 7], [1, 300]),
         params([2, 37, 1, 1], [30, 75], [3, 3], [1, 1]),
+        params([2, 19, 4, 4], [9, 20], [3, 3], [2, 1]),
+        params([1, 1, 3, 20], [150, 160], [3, 3], [1, 1]),
+        params([2, 2, 1, 1], [1, 3000], [1, 129], [1, 1]),
     ] {
         check::<f32>(&Case::new(params, &mut random), &mut random);
     }

@@ -101,18 +101,20 @@ pub fn plans(
             let data = sweeps([y.data, x.data], [y.data, x.data]);
             let results = sweeps([y.points, x.points], [y.outputs, x.outputs]);
             let images =
-                batch * (data * (input_vectors + 2.5) + results * (output_vectors + 2.5)) * 1.3;
-            let weights = sweeps([y.taps, x.taps], [y.weights, x.weights]) * weight_vectors * 1.3;
+                batch * (data * (input_vectors + 2.5) + results * (output_vectors + 2.5)) * 2.0;
+            let weights = sweeps([y.taps, x.taps], [y.weights, x.weights]) * weight_vectors * 1.8;
             let enlarged = y.weights * x.weights * weight_vectors;
             let (products, points) = (batch * y.products * x.products, batch * y.points * x.points);
             let images = images + tiles * pieces * 100.0;
             let mut offer =
-                |plan, cycles: f64| offer(plan, groups * (cycles + images + 8000.0) + pack);
+                |plan, cycles: f64| offer(plan, groups * (1.03 * cycles + images + 8000.0) + pack);
 
             if is_weight_grad {
                 let run = depth.min(BLOCK_TILES) as f64;
-                let sums = products / tiles * inputs as f64 * machine.row(tiles, run, outputs);
-                offer(plan, 1.05 * sums + weights * (tiles / run).ceil());
+                let sums = products / tiles
+                    * (inputs + 5 * inputs.div_ceil(CHUNK)) as f64
+                    * machine.row(tiles, run, outputs);
+                offer(plan, sums + weights * (tiles / run).ceil());
                 continue;
             }
             let rows = points * (tiles.max(4.0) / tiles);
@@ -120,7 +122,11 @@ pub fn plans(
                 rows * machine.row(products / points * inputs as f64, run as f64, outputs)
             };
             // Enlarged weights that outgrow the cache are written to memory and read back.
-            let traffic = if enlarged * machine.lanes as f64 > 2e5 { 6.0 } else { 2.0 };
+            let traffic = match (enlarged * machine.lanes as f64) as usize {
+                ..200_000 => 2.0,
+                200_000..3_000_000 => 6.0,
+                _ => 14.0,
+            };
             offer(
                 plan,
                 multiply(depth) + weights + traffic * enlarged * (1.0 + tiles / 400.0).min(2.0),

@@ -156,6 +156,7 @@ impl<'a, T: Float> Correlation<'a, T> {
                     a,
                     a_rows: &self.rows[0][..tiles.len()],
                     depth,
+                    in_fours: true,
                     b: weights + point * step,
                     b_step: width,
                     b_panel_step: 0,
@@ -164,10 +165,10 @@ impl<'a, T: Float> Correlation<'a, T> {
                     c_rows: &self.rows[1][..tiles.len()],
                     c_panel_step: 0,
                     start: Start::of_block(None, chunk + number, 0),
-                    ahead: Ahead {
+                    ahead: &[Ahead {
                         from: a + layout.point_step,
                         len: tiles.len() * layout.tile_step,
-                    },
+                    }],
                 };
                 // SAFETY: the caller's promise, and the data lies as `new` laid it out.
                 unsafe { (job.gemm.multiply)(&product) };

@@ -189,12 +189,15 @@ impl<'a, T: Float> Correlation<'a, T> {
             for point in 0..engine.tiling.points {
                 let [y, x] = engine.tiling.is_last(point).map(usize::from);
                 let (weights, runs) = (weights + point * point_step, &self.runs[y][x]);
-                let share = panels * panel_step / runs.len();
+                let (share, data_share) =
+                    (panels * panel_step / runs.len(), self.data.point_step / runs.len());
                 for (index, run) in runs.iter().enumerate() {
                     let product = Product {
                         a: data + point * self.data.point_step,
                         a_rows: &self.rows[0][..tiles.len()],
                         depth: &self.depth[run.clone()],
+                        in_fours: job.geometry.inputs.is_multiple_of(4)
+                            || engine.tiling.pieces.len() == 1,
                         b: weights + run.start * width,
                         b_step: width,
                         b_panel_step: panel_step,
@@ -203,7 +206,15 @@ impl<'a, T: Float> Correlation<'a, T> {
                         c_rows: &self.rows[1][..tiles.len()],
                         c_panel_step: width,
                         start: Start::of_block(None, index, 0),
-                        ahead: Ahead { from: weights + point_step + index * share, len: share },
+                        ahead: &[
+                            Ahead { from: weights + point_step + index * share, len: share },
+                            Ahead {
+                                from: data
+                                    + (point + 1) * self.data.point_step
+                                    + index * data_share,
+                                len: data_share,
+                            },
+                        ][..1 + usize::from(self.scratch_len() > 2 * BLOCK_ELEMENTS)],
                     };
                     // SAFETY: all three matrices lie as `new` laid them out.
                     unsafe { (job.gemm.multiply)(&product) };

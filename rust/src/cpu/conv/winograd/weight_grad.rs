@@ -111,6 +111,7 @@ pub fn run<T: Float>(
                         a,
                         a_rows: &a_rows[..inputs.len()],
                         depth: &depth[..block.len()],
+                        in_fours: false,
                         b,
                         b_step: width,
                         b_panel_step: 0,
@@ -119,7 +120,10 @@ pub fn run<T: Float>(
                         c_rows: &c_rows[..inputs.len()],
                         c_panel_step: 0,
                         start: Start::Zero,
-                        ahead: Ahead { from: b + point_step, len: point_step },
+                        ahead: &[
+                            Ahead { from: b + point_step, len: point_step },
+                            Ahead { from: a + layout.point_step, len: layout.chunk_step },
+                        ],
                     };
                     // SAFETY: all three matrices lie as laid out above.
                     unsafe { (job.gemm.multiply)(&product) };

@@ -1,0 +1,43 @@
+//! Fetches what is needed next, little by little, while a product keeps the processor busy.
+
+use crate::cpu::simd::{Float, Ptr};
+
+/// A run of memory to fetch. It need not exist.
+#[derive(Clone, Copy)]
+pub struct Ahead<T> {
+    pub from: Ptr<T>,
+    pub len: usize,
+}
+
+/// A walk through some runs.
+pub struct Prefetcher<'a, T> {
+    runs: &'a [Ahead<T>],
+    current: Ahead<T>,
+    /// Elements for each turn of the kernel's inner loop, which fetches two lines.
+    pace: usize,
+}
+
+impl<'a, T: Float> Prefetcher<'a, T> {
+    /// For so many tiles of `turns` each. `idle` is any address that is cached already.
+    #[inline]
+    pub fn new(runs: &'a [Ahead<T>], tiles: usize, turns: usize, idle: Ptr<T>) -> Self {
+        let len: usize = runs.iter().map(|run| run.len).sum();
+        // A run starts with a new tile, so each may leave one partly unused.
+        let turns = (tiles + 1).saturating_sub(runs.len()).max(1) * turns.max(1);
+        let pace = if len == 0 { 0 } else { len.div_ceil(turns).min(2 * T::LINE) };
+        Self { runs, current: Ahead { from: idle, len: 0 }, pace }
+    }
+
+    /// Where the next tile starts, and its elements for each turn.
+    #[inline(always)]
+    pub fn next_tile(&mut self, turns: usize) -> (Ptr<T>, usize) {
+        if self.current.len == 0 {
+            let Some(&run) = self.runs.split_off_first() else { return (self.current.from, 0) };
+            self.current = run;
+        }
+        let Ahead { from, len } = self.current;
+        let taken = len.min(self.pace * turns);
+        self.current = Ahead { from: from + taken, len: len - taken };
+        (from, self.pace)
+    }
+}
