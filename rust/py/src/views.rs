@@ -68,6 +68,8 @@ functions! {
 
     fn clone(input: T) -> T { input.duplicate() }
     fn cat(inputs: Vec<T>, dim: Int) -> T { Tensor::cat(&T::unwrap_all(inputs), dim.0) }
+    fn stack(inputs: Vec<T>, dim: Int) -> T { Tensor::stack(&T::unwrap_all(inputs), dim.0) }
+    fn flip(input: T, dim: Int) -> T { input.flip(dim.0) }
     fn copy_(out: T, source: Operand) -> () { out.copy_from(source.lend()) }
 
     fn constant_pad(input: T, sides: Vec<(Int, Int)>, value: Number) -> T {

@@ -63,6 +63,14 @@ macro_rules! pointwise_table {
             Bits BitwiseOr: bitwise_or(a, b) = a | b;
             Bits BitwiseXor: bitwise_xor(a, b) = a ^ b;
             Bits BitwiseNot: bitwise_not(x) = -x - ONE;
+            // The row-major position of `i`, which may count from the end, within the block of
+            // `size` elements at position `outer`. It is -1 if either is out of range.
+            Bits Position: position(outer, i, size) =
+                select(
+                    (outer < ZERO) | (i < -size) | (i >= size),
+                    -ONE,
+                    outer * size + select(i < ZERO, i + size, i)
+                );
 
             Float Div: div(a, b) = a / b;
             Float Addcdiv: addcdiv(x, a, b, value) = x + value * a / b;

@@ -1,6 +1,6 @@
 //! Checks that many ops share.
 
-use crate::base::{Dims, Result, Tuple, ensure, resolve_axis};
+use crate::base::{DType, Dims, Result, Scalar, Tuple, ensure, resolve_axis};
 use crate::storage::Array;
 
 pub fn float(op: &str, input: &Array) -> Result<()> {
@@ -48,6 +48,17 @@ pub fn per_channel(
         Tuple(input.shape())
     );
     same_dtype(op, input, name, values)
+}
+
+/// A number that `dtype` can hold. As in PyTorch, a small negative one wraps round in uint8.
+pub fn fits(op: &str, value: Scalar, dtype: DType) -> Result<()> {
+    let fits = match (dtype, value) {
+        (DType::U8, _) => value.to_f64().abs() < 256.0,
+        (DType::I64, Scalar::Float(value)) => (i64::MIN as f64..i64::MAX as f64).contains(&value),
+        _ => true,
+    };
+    ensure!(fits, Value, "{op}: {} does not fit in {dtype}", value.to_f64());
+    Ok(())
 }
 
 /// An axis that exists, which rules out a scalar.

@@ -1,5 +1,6 @@
 //! New tensors, and reading their values back.
 
+use super::check;
 use crate::backend::Memory;
 use crate::base::{DType, Device, Dims, Element, Layout, Result, Scalar, Tuple, ensure};
 use crate::storage::{Array, Out, Owner, Storage};
@@ -68,6 +69,8 @@ impl Tensor {
         dtype: DType,
         device: Device,
     ) -> Result<Self> {
+        let value = value.into();
+        check::fits("full", value, dtype)?;
         let array = Array::empty(Layout::contiguous(shape)?, dtype, device)?;
         Out(&array).fill(value)?;
         Ok(array.into())

@@ -120,7 +120,9 @@ fn derivatives(op: Pointwise) -> Vec<Expr> {
 
         FloorDivide | TruncDivide | Sign | Floor | Ceil | Round | Trunc | Eq | Ne | Lt | Le
         | Gt | Ge | IsNan | IsInf | IsFinite | LogicalNot | LogicalAnd | LogicalOr | LogicalXor
-        | BitwiseAnd | BitwiseOr | BitwiseXor | BitwiseNot => vec![zero; op.inputs().len()],
+        | BitwiseAnd | BitwiseOr | BitwiseXor | BitwiseNot | Position => {
+            vec![zero; op.inputs().len()]
+        }
     }
 }
 

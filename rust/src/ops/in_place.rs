@@ -5,8 +5,8 @@
 //!   leaves intact whatever earlier ops kept;
 //! - any other has the result copied in, and its base gets a history that includes the write.
 
-use super::Operand;
 use super::slice::view_history;
+use super::{Operand, check};
 use crate::base::{Layout, Result, ensure, error};
 use crate::storage::{Array, Out};
 use crate::tensor::{Edge, Op, Step, Tensor, is_grad_enabled};
@@ -20,7 +20,10 @@ impl Tensor {
                 let source = source.array().broadcast_to("copy_", target.0.shape())?;
                 target.copy_from(&source)
             }
-            Operand::Scalar(value) => target.fill(value),
+            Operand::Scalar(value) => {
+                check::fits("fill_", value, target.0.dtype())?;
+                target.fill(value)
+            }
         };
         let step = || Step::new(Op::Assign(source.scalar()), [Some(self), source.tensor()]);
         let target = self.array();

@@ -50,6 +50,12 @@ impl Tensor {
 
     /// Joins tensors of one shape along a new axis.
     pub fn stack(inputs: &[Self], axis: isize) -> Result<Self> {
+        let Some(shape) = inputs.first().map(Self::shape) else {
+            bail!(Value, "stack: got no tensors, but needs at least one");
+        };
+        if let Some(other) = inputs.iter().map(Self::shape).find(|other| *other != shape) {
+            bail!(Value, "stack: needs one shape, but got {} and {}", Tuple(&shape), Tuple(&other));
+        }
         let parts = inputs.iter().map(|input| input.unsqueeze(axis));
         Self::cat(&parts.collect::<Result<Vec<_>>>()?, axis)
     }
@@ -57,6 +63,7 @@ impl Tensor {
     /// Adds `[before, after]` elements of one value to each of the last axes. Less than 0 crops.
     pub fn pad(&self, sides: &[[isize; 2]], value: impl Into<Scalar>) -> Result<Self> {
         let (array, value) = (self.array(), value.into());
+        check::fits("pad", value, array.dtype())?;
         let unfit = || {
             error!(
                 Value,
