@@ -54,6 +54,10 @@ def main() -> None:
     # Early layers find edges and textures in any picture. eval() keeps their statistics too.
     for layer in (model.conv1, model.bn1, model.layer1, model.layer2):
         layer.requires_grad_(False).eval()
+    # A small folder gives few steps, in which the other statistics must forget ImageNet's.
+    for layer in model.modules():
+        if isinstance(layer, nn.BatchNorm2d):
+            layer.momentum = 0.3
     model.to("cuda" if ft.cuda.is_available() else "cpu")
 
     # A last batch of one image would leave batch norm without a variance.

@@ -67,6 +67,7 @@ if _typing.TYPE_CHECKING:
     from faltung import linalg as linalg
     from faltung import models as models
     from faltung import nn as nn
+    from faltung import onnx as onnx
     from faltung import optim as optim
     from faltung import random as random
     from faltung import serialization as serialization
@@ -96,6 +97,7 @@ _LAZY = {
     "load": "faltung.serialization",
     "models": "faltung.models",
     "nn": "faltung.nn",
+    "onnx": "faltung.onnx",
     "optim": "faltung.optim",
     "random": "faltung.random",
     "save": "faltung.serialization",

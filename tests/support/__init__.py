@@ -2,7 +2,7 @@
 
 from support.arrays import LAYOUTS, arrays, as_array, as_tensor, floats, lay_out, sample, shapes
 from support.compare import assert_close, assert_equal, check_op
-from support.runtime import assert_same_bits_on_any_threads, run_python, threads
+from support.runtime import assert_same_bits_on_any_threads, run_python, run_pytorch, threads
 
 __all__ = [
     "LAYOUTS",
@@ -16,6 +16,7 @@ __all__ = [
     "floats",
     "lay_out",
     "run_python",
+    "run_pytorch",
     "sample",
     "shapes",
     "threads",

@@ -6,6 +6,8 @@ import sys
 import textwrap
 from contextlib import contextmanager
 
+import pytest
+
 import faltung as ft
 from support.arrays import as_array
 
@@ -43,3 +45,12 @@ def run_python(code, *, check=True, python=sys.executable, cwd=None, **environme
     )
     assert not check or process.returncode == 0, process.stderr
     return process
+
+
+def run_pytorch(code, folder, *needed):
+    """Runs `code` in the Python that has PyTorch. Skips if that lacks a `needed` package."""
+    python = os.environ["FALTUNG_TEST_PYTORCH"]
+    found = f"from importlib.util import find_spec; assert all(map(find_spec, {needed}))"
+    if run_python(found, python=python, check=False).returncode:
+        pytest.skip(f"{python} needs {', '.join(needed)}")
+    run_python(code, python=python, cwd=folder)

@@ -1,6 +1,5 @@
 """Models and transforms beside torchvision's, where the Python with PyTorch also has that."""
 
-import os
 import textwrap
 
 import numpy as np
@@ -10,16 +9,9 @@ from skimage import data
 
 import faltung as ft
 from faltung.data import transforms
-from support import assert_close, run_python
+from support import assert_close, run_pytorch
 
 pytestmark = pytest.mark.pytorch
-
-
-def run_with_torchvision(code, folder):
-    python = os.environ["FALTUNG_TEST_PYTORCH"]
-    if run_python("import torchvision", python=python, check=False).returncode:
-        pytest.skip(f"{python} has no torchvision")
-    run_python(code, python=python, cwd=folder)
 
 
 MODELS = [
@@ -46,7 +38,7 @@ def test_models_have_the_same_keys_outputs_and_gradients(name, options, tmp_path
         scores.sin().sum().backward()
         torch.save([images, scores, images.grad, model.state_dict()], "results.pth")
     """
-    run_with_torchvision(script, tmp_path)
+    run_pytorch(script, tmp_path, "torchvision")
     images, expected, gradient, state = ft.load(tmp_path / "results.pth")
     model = getattr(ft.models, name)(tmp_path / "weights.pth", **options).double()
     for module in model.modules():
@@ -102,7 +94,7 @@ def test_transforms_give_the_same_pixels(tmp_path):
                 results[kind + " " + call] = np.asarray(eval(call))
     """
     theirs = "\n        from torchvision import transforms as T" + script
-    run_with_torchvision(theirs + '    np.savez("results.npz", **results)', tmp_path)
+    run_pytorch(theirs + '    np.savez("results.npz", **results)', tmp_path, "torchvision")
     ours = {"T": transforms}
     exec(textwrap.dedent(script), ours)
     with np.load(tmp_path / "results.npz") as expected:

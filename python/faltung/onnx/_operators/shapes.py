@@ -1,0 +1,168 @@
+"""Operators that move elements, or make tensors of a shape."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from faltung import _native, _ops
+from faltung._tensor import Tensor
+from faltung.nn import functional as F
+from faltung.onnx._operators.table import Context, Ints, operator
+
+PAD_MODES = {"constant": "constant", "reflect": "reflect", "edge": "replicate", "wrap": "circular"}
+
+
+@operator("Shape")
+def shape(x: Tensor, *, start: int = 0, end: int | None = None) -> Any:
+    return np.array(list(x.shape[start:end]), object)
+
+
+@operator("Size")
+def size(x: Tensor) -> Any:
+    return np.array(math.prod(x.shape), object)
+
+
+@operator("ConstantOfShape")
+def constant_of_shape(sizes: Ints, *, value: Any = None, context: Context) -> Tensor:
+    like = _ops.from_numpy(np.zeros(1, np.float32) if value is None else value)
+    number = 0 if value is None else value.item()
+    return _ops.full(sizes, number, dtype=like.dtype, device=context.device)
+
+
+@operator("Range", stash_type=[1])
+def arange(start: Tensor, limit: float, delta: float, *, stash_type: int = 1) -> Tensor:
+    count = max(math.ceil((limit - start.item()) / delta), 0)
+    return start + delta * _ops.arange(count, dtype=start.dtype, device=start.device)
+
+
+@operator("Reshape")
+def reshape(x: Tensor, sizes: Ints, *, allowzero: int = 0) -> Tensor:
+    kept = (type(n) is int and n == 0 and not allowzero for n in sizes)
+    return x.reshape([x.shape[axis] if keep else sizes[axis] for axis, keep in enumerate(kept)])
+
+
+@operator("Flatten")
+def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
+    if axis == 1 and x.ndim > 1:
+        return x.flatten(1)
+    return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
+
+
+@operator("Squeeze")
+def squeeze(x: Tensor, axes: Ints | None = None) -> Tensor:
+    return _native.squeeze(x, axes)
+
+
+@operator("Unsqueeze")
+def unsqueeze(x: Tensor, axes: Ints) -> Tensor:
+    for axis in sorted(axis % (x.ndim + len(axes)) for axis in axes):
+        x = x.unsqueeze(axis)
+    return x
+
+
+@operator("Transpose")
+def transpose(x: Tensor, *, perm: Ints | None = None) -> Tensor:
+    return _native.permute(x, perm or range(x.ndim)[::-1])
+
+
+@operator("Expand")
+def expand(x: Tensor, sizes: Ints) -> Tensor:
+    new_axes = len(sizes) - x.ndim
+    wanted = [-1 if n == 1 and axis >= new_axes else n for axis, n in enumerate(sizes)]
+    return x.expand([-1] * -new_axes + wanted)
+
+
+@operator("Tile")
+def tile(x: Tensor, repeats: Ints) -> Tensor:
+    return x.repeat(repeats)
+
+
+@operator("Concat")
+def concat(*parts: Tensor, axis: int) -> Tensor:
+    return _ops.cat(parts, axis)
+
+
+@operator("Split")
+def split(
+    x: Tensor, split: Ints | None = None, *, axis: int = 0, num_outputs: int = 0, context: Context
+) -> Any:
+    if split is None:
+        count, length = len(context.outputs), x.shape[axis]
+        each = (length + count - 1) // count
+        split = [each] * (count - 1) + [length - each * (count - 1)]
+    return tuple(x.split(split, axis))
+
+
+def slices(starts: Ints, ends: Ints, axes: Ints | None, steps: Ints | None) -> Any:
+    """Each axis, and its slice."""
+    axes, steps = axes or range(len(starts)), steps or [1] * len(starts)
+    return zip(axes, map(slice, starts, ends, steps), strict=True)
+
+
+@operator("Slice")
+def slice_(
+    x: Tensor, starts: Ints, ends: Ints, axes: Ints | None = None, steps: Ints | None = None
+) -> Tensor:
+    for axis, part in slices(starts, ends, axes, steps):
+        if part.step < 0:
+            x, part = x.flip(axis), slice(-1 - part.start, -1 - part.stop, -part.step)
+        x = x[(*[slice(None)] * range(x.ndim)[axis], part)]
+    return x
+
+
+def _from_start(indices: Tensor, length: Any) -> Tensor:
+    return _ops.where(indices < 0, indices + length, indices)
+
+
+@operator("Gather")
+def gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
+    axis = range(x.ndim)[axis]
+    picked = x.index_select(axis, _from_start(indices, x.shape[axis]).flatten())
+    return picked.reshape([*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]])
+
+
+@operator("GatherElements")
+def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
+    return x.gather(axis, _from_start(indices, x.shape[axis]))
+
+
+@operator("ScatterElements", reduction=["none", "add"])
+def scatter_elements(
+    x: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: str = "none"
+) -> Tensor:
+    return _native.scatter(
+        x, axis, _from_start(indices, x.shape[axis]), updates, reduction == "add"
+    )
+
+
+@operator("ScatterND", reduction=["none"])
+def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none") -> Tensor:
+    y = x.clone()
+    y[tuple(indices.unbind(-1))] = updates
+    return y
+
+
+@operator("Pad", mode=PAD_MODES)
+def pad(
+    x: Tensor, pads: Ints, value: Any = None, axes: Ints | None = None, *, mode: str = "constant"
+) -> Tensor:
+    axes = [range(x.ndim)[axis] for axis in axes or range(x.ndim)]
+    amounts = dict(zip(axes, zip(pads[: len(axes)], pads[len(axes) :], strict=True), strict=True))
+    first = min((axis for axis, sides in amounts.items() if any(sides)), default=x.ndim)
+    last_first = [n for axis in range(first, x.ndim)[::-1] for n in amounts.get(axis, (0, 0))]
+    value = value[0] if isinstance(value, list) and value else value
+    return F.pad(x, last_first, PAD_MODES[mode], value if value and mode == "constant" else None)
+
+
+@operator("DepthToSpace", mode=["DCR", "CRD"])
+def depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    if mode == "DCR":
+        x = x.unflatten(1, (blocksize**2, -1)).transpose(1, 2).flatten(1, 2)
+    return F.pixel_shuffle(x, blocksize)
+
+
+@operator("SpaceToDepth", mode=["DCR", "CRD"])
+def space_to_depth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    y = F.pixel_unshuffle(x, blocksize)
+    return y.unflatten(1, (-1, blocksize**2)).transpose(1, 2).flatten(1, 2) if mode == "DCR" else y

@@ -1,0 +1,37 @@
+"""Making small ONNX files, and running them in ONNX Runtime."""
+
+import numpy as np
+import onnx
+import onnxruntime
+from onnx import helper, numpy_helper
+
+
+def save(path, nodes, inputs, weights=None, outputs=("y",), opset=19, **fields):
+    """`inputs` and `weights` are arrays by name. Outputs are float32 but for one called "i"."""
+
+    def info(name, dtype, rank=None):
+        shape = None if rank is None else [None] * rank
+        return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(dtype), shape)
+
+    graph = helper.make_graph(
+        nodes,
+        "test",
+        [info(name, array.dtype, array.ndim) for name, array in inputs.items()],
+        [info(name, np.dtype("i8" if name == "i" else "f4")) for name in outputs],
+        [numpy_helper.from_array(np.asarray(a), name) for name, a in (weights or {}).items()],
+    )
+    opsets = [helper.make_opsetid("", opset), helper.make_opsetid("custom", 1)]
+    onnx.save(helper.make_model(graph, opset_imports=opsets, ir_version=10, **fields), path)
+    return path
+
+
+def run_in_runtime(path, *arrays):
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+    names = [argument.name for argument in session.get_inputs()]
+    return session.run(None, dict(zip(names, arrays, strict=True)))
+
+
+def noise(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)

@@ -1,0 +1,97 @@
+"""ONNX's own cases for single operators, and its whole networks, from the installed package."""
+
+import importlib
+import re
+import warnings
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from onnx import numpy_helper
+from onnx.backend.test.case import node as node_cases
+
+import faltung as ft
+from faltung.onnx._operators import OPERATORS
+from support import as_array
+
+LIGHT = Path(onnx.__file__).parent / "backend/test/data/light"
+NETWORKS = [
+    *("bvlc_alexnet", "densenet121", "inception_v1", "inception_v2", "resnet50", "shufflenet"),
+    *("squeezenet", "vgg19", "zfnet512"),
+]
+DTYPES = {"float32", "float64", "bool", "uint8", "int32", "int64"}
+# What the names of refused cases have in them, and what the error must mention.
+REFUSED = {
+    "test_(maxpool|averagepool|lppool|convtranspose)_3d": "3-D",
+    "crop_and_resize": "crop_and_resize",
+    "scatter.*(mean|mul|max|min)|scatternd.*add": "reduction=",
+    "reduce_(max|min)_empty_set": "no elements",
+}
+# These expect the random numbers of NumPy.
+RANDOM = {
+    f"test_training_dropout{kind}{mask}" for kind in ("", "_default") for mask in ("", "_mask")
+}
+
+
+def cases_of(op):
+    """Importing a module makes its cases. ONNX's loader imports all, which takes a minute."""
+    modules = {p.stem.replace("_", ""): p.stem for p in Path(node_cases.__file__).parent.iterdir()}
+    stem = modules.get(op.lower()) or modules[f"{op.lower()}op"]
+    with warnings.catch_warnings(), np.errstate(all="ignore"):
+        warnings.simplefilter("ignore")
+        importlib.import_module(f"{node_cases.__name__}.{stem}")
+    for case in node_cases._NodeTestCases:
+        arrays = [x for part in case.data_sets[0] for x in part]
+        plain = all(isinstance(x, np.ndarray | np.generic | onnx.TensorProto) for x in arrays)
+        is_single = [node.op_type for node in case.model.graph.node] == [op]
+        if is_single and plain and {as_numpy(x).dtype.name for x in arrays} <= DTYPES:
+            yield case
+
+
+def as_numpy(value):
+    return (
+        numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else np.asarray(value)
+    )
+
+
+def check(case, path, device, constant_from):
+    """Runs a case with its inputs from position `constant_from` on as initialisers."""
+    ((inputs, expected),) = case.data_sets
+    model = onnx.ModelProto.FromString(case.model.SerializeToString())
+    for value, array in list(zip(model.graph.input, inputs, strict=True))[constant_from:]:
+        model.graph.initializer.append(numpy_helper.from_array(as_numpy(array), value.name))
+    # Old cases carry the first opset of their operator, which opset 9 still has.
+    model.opset_import[0].version = max(model.opset_import[0].version, 9)
+    onnx.save(model, path)
+    tensors = [ft.tensor(as_numpy(x), device=device) for x in inputs[:constant_from]]
+    outputs = ft.onnx.load(path).to(device)(*tensors)
+    for output, values in zip(outputs if len(expected) > 1 else [outputs], expected, strict=True):
+        actual, values = as_array(output), as_numpy(values)
+        assert (actual.shape, actual.dtype.kind) == (values.shape, values.dtype.kind), case.name
+        np.testing.assert_allclose(
+            actual, values, case.rtol, max(case.atol, 1e-6), err_msg=case.name
+        )
+
+
+@pytest.mark.parametrize("op", sorted({*OPERATORS, "Constant"} - {"GlobalLpPool"}))
+def test_operator(op, device, tmp_path):
+    cases = [case for case in cases_of(op) if case.name not in RANDOM]
+    assert cases
+    for case in cases:
+        if reasons := [why for mark, why in REFUSED.items() if re.search(mark, case.name)]:
+            with pytest.raises((NotImplementedError, ValueError), match=reasons[0]):
+                check(case, tmp_path / "case.onnx", device, 99)
+            continue
+        for constant_from in (99, 1, 0):
+            check(case, tmp_path / "case.onnx", device, constant_from)
+
+
+@pytest.mark.parametrize("name", NETWORKS)
+def test_light_network(name):
+    model = ft.onnx.load(LIGHT / f"light_{name}.onnx")
+    count = 3 * 224 * 224
+    with ft.no_grad():
+        output = model(ft.arange(count).reshape(1, 3, 224, 224) / count)
+    expected = numpy_helper.to_array(onnx.load_tensor(LIGHT / f"light_{name}_output_0.pb"))
+    np.testing.assert_allclose(output.numpy(), expected, rtol=1e-3, atol=1e-7)
