@@ -73,6 +73,8 @@ if _typing.TYPE_CHECKING:
     from faltung import serialization as serialization
     from faltung import train as train
     from faltung import utils as utils
+    from faltung._deploy.frozen import freeze as freeze
+    from faltung._deploy.streaming import stream as stream
     from faltung.nn.functional import avg_pool1d as avg_pool1d
     from faltung.nn.functional import conv1d as conv1d
     from faltung.nn.functional import conv2d as conv2d
@@ -89,6 +91,8 @@ if _typing.TYPE_CHECKING:
 
 # Imported on first use, which keeps `import faltung` quick. Each name is a module, or is in one.
 _LAZY = {
+    "freeze": "faltung._deploy.frozen",
+    "stream": "faltung._deploy.streaming",
     "backends": "faltung.backends",
     "data": "faltung.data",
     "distributed": "faltung.distributed",

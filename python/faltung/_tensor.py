@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self, overload
 
-from faltung import _copying, _native, _printing, _typed_tensors
+from faltung import _copying, _native, _printing, _tracing, _typed_tensors
 from faltung._ops import (
     arithmetic,
     assemble,
@@ -63,7 +63,7 @@ class Tensor(_native.TensorBase):
     @property
     def shape(self) -> Size:
         """The size of each dimension."""
-        return Size(self._shape)
+        return Size(_tracing.shape(self) if _tracing.watches else self._shape)
 
     @overload
     def size(self, dim: None = None) -> Size: ...
@@ -71,7 +71,8 @@ class Tensor(_native.TensorBase):
     def size(self, dim: int) -> int: ...
     def size(self, dim: int | None = None) -> Size | int:
         """The shape, or the size of one dimension."""
-        return Size(self._shape) if dim is None else _entry("size", self._shape, dim)
+        shape = _tracing.shape(self) if _tracing.watches else self._shape
+        return Size(shape) if dim is None else _entry("size", shape, dim)
 
     @overload
     def stride(self, dim: None = None) -> tuple[int, ...]: ...

@@ -27,6 +27,7 @@ mod backend;
 mod base;
 mod cpu;
 pub mod cuda;
+mod graph;
 mod ops;
 pub mod optim;
 mod storage;
@@ -34,10 +35,12 @@ mod tensor;
 
 pub use backend::{Distribution, Divisor};
 pub use base::{
-    ConvAlgorithm, ConvAxis, ConvOptions, DType, Device, Dims, Element, Error, ErrorKind, Padding,
-    ParamsConv, ParamsConv1D, ParamsConv2D, PoolOptions, Result, Scalar,
+    ConvAlgorithm, ConvAxis, ConvOptions, DType, Device, Dims, Element, Error, ErrorKind, PadMode,
+    Padding, ParamsConv, ParamsConv1D, ParamsConv2D, PoolOptions, ResizeMode, ResizeOptions,
+    Result, Scalar,
 };
 pub use cpu::{num_threads, set_num_threads};
+pub use graph::{Frozen, Stream};
 pub use ops::{
     BatchNormOptions, ClassLossOptions, Generator, LossReduction, Operand, result_type,
     set_conv_algorithm,
@@ -49,6 +52,6 @@ pub use tensor::{HookHandle, Tensor, is_grad_enabled, no_grad, set_grad_enabled}
 pub mod internal {
     pub use crate::backend::{Memory, Pointwise};
     pub use crate::cpu::Isa;
+    pub use crate::graph::Recorder;
     pub use crate::ops::{ForeignMemory, pointwise};
-    pub use crate::tensor::{Op, TracedOp, trace};
 }

@@ -5,6 +5,8 @@ import zlib
 from collections.abc import Callable, Mapping
 from typing import IO, Any
 
+from faltung import _ops
+from faltung._deploy import frozen
 from faltung._io import safetensors
 from faltung._io.decode import Decoder
 from faltung._io.encode import Encoder
@@ -20,6 +22,8 @@ _KEYS = _VERSION, _DESCRIPTION, _CHECKSUMS = (
 
 def writer(obj: object) -> Callable[[IO[bytes]], None]:
     """A function that writes `obj` to an empty file. What cannot be saved is refused before."""
+    if isinstance(obj, frozen.Frozen):
+        return obj._write
     encoder = Encoder()
     description = json.dumps(encoder.describe(obj), separators=(",", ":"), allow_nan=False)
     own_checksum = zlib.crc32(description.encode())
@@ -37,7 +41,14 @@ def writer(obj: object) -> Callable[[IO[bytes]], None]:
 
 def read(file: IO[bytes], options: Options) -> Any:
     """What `save` wrote, or the tensors of any other safetensors file as a dict."""
+    start = file.tell()
     reader = safetensors.Reader(file)
+    if frozen.VERSION_KEY in reader.metadata:
+        file.seek(start)
+        try:
+            return frozen.from_bytes(file.read(), options.place(_ops.empty(0)).device)
+        except (ValueError, TypeError, IndexError) as error:
+            raise BadFile(str(error)) from None
     try:
         if reader.metadata.keys().isdisjoint(_KEYS):
             return {name: options.place(reader.tensor(name)) for name in reader.entries}

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 import operator
+import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -173,11 +174,16 @@ def _rank(item: Any) -> int:
 def _slice(input: Tensor, dim: int, key: slice) -> Tensor:
     if key.start is None and key.stop is None and key.step is None:
         return input
-    start, stop, step = key.indices(input._shape[dim])
+    step = key.indices(0)[2]
     if step < 0:
         raise ValueError(f"a slice needs a positive step, but got {step}; use flip")
-    count = len(range(start, stop, step))
-    return _native.narrow(input, dim, start, count, step if count > 1 else 1)
+    start, stop = _bound(key.start, 0), _bound(key.stop, sys.maxsize)
+    return _native.slice(input, dim, start, stop, min(step, sys.maxsize))
+
+
+def _bound(bound: Any, default: int) -> int:
+    """Left unresolved, so that a recorded graph follows other lengths."""
+    return default if bound is None else max(-sys.maxsize, min(operator.index(bound), sys.maxsize))
 
 
 def _combine(view: Tensor, picks: list[_Pick]) -> _Selection:

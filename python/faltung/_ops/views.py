@@ -7,7 +7,7 @@ import operator
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from faltung import _native
+from faltung import _native, _tracing
 from faltung._ops.arguments import dim_index, dim_indices, int_list, public_op
 from faltung._types import Size
 
@@ -239,7 +239,8 @@ def select(input: Tensor, dim: int, index: int) -> Tensor:
 def _length(op: str, input: Tensor, dim: int) -> int:
     if input.ndim == 0:
         raise ValueError(f"{op}: the tensor has no dimension to cut")
-    return input._shape[dim_index(op, dim, input.ndim)]
+    length = input.size(dim_index(op, dim, input.ndim))
+    return _tracing.pin(length, f"{op} cuts a dimension into pieces by its size")
 
 
 @public_op

@@ -276,6 +276,9 @@ fn from_dlpack(capsule: &Bound<PyAny>) -> PyResult<T> {
 #[pyfunction]
 #[pyo3(signature = (input, versioned, /))]
 fn to_dlpack(py: Python<'_>, input: T, versioned: bool) -> PyResult<Bound<'_, PyAny>> {
+    input
+        .check_readable("numpy() or tolist()")
+        .map_err(|error| crate::call::exception(py, &error))?;
     if versioned {
         export::<Versioned>(py, input.detach())
     } else {

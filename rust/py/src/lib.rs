@@ -8,6 +8,7 @@ mod call;
 mod create;
 mod cuda;
 mod dlpack;
+mod graph;
 mod layers;
 mod maths;
 mod optim;
@@ -32,5 +33,6 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     maths::register(module)?;
     layers::register(module)?;
     autograd::register(module)?;
+    graph::register(module)?;
     optim::register(module)
 }

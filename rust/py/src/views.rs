@@ -1,9 +1,9 @@
 //! Views and copies.
 
-use faltung::Tensor;
+use faltung::{PadMode, ResizeMode, ResizeOptions, Tensor};
 use pyo3::prelude::*;
 
-use crate::args::{Int, Ints, Number, Operand};
+use crate::args::{Int, Ints, Number, Operand, bad_value};
 use crate::call::{functions, run};
 use crate::tensor::T;
 use crate::types::{Dt, PyDevice};
@@ -52,6 +52,10 @@ functions! {
         input.slice(dim.0, start.0, length, step)
     }
 
+    fn slice(input: T, dim: Int, start: Int, stop: Int, step: Int) -> T {
+        input.slice_between(dim.0, start.0, stop.0, step.size("slice", "the step")?)
+    }
+
     fn split(input: T, sizes: Ints, dim: Int) -> Vec<T> {
         input.split(&sizes.sizes("split", "a size")?, dim.0).map(T::wrap_all)
     }
@@ -75,5 +79,30 @@ functions! {
     fn constant_pad(input: T, sides: Vec<(Int, Int)>, value: Number) -> T {
         let sides: Vec<_> = sides.into_iter().map(|(before, after)| [before.0, after.0]).collect();
         input.pad(&sides, value.0)
+    }
+
+    fn pad_with(input: T, sides: Vec<(Int, Int)>, mode: &str) -> T {
+        let sides: Vec<_> = sides.into_iter().map(|(before, after)| [before.0, after.0]).collect();
+        input.pad_with(&sides, match mode {
+            "reflect" => PadMode::Reflect,
+            "replicate" => PadMode::Replicate,
+            "circular" => PadMode::Circular,
+            _ => return Err(bad_value(format!("pad: there is no mode '{mode}'"))),
+        })
+    }
+
+    fn resize(
+        input: T, sizes: Option<Ints>, scales: Option<Vec<f64>>, mode: &str, recompute: bool,
+        align_corners: bool
+    ) -> T {
+        let mode = match mode {
+            "nearest" => ResizeMode::Nearest,
+            "nearest-exact" => ResizeMode::NearestExact,
+            "linear" | "bilinear" => ResizeMode::Linear,
+            "bicubic" => ResizeMode::Cubic,
+            _ => return Err(bad_value(format!("interpolate: there is no mode '{mode}'"))),
+        };
+        let sizes = sizes.map(|sizes| sizes.sizes("interpolate", "a size")).transpose()?;
+        input.resize(sizes.as_deref(), &ResizeOptions { mode, scales, recompute, align_corners })
     }
 }

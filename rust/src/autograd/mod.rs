@@ -6,7 +6,7 @@ mod engine;
 use engine::{Goal, Pass};
 
 use crate::base::{Result, Tuple, ensure};
-use crate::tensor::{Edge, Op, Step, Tensor};
+use crate::tensor::{Edge, Instruction, Op, Step, Tensor, trace};
 
 /// What becomes of the graph in a backward pass.
 #[derive(Clone, Copy, Debug, Default)]
@@ -58,12 +58,16 @@ pub fn custom_op(
     };
     let (name, arrays) = (name.to_owned(), outputs.iter().map(own).collect::<Result<_>>()?);
     let step = Step::new(Op::Custom(name.clone()), inputs).holding_memory();
-    Ok(step.finish_many(arrays, false, move |back| {
+    let results = step.finish_many(arrays, false, move |back| {
         let gradients = rule(back.grads, back.needed)?;
         let (got, needed) = (gradients.len(), back.needed.len());
         ensure!(got == needed, Autograd, "{name}: returned {got} gradients for {needed} inputs");
         Ok(gradients.into())
-    }))
+    });
+    for (result, output) in results.iter().zip(outputs) {
+        trace::note_whole(|| Instruction::Cast, &[Some(output)], result);
+    }
+    Ok(results)
 }
 
 impl Tensor {

@@ -2,11 +2,13 @@
 
 mod args;
 mod axes;
+mod fused;
 mod pointwise;
 mod view;
 
 pub use args::*;
 pub use axes::{Axes, Axis};
+pub use fused::{ConvFusion, PackedWeights};
 pub(crate) use pointwise::pointwise_table;
 pub use pointwise::{Domain, Pointwise};
 pub use view::{Source, View, ViewMut};
@@ -109,6 +111,28 @@ pub trait Backend: Send + Sync {
         bias: Option<View>,
         grad_input: ViewMut,
     ) -> Result<()>;
+
+    /// `conv_forward` or `conv_input_grad` with a weight that never changes, and what follows it.
+    fn conv_fused(
+        &self,
+        params: &ParamsConv2D,
+        input: View,
+        weight: View,
+        fusion: ConvFusion,
+        mut output: ViewMut,
+    ) -> Result<()> {
+        match fusion.transposed {
+            false => self.conv_forward(params, input, weight, fusion.bias, output.reborrow())?,
+            true => self.conv_input_grad(params, input, weight, fusion.bias, output.reborrow())?,
+        }
+        let (sums, dtype) = (Source::View(*output), output.dtype());
+        if let Some(residual) = fusion.residual {
+            self.map(Pointwise::Add, dtype, &[sums, Source::View(residual)], output.reborrow())?;
+        }
+        let Some(bounds) = fusion.clamp else { return Ok(()) };
+        let [low, high] = bounds.map(|bound| Source::Scalar(bound.into()));
+        self.map(Pointwise::Clamp, dtype, &[sums, low, high], output)
+    }
 
     /// The gradients of a convolution's weight, contiguous or channels last, and of its bias.
     fn conv_weight_grad(

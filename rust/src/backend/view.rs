@@ -74,6 +74,11 @@ impl<'a> ViewMut<'a> {
     pub unsafe fn new(view: View<'a>) -> Self {
         Self(view)
     }
+
+    /// The same elements, for one of several kernels in a row.
+    pub fn reborrow(&mut self) -> ViewMut<'_> {
+        ViewMut(self.0)
+    }
 }
 
 impl<'a> Deref for ViewMut<'a> {

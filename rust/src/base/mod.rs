@@ -8,6 +8,7 @@ mod layout;
 mod philox;
 mod pool;
 mod process;
+mod resample;
 
 pub use conv::{
     ConvAlgorithm, ConvAxis, ConvOptions, Padding, ParamsConv, ParamsConv1D, ParamsConv2D,
@@ -22,3 +23,4 @@ pub use philox::RandomKey;
 pub(crate) use philox::philox;
 pub use pool::{ParamsPool, PoolAxis, PoolOptions};
 pub(crate) use process::PerProcess;
+pub use resample::{PadMode, ResizeMode, ResizeOptions};

@@ -8,7 +8,7 @@ use smallvec::smallvec;
 use super::check;
 use crate::base::{ConvAlgorithm, ConvOptions, Dims, Layout, ParamsConv, Result};
 use crate::storage::{Array, Out, launch};
-use crate::tensor::{Op, Step, Tensor, is_grad_enabled};
+use crate::tensor::{ConvSettings, Instruction, Op, Step, Tensor, is_grad_enabled, trace};
 
 thread_local!(static ALGORITHM: Cell<ConvAlgorithm> = const { Cell::new(ConvAlgorithm::Auto) });
 
@@ -16,6 +16,10 @@ thread_local!(static ALGORITHM: Cell<ConvAlgorithm> = const { Cell::new(ConvAlgo
 /// gradients keep the choice that held in the forward pass.
 pub fn set_conv_algorithm(algorithm: ConvAlgorithm) -> ConvAlgorithm {
     ALGORITHM.replace(algorithm)
+}
+
+pub fn conv_algorithm() -> ConvAlgorithm {
+    ALGORITHM.get()
 }
 
 impl Tensor {
@@ -27,7 +31,7 @@ impl Tensor {
         options: &ConvOptions<1>,
     ) -> Result<Self> {
         let params = ParamsConv::new(&self.shape(), &weight.shape(), options)?;
-        self.convolve("conv1d", params, Direction::Forward, weight, bias)
+        self.convolve("conv1d", params, options, None, weight, bias)
     }
 
     /// Cross-correlates `(N, C, H, W)` or `(C, H, W)` with a weight `(O, C / groups, KH, KW)`.
@@ -38,7 +42,7 @@ impl Tensor {
         options: &ConvOptions<2>,
     ) -> Result<Self> {
         let params = ParamsConv::new(&self.shape(), &weight.shape(), options)?;
-        self.convolve("conv2d", params, Direction::Forward, weight, bias)
+        self.convolve("conv2d", params, options, None, weight, bias)
     }
 
     /// The transpose of [`conv1d`](Self::conv1d), with a weight `(C, O / groups, K)`.
@@ -52,7 +56,7 @@ impl Tensor {
     ) -> Result<Self> {
         let params =
             ParamsConv::transposed(&self.shape(), &weight.shape(), options, output_padding)?;
-        self.convolve("conv_transpose1d", params, Direction::Transposed, weight, bias)
+        self.convolve("conv_transpose1d", params, options, Some(output_padding), weight, bias)
     }
 
     /// The transpose of [`conv2d`](Self::conv2d), with a weight `(C, O / groups, KH, KW)`.
@@ -66,17 +70,19 @@ impl Tensor {
     ) -> Result<Self> {
         let params =
             ParamsConv::transposed(&self.shape(), &weight.shape(), options, output_padding)?;
-        self.convolve("conv_transpose2d", params, Direction::Transposed, weight, bias)
+        self.convolve("conv_transpose2d", params, options, Some(output_padding), weight, bias)
     }
 
     fn convolve<const D: usize>(
         &self,
         op: &'static str,
         params: ParamsConv<D>,
-        direction: Direction,
+        options: &ConvOptions<D>,
+        output_padding: Option<[usize; D]>,
         weight: &Self,
         bias: Option<&Self>,
     ) -> Result<Self> {
+        let direction = output_padding.map_or(Direction::Forward, |_| Direction::Transposed);
         let conv = Conv { op, params: params.with_algorithm(ALGORITHM.get()) };
         let input = self.array();
         check::float(op, &input)?;
@@ -84,7 +90,18 @@ impl Tensor {
         if let Some(bias) = bias {
             check::per_channel(op, &input, "bias", &bias.array(), conv.result_shape(direction)[1])?;
         }
-        self.batched(D + 2, |input| conv.apply(direction, input, weight, bias))
+        let describe = || {
+            let settings = ConvSettings::new(options, ALGORITHM.get() == ConvAlgorithm::Direct);
+            match output_padding {
+                None => Instruction::Conv(settings),
+                Some(extra) => {
+                    Instruction::ConvTranspose { settings, output_padding: extra.into() }
+                }
+            }
+        };
+        trace::as_one(describe, &[Some(self), Some(weight), bias], || {
+            self.batched(D + 2, |input| conv.apply(direction, input, weight, bias))
+        })
     }
 }
 

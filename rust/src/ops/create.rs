@@ -4,7 +4,7 @@ use super::check;
 use crate::backend::Memory;
 use crate::base::{DType, Device, Dims, Element, Layout, Result, Scalar, Tuple, ensure};
 use crate::storage::{Array, Out, Owner, Storage};
-use crate::tensor::Tensor;
+use crate::tensor::{Instruction, Size, Tensor, trace};
 
 /// Strided memory that another library owns.
 #[doc(hidden)]
@@ -52,14 +52,14 @@ impl Tensor {
 
     /// A tensor whose values are not set.
     pub fn empty(shape: &[usize], dtype: DType, device: Device) -> Result<Self> {
-        Array::empty(Layout::contiguous(shape)?, dtype, device).map(Self::from)
+        Ok(Self::made(Array::empty(Layout::contiguous(shape)?, dtype, device)?, 0.into()))
     }
 
     /// A tensor whose values are not set, with this one's shape and order of axes in memory.
     pub fn empty_like(&self, dtype: DType, device: Device) -> Result<Self> {
         let array = self.array();
         let layout = Layout::dense(array.shape(), &array.layout().order())?;
-        Array::empty(layout, dtype, device).map(Self::from)
+        Ok(Self::made(Array::empty(layout, dtype, device)?, 0.into()))
     }
 
     /// A tensor of one value.
@@ -72,8 +72,18 @@ impl Tensor {
         let value = value.into();
         check::fits("full", value, dtype)?;
         let array = Array::empty(Layout::contiguous(shape)?, dtype, device)?;
+        let value = value.into();
         Out(&array).fill(value)?;
-        Ok(array.into())
+        Ok(Self::made(array, value))
+    }
+
+    /// Wraps new memory, which a trace sees as filled with `value`.
+    fn made(array: Array, value: Scalar) -> Self {
+        let tensor = Self::from(array);
+        let describe =
+            || Instruction::Full { sizes: Size::each(&tensor.shape()), value: value.into() };
+        trace::note_whole(describe, &[], &tensor);
+        tensor
     }
 
     /// A tensor of zeros.
@@ -91,7 +101,7 @@ impl Tensor {
     pub(crate) fn zeros_in(&self, order: &[usize], shape: &[usize]) -> Result<Self> {
         let zeros = self.array().sibling(shape, order)?;
         Out(&zeros).fill(0)?;
-        Ok(zeros.into())
+        Ok(Self::made(zeros, 0.into()))
     }
 
     /// `start`, `start + step` and so on, short of `end`.
@@ -128,11 +138,13 @@ impl Tensor {
 
     /// Its values in row-major order, converted to `T`.
     pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
+        self.check_readable("to_vec()")?;
         self.array().to_values()
     }
 
     /// The value of a tensor with one element.
     pub fn item(&self) -> Result<Scalar> {
+        self.check_readable("item() or bool()")?;
         let array = self.array();
         ensure!(
             array.layout().numel() == 1,

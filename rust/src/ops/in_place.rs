@@ -9,7 +9,7 @@ use super::slice::view_history;
 use super::{Operand, check};
 use crate::base::{Layout, Result, ensure, error};
 use crate::storage::{Array, Out};
-use crate::tensor::{Edge, Op, Step, Tensor, is_grad_enabled};
+use crate::tensor::{Edge, Op, Step, Tensor, is_grad_enabled, trace};
 
 impl Tensor {
     /// Overwrites its values with a number, or with a tensor that broadcasts to its shape.
@@ -28,6 +28,7 @@ impl Tensor {
         let step = || Step::new(Op::Assign(source.scalar()), [Some(self), source.tensor()]);
         let target = self.array();
         let out = target.writable("copy_")?;
+        trace::before_write(self)?;
         if !self.records_write(&[source]) {
             return write(out).map(|()| step().finish_in_place());
         }

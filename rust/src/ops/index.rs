@@ -3,7 +3,7 @@
 use super::{Operand, check};
 use crate::base::{DType, Dims, Layout, Result, Tuple, ensure, resolve_axis};
 use crate::storage::{Array, Out, launch};
-use crate::tensor::{Op, Step, Tensor};
+use crate::tensor::{Instruction, Op, Step, Tensor, trace};
 
 impl Tensor {
     /// `output[.., i, ..] = self[.., index[.., i, ..], ..]` along an axis. The output has the
@@ -37,7 +37,11 @@ impl Tensor {
         shape[along] = index.numel();
         let column: Dims =
             (0..shape.len()).map(|i| if i == along { shape[i] } else { 1 }).collect();
-        self.gather(axis, &index.reshaped(&column)?.expanded(&shape)?)
+        trace::as_one(
+            || Instruction::IndexSelect { axis: along },
+            &[Some(self), Some(index)],
+            || self.gather(axis, &index.reshaped(&column)?.expanded(&shape)?),
+        )
     }
 
     /// A copy with one axis reversed.
@@ -86,6 +90,7 @@ impl Tensor {
         }
         let along = check::axis("scatter", axis, target.rank())?;
         target.writable("scatter_")?;
+        trace::before_write(self)?;
         let source = write_scattered(&target, along, index, source, accumulate)?;
         Step::new(Op::Scatter { axis: along, accumulate }, [self, index, &source])
             .finish_in_place();
@@ -94,6 +99,7 @@ impl Tensor {
 
     /// The row-major positions of the elements that are not zero.
     pub fn flat_nonzero(&self) -> Result<Self> {
+        self.check_readable("nonzero() or a mask as an index")?;
         let (found, device) = (self.to_dtype(DType::Bool)?.flatten(0, -1)?, self.device());
         let count = found.sum(&[], false)?.item()?.to_i64() as usize;
         // The n-th find goes to place n, and all the zeros to place 0.

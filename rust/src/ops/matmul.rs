@@ -3,12 +3,16 @@
 use super::check;
 use crate::base::{Layout, Result, Tuple, broadcast_shapes, ensure};
 use crate::storage::{Array, Out, launch};
-use crate::tensor::{Op, Step, Tensor};
+use crate::tensor::{Instruction, Op, Step, Tensor, trace};
 
 impl Tensor {
     /// The matrix product over the last two axes; the others broadcast. A 1-D operand is a row on
     /// the left and a column on the right, and that axis is left out of the result.
     pub fn matmul(&self, other: &Self) -> Result<Self> {
+        trace::as_one(|| Instruction::Matmul, &[Some(self), Some(other)], || self.times(other))
+    }
+
+    fn times(&self, other: &Self) -> Result<Self> {
         let (left, right) = (self.shape(), other.shape());
         let inner = right.get(right.len().saturating_sub(2));
         ensure!(
@@ -55,18 +59,24 @@ impl Tensor {
         check::float("linear", &input)?;
         check::same_dtype("linear", &input, "weight", &matrix)?;
         bias.map_or(Ok(()), |bias| check::same_dtype("linear", &input, "bias", &bias.array()))?;
-        let columns = weight.transpose(0, -1)?;
-        match bias {
-            Some(bias) if matrix.rank() == 2 && bias.shape()[..] == matrix.shape()[..1] => {
-                self.rows_times(&columns, Some(bias))
-            }
-            Some(bias) => {
-                let output = self.matmul(&columns)?;
-                bias.array().broadcast_to("linear (bias)", &output.shape())?;
-                output.add(bias)
-            }
-            None => self.matmul(&columns),
-        }
+        trace::as_one(
+            || Instruction::Linear,
+            &[Some(self), Some(weight), bias],
+            || {
+                let columns = weight.transpose(0, -1)?;
+                match bias {
+                    Some(bias) if matrix.rank() == 2 && bias.shape()[..] == matrix.shape()[..1] => {
+                        self.rows_times(&columns, Some(bias))
+                    }
+                    Some(bias) => {
+                        let output = self.matmul(&columns)?;
+                        bias.array().broadcast_to("linear (bias)", &output.shape())?;
+                        output.add(bias)
+                    }
+                    None => self.matmul(&columns),
+                }
+            },
+        )
     }
 
     /// Multiplies every row along the last axis by one matrix.

@@ -1,7 +1,7 @@
 //! The ops, as methods of `Tensor`. Each checks its arguments, runs its kernels and records its
 //! gradient rule, and none knows which device it is on.
 
-mod check;
+pub(crate) mod check;
 mod conv;
 mod convert;
 mod create;
@@ -18,11 +18,13 @@ mod pointwise;
 mod pool;
 mod random;
 mod reduce;
+mod resample;
 mod reshape;
 mod scan;
 mod slice;
 mod softmax;
 
+pub(crate) use conv::conv_algorithm;
 pub use conv::set_conv_algorithm;
 pub use create::ForeignMemory;
 pub use loss::{ClassLossOptions, LossReduction};

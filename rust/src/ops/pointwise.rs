@@ -10,7 +10,7 @@ use crate::base::{
     DType, Device, Dims, Layout, Result, Scalar, Tuple, bail, broadcast_shapes, ensure,
 };
 use crate::storage::{Array, Input, Out, launch};
-use crate::tensor::{Op, Step, Tensor};
+use crate::tensor::{Op, Step, Tensor, trace};
 
 /// Applies a row of the table to operands that broadcast against each other.
 pub fn pointwise(op: Pointwise, operands: &[Operand]) -> Result<Tensor> {
@@ -165,8 +165,13 @@ fn dtypes(op: Pointwise, operands: &[Operand]) -> Result<(DType, DType)> {
             bail!(Value, "pow: integers have no negative powers; convert them with float()")
         }
         (FloorDivide | TruncDivide | Remainder | Fmod, [_, divisor]) => {
-            let zeros = pointwise(Pointwise::LogicalNot, &[*divisor])?.any(&[], false)?;
-            ensure!(zeros.item()? == false.into(), Value, "{name}: integer division by zero");
+            let has_zero =
+                || pointwise(Pointwise::LogicalNot, &[*divisor])?.any(&[], false)?.item();
+            ensure!(
+                trace::muted(has_zero)? == false.into(),
+                Value,
+                "{name}: integer division by zero"
+            );
         }
         _ => {}
     }
@@ -184,6 +189,7 @@ impl Tensor {
         let (mut call, target) = (Call::check(op, operands)?, self.array());
         call.check_target(&target)?;
         let output = target.writable(op.name())?;
+        trace::before_write(self)?;
 
         if self.records_write(others) {
             let before = self.before_write()?;

@@ -4,7 +4,7 @@ use super::{check, pointwise};
 use crate::backend::{Divisor, Pointwise};
 use crate::base::{DType, Layout, ParamsPool, PoolOptions, Result, Tuple, ensure};
 use crate::storage::{Array, Out, launch};
-use crate::tensor::{Op, Step, Tensor};
+use crate::tensor::{Instruction, Op, Size, Step, Tensor, trace};
 
 /// The name of the 1-D or 2-D form of an op.
 macro_rules! named {
@@ -21,7 +21,10 @@ impl Tensor {
     pub fn max_pool<const D: usize>(&self, options: &PoolOptions<D>) -> Result<Self> {
         let op = named!("max_pool", D);
         let params = ParamsPool::sliding(op, &self.shape(), options)?;
-        self.batched(D + 2, |input| Ok(max_pool(op, params, input, false)?.0))
+        let describe = || Instruction::MaxPool { settings: options.into(), indices: false };
+        trace::as_one(describe, &[Some(self)], || {
+            self.batched(D + 2, |input| Ok(max_pool(op, params, input, false)?.0))
+        })
     }
 
     /// Like [`max_pool`](Self::max_pool), with the row-major position of each winner in its map.
@@ -30,13 +33,15 @@ impl Tensor {
         options: &PoolOptions<D>,
     ) -> Result<(Self, Self)> {
         let op = named!("max_pool", D);
-        self.with_winners(op, ParamsPool::sliding(op, &self.shape(), options)?)
+        let describe = |indices| Instruction::MaxPool { settings: options.into(), indices };
+        self.with_winners(op, ParamsPool::sliding(op, &self.shape(), options)?, describe)
     }
 
     /// The largest elements of `size` evenly spread windows, and their positions.
     pub fn adaptive_max_pool<const D: usize>(&self, size: [usize; D]) -> Result<(Self, Self)> {
         let op = named!("adaptive_max_pool", D);
-        self.with_winners(op, ParamsPool::adaptive(op, &self.shape(), size)?)
+        let describe = |indices| Instruction::AdaptiveMaxPool { sizes: Size::each(&size), indices };
+        self.with_winners(op, ParamsPool::adaptive(op, &self.shape(), size)?, describe)
     }
 
     /// The mean of each window.
@@ -55,21 +60,39 @@ impl Tensor {
         );
         ensure!(divisor != Divisor::Fixed(0), Value, "{op}: the divisor must not be 0");
         let params = ParamsPool::sliding(op, &self.shape(), options)?;
-        self.batched(D + 2, |input| avg_pool(op, params, divisor, false, input))
+        let describe = || Instruction::AvgPool { settings: options.into(), divisor };
+        trace::as_one(describe, &[Some(self)], || {
+            self.batched(D + 2, |input| avg_pool(op, params, divisor, false, input))
+        })
     }
 
     /// The means of `size` evenly spread windows.
     pub fn adaptive_avg_pool<const D: usize>(&self, size: [usize; D]) -> Result<Self> {
         let op = named!("adaptive_avg_pool", D);
         let params = ParamsPool::adaptive(op, &self.shape(), size)?;
-        if size == [1; D] {
-            check::float(op, &self.array())?;
-            return self.mean(&[-1, -2][..D], true);
-        }
-        self.batched(D + 2, |input| avg_pool(op, params, Divisor::Inside, false, input))
+        let describe = || Instruction::AdaptiveAvgPool { sizes: Size::each(&size) };
+        trace::as_one(describe, &[Some(self)], || {
+            if size == [1; D] {
+                check::float(op, &self.array())?;
+                return self.mean(&[-1, -2][..D], true);
+            }
+            self.batched(D + 2, |input| avg_pool(op, params, Divisor::Inside, false, input))
+        })
     }
 
-    fn with_winners(&self, op: &'static str, params: ParamsPool) -> Result<(Self, Self)> {
+    fn with_winners(
+        &self,
+        op: &'static str,
+        params: ParamsPool,
+        describe: impl Fn(bool) -> Instruction,
+    ) -> Result<(Self, Self)> {
+        let (output, winners) = trace::muted(|| self.output_and_winners(op, params))?;
+        trace::note_whole(|| describe(false), &[Some(self)], &output);
+        trace::note_whole(|| describe(true), &[Some(self)], &winners);
+        Ok((output, winners))
+    }
+
+    fn output_and_winners(&self, op: &'static str, params: ParamsPool) -> Result<(Self, Self)> {
         let mut winners = None;
         let output = self.batched(params.rank + 2, |input| {
             let output;

@@ -4,7 +4,7 @@ use super::check;
 use crate::backend::Reduction;
 use crate::base::{DType, Dims, Layout, Result, Tuple, ensure};
 use crate::storage::{Array, Out, launch};
-use crate::tensor::{Op, Step, Tensor};
+use crate::tensor::{Instruction, Op, Step, Summary, Tensor, trace};
 
 /// The axes of a reduction, and the shapes that follow from them.
 #[derive(Clone)]
@@ -77,41 +77,55 @@ impl Axes {
 impl Tensor {
     /// The sum over `axes`, or over all if there are none. `keep` leaves them in at size 1.
     pub fn sum(&self, axes: &[isize], keep: bool) -> Result<Self> {
-        self.reduce("sum", Reduction::Sum, axes, keep)
+        self.summarise(Summary::Sum, axes, keep, || self.reduce("sum", Reduction::Sum, axes, keep))
     }
 
     /// The product, with the arguments of [`sum`](Self::sum).
     pub fn prod(&self, axes: &[isize], keep: bool) -> Result<Self> {
-        self.reduce("prod", Reduction::Prod, axes, keep)
+        self.summarise(Summary::Prod, axes, keep, || {
+            self.reduce("prod", Reduction::Prod, axes, keep)
+        })
     }
 
     /// The largest element, with the arguments of [`sum`](Self::sum). Ties share the gradient.
     pub fn amax(&self, axes: &[isize], keep: bool) -> Result<Self> {
-        self.reduce("amax", Reduction::Max, axes, keep)
+        self.summarise(Summary::Amax, axes, keep, || {
+            self.reduce("amax", Reduction::Max, axes, keep)
+        })
     }
 
     /// The smallest element, with the arguments of [`sum`](Self::sum). Ties share the gradient.
     pub fn amin(&self, axes: &[isize], keep: bool) -> Result<Self> {
-        self.reduce("amin", Reduction::Min, axes, keep)
+        self.summarise(Summary::Amin, axes, keep, || {
+            self.reduce("amin", Reduction::Min, axes, keep)
+        })
     }
 
     /// The mean, with the arguments of [`sum`](Self::sum).
     pub fn mean(&self, axes: &[isize], keep: bool) -> Result<Self> {
         let count = self.float_axes("mean", axes, keep)?.count;
-        self.sum(axes, keep)?.div(count as f64)
+        self.summarise(Summary::Mean, axes, keep, || self.sum(axes, keep)?.div(count as f64))
     }
 
     /// The squared distances from the mean, summed and divided by their number less `correction`.
     pub fn var(&self, axes: &[isize], correction: f64, keep: bool) -> Result<Self> {
         let count = self.float_axes("var", axes, keep)?.count;
-        let deviations = self.sub(&self.mean(axes, true)?)?;
-        let squares = deviations.reduce("var", Reduction::SumSquares, axes, keep)?;
-        squares.div((count as f64 - correction).max(0.0))
+        let describe = || self.summary(Summary::Var, axes, keep, correction);
+        trace::as_one(describe, &[Some(self)], || {
+            let deviations = self.sub(&self.mean(axes, true)?)?;
+            let squares = deviations.reduce("var", Reduction::SumSquares, axes, keep)?;
+            squares.div((count as f64 - correction).max(0.0))
+        })
     }
 
     /// The Euclidean length, with the arguments of [`sum`](Self::sum). At 0 its gradient is 0.
     pub fn l2_norm(&self, axes: &[isize], keep: bool) -> Result<Self> {
-        let axes = self.float_axes("norm", axes, keep)?;
+        self.summarise(Summary::Norm, axes, keep, || {
+            self.length(self.float_axes("norm", axes, keep)?)
+        })
+    }
+
+    fn length(&self, axes: Axes) -> Result<Self> {
         let norm = Self::from(axes.run("norm", Reduction::SumSquares, &self.array())?).sqrt()?;
         let step = Step::new(Op::L2Norm { axes: axes.reduced }, [self]).keep(0, &[0]).keep_output();
         Ok(step.finish(norm.array(), move |back| {
@@ -123,22 +137,26 @@ impl Tensor {
 
     /// Whether some element is not zero, with the arguments of [`sum`](Self::sum).
     pub fn any(&self, axes: &[isize], keep: bool) -> Result<Self> {
-        self.to_dtype(DType::Bool)?.reduce("any", Reduction::Sum, axes, keep)?.ne(0)
+        self.to_dtype(DType::Bool)?.sum(axes, keep)?.ne(0)
     }
 
     /// Whether no element is zero, with the arguments of [`sum`](Self::sum).
     pub fn all(&self, axes: &[isize], keep: bool) -> Result<Self> {
-        self.eq(0)?.reduce("all", Reduction::Sum, axes, keep)?.eq(0)
+        self.eq(0)?.sum(axes, keep)?.eq(0)
     }
 
     /// The position of the first largest element along an axis, or in row-major order.
     pub fn argmax(&self, axis: Option<isize>, keep: bool) -> Result<Self> {
-        self.arg_extreme("argmax", true, axis, keep)
+        self.summarise(Summary::Argmax, axis.as_slice(), keep, || {
+            self.arg_extreme("argmax", true, axis, keep)
+        })
     }
 
     /// The position of the first smallest element along an axis, or in row-major order.
     pub fn argmin(&self, axis: Option<isize>, keep: bool) -> Result<Self> {
-        self.arg_extreme("argmin", false, axis, keep)
+        self.summarise(Summary::Argmin, axis.as_slice(), keep, || {
+            self.arg_extreme("argmin", false, axis, keep)
+        })
     }
 
     /// Undoes a broadcast from `shape`, by summing.
@@ -148,6 +166,22 @@ impl Tensor {
         let grew = |&axis: &usize| axis < added || shape[axis - added] != present[axis];
         let axes: Vec<_> = (0..present.len()).filter(grew).map(|axis| axis as isize).collect();
         if axes.is_empty() { Ok(self.clone()) } else { self.sum(&axes, true)?.reshaped(shape) }
+    }
+
+    /// Runs `body`, which a trace sees as one op.
+    fn summarise(
+        &self,
+        name: Summary,
+        axes: &[isize],
+        keep: bool,
+        body: impl FnOnce() -> Result<Self>,
+    ) -> Result<Self> {
+        trace::as_one(|| self.summary(name, axes, keep, 0.0), &[Some(self)], body)
+    }
+
+    fn summary(&self, name: Summary, axes: &[isize], keep: bool, correction: f64) -> Instruction {
+        let axes = Axes::new("", &self.shape(), axes, keep).expect("the op has taken these axes");
+        Instruction::Reduce { name, axes: axes.reduced.to_vec(), keep, correction }
     }
 
     fn float_axes(&self, op: &str, axes: &[isize], keep: bool) -> Result<Axes> {

@@ -2,7 +2,9 @@
 
 use super::check;
 use crate::base::{DType, Dims, Layout, Result, Tuple, ensure};
-use crate::tensor::{Backward, Edge, GradMode, Gradients, Op, Step, Tensor};
+use crate::tensor::{
+    Backward, Edge, GradMode, Gradients, Instruction, Op, Size, Span, Step, Tensor, trace,
+};
 
 impl Tensor {
     /// A view of `len` neighbouring elements along an axis. `start` may count from the end.
@@ -28,6 +30,29 @@ impl Tensor {
         let op = Op::Narrow { axis: along, start: first, step };
         let rule = padded_with_zeros(array.layout(), move |all| all.slice(axis, start, len, step));
         Ok(Step::new(op, [self]).finish_view(view, rule))
+    }
+
+    /// A view of `start:stop:step` by Python's rules: a negative bound counts from the end, and
+    /// both are clamped.
+    pub fn slice_between(
+        &self,
+        axis: isize,
+        start: isize,
+        stop: isize,
+        step: usize,
+    ) -> Result<Self> {
+        let shape = self.shape();
+        let along = check::axis("slice", axis, shape.len())?;
+        ensure!(step > 0, Value, "slice: the step must be at least 1");
+        let size = shape[along] as isize;
+        let [first, end] =
+            [start, stop].map(|at| if at < 0 { (at + size).max(0) } else { at.min(size) });
+        let len = ((end - first).max(0) as usize).div_ceil(step);
+        let describe = || {
+            let [start, stop] = [start, stop].map(|bound| Size::Fixed(bound as i64));
+            Instruction::Slice(Span { axis: along, start, stop, step })
+        };
+        trace::as_one(describe, &[Some(self)], || self.slice(axis, first, len, step))
     }
 
     /// A view of one position along an axis, without that axis. `index` may count from the end.

@@ -150,22 +150,31 @@ impl Array {
     pub fn from_values<T: Element>(values: &[T], layout: Layout) -> Result<Self> {
         let mut bytes = host_vec(size_of_val(values), 0)?;
         bytes.chunks_exact_mut(size_of::<T>()).zip(values).for_each(|(to, value)| value.write(to));
-        let array = Self::empty(layout, T::DTYPE, Device::Cpu)?;
-        array.upload(&bytes)?;
-        Ok(array)
+        Self::from_bytes(&bytes, layout, T::DTYPE)
     }
 
     /// The elements in row-major order, converted to `T`.
     pub fn to_values<T: Element>(&self) -> Result<Vec<T>> {
         let typed =
             if self.dtype == T::DTYPE { self } else { &self.converted(T::DTYPE, self.device())? };
-        let bytes = typed.contiguous()?.download()?;
+        let bytes = typed.to_bytes()?;
         let mut values = host_vec(self.layout.numel(), T::read(&[0; 8][..size_of::<T>()]))?;
         values
             .iter_mut()
             .zip(bytes.chunks_exact(size_of::<T>()))
             .for_each(|(to, b)| *to = T::read(b));
         Ok(values)
+    }
+
+    /// A CPU array of a dense layout, from the bytes of its elements.
+    pub fn from_bytes(bytes: &[u8], layout: Layout, dtype: DType) -> Result<Self> {
+        let array = Self::empty(layout, dtype, Device::Cpu)?;
+        array.upload(bytes).map(|()| array)
+    }
+
+    /// The bytes of its elements in row-major order.
+    pub fn to_bytes(&self) -> Result<Vec<u8>> {
+        self.contiguous()?.download()
     }
 
     fn upload(&self, bytes: &[u8]) -> Result<()> {

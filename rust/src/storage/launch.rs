@@ -15,6 +15,7 @@ use crate::base::{Result, Scalar, ensure};
 pub struct Out<'a>(pub &'a Array);
 
 /// An input of an elementwise kernel.
+#[derive(Clone)]
 pub enum Input {
     Array(Array),
     Scalar(Scalar),

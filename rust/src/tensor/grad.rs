@@ -80,6 +80,7 @@ impl Tensor {
             hooks.retain(|(_, who)| matches!(who, Listener::Hook(_)));
             self.set_edge(Some(self.new_leaf(&array, hooks)));
         }
+        super::trace::rebound(self, data);
         self.move_to(array, false);
         Ok(())
     }

@@ -2,17 +2,20 @@
 
 mod grad;
 mod graph;
+mod instruction;
 mod mode;
 mod op;
 mod record;
-mod trace;
+mod size;
+pub(crate) mod trace;
 
 pub use grad::HookHandle;
 pub(crate) use graph::{Edge, Listener, Node};
+pub(crate) use instruction::{ConvPadding, ConvSettings, Instruction, PoolSettings, Span, Summary};
 pub use mode::{GradMode, is_grad_enabled, no_grad, set_grad_enabled};
 pub use op::Op;
 pub(crate) use record::{Backward, Gradients, Step};
-pub use trace::{TracedOp, trace};
+pub(crate) use size::{Formula, Size};
 
 use std::fmt;
 use std::sync::Arc;

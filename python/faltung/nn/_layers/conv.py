@@ -20,7 +20,6 @@ from faltung.nn._arguments import (
 )
 from faltung.nn._layers.base import draw_weight_and_bias, new_parameter
 from faltung.nn._module import Module
-from faltung.nn.functional._resampling import pad_from_input
 from faltung.nn.parameter import Parameter
 
 
@@ -147,7 +146,7 @@ class _Conv(_ConvBase):
             )
         sides = self._sides(self._spatial_sizes(input))
         if any(map(any, sides)):
-            input = pad_from_input(input, sides, self.padding_mode)
+            input = _native.pad_with(input, sides, self.padding_mode)
         # A causal layer promises that each output depends on its own window alone.
         previous = _native.set_conv_algorithm("direct") if self.padding == "causal" else None
         try:

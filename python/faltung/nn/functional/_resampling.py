@@ -1,22 +1,11 @@
-"""Padding, resizing and rearranging the spatial axes.
-
-Each output position reads a few input positions that depend on sizes alone, so these ops are index
-tables, made once with NumPy and applied one axis at a time.
-"""
+"""Padding, resizing and rearranging the spatial axes."""
 
 import math
 from collections.abc import Sequence
-from functools import lru_cache
 
-import numpy as np
-import numpy.typing as npt
-
-from faltung import _native, _ops
-from faltung._native import Pointwise
+from faltung import _native
 from faltung._tensor import Tensor
 from faltung.nn._arguments import Ints, each_axis, one_of, per_axis, refuse, shape_of, whole
-
-_ADDCMUL = Pointwise("addcmul")
 
 _PAD_MODES = ("constant", "reflect", "replicate", "circular")
 # The number of spatial axes that a mode is for, where it matters.
@@ -51,36 +40,7 @@ def pad(
         return _native.constant_pad(input, sides, value or 0)
     if value:
         raise ValueError(f"pad: mode '{mode}' takes no value, but got {value}")
-    return pad_from_input(input, sides, mode)
-
-
-def pad_from_input(input: Tensor, sides: Sequence[tuple[int, int]], mode: str) -> Tensor:
-    """Pads the last dimensions by `(before, after)` each, with values of the input itself."""
-    output = input
-    for dim, (before, after) in enumerate(sides, -len(sides)):
-        if before or after:
-            sources = _pad_sources(input._shape[dim], before, after, mode, input.device)
-            output = _native.index_select(output, dim, sources)
-    return _native.clone(input) if output is input else output
-
-
-@lru_cache(maxsize=64)
-def _pad_sources(size: int, before: int, after: int, mode: str, device: _native.device) -> Tensor:
-    # Circular padding wraps around what cropping leaves.
-    start, kept = max(-before, 0), size + min(before, 0) + min(after, 0)
-    most = {"reflect": size - 1, "circular": kept}.get(mode, math.inf)
-    if size == 0 or size + before + after < 1 or max(before, after) > most:
-        limit = "" if math.isinf(most) else f", by at most {max(most, 0)} a side"
-        raise ValueError(
-            f"pad: cannot {mode}-pad a dimension of size {size} by ({before}, {after}); "
-            f"it must have values to pad from and to keep{limit}"
-        )
-    places = np.arange(-before, size + after)
-    if mode == "reflect":
-        places = size - 1 - abs(size - 1 - abs(places))
-    elif mode == "circular":
-        places = start + (places - start) % kept
-    return _ops.tensor(places.clip(0, size - 1), device=device)
+    return _native.pad_with(input, sides, mode)
 
 
 def interpolate(
@@ -124,78 +84,8 @@ def interpolate(
     if mode == "area":
         return _native.adaptive_avg_pool(len(sizes), input, new_sizes)
 
-    output = input
-    for dim in range(-1, -len(sizes) - 1, -1):
-        old, new = sizes[dim], new_sizes[dim]
-        step = old / new if size is not None or recompute_scale_factor else 1 / factors[dim]
-        if rank is None:
-            sources = _nearest_sources(old, new, step, mode == "nearest-exact", input.device)
-            output = _native.index_select(output, dim, sources)
-        elif new != old or (mode == "bicubic" and step != 1):
-            taps = _taps(old, new, step, mode, bool(align_corners), input.dtype, input.device)
-            output = _blend(output, dim, taps)
-    return _native.clone(input) if output is input else output
-
-
-@lru_cache(maxsize=64)
-def _nearest_sources(
-    old: int, new: int, step: float, exact: bool, device: _native.device
-) -> Tensor:
-    if new % old == 0 and step == old / new:  # in integers, as long audio needs
-        return _ops.tensor(np.arange(new) // (new // old), device=device)
-    # Rounded to float32 like PyTorch's, so that a tie picks the same pixel.
-    places = ((np.arange(new) + 0.5 * exact) * np.float32(step)).astype(np.float32)
-    return _ops.tensor(places.astype(np.int64).clip(0, old - 1), device=device)
-
-
-@lru_cache(maxsize=64)
-def _taps(
-    old: int,
-    new: int,
-    step: float,
-    mode: str,
-    align_corners: bool,
-    dtype: _native.dtype,
-    device: _native.device,
-) -> list[tuple[Tensor, Tensor]]:
-    """For each tap, the input position and the weight that every output uses."""
-    if align_corners:
-        places = np.arange(new) * ((old - 1) / max(new - 1, 1))
-    else:
-        places = (np.arange(new) + 0.5) * step - 0.5
-    if mode != "bicubic":
-        places = places.clip(0, old - 1)
-    offsets, kernel = (range(-1, 3), _cubic) if mode == "bicubic" else (range(2), _triangle)
-    return [
-        (
-            _ops.tensor(source.clip(0, old - 1), device=device),
-            _ops.tensor(kernel(abs(places - source)), dtype=dtype, device=device),
-        )
-        for source in (np.floor(places).astype(np.int64) + offset for offset in offsets)
-    ]
-
-
-def _triangle(distance: npt.NDArray[np.float64]) -> npt.NDArray[np.float64]:
-    return 1 - distance
-
-
-def _cubic(distance: npt.NDArray[np.float64]) -> npt.NDArray[np.float64]:
-    """Keys' kernel with a = -0.75."""
-    near = (1.25 * distance - 2.25) * distance**2 + 1
-    return np.where(distance <= 1, near, -0.75 * (distance - 1) * (distance - 2) ** 2)
-
-
-def _blend(input: Tensor, dim: int, taps: Sequence[tuple[Tensor, Tensor]]) -> Tensor:
-    along_dim = (-1, *[1] * (-1 - dim))
-    terms = (
-        (_native.index_select(input, dim, sources), _native.reshape(weights, along_dim))
-        for sources, weights in taps
-    )
-    values, weights = next(terms)
-    total = values * weights
-    for values, weights in terms:
-        total = _ADDCMUL(total, values, weights, 1)
-    return total
+    to, by = (None, factors) if size is None else (new_sizes, None)
+    return _native.resize(input, to, by, mode, bool(recompute_scale_factor), bool(align_corners))
 
 
 def _last_three(op: str, input: Tensor) -> tuple[tuple[int, ...], int, int, int]:

@@ -1,0 +1,143 @@
+"""`freeze`, and the model that it makes."""
+
+import copy
+import json
+import os
+import threading
+from collections.abc import Collection, Sequence
+from typing import IO, Any
+
+import numpy as np
+
+from faltung import _native, _ops
+from faltung._deploy.record import Graph, evaluating, record
+from faltung._deploy.trace import Model, nest
+from faltung._io.atomic import replacing
+from faltung._tensor import Tensor
+from faltung._types import DeviceLike, as_device
+from faltung.nn import Module
+
+# The metadata entry that marks a frozen file.
+VERSION_KEY = "faltung.frozen"
+# Graphs kept for shapes that the general one does not cover.
+_MOST_SPECIAL_GRAPHS = 8
+
+
+def freeze(model: Model, example: Any) -> "Frozen":
+    """A snapshot of `model` for fast inference, recorded by running it in eval mode on `example`.
+
+    `model` is a module or any function of tensors. `example` is a tensor or a NumPy array, or a
+    tuple of them for several inputs. The result takes other batch sizes, lengths and image sizes.
+
+    Raises `NotImplementedError`, naming the cause, if `forward` branches on its data, draws random
+    numbers or keeps state.
+    """
+    snapshot = _snapshot(model)
+    with evaluating(model):
+        graph = record(model if snapshot is None else snapshot, example, "freeze")
+    weights = [] if snapshot is None else [*snapshot.parameters(), *snapshot.buffers()]
+    return Frozen(compile_graph(graph, {weight._storage_id for weight in weights}), snapshot)
+
+
+def _snapshot(model: Model) -> Module | None:
+    """A copy to record again, for shapes that send forward down another path."""
+    if not isinstance(model, Module):
+        return None
+    try:
+        snapshot = copy.deepcopy(model)
+    except (
+        TypeError,
+        RuntimeError,
+        copy.Error,
+    ):  # It holds a lock, a file or a history.
+        return None
+    snapshot.zero_grad()
+    return snapshot
+
+
+def compile_graph(graph: Graph, private: Collection[int] = ()) -> _native.Frozen:
+    """Copies the constants, except those in the `private` storages, which nobody else can write."""
+    constants = [
+        (name, tensor if tensor._storage_id in private else tensor.clone())
+        for name, tensor in graph.constants.items()
+    ]
+    return _native.Frozen(graph.to_json(), constants, graph.device)
+
+
+def from_array(array: Any, dtype: _native.dtype, device: _native.device) -> Tensor:
+    """A NumPy array as a model's input. Floats of any precision will do for floats."""
+    if not isinstance(array, np.ndarray):
+        raise TypeError(f"expected a tensor or a NumPy array, but got {type(array).__name__}")
+    tensor = _ops.from_numpy(array)
+    both_floats = dtype.is_floating_point and tensor.dtype.is_floating_point
+    return _native.to(tensor, dtype if both_floats else tensor.dtype, device)
+
+
+def from_bytes(data: bytes, device: DeviceLike) -> "Frozen":
+    return Frozen(_native.Frozen.from_bytes(data, as_device(device)), None)
+
+
+class Frozen:
+    """A model that only runs forward, made by `freeze` or `load`. Threads may share it.
+
+    Call it like the model. NumPy arrays in give NumPy arrays out.
+    """
+
+    def __init__(self, native: _native.Frozen, snapshot: Module | None) -> None:
+        self._native, self._snapshot = native, snapshot
+        self._dtypes, self._nesting = native.dtypes, json.loads(native.nesting)
+        self._special: dict[tuple[tuple[int, ...], ...], Frozen] = {}
+        self._recording = threading.Lock()
+
+    @property
+    def device(self) -> _native.device:
+        """Where the weights are, and where tensors must be."""
+        return self._native.device
+
+    def __call__(self, *inputs: Any) -> Any:
+        if len(inputs) != len(self._dtypes):
+            raise TypeError(f"the model takes {len(self._dtypes)} inputs, but got {len(inputs)}")
+        tensors = [
+            item if isinstance(item, Tensor) else from_array(item, dtype, self.device)
+            for item, dtype in zip(inputs, self._dtypes, strict=True)
+        ]
+        nesting, outputs = self._run(tensors)
+        if isinstance(inputs[0], Tensor):
+            return nest(nesting, outputs)
+        return nest(nesting, [output.numpy(force=True) for output in outputs])
+
+    def _run(self, inputs: Sequence[Tensor]) -> tuple[Any, list[Tensor]]:
+        try:
+            return self._nesting, self._native.run(inputs)
+        except NotImplementedError as error:
+            if self._snapshot is None:
+                raise ValueError(str(error)) from None
+        shapes = tuple(tensor._shape for tensor in inputs)
+        with self._recording:
+            special = self._special.pop(shapes, None)
+            if special is None:
+                graph = record(self._snapshot, inputs, "freeze", any_size=False)
+                special = Frozen(compile_graph(graph), None)
+            self._special[shapes] = special
+            if len(self._special) > _MOST_SPECIAL_GRAPHS:
+                del self._special[next(iter(self._special))]
+        return special._run(inputs)
+
+    def to(self, device: DeviceLike) -> "Frozen":
+        """The same model on another device. This one stays where it is."""
+        snapshot = None if self._snapshot is None else copy.deepcopy(self._snapshot).to(device)
+        return Frozen(self._native.to(as_device(device)), snapshot)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a file that `faltung.load` and the Rust crate run without the model's code."""
+        with replacing(path) as file:
+            self._write(file)
+
+    def _write(self, file: IO[bytes]) -> None:
+        file.write(self._native.to_bytes())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return from_bytes, (self._native.to_bytes(), str(self.device))
+
+    def __repr__(self) -> str:
+        return f"<frozen model of {len(self._native.kernels)} ops on {self.device}>"

@@ -1,0 +1,74 @@
+"""`stream`, and the object that it makes."""
+
+import json
+from typing import Any
+
+from faltung import _native
+from faltung._deploy.frozen import compile_graph, from_array
+from faltung._deploy.record import record
+from faltung._deploy.trace import Model, nest
+from faltung._ops.arguments import dim_index
+from faltung._tensor import Tensor
+
+
+def stream(model: Model, example: Any, *, dim: int | None = None) -> "Stream":
+    """A snapshot of a 1-D model that takes its input chunk by chunk, and keeps its state.
+
+    `example` is an input that the model takes as a whole. `dim` is its time dimension: by default
+    the last one whose size the model leaves open, so `(N, C, L)` and `(N, L, C)` both work.
+
+    Raises `NotImplementedError`, naming the op, if the model needs the whole signal.
+    """
+    graph = record(model, example, "stream")
+    rank = len(graph.nodes[0].shape)
+    if dim is None:
+        open_dims = [axis for axis in range(rank > 2, rank) if (0, axis) not in graph.fixed]
+        dim = open_dims[-1] if open_dims else -1
+    return Stream(compile_graph(graph), dim_index("stream", dim, rank))
+
+
+class Stream:
+    """A model that runs on a signal as it arrives, made by `stream`.
+
+    The results of its calls and of `flush`, joined along time, are the model's result for the whole
+    signal. NumPy arrays in give NumPy arrays out.
+    """
+
+    def __init__(self, model: _native.Frozen, dim: int) -> None:
+        self._native = model.stream(dim)
+        self._dtype, self._device = model.dtypes[0], model.device
+        self._nesting = json.loads(model.nesting)
+        self._gives_arrays = False
+
+    @property
+    def receptive_field(self) -> int:
+        """The most input samples that one output frame depends on, from its first to its last."""
+        return self._native.receptive_field
+
+    @property
+    def delay(self) -> int:
+        """How many input samples past its own time an output frame waits for. 0 if causal."""
+        return self._native.delay
+
+    def __call__(self, chunk: Any) -> Any:
+        """Takes the next chunk, of any length, and gives the frames that it settles, if any."""
+        self._gives_arrays = not isinstance(chunk, Tensor)
+        if self._gives_arrays:
+            chunk = from_array(chunk, self._dtype, self._device)
+        return self._result(self._native.push(chunk))
+
+    def flush(self) -> Any:
+        """Ends the signal and gives the frames that waited for its end. A new one may follow."""
+        return self._result(self._native.flush())
+
+    def reset(self) -> None:
+        """Forgets the signal so far."""
+        self._native.reset()
+
+    def _result(self, outputs: list[Tensor]) -> Any:
+        if self._gives_arrays:
+            return nest(self._nesting, [output.numpy(force=True) for output in outputs])
+        return nest(self._nesting, outputs)
+
+    def __repr__(self) -> str:
+        return f"<stream with receptive field {self.receptive_field} and delay {self.delay}>"

@@ -1,0 +1,130 @@
+"""One recorded forward pass, with the sizes that it happened to have."""
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from faltung import _native
+from faltung._tensor import Tensor
+from faltung._tracing import OPERATORS, Formula, SizeWatch
+
+Model: TypeAlias = Callable[..., Any]
+# An int is the place of a tensor among the outputs. Others are None, {"tuple": [nestings]},
+# {"list": [nestings]} or {"dict": [[key, nesting]]}.
+Nesting: TypeAlias = Any
+
+
+@dataclass
+class Node:
+    """An op, the values that it reads, and the shape and dtype of its result for the example."""
+
+    op: str
+    inputs: list[int | None]
+    shape: list[int]
+    dtype: str
+    attrs: dict[str, Any]
+
+    @classmethod
+    def from_json(cls, form: dict[str, Any]) -> "Node":
+        return cls(form.pop("op"), form.pop("inputs"), form.pop("shape"), form.pop("dtype"), form)
+
+    def to_json(self) -> dict[str, Any]:
+        fields = {"op": self.op, "inputs": self.inputs, "shape": self.shape, "dtype": self.dtype}
+        return fields | self.attrs
+
+
+class Trace:
+    """Runs `model` on `inputs`, which it may write to, and keeps what happened."""
+
+    def __init__(self, feature: str, model: Model, inputs: Sequence[Tensor]) -> None:
+        recorder = _native.Recorder(feature, inputs)
+        watch = SizeWatch(recorder)
+        with watch:
+            result = recorder.run(lambda: model(*inputs))
+        tensors: list[Tensor] = []
+        self.nesting = _flatten(feature, result, tensors)
+        nodes, self.outputs, self.constants = recorder.finish(tensors)
+        self.nodes = [Node.from_json(node) for node in json.loads(nodes)]
+        self.formulas, self.guards = list(watch.formulas), watch.guards
+
+    def evaluate(self, formula: Formula) -> int:
+        if isinstance(formula, int):
+            return formula
+        name, a, b = formula
+        if name == "dim":
+            return int(self.nodes[a].shape[b])
+        return int(OPERATORS[name](self.evaluate(a), self.evaluate(b)))
+
+    def needed(self, values: Sequence[int]) -> list[int]:
+        """These values and all that they are computed from, in order."""
+        needed = set(values)
+        for index in reversed(range(len(self.nodes))):
+            if index in needed:
+                needed.update(value for value in self.nodes[index].inputs if value is not None)
+        return sorted(needed)
+
+    def ran_like(self, other: "Trace") -> bool:
+        """Whether both ran the same ops on the same weights, whatever their sizes and settings."""
+
+        def outline(trace: Trace) -> list[Any]:
+            ops = [(node.op, node.inputs, node.dtype, len(node.shape)) for node in trace.nodes]
+            return [ops, trace.outputs, trace.nesting]
+
+        if outline(self) != outline(other):
+            return False
+        nodes = (self.nodes[index] for index in self.needed(self.outputs))
+        places = (int(node.attrs["name"]) for node in nodes if node.op == "constant")
+        return all(_equal(self.constants[place], other.constants[place]) for place in places)
+
+
+def place_in_memory(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor._storage_id, tensor.storage_offset(), tensor._shape, tensor._strides
+
+
+def _equal(a: Tensor, b: Tensor) -> bool:
+    return place_in_memory(a) == place_in_memory(b) or np.array_equal(
+        a.numpy(force=True), b.numpy(force=True), equal_nan=True
+    )
+
+
+def dims(formula: Formula) -> Iterator[tuple[int, int]]:
+    """The values and axes that a formula depends on."""
+    if isinstance(formula, tuple):
+        name, a, b = formula
+        yield from [(a, b)] if name == "dim" else [*dims(a), *dims(b)]
+
+
+def _flatten(feature: str, result: object, tensors: list[Tensor]) -> Nesting:
+    if isinstance(result, Tensor):
+        tensors.append(result)
+        return len(tensors) - 1
+    if isinstance(result, tuple | list):
+        kind = "tuple" if isinstance(result, tuple) else "list"
+        return {kind: [_flatten(feature, item, tensors) for item in result]}
+    if isinstance(result, dict) and all(type(key) in (str, int) for key in result):
+        return {"dict": [[key, _flatten(feature, item, tensors)] for key, item in result.items()]}
+    if result is not None:
+        raise TypeError(
+            f"{feature}: forward must return tensors, alone or in tuples, lists and dicts, but "
+            f"returned {type(result).__name__}"
+        )
+    return None
+
+
+def nest(nesting: Nesting, outputs: Sequence[Any]) -> Any:
+    """Arranges outputs as the model returned them."""
+    match nesting:
+        case int() if 0 <= nesting < len(outputs):
+            return outputs[nesting]
+        case {"tuple": [*items]}:
+            return tuple(nest(item, outputs) for item in items)
+        case {"list": [*items]}:
+            return [nest(item, outputs) for item in items]
+        case {"dict": [*pairs]}:
+            return {key: nest(item, outputs) for key, item in pairs}
+        case None:
+            return None
+    raise ValueError(f"the frozen model is damaged: its outputs cannot be arranged as {nesting}")

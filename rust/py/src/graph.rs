@@ -1,0 +1,141 @@
+//! Recording a forward pass, and running it frozen or as a stream.
+
+use parking_lot::Mutex;
+use pyo3::prelude::*;
+use pyo3::types::PyBytes;
+
+use crate::call::run;
+use crate::tensor::T;
+use crate::types::{Dt, PyDevice};
+
+#[pyclass(frozen, module = "faltung._native")]
+struct Recorder(faltung::internal::Recorder);
+
+#[pymethods]
+impl Recorder {
+    #[new]
+    #[pyo3(signature = (feature, inputs, /))]
+    fn new(feature: &str, inputs: Vec<T>) -> Self {
+        Self(faltung::internal::Recorder::new(feature, &T::unwrap_all(inputs)))
+    }
+
+    #[pyo3(signature = (body, /))]
+    fn run<'py>(&self, body: Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+        self.0.run(|| body.call0())
+    }
+
+    #[pyo3(signature = (tensor, /))]
+    fn value(&self, tensor: T) -> Option<usize> {
+        self.0.value(&tensor)
+    }
+
+    #[pyo3(signature = (outputs, /))]
+    fn finish(&self, py: Python, outputs: Vec<T>) -> PyResult<(String, Vec<usize>, Vec<T>)> {
+        let (nodes, outputs, constants) = run(py, || self.0.finish(&T::unwrap_all(outputs)))?;
+        Ok((nodes, outputs, T::wrap_all(constants)))
+    }
+}
+
+#[pyclass(frozen, module = "faltung._native")]
+struct Frozen(faltung::Frozen);
+
+#[pymethods]
+impl Frozen {
+    #[new]
+    #[pyo3(signature = (graph, constants, device, /))]
+    fn new(
+        py: Python,
+        graph: &str,
+        constants: Vec<(String, T)>,
+        device: PyDevice,
+    ) -> PyResult<Self> {
+        let constants = constants.into_iter().map(|(name, tensor)| (name, tensor.0)).collect();
+        run(py, || faltung::Frozen::from_parts(graph, constants, device.get())).map(Self)
+    }
+
+    #[staticmethod]
+    #[pyo3(signature = (data, device, /))]
+    fn from_bytes(py: Python, data: &[u8], device: PyDevice) -> PyResult<Self> {
+        run(py, || faltung::Frozen::from_bytes(data, device.get())).map(Self)
+    }
+
+    fn to_bytes<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyBytes>> {
+        Ok(PyBytes::new(py, &run(py, || self.0.to_bytes())?))
+    }
+
+    #[pyo3(signature = (device, /))]
+    fn to(&self, py: Python, device: PyDevice) -> PyResult<Self> {
+        run(py, || self.0.to_device(device.get())).map(Self)
+    }
+
+    #[getter]
+    fn device(&self) -> PyDevice {
+        self.0.device().into()
+    }
+
+    #[getter]
+    fn dtypes(&self) -> Vec<Dt> {
+        self.0.inputs().into_iter().map(|(dtype, _)| Dt(dtype)).collect()
+    }
+
+    #[getter]
+    fn nesting(&self) -> String {
+        self.0.nesting()
+    }
+
+    #[getter]
+    fn kernels(&self) -> Vec<String> {
+        self.0.kernels()
+    }
+
+    #[pyo3(signature = (inputs, /))]
+    fn run(&self, py: Python, inputs: Vec<T>) -> PyResult<Vec<T>> {
+        run(py, || self.0.run(&T::unwrap_all(inputs))).map(T::wrap_all)
+    }
+
+    #[pyo3(signature = (time_axis, /))]
+    fn stream(&self, py: Python, time_axis: usize) -> PyResult<Stream> {
+        run(py, || self.0.stream(time_axis)).map(|stream| Stream(Mutex::new(stream)))
+    }
+}
+
+/// Its lock is only taken without the GIL.
+#[pyclass(frozen, module = "faltung._native")]
+struct Stream(Mutex<faltung::Stream>);
+
+#[pymethods]
+impl Stream {
+    #[pyo3(signature = (chunk, /))]
+    fn push(&self, py: Python, chunk: T) -> PyResult<Vec<T>> {
+        run(py, || self.0.lock().push(&chunk)).map(T::wrap_all)
+    }
+
+    fn flush(&self, py: Python) -> PyResult<Vec<T>> {
+        run(py, || self.0.lock().flush()).map(T::wrap_all)
+    }
+
+    fn reset(&self, py: Python) {
+        py.detach(|| self.0.lock().reset());
+    }
+
+    #[getter]
+    fn receptive_field(&self, py: Python) -> usize {
+        py.detach(|| self.0.lock().receptive_field())
+    }
+
+    #[getter]
+    fn delay(&self, py: Python) -> usize {
+        py.detach(|| self.0.lock().delay())
+    }
+
+    #[getter]
+    fn buffered_bytes(&self, py: Python) -> usize {
+        py.detach(|| self.0.lock().buffered_bytes())
+    }
+}
+
+pub fn register(module: &Bound<PyModule>) -> PyResult<()> {
+    module.add_class::<Recorder>()?;
+    module.add_class::<Frozen>()?;
+    module.add_class::<Stream>()
+}

@@ -1,0 +1,50 @@
+//! What a convolution with fixed weights can do on top of its sums.
+
+use std::any::Any;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::View;
+use crate::base::Result;
+
+/// The output is `clamp(sums + bias + residual)`.
+#[derive(Clone, Copy)]
+pub struct ConvFusion<'a> {
+    /// Whether the sums are those of `conv_input_grad`.
+    pub transposed: bool,
+    pub bias: Option<View<'a>>,
+    /// Laid out like the output.
+    pub residual: Option<View<'a>>,
+    /// The lower and the upper bound. NaN stays NaN.
+    pub clamp: Option<[f64; 2]>,
+    pub packed: &'a PackedWeights,
+}
+
+type Packed = Arc<dyn Any + Send + Sync>;
+
+/// The forms in which a backend keeps one weight from call to call.
+#[derive(Default)]
+pub struct PackedWeights(Mutex<Vec<(Vec<usize>, Packed)>>);
+
+impl PackedWeights {
+    /// Inputs of other sizes can call for other forms, but those must not pile up.
+    const MOST: usize = 8;
+
+    /// The form that `key` names, which `pack` makes if it is not there.
+    pub fn get<T: Any + Send + Sync>(
+        &self,
+        key: &[usize],
+        pack: impl FnOnce() -> Result<T>,
+    ) -> Result<Arc<T>> {
+        let found = self.0.lock().iter().find(|(known, _)| known == key).map(|(_, p)| p.clone());
+        if let Some(packed) = found.and_then(|packed| packed.downcast().ok()) {
+            return Ok(packed);
+        }
+        let (packed, mut forms) = (Arc::new(pack()?), self.0.lock());
+        forms.retain(|(known, _)| known != key);
+        forms.truncate(Self::MOST - 1);
+        forms.insert(0, (key.to_vec(), packed.clone()));
+        Ok(packed)
+    }
+}

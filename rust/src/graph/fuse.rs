@@ -1,0 +1,179 @@
+//! Moves the ops around a convolution into it: zero padding before it, and after it batch norm, a
+//! residual add and an activation that clamps.
+
+use super::conv::Convolution;
+use super::program::{Kernel, Program, Step};
+use crate::backend::Pointwise;
+use crate::base::{DType, PadMode, Result};
+use crate::storage::{Array, Input as Value};
+use crate::tensor::{ConvPadding, Instruction, Size, Tensor};
+
+pub fn convolutions(program: &mut Program) -> Result<()> {
+    let readers = sole_readers(program);
+    let steps = &mut program.steps;
+    for first in 0..steps.len() {
+        let Some(mut fusion) = Fusion::start(steps, first)? else { continue };
+        fusion.absorb_padding(steps);
+        let mut last = first;
+        while let Some(next) = readers[last] {
+            if !fusion.absorb(steps, last, &steps[next])? {
+                break;
+            }
+            (steps[last].kernel, steps[last].inputs) = (Kernel::Unused, vec![]);
+            last = next;
+        }
+        // It runs in the place of the last op, by when the residual is there.
+        steps[last].inputs = vec![Some(fusion.input), fusion.residual];
+        steps[last].kernel = Kernel::Conv(Box::new(fusion.conv));
+    }
+    Ok(())
+}
+
+/// For each value, the one step that reads it, if nothing else needs it or its shape.
+fn sole_readers(program: &Program) -> Vec<Option<usize>> {
+    let (mut readers, mut uses) = (vec![None; program.steps.len()], vec![0; program.steps.len()]);
+    program.outputs.iter().for_each(|&output| uses[output] += 2);
+    for (index, step) in program.steps.iter().enumerate() {
+        step.measured().into_iter().for_each(|value| uses[value] += 2);
+        for &input in step.inputs.iter().flatten() {
+            (readers[input], uses[input]) = (Some(index), uses[input] + 1);
+        }
+    }
+    readers.into_iter().zip(uses).map(|(reader, uses)| reader.filter(|_| uses == 1)).collect()
+}
+
+/// The inputs of a step from the second on, if all that are given are constants.
+fn constants(steps: &[Step], step: &Step) -> Option<Vec<Option<Value>>> {
+    let known =
+        |input: &Option<usize>| input.map_or(Some(None), |i| steps[i].known().cloned().map(Some));
+    step.inputs.iter().skip(1).map(known).collect()
+}
+
+struct Fusion {
+    conv: Convolution,
+    input: usize,
+    residual: Option<usize>,
+}
+
+impl Fusion {
+    fn start(steps: &[Step], index: usize) -> Result<Option<Self>> {
+        let step = &steps[index];
+        let Kernel::Plain(op @ (Instruction::Conv(_) | Instruction::ConvTranspose { .. })) =
+            &step.kernel
+        else {
+            return Ok(None);
+        };
+        let known = constants(steps, step);
+        let (Some(&Some(input)), Some([Some(Value::Array(weight)), bias])) =
+            (step.inputs.first(), known.as_deref())
+        else {
+            return Ok(None);
+        };
+        let conv = Convolution::new(op, weight, bias.as_ref().and_then(Value::array))?;
+        Ok(Some(Self { conv, input, residual: None }))
+    }
+
+    fn absorb_padding(&mut self, steps: &[Step]) {
+        let (pad, rank) = (&steps[self.input], self.conv.rank());
+        if let Kernel::Plain(op @ Instruction::Pad { sides, mode: PadMode::Constant, value }) =
+            &pad.kernel
+            && let (ConvPadding::Sides(own), None) =
+                (&mut self.conv.settings.padding, &self.conv.output_padding)
+            && let [Some(input)] = pad.inputs[..]
+            && sides.len() <= rank
+            && op.dims().is_empty()
+            && sides.iter().flatten().all(|side| matches!(side, Size::Fixed(0..0x1000_0000)))
+            && value.eval(&|_, _| 0).is_ok_and(|value| value.to_f64() == 0.0)
+        {
+            for (own, extra) in own.iter_mut().rev().zip(sides.iter().rev()) {
+                for (own, extra) in own.iter_mut().zip(extra) {
+                    if let Size::Fixed(extra) = extra {
+                        *own = own.saturating_add(*extra as usize);
+                    }
+                }
+            }
+            self.input = input;
+        }
+    }
+
+    /// Takes in `step`, which reads `value`, the result so far.
+    fn absorb(&mut self, steps: &[Step], value: usize, step: &Step) -> Result<bool> {
+        let (Kernel::Plain(op), result) = (&step.kernel, &steps[value]) else { return Ok(false) };
+        if self.conv.clamp.is_some() || (step.dtype, &step.shape) != (result.dtype, &result.shape) {
+            return Ok(false);
+        }
+        let known = constants(steps, step).filter(|_| step.inputs[0] == Some(value));
+        match (op, &step.inputs[..], known.as_deref()) {
+            (
+                Instruction::BatchNorm { eps },
+                _,
+                Some([scale, shift, Some(mean), Some(variance)]),
+            ) if self.residual.is_none() && step.shape.len() == self.conv.rank() + 2 => {
+                let values = [scale.as_ref(), shift.as_ref(), Some(mean), Some(variance)];
+                self.fold(values.map(|values| values.and_then(Value::array)), *eps)
+            }
+            (Instruction::Pointwise { name: Pointwise::Add }, &[Some(a), Some(b)], _) => {
+                let other = if a == value { b } else { a };
+                let fits = self.residual.is_none()
+                    && steps[other].known().is_none()
+                    && (steps[other].dtype, &steps[other].shape) == (step.dtype, &step.shape);
+                if fits {
+                    self.residual = Some(other);
+                }
+                Ok(fits)
+            }
+            (Instruction::Pointwise { name }, _, Some(bounds)) => {
+                self.conv.clamp = clamp_bounds(*name, bounds);
+                Ok(self.conv.clamp.is_some())
+            }
+            _ => Ok(false),
+        }
+    }
+
+    /// Folds in a batch norm with this weight, bias, mean and variance, in double precision.
+    fn fold(&mut self, values: [Option<&Array>; 4], eps: f64) -> Result<bool> {
+        let wide = |array: &Array| Tensor::from(array.clone()).to_dtype(DType::F64);
+        let [scale, shift, mean, variance] = values.map(|values| values.map(wide).transpose());
+        let (Some(mean), Some(variance)) = (mean?, variance?) else { return Ok(false) };
+        let mut factor = variance.add(eps)?.rsqrt()?;
+        if let Some(scale) = scale? {
+            factor = factor.mul(&scale)?;
+        }
+        let Convolution { weight, bias, settings, output_padding, .. } = &mut self.conv;
+        let centred = match bias {
+            Some(bias) => wide(bias)?.sub(&mean)?,
+            None => mean.neg()?,
+        };
+        let mut offset = centred.mul(&factor)?;
+        if let Some(shift) = shift? {
+            offset = offset.add(&shift)?;
+        }
+        // By group, the output channels are the first axis of the weight, or if transposed the second.
+        let (groups, columns) = (settings.groups as isize, weight.shape()[1] as isize);
+        if weight.is_empty() || groups < 1 {
+            return Ok(false);
+        }
+        let grouped = [groups, weight.shape()[0] as isize / groups, columns, -1];
+        let spread = if output_padding.is_some() { [groups, 1, -1, 1] } else { [groups, -1, 1, 1] };
+        let scaled = wide(weight)?.reshape(&grouped)?.mul(&factor.reshape(&spread)?)?;
+        *bias = Some(offset.to_dtype(weight.dtype())?.array().contiguous()?);
+        *weight = scaled.to_dtype(weight.dtype())?.reshaped(weight.shape())?.array();
+        Ok(true)
+    }
+}
+
+/// The bounds of an activation that only clamps.
+fn clamp_bounds(op: Pointwise, numbers: &[Option<Value>]) -> Option<[f64; 2]> {
+    let number = |value: &Option<Value>| match value {
+        Some(Value::Scalar(number)) => Some(number.to_f64()),
+        _ => None,
+    };
+    let bounds = match (op, numbers) {
+        (Pointwise::Relu, []) => [0.0, f64::INFINITY],
+        (Pointwise::ClampMin, [low]) => [number(low)?, f64::INFINITY],
+        (Pointwise::ClampMax, [high]) => [f64::NEG_INFINITY, number(high)?],
+        (Pointwise::Clamp | Pointwise::Hardtanh, [low, high]) => [number(low)?, number(high)?],
+        _ => return None,
+    };
+    (bounds[0] <= bounds[1]).then_some(bounds)
+}
