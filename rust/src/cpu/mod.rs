@@ -124,6 +124,17 @@ impl Backend for Cpu {
         conv::input_grad(params, grad_output, weight, bias, grad_input)
     }
 
+    fn conv_fused(
+        &self,
+        params: &ParamsConv2D,
+        input: View,
+        weight: View,
+        fusion: ConvFusion,
+        output: ViewMut,
+    ) -> Result<()> {
+        conv::fused(params, input, weight, fusion, output)
+    }
+
     fn conv_weight_grad(
         &self,
         params: &ParamsConv2D,

@@ -10,12 +10,18 @@ pub struct Machine {
     pub lanes: usize,
     pub tile_columns: usize,
     pub is_single_precision: bool,
+    /// Whether weights are packed once for many calls.
+    pub keeps_weights: bool,
 }
 
 /// Transposing one weight.
 pub const PACK: f64 = 0.5;
 
 impl Machine {
+    pub fn packing(&self, geometry: &Geometry) -> f64 {
+        if self.keeps_weights { 0.0 } else { PACK * geometry.weights() as f64 }
+    }
+
     pub fn vectors(&self, channels: usize) -> f64 {
         channels.div_ceil(self.lanes) as f64
     }
@@ -36,7 +42,7 @@ impl Machine {
             (batch * y.outputs * x.outputs).max(4) as f64 * pixel + depth + 300.0
         };
         groups as f64 * geometry.correlations().map(correlation).sum::<f64>()
-            + PACK * geometry.weights() as f64
+            + self.packing(geometry)
     }
 
     pub fn direct_grad(&self, geometry: &Geometry) -> f64 {

@@ -5,11 +5,12 @@ use std::ops::Range;
 
 use super::blocks::{Block, Blocks};
 use super::geometry::Axis;
-use super::job::{Job, MOVE_WORK, Slab, run_tasks};
+use super::job::{Form, Job, MOVE_WORK, Slab, run_tasks};
 use super::window::{Staging, Window};
 use crate::base::Result;
 use crate::cpu::gemm::{
-    Ahead, MAX_DEPTH, MAX_ROWS, Offsets, Product, Start, TILE_ROWS, even_blocks, wanted_tasks,
+    Ahead, Epilogue, MAX_DEPTH, MAX_ROWS, Offsets, Product, Start, TILE_ROWS, even_blocks,
+    wanted_tasks,
 };
 use crate::cpu::memory::Buffer;
 use crate::cpu::simd::{Float, Ptr};
@@ -45,11 +46,21 @@ pub fn run<T: Float>(job: &Job<T>) -> Result<()> {
         parts = parts.max((panels * panel_len).div_ceil(TASK_WEIGHTS));
     }
     let parts = parts.min(panels);
-    let mut shared = if few_pixels { None } else { Some(packing.pack_all()?) };
-    let shared = shared.as_mut().map(|buffer| Ptr::to_mut(buffer));
-    let own_len = if few_pixels { panels.div_ceil(parts) * panel_len } else { 0 };
-    let staged_len = |axes| Staging::new(axes, blocks.largest(), geometry.inputs).len();
-    let work_len = geometry.correlations().map(staged_len).fold(packing.temporary_len, usize::max);
+    let packs_its_own = few_pixels && job.kept.is_none();
+    let shared = (!packs_its_own)
+        .then(|| job.packed(Form::Panels, &[], || packing.pack_all()))
+        .transpose()?;
+    let shared = shared.as_ref().map(|buffer| Ptr::to(buffer));
+    let own_len = if packs_its_own { panels.div_ceil(parts) * panel_len } else { 0 };
+    let staged_len = |axes| {
+        let all = Block(grid.map(|len| 0..len)).clip(axes);
+        match all.and_then(|all| Window::in_place(job.source, &geometry.source, axes, &all)) {
+            Some(_) => 0,
+            None => Staging::new(axes, blocks.largest(), geometry.inputs).len(),
+        }
+    };
+    let temporary_len = if packs_its_own { packing.temporary_len } else { 0 };
+    let work_len = geometry.correlations().map(staged_len).fold(temporary_len, usize::max);
 
     let tasks = blocks.count() * groups * parts;
     let run_task = |task: usize, scratch: &mut [T]| {
@@ -192,6 +203,7 @@ impl<T: Float> Task<'_, T> {
                 c: target,
                 c_rows: &c_rows,
                 c_panel_step: width,
+                epilogue: if depth.end == total { &job.epilogue } else { &Epilogue::NONE },
                 start: Start::of_block(job.bias, depth.start, first_channel),
                 ahead: &[],
             };

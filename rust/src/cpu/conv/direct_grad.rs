@@ -8,7 +8,9 @@ use super::job::{Job, run_tasks};
 use super::partial_sums::{PartialSums, parts_for};
 use super::window::{Runs, Staging, inputs_of, list_ahead};
 use crate::base::Result;
-use crate::cpu::gemm::{Dim, Offsets, Product, RowSum, Start, share_in_units, wanted_tasks};
+use crate::cpu::gemm::{
+    Dim, Epilogue, Offsets, Product, RowSum, Start, share_in_units, wanted_tasks,
+};
 
 use crate::cpu::simd::{Float, Ptr, odd_lines};
 use crate::cpu::threads::share;
@@ -125,6 +127,7 @@ impl<T: Float> Task<'_, T> {
                 c: sums.panel(self.part, self.group, self.panels.start),
                 c_rows: &c_rows,
                 c_panel_step: sums.panel_step,
+                epilogue: &Epilogue::NONE,
                 start: Start::of_block(None, index, 0),
                 ahead: &ahead,
             };

@@ -18,12 +18,14 @@ pub fn run<T: Float>(
     let job = transposed.as_ref().map_or(*forward, |geometry| forward.transposed(geometry));
     if job.geometry.pixels() == 0 {
         job.fill_target();
+        job.finish_target();
         return Ok(());
     }
     let machine = Machine {
         lanes: job.gemm.lanes,
         tile_columns: job.gemm.tile_columns,
         is_single_precision: T::DTYPE == DType::F32,
+        keeps_weights: job.kept.is_some(),
     };
     let problem = Problem { machine, pass, forward: forward.geometry, geometry: job.geometry };
     let algorithm = choose(&problem);
@@ -61,6 +63,13 @@ fn attempt<T: Float>(
     {
         bias_grad(job)?;
         return attempt(&forward.without_bias(), &job.without_bias(), pass, algorithm);
+    }
+    let finishes_its_results = job.geometry.covers_target()
+        && matches!(algorithm, Algorithm::Direct | Algorithm::Depthwise | Algorithm::Winograd(_));
+    if !job.epilogue.is_none() && !finishes_its_results {
+        let stand = attempt(&forward.without_epilogue(), &job.without_epilogue(), pass, algorithm)?;
+        job.finish_target();
+        return Ok(stand);
     }
     match algorithm {
         Algorithm::Direct if is_weight_grad => direct_grad::run(job).map(|_| true),

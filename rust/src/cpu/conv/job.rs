@@ -1,17 +1,30 @@
 //! What an algorithm is given: a geometry, its operands, and the kernels to work with.
 
 use std::ops::Range;
+use std::sync::Arc;
+
+use smallvec::{SmallVec, smallvec};
 
 use super::geometry::Geometry;
+use crate::backend::PackedWeights;
 use crate::base::Result;
 use crate::cpu::Isa;
-use crate::cpu::gemm::{Dim, Gemm, wanted_tasks};
+use crate::cpu::gemm::{Dim, Epilogue, Gemm, Stored, wanted_tasks};
 use crate::cpu::memory::Buffer;
 use crate::cpu::simd::{Float, Ptr};
 use crate::cpu::threads::{for_each, for_each_with_scratch, share};
 
 /// Moving an element takes about as long as this many multiply-adds.
 pub const MOVE_WORK: usize = 8;
+
+/// Tells apart the layouts in which weights are kept.
+#[derive(Clone, Copy)]
+pub enum Form {
+    Panels,
+    Depthwise,
+    Gathered,
+    Transformed,
+}
 
 /// Weights by group, channel of the target, channel of the source and tap.
 #[derive(Clone, Copy)]
@@ -45,6 +58,10 @@ pub struct Job<'a, T> {
     pub target: Ptr<T>,
     pub weights: Weights<T>,
     pub bias: Option<Ptr<T>>,
+    /// For the results of the pass.
+    pub epilogue: Epilogue<T>,
+    /// Present if the weights and the bias never change.
+    pub kept: Option<&'a PackedWeights>,
 }
 
 impl<'a, T: Float> Job<'a, T> {
@@ -58,7 +75,17 @@ impl<'a, T: Float> Job<'a, T> {
         weights: Weights<T>,
         bias: Option<Ptr<T>>,
     ) -> Self {
-        Self { isa, gemm: T::kernels(isa), geometry, source, target, weights, bias }
+        Self {
+            isa,
+            gemm: T::kernels(isa),
+            geometry,
+            source,
+            target,
+            weights,
+            bias,
+            epilogue: Epilogue::NONE,
+            kept: None,
+        }
     }
 
     /// The same tensors in the other direction, which `geometry` describes.
@@ -79,12 +106,50 @@ impl<'a, T: Float> Job<'a, T> {
                 ..self.weights
             },
             bias: self.bias.map(|bias| bias + group * outputs),
+            kept: self.kept.filter(|_| self.geometry.groups == 1),
             ..*self
         }
     }
 
     pub fn without_bias(&self) -> Self {
         Self { bias: None, ..*self }
+    }
+
+    pub fn without_epilogue(&self) -> Self {
+        Self { epilogue: Epilogue::NONE, ..*self }
+    }
+
+    /// The weights as `pack` lays them out, from an earlier call if they are kept. `details`
+    /// must hold all that the layout depends on, apart from the instruction set and the taps.
+    pub fn packed(
+        &self,
+        form: Form,
+        details: &[usize],
+        pack: impl FnOnce() -> Result<Buffer<T>>,
+    ) -> Result<Arc<Buffer<T>>> {
+        let Some(kept) = self.kept else { return pack().map(Arc::new) };
+        let mut key: SmallVec<[usize; 64]> = smallvec![form as usize, self.isa as usize];
+        key.extend_from_slice(details);
+        for phases in &self.geometry.phases {
+            key.push(phases.len());
+            key.extend(phases.iter().flat_map(|x| [x.first_tap, x.taps, x.stride, x.dilation]));
+        }
+        kept.get(&key, pack)
+    }
+
+    /// Applies the epilogue to a target that was written without it.
+    pub fn finish_target(&self) {
+        if self.epilogue.is_none() {
+            return;
+        }
+        let len = self.geometry.batch * self.geometry.target.steps()[0];
+        let tasks = wanted_tasks(len.saturating_mul(MOVE_WORK));
+        for_each(tasks, |task| {
+            let part = share(len, task, tasks);
+            let stored = Stored { runs: &[self.target], offset: part.start, len: part.len() };
+            // SAFETY: each task has its own part of the target.
+            unsafe { (self.gemm.finish)(&self.epilogue, &stored) };
+        });
     }
 
     /// Panels that the outputs of one group make.
@@ -164,8 +229,8 @@ pub fn run_tasks<T: Float>(
     if wanted > 1 {
         return for_each_with_scratch(count, len, task);
     }
-    let mut scratch = Buffer::new(len)?;
-    (0..count).for_each(|index| task(index, &mut scratch));
+    let mut scratch = (len > 0).then(|| Buffer::new(len)).transpose()?;
+    (0..count).for_each(|index| task(index, scratch.as_deref_mut().unwrap_or_default()));
     Ok(())
 }
 

@@ -23,11 +23,11 @@ use self::job::{Job, Weights};
 use self::plan::{Algorithm, Pass, Problem};
 use super::Isa;
 use super::float_mode::flush_subnormals;
-use super::gemm::{Dim, Gemm};
+use super::gemm::{Dim, Epilogue, Gemm};
 use super::host::with_float;
 use super::memory::Buffer;
 use super::simd::{Float, Ptr};
-use crate::backend::{View, ViewMut};
+use crate::backend::{ConvFusion, View, ViewMut};
 use crate::base::{ParamsConv2D, Result};
 
 /// See `Backend::conv_forward`.
@@ -38,7 +38,7 @@ pub fn forward(
     bias: Option<View>,
     output: ViewMut,
 ) -> Result<()> {
-    Call { pass: Pass::Forward, params, input, output: *output, weight, bias }.run()
+    Call { pass: Pass::Forward, params, input, output: *output, weight, bias, fusion: None }.run()
 }
 
 /// See `Backend::conv_input_grad`.
@@ -49,8 +49,31 @@ pub fn input_grad(
     bias: Option<View>,
     grad_input: ViewMut,
 ) -> Result<()> {
-    Call { pass: Pass::InputGrad, params, input: *grad_input, output: grad_output, weight, bias }
-        .run()
+    Call {
+        pass: Pass::InputGrad,
+        params,
+        input: *grad_input,
+        output: grad_output,
+        weight,
+        bias,
+        fusion: None,
+    }
+    .run()
+}
+
+/// See `Backend::conv_fused`.
+pub fn fused(
+    params: &ParamsConv2D,
+    input: View,
+    weight: View,
+    fusion: ConvFusion,
+    output: ViewMut,
+) -> Result<()> {
+    let (pass, input, output) = match fusion.transposed {
+        false => (Pass::Forward, input, *output),
+        true => (Pass::InputGrad, *output, input),
+    };
+    Call { pass, params, input, output, weight, bias: fusion.bias, fusion: Some(fusion) }.run()
 }
 
 /// See `Backend::conv_weight_grad`.
@@ -62,7 +85,8 @@ pub fn weight_grad(
     grad_bias: Option<ViewMut>,
 ) -> Result<()> {
     let (weight, bias) = (*grad_weight, grad_bias.as_deref().copied());
-    Call { pass: Pass::WeightGrad, params, input, output: grad_output, weight, bias }.run()
+    Call { pass: Pass::WeightGrad, params, input, output: grad_output, weight, bias, fusion: None }
+        .run()
 }
 
 /// The tensors of a pass, or their gradients, named by their place in the forward pass.
@@ -73,6 +97,7 @@ struct Call<'a> {
     output: View<'a>,
     weight: View<'a>,
     bias: Option<View<'a>>,
+    fusion: Option<ConvFusion<'a>>,
 }
 
 impl Call<'_> {
@@ -89,11 +114,13 @@ impl Call<'_> {
         let (images, bias) =
             ([Ptr::of(&self.input), Ptr::of(&self.output)], self.bias.as_ref().map(Ptr::of));
         // SAFETY: the views match the parameters, and those that the pass writes are exclusive.
-        dispatch::run(
-            &unsafe { Job::new(isa, &geometry, images, weights, bias) },
-            self.pass,
-            choose,
-        )
+        let mut job = unsafe { Job::new(isa, &geometry, images, weights, bias) };
+        if let Some(ConvFusion { transposed, residual, clamp, packed, .. }) = self.fusion {
+            let (results, residual) =
+                (images[usize::from(!transposed)], residual.as_ref().map(Ptr::of));
+            (job.epilogue, job.kept) = (Epilogue::new(results, residual, clamp), Some(packed));
+        }
+        dispatch::run(&job, self.pass, choose)
     }
 
     /// The weights with their taps on one axis, for which odd strides need a copy.

@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use super::tile::Dots;
 use super::{
-    Dim, Gemm, MAX_DEPTH, Product, Start, TILE_ROWS, even_blocks, share_in_units, strided,
-    wanted_tasks,
+    Dim, Epilogue, Gemm, MAX_DEPTH, Product, Start, TILE_ROWS, even_blocks, share_in_units,
+    strided, wanted_tasks,
 };
 use crate::backend::{View, ViewMut};
 use crate::base::Result;
@@ -183,6 +183,7 @@ impl<T: Float> Matmul<T> {
                     c: self.c + (index * self.rows + first) * self.columns + columns.start,
                     c_rows: &c_rows[..count],
                     c_panel_step: width,
+                    epilogue: &Epilogue::NONE,
                     start: Start::of_block(self.bias, depth.start, columns.start),
                     ahead: &[],
                 };

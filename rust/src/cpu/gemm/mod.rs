@@ -1,6 +1,7 @@
 //! Matrix products: the register-tile kernel, the copies that feed it, and `matmul`.
 #![allow(unsafe_code)]
 
+mod epilogue;
 mod matmul;
 mod prefetch;
 mod rearrange;
@@ -10,6 +11,7 @@ mod tile;
 
 use std::ops::Range;
 
+pub use epilogue::{Epilogue, Stored};
 pub use matmul::matmul;
 pub use prefetch::Ahead;
 pub use rearrange::{Dim, RowSum};
@@ -68,6 +70,7 @@ pub struct Gemm<T> {
     /// Columns of the register tile, and so of a packed panel.
     pub tile_columns: usize,
     pub multiply: unsafe fn(&Product<T>),
+    pub finish: unsafe fn(&Epilogue<T>, &Stored<T>),
     pub add_rows: unsafe fn(&RowSum<T>),
     /// Whether a block is finite, whose last axis has step 1. Only the `from` steps count.
     pub is_finite: unsafe fn(Ptr<T>, &[Dim; 3]) -> bool,
@@ -83,6 +86,7 @@ impl<T: Float> Kernels<T> for Gemm<T> {
             lanes: V::LANES,
             tile_columns: V::LANES * V::TILE_VECTORS,
             multiply: tile::multiply::<V>,
+            finish: epilogue::finish::<V>,
             add_rows: rearrange::add_rows::<V>,
             is_finite: rearrange::is_finite::<V>,
             dot: tile::dot::<V>,

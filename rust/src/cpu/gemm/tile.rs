@@ -1,5 +1,6 @@
 //! The register-tile kernel, which does the arithmetic of matrix products and dense convolutions.
 
+use super::Epilogue;
 use super::prefetch::{Ahead, Prefetcher};
 use crate::cpu::number::Number;
 use crate::cpu::simd::{Float, Ptr, Vector, compiled_for, unroll};
@@ -52,6 +53,7 @@ pub struct Product<'a, T> {
     pub c_rows: &'a [usize],
     pub c_panel_step: usize,
     pub start: Start<T>,
+    pub epilogue: &'a Epilogue<T>,
     pub ahead: &'a [Ahead<T>],
 }
 
@@ -157,9 +159,9 @@ unsafe fn tile<V: Vector, const ROWS: usize, const VECTORS: usize, const DENSE: 
             c[r] = c[r] + *c_rows.get_unchecked(row(r));
         });
         if panel.columns == VECTORS * V::LANES {
-            finish(sums, c, panel.start, VECTORS * V::LANES);
+            finish(sums, c, panel, VECTORS * V::LANES);
         } else {
-            finish(sums, c, panel.start, panel.columns);
+            finish(sums, c, panel, panel.columns);
         }
     }
 }
@@ -201,7 +203,7 @@ fn add_multiple<V: Vector, const VECTORS: usize>(
 unsafe fn finish<V: Vector, const ROWS: usize, const VECTORS: usize>(
     mut sums: [[V; VECTORS]; ROWS],
     c: [Ptr<V::Elem>; ROWS],
-    start: Start<V::Elem>,
+    &Product { start, epilogue, .. }: &Product<V::Elem>,
     columns: usize,
 ) {
     // SAFETY: only the first `columns` of each row are touched.
@@ -218,6 +220,13 @@ unsafe fn finish<V: Vector, const ROWS: usize, const VECTORS: usize>(
                     add_row(&mut sums[r], c[r], columns);
                 });
             }
+        }
+        if !epilogue.is_none() {
+            unroll!(r < ROWS, {
+                let count =
+                    |v: usize| if v + 1 < VECTORS { V::LANES } else { columns - v * V::LANES };
+                epilogue.apply(&mut sums[r], |v| (c[r] + v * V::LANES, count(v)));
+            });
         }
         unroll!(r < ROWS, {
             store_row(&sums[r], c[r], columns);

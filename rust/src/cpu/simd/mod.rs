@@ -94,6 +94,10 @@ pub trait Vector: Copy {
     fn add(self, other: Self) -> Self;
     fn sub(self, other: Self) -> Self;
     fn mul(self, other: Self) -> Self;
+    /// The larger, or `other` if that is NaN.
+    fn max_or_other(self, other: Self) -> Self;
+    /// The smaller, or `other` if that is NaN.
+    fn min_or_other(self, other: Self) -> Self;
     /// `self + a * b`.
     fn add_product(self, a: Self, b: Self) -> Self;
 

@@ -38,6 +38,18 @@ impl Vector for Neon {
     }
 
     #[inline(always)]
+    fn max_or_other(self, other: Self) -> Self {
+        // SAFETY: the target has NEON.
+        Self(unsafe { vmaxq_f32(self.0, other.0) })
+    }
+
+    #[inline(always)]
+    fn min_or_other(self, other: Self) -> Self {
+        // SAFETY: the target has NEON.
+        Self(unsafe { vminq_f32(self.0, other.0) })
+    }
+
+    #[inline(always)]
     fn sub(self, other: Self) -> Self {
         // SAFETY: the target has NEON.
         Self(unsafe { vsubq_f32(self.0, other.0) })

@@ -39,6 +39,12 @@ impl<T: Float> Ptr<T> {
         self.0
     }
 
+    /// The address this many bytes on, which may lie in another allocation that has been exposed.
+    #[inline(always)]
+    pub fn elsewhere(self, bytes: usize) -> Self {
+        Self(std::ptr::with_exposed_provenance_mut(self.0.addr().wrapping_add(bytes)))
+    }
+
     #[inline(always)]
     pub unsafe fn read(self) -> T {
         // SAFETY: the caller vouches for the element.

@@ -58,6 +58,20 @@ impl<T: Float, const LANES: usize, const TILE: usize> Vector for Portable<T, LAN
     }
 
     #[inline]
+    fn max_or_other(self, other: Self) -> Self {
+        Self::from_lanes(
+            |lane| if self.0[lane] > other.0[lane] { self.0[lane] } else { other.0[lane] },
+        )
+    }
+
+    #[inline]
+    fn min_or_other(self, other: Self) -> Self {
+        Self::from_lanes(
+            |lane| if self.0[lane] < other.0[lane] { self.0[lane] } else { other.0[lane] },
+        )
+    }
+
+    #[inline]
     fn sub(self, other: Self) -> Self {
         Self::from_lanes(|lane| self.0[lane] - other.0[lane])
     }

@@ -67,7 +67,8 @@ impl Vector for Avx2 {
 
     intrinsics! {
         with_avx2, _mm256_set1_ps, _mm256_loadu_ps, _mm256_storeu_ps, _mm256_fmadd_ps,
-        add = _mm256_add_ps, sub = _mm256_sub_ps, mul = _mm256_mul_ps
+        add = _mm256_add_ps, sub = _mm256_sub_ps, mul = _mm256_mul_ps,
+        max_or_other = _mm256_max_ps, min_or_other = _mm256_min_ps
     }
 
     #[inline(always)]
@@ -155,7 +156,8 @@ impl Vector for Avx2Double {
 
     intrinsics! {
         with_avx2, _mm256_set1_pd, _mm256_loadu_pd, _mm256_storeu_pd, _mm256_fmadd_pd,
-        add = _mm256_add_pd, sub = _mm256_sub_pd, mul = _mm256_mul_pd
+        add = _mm256_add_pd, sub = _mm256_sub_pd, mul = _mm256_mul_pd,
+        max_or_other = _mm256_max_pd, min_or_other = _mm256_min_pd
     }
 
     #[inline(always)]
@@ -200,7 +202,8 @@ impl Vector for Avx512 {
 
     intrinsics! {
         with_avx512, _mm512_set1_ps, _mm512_loadu_ps, _mm512_storeu_ps, _mm512_fmadd_ps,
-        add = _mm512_add_ps, sub = _mm512_sub_ps, mul = _mm512_mul_ps
+        add = _mm512_add_ps, sub = _mm512_sub_ps, mul = _mm512_mul_ps,
+        max_or_other = _mm512_max_ps, min_or_other = _mm512_min_ps
     }
 
     #[inline(always)]

@@ -1,6 +1,7 @@
 //! The vector kernel of depthwise convolutions: a line of outputs, in tiles of 8 pixels by one
 //! vector of channels. An input is loaded once for up to 4 neighbouring taps.
 
+use crate::cpu::gemm::Epilogue;
 use crate::cpu::simd::{Float, Kernels, Permutation, Ptr, Vector, compiled_for, unroll};
 
 pub const TILE_PIXELS: usize = 8;
@@ -46,6 +47,7 @@ pub struct Line<'a, T> {
     /// For each input of a group, the lane that every output lane finds it in.
     pub lanes: &'a [Permutation],
     pub streams: &'a [Stream<T>],
+    pub epilogue: Epilogue<T>,
 }
 
 /// Indexed by how the lanes map.
@@ -113,6 +115,10 @@ unsafe fn line<V: Vector, const GRADIENT: bool, const MAP: usize>(line: &Line<V:
                             2 => slide::<V, GRADIENT, MAP, 2>(line, run, at, &mut tile),
                             _ => slide::<V, GRADIENT, MAP, 1>(line, run, at, &mut tile),
                         }
+                    }
+                    if !GRADIENT {
+                        let place = |i: usize| (target + i.min(pixels - 1) * target_step, used);
+                        line.epilogue.apply(&mut tile, place);
                     }
                     if !GRADIENT && pixels >= TILE_PIXELS && used == V::LANES {
                         unroll!(i < TILE_PIXELS, {

@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 
 use self::line::{ALIKE, Line, LineKernels, MIXED, QUADS, RUN_TAPS, Run, Stream, TILE_PIXELS};
 use super::geometry::{Axis, Geometry, inside};
-use super::job::{Job, MOVE_WORK, run_tasks};
+use super::job::{Form, Job, MOVE_WORK, run_tasks};
 use super::partial_sums::parts_for;
 use crate::base::Result;
 use crate::cpu::gemm::{Dim, RowSum, even_blocks, wanted_tasks};
@@ -28,12 +28,15 @@ pub fn groups_per_vector(geometry: &Geometry, lanes: usize) -> usize {
 
 pub fn run<T: Float>(job: &Job<T>) -> Result<()> {
     let depthwise = Depthwise::new(job)?;
-    let mut packed = Buffer::filled(depthwise.packed_len(), T::ZERO)?;
-    let packed = Ptr::to_mut(&mut packed);
-    // SAFETY: the buffer has room for the packed weights.
-    depthwise.each_copy(packed, |tensor, packed, dims| unsafe {
-        job.gemm.rearrange(tensor, packed, dims)
-    });
+    let packed = job.packed(Form::Depthwise, &[], || {
+        let mut packed = Buffer::filled(depthwise.packed_len(), T::ZERO)?;
+        // SAFETY: the buffer has room for the packed weights.
+        depthwise.each_copy(Ptr::to_mut(&mut packed), |tensor, packed, dims| unsafe {
+            job.gemm.rearrange(tensor, packed, dims)
+        });
+        Ok(packed)
+    })?;
+    let packed = Ptr::to(&packed);
     let (units, wanted) = (depthwise.units(), wanted_tasks(depthwise.work()));
     let tasks = wanted.min(units);
     run_tasks::<T>(wanted, tasks, 0, &|task, _| {
@@ -245,6 +248,7 @@ impl<'a, T: Float> Depthwise<'a, T> {
                     channels: channels(per_vector),
                     lanes: &self.lanes,
                     streams: &streams,
+                    epilogue: job.epilogue,
                 };
                 // SAFETY: the table lists pixels of the source or zeros; the rest is the caller's promise.
                 unsafe {

@@ -208,6 +208,7 @@ impl Case {
         let layout = Layout::contiguous(&[channels]).unwrap();
         let bias = self.bias.as_ref().map(|bias| array(layout, bias, Pass::WeightGrad));
         let call = Call {
+            fusion: None,
             pass,
             params,
             input: input.view(),

@@ -7,7 +7,7 @@ use super::few_tiles::TASK_TILES;
 use super::tiling::TiledAxis;
 use super::weight_grad::BLOCK_TILES;
 use super::{Plan, Scheme};
-use crate::cpu::conv::cost::{Machine, PACK};
+use crate::cpu::conv::cost::Machine;
 use crate::cpu::conv::geometry::{Axis, Geometry};
 
 /// The largest error on normal noise, as a share of the largest result, is about this much times
@@ -15,6 +15,9 @@ use crate::cpu::conv::geometry::{Axis, Geometry};
 const ROUNDING: f64 = 3e-8;
 /// Half of what is promised, since data can be less kind than noise.
 const MOST_ERROR: f64 = 1e-5;
+
+/// Transformed weights that a layer may keep, and still find in the last cache at its next call.
+const KEPT_IN_CACHE: f64 = 1e6;
 
 /// One axis under one scheme, summed over its phases.
 #[derive(Clone, Copy, Default)]
@@ -76,7 +79,7 @@ pub fn plans(
     let (batch, groups) = (batch as f64, groups as f64);
     let (input_vectors, output_vectors) = (machine.vectors(inputs), machine.vectors(outputs));
     let weight_vectors = inputs as f64 * output_vectors;
-    let pack = PACK * geometry.weights() as f64;
+    let pack = machine.packing(geometry);
     for (first, y) in &down {
         for (second, x) in across.iter().filter(|(_, x)| !(y.is_plain && x.is_plain)) {
             let (tiles, pieces) = (batch * y.tiles * x.tiles, y.most_pieces * x.most_pieces);
@@ -127,10 +130,12 @@ pub fn plans(
                 200_000..3_000_000 => 6.0,
                 _ => 14.0,
             };
-            offer(
-                plan,
-                multiply(depth) + weights + traffic * enlarged * (1.0 + tiles / 400.0).min(2.0),
-            );
+            let enlarging = match machine.keeps_weights && groups == 1.0 {
+                true if enlarged * machine.lanes as f64 > KEPT_IN_CACHE => 6.0 * enlarged,
+                true => enlarged,
+                false => weights + traffic * enlarged * (1.0 + tiles / 400.0).min(2.0),
+            };
+            offer(plan, multiply(depth) + enlarging);
             if tiles <= 8.0 * TASK_TILES as f64 && keeps_bound(CHUNK) {
                 let parts = (tiles / TASK_TILES as f64).ceil();
                 let cycles = 1.03 * multiply(inputs.min(CHUNK))

@@ -7,7 +7,7 @@ use super::sweep::{Options, Side, Sweep, Transform, Transforms};
 use super::tiling::{Piece, Table, Tiling};
 use crate::cpu::conv::geometry::Axis;
 use crate::cpu::conv::job::Job;
-use crate::cpu::gemm::share_in_units;
+use crate::cpu::gemm::{Stored, share_in_units};
 use crate::cpu::simd::{Float, MAX_LANES, Ptr, odd_lines};
 
 /// The most channels that are transformed at once. No panel is wider.
@@ -278,6 +278,14 @@ impl<'a, T: Float> Engine<'a, T> {
             // SAFETY: the caller's promise.
             finite &=
                 unsafe { self.transform(bench, |t| t.to_outputs, sides, channels.len(), options) };
+            if !self.job.epilogue.is_none() {
+                let [y, x] = self.transforms.each_ref().map(|each| each.to_outputs.outputs);
+                for runs in to[..y * x].split(|run| run.raw() == bench.spare.raw()) {
+                    let stored = Stored { runs, offset: channels.start, len: channels.len() };
+                    // SAFETY: these are the results that were just written to the target.
+                    unsafe { (self.job.gemm.finish)(&self.job.epilogue, &stored) };
+                }
+            }
         }
         finite
     }

@@ -6,8 +6,10 @@ use std::ops::Range;
 use super::engine::{Bench, CHUNK, DataLayout, Engine, chunks};
 use super::{gather, gathered_step};
 use crate::base::Result;
-use crate::cpu::conv::job::{Slab, run_tasks};
-use crate::cpu::gemm::{Ahead, Offsets, Product, Start, share_in_units, strided, wanted_tasks};
+use crate::cpu::conv::job::{Form, Job, Slab, run_tasks};
+use crate::cpu::gemm::{
+    Ahead, Epilogue, Offsets, Product, Start, share_in_units, strided, wanted_tasks,
+};
 use crate::cpu::memory::Buffer;
 use crate::cpu::simd::{Float, Ptr, odd_lines};
 use crate::cpu::threads::share;
@@ -45,6 +47,8 @@ pub fn run<T: Float>(engines: &[Engine<T>], report: &(dyn Fn(bool) + Sync)) -> R
     let weights_len = (geometry.taps() + most_points) * tap_step;
     let products_len: usize = correlations.iter().map(Correlation::products_len).sum();
     let depth = strided(CHUNK, 1);
+    let (chunk_count, chunk_len) = (chunks(geometry.inputs).len(), geometry.taps() * tap_step);
+    let kept = job.kept.map(|_| job.packed(Form::Gathered, &[], || gather_all(job))).transpose()?;
     run_tasks(
         wanted,
         parts * job.panels(),
@@ -52,7 +56,6 @@ pub fn run<T: Float>(engines: &[Engine<T>], report: &(dyn Fn(bool) + Sync)) -> R
         &|task, scratch| {
             let (part, panel) = (task / job.panels(), task % job.panels());
             let (bench, gathered) = Bench::new(job, scratch);
-            let weights = [gathered, gathered + geometry.taps() * tap_step];
             let shares = || {
                 correlations.iter().scan(gathered + weights_len, |next, correlation| {
                     let products = std::mem::replace(next, *next + correlation.products_len());
@@ -68,9 +71,23 @@ pub fn run<T: Float>(engines: &[Engine<T>], report: &(dyn Fn(bool) + Sync)) -> R
             unsafe {
                 for (chunk, inputs) in chunks(geometry.inputs).enumerate() {
                     let depth = &depth[..inputs.len()];
-                    gather(job, &Slab { group: 0, outputs: outputs.clone(), inputs }, gathered);
+                    let (mut weights, mut next) =
+                        ([gathered, gathered + chunk_len], Ahead { from: gathered, len: 0 });
+                    if let Some(kept) = &kept {
+                        weights[0] = Ptr::to(kept) + (panel * chunk_count + chunk) * chunk_len;
+                        next = Ahead { from: weights[0] + chunk_len, len: chunk_len };
+                    } else {
+                        gather(job, &Slab { group: 0, outputs: outputs.clone(), inputs }, gathered);
+                    }
                     for (correlation, tiles, products) in shares() {
-                        correlation.multiply(&bench, tiles, (chunk, depth), weights, products);
+                        correlation.multiply(
+                            &bench,
+                            tiles,
+                            (chunk, depth),
+                            weights,
+                            products,
+                            next,
+                        );
                     }
                 }
                 for (correlation, tiles, products) in shares() {
@@ -86,6 +103,25 @@ pub fn run<T: Float>(engines: &[Engine<T>], report: &(dyn Fn(bool) + Sync)) -> R
             }
         },
     )
+}
+
+/// Every chunk of every panel, as `gather` lays it out.
+fn gather_all<T: Float>(job: &Job<T>) -> Result<Buffer<T>> {
+    let (inputs, chunk_len) =
+        (chunks(job.geometry.inputs), job.geometry.taps() * gathered_step(job));
+    let mut all = Buffer::new(job.panels() * inputs.len() * chunk_len)?;
+    let slabs = (0..job.panels()).flat_map(|panel| {
+        inputs.clone().map(move |inputs| Slab {
+            group: 0,
+            outputs: job.outputs_of(panel..panel + 1),
+            inputs,
+        })
+    });
+    for (slab, to) in slabs.zip(all.chunks_mut(chunk_len)) {
+        // SAFETY: the slab exists, and each has its own room.
+        unsafe { gather(job, &slab, Ptr::to_mut(to)) };
+    }
+    Ok(all)
 }
 
 struct Correlation<'a, T> {
@@ -118,7 +154,7 @@ impl<'a, T: Float> Correlation<'a, T> {
         self.engine.tiling.points * self.products_step
     }
 
-    /// Adds the share of one gathered chunk of weights to the products.
+    /// Adds the share of one gathered chunk of weights to the products, and fetches the `next`.
     ///
     /// # Safety
     /// The tiles must be one part. `weights` must have room for a chunk at every point, and
@@ -130,6 +166,7 @@ impl<'a, T: Float> Correlation<'a, T> {
         (chunk, depth): (usize, &[usize]),
         [gathered, weights]: [Ptr<T>; 2],
         products: Ptr<T>,
+        next: Ahead<T>,
     ) {
         let Self { engine, layout, .. } = *self;
         let (job, width, step) = (engine.job, engine.job.panel_width(), gathered_step(engine.job));
@@ -152,6 +189,7 @@ impl<'a, T: Float> Correlation<'a, T> {
                 .filter(|&point| piece.reaches(engine.tiling.is_last(point)))
             {
                 let a = data + point * layout.point_step;
+                let share = next.len.div_ceil(engine.tiling.points);
                 let product = Product {
                     a,
                     a_rows: &self.rows[0][..tiles.len()],
@@ -164,11 +202,12 @@ impl<'a, T: Float> Correlation<'a, T> {
                     c: products + point * self.products_step,
                     c_rows: &self.rows[1][..tiles.len()],
                     c_panel_step: 0,
+                    epilogue: &Epilogue::NONE,
                     start: Start::of_block(None, chunk + number, 0),
-                    ahead: &[Ahead {
-                        from: a + layout.point_step,
-                        len: tiles.len() * layout.tile_step,
-                    }],
+                    ahead: &[
+                        Ahead { from: a + layout.point_step, len: tiles.len() * layout.tile_step },
+                        Ahead { from: next.from + point * share, len: share },
+                    ][..1 + usize::from(number == 0 && share > 0)],
                 };
                 // SAFETY: the caller's promise, and the data lies as `new` laid it out.
                 unsafe { (job.gemm.multiply)(&product) };

@@ -6,9 +6,10 @@ use std::ops::Range;
 use super::engine::{Bench, CHUNK, DataLayout, Engine, chunks};
 use super::{gather, gathered_step};
 use crate::base::Result;
-use crate::cpu::conv::job::{MOVE_WORK, Slab, run_tasks};
+use crate::cpu::conv::job::{Form, MOVE_WORK, Slab, run_tasks};
 use crate::cpu::gemm::{
-    Ahead, Offsets, Product, Start, TILE_ROWS, even_blocks, share_in_units, strided, wanted_tasks,
+    Ahead, Epilogue, Offsets, Product, Start, TILE_ROWS, even_blocks, share_in_units, strided,
+    wanted_tasks,
 };
 use crate::cpu::memory::Buffer;
 use crate::cpu::simd::{Float, Ptr, odd_lines};
@@ -44,8 +45,16 @@ pub fn run<T: Float>(
         blocks = blocks.next_multiple_of(num_threads()).min(most_tiles.div_ceil(TILE_ROWS));
     }
     let correlations = engines.iter().map(|engine| Correlation::new(engine, blocks, depth));
-    let correlations = correlations.collect::<Result<Vec<_>>>()?;
-    spread_weights(&correlations)?;
+    let mut correlations: Vec<_> = correlations.collect();
+    let schemes = engines.iter().flat_map(|engine| engine.tiling.axes.map(|axis| axis.scheme));
+    let schemes: Vec<_> = schemes.flat_map(|scheme| [scheme.outputs, scheme.taps]).collect();
+    let weights = job.packed(Form::Transformed, &schemes, || {
+        let lens = correlations.iter().map(Correlation::weights_len);
+        let mut weights = Buffer::new(lens.fold(0, usize::saturating_add))?;
+        place_weights(&mut correlations, Ptr::to_mut(&mut weights));
+        spread_weights(&correlations).map(|()| weights)
+    })?;
+    place_weights(&mut correlations, Ptr::to(&weights));
 
     let len = correlations.iter().map(Correlation::scratch_len).max().unwrap_or(0);
     run_tasks(wanted, blocks, Bench::len(job).saturating_add(len), &|block, scratch| {
@@ -58,6 +67,12 @@ pub fn run<T: Float>(
             }
         }
     })
+}
+
+fn place_weights<T: Float>(correlations: &mut [Correlation<T>], mut next: Ptr<T>) {
+    for correlation in correlations {
+        (correlation.weights, next) = (next, next + correlation.weights_len());
+    }
 }
 
 fn spread_weights<T: Float>(correlations: &[Correlation<T>]) -> Result<()> {
@@ -98,7 +113,6 @@ struct Correlation<'a, T> {
     /// `[point][panel][piece][input][panel width]`, with the steps of the first two.
     weights: Ptr<T>,
     weight_steps: [usize; 2],
-    _memory: Buffer<T>,
     data: DataLayout,
     /// Products are `[point][tile][channel]`, for a chunk of channels.
     product_steps: [usize; 2],
@@ -112,11 +126,10 @@ struct Correlation<'a, T> {
 }
 
 impl<'a, T: Float> Correlation<'a, T> {
-    fn new(engine: &'a Engine<T>, blocks: usize, most_depth: usize) -> Result<Self> {
+    fn new(engine: &'a Engine<T>, blocks: usize, most_depth: usize) -> Self {
         let (job, tiling, inputs) = (engine.job, &engine.tiling, engine.job.geometry.inputs);
         let panel_step = tiling.pieces.len() * inputs * job.panel_width();
         let point_step = odd_lines::<T>(job.panels().saturating_mul(panel_step));
-        let mut memory = Buffer::new(tiling.points.saturating_mul(point_step))?;
 
         let tiles = share_in_units(tiling.tiles, 2, 0, blocks).len();
         let mut data = DataLayout::new::<T>(tiling, inputs, tiles, false);
@@ -145,18 +158,21 @@ impl<'a, T: Float> Correlation<'a, T> {
             }
             runs
         };
-        Ok(Self {
+        Self {
             engine,
-            weights: Ptr::to_mut(&mut memory),
+            weights: Ptr::NULL,
             weight_steps: [point_step, panel_step],
-            _memory: memory,
             data,
             product_steps: [products_step, row_step],
             in_place,
             depth,
             runs: [false, true].map(|y| [false, true].map(|x| runs([y, x]))),
             rows: [strided(tiles, data.tile_step), strided(tiles, row_step)],
-        })
+        }
+    }
+
+    fn weights_len(&self) -> usize {
+        self.engine.tiling.points.saturating_mul(self.weight_steps[0])
     }
 
     /// Elements of the products in front of the data.
@@ -205,6 +221,7 @@ impl<'a, T: Float> Correlation<'a, T> {
                         c: products + point * self.product_steps[0],
                         c_rows: &self.rows[1][..tiles.len()],
                         c_panel_step: width,
+                        epilogue: &Epilogue::NONE,
                         start: Start::of_block(None, index, 0),
                         ahead: &[
                             Ahead { from: weights + point_step + index * share, len: share },

@@ -8,7 +8,7 @@ use crate::base::Result;
 use crate::cpu::conv::geometry::Geometry;
 use crate::cpu::conv::job::run_tasks;
 use crate::cpu::conv::partial_sums::{PartialSums, parts_for};
-use crate::cpu::gemm::{Ahead, Product, Start, even_blocks, strided, wanted_tasks};
+use crate::cpu::gemm::{Ahead, Epilogue, Product, Start, even_blocks, strided, wanted_tasks};
 use crate::cpu::memory::Buffer;
 use crate::cpu::simd::{Float, Ptr, odd_lines};
 use crate::cpu::threads::share;
@@ -119,6 +119,7 @@ pub fn run<T: Float>(
                         c: products + point * products_step,
                         c_rows: &c_rows[..inputs.len()],
                         c_panel_step: 0,
+                        epilogue: &Epilogue::NONE,
                         start: Start::Zero,
                         ahead: &[
                             Ahead { from: b + point_step, len: point_step },
