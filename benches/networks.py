@@ -107,3 +107,41 @@ def unet(lib: Any, widths: tuple[int, ...] = (32, 64, 128, 256)) -> Any:
             return self.up(lib.cat([skip, self.inner(skip)], 1))
 
     return nn.Sequential(Level(3, *widths), nn.Conv2d(widths[0], 4, 1))
+
+
+def wavenet(lib: Any, width: int = 32, depth: int = 8) -> Any:
+    """Gated causal layers with dilations 1, 2, 4 and so on, and residual and skip connections."""
+    nn = lib.nn
+
+    class Layer(nn.Module):
+        def __init__(self, dilation: int) -> None:
+            super().__init__()
+            self.reach = dilation
+            self.conv = nn.Conv1d(width, 2 * width, 2, dilation=dilation)
+            self.residual, self.skip = nn.Conv1d(width, width, 1), nn.Conv1d(width, width, 1)
+
+    class WaveNet(nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.first = nn.Conv1d(1, width, 1)
+            self.layers = nn.ModuleList(Layer(2**level) for level in range(depth))
+            self.last = nn.Sequential(
+                nn.ReLU(), nn.Conv1d(width, width, 1), nn.ReLU(), nn.Conv1d(width, 1, 1)
+            )
+
+        def forward(self, x: Any, pasts: list[Any] | None = None) -> Any:
+            """With `pasts`, one buffer for each layer, it streams by hand."""
+            x, skips = self.first(x), None
+            for index, layer in enumerate(self.layers):
+                if pasts is None:
+                    padded = nn.functional.pad(x, (layer.reach, 0))
+                else:
+                    padded = lib.cat([pasts[index], x], 2)
+                    pasts[index] = padded[..., -layer.reach :]
+                signal, gate = layer.conv(padded).chunk(2, 1)
+                gated = signal.tanh() * gate.sigmoid()
+                x = x + layer.residual(gated)
+                skips = layer.skip(gated) if skips is None else skips + layer.skip(gated)
+            return self.last(skips)
+
+    return WaveNet()
