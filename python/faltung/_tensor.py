@@ -26,7 +26,7 @@ from faltung._ops import (
     unary,
     views,
 )
-from faltung._ops.arguments import in_place, unary_in_place
+from faltung._ops.arguments import factor_first, in_place, unary_in_place
 from faltung._ops.operators import augmented, forward, reflected
 from faltung._types import CPU, DeviceLike, Size, get_default_dtype
 
@@ -284,7 +284,7 @@ class Tensor(_native.TensorBase):
 
     # Arithmetic
     add = arithmetic.add
-    add_ = arithmetic.add_
+    add_ = factor_first(arithmetic.add_, "alpha", operands=1)
     sub = subtract = arithmetic.sub
     sub_ = arithmetic.sub_
     mul = multiply = arithmetic.mul
@@ -299,9 +299,9 @@ class Tensor(_native.TensorBase):
     pow = arithmetic.pow
     pow_ = arithmetic.pow_
     addcmul = arithmetic.addcmul
-    addcmul_ = arithmetic.addcmul_
+    addcmul_ = factor_first(arithmetic.addcmul_, "value", operands=2)
     addcdiv = arithmetic.addcdiv
-    addcdiv_ = arithmetic.addcdiv_
+    addcdiv_ = factor_first(arithmetic.addcdiv_, "value", operands=2)
     lerp = arithmetic.lerp
     lerp_ = arithmetic.lerp_
     maximum = arithmetic.maximum
@@ -491,7 +491,7 @@ class Tensor(_native.TensorBase):
     broadcast_to = views.broadcast_to
     narrow = views.narrow
     select = views.select
-    split = views.split
+    split = views.split_method
     chunk = views.chunk
     tensor_split = views.tensor_split
     unbind = views.unbind

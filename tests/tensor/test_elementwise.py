@@ -248,6 +248,11 @@ def test_logic_matches_numpy(operands, device):
     check_op(logic(ft), logic(np), *operands, device=device, order=0)
 
 
+def test_the_factor_may_come_first_as_in_older_optimisers():
+    x, y = ft.zeros(1), ft.full((1,), 2.0)
+    assert x.add_(100, y).addcmul_(10, y, y).addcdiv_(3, y, y).item() == 243
+
+
 def test_comparisons_in_place_keep_the_dtype():
     assert ft.tensor([1.0, 2.0]).gt_(1).tolist() == [0.0, 1.0]
     assert ft.tensor([True, True]).logical_and_(ft.tensor([0, 3])).tolist() == [False, True]

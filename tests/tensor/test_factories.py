@@ -63,6 +63,7 @@ def test_like_and_new_forms_inherit_dtype_and_device(device):
 def test_like_forms_keep_the_layout_unless_asked():
     x = ft.ones(2, 3, 4, 5).contiguous(ft.channels_last)
     assert ft.zeros_like(x).stride() == x.stride()
+    assert ft.empty(x.shape, memory_format=ft.channels_last).stride() == x.stride()
     assert ft.zeros_like(x, memory_format=ft.contiguous_format).is_contiguous()
 
 

@@ -64,6 +64,18 @@ def _write(op: str, out: Tensor, result: Tensor) -> None:
     _native.copy_(out, result)
 
 
+def factor_first(op: Op, keyword: str, operands: int) -> Op:
+    """Also accepts the old `x.add_(0.1, y)` for `x.add_(y, alpha=0.1)`, as PyTorch still does."""
+
+    @functools.wraps(op)
+    def call(input: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if len(args) > operands:
+            return op(input, *args[1:], **{keyword: args[0]}, **kwargs)
+        return op(input, *args, **kwargs)
+
+    return cast("Op", call)
+
+
 def in_place(
     op: Callable[Concatenate[Tensor, P], Tensor],
 ) -> Callable[Concatenate[Tensor, P], Tensor]:
@@ -99,7 +111,7 @@ def int_list(values: tuple[Dims, ...], keyword: Sequence[int] | None = None) -> 
         if values:
             raise TypeError(f"got sizes both by position, {values}, and by keyword, {keyword}")
         return keyword
-    if len(values) == 1 and isinstance(values[0], tuple | list):
+    if len(values) == 1 and isinstance(values[0], (tuple, list)):
         return values[0]
     return values  # type: ignore[return-value]
 

@@ -47,7 +47,7 @@ __all__ = [
 
 
 def _require_sequence(op: str, tensors: object) -> None:
-    if not isinstance(tensors, list | tuple):
+    if not isinstance(tensors, (list, tuple)):
         raise TypeError(f"{op}: takes a list or tuple of tensors, but got {type(tensors).__name__}")
 
 
@@ -55,25 +55,14 @@ def _require_sequence(op: str, tensors: object) -> None:
 def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     """Joins tensors along an existing dimension. Those of shape `(0,)` fit anywhere."""
     _require_sequence("cat", tensors)
-    try:
-        return _native.cat(tensors, dim)
-    except (ValueError, IndexError):
-        filled = [tensor for tensor in tensors if tensor._shape != (0,)]
-        if len(filled) in (0, len(tensors)):
-            raise
-    result = _native.cat(filled, dim)
-    return _native.to(result, _native.result_type(*tensors), result.device)
+    return _native.cat(tensors, dim)
 
 
 @public_op
 def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     """Joins tensors of one shape along a new dimension."""
     _require_sequence("stack", tensors)
-    parts = [_native.unsqueeze(tensor, dim) for tensor in tensors]
-    shapes = {tensor._shape for tensor in tensors}
-    if len(shapes) != 1:
-        raise ValueError(f"stack: needs tensors of one shape, but got {sorted(shapes)}")
-    return _native.cat(parts, dim)
+    return _native.stack(tensors, dim)
 
 
 @public_op
@@ -142,9 +131,7 @@ def flip(input: Tensor, *axes: Dims, dims: Dims | None = None) -> Tensor:
     """A copy with the order along the given dimensions reversed."""
     result = input
     for dim in dim_indices("flip", int_list(axes) if dims is None else dims, input.ndim):
-        if input.ndim:
-            backwards = arange(input._shape[dim] - 1, -1, -1, device=input.device)
-            result = _native.index_select(result, dim, backwards)
+        result = _native.flip(result, dim)
     return _native.clone(input) if result is input else result
 
 

@@ -63,7 +63,11 @@ def to(
     Call it as `to(device)`, `to(dtype)`, `to(device, dtype)` or `to(other)`. If nothing changes,
     and `copy` is not set, the result is the tensor itself.
     """
-    device, dtype = parse_to(*args, **kwargs)
+    device: _native.device | None
+    if len(args) == 1 and type(args[0]) is _native.device and not kwargs:
+        device, dtype = args[0], None  # Every batch of a training loop comes this way.
+    else:
+        device, dtype = parse_to(*args, **kwargs)
     result = _native.to(input, dtype or input.dtype, device or input.device)
     if memory_format is not preserve_format:
         result = contiguous(result, memory_format)

@@ -20,6 +20,7 @@ from faltung._types import (
     as_device,
     as_dtype,
     bool_,
+    contiguous_format,
     get_default_dtype,
     int64,
     preserve_format,
@@ -66,12 +67,12 @@ def _finish(result: Tensor, requires_grad: bool) -> Tensor:
 
 
 def _number(value: Operand) -> Number:
-    return value.item() if isinstance(value, _native.TensorBase | np.generic) else value
+    return value.item() if isinstance(value, (_native.TensorBase, np.generic)) else value
 
 
 def overwrite(out: Tensor, value: Operand) -> Tensor:
     """Fills a new tensor, which may already require a gradient."""
-    _native.copy_(_native.detach(out), _number(value))
+    _native.copy_(_native.detach(out) if out.requires_grad else out, _number(value))
     return out
 
 
@@ -86,9 +87,12 @@ def empty(
     dtype: DTypeLike | None = None,
     device: DeviceLike | None = None,
     requires_grad: bool = False,
+    memory_format: MemoryFormat = contiguous_format,
 ) -> Tensor:
     """A tensor whose values are not set. Sizes come one by one or as a sequence."""
     result = _native.empty(int_list(sizes, size), as_dtype(dtype), as_device(device))
+    if memory_format is not contiguous_format:
+        result = contiguous(result, memory_format)
     return _finish(result, requires_grad)
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from faltung import _native
-from faltung._types import CPU, as_device, as_dtype, float64, get_default_dtype, uint8
+from faltung._types import CPU, as_device, as_dtype, float64, get_default_dtype, int64, uint8
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -20,6 +20,7 @@ __all__ = ["as_tensor", "from_dlpack", "from_numpy", "is_tensor", "tensor"]
 
 _DLPACK_VERSION = (1, 0)
 _DLPACK_DEVICE_TYPES = {"cpu": 1, "cuda": 2}
+_LIMITS = {uint8: (0, 2**8), int64: (-(2.0**63), 2.0**63)}
 _PYTHON_NUMBERS = {bool, int, float}
 # By NumPy's kind and size: the dtype here that holds every such value.
 _HOLDERS = {
@@ -89,7 +90,7 @@ def tensor(
     """
     source = _native.detach(data) if is_tensor(data) else data
     result = as_tensor(source, dtype, device)
-    if not isinstance(data, list | tuple | int | float):
+    if not isinstance(data, (list, tuple, int, float)):
         result = _native.clone(result)
     if requires_grad:
         result.requires_grad = True
@@ -109,14 +110,16 @@ def as_tensor(
     if natural == float64 and "float64" not in array_dtypes:
         natural = get_default_dtype()
     target = as_dtype(dtype, natural)
-    if target == uint8 and not array_dtypes and ((array < 0) | (array >= 256)).any():
-        raise ValueError(f"tensor: uint8 holds 0 to 255, but got {array.min()} to {array.max()}")
+    if target != natural and target in _LIMITS and not array_dtypes:
+        low, high = _LIMITS[target]
+        if (wrong := array[~((array >= low) & (array < high))]).size:
+            raise ValueError(f"tensor: {wrong[0]} does not fit in {target.name}")
     return _native.to(source, target, as_device(device))
 
 
 def _without_tensors(data: Any, array_dtypes: set[str]) -> Any:
     """`data` with arrays for tensors. Notes the dtypes of all parts that have one of their own."""
-    if isinstance(data, list | tuple):
+    if isinstance(data, (list, tuple)):
         if set(map(type, data)) <= _PYTHON_NUMBERS:
             return data
         return [_without_tensors(item, array_dtypes) for item in data]

@@ -149,7 +149,7 @@ def median(input: Tensor, dim: int, keepdim: bool = False) -> Selection: ...
 def median(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor | Selection:
     """The middle element, or the lower of two; with `dim`, `(values, indices)` along it."""
     if dim is None:
-        return median(input.flatten(), 0).values
+        return median(input.flatten(), 0).values if input.numel() else input.mean()
     length = input.size(dim) if input.ndim else 1
     middle = _ranks("median", input, dim, (length - 1) // 2, 1, False)
     nan = input.isnan()

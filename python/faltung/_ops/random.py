@@ -130,10 +130,10 @@ def set_rng_state(new_state: Tensor) -> None:
 
 
 def uniform_(
-    input: Tensor, a: float = 0, b: float = 1, *, generator: Generator | None = None
+    input: Tensor, from_: float = 0, to: float = 1, *, generator: Generator | None = None
 ) -> Tensor:
-    """Fills the tensor with numbers drawn uniformly from `[a, b)`."""
-    _native.uniform_(input, a, b, _core(generator))
+    """Fills the tensor with numbers drawn uniformly from `[from_, to)`."""
+    _native.uniform_(input, from_, to, _core(generator))
     return input
 
 

@@ -16,13 +16,14 @@ import numpy as np
 
 from faltung import _native
 from faltung._ops.interop import as_tensor
-from faltung._ops.views import broadcast_shapes
-from faltung._types import bool_, int64, uint8
+from faltung._types import CPU, bool_, int64, uint8
 
 if TYPE_CHECKING:
     from faltung._tensor import Tensor
 
 _BASIC = {int, slice, type(None), type(Ellipsis)}
+_ARRAY_LIKE = (np.ndarray, list, tuple, range, bool, np.bool_)
+_position = _native.Pointwise("position")
 
 
 class _Pick(NamedTuple):
@@ -56,12 +57,24 @@ def getitem(input: Tensor, key: Any) -> Tensor:
     view, picks = _apply_basic(input, key)
     if not picks:
         return _native.expand(input, input._shape) if view is input else view
+    if len(picks) == 1 and _is_plain(picks[0].tensor):
+        try:
+            return _native.index_select(view, picks[0].dims.start, picks[0].tensor)
+        except IndexError:
+            pass  # The general way counts from the end, or names the index that is out of range.
     selection = _combine(view, picks)
     positions = selection.positions
-    if positions.ndim == 1:
-        return _native.index_select(selection.merged(), selection.dim, positions)
-    rows = _native.index_select(selection.merged(), selection.dim, positions.flatten())
-    return _native.reshape(rows, selection.shape_with(positions._shape))
+    try:
+        rows = _native.index_select(selection.merged(), selection.dim, positions.flatten())
+    except IndexError:
+        _check_ranges(view, picks)
+        raise
+    return rows if positions.ndim == 1 else rows.reshape(selection.shape_with(positions._shape))
+
+
+def _is_plain(index: Tensor) -> bool:
+    """Whether `index_select` can try it as it is. A GPU would report a failure too late."""
+    return index.dtype == int64 and index.ndim == 1 and index.device == CPU
 
 
 def setitem(input: Tensor, key: Any, value: Any) -> None:
@@ -78,7 +91,7 @@ def index_put_(
 
 def _assign(input: Tensor, key: Any, value: Any, accumulate: bool) -> None:
     view, picks = _apply_basic(input, key)
-    if isinstance(value, np.ndarray | list | tuple):
+    if isinstance(value, (np.ndarray, list, tuple)):
         value = as_tensor(value, input.dtype)
     if not picks:
         value = _without_leading_ones(value, view.ndim)
@@ -86,6 +99,8 @@ def _assign(input: Tensor, key: Any, value: Any, accumulate: bool) -> None:
         return
     selection = _combine(view, picks)
     positions, count = selection.positions, selection.positions.numel()
+    if count and view.device == CPU and positions.min().item() < 0:
+        _check_ranges(view, picks)  # before anything is written
     rows = selection.shape_with([count])
     if isinstance(value, _native.TensorBase):
         shape = selection.shape_with(positions._shape)
@@ -143,18 +158,17 @@ def _as_tuple(key: Any) -> Sequence[Any]:
 
 def _parse(item: Any, input: Tensor) -> Tensor | int:
     """An integer, a mask or an int64 tensor."""
-    if isinstance(item, np.integer):
-        return int(item)
-    if not isinstance(
-        item, _native.TensorBase | np.ndarray | list | tuple | range | bool | np.bool_
-    ):
-        if hasattr(item, "__index__"):
-            return operator.index(item)
+    if isinstance(item, _native.TensorBase):
+        index = _native.to(item, item.dtype, input.device)
+    elif isinstance(item, _ARRAY_LIKE):
+        index = as_tensor(item, device=input.device)
+    elif hasattr(item, "__index__"):
+        return operator.index(item)
+    else:
         raise IndexError(
             "an index is an integer, a slice, None, `...`, or a tensor or list of integers or "
             f"bools, but got {type(item).__name__}"
         )
-    index = as_tensor(item, device=input.device)
     if index.dtype == int64:
         return index if index.ndim else int(index)
     if index.dtype in (bool_, uint8):
@@ -188,34 +202,29 @@ def _bound(bound: Any, default: int) -> int:
 
 def _combine(view: Tensor, picks: list[_Pick]) -> _Selection:
     shape = view._shape
-    positions = _positions(picks[0], shape)
-    for pick in picks[1:]:
-        inner = _positions(pick, shape)
+    positions: Any = 0
+    for dims, index in picks:
+        sizes = shape[dims.start : dims.stop]
+        if index.dtype == bool_:
+            if index._shape != sizes:
+                raise IndexError(f"a mask of shape {index._shape} cannot index the sizes {sizes}")
+            index = _native.flat_nonzero(index)
         try:
-            broadcast_shapes(positions._shape, inner._shape)
-        except ValueError as error:
-            raise IndexError(f"the tensors in an index must broadcast, but {error}") from None
-        positions = inner.add(positions, alpha=math.prod(shape[dim] for dim in pick.dims))
-    dims = [dim for pick in picks for dim in pick.dims]
-    if dims[-1] - dims[0] < len(dims):
-        return _Selection(view, dims[0], len(dims), positions)
+            positions = _position(positions, index, math.prod(sizes))
+        except ValueError:
+            shapes = f"{positions._shape} and {index._shape}"
+            raise IndexError(f"the tensors in an index must broadcast, but got {shapes}") from None
+    picked = [dim for pick in picks for dim in pick.dims]
+    if picked[-1] - picked[0] < len(picked):
+        return _Selection(view, picked[0], len(picked), positions)
     # Picked dimensions that are not neighbours move to the front, as in NumPy.
-    others = [dim for dim in range(len(shape)) if dim not in dims]
-    return _Selection(_native.permute(view, dims + others), 0, len(dims), positions)
+    others = [dim for dim in range(len(shape)) if dim not in picked]
+    return _Selection(_native.permute(view, picked + others), 0, len(picked), positions)
 
 
-def _positions(pick: _Pick, shape: tuple[int, ...]) -> Tensor:
-    """The row-major positions, in the dimensions that it covers, that a tensor names."""
-    index, sizes = pick.tensor, shape[pick.dims.start : pick.dims.stop]
-    if index.dtype == bool_:
-        if index._shape != sizes:
-            raise IndexError(f"a mask of shape {index._shape} cannot index the sizes {sizes}")
-        return _native.flat_nonzero(index)
-    if index.numel() == 0:
-        return index
-    (size,) = sizes
-    low, high = _native.amin(index, None, False).item(), _native.amax(index, None, False).item()
-    if low < -size or high >= size:
-        culprit = high if high >= size else low
-        raise IndexError(f"index {culprit} is out of range for a dimension of size {size}")
-    return index % size if low < 0 else index
+def _check_ranges(view: Tensor, picks: list[_Pick]) -> None:
+    for dims, index in picks:
+        size = view._shape[dims.start]
+        if index.dtype == int64 and (wrong := index[(index < -size) | (index >= size)]).numel():
+            message = f"index {wrong[0]} is out of range for a dimension of size {size}"
+            raise IndexError(message) from None

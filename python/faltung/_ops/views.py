@@ -256,6 +256,12 @@ def split(input: Tensor, split_size_or_sections: Dims, dim: int = 0) -> tuple[Te
 
 
 @public_op
+def split_method(input: Tensor, split_size: Dims, dim: int = 0) -> tuple[Tensor, ...]:
+    """`faltung.split`, with the keyword that PyTorch's method has."""
+    return split(input, split_size, dim)
+
+
+@public_op
 def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
     """Cuts `dim` into at most `chunks` pieces of equal size, but for a shorter last one."""
     if chunks < 1:
