@@ -42,8 +42,8 @@ pub use base::{
 pub use cpu::{num_threads, set_num_threads};
 pub use graph::{Frozen, Stream};
 pub use ops::{
-    BatchNormOptions, ClassLossOptions, Generator, LossReduction, Operand, result_type,
-    set_conv_algorithm,
+    BatchNormOptions, ClassLossOptions, Generator, LossReduction, Neighbourhood, Operand,
+    PoolNoise, ResponseNormOptions, result_type, set_conv_algorithm,
 };
 pub use tensor::{HookHandle, Tensor, is_grad_enabled, no_grad, set_grad_enabled};
 

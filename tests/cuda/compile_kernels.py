@@ -72,6 +72,10 @@ def float_ops(dtype):
     differentiate(norm.eval()(x).log_softmax(1))
     for columns in (10, 30, 200):
         differentiate(matrix @ matrix[:, :columns])
+        images = new(columns, columns, 3, 3, dtype=dtype)
+        differentiate(F.local_conv2d(images, new(2, 2, columns, columns, 2, 2, dtype=dtype)))
+    for blocked in (False, True):
+        differentiate(F.response_norm(x, 3, cross_map=True, blocked=blocked))
     for optimizer in (ft.optim.SGD, ft.optim.Adam):
         optimizer(norm.parameters(), 0.1).step()
 

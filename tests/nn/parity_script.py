@@ -36,6 +36,7 @@ def series_layers():
     yield from (nn.Linear(9, 2), nn.LayerNorm((4, 9)), nn.LayerNorm(9, bias=False), nn.GLU(1))
     yield from (nn.MaxPool1d(3, 2, 1, 2, ceil_mode=True), nn.AvgPool1d(4, 3, 1, True, False))
     yield from (nn.AdaptiveAvgPool1d(4), nn.AdaptiveMaxPool1d(4), nn.Unflatten(2, (3, 3)))
+    yield from (nn.Fold((7, 4), 2, 1, (0, 1), 2), nn.LocalResponseNorm(3, 0.5))
     yield from (nn.ReflectionPad1d((-2, 3)), nn.CircularPad1d((3, -2)), nn.ConstantPad1d(2, 0.5))
     # No factor keeps the size: there PyTorch's gradient is not that of its own forward pass.
     for factor in 0.3, 0.7, 1.2, 2, 2.6:
@@ -55,6 +56,7 @@ def image_layers():
     yield from (nn.ZeroPad2d(1), nn.ReplicationPad2d((1, 2, 3, 0)), nn.CircularPad2d(2))
     yield from (nn.PixelShuffle(2), nn.PixelUnshuffle(2), nn.UpsamplingBilinear2d((5, 13)))
     yield nn.UpsamplingNearest2d((14, 82))
+    yield from (nn.Unfold((2, 3), (2, 1), 1, (1, 2)), nn.LocalResponseNorm(2, 0.5, 0.6, 2))
     for mode in "bilinear", "bicubic":
         for corners in False, True:
             for factors in (1.7, 0.6), (1.1, 2):

@@ -1,7 +1,8 @@
 //! Convolution, pooling, normalisation and losses.
 
 use faltung::{
-    BatchNormOptions, ClassLossOptions, ConvOptions, Divisor, LossReduction, PoolOptions,
+    BatchNormOptions, ClassLossOptions, ConvOptions, Divisor, LossReduction, Neighbourhood,
+    PoolNoise, PoolOptions, ResponseNormOptions,
 };
 
 use crate::args::{Float, Int, Ints, PaddingArg, bad_value};
@@ -119,6 +120,32 @@ functions! {
         with_rank!(rank, D, op = "avg_pool", {
             input.avg_pool(&pool_options::<D>(op, &kernel, &stride, &padding, ceil_mode)?, divisor)
         })
+    }
+
+    fn network_input(input: T) -> T { Ok::<_, faltung::Error>(input.as_network_input()) }
+
+    fn local_conv2d(input: T, weight: T, bias: Option<T>, stride: Ints, padding: PaddingArg) -> T {
+        let op = "local_conv2d";
+        input.local_conv2d(&weight, bias.as_deref(), stride.per_axis(op, "stride")?, padding.resolve(op)?)
+    }
+
+    fn prob_max_pool2d(input: T, kernel: Ints, stride: Ints, gumbel: bool, draws: Option<T>) -> T {
+        let op = "prob_max_pool2d";
+        let (kernel, stride) = (kernel.per_axis(op, "kernel_size")?, stride.per_axis(op, "stride")?);
+        let noise = if gumbel { PoolNoise::Gumbel } else { PoolNoise::Exponential };
+        input.prob_max_pool2d(kernel, stride, noise, draws.as_deref())
+    }
+
+    fn response_norm(
+        input: T, cross_map: bool, blocked: bool, size: Int, offset: Float, scale: Float, power: Float
+    ) -> T {
+        let neighbourhood = match (cross_map, blocked) {
+            (false, _) => Neighbourhood::Map,
+            (true, false) => Neighbourhood::Channels,
+            (true, true) => Neighbourhood::Blocks,
+        };
+        let (size, offset, scale, power) = (size.size("response_norm", "size")?, offset.0, scale.0, power.0);
+        input.response_norm(&ResponseNormOptions { neighbourhood, size, offset, scale, power })
     }
 
     fn adaptive_max_pool(rank: usize, input: T, size: Ints) -> (T, T) {

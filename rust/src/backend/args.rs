@@ -179,3 +179,25 @@ pub struct AdamSlot<'a> {
     /// The number of this step, from 1.
     pub step: u64,
 }
+
+/// `x * (offset + scale * Σ x²)^-power` over dense images `[height][width][inner]`, where the sum
+/// runs over a square of `size` pixels a side. Channels are neighbours in an image of height 1.
+#[derive(Clone, Copy, Debug)]
+pub struct ResponseNorm {
+    pub height: usize,
+    pub width: usize,
+    pub inner: usize,
+    pub size: usize,
+    /// Whether the windows are fixed runs of `size`. Then `height` and `inner` are 1.
+    pub blocked: bool,
+    pub offset: f64,
+    pub scale: f64,
+    pub power: f64,
+}
+
+impl ResponseNorm {
+    /// How far a sliding window reaches back and ahead along a side of this length.
+    pub fn reach(&self, side: usize) -> [usize; 2] {
+        [self.size / 2, (self.size - 1) / 2].map(|reach| reach.min(side - 1))
+    }
+}

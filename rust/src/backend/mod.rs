@@ -219,6 +219,44 @@ pub trait Backend: Send + Sync {
         gradients: NormGradients,
     ) -> Result<()>;
 
+    /// A convolution without groups or dilation, whose weight `(OH, OW, O, C, KH, KW)` has filters
+    /// for each output position. In all three passes the activations are channels last, and the
+    /// weight is contiguous in its last three axes.
+    fn local_forward(
+        &self,
+        params: &ParamsConv2D,
+        input: View,
+        weight: View,
+        output: ViewMut,
+    ) -> Result<()>;
+
+    /// The gradient of `local_forward`'s input.
+    fn local_input_grad(
+        &self,
+        params: &ParamsConv2D,
+        grad_output: View,
+        weight: View,
+        grad_input: ViewMut,
+    ) -> Result<()>;
+
+    /// The gradient of `local_forward`'s weight.
+    fn local_weight_grad(
+        &self,
+        params: &ParamsConv2D,
+        input: View,
+        grad_output: View,
+        grad_weight: ViewMut,
+    ) -> Result<()>;
+
+    /// Normalises the input or, given `grad_output`, finds its gradient. All views are channels last.
+    fn response_norm(
+        &self,
+        norm: &ResponseNorm,
+        input: View,
+        grad_output: Option<View>,
+        result: ViewMut,
+    ) -> Result<()>;
+
     /// Softmax, or its logarithm, over each run of `len` elements of dense views laid out alike.
     fn softmax(&self, log: bool, len: usize, input: View, output: ViewMut) -> Result<()>;
 

@@ -95,6 +95,10 @@ macro_rules! pointwise_table {
             Float Cosh: cosh(x) = cosh(x);
             Float Erf: erf(x) = erf(x);
 
+            // The keys of probabilistic pooling, from a uniform draw.
+            Float GumbelKey: gumbel_key(x, u) = x - log(-log(u));
+            Float ExponentialKey: exponential_key(x, u) = -x * log(u);
+
             // Activations, each with the kernel of its gradient. `y` is the activation's output.
             Number Relu: relu(x) = select(x <= ZERO, ZERO, x);
             Float ReluGrad: relu_grad(g, y) = select(y <= 0.0, 0.0, g);

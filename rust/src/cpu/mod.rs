@@ -8,6 +8,7 @@ mod gemm;
 mod host;
 mod index;
 mod isa;
+mod local;
 mod map;
 mod math;
 mod memory;
@@ -18,6 +19,7 @@ mod order;
 mod pool;
 mod random;
 mod reduce;
+mod response_norm;
 mod simd;
 mod softmax;
 #[cfg(test)]
@@ -226,6 +228,46 @@ impl Backend for Cpu {
         with_float!(input.dtype(), T => {
             norm::batch_norm_grad::<T>(input, norm, from_batch, bounds, grad_output, gradients)
         })
+    }
+
+    fn local_forward(
+        &self,
+        params: &ParamsConv2D,
+        input: View,
+        weight: View,
+        output: ViewMut,
+    ) -> Result<()> {
+        local::forward(Isa::current(), params, input, weight, output)
+    }
+
+    fn local_input_grad(
+        &self,
+        params: &ParamsConv2D,
+        grad_output: View,
+        weight: View,
+        grad_input: ViewMut,
+    ) -> Result<()> {
+        local::input_grad(Isa::current(), params, grad_output, weight, grad_input)
+    }
+
+    fn local_weight_grad(
+        &self,
+        params: &ParamsConv2D,
+        input: View,
+        grad_output: View,
+        grad_weight: ViewMut,
+    ) -> Result<()> {
+        local::weight_grad(Isa::current(), params, input, grad_output, grad_weight)
+    }
+
+    fn response_norm(
+        &self,
+        norm: &ResponseNorm,
+        input: View,
+        grad_output: Option<View>,
+        result: ViewMut,
+    ) -> Result<()> {
+        response_norm::response_norm(norm, input, grad_output, result)
     }
 
     fn softmax(&self, log: bool, len: usize, input: View, output: ViewMut) -> Result<()> {

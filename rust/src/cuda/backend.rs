@@ -181,6 +181,46 @@ impl Backend for Gpu {
         norm::batch_norm_grad(self, input, norm, from_batch, bounds, grad_output, gradients)
     }
 
+    fn local_forward(
+        &self,
+        params: &ParamsConv2D,
+        input: View,
+        weight: View,
+        output: ViewMut,
+    ) -> Result<()> {
+        local::run(self, local::Pass::Forward, params, [input, weight, *output])
+    }
+
+    fn local_input_grad(
+        &self,
+        params: &ParamsConv2D,
+        grad_output: View,
+        weight: View,
+        grad_input: ViewMut,
+    ) -> Result<()> {
+        local::run(self, local::Pass::InputGrad, params, [*grad_input, weight, grad_output])
+    }
+
+    fn local_weight_grad(
+        &self,
+        params: &ParamsConv2D,
+        input: View,
+        grad_output: View,
+        grad_weight: ViewMut,
+    ) -> Result<()> {
+        local::run(self, local::Pass::WeightGrad, params, [input, *grad_weight, grad_output])
+    }
+
+    fn response_norm(
+        &self,
+        norm: &ResponseNorm,
+        input: View,
+        grad_output: Option<View>,
+        result: ViewMut,
+    ) -> Result<()> {
+        response_norm::response_norm(self, norm, input, grad_output, *result)
+    }
+
     fn softmax(&self, log: bool, len: usize, input: View, output: ViewMut) -> Result<()> {
         softmax::softmax(self, log, len, input, None, *output)
     }

@@ -257,7 +257,7 @@ impl Recording {
                 return self.record_values(Instruction::Pointwise { name }, values, first, output);
             }
             (Op::Assign(number), _) => return self.assign(number, inputs, output),
-            (Op::Detach, Some(input)) => return self.alias(output, input),
+            (Op::Detach | Op::NetworkInput, Some(input)) => return self.alias(output, input),
             // A graph leaves the layout and the device to whoever runs it.
             (Op::Copy, Some(input)) if input.dtype() == output.dtype() => {
                 let value = self.value(input);

@@ -7,7 +7,7 @@ use smallvec::smallvec;
 
 use super::check;
 use crate::base::{ConvAlgorithm, ConvOptions, Dims, Layout, ParamsConv, Result};
-use crate::storage::{Array, Out, launch};
+use crate::storage::{Array, Out, Recipe, launch};
 use crate::tensor::{ConvSettings, Instruction, Op, Step, Tensor, is_grad_enabled, trace};
 
 thread_local!(static ALGORITHM: Cell<ConvAlgorithm> = const { Cell::new(ConvAlgorithm::Auto) });
@@ -136,6 +136,37 @@ impl<const D: usize> Conv<D> {
         if D == 1 { weight.with_layout(weight.layout().unsqueeze(2)) } else { weight.clone() }
     }
 
+    fn allocate(&self, direction: Direction, source: &Array) -> Result<Array> {
+        source.sibling(&self.result_shape(direction), &Layout::innermost(1, D + 2))
+    }
+
+    fn compute(
+        &self,
+        direction: Direction,
+        source: &Array,
+        filters: &Array,
+        offsets: Option<&Array>,
+        output: Out,
+    ) -> Result<()> {
+        if filters.is_empty() {
+            return output.fill_channels(offsets, 1);
+        }
+        let (params, args) =
+            (self.params.planar(), (source, &Self::planar(filters), offsets, output));
+        launch(self.op, args, |backend, (x, w, bias, y)| match direction {
+            Direction::Forward => backend.conv_forward(&params, x, w, bias, y),
+            Direction::Transposed => backend.conv_input_grad(&params, x, w, bias, y),
+        })
+    }
+
+    /// Like `apply` without bias or history, but computed only if somebody reads it.
+    fn deferred(self, direction: Direction, source: Array, weight: &Array) -> Result<Tensor> {
+        // A copy, or the next update of the weights would have to compute it.
+        let filters = weight.copied(&weight.layout().order())?;
+        let output = self.allocate(direction, &source)?;
+        Ok(output.deferred(Postponed { conv: self, direction, source, filters })?.into())
+    }
+
     fn apply(
         self,
         direction: Direction,
@@ -149,17 +180,8 @@ impl<const D: usize> Conv<D> {
         assert_eq!(source.shape(), &self.result_shape(direction.reversed())[..]);
         assert_eq!(filters.shape(), &self.params.weight_shape()[..]);
         let offsets = bias.map(|bias| bias.array().contiguous()).transpose()?;
-        let channels_last = Layout::innermost(1, D + 2);
-        let output = source.sibling(&self.result_shape(direction), &channels_last)?;
-        if filters.is_empty() {
-            Out(&output).fill_channels(offsets.as_ref(), 1)?;
-        } else {
-            let args = (&source, &Self::planar(&filters), offsets.as_ref(), Out(&output));
-            launch(self.op, args, |backend, (x, w, bias, y)| match direction {
-                Direction::Forward => backend.conv_forward(&params, x, w, bias, y),
-                Direction::Transposed => backend.conv_input_grad(&params, x, w, bias, y),
-            })?;
-        }
+        let output = self.allocate(direction, &source)?;
+        self.compute(direction, &source, &filters, offsets.as_ref(), Out(&output))?;
 
         let op = match direction {
             Direction::Forward => Op::Conv(params),
@@ -182,7 +204,10 @@ impl<const D: usize> Conv<D> {
             if back.needed[2] && of_bias.is_none() {
                 of_bias = Some(grad.sum(&[0, 2, 3][..=D], false)?);
             }
-            let of_input = || self.apply(direction.reversed(), &grad, &back.input(1)?, None);
+            let of_input = || match back.is_seldom_read(0) {
+                true => self.deferred(direction.reversed(), grad.array(), &back.input(1)?.array()),
+                false => self.apply(direction.reversed(), &grad, &back.input(1)?, None),
+            };
             Ok(smallvec![back.needed[0].then(of_input).transpose()?, of_weight, of_bias])
         }))
     }
@@ -216,5 +241,22 @@ impl<const D: usize> Conv<D> {
             })
         });
         Ok((weights, sums.map(Tensor::from)))
+    }
+}
+
+struct Postponed<const D: usize> {
+    conv: Conv<D>,
+    direction: Direction,
+    source: Array,
+    filters: Array,
+}
+
+impl<const D: usize> Recipe for Postponed<D> {
+    fn sources(&self) -> Vec<&Array> {
+        vec![&self.source]
+    }
+
+    fn compute(&self, output: Out) -> Result<()> {
+        self.conv.compute(self.direction, &self.source, &self.filters, None, output)
     }
 }

@@ -50,6 +50,15 @@ impl Tensor {
         Ok(self.copied_as(array.copied(order)?))
     }
 
+    /// The same memory, for Torch7's `backward`. That returns the input's gradient, which few
+    /// callers read, so a first convolution leaves it to be computed on first use. Unlike a leaf,
+    /// the result may be changed in place.
+    #[doc(hidden)]
+    pub fn as_network_input(&self) -> Self {
+        let step = Step::new(Op::NetworkInput, [self]);
+        step.finish(self.array(), |back| back.each(|_| Ok(back.grad().clone())))
+    }
+
     pub(crate) fn copied_as(&self, copy: Array) -> Self {
         Step::new(Op::Copy, [self]).finish(copy, |back| back.each(|_| Ok(back.grad().clone())))
     }

@@ -113,6 +113,8 @@ fn derivatives(op: Pointwise) -> Vec<Expr> {
         }
         Hardsigmoid => vec![HardsigmoidGrad.of([g, a])],
         HardsigmoidGrad => vec![HardsigmoidGrad.of([g, b]), zero],
+        GumbelKey => vec![g, -g / (b * Log.of([b]))],
+        ExponentialKey => vec![-g * Log.of([b]), -g * a / b],
         Hardswish => vec![HardswishGrad.of([g, a])],
         HardswishGrad => {
             vec![HardswishGrad.of([g, b]), only(Lt.of([Abs.of([b]), k(3.0)]), g * a / k(3.0))]

@@ -111,7 +111,7 @@ fn allocate(like: &Array, shape: &[usize], dtype: DType) -> Result<Array> {
     Array::empty(Layout::dense(shape, &Layout::innermost(1, shape.len()))?, dtype, like.device())
 }
 
-fn max_pool(
+pub(super) fn max_pool(
     op: &'static str,
     params: ParamsPool,
     input: &Tensor,
@@ -136,7 +136,12 @@ fn max_pool(
     Ok((output, winners))
 }
 
-fn max_pool_grad(op: &str, params: ParamsPool, grad: &Tensor, winners: &Array) -> Result<Tensor> {
+pub(super) fn max_pool_grad(
+    op: &str,
+    params: ParamsPool,
+    grad: &Tensor,
+    winners: &Array,
+) -> Result<Tensor> {
     let grad = grad.channels_last()?;
     let source = grad.array();
     let output = allocate(&source, &params.input_shape(), source.dtype())?;

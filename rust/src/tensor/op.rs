@@ -29,6 +29,8 @@ pub enum Op {
     },
 
     Detach,
+    /// Changes nothing, and says that the gradient is wanted just in case.
+    NetworkInput,
     /// A change of layout, dtype or device.
     Copy,
     /// Writes the second input, or this number, into the first.
@@ -91,6 +93,8 @@ pub enum Op {
         p: f64,
     },
     Random(Distribution),
+    /// A kernel that frozen models lack. In a trace, other ops stand in for it or it is refused.
+    Untraced(&'static str),
     /// An op that a user defined.
     Custom(String),
 }
@@ -111,6 +115,7 @@ impl Op {
             Self::Cumsum { .. } => "cumsum",
             Self::ArgSort { .. } => "argsort",
             Self::Detach => "detach",
+            Self::NetworkInput => "network_input",
             Self::Copy => "clone",
             Self::Assign(_) => "copy",
             Self::Reshape => "view",
@@ -138,6 +143,7 @@ impl Op {
             Self::Softmax { log: false, .. } => "softmax",
             Self::Dropout { .. } => "dropout",
             Self::Random(_) => "random",
+            Self::Untraced(name) => name,
             Self::Custom(name) => return name.clone().into(),
         })
     }

@@ -202,6 +202,19 @@ impl Backward<'_> {
         &self.node.inputs[input].as_ref().expect("the input has an edge").port().shape
     }
 
+    /// Whether an input's gradient only goes, perhaps rearranged, to an [`Op::NetworkInput`].
+    pub fn is_seldom_read(&self, input: usize) -> bool {
+        let rearranging =
+            [Op::Copy, Op::Reshape, Op::Permute(Default::default())].map(|op| op.name());
+        let mut edge = self.node.inputs[input].as_ref();
+        while let Some(Edge { node, .. }) =
+            edge.filter(|edge| rearranging.contains(&edge.node.name))
+        {
+            edge = node.inputs.first().and_then(Option::as_ref);
+        }
+        !is_grad_enabled() && edge.is_some_and(|edge| edge.node.name == Op::NetworkInput.name())
+    }
+
     /// An input that the op kept.
     pub fn input(&self, input: usize) -> Result<Tensor> {
         self.optional_input(input).map(|kept| kept.expect("the op keeps what its rule reads"))

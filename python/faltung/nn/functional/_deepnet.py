@@ -7,7 +7,6 @@ from typing import Any
 from faltung import _native
 from faltung._tensor import Tensor
 from faltung.nn._arguments import Ints, Padding, one_of, shape_of, whole
-from faltung.nn.functional._windows import unfold
 
 PROB_MODES = ("gumbel", "exponential")
 
@@ -24,12 +23,7 @@ def local_conv2d(
     The input is `(N, C, H, W)` or `(C, H, W)`, the weight `(OH, OW, O, C, KH, KW)` and the bias
     `(O, OH, OW)`.
     """
-    rows, columns, filters, _, *kernel = shape_of("local_conv2d", weight, 6)
-    patches = unfold(input, kernel, 1, padding, stride)  # type: ignore[arg-type]
-    banks = weight.reshape(rows * columns, filters, -1)
-    output = (banks @ patches.reshape(-1, *patches.shape[-2:]).permute(2, 1, 0)).permute(2, 1, 0)
-    output = output.reshape(*input.shape[:-3], filters, rows, columns)
-    return output if bias is None else output + bias
+    return _native.local_conv2d(input, weight, bias, stride, padding)
 
 
 def prob_max_pool2d(
@@ -49,31 +43,10 @@ def prob_max_pool2d(
     supply them. Unless `training` or `stochastic`, this is plain max pooling.
     """
     one_of("prob_max_pool2d", "mode", mode, PROB_MODES)
-    shape = shape_of("prob_max_pool2d", input, 3, 4)
     if not (training or stochastic):
         return _native.max_pool(2, input, kernel_size, stride, 0, 1, False, False)[0]
-    if noise is not None and shape_of("prob_max_pool2d", noise) != shape:
-        raise ValueError(
-            f"prob_max_pool2d: the noise must have the input's shape {shape}, not {noise._shape}"
-        )
-    values = input.detach()
-    if noise is None:
-        noise = -values.clone().uniform_(2**-25, 1).log()
-        noise = -noise.log() if mode == "gumbel" else noise
-    keys = values + noise if mode == "gumbel" else values * noise
-    winners: Any = _native.max_pool(2, keys, kernel_size, stride, 0, 1, False, True)[1]
-    return input.flatten(-2).gather(-1, winners.flatten(-2)).reshape(winners.shape)
-
-
-def _response_norm(x: Tensor, span: str, size: int, k: float, scale: float, power: float) -> Tensor:
-    sums = x.square()
-    for dim in (2, 3) if span == "map" else (1,):
-        length, sums = x.shape[dim], sums.transpose(dim, -1)
-        sides = (0, -length % size) if span == "blocks" else (size // 2, (size - 1) // 2)
-        step = size if span == "blocks" else 1
-        sums = _native.constant_pad(sums, [sides], 0).unfold(-1, size, step).sum(-1)
-        sums = sums.repeat_interleave(step, -1)[..., :length].transpose(dim, -1)
-    return x * (k + scale * sums) ** -power
+    stride = kernel_size if stride is None else stride
+    return _native.prob_max_pool2d(input, kernel_size, stride, mode == "gumbel", noise)
 
 
 def response_norm(
@@ -96,8 +69,7 @@ def response_norm(
     if blocked and not cross_map:
         raise ValueError("response_norm: blocked=True is a form of cross_map=True, and needs that")
     batch = input if len(shape) == 4 else _native.unsqueeze(input, 0)
-    span = "blocks" if blocked else "channels" if cross_map else "map"
-    output = _response_norm(batch, span, size, 1, add_scale, pow_scale)
+    output = _native.response_norm(batch, cross_map, blocked, size, 1, add_scale, pow_scale)
     return output if len(shape) == 4 else _native.squeeze(output, [0])
 
 
@@ -111,7 +83,7 @@ def local_response_norm(
     if len(shape := shape_of("local_response_norm", input)) < 3:
         raise ValueError(f"local_response_norm: expected (N, C, L, ...), but got shape {shape}")
     size = whole("local_response_norm", "size", size, 1)
-    return _response_norm(input, "channels", size, k, alpha / size, beta)
+    return _native.response_norm(input, True, False, size, k, alpha / size, beta)
 
 
 @dataclass(frozen=True, kw_only=True)

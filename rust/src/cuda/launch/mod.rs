@@ -4,6 +4,7 @@ pub mod conv;
 mod depthwise;
 mod fold;
 pub mod index;
+pub mod local;
 pub mod map;
 pub mod matmul;
 pub mod norm;
@@ -13,6 +14,7 @@ pub mod pool;
 mod product;
 pub mod random;
 pub mod reduce;
+pub mod response_norm;
 pub mod softmax;
 mod transpose;
 
