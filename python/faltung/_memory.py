@@ -71,6 +71,6 @@ def stretches(tensors: Iterable[Tensor], *, join_neighbours: bool) -> list[Stret
     return found
 
 
-def identity(tensor: Tensor) -> tuple[int, int]:
+def identity(tensor: Tensor) -> tuple[int, int, int]:
     """Equal for tensors that are the same elements, in whatever shape."""
-    return tensor.data_ptr(), tensor.numel()
+    return tensor._storage_id, tensor.storage_offset(), tensor.numel()

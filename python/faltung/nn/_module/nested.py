@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from faltung._tensor import Tensor
 from faltung.nn._module.tree import Tree
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _HOLDERS = (list, tuple, dict)
+_ATOMS = frozenset([type(None), bool, int, float, str])
 BOOKKEEPING = frozenset(
     ["_parameter_names", "_buffer_names", "_child_names", "_unsaved_buffers", "_hooks"]
 )
@@ -50,48 +51,61 @@ def with_tensors(value: Any, tensors: Iterable[Any]) -> Any:
 def held(kind: type[T], module: Tree) -> list[T]:
     """The attributes of that kind, and those within lists, tuples and dicts, which may loop."""
     found: list[T] = []
-    entered: set[int] = set()
-
-    def search(values: Iterable[Any]) -> None:
-        for value in values:
-            if isinstance(value, kind):
-                found.append(value)
-            elif isinstance(value, _HOLDERS) and id(value) not in entered:
-                entered.add(id(value))
-                search(value.values() if isinstance(value, dict) else value)
-
-    search([value for name, value in vars(module).items() if name not in BOOKKEEPING])
+    attributes = vars(module).items()
+    values = [v for name, v in attributes if type(v) not in _ATOMS and name not in BOOKKEEPING]
+    _search(kind, values, found, set())
     return found
+
+
+def _search(kind: type[T], values: Iterable[Any], found: list[T], entered: set[int]) -> None:
+    for value in values:
+        if isinstance(value, kind):
+            found.append(value)
+        elif isinstance(value, _HOLDERS):
+            items = value.values() if isinstance(value, dict) else value
+            if not _ATOMS.issuperset(map(type, items)) and id(value) not in entered:
+                entered.add(id(value))
+                _search(kind, items, found, entered)
+
+
+def tree_of(root: Tree) -> list[Module]:
+    """`modules()`, without the cost of their names."""
+    found: dict[int, Module] = {}
+    _descend(root, found, None)
+    return list(found.values())
+
+
+def _descend(module: Any, found: dict[int, Module], stop: Callable[[Module], bool] | None) -> None:
+    if module is not None and id(module) not in found:
+        found[id(module)] = module
+        if stop is None or not stop(module):
+            for name in module._child_names:
+                _descend(module.__dict__[name], found, stop)
 
 
 def reachable(root: Tree, stop: Callable[[Module], bool] | None = None) -> list[Module]:
     """The tree in `modules()` order, then the hidden modules: those held outside any tree.
 
-    A module for which `stop` is true is listed, but not looked into.
+    A module for which `stop` is true is listed, but not looked into. It may be asked twice.
     """
     found: dict[int, Module] = {}
-    entered: list[Module] = []
-
-    def visit(module: Module) -> None:
-        if id(module) not in found:
-            found[id(module)] = module
-            if stop is None or not stop(module):
-                entered.append(module)
-                for _, child in module._present("_child_names"):
-                    visit(child)
-
-    visit(cast("Module", root))
-    for module in entered:  # which grows meanwhile
-        for other in held(Tree, module):
-            visit(cast("Module", other))
+    _descend(root, found, stop)
+    searched = 0
+    while searched < len(found):
+        for module in list(found.values())[searched:]:
+            searched += 1
+            for other in held(Tree, module) if stop is None or not stop(module) else ():
+                _descend(other, found, stop)
     return list(found.values())
 
 
-def own_parameters(module: Tree) -> Iterator[Parameter]:
-    attributes = vars(module)
-    return (attributes[name] for name in module._parameter_names if attributes[name] is not None)
+def own_parameters(*modules: Tree) -> list[Parameter]:
+    """The direct parameters of these modules, each once."""
+    found = {id(p := m.__dict__[name]): p for m in modules for name in m._parameter_names}
+    found.pop(id(None), None)
+    return list(found.values())
 
 
 def all_parameters(root: Tree) -> list[Parameter]:
     """Each parameter once: `parameters()`, and then those of hidden modules."""
-    return list({id(p): p for module in reachable(root) for p in own_parameters(module)}.values())
+    return own_parameters(*reachable(root))

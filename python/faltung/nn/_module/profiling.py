@@ -34,7 +34,7 @@ class _Timer(Transient):
 
     def _now(self) -> float:
         if self._on_gpu:
-            cuda.synchronize()  # type: ignore[attr-defined,unused-ignore]
+            cuda.synchronize()
         return time.perf_counter()
 
     def stop(self, module: Hooks) -> None:

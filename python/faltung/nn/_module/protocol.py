@@ -7,22 +7,23 @@ from contextlib import contextmanager
 from typing import Any, Self
 
 from faltung import _exchange, _native
-from faltung._grad_mode import enable_grad
-from faltung._memory import Place
 from faltung._ops.factories import zeros_like
 from faltung._ops.random import Generator, default_generator
 from faltung._tensor import Tensor
 from faltung.nn._module.hooks import Hook, Hooks
 from faltung.nn._module.nested import (
-    all_parameters,
     held,
     map_tensors,
+    own_parameters,
     reachable,
     tensors_in,
+    tree_of,
     with_tensors,
 )
 from faltung.nn._module.tree import Tree
 
+# The input's gradient, and each parameter that has one with its gradient.
+_Results = tuple[Any, list[tuple[Tensor, Tensor]]]
 _ADD_SCALED = _native.Pointwise("add_scaled")
 
 
@@ -46,17 +47,29 @@ class Transient:
         return type(None), ()
 
 
+def lasting(table: dict[Any, Any]) -> dict[Any, Any]:
+    """A copy without the entries whose key or value is transient."""
+    return {
+        k: v for k, v in table.items() if not (isinstance(k, Transient) or isinstance(v, Transient))
+    }
+
+
 class _Graph(Transient):
     """One forward pass, and what it was computed from."""
 
     def __init__(self, module: Hooks, input: Any, arguments: tuple[Any, ...]) -> None:
-        self.parameters = all_parameters(module)
         self.leaves: list[Tensor] = []
-        with enable_grad():
+        was_enabled = _native.set_grad_enabled(True)
+        try:
             self.output = module(map_tensors(self._enter, input), *arguments)
+        finally:
+            _native.set_grad_enabled(was_enabled)
+        modules = reachable(module)
+        self.parameters = own_parameters(*modules)
+        self._hidden = modules[len(tree_of(module)) :]
         # Holding the inputs keeps other tensors from taking over their addresses.
-        self._inputs = [_native.detach(x) for x in tensors_in([input, arguments])]
-        self._sources = _fingerprint([input, arguments], self.parameters)
+        self._inputs = [_native.detach(x) for x in tensors_in([input, *arguments])]
+        self._sources = _fingerprint([input, *arguments], self.parameters)
 
     def _enter(self, tensor: Tensor) -> Tensor:
         if not tensor.dtype.is_floating_point:
@@ -64,12 +77,11 @@ class _Graph(Transient):
         leaf = _native.detach(tensor)
         leaf.requires_grad = True
         self.leaves.append(leaf)
-        # A first layer may work in place, which a leaf would refuse.
-        alias = _native.detach(tensor)
-        return _native.record_function("input", [leaf], [alias], lambda grads, _: grads)[0]
+        return _native.network_input(leaf)
 
     def serves(self, module: Tree, input: Any, arguments: tuple[Any, ...]) -> bool:
-        return self._sources == _fingerprint([input, arguments], all_parameters(module))
+        parameters = own_parameters(*tree_of(module), *self._hidden)
+        return self._sources == _fingerprint([input, *arguments], parameters)
 
     def gradients(self, seeds: Sequence[Tensor | None], of: list[Tensor]) -> list[Tensor | None]:
         pairs = zip(tensors_in(self.output), seeds, strict=True)
@@ -80,14 +92,17 @@ class _Graph(Transient):
 
 
 def _fingerprint(inputs: Any, parameters: Sequence[Tensor]) -> tuple[Any, ...]:
-    def of_input(value: Any) -> Any:
-        if isinstance(value, Tensor):
-            return value._storage_id, _native.detach(value)._version, Place.of(value)
-        if isinstance(value, list | tuple | dict):
-            return list(map(of_input, value.items() if isinstance(value, dict) else value))
-        return value if isinstance(value, int | float | str) else id(value)
+    return _state_of(inputs), [(id(p), p._version, p.requires_grad) for p in parameters]
 
-    return of_input(inputs), [(id(p), p._version, p.requires_grad) for p in parameters]
+
+def _state_of(value: Any) -> Any:
+    """Equal for views of the same elements, as long as those are unchanged."""
+    if isinstance(value, Tensor):
+        place = value._storage_id, value.storage_offset(), value._shape, value._strides
+        return place, _native.detach(value)._version
+    if isinstance(value, list | tuple | dict):
+        return list(map(_state_of, value.items() if isinstance(value, dict) else value))
+    return value if isinstance(value, int | float | str) else id(value)
 
 
 def _seeds(op: str, output: Any, grad: Any) -> list[Tensor | None]:
@@ -158,7 +173,7 @@ class Protocol(Hooks):
 
     def update_output(self, input: Any) -> Any:
         """Runs the module, sets `output`, and keeps what any number of backward calls need."""
-        return self._update_output(input)
+        return self._publish_output(self._run(input))
 
     def update_grad_input(self, input: Any, grad_output: Any) -> Any:
         """The gradient of the input, also set as `grad_input`. No `.grad` changes.
@@ -198,10 +213,13 @@ class Protocol(Hooks):
         self._hooks[DONT_BACKWARD] = DONT_BACKWARD_HOOK
         return self
 
-    def _update_output(self, input: Any, *arguments: Any) -> Any:
+    def _run(self, input: Any, *arguments: Any) -> _Graph:
         attributes = vars(self)
         attributes.pop("_graph", None)  # frees its memory for the new one
         graph = attributes["_graph"] = _Graph(self, input, arguments)
+        return graph
+
+    def _publish_output(self, graph: _Graph) -> Any:
         return self._publish("output", map_tensors(_native.detach, graph.output))
 
     def _publish(self, name: str, result: Any) -> Any:
@@ -211,15 +229,15 @@ class Protocol(Hooks):
         return result
 
     def _is_member(self, name: str) -> bool:
-        return any(
-            name in n for n in (self._child_names, self._parameter_names, self._buffer_names)
+        return (
+            name in self._child_names or name in self._parameter_names or name in self._buffer_names
         )
 
-    def _graph_for(self, op: str, input: Any, arguments: tuple[Any, ...]) -> _Graph:
-        if self._graph is not None and self._graph.serves(self, input, arguments):
+    def _graph_for(self, op: str, input: Any) -> _Graph:
+        if self._graph is not None and self._graph.serves(self, input, ()):
             return self._graph
         with undisturbed(self) as drawn_from:
-            graph = _Graph(self, input, arguments)
+            graph = _Graph(self, input, ())
         if drawn_from:
             raise RuntimeError(
                 f"{op}: {self._get_name()} draws random numbers, so its forward pass cannot be "
@@ -230,18 +248,16 @@ class Protocol(Hooks):
         return graph
 
     def _differentiate(
-        self,
-        op: str,
-        input: Any,
-        grad_output: Any,
-        *arguments: Any,
-        inputs: bool = True,
-        parameters: bool = True,
-    ) -> tuple[Any, list[tuple[Tensor, Tensor]]]:
-        """The input's gradient, and each parameter that has one with its gradient."""
+        self, op: str, input: Any, grad_output: Any, *, inputs: bool = True, parameters: bool = True
+    ) -> _Results:
         if DONT_BACKWARD in self._hooks:
             return None, []
-        graph = self._graph_for(op, input, arguments)
+        graph = self._graph_for(op, input)
+        return self._gradients(op, graph, input, grad_output, inputs, parameters)
+
+    def _gradients(
+        self, op: str, graph: _Graph, input: Any, grad_output: Any, inputs: bool, parameters: bool
+    ) -> _Results:
         trained: list[Tensor] = [p for p in graph.parameters if parameters and p.requires_grad]
         wanted = trained + graph.leaves if inputs else trained
         results = iter(graph.gradients(_seeds(op, graph.output, grad_output), wanted))
@@ -285,13 +301,18 @@ class Criterion(Protocol):
 
     def update_output(self, input: Any, target: Any) -> Any:  # type: ignore[override]
         """The loss, also set as `output`."""
-        return self._update_output(input, target)
+        return self._publish_output(self._run(input, target))
 
     def update_grad_input(self, input: Any, target: Any) -> Any:
         """The gradient of the loss (of its sum, if it is not reduced), also set as `grad_input`."""
-        loss = self._graph_for("backward", input, (target,)).output
-        ones = _native.full(loss._shape, 1, loss.dtype, loss.device)
-        return self._differentiate("backward", input, ones, target, parameters=False)[0]
+        if DONT_BACKWARD in self._hooks:
+            return None
+        graph = self._graph
+        # Not a quiet rerun: a reward loss has to hand out its reward.
+        if graph is None or not graph.serves(self, input, (target,)):
+            graph = self._run(input, target)
+        ones = map_tensors(lambda y: _native.full(y._shape, 1, y.dtype, y.device), graph.output)
+        return self._gradients("backward", graph, input, ones, True, False)[0]
 
     def backward(self, input: Any, target: Any) -> Any:  # type: ignore[override]
         """The same as `update_grad_input`."""

@@ -13,7 +13,7 @@ from faltung._memory import identity
 from faltung._ops.factories import zeros_like
 from faltung._tensor import Tensor
 from faltung.nn._module.nested import BOOKKEEPING, held, own_parameters, reachable
-from faltung.nn._module.protocol import Protocol, Transient
+from faltung.nn._module.protocol import Protocol, lasting
 from faltung.nn._module.tree import Tree
 from faltung.nn.parameter import Parameter
 
@@ -145,8 +145,7 @@ class Serialization(Protocol):
         return [*names, _GRADS] if mode == "light" else names
 
     def __getstate__(self) -> dict[str, Any]:
-        state = {n: value for n, value in vars(self).items() if not isinstance(value, Transient)}
-        state["_hooks"] = {k: h for k, h in self._hooks.items() if not isinstance(k, Transient)}
+        state = lasting(vars(self)) | {"_hooks": lasting(self._hooks)}
         left_out = self._left_out()
         emptied = [n for n in left_out if n in state and n not in BOOKKEEPING]
         state.update((name, _emptied(state[name])) for name in emptied)

@@ -45,6 +45,8 @@ class Sharing(Tree):
         memo: dict[int, Any] = {WITH_GRADIENTS: True}
 
         def is_replaced(module: Module) -> bool:
+            if id(module) in memo:
+                return True
             if step_clone and getattr(module, "is_step_clone", False):
                 memo[id(module)] = module
             elif hasattr(module, "custom_shared_clone") and id(module) not in _in_hook.get():

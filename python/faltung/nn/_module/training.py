@@ -7,19 +7,22 @@ that argument from there down, unless it is None. Whatever is shared is handled 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from operator import attrgetter
 from typing import Any, ClassVar
 
 from faltung import _native
 from faltung._memory import identity
 from faltung._ops.factories import zeros_like
 from faltung._tensor import Tensor
-from faltung.nn._module.nested import own_parameters
+from faltung.nn._module.nested import own_parameters, tree_of
 from faltung.nn._module.protocol import add_scaled
 from faltung.nn._module.tree import Tree
 from faltung.nn.parameter import Parameter
 
 SparseParameters = tuple[list[Tensor], list[Tensor | None], list[float] | None]
+# Quicker than `.grad`, which takes care to give the same object each time.
+_RAW_GRAD = attrgetter("_grad")
 _MUL = _native.Pointwise("mul")
 
 
@@ -72,33 +75,24 @@ class Training(Tree):
         Override it to scale the learning rate of each parameter, or to give views of only the rows
         that were used. Scales of None mean 1. The answers of children are included.
         """
-        rows: dict[int, tuple[Tensor, Tensor | None, float]]
-        rows = {id(p): (p, p.grad, 1) for p in own_parameters(self)}
-        has_scales = False
-        for child in _children(self):
-            values, grads, scales = child.sparse_parameters()
-            has_scales |= scales is not None
-            for row in zip(values, grads, scales or [1] * len(values), strict=True):
-                rows.setdefault(id(row[0]), row)
-        table = rows.values()
-        scales = [row[2] for row in table] if has_scales else None
-        return [row[0] for row in table], [row[1] for row in table], scales
+        rows = _Rows(self, asks_root=False, gradient=attrgetter("grad"))
+        values, grads, scales = ([row[column] for row in rows.values()] for column in range(3))
+        return values, grads, scales if rows.has_scales else None
 
     def zero_grad_parameters(self) -> None:
         """Zeroes the gradients in place, and allocates those that are missing."""
-        for parameter in self.parameters():
+        for parameter in own_parameters(*tree_of(self)):
             if parameter._grad is None and parameter.requires_grad:
                 parameter._grad = zeros_like(parameter)
-        for grad in self.sparse_parameters()[1]:
+        for _, grad, _ in _Rows(self, asks_root=True).values():
             if grad is not None:
                 _native.copy_(_native.detach(grad), 0)
 
     def update_parameters(self, lr: float) -> None:
         """Subtracts `lr` times its gradient from each parameter. The gradients stay as they are."""
-        values, grads, scales = self.sparse_parameters()
         visits = _Visits()
-        for value, grad, scale in zip(values, grads, scales or [1] * len(values), strict=True):
-            frozen = isinstance(value, Parameter) and not value.requires_grad
+        for value, grad, scale in _Rows(self, asks_root=True).values():
+            frozen = not value.requires_grad and isinstance(value, Parameter)
             if grad is not None and not frozen and visits.first(value, grad):
                 add_scaled(value, grad, -lr * scale)
 
@@ -152,6 +146,35 @@ class Training(Tree):
         _limit_norms(self, max_out_norm, max_in_norm, _Visits())
 
 
+class _Rows(dict[int, tuple[Any, Any, Any]]):
+    """The value, gradient and scale of each parameter in a tree, by the value's `id`.
+
+    It asks only the modules that override `sparse_parameters`, since this runs twice per step.
+    """
+
+    def __init__(
+        self, root: Training, asks_root: bool, gradient: Callable[[Tensor], Any] = _RAW_GRAD
+    ) -> None:
+        self.has_scales, self._gradient = False, gradient
+        self._add(root, asks_root)
+
+    def _add(self, module: Training, asks: bool) -> None:
+        method = module.sparse_parameters
+        if asks and getattr(method, "__func__", None) is not Training.sparse_parameters:
+            values, grads, scales = method()
+            self.has_scales |= scales is not None
+            for row in zip(values, grads, scales or [1] * len(values), strict=True):
+                self.setdefault(id(row[0]), row)
+            return
+        attributes = module.__dict__
+        for name in module._parameter_names:
+            if (value := attributes[name]) is not None and id(value) not in self:
+                self[id(value)] = value, self._gradient(value), 1
+        for name in module._child_names:
+            if attributes[name] is not None:
+                self._add(attributes[name], True)
+
+
 def _decay(module: Tree, factor: float | None, min_dim: int, visits: _Visits) -> None:
     factor, min_dim = _setting(module, "wd_factor", factor), _setting(module, "wd_min_dim", min_dim)
     if factor is not None:
@@ -199,7 +222,7 @@ def _clip(module: Tree, cutoff: float | None, local: bool, visits: _Visits) -> f
     """Returns the norm of the gradients that it is the first to visit."""
     cutoff, local = _setting(module, "cutoff_norm", cutoff), _setting(module, "module_local", local)
     descends = cutoff is None or (local and cutoff > 0)
-    owners: Iterable[Tree] = [module] if descends else module.modules()
+    owners: Iterable[Tree] = [module] if descends else tree_of(module)
     group = [grad for m in owners for _, _, grad in _with_gradients(m) if visits.first(grad)]
     norm = _norm(group)
     if cutoff is not None and 0 < cutoff < norm:
