@@ -16,13 +16,14 @@ __all__ = ["add_safe_globals", "load", "register", "save"]
 T = TypeVar("T")
 
 
-def save(obj: object, f: str | os.PathLike[str] | IO[bytes]) -> None:
+def save(obj: object, f: str | os.PathLike[str] | IO[bytes], **options: object) -> None:
     """Writes a tensor, a module, or any nesting of them with plain data, as a safetensors file.
 
     `f` is a path or a binary file. A path is replaced in one step, so that a kill or a full disk
     leaves the old file whole. Tensors that share memory still do after `load`. What cannot be
     saved, such as a lambda, raises a `TypeError` that says where it is.
     """
+    _refuse("save", options)
     write = native.writer(obj)
     if isinstance(f, str | os.PathLike) and (Path(f).is_file() or not Path(f).exists()):
         with replacing(f) as file:
@@ -42,6 +43,7 @@ def load(
     *,
     classes: Iterable[Any] | Mapping[str, Any] = (),
     weights_only: bool | None = None,
+    **options: object,
 ) -> Any:
     """Reads a file of `save`, plain safetensors, or a file of PyTorch or Torch7, by its content.
 
@@ -54,16 +56,17 @@ def load(
 
     A file that is cut short, corrupt or too new raises a `ValueError` with its name and the cause.
     """
+    _refuse("load", options)
     if not isinstance(classes, Mapping):
         given = [classes] if isinstance(classes, type) else classes
         classes = {_own_name("load", thing): thing for thing in given}
     if not (map_location is None or callable(map_location) or isinstance(map_location, Mapping)):
         map_location = as_device(map_location)
-    options = Options(map_location, classes, any_module=weights_only is False)
+    wishes = Options(map_location, classes, any_module=weights_only is False)
     if not isinstance(f, str | os.PathLike):
-        return _read(_binary("load", f, "read"), getattr(f, "name", "the file"), options)
+        return _read(_binary("load", f, "read"), getattr(f, "name", "the file"), wishes)
     with Path(f).open("rb") as file:
-        return _read(file, os.fspath(f), options)
+        return _read(file, os.fspath(f), wishes)
 
 
 def register(thing: T, name: str | None = None) -> T:
@@ -86,6 +89,12 @@ def add_safe_globals(safe_globals: Iterable[Any]) -> None:
         thing, name = item if isinstance(item, tuple) else (item, None)
         if not getattr(thing, "__module__", "").startswith(names.OWN_PREFIX):
             register(thing, name)
+
+
+def _refuse(op: str, options: Mapping[str, object]) -> None:
+    """PyTorch's further options are about pickle, zip files and memory maps."""
+    for name in options:
+        raise NotImplementedError(f"{op}: {name} is not supported; leave it out")
 
 
 def _own_name(op: str, thing: Any) -> str:

@@ -215,12 +215,18 @@ def test_users_classes_are_given_or_registered():
 def test_a_module_chooses_its_own_state():
     class Logged(nn.Module):
         def __getstate__(self):
-            return {k: v for k, v in super().__getstate__().items() if k != "log"}
+            return {k: v for k, v in vars(self).items() if k != "log"}
 
-    module = Logged()
+    module = Logged().profile()
     module.log, module.steps = io.StringIO(), 3
     loaded = again(module, classes=[Logged])
     assert (loaded.steps, hasattr(loaded, "log")) == (3, False)
+
+
+def test_models_need_no_registration():
+    model = ft.models.mobilenet_v2(width_mult=0.25, num_classes=2).eval()
+    x = ft.randn(1, 3, 32, 32)
+    assert_equal(again(model)(x), model(x))
 
 
 def test_refusals_say_where():
@@ -237,6 +243,8 @@ def test_refusals_say_where():
             saved(value)
     with pytest.raises(TypeError, match="binary file"):
         ft.save(1, io.StringIO())
+    with pytest.raises(NotImplementedError, match="pickle_protocol"):
+        ft.save(1, io.BytesIO(), pickle_protocol=4)
 
 
 @pytest.mark.parametrize("wrap", [lambda x: [x], lambda x: {1: x}, nn.Sequential])

@@ -6,7 +6,7 @@ from typing import Any
 from faltung._io.reading import BadFile
 from faltung._tensor import Tensor
 from faltung.nn import Module, Parameter
-from faltung.nn._module.protocol import DONT_BACKWARD, DONT_BACKWARD_HOOK
+from faltung.nn._module.protocol import DONT_BACKWARD, DONT_BACKWARD_HOOK, lasting
 from faltung.nn._module.serial import GRADIENTS, Gradient
 
 # The private attributes that a file keeps, by their names there.
@@ -36,8 +36,9 @@ class Sections:
 
 def take_apart(module: Module) -> Sections:
     """Raises `TypeError` with the reason if the module cannot be saved."""
-    state = dict(module.__getstate__())
-    hooks = dict(state.pop("_hooks", {}))
+    # An override of `__getstate__` may have taken all of `vars(module)`.
+    state = lasting(module.__getstate__())
+    hooks = lasting(state.pop("_hooks", {}))
     gradients = state.pop(GRADIENTS, {})
     sections = Sections(gradients={name: grad.values for name, grad in gradients.items()})
     for section, (registry, _) in _MEMBERS.items():

@@ -61,11 +61,11 @@ class _TextStream(Stream):
         self._check(count)
         line = self._file.readline() if count else b"\n"
         words = line.split()
-        # Without its line end, a number may have lost digits.
-        if len(words) != count or not line.endswith(b"\n"):
+        if not line.endswith(b"\n"):  # its last number may have lost digits
+            raise BadFile("it is cut short: its last line has no line end")
+        if len(words) != count:
             raise BadFile(
-                f"it is cut short or corrupt: expected a whole line of {count} numbers, "
-                f"but got {line[:40]!r}"
+                f"it is corrupt: expected a line of {count} numbers, but got {line[:40]!r}"
             )
         try:
             with np.errstate(over="ignore"):
