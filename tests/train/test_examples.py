@@ -42,3 +42,12 @@ def test_the_demo_reads_a_folder_of_idx_files(tmp_path):
 @pytest.mark.skipif(not find_spec("aeon"), reason="pip install --no-deps aeon")
 def test_the_dilated_network_learns_leaf_outlines(tmp_path):
     assert accuracy_of("train_series.py", "--epochs", "20", cwd=tmp_path) >= 80
+
+
+@pytest.mark.skipif(not find_spec("aeon"), reason="pip install --no-deps aeon")
+def test_the_explicit_protocol_learns_speakers(tmp_path):
+    assert accuracy_of("torch7_vowels.py", "--epochs", "20", cwd=tmp_path) >= 94
+
+
+def test_convolve_up_learns_the_digits(tmp_path):
+    assert accuracy_of("convolve_up_images.py", "--epochs", "8", cwd=tmp_path) >= 95
