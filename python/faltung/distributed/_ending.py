@@ -34,7 +34,7 @@ def watch(job: Job) -> None:
             _abort(job, f"{kind.__name__}: {error}")
 
     def on_exit() -> None:
-        if os.getpid() == job.process:
+        if os.getpid() == job.process and not job.world.is_closed():
             job.world.timeout = math.inf  # another rank may have a long epilogue
             try:
                 job.meet(END if _has_returned(script) else EXIT)

@@ -59,9 +59,14 @@ class Group:
     def dissolve(self) -> None:
         self._communicator.Free()
 
+    def is_closed(self) -> bool:
+        """Whether the program has shut MPI down itself."""
+        return bool(self._mpi.Is_finalized())
+
     def abort(self) -> NoReturn:
         """Ends every process of the job. One rank may call it alone."""
-        self._mpi.COMM_WORLD.Abort(1)
+        if not self.is_closed():
+            self._mpi.COMM_WORLD.Abort(1)
         os._exit(1)
 
     def gather(self, value: Any) -> list[Any]:

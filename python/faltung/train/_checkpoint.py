@@ -95,7 +95,7 @@ class Run:
         if self.team.rank == 0:
             path.parent.mkdir(parents=True, exist_ok=True)
             found = [faltung.load(path, "cpu")] if path.exists() else []
-        for state in self.team.gather("the start of fit", found)[0]:
+        for state in self.team.gather("the resumption of fit", found)[0]:
             self._load(state, path, quantities)
 
     def _load(self, state: Any, path: Path, quantities: set[str]) -> None:

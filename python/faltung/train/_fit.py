@@ -79,7 +79,7 @@ def fit(
 
     team = Team(model)
     run = Run(model, loss, optimizer, scheduler, [loader, validation], team)
-    path = None if checkpoint is None else Path(checkpoint)
+    path = team.gather("the start of fit", None if checkpoint is None else Path(checkpoint))[0]
     if path is not None:
         run.resume(path, {*quantities, "lr"})
     history = run.history

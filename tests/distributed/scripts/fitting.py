@@ -61,7 +61,7 @@ def check_only_rank_0_needs_the_checkpoint():
     Path(f"machine {RANK}").mkdir()
     os.chdir(f"machine {RANK}")
     expected = fit(alone := twins()[1], 1)
-    fit(twins()[0], WORLD, 1, checkpoint="run.ft")
+    fit(twins()[0], WORLD, 1, checkpoint=None if RANK else "run.ft")
     assert Path("run.ft").exists() == (RANK == 0)
     assert_same_record(fit(model := twins()[0], WORLD, checkpoint="run.ft"), expected)
     assert_trained_alike(model, alone)

@@ -1,6 +1,7 @@
 """Prints each rank's threads, and what its loader's workers take for their rank."""
 
 import json
+import sys
 
 import faltung as ft
 from faltung import distributed as dist
@@ -21,3 +22,4 @@ if __name__ == "__main__":
     everyone = dist.all_gather([alone, ft.get_num_threads(), worker])
     if dist.rank() == 0:
         print(json.dumps(everyone))
+    sys.modules["mpi4py"].MPI.Finalize()  # as programs that use MPI themselves may
