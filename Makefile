@@ -19,6 +19,8 @@ test: build .venv/test.installed
 lint: build .venv/lint.installed .venv/test.installed
 	cargo fmt --all --check
 	PYO3_PYTHON="$(CURDIR)/$(BIN)/python" cargo clippy --locked --workspace --all-targets -- -D warnings
+	RUSTDOCFLAGS="-D warnings" cargo doc --locked --no-deps
+	cargo package --locked --allow-dirty --no-metadata --no-verify
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy
@@ -28,6 +30,7 @@ lint: build .venv/lint.installed .venv/test.installed
 bench: build
 	$(BIN)/python benches/layers.py $(ARGS)
 	$(BIN)/python benches/training.py $(ARGS)
+	$(BIN)/python benches/import_time.py
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

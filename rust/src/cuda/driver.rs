@@ -29,6 +29,7 @@ impl Driver {
     fn start() -> Result<Self> {
         /// A forked child inherits this, but not `DRIVER`.
         static STARTED: AtomicBool = AtomicBool::new(false);
+        ensure!(cfg!(target_os = "linux"), Device, "faltung uses GPUs on Linux only");
         ensure!(
             !STARTED.load(Relaxed),
             Device,
