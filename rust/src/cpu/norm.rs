@@ -13,6 +13,8 @@ use crate::base::Result;
 
 /// The most partial sums per channel, and so the most threads that a sum can use.
 const PARTS: usize = 64;
+/// How many terms are added in the input's own precision.
+const SHORT_SUM: usize = 16;
 
 #[derive(Clone, Copy)]
 struct Rows {
@@ -50,13 +52,18 @@ impl Rows {
         let parts = (x.len() / GRAIN.max(64 * lanes)).clamp(1, PARTS);
         let part_len = (2 * lanes).next_multiple_of(16);
         let mut partial = Buffer::<f64>::new(parts * part_len)?;
-        threads::for_each_chunk(&mut partial, part_len, |part, sums| {
-            let groups = share(groups, part, parts);
+        let mut short = Buffer::<T>::new(parts * part_len)?;
+        let mut tasks: Vec<_> =
+            partial.chunks_mut(part_len).zip(short.chunks_mut(part_len)).collect();
+        threads::for_each_chunk(&mut tasks, 1, |task, sums| {
+            // Last part first: the previous kernel has left the end in the cache, and the next one
+            // will want the start.
+            let groups = share(groups, parts - 1 - task, parts);
             let range = groups.start * lanes..x.len().min(groups.end * lanes);
-            sums.fill(0.0);
-            let (first, second) = sums[..2 * lanes].split_at_mut(lanes);
-            let inputs = inputs.map(|values| &values[range.clone()]);
-            accumulate(inputs, coefficients, &terms, first, second);
+            let (inputs, (totals, short)) =
+                (window(inputs, range.start, range.len()), &mut sums[0]);
+            totals.fill(0.0);
+            accumulate(inputs, coefficients, &terms, &mut short[..2 * lanes], totals);
         });
         fold::merge_rows(&mut partial, part_len, fold::merge::<fold::Sum, f64>);
         for sums in partial[..2 * lanes].chunks_mut(lanes) {
@@ -102,32 +109,35 @@ fn column<T: Real, const N: usize>(rows: &[&[T]; N], lane: usize) -> [T; N] {
     values
 }
 
-/// Adds a few groups at a time in the input's precision, and their total in double precision.
+/// Adds some groups in the input's precision, in `short`, and then their total to `totals` in
+/// double precision. Going through memory in one line is twice as fast as several rows at a time.
 fn accumulate<T: Real, const I: usize, const C: usize>(
     inputs: [&[T]; I],
     coefficients: [&[T]; C],
     terms: &impl Fn([T; I], [T; C]) -> [T; 2],
-    first: &mut [f64],
-    second: &mut [f64],
+    short: &mut [T],
+    totals: &mut [f64],
 ) {
-    let (len, lanes) = (inputs[0].len(), first.len());
+    let (len, lanes) = (inputs[0].len(), short.len() / 2);
     T::vectorize(
         #[inline(always)]
         || {
-            let whole = len - len % (4 * lanes);
-            for start in (0..whole).step_by(4 * lanes) {
-                let groups = [0, 1, 2, 3].map(|group| window(inputs, start + group * lanes, lanes));
-                add_groups(groups, coefficients, terms, first, second);
-            }
-            for start in (whole..len).step_by(lanes) {
-                let lanes = lanes.min(len - start);
-                add_groups(
-                    [window(inputs, start, lanes)],
-                    coefficients,
-                    terms,
-                    &mut first[..lanes],
-                    second,
-                );
+            for block in (0..len).step_by(SHORT_SUM * lanes) {
+                short.fill(T::ZERO);
+                for start in (block..len.min(block + SHORT_SUM * lanes)).step_by(lanes) {
+                    let (first, second) = short.split_at_mut(lanes);
+                    let width = lanes.min(len - start);
+                    let (inputs, coefficients) =
+                        (window(inputs, start, width), window(coefficients, 0, width));
+                    add_group(
+                        inputs,
+                        coefficients,
+                        terms,
+                        &mut first[..width],
+                        &mut second[..width],
+                    );
+                }
+                totals.iter_mut().zip(&*short).for_each(|(total, sum)| *total += sum.cast::<f64>());
             }
         },
     );
@@ -142,26 +152,16 @@ fn window<T, const N: usize>(mut rows: [&[T]; N], start: usize, len: usize) -> [
 }
 
 #[inline(always)]
-fn add_groups<T: Real, const GROUPS: usize, const I: usize, const C: usize>(
-    mut groups: [[&[T]; I]; GROUPS],
+fn add_group<T: Real, const I: usize, const C: usize>(
+    inputs: [&[T]; I],
     coefficients: [&[T]; C],
     terms: &impl Fn([T; I], [T; C]) -> [T; 2],
-    first: &mut [f64],
-    second: &mut [f64],
+    first: &mut [T],
+    second: &mut [T],
 ) {
-    let len = first.len();
-    let (second, coefficients) = (&mut second[..len], window(coefficients, 0, len));
-    for group in &mut groups {
-        *group = window(*group, 0, len);
-    }
-    for lane in 0..len {
-        let (mut plain, mut product) = (-T::ZERO, -T::ZERO);
-        for group in &groups {
-            let [u, d] = terms(column(group, lane), column(&coefficients, lane));
-            (plain, product) = (plain + u, product + u * d);
-        }
-        first[lane] += plain.cast::<f64>();
-        second[lane] += product.cast::<f64>();
+    for lane in 0..first.len() {
+        let [u, d] = terms(column(&inputs, lane), column(&coefficients, lane));
+        (first[lane], second[lane]) = (first[lane] + u, second[lane] + u * d);
     }
 }
 
