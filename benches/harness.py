@@ -20,6 +20,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -129,13 +130,13 @@ def run(
         theirs.close()
 
 
-def report(timings: Iterator[Timing]) -> list[Timing]:
+def report(timings: Iterator[Timing], peer: str = "PyTorch") -> list[Timing]:
     """Prints each timing as it arrives."""
     seen = []
     for timing in timings:
         print(
             f"{timing.name:<40} ours {timing.ours * 1e3:9.3f} ms   "
-            f"PyTorch {timing.theirs * 1e3:9.3f} ms {timing.ratio:7.2f}x",
+            f"{peer} {timing.theirs * 1e3:9.3f} ms {timing.ratio:7.2f}x",
             flush=True,
         )
         seen.append(timing)
@@ -146,6 +147,20 @@ def summary(timings: Sequence[Timing]) -> str:
     worst = min(timings, key=lambda timing: timing.ratio)
     mean = statistics.geometric_mean(timing.ratio for timing in timings)
     return f"geometric mean {mean:.2f}x of {len(timings)}, least {worst.ratio:.2f}x ({worst.name})"
+
+
+def check(name: str, got: np.ndarray, expected: np.ndarray, tolerance: float) -> None:
+    error = np.abs(got.reshape(expected.shape) - expected).max() / np.abs(expected).max()
+    if not error <= tolerance:
+        sys.exit(f"{name}: the results differ by {error:.1e} of the largest value")
+
+
+def turn(call: Callable[[], float]) -> float:
+    """The median of the seconds that `call` reports, over one turn."""
+    times, start = [call()], time.perf_counter()
+    while time.perf_counter() - start < TURN - times[0]:
+        times.append(call())
+    return statistics.median_low(times)
 
 
 class _Worker:
@@ -180,9 +195,7 @@ class _Worker:
 def _race(name: str, ours: _Worker, theirs: _Worker, turns: int, tolerance: float) -> Timing:
     results = ours.prepare(name, [True]), theirs.prepare(name, [False, True])
     for got, expected in zip(*results, strict=True):
-        error = np.abs(got.reshape(expected.shape) - expected).max() / np.abs(expected).max()
-        if not error <= tolerance:
-            sys.exit(f"{name}: the results differ by {error:.1e} of the largest value")
+        check(name, got, expected, tolerance)
     times: list[list[list[float]]] = [[], []]
     for _ in range(turns):
         for worker, seen in zip((ours, theirs), times, strict=True):
@@ -208,17 +221,12 @@ def _serve(cases: Mapping[str, Case], args: argparse.Namespace) -> None:
                 del first_results
                 answer = None
             case _:
-                answer = [_turn(library, work) for library, work in works]
+                answer = [turn(partial(_seconds, library, work)) for library, work in works]
         print(json.dumps(answer), flush=True)
 
 
-def _turn(library: Library, work: Work) -> float:
-    """The median call of a turn."""
-    times: list[float] = []
+def _seconds(library: Library, work: Work) -> float:
     start = time.perf_counter()
-    while not times or time.perf_counter() - start < TURN:
-        before = time.perf_counter()
-        work()
-        library.wait()
-        times.append(time.perf_counter() - before)
-    return statistics.median_low(times)
+    work()
+    library.wait()
+    return time.perf_counter() - start

@@ -11,11 +11,12 @@ import harness
 from harness import Library, Work, noise
 
 Layer = dict[str, Any]
+LAYERS = Path(__file__).with_name("layers.json")
 PASSES = ("forward", "training")
 
 
-def convolution(layer: Layer, training: bool, batch: int | None, lib: Library) -> Work:
-    """One layer through the public module, with its weights packed and its output allocated."""
+def build(layer: Layer, batch: int | None, lib: Library) -> tuple[Any, Any]:
+    """The layer's module, and an input for it."""
     batch = batch or layer["batch_cpu" if lib.device == "cpu" else "batch_gpu"]
     size, kernel, stride, padding, dilation = (
         layer[key] for key in ("size", "kernel", "stride", "padding", "dilation")
@@ -34,8 +35,12 @@ def convolution(layer: Layer, training: bool, batch: int | None, lib: Library) -
         dilation=dilation,
         groups=layer["groups"],
     )
-    module = lib.model(module).requires_grad_(training)
-    x = lib.tensor(noise(batch, layer["c_in"], *size)).requires_grad_(training)
+    return lib.model(module), lib.tensor(noise(batch, layer["c_in"], *size))
+
+
+def convolution(layer: Layer, training: bool, batch: int | None, lib: Library) -> Work:
+    """One layer through the public module, with its weights packed and its output allocated."""
+    module, x = (part.requires_grad_(training) for part in build(layer, batch, lib))
     if not training:
         return lambda: [module(x)]
     grad = lib.tensor(noise(*module(x).shape, seed=1))
@@ -65,7 +70,7 @@ def cost(layer: Layer, batch: int) -> tuple[float, float]:
 
 def main() -> None:
     parser = harness.parser(__doc__)
-    parser.add_argument("--layers", type=Path, default=Path(__file__).with_name("layers.json"))
+    parser.add_argument("--layers", type=Path, default=LAYERS)
     parser.add_argument("--batch", type=int, help="instead of each layer's own")
     parser.add_argument("--json", type=Path, help="also write the timings here, for chart.py")
     args = parser.parse_args()
