@@ -209,7 +209,7 @@ def resize(
 def copy_(out: TensorBase, source: _Operand, /) -> None: ...
 
 # Elementwise: the rows of the table in rust/src/backend/pointwise.rs, by name. Operands broadcast
-# and promote, any may be a number (NumPy's too), and all are differentiable. Others raise TypeError.
+# and promote, any may be a number (NumPy's too), and all are differentiable.
 
 @final
 class Pointwise:
@@ -303,13 +303,25 @@ def avg_pool(
 # The same memory, which may be changed in place. A convolution of it defers its gradient.
 def network_input(input: TensorBase, /) -> Tensor: ...
 def local_conv2d(
-    input: TensorBase, weight: TensorBase, bias: TensorBase | None, stride: _Ints, padding: _Padding, /
+    input: TensorBase,
+    weight: TensorBase,
+    bias: TensorBase | None,
+    stride: _Ints,
+    padding: _Padding,
+    /,
 ) -> Tensor: ...
 def prob_max_pool2d(
     input: TensorBase, kernel: _Ints, stride: _Ints, gumbel: bool, draws: TensorBase | None, /
 ) -> Tensor: ...
 def response_norm(
-    input: TensorBase, cross_map: bool, blocked: bool, size: int, offset: float, scale: float, power: float, /
+    input: TensorBase,
+    cross_map: bool,
+    blocked: bool,
+    size: int,
+    offset: float,
+    scale: float,
+    power: float,
+    /,
 ) -> Tensor: ...
 def adaptive_max_pool(rank: int, input: TensorBase, size: _Ints, /) -> tuple[Tensor, Tensor]: ...
 def adaptive_avg_pool(rank: int, input: TensorBase, size: _Ints, /) -> Tensor: ...
@@ -328,7 +340,7 @@ def softmax(input: TensorBase, dim: int, /) -> Tensor: ...
 def log_softmax(input: TensorBase, dim: int, /) -> Tensor: ...
 def dropout(input: TensorBase, p: float, /) -> Tensor: ...
 
-# Class indices against `(C)`, `(N, C)` or `(N, C, ...)`: scores if `logits`, else log-probabilities.
+# Class indices against `(C)` or `(N, C, ...)`: scores if `logits`, else log-probabilities.
 def class_loss(
     logits: bool,
     input: TensorBase,
@@ -373,7 +385,7 @@ def grad(
 
 # Returns `outputs` as the results of one op on `inputs`. `rule(grads, needed)` gets a gradient or
 # None per output and a flag per input, and returns a gradient or None per input. It is dropped
-# with the graph, and must not hold the returned tensors: the garbage collector cannot see that cycle.
+# with the graph, and must not hold the returned tensors: Python cannot collect that cycle.
 def record_function(
     name: str,
     inputs: Sequence[TensorBase],

@@ -1,4 +1,4 @@
-"""The switches that PyTorch scripts set on start-up. """
+"""The switches that PyTorch scripts set on start-up."""
 
 from dataclasses import dataclass
 
