@@ -6,6 +6,7 @@ files of MNIST or Fashion-MNIST, it learns those. The test images are used once,
 
 import argparse
 from pathlib import Path
+from typing import Any
 
 from train_images import load_digits, load_idx
 
@@ -17,17 +18,17 @@ from faltung.data import DataLoader, random_split
 class Stage(nn.Module):
     """A layer of deepnet: ConvolveUp, then a bias for each map and a rectifier."""
 
-    def __init__(self, colors, filters, size, **options):
+    def __init__(self, colors: int, filters: int, size: int, **options: Any) -> None:
         super().__init__()
         self.convolve_up = nn.ConvolveUp(colors, filters, size, padding=size // 2, **options)
         self.convolve_up.reset(stdv=(2 / (colors * size**2)) ** 0.5)
         self.bias = nn.Parameter(ft.zeros(filters, 1, 1))
 
-    def forward(self, x):
+    def forward(self, x: ft.Tensor) -> ft.Tensor:
         return (self.convolve_up(x) + self.bias).relu()
 
 
-def build_network(height, width, classes, prob):
+def build_network(height: int, width: int, classes: int, prob: bool) -> nn.Sequential:
     pool = {"max_pool": True, "pool_size": 3, "pool_stride": 2 if height > 16 else 1, "prob": prob}
     norm = {"rnorm": True, "norm_size": 3, "add_scale": 0.01}
     net = nn.Sequential(Stage(1, 32, 5, **pool, **norm), Stage(32, 48, 3, **pool, **norm))
@@ -37,7 +38,7 @@ def build_network(height, width, classes, prob):
     return net.add(nn.Linear(net.outside((1, 1, height, width))[1], classes))
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", nargs="?", type=Path, help="IDX files, plain or gzipped")
     parser.add_argument("--device", default="cpu", help="cpu or cuda")

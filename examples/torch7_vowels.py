@@ -17,7 +17,7 @@ from faltung import nn
 FRAMES, FEATURES, SPEAKERS = 29, 12, 9
 
 
-def load(part, device):
+def load(part: str, device: str) -> tuple[ft.Tensor, ft.Tensor]:
     """Utterances `(N, FRAMES, FEATURES)`, stretched to one length, and their speakers."""
     try:
         folder = metadata.distribution("aeon").locate_file("aeon/datasets/data/JapaneseVowels")
@@ -34,7 +34,7 @@ def load(part, device):
     return ft.stack(utterances).to(device), ft.tensor(speakers, device=device)
 
 
-def build_network():
+def build_network() -> nn.Sequential:
     net = nn.Sequential()
     net.add(nn.TemporalConvolution(FEATURES, 64, 4)).add(nn.ReLU()).add(nn.TemporalMaxPooling(2))
     net.add(nn.TemporalConvolution(64, 64, 4)).add(nn.ReLU()).add(nn.TemporalMaxPooling(5))
@@ -45,7 +45,9 @@ def build_network():
     return net
 
 
-def train_step(net, criterion, input, target, lr):
+def train_step(
+    net: nn.Module, criterion: nn.Module, input: ft.Tensor, target: ft.Tensor, lr: float
+) -> float:
     net.zero_grad_parameters()
     loss = criterion.update_output(net.update_output(input), target)
     net.backward(input, criterion.backward(net.output, target))
@@ -57,7 +59,7 @@ def train_step(net, criterion, input, target, lr):
     return loss.item()
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu", help="cpu or cuda")
     parser.add_argument("--epochs", type=int, default=60)

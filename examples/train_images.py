@@ -5,16 +5,18 @@ files of MNIST or Fashion-MNIST, it learns those. The test images are used once,
 """
 
 import argparse
+from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
 from matplotlib.figure import Figure
 
 import faltung as ft
 from faltung import nn
-from faltung.data import DataLoader, TensorDataset, random_split, read_idx
+from faltung.data import DataLoader, Dataset, TensorDataset, random_split, read_idx
 
 
-def load_digits():
+def load_digits() -> Sequence[Dataset]:
     """A training set and a test set, from 1,797 images of 8 by 8 pixels."""
     from sklearn import datasets
 
@@ -24,10 +26,10 @@ def load_digits():
     return random_split(everything, [0.75, 0.25], ft.Generator().manual_seed(0))
 
 
-def load_idx(folder):
+def load_idx(folder: Path) -> Sequence[Dataset]:
     """A training set and a test set, from files named like MNIST's."""
 
-    def read(pattern):
+    def read(pattern: str) -> ft.Tensor:
         files = sorted(path for path in folder.rglob(pattern) if path.is_file())
         if not files:
             raise SystemExit(f"{folder} has no file named like {pattern}")
@@ -39,12 +41,12 @@ def load_idx(folder):
     ]
 
 
-def block(inputs, outputs, kernel=3):
+def block(inputs: int, outputs: int, kernel: int = 3) -> nn.Sequential:
     conv = nn.Conv2d(inputs, outputs, kernel, padding="same", bias=False)
     return nn.Sequential(conv, nn.BatchNorm2d(outputs, momentum=0.25), nn.ReLU())
 
 
-def build_network(height, width, classes):
+def build_network(height: int, width: int, classes: int) -> nn.Sequential:
     shrink = 2 if min(height, width) > 16 else 1
     first = block(1, 32, kernel=5)
     nn.init.normal_(first[0].weight, std=0.01)  # small, so the picture shows what was learned
@@ -60,7 +62,7 @@ def build_network(height, width, classes):
     )
 
 
-def draw(history, filters, path):
+def draw(history: ft.train.History, filters: np.ndarray, path: Path) -> None:
     figure = Figure(figsize=(9, 6), layout="constrained")
     curves, gallery = figure.subfigures(2, 1, height_ratios=[2.5, 1])
     history.plot(axes=curves.subplots(1, 2))
@@ -73,7 +75,7 @@ def draw(history, filters, path):
     figure.savefig(path)
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", nargs="?", type=Path, help="IDX files, plain or gzipped")
     parser.add_argument("--device", default="cpu", help="cpu or cuda")

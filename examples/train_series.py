@@ -17,7 +17,7 @@ from faltung import nn
 from faltung.data import DataLoader, TensorDataset, random_split
 
 
-def load(part):
+def load(part: str) -> TensorDataset:
     """Each line of the file holds a series, a colon and a class from 1 to 6."""
     try:
         folder = metadata.distribution("aeon").locate_file("aeon/datasets/data/OSULeaf")
@@ -31,18 +31,18 @@ def load(part):
 class DilatedBlock(nn.Module):
     """A residual block. Outlines are closed curves, so the padding wraps around."""
 
-    def __init__(self, channels, dilation):
+    def __init__(self, channels: int, dilation: int) -> None:
         super().__init__()
         self.conv = nn.Conv1d(
             channels, channels, 3, padding="same", dilation=dilation, padding_mode="circular"
         )
         self.norm = nn.BatchNorm1d(channels)
 
-    def forward(self, x):
+    def forward(self, x: ft.Tensor) -> ft.Tensor:
         return x + self.norm(self.conv(x)).relu()
 
 
-def build_network(channels=48, classes=6):
+def build_network(channels: int = 48, classes: int = 6) -> nn.Sequential:
     """Each doubling of the dilation doubles the stretch of outline that a feature sees."""
     return nn.Sequential(
         nn.Conv1d(1, channels, 7, padding="same", padding_mode="circular"),
@@ -53,7 +53,7 @@ def build_network(channels=48, classes=6):
     )
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu", help="cpu or cuda")
     parser.add_argument("--epochs", type=int, default=60)

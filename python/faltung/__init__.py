@@ -122,14 +122,14 @@ _LAZY = {
 
 if not _typing.TYPE_CHECKING:
 
-    def __getattr__(name):
+    def __getattr__(name: str) -> object:
         if name not in _LAZY:
             raise AttributeError(f"module 'faltung' has no attribute {name!r}")
         module = _importlib.import_module(_LAZY[name])
         globals()[name] = module if _LAZY[name] == f"faltung.{name}" else getattr(module, name)
         return globals()[name]
 
-    def __dir__():
+    def __dir__() -> list[str]:
         return sorted({*globals(), *_LAZY})
 
 
