@@ -1,9 +1,12 @@
 """The entry points, which can be imported without the `onnx` package."""
 
 import os
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from faltung._extras import require
+from faltung._io.atomic import replacing
 from faltung._io.reading import BadFile
 from faltung.onnx._model import Model
 
@@ -22,3 +25,37 @@ def load(path: str | os.PathLike[str]) -> Model:
         return import_model(Path(path))
     except BadFile as error:
         raise ValueError(f"onnx.load: cannot read {path}: {error}") from error.__cause__
+
+
+def export(
+    model: Callable[..., Any],
+    example: Any,
+    path: str | os.PathLike[str],
+    *,
+    input_names: Sequence[str] | None = None,
+    output_names: Sequence[str] | None = None,
+    dynamic_axes: Mapping[str, Mapping[int, str] | Sequence[int]] | None = None,
+) -> None:
+    """Writes what `model` does in `eval()` mode as an ONNX file of opset 18.
+
+    What ONNX cannot express raises a `NotImplementedError`, and leaves an existing file as it was.
+
+    Args:
+        example: a tensor or an array, or a tuple of them, that the model takes.
+        input_names: by default `"input"`, or with several `"input_0"` and so on; likewise
+            `output_names`, for the returned tensors in order.
+        dynamic_axes: for each input by name, the axes that may have any size, as a list or with
+            a name for each. By default that is the first axis, called `"batch"`.
+    """
+    require("onnx", extra="onnx", needed_by="faltung.onnx.export")
+    from faltung._deploy.record import record
+    from faltung.onnx._export import translate
+
+    graph = record(model, example, "onnx.export", any_size=dynamic_axes != {})
+    try:
+        proto = translate(graph, input_names, output_names, dynamic_axes)
+    except (NotImplementedError, ValueError) as error:
+        error.args = (f"onnx.export: {error}",)
+        raise
+    with replacing(path) as file:
+        file.write(proto.SerializeToString())
