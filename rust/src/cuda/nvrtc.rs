@@ -47,7 +47,7 @@ pub struct Nvrtc {
     log: (GetSize, GetBytes),
     cubin: (GetSize, GetBytes),
     ptx: (GetSize, GetBytes),
-    _library: Library,
+    _libraries: (Library, Option<Library>),
 }
 
 /// What to compile for.
@@ -106,12 +106,15 @@ impl Nvrtc {
         // SAFETY: the library is NVRTC, whose functions have these signatures. They live as long as
         // it does, and the list of architectures gets the room that it asks for.
         unsafe {
-            let library = Library::new(path)?;
+            let library = Library::new(&path)?;
             let (mut version, mut count) = ((0, 0), 0);
             library.get::<GetVersion>("nvrtcVersion")?(&mut version.0, &mut version.1);
             library.get::<GetNumbers>("nvrtcGetNumSupportedArchs")?(&mut count);
             let mut architectures = vec![0; count as usize];
             library.get::<GetNumbers>("nvrtcGetSupportedArchs")?(architectures.as_mut_ptr());
+            // NVRTC opens this by name, and in some wheels does not look beside itself.
+            let builtins = format!("libnvrtc-builtins.so.{}.{}", version.0, version.1);
+            let builtins = Library::new(path.with_file_name(builtins)).ok();
             Ok(Self {
                 version,
                 architectures,
@@ -121,7 +124,7 @@ impl Nvrtc {
                 log: (*library.get("nvrtcGetProgramLogSize")?, *library.get("nvrtcGetProgramLog")?),
                 cubin: (*library.get("nvrtcGetCUBINSize")?, *library.get("nvrtcGetCUBIN")?),
                 ptx: (*library.get("nvrtcGetPTXSize")?, *library.get("nvrtcGetPTX")?),
-                _library: library,
+                _libraries: (library, builtins),
             })
         }
     }
