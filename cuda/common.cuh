@@ -56,9 +56,13 @@ DEV A highest() {
 }
 
 template <class A>
-DEV constexpr A least(A a, A b) { return a < b ? a : b; }
+DEV constexpr A least(A a, A b) {
+  return a < b ? a : b;
+}
 template <class A>
-DEV constexpr A ceil_div(A a, A b) { return (a + b - 1) / b; }
+DEV constexpr A ceil_div(A a, A b) {
+  return (a + b - 1) / b;
+}
 
 // Elements that move in one instruction.
 template <class A, int N>
@@ -69,9 +73,13 @@ struct alignas(sizeof(A) * N < 16 ? sizeof(A) * N : 16) Pack {
 };
 
 template <int N, class A>
-DEV Pack<A, N> load(const A* from) { return *reinterpret_cast<const Pack<A, N>*>(from); }
+DEV Pack<A, N> load(const A* from) {
+  return *reinterpret_cast<const Pack<A, N>*>(from);
+}
 template <int N, class A>
-DEV void store(A* to, const Pack<A, N>& pack) { *reinterpret_cast<Pack<A, N>*>(to) = pack; }
+DEV void store(A* to, const Pack<A, N>& pack) {
+  *reinterpret_cast<Pack<A, N>*>(to) = pack;
+}
 
 DEV i64 thread_index() { return i64(blockIdx.x) * THREADS + threadIdx.x; }
 

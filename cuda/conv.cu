@@ -82,7 +82,8 @@ struct Phase {
       const u32 phases = u32(least<u64>(stride, args.target_size[axis]));
       count = stride, phase = slice % phases, slice /= phases, tap_step = filter.tap_step[axis];
       const u32 last = least(kernel, tap_step);
-      NO_UNROLL while (first_tap < last && (phase + padding - first_tap * dilation) % stride != 0) ++first_tap;
+      NO_UNROLL while (first_tap < last &&
+                       (phase + padding - first_tap * dilation) % stride != 0)++ first_tap;
       taps = first_tap < last ? ceil_div(kernel - first_tap, tap_step) : 0;
     }
     origin = Index((phase + padding - first_tap * dilation) / stride);
@@ -109,11 +110,15 @@ struct Gather : Convolution {
   };
 
   DEV Gather(const ConvArgs& args, const Place& place)
-      : Convolution{args}, group(place.slice), down(args, filter, 0, group), along(args, filter, 1, group) {}
+      : Convolution{args},
+        group(place.slice),
+        down(args, filter, 0, group),
+        along(args, filter, 1, group) {}
 
   DEV Spot row(u32 m) const {
     const Pixel p = pixel(m);
-    return spot(p.image, Index(p.h) * down.step + down.origin, Index(p.w) * along.step + along.origin, 0);
+    return spot(p.image, Index(p.h) * down.step + down.origin,
+                Index(p.w) * along.step + along.origin, 0);
   }
 
   DEV Index column(u32 n) const {
@@ -128,15 +133,19 @@ struct Gather : Convolution {
             (r * filter.kernel[1] + s) * filter.source_channels + channel};
   }
 
-  DEV Element in_a(const Spot& window, const Term& term) const { return in_source(window, term.tap); }
+  DEV Element in_a(const Spot& window, const Term& term) const {
+    return in_source(window, term.tap);
+  }
   DEV Element in_b(Index column, const Term& term) const { return {column + term.weight, true}; }
 
   DEV T* output(u32 m) const {
     const Pixel p = pixel(m);
     const Index height = Index(args.target_size[0]), width = Index(args.target_size[1]);
-    const Index h = Index(p.h) * down.count + down.phase, w = Index(p.w) * along.count + along.phase;
+    const Index h = Index(p.h) * down.count + down.phase,
+                w = Index(p.w) * along.count + along.phase;
     if (h >= height || w >= width) return nullptr;
-    return args.output + (((p.image * height + h) * width + w) * filter.groups + group) * filter.target_channels;
+    return args.output +
+           (((p.image * height + h) * width + w) * filter.groups + group) * filter.target_channels;
   }
 };
 
@@ -179,7 +188,8 @@ struct WeightGradient : Convolution {
   DEV Element in_b(Index column, const Term& term) const { return {term.gradient + column, true}; }
 
   DEV T* output(u32 m) const {
-    return args.output + (u64(split) * filter.groups + group) * filter.target_channels * column_stride + m;
+    return args.output +
+           (u64(split) * filter.groups + group) * filter.target_channels * column_stride + m;
   }
 };
 

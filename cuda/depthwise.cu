@@ -95,7 +95,8 @@ struct Tile {
           if (Down::reads(i, r) != h) continue;
           UNROLL for (int s = 0; s < KERNEL_W; ++s)
             UNROLL for (int j = 0; j < Along::TARGETS; ++j)
-              if (Along::reads(j, s) >= 0) visit(values[Along::reads(j, s)], i, j, r * KERNEL_W + s);
+              if (Along::reads(j, s) >= 0)
+                visit(values[Along::reads(j, s)], i, j, r * KERNEL_W + s);
         }
       }
     }
@@ -135,7 +136,8 @@ DEV void depthwise_weight_grad(const DepthwiseArgs& args) {
     Vector gradients[Down::TARGETS][Along::TARGETS] = {};
     UNROLL for (int i = 0; i < Down::TARGETS; ++i)
       UNROLL for (int j = 0; j < Along::TARGETS; ++j)
-        if (tile.has_target(i, j)) gradients[i][j] = load<VEC>(args.other + (tile.target(i, j) + channel));
+        if (tile.has_target(i, j))
+          gradients[i][j] = load<VEC>(args.other + (tile.target(i, j) + channel));
     // A zero gradient would not do for a window past the end, since the source may hold a NaN.
     tile.for_each_product(channel, [&](const Vector& value, int i, int j, int tap) {
       if (tile.has_target(i, j)) accumulate(sums[tap], value, gradients[i][j]);

@@ -46,7 +46,8 @@ DEV void fold(const Args& args) {
       states[0] = Op::combine(states[0], op.read(op.locate(item), item));
   }
   State state = Op::combine(Op::combine(states[0], states[1]), Op::combine(states[2], states[3]));
-  state = combine_lanes(state, plan.lanes, plan.gap, [](State a, State b) { return Op::combine(a, b); });
+  state = combine_lanes(state, plan.lanes, plan.gap,
+                        [](State a, State b) { return Op::combine(a, b); });
   if (lane != 0 || !exists) return;
   if (plan.to) static_cast<State*>(plan.to)[output * splits + split] = state;
   else op.finish(state);

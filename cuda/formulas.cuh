@@ -10,11 +10,11 @@ DEV T select(bool condition, T yes, T no) { return condition ? yes : no; }
 DEV T flag(bool condition) { return condition ? ONE : ZERO; }
 
 // Calls the library's function for floats or for doubles.
-#define LIBRARY(name, function)                                      \
-  template <class... Inputs>                                         \
-  DEV T name(Inputs... inputs) {                                     \
+#define LIBRARY(name, function)                                       \
+  template <class... Inputs>                                          \
+  DEV T name(Inputs... inputs) {                                      \
     if constexpr (same<T, float>) return T(::function##f(inputs...)); \
-    else return T(::function(inputs...));                            \
+    else return T(::function(inputs...));                             \
   }
 
 #if INTEGER
@@ -44,14 +44,36 @@ DEV T pow(T base, T exponent) {
 
 #else
 
-LIBRARY(abs, fabs) LIBRARY(floor, floor) LIBRARY(ceil, ceil) LIBRARY(round_even, rint)
-LIBRARY(trunc, trunc) LIBRARY(fmod, fmod) LIBRARY(pow, pow) LIBRARY(sqrt, sqrt)
-LIBRARY(exp, exp) LIBRARY(expm1, expm1) LIBRARY(log, log) LIBRARY(log1p, log1p)
-LIBRARY(log2, log2) LIBRARY(log10, log10) LIBRARY(sin, sin) LIBRARY(cos, cos) LIBRARY(tan, tan)
-LIBRARY(asin, asin) LIBRARY(acos, acos) LIBRARY(atan, atan) LIBRARY(atan2, atan2)
-LIBRARY(sinh, sinh) LIBRARY(cosh, cosh) LIBRARY(tanh, tanh) LIBRARY(erf, erf)
-LIBRARY(normal_cdf, normcdf) LIBRARY(copysign, copysign) LIBRARY(round, round)
-LIBRARY(sin_pi, sinpi) LIBRARY(cos_pi, cospi)
+LIBRARY(abs, fabs)
+LIBRARY(floor, floor)
+LIBRARY(ceil, ceil)
+LIBRARY(round_even, rint)
+LIBRARY(trunc, trunc)
+LIBRARY(fmod, fmod)
+LIBRARY(pow, pow)
+LIBRARY(sqrt, sqrt)
+LIBRARY(exp, exp)
+LIBRARY(expm1, expm1)
+LIBRARY(log, log)
+LIBRARY(log1p, log1p)
+LIBRARY(log2, log2)
+LIBRARY(log10, log10)
+LIBRARY(sin, sin)
+LIBRARY(cos, cos)
+LIBRARY(tan, tan)
+LIBRARY(asin, asin)
+LIBRARY(acos, acos)
+LIBRARY(atan, atan)
+LIBRARY(atan2, atan2)
+LIBRARY(sinh, sinh)
+LIBRARY(cosh, cosh)
+LIBRARY(tanh, tanh)
+LIBRARY(erf, erf)
+LIBRARY(normal_cdf, normcdf)
+LIBRARY(copysign, copysign)
+LIBRARY(round, round)
+LIBRARY(sin_pi, sinpi)
+LIBRARY(cos_pi, cospi)
 
 DEV bool is_nan(T x) { return x != x; }
 DEV bool is_infinite(T x) { return abs(x) == highest<T>(); }

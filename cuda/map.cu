@@ -6,7 +6,7 @@
 
 namespace formulas {
 DEV T formula(PARAMETERS) { return FORMULA; }
-}
+}  // namespace formulas
 
 // Array 0 is the output. An input without an address is the constant with these bits.
 struct MapArgs {
@@ -27,7 +27,8 @@ DEV Pack<T, VEC> read(const MapArgs& args, const Offsets<ARITY + 1>& offsets, in
     const Pack<In, VEC> stored = load<VEC>(address + offset);
     UNROLL for (int lane = 0; lane < VEC; ++lane) values[lane] = convert<T>(stored[lane]);
   } else {
-    const T value = address ? convert<T>(address[offset]) : from_bits<T>(args.inputs[input].constant);
+    const T value =
+        address ? convert<T>(address[offset]) : from_bits<T>(args.inputs[input].constant);
     UNROLL for (int lane = 0; lane < VEC; ++lane) values[lane] = value;
   }
   return values;

@@ -23,14 +23,17 @@ struct Matmul {
     a = args.a + place.slice * args.a_strides[0];
     b = args.b + place.slice * args.b_strides[0];
     bias = place.split == 0 ? args.bias : nullptr;
-    c = args.output + (u64(place.split) * args.plan.slices + place.slice) * args.plan.rows * args.plan.columns;
+    c = args.output +
+        (u64(place.split) * args.plan.slices + place.slice) * args.plan.rows * args.plan.columns;
   }
 
   DEV Index row(u32 m) const { return m * Index(args.a_strides[1]); }
   DEV Index column(u32 n) const { return n * Index(args.b_strides[1]); }
   DEV Index term(u32 k) const { return k; }
   DEV Element in_a(Index row, Index k) const { return {row + k * Index(args.a_strides[2]), true}; }
-  DEV Element in_b(Index column, Index k) const { return {column + k * Index(args.b_strides[2]), true}; }
+  DEV Element in_b(Index column, Index k) const {
+    return {column + k * Index(args.b_strides[2]), true};
+  }
   DEV T* output(u32 m) const { return c + u64(m) * args.plan.columns; }
 };
 

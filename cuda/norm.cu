@@ -36,7 +36,8 @@ struct Statistics : ChannelSums {
   }
 
   DEV void blend(T* running, double value) const {
-    if (running) running[channel] = T((1 - args.momentum) * running[channel] + args.momentum * value);
+    if (running)
+      running[channel] = T((1 - args.momentum) * running[channel] + args.momentum * value);
   }
 
   DEV void finish(State sums) const {
@@ -61,7 +62,8 @@ struct NormSumsArgs {
 struct NormSums : ChannelSums {
   const NormSumsArgs& args;
   const T mean = args.mean[channel], inv_std = args.inv_std[channel];
-  const T weight = args.weight ? args.weight[channel] : 1, bias = args.bias ? args.bias[channel] : 0;
+  const T weight = args.weight ? args.weight[channel] : 1,
+          bias = args.bias ? args.bias[channel] : 0;
 
   DEV NormSums(const NormSumsArgs& args, i64 channel)
       : ChannelSums{channel, args.plan.outputs, args.mean[channel]}, args(args) {}

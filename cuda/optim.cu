@@ -1,4 +1,5 @@
-// Optimiser steps for many parameters in one launch. Defines: T, SLOTS, and SPAN elements per block.
+// Optimiser steps for many parameters in one launch. Defines: T, SLOTS, and SPAN elements per
+// block.
 #include "formulas.cuh"
 
 struct Slot {

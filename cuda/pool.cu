@@ -80,7 +80,8 @@ struct Pixel {
     row = backward ? args.down.input.split(image) : args.down.output.split(image);
     column_stride = args.packs.divisor * VEC;
     row_stride = column_stride * (backward ? args.along.output.divisor : args.along.input.divisor);
-    base = image * row_stride * (backward ? args.down.output.divisor : args.down.input.divisor) + channel;
+    base = image * row_stride * (backward ? args.down.output.divisor : args.down.input.divisor) +
+           channel;
   }
 
   DEV i64 source(i64 i, i64 j) const { return base + i * row_stride + j * column_stride; }
@@ -124,7 +125,8 @@ DEV void avg_pool(const PoolArgs& args) {
     NO_UNROLL for (i64 start = columns.taps.start; start < columns.taps.end; start += PIECE) {
       Pack<T, VEC> sums = {};
       for (i64 j = start; j < least(start + PIECE, columns.taps.end); ++j) {
-        const auto values = load<VEC>(args.source + pixel.source(rows.origin + i, columns.origin + j));
+        const auto values =
+            load<VEC>(args.source + pixel.source(rows.origin + i, columns.origin + j));
         UNROLL for (int lane = 0; lane < VEC; ++lane) sums[lane] += values[lane];
       }
       UNROLL for (int lane = 0; lane < VEC; ++lane) means[lane] += sums[lane];

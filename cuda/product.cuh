@@ -6,7 +6,8 @@
 //   - `row(m)`, `column(n)` and `term(k)`, which do the arithmetic that depends on one index alone;
 //   - `in_a(row, term)` and `in_b(column, term)`, which give an `Element`;
 //   - A_ALONG_DEPTH and B_ALONG_DEPTH: whether neighbours in memory differ in k, or in m and n;
-//   - `output(m)`, the address of a row of C or null; `column_stride`; and `bias`, which may be null.
+//   - `output(m)`, the address of a row of C or null; `column_stride`; and `bias`, which may be
+//   null.
 //
 // Defines: T; INDEX, an unsigned type whose arithmetic may wrap on the way to an offset; BM and BN.
 #pragma once
@@ -30,7 +31,8 @@ struct Place {
 
   // Blocks that read the same rows of A run at the same time.
   DEV Place(const ProductPlan& plan) {
-    const u32 column_tiles = ceil_div<u32>(plan.columns, BN), row_tiles = ceil_div<u32>(plan.rows, BM);
+    const u32 column_tiles = ceil_div<u32>(plan.columns, BN),
+              row_tiles = ceil_div<u32>(plan.rows, BM);
     column = blockIdx.x % column_tiles * BN;
     slice = blockIdx.x / column_tiles % plan.slices;
     row = blockIdx.x / column_tiles / plan.slices % row_tiles * BM;

@@ -24,7 +24,9 @@ DEV Pack<u32, 4> philox(const RandomArgs& args) {
   return {{a, b, c, d}};
 }
 
-DEV u64 wide(const Pack<u32, 4>& words, int i) { return u64(words[2 * i + 1]) << 32 | words[2 * i]; }
+DEV u64 wide(const Pack<u32, 4>& words, int i) {
+  return u64(words[2 * i + 1]) << 32 | words[2 * i];
+}
 
 // Writes the COUNT elements of this thread's block.
 template <int COUNT, class Make>

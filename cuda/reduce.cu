@@ -47,7 +47,8 @@ struct Position {
   static DEV State identity() { return {LARGEST ? lowest<T>() : highest<T>(), highest<i64>()}; }
   static DEV bool beats(T a, T b) { return (LARGEST ? a > b : a < b) || (a != a && b == b); }
   static DEV State combine(State a, State b) {
-    const bool first = beats(a.value, b.value) || (!beats(b.value, a.value) && a.position < b.position);
+    const bool first =
+        beats(a.value, b.value) || (!beats(b.value, a.value) && a.position < b.position);
     return {first ? a.value : b.value, first ? a.position : b.position};
   }
   static DEV State term(T x, i64 position) { return {x, position}; }

@@ -12,9 +12,9 @@
 #endif
 
 // Makes a kernel of a function that takes one struct.
-#define KERNEL(name, function, Args)                                                      \
+#define KERNEL(name, function, Args)                                                     \
   extern "C" __global__ void __launch_bounds__(THREADS) name(const IN_PLACE Args args) { \
-    function(args);                                                                       \
+    function(args);                                                                      \
   }
 
 DEV char* dynamic_shared() {

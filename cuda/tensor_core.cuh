@@ -48,22 +48,29 @@ struct Operand {
     }
   }
 
-  // 16 lines by 8 terms: words[i] is line g + 8 * (i % 2), term t + 4 * (i / 2), in lane 4g + t.
+  // 16 lines by 8 terms, as four quarters of 8 by 4. Lane 4g + t gets line g, term t of each. The
+  // quarters come in the order that `multiply_tf32` wants of A or of B, which saves moving them.
+  template <bool OF_A>
   static DEV void fragment(u32 (&words)[4], const float* tile, int first_line, int first_term) {
     const int lane = threadIdx.x % 32;
+    auto quarter_line = [](int quarter) { return 8 * (OF_A ? quarter % 2 : quarter / 2); };
+    auto quarter_term = [](int quarter) { return 4 * (OF_A ? quarter / 2 : quarter % 2); };
     if constexpr (ALONG_DEPTH) {
-      load_matrices(words, tile + index(lane % 16, first_term + lane / 16 * 4) + first_line * STEP);
+      const int row = index(quarter_line(lane / 8) + lane % 8, first_term + quarter_term(lane / 8));
+      load_matrices(words, tile + row + first_line * STEP);
     } else {
-      UNROLL for (int i = 0; i < 4; ++i)
-        words[i] = from_bits<u32>(
-            tile[index(first_line + lane / 4 + i % 2 * 8, first_term + lane % 4 + i / 2 * 4)]);
+      tile += index(first_line + lane / 4, first_term + lane % 4);
+      UNROLL for (int i = 0; i < 4; ++i) {
+        words[i] = from_bits<u32>(tile[index(quarter_line(i), quarter_term(i))]);
+      }
     }
     UNROLL for (int i = 0; i < 4; ++i) words[i] = round_to_tf32(words[i]);
   }
 };
 
 template <class Problem>
-DEV void store_pair(const Problem& problem, float* output, u32 column, u32 columns, Pack<float, 2> pair) {
+DEV void store_pair(const Problem& problem, float* output, u32 column, u32 columns,
+                    Pack<float, 2> pair) {
   UNROLL for (int i = 0; i < 2; ++i) {
     if (column + (PAIRS ? 0 : i) >= columns) return;
     if (problem.bias) pair[i] += problem.bias[column + i];
@@ -112,11 +119,13 @@ DEV void multiply(const Args& args) {
     __syncthreads();
     UNROLL for (int k = 0; k < STEP; k += 8) {
       u32 a[WM / 16][4], b[WN / 16][4];
-      UNROLL for (int i = 0; i < WM / 16; ++i) A::fragment(a[i], stage(step), m + 16 * i, k);
-      UNROLL for (int j = 0; j < WN / 16; ++j) B::fragment(b[j], stage(step) + A::SIZE, n + 16 * j, k);
+      UNROLL for (int i = 0; i < WM / 16; ++i)
+        A::template fragment<true>(a[i], stage(step), m + 16 * i, k);
+      UNROLL for (int j = 0; j < WN / 16; ++j)
+        B::template fragment<false>(b[j], stage(step) + A::SIZE, n + 16 * j, k);
       UNROLL for (int i = 0; i < WM / 16; ++i)
         UNROLL for (int j = 0; j < WN / 8; ++j)
-          multiply_tf32(sums[i][j], a[i], b[j / 2][j % 2], b[j / 2][j % 2 + 2]);
+          multiply_tf32(sums[i][j], a[i], b[j / 2][j % 2 * 2], b[j / 2][j % 2 * 2 + 1]);
       if (k == 0) prefetch(step + STAGES - 1);
     }
   }
@@ -128,7 +137,8 @@ DEV void multiply(const Args& args) {
     if (!output) continue;
     UNROLL for (int j = 0; j < WN / 8; ++j) {
       const float* pair = sums[i / 2][j] + i % 2 * 2;
-      store_pair(problem, output, place.column + n + 8 * j + lane % 4 * 2, plan.columns, {{pair[0], pair[1]}});
+      store_pair(problem, output, place.column + n + 8 * j + lane % 4 * 2, plan.columns,
+                 {{pair[0], pair[1]}});
     }
   }
 }

@@ -1,4 +1,5 @@
-// The engine of product.cuh for ordinary cores, in the full precision of T. Blocks have 256 threads.
+// The engine of product.cuh for ordinary cores, in the full precision of T. Blocks have 256
+// threads.
 #pragma once
 #include "product.cuh"
 
@@ -13,7 +14,9 @@ struct Transit {
   T values[COUNT];
 
   static DEV int term() { return ALONG_DEPTH ? threadIdx.x % 16 : threadIdx.x / 16; }
-  static DEV int line(int i) { return 16 * i + (ALONG_DEPTH ? threadIdx.x / 16 : threadIdx.x % 16); }
+  static DEV int line(int i) {
+    return 16 * i + (ALONG_DEPTH ? threadIdx.x / 16 : threadIdx.x % 16);
+  }
 
   template <class Locate>
   DEV void fetch(const T* source, bool in_range, Locate locate) {
@@ -48,8 +51,10 @@ DEV void multiply(const Args& args) {
     columns[i] = problem.column(least(place.column + b.line(i), plan.columns - 1));
   auto fetch = [&](u32 k) {
     const auto a_term = problem.term(k + a.term()), b_term = problem.term(k + b.term());
-    a.fetch(problem.a, k + a.term() < terms.end, [&](int i) { return problem.in_a(rows[i], a_term); });
-    b.fetch(problem.b, k + b.term() < terms.end, [&](int i) { return problem.in_b(columns[i], b_term); });
+    a.fetch(problem.a, k + a.term() < terms.end,
+            [&](int i) { return problem.in_a(rows[i], a_term); });
+    b.fetch(problem.b, k + b.term() < terms.end,
+            [&](int i) { return problem.in_b(columns[i], b_term); });
   };
 
   const int m = threadIdx.x / THREADS_N * TM, n = threadIdx.x % THREADS_N * TN;
@@ -74,7 +79,8 @@ DEV void multiply(const Args& args) {
     UNROLL for (int j = 0; j < TN; ++j) {
       const u32 column = place.column + n + j;
       if (output && column < plan.columns)
-        output[column * problem.column_stride] = sums[i][j] + (problem.bias ? problem.bias[column] : 0);
+        output[column * problem.column_stride] =
+            sums[i][j] + (problem.bias ? problem.bias[column] : 0);
     }
   }
 }

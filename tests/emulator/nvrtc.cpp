@@ -10,7 +10,8 @@ namespace {
 
 // The sanitizers trap what a GPU would: a misaligned vector, or an index past a register array.
 const char* const COMPILER =
-    "g++ -x c++ -std=c++17 -O1 -pipe -shared -fPIC -fvisibility=hidden -nostdlib -s -fwrapv "
+    "g++ -x c++ -std=c++17 -O1 -march=native -pipe -shared -fPIC -fvisibility=hidden -nostdlib -s "
+    "-fwrapv "
     "-fno-exceptions -fno-strict-aliasing -ffp-contract=off -fno-threadsafe-statics "
     "-fsanitize=alignment,bounds,integer-divide-by-zero -fsanitize-undefined-trap-on-error";
 
@@ -33,7 +34,9 @@ int nvrtcVersion(int* major, int* minor) { return *major = 12, *minor = 0, 0; }
 
 const int ARCHITECTURES[] = {75, 80, 86, 90};
 int nvrtcGetNumSupportedArchs(int* count) { return *count = std::size(ARCHITECTURES), 0; }
-int nvrtcGetSupportedArchs(int* list) { return memcpy(list, ARCHITECTURES, sizeof ARCHITECTURES), 0; }
+int nvrtcGetSupportedArchs(int* list) {
+  return memcpy(list, ARCHITECTURES, sizeof ARCHITECTURES), 0;
+}
 
 int nvrtcCreateProgram(Program** program, const char* source, const char*, int count,
                        const char* const* texts, const char* const* names) {
@@ -53,7 +56,8 @@ int nvrtcCompileProgram(Program* program, int count, const char* const* options)
     if (!strncmp(options[i], "-arch=", 6))
       flags = " -D__CUDA_ARCH__=" + std::to_string(10 * atoi(strchr(options[i], '_') + 1));
   std::stringstream command;
-  command << "cd " << std::quoted(folder) << " && " << COMPILER << flags << " kernel.cu -o image -lm -lc 2>log";
+  command << "cd " << std::quoted(folder) << " && " << COMPILER << flags
+          << " kernel.cu -o image -lm -lc 2>log";
   const int status = system(command.str().c_str());
   program->image = read_file(folder + "/image"), program->log = read_file(folder + "/log");
   std::filesystem::remove_all(folder);
@@ -62,9 +66,13 @@ int nvrtcCompileProgram(Program* program, int count, const char* const* options)
 
 int nvrtcDestroyProgram(Program** program) { return delete *program, 0; }
 
-#define RESULT(Name, field)                                                                    \
-  int nvrtcGet##Name##Size(Program* program, size_t* size) { return *size = program->field.size(), 0; } \
-  int nvrtcGet##Name(Program* program, char* to) { return program->field.copy(to, std::string::npos), 0; }
+#define RESULT(Name, field)                                  \
+  int nvrtcGet##Name##Size(Program* program, size_t* size) { \
+    return *size = program->field.size(), 0;                 \
+  }                                                          \
+  int nvrtcGet##Name(Program* program, char* to) {           \
+    return program->field.copy(to, std::string::npos), 0;    \
+  }
 RESULT(ProgramLog, log)
 RESULT(CUBIN, image)
 RESULT(PTX, image)

@@ -14,8 +14,8 @@ static Machine* machine;
 #define gridDim (machine->grid)
 #define memcpy __builtin_memcpy
 
-#define KERNEL(name, function, Args)                                                       \
-  extern "C" __attribute__((visibility("default"))) const Entry name = {                   \
+#define KERNEL(name, function, Args)                                                              \
+  extern "C" __attribute__((visibility("default"))) const Entry name = {                          \
       THREADS, sizeof(Args), [](const void* args) { function(*static_cast<const Args*>(args)); }, \
       &machine};
 
@@ -34,19 +34,47 @@ DEV Word atomicCAS(Word* address, Word expected, Word value) {
 }
 
 // Declared by hand, since <cmath> takes longer to compile than a kernel.
-#define UNARY(name) extern "C" double name(double); extern "C" float name##f(float);
-#define BINARY(name) extern "C" double name(double, double); extern "C" float name##f(float, float);
-UNARY(fabs) UNARY(floor) UNARY(ceil) UNARY(rint) UNARY(round) UNARY(trunc) UNARY(sqrt) UNARY(exp)
-UNARY(expm1) UNARY(log) UNARY(log1p) UNARY(log2) UNARY(log10) UNARY(sin) UNARY(cos) UNARY(tan)
-UNARY(asin) UNARY(acos) UNARY(atan) UNARY(sinh) UNARY(cosh) UNARY(tanh) UNARY(erf) UNARY(erfc)
-BINARY(fmod) BINARY(pow) BINARY(atan2) BINARY(copysign)
+#define UNARY(name)               \
+  extern "C" double name(double); \
+  extern "C" float name##f(float);
+#define BINARY(name)                      \
+  extern "C" double name(double, double); \
+  extern "C" float name##f(float, float);
+UNARY(fabs)
+UNARY(floor)
+UNARY(ceil)
+UNARY(rint)
+UNARY(round)
+UNARY(trunc)
+UNARY(sqrt)
+UNARY(exp)
+UNARY(expm1)
+UNARY(log)
+UNARY(log1p)
+UNARY(log2)
+UNARY(log10)
+UNARY(sin)
+UNARY(cos)
+UNARY(tan)
+UNARY(asin)
+UNARY(acos)
+UNARY(atan)
+UNARY(sinh)
+UNARY(cosh)
+UNARY(tanh)
+UNARY(erf)
+UNARY(erfc)
+BINARY(fmod)
+BINARY(pow)
+BINARY(atan2)
+BINARY(copysign)
 
-#define DERIVED(name, value)                    \
+#define DERIVED(name, value)                  \
   DEV double name(double x) { return value; } \
   DEV float name##f(float x) { return name(x); }
 DERIVED(normcdf, erfc(-x / sqrt(2)) / 2)
-DERIVED(sinpi, sin(x * acos(-1)))
-DERIVED(cospi, cos(x * acos(-1)))
+DERIVED(sinpi, sin(x* acos(-1)))
+DERIVED(cospi, cos(x* acos(-1)))
 
 DEV double fma(double a, double b, double c) { return __builtin_fma(a, b, c); }
 DEV float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }

@@ -178,18 +178,22 @@ impl Drop for Allocation {
 
 /// Queues a copy to the device. The host's bytes may change as soon as this returns.
 pub fn upload(context: &Context, bytes: &[u8], address: u64) -> Result<()> {
-    let (doing, mut kind) = ("copying to the GPU", 0u32);
-    let attribute = sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE;
-    let mut pinned = false;
-    // SAFETY: the driver copies ordinary memory aside before it returns. Pinned memory, which alone
-    // has attributes, is read later, so that case waits. A bad address is an error of the device.
-    context.call(doing, || unsafe {
-        let known =
-            sys::cuPointerGetAttribute((&raw mut kind).cast(), attribute, bytes.as_ptr() as u64);
-        pinned = known == sys::CUresult::CUDA_SUCCESS;
-        sys::cuMemcpyHtoDAsync_v2(address, bytes.as_ptr().cast(), bytes.len(), context.stream)
-    })?;
-    if pinned { context.synchronize() } else { Ok(()) }
+    let (doing, host) = ("copying to the GPU", bytes.as_ptr());
+    // The kind stays 0 unless the driver has pinned the memory.
+    let (mut attribute, mut kind) =
+        (sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE, 0u32);
+    let mut result = (&raw mut kind).cast();
+    // SAFETY: the one attribute is written to a local of its type. The driver copies ordinary
+    // memory aside before it returns; pinned memory it reads later, so that case waits.
+    unsafe {
+        context.call(doing, || {
+            sys::cuPointerGetAttributes(1, &mut attribute, &mut result, host as u64)
+        })?;
+        context.call(doing, || {
+            sys::cuMemcpyHtoDAsync_v2(address, host.cast(), bytes.len(), context.stream)
+        })?;
+    }
+    if kind == 0 { Ok(()) } else { context.synchronize() }
 }
 
 /// Waits for queued work, and copies from the device.
