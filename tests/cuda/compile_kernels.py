@@ -107,7 +107,7 @@ def work(folder, thorough):
 
     with ThreadPoolExecutor(ft.get_num_threads()) as pool:
         failures = set(filter(None, pool.map(attempt, jobs(thorough))))
-    print(f"{ft.cuda._describe()}", *failures, sep="\n\n", flush=True)
+    print(f"{ft.cuda._describe()}", *sorted(failures)[:10], sep="\n\n", flush=True)
     return bool(failures)
 
 
