@@ -252,3 +252,20 @@ FILTERS = {"num_colors": 3, "num_filters": 2, "size": 3}
 def test_bad_arguments(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nn.LocalConv2d(5, 4, (6, 7), (2, 3), (2, 1), (0, 1)),
+        lambda: nn.ConvolveUp(
+            5, 4, 2, max_pool=True, pool_size=2, prob=True, rnorm=True, norm_size=2
+        ),
+        lambda: nn.ResponseNorm(2, 0.5, cross_map=True, blocked=True),
+        lambda: nn.LocalResponseNorm(4, 0.5),
+        lambda: nn.Sequential(nn.SpatialConvolutionFast(5, 2, 3, 2), nn.Unfold(2, padding=1)),
+    ],
+)
+def test_frozen_stages_take_other_batch_sizes(make):
+    layer, x = make().eval(), ft.randn(3, 5, 6, 7)
+    assert_close(ft.freeze(layer, x[:2])(x), layer(x))
