@@ -64,10 +64,7 @@ impl<'a, T: Real> Lines<'a, T> {
     #[inline(always)]
     fn forward(&self, lines: Range<usize>, squares: &mut [T], line: &mut [T], output: &mut [T]) {
         self.sum_squares(&lines, squares, line, output);
-        let [offset, scale, power] = self.constants();
-        for (y, &x) in output.iter_mut().zip(self.of(self.input, &lines)) {
-            *y = x * (-power * (offset + scale * *y).log()).exp();
-        }
+        self.damp(output, self.of(self.input, &lines));
     }
 
     #[inline(always)]
@@ -82,11 +79,12 @@ impl<'a, T: Real> Lines<'a, T> {
         let (terms, direct) = scratch.split_at_mut(users.len() * self.len);
         self.sum_squares(&users, squares, line, terms);
         let [offset, scale, power] = self.constants();
-        let sources = self.of(self.input, &users).iter().zip(self.of(grads, &users));
-        for ((term, direct), (&x, &g)) in terms.iter_mut().zip(direct.iter_mut()).zip(sources) {
-            let d = offset + scale * *term;
-            *direct = g * (-power * d.log()).exp();
-            *term = *direct * x / d;
+        let direct = &mut direct[..terms.len()];
+        direct.copy_from_slice(terms);
+        self.damp(direct, self.of(grads, &users));
+        for ((term, &direct), &x) in terms.iter_mut().zip(&*direct).zip(self.of(self.input, &users))
+        {
+            *term = direct * x / (offset + scale * *term);
         }
         self.sum_windows(true, terms, users.start, &lines, line, grad_input);
         let (direct, factor) = (&direct[(lines.start - users.start) * self.len..], scale * power);
@@ -94,6 +92,23 @@ impl<'a, T: Real> Lines<'a, T> {
             grad_input.iter_mut().zip(direct).zip(self.of(self.input, &lines))
         {
             *dx = direct - (factor + factor) * x * *dx;
+        }
+    }
+
+    /// Turns sums of squares into `value * d^-power`.
+    #[inline(always)]
+    fn damp(&self, sums: &mut [T], values: &[T]) {
+        let [offset, scale, power] = self.constants();
+        // Nearly every network has this power, and two roots cost far less than `log` and `exp`.
+        if self.norm.power == 0.75 {
+            for (sum, &value) in sums.iter_mut().zip(values) {
+                let root = (offset + scale * *sum).sqrt();
+                *sum = value / (root * root.sqrt());
+            }
+        } else {
+            for (sum, &value) in sums.iter_mut().zip(values) {
+                *sum = value * (-power * (offset + scale * *sum).log()).exp();
+            }
         }
     }
 
@@ -163,7 +178,9 @@ fn add_up<'a, T: Real>(sums: &mut [T], runs: impl Iterator<Item = &'a [T]> + Clo
         let mut total = [T::ZERO; LANES];
         for run in runs.clone() {
             let terms = &run[index * LANES..][..LANES];
-            total = std::array::from_fn(|lane| total[lane] + terms[lane]);
+            for lane in 0..LANES {
+                total[lane] = total[lane] + terms[lane];
+            }
         }
         *sums = total;
     }
