@@ -17,6 +17,8 @@ use crate::cpu::threads::{for_each, for_each_with_scratch};
 
 /// Up to this many rows, dot products beat transposing the other matrix.
 const DOT_ROWS: usize = 4;
+/// Rows of the second matrix that are read side by side if it is not packed.
+const IN_PLACE_DEPTH: usize = 16;
 /// Rows of the first matrix that meet each packed panel.
 const BLOCK_ROWS: usize = 12 * TILE_ROWS;
 /// Elements of the second matrix that are packed at once, to stay in the second-level cache.
@@ -85,7 +87,7 @@ impl<T: Float> Matmul<T> {
             return Ok(());
         }
 
-        let block_depth = depth.min(MAX_DEPTH);
+        let block_depth = depth.min(self.most_depth());
         let mut column_parts = panels.div_ceil(PACKED / (block_depth * width));
         let mut row_parts = 1;
         // Each cut repeats the reading of the other matrix, so cut the longer side.
@@ -112,6 +114,17 @@ impl<T: Float> Matmul<T> {
     /// Whether each step of depth would touch another cache line, for several panels.
     fn packs_a(&self) -> bool {
         self.a_steps[2] >= T::LINE && self.columns > self.gemm.tile_columns && self.depth > 8
+    }
+
+    /// A single tile of rows reads `b` only once, which it can do in place if that has whole vectors.
+    fn packs_b(&self) -> bool {
+        self.rows > TILE_ROWS
+            || self.b_steps[2] != 1
+            || !self.columns.is_multiple_of(self.gemm.lanes)
+    }
+
+    fn most_depth(&self) -> usize {
+        if self.packs_b() { MAX_DEPTH } else { IN_PLACE_DEPTH }
     }
 
     fn dots(&self, index: usize, columns: Range<usize>) {
@@ -148,16 +161,18 @@ impl<T: Float> Matmul<T> {
             if self.packs_a() { (1, odd_lines::<T>(c_rows.len())) } else { (a_row, a_depth) };
         let a_rows = strided(c_rows.len(), row_step);
         let offsets = strided(self.depth.min(MAX_DEPTH), depth_step);
-        for depth in even_blocks(self.depth, MAX_DEPTH) {
-            let b = self.b + index * b_batch + depth.start * b_depth + columns.start * b_column;
-            let (packed, panel_step) =
-                (Ptr::to_mut(b_scratch), odd_lines::<T>(depth.len() * width));
-            let dims = (
-                Dim::new(depth.len(), b_depth, width),
-                Dim::new(columns.len(), b_column, panel_step),
-            );
-            // SAFETY: the block lies within `b`, and `run` made room for its panels.
-            unsafe { gemm.pack(b, packed, dims.0, dims.1) };
+        for depth in even_blocks(self.depth, self.most_depth()) {
+            let mut b = self.b + index * b_batch + depth.start * b_depth + columns.start * b_column;
+            let (mut b_step, mut b_panel_step) = (b_depth, width);
+            if self.packs_b() {
+                let from = std::mem::replace(&mut b, Ptr::to_mut(b_scratch));
+                (b_step, b_panel_step) = (width, odd_lines::<T>(depth.len() * width));
+                let rows = Dim::new(depth.len(), b_depth, width);
+                // SAFETY: the block lies within `b`, and `run` made room for its panels.
+                unsafe {
+                    gemm.pack(from, b, rows, Dim::new(columns.len(), b_column, b_panel_step))
+                };
+            }
             for first in rows.clone().step_by(BLOCK_ROWS) {
                 let count = BLOCK_ROWS.min(rows.end - first);
                 let mut a = self.a + index * a_batch + first * a_row + depth.start * a_depth;
@@ -176,9 +191,9 @@ impl<T: Float> Matmul<T> {
                     a_rows: &a_rows[..count],
                     depth: &offsets[..depth.len()],
                     in_fours: depth_step == 1,
-                    b: packed,
-                    b_step: width,
-                    b_panel_step: panel_step,
+                    b,
+                    b_step,
+                    b_panel_step,
                     columns: columns.len(),
                     c: self.c + (index * self.rows + first) * self.columns + columns.start,
                     c_rows: &c_rows[..count],

@@ -1,7 +1,6 @@
 use super::matmul::matmul;
 use crate::base::Layout;
-use crate::cpu::Isa;
-use crate::cpu::simd::testing::{Array, Random, Sample, relative_error};
+use crate::cpu::simd::testing::{Array, Random, Sample, isas, relative_error};
 
 fn check<T: Sample>(random: &mut Random, [batch, rows, depth, columns]: [usize; 4]) {
     let b_batch = random.pick(&[1, batch]);
@@ -26,7 +25,7 @@ fn check<T: Sample>(random: &mut Random, [batch, rows, depth, columns]: [usize; 
     let case = format!("{a_layout:?} times {b_layout:?}");
     let (a, b) = (Array::<T>::new(a_layout, &a, front), Array::<T>::new(b_layout, &b, front));
     let bias = bias.map(|bias| dense(&[columns], &bias));
-    for isa in Isa::available() {
+    for isa in isas() {
         let mut output = dense(&[batch, rows, columns], &[]);
         matmul(isa, a.view(), b.view(), bias.as_ref().map(Array::view), output.view_mut()).unwrap();
         let error = relative_error(&output.into_values(), &expected, depth);
@@ -54,7 +53,9 @@ fn matmul_matches_the_plain_sums_for_any_strides() {
 #[test]
 fn matmul_cuts_large_matrices_into_blocks() {
     let mut random = Random(2);
-    for shape in [[1, 1, 7000, 19], [1, 2, 900, 300], [1, 600, 20, 70], [1, 9, 800, 410]] {
+    for shape in
+        [[1, 1, 7000, 19], [1, 2, 900, 300], [2, 5, 70, 160], [1, 600, 20, 70], [1, 9, 800, 410]]
+    {
         (0..6).for_each(|_| check::<f32>(&mut random, shape));
     }
 }

@@ -3,6 +3,17 @@
 use super::Float;
 use crate::backend::{View, ViewMut};
 use crate::base::Layout;
+use crate::cpu::Isa;
+
+/// The instruction sets to test: all that the processor has, or the one that `FALTUNG_ISA` names.
+pub fn isas() -> impl Iterator<Item = Isa> {
+    let only = std::env::var("FALTUNG_ISA").ok();
+    let isas: Vec<_> = Isa::available()
+        .filter(|isa| only.as_ref().is_none_or(|name| isa.name() == name))
+        .collect();
+    assert!(!isas.is_empty(), "this processor has no instruction set {only:?}");
+    isas.into_iter()
+}
 
 /// A small seeded generator.
 pub struct Random(pub u64);

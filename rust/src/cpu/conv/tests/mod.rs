@@ -7,7 +7,7 @@ use std::cell::RefCell;
 use self::case::{Case, PASSES, params, random_params};
 use super::plan::{Algorithm, Pass};
 use crate::cpu::Isa;
-use crate::cpu::simd::testing::{Random, Sample};
+use crate::cpu::simd::testing::{Random, Sample, isas};
 
 /// What is promised of the fast algorithms in float32.
 const BOUND: f64 = 2e-5;
@@ -38,7 +38,7 @@ fn algorithms<T: Sample>(
 fn check<T: Sample>(case: &Case, random: &mut Random) {
     for pass in PASSES {
         let expected = case.expected(pass);
-        for isa in Isa::available() {
+        for isa in isas() {
             for algorithm in algorithms::<T>(case, pass, isa, random, 3) {
                 let error = case.error(pass, &case.run::<T>(pass, isa, &|_| algorithm), &expected);
                 let bound = if algorithm.is_exact() { T::TOLERANCE } else { BOUND };

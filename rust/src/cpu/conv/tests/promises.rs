@@ -4,7 +4,7 @@ use super::case::{Case, PASSES, params, random_params};
 use super::{BOUND, algorithms, check};
 use crate::base::ConvAlgorithm;
 use crate::cpu::conv::plan::{Algorithm, Pass};
-use crate::cpu::simd::testing::Random;
+use crate::cpu::simd::testing::{Random, isas};
 use crate::cpu::{Isa, num_threads, set_num_threads};
 
 #[test]
@@ -44,9 +44,7 @@ fn every_winograd_plan_keeps_the_error_bound() {
 fn winograd_does_not_fall_back_on_finite_data() {
     let mut random = Random(4);
     let case = Case::new(params([2, 1, 9, 19], [7, 13], [3, 5], [1, 1]), &mut random);
-    for (pass, isa) in
-        PASSES.into_iter().flat_map(|pass| Isa::available().map(move |isa| (pass, isa)))
-    {
+    for (pass, isa) in PASSES.into_iter().flat_map(|pass| isas().map(move |isa| (pass, isa))) {
         let plain = case.run::<f32>(pass, isa, &|problem| problem.choose(ConvAlgorithm::Direct));
         let mut plans = algorithms::<f32>(&case, pass, isa, &mut random, 8);
         plans.retain(|algorithm| algorithm.family() == ConvAlgorithm::Winograd);
@@ -97,9 +95,9 @@ fn direct_outputs_depend_on_their_own_window_alone() {
         let run = |case: &Case, isa| {
             case.run::<f32>(Pass::Forward, isa, &|problem| problem.choose(ConvAlgorithm::Direct))
         };
-        let before: Vec<_> = Isa::available().map(|isa| run(&case, isa)).collect();
+        let before: Vec<_> = isas().map(|isa| run(&case, isa)).collect();
         case.input.chunks_mut(len).for_each(|channel| channel[41 + taps / 2..].fill(1e6));
-        for (isa, before) in Isa::available().zip(before) {
+        for (isa, before) in isas().zip(before) {
             for (before, after) in before.chunks(len).zip(run(&case, isa).chunks(len)) {
                 assert_eq!(before[..41], after[..41]);
                 assert_ne!(before[41], after[41]);

@@ -15,6 +15,8 @@ use crate::cpu::threads::share;
 
 /// The most tiles that are summed at once.
 pub const BLOCK_TILES: usize = 128;
+/// The fewest tiles that pay for one more part of the sums.
+const PART_TILES: usize = 40;
 /// Elements that all parts of the sums may take together.
 const ALL_PARTS: usize = 5 << 19;
 
@@ -31,8 +33,8 @@ impl Schedule {
         let [y, x] =
             [0, 1].map(|index| TiledAxis::new(geometry.axes()[index], plan.schemes[index]));
         let block_tiles = BLOCK_TILES.min(plan.depth);
-        let blocks = (geometry.batch * y.tiles * x.tiles).div_ceil(block_tiles);
-        let most = blocks.min(ALL_PARTS / geometry.weights());
+        let tiles = geometry.batch * y.tiles * x.tiles;
+        let most = (tiles / PART_TILES).min(ALL_PARTS / geometry.weights());
         let parts = 1 << parts_for(geometry.work(), geometry.groups, most).ilog2();
         Self { parts: if parts * geometry.groups >= 8 { parts } else { 1 }, block_tiles }
     }
