@@ -35,10 +35,16 @@ impl Block {
     pub fn list_offsets(&self, steps: [usize; 3], offsets: &mut Offsets) {
         let [images, rows, columns] = self.size();
         offsets.clear();
-        for image in 0..images {
-            for row in 0..rows {
-                let first = image * steps[0] + row * steps[1];
-                offsets.extend((0..columns).map(|column| first + column * steps[2]));
+        offsets.extend((0..columns).map(|column| column * steps[2]));
+        for (count, step) in [(rows, steps[1]), (images, steps[0])] {
+            let len = offsets.len();
+            offsets.resize(count * len, 0);
+            let (first, others) = offsets.split_at_mut(len);
+            for (index, other) in (1..).zip(others.chunks_exact_mut(len)) {
+                other
+                    .iter_mut()
+                    .zip(&*first)
+                    .for_each(|(offset, first)| *offset = first + index * step);
             }
         }
     }

@@ -105,8 +105,9 @@ pub fn plans(
             let results = sweeps([y.points, x.points], [y.outputs, x.outputs]);
             let images =
                 batch * (data * (input_vectors + 2.5) + results * (output_vectors + 2.5)) * 2.0;
-            let weights = sweeps([y.taps, x.taps], [y.weights, x.weights]) * weight_vectors * 1.8;
+            let weights = sweeps([y.taps, x.taps], [y.weights, x.weights]) * weight_vectors * 1.5;
             let enlarged = y.weights * x.weights * weight_vectors;
+            let weights = weights + 2.0 * enlarged;
             let (products, points) = (batch * y.products * x.products, batch * y.points * x.points);
             let images = images + tiles * pieces * 100.0;
             let mut offer =
@@ -138,7 +139,7 @@ pub fn plans(
             offer(plan, multiply(depth) + enlarging);
             if tiles <= 8.0 * TASK_TILES as f64 && keeps_bound(CHUNK) {
                 let parts = (tiles / TASK_TILES as f64).ceil();
-                let cycles = 1.03 * multiply(inputs.min(CHUNK))
+                let cycles = 1.05 * multiply(inputs.min(CHUNK))
                     + parts * weights
                     + (parts - 1.0) * pack / groups;
                 let shared =

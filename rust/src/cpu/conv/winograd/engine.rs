@@ -93,7 +93,12 @@ impl<'a, T: Float> Engine<'a, T> {
         Self { job, tiling, transforms, zeros: Ptr::to(zeros) }
     }
 
-    /// Transforms up to `CHUNK` channels of a table, across and then down. `options` are for the
+    /// The most channels for one transform. With a single axis, none need be kept halfway.
+    fn longest_run(&self) -> usize {
+        if self.tiling.axes[0].scheme == Scheme::PLAIN { usize::MAX } else { CHUNK }
+    }
+
+    /// Transforms a run of channels of a table, across and then down. `options` are for the
     /// sweep that reads the first table, and for the one that writes the second.
     #[inline]
     unsafe fn transform(
@@ -150,15 +155,16 @@ impl<'a, T: Float> Engine<'a, T> {
         to: Ptr<T>,
         layout: &DataLayout,
     ) {
-        let (mut from, to) = ([Ptr::NULL; _], strided(to, layout.point_step));
+        let (mut pixels, to) =
+            (self.tiling.input_pixels(self.job.source, self.zeros), strided(to, layout.point_step));
         let options = [Options { ahead: self.tiling.ahead()[0], ..Options::NONE }, Options::NONE];
         let chunks: smallvec::SmallVec<[_; 8]> = chunks(self.job.geometry.inputs).collect();
         for (index, tile) in self.tiling.tiles_in(tiles).enumerate() {
             for (number, piece) in self.tiling.pieces.iter().enumerate() {
-                self.tiling.list_inputs(tile, piece, [self.job.source, self.zeros], &mut from);
+                let (from, first) = self.tiling.inputs(tile, piece, &mut pixels);
                 let mut offset = index * layout.tile_step + number * layout.piece_step;
                 for chunk in &chunks {
-                    let sides = [(&from, chunk.start), (&to, offset)];
+                    let sides = [(from, first + chunk.start), (&to, offset)];
                     // SAFETY: the table lists pixels of the source, and the caller vouches for `to`.
                     unsafe { self.transform(bench, |t| t.from_data, sides, chunk.len(), options) };
                     offset += layout.chunk_step;
@@ -178,7 +184,8 @@ impl<'a, T: Float> Engine<'a, T> {
         to: Ptr<T>,
         [point_step, panel_step]: [usize; 2],
     ) {
-        let (mut from, to) = ([Ptr::NULL; _], strided(to, point_step));
+        let (mut pixels, to) =
+            (self.tiling.output_pixels(self.job.target, self.zeros), strided(to, point_step));
         let options = [
             Options { ahead: self.tiling.ahead()[1], ..Options::NONE },
             Options { panel_step, ..Options::NONE },
@@ -186,9 +193,10 @@ impl<'a, T: Float> Engine<'a, T> {
         let (outputs, width) = (self.job.geometry.outputs, self.job.panel_width());
         let chunk_step = CHUNK / self.job.gemm.tile_columns * panel_step;
         for (index, tile) in self.tiling.tiles_in(tiles).enumerate() {
-            self.tiling.list_outputs(tile, [self.job.target, self.zeros], &mut from);
+            let (from, corner) = self.tiling.outputs(tile, &mut pixels);
             for first in (0..outputs).step_by(CHUNK) {
-                let sides = [(&from, first), (&to, first / CHUNK * chunk_step + index * width)];
+                let sides =
+                    [(from, corner + first), (&to, first / CHUNK * chunk_step + index * width)];
                 // SAFETY: the table lists pixels of the target, and the caller vouches for `to`.
                 unsafe {
                     self.transform(
@@ -217,7 +225,7 @@ impl<'a, T: Float> Engine<'a, T> {
     ) {
         let (mut from, to) = ([Ptr::NULL; _], strided(to, point_step));
         self.tiling.list_taps(piece, [taps, self.zeros], tap_step, &mut from);
-        for first in (0..len).step_by(CHUNK) {
+        for first in (0..len).step_by(self.longest_run()) {
             let sides = [(&from, first), (&to, first)];
             // SAFETY: the caller's promise.
             unsafe {
@@ -225,7 +233,7 @@ impl<'a, T: Float> Engine<'a, T> {
                     bench,
                     |t| t.from_taps,
                     sides,
-                    CHUNK.min(len - first),
+                    self.longest_run().min(len - first),
                     [Options::NONE; 2],
                 )
             };
@@ -248,10 +256,18 @@ impl<'a, T: Float> Engine<'a, T> {
         let (from, mut to) = (strided(from, point_step), [Ptr::NULL; _]);
         self.tiling.list_taps(piece, [taps, bench.spare], tap_step, &mut to);
         let options = [Options::NONE, Options { accumulate, ..Options::NONE }];
-        for first in (0..len).step_by(CHUNK) {
+        for first in (0..len).step_by(self.longest_run()) {
             let sides = [(&from, first), (&to, first)];
             // SAFETY: the caller's promise.
-            unsafe { self.transform(bench, |t| t.to_taps, sides, CHUNK.min(len - first), options) };
+            unsafe {
+                self.transform(
+                    bench,
+                    |t| t.to_taps,
+                    sides,
+                    self.longest_run().min(len - first),
+                    options,
+                )
+            };
         }
     }
 
@@ -268,13 +284,14 @@ impl<'a, T: Float> Engine<'a, T> {
         from: Ptr<T>,
         [point_step, tile_step]: [usize; 2],
     ) -> bool {
-        let (from, mut to, mut finite) = (strided(from, point_step), [Ptr::NULL; _], true);
+        let (from, mut finite) = (strided(from, point_step), true);
+        let mut pixels = self.tiling.output_pixels(self.job.target, bench.spare);
         let bias = self.job.bias.map(|bias| bias + channels.start);
         let options =
             [Options::NONE, Options { ahead: self.tiling.ahead()[1], bias, ..Options::NONE }];
         for (index, tile) in self.tiling.tiles_in(tiles).enumerate() {
-            self.tiling.list_outputs(tile, [self.job.target, bench.spare], &mut to);
-            let sides = [(&from, index * tile_step), (&to, channels.start)];
+            let (to, corner) = self.tiling.outputs(tile, &mut pixels);
+            let sides = [(&from, index * tile_step), (to, corner + channels.start)];
             // SAFETY: the caller's promise.
             finite &=
                 unsafe { self.transform(bench, |t| t.to_outputs, sides, channels.len(), options) };

@@ -47,8 +47,33 @@ impl TiledAxis {
         }
     }
 
-    /// `step` times the source position of each point, unless it is padding. What lies past the
-    /// last window counts as padding too, so that its size cannot add to the error.
+    /// The source positions that count. What lies past the last window is treated as padding, so
+    /// that its size cannot add to the error.
+    fn used(&self, len: usize) -> usize {
+        (self.axis.position(self.axis.outputs - 1, self.axis.taps - 1) + 1).clamp(0, len as isize)
+            as usize
+    }
+
+    fn point_gap(&self) -> usize {
+        self.output_gap * self.axis.stride
+    }
+
+    /// The source position of a tile's first point, unless any of its points is padding.
+    #[inline]
+    fn inner_input(&self, tile: usize, slot: usize, len: usize) -> Option<usize> {
+        let first = usize::try_from(self.axis.position(self.first_output(tile), slot)).ok()?;
+        let reach = (self.scheme.points() - 1).saturating_mul(self.point_gap());
+        (first.saturating_add(reach) < self.used(len)).then_some(first)
+    }
+
+    /// A tile's first output, unless any lies past the end.
+    #[inline]
+    fn inner_output(&self, tile: usize) -> Option<usize> {
+        let first = self.first_output(tile);
+        (first + (self.scheme.outputs - 1) * self.output_gap < self.axis.outputs).then_some(first)
+    }
+
+    /// `step` times the source position of each point, unless it is padding.
     #[inline]
     fn inputs(
         &self,
@@ -57,13 +82,11 @@ impl TiledAxis {
         len: usize,
         step: usize,
     ) -> [Option<usize>; MAX_POINTS] {
-        let axis = &self.axis;
-        let end =
-            (axis.position(axis.outputs - 1, axis.taps - 1) + 1).clamp(0, len as isize) as usize;
-        let mut position = axis.position(self.first_output(tile), slot) as usize;
+        let (end, mut position) =
+            (self.used(len), self.axis.position(self.first_output(tile), slot) as usize);
         [(); MAX_POINTS].map(|()| {
             let offset = (position < end).then(|| position * step);
-            position = position.wrapping_add(self.output_gap * axis.stride);
+            position = position.wrapping_add(self.point_gap());
             offset
         })
     }
@@ -148,34 +171,56 @@ impl<'a> Tiling<'a> {
         std::iter::successors(Some(first), next).take(range.len())
     }
 
-    /// Lists the pixels of the source that a piece reads for a tile, with `zeros` for padding.
-    pub fn list_inputs<T: Float>(
+    /// For the pixels of the source that a piece reads; `zeros` stands in for padding.
+    pub fn input_pixels<T: Float>(&self, source: Ptr<T>, zeros: Ptr<T>) -> Pixels<T> {
+        let ([y, x], [_, row, pixel]) = (&self.axes, self.geometry.source.steps());
+        let steps = [y.point_gap().wrapping_mul(row), x.point_gap().wrapping_mul(pixel)];
+        Pixels::new(source, [y.scheme.points(), x.scheme.points()], steps, zeros)
+    }
+
+    /// For a tile's pixels of the target; `spare` stands in for those past the edge.
+    pub fn output_pixels<T: Float>(&self, target: Ptr<T>, spare: Ptr<T>) -> Pixels<T> {
+        let [y, x] = &self.axes;
+        let (first, [_, row, pixel]) = self.geometry.placement([&y.axis, &x.axis]);
+        let steps = [y.output_gap.wrapping_mul(row), x.output_gap.wrapping_mul(pixel)];
+        Pixels::new(target + first, [y.scheme.outputs, x.scheme.outputs], steps, spare)
+    }
+
+    /// The pixels that a piece reads for a tile, as a table and an offset for all of its entries.
+    #[inline]
+    pub fn inputs<'p, T: Float>(
         &self,
         [n, i, j]: Tile,
         piece: &Piece,
-        [source, zeros]: [Ptr<T>; 2],
-        table: &mut Table<T>,
-    ) {
-        let ([y, x], image) = (&self.axes, &self.geometry.source);
-        let steps = image.steps();
-        let rows = y.inputs(i, piece.slots[0], image.size[0], steps[1]);
-        let columns = x.inputs(j, piece.slots[1], image.size[1], steps[2]);
-        let (rows, columns) = (&rows[..y.scheme.points()], &columns[..x.scheme.points()]);
-        fill(table, source + n * steps[0], rows, columns, zeros);
+        pixels: &'p mut Pixels<T>,
+    ) -> (&'p Table<T>, usize) {
+        let ([y, x], [height, width]) = (&self.axes, self.geometry.source.size);
+        let ([top, left], steps) = (piece.slots, self.geometry.source.steps());
+        if let Some((row, column)) =
+            y.inner_input(i, top, height).zip(x.inner_input(j, left, width))
+        {
+            return (&pixels.inner, n * steps[0] + row * steps[1] + column * steps[2]);
+        }
+        pixels.at_edge(
+            n * steps[0],
+            y.inputs(i, top, height, steps[1]),
+            x.inputs(j, left, width, steps[2]),
+        )
     }
 
-    /// Lists a tile's pixels of the target, with `spare` for those past the edge.
-    pub fn list_outputs<T: Float>(
+    /// Like `inputs`, for the target.
+    #[inline]
+    pub fn outputs<'p, T: Float>(
         &self,
         [n, i, j]: Tile,
-        [target, spare]: [Ptr<T>; 2],
-        table: &mut Table<T>,
-    ) {
+        pixels: &'p mut Pixels<T>,
+    ) -> (&'p Table<T>, usize) {
         let [y, x] = &self.axes;
-        let (first, steps) = self.geometry.placement([&y.axis, &x.axis]);
-        let (rows, columns) = (y.outputs(i, steps[1]), x.outputs(j, steps[2]));
-        let (rows, columns) = (&rows[..y.scheme.outputs], &columns[..x.scheme.outputs]);
-        fill(table, target + first + n * steps[0], rows, columns, spare);
+        let (_, steps) = self.geometry.placement([&y.axis, &x.axis]);
+        if let Some((row, column)) = y.inner_output(i).zip(x.inner_output(j)) {
+            return (&pixels.inner, n * steps[0] + row * steps[1] + column * steps[2]);
+        }
+        pixels.at_edge(n * steps[0], y.outputs(i, steps[1]), x.outputs(j, steps[2]))
     }
 
     /// Lists the taps of a piece, `step` apart from the kernel's first, with `spare` for those that
@@ -205,6 +250,44 @@ impl<'a> Tiling<'a> {
     }
 }
 
+/// Tables of an image's pixels. All tiles that stay inside the image share one.
+pub struct Pixels<T> {
+    first: Ptr<T>,
+    size: [usize; 2],
+    otherwise: Ptr<T>,
+    inner: Table<T>,
+    edge: Table<T>,
+}
+
+impl<T: Float> Pixels<T> {
+    fn new(first: Ptr<T>, size: [usize; 2], steps: [usize; 2], otherwise: Ptr<T>) -> Self {
+        let mut inner = [first; _];
+        for (i, row) in inner.chunks_mut(size[1]).take(size[0]).enumerate() {
+            for (j, entry) in row.iter_mut().enumerate() {
+                // A pattern that overflows fits no image, and is never used.
+                *entry = first + i.wrapping_mul(steps[0]) + j.wrapping_mul(steps[1]);
+            }
+        }
+        Self { first, size, otherwise, inner, edge: inner }
+    }
+
+    fn at_edge(
+        &mut self,
+        image: usize,
+        rows: [Option<usize>; MAX_POINTS],
+        columns: [Option<usize>; MAX_POINTS],
+    ) -> (&Table<T>, usize) {
+        fill(
+            &mut self.edge,
+            self.first + image,
+            &rows[..self.size[0]],
+            &columns[..self.size[1]],
+            self.otherwise,
+        );
+        (&self.edge, 0)
+    }
+}
+
 #[inline(always)]
 fn fill<T: Float>(
     table: &mut Table<T>,
@@ -215,7 +298,10 @@ fn fill<T: Float>(
 ) {
     for (line, row) in table.chunks_mut(columns.len()).zip(rows) {
         for (entry, column) in line.iter_mut().zip(columns) {
-            *entry = row.zip(*column).map_or(otherwise, |(row, column)| first + (row + column));
+            *entry = match (row, column) {
+                (Some(row), Some(column)) => first + (row + column),
+                _ => otherwise,
+            };
         }
     }
 }
