@@ -76,7 +76,7 @@ impl Machine {
 
     /// The copies to and from cells, without the pass on them.
     pub fn folding(&self, forward: &Geometry, folded: &Geometry) -> f64 {
-        let copy = if folded.groups == 1 { 1.0 } else { 2.0 };
+        let copy = if folded.groups == 1 { 1.4 } else { 2.0 };
         let target =
             if folded.target.steps()[1] == forward.target.steps()[1] { 0.3 * copy } else { copy };
         let images =

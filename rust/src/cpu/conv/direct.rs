@@ -1,5 +1,5 @@
-//! Implicit GEMM: rows are output pixels, depth is taps times input channels, and columns are output
-//! channels. It takes every geometry, and sums an output the same way wherever that lies.
+//! Implicit GEMM: rows are output pixels, depth is taps times input channels, and columns are
+//! output channels. It takes every geometry, and sums an output the same way wherever that lies.
 
 use std::ops::Range;
 
@@ -140,7 +140,7 @@ impl<'a, T: Float> Packing<'a, T> {
         for first in (0..geometry.inputs).step_by(Self::SORTED_AT_ONCE) {
             slab.inputs = first..geometry.inputs.min(first + Self::SORTED_AT_ONCE);
             let (len, mut to) = (slab.inputs.len() * width, to + first * width);
-            // SAFETY: `temporary` has room for the slab, and each tap is in at most one correlation.
+            // SAFETY: `temporary` has room for the slab, and no tap is in two correlations.
             unsafe {
                 job.gather_weights(&slab, temporary, [len, width]);
                 for axes @ [y, x] in geometry.correlations() {
@@ -210,11 +210,12 @@ impl<T: Float> Task<'_, T> {
             if total * outputs.len() <= SMALL_WEIGHTS {
                 // The weights stay cached anyway, so finish a few pixels at a time, in the order of
                 // memory.
-                for (a_rows, c_rows) in a_rows.chunks(FEW_PIXELS).zip(c_rows.chunks(FEW_PIXELS)) {
+                let few = if outputs.len() > 2 * width { FEW_PIXELS } else { 2 * FEW_PIXELS };
+                for (a_rows, c_rows) in a_rows.chunks(few).zip(c_rows.chunks(few)) {
                     let last = a_rows.len() - 1;
                     let after = |first: Ptr<T>, rows: &[usize], step: usize| Ahead {
                         from: first + rows[last] + step,
-                        len: FEW_PIXELS * step,
+                        len: few * step,
                     };
                     let newest = window.origin + offsets[0].max(offsets[offsets.len() - 1]);
                     let ahead = [

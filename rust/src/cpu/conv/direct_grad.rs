@@ -9,7 +9,7 @@ use super::partial_sums::{PartialSums, parts_for};
 use super::window::{Runs, Staging, inputs_of, list_ahead};
 use crate::base::Result;
 use crate::cpu::gemm::{
-    Dim, Epilogue, Offsets, Product, RowSum, Start, share_in_units, wanted_tasks,
+    Dim, Epilogue, Offsets, Product, RowSum, Start, busy_threads, share_in_units, wanted_tasks,
 };
 
 use crate::cpu::simd::{Float, Ptr, odd_lines};
@@ -43,6 +43,13 @@ pub fn run<T: Float>(job: &Job<T>) -> Result<bool> {
         .saturating_mul(geometry.groups * geometry.taps() * geometry.inputs * panels * width);
     let parts = parts_for(work, slabs, units);
     let sums = PartialSums::new(job, parts)?;
+
+    // The sums are cut. Smaller slabs for idle threads leave their bits alone.
+    let more = |slabs: usize| busy_threads(work).div_ceil(parts * geometry.groups * slabs);
+    let input_parts =
+        (input_parts * more(input_parts * output_parts)).min(geometry.inputs.div_ceil(input_unit));
+    let output_parts = (output_parts * more(input_parts * output_parts)).min(panels);
+    let slabs = geometry.groups * input_parts * output_parts;
 
     let pixel_step = if most_inputs > T::LINE { odd_lines::<T>(most_inputs) } else { most_inputs };
     let staging = Staging::new(geometry.axes(), blocks.largest(), pixel_step);

@@ -20,12 +20,10 @@ const PATCHES: usize = 4 * TILE_ROWS;
 /// Elements of a task's sums, which stay in the second-level cache.
 const CANVAS: usize = 64 << 10;
 
-/// Whether this correlation can be run backwards.
+/// Whether a geometry of one correlation can be run backwards.
 pub fn accepts(geometry: &Geometry) -> bool {
-    let is_compact = |phases: &[Axis]| matches!(phases, [axis] if axis.dilation == 1 && axis.stride <= axis.taps && axis.output_step == 1);
-    geometry.groups == 1
-        && geometry.phases.iter().all(|phases| is_compact(phases))
-        && geometry.covers_target()
+    let is_compact = |axis: &Axis| axis.dilation == 1 && axis.stride <= axis.taps;
+    geometry.groups == 1 && geometry.axes().into_iter().all(is_compact)
 }
 
 /// Reads the job's target and writes its source, which the bias is for.
@@ -141,7 +139,7 @@ impl<T: Float> Scatter<'_, T> {
                         len: run.len() * PATCHES,
                     }],
                 };
-                // SAFETY: the rows are pixels of the target; weights and patches have whole vectors.
+                // SAFETY: the rows are pixels of the target, and the rest has whole vectors.
                 unsafe { (job.gemm.multiply)(&product) };
             }
             let patches = Patches {

@@ -116,7 +116,7 @@ impl<T: Float> Matmul<T> {
         self.a_steps[2] >= T::LINE && self.columns > self.gemm.tile_columns && self.depth > 8
     }
 
-    /// A single tile of rows reads `b` only once, which it can do in place if that has whole vectors.
+    /// A single tile of rows reads `b` only once, in place if that has whole vectors.
     fn packs_b(&self) -> bool {
         self.rows > TILE_ROWS
             || self.b_steps[2] != 1

@@ -63,6 +63,11 @@ pub fn wanted_tasks(work: usize) -> usize {
     }
 }
 
+/// Like `wanted_tasks`, for tasks that repeat some work with each cut: one for each thread.
+pub fn busy_threads(work: usize) -> usize {
+    wanted_tasks(work).min(num_threads())
+}
+
 /// The kernels of one instruction set. Each is unsafe as its argument's type describes.
 #[derive(Clone, Copy)]
 pub struct Gemm<T> {

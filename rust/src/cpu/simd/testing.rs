@@ -130,7 +130,7 @@ impl<T> Array<T> {
         {
             let access = if _faults { libc::PROT_NONE } else { libc::PROT_READ | libc::PROT_WRITE };
             let page = self.memory.as_mut_ptr().wrapping_add(self.fence);
-            // SAFETY: the page lies within the array's own memory, and is restored before it is freed.
+            // SAFETY: the page lies within the array's memory, and is restored before that is freed.
             assert_eq!(unsafe { libc::mprotect(page.cast(), page_size(), access) }, 0);
         }
     }

@@ -8,7 +8,10 @@ use crate::cpu::isa::{with_avx2, with_avx512};
 
 /// The methods that are one intrinsic each.
 macro_rules! intrinsics {
-    ($enter:ident, $splat:ident, $load:ident, $store:ident, $fma:ident, $($name:ident = $op:ident),*) => {
+    (
+        $enter:ident, $splat:ident, $load:ident, $store:ident, $fma:ident,
+        $($name:ident = $op:ident),*
+    ) => {
         #[inline(always)]
         unsafe fn enter<R>(body: impl FnOnce() -> R) -> R {
             // SAFETY: the caller vouches for the instruction set.

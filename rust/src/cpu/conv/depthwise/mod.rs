@@ -250,7 +250,7 @@ impl<'a, T: Float> Depthwise<'a, T> {
                     streams: &streams,
                     epilogue: job.epilogue,
                 };
-                // SAFETY: the table lists pixels of the source or zeros; the rest is the caller's promise.
+                // SAFETY: the table lists source pixels or zeros; the caller vouches for the rest.
                 unsafe {
                     kernels[map](&line);
                     if rest > 0 {

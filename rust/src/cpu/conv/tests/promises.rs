@@ -3,7 +3,7 @@
 use super::case::{Case, PASSES, params, random_params};
 use super::{BOUND, algorithms, check};
 use crate::base::ConvAlgorithm;
-use crate::cpu::conv::plan::{Algorithm, Pass};
+use crate::cpu::conv::plan::Pass;
 use crate::cpu::simd::testing::{Random, isas};
 use crate::cpu::{Isa, num_threads, set_num_threads};
 
@@ -122,7 +122,7 @@ fn the_bits_do_not_depend_on_the_number_of_threads() {
             for algorithm in algorithms::<f32>(&case, pass, isa, &mut random, 4) {
                 let run = |threads| {
                     set_num_threads(threads).unwrap();
-                    case.run::<f32>(pass, isa, &|_| -> Algorithm { algorithm })
+                    case.run::<f32>(pass, isa, &|_| algorithm)
                 };
                 let alone = run(1);
                 assert!(

@@ -165,7 +165,7 @@ impl<'a, T: Float> Engine<'a, T> {
                 let mut offset = index * layout.tile_step + number * layout.piece_step;
                 for chunk in &chunks {
                     let sides = [(from, first + chunk.start), (&to, offset)];
-                    // SAFETY: the table lists pixels of the source, and the caller vouches for `to`.
+                    // SAFETY: the table lists source pixels, and the caller vouches for `to`.
                     unsafe { self.transform(bench, |t| t.from_data, sides, chunk.len(), options) };
                     offset += layout.chunk_step;
                 }
@@ -298,7 +298,8 @@ impl<'a, T: Float> Engine<'a, T> {
             if !self.job.epilogue.is_none() {
                 let [y, x] = self.transforms.each_ref().map(|each| each.to_outputs.outputs);
                 for runs in to[..y * x].split(|run| run.raw() == bench.spare.raw()) {
-                    let stored = Stored { runs, offset: channels.start, len: channels.len() };
+                    let stored =
+                        Stored { runs, offset: corner + channels.start, len: channels.len() };
                     // SAFETY: these are the results that were just written to the target.
                     unsafe { (self.job.gemm.finish)(&self.job.epilogue, &stored) };
                 }

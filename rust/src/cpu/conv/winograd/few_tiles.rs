@@ -8,11 +8,11 @@ use super::{gather, gathered_step};
 use crate::base::Result;
 use crate::cpu::conv::job::{Form, Job, Slab, run_tasks};
 use crate::cpu::gemm::{
-    Ahead, Epilogue, Offsets, Product, Start, share_in_units, strided, wanted_tasks,
+    Ahead, Epilogue, Offsets, Product, Start, TILE_ROWS, share_in_units, strided, wanted_tasks,
 };
 use crate::cpu::memory::Buffer;
 use crate::cpu::simd::{Float, Ptr, odd_lines};
-use crate::cpu::threads::share;
+use crate::cpu::threads::{num_threads, share};
 
 /// The most tiles of a task, whose products then stay in the second-level cache.
 pub const TASK_TILES: usize = 128;
@@ -21,7 +21,9 @@ pub fn run<T: Float>(engines: &[Engine<T>], report: &(dyn Fn(bool) + Sync)) -> R
     let (job, geometry) = (engines[0].job, engines[0].job.geometry);
     let wanted = wanted_tasks(geometry.work() / geometry.groups / 2);
     let most_tiles = engines.iter().map(|engine| engine.tiling.tiles).max().unwrap_or(0);
-    let parts = most_tiles.div_ceil(TASK_TILES);
+    // Each part transforms the weights again, which pays only if threads would idle.
+    let for_threads = (wanted.min(num_threads()) / job.panels()).min(most_tiles / TILE_ROWS);
+    let parts = most_tiles.div_ceil(TASK_TILES).max(for_threads);
     let correlations = engines.iter().map(|engine| Correlation::new(engine, parts));
     let correlations = correlations.collect::<Result<Vec<_>>>()?;
 
@@ -67,7 +69,7 @@ pub fn run<T: Float>(engines: &[Engine<T>], report: &(dyn Fn(bool) + Sync)) -> R
                 })
             };
             let outputs = job.outputs_of(panel..panel + 1);
-            // SAFETY: the scratch is laid out as above, and this task alone has its tiles of the panel.
+            // SAFETY: the scratch is laid out as above, and these results are this task's alone.
             unsafe {
                 for (chunk, inputs) in chunks(geometry.inputs).enumerate() {
                     let depth = &depth[..inputs.len()];

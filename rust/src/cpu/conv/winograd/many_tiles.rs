@@ -191,7 +191,7 @@ impl<'a, T: Float> Correlation<'a, T> {
     /// Returns whether every result is finite.
     ///
     /// # Safety
-    /// The tiles must be one block and the caller's alone, and `scratch` must be `scratch_len` long.
+    /// The tiles must be one block and the caller's alone, and `scratch` be `scratch_len` long.
     unsafe fn run(&self, bench: &Bench<T>, tiles: Range<usize>, scratch: Ptr<T>) -> bool {
         let Self { engine, weights, weight_steps: [point_step, panel_step], .. } = *self;
         let (job, width) = (engine.job, engine.job.panel_width());

@@ -91,18 +91,23 @@ fn transforms<V: Vector>(scheme: Scheme) -> Transforms<V::Elem> {
     macro_rules! choose {
         ($(($m:literal, $r:literal, $n:literal)),*) => {
             match (scheme.outputs, scheme.taps) {
-                $(($m, $r) => Transforms {
-                    from_data: Transform { inputs: $n, outputs: $n, kernel: spread::<V, DATA, $n, $n> },
-                    from_taps: Transform { inputs: $r, outputs: $n, kernel: spread::<V, TAPS, $n, $r> },
-                    from_outputs: Transform { inputs: $m, outputs: $n, kernel: spread::<V, OUTPUTS, $n, $m> },
-                    to_outputs: Transform { inputs: $n, outputs: $m, kernel: collect::<V, OUTPUTS, $n, $m> },
-                    to_taps: Transform { inputs: $n, outputs: $r, kernel: collect::<V, TAPS, $n, $r> },
-                },)*
+                $(($m, $r) => transforms_of::<V, $m, $r, $n>(),)*
                 _ => unreachable!("{scheme:?} is not listed"),
             }
         };
     }
     with_schemes!(choose)
+}
+
+fn transforms_of<V: Vector, const M: usize, const R: usize, const N: usize>() -> Transforms<V::Elem>
+{
+    Transforms {
+        from_data: Transform { inputs: N, outputs: N, kernel: spread::<V, DATA, N, N> },
+        from_taps: Transform { inputs: R, outputs: N, kernel: spread::<V, TAPS, N, R> },
+        from_outputs: Transform { inputs: M, outputs: N, kernel: spread::<V, OUTPUTS, N, M> },
+        to_outputs: Transform { inputs: N, outputs: M, kernel: collect::<V, OUTPUTS, N, M> },
+        to_taps: Transform { inputs: N, outputs: R, kernel: collect::<V, TAPS, N, R> },
+    }
 }
 
 /// The sum of `coefficients[i] * values[i]`. The coefficients are constants once

@@ -1,6 +1,8 @@
 //! The weight gradient. It sums a block of tiles at the schemes' points and transforms that back
 //! at once, so that the enlarged gradient never leaves the cache.
 
+use std::ops::Range;
+
 use super::Plan;
 use super::engine::{Bench, CHUNK, DataLayout, Engine, chunks};
 use super::tiling::TiledAxis;
@@ -40,6 +42,22 @@ impl Schedule {
     }
 }
 
+/// The chunks of the inputs, cut further to make about `count` slices, each with its offset in the
+/// data.
+fn slices(inputs: usize, count: usize, chunk_step: usize) -> Vec<(Range<usize>, usize)> {
+    let cuts = (count / chunks(inputs).len()).clamp(1, 4);
+    let mut slices = Vec::new();
+    for (index, chunk) in chunks(inputs).enumerate() {
+        for cut in even_blocks(chunk.len(), CHUNK / cuts.next_power_of_two()) {
+            slices.push((
+                chunk.start + cut.start..chunk.start + cut.end,
+                index * chunk_step + cut.start,
+            ));
+        }
+    }
+    slices
+}
+
 /// Fills one part of one group's sums.
 pub fn run<T: Float>(
     engine: &Engine<T>,
@@ -62,18 +80,19 @@ pub fn run<T: Float>(
     let data = Ptr::to_mut(&mut memory);
     let gradient = data + data_len;
 
-    let chunks: Vec<_> = chunks(geometry.inputs).collect();
+    let wanted = wanted_tasks(geometry.work() / geometry.groups / tiling.tiles * most_tiles / 2);
+    let cuts = if schedule.parts > 1 { 1 } else { wanted / (2 * tiling.pieces.len() * panels) };
+    let slices = slices(geometry.inputs, cuts, layout.chunk_step);
     let (a_rows, c_rows) = (strided(CHUNK, 1), strided(CHUNK, width));
     let depth = strided(most_tiles, layout.tile_step);
-    let products_step = odd_lines::<T>(chunks[0].len() * width);
-    let wanted = wanted_tasks(geometry.work() / geometry.groups / tiling.tiles * most_tiles / 2);
+    let products_step = odd_lines::<T>(geometry.inputs.min(CHUNK) * width);
     for (index, block) in blocks.enumerate() {
         let shares = wanted.min(block.len());
         run_tasks(wanted, shares, Bench::len(job), &|task, scratch| {
             let ((bench, _), places) = (Bench::new(job, scratch), share(block.len(), task, shares));
             let first = mine.start + block.start + places.start;
             let tiles = first..first + places.len();
-            // SAFETY: both buffers have a place for each tile of a block, and these are this task's.
+            // SAFETY: both buffers have a place for each tile, and these are this task's.
             unsafe {
                 engine.spread_inputs(
                     &bench,
@@ -90,24 +109,21 @@ pub fn run<T: Float>(
             }
         })?;
 
-        let tasks = tiling.pieces.len() * chunks.len() * panels;
+        let tasks = tiling.pieces.len() * slices.len() * panels;
         run_tasks(
             wanted,
             tasks,
             Bench::len(job) + tiling.points * products_step,
             &|task, scratch| {
-                let (number, chunk, panel) =
-                    (task / panels / chunks.len(), task / panels % chunks.len(), task % panels);
-                let (piece, inputs) = (&tiling.pieces[number], &chunks[chunk]);
+                let (number, slice, panel) =
+                    (task / panels / slices.len(), task / panels % slices.len(), task % panels);
+                let (piece, (inputs, offset)) = (&tiling.pieces[number], &slices[slice]);
                 let (bench, products) = Bench::new(job, scratch);
                 // A point that the piece does not reach flows only into a tap that it lacks.
                 for point in
                     (0..tiling.points).filter(|&point| piece.reaches(tiling.is_last(point)))
                 {
-                    let a = data
-                        + point * layout.point_step
-                        + number * layout.piece_step
-                        + chunk * layout.chunk_step;
+                    let a = data + point * layout.point_step + number * layout.piece_step + *offset;
                     let b = gradient + panel * panel_step + point * point_step;
                     let product = Product {
                         a,
