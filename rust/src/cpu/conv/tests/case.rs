@@ -1,5 +1,6 @@
 //! One convolution with its data, a slow reference, and a way to run any algorithm on it.
 
+use crate::backend::{ConvFusion, PackedWeights};
 use crate::base::{ConvOptions, Layout, Padding, ParamsConv2D};
 use crate::cpu::Isa;
 use crate::cpu::conv::Call;
@@ -85,6 +86,8 @@ pub struct Case {
     pub weight: Vec<f64>,
     /// Long enough for either direction.
     bias: Option<Vec<f64>>,
+    /// Bounds for the results of a forward pass or an input gradient, applied as they are stored.
+    pub clamp: Option<[f64; 2]>,
     weight_layout: Layout,
     gradient_layout: Layout,
     fence_in_front: bool,
@@ -106,6 +109,7 @@ impl Case {
             output: random.noise(params.output_shape().iter().product()),
             weight: random.noise(shape.iter().product()),
             bias: random.pick(&[true, true, false]).then(|| random.noise(channels)),
+            clamp: None,
             weight_layout: layouts[random.between(0, 2)].clone(),
             gradient_layout: layouts[random.between(0, 1)].clone(),
             fence_in_front: random.pick(&[true, false, false]),
@@ -207,8 +211,16 @@ impl Case {
             if pass == Pass::InputGrad { params.in_channels() } else { params.out_channels() };
         let layout = Layout::contiguous(&[channels]).unwrap();
         let bias = self.bias.as_ref().map(|bias| array(layout, bias, Pass::WeightGrad));
+        let packed = PackedWeights::default();
+        let fusion = |clamp| ConvFusion {
+            transposed: pass == Pass::InputGrad,
+            bias: bias.as_ref().map(Array::view),
+            residual: None,
+            clamp: Some(clamp),
+            packed: &packed,
+        };
         let call = Call {
-            fusion: None,
+            fusion: self.clamp.map(fusion),
             pass,
             params,
             input: input.view(),

@@ -81,3 +81,20 @@ fn every_algorithm_matches_the_reference_across_blocks() {
         check::<f32>(&Case::new(params, &mut random), &mut random);
     }
 }
+
+#[test]
+fn every_algorithm_clamps_each_of_its_results() {
+    let (mut random, isa) = (Random(9), Isa::current());
+    for _ in 0..60 {
+        let mut case = Case::new(random_params(&mut random), &mut random);
+        case.clamp = Some([0.0, f64::INFINITY]);
+        for pass in [Pass::Forward, Pass::InputGrad] {
+            let expected: Vec<_> = case.expected(pass).iter().map(|x| x.max(0.0)).collect();
+            for algorithm in algorithms::<f32>(&case, pass, isa, &mut random, 3) {
+                let error =
+                    case.error(pass, &case.run::<f32>(pass, isa, &|_| algorithm), &expected);
+                assert!(error <= BOUND, "{algorithm:?} is off by {error}: {:?}", case.params);
+            }
+        }
+    }
+}

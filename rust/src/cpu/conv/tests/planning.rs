@@ -4,11 +4,11 @@ use crate::cpu::conv::cost::Machine;
 use crate::cpu::conv::geometry::Geometry;
 use crate::cpu::conv::plan::{Algorithm, Pass, Problem};
 
-const MACHINES: [Machine; 3] = [
-    Machine { lanes: 4, tile_columns: 16, is_single_precision: true },
-    Machine { lanes: 8, tile_columns: 16, is_single_precision: true },
-    Machine { lanes: 16, tile_columns: 64, is_single_precision: true },
-];
+const MACHINES: [Machine; 3] = [machine(4, 16), machine(8, 16), machine(16, 64)];
+
+const fn machine(lanes: usize, tile_columns: usize) -> Machine {
+    Machine { lanes, tile_columns, is_single_precision: true, keeps_weights: false }
+}
 
 fn choose(machine: Machine, params: &ParamsConv2D, pass: Pass, wanted: ConvAlgorithm) -> Algorithm {
     let forward = Geometry::forward(params);
