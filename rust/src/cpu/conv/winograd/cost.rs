@@ -18,6 +18,10 @@ const MOST_ERROR: f64 = 1e-5;
 
 /// Transformed weights that a layer may keep, and still find in the last cache at its next call.
 const KEPT_IN_CACHE: f64 = 1e6;
+/// Cycles to fetch a vector of kept weights from memory, which the products can hide.
+const FETCH: f64 = 11.0;
+/// In a frozen network at batch 1, transforms that wait on memory take this many times as long.
+const COLD: f64 = 3.0;
 
 /// One axis under one scheme, summed over its phases.
 #[derive(Clone, Copy, Default)]
@@ -110,6 +114,8 @@ pub fn plans(
             let weights = weights + 2.0 * enlarged;
             let (products, points) = (batch * y.products * x.products, batch * y.points * x.points);
             let images = images + tiles * pieces * 100.0;
+            // A transform along one axis does too little to hide the reads of a long signal.
+            let images = if machine.keeps_weights && y.is_plain { 2.0 * images } else { images };
             let mut offer =
                 |plan, cycles: f64| offer(plan, groups * (1.03 * cycles + images + 8000.0) + pack);
 
@@ -132,7 +138,9 @@ pub fn plans(
                 _ => 14.0,
             };
             let enlarging = match machine.keeps_weights && groups == 1.0 {
-                true if enlarged * machine.lanes as f64 > KEPT_IN_CACHE => 6.0 * enlarged,
+                true if enlarged * machine.lanes as f64 > KEPT_IN_CACHE => {
+                    (FETCH * enlarged - multiply(depth)).max(0.0) + 1.5 * enlarged
+                }
                 true => enlarged,
                 false => weights + traffic * enlarged * (1.0 + tiles / 400.0).min(2.0),
             };
@@ -140,7 +148,7 @@ pub fn plans(
             if tiles <= 8.0 * TASK_TILES as f64 && keeps_bound(CHUNK) {
                 let parts = (tiles / TASK_TILES as f64).ceil();
                 let cycles = 1.05 * multiply(inputs.min(CHUNK))
-                    + parts * weights
+                    + parts * weights * if machine.keeps_weights { COLD } else { 1.0 }
                     + (parts - 1.0) * pack / groups;
                 let shared =
                     batch * y.data * x.data * input_vectors * 2.0 + points * output_vectors;
