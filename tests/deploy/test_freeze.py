@@ -150,6 +150,7 @@ ANY_SIZE = {
     "unpool": lambda m, x: F.max_pool2d(x, 2, return_indices=True)[1].float(),
     "positions": lambda m, x: x + ft.arange(x.shape[-1], device=x.device) / 100,
     "flip and scan": lambda m, x: x.flip(3).cumsum(2).softmax(1),
+    "repeat": lambda m, x: x.repeat(1, 2, 1, 1) * ft.stack([x, -x], 2).flatten(1, 2),
     "classes": lambda m, x: m.conv(x).argmax(1),
     "attention": lambda m, x: (y := x.flatten(2)) @ y.transpose(1, 2) / y.shape[2],
     "custom function": lambda m, x: Doubled.apply(m.conv(x)).relu_(),
@@ -177,6 +178,17 @@ def test_a_graph_follows_other_sizes(name, device):
         before = x.clone()
         assert_close(frozen(x), eager(model, x))
         assert_equal(x, before)
+
+
+@pytest.mark.parametrize("stride", [300, 100_000])
+def test_a_size_that_a_long_stride_hides_is_not_taken_for_a_constant(stride):
+    def forward(m, x):
+        y = F.max_pool1d(x, 2, stride)
+        return F.avg_pool1d(y, y.shape[2])
+
+    model, x = Forward(forward), ft.randn(1, 2, 3 * stride)
+    frozen = ft.freeze(model, ft.randn(1, 2, 8))
+    assert_close((reloaded(frozen) if stride < 1000 else frozen)(x), eager(model, x))
 
 
 # For these the graph of one length does not hold for all others.

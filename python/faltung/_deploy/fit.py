@@ -53,7 +53,20 @@ class Fit:
             for formula in formulas if len(set(values)) == 1 else []:
                 if isinstance(formula, tuple) and formula[0] in ("div", "mod"):
                     guards["eq", formula, values[0]] = "forward divides a size"
+        for dim in self.unmoved():
+            guards["eq", dim, self.first.evaluate(dim)] = "the example is small for the strides"
         return {guard: why for guard, why in guards.items() if not self._is_settled(guard)}
+
+    def unmoved(self) -> list[Formula]:
+        """Sizes that a stride kept the same in all traces, and that would pass for constants."""
+        found: list[Formula] = []
+        for index, node in enumerate(self.first.nodes):
+            is_strided = node.op in ("conv", "max_pool", "avg_pool", "unfold")
+            if is_strided and all(trace.nodes[index].attrs == node.attrs for trace in self.traces):
+                own, sources = self._varying(index), self._varying(node.inputs[0] or 0)
+                axes = [axis for source in sources for _, axis in dims(source)]
+                found += [("dim", index, a) for a in axes if ("dim", index, a) not in own]
+        return found
 
     def _is_settled(self, guard: Formula) -> bool:
         """Whether a guard is about sizes that weights decide, such as a number of channels."""

@@ -109,7 +109,7 @@ class Frozen:
     def _run(self, inputs: Sequence[Tensor]) -> tuple[Any, list[Tensor]]:
         try:
             return self._nesting, self._native.run(inputs)
-        except NotImplementedError as error:
+        except (NotImplementedError, ValueError) as error:
             if self._snapshot is None:
                 raise ValueError(str(error)) from None
         shapes = tuple(tensor._shape for tensor in inputs)

@@ -20,6 +20,8 @@ Axis: TypeAlias = tuple[int, int]
 Shapes: TypeAlias = list[list[int]]
 
 _OTHER_SIZES_PER_AXIS = 4
+# Where strides dwarf the example, sizes grow about this far until every layer feels a change.
+_LARGEST_TRIAL = 4096
 
 
 @dataclass
@@ -182,7 +184,12 @@ class _Search:
                     found[other] = trace
             if len(found) < 2:
                 raise UnexplainedError(self._why_alone())
-            self.fit = Fit([*self.traces, *found.values()])
+            fit, other = Fit([*self.traces, *found.values()]), max(found)
+            while len(fit.unmoved()) > len(self.fit.unmoved()) and other < _LARGEST_TRIAL:
+                if trace := self._try([*small_batch, (axes, other := 4 * other)]):
+                    found[other] = trace
+                    fit = Fit([*self.traces, *found.values()])
+            self.fit = fit
         except UnexplainedError as why:
             self.fixed |= dict.fromkeys(axes, str(why))
         else:

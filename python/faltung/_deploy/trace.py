@@ -48,7 +48,7 @@ class Trace:
         self.nesting = _flatten(feature, result, tensors)
         nodes, self.outputs, self.constants = recorder.finish(tensors)
         self.nodes = [Node.from_json(node) for node in json.loads(nodes)]
-        self.formulas, self.guards = list(watch.formulas), watch.guards
+        self.formulas, self.guards = list(watch.formulas), dict(watch.guards)
 
     def evaluate(self, formula: Formula) -> int:
         if isinstance(formula, int):

@@ -93,8 +93,8 @@ def repeat(input: Tensor, *sizes: Dims, repeats: Sequence[int] | None = None) ->
         )
     shape = (1,) * (len(counts) - input.ndim) + input._shape
     pairs = list(zip(counts, shape, strict=True))
-    # Leaving out the sizes of 1 keeps the number of dimensions small.
-    spread = [pair for n, size in pairs for pair in ((1, n), (size, size)) if pair[1] != 1]
+    # Counts of 1 get no dimension. Sizes of 1 do, so that a recorded graph holds for other sizes.
+    spread = [pair for n, size in pairs for pair in [(1, n)] * (n != 1) + [(size, size)]]
     copies = input.reshape([old for old, _ in spread]).expand([new for _, new in spread])
     return _reshaped_copy(copies, [math.prod(pair) for pair in pairs])
 

@@ -36,8 +36,8 @@ pub enum Work {
     Pick,
     /// Copies each window into a new last axis.
     Unfold,
-    /// Repeats each frame.
-    Repeat,
+    /// Makes several frames of each, from parts of it that are this many elements apart; 0 repeats.
+    Unpack(usize),
     /// Puts these around the source.
     Edges([Value; 2]),
     /// Makes the edges from the source itself.
@@ -104,7 +104,7 @@ impl Signal {
                 windows.strides.push(from().size);
                 Out(&output()).copy_from(&starts.with_layout(windows))?;
             }
-            Work::Repeat => self.repeat(from(), new)?,
+            Work::Unpack(step) => self.unpack(from(), new, *step)?,
             Work::Edges(_) | Work::Extend(_) => self.pad(from(), new)?,
             Work::Cat(axis) => {
                 let (output, mut start) = (output(), 0);
@@ -138,11 +138,13 @@ impl Signal {
         Ok(())
     }
 
-    fn repeat(&self, from: &Frames, new: Range<i64>) -> Result<()> {
-        let Timing::Spread { stride, .. } = self.timing else { unreachable!("a repeat spreads") };
+    fn unpack(&self, from: &Frames, new: Range<i64>, step: usize) -> Result<()> {
+        let Timing::Spread { stride, .. } = self.timing else { unreachable!("unpacking spreads") };
         for first in new.start..new.end.min(new.start + stride) {
             let count = div_ceil(new.end - first, stride);
-            let source = from.view(&self.sources[0], first / stride..first / stride + count);
+            let mut part = self.sources[0].clone();
+            part.layout.offset += (first % stride) as usize * step;
+            let source = from.view(&part, first / stride..first / stride + count);
             Out(&self.frames.strided(&self.port, first, count, stride)).copy_from(&source)?;
         }
         Ok(())

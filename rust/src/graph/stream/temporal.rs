@@ -31,6 +31,7 @@ impl Builder<'_> {
         let is_last = time + 1 == rank;
         let port = match op {
             Instruction::Slice(span) if span.axis == time => self.slice(&port, span)?,
+            Instruction::Reshape { .. } if !is_last => return self.interleave(&port, index),
             Instruction::Cat { axis } if *axis == time => self.join(&port, index)?,
             Instruction::Unfold { axis, size, step } if *axis == time => {
                 let (span, stride) = (*size as i64, *step as i64);
@@ -100,6 +101,9 @@ impl Builder<'_> {
                 let Some(Value::Array(weight)) = weight else { return Ok(None) };
                 let conv = Convolution::new(op, &weight, bias.as_ref().and_then(Value::array))?;
                 self.convolve(&port, conv, &self.shape(index))?
+            }
+            Instruction::Cumsum { axis } if *axis == time => {
+                return Err(needs_all("cumsum, or the arange or flip that is made of it,"));
             }
             _ => return Ok(None),
         };
@@ -213,6 +217,20 @@ impl Builder<'_> {
         self.reshuffle(op, port, Timing::Pad { before, after, margin }, work)
     }
 
+    /// For a reshape that only merges time with the next axis, as sub-pixel upsampling does.
+    fn interleave(&mut self, port: &Port, index: usize) -> Result<Option<Port>> {
+        let (mut merged, time) = (self.shape(self.step(index).inputs[0].unwrap_or(0)), port.axis);
+        let factor = merged.remove(time + 1);
+        merged[time] *= factor;
+        if factor < 2 || merged != self.shape(index) {
+            return Ok(None);
+        }
+        let part = Port { layout: port.layout.without(&[time + 1]), ..port.clone() };
+        let timing = Timing::Spread { span: factor as i64, stride: factor as i64, crop: [0; 2] };
+        self.reshuffle("reshape", &part, timing, Work::Unpack(port.layout.strides[time + 1]))
+            .map(Some)
+    }
+
     /// A signal between fixed frames.
     fn join(&mut self, port: &Port, index: usize) -> Result<Port> {
         let (inputs, dtype) = (self.step(index).inputs.clone(), self.step(index).dtype);
@@ -293,7 +311,7 @@ impl Builder<'_> {
         match options.mode {
             ResizeMode::Nearest | ResizeMode::NearestExact => {
                 let timing = Timing::Spread { span: stride, stride, crop: [0; 2] };
-                self.reshuffle("interpolate", port, timing, Work::Repeat)
+                self.reshuffle("interpolate", port, timing, Work::Unpack(0))
             }
             ResizeMode::Linear => {
                 let sides = [1.into(), 1.into()];
