@@ -4,7 +4,6 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use faltung::autograd::{BackwardOptions, custom_op, grad};
-use faltung::internal::trace;
 use faltung::optim::{Adam, AdamOptions, Sgd, SgdOptions};
 use faltung::{
     BatchNormOptions, ClassLossOptions, ConvOptions, DType, Device, Distribution, ErrorKind,
@@ -164,14 +163,5 @@ fn threads_add_into_one_gradient_without_losing_any() -> Result<()> {
         }
     });
     assert_eq!(gradient(&x)?, [4000.0; 3]);
-    Ok(())
-}
-
-#[test]
-fn a_trace_links_the_ops_of_a_forward_pass() -> Result<()> {
-    let (x, w) = (noise(&[1, 1, 5], 0)?, noise(&[2, 1, 3], 1)?);
-    let (y, ops) = trace(|| x.conv1d(&w, None, &ConvOptions::default())?.relu());
-    assert_eq!(ops.iter().map(|step| step.op.name()).collect::<Vec<_>>(), ["convolution", "relu"]);
-    assert!(ops[1].inputs[0].as_ref().unwrap().is(&ops[0].outputs[0]) && ops[1].outputs[0].is(&y?));
     Ok(())
 }

@@ -72,7 +72,6 @@ impl Tensor {
         let value = value.into();
         check::fits("full", value, dtype)?;
         let array = Array::empty(Layout::contiguous(shape)?, dtype, device)?;
-        let value = value.into();
         Out(&array).fill(value)?;
         Ok(Self::made(array, value))
     }
