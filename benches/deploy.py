@@ -67,7 +67,9 @@ def _times(work: Callable[[], Any], seconds: float) -> list[float]:
 
 
 def _turn() -> float:
-    return statistics.median_low(_times(_work[0], 2 * harness.TURN))
+    times = _times(_work[0], 2 * harness.TURN)
+    harness.fall_asleep()
+    return statistics.median_low(times)
 
 
 def race_frozen(names: list[str], threads: int, turns: int) -> Iterator[Timing]:
@@ -83,7 +85,6 @@ def race_frozen(names: list[str], threads: int, turns: int) -> Iterator[Timing]:
             np.testing.assert_allclose(got, expected, rtol=0, atol=1e-4 * abs(expected).max())
             seen: dict[ProcessPoolExecutor, list[float]] = {ours: [], theirs: []}
             for worker in [ours, theirs] * turns:
-                time.sleep(harness.PAUSE)
                 seen[worker].append(worker.submit(_turn).result())
             timing = Timing(name, *map(statistics.median, seen.values()))
             print(

@@ -1,7 +1,7 @@
 """Times the same work under faltung and under PyTorch, fairly.
 
 Each library runs in a process of its own, on the same inputs and number of threads. They take
-turns, with a pause for idle threads to fall asleep, and the median of the turns counts. PyTorch
+turns, each waiting until the other's threads sleep, and the median of the turns counts. PyTorch
 gets the faster of its two layouts, and an allocator that never returns memory. Results are compared
 before anything is timed.
 
@@ -26,7 +26,6 @@ from typing import Any
 
 import numpy as np
 
-PAUSE = 0.06
 TURN = 0.05
 KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
 
@@ -163,6 +162,15 @@ def turn(call: Callable[[], float]) -> float:
     return statistics.median_low(times)
 
 
+def fall_asleep() -> None:
+    """Waits until this process uses no CPU. OpenMP's idle threads can spin for 200 ms."""
+    for _ in range(100):
+        before = time.process_time()
+        time.sleep(0.01)
+        if time.process_time() - before < 0.001:
+            return
+
+
 class _Worker:
     def __init__(
         self, python: str, library: str, threads: int, env: dict[str, str], folder: Path
@@ -199,7 +207,6 @@ def _race(name: str, ours: _Worker, theirs: _Worker, turns: int, tolerance: floa
     times: list[list[list[float]]] = [[], []]
     for _ in range(turns):
         for worker, seen in zip((ours, theirs), times, strict=True):
-            time.sleep(PAUSE)
             seen.append(worker.ask("time"))
     return Timing(name, *(float(np.median(seen, axis=0).min()) for seen in times))
 
@@ -222,6 +229,7 @@ def _serve(cases: Mapping[str, Case], args: argparse.Namespace) -> None:
                 answer = None
             case _:
                 answer = [turn(partial(_seconds, library, work)) for library, work in works]
+        fall_asleep()
         print(json.dumps(answer), flush=True)
 
 

@@ -67,7 +67,7 @@ def race(layer: Layer, peer: Callable[..., Any], turns: int) -> harness.Timing:
         times = []
         for _ in range(turns):
             for call in calls:
-                time.sleep(harness.PAUSE)
+                harness.fall_asleep()
                 times.append(harness.turn(call))
     return harness.Timing(layer["name"], *(statistics.median(times[i::2]) for i in (0, 1)))
 
