@@ -23,7 +23,9 @@ fn check(module: &str, path: &Path) {
     if path.is_dir() {
         return fs::read_dir(path).unwrap().for_each(|entry| check(module, &entry.unwrap().path()));
     }
-    for rest in fs::read_to_string(path).unwrap().split("crate::").skip(1) {
+    let text = fs::read_to_string(path).unwrap();
+    let code = text.lines().filter(|line| !line.trim_start().starts_with("//"));
+    for rest in code.flat_map(|line| line.split("crate::").skip(1)) {
         let used = rest.split(|c: char| !c.is_alphanumeric() && c != '_').next().unwrap();
         assert!(used == module || level(used) < level(module), "{} uses {used}", path.display());
     }

@@ -1,6 +1,8 @@
 """Fixtures, Hypothesis profiles and opt-in groups for the whole suite."""
 
+import importlib
 import os
+import pkgutil
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -26,6 +28,12 @@ settings.register_profile(
 )
 settings.register_profile("thorough", settings.get_profile("quick"), max_examples=500)
 settings.load_profile("quick")
+
+# Hypothesis also draws the constants of the modules that are loaded. With all of them loaded, a
+# seeded test gets the same cases whichever tests ran before it.
+if "CI" in os.environ:
+    for module in pkgutil.walk_packages(ft.__path__, "faltung."):
+        importlib.import_module(module.name)
 
 
 def pytest_configure(config):

@@ -62,6 +62,8 @@ def test_reductions_match_numpy(name, case, device):
     order = 2 if x.size < 1000 and name != "std" else 1
     if name == "std" and 0 in x.strides:
         order = 0  # Equal elements are a kink that rounding hides.
+    if name in ("amax", "amin", "norm_inf") and 0 in x.strides:
+        order = 1  # The gradient jumps at a tie, so it has no derivative there.
     check_op(lambda x: op(x, **how), lambda x: reference(x, **how), x, device=device, order=order)
 
 

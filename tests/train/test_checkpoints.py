@@ -10,10 +10,13 @@ from support import run_python
 
 # Draws on every source of randomness, and sends itself SIGNAL at the batch numbered AFTER.
 SCRIPT = """
-    import hashlib, os, random
+    import hashlib, os, random, signal
     import numpy as np
     import faltung as ft
     from faltung import nn
+
+    # A job in the background of a shell starts out ignoring this signal.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
     def count_down(left=[int(os.environ["AFTER"])]):
         left[0] -= 1
