@@ -90,6 +90,15 @@ def reachable(root: Tree, stop: Callable[[Module], bool] | None = None) -> list[
     """
     found: dict[int, Module] = {}
     _descend(root, found, stop)
+    return _with_hidden(found, stop)
+
+
+def hidden_by(tree: list[Module]) -> list[Module]:
+    """What `reachable` adds to the result of `tree_of`."""
+    return _with_hidden({id(module): module for module in tree}, None)[len(tree) :]
+
+
+def _with_hidden(found: dict[int, Module], stop: Callable[[Module], bool] | None) -> list[Module]:
     searched = 0
     while searched < len(found):
         for module in list(found.values())[searched:]:

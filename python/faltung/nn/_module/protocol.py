@@ -13,6 +13,7 @@ from faltung._tensor import Tensor
 from faltung.nn._module.hooks import Hook, Hooks
 from faltung.nn._module.nested import (
     held,
+    hidden_by,
     map_tensors,
     own_parameters,
     reachable,
@@ -30,6 +31,12 @@ _ADD_SCALED = _native.Pointwise("add_scaled")
 def add_scaled(target: Tensor, other: Tensor, factor: float) -> None:
     """`target += factor * other`, outside autograd."""
     _ADD_SCALED.update(_native.detach(target), _native.detach(other), factor)
+
+
+def descend(pairs: Sequence[tuple[Tensor, Tensor]], lr: float) -> None:
+    """`target -= lr * other` for each pair, outside autograd and in one fused pass."""
+    targets, others = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
+    _native.sgd_step(targets, others, [None] * len(pairs), lr, 0, 0, 0, False, False)
 
 
 def _detach_output(_module: object, _args: object, output: Any) -> Any:
@@ -64,9 +71,9 @@ class _Graph(Transient):
             self.output = module(map_tensors(self._enter, input), *arguments)
         finally:
             _native.set_grad_enabled(was_enabled)
-        modules = reachable(module)
-        self.parameters = own_parameters(*modules)
-        self._hidden = modules[len(tree_of(module)) :]
+        tree = tree_of(module)
+        self._hidden = hidden_by(tree)
+        self.parameters = own_parameters(*tree, *self._hidden)
         # Holding the inputs keeps other tensors from taking over their addresses.
         self._inputs = [_native.detach(x) for x in tensors_in([input, *arguments])]
         self._sources = _fingerprint([input, *arguments], self.parameters)
@@ -285,15 +292,16 @@ def _fresh(grad: Tensor | None, input: Tensor, taken: set[int]) -> Tensor:
 
 def _accumulate(grads: list[tuple[Tensor, Tensor]], scale: float) -> None:
     with _exchange.current.accumulating():
+        pairs = []
         for parameter, grad in grads:
             if (total := parameter._grad) is None:
                 total = parameter._grad = zeros_like(parameter)
-            add_scaled(total, grad, scale)
+            pairs.append((total, grad))
+        descend(pairs, -scale)
 
 
 def _step(grads: list[tuple[Tensor, Tensor]], lr: float) -> None:
-    for parameter, grad in _exchange.current.applying(grads):
-        add_scaled(parameter, grad, -lr)
+    descend(list(_exchange.current.applying(grads)), lr)
 
 
 class Criterion(Protocol):

@@ -16,7 +16,7 @@ from faltung._memory import identity
 from faltung._ops.factories import zeros_like
 from faltung._tensor import Tensor
 from faltung.nn._module.nested import own_parameters, tree_of
-from faltung.nn._module.protocol import add_scaled
+from faltung.nn._module.protocol import add_scaled, descend
 from faltung.nn._module.tree import Tree
 from faltung.nn.parameter import Parameter
 
@@ -91,10 +91,13 @@ class Training(Tree):
     def update_parameters(self, lr: float) -> None:
         """Subtracts `lr` times its gradient from each parameter. The gradients stay as they are."""
         visits = _Visits()
+        by_scale: dict[float, list[tuple[Tensor, Tensor]]] = {}
         for value, grad, scale in _Rows(self, asks_root=True).values():
             frozen = not value.requires_grad and isinstance(value, Parameter)
             if grad is not None and not frozen and visits.first(value, grad):
-                add_scaled(value, grad, -lr * scale)
+                by_scale.setdefault(scale, []).append((value, grad))
+        for scale, pairs in by_scale.items():
+            descend(pairs, lr * scale)
 
     def weight_decay(self, wd_factor: float | None = None, wd_min_dim: int = 2) -> None:
         """Adds `wd_factor` times each parameter of `wd_min_dim` or more dims to its gradient."""
