@@ -24,7 +24,7 @@ lint: build .venv/lint.installed .venv/test.installed
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy
-	$(BIN)/stubtest --mypy-config-file pyproject.toml faltung._native
+	$(BIN)/stubtest --mypy-config-file pyproject.toml --allowlist .ci/stubtest-allowlist faltung._native
 
 ## Compares with the PyTorch of $FALTUNG_TEST_PYTORCH, or else of .venv.
 bench: build
