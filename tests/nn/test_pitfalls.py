@@ -76,7 +76,7 @@ def test_an_empty_batch_trains_nothing(device):
 
 @pytest.mark.huge
 def test_no_index_wraps_beyond_two_billion_elements():
-    x = ft.zeros(1, 2, 33 * 2**25)
+    x = ft.zeros(1, 33 * 2**25, 2).transpose(1, 2)  # channels last, or a copy would take 9 GB more
     x[0, 1, -1] = 1
     y = F.conv1d(x, ft.ones(1, 2, 1))
     assert y[0, 0, -1].item() == 1
