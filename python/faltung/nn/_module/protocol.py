@@ -25,12 +25,6 @@ from faltung.nn._module.tree import Tree
 
 # The input's gradient, and each parameter that has one with its gradient.
 _Results = tuple[Any, list[tuple[Tensor, Tensor]]]
-_ADD_SCALED = _native.Pointwise("add_scaled")
-
-
-def add_scaled(target: Tensor, other: Tensor, factor: float) -> None:
-    """`target += factor * other`, outside autograd."""
-    _ADD_SCALED.update(_native.detach(target), _native.detach(other), factor)
 
 
 def descend(pairs: Sequence[tuple[Tensor, Tensor]], lr: float) -> None:

@@ -16,13 +16,14 @@ from faltung._memory import identity
 from faltung._ops.factories import zeros_like
 from faltung._tensor import Tensor
 from faltung.nn._module.nested import own_parameters, tree_of
-from faltung.nn._module.protocol import add_scaled, descend
+from faltung.nn._module.protocol import descend
 from faltung.nn._module.tree import Tree
 from faltung.nn.parameter import Parameter
 
 SparseParameters = tuple[list[Tensor], list[Tensor | None], list[float] | None]
 # Quicker than `.grad`, which takes care to give the same object each time.
 _RAW_GRAD = attrgetter("_grad")
+_ADD_SCALED = _native.Pointwise("add_scaled")
 _MUL = _native.Pointwise("mul")
 
 
@@ -48,6 +49,11 @@ def _with_gradients(module: Tree) -> Iterator[tuple[str, Tensor, Tensor]]:
     for name, parameter in module._present("_parameter_names"):
         if parameter.requires_grad and (grad := parameter._grad) is not None:
             yield name, parameter, _native.detach(grad)
+
+
+def _add_scaled(target: Tensor, other: Tensor, factor: float) -> None:
+    """`target += factor * other`, outside autograd."""
+    _ADD_SCALED.update(_native.detach(target), _native.detach(other), factor)
 
 
 def _norm(grads: Iterable[Tensor]) -> float:
@@ -185,7 +191,7 @@ def _decay(module: Tree, factor: float | None, min_dim: int, visits: _Visits) ->
             return
         for _, value, grad in _with_gradients(module):
             if visits.first(value, grad) and value.ndim >= min_dim:
-                add_scaled(grad, value, factor)
+                _add_scaled(grad, value, factor)
     for child in _children(module):
         _decay(child, factor, min_dim, visits)
 
@@ -212,9 +218,9 @@ def _add_momentum(
             if visits.first(grad):
                 momentum = _momentum(module, name, grad)
                 _MUL.update(momentum, factor)
-                add_scaled(momentum, grad, 1 - damp)
+                _add_scaled(momentum, grad, 1 - damp)
                 if nesterov:
-                    add_scaled(grad, momentum, factor)
+                    _add_scaled(grad, momentum, factor)
                 else:
                     _native.copy_(grad, momentum)
     for child in _children(module):
