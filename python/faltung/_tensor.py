@@ -80,7 +80,13 @@ class Tensor(_native.TensorBase):
     def stride(self, dim: int) -> int: ...
     def stride(self, dim: int | None = None) -> tuple[int, ...] | int:
         """How many elements apart in memory neighbours are, along each dimension or along one."""
+        for size in self.shape[1:] if _tracing.watches else ():
+            _tracing.pin(size, "forward reads the strides")
         return self._strides if dim is None else _entry("stride", self._strides, dim)
+
+    def numel(self) -> int:
+        """The number of elements."""
+        return _tracing.numel(self) if _tracing.watches else _native.TensorBase.numel(self)
 
     def dim(self) -> int:
         """The number of dimensions."""
@@ -188,7 +194,7 @@ class Tensor(_native.TensorBase):
     def __len__(self) -> int:
         if self.ndim == 0:
             raise TypeError("a tensor without dimensions has no length; use .item()")
-        return self._shape[0]
+        return (self.shape if _tracing.watches else self._shape)[0]
 
     def __iter__(self) -> Iterator[Tensor]:
         if self.ndim == 0:

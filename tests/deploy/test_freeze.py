@@ -1,5 +1,6 @@
 """A frozen model gives what the model gives, for any size, or says why it cannot."""
 
+import copy
 import io
 import itertools
 import math
@@ -133,6 +134,9 @@ class Doubled(ft.autograd.Function):
 ANY_SIZE = {
     "view by batch": lambda m, x: m.conv(x).view(x.size(0), -1),
     "view by len": lambda m, x: m.conv(x).view(len(x), 4, -1).mean(2),
+    "view by int": lambda m, x: x.view(*map(int, x.shape[:2]), int(x.size(2)), -1).mean(3) * len(x),
+    "mean by numel": lambda m, x: x.sum((2, 3)) / x.numel(),
+    "int as a type": lambda m, x: x * np.ones(1, int).item() * len(x) * isinstance(len(x), int),
     "pool by size": lambda m, x: F.avg_pool2d(y := m.conv(x), y.shape[2:]).flatten(1),
     "resize to size": lambda m, x: F.interpolate(F.avg_pool2d(x, 3), x.shape[2:], mode="bicubic"),
     "resize by factor": lambda m, x: F.interpolate(x, scale_factor=1.7),
@@ -201,6 +205,17 @@ BY_LENGTH = {
     "root": lambda m, x: x / math.sqrt(x.shape[-1]),
     "table": lambda m, x: x + ft.tensor(np.linspace(0, 1, x.shape[-1], dtype=np.float32)),
     "loop": lambda m, x: sum(x[..., i] for i in range(x.shape[-1])),
+    "branch on len": lambda m, x: x.sin() if len(x[0, 0]) > 500 else x.cos(),
+    "branch on int": lambda m, x: x.sin() if int(x.size(2)) > 500 else x.cos(),
+    "branch on numel": lambda m, x: x.sin() if x.numel() > 1500 else x.cos(),
+    "branch on bytes": lambda m, x: x.sin() if x.nbytes > 6000 else x.cos(),
+    "branch on a stride": lambda m, x: x.sin() if x.stride(1) > 500 else x.cos(),
+    "branch in NumPy": lambda m, x: x.sin() if np.prod(x.shape[1:]) > 1500 else x.cos(),
+    "float on the left": lambda m, x: x * (1 + int(0.002 * x.shape[-1])),
+    "loop over blocks": lambda m, x: x * len(range(0, x.shape[-1], 500)),
+    "lookup": lambda m, x: x * {601: 2}.get(x.shape[-1], 3),
+    "bits": lambda m, x: x * (x.shape[-1].bit_length() > 9),
+    "exact type": lambda m, x: x * (2 if type(n := int(x.size(2))) is int and n < 500 else 3),
     "pieces": lambda m, x: x.split(500, -1)[-1],
 }
 
@@ -213,6 +228,17 @@ def test_other_paths_are_recorded_afresh_and_a_file_refuses_them(name):
     assert_close(reloaded(frozen)(x[..., :16]), eager(model, x[..., :16]))
     with pytest.raises(ValueError, match=r"does not take the shape \(1, 3, 601\)"):
         reloaded(frozen)(x)
+
+
+def test_recording_leaves_the_built_ins_and_kept_sizes_as_plain_python():
+    def forward(m, x):
+        m.length = x.shape[-1]
+        return x.view(len(x), int(x.size(1)), -1)
+
+    ft.stream(model := Forward(forward), ft.randn(2, 3, 16))
+    assert not {"len", "int"} & globals().keys()
+    assert type(model.length + 1) is int
+    assert type(copy.deepcopy(model).length) is int
 
 
 def keep_in_a_buffer(m, x):

@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from faltung import _native, _ops
+from faltung._deploy import stand_ins
 from faltung._deploy.fit import Fit, UnexplainedError
 from faltung._deploy.trace import Model, Nesting, Node, Trace, place_in_memory
 from faltung._tensor import Tensor
@@ -118,7 +119,8 @@ class _Search:
         self.feature, self.model, self.inputs = feature, model, inputs
         self.shapes = [list(tensor._shape) for tensor in inputs]
         self.random = np.random.default_rng(0)
-        self.traces = [self._repeatable_trace()]
+        self.stand_ins: stand_ins.Places = {}
+        self.traces = [self._with_stand_ins(self._repeatable_trace())]
         self.fit = Fit(self.traces)
         self.fixed: dict[Axis, str] = {}
         # Axes of several inputs that have the same place and size change together.
@@ -143,6 +145,19 @@ class _Search:
             "numbers outside faltung, or computes on another thread"
         )
 
+    def _with_stand_ins(self, trace: Trace) -> Trace:
+        """Follows sizes through `len` and `int` too, unless that changes what forward does."""
+        while (more := self.stand_ins | stand_ins.wanted(trace.escapes)).keys() - self.stand_ins:
+            try:
+                with stand_ins.in_place(more):
+                    again = self._trace(self.shapes)
+            except Exception:  # Code that asks for `type(n) is int` may raise anything.
+                break
+            if not (again.ran_like(trace) and again.nodes == trace.nodes):
+                break
+            self.stand_ins, trace = more, again
+        return trace
+
     def _trace(self, shapes: Shapes) -> Trace:
         """On the example's values, shuffled and with some noise if they are floats."""
         inputs = []
@@ -151,7 +166,8 @@ class _Search:
             if tensor.dtype.is_floating_point:
                 values += self.random.random(len(values), values.dtype) / 64
             inputs.append(_ops.tensor(values.reshape(shape), device=tensor.device))
-        return Trace(self.feature, self.model, inputs)
+        with stand_ins.in_place(self.stand_ins):
+            return Trace(self.feature, self.model, inputs)
 
     def _try(self, changes: Sequence[tuple[list[Axis], int]]) -> Trace | None:
         """None if the model does not take these sizes, or if a guard keeps them out anyway."""

@@ -49,6 +49,7 @@ class Trace:
         nodes, self.outputs, self.constants = recorder.finish(tensors)
         self.nodes = [Node.from_json(node) for node in json.loads(nodes)]
         self.formulas, self.guards = list(watch.formulas), dict(watch.guards)
+        self.escapes = watch.escapes
 
     def evaluate(self, formula: Formula) -> int:
         if isinstance(formula, int):

@@ -240,7 +240,7 @@ def _length(op: str, input: Tensor, dim: int) -> int:
     if input.ndim == 0:
         raise ValueError(f"{op}: the tensor has no dimension to cut")
     length = input.size(dim_index(op, dim, input.ndim))
-    return _tracing.pin(length, f"{op} cuts a dimension into pieces by its size")
+    return int(_tracing.pin(length, f"{op} cuts a dimension into pieces by its size"))
 
 
 @public_op
