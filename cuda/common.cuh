@@ -3,6 +3,7 @@
 #include "target.cuh"
 
 typedef unsigned char u8;
+typedef unsigned short u16;
 typedef unsigned u32;
 typedef unsigned long long u64;
 typedef long long i64;
@@ -10,6 +11,22 @@ typedef long long i64;
 // A bool as a tensor holds it: any byte but 0 is true.
 struct Truth {
   u8 byte;
+};
+
+template <class To, class From>
+DEV To from_bits(From bits) {
+  To value;
+  memcpy(&value, &bits, sizeof(To));
+  return value;
+}
+
+// The upper half of a float. It widens by itself, but is only ever rounded by name.
+struct bf16 {
+  u16 bits;
+
+  bf16() = default;
+  DEV explicit bf16(float value) : bits(round_to_bf16(value)) {}
+  DEV operator float() const { return from_bits<float>(u32(bits) << 16); }
 };
 
 template <class A, class B>
@@ -24,6 +41,10 @@ template <class To, class From>
 DEV To convert(From value) {
   if constexpr (same<From, Truth>) {
     return convert<To>(u8(value.byte != 0));
+  } else if constexpr (same<From, bf16>) {
+    return convert<To>(float(value));
+  } else if constexpr (same<To, bf16>) {
+    return bf16(float(value));
   } else if constexpr (same<To, Truth>) {
     return {value != From(0)};
   } else if constexpr (is_float<From> && !is_float<To>) {
@@ -33,13 +54,6 @@ DEV To convert(From value) {
   } else {
     return To(value);
   }
-}
-
-template <class To, class From>
-DEV To from_bits(From bits) {
-  To value;
-  memcpy(&value, &bits, sizeof(To));
-  return value;
 }
 
 // Minus infinity, or the least integer.
@@ -79,6 +93,21 @@ DEV Pack<A, N> load(const A* from) {
 template <int N, class A>
 DEV void store(A* to, const Pack<A, N>& pack) {
   *reinterpret_cast<Pack<A, N>*>(to) = pack;
+}
+
+// Loads and stores that convert between the type in memory and the one that is computed in.
+template <class To, int N, class From>
+DEV Pack<To, N> load_as(const From* from) {
+  const Pack<From, N> stored = load<N>(from);
+  Pack<To, N> values;
+  UNROLL for (int lane = 0; lane < N; ++lane) values[lane] = convert<To>(stored[lane]);
+  return values;
+}
+template <int N, class To, class From>
+DEV void store_as(To* to, const Pack<From, N>& values) {
+  Pack<To, N> stored;
+  UNROLL for (int lane = 0; lane < N; ++lane) stored[lane] = convert<To>(values[lane]);
+  store(to, stored);
 }
 
 DEV i64 thread_index() { return i64(blockIdx.x) * THREADS + threadIdx.x; }

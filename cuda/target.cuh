@@ -22,6 +22,18 @@ DEV char* dynamic_shared() {
   return memory;
 }
 
+// To nearest, with ties to even.
+DEV unsigned short round_to_bf16(float value) {
+#if __CUDA_ARCH__ >= 800
+  unsigned short bits;
+  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+  return bits;
+#else
+  const unsigned bits = __float_as_uint(value);
+  return (value != value ? bits | 0x400000 : bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+#endif
+}
+
 #if __CUDA_ARCH__ >= 800
 
 DEV unsigned shared_address(const void* pointer) {

@@ -79,6 +79,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", nargs="?", type=Path, help="IDX files, plain or gzipped")
     parser.add_argument("--device", default="cpu", help="cpu or cuda")
+    parser.add_argument("--bfloat16", action="store_true", help="train and test under autocast")
     parser.add_argument("--epochs", type=int, help="default: 30 for the digits, else 5")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--picture", type=Path, default=Path("out/train_images.png"))
@@ -94,18 +95,19 @@ def main() -> None:
 
     loader = DataLoader(train, batch_size=64, shuffle=True, drop_last=True)
     optimizer = ft.optim.AdamW(model.parameters(), weight_decay=0.05)
-    history = ft.fit(
-        model,
-        loader,
-        nn.CrossEntropyLoss(label_smoothing=0.1),
-        optimizer,
-        epochs,
-        validation=DataLoader(validation, 256),
-        metrics=["accuracy"],
-        scheduler=ft.optim.lr_scheduler.OneCycleLR(optimizer, 5e-3, epochs * len(loader)),
-    )
+    with ft.autocast(ft.device(args.device).type, enabled=args.bfloat16):
+        history = ft.fit(
+            model,
+            loader,
+            nn.CrossEntropyLoss(label_smoothing=0.1),
+            optimizer,
+            epochs,
+            validation=DataLoader(validation, 256),
+            metrics=["accuracy"],
+            scheduler=ft.optim.lr_scheduler.OneCycleLR(optimizer, 5e-3, epochs * len(loader)),
+        )
+        result = ft.train.evaluate(model, DataLoader(test, 256), metrics=["accuracy"])
 
-    result = ft.train.evaluate(model, DataLoader(test, 256), metrics=["accuracy"])
     print(f"test accuracy: {result['accuracy']:.2%} on {len(test):,} images")
     draw(history, model[0][0].weight.numpy(force=True), args.picture)
     print(f"learning curve and filters: {args.picture}")

@@ -8,8 +8,12 @@ from math import nan as nan
 from math import pi as pi
 
 from faltung import _runtime, _types
+from faltung import amp as amp
 from faltung import autograd as autograd
 from faltung import cuda as cuda
+from faltung._autocast import autocast as autocast
+from faltung._autocast import get_autocast_dtype as get_autocast_dtype
+from faltung._autocast import is_autocast_enabled as is_autocast_enabled
 from faltung._grad_mode import enable_grad as enable_grad
 from faltung._grad_mode import inference_mode as inference_mode
 from faltung._grad_mode import is_grad_enabled as is_grad_enabled
@@ -59,6 +63,7 @@ from faltung._types import int64 as int64
 from faltung._types import preserve_format as preserve_format
 from faltung._types import set_default_dtype as set_default_dtype
 from faltung._types import uint8 as uint8
+from faltung.amp import GradScaler as GradScaler
 
 if _typing.TYPE_CHECKING:
     from faltung import backends as backends

@@ -11,6 +11,7 @@ import weakref
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from faltung import _native
+from faltung._ops.interop import from_stored, to_stored
 from faltung._ops.interop import tensor as new_tensor
 
 if TYPE_CHECKING:
@@ -34,7 +35,7 @@ class _Storage:
         return cls._live.setdefault(tensor._storage_id, cls(tensor))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return rebuild_storage, (self.elements.numpy(force=True), str(self.elements.device))
+        return rebuild_storage, (to_stored(self.elements), str(self.elements.device))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return self.elements.clone()
@@ -49,7 +50,7 @@ def substitute_storage(memo: dict[int, Any], tensor: Tensor, dtype: _native.dtyp
 
 
 def rebuild_storage(elements: NDArray[Any], device: str) -> Tensor:
-    return new_tensor(elements, device=device)
+    return new_tensor(from_stored(elements), device=device)
 
 
 def rebuild_tensor(

@@ -31,10 +31,15 @@ class dtype:
 bool_: dtype
 uint8: dtype
 int64: dtype
+bfloat16: dtype
 float32: dtype
 float64: dtype
 
 def result_type(*operands: _Operand) -> dtype: ...
+
+# This thread's dtype of products on the CPU and on GPUs, or None where autocast is off.
+def get_autocast() -> tuple[dtype | None, dtype | None]: ...
+def set_autocast(cpu: dtype | None, cuda: dtype | None, /) -> None: ...
 
 @final
 class device:

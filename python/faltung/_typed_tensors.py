@@ -7,13 +7,20 @@ from typing import TYPE_CHECKING, Any
 from faltung import _native
 from faltung._ops.convert import cast
 from faltung._ops.factories import legacy_new
-from faltung._types import CPU, bool_, float32, float64, int64, uint8
+from faltung._types import CPU, bfloat16, bool_, float32, float64, int64, uint8
 
 if TYPE_CHECKING:
     from faltung._tensor import Tensor
     from faltung._types import DTypeLike
 
-__all__ = ["BoolTensor", "ByteTensor", "DoubleTensor", "FloatTensor", "LongTensor"]
+__all__ = [
+    "BFloat16Tensor",
+    "BoolTensor",
+    "ByteTensor",
+    "DoubleTensor",
+    "FloatTensor",
+    "LongTensor",
+]
 
 
 class _TensorType:
@@ -38,9 +45,10 @@ class _TensorType:
 BoolTensor = _TensorType("BoolTensor", bool_)
 ByteTensor = _TensorType("ByteTensor", uint8)
 LongTensor = _TensorType("LongTensor", int64)
+BFloat16Tensor = _TensorType("BFloat16Tensor", bfloat16)
 FloatTensor = _TensorType("FloatTensor", float32)
 DoubleTensor = _TensorType("DoubleTensor", float64)
-_TYPES = BoolTensor, ByteTensor, LongTensor, FloatTensor, DoubleTensor
+_TYPES = BoolTensor, ByteTensor, LongTensor, BFloat16Tensor, FloatTensor, DoubleTensor
 
 
 def tensor_type(

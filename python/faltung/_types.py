@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, SupportsIndex, TypeAlias, overload
 import numpy as np
 
 from faltung import _native
+from faltung._native import bfloat16 as bfloat16
 from faltung._native import bool_ as bool_
 from faltung._native import float32 as float32
 from faltung._native import float64 as float64
@@ -44,7 +45,6 @@ int8 = MissingDType("int8", int64)
 int16 = MissingDType("int16", int64)
 int32 = MissingDType("int32", int64)
 float16 = MissingDType("float16", float32)
-bfloat16 = MissingDType("bfloat16", float32)
 complex64 = MissingDType("complex64", float32)
 complex128 = MissingDType("complex128", float64)
 
@@ -78,14 +78,14 @@ def get_default_dtype() -> _native.dtype:
 
 
 def set_default_dtype(d: DTypeLike, /) -> None:
-    """Makes float32 or float64 the dtype of new tensors and layers.
+    """Makes a float dtype that of new tensors and layers.
 
     Arithmetic that turns integer tensors into floats still gives float32.
     """
     global _default_dtype
     dtype = as_dtype(d)
     if not dtype.is_floating_point:
-        raise TypeError(f"set_default_dtype: got {dtype}, but it must be float32 or float64")
+        raise TypeError(f"set_default_dtype: got {dtype}, but it must be a float dtype")
     _default_dtype = dtype
 
 
@@ -94,6 +94,9 @@ def finfo(type: DTypeLike | None = None) -> _FloatInfo:
     dtype = as_dtype(type)
     if not dtype.is_floating_point:
         raise TypeError(f"finfo: {dtype} is not a float dtype; use iinfo")
+    if dtype is bfloat16:
+        largest, tiny = (2 - 2.0**-7) * 2.0**127, 2.0**-126
+        return _FloatInfo(dtype.name, 16, 2.0**-7, -largest, largest, tiny, tiny, 0.01)
     info = np.finfo(dtype.name)
     limits: tuple[Any, ...] = (
         info.eps,

@@ -5,7 +5,7 @@ use smallvec::SmallVec;
 pub use crate::backend::{AdamOptions, SgdOptions};
 use crate::backend::{AdamSlot, SgdSlot};
 use crate::base::{Result, Tuple, ensure};
-use crate::storage::{Array, Out, launch};
+use crate::storage::{Array, Out, launch_widened};
 use crate::tensor::Tensor;
 
 /// Stochastic gradient descent.
@@ -108,7 +108,7 @@ pub fn sgd_step<'a>(
     run("SGD", &updates, |batch| {
         let args =
             batch.iter().map(|u| (Out(&u.written[0]), &u.gradient, u.written.get(1).map(Out)));
-        launch("SGD", args.collect::<SmallVec<[_; 4]>>(), |backend, views| {
+        launch_widened("SGD", args.collect::<SmallVec<[_; 4]>>(), |backend, views| {
             let slots =
                 views.into_iter().zip(batch).map(|((parameter, gradient, velocity), update)| {
                     SgdSlot { parameter, gradient, velocity, first: update.detail }
@@ -144,7 +144,7 @@ pub fn adam_step<'a>(
                 written.get(3).map(Out),
             )
         });
-        launch("Adam", args.collect::<SmallVec<[_; 4]>>(), |backend, views| {
+        launch_widened("Adam", args.collect::<SmallVec<[_; 4]>>(), |backend, views| {
             let slots = views.into_iter().zip(batch).map(|(views, update)| {
                 let (parameter, gradient, mean, mean_square, max_mean_square) = views;
                 AdamSlot {

@@ -76,5 +76,10 @@ def as_tensor(array, device="cpu", requires_grad=False):
 
 
 def as_array(value):
-    """A tensor on any device, or anything else that NumPy takes, as an array."""
-    return value.numpy(force=True) if isinstance(value, ft.Tensor) else np.asarray(value)
+    """A tensor on any device, or anything else that NumPy takes, as an array.
+
+    bfloat16 comes as float32.
+    """
+    if not isinstance(value, ft.Tensor):
+        return np.asarray(value)
+    return (value.detach().float() if value.dtype == ft.bfloat16 else value).numpy(force=True)

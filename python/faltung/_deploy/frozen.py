@@ -13,6 +13,7 @@ from faltung import _native, _ops
 from faltung._deploy.record import Graph, evaluating, record
 from faltung._deploy.trace import Model, nest
 from faltung._io.atomic import replacing
+from faltung._precision import autocast_as, widened
 from faltung._tensor import Tensor
 from faltung._types import DeviceLike, as_device
 from faltung.nn import Module
@@ -88,6 +89,7 @@ class Frozen:
         self._dtypes, self._nesting = native.dtypes, json.loads(native.nesting)
         self._special: dict[tuple[tuple[int, ...], ...], Frozen] = {}
         self._recording = threading.Lock()
+        self._autocast = _native.get_autocast()
 
     @property
     def device(self) -> _native.device:
@@ -104,7 +106,7 @@ class Frozen:
         nesting, outputs = self._run(tensors)
         if isinstance(inputs[0], Tensor):
             return nest(nesting, outputs)
-        return nest(nesting, [output.numpy(force=True) for output in outputs])
+        return nest(nesting, [widened(output).numpy(force=True) for output in outputs])
 
     def _run(self, inputs: Sequence[Tensor]) -> tuple[Any, list[Tensor]]:
         try:
@@ -116,7 +118,8 @@ class Frozen:
         with self._recording:
             special = self._special.pop(shapes, None)
             if special is None:
-                graph = record(self._snapshot, inputs, "freeze", any_size=False)
+                with autocast_as(self._autocast):
+                    graph = record(self._snapshot, inputs, "freeze", any_size=False)
                 special = Frozen(compile_graph(graph), None)
             self._special[shapes] = special
             if len(self._special) > _MOST_SPECIAL_GRAPHS:

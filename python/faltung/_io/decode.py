@@ -22,7 +22,14 @@ from faltung.nn._module.serial import DroppedGradient
 
 T = TypeVar("T")
 
-_DTYPES = (_native.bool_, _native.uint8, _native.int64, _native.float32, _native.float64)
+_DTYPES = (
+    _native.bool_,
+    _native.uint8,
+    _native.int64,
+    _native.bfloat16,
+    _native.float32,
+    _native.float64,
+)
 _LEAVES: dict[str, Callable[[Record], object]] = {
     "float": lambda record: float(record["text"]),
     "int": lambda record: int(record["hex"], 16),

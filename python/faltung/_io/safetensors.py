@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from faltung import _native
 from faltung._io.reading import BadFile, bytes_left
-from faltung._ops.interop import from_numpy
+from faltung._ops.interop import from_numpy, from_stored, to_stored
 from faltung._tensor import Tensor
 
 # The format's own limit.
@@ -63,7 +63,8 @@ def write(
     # Wide elements come first, which aligns all of them.
     for name, array in sorted(arrays.items(), key=lambda item: -item[1].dtype.itemsize):
         start, end = end, end + array.nbytes
-        entries[name] = Entry(CODES[array.dtype.name], tuple(array.shape), start, end)
+        code = "BF16" if array.dtype is _native.bfloat16 else CODES[array.dtype.name]
+        entries[name] = Entry(code, tuple(array.shape), start, end)
     checksums = {name: entries[name].first_checksum() for name in arrays}
 
     def header() -> bytes:
@@ -84,7 +85,7 @@ def write(
     for name, entry in entries.items():
         array = arrays[name]
         if isinstance(array, Tensor):
-            array = array.detach().contiguous().numpy(force=True)
+            array = to_stored(array.detach().contiguous())
         data = _bytes_of(np.ascontiguousarray(array, _DTYPES[entry.dtype]))
         for start in range(0, len(data), _CHUNK_BYTES):
             # A copy, so that checksum and file agree even while another thread trains on.
@@ -140,9 +141,11 @@ class Reader:
             return np.asarray(array.astype(np.uint32) << 16).view(np.float32)
         return array
 
-    def tensor(self, name: str) -> Tensor:
-        """An entry as a CPU tensor, widened if no tensor has its dtype."""
+    def tensor(self, name: str, keep_bfloat16: bool = False) -> Tensor:
+        """An entry as a CPU tensor, widened if it has 16 bits or no tensor has its dtype."""
         entry = self.entries[name]
+        if entry.dtype == "BF16" and keep_bfloat16:
+            return from_stored(self._fill(name, np.empty(entry.shape, _DTYPES[entry.dtype])))
         if entry.dtype not in _TENSOR_DTYPES:
             return _native.clone(from_numpy(self.array(name)))
         tensor = _native.empty(entry.shape, _TENSOR_DTYPES[entry.dtype], None)

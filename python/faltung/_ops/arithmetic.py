@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from faltung._native import Pointwise
 from faltung._ops.arguments import public_op
+from faltung._precision import rounded_once
 
 if TYPE_CHECKING:
     from faltung._tensor import Tensor
@@ -264,6 +265,7 @@ def atan2(input: Tensor, other: Tensor) -> Tensor:
 
 
 @public_op
+@rounded_once
 def logaddexp(input: Tensor, other: Tensor) -> Tensor:
     """`log(exp(input) + exp(other))`, without overflow."""
     # Equal infinities have no difference, but their sum is that infinity.
@@ -273,6 +275,7 @@ def logaddexp(input: Tensor, other: Tensor) -> Tensor:
 
 
 @public_op
+@rounded_once
 def xlogy(input: Tensor, other: Tensor) -> Tensor:
     """`input * log(other)`, and 0 wherever `input` is."""
     undefined = (input == 0) & ((other <= 0) | other.isinf())

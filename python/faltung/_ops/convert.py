@@ -131,8 +131,8 @@ def to_half(input: Tensor) -> Tensor:
 
 
 def to_bfloat16(input: Tensor) -> Tensor:
-    """Raises `NotImplementedError`: there are no bfloat16 tensors."""
-    return cast(input, bfloat16)
+    """The tensor as bfloat16, rounded to nearest with ties to even."""
+    return _native.to(input, bfloat16, input.device)
 
 
 def _is_channels_last(op: str, memory_format: MemoryFormat) -> bool:

@@ -7,7 +7,17 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from faltung import _native
-from faltung._types import CPU, as_device, as_dtype, float64, get_default_dtype, int64, uint8
+from faltung._precision import widened
+from faltung._types import (
+    CPU,
+    as_device,
+    as_dtype,
+    bfloat16,
+    float64,
+    get_default_dtype,
+    int64,
+    uint8,
+)
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -22,6 +32,7 @@ _DLPACK_VERSION = (1, 0)
 _DLPACK_DEVICE_TYPES = {"cpu": 1, "cuda": 2}
 _LIMITS = {uint8: (0, 2**8), int64: (-(2.0**63), 2.0**63)}
 _PYTHON_NUMBERS = {bool, int, float}
+_WIDER_FLOATS = ("float16", "float32", "float64")
 # By NumPy's kind and size: the dtype here that holds every such value.
 _HOLDERS = {
     "b1": "bool",
@@ -109,6 +120,8 @@ def as_tensor(
     natural = source.dtype
     if natural == float64 and "float64" not in array_dtypes:
         natural = get_default_dtype()
+    if "bfloat16" in array_dtypes and array_dtypes.isdisjoint(_WIDER_FLOATS):
+        natural = bfloat16
     target = as_dtype(dtype, natural)
     if target != natural and target in _LIMITS and not array_dtypes:
         low, high = _LIMITS[target]
@@ -125,16 +138,31 @@ def _without_tensors(data: Any, array_dtypes: set[str]) -> Any:
         return [_without_tensors(item, array_dtypes) for item in data]
     if isinstance(data, _native.TensorBase):
         # PyTorch reads a tensor of one element as a number, whatever its shape.
-        data = _exported(data).reshape(() if data.numel() == 1 else data._shape)
-    elif type(data) not in _PYTHON_NUMBERS:
+        array_dtypes.add(data.dtype.name)
+        return _exported(data).reshape(() if data.numel() == 1 else data._shape)
+    if type(data) not in _PYTHON_NUMBERS:
         data = np.asarray(data)
-    if isinstance(data, np.ndarray):
         array_dtypes.add(data.dtype.name)
     return data
 
 
 def _exported(input: _native.TensorBase) -> NDArray[Any]:
-    return np.from_dlpack(_native.to(_native.detach(input), input.dtype, CPU))
+    """The values of any tensor. Those of bfloat16 come as float32, in a copy."""
+    return np.from_dlpack(widened(_native.to(_native.detach(input), input.dtype, CPU)))
+
+
+def to_stored(input: _native.TensorBase) -> NDArray[Any]:
+    """The elements as files and messages hold them: for bfloat16, their bits as uint16."""
+    array = _exported(input)
+    return np.asarray(array.view(np.uint32) >> 16, np.uint16) if input.dtype is bfloat16 else array
+
+
+def from_stored(array: NDArray[Any]) -> Tensor:
+    """The inverse of `to_stored`. It shares the array's memory where it can."""
+    if array.dtype != np.uint16:
+        return from_numpy(array)
+    singles = np.asarray(array.astype(np.uint32) << 16).view(np.float32)
+    return _native.to(from_numpy(singles), bfloat16, CPU)
 
 
 def numpy(input: Tensor, *, force: bool = False) -> NDArray[Any]:
@@ -142,6 +170,8 @@ def numpy(input: Tensor, *, force: bool = False) -> NDArray[Any]:
 
     The tensor must be on the CPU and need no gradient, unless `force` is set.
     """
+    if input.dtype is bfloat16:
+        raise TypeError("numpy: NumPy has no bfloat16; use .float().numpy()")
     if not force:
         if input.requires_grad and _native.is_grad_enabled():
             raise RuntimeError("numpy: the tensor requires a gradient; use .detach().numpy()")

@@ -10,6 +10,7 @@ from faltung._ops.arguments import dim_index, public_op, require_ndim
 from faltung._ops.arithmetic import maximum, minimum
 from faltung._ops.factories import arange, zeros
 from faltung._ops.interop import as_tensor
+from faltung._precision import full_on_cpu, rounded_once
 from faltung._types import float64, int64
 
 if TYPE_CHECKING:
@@ -159,6 +160,7 @@ def median(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tens
 
 
 @public_op
+@full_on_cpu
 def quantile(
     input: Tensor,
     q: Operand,
@@ -244,6 +246,7 @@ def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -
 
 
 @public_op
+@rounded_once
 def histc(input: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Tensor:
     """Counts the elements in equal bins from `min` to `max`, by default over their own range."""
     values = input.detach().flatten()

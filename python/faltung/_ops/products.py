@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, TypeAlias
 
 from faltung import _native
 from faltung._ops.arguments import dim_indices, public_op, require_ndim
+from faltung._precision import full, full_on_cpu, lowered, rounded_once
 
 if TYPE_CHECKING:
     from faltung._tensor import Tensor
@@ -68,6 +69,7 @@ def mv(input: Tensor, vec: Tensor) -> Tensor:
 
 
 @public_op
+@rounded_once
 def dot(input: Tensor, tensor: Tensor) -> Tensor:
     """The inner product of two vectors."""
     require_ndim("dot", 1, input, tensor)
@@ -82,7 +84,7 @@ def outer(input: Tensor, vec2: Tensor) -> Tensor:
 
 
 def _scaled_sum(input: Tensor, product: Tensor, beta: Number, alpha: Number) -> Tensor:
-    base = input.expand(product._shape)
+    base = lowered(input).expand(product._shape)
     return product * alpha if beta == 0 else (base * beta).add(product, alpha=alpha)
 
 
@@ -103,6 +105,7 @@ def baddbmm(
 
 
 @public_op
+@full_on_cpu
 def trace(input: Tensor) -> Tensor:
     """The sum of a matrix's diagonal."""
     require_ndim("trace", 2, input)
@@ -110,6 +113,7 @@ def trace(input: Tensor) -> Tensor:
 
 
 @public_op
+@full
 def cdist(x1: Tensor, x2: Tensor, p: float = 2.0) -> Tensor:
     """The `p`-norm distance from each row of `x1` to each row of `x2`."""
     if min(x1.ndim, x2.ndim) < 2 or x1._shape[-1] != x2._shape[-1]:

@@ -17,7 +17,7 @@ from faltung._ops.factories import LikeOptions, Options, empty, empty_like
 from faltung._ops.interop import tensor
 from faltung._ops.ordering import searchsorted
 from faltung._ops.views import broadcast_shapes
-from faltung._types import as_device, as_dtype, bool_, float32, float64, int64, uint8
+from faltung._types import as_device, as_dtype, bfloat16, bool_, float32, float64, int64, uint8
 
 if TYPE_CHECKING:
     from faltung._tensor import Tensor
@@ -45,7 +45,14 @@ __all__ = [
 
 _STATE = struct.Struct("<QQ")
 # The integers from 0 up to this, exclusive, are exact in the dtype.
-_INTEGER_LIMITS = {bool_: 2, uint8: 2**8, float32: 2**24, float64: 2**53, int64: 2**63 - 1}
+_INTEGER_LIMITS = {
+    bool_: 2,
+    uint8: 2**8,
+    bfloat16: 2**8,
+    float32: 2**24,
+    float64: 2**53,
+    int64: 2**63 - 1,
+}
 
 
 class Generator:
@@ -163,7 +170,10 @@ def exponential_(input: Tensor, lambd: float = 1, *, generator: Generator | None
     """Fills the tensor with exponentially distributed numbers of rate `lambd`."""
     if not lambd > 0:
         raise ValueError(f"exponential_: got the rate {lambd}, but it must be positive")
-    return input.copy_(rand_like(input, generator=generator).neg_().log1p_().div_(-lambd))
+    dtype = float32 if input.dtype is bfloat16 else input.dtype
+    return input.copy_(
+        rand_like(input, dtype=dtype, generator=generator).neg_().log1p_().div_(-lambd)
+    )
 
 
 def bernoulli_(input: Tensor, p: Operand = 0.5, *, generator: Generator | None = None) -> Tensor:

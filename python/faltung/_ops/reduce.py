@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from faltung import _native
 from faltung._ops.arguments import dim_index, public_op
 from faltung._ops.convert import cast
+from faltung._precision import full_on_gpu, raised, rounded_once
 from faltung._types import int64
 
 if TYPE_CHECKING:
@@ -73,6 +74,7 @@ def nansum(input: Tensor, dim: Dims | None = None, keepdim: bool = False) -> Ten
 
 
 @public_op
+@rounded_once
 def nanmean(input: Tensor, dim: Dims | None = None, keepdim: bool = False) -> Tensor:
     """The mean of the elements that are not NaN."""
     return nansum(input, dim, keepdim) / _native.sum(~input.isnan(), dim, keepdim)
@@ -133,6 +135,7 @@ def root(power: Tensor, degree: float) -> Tensor:
 
 
 @public_op
+@rounded_once
 def std(
     input: Tensor,
     dim: Dims | None = None,
@@ -146,6 +149,7 @@ def std(
 
 
 @public_op
+@rounded_once
 def var_mean(
     input: Tensor,
     dim: Dims | None = None,
@@ -160,6 +164,7 @@ def var_mean(
 
 
 @public_op
+@rounded_once
 def std_mean(
     input: Tensor,
     dim: Dims | None = None,
@@ -183,14 +188,18 @@ def norm(
     dtype: DTypeLike | None = None,
 ) -> Tensor:
     """The `p`-norm of the elements along `dim`. The default is the Euclidean norm."""
-    input = cast(input, dtype)
+    input = raised(input, "cuda") if dtype is None else cast(input, dtype)
     if not input.dtype.is_floating_point:
         raise TypeError(f"norm: takes floats, but got {input.dtype}")
     if p is None or p in ("fro", 2):
-        return _native.l2_norm(input, dim, keepdim)
+        return cast(_native.l2_norm(input, dim, keepdim), dtype)
     if p == "nuc":
         raise NotImplementedError("norm: the nuclear norm is not supported")
-    p = float(p)
+    return _p_norm(input, float(p), dim, keepdim)
+
+
+@rounded_once
+def _p_norm(input: Tensor, p: float, dim: Dims | None, keepdim: bool) -> Tensor:
     if p == 0:
         return cast(_native.sum(input != 0, dim, keepdim), input.dtype)
     if math.isinf(p):
@@ -203,12 +212,14 @@ def norm(
 
 
 @public_op
+@full_on_gpu
 def dist(input: Tensor, other: Tensor, p: float = 2) -> Tensor:
     """The `p`-norm of `input - other`."""
     return norm(input - other, p)
 
 
 @public_op
+@full_on_gpu
 def renorm(input: Tensor, p: float, dim: int, maxnorm: float) -> Tensor:
     """Scales down each slice along `dim` whose `p`-norm is over `maxnorm`, to that norm."""
     if input.ndim < 2 or p <= 0 or maxnorm < 0:
@@ -227,6 +238,7 @@ def renorm_(input: Tensor, p: float, dim: int, maxnorm: float) -> Tensor:
 
 
 @public_op
+@full_on_gpu
 def logsumexp(input: Tensor, dim: Dims, keepdim: bool = False) -> Tensor:
     """`log(sum(exp(input)))` along `dim`, without overflow."""
     if input.numel() == 0:
@@ -241,13 +253,13 @@ def logsumexp(input: Tensor, dim: Dims, keepdim: bool = False) -> Tensor:
 @public_op
 def softmax(input: Tensor, dim: int, dtype: DTypeLike | None = None) -> Tensor:
     """`exp(input)`, scaled to sum to 1 along `dim`."""
-    return _native.softmax(cast(input, dtype), dim)
+    return cast(_native.softmax(cast(input, dtype), dim), dtype)
 
 
 @public_op
 def log_softmax(input: Tensor, dim: int, dtype: DTypeLike | None = None) -> Tensor:
     """The logarithm of `softmax`, computed without overflow."""
-    return _native.log_softmax(cast(input, dtype), dim)
+    return cast(_native.log_softmax(cast(input, dtype), dim), dtype)
 
 
 @public_op
@@ -259,7 +271,12 @@ def cumsum(input: Tensor, dim: int, *, dtype: DTypeLike | None = None) -> Tensor
 @public_op
 def cumprod(input: Tensor, dim: int, *, dtype: DTypeLike | None = None) -> Tensor:
     """The running product along `dim`."""
-    input, dim = cast(input, dtype), dim_index("cumprod", dim, input.ndim)
+    input = raised(input, "cuda") if dtype is None else cast(input, dtype)
+    return cast(_running_product(input, dim_index("cumprod", dim, input.ndim)), dtype)
+
+
+@rounded_once
+def _running_product(input: Tensor, dim: int) -> Tensor:
     result = cast(input, None if input.dtype.is_floating_point else int64).clone()
     length = input._shape[dim] if input.ndim else 1
     # Each round doubles the run of factors that an element covers. Nothing divides, so zeros are
@@ -267,4 +284,4 @@ def cumprod(input: Tensor, dim: int, *, dtype: DTypeLike | None = None) -> Tenso
     for reach in (2**bit for bit in range(max(length - 1, 0).bit_length())):
         done, rest = _native.split(result, [reach, length - reach], dim)
         result = _native.cat([done, rest * result.narrow(dim, 0, length - reach)], dim)
-    return cast(result, dtype)
+    return result

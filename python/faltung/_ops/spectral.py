@@ -14,6 +14,7 @@ from faltung._ops.arguments import public_op
 from faltung._ops.complex_pair import ComplexPair
 from faltung._ops.factories import Options, from_doubles
 from faltung._ops.interop import tensor
+from faltung._precision import full
 
 if TYPE_CHECKING:
     from faltung._tensor import Tensor
@@ -80,6 +81,7 @@ def kaiser_window(
 
 
 @public_op
+@full
 def stft(
     input: Tensor,
     n_fft: int,

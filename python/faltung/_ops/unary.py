@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from faltung._native import Pointwise
 from faltung._ops.arguments import public_op, unary_in_place
 from faltung._ops.complex_pair import ComplexPair
+from faltung._precision import rounded_once
 from faltung._types import finfo
 
 if TYPE_CHECKING:
@@ -281,6 +282,7 @@ def exp2(input: Tensor) -> Tensor:
 
 
 @public_op
+@rounded_once
 def sinc(input: Tensor) -> Tensor:
     """`sin(pi * input) / (pi * input)`, and 1 at zero."""
     angle = input * math.pi
@@ -291,6 +293,7 @@ def sinc(input: Tensor) -> Tensor:
 
 
 @public_op
+@rounded_once
 def logit(input: Tensor, eps: float | None = None) -> Tensor:
     """The inverse of `sigmoid`, after clamping to `[eps, 1 - eps]` if `eps` is given."""
     p = input if eps is None else input.clamp(eps, 1 - eps)
@@ -298,6 +301,7 @@ def logit(input: Tensor, eps: float | None = None) -> Tensor:
 
 
 @public_op
+@rounded_once
 def atanh(input: Tensor) -> Tensor:
     """The inverse of `tanh`."""
     return (_log1p(input) - _log1p(-1.0 * input)) / 2

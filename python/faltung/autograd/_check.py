@@ -106,7 +106,7 @@ def _analytic_jacobian(output: Tensor, variable: Tensor) -> NDArray[np.float64]:
     jacobian = np.zeros((output.numel(), variable.numel()))
     for row in range(output.numel() if output.requires_grad else 0):
         (gradient,) = grad(output[row], variable, retain_graph=True, materialize_grads=True)
-        jacobian[row] = gradient.numpy(force=True).ravel()
+        jacobian[row] = gradient.double().numpy(force=True).ravel()
     return jacobian
 
 

@@ -22,7 +22,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from faltung import _native, _ops
+from faltung import _native
+from faltung._ops.interop import from_stored, to_stored
 from faltung._ops.random import manual_seed
 from faltung._tensor import Tensor
 from faltung.data._fetch import Fetcher
@@ -190,7 +191,7 @@ class _BatchPickler(pickle.Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is Tensor and value.device.type == "cpu" and not value.requires_grad:
-            return _ops.from_numpy, (value.numpy(),)
+            return from_stored, (to_stored(value),)
         return NotImplemented
 
 

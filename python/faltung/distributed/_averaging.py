@@ -86,7 +86,7 @@ class Averaging(_exchange.Exchange):
                 weight = replica.weight(self._job.idle)
                 reports[number] = replica.report(list(own[number]), weight, used)
         for parameter, mean in self._average(replicas, reports, own):
-            given[parameter] = mean.to(parameter.device)
+            given[parameter] = mean.to(parameter.device, parameter.dtype)
         return list(given.items())
 
     def _average(

@@ -9,12 +9,17 @@ from faltung.distributed._group import Group
 DEFAULT_BYTES = 16 << 20
 
 
+def _sent_as(tensor: Tensor) -> _native.dtype:
+    """MPI has no bfloat16, and a sum over many ranks would lose its few digits."""
+    return _native.float32 if tensor.dtype is _native.bfloat16 else tensor.dtype
+
+
 class Bucket:
     """A vector with room for tensors of one dtype, and the view of it that stands for each."""
 
     def __init__(self, tensors: Sequence[Tensor], device: _native.device | None) -> None:
         sizes = [tensor.numel() for tensor in tensors]
-        self.flat = _native.empty([sum(sizes)], tensors[0].dtype, device or tensors[0].device)
+        self.flat = _native.empty([sum(sizes)], _sent_as(tensors[0]), device or tensors[0].device)
         pieces = zip(tensors, _native.split(self.flat, sizes, 0), strict=True)
         self.slots = [(tensor, _native.view(piece, tensor._shape)) for tensor, piece in pieces]
 
@@ -26,7 +31,7 @@ def buckets(
     filling: dict[_native.dtype, tuple[list[Tensor], int]] = {}
     for tensor in tensors:
         members, taken = filling.get(tensor.dtype, ([], 0))
-        needed = tensor.numel() * tensor.dtype.itemsize
+        needed = tensor.numel() * _sent_as(tensor).itemsize
         if members and taken + needed > limit:
             yield Bucket(members, device)
             members, taken = [], 0

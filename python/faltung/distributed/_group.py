@@ -12,8 +12,10 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from faltung import _native, _ops
+from faltung import _native
+from faltung._copying import rebuild_storage
 from faltung._extras import require
+from faltung._ops.interop import to_stored
 from faltung._tensor import Tensor
 
 # MPI's own waiting spins, which starves ranks that share a core and ignores Ctrl-C. So requests
@@ -111,7 +113,7 @@ class _ThroughTheHost(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if not isinstance(value, Tensor):
             return NotImplemented
-        return _ops.tensor, (value.numpy(force=True),)
+        return rebuild_storage, (to_stored(value), "cpu")
 
 
 def _pickled(value: Any) -> bytes:

@@ -19,8 +19,14 @@ const CUDA: i32 = 2;
 const READ_ONLY: u64 = 1;
 
 /// DLPack's code for each dtype's kind of number.
-const CODES: [(DType, u8); 5] =
-    [(DType::I64, 0), (DType::U8, 1), (DType::F32, 2), (DType::F64, 2), (DType::Bool, 6)];
+const CODES: [(DType, u8); 6] = [
+    (DType::I64, 0),
+    (DType::U8, 1),
+    (DType::F32, 2),
+    (DType::F64, 2),
+    (DType::BF16, 4),
+    (DType::Bool, 6),
+];
 
 #[repr(C)]
 struct DlTensor {
@@ -196,7 +202,8 @@ impl DlTensor {
             let kinds = ["int", "uint", "float", "opaque", "bfloat", "complex"];
             let kind = kinds.get(usize::from(self.code)).unwrap_or(&"unknown");
             PyTypeError::new_err(format!(
-                "cannot share {kind}{} data; convert it to float32, float64, int64, uint8 or bool",
+                "cannot share {kind}{} data; convert it to float32, float64, bfloat16, int64, uint8 \
+                 or bool",
                 self.bits
             ))
         })

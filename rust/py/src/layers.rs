@@ -6,6 +6,7 @@ use faltung::{
 };
 
 use crate::args::{Float, Int, Ints, PaddingArg, bad_value};
+use crate::autocast::{Full, FullOnGpu, Low};
 use crate::call::functions;
 use crate::tensor::T;
 
@@ -60,14 +61,16 @@ fn pool_options<const D: usize>(
 }
 
 functions! {
-    fn matmul(a: T, b: T) -> T { a.matmul(&b) }
-    fn linear(input: T, weight: T, bias: Option<T>) -> T { input.linear(&weight, bias.as_deref()) }
-    fn softmax(input: T, dim: Int) -> T { input.softmax(dim.0) }
-    fn log_softmax(input: T, dim: Int) -> T { input.log_softmax(dim.0) }
+    fn matmul(a: Low, b: Low) -> T { a.matmul(&b) }
+    fn linear(input: Low, weight: Low, bias: Option<Low>) -> T {
+        input.linear(&weight, bias.as_deref())
+    }
+    fn softmax(input: FullOnGpu, dim: Int) -> T { input.softmax(dim.0) }
+    fn log_softmax(input: FullOnGpu, dim: Int) -> T { input.log_softmax(dim.0) }
     fn dropout(input: T, p: Float) -> T { input.dropout(p.0) }
 
     fn conv(
-        rank: usize, input: T, weight: T, bias: Option<T>, stride: Ints, padding: PaddingArg,
+        rank: usize, input: Low, weight: Low, bias: Option<Low>, stride: Ints, padding: PaddingArg,
         dilation: Ints, groups: Int
     ) -> T {
         let bias = bias.as_deref();
@@ -79,7 +82,7 @@ functions! {
     }
 
     fn conv_transpose(
-        rank: usize, input: T, weight: T, bias: Option<T>, stride: Ints, padding: PaddingArg,
+        rank: usize, input: Low, weight: Low, bias: Option<Low>, stride: Ints, padding: PaddingArg,
         output_padding: Ints, dilation: Ints, groups: Int
     ) -> T {
         let (bias, extra) = (bias.as_deref(), "output_padding");
@@ -124,7 +127,9 @@ functions! {
 
     fn network_input(input: T) -> T { Ok::<_, faltung::Error>(input.as_network_input()) }
 
-    fn local_conv2d(input: T, weight: T, bias: Option<T>, stride: Ints, padding: PaddingArg) -> T {
+    fn local_conv2d(
+        input: Low, weight: Low, bias: Option<Low>, stride: Ints, padding: PaddingArg
+    ) -> T {
         let op = "local_conv2d";
         input.local_conv2d(&weight, bias.as_deref(), stride.per_axis(op, "stride")?, padding.resolve(op)?)
     }
@@ -179,8 +184,8 @@ functions! {
     }
 
     fn class_loss(
-        logits: bool, input: T, target: T, weight: Option<T>, ignore_index: Int, reduction: &str,
-        label_smoothing: Float
+        logits: bool, input: Full, target: T, weight: Option<Full>, ignore_index: Int,
+        reduction: &str, label_smoothing: Float
     ) -> T {
         let reduction = match reduction {
             "mean" => LossReduction::Mean,

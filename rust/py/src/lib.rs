@@ -3,6 +3,7 @@
 //! The signatures are documented in `python/faltung/_native.pyi`.
 
 mod args;
+mod autocast;
 mod autograd;
 mod call;
 mod create;
@@ -25,6 +26,7 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     types::register(module)?;
     tensor::register(module)?;
     runtime::register(module)?;
+    autocast::register(module)?;
     create::register(module)?;
     module.add("default_generator", create::Generator::default())?;
     cuda::register(module)?;

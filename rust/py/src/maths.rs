@@ -6,6 +6,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
 use crate::args::{Float, Int, Ints, Operand};
+use crate::autocast::{Full, FullOnGpu, cast_operands};
 use crate::call::{functions, run};
 use crate::tensor::T;
 use crate::types::Dt;
@@ -26,7 +27,8 @@ impl Pointwise {
 
     #[pyo3(signature = (*operands))]
     fn __call__(&self, operands: &Bound<PyTuple>) -> PyResult<T> {
-        let (py, operands) = (operands.py(), Operand::all(operands)?);
+        let (py, mut operands) = (operands.py(), Operand::all(operands)?);
+        cast_operands(py, self.0, &mut operands)?;
         run(py, || internal::pointwise(self.0, &Operand::lend_all(&operands))).map(T)
     }
 
@@ -49,15 +51,21 @@ functions! {
     classes: Pointwise;
     others: result_type;
 
-    fn sum(input: T, dims: Axes, keepdim: bool) -> T { input.sum(Ints::or_none(&dims), keepdim) }
+    fn sum(input: FullOnGpu, dims: Axes, keepdim: bool) -> T {
+        input.sum(Ints::or_none(&dims), keepdim)
+    }
+
+    fn prod(input: Full, dims: Axes, keepdim: bool) -> T {
+        input.prod(Ints::or_none(&dims), keepdim)
+    }
+
     fn mean(input: T, dims: Axes, keepdim: bool) -> T { input.mean(Ints::or_none(&dims), keepdim) }
-    fn prod(input: T, dims: Axes, keepdim: bool) -> T { input.prod(Ints::or_none(&dims), keepdim) }
     fn amax(input: T, dims: Axes, keepdim: bool) -> T { input.amax(Ints::or_none(&dims), keepdim) }
     fn amin(input: T, dims: Axes, keepdim: bool) -> T { input.amin(Ints::or_none(&dims), keepdim) }
     fn any(input: T, dims: Axes, keepdim: bool) -> T { input.any(Ints::or_none(&dims), keepdim) }
     fn all(input: T, dims: Axes, keepdim: bool) -> T { input.all(Ints::or_none(&dims), keepdim) }
 
-    fn l2_norm(input: T, dims: Axes, keepdim: bool) -> T {
+    fn l2_norm(input: FullOnGpu, dims: Axes, keepdim: bool) -> T {
         input.l2_norm(Ints::or_none(&dims), keepdim)
     }
 
@@ -73,7 +81,7 @@ functions! {
         input.argmin(dim.map(|dim| dim.0), keepdim)
     }
 
-    fn cumsum(input: T, dim: Int) -> T { input.cumsum(dim.0) }
+    fn cumsum(input: FullOnGpu, dim: Int) -> T { input.cumsum(dim.0) }
     fn argsort(input: T, dim: Int, descending: bool) -> T { input.argsort(dim.0, descending) }
     fn gather(input: T, dim: Int, index: T) -> T { input.gather(dim.0, &index) }
     fn index_select(input: T, dim: Int, index: T) -> T { input.index_select(dim.0, &index) }

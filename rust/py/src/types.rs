@@ -8,7 +8,8 @@ use pyo3::types::{PyString, PyType};
 
 use crate::args::{Int, from_python, wrong_type};
 
-const DTYPES: [DType; 5] = [DType::Bool, DType::U8, DType::I64, DType::F32, DType::F64];
+const DTYPES: [DType; 6] =
+    [DType::Bool, DType::U8, DType::I64, DType::BF16, DType::F32, DType::F64];
 
 /// The type of a tensor's elements.
 #[pyclass(frozen, name = "dtype", module = "faltung")]

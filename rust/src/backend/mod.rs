@@ -26,12 +26,21 @@ pub trait Memory: Send + Sync {
 /// Unless a method says otherwise:
 /// - ops have checked its arguments, and no view is empty;
 /// - its views share one dtype, which is a float from `matmul` on;
+/// - none is `BF16`, but in the kernels from `upload` to `scatter` (if that does not accumulate,
+///   and apart from `cumsum`), or as `computes_bfloat16` says;
 /// - an output overlaps no input, holds anything on entry, and is written in full;
 /// - it gives the same bits on every run, for any number of threads.
 ///
 /// *Dense* means without gaps or repeats, in some order of the axes; *contiguous* is dense in
 /// row-major order, and *channels last* is dense with axis 1 innermost.
 pub trait Backend: Send + Sync {
+    /// Whether the other kernels take `BF16` too, short of those that ops always widen. They
+    /// compute in float32 and round each result once. A batch norm's per-channel values are `F32`,
+    /// and it rounds before a residual or a clamp just as separate kernels would.
+    fn computes_bfloat16(&self) -> bool {
+        false
+    }
+
     /// Uninitialised memory, aligned for any dtype. `bytes` may be 0.
     fn allocate(&self, bytes: usize) -> Result<Box<dyn Memory>>;
 
@@ -45,14 +54,14 @@ pub trait Backend: Send + Sync {
     /// zero, integers narrow by wrapping, and whatever is not zero becomes true.
     fn copy(&self, input: Source, output: ViewMut) -> Result<()>;
 
-    /// Converts the inputs to `compute` (`I64`, `F32` or `F64`), applies `op` and converts to the
-    /// output's dtype. Any strides. An input may be the very same view as the output. Integer
+    /// Converts the inputs to `compute` (`I64`, or a float, widened), applies `op` and converts to
+    /// the output's dtype. Any strides. An input may be the very same view as the output. Integer
     /// division by zero gives zero.
     fn map(&self, op: Pointwise, compute: DType, inputs: &[Source], output: ViewMut) -> Result<()>;
 
     /// Reduces the axes on which the dense output, of the same rank, has size 1. Any dtype and
-    /// input strides. `Bool` and `U8` are summed or multiplied into an `I64` output. The error of
-    /// a float sum grows no faster than the logarithm of its length.
+    /// input strides. `Bool` and `U8` are summed or multiplied into an `I64` output, and that of
+    /// `BF16` may be `F32`. The error of a float sum grows no faster than the logarithm of its length.
     fn reduce(&self, op: Reduction, input: View, output: ViewMut) -> Result<()>;
 
     /// The `I64` position of the first NaN along `axis`, or else of the first largest or smallest

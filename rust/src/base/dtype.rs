@@ -1,5 +1,7 @@
 use std::fmt;
 
+use super::Bf16;
+
 /// The type of a tensor's elements. Mixing two gives the greater.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]
@@ -10,6 +12,8 @@ pub enum DType {
     U8,
     /// 64-bit signed integer.
     I64,
+    /// 16-bit floating point with the range of `F32`, in which it is computed.
+    BF16,
     /// 32-bit floating point, the default.
     F32,
     /// 64-bit floating point.
@@ -21,6 +25,7 @@ impl DType {
     pub const fn size(self) -> usize {
         match self {
             Self::Bool | Self::U8 => 1,
+            Self::BF16 => 2,
             Self::F32 => 4,
             Self::I64 | Self::F64 => 8,
         }
@@ -28,7 +33,18 @@ impl DType {
 
     /// Whether this is a floating-point type.
     pub const fn is_float(self) -> bool {
-        matches!(self, Self::F32 | Self::F64)
+        matches!(self, Self::BF16 | Self::F32 | Self::F64)
+    }
+
+    /// The dtype in which its values are computed.
+    pub(crate) const fn widened(self) -> Self {
+        if matches!(self, Self::BF16) { Self::F32 } else { self }
+    }
+
+    /// A number as it is compared with elements of this float dtype. Only `BF16` needs to be told,
+    /// since kernels convert numbers to the dtype that they compute in.
+    pub(crate) fn comparable(self, value: f64) -> f64 {
+        if self == Self::BF16 { Bf16::nearest(value as f32).widen().into() } else { value }
     }
 
     /// The name that NumPy and PyTorch use.
@@ -37,6 +53,7 @@ impl DType {
             Self::Bool => "bool",
             Self::U8 => "uint8",
             Self::I64 => "int64",
+            Self::BF16 => "bfloat16",
             Self::F32 => "float32",
             Self::F64 => "float64",
         }
@@ -47,7 +64,7 @@ impl DType {
         match self {
             Self::Bool => 0,
             Self::U8 | Self::I64 => 1,
-            Self::F32 | Self::F64 => 2,
+            Self::BF16 | Self::F32 | Self::F64 => 2,
         }
     }
 }

@@ -1,5 +1,6 @@
 //! Plain values that every other layer speaks in. Nothing here touches tensor memory.
 
+mod bfloat16;
 mod conv;
 mod device;
 mod dtype;
@@ -10,6 +11,7 @@ mod pool;
 mod process;
 mod resample;
 
+pub use bfloat16::Bf16;
 pub use conv::{
     ConvAlgorithm, ConvAxis, ConvOptions, Padding, ParamsConv, ParamsConv1D, ParamsConv2D,
 };

@@ -58,7 +58,7 @@ impl Backend for Cpu {
     }
 
     fn map(&self, op: Pointwise, compute: DType, inputs: &[Source], output: ViewMut) -> Result<()> {
-        map::map(op, compute, inputs, output);
+        map::map(op, compute.widened(), inputs, output);
         Ok(())
     }
 

@@ -6,7 +6,7 @@ use std::ops::{Add, Div, Mul, Neg, Sub};
 
 use super::host::Plain;
 use super::{isa, math};
-use crate::base::DType;
+use crate::base::{Bf16, DType};
 
 /// An element of any dtype. Integer arithmetic wraps.
 pub trait Number: Plain + PartialOrd {
@@ -115,6 +115,41 @@ integers! {
     i64: I64;
 }
 
+// SAFETY: 16 bits.
+unsafe impl Plain for Bf16 {}
+
+/// For the kernels that move, convert and compare elements. The others get float32.
+impl Number for Bf16 {
+    const DTYPE: DType = DType::BF16;
+    const ZERO: Self = Self::nearest(0.0);
+    const ONE: Self = Self::nearest(1.0);
+    const LOWEST: Self = Self::nearest(f32::NEG_INFINITY);
+    const HIGHEST: Self = Self::nearest(f32::INFINITY);
+
+    fn plus(self, other: Self) -> Self {
+        Self::nearest(self.widen() + other.widen())
+    }
+
+    fn times(self, other: Self) -> Self {
+        Self::nearest(self.widen() * other.widen())
+    }
+
+    #[inline(always)]
+    fn from_i64(value: i64) -> Self {
+        Self::nearest(value as f32)
+    }
+
+    #[inline(always)]
+    fn from_f64(value: f64) -> Self {
+        Self::nearest(value as f32)
+    }
+
+    #[inline(always)]
+    fn cast<T: Number>(self) -> T {
+        self.widen().cast()
+    }
+}
+
 /// A bool as a tensor holds it: any byte but 0 is true.
 #[derive(Clone, Copy)]
 #[repr(transparent)]
@@ -178,7 +213,8 @@ macro_rules! with_number {
     ($dtype:expr, $T:ident => $body:expr) => {
         $crate::cpu::number::with_number!(
             $dtype, $T => $body;
-            Bool: $crate::cpu::number::Truth, U8: u8, I64: i64, F32: f32, F64: f64
+            Bool: $crate::cpu::number::Truth, U8: u8, I64: i64, BF16: $crate::base::Bf16,
+            F32: f32, F64: f64
         )
     };
     ($dtype:expr, $T:ident => $body:expr; $($variant:ident: $type:ty),*) => {
@@ -196,7 +232,8 @@ macro_rules! with_number {
 macro_rules! with_size {
     ($dtype:expr, $T:ident => $body:expr) => {
         $crate::cpu::number::with_number!(
-            $dtype, $T => $body; Bool: u8, U8: u8, I64: i64, F32: f32, F64: i64
+            $dtype, $T => $body;
+            Bool: u8, U8: u8, I64: i64, BF16: $crate::base::Bf16, F32: f32, F64: i64
         )
     };
 }

@@ -21,7 +21,7 @@ const DEPTH: usize = 64;
 const TASKS: usize = 64;
 
 pub fn reduce(op: Reduction, input: View, output: ViewMut) -> Result<()> {
-    match input.dtype() {
+    match input.dtype().widened() {
         DType::F32 => Plan::<f32>::new(op, &input, &output).run(),
         DType::F64 => Plan::<f64>::new(op, &input, &output).run(),
         _ => Plan::<i64>::new(op, &input, &output).run(),

@@ -123,6 +123,7 @@ pub fn c_type(dtype: DType) -> &'static str {
         DType::Bool => "Truth",
         DType::U8 => "u8",
         DType::I64 => "i64",
+        DType::BF16 => "bf16",
         DType::F32 => "float",
         DType::F64 => "double",
     }

@@ -14,10 +14,11 @@ const GRAPH_KEY: &str = "faltung.graph";
 const CHECKSUM_KEY: &str = "faltung.checksum";
 const VERSION: &str = "1";
 
-const DTYPES: [(DType, Dtype); 5] = [
+const DTYPES: [(DType, Dtype); 6] = [
     (DType::Bool, Dtype::BOOL),
     (DType::U8, Dtype::U8),
     (DType::I64, Dtype::I64),
+    (DType::BF16, Dtype::BF16),
     (DType::F32, Dtype::F32),
     (DType::F64, Dtype::F64),
 ];

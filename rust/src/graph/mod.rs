@@ -60,6 +60,8 @@ enum DTypeName {
     U8,
     #[serde(rename = "int64")]
     I64,
+    #[serde(rename = "bfloat16")]
+    BF16,
     #[serde(rename = "float32")]
     F32,
     #[serde(rename = "float64")]

@@ -22,6 +22,10 @@ pub fn same_dtype(op: &str, input: &Array, name: &str, other: &Array) -> Result<
         input.dtype(),
         other.dtype()
     );
+    same_device(op, input, name, other)
+}
+
+pub fn same_device(op: &str, input: &Array, name: &str, other: &Array) -> Result<()> {
     ensure!(
         input.device() == other.device(),
         Device,
@@ -40,6 +44,18 @@ pub fn per_channel(
     values: &Array,
     channels: usize,
 ) -> Result<()> {
+    self::channels(op, input, name, values, channels)?;
+    same_dtype(op, input, name, values)
+}
+
+/// One value for each of `channels`.
+pub fn channels(
+    op: &str,
+    input: &Array,
+    name: &str,
+    values: &Array,
+    channels: usize,
+) -> Result<()> {
     ensure!(
         values.shape() == [channels],
         Value,
@@ -47,7 +63,7 @@ pub fn per_channel(
         Tuple(values.shape()),
         Tuple(input.shape())
     );
-    same_dtype(op, input, name, values)
+    Ok(())
 }
 
 /// A number that `dtype` can hold. As in PyTorch, a small negative one wraps round in uint8.

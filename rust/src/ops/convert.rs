@@ -24,6 +24,15 @@ impl Tensor {
         self.to(dtype, self.device())
     }
 
+    /// For an op of several steps, so that bfloat16 is rounded once: runs `body` on the values in
+    /// the dtype that they are computed in, and converts its result back.
+    pub(super) fn in_widened(&self, body: impl FnOnce(&Self) -> Result<Self>) -> Result<Self> {
+        match self.dtype() {
+            DType::BF16 => body(&self.to_dtype(DType::F32)?)?.to_dtype(DType::BF16),
+            _ => body(self),
+        }
+    }
+
     /// Its values on this device: the tensor itself if they are there already.
     pub fn to_device(&self, device: Device) -> Result<Self> {
         self.to(self.dtype(), device)

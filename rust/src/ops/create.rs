@@ -154,7 +154,7 @@ impl Tensor {
         Ok(match array.dtype() {
             DType::Bool => array.to_values::<bool>()?[0].into(),
             DType::U8 | DType::I64 => array.to_values::<i64>()?[0].into(),
-            DType::F32 => array.to_values::<f32>()?[0].into(),
+            DType::BF16 | DType::F32 => array.to_values::<f32>()?[0].into(),
             DType::F64 => array.to_values::<f64>()?[0].into(),
         })
     }

@@ -1,8 +1,9 @@
 //! Reading and writing at positions that a tensor gives. A negative position is out of range.
 
 use super::{Operand, check};
+use crate::backend::{Backend, View, ViewMut};
 use crate::base::{DType, Dims, Layout, Result, Tuple, ensure, resolve_axis};
-use crate::storage::{Array, Out, launch};
+use crate::storage::{Array, Out, launch_as_stored, launch_widened};
 use crate::tensor::{Instruction, Op, Step, Tensor, trace};
 
 impl Tensor {
@@ -14,9 +15,11 @@ impl Tensor {
         let reached = reach("gather", &input, along, &positions)?;
         let order = input.layout().order();
         let output = input.sibling(positions.shape(), &order)?;
-        launch("gather", (&reached, &positions, Out(&output)), |backend, (x, index, y)| {
-            backend.gather(x, along, index, y)
-        })?;
+        launch_as_stored(
+            "gather",
+            (&reached, &positions, Out(&output)),
+            |backend, (x, index, y)| backend.gather(x, along, index, y),
+        )?;
         let step = Step::new(Op::Gather { axis: along }, [self, index]).keep(1, &[0]);
         Ok(step.finish(output, move |back| {
             let zeros = back.grad().zeros_in(&order, back.input_shape(0))?;
@@ -174,9 +177,14 @@ fn write_scattered(
     let values = source.array();
     check::same_dtype("scatter", output, "source", &values)?;
     if !positions.is_empty() {
-        launch("scatter", (&values, &positions, Out(&reached)), |backend, (x, index, y)| {
+        let args = (&values, &positions, Out(&reached));
+        let kernel = |backend: &dyn Backend, (x, index, y): (View, View, ViewMut)| {
             backend.scatter(x, axis, index, accumulate, y)
-        })?;
+        };
+        match accumulate {
+            true => launch_widened("scatter", args, kernel)?,
+            false => launch_as_stored("scatter", args, kernel)?,
+        }
     }
     Ok(source)
 }

@@ -44,13 +44,15 @@ impl Tensor {
     /// The cross-entropy of scores `(N, C, ...)` or `(C)` against class indices `(N, ...)` or `()`.
     pub fn cross_entropy(&self, target: &Self, options: &ClassLossOptions) -> Result<Self> {
         let axis = self.class_axis("cross_entropy", target, options)?;
-        self.log_softmax(axis as isize)?.class_loss("cross_entropy", axis, target, options)
+        self.in_widened(|scores| {
+            scores.log_softmax(axis as isize)?.class_loss("cross_entropy", axis, target, options)
+        })
     }
 
     /// Like [`cross_entropy`](Self::cross_entropy), for log-probabilities.
     pub fn nll_loss(&self, target: &Self, options: &ClassLossOptions) -> Result<Self> {
         let axis = self.class_axis("nll_loss", target, options)?;
-        self.class_loss("nll_loss", axis, target, options)
+        self.in_widened(|logs| logs.class_loss("nll_loss", axis, target, options))
     }
 
     /// Checks the arguments, and finds the axis of the classes.
@@ -99,7 +101,7 @@ impl Tensor {
             Some(weight) => {
                 let column: Dims =
                     (0..shape.len()).map(|i| if i == axis { shape[i] } else { 1 }).collect();
-                Some(weight.reshaped(&column)?.expanded(&shape)?)
+                Some(weight.to_dtype(self.dtype())?.reshaped(&column)?.expanded(&shape)?)
             }
             None => None,
         };

@@ -7,13 +7,14 @@ use smallvec::smallvec;
 use super::check;
 use super::fusion::{Affine, Masked, Normalized};
 use crate::backend::{NormGradients, RunningStatistics};
-use crate::base::{Dims, Result, Tuple, bail, ensure};
+use crate::base::{DType, Dims, Layout, Result, Tuple, bail, ensure};
 use crate::storage::{Array, Out, launch};
 use crate::tensor::{Backward, Gradients, Op, Step, Tensor, is_grad_enabled};
 
 const OP: &str = "batch_norm";
 
-/// What a batch norm takes besides its input. Each tensor has one value per channel.
+/// What a batch norm takes besides its input. Each tensor has one value per channel, and the
+/// input's dtype or, if that is bfloat16, float32.
 #[derive(Clone, Copy, Debug)]
 pub struct BatchNormOptions<'a> {
     /// Scales the normalised values.
@@ -50,8 +51,22 @@ impl Tensor {
         ensure!(eps >= 0.0, Value, "{OP}: eps must not be negative, but is {eps}");
         let per_channel = |name, values: Option<&Self>| {
             let Some(values) = values.map(Self::array) else { return Ok(None) };
-            check::per_channel(OP, &source, name, &values, channels)?;
-            values.contiguous().map(Some)
+            if source.dtype() != DType::BF16 {
+                check::per_channel(OP, &source, name, &values, channels)?;
+                return values.contiguous().map(Some);
+            }
+            // Beside bfloat16 they may be float32, as they are for the kernels in any case.
+            let is_wide = values.dtype() == DType::F32;
+            check::channels(OP, &source, name, &values, channels)?;
+            (if is_wide { check::same_device } else { check::same_dtype })(
+                OP, &source, name, &values,
+            )?;
+            if is_wide {
+                values.contiguous()
+            } else {
+                values.converted(DType::F32, values.device())
+            }
+            .map(Some)
         };
         let snapshot = |values: Option<Array>| values.map(|values| values.copied(&[0])).transpose();
         let scale = snapshot(per_channel("weight", weight)?)?;
@@ -94,7 +109,9 @@ fn measure(
 ) -> Result<[Array; 2]> {
     let BatchNormOptions { momentum, eps, .. } = *options;
     let channels = input.shape()[1];
-    let [mean, inv_std] = [input.sibling(&[channels], &[0])?, input.sibling(&[channels], &[0])?];
+    let per_channel =
+        || Array::empty(Layout::contiguous(&[channels])?, input.dtype().widened(), input.device());
+    let [mean, inv_std] = [per_channel()?, per_channel()?];
     if input.is_empty() {
         return Ok([mean, inv_std]);
     }
@@ -144,7 +161,7 @@ impl Rule {
             grad.recipe::<Masked>().filter(|masked| Arc::ptr_eq(&masked.affine, &self.affine));
         let (grad, bounds) = masked.as_ref().map_or((&grad, None), |m| (&m.grad, Some(m.bounds)));
         let of_input = back.needed[0].then(|| input.empty_like(input.dtype())).transpose()?;
-        let per_channel = || self.affine.mean.empty_like(input.dtype());
+        let per_channel = || self.affine.mean.empty_like(input.dtype().widened());
         let (of_weight, of_bias) = (per_channel()?, per_channel()?);
         if input.is_empty() {
             Out(&of_weight).fill(0)?;
@@ -163,7 +180,8 @@ impl Rule {
 
     /// The same gradients in ordinary ops, for a backward pass that is itself recorded.
     fn composed_grad(&self, back: &Backward) -> Result<Gradients> {
-        let (input, grad) = (back.input(0)?, back.grad());
+        let dtype = self.affine.mean.dtype();
+        let (input, grad) = (back.input(0)?.to_dtype(dtype)?, back.grad().to_dtype(dtype)?);
         let axes: Vec<_> = (0..input.rank() as isize).filter(|&axis| axis != 1).collect();
         let column: Dims =
             self.affine.mean.shape().iter().copied().chain(axes[1..].iter().map(|_| 1)).collect();

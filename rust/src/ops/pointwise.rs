@@ -9,7 +9,7 @@ use crate::backend::{Domain, Pointwise};
 use crate::base::{
     DType, Device, Dims, Layout, Result, Scalar, Tuple, bail, broadcast_shapes, ensure,
 };
-use crate::storage::{Array, Input, Out, launch};
+use crate::storage::{Array, Input, Out, launch_as_stored};
 use crate::tensor::{Op, Step, Tensor, trace};
 
 /// Applies a row of the table to operands that broadcast against each other.
@@ -104,6 +104,10 @@ impl Call {
                 }
             });
         }
+        if compute == DType::BF16 && (op.domain() == Domain::Test || op == Pointwise::HardtanhGrad)
+        {
+            inputs.iter_mut().try_for_each(round_to_bfloat16)?;
+        }
         for input in &mut inputs {
             if let Input::Array(array) = input
                 && array.shape() != &shape[..]
@@ -117,7 +121,7 @@ impl Call {
 
     fn run(&self, output: Out) -> Result<()> {
         let args = (self.inputs.iter().collect::<SmallVec<[_; 4]>>(), output);
-        launch(self.op.name(), args, |backend, (inputs, output)| {
+        launch_as_stored(self.op.name(), args, |backend, (inputs, output)| {
             backend.map(self.op, self.compute, &inputs, output)
         })
     }
@@ -143,6 +147,17 @@ impl Call {
         ensure!(here == there, Device, "{name}_: got tensors on {here} and {there}");
         Ok(())
     }
+}
+
+/// What is compared with bfloat16 is rounded like it, so that `full(0.1) == 0.1`.
+#[cold]
+fn round_to_bfloat16(input: &mut Input) -> Result<()> {
+    match input {
+        Input::Scalar(value) => *value = DType::BF16.comparable(value.to_f64()).into(),
+        Input::Array(array) if array.dtype() == DType::BF16 => {}
+        Input::Array(array) => *array = array.converted(DType::BF16, array.device())?,
+    }
+    Ok(())
 }
 
 /// The dtype to compute in, and that of the result.
@@ -175,7 +190,8 @@ fn dtypes(op: Pointwise, operands: &[Operand]) -> Result<(DType, DType)> {
         }
         _ => {}
     }
-    let result = if op.domain() == Domain::Float { common.max(DType::F32) } else { common };
+    let result =
+        if op.domain() == Domain::Float && !common.is_float() { DType::F32 } else { common };
     Ok((result.max(DType::I64), if op.domain() == Domain::Test { DType::Bool } else { result }))
 }
 

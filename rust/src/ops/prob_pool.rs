@@ -4,7 +4,7 @@ use super::pool::{max_pool, max_pool_grad};
 use super::{Generator, check, pointwise};
 use crate::backend::{Distribution, Pointwise};
 use crate::base::{DType, ParamsPool, PoolOptions, Result, Tuple, ensure};
-use crate::storage::{Array, Out, launch};
+use crate::storage::{Array, Out, launch_as_stored};
 use crate::tensor::{Op, Step, Tensor};
 
 const OP: &str = "prob_max_pool2d";
@@ -61,6 +61,8 @@ fn keys(values: &Tensor, noise: PoolNoise, draws: Option<&Tensor>) -> Result<Ten
         PoolNoise::Gumbel => (Pointwise::Add, Pointwise::GumbelKey),
         PoolNoise::Exponential => (Pointwise::Mul, Pointwise::ExponentialKey),
     };
+    // Keys of 8 bits would often tie, which favours the first.
+    let values = &values.to_dtype(values.dtype().widened())?;
     if let Some(draws) = draws {
         return pointwise(of_draws, &[values.into(), (&draws.detach()).into()]);
     }
@@ -81,7 +83,7 @@ fn values_at(input: &Array, winners: &Array) -> Result<Array> {
         let rows = pixels.reshape(&[shape[0], shape[2] * shape[3], shape[1]]);
         maps.with_layout(rows.expect("the maps are channels last"))
     });
-    launch(OP, (&source, &positions, Out(&target)), |backend, (x, index, y)| {
+    launch_as_stored(OP, (&source, &positions, Out(&target)), |backend, (x, index, y)| {
         backend.gather(x, 1, index, y)
     })?;
     Ok(output)

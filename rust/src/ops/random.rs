@@ -7,8 +7,8 @@ use parking_lot::Mutex;
 
 use super::check;
 use crate::backend::Distribution;
-use crate::base::{DType, Device, Dims, Layout, RandomKey, Result, ensure};
-use crate::storage::{Array, Out, launch};
+use crate::base::{Bf16, DType, Device, Dims, Layout, RandomKey, Result, ensure};
+use crate::storage::{Array, Out, launch, launch_widened};
 use crate::tensor::{Op, Step, Tensor};
 
 /// A source of random numbers. Its whole state is a seed and a count of the ops since.
@@ -63,7 +63,16 @@ impl Tensor {
         let output = Array::empty(Layout::contiguous(shape)?, drawn, device)?;
         let key = generator.next_key();
         launch("random", Out(&output), |backend, y| backend.random(distribution, key, y))?;
-        Step::new::<&Self>(Op::Random(distribution), []).finish_constant(output).to_dtype(dtype)
+        let draws = Step::new::<&Self>(Op::Random(distribution), []).finish_constant(output);
+        if let (Distribution::Uniform { low, high }, DType::BF16) = (distribution, dtype) {
+            // Rounding must not carry a draw out of the range.
+            let first = -Bf16::floor(-low as f32).widen();
+            let last = Bf16::floor((high as f32).next_down()).widen();
+            if first <= last {
+                return draws.clamp(first, last)?.to_dtype(dtype);
+            }
+        }
+        draws.to_dtype(dtype)
     }
 
     /// Overwrites its values with independent draws.
@@ -99,7 +108,9 @@ impl Tensor {
     fn masked(&self, p: f64, key: RandomKey, order: Dims) -> Result<Self> {
         let input = self.array().arranged(&order)?;
         let output = input.sibling(input.shape(), &order)?;
-        launch("dropout", (&input, Out(&output)), |backend, (x, y)| backend.dropout(p, key, x, y))?;
+        launch_widened("dropout", (&input, Out(&output)), |backend, (x, y)| {
+            backend.dropout(p, key, x, y)
+        })?;
         Ok(Step::new(Op::Dropout { p }, [self])
             .finish(output, move |back| back.each(|_| back.grad().masked(p, key, order.clone()))))
     }
@@ -133,5 +144,5 @@ fn drawn_dtype(distribution: Distribution, dtype: DType) -> Result<DType> {
         }
     };
     ensure!(dtype.is_float(), Type, "{op}: draws floating-point numbers, not {dtype}");
-    Ok(dtype)
+    Ok(dtype.widened())
 }

@@ -1,9 +1,11 @@
 //! Reductions. Throughout, no axes at all means every axis.
 
+use std::iter::zip;
+
 use super::check;
 use crate::backend::Reduction;
 use crate::base::{DType, Dims, Layout, Result, Tuple, ensure};
-use crate::storage::{Array, Out, launch};
+use crate::storage::{Array, Out, launch_as_stored};
 use crate::tensor::{Instruction, Op, Step, Summary, Tensor, trace};
 
 /// The axes of a reduction, and the shapes that follow from them.
@@ -15,6 +17,8 @@ struct Axes {
     keep: bool,
     /// Elements behind each result.
     count: usize,
+    /// Whether the result is only a step, and so is left in the dtype that it was computed in.
+    unrounded: bool,
 }
 
 impl Axes {
@@ -26,7 +30,7 @@ impl Axes {
         let mut kept_shape = Dims::from_slice(shape);
         let count =
             reduced.iter().map(|&axis| std::mem::replace(&mut kept_shape[axis], 1)).product();
-        Ok(Self { reduced, kept_shape, keep, count })
+        Ok(Self { reduced, kept_shape, keep, count, unrounded: false })
     }
 
     fn signed(&self) -> Vec<isize> {
@@ -67,9 +71,12 @@ impl Axes {
             self.check_not_empty(name, input)?;
         }
         let dtype = if extreme { input.dtype() } else { input.dtype().max(DType::I64) };
+        let dtype = if self.unrounded { dtype.widened() } else { dtype };
         self.result(input, dtype, |output| match self.count {
             0 => output.fill(op == Reduction::Prod),
-            _ => launch(name, (input, output), |backend, (x, y)| backend.reduce(op, x, y)),
+            _ => {
+                launch_as_stored(name, (input, output), |backend, (x, y)| backend.reduce(op, x, y))
+            }
         })
     }
 }
@@ -103,8 +110,11 @@ impl Tensor {
 
     /// The mean, with the arguments of [`sum`](Self::sum).
     pub fn mean(&self, axes: &[isize], keep: bool) -> Result<Self> {
-        let count = self.float_axes("mean", axes, keep)?.count;
-        self.summarise(Summary::Mean, axes, keep, || self.sum(axes, keep)?.div(count as f64))
+        let over = self.float_axes("mean", axes, keep)?;
+        let count = over.count as f64;
+        self.summarise(Summary::Mean, axes, keep, || {
+            self.reduce_over("mean", Reduction::Sum, over)?.div(count)?.to_dtype(self.dtype())
+        })
     }
 
     /// The squared distances from the mean, summed and divided by their number less `correction`.
@@ -112,9 +122,11 @@ impl Tensor {
         let count = self.float_axes("var", axes, keep)?.count;
         let describe = || self.summary(Summary::Var, axes, keep, correction);
         trace::as_one(describe, &[Some(self)], || {
-            let deviations = self.sub(&self.mean(axes, true)?)?;
-            let squares = deviations.reduce("var", Reduction::SumSquares, axes, keep)?;
-            squares.div((count as f64 - correction).max(0.0))
+            self.in_widened(|input| {
+                let deviations = input.sub(&input.mean(axes, true)?)?;
+                let squares = deviations.reduce("var", Reduction::SumSquares, axes, keep)?;
+                squares.div((count as f64 - correction).max(0.0))
+            })
         })
     }
 
@@ -127,6 +139,7 @@ impl Tensor {
 
     fn length(&self, axes: Axes) -> Result<Self> {
         let norm = Self::from(axes.run("norm", Reduction::SumSquares, &self.array())?).sqrt()?;
+        let norm = norm.to_dtype(self.dtype())?;
         let step = Step::new(Op::L2Norm { axes: axes.reduced }, [self]).keep(0, &[0]).keep_output();
         Ok(step.finish(norm.array(), move |back| {
             let norm = back.output()?;
@@ -184,16 +197,25 @@ impl Tensor {
         Instruction::Reduce { name, axes: axes.reduced.to_vec(), keep, correction }
     }
 
+    /// For the ops that go on computing with a sum.
     fn float_axes(&self, op: &str, axes: &[isize], keep: bool) -> Result<Axes> {
         let array = self.array();
         check::float(op, &array)?;
-        Axes::new(op, array.shape(), axes, keep)
+        Ok(Axes { unrounded: true, ..Axes::new(op, array.shape(), axes, keep)? })
     }
 
     fn reduce(&self, name: &str, op: Reduction, axes: &[isize], keep: bool) -> Result<Self> {
+        self.reduce_over(name, op, Axes::new(name, &self.shape(), axes, keep)?)
+    }
+
+    fn reduce_over(&self, name: &str, op: Reduction, axes: Axes) -> Result<Self> {
         let input = self.array();
-        let axes = Axes::new(name, input.shape(), axes, keep)?;
-        let output = axes.run(name, op, &input)?;
+        // Another thread may have pointed it at other data since the axes were checked.
+        let fits = |(&kept, &size)| kept == 1 || kept == size;
+        assert!(
+            input.rank() == axes.kept_shape.len() && zip(&axes.kept_shape, input.shape()).all(fits)
+        );
+        let (output, dtype) = (axes.run(name, op, &input)?, input.dtype());
         let step = Step::new(Op::Reduce { op, axes: axes.reduced.clone() }, [self]);
         let step = match op {
             Reduction::Sum => step,
@@ -201,7 +223,7 @@ impl Tensor {
             Reduction::Max | Reduction::Min => step.keep(0, &[0]).keep_output(),
         };
         Ok(step.finish(output, move |back| {
-            let grad = back.grad().reshaped(&axes.kept_shape)?;
+            let grad = back.grad().to_dtype(dtype)?.reshaped(&axes.kept_shape)?;
             back.each(|_| match op {
                 Reduction::Sum => grad.expanded(back.input_shape(0)),
                 Reduction::SumSquares => back.input(0)?.mul(&grad.mul(2)?),
@@ -234,7 +256,7 @@ impl Tensor {
             return if keep { position.reshaped(&axes.kept_shape) } else { Ok(position) };
         };
         let output = axes.result(&input, DType::I64, |output| {
-            launch(name, (&input, output), |backend, (x, y)| {
+            launch_as_stored(name, (&input, output), |backend, (x, y)| {
                 backend.arg_extreme(largest, x, axis, y)
             })
         })?;

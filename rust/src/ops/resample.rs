@@ -40,7 +40,12 @@ impl Tensor {
     pub fn resize(&self, sizes: Option<&[usize]>, options: &ResizeOptions) -> Result<Self> {
         let describe =
             || Instruction::Resize { sizes: sizes.map(Size::each), options: options.clone() };
-        trace::as_one(describe, &[Some(self)], || self.resized(sizes, options))
+        trace::as_one(describe, &[Some(self)], || match options.mode {
+            ResizeMode::Linear | ResizeMode::Cubic => {
+                self.in_widened(|x| x.resized(sizes, options))
+            }
+            _ => self.resized(sizes, options),
+        })
     }
 
     fn resized(&self, sizes: Option<&[usize]>, options: &ResizeOptions) -> Result<Self> {

@@ -1,7 +1,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::{Input, Out, Owner, Storage, backend, launch};
+use super::{Input, Out, Owner, Storage, backend, launch_as_stored};
 use crate::base::{DType, Device, Element, Layout, Result, Scalar, Tuple, ensure, error};
 
 /// Typed, strided elements in a storage: a tensor's value, without identity or history.
@@ -178,13 +178,15 @@ impl Array {
     }
 
     fn upload(&self, bytes: &[u8]) -> Result<()> {
-        launch("upload", Out(self), |backend, output| backend.upload(bytes, output))
+        launch_as_stored("upload", Out(self), |backend, output| backend.upload(bytes, output))
     }
 
     fn download(&self) -> Result<Vec<u8>> {
         let mut bytes = host_vec(self.layout.numel() * self.dtype.size(), 0)?;
         if !self.is_empty() {
-            launch("download", self, |backend, input| backend.download(input, &mut bytes))?;
+            launch_as_stored("download", self, |backend, input| {
+                backend.download(input, &mut bytes)
+            })?;
         }
         Ok(bytes)
     }
@@ -193,7 +195,7 @@ impl Array {
 impl Out<'_> {
     pub fn fill(self, value: impl Into<Scalar>) -> Result<()> {
         let args = (&Input::Scalar(value.into()), self);
-        launch("fill", args, |backend, (input, output)| backend.copy(input, output))
+        launch_as_stored("fill", args, |backend, (input, output)| backend.copy(input, output))
     }
 
     /// Gives each position along `axis` its value, or zero: the result of summing no products.
@@ -221,7 +223,7 @@ impl Out<'_> {
         } else {
             source.clone()
         };
-        launch("copy", (&Input::Array(source), self), |backend, (input, output)| {
+        launch_as_stored("copy", (&Input::Array(source), self), |backend, (input, output)| {
             backend.copy(input, output)
         })
     }

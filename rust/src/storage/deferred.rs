@@ -81,7 +81,11 @@ impl Array {
     /// Makes this new array the value of a recipe.
     pub fn deferred(self, recipe: impl Recipe) -> Result<Self> {
         let sources: Vec<_> = recipe.sources().into_iter().map(Array::storage).collect();
-        if sources.iter().any(|s| s.owner != Owner::Faltung || s.deferral.exposed.load(Relaxed)) {
+        let is_shared =
+            |s: &&Arc<Storage>| s.owner != Owner::Faltung || s.deferral.exposed.load(Relaxed);
+        // One kernel on widened copies would skip the rounding of the value in between.
+        let is_widened = self.dtype() == DType::BF16 && !self.storage().backend.computes_bfloat16();
+        if is_widened || sources.iter().any(is_shared) {
             return recipe.compute(Out(&self)).map(|()| self);
         }
         for source in sources {

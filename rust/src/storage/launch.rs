@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 
 use super::Array;
 use crate::backend::{Backend, Source, View, ViewMut};
-use crate::base::{Result, Scalar, ensure};
+use crate::base::{DType, Result, Scalar, ensure};
 
 /// An array to write: a new one, or one that passed `Array::writable`. It must overlap no other
 /// argument of the launch, unless the kernel allows that.
@@ -45,33 +45,57 @@ pub struct Locked<'a>(std::slice::Iter<'a, (&'a Array, bool)>);
 impl<'a> Locked<'a> {
     fn next(&mut self) -> View<'a> {
         let (array, _) = self.0.next().expect("each listed array is taken once");
-        // SAFETY: an array lies inside its storage, which is locked and on the kernel's device.
-        unsafe { View::new(array.address(), array.dtype(), array.shape(), &array.layout().strides) }
+        view(array)
     }
 }
 
-/// Runs `kernel` on the device of `args`, unless there are outputs and all are empty.
-///
-/// This is the only place that locks storages: all at once and in address order, so that ops on
-/// different threads cannot deadlock.
-pub fn launch<A: Args>(
-    op: &str,
-    args: A,
-    kernel: impl for<'a> FnOnce(&dyn Backend, A::Views<'a>) -> Result<()>,
-) -> Result<()> {
-    let mut uses = Uses::new();
-    args.list(&mut uses);
-    let mut kernel = Some(kernel);
-    with_locks(op, &uses, &mut |backend, locked| {
-        kernel.take().map_or(Ok(()), |kernel| kernel(backend, args.views(locked)))
-    })
+/// Only for an array whose storage is locked, or is not yet known to anybody else.
+fn view(array: &Array) -> View<'_> {
+    // SAFETY: an array lies inside its storage, which is ours to use and on the kernel's device.
+    unsafe { View::new(array.address(), array.dtype(), array.shape(), &array.layout().strides) }
 }
 
-fn with_locks(
-    op: &str,
-    listed: &Uses,
-    body: &mut dyn FnMut(&dyn Backend, &mut Locked) -> Result<()>,
-) -> Result<()> {
+/// When a kernel gets float32 copies in place of its bfloat16 arrays.
+#[derive(Clone, Copy)]
+enum Widen {
+    Never,
+    UnlessComputed,
+    Always,
+}
+
+macro_rules! launchers {
+    ($($(#[$doc:meta])+ $name:ident = $widen:ident;)*) => {$(
+        $(#[$doc])+
+        pub fn $name<A: Args>(
+            op: &str,
+            args: A,
+            kernel: impl for<'a> FnOnce(&dyn Backend, A::Views<'a>) -> Result<()>,
+        ) -> Result<()> {
+            let mut uses = Uses::new();
+            args.list(&mut uses);
+            let mut kernel = Some(kernel);
+            with_locks(op, Widen::$widen, &uses, &mut |backend, locked| {
+                kernel.take().map_or(Ok(()), |kernel| kernel(backend, args.views(locked)))
+            })
+        }
+    )*};
+}
+
+launchers! {
+    /// Runs `kernel` on the device of `args`, unless there are outputs and all are empty. If the
+    /// backend does not compute in bfloat16, the kernel sees such arrays as float32.
+    launch = UnlessComputed;
+    /// Like `launch`, for the kernels that take bfloat16 on every backend.
+    launch_as_stored = Never;
+    /// Like `launch`, for the kernels that take bfloat16 on none.
+    launch_widened = Always;
+}
+
+type Body<'a> = dyn FnMut(&dyn Backend, &mut Locked) -> Result<()> + 'a;
+
+/// This is the only place that locks storages: all at once and in address order, so that ops on
+/// different threads cannot deadlock.
+fn with_locks(op: &str, widen: Widen, listed: &Uses, body: &mut Body) -> Result<()> {
     let Some(&(first, _)) = listed.first() else { return Ok(()) };
     for (array, _) in listed {
         ensure!(
@@ -103,7 +127,38 @@ fn with_locks(
             reading.push(storage.lock.read());
         }
     }
-    body(first.storage().backend, &mut Locked(listed.iter()))
+    let backend = first.storage().backend;
+    let is_narrow = || listed.iter().any(|(array, _)| array.dtype() == DType::BF16);
+    match widen {
+        Widen::UnlessComputed if is_narrow() && !backend.computes_bfloat16() => {}
+        Widen::Always if is_narrow() => {}
+        _ => return body(backend, &mut Locked(listed.iter())),
+    }
+    in_float32(backend, listed, body)
+}
+
+/// Runs `body` on float32 copies of the locked arrays that are bfloat16, and rounds those that it
+/// writes back into place. Outputs are widened too, since some kernels update theirs.
+#[cold]
+fn in_float32(backend: &dyn Backend, listed: &Uses, body: &mut Body) -> Result<()> {
+    let copy = |from: &Array, to: &Array| match from.is_empty() {
+        true => Ok(()),
+        // SAFETY: `to` is a new array or a locked output, and one of the two is new.
+        false => backend.copy(Source::View(view(from)), unsafe { ViewMut::new(view(to)) }),
+    };
+    let widen = |&(array, _): &(&Array, bool)| match array.dtype() {
+        DType::BF16 => array.empty_like(DType::F32).and_then(|w| copy(array, &w).map(|()| w)),
+        _ => Ok(array.clone()),
+    };
+    let copies = listed.iter().map(widen).collect::<Result<Vec<_>>>()?;
+    let uses: Uses = copies.iter().zip(listed).map(|(wide, use_)| (wide, use_.1)).collect();
+    body(backend, &mut Locked(uses.iter()))?;
+    for (wide, &(array, written)) in copies.iter().zip(listed) {
+        if written && array.dtype() == DType::BF16 {
+            copy(wide, array)?;
+        }
+    }
+    Ok(())
 }
 
 impl Args for &Array {

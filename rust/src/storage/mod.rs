@@ -6,7 +6,7 @@ mod launch;
 
 pub use array::Array;
 pub use deferred::Recipe;
-pub use launch::{Input, Out, launch};
+pub use launch::{Input, Out, launch, launch_as_stored, launch_widened};
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};

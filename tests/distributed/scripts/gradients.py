@@ -255,4 +255,19 @@ def check_collectives():
         dist.all_reduce(ft.ones(1 + RANK))
 
 
+def check_bfloat16_is_summed_in_float32():
+    # Added one by one in bfloat16, the ones would vanish beside 256.
+    dist.all_reduce(total := ft.tensor(1 if RANK else 256, dtype=ft.bfloat16))
+    assert dist.all_gather(total)[0].dtype == total.dtype == ft.bfloat16
+    assert total == 255 + WORLD
+    model, alone = twins(lambda: nn.Linear(3, 1).bfloat16())
+    x = ft.arange(6 * WORLD).reshape(-1, 3).bfloat16()
+    model(x[RANK::WORLD]).mean().backward()
+    alone(x).mean().backward()
+    for got, expected in zip(grads(model), grads(alone), strict=True):
+        assert got.dtype == ft.bfloat16
+        assert got.allclose(expected, rtol=2**-7)
+    assert model.module.weight.equal(alone.weight)
+
+
 run_checks(globals())

@@ -10,6 +10,7 @@ import numpy as np
 
 from faltung import _native, _ops
 from faltung._extras import require
+from faltung._precision import widened
 from faltung._tensor import Tensor
 from faltung._types import DTypeLike, as_dtype, float32, get_default_dtype, uint8
 
@@ -74,9 +75,10 @@ def to_tensor(pic: Image | NDArray[Any]) -> Tensor:
     mode = getattr(pic, "mode", "")
     if pixels.dtype != np.uint8 and not mode.startswith(("1", "I;16")):
         return _ops.from_numpy(pixels.copy())
-    values = pixels.astype(get_default_dtype().name, order="C")
+    dtype = get_default_dtype()
+    values = pixels.astype(f"f{max(dtype.itemsize, 4)}", order="C")
     values /= 1 if mode == "1" else np.iinfo(pixels.dtype).max
-    return _ops.from_numpy(values)
+    return _ops.from_numpy(values).to(dtype)
 
 
 def to_pil_image(pic: Tensor | NDArray[Any], mode: str | None = None) -> Image:
@@ -84,7 +86,7 @@ def to_pil_image(pic: Tensor | NDArray[Any], mode: str | None = None) -> Image:
     pillow = require("PIL.Image", extra="vision", needed_by="to_pil_image")
     if not isinstance(pic, Tensor | np.ndarray):
         raise TypeError(f"to_pil_image: expected a tensor or array, but got {type(pic).__name__}")
-    pixels = pic.numpy(force=True) if isinstance(pic, Tensor) else pic
+    pixels = widened(pic).numpy(force=True) if isinstance(pic, Tensor) else pic
     if isinstance(pic, Tensor) and pic.ndim == 3:
         pixels = pixels.transpose(1, 2, 0)
     if pixels.ndim not in (2, 3) or not 1 <= np.atleast_3d(pixels).shape[2] <= 4:

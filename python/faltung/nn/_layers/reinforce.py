@@ -156,7 +156,7 @@ class ReinforceGamma(_TwoParameters):
         if not ((shape > 0) & shape.isfinite() & (scale > 0)).all():
             raise ValueError("ReinforceGamma: shape and scale must be positive and finite")
         # Small shapes give samples that round to 0, whose logarithm the score needs.
-        tiny = 1e-37 if shape.dtype == _native.float32 else 1e-307
+        tiny = 1e-307 if shape.dtype == _native.float64 else 1e-37
         return (log_gamma_sample(shape).exp() * scale).clamp(min=tiny)
 
     def _expectation(self, *values: Tensor) -> Tensor:

@@ -54,6 +54,10 @@ class Conversion(Tree):
         """Converts floating-point tensors to float64."""
         return self.to(_native.float64)
 
+    def bfloat16(self) -> Self:
+        """Converts floating-point tensors to bfloat16. To train, prefer `autocast`."""
+        return self.to(_native.bfloat16)
+
     def half(self) -> Self:
         """Not supported: there is no float16."""
         raise NotImplementedError("Module.half: float16 is not supported")

@@ -4,6 +4,8 @@ import math
 
 from faltung import _native
 from faltung._native import Pointwise
+from faltung._ops.convert import cast
+from faltung._precision import lowered, rounded_once
 from faltung._tensor import Tensor
 from faltung.nn._arguments import one_of, shape_of
 
@@ -68,6 +70,7 @@ def leaky_relu_(input: Tensor, negative_slope: float = 0.01) -> Tensor:
 def prelu(input: Tensor, weight: Tensor) -> Tensor:
     """`leaky_relu` with a learned slope: one in all, or one per channel (dimension 1)."""
     shape, slopes = shape_of("prelu", input), math.prod(shape_of("prelu", weight, 0, 1))
+    input, weight = lowered(input), lowered(weight)
     if slopes == 1:
         return _LEAKY_RELU(input, _native.reshape(weight, ()))
     if shape[1:2] != (slopes,):
@@ -91,6 +94,11 @@ def gelu(input: Tensor, approximate: str = "none") -> Tensor:
     if approximate == "none":
         return _GELU(input)
     one_of("gelu", "approximate", approximate, ("none", "tanh"))
+    return _gelu_by_tanh(input)
+
+
+@rounded_once
+def _gelu_by_tanh(input: Tensor) -> Tensor:
     # (1 + tanh(z)) / 2 is sigmoid(2 z).
     scale = math.sqrt(8 / math.pi)
     return input * _SIGMOID(input * (input.square() * (0.044715 * scale) + scale))
@@ -103,8 +111,11 @@ def silu(input: Tensor, inplace: bool = False) -> Tensor:
 
 def mish(input: Tensor, inplace: bool = False) -> Tensor:
     """`x * tanh(softplus(x))`."""
-    if inplace:
-        return input.copy_(mish(input.clone()))
+    return input.copy_(_mish(input.clone())) if inplace else _mish(input)
+
+
+@rounded_once
+def _mish(input: Tensor) -> Tensor:
     return input * _TANH(softplus(input))
 
 
@@ -161,11 +172,11 @@ def softmax(
     input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: _native.dtype | None = None
 ) -> Tensor:
     """Turns scores into probabilities that sum to 1 along `dim`."""
-    return _native.softmax(*_softmax_arguments("softmax", input, dim, dtype))
+    return cast(_native.softmax(*_softmax_arguments("softmax", input, dim, dtype)), dtype)
 
 
 def log_softmax(
     input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: _native.dtype | None = None
 ) -> Tensor:
     """The logarithm of `softmax`, without its underflow."""
-    return _native.log_softmax(*_softmax_arguments("log_softmax", input, dim, dtype))
+    return cast(_native.log_softmax(*_softmax_arguments("log_softmax", input, dim, dtype)), dtype)

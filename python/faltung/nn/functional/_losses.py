@@ -7,6 +7,7 @@ import warnings
 from typing import Any
 
 from faltung import _native
+from faltung._precision import full
 from faltung._tensor import Tensor
 from faltung.autograd import Function
 from faltung.nn._arguments import one_of, refuse, shape_of
@@ -42,7 +43,7 @@ def _difference(op: str, input: Tensor, target: Tensor) -> Tensor:
         warnings.warn(
             f"{op}: input {shapes[0]} and target {shapes[1]} differ in shape and broadcast to "
             f"{difference._shape}, which is rarely meant",
-            stacklevel=3,
+            stacklevel=4,
         )
     return difference
 
@@ -69,11 +70,18 @@ def cross_entropy(
         return _native.class_loss(
             True, input, target, weight, ignore_index, reduction, label_smoothing
         )
-
     if ignore_index >= 0:
         raise ValueError(
             f"{op}: ignore_index needs class indices, but the target has probabilities"
         )
+    return _soft_cross_entropy(input, target, weight, reduction, label_smoothing)
+
+
+@full
+def _soft_cross_entropy(
+    input: Tensor, target: Tensor, weight: Tensor | None, reduction: str, label_smoothing: float
+) -> Tensor:
+    op, shape = "cross_entropy", input._shape
     if not 0 <= label_smoothing <= 1:
         raise ValueError(f"{op}: label_smoothing must be from 0 to 1, but got {label_smoothing}")
     dim = min(1, len(shape) - 1)
@@ -132,6 +140,7 @@ def _weighted(op: str, losses: Tensor, weight: Tensor | None) -> Tensor:
     return weighted
 
 
+@full
 def binary_cross_entropy(
     input: Tensor,
     target: Tensor,
@@ -152,6 +161,7 @@ def binary_cross_entropy(
     return _reduced(op, losses, reduction_name(size_average, reduce, reduction))
 
 
+@full
 def binary_cross_entropy_with_logits(
     input: Tensor,
     target: Tensor,
@@ -175,6 +185,7 @@ def binary_cross_entropy_with_logits(
     return _reduced(op, losses, reduction_name(size_average, reduce, reduction))
 
 
+@full
 def kl_div(
     input: Tensor,
     target: Tensor,
@@ -196,6 +207,7 @@ def kl_div(
     return _reduced("kl_div", losses, reduction)
 
 
+@full
 def mse_loss(
     input: Tensor,
     target: Tensor,
@@ -210,6 +222,7 @@ def mse_loss(
     return _reduced("mse_loss", losses, reduction_name(size_average, reduce, reduction))
 
 
+@full
 def l1_loss(
     input: Tensor,
     target: Tensor,
@@ -229,6 +242,7 @@ def _huber(difference: Tensor, delta: float) -> Tensor:
     return clamped * difference.add(clamped, alpha=-0.5)
 
 
+@full
 def huber_loss(
     input: Tensor,
     target: Tensor,
@@ -244,6 +258,7 @@ def huber_loss(
     return _reduced("huber_loss", losses, reduction)
 
 
+@full
 def smooth_l1_loss(
     input: Tensor,
     target: Tensor,

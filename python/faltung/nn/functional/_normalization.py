@@ -6,6 +6,7 @@ from typing import Any
 
 from faltung import _native, _ops
 from faltung._native import Pointwise
+from faltung._precision import full_on_gpu, raised, rounded_like_input, widened
 from faltung._tensor import Tensor
 from faltung.autograd import Function
 from faltung.nn._arguments import check_floating, refuse, shape_of, whole
@@ -105,8 +106,9 @@ class _GroupNorm(Function):
         return grad_input, grad_weight, grad_bias, None, None
 
 
+@rounded_like_input
 def _normalize_groups(
-    op: str, input: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float
+    input: Tensor, op: str, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> Tensor:
     check_floating(op, input)
     _check_shapes(op, input._shape[1:2], weight=weight, bias=bias)
@@ -130,7 +132,7 @@ def group_norm(
             f"group_norm: expected (N, C, ...) with C a multiple of {num_groups}, "
             f"but got shape {shape}"
         )
-    return _normalize_groups("group_norm", input, num_groups, weight, bias, eps)
+    return _normalize_groups(raised(input, "cuda"), "group_norm", num_groups, weight, bias, eps)
 
 
 def instance_norm(
@@ -151,10 +153,10 @@ def instance_norm(
     if math.prod(shape[2:]) < 2 or not shape[1]:
         raise ValueError(f"{op}: each channel needs more than one value, but got shape {shape}")
     _check_shapes(op, shape[1:2], running_mean=running_mean, running_var=running_var)
-    output = _normalize_groups(op, input, shape[1], weight, bias, eps)
+    output = _normalize_groups(input, op, shape[1], weight, bias, eps)
     for running, measure in (running_mean, Tensor.mean), (running_var, Tensor.var):
         if running is not None and shape[0]:
-            seen = measure(input.detach(), tuple(range(2, len(shape))))
+            seen = measure(widened(input.detach()), tuple(range(2, len(shape))))
             _LERP.update(running, seen.mean(0), momentum)
     return output
 
@@ -172,7 +174,13 @@ def layer_norm(
         raise ValueError(f"layer_norm: expected a shape that ends in {last}, but got {shape}")
     check_floating("layer_norm", input)
     _check_shapes("layer_norm", last, weight=weight, bias=bias)
-    dims = tuple(range(-len(last), 0))
+    return _normalize_last(raised(input, "cuda"), tuple(range(-len(last), 0)), weight, bias, eps)
+
+
+@rounded_like_input
+def _normalize_last(
+    input: Tensor, dims: tuple[int, ...], weight: Tensor | None, bias: Tensor | None, eps: float
+) -> Tensor:
     centred = input - _native.mean(input, dims, True)
     variance = _native.mean(centred.square(), dims, True)
     return _scale_and_shift(centred * (variance + eps).rsqrt(), weight, bias)
@@ -191,6 +199,7 @@ def normalize(
     return input / input.norm(p, dim, keepdim=True).clamp(min=eps)
 
 
+@full_on_gpu
 def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
     """The cosine of the angle between vectors along `dim`. The inputs broadcast."""
     shapes = shape_of("cosine_similarity", x1), shape_of("cosine_similarity", x2)

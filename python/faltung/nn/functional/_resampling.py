@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 from faltung import _native
+from faltung._precision import raised
 from faltung._tensor import Tensor
 from faltung.nn._arguments import Ints, each_axis, one_of, per_axis, refuse, shape_of, whole
 
@@ -40,7 +41,7 @@ def pad(
         return _native.constant_pad(input, sides, value or 0)
     if value:
         raise ValueError(f"pad: mode '{mode}' takes no value, but got {value}")
-    return _native.pad_with(input, sides, mode)
+    return _native.pad_with(input if mode == "circular" else raised(input, "cpu"), sides, mode)
 
 
 def interpolate(
@@ -85,6 +86,7 @@ def interpolate(
         return _native.adaptive_avg_pool(len(sizes), input, new_sizes)
 
     to, by = (None, factors) if size is None else (new_sizes, None)
+    input = raised(input, "cuda")
     return _native.resize(input, to, by, mode, bool(recompute_scale_factor), bool(align_corners))
 
 

@@ -30,6 +30,10 @@ def translate(
         raise ValueError(f"the names {inputs} and {outputs} must all differ")
     if sum(tensor.nbytes for tensor in graph.constants.values()) > _MAX_BYTES:
         raise NotImplementedError("weights of more than 2 GB are not supported")
+    if any(node.dtype == "bfloat16" for node in graph.nodes):
+        raise NotImplementedError(
+            "bfloat16 is not supported; export model.float(), outside autocast"
+        )
     axes = _dynamic_axes(graph, inputs, outputs, dynamic_axes)
     builder = Builder([*inputs, *outputs, *graph.constants])
     translation = Translation(graph, builder, all(axis == 0 for _, axis in axes))

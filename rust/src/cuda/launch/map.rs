@@ -87,6 +87,7 @@ pub fn apply<const ARITY: usize, const N: usize>(
     output: &Array,
 ) -> Result<()> {
     const { assert!(N == ARITY + 1) };
+    let compute = compute.widened();
     let arrays: [_; N] =
         std::array::from_fn(|index| match index.checked_sub(1).map(|i| &inputs[i]) {
             None => Some(output),

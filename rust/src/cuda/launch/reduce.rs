@@ -67,7 +67,7 @@ fn run(gpu: &Gpu, rule: &str, input: &Array, output: &Array) -> Result<()> {
         _ => true,
     };
     let kernel = Kernel::new("reduce")
-        .of(if input.dtype.is_float() { input.dtype } else { DType::I64 })
+        .of(if input.dtype.is_float() { input.dtype.widened() } else { DType::I64 })
         .define("IN", c_type(input.dtype))
         .define("OUT", c_type(output.dtype))
         .define("RULE", rule);

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from faltung import _native
 from faltung._ops.random import manual_seed as _manual_seed
 from faltung._types import DeviceLike, as_device
+from faltung.cuda import amp as amp
 
 __all__ = [
     "DeviceProperties",
@@ -21,6 +22,7 @@ __all__ = [
     "get_device_properties",
     "get_tf32",
     "is_available",
+    "is_bf16_supported",
     "manual_seed",
     "manual_seed_all",
     "max_memory_allocated",
@@ -64,6 +66,11 @@ def device_count() -> int:
 def is_available() -> bool:
     """Whether there is a GPU that faltung can use."""
     return device_count() > 0
+
+
+def is_bf16_supported(including_emulation: bool = True) -> bool:
+    """Whether there is a GPU; without emulation, one whose tensor cores take bfloat16."""
+    return is_available() and (including_emulation or get_device_capability() >= (8, 0))
 
 
 def current_device() -> int:
