@@ -51,7 +51,7 @@ pub use tensor::{HookHandle, Tensor, is_grad_enabled, no_grad, set_grad_enabled}
 #[doc(hidden)]
 pub mod internal {
     pub use crate::backend::{Memory, Pointwise};
-    pub use crate::cpu::Isa;
+    pub use crate::cpu::{Isa, release_spare_memory};
     pub use crate::graph::Recorder;
     pub use crate::ops::{ForeignMemory, pointwise};
 }

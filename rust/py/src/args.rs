@@ -4,7 +4,7 @@ use faltung::{Error, ErrorKind, Padding, Scalar, Tensor};
 use pyo3::exceptions::{PyOverflowError, PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::{PyBool, PyFloat, PyInt, PyList, PyString, PyTuple, PyType};
+use pyo3::types::{PyBool, PyFloat, PyInt, PyIterator, PyList, PyString, PyTuple, PyType};
 use smallvec::{SmallVec, smallvec};
 
 use crate::tensor::TensorBase;
@@ -39,7 +39,9 @@ fn in_range<'py, T: FromPyObjectOwned<'py, Error = PyErr>>(
 ) -> PyResult<T> {
     object.extract().map_err(|error: PyErr| {
         if error.is_instance_of::<PyOverflowError>(object.py()) {
-            return PyValueError::new_err("the integer does not fit in 64 bits");
+            // Python refuses to print an integer of thousands of digits.
+            let text = object.str().map_or_else(|_| "the integer".into(), |text| text.to_string());
+            return PyValueError::new_err(format!("{text} does not fit in 64 bits"));
         }
         error
     })
@@ -71,7 +73,7 @@ from_python!(Ints, |object| {
     if let Ok(tuple) = object.cast::<PyTuple>() {
         tuple.iter_borrowed().map(|item| in_range(&item)).collect::<PyResult<_>>().map(Ints)
     } else if is_sequence(object) {
-        object.try_iter()?.map(|item| in_range(&item?)).collect::<PyResult<_>>().map(Ints)
+        items(object)?.map(|item| in_range(&item?)).collect::<PyResult<_>>().map(Ints)
     } else {
         Ok(Ints(smallvec![in_range(object)?]))
     }
@@ -80,6 +82,16 @@ from_python!(Ints, |object| {
 /// Integers of NumPy and tensors without axes have no length.
 fn is_sequence(object: &Bound<PyAny>) -> bool {
     !object.is_instance_of::<PyInt>() && (object.is_instance_of::<PyList>() || object.len().is_ok())
+}
+
+/// A range or a broadcast tensor can be longer than memory, which a list cannot.
+fn items<'py>(sequence: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyIterator>> {
+    const MOST: usize = 1 << 16;
+    let len = sequence.len()?;
+    if len > MOST && !sequence.is_instance_of::<PyList>() {
+        return Err(PyValueError::new_err(format!("expected a few integers, but got {len}")));
+    }
+    sequence.try_iter()
 }
 
 impl Ints {
@@ -123,7 +135,7 @@ from_python!(PaddingArg, |object| {
     if object.is_instance_of::<PyString>() {
         object.extract().map(Self::Named)
     } else if is_sequence(object) {
-        object.try_iter()?.map(|item| item?.extract()).collect::<PyResult<_>>().map(Self::Sides)
+        items(object)?.map(|item| item?.extract()).collect::<PyResult<_>>().map(Self::Sides)
     } else {
         Ok(Self::Sides(smallvec![object.extract()?]))
     }

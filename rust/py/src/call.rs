@@ -9,6 +9,8 @@ use pyo3::exceptions::{
 };
 use pyo3::prelude::*;
 
+use crate::{fork, reserve};
+
 pub fn exception(py: Python, error: &Error) -> PyErr {
     if let Some(raised) = error.source().and_then(|source| source.downcast_ref::<PyErr>()) {
         return raised.clone_ref(py);
@@ -26,7 +28,8 @@ pub fn exception(py: Python, error: &Error) -> PyErr {
 
 /// Runs `body` with the GIL released. A panic is a bug, but must not escape `except Exception`.
 pub fn run<R: Send>(py: Python, body: impl FnOnce() -> faltung::Result<R> + Send) -> PyResult<R> {
-    match py.detach(|| catch_unwind(AssertUnwindSafe(body))) {
+    let body = AssertUnwindSafe(|| reserve::ensure().and_then(|()| body()));
+    match py.detach(|| fork::inside(|| catch_unwind(body))) {
         Ok(result) => result.map_err(|error| exception(py, &error)),
         Err(payload) => Err(bug(&*payload)),
     }

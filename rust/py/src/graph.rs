@@ -5,6 +5,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 
 use crate::call::run;
+use crate::fork;
 use crate::tensor::T;
 use crate::types::{Dt, PyDevice};
 
@@ -60,7 +61,12 @@ impl Frozen {
     }
 
     fn to_bytes<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyBytes>> {
-        Ok(PyBytes::new(py, &run(py, || self.0.to_bytes())?))
+        let bytes = run(py, || self.0.to_bytes())?;
+        // `PyBytes::new` would panic if there is no memory.
+        PyBytes::new_with(py, bytes.len(), |copy| {
+            copy.copy_from_slice(&bytes);
+            Ok(())
+        })
     }
 
     #[pyo3(signature = (device, /))]
@@ -103,6 +109,12 @@ impl Frozen {
 #[pyclass(frozen, module = "faltung._native")]
 struct Stream(Mutex<faltung::Stream>);
 
+impl Stream {
+    fn with<R: Send>(&self, py: Python, body: fn(&mut faltung::Stream) -> R) -> R {
+        py.detach(|| fork::inside(|| body(&mut self.0.lock())))
+    }
+}
+
 #[pymethods]
 impl Stream {
     #[pyo3(signature = (chunk, /))]
@@ -115,22 +127,22 @@ impl Stream {
     }
 
     fn reset(&self, py: Python) {
-        py.detach(|| self.0.lock().reset());
+        self.with(py, faltung::Stream::reset);
     }
 
     #[getter]
     fn receptive_field(&self, py: Python) -> usize {
-        py.detach(|| self.0.lock().receptive_field())
+        self.with(py, |stream| stream.receptive_field())
     }
 
     #[getter]
     fn delay(&self, py: Python) -> usize {
-        py.detach(|| self.0.lock().delay())
+        self.with(py, |stream| stream.delay())
     }
 
     #[getter]
     fn buffered_bytes(&self, py: Python) -> usize {
-        py.detach(|| self.0.lock().buffered_bytes())
+        self.with(py, |stream| stream.buffered_bytes())
     }
 }
 

@@ -9,10 +9,12 @@ mod call;
 mod create;
 mod cuda;
 mod dlpack;
+mod fork;
 mod graph;
 mod layers;
 mod maths;
 mod optim;
+mod reserve;
 mod runtime;
 mod tensor;
 mod types;
@@ -23,6 +25,7 @@ use pyo3::prelude::*;
 #[pymodule]
 fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
+    fork::register(module.py())?;
     types::register(module)?;
     tensor::register(module)?;
     runtime::register(module)?;

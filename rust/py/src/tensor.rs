@@ -8,6 +8,7 @@ use pyo3::types::{PyTuple, PyType};
 
 use crate::args::{Number, from_python, wrong_type};
 use crate::call::{exception, run};
+use crate::fork;
 use crate::types::{Dt, PyDevice};
 
 /// Python's subclass, and the `__new__` that makes one without running the subclass's own.
@@ -201,7 +202,7 @@ impl TensorBase {
     #[pyo3(signature = (hook, /))]
     fn _add_hook(&self, py: Python, hook: Py<PyAny>) -> PyResult<HookHandle> {
         let call = move |grad: &Tensor| {
-            Python::attach(|py| hook.call1(py, (T(grad.clone()),))?.extract::<Option<T>>(py))
+            fork::outside(|py| hook.call1(py, (T(grad.clone()),))?.extract::<Option<T>>(py))
                 .map(|replacement| replacement.map(|tensor| tensor.0))
                 .map_err(Error::external)
         };

@@ -2,6 +2,9 @@
 //!
 //! Some processors take a hundred times as long over subnormal numbers, so products run with them
 //! flushed to zero. Workers copy their caller's flags, or results would depend on who ran a task.
+//!
+//! The compiler assumes the default flags, so under others a sum that it works out beforehand may
+//! differ in its subnormals. No address or length in a kernel depends on such a value.
 #![allow(unsafe_code)]
 
 /// Rounding and subnormal handling.
@@ -56,7 +59,8 @@ mod arch {
     }
 
     pub fn write(flags: Register) {
-        // SAFETY: the value was read from MXCSR, so no reserved bit is set.
+        // SAFETY: the value was read from MXCSR, at most with `FLUSH` added, so no reserved bit
+        // is set.
         unsafe { asm!("ldmxcsr [{}]", in(reg) &raw const flags, options(nostack)) };
     }
 }
@@ -76,7 +80,8 @@ mod arch {
     }
 
     pub fn write(flags: Register) {
-        // SAFETY: the value was read from FPCR, so no reserved bit is set.
+        // SAFETY: the value was read from FPCR, at most with `FLUSH` added, so no reserved bit
+        // is set.
         unsafe { asm!("msr fpcr, {}", in(reg) flags, options(nostack)) };
     }
 }

@@ -5,14 +5,16 @@
 //! and merge again when freed. A segment goes back once it has long been unused, or is too small.
 #![allow(unsafe_code)]
 
-use std::alloc::{Layout, alloc, dealloc};
+use std::alloc::{GlobalAlloc, Layout, System, alloc, dealloc};
 use std::collections::{BTreeMap, BTreeSet};
+use std::hint::black_box;
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
+use super::exact::{Check, Exact};
 use super::host::Plain;
 use crate::backend::Memory;
 use crate::base::{PerProcess, Result, error};
@@ -38,13 +40,22 @@ enum Origin {
     /// The start of the allocation. Aligning by hand keeps to the allocator's fast path.
     System(usize),
     Pool,
+    Exact {
+        _allocation: Box<Exact>,
+    },
 }
 
 impl Block {
     pub fn new(bytes: usize) -> Result<Self> {
         let block = bytes.checked_next_multiple_of(ALIGN).and_then(|len| {
+            if let Some(check) = Check::wanted() {
+                let (address, exact) = Exact::new(check, bytes)?;
+                let origin = Origin::Exact { _allocation: Box::new(exact) };
+                return Some(Self { address, len, origin });
+            }
             if len < POOLED_FROM {
-                let start = system_alloc(len + ALIGN, 1)?;
+                // SAFETY: the size is not 0.
+                let start = nonzero(unsafe { alloc(small(len)) })?;
                 let address = start.next_multiple_of(ALIGN);
                 return Some(Self { address, len, origin: Origin::System(start) });
             }
@@ -66,8 +77,9 @@ impl Drop for Block {
     fn drop(&mut self) {
         match self.origin {
             // SAFETY: `new` allocated this with the same size and alignment.
-            Origin::System(start) => unsafe { system_free(start, self.len + ALIGN, 1) },
+            Origin::System(start) => unsafe { dealloc(start as *mut u8, small(self.len)) },
             Origin::Pool => HEAP.get().lock().give_back(self.address, self.len),
+            Origin::Exact { .. } => {}
         }
     }
 }
@@ -96,7 +108,8 @@ impl<T: Plain> Deref for Buffer<T> {
     type Target = [T];
 
     fn deref(&self) -> &[T] {
-        // SAFETY: the block holds `len` aligned elements, and any bits are a valid `Plain`.
+        // SAFETY: the block holds `len` aligned elements. Any bits are a valid `Plain`, and the
+        // compiler cannot know that they were never written (see `nonzero`).
         unsafe { std::slice::from_raw_parts(self.block.address().cast(), self.len) }
     }
 }
@@ -108,17 +121,45 @@ impl<T: Plain> DerefMut for Buffer<T> {
     }
 }
 
-fn system_alloc(len: usize, align: usize) -> Option<usize> {
-    let layout = Layout::from_size_align(len, align).ok()?;
-    // SAFETY: both callers ask for more than 0 bytes.
-    Some(unsafe { alloc(layout) } as usize).filter(|&address| address != 0)
+/// Gives unused segments back to the system, for when that has run out of memory.
+pub fn release_spare_memory() {
+    HEAP.get().lock().starve();
+}
+
+/// Whether the system could give this much now.
+pub fn has_room(bytes: usize) -> bool {
+    map_segment(bytes).is_some_and(|start| {
+        // SAFETY: it was just mapped.
+        unsafe { unmap_segment(start, bytes) };
+        true
+    })
+}
+
+/// The address of a new allocation. It is hidden from the compiler, which must then take the
+/// bytes as written by somebody, and not as undefined.
+fn nonzero(address: *mut u8) -> Option<usize> {
+    Some(black_box(address) as usize).filter(|&address| address != 0)
+}
+
+/// Room to align a block of `len < POOLED_FROM` bytes.
+fn small(len: usize) -> Layout {
+    Layout::array::<u8>(len + ALIGN).expect("a small size")
+}
+
+/// Straight from the system: a global allocator may go to lengths to avoid failing.
+fn map_segment(len: usize) -> Option<usize> {
+    let layout = Layout::from_size_align(len.max(1), HUGE_PAGE).ok()?;
+    // SAFETY: the size is not 0.
+    nonzero(unsafe { System.alloc(layout) })
 }
 
 /// # Safety
-/// `system_alloc(len, align)` must have returned `address`, and nothing may use it any more.
-unsafe fn system_free(address: usize, len: usize, align: usize) {
+/// `map_segment(len)` must have returned `start`, and nothing may use it any more.
+unsafe fn unmap_segment(start: usize, len: usize) {
     // SAFETY: the caller's promise; the layout was valid when it was allocated.
-    unsafe { dealloc(address as *mut u8, Layout::from_size_align_unchecked(len, align)) }
+    unsafe {
+        System.dealloc(start as *mut u8, Layout::from_size_align_unchecked(len.max(1), HUGE_PAGE));
+    }
 }
 
 struct Segment {
@@ -133,6 +174,9 @@ struct Heap {
     /// The free ranges, as start to length and as `(length, start)`.
     by_start: BTreeMap<usize, usize>,
     by_len: BTreeSet<(usize, usize)>,
+    /// Whether the system has refused memory since it last gave a whole segment. The rest of the
+    /// process may then need what is freed, so none is kept.
+    starved: bool,
 }
 
 impl Heap {
@@ -171,16 +215,23 @@ impl Heap {
         if len == end - first {
             self.segments.insert(first, Segment { len, unused_since: Some(now) });
         }
-        self.release(|since| now - since > KEEP_UNUSED);
+        let starved = self.starved;
+        self.release(|since| starved || now - since > KEEP_UNUSED);
+    }
+
+    fn starve(&mut self) {
+        self.starved = true;
+        self.release(|_| true);
     }
 
     /// Adds a segment with room for `len` bytes, and returns its length and start.
     fn grow(&mut self, len: usize) -> Option<(usize, usize)> {
-        self.release(|_| true);
+        self.starve();
         let least = len.checked_next_multiple_of(HUGE_PAGE)?;
         let (len, start) = [least.max(SEGMENT), least]
             .into_iter()
-            .find_map(|len| Some((len, system_alloc(len, HUGE_PAGE)?)))?;
+            .find_map(|len| Some((len, map_segment(len)?)))?;
+        self.starved = len < SEGMENT;
         #[cfg(target_os = "linux")]
         // SAFETY: the range is ours, and the advice changes no contents.
         unsafe {
@@ -192,14 +243,14 @@ impl Heap {
     }
 
     fn release(&mut self, is_due: impl Fn(Instant) -> bool) {
-        let Self { segments, by_start, by_len } = self;
+        let Self { segments, by_start, by_len, .. } = self;
         segments.retain(|&start, segment| {
             let due = segment.unused_since.is_some_and(&is_due);
             if due {
                 by_start.remove(&start);
                 by_len.remove(&(segment.len, start));
                 // SAFETY: `grow` allocated the segment, and all of it is free.
-                unsafe { system_free(start, segment.len, HUGE_PAGE) };
+                unsafe { unmap_segment(start, segment.len) };
             }
             !due
         });
@@ -240,6 +291,15 @@ mod tests {
             heap.give_back(block, len);
         }
         assert_eq!(heap.segments.len(), 1);
+    }
+
+    #[test]
+    fn nothing_is_kept_once_the_system_has_refused() {
+        let mut heap = Heap::default();
+        let block = heap.take(1 << 20).unwrap();
+        assert_eq!(heap.take(1 << 60), None);
+        heap.give_back(block, 1 << 20);
+        assert!(heap.segments.is_empty());
     }
 
     #[test]

@@ -1,6 +1,7 @@
 //! The CPU backend.
 
 mod conv;
+mod exact;
 mod float_mode;
 mod fold;
 mod formulas;
@@ -28,6 +29,7 @@ mod threads;
 mod tile;
 
 pub use isa::Isa;
+pub use memory::release_spare_memory;
 pub use threads::{num_threads, set_num_threads};
 
 use self::host::with_float;

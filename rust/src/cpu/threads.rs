@@ -17,14 +17,18 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
+use super::exact::Check;
 use super::float_mode::FloatMode;
 use super::host::Plain;
-use super::memory::Buffer;
+use super::memory::{Buffer, has_room};
 use crate::base::{PerProcess, Result, ensure};
 
 /// How many elements make a cheap loop worth a task of its own.
 pub const GRAIN: usize = 1 << 15;
 const MAX_THREADS: usize = 1024;
+const STACK: usize = 2 << 20;
+/// Memory that must be left once the workers have their stacks.
+const ELBOW_ROOM: usize = 32 << 20;
 /// How long an idle worker stays awake. It bridges the Python between two ops.
 const LINGER: Duration = Duration::from_micros(200);
 
@@ -96,8 +100,13 @@ pub fn for_each_with_scratch<T: Plain>(
     len: usize,
     task: impl Fn(usize, &mut [T]) + Sync,
 ) -> Result<()> {
+    if Check::wanted().is_some() {
+        for_each(count, |index| task(index, &mut Buffer::new(len).expect("memory for a check")));
+        return Ok(());
+    }
     // Whole pairs of cache lines, so that neighbours do not contend.
-    let (threads, padded) = (width(count), len.max(1).next_multiple_of(128 / size_of::<T>()));
+    let padded = len.max(1).checked_next_multiple_of(128 / size_of::<T>()).unwrap_or(usize::MAX);
+    let threads = width(count);
     let mut scratch = Buffer::<T>::new(threads.saturating_mul(padded))?;
     let chunks = Chunks::new(&mut scratch, padded);
     // SAFETY: a seat belongs to one thread, which runs one task at a time.
@@ -141,9 +150,8 @@ fn run(count: usize, width: usize, task: &Task) {
     let Some(pool) = (width > 1).then(Pool::current).flatten() else {
         return (0..count).for_each(|index| task(index, 0));
     };
-    // SAFETY: the task is only called for a claimed index, and this function does not return or
-    // unwind until every index has been claimed and finished.
-    let task = unsafe { std::mem::transmute::<&Task, &'static Task>(task) };
+    // SAFETY: only the lifetime changes, and `Job::work` answers for using the pointer.
+    let task = unsafe { std::mem::transmute::<*const Task, *const Task<'static>>(task) };
     let job = Arc::new(Job {
         task,
         shares: (0..width).map(|seat| Share::new(share(count, seat, width))).collect(),
@@ -186,12 +194,18 @@ impl Share {
 }
 
 struct Job {
-    task: &'static Task<'static>,
+    /// It dangles once the job is finished, while the board may keep the job.
+    task: *const Task<'static>,
     shares: Box<[Share]>,
     unfinished: AtomicUsize,
     float_mode: FloatMode,
     panic: Mutex<Option<Box<dyn Any + Send>>>,
 }
+
+// SAFETY: the task is `Sync`, and so may be called from any thread.
+unsafe impl Send for Job {}
+// SAFETY: as above.
+unsafe impl Sync for Job {}
 
 impl Job {
     /// Runs the seat's own share, then helps with the others.
@@ -202,7 +216,9 @@ impl Job {
         IN_TASK.set(true);
         for share in later.iter().chain(earlier) {
             while let Some(index) = share.claim() {
-                if let Err(payload) = catch_unwind(AssertUnwindSafe(|| (self.task)(index, seat))) {
+                // SAFETY: `run` keeps the task alive until every claimed index is finished.
+                let task = unsafe { &*self.task };
+                if let Err(payload) = catch_unwind(AssertUnwindSafe(|| task(index, seat))) {
                     *self.panic.lock() = Some(payload);
                 }
                 done += 1;
@@ -227,11 +243,15 @@ struct Board {
 }
 
 impl Pool {
-    /// `None` if the system refuses more threads.
+    /// `None` if the system refuses more threads. The caller then does all the work.
     fn current() -> Option<Arc<Self>> {
         let (mut pool, workers) = (POOL.get().lock(), num_threads().max(2) - 1);
         if pool.as_ref().is_none_or(|pool| pool.board.seated.len() != workers) {
-            let builder = rayon::ThreadPoolBuilder::new().num_threads(workers);
+            // A thread that gets its stack and then no memory at all aborts the process.
+            if !has_room(workers * STACK + ELBOW_ROOM) {
+                return None;
+            }
+            let builder = rayon::ThreadPoolBuilder::new().num_threads(workers).stack_size(STACK);
             *pool = Some(Arc::new(Self {
                 workers: builder.thread_name(|index| format!("faltung-{index}")).build().ok()?,
                 board: Arc::new(Board {

@@ -1,7 +1,7 @@
 //! Locally connected filtering. The derivatives of each of its three passes are the other two.
 
 use super::check;
-use crate::base::{ConvOptions, Dims, Layout, Padding, ParamsConv2D, Result, Tuple, ensure, error};
+use crate::base::{ConvOptions, Dims, Error, Layout, Padding, ParamsConv2D, Result, Tuple, ensure};
 use crate::storage::{Array, Out, launch};
 use crate::tensor::trace::is_tracing;
 use crate::tensor::{Op, Step, Tensor};
@@ -28,7 +28,7 @@ impl Tensor {
         );
         let options = ConvOptions { stride, padding, ..Default::default() };
         let params = ParamsConv2D::new(input.shape(), &shape[2..], &options)
-            .map_err(|why| error!(Value, "local_{why}"))?;
+            .map_err(|why| Error::new(why.kind(), why.to_string().replacen("conv2d", OP, 1)))?;
         let outputs = &params.output_shape()[1..];
         ensure!(
             shape[..2] == outputs[1..],

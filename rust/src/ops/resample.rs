@@ -118,6 +118,13 @@ type Recent = VecDeque<((Table, DType, Device), Vec<Tap>)>;
 /// On a GPU, making a table again would cost an upload for every call.
 static RECENT: PerProcess<Mutex<Recent>> = PerProcess::new(Mutex::default);
 const KEPT_TABLES: usize = 64;
+/// A table is as long as its output, and recordings come in any length.
+const KEPT_BYTES: usize = 32 << 20;
+
+fn bytes_of(taps: &[Tap]) -> usize {
+    let tensors = taps.iter().flat_map(|(sources, weights)| [Some(sources), weights.as_ref()]);
+    tensors.flatten().map(|tensor| tensor.numel() * tensor.dtype().size()).sum()
+}
 
 impl Table {
     /// Its taps, for inputs of this dtype on this device.
@@ -131,9 +138,12 @@ impl Table {
             Ok((sources.to_device(device)?, weights))
         };
         let taps = self.taps()?.into_iter().map(moved).collect::<Result<Vec<_>>>()?;
-        let mut recent = RECENT.get().lock();
+        let (mut recent, mut room) = (RECENT.get().lock(), KEPT_BYTES);
         recent.truncate(KEPT_TABLES - 1);
         recent.push_front((key, taps.clone()));
+        recent.retain(|(_, taps)| {
+            room.checked_sub(bytes_of(taps)).inspect(|&left| room = left).is_some()
+        });
         Ok(taps)
     }
 
