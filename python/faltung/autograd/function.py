@@ -114,6 +114,10 @@ def _position(tensor: object, among: tuple[Any, ...] | list[Tensor]) -> int | No
     return next((i for i, other in enumerate(among) if other is tensor), None)
 
 
+def _versions(inputs: list[Tensor]) -> list[int]:
+    return [tensor._version for tensor in inputs if tensor.requires_grad]
+
+
 def _record(
     function: type[Function], ctx: FunctionCtx, args: tuple[Any, ...], outputs: tuple[Any, ...]
 ) -> tuple[Any, ...]:
@@ -123,10 +127,7 @@ def _record(
     rule = _Rule(function, ctx, args, outputs)
     inputs = [args[i] for i in rule.input_slots]
     dirty = [_position(outputs[i], ctx._dirty) is not None for i in rule.output_slots]
-    # An output in an input's memory is copied, or a later write would change both unrecorded.
-    borrowed = {arg._storage_id for arg in args if isinstance(arg, Tensor)}
     values = [outputs[i].detach() for i in rule.output_slots]
-    values = [value.clone() if value._storage_id in borrowed else value for value in values]
     recorded = _native.record_function(ctx._name, inputs, values, rule)
 
     results = [x.detach() if isinstance(x, Tensor) and x.requires_grad else x for x in outputs]
@@ -147,7 +148,8 @@ class _Rule:
         outputs: tuple[Any, ...],
     ) -> None:
         self.backward, self.ctx, self.arity = function.backward, ctx, len(args)
-        self.input_slots = [i for i, needed in enumerate(ctx.needs_input_grad) if needed]
+        # Those without a gradient too: the core copies an output that lies in any input's memory.
+        self.input_slots = [i for i, arg in enumerate(args) if isinstance(arg, Tensor)]
         self.output_slots = [
             i
             for i, x in enumerate(outputs)
@@ -178,7 +180,7 @@ class _Rule:
                 saved[place] = differentiable[output].detach()
         if self.saved_outputs and not ctx._dirty:
             self.inputs = [args[i] for i in self.input_slots]
-            self.input_versions = [tensor._version for tensor in self.inputs]
+            self.input_versions = _versions(self.inputs)
         ctx._saved, ctx._dirty, ctx._constant = tuple(saved), (), ()
         ctx._note_versions()
 
@@ -196,7 +198,7 @@ class _Rule:
                 f"{ctx._name}: backward returned {len(results)} gradients, "
                 f"but forward took {self.arity} arguments"
             )
-        return [results[i] for i in self.input_slots]
+        return [results[i] if ctx.needs_input_grad[i] else None for i in self.input_slots]
 
     def _all_grads(self, grads: list[Tensor | None]) -> list[Tensor | None]:
         given = dict(zip(self.output_slots, grads, strict=True))
@@ -207,7 +209,7 @@ class _Rule:
         return result
 
     def _saved_with_history(self) -> tuple[Tensor | None, ...]:
-        if not self.inputs or [x._version for x in self.inputs] != self.input_versions:
+        if not self.inputs or _versions(self.inputs) != self.input_versions:
             raise RuntimeError(
                 f"{self.ctx._name}: create_graph needs the inputs, which were changed in place"
             )
