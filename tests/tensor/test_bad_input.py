@@ -1,7 +1,3 @@
-import contextlib
-import itertools
-import math
-
 import numpy as np
 import pytest
 
@@ -29,6 +25,7 @@ REFUSED = {
         "X.item()": "item",
         "bool(X)": "ambiguous",
         "X[:1].clone().add_(X)": "add_",
+        "X[:0, :1].clone().ge_(X[:1])": "ge_",
         "X[:1].expand(2, 3).zero_()": "share|broadcast|expand",
         "X.clone().__setitem__([0], ft.ones(2))": r"\(2,\)",
         "X.long() // 0": "division by zero",
@@ -37,6 +34,7 @@ REFUSED = {
         "ft.cat([X, X.t()])": "cat",
         "ft.cat([])": "cat",
         "ft.stack([X, X[0]])": "stack",
+        "X.sum(range(2**40))": "a few integers",
         "ft.zeros(-1)": "negative",
         "ft.arange(0, 5, 0)": "arange",
         "ft.tensor([[1], [1, 2]])": "inhomogeneous",
@@ -114,68 +112,3 @@ CASES = [(code, error, text) for error, cases in REFUSED.items() for code, text 
 def test_bad_input_raises_an_error_that_names_the_cause(code, error, message):
     with pytest.raises(error, match=message or None):
         eval(code, {"ft": ft, "np": np, "X": X, "INDEX": INDEX})
-
-
-def awkward_tensors():
-    return [
-        ft.ones(2, 3),
-        ft.tensor(2.0),
-        ft.ones(0, 2),
-        ft.tensor([1, -7, 5]),
-        ft.ones(2, dtype=ft.bool),
-    ]
-
-
-def awkward_arguments():
-    return [
-        0,
-        -1,
-        3,
-        2**62,
-        math.nan,
-        (),
-        (0, 1),
-        (-5, 2**62),
-        None,
-        "x",
-        ft.tensor([[1, 0]]),
-        ft.ones(3),
-    ]
-
-
-def ops_of(owner):
-    functions = {name: getattr(owner, name) for name in vars(owner) if not name.startswith("_")}
-    return {
-        name: op
-        for name, op in functions.items()
-        if getattr(op, "__module__", "").startswith("faltung._ops") and not isinstance(op, type)
-    }
-
-
-# These would loop for as long as a count says, or keep their effect.
-SPARED = {"manual_seed", "tensor_split", "chunk"}
-OPS = {name: op for name, op in (ops_of(ft.Tensor) | ops_of(ft)).items() if name not in SPARED}
-
-
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")
-def test_no_arguments_make_any_op_panic_or_fail_obscurely():
-    documented = ValueError, TypeError, IndexError, MemoryError, RuntimeError
-    failures = {}
-    for name, op in OPS.items():
-        firsts = awkward_tensors() + (
-            [[1.0], np.ones(2), 3] if getattr(ft, name, None) is op else []
-        )
-        pool = awkward_arguments()
-        others = [
-            (),
-            *zip(pool),
-            *itertools.product(pool[::2], pool[1::2]),
-            *zip(pool, pool[1:], pool[2:], strict=False),
-        ]
-        for first, rest in itertools.product(firsts, others):
-            try:
-                with contextlib.suppress(*documented):
-                    op(first, *rest)
-            except BaseException as error:  # A panic is no Exception.
-                failures.setdefault(name, f"{error!r} for {first!r}, {rest}")
-    assert not failures

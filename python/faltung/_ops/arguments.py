@@ -7,6 +7,8 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar, cast
 
+import numpy as np
+
 from faltung import _native
 
 if TYPE_CHECKING:
@@ -21,7 +23,7 @@ def public_op(op: Op) -> Op:
     """Gives `op` the conventions of every PyTorch function.
 
     It takes `out=`, and NumPy's `axis=` and `keepdims=` for `dim=` and `keepdim=`. If an argument
-    turns out to be no tensor, that is a `TypeError`.
+    turns out to be no tensor, that is a `TypeError`, and if a number is too large, a `ValueError`.
     """
 
     @functools.wraps(op)
@@ -31,6 +33,8 @@ def public_op(op: Op) -> Op:
         except AttributeError as error:
             got = type(error.obj).__name__
             raise TypeError(f"{op.__name__}: expected a tensor, but got {got}") from error
+        except OverflowError as error:
+            raise ValueError(f"{op.__name__}: an argument is too large ({error})") from error
 
     return cast("Op", call)
 
@@ -48,6 +52,8 @@ def _call_with_keywords(
         return result
     pairs = zip(out, result, strict=True) if isinstance(result, tuple) else [(out, result)]
     for target, values in pairs:
+        if target._shape != values._shape and not target.numel():
+            target._set_data(_native.empty(values._shape, target.dtype, target.device))
         _write(op.__name__, target, values)
     return out
 
@@ -58,9 +64,7 @@ def _write(op: str, out: Tensor, result: Tensor) -> None:
             f"{op}: the result is {result.dtype}, which `out` of {out.dtype} cannot hold"
         )
     if out._shape != result._shape:
-        if out.numel():
-            raise ValueError(f"{op}: the result has shape {result._shape}, but `out` {out._shape}")
-        out._set_data(_native.empty(result._shape, out.dtype, out.device))
+        raise ValueError(f"{op}: the result has shape {result._shape}, but `out` {out._shape}")
     _native.copy_(out, result)
 
 
@@ -85,6 +89,7 @@ def in_place(
         _write(update.__name__, input, op(input, *args, **kwargs))
         return input
 
+    vars(update)["__wrapped__"] = op  # for its signature
     return _named_in_place(update, op.__name__)
 
 
@@ -130,6 +135,14 @@ def dim_indices(op: str, dims: Dims, ndim: int) -> list[int]:
     if len(set(indices)) < len(indices):
         raise ValueError(f"{op}: the dimensions {dims} name one of them twice")
     return indices
+
+
+def require_room(op: str, count: int, things: str, bytes_each: int) -> None:
+    """Fails at once where making that many things one by one would fail in the end."""
+    try:
+        np.empty((count, bytes_each), np.uint8)
+    except (MemoryError, ValueError):
+        raise MemoryError(f"{op}: {count} {things} do not fit in memory") from None
 
 
 def require_ndim(op: str, ndim: int, *tensors: Tensor) -> None:

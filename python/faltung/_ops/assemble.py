@@ -182,7 +182,10 @@ def diff(
     if n < 0:
         raise ValueError(f"diff: got the order {n}, which is negative")
     result = cat([part for part in (prepend, input, append) if part is not None], dim)
-    for _ in range(min(n, result.size(dim))):
+    rounds = min(n, result.size(dim))
+    if not result.numel():
+        return result.narrow(dim, 0, result.size(dim) - rounds)
+    for _ in range(rounds):
         length = result.size(dim) - 1
         later, earlier = result.narrow(dim, 1, length), result.narrow(dim, 0, length)
         result = later != earlier if result.dtype == bool_ else later - earlier

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 import numpy as np
 
 from faltung import _native
-from faltung._ops.arguments import int_list, public_op
+from faltung._ops.arguments import int_list, public_op, require_room
 from faltung._ops.convert import contiguous
 from faltung._ops.interop import as_tensor, tensor
 from faltung._types import (
@@ -225,6 +225,7 @@ def arange(
 def _spaced(op: str, start: Operand, end: Operand, steps: int) -> NDArray[np.float64]:
     if steps < 0:
         raise ValueError(f"{op}: got {steps} steps, but the number cannot be negative")
+    require_room(op, steps, "steps", 8)
     return np.linspace(_number(start), _number(end), steps)
 
 

@@ -124,6 +124,7 @@ def cdist(x1: Tensor, x2: Tensor, p: float = 2.0) -> Tensor:
     return _native.cat(parts, -2)
 
 
+@public_op
 def einsum(equation: str, *operands: Tensor | Sequence[Tensor]) -> Tensor:
     """Sums products of elements as `equation` says, such as `"bct,oc->bot"`.
 
@@ -148,6 +149,8 @@ def tensordot(a: Tensor, b: Tensor, dims: int | Sequence[Sequence[int]] = 2) -> 
     """Sums products over the last `dims` of `a` and the first of `b`, or over two lists of them."""
     if isinstance(dims, int) and not 0 <= dims <= min(a.ndim, b.ndim):
         raise ValueError(f"tensordot: cannot sum {dims} dimensions of {a._shape} and {b._shape}")
+    if isinstance(dims, Sequence) and len(dims) != 2:
+        raise ValueError(f"tensordot: `dims` must be a number or two lists, but got {dims}")
     left, right = dims if isinstance(dims, Sequence) else ([*range(-dims, 0)], [*range(dims)])
     left, right = dim_indices("tensordot", left, a.ndim), dim_indices("tensordot", right, b.ndim)
     if len(left) != len(right):

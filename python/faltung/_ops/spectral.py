@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 import numpy as np
 
 from faltung import _native
-from faltung._ops.arguments import public_op
+from faltung._ops.arguments import public_op, require_room
 from faltung._ops.complex_pair import ComplexPair
 from faltung._ops.factories import Options, from_doubles
 from faltung._ops.interop import tensor
@@ -36,6 +36,7 @@ def _window(
 ) -> Tensor:
     if length < 0:
         raise ValueError(f"a window cannot have the length {length}")
+    require_room("window", length, "samples", 8)
     return from_doubles(symmetric(length + (periodic and length > 1))[:length], options)
 
 

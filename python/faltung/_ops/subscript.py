@@ -188,9 +188,9 @@ def _rank(item: Any) -> int:
 def _slice(input: Tensor, dim: int, key: slice) -> Tensor:
     if key.start is None and key.stop is None and key.step is None:
         return input
-    step = key.indices(0)[2]
-    if step < 0:
-        raise ValueError(f"a slice needs a positive step, but got {step}; use flip")
+    step = 1 if key.step is None else operator.index(key.step)
+    if step <= 0:
+        raise ValueError(f"a slice needs a positive step, but got {step}; to reverse, use flip")
     start, stop = _bound(key.start, 0), _bound(key.stop, sys.maxsize)
     return _native.slice(input, dim, start, stop, min(step, sys.maxsize))
 

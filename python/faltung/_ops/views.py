@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from faltung import _native, _tracing
-from faltung._ops.arguments import dim_index, dim_indices, int_list, public_op
+from faltung._ops.arguments import dim_index, dim_indices, int_list, public_op, require_room
 from faltung._types import Size
 
 if TYPE_CHECKING:
@@ -43,6 +43,9 @@ __all__ = [
     "unflatten",
     "unsqueeze",
 ]
+
+# At the least: the core's handle and Python's object.
+_BYTES_OF_A_VIEW = 256
 
 
 def view(input: Tensor, *sizes: Dims, size: Sequence[int] | None = None) -> Tensor:
@@ -243,6 +246,10 @@ def _length(op: str, input: Tensor, dim: int) -> int:
     return int(_tracing.pin(length, f"{op} cuts a dimension into pieces by its size"))
 
 
+def _require_pieces(op: str, count: int) -> None:
+    require_room(op, count, "pieces", _BYTES_OF_A_VIEW)
+
+
 @public_op
 def split(input: Tensor, split_size_or_sections: Dims, dim: int = 0) -> tuple[Tensor, ...]:
     """Cuts `dim` into pieces of the listed sizes, or of one size with a shorter last piece."""
@@ -251,6 +258,7 @@ def split(input: Tensor, split_size_or_sections: Dims, dim: int = 0) -> tuple[Te
     size, length = operator.index(split_size_or_sections), _length("split", input, dim)
     if size < 0 or (size == 0 and length > 0):
         raise ValueError(f"split: got the size {size}, but it must be positive")
+    _require_pieces("split", length // (size or 1))
     sizes = [min(size, length - start) for start in range(0, length, size or 1)]
     return tuple(_native.split(input, sizes or [0], dim))
 
@@ -267,6 +275,7 @@ def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
     if chunks < 1:
         raise ValueError(f"chunk: got {chunks} chunks, but there must be at least one")
     length = _length("chunk", input, dim)
+    _require_pieces("chunk", 0 if length else chunks)
     return split(input, -(-length // chunks) if length else [0] * chunks, dim)
 
 
@@ -280,6 +289,7 @@ def tensor_split(input: Tensor, indices_or_sections: Dims, dim: int = 0) -> tupl
         return tuple(_native.narrow(input, dim, span.start, len(span), 1) for span in spans)
     if indices_or_sections < 1:
         raise ValueError(f"tensor_split: got {indices_or_sections} sections; needs at least one")
+    _require_pieces("tensor_split", indices_or_sections)
     size, longer = divmod(length, indices_or_sections)
     return split(input, [size + (i < longer) for i in range(indices_or_sections)], dim)
 
@@ -288,6 +298,7 @@ def tensor_split(input: Tensor, indices_or_sections: Dims, dim: int = 0) -> tupl
 def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
     """All slices along `dim`, without that dimension."""
     length = _length("unbind", input, dim)
+    _require_pieces("unbind", length)
     if input.requires_grad and length:
         # One split has one gradient to assemble, where each select would fill a whole tensor.
         return tuple(_native.squeeze(x, (dim,)) for x in _native.split(input, [1] * length, dim))

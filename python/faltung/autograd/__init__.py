@@ -1,5 +1,6 @@
 """Gradients by reverse-mode differentiation, and ops with a gradient of your own."""
 
+from faltung import _native
 from faltung._grad_mode import enable_grad, inference_mode, no_grad, set_grad_enabled
 from faltung._ops.gradients import backward, grad
 from faltung._tensor import Tensor
@@ -24,7 +25,7 @@ __all__ = [
 
 def Variable(data: Tensor, requires_grad: bool = False) -> Tensor:
     """`data.detach().requires_grad_(requires_grad)`, as older PyTorch scripts write it."""
-    return data.detach().requires_grad_(requires_grad)
+    return _native.detach(data).requires_grad_(requires_grad)
 
 
 def set_detect_anomaly(mode: bool, check_nan: bool = True) -> None:

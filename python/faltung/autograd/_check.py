@@ -79,9 +79,13 @@ def gradgradcheck(
 
     def gradients(*values: Any) -> tuple[Tensor, ...]:
         own, seeds = values[: len(arguments)], values[len(arguments) :]
-        pairs = zip(_float_outputs(func(*own)), seeds, strict=True)
-        outputs, used = zip(*((y, seed) for y, seed in pairs if y.requires_grad), strict=True)
-        variables = _variables(own).values()
+        results, variables = _float_outputs(func(*own)), _variables(own).values()
+        if len(results) != len(seeds):
+            raise ValueError(
+                f"gradgradcheck: got {len(seeds)} gradients for {len(results)} outputs"
+            )
+        outputs = [y for y in results if y.requires_grad]
+        used = [seed for y, seed in zip(results, seeds, strict=True) if y.requires_grad]
         return grad(outputs, variables, used, create_graph=True, materialize_grads=True)
 
     return gradcheck(gradients, (*arguments, *_as_tuple(grad_outputs)), **options)

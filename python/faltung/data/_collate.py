@@ -14,7 +14,7 @@ def default_collate(batch: Sequence[Any]) -> Any:
 
     Tensors, NumPy arrays and numbers become tensors (Python floats as float64). Text stays text.
     """
-    if not batch:
+    if len(batch) == 0:
         raise ValueError("default_collate: the batch is empty")
     first = batch[0]
     if isinstance(first, str | bytes):

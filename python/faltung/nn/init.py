@@ -38,7 +38,8 @@ def calculate_gain(nonlinearity: str, param: float | None = None) -> float:
     """
     one_of("calculate_gain", "nonlinearity", nonlinearity, (*_GAINS, "leaky_relu"))
     if nonlinearity == "leaky_relu":
-        return math.sqrt(2 / (1 + (0.01 if param is None else param) ** 2))
+        slope = 0.01 if param is None else param
+        return math.sqrt(2 / (1 + slope * slope))
     return _GAINS[nonlinearity]
 
 
@@ -95,6 +96,8 @@ def trunc_normal_(
     low, high = (a - mean) / std, (b - mean) / std
     # Rejection sampling. Proposing from the likelier of the two keeps the rounds few.
     peak = min(max(0.0, low), high)
+    if not math.isfinite(peak * peak):
+        raise ValueError(f"trunc_normal_: {a} to {b} is too far from the mean {mean} for std {std}")
     wide = peak == 0 and high - low > 2.5
     reach = 6.5 if abs(peak) < 3 else 20 / abs(peak)  # the density beyond is below 1e-9 of the peak
 

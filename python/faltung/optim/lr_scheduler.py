@@ -173,7 +173,7 @@ class MultiStepLR(LRScheduler):
         super().__init__(optimizer, last_epoch)
 
     def get_lr(self) -> list[float]:
-        return self._rates(self.gamma ** self.milestones.get(self.last_epoch, 0))
+        return self._rates(math.prod([self.gamma] * self.milestones.get(self.last_epoch, 0)))
 
 
 class ExponentialLR(LRScheduler):
@@ -332,6 +332,8 @@ class OneCycleLR(LRScheduler):
         self.total_steps = whole(op, "total_steps", total_steps, 1)
         if not 0 <= pct_start <= 1:
             raise ValueError(f"{op}: pct_start must be from 0 to 1, but got {pct_start}")
+        if not (div_factor and final_div_factor):
+            raise ValueError(f"{op}: div_factor and final_div_factor must not be 0")
         one_of(op, "anneal_strategy", anneal_strategy, ("cos", "linear"))
         self._anneal_func_type = anneal_strategy
         self.cycle_momentum = cycle_momentum

@@ -11,6 +11,7 @@ from faltung._types import float32, uint8
 from faltung.data.transforms._convert import (
     Picture,
     convert_image_dtype,
+    delegating,
     get_dimensions,
     is_pillow,
     pil_to_tensor,
@@ -34,6 +35,7 @@ def _luma(op: str, img: Tensor) -> Tensor:
     return (0.2989 * red + 0.587 * green + 0.114 * blue).to(img.dtype)
 
 
+@delegating
 def rgb_to_grayscale(img: Picture, num_output_channels: int = 1) -> Picture:
     """The brightness of each pixel, in one channel or in three equal ones."""
     op = "rgb_to_grayscale"
@@ -60,21 +62,25 @@ def _enhance(op: str, enhancer: str, img: Picture, factor: float) -> Picture:
     return blend.clamp(0, 255 if img.dtype == uint8 else 1).to(img.dtype)
 
 
+@delegating
 def adjust_brightness(img: Picture, brightness_factor: float) -> Picture:
     """Black at factor 0, and unchanged at 1."""
     return _enhance("adjust_brightness", "Brightness", img, brightness_factor)
 
 
+@delegating
 def adjust_contrast(img: Picture, contrast_factor: float) -> Picture:
     """The mean grey at factor 0, and unchanged at 1."""
     return _enhance("adjust_contrast", "Contrast", img, contrast_factor)
 
 
+@delegating
 def adjust_saturation(img: Picture, saturation_factor: float) -> Picture:
     """Without colour at factor 0, and unchanged at 1."""
     return _enhance("adjust_saturation", "Color", img, saturation_factor)
 
 
+@delegating
 def adjust_hue(img: Picture, hue_factor: float) -> Picture:
     """Moves each colour around the colour wheel by this part of a turn, from -0.5 to 0.5."""
     if not -0.5 <= hue_factor <= 0.5:
@@ -101,6 +107,7 @@ def _turn_hue(rgb: Tensor, turn: float) -> Tensor:
     return value - chroma * _ops.minimum(phase, 4 - phase).clamp(0, 1)
 
 
+@delegating
 def gaussian_blur(
     img: Picture, kernel_size: Ints, sigma: float | Sequence[float] | None = None
 ) -> Picture:

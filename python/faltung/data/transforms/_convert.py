@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -20,6 +21,28 @@ if TYPE_CHECKING:
 
 # A Pillow image or a tensor `(..., C, H, W)`. A transform gives the kind that it got.
 Picture: TypeAlias = Any
+
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def delegating(op: Callable[P, R]) -> Callable[P, R]:
+    """Turns Pillow's and NumPy's many ways of refusing a value into a `ValueError` naming `op`."""
+
+    @functools.wraps(op)
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        try:
+            return op(*args, **kwargs)
+        except (ImportError, IndexError, MemoryError, OSError, RuntimeError, TypeError):
+            raise
+        except Exception as error:
+            if str(error).startswith(f"{op.__name__}:"):
+                raise
+            cause = f"there is no mode {error}" if isinstance(error, KeyError) else error
+            raise ValueError(f"{op.__name__}: {cause}") from error
+
+    return call
 
 
 def is_pillow(op: str, img: Picture) -> bool:
@@ -81,6 +104,7 @@ def to_tensor(pic: Image | NDArray[Any]) -> Tensor:
     return _ops.from_numpy(values).to(dtype)
 
 
+@delegating
 def to_pil_image(pic: Tensor | NDArray[Any], mode: str | None = None) -> Image:
     """A tensor `(C, H, W)` or an array `(H, W, C)` as a Pillow image. Floats run from 0 to 1."""
     pillow = require("PIL.Image", extra="vision", needed_by="to_pil_image")

@@ -12,6 +12,7 @@ from faltung import _native
 from faltung._tensor import Tensor
 from faltung.data.transforms._convert import (
     Picture,
+    delegating,
     get_dimensions,
     height_and_width,
     is_pillow,
@@ -57,6 +58,7 @@ def _filter(interpolation: Interpolation) -> tuple[str, Any]:
     return name, _FILTERS.index(name.removesuffix("-exact"))
 
 
+@delegating
 def resize(
     img: Picture,
     size: Ints,
@@ -97,6 +99,7 @@ def _resized(old: tuple[int, int], size: Ints, max_size: int | None) -> tuple[in
     return (short, long) if old[0] < old[1] else (long, short)
 
 
+@delegating
 def crop(img: Picture, top: int, left: int, height: int, width: int) -> Picture:
     """A rectangle of the image. Where it reaches outside, it is zero."""
     old_height, old_width = height_and_width("crop", img)
@@ -135,6 +138,7 @@ def resized_crop(
     return resize(crop(img, top, left, height, width), size, interpolation, antialias=antialias)
 
 
+@delegating
 def pad(img: Picture, padding: Ints, fill: Fill = 0, padding_mode: str = "constant") -> Picture:
     """Adds a border: of one width, `(left and right, top and bottom)` or `(l, t, r, b)`.
 
@@ -198,6 +202,7 @@ def _warp(op: str, img: Picture, fill: Fill, change: Callable[[Image, Any], Imag
     return map_planes(op, img, lambda plane, channel: change(plane, levels[channel]))
 
 
+@delegating
 def rotate(
     img: Picture,
     angle: float,
@@ -220,6 +225,7 @@ def rotate(
     )
 
 
+@delegating
 def affine(
     img: Picture,
     angle: float,

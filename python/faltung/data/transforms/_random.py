@@ -40,6 +40,8 @@ def _range(
     bounds = spread if np.ndim(spread) else (max(middle - spread, least), middle + spread)
     if len(bounds) != 2 or not least <= bounds[0] <= bounds[1] <= most:
         raise ValueError(f"{name} must be a rising range within {least} to {most}, not {spread}")
+    if not math.isfinite(bounds[1] - bounds[0]):
+        raise ValueError(f"{name} must be a finite range, not {spread}")
     return bounds[0], bounds[1]
 
 
@@ -56,7 +58,9 @@ def _rectangles(
     for _ in range(_ATTEMPTS):
         covered = area * _uniform(*shares)
         aspect = math.exp(_uniform(*map(math.log, ratios)))
-        yield round(math.sqrt(covered * aspect)), round(math.sqrt(covered / aspect))
+        # A side that is longer than the area cannot fit, and may be infinite.
+        first, second = (min(math.sqrt(x), area + 1) for x in (covered * aspect, covered / aspect))
+        yield round(first), round(second)
 
 
 @settings

@@ -1,5 +1,6 @@
 """dpnn's stochastic layers, which learn by REINFORCE, and the losses that reward them."""
 
+import math
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
@@ -191,7 +192,7 @@ class _Reward(Criterion, Module):
         scores, baseline = input
         predictions = self._predictions(_native.detach(scores))
         count = predictions.numel()
-        if target.numel() != count or baseline.numel() != count:
+        if any(math.prod(shape_of(op, each)) != count for each in (target, baseline)):
             raise ValueError(
                 f"{op}: needs a target and a baseline for each of {count} samples, but got shapes "
                 f"{target._shape} and {baseline._shape}"

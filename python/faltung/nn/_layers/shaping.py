@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar
 
-from faltung import _native
+from faltung import _native, _ops
 from faltung._tensor import Tensor
 from faltung.nn import functional as F
 from faltung.nn._arguments import Ints, whole
@@ -45,7 +45,7 @@ class Unflatten(Layer):
         self.unflattened_size = unflattened_size
 
     def forward(self, input: Tensor) -> Tensor:
-        return input.unflatten(self.dim, self.unflattened_size)
+        return _ops.unflatten(input, self.dim, self.unflattened_size)
 
 
 class PixelShuffle(Layer):

@@ -35,7 +35,7 @@ class CAddTable(Module):
     """The sum of a list of tensors."""
 
     def forward(self, input: Sequence[Tensor]) -> Tensor:
-        if isinstance(input, Tensor) or not input:
+        if isinstance(input, Tensor) or len(input) == 0:
             raise ValueError("CAddTable: expected a list of at least one tensor")
         return functools.reduce(operator.add, input)
 
@@ -54,7 +54,8 @@ class JoinTable(Layer):
         self.num_input_dims = num_input_dims
 
     def forward(self, input: Sequence[Tensor]) -> Tensor:
-        batched = self.num_input_dims is not None and input[0].ndim > self.num_input_dims
+        rank = len(shape_of("JoinTable", input[0])) if len(input) else 0
+        batched = self.num_input_dims is not None and rank > self.num_input_dims
         return _native.cat(input, self.dim + (batched and self.dim >= 0))
 
 

@@ -12,6 +12,7 @@ from faltung import _native
 from faltung._grad_mode import no_grad
 from faltung._tensor import Tensor
 from faltung._types import get_default_dtype
+from faltung.nn._arguments import shape_of
 from faltung.nn._module.nested import map_tensors, own_parameters, reachable
 from faltung.nn._module.protocol import undisturbed
 from faltung.nn._module.tree import Tree
@@ -93,7 +94,8 @@ class Utilities(Tree):
 
     def to_batch(self, input: Tensor, n_dim: int, batch_dim: int = 0) -> Tensor:
         """Makes a batch of one out of an input of `n_dim` dims, and remembers whether it did."""
-        batch = _native.unsqueeze(input, batch_dim) if input.ndim == n_dim else input
+        is_single = len(shape_of("to_batch", input)) == n_dim
+        batch = _native.unsqueeze(input, batch_dim) if is_single else input
         self._added_batch = batch is not input
         return batch
 

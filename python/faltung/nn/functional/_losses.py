@@ -86,7 +86,7 @@ def _soft_cross_entropy(
         raise ValueError(f"{op}: label_smoothing must be from 0 to 1, but got {label_smoothing}")
     dim = min(1, len(shape) - 1)
     if label_smoothing:
-        target = target * (1 - label_smoothing) + label_smoothing / shape[dim]
+        target = target * (1 - label_smoothing) + label_smoothing / max(shape[dim], 1)
     if weight is not None:
         if shape_of(op, weight) != (shape[dim],):
             raise ValueError(f"{op}: expected {shape[dim]} weights, but got shape {weight._shape}")

@@ -95,7 +95,8 @@ class _Windows:
             image = _native.full((*leading, *padded), 0, values.dtype, values.device)
             target = self._view(image)
             source = _native.reshape(values, target._shape)
-            for taps in itertools.product(*map(self._separate_taps, (0, 1))):
+            runs = map(self._separate_taps, (0, 1)) if image.numel() else [[], []]
+            for taps in itertools.product(*runs):
                 target[..., *taps, :, :].add_(source[..., *taps, :, :])
             sides = [(-p, -p) for p in self.padding]
             return _native.constant_pad(image, sides, 0) if any(self.padding) else image

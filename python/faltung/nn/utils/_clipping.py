@@ -4,11 +4,15 @@ from collections.abc import Iterable
 
 from faltung import _native, _ops
 from faltung._tensor import Tensor
+from faltung.nn._arguments import shape_of
 
 
-def _gradients(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
+def _gradients(op: str, parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
     """Detached, and each once: clones may accumulate into the same memory."""
-    grads = (p._grad for p in ([parameters] if isinstance(parameters, Tensor) else parameters))
+    tensors = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+    for tensor in tensors:
+        shape_of(op, tensor)
+    grads = (tensor._grad for tensor in tensors)
     distinct = {(g.data_ptr(), g._shape, g._strides): g for g in grads if g is not None}
     return [_native.detach(grad) for grad in distinct.values() if grad.numel()]
 
@@ -26,7 +30,7 @@ def clip_grad_norm_(
     """
     if not max_norm >= 0:
         raise ValueError(f"clip_grad_norm_: max_norm must not be negative, but got {max_norm}")
-    grads, order = _gradients(parameters), float(norm_type)
+    grads, order = _gradients("clip_grad_norm_", parameters), float(norm_type)
     if not grads:
         return _ops.tensor(0.0)
     total = _ops.stack([grad.norm(order).to(grads[0].device) for grad in grads]).norm(order)
@@ -46,5 +50,5 @@ def clip_grad_value_(
     """Clamps every element of the gradients to within `clip_value` of zero."""
     if not clip_value >= 0:
         raise ValueError(f"clip_grad_value_: clip_value must not be negative, but got {clip_value}")
-    for grad in _gradients(parameters):
+    for grad in _gradients("clip_grad_value_", parameters):
         grad.clamp_(-clip_value, clip_value)
