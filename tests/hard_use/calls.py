@@ -112,6 +112,7 @@ _BY_NAME = {
     "in_channels|out_channels|num_features|num_channels|in_features|input_frame_size": ["4"],
     "n_input_plane|iw|ih|input_size": ["4"],
     "dim|dimension|dim0|axes": ["1", "0"],
+    "device_type": ["'cpu'"],
     "key": ["1"],
     "order": ["(1, 0)"],
     "sizes|size|normalized_shape|unflattened_size": ["(4, 4)", "2", "(2, 2)"],
@@ -200,7 +201,6 @@ _LEFT_OUT = {
     "Module.accept",
     # They refuse everything, or need a GPU.
     *(
-        "Tensor.bfloat16",
         "Tensor.half",
         "Tensor.short",
         "Tensor.cuda",

@@ -127,7 +127,14 @@ class Cases:
             *(F.pad(x, (1, 2)), F.interpolate(x, scale_factor=1.5, mode="bilinear")),
             x.index_select(dim, ft.randint(x.size(dim), (5,))),
         ]
-        others = [x.byte() + 1, (x > 0).any(dim), x.long().sum(dim), x.nonzero(), ft.rand_like(x)]
+        others = [
+            x.byte() + 1,
+            x.bfloat16() * 2,
+            (x > 0).any(dim),
+            x.long().sum(dim),
+            x.nonzero(),
+            ft.rand_like(x),
+        ]
         return [*others, *(result for y in outputs for result in _with_gradients(y, x))]
 
     def steps(self):

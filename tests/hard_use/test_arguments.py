@@ -65,7 +65,7 @@ def _values(slot):
     options = [st.sampled_from(listed)]
     if "floats()" in listed:
         shapes = st.lists(st.integers(0, 5), max_size=5).map(lambda sizes: str(sizes)[1:-1])
-        dtypes = st.sampled_from(["", ".double()", ".long()", ".byte()", ".bool()"])
+        dtypes = st.sampled_from(["", ".double()", ".long()", ".bfloat16()", ".byte()", ".bool()"])
         options.append(st.builds("floats({}){}".format, shapes, dtypes))
     if "2**40" in listed:
         sizes = st.integers(-9, 9) | st.integers(2**31 - 2, 2**70) | st.integers(-(2**70), -(2**31))
