@@ -20,8 +20,8 @@ struct ConvArgs {
   ProductPlan plan;
   Filter filter;
   u32 pixels;
-  const T *source, *other, *bias;
-  T* output;
+  const STORED *source, *other, *bias;
+  Result* output;
   u64 source_size[2], target_size[2], padding[2];
   // The windows along each axis.
   Divider grid[2];
@@ -99,9 +99,9 @@ struct Gather : Convolution {
   u32 group;
   const Phase down, along;
   const u32 depth = down.taps * along.taps * filter.source_channels;
-  const T* a = args.source + Index(group) * filter.source_channels;
-  const T* b = args.other + group * column(filter.target_channels);
-  const T* bias = args.bias ? args.bias + Index(group) * filter.target_channels : nullptr;
+  const STORED* a = args.source + Index(group) * filter.source_channels;
+  const STORED* b = args.other + group * column(filter.target_channels);
+  const STORED* bias = args.bias ? args.bias + Index(group) * filter.target_channels : nullptr;
   const Index column_stride = 1;
 
   struct Term {
@@ -138,7 +138,7 @@ struct Gather : Convolution {
   }
   DEV Element in_b(Index column, const Term& term) const { return {column + term.weight, true}; }
 
-  DEV T* output(u32 m) const {
+  DEV Result* output(u32 m) const {
     const Pixel p = pixel(m);
     const Index height = Index(args.target_size[0]), width = Index(args.target_size[1]);
     const Index h = Index(p.h) * down.count + down.phase,
@@ -156,9 +156,9 @@ DEV void conv_gather(const ConvArgs& args) { multiply<Gather>(args); }
 struct WeightGradient : Convolution {
   static constexpr bool A_ALONG_DEPTH = false, B_ALONG_DEPTH = false;
   const u32 group, split, depth = args.pixels;
-  const T* a = args.source + Index(group) * filter.source_channels;
-  const T* b = args.other + Index(group) * filter.target_channels;
-  const T* bias = nullptr;
+  const STORED* a = args.source + Index(group) * filter.source_channels;
+  const STORED* b = args.other + Index(group) * filter.target_channels;
+  const STORED* bias = nullptr;
   const Index column_stride = Index(filter.kernel[0]) * filter.kernel[1] * filter.source_channels;
 
   struct Term {
@@ -187,7 +187,7 @@ struct WeightGradient : Convolution {
   DEV Element in_a(const Spot& tap, const Term& term) const { return in_source(term.window, tap); }
   DEV Element in_b(Index column, const Term& term) const { return {term.gradient + column, true}; }
 
-  DEV T* output(u32 m) const {
+  DEV Result* output(u32 m) const {
     return args.output +
            (u64(split) * filter.groups + group) * filter.target_channels * column_stride + m;
   }

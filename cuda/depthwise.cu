@@ -1,4 +1,5 @@
-// Depthwise convolution of channels-last floats, with weights as [tap][channel].
+// Depthwise convolution of channels-last images, with weights as [tap][channel]. They are STORED
+// as float or bf16, and summed as float.
 //
 // A thread covers VEC channels of a tile of TILE_H x TILE_W windows, and reads the patch under it
 // once. KERNEL_H, KERNEL_W, STRIDE_H, STRIDE_W and BACKWARD (for the input gradient) are defined
@@ -19,8 +20,8 @@ struct DepthwiseAxis {
 
 // The source is what windows are read from: the input, or for its gradient that of the output.
 struct DepthwiseArgs {
-  const float *source, *other, *bias;
-  float* output;
+  const STORED *source, *other, *bias;
+  void* output;
   DepthwiseAxis down, along;
   Divider vectors;
   // For the weight gradient, a block has `lanes` vectors of channels, in each of `splits` blocks.
@@ -89,7 +90,8 @@ struct Tile {
       Vector values[Along::PATCH] = {};
       UNROLL for (int w = 0; w < Along::PATCH; ++w)
         if (down.has_source(h) && along.has_source(w))
-          values[w] = load<VEC>(args.source + ((row + along.source(w)) * args.channels + channel));
+          values[w] = load_as<float, VEC>(args.source +
+                                          ((row + along.source(w)) * args.channels + channel));
       UNROLL for (int i = 0; i < Down::TARGETS; ++i) {
         UNROLL for (int r = 0; r < KERNEL_H; ++r) {
           if (Down::reads(i, r) != h) continue;
@@ -111,20 +113,21 @@ DEV void depthwise_gather(const DepthwiseArgs& args) {
   const Tile tile(args, index);
   Vector weights[TAPS], bias = {}, sums[Down::TARGETS][Along::TARGETS] = {};
   UNROLL for (int tap = 0; tap < TAPS; ++tap)
-    weights[tap] = load<VEC>(args.other + (tap * args.channels + channel));
+    weights[tap] = load_as<float, VEC>(args.other + (tap * args.channels + channel));
   tile.for_each_product(channel, [&](const Vector& value, int i, int j, int tap) {
     accumulate(sums[i][j], value, weights[tap]);
   });
-  if (args.bias) bias = load<VEC>(args.bias + channel);
+  STORED* output = static_cast<STORED*>(args.output);
+  if (args.bias) bias = load_as<float, VEC>(args.bias + channel);
   UNROLL for (int i = 0; i < Down::TARGETS; ++i) {
     UNROLL for (int j = 0; j < Along::TARGETS; ++j) {
       UNROLL for (int lane = 0; lane < VEC; ++lane) sums[i][j][lane] += bias[lane];
-      if (tile.has_target(i, j)) store(args.output + (tile.target(i, j) + channel), sums[i][j]);
+      if (tile.has_target(i, j)) store_as(output + (tile.target(i, j) + channel), sums[i][j]);
     }
   }
 }
 
-// `other` is the output's gradient. It writes [split][tap][channel].
+// `other` is the output's gradient. It writes floats as [split][tap][channel].
 DEV void depthwise_weight_grad(const DepthwiseArgs& args) {
   const u32 slots = THREADS / args.lanes, slot = threadIdx.x / args.lanes;
   const u32 strips = gridDim.x / args.splits, split = blockIdx.x / strips;
@@ -137,18 +140,19 @@ DEV void depthwise_weight_grad(const DepthwiseArgs& args) {
     UNROLL for (int i = 0; i < Down::TARGETS; ++i)
       UNROLL for (int j = 0; j < Along::TARGETS; ++j)
         if (tile.has_target(i, j))
-          gradients[i][j] = load<VEC>(args.other + (tile.target(i, j) + channel));
+          gradients[i][j] = load_as<float, VEC>(args.other + (tile.target(i, j) + channel));
     // A zero gradient would not do for a window past the end, since the source may hold a NaN.
     tile.for_each_product(channel, [&](const Vector& value, int i, int j, int tap) {
       if (tile.has_target(i, j)) accumulate(sums[tap], value, gradients[i][j]);
     });
   }
+  float* output = static_cast<float*>(args.output);
   UNROLL for (int tap = 0; tap < TAPS; ++tap) {
     const Vector total = combine_lanes(sums[tap], slots, args.lanes, [](Vector a, Vector b) {
       UNROLL for (int lane = 0; lane < VEC; ++lane) a[lane] += b[lane];
       return a;
     });
     if (slot == 0 && channel < args.channels)
-      store(args.output + ((u64(split) * TAPS + tap) * args.channels + channel), total);
+      store(output + ((u64(split) * TAPS + tap) * args.channels + channel), total);
   }
 }

@@ -14,12 +14,12 @@ struct FoldPlan {
   void* to;
 };
 
-// An `Op` is made from the arguments and the output's number. It has a `State` of at most 16 bytes,
-// and `identity()`, `combine(a, b)`, `locate(item)`, `read(location, item)` and `finish(state)`.
-template <class Op, class Args>
+// An `Op` is made from the arguments and the output's number. It has a `State` of at most ROOM
+// bytes, `identity()`, `combine(a, b)`, `locate(item)`, `read(location, item)` and `finish(state)`.
+template <class Op, int ROOM = 16, class Args>
 DEV void fold(const Args& args) {
   typedef typename Op::State State;
-  static_assert(sizeof(State) <= 16, "the host leaves 16 bytes for a state");
+  static_assert(sizeof(State) <= ROOM, "the host leaves no more for a state");
   const FoldPlan& plan = args.plan;
   const u32 width = THREADS / plan.lanes, splits = u32(plan.splits), split = blockIdx.x % splits;
   const u32 lane = threadIdx.x / plan.gap % plan.lanes;

@@ -24,8 +24,7 @@ DEV Pack<T, VEC> read(const MapArgs& args, const Offsets<ARITY + 1>& offsets, in
   const i64 offset = offsets.of[input + 1];
   Pack<T, VEC> values;
   if (address && (VEC == 1 || args.loops.axes[0].strides[input + 1] != 0)) {
-    const Pack<In, VEC> stored = load<VEC>(address + offset);
-    UNROLL for (int lane = 0; lane < VEC; ++lane) values[lane] = convert<T>(stored[lane]);
+    values = load_as<T, VEC>(address + offset);
   } else {
     const T value =
         address ? convert<T>(address[offset]) : from_bits<T>(args.inputs[input].constant);
@@ -39,10 +38,10 @@ template <class... Rest>
 struct Inputs {
   template <class... Values>
   static DEV void apply(const MapArgs& args, const Offsets<ARITY + 1>& offsets, Values... values) {
-    Pack<OUT, VEC> results;
+    Pack<T, VEC> results;
     UNROLL for (int lane = 0; lane < VEC; ++lane)
-      results[lane] = convert<OUT>(formulas::formula(values[lane]...));
-    store(args.output + offsets.of[0], results);
+      results[lane] = formulas::formula(values[lane]...);
+    store_as(args.output + offsets.of[0], results);
   }
 };
 

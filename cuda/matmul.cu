@@ -1,12 +1,16 @@
 // Batched matrix products with any strides, as a problem of product.cuh.
-// Defines: A_DEEP and B_DEEP, whether that operand's smaller stride is along the depth.
+// Defines: TENSOR_CORES; A_DEEP and B_DEEP, whether that operand's smaller stride is the depth's.
+#if TENSOR_CORES
+#include "tensor_core.cuh"
+#else
 #include "tiled.cuh"
+#endif
 
 // The output is [split][batch][row][column].
 struct MatmulArgs {
   ProductPlan plan;
-  const T *a, *b, *bias;
-  T* output;
+  const STORED *a, *b, *bias;
+  Result* output;
   // Along the batch, the rows or columns, and the depth.
   u64 a_strides[3], b_strides[3], depth;
 };
@@ -15,8 +19,8 @@ struct Matmul {
   static constexpr bool A_ALONG_DEPTH = A_DEEP, B_ALONG_DEPTH = B_DEEP;
   const MatmulArgs& args;
   const u32 depth;
-  const T *a, *b, *bias;
-  T* c;
+  const STORED *a, *b, *bias;
+  Result* c;
   const Index column_stride = 1;
 
   DEV Matmul(const MatmulArgs& args, const Place& place) : args(args), depth(u32(args.depth)) {
@@ -34,7 +38,7 @@ struct Matmul {
   DEV Element in_b(Index column, Index k) const {
     return {column + k * Index(args.b_strides[2]), true};
   }
-  DEV T* output(u32 m) const { return c + u64(m) * args.plan.columns; }
+  DEV Result* output(u32 m) const { return c + u64(m) * args.plan.columns; }
 };
 
 DEV void matmul(const MatmulArgs& args) { multiply<Matmul>(args); }

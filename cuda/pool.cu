@@ -1,5 +1,5 @@
 // Pooling of channels-last images. A thread computes VEC channels of one pixel, and the gradients
-// gather from the windows that cover it. Defines: T, VEC, and the WINNER type.
+// gather from the windows that cover it. Defines: T, STORED, VEC, and the WINNER type.
 #include "common.cuh"
 
 struct Range {
@@ -51,8 +51,8 @@ struct PoolAxis {
 };
 
 struct PoolArgs {
-  const T* source;
-  T* target;
+  const STORED* source;
+  STORED* target;
   WINNER* winners;
   PoolAxis down, along;
   Divider packs;
@@ -102,7 +102,7 @@ DEV void max_pool(const PoolArgs& args) {
     NO_UNROLL for (i64 j = columns.taps.start; j < columns.taps.end; ++j, first = false) {
       const i64 row = rows.origin + i * args.down.dilation.divisor;
       const i64 column = columns.origin + j * args.along.dilation.divisor;
-      const Pack<T, VEC> values = load<VEC>(args.source + pixel.source(row, column));
+      const Pack<T, VEC> values = load_as<T, VEC>(args.source + pixel.source(row, column));
       UNROLL for (int lane = 0; lane < VEC; ++lane) {
         if (!first && (values[lane] <= best[lane] || best[lane] != best[lane])) continue;
         best[lane] = values[lane];
@@ -110,7 +110,7 @@ DEV void max_pool(const PoolArgs& args) {
       }
     }
   }
-  store(args.target + thread_index() * VEC, best);
+  store_as(args.target + thread_index() * VEC, best);
   if (args.winners) store(args.winners + thread_index() * VEC, winners);
 }
 
@@ -126,7 +126,7 @@ DEV void avg_pool(const PoolArgs& args) {
       Pack<T, VEC> sums = {};
       for (i64 j = start; j < least(start + PIECE, columns.taps.end); ++j) {
         const auto values =
-            load<VEC>(args.source + pixel.source(rows.origin + i, columns.origin + j));
+            load_as<T, VEC>(args.source + pixel.source(rows.origin + i, columns.origin + j));
         UNROLL for (int lane = 0; lane < VEC; ++lane) sums[lane] += values[lane];
       }
       UNROLL for (int lane = 0; lane < VEC; ++lane) means[lane] += sums[lane];
@@ -134,7 +134,7 @@ DEV void avg_pool(const PoolArgs& args) {
   }
   const T divisor = args.divisor(pixel.row, pixel.column);
   UNROLL for (int lane = 0; lane < VEC; ++lane) means[lane] /= divisor;
-  store(args.target + thread_index() * VEC, means);
+  store_as(args.target + thread_index() * VEC, means);
 }
 
 // Calls `add(sums, pixel, row, column)` for each window that covers this thread's pixel.
@@ -147,7 +147,7 @@ DEV void gather_gradient(const PoolArgs& args, Add add) {
   NO_UNROLL for (i64 row = rows.start; row < rows.end; ++row)
     NO_UNROLL for (i64 column = columns.start; column < columns.end; ++column)
       add(sums, pixel, row, column);
-  store(args.target + thread_index() * VEC, sums);
+  store_as(args.target + thread_index() * VEC, sums);
 }
 
 DEV void max_pool_grad(const PoolArgs& args) {
@@ -155,7 +155,7 @@ DEV void max_pool_grad(const PoolArgs& args) {
     const i64 i = args.down.tap(row, pixel.row), j = args.along.tap(column, pixel.column);
     if (i < 0 || j < 0) return;
     const WINNER own = args.winner(i, j, pixel.row, pixel.column);
-    const auto gradients = load<VEC>(args.source + pixel.source(row, column));
+    const auto gradients = load_as<T, VEC>(args.source + pixel.source(row, column));
     const auto winners = load<VEC>(args.winners + pixel.source(row, column));
     UNROLL for (int lane = 0; lane < VEC; ++lane)
       if (winners[lane] == own) sums[lane] += gradients[lane];
@@ -165,7 +165,7 @@ DEV void max_pool_grad(const PoolArgs& args) {
 DEV void avg_pool_grad(const PoolArgs& args) {
   gather_gradient(args, [&](Pack<T, VEC>& sums, const Pixel& pixel, i64 row, i64 column) {
     const T share = 1 / args.divisor(row, column);
-    const auto gradients = load<VEC>(args.source + pixel.source(row, column));
+    const auto gradients = load_as<T, VEC>(args.source + pixel.source(row, column));
     UNROLL for (int lane = 0; lane < VEC; ++lane) sums[lane] += gradients[lane] * share;
   });
 }

@@ -9,11 +9,18 @@
 //   - `output(m)`, the address of a row of C or null; `column_stride`; and `bias`, which may be
 //   null.
 //
-// Defines: T; INDEX, an unsigned type whose arithmetic may wrap on the way to an offset; BM and BN.
+// Defines: the type T to sum in, and the one that operands are STORED in; INDEX, an unsigned type
+// whose arithmetic may wrap on the way to an offset; BM and BN. Results are rounded to STORED,
+// unless they are PARTIAL.
 #pragma once
 #include "common.cuh"
 
 typedef INDEX Index;
+#if PARTIAL
+typedef T Result;
+#else
+typedef STORED Result;
+#endif
 
 // An element that is not `present` is zero, and its offset means nothing.
 struct Element {

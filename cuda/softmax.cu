@@ -1,10 +1,10 @@
-// Softmax over contiguous rows. Defines: T, and LOG for its logarithm.
+// Softmax over contiguous rows. Defines: T, STORED, and LOG for its logarithm.
 #include "formulas.cuh"
 
 // `lanes` threads share a row. The forward pass has no `gradient`.
 struct SoftmaxArgs {
-  const T *values, *gradient;
-  T* result;
+  const STORED *values, *gradient;
+  STORED* result;
   i64 rows, length;
   u64 lanes;
 };
@@ -30,7 +30,7 @@ struct Row {
 
 DEV void softmax(const SoftmaxArgs& args) {
   const Row row(args);
-  const T* x = args.values;
+  const STORED* x = args.values;
   // A NaN that this drops still spoils the sum.
   auto larger = [](T a, T b) { return a > b ? a : b; };
   T peak = lowest<T>();
@@ -39,13 +39,13 @@ DEV void softmax(const SoftmaxArgs& args) {
   const T sum = row.sum([&](i64 i) { return formulas::exp(x[i] - peak); });
   const T scale = LOG ? formulas::log(sum) : 1 / sum;
   for (i64 i = row.first; i < row.end; i += row.lanes)
-    args.result[i] = LOG ? x[i] - peak - scale : formulas::exp(x[i] - peak) * scale;
+    args.result[i] = STORED(LOG ? x[i] - peak - scale : formulas::exp(x[i] - peak) * scale);
 }
 
 DEV void softmax_grad(const SoftmaxArgs& args) {
   const Row row(args);
-  const T *y = args.values, *g = args.gradient;
-  const T sum = row.sum([&](i64 i) { return LOG ? g[i] : g[i] * y[i]; });
+  const STORED *y = args.values, *g = args.gradient;
+  const T sum = row.sum([&](i64 i) { return LOG ? T(g[i]) : g[i] * y[i]; });
   for (i64 i = row.first; i < row.end; i += row.lanes)
-    args.result[i] = LOG ? g[i] - formulas::exp(y[i]) * sum : y[i] * (g[i] - sum);
+    args.result[i] = STORED(LOG ? g[i] - formulas::exp(y[i]) * sum : y[i] * (g[i] - sum));
 }

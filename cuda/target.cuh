@@ -40,7 +40,7 @@ DEV unsigned shared_address(const void* pointer) {
   return unsigned(__cvta_generic_to_shared(pointer));
 }
 
-// Starts copying 4 or 16 bytes to shared memory, or zeros without reading. Copies that are not
+// Starts copying 4, 8 or 16 bytes to shared memory, or zeros without reading. Copies that are not
 // CACHED pass by the L1 cache.
 template <int BYTES, bool CACHED>
 DEV void copy_async(void* to, const void* from, bool valid) {
@@ -72,6 +72,15 @@ DEV void load_matrices(unsigned (&words)[4], const void* row) {
                : "memory");
 }
 
+// The same for matrices of 8 x 8 halves, each transposed: lane 4g + t gets column g of rows 2t and
+// 2t + 1.
+DEV void load_transposed_matrices(unsigned (&words)[4], const void* row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(shared_address(row))
+               : "memory");
+}
+
 // The tensor cores drop the low 13 bits of a float, which would shrink every product.
 DEV unsigned round_to_tf32(unsigned word) {
   asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(word) : "f"(__uint_as_float(word)));
@@ -84,6 +93,14 @@ DEV unsigned round_to_tf32(unsigned word) {
 //   sums[i] is row g + 8 * (i / 2), column 2t + i % 2.
 DEV void multiply_tf32(float (&sums)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
   asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32"
+      " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+// The same with twice the depth: each word of an operand holds two neighbouring terms.
+DEV void multiply_bf16(float (&sums)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32"
       " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
       : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));

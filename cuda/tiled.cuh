@@ -19,10 +19,10 @@ struct Transit {
   }
 
   template <class Locate>
-  DEV void fetch(const T* source, bool in_range, Locate locate) {
+  DEV void fetch(const STORED* source, bool in_range, Locate locate) {
     UNROLL for (int i = 0; i < COUNT; ++i) {
       const Element element = locate(i);
-      values[i] = in_range && element.present ? source[element.offset] : T(0);
+      values[i] = in_range && element.present ? T(source[element.offset]) : T(0);
     }
   }
 
@@ -75,12 +75,12 @@ DEV void multiply(const Args& args) {
   }
 
   UNROLL for (int i = 0; i < TM; ++i) {
-    T* output = place.row + m + i < plan.rows ? problem.output(place.row + m + i) : nullptr;
+    Result* output = place.row + m + i < plan.rows ? problem.output(place.row + m + i) : nullptr;
     UNROLL for (int j = 0; j < TN; ++j) {
       const u32 column = place.column + n + j;
       if (output && column < plan.columns)
         output[column * problem.column_stride] =
-            sums[i][j] + (problem.bias ? problem.bias[column] : 0);
+            Result(sums[i][j] + (problem.bias ? T(problem.bias[column]) : 0));
     }
   }
 }

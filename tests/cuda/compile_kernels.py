@@ -80,6 +80,18 @@ def float_ops(dtype):
         optimizer(norm.parameters(), 0.1).step()
 
 
+def bfloat16_ops():
+    """Each width of vector and of copy that bfloat16's own kernels have."""
+    for channels in (64, 12, 6, 3):
+        x = new(4, 9, 9, channels, dtype=ft.bfloat16).movedim(-1, 1)
+        norm = ft.nn.BatchNorm2d(channels).cuda()
+        differentiate(F.avg_pool2d(F.max_pool2d((norm(x) + x).relu(), 2), 2))
+        differentiate(norm.eval()(x).relu())
+    for size in (4096, 1020, 510, 255):
+        weight = new(size, size, dtype=ft.bfloat16)
+        differentiate(F.linear(new(size, size, dtype=ft.bfloat16), weight, weight[0]))
+
+
 def jobs(thorough):
     """Every kernel; if `thorough`, with every formula, dtype and benchmark layer."""
     layers = json.loads((ROOT / "benches/layers.json").read_text())
@@ -88,12 +100,15 @@ def jobs(thorough):
         yield other_ops, dtype
     for dtype in FLOATS if thorough else [ft.float32]:
         yield float_ops, dtype
+    yield from [(other_ops, ft.bfloat16), (float_ops, ft.bfloat16), (bfloat16_ops,)] * thorough
     some = "resnet.stem resnet.layer1 dcgan.up resnext.grouped mobilenet.dw3_down fir.1025"
     for layer in layers:
         if thorough or layer["name"] in some.split():
             yield convolution, layer, ft.float32
         if layer["name"] in some.split()[: 5 if thorough else 1]:
             yield convolution, layer, ft.float64
+        if layer["name"] in some.split()[: 6 if thorough else 2]:
+            yield convolution, layer, ft.bfloat16
 
 
 def work(folder, thorough):

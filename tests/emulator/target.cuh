@@ -120,18 +120,31 @@ DEV void await_copies() {
   }
 }
 
-DEV void load_matrices(unsigned (&words)[4], const void* row) {
+template <bool TRANSPOSED>
+DEV void load_matrices_of_halves(unsigned (&words)[4], const void* row) {
   struct Lane {
     unsigned* words;
-    const unsigned* row;
-  } own = {words, static_cast<const unsigned*>(row)};
+    const unsigned short* row;
+  } own = {words, static_cast<const unsigned short*>(row)};
   if ((unsigned long)row % 16) __builtin_trap();
   machine->with_warp(&own, [](void* const* operands) {
     auto lane = [&](int i) { return static_cast<Lane*>(operands[i]); };
-    for (int i = 0; i < 32; ++i)
-      for (int matrix = 0; matrix < 4; ++matrix)
-        lane(i)->words[matrix] = lane(8 * matrix + i / 4)->row[i % 4];
+    for (int i = 0; i < 32; ++i) {
+      for (int matrix = 0; matrix < 4; ++matrix) {
+        auto half = [&](int g, int t) -> unsigned {
+          return TRANSPOSED ? lane(8 * matrix + t)->row[g] : lane(8 * matrix + g)->row[t];
+        };
+        lane(i)->words[matrix] = half(i / 4, i % 4 * 2) | half(i / 4, i % 4 * 2 + 1) << 16;
+      }
+    }
   });
+}
+
+DEV void load_matrices(unsigned (&words)[4], const void* row) {
+  load_matrices_of_halves<false>(words, row);
+}
+DEV void load_transposed_matrices(unsigned (&words)[4], const void* row) {
+  load_matrices_of_halves<true>(words, row);
 }
 
 // To nearest, with ties away from zero.
@@ -139,29 +152,42 @@ DEV unsigned round_to_tf32(unsigned word) {
   return (word & 0x7fffffff) > 0x7f800000 ? 0x7fffe000 : (word + 0x1000) & ~0x1fffu;
 }
 
-DEV void multiply_tf32(float (&sums)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+// A word holds PARTS terms: one of TF32, or two of bf16 with the earlier in its low half.
+template <int PARTS>
+DEV void multiply_words(float (&sums)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
   struct Lane {
     float* sums;
     unsigned words[6];
   } own = {sums, {a[0], a[1], a[2], a[3], b0, b1}};
   machine->with_warp(&own, [](void* const* operands) {
     auto lane = [&](int i) { return static_cast<Lane*>(operands[i]); };
-    float left[16][8], right[8][8];
+    float left[16][8 * PARTS], right[8][8 * PARTS];
     for (int i = 0; i < 32; ++i) {
       for (int j = 0; j < 6; ++j) {
-        const unsigned word = lane(i)->words[j] & ~0x1fffu;
         const int g = i / 4, t = i % 4;
-        memcpy(j < 4 ? &left[g + j % 2 * 8][t + j / 2 * 4] : &right[g][t + j % 2 * 4], &word, 4);
+        const unsigned word = lane(i)->words[j], halves[2] = {word << 16, word & ~0xffffu};
+        const unsigned whole = word & ~0x1fffu;
+        memcpy(j < 4 ? &left[g + j % 2 * 8][(t + j / 2 * 4) * PARTS]
+                     : &right[g][(t + j % 2 * 4) * PARTS],
+               PARTS == 2 ? halves : &whole, 4 * PARTS);
       }
     }
     for (int i = 0; i < 32; ++i) {
       for (int j = 0; j < 4; ++j) {
         double sum = lane(i)->sums[j];
-        for (int k = 0; k < 8; ++k) sum += left[i / 4 + j / 2 * 8][k] * right[i % 4 * 2 + j % 2][k];
+        for (int k = 0; k < 8 * PARTS; ++k)
+          sum += left[i / 4 + j / 2 * 8][k] * right[i % 4 * 2 + j % 2][k];
         lane(i)->sums[j] = float(sum);
       }
     }
   });
+}
+
+DEV void multiply_tf32(float (&sums)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+  multiply_words<1>(sums, a, b0, b1);
+}
+DEV void multiply_bf16(float (&sums)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+  multiply_words<2>(sums, a, b0, b1);
 }
 
 #endif

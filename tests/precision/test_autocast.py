@@ -114,6 +114,7 @@ def test_ops_that_are_made_of_products_stay_exact():
     frozen = ft.freeze(layer, signal)
     ops = [
         lambda: ft.stft(signal[0], 16, return_complex=False),
+        lambda: ft.data.transforms.functional.gaussian_blur(signal, 3),
         lambda: frozen(signal),
     ]
     for op in ops:

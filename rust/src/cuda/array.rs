@@ -60,6 +60,11 @@ pub fn is_aligned(address: u64, dtype: DType, lanes: usize) -> bool {
     address.is_multiple_of((dtype.size() * lanes).min(16) as u64)
 }
 
+/// The lengths of `Pack` to try for floats of this dtype, longest first. 16 bytes is one load.
+pub fn pack_lengths(dtype: DType) -> &'static [usize] {
+    if dtype == DType::BF16 { &[8, 4] } else { &[4] }
+}
+
 /// The bits of a float as an element of a float dtype.
 pub fn float_bits(value: f64, dtype: DType) -> u64 {
     if dtype == DType::F32 { (value as f32).to_bits().into() } else { value.to_bits() }

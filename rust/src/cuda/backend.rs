@@ -9,6 +9,10 @@ use crate::backend::*;
 use crate::base::{DType, ParamsConv2D, ParamsPool, RandomKey, Result};
 
 impl Backend for Gpu {
+    fn computes_bfloat16(&self) -> bool {
+        true
+    }
+
     fn allocate(&self, bytes: usize) -> Result<Box<dyn Memory>> {
         Ok(Box::new(self.pool.allocate(bytes)?))
     }

@@ -94,6 +94,11 @@ impl Kernel {
         self.define("T", c_type(dtype)).define("INTEGER", !dtype.is_float())
     }
 
+    /// Defines the type that is `STORED` in memory, and as `T` the one that it is computed in.
+    pub fn storing(self, dtype: DType) -> Self {
+        self.of(dtype.widened()).define("STORED", c_type(dtype))
+    }
+
     pub fn threads(self, threads: usize) -> Self {
         Self { threads, ..self }
     }

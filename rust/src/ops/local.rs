@@ -2,7 +2,7 @@
 
 use super::check;
 use crate::base::{ConvOptions, Dims, Error, Layout, Padding, ParamsConv2D, Result, Tuple, ensure};
-use crate::storage::{Array, Out, launch};
+use crate::storage::{Array, Out, launch_widened};
 use crate::tensor::trace::is_tracing;
 use crate::tensor::{Op, Step, Tensor};
 
@@ -123,7 +123,7 @@ impl Local {
         if a.is_empty() || b.is_empty() {
             Out(&result).fill(0)?;
         } else {
-            launch(OP, (&a, &b, Out(&result)), |backend, (a, b, result)| match role {
+            launch_widened(OP, (&a, &b, Out(&result)), |backend, (a, b, result)| match role {
                 Role::Input => backend.local_input_grad(&self.params, a, b, result),
                 Role::Output => backend.local_forward(&self.params, a, b, result),
                 Role::Weight => backend.local_weight_grad(&self.params, a, b, result),

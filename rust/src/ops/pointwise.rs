@@ -14,6 +14,9 @@ use crate::tensor::{Op, Step, Tensor, trace};
 
 /// Applies a row of the table to operands that broadcast against each other.
 pub fn pointwise(op: Pointwise, operands: &[Operand]) -> Result<Tensor> {
+    if let Some(rounded) = with_rounded_bounds(op, operands) {
+        return pointwise(op, &rounded);
+    }
     let (op, operands) = simplify(op, operands);
     if let Some(Fused { output, clamp }) = fuse(op, operands)? {
         return Ok(match clamp {
@@ -53,6 +56,19 @@ fn simplify<'a, 'b>(op: Pointwise, operands: &'a [Operand<'b>]) -> (Pointwise, &
         _ => return (op, operands),
     };
     (cheaper, &operands[..1])
+}
+
+/// The operands of a `Hardtanh` whose bounds its dtype cannot hold. Its gradient looks for outputs
+/// that equal a bound, so the bounds must be rounded as the outputs are.
+fn with_rounded_bounds<'a>(op: Pointwise, operands: &[Operand<'a>]) -> Option<[Operand<'a>; 3]> {
+    use Operand::{Scalar, Tensor};
+    let (Pointwise::Hardtanh, &[Tensor(input), Scalar(low), Scalar(high)]) = (op, operands) else {
+        return None;
+    };
+    let given = [low, high].map(|bound| bound.to_f64());
+    let [low, high] = given.map(|bound| input.dtype().comparable(bound));
+    let moved = [low, high].map(f64::to_bits) != given.map(f64::to_bits);
+    moved.then(|| [input.into(), low.into(), high.into()])
 }
 
 fn scalars(operands: &[Operand]) -> [Option<Scalar>; 4] {
@@ -104,8 +120,7 @@ impl Call {
                 }
             });
         }
-        if compute == DType::BF16 && (op.domain() == Domain::Test || op == Pointwise::HardtanhGrad)
-        {
+        if compute == DType::BF16 && op.domain() == Domain::Test {
             inputs.iter_mut().try_for_each(round_to_bfloat16)?;
         }
         for input in &mut inputs {
@@ -201,6 +216,9 @@ impl Tensor {
     pub fn update(&self, op: Pointwise, others: &[Operand]) -> Result<()> {
         let with = |first| [first].into_iter().chain(others.iter().copied());
         let operands: SmallVec<[_; 4]> = with(Operand::Tensor(self)).collect();
+        if let Some([_, rounded @ ..]) = with_rounded_bounds(op, &operands) {
+            return self.update(op, &rounded);
+        }
         let (op, operands) = simplify(op, &operands);
         let (mut call, target) = (Call::check(op, operands)?, self.array());
         call.check_target(&target)?;

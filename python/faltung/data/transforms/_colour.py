@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from faltung import _ops
+from faltung._precision import rounded_once
 from faltung._tensor import Tensor
 from faltung._types import float32, uint8
 from faltung.data.transforms._convert import (
@@ -108,6 +109,7 @@ def _turn_hue(rgb: Tensor, turn: float) -> Tensor:
 
 
 @delegating
+@rounded_once
 def gaussian_blur(
     img: Picture, kernel_size: Ints, sigma: float | Sequence[float] | None = None
 ) -> Picture:

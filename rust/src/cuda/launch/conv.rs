@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use super::depthwise;
 use super::map::packed;
-use super::product::{Fragments, Launch, Product, ProductPlan};
+use super::product::{Fragments, Launch, Product, ProductPlan, chunk};
 use super::reduce::{reduce, sum_splits};
 use crate::backend::{Reduction, View};
 use crate::base::{ConvAxis, DType, ParamsConv2D, Result};
@@ -82,8 +82,7 @@ impl Geometry {
 
     fn uses_tensor_cores(&self, gpu: &Gpu, dtype: DType) -> bool {
         let worthwhile = self.channels[0] * self.channels[1] >= 16;
-        dtype == DType::F32
-            && tf32()
+        (dtype == DType::BF16 || (dtype == DType::F32 && tf32()))
             && gpu.properties.capability >= (8, 0)
             && self.narrow
             && worthwhile
@@ -143,11 +142,6 @@ fn gcd(a: usize, b: usize) -> usize {
     if b == 0 { a } else { gcd(b, a % b) }
 }
 
-/// How many channels of a pixel one instruction can copy.
-fn chunk(view: &View, channels: usize) -> usize {
-    if channels.is_multiple_of(4) && is_aligned(address(view), view.dtype(), 4) { 4 } else { 1 }
-}
-
 /// The forward pass, or if `backward` the input gradient.
 pub fn gather(
     gpu: &Gpu,
@@ -173,8 +167,8 @@ pub fn gather(
     let weight =
         packed(gpu, grouped.permute(if backward { &[0, 2, 3, 4, 1] } else { &[0, 1, 3, 4, 2] }))?;
     let tensor_cores = geometry.uses_tensor_cores(gpu, dtype).then(|| Fragments {
-        along_depth: true,
-        chunks: [chunk(&source, source_channels); 2],
+        along_depth: [true; 2],
+        chunks: [chunk(address(&source), dtype, &[source_channels]); 2],
         pairs: columns.is_multiple_of(2) && is_aligned(address(&target), dtype, 2),
     });
     let phases = params.axes().map(|axis| if backward { axis.stride.min(axis.input) } else { 1 });
@@ -221,15 +215,16 @@ pub fn weight_grad(
         return depthwise::weight_grad(gpu, params, [input, grad_output], grad_weight);
     }
     let tensor_cores = geometry.uses_tensor_cores(gpu, dtype).then(|| Fragments {
-        along_depth: false,
-        chunks: [chunk(&input, in_channels), chunk(&grad_output, columns)],
+        along_depth: [false; 2],
+        chunks: [(input, in_channels), (grad_output, columns)]
+            .map(|(view, channels)| chunk(address(&view), dtype, &[channels])),
         pairs: false,
     });
     let rows = taps * in_channels;
     let product =
         Product { dtype, slices, rows, columns, depth, narrow, splittable: true, tensor_cores };
     let Launch { kernel, blocks, splits, plan } = product.plan(gpu, "conv_weight_grad")?;
-    let kernel = geometry.specialize(kernel, tensor_cores.is_some());
+    let kernel = geometry.specialize(kernel, tensor_cores.is_some()).define("PARTIAL", true);
     sum_splits(gpu, splits, &Array::from(grad_weight).permute(&[0, 2, 3, 1]), |partial| {
         let addresses = [address(&input), address(&grad_output), 0, partial];
         gpu.launch(&kernel, blocks, &geometry.args(plan, addresses))

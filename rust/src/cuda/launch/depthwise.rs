@@ -37,7 +37,7 @@ declared_in!("depthwise.cu": DepthwiseArgs);
 /// Whether the kernel takes this layer, whose weights it must hold in registers.
 pub fn suits(params: &ParamsConv2D, dtype: DType) -> bool {
     let axes = params.axes();
-    dtype == DType::F32
+    dtype.widened() == DType::F32
         && [params.in_channels(), params.out_channels()] == [params.groups(); 2]
         && axes[0].kernel * axes[1].kernel <= 81
         && axes.iter().all(|axis| axis.stride == 1 || (axis.stride <= 4 && axis.dilation == 1))
@@ -54,6 +54,7 @@ impl Plan {
     fn new(
         function: &'static str,
         params: &ParamsConv2D,
+        dtype: DType,
         backward: bool,
         addresses: &[u64],
     ) -> Self {
@@ -62,13 +63,14 @@ impl Plan {
         let fits = |&lanes: &usize| {
             channels.is_multiple_of(lanes)
                 && lanes * taps <= if lanes == 4 { 36 } else { 98 }
-                && addresses.iter().all(|&address| is_aligned(address, DType::F32, lanes))
+                && addresses.iter().all(|&address| is_aligned(address, dtype, lanes))
         };
         let lanes = [4, 2].into_iter().find(fits).unwrap_or(1);
         let flat = axes[0].kernel == 1 && axes[0].stride == 1;
         let targets = if flat { [1, 8] } else { [2, 4] };
         let tile = [0, 1].map(|index| (targets[index] / axes[index].stride).max(1));
         let kernel = Kernel::new(function)
+            .storing(dtype)
             .threads(THREADS)
             .define("BACKWARD", backward)
             .define("VEC", lanes)
@@ -123,7 +125,7 @@ pub fn gather(
     let (bias, output) = (address_or_null(bias.as_ref()), address(&target));
     let addresses = [address(&source), weight.address, bias, output];
     let Plan { kernel, args, vectors } =
-        Plan::new("depthwise_gather", params, backward, &addresses);
+        Plan::new("depthwise_gather", params, source.dtype(), backward, &addresses);
     gpu.launch_over(&kernel, args.tiles as usize * vectors, &DepthwiseArgs { bias, output, ..args })
 }
 
@@ -135,7 +137,7 @@ pub fn weight_grad(
 ) -> Result<()> {
     let addresses = sources.each_ref().map(address);
     let Plan { kernel, args, vectors } =
-        Plan::new("depthwise_weight_grad", params, false, &addresses);
+        Plan::new("depthwise_weight_grad", params, grad_weight.dtype(), false, &addresses);
     let wastes_little = |&lanes: &usize| 8 * vectors.next_multiple_of(lanes) <= 9 * vectors;
     let lanes = [32, 16, 8, 4, 2].into_iter().find(wastes_little).unwrap_or(1);
     let (strips, rounds) =

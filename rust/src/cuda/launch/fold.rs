@@ -21,11 +21,12 @@ pub struct FoldPlan {
 }
 
 /// Folds `length` items into each output. If they are `adjacent` in memory, neighbouring threads
-/// share an output; otherwise neighbouring outputs are.
+/// share an output; otherwise neighbouring outputs are. A `State` has at most `state_bytes`.
 pub fn fold<A: Args>(
     gpu: &Gpu,
     kernel: &Kernel,
     [outputs, mut length]: [usize; 2],
+    state_bytes: usize,
     mut adjacent: bool,
     args: impl Fn(FoldPlan) -> A,
 ) -> Result<()> {
@@ -37,8 +38,9 @@ pub fn fold<A: Args>(
         let tiles = outputs.div_ceil(width);
         let splits =
             (2 * gpu.full_load()).div_ceil(tiles).min(runs / 16).max(runs.div_ceil(LONGEST_RUN));
-        let states =
-            (splits > 1).then(|| gpu.scratch(DType::U8, &[outputs, splits, 16])).transpose()?;
+        let states = (splits > 1)
+            .then(|| gpu.scratch(DType::U8, &[outputs, splits, state_bytes]))
+            .transpose()?;
         let [from, to] = [&partial, &states].map(|states| states.as_ref().map_or(0, |s| s.address));
         let (span, gap) = (runs.div_ceil(splits) * lanes, if adjacent { 1 } else { width as u32 });
         let plan = FoldPlan { outputs, length, splits, span, lanes: lanes as u32, gap, from, to };

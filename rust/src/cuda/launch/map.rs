@@ -3,7 +3,7 @@
 use super::transpose;
 use crate::backend::{Axes, Axis, Pointwise, Source};
 use crate::base::{DType, Result, Scalar};
-use crate::cuda::array::{Array, Loops, float_bits, is_aligned};
+use crate::cuda::array::{Array, Loops, float_bits, is_aligned, pack_lengths};
 use crate::cuda::gpu::{Gpu, Scratch};
 use crate::cuda::jit::{Args, Kernel, c_type};
 
@@ -99,15 +99,19 @@ pub fn apply<const ARITY: usize, const N: usize>(
         strides: arrays.map(|array| array.map_or(0, |array| array.strides[axis])),
     }));
     let inner = axes.take(0);
-    let packs = |(index, array): (usize, &Option<&Array>)| match (array, inner.strides[index]) {
-        (Some(array), 1) => {
-            is_aligned(array.address, array.dtype, 4)
-                && axes.iter().all(|outer| outer.strides[index].is_multiple_of(4))
-        }
-        (_, stride) => stride == 0,
+    let packs = |lanes: usize| {
+        let fits = |(index, array): (usize, &Option<&Array>)| match (array, inner.strides[index]) {
+            (Some(array), 1) => {
+                is_aligned(array.address, array.dtype, lanes)
+                    && axes.iter().all(|outer| outer.strides[index].is_multiple_of(lanes))
+            }
+            (_, stride) => stride == 0,
+        };
+        inner.size.is_multiple_of(lanes) && arrays.iter().enumerate().all(fits)
     };
-    let vector = inner.size.is_multiple_of(4) && arrays.iter().enumerate().all(packs);
-    let lanes = if vector { 4 } else { 1 };
+    let has_bfloat16 = arrays.iter().flatten().any(|array| array.dtype == DType::BF16);
+    let lengths = pack_lengths(if has_bfloat16 { DType::BF16 } else { compute });
+    let lanes = lengths.iter().copied().find(|&lanes| packs(lanes)).unwrap_or(1);
     axes.nest(Axis { size: inner.size / lanes, strides: inner.strides.map(|step| step * lanes) });
 
     let types: Vec<_> =

@@ -1,10 +1,11 @@
-//! Matrix products. As in PyTorch, they keep the full precision of float32.
+//! Matrix products. As in PyTorch, float32 keeps its full precision, so only bfloat16 gets the
+//! tensor cores.
 
-use super::product::{Launch, Product, ProductPlan};
+use super::product::{Fragments, Launch, Product, ProductPlan, chunk};
 use super::reduce::sum_splits;
 use crate::backend::View;
-use crate::base::Result;
-use crate::cuda::array::{address, address_or_null};
+use crate::base::{DType, Result};
+use crate::cuda::array::{address, address_or_null, is_aligned};
 use crate::cuda::gpu::Gpu;
 use crate::cuda::jit::declared_in;
 
@@ -21,27 +22,58 @@ struct MatmulArgs {
 
 declared_in!("matmul.cu": MatmulArgs);
 
+/// A stack of matrices, along the stack, the rows of A or the columns of B, and the depth.
+struct Operand<'a> {
+    view: View<'a>,
+    sizes: [usize; 3],
+    strides: [usize; 3],
+}
+
+impl<'a> Operand<'a> {
+    fn new(view: View<'a>, axes: [usize; 3]) -> Self {
+        let [sizes, strides] = [view.shape(), view.strides()].map(|dims| axes.map(|i| dims[i]));
+        Self { view, sizes, strides }
+    }
+
+    fn is_along_depth(&self) -> bool {
+        self.strides[2] <= self.strides[1]
+    }
+
+    fn chunk(&self) -> usize {
+        let [near, far] = if self.is_along_depth() { [2, 1] } else { [1, 2] };
+        let step = |axis: usize| if self.sizes[axis] > 1 { self.strides[axis] } else { 0 };
+        let run = if self.strides[near] == 1 { self.sizes[near] } else { 1 };
+        chunk(address(&self.view), self.view.dtype(), &[run, step(0), step(far)])
+    }
+}
+
 pub fn matmul(gpu: &Gpu, a: View, b: View, bias: Option<View>, output: View) -> Result<()> {
-    let ([slices, rows, depth], columns) = ([0, 1, 2].map(|axis| a.shape()[axis]), b.shape()[2]);
-    let narrow = a.span().max(b.span()) < 1 << 31;
-    let dtype = a.dtype();
-    let product = Product {
-        dtype,
-        slices,
-        rows,
-        columns,
-        depth,
-        narrow,
-        splittable: true,
-        tensor_cores: None,
-    };
+    let operands = [Operand::new(a, [0, 1, 2]), Operand::new(b, [0, 2, 1])];
+    let ([slices, rows, depth], columns) = (operands[0].sizes, operands[1].sizes[1]);
+    let (dtype, narrow) = (a.dtype(), a.span().max(b.span()) < 1 << 31);
+    let along_depth = operands.each_ref().map(Operand::is_along_depth);
+    let suits = dtype == DType::BF16 && gpu.properties.capability >= (8, 0) && narrow;
+    let tensor_cores = suits.then(|| Fragments {
+        along_depth,
+        chunks: operands.each_ref().map(Operand::chunk),
+        pairs: columns.is_multiple_of(2) && is_aligned(address(&output), dtype, 2),
+    });
+    let product =
+        Product { dtype, slices, rows, columns, depth, narrow, splittable: true, tensor_cores };
     let Launch { kernel, blocks, splits, plan } = product.plan(gpu, "matmul")?;
-    let strides =
-        [[0, 1, 2].map(|axis| a.strides()[axis]), [0, 2, 1].map(|axis| b.strides()[axis])];
-    let [a_deep, b_deep] = strides.map(|[_, across, deep]| deep <= across);
-    let kernel = kernel.define("A_DEEP", a_deep).define("B_DEEP", b_deep);
+    let is_partial = splits > 1 || dtype != DType::BF16;
+    let kernel = kernel
+        .define("A_DEEP", along_depth[0])
+        .define("B_DEEP", along_depth[1])
+        .define("PARTIAL", is_partial);
     let (a, b, bias) = (address(&a), address(&b), address_or_null(bias.as_ref()));
-    sum_splits(gpu, splits, &output.into(), |output| {
+    let strides = operands.map(|operand| operand.strides);
+    let write = |output| {
         gpu.launch(&kernel, blocks, &MatmulArgs { plan, a, b, bias, output, strides, depth })
-    })
+    };
+    if is_partial {
+        sum_splits(gpu, splits, &output.into(), write)
+    } else {
+        write(address(&output))
+    }
 }

@@ -3,10 +3,10 @@
 use super::fold::{FoldPlan, fold};
 use super::map::{Formula, Input, apply};
 use crate::backend::{Bounds, NormGradients, Normalization, RunningStatistics, View};
-use crate::base::Result;
-use crate::cuda::array::{Array, address, address_or_null};
+use crate::base::{DType, Result};
+use crate::cuda::array::{Array, address, address_or_null, is_aligned};
 use crate::cuda::gpu::Gpu;
-use crate::cuda::jit::{Kernel, declared_in};
+use crate::cuda::jit::{Args, Kernel, declared_in};
 
 #[repr(C)]
 struct StatisticsArgs {
@@ -30,15 +30,16 @@ declared_in!("norm.cu": StatisticsArgs, NormSumsArgs);
 
 const NORMALIZE: Formula = Formula {
     inputs: &["x", "mean", "inv_std", "weight", "bias", "low", "high", "residual"],
-    text: "bounded(normalized(x, mean, inv_std, weight, bias) + residual, low, high)",
+    text: "bounded(normalized<OUT>(x, mean, inv_std, weight, bias) + residual, low, high)",
 };
 const FIXED_GRADIENT: Formula = Formula {
     inputs: &["x", "mean", "inv_std", "weight", "bias", "low", "high", "g"],
-    text: "gated(g, normalized(x, mean, inv_std, weight, bias), low, high) * (inv_std * weight)",
+    text: "gated(g, normalized<OUT>(x, mean, inv_std, weight, bias), low, high) \
+           * (inv_std * weight)",
 };
 const BATCH_GRADIENT: Formula = Formula {
     inputs: &["x", "mean", "inv_std", "weight", "bias", "low", "high", "g", "dw", "db", "share"],
-    text: "(gated(g, normalized(x, mean, inv_std, weight, bias), low, high) \
+    text: "(gated(g, normalized<OUT>(x, mean, inv_std, weight, bias), low, high) \
            - share * (db + (x - mean) * inv_std * dw)) * (inv_std * weight)",
 };
 
@@ -67,6 +68,24 @@ impl Rows {
         Input::Array(Array::from(view).strided(&[self.count, self.channels], &[0, 1]))
     }
 
+    /// Runs a kernel of `norm.cu` over these activations. bfloat16 is read four channels at a
+    /// time, or too few bytes would be in flight to keep the memory busy.
+    fn sum<A: Args>(
+        self,
+        gpu: &Gpu,
+        function: &'static str,
+        activations: &[View],
+        args: impl Fn(FoldPlan) -> A,
+    ) -> Result<()> {
+        let dtype = activations[0].dtype();
+        let packs = dtype == DType::BF16
+            && self.channels.is_multiple_of(4)
+            && activations.iter().all(|view| is_aligned(address(view), dtype, 4));
+        let lanes = if packs { 4 } else { 1 };
+        let kernel = Kernel::new(function).storing(dtype).define("VEC", lanes);
+        fold(gpu, &kernel, [self.channels / lanes, self.count], 16 * lanes, false, args)
+    }
+
     /// The inputs that all three formulas start with.
     fn inputs(
         self,
@@ -91,15 +110,14 @@ pub fn batch_statistics(
     results: [View; 2],
     running: Option<RunningStatistics>,
 ) -> Result<()> {
-    let (Rows { count, channels }, running) = (Rows::of(&input), running.as_ref());
-    let kernel = Kernel::new("batch_statistics").of(input.dtype());
-    fold(gpu, &kernel, [channels, count], false, |plan| StatisticsArgs {
+    let (rows, running) = (Rows::of(&input), running.as_ref());
+    rows.sum(gpu, "batch_statistics", &[input], |plan| StatisticsArgs {
         plan,
         input: address(&input),
         results: results.each_ref().map(address),
         running: [running.map(|old| &*old.mean), running.map(|old| &*old.variance)]
             .map(address_or_null),
-        count: count as f64,
+        count: rows.count as f64,
         eps,
         momentum: running.map_or(0.0, |old| old.momentum),
     })
@@ -134,8 +152,8 @@ pub fn batch_norm_grad(
         [input, grad_output, norm.mean, norm.inv_std, *gradients.weight, *gradients.bias].map(Some);
     let arrays = [x, g, mean, inv_std, norm.weight, norm.bias, dw, db]
         .map(|view| address_or_null(view.as_ref()));
-    let (kernel, limits) = (Kernel::new("batch_norm_sums").of(dtype), limits(bounds));
-    fold(gpu, &kernel, [rows.channels, rows.count], false, |plan| NormSumsArgs {
+    let limits = limits(bounds);
+    rows.sum(gpu, "batch_norm_sums", &[input, grad_output], |plan| NormSumsArgs {
         plan,
         arrays,
         limits,

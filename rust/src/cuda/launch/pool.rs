@@ -2,7 +2,7 @@
 
 use crate::backend::{Divisor, View};
 use crate::base::{DType, ParamsPool, Result};
-use crate::cuda::array::{Divider, address, address_or_null, is_aligned};
+use crate::cuda::array::{Divider, address, address_or_null, is_aligned, pack_lengths};
 use crate::cuda::gpu::Gpu;
 use crate::cuda::jit::{Kernel, c_type, declared_in};
 
@@ -49,11 +49,14 @@ pub fn pool(
         Pool::Max(winners) => (["max_pool", "max_pool_grad"], winners, Divisor::Inside),
         Pool::Average(divisor) => (["avg_pool", "avg_pool_grad"], None, divisor),
     };
-    let mut views = [source, target].into_iter().chain(winners);
-    let aligned = views.all(|view| is_aligned(address(&view), view.dtype(), 4));
-    let lanes = if aligned && params.channels.is_multiple_of(4) { 4 } else { 1 };
+    let fits = |&lanes: &usize| {
+        let mut views = [source, target].into_iter().chain(winners);
+        params.channels.is_multiple_of(lanes)
+            && views.all(|view| is_aligned(address(&view), view.dtype(), lanes))
+    };
+    let lanes = pack_lengths(source.dtype()).iter().copied().find(fits).unwrap_or(1);
     let kernel = Kernel::new(functions[usize::from(backward)])
-        .of(source.dtype())
+        .storing(source.dtype())
         .define("VEC", lanes)
         .define("WINNER", c_type(winners.map_or(DType::U8, |winners| winners.dtype())));
     let args = PoolArgs {

@@ -3,6 +3,7 @@
 //! Tiles do not change the order of a sum, so they do not change a result's bits. Splits do.
 
 use crate::base::{DType, Result, ensure};
+use crate::cuda::array::is_aligned;
 use crate::cuda::gpu::Gpu;
 use crate::cuda::jit::Kernel;
 
@@ -33,9 +34,19 @@ pub struct Product {
 /// How the tensor-core engine can move data; `cuda/tensor_core.cuh` explains the fields.
 #[derive(Clone, Copy)]
 pub struct Fragments {
-    pub along_depth: bool,
+    pub along_depth: [bool; 2],
     pub chunks: [usize; 2],
     pub pairs: bool,
+}
+
+/// How many neighbours one instruction can copy from an operand at this address, whose runs have
+/// lengths, and lie at distances, that are multiples of `counts`.
+pub fn chunk(address: u64, dtype: DType, counts: &[usize]) -> usize {
+    let lengths: &[usize] = if dtype == DType::BF16 { &[8, 4, 2] } else { &[4] };
+    let fits = |&length: &usize| {
+        is_aligned(address, dtype, length) && counts.iter().all(|n| n.is_multiple_of(length))
+    };
+    lengths.iter().copied().find(fits).unwrap_or(1)
 }
 
 pub struct Launch {
@@ -62,14 +73,15 @@ impl Product {
         let short = rows <= 64 || (few && width >= 64) || self.is_short_of_registers();
         let tile = [if short { 64 } else { 128 }, width];
         let mut kernel = Kernel::new(function)
-            .of(self.dtype)
-            .define("INDEX", if self.narrow && self.dtype == DType::F32 { "u32" } else { "u64" })
+            .storing(self.dtype)
+            .define("INDEX", if self.narrow && self.dtype != DType::F64 { "u32" } else { "u64" })
             .define("BM", tile[0])
             .define("BN", tile[1])
             .define("TENSOR_CORES", self.tensor_cores.is_some());
         let mut resident = 2;
         if let Some(Fragments { along_depth, chunks, pairs }) = self.tensor_cores {
-            let stage = 128 * (tile[0] + tile[1] + if along_depth { 0 } else { 16 });
+            let padding: usize = along_depth.iter().map(|&along| if along { 0 } else { 8 }).sum();
+            let stage = 128 * (tile[0] + tile[1] + padding);
             let stages = (gpu.properties.shared_memory / stage).clamp(2, 3);
             resident = (gpu.properties.shared_memory / (stages * stage)).clamp(1, 4);
             kernel = kernel
@@ -81,7 +93,7 @@ impl Product {
                 .define("PAIRS", pairs);
         }
         let splits = self.splits(count(tile), resident * gpu.properties.multiprocessors);
-        let span = depth.div_ceil(splits).next_multiple_of(32);
+        let span = depth.div_ceil(splits).next_multiple_of(32.max(128 / self.dtype.size()));
         let splits = depth.div_ceil(span);
         let [rows, columns, slices, span] = [rows, columns, slices, span].map(|size| size as u32);
         Ok(Launch {
@@ -94,7 +106,8 @@ impl Product {
 
     /// The widest tile that wastes little on columns past the end.
     fn tile_width(self) -> usize {
-        let whole_chunks = self.tensor_cores.is_some_and(|fragments| fragments.chunks == [4, 4]);
+        let whole = [16 / self.dtype.size(); 2];
+        let whole_chunks = self.tensor_cores.is_some_and(|fragments| fragments.chunks == whole);
         let padded = |width: usize| self.columns.next_multiple_of(width);
         match self.columns {
             ..=16 => 16,
@@ -104,10 +117,10 @@ impl Product {
         }
     }
 
-    /// Doubles, wide indices and copies of single elements all take many registers per row.
+    /// Doubles, wide indices and copies of few elements all take many registers per row.
     fn is_short_of_registers(self) -> bool {
-        let singly = |fragments: Fragments| !fragments.along_depth && fragments.chunks[0] == 1;
-        self.dtype != DType::F32 || !self.narrow || self.tensor_cores.is_some_and(singly)
+        let singly = |fragments: Fragments| !fragments.along_depth[0] && fragments.chunks[0] < 4;
+        self.dtype == DType::F64 || !self.narrow || self.tensor_cores.is_some_and(singly)
     }
 
     /// Into how many parts to cut the depth, so that the tiles fill whole waves of `slots` blocks.

@@ -36,16 +36,22 @@ pub fn arg_extreme(gpu: &Gpu, largest: bool, input: &Array, output: &Array) -> R
 }
 
 /// Has `write` leave `splits` contiguous partial sums at an address, and adds them into `output`.
+/// They have the dtype that `output` is computed in.
 pub fn sum_splits(
     gpu: &Gpu,
     splits: usize,
     output: &Array,
     write: impl FnOnce(u64) -> Result<()>,
 ) -> Result<()> {
-    if splits == 1 && output.is_contiguous() && output.address.is_multiple_of(16) {
+    let dtype = output.dtype.widened();
+    if splits == 1
+        && dtype == output.dtype
+        && output.is_contiguous()
+        && output.address.is_multiple_of(16)
+    {
         return write(output.address);
     }
-    let partial = gpu.scratch(output.dtype, &[&[splits], &*output.shape].concat())?;
+    let partial = gpu.scratch(dtype, &[&[splits], &*output.shape].concat())?;
     write(partial.address)?;
     let total =
         output.strided(&[&[1], &*output.shape].concat(), &[&[0], &*output.strides].concat());
@@ -74,5 +80,11 @@ fn run(gpu: &Gpu, rule: &str, input: &Array, output: &Array) -> Result<()> {
     let sizes = [kept.count(), reduced.count()];
     let (kept, reduced) = (Loops::new(&kept)?, Loops::new(&reduced)?);
     let (input, output) = (input.address, output.address);
-    fold(gpu, &kernel, sizes, adjacent, |plan| ReduceArgs { plan, kept, reduced, input, output })
+    fold(gpu, &kernel, sizes, 16, adjacent, |plan| ReduceArgs {
+        plan,
+        kept,
+        reduced,
+        input,
+        output,
+    })
 }

@@ -28,7 +28,7 @@ pub fn softmax(
     result: View,
 ) -> Result<()> {
     let function = if gradient.is_some() { "softmax_grad" } else { "softmax" };
-    let kernel = Kernel::new(function).of(values.dtype()).define("LOG", log);
+    let kernel = Kernel::new(function).storing(values.dtype()).define("LOG", log);
     let (rows, lanes) =
         (values.numel() / length, length.div_ceil(4).next_power_of_two().min(THREADS));
     let (values, gradient, result) =
