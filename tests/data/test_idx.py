@@ -61,8 +61,8 @@ BAD = [
     (GOOD[:10], "inside its header"),
     (GOOD[:-1], r"\(2, 3, 4\) needs 24 bytes.*only 23"),
     (GOOD + b"\0", "there are more"),
-    (b"\0\0\x0e\x04" + b"\xff" * 20, "only 4"),
-    (gzip.compress(b"\0\0\x08\x02" + b"\x7f" * 12), "only 4"),
+    (b"\0\0\x0e\x04" + b"\xff" * 20, "impossible shape"),
+    (gzip.compress(b"\0\0\x08\x01" + b"\x7f" * 12), "more than the file can hold"),
     (gzip.compress(GOOD)[:-12], "damaged gzip"),
     (gzip.compress(GOOD)[:-8] + bytes(8), "damaged gzip"),
 ]

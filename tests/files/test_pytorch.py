@@ -169,7 +169,7 @@ BAD_FILES = {
     "reaches element 7 ": one_tensor(offset=1),
     "reaches element 8 ": one_tensor(shape=(2, 2), strides=(6, 1)),
     "sensible shape": one_tensor(offset=5, strides=(-1,)),
-    "shape and strides": one_tensor(shape=(2**40, 2**40), strides=(0, 0)),
+    "impossible shape": one_tensor(shape=(2**40, 2**40), strides=(0, 0)),
     "more bytes than it has": one_tensor(count=2**40),
     "1099511627776 bytes are due": with_pickle(b"\x8e" + struct.pack("<q", 2**40)),
     "nested tuple": with_pickle(b"})" + b"\x85" * 100_000 + b"Ns."),

@@ -174,7 +174,7 @@ def test_layers_of_cudnn_and_inception():
         (Lua("nn.Sequential", modules=[Lua("nn.Bilinear")]), "class nn.Bilinear"),
         (Lua("tds.Hash", raw=b"\xff" * 16), "class tds.Hash"),
         (Lua("torch.FloatStorage", raw=struct.pack("<q", 2**60)), "should follow"),
-        (Lua("torch.FloatTensor", raw=struct.pack("<iqqqi", 1, 5, 1, 1, 0)), "within its storage"),
+        (Lua("torch.FloatTensor", raw=struct.pack("<iqqqi", 1, 5, 1, 1, 0)), "has no storage"),
         (Lua("nn.Linear"), "nn.Linear.*no weight"),
         (Lua("nn.TemporalConvolution", weight=sample(2, 2), inputFrameSize=2**40,
              outputFrameSize=2, kW=1, dW=1), "weight has shape"),

@@ -11,8 +11,8 @@ import numpy as np
 
 from faltung import _native
 from faltung._io import modules, names, safetensors, storages
-from faltung._io.encode import COLLECTIONS, MAPPINGS
-from faltung._io.reading import BadFile, Options
+from faltung._io.encode import COLLECTIONS, MAPPINGS, MAX_DEPTH
+from faltung._io.reading import BadFile, Options, of_kind, view_of
 from faltung._io.storages import Record
 from faltung._memory import Place
 from faltung._ops.random import Generator
@@ -21,6 +21,8 @@ from faltung.nn import Module, Parameter
 from faltung.nn._module.serial import DroppedGradient
 
 T = TypeVar("T")
+
+TOO_DEEP = f"its values are nested deeper than the limit of {MAX_DEPTH} levels"
 
 _DTYPES = (
     _native.bool_,
@@ -50,6 +52,7 @@ class Decoder:
         self._objects: dict[int, object] = {}
         self._storages: list[Tensor] = []
         self._classes: dict[str, Any] = {}
+        self._depth = 0
 
     def build(self, description: Record) -> Any:
         records = description["storages"]
@@ -62,7 +65,15 @@ class Decoder:
     def _value(self, record: Any) -> Any:
         if not isinstance(record, dict):
             return record
-        kind = record["type"]
+        # A leaf may wrap a record or two of its own, as a complex number does its NaN.
+        if self._depth > MAX_DEPTH + 2:
+            raise BadFile(TOO_DEEP)
+        self._depth += 1
+        value = self._typed(record["type"], record)
+        self._depth -= 1
+        return value
+
+    def _typed(self, kind: str, record: Record) -> Any:
         if kind == "reference":
             return self._objects[record["to"]]
         if kind in _LEAVES:
@@ -107,10 +118,12 @@ class Decoder:
             case "array":
                 return self._keep(record, self._reader.array(record["array"]))
             case "text_array":
-                texts, shape = np.array(self._items(record), str), record["shape"]
+                texts = np.array([of_kind(str, text) for text in self._items(record)], str)
+                shape = record["shape"]
                 return self._keep(record, texts[0] if shape is None else texts.reshape(shape))
             case "numpy_scalar" if record["dtype"] in safetensors.CODES:
-                return np.dtype(record["dtype"]).type(self._value(record["value"]))
+                number = of_kind(int | float, self._value(record["value"]))
+                return np.dtype(record["dtype"]).type(number)
         raise BadFile(f"it holds a {kind!r}, which this version of faltung lacks; upgrade faltung")
 
     def _keep(self, record: Record, value: T) -> T:
@@ -137,7 +150,7 @@ class Decoder:
 
     def _tensor(self, record: Record, cls: type[Tensor]) -> Tensor:
         place = Place(record["shape"], record["strides"], record["offset"])
-        tensor = _native.TensorBase.__new__(cls, place.within(self._storages[record["storage"]]))
+        tensor = _native.TensorBase.__new__(cls, view_of(self._storages[record["storage"]], place))
         tensor.requires_grad = record["requires_grad"]
         return self._with_attributes(record, tensor)
 

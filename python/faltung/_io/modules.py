@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from faltung._io.reading import BadFile
+from faltung._io.reading import BadFile, of_kind
 from faltung._tensor import Tensor
 from faltung.nn import Module, Parameter
 from faltung.nn._module.protocol import DONT_BACKWARD, DONT_BACKWARD_HOOK, lasting
@@ -62,10 +62,10 @@ def put_together(module: Module, sections: Sections) -> None:
     settings = sections.settings
     state = {own: settings[name] for name, own in _SETTINGS.items() if name in settings}
     state["_hooks"] = {DONT_BACKWARD: DONT_BACKWARD_HOOK} if settings.get("dont_backward") else {}
-    state["_unsaved_buffers"] = set(settings.get("non_persistent_buffers", ()))
+    state["_unsaved_buffers"] = set(of_kind(tuple, settings.get("non_persistent_buffers", ())))
     state |= {registry: dict.fromkeys(vars(sections)[s]) for s, (registry, _) in _MEMBERS.items()}
     if sections.gradients:
-        fixed = settings.get("fixed_gradients", ())
+        fixed = of_kind(tuple, settings.get("fixed_gradients", ()))
         state[GRADIENTS] = {n: Gradient(g, n in fixed) for n, g in sections.gradients.items()}
     kinds = {section: kind for section, (_, kind) in _MEMBERS.items()} | {"attributes": object}
     for section, kind in kinds.items():

@@ -8,7 +8,7 @@ from typing import IO, Any
 from faltung import _ops
 from faltung._deploy import frozen
 from faltung._io import safetensors
-from faltung._io.decode import Decoder
+from faltung._io.decode import TOO_DEEP, Decoder
 from faltung._io.encode import Encoder
 from faltung._io.reading import BadFile, Options
 
@@ -47,14 +47,16 @@ def read(file: IO[bytes], options: Options) -> Any:
         file.seek(start)
         try:
             return frozen.from_bytes(file.read(), options.place(_ops.empty(0)).device)
-        except (ValueError, TypeError, IndexError) as error:
+        except (ValueError, TypeError, IndexError, NotImplementedError) as error:
             raise BadFile(str(error)) from None
     try:
         if reader.metadata.keys().isdisjoint(_KEYS):
             return {name: options.place(reader.tensor(name)) for name in reader.entries}
         return Decoder(reader, options).build(_checked_description(reader))
-    except (LookupError, TypeError, ValueError, AttributeError, OverflowError, RecursionError) as e:
-        raise BadFile(f"it is corrupt: its contents make no sense ({e!r})") from e
+    except RecursionError:
+        raise BadFile(TOO_DEEP) from None
+    except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
+        raise BadFile(f"it is corrupt: its contents make no sense ({error!r:.300})") from error
 
 
 def _checked_description(reader: safetensors.Reader) -> Any:

@@ -4,7 +4,7 @@ The container is a zip archive (from PyTorch 1.6), a run of pickles and arrays (
 tar archive (before 0.1.11, as in the first weights that torchvision published).
 """
 
-import math
+import itertools
 import struct
 import tarfile
 import zipfile
@@ -16,7 +16,7 @@ from typing import IO, Any
 import numpy as np
 
 from faltung import _native, _types
-from faltung._io.reading import BadFile, Options, bytes_left
+from faltung._io.reading import BadFile, Options, are_counts, bytes_left, of_kind, view_of
 from faltung._io.unpickle import Maker, Source, unpickle
 from faltung._memory import Place
 from faltung._ops.interop import from_numpy
@@ -29,7 +29,8 @@ _MAGIC_NUMBER = 0x1950A86A20F9469CFC6C
 _STREAM_VERSION = 1001
 # PyTorch does not compress. An archive that was packed again may expand this many times.
 _MAX_EXPANSION = 100
-_MAX_RANK = 64
+# PyTorch's tar archives have four.
+_MAX_TAR_MEMBERS = 16
 # Elements are converted this many at a time.
 _CHUNK = 1 << 18
 _COMPRESSIONS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
@@ -101,7 +102,7 @@ class _Reader:
         self._storages: dict[str | int, _Storage] = {}
 
     def _new_storage(self, key: str | int, element: Any, count: Any) -> _Storage:
-        if not isinstance(element, _Element) or not _are_counts(count):
+        if not isinstance(element, _Element) or not are_counts(count):
             raise BadFile(f"it is corrupt: storage {key} lacks a type or a size")
         self._room -= count * element.stored.itemsize
         if self._room < 0:
@@ -181,7 +182,9 @@ class _Reader:
 
     def read_tar(self) -> Any:
         with tarfile.open(fileobj=self._file, mode="r:") as archive:
-            members = {info.name: info for info in archive if info.isreg()}
+            # A negative size leads `tarfile` in a circle.
+            listed = itertools.islice(archive, _MAX_TAR_MEMBERS)
+            members = {info.name: info for info in listed if info.isreg()}
         if not members.keys() >= {"storages", "tensors", "pickle"}:
             raise BadFile("it is a tar archive that is cut short, or not one of torch.save")
 
@@ -236,10 +239,6 @@ def _integers(source: Source, count: int) -> tuple[int, ...]:
     return struct.unpack(f"<{count}q", data)
 
 
-def _are_counts(*numbers: Any) -> bool:
-    return all(type(number) is int and 0 <= number < 2**59 for number in numbers)
-
-
 def _load(source: Source, persistent: Callable[[Any], Any] = {}.__getitem__) -> Any:
     return unpickle(source, _NAMES, _unknown, persistent)
 
@@ -263,25 +262,9 @@ def _tensor(
     hooks: Any = None,
     flags: Any = None,
 ) -> Tensor:
-    place = Place(tuple(shape[: _MAX_RANK + 1]), tuple(strides[: _MAX_RANK + 1]), offset)
-    if not (
-        isinstance(storage, _Storage)
-        and len(place.shape) == len(place.strides) <= _MAX_RANK
-        and _are_counts(offset, *place.shape, *place.strides)
-        and _are_counts(math.prod(filter(None, place.shape)))
-    ):
-        raise BadFile("it is corrupt: a tensor lacks a storage, or a sensible shape and strides")
     if flags:
         raise BadFile("it holds a lazily negated tensor; call resolve_neg() before saving")
-    if 0 in place.shape:
-        tensor = storage.values.new_empty(place.shape)
-    elif place.end > len(storage.values):
-        raise BadFile(
-            f"it is corrupt: a tensor of shape {place.shape} reaches element {place.end} of a "
-            f"storage of {len(storage.values)}"
-        )
-    else:
-        tensor = place.within(storage.values)
+    tensor = view_of(of_kind(_Storage, storage).values, Place(shape, strides, offset))
     tensor.requires_grad = requires_grad is True and tensor.is_floating_point()
     return tensor
 
@@ -291,6 +274,8 @@ def _parameter(values: Any = None, requires_grad: Any = True, *_hooks_and_state:
 
 
 def _with_attributes(maker: Maker, kind: Any, arguments: Any, attributes: Any) -> Any:
+    if maker.make not in (_tensor, _parameter):
+        raise BadFile("it is corrupt: it gives a tensor's attributes to something else")
     return maker.make(*arguments)
 
 

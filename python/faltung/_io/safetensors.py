@@ -11,14 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from faltung import _native
-from faltung._io.reading import BadFile, bytes_left
+from faltung._io.reading import BadFile, bytes_left, check_shape
 from faltung._ops.interop import from_numpy, from_stored, to_stored
 from faltung._tensor import Tensor
 
 # The format's own limit.
 MAX_HEADER_BYTES = 100_000_000
 METADATA = "__metadata__"
-_MAX_RANK = 64
 _CHUNK_BYTES = 1 << 20
 
 # NumPy has no bfloat16, so its bits are read as integers.
@@ -106,12 +105,14 @@ class Reader:
     def __init__(self, file: IO[bytes]) -> None:
         length = int.from_bytes(file.read(8), "little")
         if length > MAX_HEADER_BYTES:
-            raise BadFile(f"it is corrupt: its header claims {length} bytes")
+            raise BadFile(f"its header claims {length} bytes, over the limit of {MAX_HEADER_BYTES}")
         if length > bytes_left(file):
             raise BadFile(f"it is cut short, within its header of {length} bytes")
         try:
             header = json.loads(file.read(length).decode())
-        except (ValueError, RecursionError) as error:
+        except RecursionError:
+            raise BadFile("it is corrupt: its header is nested too deeply") from None
+        except ValueError as error:
             raise BadFile(f"it is corrupt: its header is not JSON ({error})") from None
         self.metadata: dict[str, str] = header.pop(METADATA, None) or {}
         if not isinstance(self.metadata, dict) or set(map(type, self.metadata.values())) - {str}:
@@ -176,9 +177,8 @@ def _entry(name: str, fields: Any) -> Entry:
             type(number) is int and number >= 0 for number in (*shape, start, end)
         ):
             if dtype not in _DTYPES:
-                raise BadFile(f"{name!r} has the dtype {dtype!r}, which faltung cannot read")
-            # Sizes count even beside a 0, since strides are their products.
-            addressable = len(shape) <= _MAX_RANK and math.prod(filter(None, shape)) < 2**59
-            if addressable and end - start == math.prod(shape) * _DTYPES[dtype].itemsize:
+                raise BadFile(f"{name!r} has the dtype {dtype[:20]!r}, which faltung cannot read")
+            check_shape(shape)
+            if end - start == math.prod(shape) * _DTYPES[dtype].itemsize:
                 return Entry(dtype, tuple(shape), start, end)
     raise BadFile(f"it is corrupt: the dtype, shape and offsets of {name!r} do not fit together")

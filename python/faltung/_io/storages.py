@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from faltung import _native
-from faltung._io.reading import BadFile, Options
+from faltung._io.reading import BadFile, Options, view_of
 from faltung._io.safetensors import Reader
 from faltung._memory import Place, Stretch, stretches
 from faltung._tensor import Tensor
@@ -91,7 +91,7 @@ def read(reader: Reader, record: Record, options: Options) -> Tensor:
         elif not _repeats_elements(place):
             if memory is None:
                 memory = _native.full([size], 0, values.dtype, None)
-            _native.copy_(place.within(memory), values)
+            _native.copy_(view_of(memory, place), values)
     if memory is None:
         raise BadFile("it is corrupt: a storage has no values")
     return options.place(memory, record["device"])

@@ -16,7 +16,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from faltung._io.reading import BadFile, bytes_left
+from faltung._io.reading import BadFile, bytes_left, of_kind
 from faltung._tensor import Tensor
 
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False}
@@ -29,6 +29,13 @@ _LITERALS = {
 # How many items these take from the stack. Their plural forms take all down to a mark.
 _OPERANDS = {"TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3, "APPEND": 1, "SETITEM": 2}
 _MAX_KEY_LENGTH = 64
+_MAX_LINE = 1 << 16
+# Python's pickler gives up at half of this.
+_MAX_DEPTH = 1000
+# A pickle can name a long value in two bytes, and have it converted each time. This many times its
+# own size may be converted in all. An array in protocol 2 takes two.
+_MAX_CONVERSIONS = 8
+_CONTAINERS = (list, tuple, set, frozenset, dict)
 
 
 @dataclass(frozen=True)
@@ -55,6 +62,8 @@ class Source:
     def readline(self) -> bytes:
         line = bytearray()
         while not line.endswith(b"\n"):
+            if len(line) == _MAX_LINE:
+                raise BadFile(f"it is corrupt: a name or number runs for over {_MAX_LINE} bytes")
             line += self.read(1)
         return bytes(line)
 
@@ -73,6 +82,14 @@ def unpickle(
     marked: list[list[Any]] = []
     memo: dict[Any, Any] = {}
     opcodes: Any = source
+    size, converted = source.left, 0
+
+    def charge(values: tuple[Any, ...]) -> None:
+        nonlocal converted
+        lengths = (len(v) for v in values if isinstance(v, (str, bytes, bytearray, *_CONTAINERS)))
+        converted += sum(length for length in (len(values), *lengths) if length > _MAX_KEY_LENGTH)
+        if converted > _MAX_CONVERSIONS * (size - source.left):
+            raise BadFile(f"its pickle expands to over {_MAX_CONVERSIONS} times its size")
 
     def named(name: str) -> Any:
         name = name.replace("__builtin__.", "builtins.").replace("numpy.core.", "numpy._core.")
@@ -123,15 +140,30 @@ def unpickle(
                 arguments, maker = stack.pop(), stack.pop()
                 if not isinstance(maker, Maker) or not isinstance(arguments, tuple):
                     raise BadFile("it is corrupt: it calls something that is not a function")
+                charge(arguments)
                 stack.append(maker.make(*arguments))
             case "BUILD":
                 state = stack.pop()
+                charge(state if isinstance(state, tuple) else (state,))
                 _set_state(stack[-1], state)
             case "BINPERSID":
                 stack.append(persistent(stack.pop()))
             case _:
                 raise BadFile(f"it is corrupt, or uses the unsupported pickle instruction {op}")
+    _check_depth(stack[-1])
     return stack.pop()
+
+
+def _check_depth(root: Any) -> None:
+    """What is nested without limit would crash whoever hashes it."""
+    level, seen = [root], set()
+    for _ in range(_MAX_DEPTH + 1):
+        containers = {id(v): v for v in level if isinstance(v, _CONTAINERS) and id(v) not in seen}
+        if not containers:
+            return
+        seen.update(containers)
+        level = [x for v in containers.values() for x in (v.values() if isinstance(v, dict) else v)]
+    raise BadFile(f"its values are nested deeper than the limit of {_MAX_DEPTH} levels")
 
 
 def _key(value: Any) -> Any:
@@ -187,28 +219,22 @@ def _set_state(target: Any, state: Any) -> None:
             raise BadFile(f"it is corrupt: it gives a state to a {type(target).__name__}")
 
 
-def _typed(kind: type, value: Any) -> Any:
-    if not isinstance(value, kind):
-        raise BadFile(f"it is corrupt: it has a {type(value).__name__} for a {kind.__name__}")
-    return value
-
-
 # What checkpoints hold besides tensors: settings, scores and the states of generators.
 _PLAIN_DATA: dict[str, Any] = {
     name: Maker(make)
     for name, make in dict[str, Callable[..., Any]](
         {
             "collections.OrderedDict": lambda pairs=(): _set_items(OrderedDict(), pairs),
-            "collections.Counter": lambda counts: Counter(_typed(dict, counts)),
+            "collections.Counter": lambda counts: Counter(of_kind(dict, counts)),
             "collections.defaultdict": lambda factory=None: {},
             "builtins.dict": lambda: {},
             "builtins.list": lambda: [],
-            "builtins.set": lambda items=None: set(map(_key, _typed(list, items or []))),
-            "builtins.frozenset": lambda items: frozenset(map(_key, _typed(list, items))),
+            "builtins.set": lambda items=None: set(map(_key, of_kind(list, items or []))),
+            "builtins.frozenset": lambda items: frozenset(map(_key, of_kind(list, items))),
             "builtins.bytes": lambda: b"",
             "builtins.bytearray": lambda data=b"": bytearray(_bytes(data)),
             "builtins.complex": lambda real, imag: complex(
-                _typed(float, real), _typed(float, imag)
+                of_kind(float, real), of_kind(float, imag)
             ),
             "_codecs.encode": _bytes,
             "argparse.Namespace": lambda: argparse.Namespace(),

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from faltung import _ops
+from faltung._io.reading import BadFile, bytes_left, check_shape
 from faltung._tensor import Tensor
 
 _GZIP_MAGIC = b"\x1f\x8b"
@@ -24,6 +25,8 @@ _TYPES = {
     0x0E: (">f8", "float64"),
 }
 _CHUNK = 1 << 22
+# Deflate can do no better.
+_MAX_EXPANSION = 1032
 
 
 def read_idx(path: str | os.PathLike[str]) -> Tensor:
@@ -32,15 +35,18 @@ def read_idx(path: str | os.PathLike[str]) -> Tensor:
     Bytes stay uint8 and floats keep their width. Signed integers become int64.
     """
     with Path(path).open("rb") as file:
+        size = bytes_left(file) if file.seekable() else math.inf
         try:
-            return _read(gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == _GZIP_MAGIC else file)
+            if file.peek(2)[:2] == _GZIP_MAGIC:
+                return _read(gzip.GzipFile(fileobj=file), _MAX_EXPANSION * size)
+            return _read(file, size)
         except (EOFError, gzip.BadGzipFile, zlib.error) as error:
             raise ValueError(f"read_idx: {path} is a damaged gzip file: {error}") from None
-        except ValueError as error:
+        except (BadFile, ValueError) as error:
             raise ValueError(f"read_idx: {path}: {error}") from None
 
 
-def _read(stream: BufferedIOBase) -> Tensor:
+def _read(stream: BufferedIOBase, most_bytes: float) -> Tensor:
     magic = stream.read(4)
     if len(magic) < 4 or magic[:2] != b"\0\0" or magic[2] not in _TYPES:
         raise ValueError(f"not an IDX file; it starts with {magic!r}")
@@ -49,7 +55,12 @@ def _read(stream: BufferedIOBase) -> Tensor:
     if len(sizes) < 4 * magic[3]:
         raise ValueError("the file ends inside its header")
     shape = struct.unpack(f">{magic[3]}I", sizes)
+    check_shape(shape)
     needed = math.prod(shape) * np.dtype(stored).itemsize
+    if needed > most_bytes:
+        raise ValueError(
+            f"shape {shape} needs {needed} bytes of values, more than the file can hold"
+        )
 
     # Memory grows with what the file really holds, whatever its header claims.
     data = bytearray()

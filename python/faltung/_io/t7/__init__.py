@@ -4,7 +4,7 @@ from typing import IO, Any
 
 from faltung._io.reading import BadFile, Options
 from faltung._io.t7.layers import Converter
-from faltung._io.t7.objects import Parser
+from faltung._io.t7.objects import TOO_DEEP, Parser
 from faltung._io.t7.streams import open_stream, recognises
 
 __all__ = ["read", "recognises"]
@@ -14,5 +14,5 @@ def read(file: IO[bytes], options: Options) -> Any:
     """Networks become modules, tensors stay tensors, and tables become lists or dicts."""
     try:
         return Converter().convert(Parser(open_stream(file), options).object())
-    except RecursionError:
-        raise BadFile("its tables are nested too deeply") from None
+    except RecursionError:  # a container that holds itself
+        raise BadFile(TOO_DEEP) from None

@@ -1,6 +1,5 @@
 """The Lua objects of a Torch7 file, as inert data."""
 
-import math
 import re
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from faltung import _native
-from faltung._io.reading import BadFile, Options
+from faltung._io.reading import MAX_RANK, BadFile, Options, view_of
 from faltung._io.t7.streams import Stream
 from faltung._memory import Place
 from faltung._ops.interop import from_numpy
@@ -23,7 +22,9 @@ _ELEMENTS = {
     **{"Byte": "u1", "Char": "i1", "Short": "i2", "Int": "i4", "Long": "i8"},
     **{"Half": "f2", "Float": "f4", "": "f4", "Double": "f8"},
 }
-_MAX_RANK = 64
+# A container of layers takes three levels: itself, its fields and its list.
+_MAX_DEPTH = 300
+TOO_DEEP = f"its tables are nested too deeply; the limit is {_MAX_DEPTH} levels"
 
 
 @dataclass(eq=False)
@@ -49,8 +50,10 @@ class Parser:
         self._stream, self._options = stream, options
         self._objects: dict[int, Any] = {}
 
-    def object(self) -> Any:
+    def object(self, depth: int = 0) -> Any:
         """The next object. Whole numbers become ints, and functions None."""
+        if depth > _MAX_DEPTH:
+            raise BadFile(TOO_DEEP)
         stream = self._stream
         tag = stream.int()
         if tag == _NIL:
@@ -63,71 +66,63 @@ class Parser:
         if tag == _BOOLEAN:
             return stream.int() != 0
         if tag == _PLAIN_FUNCTION:
-            return self._skip_function()
+            return self._skip_function(depth + 1)
         if tag not in (_TABLE, _INSTANCE, *_FUNCTIONS):
             raise BadFile(f"it is corrupt: {tag} is not the tag of a Torch7 object")
         number = stream.int()
         if number not in self._objects:
             self._objects[number] = None
             if tag == _TABLE:
-                self._table(number)
+                self._table(number, depth + 1)
             elif tag == _INSTANCE:
-                self._instance(number)
+                self._instance(number, depth + 1)
             else:
-                self._skip_function()
+                self._skip_function(depth + 1)
         return self._objects[number]
 
     def _string(self) -> str:
         # Lua's strings are bytes, which this keeps whatever their encoding.
         return self._stream.raw(self._stream.int()).decode(errors="surrogateescape")
 
-    def _skip_function(self) -> None:
+    def _skip_function(self, depth: int) -> None:
         self._string()
-        self.object()  # its upvalues
+        self.object(depth)  # its upvalues
 
-    def _table(self, number: int) -> None:
+    def _table(self, number: int, depth: int) -> None:
         table = self._objects[number] = Table()
         for _ in range(self._stream.int()):
-            key = self.object()
-            table.entries[key] = self.object()
+            key = self.object(depth)
+            table.entries[key] = self.object(depth)
 
-    def _instance(self, number: int) -> None:
+    def _instance(self, number: int, depth: int) -> None:
         name = self._string()
         if name.startswith("V "):
             name = self._string()
         if array := _ARRAY_CLASS.fullmatch(name):
-            read = self._tensor if array[2] == "Tensor" else self._storage
-            self._objects[number] = read(_ELEMENTS[array[1]])
+            dtype, is_tensor = _ELEMENTS[array[1]], array[2] == "Tensor"
+            self._objects[number] = (
+                self._tensor(dtype, depth) if is_tensor else self._storage(dtype)
+            )
             return
         instance = self._objects[number] = Instance(name)
         try:
-            instance.fields = self.object()
+            instance.fields = self.object(depth)
         except BadFile as error:
             # A class of another package may write itself in any way.
-            if name.startswith(("nn.", "cudnn.")):
+            if name.startswith(("nn.", "cudnn.")) or "unknown class" in str(error):
                 raise
-            raise BadFile(f"{error}, within an object of the unknown class {name}") from None
+            raise BadFile(f"{error}, within an object of the unknown class {name[:80]}") from None
 
     def _storage(self, dtype: str) -> Tensor:
         values = self._stream.array(dtype, self._stream.long())
         return self._options.place(_native.clone(from_numpy(values)))
 
-    def _tensor(self, dtype: str) -> Tensor:
+    def _tensor(self, dtype: str, depth: int) -> Tensor:
         rank = self._stream.int()
         shape, strides = (tuple(self._stream.array("i8", rank).tolist()) for _ in range(2))
-        place, storage = Place(shape, strides, self._stream.long() - 1), self.object()
+        place, storage = Place(shape, strides, self._stream.long() - 1), self.object(depth)
         if not shape:
             return self._options.place(_native.clone(from_numpy(np.empty(0, dtype))))
-        if not (
-            isinstance(storage, Tensor)
-            and storage._strides == (1,)
-            and rank <= _MAX_RANK
-            and min(*shape, *strides, place.offset) >= 0
-            and math.prod(filter(None, shape)) < 2**59
-            and place.end <= storage.numel()
-        ):
-            raise BadFile(
-                f"it is corrupt: a tensor of shape {shape}, strides {strides} and offset "
-                f"{place.offset} does not lie within its storage"
-            )
-        return place.within(storage)
+        if not (isinstance(storage, Tensor) and storage._strides == (1,)):
+            raise BadFile(f"it is corrupt: a tensor of shape {shape[:MAX_RANK]} has no storage")
+        return view_of(storage, place)
