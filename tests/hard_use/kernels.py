@@ -1,6 +1,7 @@
 """Every family of CPU kernels on ragged shapes, for a memory checker to watch."""
 
 import random
+import zlib
 
 import faltung as ft
 import faltung.nn.functional as F
@@ -151,7 +152,7 @@ def _with_gradients(y, *inputs):
 
 
 def run(seeds):
-    """A value that no kernel wrote is NaN behind a fence, and an error of valgrind's otherwise."""
+    """Prints a checksum for each case. It shows a result that depends on bytes that nobody wrote."""
     isas = _native.available_isas()
     for seed in range(seeds):
         isa = isas[seed % len(isas)] if seed % 2 else isas[0]
@@ -160,5 +161,6 @@ def run(seeds):
         for family in [name for name in vars(Cases) if not name.startswith("_")]:
             attempting(f"Cases({seed}).{family}() on {isa}", 600)
             ft.manual_seed(seed)
-            for result in getattr(Cases(seed), family)():
-                assert not result.isnan().any()
+            results = getattr(Cases(seed), family)()
+            values = b"".join(result.double().numpy(force=True).tobytes() for result in results)
+            print(zlib.crc32(values), flush=True)

@@ -131,7 +131,7 @@ impl<'a, T: Float> Engine<'a, T> {
                 to: halfway,
                 lines: down.inputs,
                 len,
-                options: reading,
+                options: Options { whole: true, ..reading },
             });
             let halfway = Side { steps: to.steps, ..halfway };
             (down.kernel)(&Sweep {

@@ -48,10 +48,13 @@ pub struct Options<T> {
     pub bias: Option<Ptr<T>>,
     /// Whether the taps are added to what is there.
     pub accumulate: bool,
+    /// Whether outputs are stored as whole vectors, since another sweep will read them so.
+    pub whole: bool,
 }
 
 impl<T> Options<T> {
-    pub const NONE: Self = Self { ahead: 0, panel_step: 0, bias: None, accumulate: false };
+    pub const NONE: Self =
+        Self { ahead: 0, panel_step: 0, bias: None, accumulate: false, whole: false };
 }
 
 /// A matrix, which takes `inputs` points to `outputs`. The kernel returns false if it wrote an
@@ -212,7 +215,7 @@ unsafe fn collect<V: Vector, const KIND: u8, const N: usize, const W: usize>(
                             prefetch(&targets, target + options.ahead);
                         }
                     }
-                    if KIND == TAPS || i + V::LANES <= len {
+                    if KIND == TAPS || i + V::LANES <= len || options.whole {
                         store(&values, &targets, target);
                     } else {
                         let (values, targets) = (values, targets);
