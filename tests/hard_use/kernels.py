@@ -152,7 +152,7 @@ def _with_gradients(y, *inputs):
 
 
 def run(seeds):
-    """Prints a checksum for each case. It shows a result that depends on bytes that nobody wrote."""
+    """Prints a checksum for each case, which shows if it depends on bytes that nobody wrote."""
     isas = _native.available_isas()
     for seed in range(seeds):
         isa = isas[seed % len(isas)] if seed % 2 else isas[0]

@@ -156,7 +156,7 @@ def unpickle(
 
 def _check_depth(root: Any) -> None:
     """What is nested without limit would crash whoever hashes it."""
-    level, seen = [root], set()
+    level, seen = [root], set[int]()
     for _ in range(_MAX_DEPTH + 1):
         containers = {id(v): v for v in level if isinstance(v, _CONTAINERS) and id(v) not in seen}
         if not containers:
