@@ -1,4 +1,4 @@
-"""Batch norm joins the add and the activation after it, and no program can tell."""
+"""Ops that share a pass over memory, such as a batch norm and its activation: nobody can tell."""
 
 import numpy as np
 import pytest
@@ -112,3 +112,45 @@ def test_a_long_chain_of_unread_outputs_does_not_recurse():
         for _ in range(20_000):
             x = norm(x)
     assert x.tolist() == [[1, 1], [1, 1]]
+
+
+@given(
+    shape=st.tuples(st.integers(1, 3), st.integers(1, 40), st.integers(3, 9), st.integers(3, 9)),
+    activation=st.sampled_from(ACTIVATIONS),
+    window=st.sampled_from([(2, 2), (3, 2, 1), (2, 1, 1, 2), (3, 3, 0, 1, True)]),
+)
+def test_an_activation_before_a_max_pool_has_the_same_gradient(device, shape, activation, window):
+    x = 4 * channels_last(*shape, device=device)
+    x[0, 0, 1, 1] = float("nan")
+    x.requires_grad_()
+
+    def gradient(barrier):
+        pooled = F.max_pool2d(barrier(activation(x.clone())), *window)
+        ft.manual_seed(0)
+        return ft.autograd.grad(pooled, x, ft.randn(pooled.shape, device=device))[0]
+
+    same_bits(gradient(lambda t: t), gradient(ft.clone))
+
+
+def test_the_gradient_between_an_activation_and_a_pool_is_not_masked(device):
+    x = ft.tensor([[[-1.0, -2, 3, 4]]], device=device, requires_grad=True)
+    between = x.relu()
+    between.retain_grad()
+    F.max_pool1d(between, 2).sum().backward()
+    assert between.grad.tolist() == [[[1, 0, 0, 1]]]
+    assert x.grad.tolist() == [[[0, 0, 0, 1]]]
+
+
+def test_a_write_to_a_pools_output_does_not_change_the_mask(device):
+    x = ft.tensor([[[-1.0, -2, 3, 4]]], device=device, requires_grad=True)
+    pooled = F.max_pool1d(x.relu(), 2)
+    pooled.detach().sub_(5).neg_()
+    pooled.backward(ft.ones_like(pooled))
+    assert x.grad.tolist() == [[[0, 0, 0, 1]]]
+
+
+def test_a_pools_gradient_that_is_handed_to_another_activation_takes_that_mask(device):
+    x = ft.tensor([[[1.0, 2, 3, 4]]], device=device, requires_grad=True)
+    between = x.relu()
+    (spread,) = ft.autograd.grad(F.max_pool1d(between, 2).sum(), between)
+    assert ft.autograd.grad((x - 3).relu(), x, spread)[0].tolist() == [[[0, 0, 0, 1]]]

@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use super::Operand;
+use super::{Operand, routed};
 use crate::backend::{Bounds, Normalization, Pointwise, Source, View};
 use crate::base::{Layout, Result};
 use crate::storage::{Array, Out, Recipe, launch};
@@ -90,7 +90,7 @@ fn gradient_of(bounds: Bounds) -> (Pointwise, Vec<f64>) {
     }
 }
 
-/// The result of an elementwise op that joined a batch norm's pass.
+/// The result of an elementwise op that joined the pass of another.
 pub struct Fused {
     pub output: Array,
     /// If the batch norm can work out the activation's gradient from its own input.
@@ -99,7 +99,7 @@ pub struct Fused {
 
 pub struct Clamp(Bounds, Arc<Affine>);
 
-/// Runs or defers `op` as part of a batch norm, if it is one that can be and follows one.
+/// Runs or defers `op` as part of the op before it, if both are of a kind that can be joined.
 pub fn fuse(op: Pointwise, operands: &[Operand]) -> Result<Option<Fused>> {
     use Operand::{Scalar, Tensor};
     let (input, bounds) = match (op, operands) {
@@ -109,6 +109,9 @@ pub fn fuse(op: Pointwise, operands: &[Operand]) -> Result<Option<Fused>> {
             let defer =
                 |sum| Ok(Fused { output: a.empty_like(a.dtype())?.deferred(sum)?, clamp: None });
             return sum.map(defer).transpose();
+        }
+        (Pointwise::ReluGrad | Pointwise::HardtanhGrad, _) => {
+            return Ok(routed::mask(op, operands)?.map(|output| Fused { output, clamp: None }));
         }
         (Pointwise::Relu, [Tensor(input)]) => (input, Bounds { low: 0.0, high: None }),
         (Pointwise::Hardtanh, [Tensor(input), Scalar(low), Scalar(high)])

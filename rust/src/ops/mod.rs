@@ -23,6 +23,7 @@ mod reduce;
 mod resample;
 mod reshape;
 mod response_norm;
+mod routed;
 mod scan;
 mod slice;
 mod softmax;

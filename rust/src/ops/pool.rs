@@ -1,9 +1,10 @@
 //! Max and average pooling over `D` spatial axes, sliding or adaptive. The batch axis is optional.
 
+use super::routed::{Pooled, Routed};
 use super::{check, pointwise};
 use crate::backend::{Divisor, Pointwise};
 use crate::base::{DType, Layout, ParamsPool, PoolOptions, Result, Tuple, ensure};
-use crate::storage::{Array, Out, launch};
+use crate::storage::{Array, Out, Recipe, launch};
 use crate::tensor::{Instruction, Op, Size, Step, Tensor, trace};
 
 /// The name of the 1-D or 2-D form of an op.
@@ -129,29 +130,27 @@ pub(super) fn max_pool(
         backend.max_pool(&params, x, y, winners)
     })?;
     let kept = winners.clone();
+    let pooled = step.needs(0).then(|| Pooled::after_activation(&input, &output)).flatten();
     let output = step.finish(output, move |back| {
         let winners = kept.as_ref().expect("winners are kept when a gradient is recorded");
-        back.each(|_| max_pool_grad(op, params, back.grad(), winners))
+        back.each(|_| max_pool_grad(params, back.grad(), winners, pooled.clone()))
     });
     Ok((output, winners))
 }
 
 pub(super) fn max_pool_grad(
-    op: &str,
     params: ParamsPool,
     grad: &Tensor,
     winners: &Array,
+    pooled: Option<Pooled>,
 ) -> Result<Tensor> {
     let grad = grad.channels_last()?;
-    let source = grad.array();
-    let output = allocate(&source, &params.input_shape(), source.dtype())?;
-    if source.is_empty() {
-        Out(&output).fill(0)?;
-    } else {
-        launch(op, (&source, winners, Out(&output)), |backend, (dy, winners, dx)| {
-            backend.max_pool_grad(&params, dy, winners, dx)
-        })?;
-    }
+    let routed = Routed { params, grad: grad.array(), winners: winners.clone(), pooled };
+    let output = allocate(&routed.grad, &params.input_shape(), routed.grad.dtype())?;
+    let output = match routed.pooled {
+        Some(_) => output.deferred(routed)?,
+        None => routed.compute(Out(&output)).map(|()| output)?,
+    };
     let winners = winners.clone();
     Ok(Step::new(Op::MaxPoolGrad(params), [&grad]).holding_memory().finish(output, move |back| {
         let positions = winning_positions(&params, &winners.clone().into())?.flatten(2, -1)?;

@@ -50,7 +50,7 @@ impl Tensor {
             let winners = winners.expect("the winners were asked for");
             let output = values_at(&input.array(), &winners)?;
             Ok(Step::new(Op::Untraced(OP), [&input]).holding_memory().finish(output, move |back| {
-                back.each(|_| max_pool_grad(OP, params, back.grad(), &winners))
+                back.each(|_| max_pool_grad(params, back.grad(), &winners, None))
             }))
         })
     }
