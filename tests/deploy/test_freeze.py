@@ -58,6 +58,24 @@ def test_norms_adds_and_activations_vanish_into_the_convolutions(device):
         assert_close(reloaded(frozen)(x), eager(model, x))
 
 
+@pytest.mark.parametrize(
+    ("forward", "kernels"),
+    [
+        (lambda a, b: a.tanh() * b.sigmoid(), ["tanh_gate"]),
+        (lambda a, b: b.sigmoid() * a[:, :1], ["slice", "gate"]),
+        (lambda a, b: a * a.sigmoid() + b, ["gate", "add"]),
+        (lambda a, b: (s := b.sigmoid()) * a + s, ["sigmoid", "mul", "add"]),
+        (lambda a, b: (t := a.tanh()) * b.sigmoid() + t, ["tanh", "gate", "add"]),
+        (lambda a, b: a.double() * b.sigmoid(), ["cast", "sigmoid", "mul"]),
+    ],
+)
+def test_a_gate_is_one_op_unless_its_parts_are_needed(forward, kernels, device):
+    a, b = 5 * ft.randn(2, 2, 3, 20, device=device)
+    frozen = ft.freeze(forward, (a, b))
+    assert frozen._native.kernels == kernels
+    assert_close(frozen(a, b), forward(a, b))
+
+
 @pytest.mark.parametrize("algorithm", ["auto", "gemm", "depthwise", "thin", "winograd", "toeplitz"])
 @given(st.data())
 def test_every_algorithm_fuses_and_keeps_its_weights(isa, algorithm, data):

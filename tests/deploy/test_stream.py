@@ -66,7 +66,9 @@ def keeping_length(draw, depth=2):
         lambda: draw(st.sampled_from([nn.Tanh(), nn.PReLU(WIDTH), nn.BatchNorm1d(WIDTH)])),
         down_and_up,
     ]
+    mixing = ft.randn(WIDTH, WIDTH, 1)
     joins = [
+        lambda a, b: F.relu6(F.conv1d(a, mixing.to(a.device)) + b),
         lambda a, b: (a + b).relu(),
         lambda a, b: a.tanh() * b.sigmoid(),
         lambda a, b: ft.cat([a, b], 1)[:, 1::2],

@@ -109,6 +109,8 @@ macro_rules! pointwise_table {
             Float LeakyReluGrad: leaky_relu_grad(g, x, slope) = select(x > 0.0, g, g * slope);
             Float Sigmoid: sigmoid(x) = sigmoid(x);
             Float SigmoidGrad: sigmoid_grad(g, y) = g * y * (1.0 - y);
+            Float Gate: gate(x, b) = x * sigmoid(b);
+            Float TanhGate: tanh_gate(x, b) = tanh(x) * sigmoid(b);
             Float LogSigmoid: log_sigmoid(x) = select(x > 0.0, 0.0, x) - log1p(exp(-abs(x)));
             Float Tanh: tanh(x) = tanh(x);
             Float TanhGrad: tanh_grad(g, y) = g * (1.0 - y * y);

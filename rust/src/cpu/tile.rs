@@ -168,6 +168,16 @@ unsafe fn relocate<T: Number>(from: Tile, to: Tile, extent: Extent) {
             }
             (0, 0, _) if packed => target(0, extent.len()).fill(*from.at(0, 0)),
             (_, 0, 1) => (0..rows).for_each(|row| target(row, columns).fill(*from.at(row, 0))),
+            // Short rows are not worth a call each. A last piece overlaps the one before it.
+            (_, 1, 1) if (8..=128).contains(&columns) => {
+                for row in 0..rows {
+                    let piece = |column| {
+                        let values = from.at::<T>(row, column).cast::<[T; 8]>().read();
+                        to.at::<T>(row, column).cast::<[T; 8]>().write(values);
+                    };
+                    (0..columns.div_ceil(8)).for_each(|index| piece((8 * index).min(columns - 8)));
+                }
+            }
             (_, 1, 1) if columns >= 8 => {
                 for row in 0..rows {
                     target(row, columns).copy_from_slice(source(row, 0, columns));

@@ -1,5 +1,5 @@
 //! Moves the ops around a convolution into it: zero padding before it, and after it batch norm, a
-//! residual add and an activation that clamps.
+//! residual add and an activation that clamps. Gates become one op too.
 
 use super::conv::Convolution;
 use super::program::{Kernel, Program, Step};
@@ -27,6 +27,34 @@ pub fn convolutions(program: &mut Program) -> Result<()> {
         steps[last].kernel = Kernel::Conv(Box::new(fusion.conv));
     }
     Ok(())
+}
+
+/// Joins `x * sigmoid(b)`, and `tanh(x) * sigmoid(b)`.
+pub fn gates(program: &mut Program) {
+    let readers = sole_readers(program);
+    for index in 0..program.steps.len() {
+        let (steps, dtype) = (&program.steps, program.steps[index].dtype);
+        let operands = |value: usize, op: Pointwise| match &steps[value].kernel {
+            Kernel::Plain(Instruction::Pointwise { name }) if *name == op => {
+                let inputs = steps[value].inputs.iter().copied();
+                inputs.map(|input| input.filter(|&input| steps[input].dtype == dtype)).collect()
+            }
+            _ => None::<Vec<usize>>,
+        };
+        let inside = |value: usize, op| {
+            operands(value, op).filter(|_| readers[value] == Some(index))?.first().copied()
+        };
+        let Some(&[a, b]) = operands(index, Pointwise::Mul).as_deref() else { continue };
+        let gated = |[x, gate]: [usize; 2]| Some((x, inside(gate, Pointwise::Sigmoid)?));
+        let Some((x, gate)) = gated([a, b]).or_else(|| gated([b, a])) else { continue };
+        let (name, x) = match inside(x, Pointwise::Tanh) {
+            Some(x) => (Pointwise::TanhGate, x),
+            None => (Pointwise::Gate, x),
+        };
+        let step = &mut program.steps[index];
+        step.kernel = Kernel::Plain(Instruction::Pointwise { name });
+        step.inputs = vec![Some(x), Some(gate)];
+    }
 }
 
 /// For each value, the one step that reads it, if nothing else needs it or its shape.

@@ -95,6 +95,7 @@ impl Program {
         }
         let mut program = Self { steps, outputs: graph.outputs.clone(), device };
         fuse::convolutions(&mut program)?;
+        fuse::gates(&mut program);
         program.plan_lifetimes();
         Ok(program)
     }

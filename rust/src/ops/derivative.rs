@@ -88,6 +88,11 @@ fn derivatives(op: Pointwise) -> Vec<Expr> {
         LeakyReluGrad => vec![LeakyReluGrad.of([g, b, c]), zero, unless(Gt.of([b, zero]), g * a)],
         Sigmoid => vec![SigmoidGrad.of([g, y])],
         SigmoidGrad => vec![SigmoidGrad.of([g, b]), g * a * (one - two * b)],
+        Gate => vec![Gate.of([g, b]), g * a * logistic_slope(b)],
+        TanhGate => {
+            let tanh = Tanh.of([a]);
+            vec![Gate.of([TanhGrad.of([g, tanh]), b]), g * tanh * logistic_slope(b)]
+        }
         LogSigmoid => vec![g * Sigmoid.of([-a])],
         Tanh => vec![TanhGrad.of([g, y])],
         TanhGrad => vec![TanhGrad.of([g, b]), -two * g * a * b],

@@ -95,7 +95,7 @@ pub struct Builder<'a> {
     ports: Vec<Option<Port>>,
     pub signals: Vec<Signal>,
     /// For some lengths of the input, the length of every signal.
-    trials: Vec<Vec<i64>>,
+    pub trials: Vec<Vec<i64>>,
 }
 
 pub fn refusal(op: &str, why: &str) -> Error {

@@ -46,7 +46,7 @@ pub enum Work {
     Cat(usize),
     /// A kernel on floats of one dtype, with sources that are broadcast already.
     Map(Pointwise, Vec<Operand>),
-    /// A 2-D convolution of the image that the frames make.
+    /// A 2-D convolution of the image that the frames make. A second source is its residual.
     Conv(Box<Convolution>),
     /// `divisor` is `None` for a max pool.
     Pool {
@@ -206,10 +206,12 @@ impl Signal {
             channels.reverse();
         }
         let input = from.image(start..end, channels[0]);
+        let image = |port: &Port| earlier[port.signal].frames.image(new.clone(), channels[1]);
+        let residual = self.sources.get(1).map(image);
         let (output, (params, shape)) =
             (self.frames.image(new, channels[1]), conv.params::<2>(input.shape())?);
         assert_eq!(output.shape(), &shape[..]);
-        conv.launch(&params, &input, &conv.weight, None, &output)
+        conv.launch(&params, &input, &conv.weight, residual.as_ref(), &output)
     }
 
     fn pool(

@@ -110,7 +110,7 @@ impl Builder<'_> {
         Ok(Some(port))
     }
 
-    /// The residual may run early or late, so it is added in a signal of its own.
+    /// Beside a window, the residual runs early or late, and is added in a signal of its own.
     pub fn convolution(&mut self, index: usize, conv: &Convolution) -> Result<Port> {
         let (inputs, shape) = (self.step(index).inputs.clone(), self.shape(index));
         let unlike =
@@ -118,6 +118,11 @@ impl Builder<'_> {
         let port = self.port(inputs[0]).ok_or_else(unlike)?;
         let Some(residual) = inputs[1] else { return self.convolve(&port, conv.clone(), &shape) };
         let mut port = self.convolve(&port, Convolution { clamp: None, ..conv.clone() }, &shape)?;
+        if let Some(other) = self.port(Some(residual))
+            && self.add_inside(&port, other, conv.clamp)
+        {
+            return Ok(port);
+        }
         let form = (&shape[..], port.axis, self.step(index).dtype);
         let (sources, other) = match self.port(Some(residual)) {
             Some(other) if other.axis == port.axis => (vec![port, other], Operand::Source),
@@ -132,6 +137,23 @@ impl Builder<'_> {
         let [low, high] = bounds.map(|bound| Operand::Fixed(Some(Value::Scalar(bound.into()))));
         let work = Work::Map(Pointwise::Clamp, vec![Operand::Source, low, high]);
         self.add("clamp", (Timing::Aligned, vec![port], work), form)
+    }
+
+    /// Hands a residual to the convolution that gives `port`, if that reads one frame for each of
+    /// its own, and the frames are laid out alike.
+    fn add_inside(&mut self, port: &Port, residual: Port, clamp: Option<[f64; 2]>) -> bool {
+        let fits = (residual.axis, &residual.layout) == (port.axis, &port.layout)
+            && self.signals[residual.signal].frames.size == port.layout.numel()
+            && self.trials.iter().all(|lengths| lengths[residual.signal] == lengths[port.signal]);
+        let signal = &mut self.signals[port.signal];
+        match (&signal.timing, &mut signal.work) {
+            (Timing::Window { span: 1, stride: 1, .. }, Work::Conv(conv)) if fits => {
+                (signal.timing, conv.clamp) = (Timing::Aligned, clamp);
+                signal.sources.push(residual);
+                true
+            }
+            _ => false,
+        }
     }
 
     fn convolve(&mut self, port: &Port, conv: Convolution, shape: &[usize]) -> Result<Port> {
