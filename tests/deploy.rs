@@ -9,6 +9,9 @@ use faltung::{DType, Device, ErrorKind, Frozen, Result, Tensor};
 /// Gated causal layers, a strided and a transposed convolution, from `(N, 1, L)` to the same shape.
 const MODEL: &[u8] = include_bytes!("deploy/gated_v1.safetensors");
 
+/// Depthwise convolutions of 3 and 31 taps, a max pool and an average pool, from `(N, 1, L)`.
+const SEPARABLE: &[u8] = include_bytes!("deploy/separable_v1.safetensors");
+
 thread_local!(static ALLOCATIONS: Cell<usize> = const { Cell::new(0) });
 
 struct Counting;
@@ -57,13 +60,15 @@ fn a_file_runs_whole_and_in_chunks() -> Result<()> {
 #[test]
 fn a_chunk_allocates_only_its_result() -> Result<()> {
     faltung::set_num_threads(1)?;
-    let (mut stream, chunk) = (Frozen::from_bytes(MODEL, Device::Cpu)?.stream(2)?, wave(64)?);
-    for _ in 0..10 {
-        stream.push(&chunk)?;
-    }
-    let for_a_result = allocations(|| Ok(vec![chunk.duplicate()?]))?;
-    for _ in 0..100 {
-        assert_eq!(allocations(|| stream.push(&chunk))?, for_a_result);
+    for model in [MODEL, SEPARABLE] {
+        let (mut stream, chunk) = (Frozen::from_bytes(model, Device::Cpu)?.stream(2)?, wave(64)?);
+        for _ in 0..10 {
+            stream.push(&chunk)?;
+        }
+        let for_a_result = allocations(|| Ok(vec![chunk.duplicate()?]))?;
+        for _ in 0..100 {
+            assert_eq!(allocations(|| stream.push(&chunk))?, for_a_result);
+        }
     }
     Ok(())
 }

@@ -46,13 +46,16 @@ impl PoolAxis {
 
     /// The taps of window `index` that lie inside the input, and the position of the first.
     /// Under dilation there may be none.
-    #[inline]
+    #[inline(always)]
     pub fn window(&self, index: usize) -> (Range<usize>, usize) {
         let Some(stride) = self.stride else {
             let start = index * self.input / self.output;
             return (0..((index + 1) * self.input).div_ceil(self.output) - start, start);
         };
-        let start = index * stride;
+        let (start, reach) = (index * stride, (self.kernel - 1) * self.dilation);
+        if start >= self.padding && start + reach < self.input + self.padding {
+            return (0..self.kernel, start - self.padding);
+        }
         let first = self.padding.saturating_sub(start).div_ceil(self.dilation);
         let end = (self.input + self.padding - start).div_ceil(self.dilation).min(self.kernel);
         (first..end.max(first), start + first * self.dilation - self.padding)

@@ -5,8 +5,11 @@
 
 use std::ops::Range;
 
+use smallvec::SmallVec;
+
 use super::host::{Plain, dense_mut, span};
 use super::number::Real;
+use super::simd::prefetch;
 use super::threads::{self, GRAIN};
 use crate::backend::{Divisor, View, ViewMut};
 use crate::base::{DType, ParamsPool, PoolAxis, Result, error};
@@ -23,6 +26,26 @@ struct Window {
     divisor: f64,
 }
 
+impl Window {
+    /// A fixed divisor counts along the first axis alone.
+    #[inline(always)]
+    fn new(axis: &PoolAxis, index: usize, divisor: Divisor, is_first: bool) -> Self {
+        let (taps, start) = axis.window(index);
+        let divisor = match divisor {
+            Divisor::Inside => taps.len() as f64,
+            Divisor::Padded => axis.padded_len(index) as f64,
+            Divisor::Fixed(divisor) if is_first => divisor as f64,
+            Divisor::Fixed(_) => 1.0,
+        };
+        Self { start, first_tap: taps.start, len: taps.len(), divisor }
+    }
+
+    #[inline(always)]
+    fn of(at: Pixel, [down, along]: &[PoolAxis; 2], divisor: Divisor) -> [Self; 2] {
+        [Self::new(down, at.row, divisor, true), Self::new(along, at.column, divisor, false)]
+    }
+}
+
 /// The rows, then the columns, of something known for each position.
 type Tables<T> = [Vec<T>; 2];
 
@@ -34,17 +57,8 @@ fn table<T>(len: usize, entry: impl FnMut(usize) -> T) -> Result<Vec<T>> {
 }
 
 fn windows(params: &ParamsPool, divisor: Divisor) -> Result<Tables<Window>> {
-    let along = |axis: PoolAxis, fixed: bool| {
-        table(axis.output, |index| {
-            let (taps, start) = axis.window(index);
-            let divisor = match divisor {
-                Divisor::Inside => taps.len() as f64,
-                Divisor::Padded => axis.padded_len(index) as f64,
-                Divisor::Fixed(divisor) if fixed => divisor as f64,
-                Divisor::Fixed(_) => 1.0,
-            };
-            Window { start, first_tap: taps.start, len: taps.len(), divisor }
-        })
+    let along = |axis: PoolAxis, is_first: bool| {
+        table(axis.output, |index| Window::new(&axis, index, divisor, is_first))
     };
     Ok([along(params.axes[0], true)?, along(params.axes[1], false)?])
 }
@@ -58,9 +72,16 @@ fn covers(params: &ParamsPool) -> Result<Tables<Range<usize>>> {
 /// Computes some channels of one pixel.
 trait Kernel<T>: Sync {
     type Winner: Winner;
+    /// What all channels of a pixel share.
+    type Place: Copy;
 
-    fn block<const N: usize>(&self, at: Pixel, channel: usize)
-    -> ([T; N], [Code<Self::Winner>; N]);
+    fn place(&self, at: Pixel) -> Self::Place;
+
+    fn block<const N: usize>(
+        &self,
+        at: Self::Place,
+        channel: usize,
+    ) -> ([T; N], [Code<Self::Winner>; N]);
 }
 
 #[derive(Clone, Copy)]
@@ -136,11 +157,19 @@ impl<'a, T: Plain> Images<'a, T> {
         Self::new(view, params.axes.map(|axis| axis.output), params.channels)
     }
 
+    #[inline(always)]
+    fn offset(&self, at: Pixel) -> usize {
+        ((at.image * self.height + at.row) * self.width + at.column) * self.channels
+    }
+
     /// Lanes beyond the pixel's last channel hold anything.
     #[inline(always)]
     fn block<const N: usize>(&self, at: Pixel, channel: usize) -> &[T; N] {
-        let pixel = (at.image * self.height + at.row) * self.width + at.column;
-        let start = pixel * self.channels + channel;
+        self.block_at(self.offset(at) + channel)
+    }
+
+    #[inline(always)]
+    fn block_at<const N: usize>(&self, start: usize) -> &[T; N] {
         let values = if start + N <= self.values.len() {
             &self.values[start..]
         } else {
@@ -173,7 +202,7 @@ fn run<T: Real, K: Kernel<T>>(
     let work = work * (taps[0] * taps[1] * channels.max(8)) as f64 / (height * width) as f64;
     let pixels = (GRAIN as f64 / work.max(channels as f64)).ceil() as usize;
     let mut winners = winners.map(|winners| winners.chunks_mut(pixels * channels));
-    let mut tasks: Vec<_> = output
+    let mut tasks: SmallVec<[_; 16]> = output
         .chunks_mut(pixels * channels)
         .map(|values| (values, winners.as_mut().and_then(Iterator::next).unwrap_or_default()))
         .collect();
@@ -206,8 +235,9 @@ fn sweep<T: Real, K: Kernel<T>, const N: usize>(
         #[inline(always)]
         move || {
             for pixel in 0..values.len() / channels {
+                let place = kernel.place(at);
                 for block in 0..channels.div_ceil(N) {
-                    let (results, codes) = kernel.block::<N>(at, block * N);
+                    let (results, codes) = kernel.block::<N>(place, block * N);
                     let start = pixel * channels + block * N;
                     put(&mut values[start..], results);
                     if size_of::<K::Winner>() > 0 {
@@ -232,30 +262,52 @@ fn sweep<T: Real, K: Kernel<T>, const N: usize>(
 
 struct Max<'a, T, W> {
     input: Images<'a, T>,
-    windows: Tables<Window>,
     axes: [PoolAxis; 2],
     winner: std::marker::PhantomData<W>,
 }
 
+/// The taps of a window that lie inside the input.
+#[derive(Clone, Copy)]
+struct Taps {
+    rows: usize,
+    columns: usize,
+    /// Of the first: its offset, its number in the window and its position in the map.
+    offset: usize,
+    number: usize,
+    position: usize,
+}
+
 impl<T: Real, W: Winner> Kernel<T> for Max<'_, T, W> {
     type Winner = W;
+    type Place = Taps;
 
     #[inline(always)]
-    fn block<const N: usize>(&self, at: Pixel, channel: usize) -> ([T; N], [W::Code; N]) {
-        let (rows, columns) = (self.windows[0][at.row], self.windows[1][at.column]);
-        let [down, along] = self.axes;
-        let tap = |i: usize, j: usize| {
-            let (row, column) =
-                (rows.start + i * down.dilation, columns.start + j * along.dilation);
-            let number = (rows.first_tap + i) * along.kernel + columns.first_tap + j;
-            (Pixel { row, column, ..at }, W::code(number, row * along.input + column))
-        };
-        let first = if rows.len * columns.len == 0 { W::NONE } else { tap(0, 0).1 };
+    fn place(&self, at: Pixel) -> Taps {
+        let ([rows, columns], along) = (Window::of(at, &self.axes, Divisor::Inside), self.axes[1]);
+        Taps {
+            rows: if columns.len == 0 { 0 } else { rows.len },
+            columns: columns.len,
+            offset: self.input.offset(Pixel { row: rows.start, column: columns.start, ..at }),
+            number: rows.first_tap * along.kernel + columns.first_tap,
+            position: rows.start * along.input + columns.start,
+        }
+    }
+
+    #[inline(always)]
+    fn block<const N: usize>(&self, taps: Taps, channel: usize) -> ([T; N], [W::Code; N]) {
+        let ([down, along], channels) = (self.axes, self.input.channels);
+        // A row of windows reads its inputs in several short runs, which processors do not foresee.
+        let next_row = down.stride.unwrap_or(1) * along.input * channels;
+        let first = if taps.rows == 0 { W::NONE } else { W::code(taps.number, taps.position) };
         let (mut best, mut codes) = ([T::LOWEST; N], [first; N]);
-        for i in 0..rows.len {
-            for j in 0..columns.len {
-                let (pixel, code) = tap(i, j);
-                let values = self.input.block::<N>(pixel, channel);
+        for i in 0..taps.rows {
+            for j in 0..taps.columns {
+                let pixels = i * down.dilation * along.input + j * along.dilation;
+                let code = W::code(taps.number + i * along.kernel + j, taps.position + pixels);
+                let values = self.input.block_at::<N>(taps.offset + pixels * channels + channel);
+                for line in (0..N).step_by(64 / size_of::<T>()) {
+                    prefetch(values.as_ptr().wrapping_add(next_row + line));
+                }
                 for lane in 0..N {
                     let stays = (values[lane] <= best[lane]) | best[lane].is_nan();
                     best[lane] = if stays { best[lane] } else { values[lane] };
@@ -290,7 +342,6 @@ fn max_pool_with<T: Real, W: Winner>(
 ) -> Result<()> {
     let kernel = Max {
         input: Images::<T>::inputs(params, &input),
-        windows: windows(params, Divisor::Inside)?,
         axes: params.axes,
         winner: std::marker::PhantomData,
     };
@@ -322,6 +373,12 @@ impl<T, W> MaxGrad<'_, T, W> {
 
 impl<T: Real, W: Winner + Plain> Kernel<T> for MaxGrad<'_, T, W> {
     type Winner = ();
+    type Place = Pixel;
+
+    #[inline(always)]
+    fn place(&self, at: Pixel) -> Pixel {
+        at
+    }
 
     #[inline(always)]
     fn block<const N: usize>(&self, at: Pixel, channel: usize) -> ([T; N], [(); N]) {
@@ -376,17 +433,24 @@ fn max_pool_grad_with<T: Real, W: Winner + Plain>(
 
 struct Average<'a, T> {
     input: Images<'a, T>,
-    windows: Tables<Window>,
+    axes: [PoolAxis; 2],
+    divisor: Divisor,
 }
 
 impl<T: Real> Kernel<T> for Average<'_, T> {
     type Winner = ();
+    type Place = (Pixel, [Window; 2]);
 
     #[inline(always)]
-    fn block<const N: usize>(&self, at: Pixel, channel: usize) -> ([T; N], [(); N]) {
+    fn place(&self, at: Pixel) -> Self::Place {
+        (at, Window::of(at, &self.axes, self.divisor))
+    }
+
+    #[inline(always)]
+    fn block<const N: usize>(&self, place: Self::Place, channel: usize) -> ([T; N], [(); N]) {
         /// Long rows are summed in pieces, which keeps rounding errors from piling up.
         const PIECE: usize = 256;
-        let (rows, columns) = (self.windows[0][at.row], self.windows[1][at.column]);
+        let (at, [rows, columns]) = place;
         let (mut means, end) = ([T::ZERO; N], columns.start + columns.len);
         for row in rows.start..rows.start + rows.len {
             for piece in 0..columns.len.div_ceil(PIECE) {
@@ -416,8 +480,7 @@ pub fn avg_pool<T: Real>(
     input: View,
     output: ViewMut,
 ) -> Result<()> {
-    let kernel =
-        Average { input: Images::<T>::inputs(params, &input), windows: windows(params, divisor)? };
+    let kernel = Average { input: Images::<T>::inputs(params, &input), axes: params.axes, divisor };
     run(&kernel, params, params.axes.map(|axis| axis.output), output, None);
     Ok(())
 }
@@ -430,6 +493,12 @@ struct AverageGrad<'a, T> {
 
 impl<T: Real> Kernel<T> for AverageGrad<'_, T> {
     type Winner = ();
+    type Place = Pixel;
+
+    #[inline(always)]
+    fn place(&self, at: Pixel) -> Pixel {
+        at
+    }
 
     #[inline(always)]
     fn block<const N: usize>(&self, at: Pixel, channel: usize) -> ([T; N], [(); N]) {

@@ -22,6 +22,8 @@ pub const MOVE_WORK: usize = 8;
 pub enum Form {
     Panels,
     Depthwise,
+    /// No weights, but a pixel of padding.
+    Zeros,
     Gathered,
     Transformed,
 }

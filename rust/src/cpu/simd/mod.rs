@@ -13,7 +13,7 @@ pub mod testing;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
-pub use pointer::Ptr;
+pub use pointer::{Ptr, prefetch};
 use portable::Portable;
 
 use super::Isa;

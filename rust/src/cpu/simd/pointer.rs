@@ -69,23 +69,28 @@ impl<T: Float> Ptr<T> {
         unsafe { self.0.write_bytes(0, len) }
     }
 
-    /// Asks for the cache line, which need not exist.
     #[inline(always)]
     pub fn prefetch(self) {
-        #[cfg(target_arch = "x86_64")]
-        // SAFETY: a prefetch never faults.
-        unsafe {
-            std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(self.0.cast());
-        }
-        #[cfg(target_arch = "aarch64")]
-        // SAFETY: a prefetch never faults.
-        unsafe {
-            std::arch::asm!(
-                "prfm pldl1keep, [{}]",
-                in(reg) self.0,
-                options(nostack, readonly, preserves_flags)
-            );
-        }
+        prefetch(self.0);
+    }
+}
+
+/// Asks for the cache line, which need not exist.
+#[inline(always)]
+pub fn prefetch<T>(address: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
+    }
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a prefetch never faults.
+    unsafe {
+        std::arch::asm!(
+            "prfm pldl1keep, [{}]",
+            in(reg) address.addr(),
+            options(nostack, readonly, preserves_flags)
+        );
     }
 }
 

@@ -3,8 +3,9 @@
 mod line;
 
 use std::ops::Range;
+use std::sync::Arc;
 
-use smallvec::SmallVec;
+use smallvec::{SmallVec, smallvec};
 
 use self::line::{ALIKE, Line, LineKernels, MIXED, QUADS, RUN_TAPS, Run, Stream, TILE_PIXELS};
 use super::geometry::{Axis, Geometry, inside};
@@ -87,8 +88,8 @@ struct Strand {
 
 struct Correlation<'a> {
     axes: [&'a Axis; 2],
-    strands: Vec<Strand>,
-    runs: Vec<Run>,
+    strands: SmallVec<[Strand; 8]>,
+    runs: SmallVec<[Run; 16]>,
     table_len: usize,
 }
 
@@ -98,7 +99,7 @@ impl<'a> Correlation<'a> {
             (1, gap) => gap,
             _ => x.taps,
         };
-        let (mut strands, mut runs, mut first) = (Vec::new(), Vec::new(), 0);
+        let (mut strands, mut runs, mut first) = (SmallVec::new(), SmallVec::new(), 0);
         for row in 0..y.taps {
             for phase in 0..gap.min(x.taps) {
                 let taps = (x.taps - phase).div_ceil(gap);
@@ -127,10 +128,10 @@ struct Depthwise<'a, T> {
     kernels: LineKernels<T>,
     per_vector: usize,
     row_len: usize,
-    correlations: Vec<Correlation<'a>>,
-    lanes: Vec<Permutation>,
+    correlations: SmallVec<[Correlation<'a>; 2]>,
+    lanes: SmallVec<[Permutation; 4]>,
     /// What a pixel of padding points at.
-    zeros: Buffer<T>,
+    zeros: Arc<Buffer<T>>,
 }
 
 impl<'a, T: Float> Depthwise<'a, T> {
@@ -153,7 +154,8 @@ impl<'a, T: Float> Depthwise<'a, T> {
             lanes: (0..geometry.inputs)
                 .map(|input| std::array::from_fn(|lane| source_lane(input, lane)))
                 .collect(),
-            zeros: Buffer::filled(geometry.source.channels, T::ZERO)?,
+            zeros: job
+                .packed(Form::Zeros, &[], || Buffer::filled(geometry.source.channels, T::ZERO))?,
         })
     }
 
@@ -217,7 +219,7 @@ impl<'a, T: Float> Depthwise<'a, T> {
             [geometry.inputs, geometry.outputs].map(|each| [per_vector * each, used * each])
         };
         let table_len = self.correlations.iter().map(|correlation| correlation.table_len).max();
-        let mut table = vec![Ptr::NULL; table_len.unwrap_or(0)];
+        let mut table: SmallVec<[_; 8 * SEGMENT]> = smallvec![Ptr::NULL; table_len.unwrap_or(0)];
         let map = match (geometry.inputs, geometry.outputs) {
             (1, 1) => ALIKE,
             (2, 2) | (4, 4) => QUADS,
