@@ -35,18 +35,21 @@ impl Block {
     pub fn list_offsets(&self, steps: [usize; 3], offsets: &mut Offsets) {
         let [images, rows, columns] = self.size();
         offsets.clear();
-        offsets.extend((0..columns).map(|column| column * steps[2]));
-        for (count, step) in [(rows, steps[1]), (images, steps[0])] {
-            let len = offsets.len();
-            offsets.resize(count * len, 0);
-            let (first, others) = offsets.split_at_mut(len);
-            for (index, other) in (1..).zip(others.chunks_exact_mut(len)) {
-                other
-                    .iter_mut()
-                    .zip(&*first)
-                    .for_each(|(offset, first)| *offset = first + index * step);
+        offsets.reserve(images * rows * columns);
+        let mut next = offsets.as_mut_ptr();
+        for image in 0..images {
+            for row in 0..rows {
+                let first = image * steps[0] + row * steps[1];
+                // SAFETY: room is reserved for every row. Pushing would check that for each offset.
+                unsafe {
+                    (0..columns)
+                        .for_each(|column| next.add(column).write(first + column * steps[2]));
+                    next = next.add(columns);
+                }
             }
         }
+        // SAFETY: that many were just written.
+        unsafe { offsets.set_len(images * rows * columns) };
     }
 }
 

@@ -5,7 +5,7 @@ use super::depthwise::groups_per_vector;
 use super::geometry::Geometry;
 
 /// What the costs depend on of an instruction set and a dtype.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Machine {
     pub lanes: usize,
     pub tile_columns: usize,

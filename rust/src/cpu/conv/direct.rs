@@ -14,7 +14,7 @@ use crate::cpu::gemm::{
 };
 use crate::cpu::memory::Buffer;
 use crate::cpu::simd::{Float, Ptr};
-use crate::cpu::threads::{for_each_with_scratch, share};
+use crate::cpu::threads::{for_each_with_scratch, num_threads, share};
 
 /// Pixels of a task, whose inputs then stay in the second-level cache.
 const BLOCK_PIXELS: usize = 192;
@@ -32,18 +32,27 @@ pub fn run<T: Float>(job: &Job<T>) -> Result<()> {
     let wanted = wanted_tasks(geometry.pixels().saturating_mul(groups * panels * panel_len));
 
     // With few pixels each task packs the weights that it uses, which then never leave its cache.
+    // If they are packed already, and the lesser part, a thread rather keeps to its own pixels from
+    // layer to layer.
+    let (pixels, weights) = (geometry.pixels(), panels * panel_len);
+    let stays_local = job.kept.is_some()
+        && pixels <= MAX_ROWS
+        && weights <= pixels * (geometry.inputs + geometry.outputs);
+    let wanted = if stays_local { wanted.min(num_threads()) } else { wanted };
     let few_pixels =
-        geometry.pixels() <= MAX_ROWS && (wanted == 1 || groups * panels >= wanted / 2);
+        pixels <= MAX_ROWS && (wanted == 1 || (groups * panels >= wanted / 2 && !stays_local));
+    // Little work for each pixel takes more pixels to repay the setting up of a block.
+    let most = if weights <= SMALL_WEIGHTS { 2 * BLOCK_PIXELS } else { BLOCK_PIXELS };
     let blocks = if few_pixels {
         Blocks::new(grid, MAX_ROWS)
     } else if wanted == 1 {
-        Blocks::new(grid, BLOCK_PIXELS)
+        Blocks::new(grid, most)
     } else {
-        Blocks::balanced(grid, BLOCK_PIXELS, groups, 2 * TILE_ROWS)
+        Blocks::balanced(grid, most, groups, 2 * TILE_ROWS)
     };
     let mut parts = wanted.div_ceil(groups * blocks.count());
     if few_pixels {
-        parts = parts.max((panels * panel_len).div_ceil(TASK_WEIGHTS));
+        parts = parts.max(weights.div_ceil(TASK_WEIGHTS));
     }
     let parts = parts.min(panels);
     let packs_its_own = few_pixels && job.kept.is_none();

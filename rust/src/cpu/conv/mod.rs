@@ -102,7 +102,7 @@ struct Call<'a> {
 
 impl Call<'_> {
     fn run(&self) -> Result<()> {
-        let choose = |problem: &Problem| problem.choose(self.params.algorithm());
+        let choose = |problem: &Problem| problem.choose_for(self.params);
         with_float!(self.input.dtype(), T => self.run_as::<T>(Isa::current(), &choose))
     }
 

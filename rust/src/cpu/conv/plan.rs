@@ -1,12 +1,15 @@
 //! Chooses an algorithm: a pure function of the shape and the instruction set.
 
+use std::cell::RefCell;
+use std::collections::HashMap;
+
 use super::cost::Machine;
 use super::depthwise::groups_per_vector;
 use super::geometry::Geometry;
 use super::{scatter, toeplitz, winograd};
-use crate::base::ConvAlgorithm;
+use crate::base::{ConvAlgorithm, ParamsConv2D};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Pass {
     Forward,
     InputGrad,
@@ -49,6 +52,13 @@ const TINY: f64 = 2500.0;
 /// Below this many, no Winograd plan earns back the search.
 const SMALL: f64 = 50e3;
 
+/// The most choices that a thread remembers.
+const REMEMBERED: usize = 1024;
+
+thread_local! {
+    static CHOICES: RefCell<HashMap<(ParamsConv2D, Pass, Machine), Algorithm>> = RefCell::default();
+}
+
 /// One pass of a convolution on one machine.
 pub struct Problem<'a> {
     pub machine: Machine,
@@ -62,6 +72,21 @@ impl Problem<'_> {
     /// The cheapest algorithm of the wanted family, or of all if that has none for the shape.
     pub fn choose(&self, wanted: ConvAlgorithm) -> Algorithm {
         self.cheapest(wanted, true).0
+    }
+
+    /// Like `choose`, for the problem that `params` pose. The search among fast algorithms takes
+    /// microseconds, for which all other threads wait, so its outcome is remembered.
+    pub fn choose_for(&self, params: &ParamsConv2D) -> Algorithm {
+        let choose = || self.choose(params.algorithm());
+        if params.algorithm() == ConvAlgorithm::Direct || self.geometry.work() < SMALL as usize {
+            return choose();
+        }
+        CHOICES.with_borrow_mut(|choices| {
+            if choices.len() > REMEMBERED {
+                choices.clear();
+            }
+            *choices.entry((*params, self.pass, self.machine)).or_insert_with(choose)
+        })
     }
 
     /// The algorithm for a pass on Toeplitz cells, which are not folded again.

@@ -19,7 +19,7 @@ const MOST_ERROR: f64 = 1e-5;
 /// Transformed weights that a layer may keep, and still find in the last cache at its next call.
 const KEPT_IN_CACHE: f64 = 1e6;
 /// Cycles to fetch a vector of kept weights from memory, which the products can hide.
-const FETCH: f64 = 11.0;
+const FETCH: f64 = 14.0;
 /// In a frozen network at batch 1, transforms that wait on memory take this many times as long.
 const COLD: f64 = 3.0;
 
