@@ -299,11 +299,11 @@ impl Recording {
             (Op::BatchNorm { training, eps }, _) if !training || inputs[3].is_none() => {
                 Instruction::BatchNorm { eps }
             }
-            (Op::BatchNorm { .. } | Op::Dropout { .. }, _) => {
+            (Op::BatchNorm { .. } | Op::Dropout, _) => {
                 let hint = "call eval() on its module, or pass training=self.training";
                 return self.refuse(format!("{} runs in training mode; {hint}", op.name()));
             }
-            (Op::Random(_), _) => {
+            (Op::Random, _) => {
                 return self.refuse("forward draws random numbers; make them an input".into());
             }
             _ => return self.refuse(format!("{} cannot be carried", op.name())),

@@ -174,7 +174,7 @@ impl<const D: usize> Conv<D> {
         weight: &Tensor,
         bias: Option<&Tensor>,
     ) -> Result<Tensor> {
-        let (input, params) = (input.channels_last()?, self.params.planar());
+        let input = input.channels_last()?;
         let (source, filters) = (input.array(), weight.array());
         // Another thread may have pointed either at other data since the check.
         assert_eq!(source.shape(), &self.result_shape(direction.reversed())[..]);
@@ -184,8 +184,8 @@ impl<const D: usize> Conv<D> {
         self.compute(direction, &source, &filters, offsets.as_ref(), Out(&output))?;
 
         let op = match direction {
-            Direction::Forward => Op::Conv(params),
-            Direction::Transposed => Op::ConvTranspose(params),
+            Direction::Forward => Op::Conv,
+            Direction::Transposed => Op::ConvTranspose,
         };
         let is_row_major = filters.layout().is_contiguous();
         let step = Step::new(op, [Some(&input), Some(weight), bias]).keep(0, &[1]).keep(1, &[0]);
@@ -233,7 +233,7 @@ impl<const D: usize> Conv<D> {
                 backend.conv_weight_grad(&params, x, dy, dw, db)
             })?;
         }
-        let step = Step::new(Op::ConvWeightGrad(params), [input, grad_output]);
+        let step = Step::new(Op::ConvWeightGrad, [input, grad_output]);
         let weights = step.keep(0, &[1]).keep(1, &[0]).finish(weights, move |back| {
             back.each(|input| match input {
                 0 => self.apply(Direction::Transposed, &back.input(1)?, back.grad(), None),

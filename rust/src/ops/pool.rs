@@ -121,7 +121,7 @@ pub(super) fn max_pool(
     let input = input.channels_last()?;
     let (source, shape) = (input.array(), params.output_shape());
     check::float(op, &source)?;
-    let step = Step::new(Op::MaxPool(params), [&input]).holding_memory();
+    let step = Step::new(Op::MaxPool, [&input]).holding_memory();
     let taps = params.axes[0].kernel * params.axes[1].kernel;
     let naming = if with_positions || taps > 256 { DType::I64 } else { DType::U8 };
     let winners = (with_positions || step.needs(0)).then(|| allocate(&source, &shape, naming));
@@ -152,7 +152,7 @@ pub(super) fn max_pool_grad(
         None => routed.compute(Out(&output)).map(|()| output)?,
     };
     let winners = winners.clone();
-    Ok(Step::new(Op::MaxPoolGrad(params), [&grad]).holding_memory().finish(output, move |back| {
+    Ok(Step::new(Op::MaxPoolGrad, [&grad]).holding_memory().finish(output, move |back| {
         let positions = winning_positions(&params, &winners.clone().into())?.flatten(2, -1)?;
         back.each(|_| back.grad().flatten(2, -1)?.gather(2, &positions)?.reshaped(winners.shape()))
     }))
@@ -189,8 +189,8 @@ fn avg_pool(
     let source = input.array();
     check::float(op, &source)?;
     let (shape, step) = match transposed {
-        false => (params.output_shape(), Op::AvgPool(params, divisor)),
-        true => (params.input_shape(), Op::AvgPoolGrad(params, divisor)),
+        false => (params.output_shape(), Op::AvgPool),
+        true => (params.input_shape(), Op::AvgPoolGrad),
     };
     let output = allocate(&source, &shape, source.dtype())?;
     if source.is_empty() {

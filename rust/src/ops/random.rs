@@ -63,7 +63,7 @@ impl Tensor {
         let output = Array::empty(Layout::contiguous(shape)?, drawn, device)?;
         let key = generator.next_key();
         launch("random", Out(&output), |backend, y| backend.random(distribution, key, y))?;
-        let draws = Step::new::<&Self>(Op::Random(distribution), []).finish_constant(output);
+        let draws = Step::new::<&Self>(Op::Random, []).finish_constant(output);
         if let (Distribution::Uniform { low, high }, DType::BF16) = (distribution, dtype) {
             // Rounding must not carry a draw out of the range.
             let first = -Bf16::floor(-low as f32).widen();
@@ -111,7 +111,7 @@ impl Tensor {
         launch_widened("dropout", (&input, Out(&output)), |backend, (x, y)| {
             backend.dropout(p, key, x, y)
         })?;
-        Ok(Step::new(Op::Dropout { p }, [self])
+        Ok(Step::new(Op::Dropout, [self])
             .finish(output, move |back| back.each(|_| back.grad().masked(p, key, order.clone()))))
     }
 }

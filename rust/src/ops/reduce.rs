@@ -140,7 +140,7 @@ impl Tensor {
     fn length(&self, axes: Axes) -> Result<Self> {
         let norm = Self::from(axes.run("norm", Reduction::SumSquares, &self.array())?).sqrt()?;
         let norm = norm.to_dtype(self.dtype())?;
-        let step = Step::new(Op::L2Norm { axes: axes.reduced }, [self]).keep(0, &[0]).keep_output();
+        let step = Step::new(Op::L2Norm, [self]).keep(0, &[0]).keep_output();
         Ok(step.finish(norm.array(), move |back| {
             let norm = back.output()?;
             let scale = back.grad().div(&norm.eq(0)?.choose(f64::INFINITY, &norm)?)?;
@@ -216,7 +216,7 @@ impl Tensor {
             input.rank() == axes.kept_shape.len() && zip(&axes.kept_shape, input.shape()).all(fits)
         );
         let (output, dtype) = (axes.run(name, op, &input)?, input.dtype());
-        let step = Step::new(Op::Reduce { op, axes: axes.reduced.clone() }, [self]);
+        let step = Step::new(Op::Reduce(op), [self]);
         let step = match op {
             Reduction::Sum => step,
             Reduction::SumSquares | Reduction::Prod => step.keep(0, &[0]),
@@ -260,7 +260,7 @@ impl Tensor {
                 backend.arg_extreme(largest, x, axis, y)
             })
         })?;
-        Ok(Step::new(Op::ArgExtreme { largest, axis }, [self]).finish_constant(output))
+        Ok(Step::new(Op::ArgExtreme { largest }, [self]).finish_constant(output))
     }
 }
 

@@ -1,24 +1,20 @@
 use std::borrow::Cow;
 
-use crate::backend::{Distribution, Divisor, Pointwise, Reduction};
-use crate::base::{Dims, ParamsConv2D, ParamsPool, Scalar};
+use crate::backend::{Pointwise, Reduction};
+use crate::base::{Dims, Scalar};
 
-/// A primitive op, with all that its tensors do not say. Every other op is composed of these.
+/// A primitive op. Every other op is composed of these.
+///
+/// Those that a trace records from here carry all that their tensors do not say. The others are
+/// only named, since they report a whole `Instruction` themselves, or are refused.
 #[derive(Clone, Debug, PartialEq)]
-#[allow(missing_docs)]
 pub enum Op {
     /// The operands that are numbers, in their places.
     Pointwise(Pointwise, [Option<Scalar>; 4]),
-    Reduce {
-        op: Reduction,
-        axes: Dims,
-    },
-    L2Norm {
-        axes: Dims,
-    },
+    Reduce(Reduction),
+    L2Norm,
     ArgExtreme {
         largest: bool,
-        axis: usize,
     },
     Cumsum {
         axis: usize,
@@ -70,16 +66,14 @@ pub enum Op {
         accumulate: bool,
     },
 
-    /// The third input is a bias.
     Matmul,
-    Conv(ParamsConv2D),
-    /// The parameters are those of the mirror convolution.
-    ConvTranspose(ParamsConv2D),
-    ConvWeightGrad(ParamsConv2D),
-    MaxPool(ParamsPool),
-    MaxPoolGrad(ParamsPool),
-    AvgPool(ParamsPool, Divisor),
-    AvgPoolGrad(ParamsPool, Divisor),
+    Conv,
+    ConvTranspose,
+    ConvWeightGrad,
+    MaxPool,
+    MaxPoolGrad,
+    AvgPool,
+    AvgPoolGrad,
     /// The inputs are the activations, weight, bias, running mean and running variance.
     BatchNorm {
         training: bool,
@@ -89,10 +83,8 @@ pub enum Op {
         log: bool,
         axis: usize,
     },
-    Dropout {
-        p: f64,
-    },
-    Random(Distribution),
+    Dropout,
+    Random,
     /// A kernel that frozen models lack. In a trace, other ops stand in for it or it is refused.
     Untraced(&'static str),
     /// An op that a user defined.
@@ -104,14 +96,14 @@ impl Op {
     pub fn name(&self) -> Cow<'static, str> {
         Cow::Borrowed(match self {
             Self::Pointwise(op, _) => op.name(),
-            Self::Reduce { op: Reduction::Sum, .. } => "sum",
-            Self::Reduce { op: Reduction::SumSquares, .. } => "sum_squares",
-            Self::Reduce { op: Reduction::Prod, .. } => "prod",
-            Self::Reduce { op: Reduction::Max, .. } => "amax",
-            Self::Reduce { op: Reduction::Min, .. } => "amin",
-            Self::L2Norm { .. } => "norm",
-            Self::ArgExtreme { largest: true, .. } => "argmax",
-            Self::ArgExtreme { largest: false, .. } => "argmin",
+            Self::Reduce(Reduction::Sum) => "sum",
+            Self::Reduce(Reduction::SumSquares) => "sum_squares",
+            Self::Reduce(Reduction::Prod) => "prod",
+            Self::Reduce(Reduction::Max) => "amax",
+            Self::Reduce(Reduction::Min) => "amin",
+            Self::L2Norm => "norm",
+            Self::ArgExtreme { largest: true } => "argmax",
+            Self::ArgExtreme { largest: false } => "argmin",
             Self::Cumsum { .. } => "cumsum",
             Self::ArgSort { .. } => "argsort",
             Self::Detach => "detach",
@@ -131,18 +123,18 @@ impl Op {
             Self::Gather { .. } => "gather",
             Self::Scatter { .. } => "scatter",
             Self::Matmul => "matmul",
-            Self::Conv(_) => "convolution",
-            Self::ConvTranspose(_) => "conv_transpose",
-            Self::ConvWeightGrad(_) => "conv_weight_grad",
-            Self::MaxPool(_) => "max_pool",
-            Self::MaxPoolGrad(_) => "max_pool_grad",
-            Self::AvgPool(..) => "avg_pool",
-            Self::AvgPoolGrad(..) => "avg_pool_grad",
+            Self::Conv => "convolution",
+            Self::ConvTranspose => "conv_transpose",
+            Self::ConvWeightGrad => "conv_weight_grad",
+            Self::MaxPool => "max_pool",
+            Self::MaxPoolGrad => "max_pool_grad",
+            Self::AvgPool => "avg_pool",
+            Self::AvgPoolGrad => "avg_pool_grad",
             Self::BatchNorm { .. } => "batch_norm",
             Self::Softmax { log: true, .. } => "log_softmax",
             Self::Softmax { log: false, .. } => "softmax",
-            Self::Dropout { .. } => "dropout",
-            Self::Random(_) => "random",
+            Self::Dropout => "dropout",
+            Self::Random => "random",
             Self::Untraced(name) => name,
             Self::Custom(name) => return name.clone().into(),
         })
