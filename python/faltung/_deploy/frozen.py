@@ -13,9 +13,10 @@ from faltung import _native, _ops
 from faltung._deploy.record import Graph, evaluating, record
 from faltung._deploy.trace import Model, nest
 from faltung._io.atomic import replacing
-from faltung._precision import autocast_as, widened
+from faltung._ops.interop import exported
+from faltung._precision import autocast_as
 from faltung._tensor import Tensor
-from faltung._types import DeviceLike, as_device
+from faltung._types import CPU, DeviceLike, as_device
 from faltung.nn import Module
 
 # The metadata entry that marks a frozen file.
@@ -70,6 +71,8 @@ def from_array(array: Any, dtype: _native.dtype, device: _native.device) -> Tens
     if not isinstance(array, np.ndarray):
         raise TypeError(f"expected a tensor or a NumPy array, but got {type(array).__name__}")
     tensor = _ops.from_numpy(array)
+    if tensor.dtype is dtype and device == CPU:
+        return tensor
     both_floats = dtype.is_floating_point and tensor.dtype.is_floating_point
     return _native.to(tensor, dtype if both_floats else tensor.dtype, device)
 
@@ -86,7 +89,8 @@ class Frozen:
 
     def __init__(self, native: _native.Frozen, snapshot: Module | None) -> None:
         self._native, self._snapshot = native, snapshot
-        self._dtypes, self._nesting = native.dtypes, json.loads(native.nesting)
+        self._dtypes, self._device = native.dtypes, native.device
+        self._nesting = json.loads(native.nesting)
         self._special: dict[tuple[tuple[int, ...], ...], Frozen] = {}
         self._recording = threading.Lock()
         self._autocast = _native.get_autocast()
@@ -94,19 +98,19 @@ class Frozen:
     @property
     def device(self) -> _native.device:
         """Where the weights are, and where tensors must be."""
-        return self._native.device
+        return self._device
 
     def __call__(self, *inputs: Any) -> Any:
         if len(inputs) != len(self._dtypes):
             raise TypeError(f"the model takes {len(self._dtypes)} inputs, but got {len(inputs)}")
         tensors = [
-            item if isinstance(item, Tensor) else from_array(item, dtype, self.device)
+            item if isinstance(item, Tensor) else from_array(item, dtype, self._device)
             for item, dtype in zip(inputs, self._dtypes, strict=True)
         ]
         nesting, outputs = self._run(tensors)
         if isinstance(inputs[0], Tensor):
             return nest(nesting, outputs)
-        return nest(nesting, [widened(output).numpy(force=True) for output in outputs])
+        return nest(nesting, list(map(exported, outputs)))
 
     def _run(self, inputs: Sequence[Tensor]) -> tuple[Any, list[Tensor]]:
         try:

@@ -8,7 +8,7 @@ from faltung._deploy.frozen import compile_graph, from_array
 from faltung._deploy.record import record
 from faltung._deploy.trace import Model, nest
 from faltung._ops.arguments import dim_index
-from faltung._precision import widened
+from faltung._ops.interop import exported
 from faltung._tensor import Tensor
 
 
@@ -68,7 +68,7 @@ class Stream:
 
     def _result(self, outputs: list[Tensor]) -> Any:
         if self._gives_arrays:
-            return nest(self._nesting, [widened(output).numpy(force=True) for output in outputs])
+            return nest(self._nesting, list(map(exported, outputs)))
         return nest(self._nesting, outputs)
 
     def __repr__(self) -> str:

@@ -139,21 +139,33 @@ def _without_tensors(data: Any, array_dtypes: set[str]) -> Any:
     if isinstance(data, _native.TensorBase):
         # PyTorch reads a tensor of one element as a number, whatever its shape.
         array_dtypes.add(data.dtype.name)
-        return _exported(data).reshape(() if data.numel() == 1 else data._shape)
+        return exported(data).reshape(() if data.numel() == 1 else data._shape)
     if type(data) not in _PYTHON_NUMBERS:
         data = np.asarray(data)
         array_dtypes.add(data.dtype.name)
     return data
 
 
-def _exported(input: _native.TensorBase) -> NDArray[Any]:
+class _Offer:
+    """Hands NumPy a capsule, which spares it the checks that other takers need."""
+
+    def __init__(self, capsule: CapsuleType) -> None:
+        self.capsule = capsule
+
+    def __dlpack__(self, **wishes: Any) -> CapsuleType:
+        return self.capsule
+
+
+def exported(input: _native.TensorBase) -> NDArray[Any]:
     """The values of any tensor. Those of bfloat16 come as float32, in a copy."""
-    return np.from_dlpack(widened(_native.to(_native.detach(input), input.dtype, CPU)))
+    if input.device != CPU or input.dtype is bfloat16:
+        input = widened(_native.to(_native.detach(input), input.dtype, CPU))
+    return np.from_dlpack(_Offer(_native.to_dlpack(input, True)))
 
 
 def to_stored(input: _native.TensorBase) -> NDArray[Any]:
     """The elements as files and messages hold them: for bfloat16, their bits as uint16."""
-    array = _exported(input)
+    array = exported(input)
     return np.asarray(array.view(np.uint32) >> 16, np.uint16) if input.dtype is bfloat16 else array
 
 
@@ -177,12 +189,12 @@ def numpy(input: Tensor, *, force: bool = False) -> NDArray[Any]:
             raise RuntimeError("numpy: the tensor requires a gradient; use .detach().numpy()")
         if input.device != CPU:
             raise TypeError(f"numpy: the tensor is on {input.device}; use .cpu().numpy()")
-    return _exported(input)
+    return exported(input)
 
 
 def tolist(input: Tensor) -> Any:
     """The values as nested lists of Python numbers."""
-    return _exported(input).tolist()
+    return exported(input).tolist()
 
 
 def to_array(input: Tensor, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
@@ -214,7 +226,7 @@ def to_dlpack(
         raise ValueError(f"__dlpack__: a CPU tensor has no stream, but got {stream}")
     if stream is not None and (stream == 0 or stream < -1):
         raise ValueError(f"__dlpack__: {stream} is no CUDA stream; the default one is 1")
-    exported = _native.clone(input) if copy else input
+    shared = _native.clone(input) if copy else input
     if input.device != CPU and stream != -1:
         _native.cuda_hand_over(input.device.index or 0, 1 if stream is None else stream)
-    return _native.to_dlpack(exported, max_version is not None and max_version[0] >= 1)
+    return _native.to_dlpack(shared, max_version is not None and max_version[0] >= 1)
