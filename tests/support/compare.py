@@ -64,7 +64,8 @@ def _check_gradient(outputs, tensor, reference, inputs, index, limit):
     A wrong element of the gradient shows in that sum, at the cost of three calls for any size.
     """
     rng = np.random.default_rng(index)
-    direction = rng.uniform(0.5, 1, tensor.shape) * rng.choice([-1, 1], tensor.shape)
+    # In coarse steps, so that tied elements move alike, or far enough apart to show their kink.
+    direction = rng.integers(128, 256, tensor.shape) / 256 * rng.choice([-1, 1], tensor.shape)
 
     def shifted(step):
         moved = np.asarray(inputs[index] + step * direction)
