@@ -119,7 +119,8 @@ def sort(input: Tensor, dim: int = -1, descending: bool = False, stable: bool = 
 
 def _ranks(op: str, input: Tensor, dim: int, first: int, count: int, descending: bool) -> Tensor:
     """The indices of `count` elements along `dim`, from the `first` in sorted order."""
-    order = _native.argsort(input if input.ndim else input.reshape(1), dim, descending)
+    rows = input if input.ndim else input.reshape(1)
+    order = _native.partial_argsort(rows, dim, descending, first + count)
     length = order.size(dim)
     if first < 0 or count < 0 or first + count > length:
         raise ValueError(f"{op}: rank {first + count} is out of range for {length} elements")

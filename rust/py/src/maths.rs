@@ -83,6 +83,9 @@ functions! {
 
     fn cumsum(input: FullOnGpu, dim: Int) -> T { input.cumsum(dim.0) }
     fn argsort(input: T, dim: Int, descending: bool) -> T { input.argsort(dim.0, descending) }
+    fn partial_argsort(input: T, dim: Int, descending: bool, first: Int) -> T {
+        input.partial_argsort(dim.0, descending, first.0.unsigned_abs())
+    }
     fn gather(input: T, dim: Int, index: T) -> T { input.gather(dim.0, &index) }
     fn index_select(input: T, dim: Int, index: T) -> T { input.index_select(dim.0, &index) }
     fn flat_nonzero(input: T) -> T { input.flat_nonzero() }

@@ -72,8 +72,9 @@ pub trait Backend: Send + Sync {
     fn cumsum(&self, input: View, output: ViewMut) -> Result<()>;
 
     /// The `I64` positions that stably sort the last axis of a contiguous view of any dtype, into
-    /// a contiguous output. NaN counts as the largest value.
-    fn arg_sort(&self, descending: bool, input: View, output: ViewMut) -> Result<()>;
+    /// a contiguous output. NaN counts as the largest value. Past the `first` of each row, the
+    /// positions may come in any order.
+    fn arg_sort(&self, descending: bool, first: usize, input: View, output: ViewMut) -> Result<()>;
 
     /// `output[.., i, ..] = input[.., index[.., i, ..], ..]` along `axis`, for any dtype and
     /// strides. `index` is `I64`, has the output's shape and is often broadcast. Off that axis the

@@ -111,6 +111,8 @@ macro_rules! pointwise_table {
             Float SigmoidGrad: sigmoid_grad(g, y) = g * y * (1.0 - y);
             Float Gate: gate(x, b) = x * sigmoid(b);
             Float TanhGate: tanh_gate(x, b) = tanh(x) * sigmoid(b);
+            Float Huber: huber(x, delta) =
+                select(abs(x) < delta, 0.5 * x * x, delta * (abs(x) - 0.5 * delta));
             Float LogSigmoid: log_sigmoid(x) = select(x > 0.0, 0.0, x) - log1p(exp(-abs(x)));
             Float Tanh: tanh(x) = tanh(x);
             Float TanhGrad: tanh_grad(g, y) = g * (1.0 - y * y);

@@ -78,8 +78,8 @@ impl Backend for Cpu {
         Ok(())
     }
 
-    fn arg_sort(&self, descending: bool, input: View, output: ViewMut) -> Result<()> {
-        order::arg_sort(descending, input, output)
+    fn arg_sort(&self, descending: bool, first: usize, input: View, output: ViewMut) -> Result<()> {
+        order::arg_sort(descending, first, input, output)
     }
 
     fn gather(&self, input: View, axis: usize, index: View, output: ViewMut) -> Result<()> {

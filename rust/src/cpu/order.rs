@@ -1,7 +1,5 @@
 //! Kernels that go along one axis in order: the position of an extreme, running sums and sorting.
 
-use std::cmp::Ordering;
-
 use super::host::{dense_mut, span};
 use super::memory::Buffer;
 use super::number::{Number, with_number};
@@ -71,18 +69,24 @@ fn running_sums<T: Number, Total: Number>(input: View, output: ViewMut) {
     });
 }
 
-pub fn arg_sort(descending: bool, input: View, output: ViewMut) -> Result<()> {
+pub fn arg_sort(descending: bool, first: usize, input: View, output: ViewMut) -> Result<()> {
     let len = row_len(&input);
     let mut keys = Buffer::<i64>::new(input.numel())?;
-    with_number!(input.dtype(), T => {
-        for (key, &value) in keys.iter_mut().zip(span::<T>(&input)) {
-            *key = if descending { !sort_key(value) } else { sort_key(value) };
-        }
+    threads::for_each_rows(&mut keys, 1, |start, keys| {
+        with_number!(input.dtype(), T => {
+            for (key, &value) in keys.iter_mut().zip(&span::<T>(&input)[start..]) {
+                *key = if descending { !sort_key(value) } else { sort_key(value) };
+            }
+        });
     });
     threads::for_each_rows(dense_mut::<i64>(output), len, |start, positions| {
         for (positions, keys) in positions.chunks_mut(len).zip(keys[start..].chunks(len)) {
+            let key = |&position: &i64| (keys[position as usize], position);
             positions.iter_mut().zip(0..).for_each(|(position, index)| *position = index);
-            positions.sort_unstable_by_key(|&position| (keys[position as usize], position));
+            if first < len {
+                positions.select_nth_unstable_by_key(first, key);
+            }
+            positions[..first.min(len)].sort_unstable_by_key(key);
         }
     });
     Ok(())
@@ -94,11 +98,8 @@ fn sort_key<T: Number>(value: T) -> i64 {
         return value.cast();
     }
     let magnitude = value.cast::<f64>().abs().to_bits() as i64;
-    match value.partial_cmp(&T::ZERO) {
-        None => i64::MAX,
-        Some(Ordering::Less) => -magnitude,
-        Some(_) => magnitude,
-    }
+    let signed = std::hint::select_unpredictable(value < T::ZERO, -magnitude, magnitude);
+    if value.is_nan() { i64::MAX } else { signed }
 }
 
 fn row_len(view: &View) -> usize {

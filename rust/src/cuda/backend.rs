@@ -45,7 +45,7 @@ impl Backend for Gpu {
         order::cumsum(self, &input.into(), &output.into())
     }
 
-    fn arg_sort(&self, descending: bool, input: View, output: ViewMut) -> Result<()> {
+    fn arg_sort(&self, descending: bool, _: usize, input: View, output: ViewMut) -> Result<()> {
         order::arg_sort(self, descending, &input.into(), &output.into())
     }
 

@@ -93,6 +93,7 @@ fn derivatives(op: Pointwise) -> Vec<Expr> {
             let tanh = Tanh.of([a]);
             vec![Gate.of([TanhGrad.of([g, tanh]), b]), g * tanh * logistic_slope(b)]
         }
+        Huber => vec![g * Hardtanh.of([a, -b, b]), g * Relu.of([Abs.of([a]) - b])],
         LogSigmoid => vec![g * Sigmoid.of([-a])],
         Tanh => vec![TanhGrad.of([g, y])],
         TanhGrad => vec![TanhGrad.of([g, b]), -two * g * a * b],

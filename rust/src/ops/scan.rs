@@ -18,9 +18,16 @@ impl Tensor {
 
     /// The positions that sort an axis. Equal elements keep their order, and NaN is the largest.
     pub fn argsort(&self, axis: isize, descending: bool) -> Result<Self> {
+        self.partial_argsort(axis, descending, usize::MAX)
+    }
+
+    /// Like `argsort`, but only the `first` positions along the axis need be in order.
+    #[doc(hidden)]
+    pub fn partial_argsort(&self, axis: isize, descending: bool, first: usize) -> Result<Self> {
         let input = self.array();
         let axis = resolve_axis("argsort", axis, input.rank())?;
-        let output = along_rows(&input, axis, DType::I64, |b, x, y| b.arg_sort(descending, x, y))?;
+        let output =
+            along_rows(&input, axis, DType::I64, |b, x, y| b.arg_sort(descending, first, x, y))?;
         Ok(Step::new(Op::ArgSort { descending, axis }, [self]).finish_constant(output))
     }
 }

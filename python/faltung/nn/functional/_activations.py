@@ -16,6 +16,7 @@ _ELU = Pointwise("elu")
 _GELU = Pointwise("gelu")
 _SILU = Pointwise("silu")
 _SIGMOID = Pointwise("sigmoid")
+_GATE = Pointwise("gate")
 _LOG_SIGMOID = Pointwise("log_sigmoid")
 _TANH = Pointwise("tanh")
 _SOFTPLUS = Pointwise("softplus")
@@ -126,7 +127,7 @@ def glu(input: Tensor, dim: int = -1) -> Tensor:
     if odd:
         raise ValueError(f"glu: dimension {dim} of shape {input._shape} must have an even size")
     values, gates = _native.split(input, (half, half), dim)
-    return values * _SIGMOID(gates)
+    return _GATE(values, gates)
 
 
 def sigmoid(input: Tensor) -> Tensor:

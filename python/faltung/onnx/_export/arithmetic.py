@@ -94,6 +94,10 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
     "log_sigmoid": lambda x: x.then("Neg").then("Softplus").then("Neg"),
     "elu": lambda x, alpha: x.then("Elu", alpha=float(alpha.known)),
     "silu": lambda x: x * x.then("Sigmoid"),
+    "gate": lambda x, b: x * b.then("Sigmoid"),
+    "huber": lambda x, delta: _where(
+        x.then("Abs") < delta, x * x * 0.5, delta * (x.then("Abs") - delta * 0.5)
+    ),
     "gelu": lambda x: x * ((x / math.sqrt(2)).then("Erf") + 1) * 0.5,
     "softplus": lambda x, beta, limit: _where(
         x * beta > limit, x, (x * beta).then("Softplus") / beta
