@@ -11,7 +11,9 @@ from faltung._precision import full
 from faltung._tensor import Tensor
 from faltung.autograd import Function
 from faltung.nn._arguments import one_of, refuse, shape_of
-from faltung.nn.functional._activations import hardtanh, logsigmoid
+from faltung.nn.functional._activations import logsigmoid
+
+_HUBER = _native.Pointwise("huber")
 
 
 def reduction_name(size_average: bool | None, reduce: bool | None, reduction: str) -> str:
@@ -237,11 +239,6 @@ def l1_loss(
     return _reduced("l1_loss", losses, reduction_name(size_average, reduce, reduction))
 
 
-def _huber(difference: Tensor, delta: float) -> Tensor:
-    clamped = hardtanh(difference, -delta, delta)
-    return clamped * difference.add(clamped, alpha=-0.5)
-
-
 @full
 def huber_loss(
     input: Tensor,
@@ -254,7 +251,7 @@ def huber_loss(
     refuse("huber_loss", weight=weight)
     if not delta > 0:
         raise ValueError(f"huber_loss: delta must be positive, but got {delta}")
-    losses = _huber(_difference("huber_loss", input, target), float(delta))
+    losses = _HUBER(_difference("huber_loss", input, target), float(delta))
     return _reduced("huber_loss", losses, reduction)
 
 
@@ -271,5 +268,5 @@ def smooth_l1_loss(
     if not beta >= 0:
         raise ValueError(f"smooth_l1_loss: beta must not be negative, but got {beta}")
     difference = _difference("smooth_l1_loss", input, target)
-    losses = _huber(difference, float(beta)) / beta if beta else difference.abs()
+    losses = _HUBER(difference, float(beta)) / beta if beta else difference.abs()
     return _reduced("smooth_l1_loss", losses, reduction_name(size_average, reduce, reduction))
