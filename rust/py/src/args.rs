@@ -101,7 +101,11 @@ impl Ints {
 
     /// One size for each spatial axis; a single one serves them all.
     pub fn per_axis<const D: usize>(&self, op: &str, name: &str) -> faltung::Result<[usize; D]> {
-        per_axis(&self.sizes(op, name)?, op, name)
+        let mut sizes = [0; D];
+        for (size, value) in sizes.iter_mut().zip(per_axis::<_, D>(&self.0, op, name)?) {
+            *size = Int(value).size(op, name)?;
+        }
+        Ok(sizes)
     }
 
     pub fn or_none(axes: &Option<Self>) -> &[isize] {
@@ -134,6 +138,8 @@ pub enum PaddingArg {
 from_python!(PaddingArg, |object| {
     if object.is_instance_of::<PyString>() {
         object.extract().map(Self::Named)
+    } else if let Ok(tuple) = object.cast::<PyTuple>() {
+        tuple.iter_borrowed().map(|item| item.extract()).collect::<PyResult<_>>().map(Self::Sides)
     } else if is_sequence(object) {
         items(object)?.map(|item| item?.extract()).collect::<PyResult<_>>().map(Self::Sides)
     } else {

@@ -200,7 +200,8 @@ fn run<T: Real, K: Kernel<T>>(
     let taps = params.axes.map(|axis| axis.kernel.min(axis.input));
     let work = params.axes[0].output as f64 * params.axes[1].output as f64;
     let work = work * (taps[0] * taps[1] * channels.max(8)) as f64 / (height * width) as f64;
-    let pixels = (GRAIN as f64 / work.max(channels as f64)).ceil() as usize;
+    // Tasks are small, since a thread that pools its own part of a convolution finds it cached.
+    let pixels = ((GRAIN / 2) as f64 / work.max(channels as f64)).ceil() as usize;
     let mut winners = winners.map(|winners| winners.chunks_mut(pixels * channels));
     let mut tasks: SmallVec<[_; 16]> = output
         .chunks_mut(pixels * channels)
