@@ -71,18 +71,18 @@ def _layout(tensor: Tensor) -> tuple[tuple[int, ...], tuple[int, ...], int, bool
     return tensor._shape, tensor._strides, tensor.storage_offset(), tensor.requires_grad
 
 
-def _attributes(tensor: Tensor) -> dict[str, Any]:
+def attributes_of(tensor: Tensor) -> dict[str, Any]:
     return {name: value for name, value in vars(tensor).items() if name != "_last_grad"}
 
 
 def reduce(tensor: Tensor) -> tuple[Any, ...]:
     arguments = type(tensor), _Storage.of(tensor), *_layout(tensor)
-    return rebuild_tensor, arguments, _attributes(tensor) or None
+    return rebuild_tensor, arguments, attributes_of(tensor) or None
 
 
 def shallow_copy(tensor: T) -> T:
     result = rebuild_tensor(type(tensor), tensor.detach(), *_layout(tensor))
-    vars(result).update(_attributes(tensor))
+    vars(result).update(attributes_of(tensor))
     return result
 
 
@@ -91,7 +91,7 @@ def deep_copy(tensor: T, memo: dict[int, Any]) -> T:
         raise RuntimeError("deepcopy: the tensor has a history; copy its .detach() or .clone() it")
     storage: Any = copy.deepcopy(_Storage.of(tensor), memo)
     result = memo[id(tensor)] = rebuild_tensor(type(tensor), storage, *_layout(tensor))
-    vars(result).update(copy.deepcopy(_attributes(tensor), memo))
+    vars(result).update(copy.deepcopy(attributes_of(tensor), memo))
     if tensor._copies_grad and tensor.grad is not None:
         result.grad = copy.deepcopy(tensor.grad.detach(), memo)
     return result

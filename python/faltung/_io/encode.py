@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from faltung import _native
+from faltung import _copying, _native
 from faltung._io import modules, names, safetensors, storages
 from faltung._io.storages import Record
 from faltung._ops.random import Generator
@@ -84,7 +84,7 @@ class Encoder:
 
     def _compound(self, value: Any, path: Path) -> Record:
         if isinstance(value, Tensor):
-            attributes = {n: v for n, v in vars(value).items() if n != "_last_grad"}
+            attributes = _copying.attributes_of(value)
             return {
                 "type": "parameter" if isinstance(value, Parameter) else "tensor",
                 "requires_grad": value.requires_grad and value.is_leaf,

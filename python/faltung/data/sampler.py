@@ -1,5 +1,6 @@
 """The orders in which a loader visits samples."""
 
+import sys
 from collections.abc import Iterable, Iterator, Sequence, Sized
 from itertools import islice
 from typing import Any, Generic, TypeVar
@@ -31,6 +32,12 @@ class Sampler(Generic[_T_co]):
 
     def __iter__(self) -> Iterator[_T_co]:
         raise NotImplementedError(f"{type(self).__name__} does not define __iter__()")
+
+
+def _as_length(count: int) -> int:
+    if count > sys.maxsize:
+        raise TypeError(f"a sampler of {count} samples is as good as endless, and has no length")
+    return count
 
 
 class SequentialSampler(Sampler[int]):
@@ -78,7 +85,7 @@ class RandomSampler(Sampler[int]):
             yield from _ops.randperm(size, generator=self.generator)[:left].tolist()
 
     def __len__(self) -> int:
-        return self.num_samples
+        return _as_length(self.num_samples)
 
 
 class SubsetRandomSampler(Sampler[int]):
@@ -133,7 +140,7 @@ class WeightedRandomSampler(Sampler[int]):
         yield from possible[chosen].tolist()
 
     def __len__(self) -> int:
-        return self.num_samples
+        return _as_length(self.num_samples)
 
 
 class BatchSampler(Sampler[list[Any]]):
@@ -147,7 +154,7 @@ class BatchSampler(Sampler[list[Any]]):
     def __iter__(self) -> Iterator[list[Any]]:
         indices = iter(self.sampler)
         least = self.batch_size if self.drop_last else 1
-        while len(batch := list(islice(indices, self.batch_size))) >= least:
+        while len(batch := list(islice(indices, min(self.batch_size, sys.maxsize)))) >= least:
             yield batch
 
     def __len__(self) -> int:

@@ -18,8 +18,6 @@ def whole(op: str, name: str, value: Any, least: int | None = None) -> int:
         raise TypeError(f"{op}: {name} must be an integer, but got {value!r}") from None
     if least is not None and number < least:
         raise ValueError(f"{op}: {name} must be at least {least}, but got {number}")
-    if number.bit_length() > 63:
-        raise ValueError(f"{op}: {name} must fit in 64 bits, but got {number}")
     return number
 
 

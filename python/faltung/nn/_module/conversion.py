@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, Self
 
 from faltung import _native
+from faltung._memory import Place
 from faltung._ops.convert import parse_to
 from faltung._tensor import Tensor
 from faltung.nn._module.tree import Tree
@@ -108,7 +109,8 @@ def _convert_together(tensors: Iterable[Tensor], fn: Convert) -> dict[int, Tenso
         start = min(view.storage_offset() for view in views)
         old = views[0]
         if len(views) > 1:
-            old = _native.as_strided(old, (max(map(_end, views)) - start,), (1,), start)
+            end = max(Place.of(view).end for view in views)
+            old = _native.as_strided(old, (end - start,), (1,), start)
         new = fn(old)
         if new._is(old):
             continue
@@ -119,8 +121,3 @@ def _convert_together(tensors: Iterable[Tensor], fn: Convert) -> dict[int, Tenso
                 _native.as_strided(new, view._shape, view._strides, offset) if shared else new
             )
     return converted
-
-
-def _end(view: Tensor) -> int:
-    reach = sum((size - 1) * step for size, step in zip(view._shape, view._strides, strict=True))
-    return view.storage_offset() + reach + 1
