@@ -48,6 +48,12 @@ def raised(input: Tensor, device_type: str) -> Tensor:
     return widened(input) if applies and autocast_dtype(device_type) else input
 
 
+def promoted(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    """The operands of an op that needs one dtype, and that autocast gives the wider of the two."""
+    mixed = (_has(a, bfloat16) and _has(b, float32)) or (_has(a, float32) and _has(b, bfloat16))
+    return (widened(a), widened(b)) if mixed and autocast_dtype(a.device.type) else (a, b)
+
+
 def widened(value: Any) -> Any:
     """A bfloat16 tensor as float32, and anything else as it is."""
     return _native.to(value, float32, value.device) if _has(value, bfloat16) else value

@@ -28,6 +28,7 @@ EVERYWHERE = """
     F.mse_loss(x, x); F.l1_loss(x, x); F.huber_loss(x, x); F.smooth_l1_loss(x, x)
     F.binary_cross_entropy_with_logits(x, x); F.kl_div(x, x, reduction='sum'); x.prod()
     torch.cdist(x, x); x + w; torch.cat([x, w]); w.relu(); v.dot(v)
+    w.index_copy(0, v[:2].long(), x)
 """
 ONLY_ON = {
     "cpu": "F.pad(x, (1, 1, 1, 1), 'reflect'); x.quantile(0.5); x[0, 0].trace()",

@@ -202,6 +202,12 @@ def test_a_module_converts_and_is_saved_whole(device):
     assert_equal(saved_and_loaded(model.eval())(x.bfloat16()), model(x.bfloat16()))
 
 
+def test_white_stays_white_in_images():
+    transforms, image = ft.data.transforms.functional, ft.ones(3, 2, 2, dtype=BF16)
+    assert (transforms.convert_image_dtype(image, ft.uint8) == 255).all()
+    assert transforms.to_pil_image(image).getpixel((0, 0)) == (255, 255, 255)
+
+
 def test_as_the_default_dtype():
     ft.set_default_dtype(BF16)
     try:

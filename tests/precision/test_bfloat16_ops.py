@@ -83,6 +83,7 @@ COMPOSED = {
     "pads": (lambda x: (F.pad(x, (2, 1), "reflect"), F.pad(x, (1, 1), value=0.3)), (2, 3, 4)),
     "adaptive": (lambda x: (F.adaptive_avg_pool2d(x, 1), F.adaptive_avg_pool2d(x, 4)), IMAGES),
     "prob_pool": (seeded(lambda x: F.prob_max_pool2d(x, 2, 2)), IMAGES),
+    "given_noise": (lambda x: F.prob_max_pool2d(x, 2, noise=x.float().sin()), IMAGES),
     "cross_entropy": (lambda x, w: F.cross_entropy(x, classes(x), w.abs()), (300, 5), (5,)),
     "soft_targets": (lambda x, y: F.cross_entropy(x, y.abs()), (30, 5), (30, 5)),
     "distances": (lambda *x: (F.mse_loss(*x), F.l1_loss(*x), F.huber_loss(*x)), IMAGES, IMAGES),

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Literal, overload
 from faltung import _native
 from faltung._ops.arguments import dim_index, public_op
 from faltung._ops.views import broadcast_shapes, broadcast_tensors
+from faltung._precision import promoted
 from faltung._types import bool_, uint8
 
 if TYPE_CHECKING:
@@ -157,6 +158,7 @@ def scatter(
 
 def scatter_add(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
     """Like `scatter`, but adds, also where indices repeat."""
+    input, src = promoted(input, src)
     return _native.scatter(input, dim, index, src, True)
 
 
@@ -183,6 +185,7 @@ def index_add(
 @public_op
 def index_copy(input: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
     """A copy with the slices of `source` at `index` along `dim`."""
+    input, source = promoted(input, source)
     return _scatter_slices("index_copy", input, dim, index, source, False)
 
 

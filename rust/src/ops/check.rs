@@ -25,7 +25,17 @@ pub fn same_dtype(op: &str, input: &Array, name: &str, other: &Array) -> Result<
     same_device(op, input, name, other)
 }
 
-pub fn same_device(op: &str, input: &Array, name: &str, other: &Array) -> Result<()> {
+/// For the values that an op only needs widened: beside bfloat16 they may also be float32.
+pub fn same_or_widened(op: &str, input: &Array, name: &str, other: &Array) -> Result<()> {
+    let is_widened = other.dtype() == input.dtype().widened();
+    if is_widened {
+        same_device(op, input, name, other)
+    } else {
+        same_dtype(op, input, name, other)
+    }
+}
+
+fn same_device(op: &str, input: &Array, name: &str, other: &Array) -> Result<()> {
     ensure!(
         input.device() == other.device(),
         Device,

@@ -51,22 +51,12 @@ impl Tensor {
         ensure!(eps >= 0.0, Value, "{OP}: eps must not be negative, but is {eps}");
         let per_channel = |name, values: Option<&Self>| {
             let Some(values) = values.map(Self::array) else { return Ok(None) };
-            if source.dtype() != DType::BF16 {
-                check::per_channel(OP, &source, name, &values, channels)?;
-                return values.contiguous().map(Some);
-            }
-            // Beside bfloat16 they may be float32, as they are for the kernels in any case.
-            let is_wide = values.dtype() == DType::F32;
             check::channels(OP, &source, name, &values, channels)?;
-            (if is_wide { check::same_device } else { check::same_dtype })(
-                OP, &source, name, &values,
-            )?;
-            if is_wide {
-                values.contiguous()
-            } else {
-                values.converted(DType::F32, values.device())
+            check::same_or_widened(OP, &source, name, &values)?;
+            match values.dtype() {
+                DType::BF16 => values.converted(DType::F32, values.device()).map(Some),
+                _ => values.contiguous().map(Some),
             }
-            .map(Some)
         };
         let snapshot = |values: Option<Array>| values.map(|values| values.copied(&[0])).transpose();
         let scale = snapshot(per_channel("weight", weight)?)?;

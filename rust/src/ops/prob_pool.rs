@@ -42,7 +42,7 @@ impl Tensor {
                 Tuple(array.shape()),
                 Tuple(draws.shape())
             );
-            check::same_dtype(OP, &array, "noise", &draws)?;
+            check::same_or_widened(OP, &array, "noise", &draws)?;
         }
         self.batched(4, |input| {
             let input = input.channels_last()?;

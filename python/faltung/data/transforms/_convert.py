@@ -138,7 +138,8 @@ def convert_image_dtype(image: Tensor, dtype: DTypeLike = float32) -> Tensor:
     if image.dtype == uint8 and target.is_floating_point:
         return image.to(target) / 255
     if image.dtype.is_floating_point and target == uint8:
-        return (image.clamp(0, 1) * 255.999).to(uint8)
+        levels: Tensor = widened(image).clamp(0, 1) * 255.999
+        return levels.to(uint8)
     raise NotImplementedError(f"convert_image_dtype: {image.dtype} to {target} is not supported")
 
 
