@@ -1,5 +1,5 @@
-// Optimiser steps for many parameters in one launch. Defines: T, SLOTS, and SPAN elements per
-// block.
+// Optimiser steps for many parameters in one launch. Defines: T, SPAN elements per block, and
+// whether the slots are in a TABLE or among the SLOTS of the argument.
 #include "formulas.cuh"
 
 struct Slot {
@@ -13,18 +13,28 @@ struct Slot {
 
 struct StepArgs {
   Slot slots[SLOTS];
+  const Slot* table;
+  i64 count;
   double sign, decay, settings[5];
 };
 
 // Calls `update(slot, index, gradient to descend along)` for this thread's elements.
 template <class Update>
 DEV void step(const StepArgs& args, Update update) {
+  const auto slot_at = [&](int number) -> const Slot& {
+    if constexpr (TABLE) return args.table[number];
+    else return args.slots[number];
+  };
   int number = 0;
-  while (blockIdx.x >= args.slots[number].end_block) ++number;
-  const Slot& slot = args.slots[number];
-  const i64 start = (blockIdx.x - (number ? args.slots[number - 1].end_block : 0)) * SPAN;
+  for (int last = int(args.count) - 1; number < last;) {
+    const int middle = (number + last) / 2;
+    if (blockIdx.x < slot_at(middle).end_block) last = middle;
+    else number = middle + 1;
+  }
+  const Slot slot = slot_at(number);
+  const i64 start = (blockIdx.x - (number ? slot_at(number - 1).end_block : 0)) * SPAN;
   const T sign = T(args.sign), decay = T(args.decay);
-  for (i64 i = start + threadIdx.x; i < least(start + SPAN, slot.count); i += THREADS) {
+  NO_UNROLL for (i64 i = start + threadIdx.x; i < least(start + SPAN, slot.count); i += THREADS) {
     const T gradient = sign * slot.gradient[i];
     update(slot, i, decay == 0 ? gradient : gradient + decay * slot.parameter[i]);
   }

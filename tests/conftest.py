@@ -64,6 +64,15 @@ def gpu():
     ft.cuda.synchronize()
 
 
+@pytest.fixture
+def experimental(gpu):
+    """A GPU with FALTUNG_CUDA_EXPERIMENTAL on."""
+    before = _native.cuda_experimental()
+    _native.cuda_set_experimental(True)
+    yield gpu
+    _native.cuda_set_experimental(before)
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     """Runs a test on each device."""

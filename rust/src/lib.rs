@@ -53,5 +53,6 @@ pub mod internal {
     pub use crate::backend::{Memory, Pointwise};
     pub use crate::cpu::{Isa, release_spare_memory};
     pub use crate::graph::Recorder;
+    pub use crate::ops::replay::{Recording, situation};
     pub use crate::ops::{ForeignMemory, pointwise};
 }

@@ -5,7 +5,8 @@ does not run them, so each is compiled exactly as the library asks for it.
 
     PYTHONPATH=tests python tests/cuda/compile_kernels.py FOLDER...
 
-Each folder has a wheel of NVRTC installed in it.
+Each folder has a wheel of NVRTC installed in it. With FALTUNG_TEST_HUGE=1, the experimental kernels
+are compiled for every benchmark layer too.
 """
 
 import json
@@ -24,6 +25,7 @@ from faltung import _native
 
 ROOT = Path(__file__).parents[2]
 CAPABILITIES = [75, 80, 90]
+HOPPER_KERNELS = ["hopper_gather", "hopper_weight_grad", "widen", "add_overlaps"]
 FLOATS = [ft.float32, ft.float64]
 
 
@@ -78,6 +80,10 @@ def float_ops(dtype):
         differentiate(F.response_norm(x, 3, cross_map=True, blocked=blocked))
     for optimizer in (ft.optim.SGD, ft.optim.Adam):
         optimizer(norm.parameters(), 0.1).step()
+        many = [new(1, dtype=dtype) for _ in range(50)]
+        for parameter in many:
+            parameter.grad = ft.empty_like(parameter)
+        optimizer(many, 0.1).step()
 
 
 def bfloat16_ops():
@@ -111,6 +117,23 @@ def jobs(thorough):
             yield convolution, layer, ft.bfloat16
 
 
+def experimental_jobs(thorough):
+    """Lists of jobs, each with the tile that it forces on Hopper's kernels."""
+    layers = json.loads((ROOT / "benches/layers.json").read_text())
+    dtypes, named = [ft.float32, ft.bfloat16], {layer["name"]: layer for layer in layers}
+    grouped = named["resnext.grouped"]
+    some = [named["fir.1025"], grouped, *[grouped | {"groups": 16}] * thorough]
+    yield None, [(convolution, layer, dtype) for layer in some for dtype in dtypes[: 1 + thorough]]
+    if ft.cuda.get_device_capability() != (9, 0):
+        return
+    if os.environ.get("FALTUNG_TEST_HUGE"):
+        yield None, [(convolution, layer, dtype) for layer in layers for dtype in dtypes]
+    yield None, [(convolution, named["resnet.stem"], dtypes[thorough])]
+    # The two versions of NVRTC share the pairs of a tile and a dtype.
+    for tile in range(7):
+        yield tile, [(convolution, named["whisper.conv1"], dtypes[(tile + thorough) % 2])]
+
+
 def work(folder, thorough):
     _native.cuda_set_package_folders([folder])
 
@@ -122,6 +145,10 @@ def work(folder, thorough):
 
     with ThreadPoolExecutor(ft.get_num_threads()) as pool:
         failures = set(filter(None, pool.map(attempt, jobs(thorough))))
+        _native.cuda_set_experimental(True)
+        for tile, some in experimental_jobs(thorough):
+            _native.cuda_force_tile(tile)
+            failures |= set(filter(None, pool.map(attempt, some)))
     print(f"{ft.cuda._describe()}", *sorted(failures)[:10], sep="\n\n", flush=True)
     return bool(failures)
 
@@ -145,6 +172,8 @@ def check(folder, capability, thorough):
         compiled = loaded.read_text().split()
     sources = "".join(path.read_text() for path in ROOT.glob("cuda/*.cu"))
     kernels = re.findall(r"^DEV void (\w+)\(const \w+Args& args\)", sources, re.MULTILINE)
+    if capability != 90:
+        kernels = [name for name in kernels if name not in HOPPER_KERNELS]
     missing = [name for name in kernels if f"faltung_{name}" not in compiled]
     print(f"  {len(compiled)} variants of {len(kernels)} kernels")
     if missing:

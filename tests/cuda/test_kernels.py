@@ -139,7 +139,7 @@ def test_matrix_products(sizes, dtype):
         ("AdamW", {}),
     ],
 )
-def test_optimisers_step_more_parameters_than_fit_one_launch(kind, options):
+def test_optimisers_step_more_parameters_than_fit_a_kernels_argument(kind, options):
     def op(*parameters):
         optimizer = getattr(ft.optim, kind)(
             map(ft.Tensor.requires_grad_, parameters), 0.1, **options

@@ -80,6 +80,91 @@ def test_the_cache_survives_races_damage_and_a_folder_it_cannot_make(tmp_path):
     assert {path: path.read_bytes() for path in (tmp_path / "kernels").iterdir()} == entries
 
 
+def test_an_upload_overlaps_unless_no_memory_can_be_pinned():
+    code = """
+        import ctypes
+        import faltung as ft
+
+        driver, x = ctypes.CDLL("libcuda.so"), ft.zeros(1 << 20)
+        copies = [x.fill_(number).cuda() for number in range(32)]
+        print(driver.emulated_side_bytes() >> 22, driver.emulated_waits())
+        copies += [x.fill_(number).cuda() for number in range(32, 35)]
+        print(all((copy.cpu() == number).all() for number, copy in enumerate(copies)))
+        del copies
+        ft.cuda.empty_cache()
+        free, total = ft.cuda.mem_get_info()
+        print(total - free < 100)
+    """
+    assert run(code) == ["32 0", "True", "True"]
+    assert run(code, EMULATED_PINNING="0") == ["0 0", "True", "True"]
+
+
+def test_ops_run_ahead_of_the_compiler_and_a_long_wait_is_explained(tmp_path):
+    """The emulated compiler waits for a file, which appears only once all ops have returned."""
+    gate = tmp_path / "gate"
+    process = run_python(
+        f"""
+        import pathlib, time
+        import faltung as ft
+
+        x = ft.arange(3.0).cuda()
+        for _ in range(3):
+            x = x * 2 + ft.ones(3).cuda()
+        time.sleep(5)
+        pathlib.Path({str(gate)!r}).touch()
+        print(x.tolist())
+        x.exp()
+        """,
+        **emulator.environment() | {"FALTUNG_CACHE_DIR": str(tmp_path), "EMULATED_GATE": str(gate)},
+    )
+    assert process.stdout == "[7.0, 15.0, 23.0]\n"
+    assert process.stderr.count("compiling GPU kernels") == 1
+    assert len(list((tmp_path / "kernels").iterdir())) == 3
+
+
+def test_nothing_runs_after_a_kernel_that_failed_to_compile(tmp_path):
+    code = """
+        import faltung as ft
+
+        x = ft.arange(3.0).cuda()
+        for attempt in (lambda: (x * 2).tolist(), x.tolist):
+            try:
+                print(attempt())
+            except RuntimeError as error:
+                print("NVRTC failed" in str(error))
+    """
+    assert run(code, FALTUNG_CACHE_DIR=str(tmp_path), PATH="") == ["True", "True"]
+
+
+def test_a_replay_is_one_graph_and_one_launch_for_all_parameters(tmp_path):
+    lines = run(
+        """
+        import ctypes
+        import faltung as ft
+
+        driver = ctypes.CDLL("libcuda.so")
+        model = ft.nn.Sequential(*(ft.nn.Linear(2, 2) for _ in range(40))).cuda()
+        optimizer = ft.optim.Adam(model.parameters())
+
+        @ft.cuda.graph
+        def step():
+            optimizer.zero_grad()
+            model(x).sum().backward()
+            optimizer.step()
+
+        x = ft.ones(1, 2, device="cuda")
+        for _ in range(2):
+            for _ in range(3):
+                step()
+            ft.cuda.synchronize()
+            print(driver.emulated_launches(), driver.emulated_graph_launches())
+        """,
+        EMULATED_DRY_RUN=str(tmp_path / "loaded"),
+    )
+    launches, graphs = map(int, lines[0].split())
+    assert (graphs, lines[1]) == (0, f"{launches + 3} 3")
+
+
 def test_training_neither_waits_nor_compiles_for_new_lengths(tmp_path):
     """Without running them, the emulator notes each kernel that is loaded."""
     loaded = tmp_path / "loaded"
@@ -101,6 +186,7 @@ def test_training_neither_waits_nor_compiles_for_new_lengths(tmp_path):
                 optimizer.zero_grad()
                 nn.functional.cross_entropy(model(x), y).backward()
                 optimizer.step()
+            ft._native.cuda_finish_compiling()
             print(len(pathlib.Path({str(loaded)!r}).read_text().split()))
         print(ctypes.CDLL("libcuda.so").emulated_waits())
         """,

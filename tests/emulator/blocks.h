@@ -28,7 +28,7 @@ inline const void* args;
 inline unsigned begun, finished;
 inline jmp_buf scheduler;
 inline Fiber* running;
-inline std::vector<Fiber*> idle, ready, at_barrier;
+inline std::vector<Fiber*> idle, ready, at_barrier, asleep;
 inline Warp warps[32];
 
 __attribute__((noinline)) inline void wait_in(std::vector<Fiber*>& list) {
@@ -54,6 +54,9 @@ inline void with_warp(void* operands, void (*action)(void* const*)) {
   action(warp.operands);
   release(warp.waiting);
 }
+
+inline void sleep() { wait_in(asleep); }
+inline void wake() { release(asleep); }
 
 // Odd blocks start their threads backwards, so that a missing barrier shows either way round.
 inline void work() {
@@ -81,7 +84,7 @@ __attribute__((noinline)) inline void switch_to(Fiber* fiber) {
 inline bool run(const Entry* kernel, const void* kernel_args, unsigned count, char* shared) {
   entry = kernel, args = kernel_args, *kernel->machine = &machine;
   for (unsigned block = 0; block < count; ++block) {
-    machine = {{0}, {block}, {count}, shared, barrier, with_warp};
+    machine = {{0}, {block}, {count}, shared, barrier, with_warp, sleep, wake};
     for (begun = finished = 0; finished < entry->threads;) {
       if (ready.empty() && begun == entry->threads) return false;
       if (ready.empty() && idle.empty()) idle.push_back(new Fiber());

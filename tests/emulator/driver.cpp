@@ -1,4 +1,5 @@
-// The part of the CUDA driver that faltung calls, on the CPU. Work runs as soon as it is queued.
+// The part of the CUDA driver that faltung calls, on the CPU. Work on the main stream runs as soon as
+// it is queued, though events only admit it after a wait. Work on others runs when it is waited for.
 //
 // Memory starts out as NaN and ends at a page that cannot be touched. A broken rule of the driver's
 // API aborts the process. The variables EMULATED_* describe the machine.
@@ -10,15 +11,20 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <deque>
+#include <functional>
 #include <map>
 #include <mutex>
+#include <set>
 #include <string>
+#include <vector>
 
 #include "blocks.h"
+#include "tensor_map.h"
 
 namespace {
 
-enum Status { SUCCESS, INVALID_VALUE, OUT_OF_MEMORY, NO_DEVICE = 100 };
+enum Status { SUCCESS, INVALID_VALUE, OUT_OF_MEMORY, NO_DEVICE = 100, NOT_READY = 600 };
 
 long setting(const char* name, long otherwise) {
   const char* value = getenv(name);
@@ -35,11 +41,23 @@ const long SHARED = CAPABILITY >= 90   ? 227 << 10
 // If set, kernels come from the real NVRTC and are not run. Their names are appended to this file.
 const char* const DRY_RUN = getenv("EMULATED_DRY_RUN");
 
-// A device's context, stream and pool all have its address as their handle.
+// A device's context, main stream and pool all have its address as their handle.
 struct Device {
   std::map<char*, size_t> allocations;
   size_t used;
+  // The copies within the device: how many were queued, how many the host knows to be over, and
+  // the latest to read each address.
+  long copies, finished_copies;
+  std::map<char*, long> readers;
+  // What waits on its one other stream, whose handle is the address of this.
+  std::deque<std::function<void()>> side;
 } devices[8];
+
+struct Event {
+  Device* device;
+  bool recorded, on_side;
+  long copies;
+};
 
 struct Function {
   Device* device;
@@ -47,9 +65,33 @@ struct Function {
   unsigned shared_limit = 48 << 10;
 };
 
+// CUDA_KERNEL_NODE_PARAMS.
+struct KernelParameters {
+  Function* function;
+  unsigned grid[3], block[3], shared_bytes;
+  void **arguments, **extra, *kernel, *context;
+};
+
+struct Node {
+  KernelParameters kernel;
+  std::vector<char> argument;
+  std::vector<const Node*> dependencies;
+};
+
+typedef std::deque<Node> Graph;
+
+// Copies of a graph's nodes, each with its original.
+struct Executable {
+  Device* device;
+  const Graph* source;
+  std::vector<std::pair<const Node*, Node>> nodes;
+};
+
 std::mutex mutex;
 pid_t owner;
-long waits;
+long waits, launches, graph_launches, side_bytes;
+std::map<const char*, size_t> pinned;
+std::set<const Graph*> graphs;
 thread_local std::vector<Device*> contexts;
 
 void require(bool holds, const char* rule) {
@@ -98,12 +140,73 @@ void free_guarded(char* address, size_t bytes) {
   munmap(address + padded - mapped, mapped + PAGE);
 }
 
+void run_side_stream(Device* device) {
+  for (; !device->side.empty(); device->side.pop_front()) device->side.front()();
+}
+
+bool is_valid(const Call& call, const KernelParameters& kernel) {
+  const Function* function = kernel.function;
+  require(function->device == call.device, "a kernel must belong to the current context");
+  require(kernel.arguments && !kernel.extra, "arguments come one by one");
+  require(kernel.grid[1] * kernel.grid[2] * kernel.block[1] * kernel.block[2] == 1,
+          "grids and blocks have one dimension");
+  if (!DRY_RUN) {
+    require(kernel.block[0] == function->entry->threads,
+            "a block must have the threads it was compiled for");
+    require(function->entry->args_size <= 4096, "arguments must fit in 4 KB");
+    require(!function->entry->has_padding(), "an argument must have no padding");
+  }
+  return kernel.grid[0] > 0 && kernel.grid[0] >> 31 == 0 && kernel.block[0] <= 1024 &&
+         kernel.shared_bytes <= function->shared_limit;
+}
+
+// The driver keeps a copy of the argument.
+Node make_node(const KernelParameters& kernel) {
+  const char* argument = static_cast<const char*>(kernel.arguments[0]);
+  return {kernel, {argument, argument + (DRY_RUN ? 0 : kernel.function->entry->args_size)}, {}};
+}
+
+void run(const Node& node) {
+  if (DRY_RUN) return;
+  const unsigned shared_bytes = node.kernel.shared_bytes;
+  alignas(128) static char argument[4096];
+  memcpy(argument, node.argument.data(), node.argument.size());
+  char* shared = shared_bytes ? allocate_guarded(shared_bytes) : nullptr;
+  require(blocks::run(node.kernel.function->entry, argument, node.kernel.grid[0], shared),
+          "every thread must reach a barrier");
+  if (shared) free_guarded(shared, shared_bytes);
+}
+
+// What both kinds of tensor map share, within the limits that the driver documents.
+bool describe(TensorMap* map, int type, int rank, char* address, const uint64_t* sizes,
+              const uint64_t* strides, const unsigned* steps, unsigned line, const int (&modes)[3]) {
+  const Call call;
+  require(CAPABILITY >= 90 && size_t(map) % 64 == 0, "a tensor map needs Hopper and alignment");
+  *map = {address, {}, {}, {}, {}, type, rank};
+  require((type == map->TFLOAT32 || type == map->FLOAT32 || type == map->BFLOAT16) && rank <= 4 &&
+              line * map->element_size() == 128 && !modes[0] && modes[1] == 3 && !modes[2],
+          "only swizzled lines of 128 bytes, filled up with zeros, are emulated");
+  bool valid = size_t(address) % 16 == 0 && steps[0] == 1;
+  size_t extent = sizes[0] * map->element_size();
+  for (int axis = 0; axis < rank; ++axis) {
+    valid &= sizes[axis] - 1 < 1ul << 32 && steps[axis] - 1 < 8;
+    map->sizes[axis] = sizes[axis], map->steps[axis] = steps[axis];
+    if (axis == 0) continue;
+    valid &= strides[axis - 1] % 16 == 0 && strides[axis - 1] < 1ul << 40;
+    extent += (sizes[axis] - 1) * (map->strides[axis - 1] = strides[axis - 1]);
+  }
+  return call.require_allocated(address, extent), valid;
+}
+
 }  // namespace
 
 extern "C" {
 
-// How often the host has waited for a device.
+// How often the host has waited for a device, and what it has queued.
 long emulated_waits() { return waits; }
+long emulated_launches() { return launches; }
+long emulated_graph_launches() { return graph_launches; }
+long emulated_side_bytes() { return side_bytes; }
 
 int cuDriverGetVersion(int* version) {
   return *version = setting("EMULATED_DRIVER", 13000), SUCCESS;
@@ -145,17 +248,42 @@ int cuCtxPopCurrent_v2(Device** context) {
   return *context = contexts.back(), contexts.pop_back(), SUCCESS;
 }
 
-int cuStreamCreate(Device** stream, unsigned) { return *stream = Call().device, SUCCESS; }
-int cuStreamSynchronize(Device* stream) { return Call{stream}, ++waits, SUCCESS; }
-int cuEventCreate(bool** recorded, unsigned) { return Call(), *recorded = new bool(), SUCCESS; }
-int cuEventRecord(bool* recorded, Device* stream) {
-  return Call{stream}, *recorded = true, SUCCESS;
+int cuStreamCreate(void** stream, unsigned is_side) {
+  const Call call;
+  return *stream = is_side ? static_cast<void*>(&call.device->side) : call.device, SUCCESS;
 }
-int cuEventDestroy_v2(bool* recorded) { return delete recorded, SUCCESS; }
 
-int cuStreamWaitEvent(Device* stream, bool* recorded, unsigned) {
+int cuStreamSynchronize(Device* stream) {
+  const Call call(stream);
+  return stream->finished_copies = stream->copies, ++waits, SUCCESS;
+}
+
+int cuEventCreate(Event** event, unsigned) { return *event = new Event{Call().device}, SUCCESS; }
+int cuEventDestroy_v2(Event* event) { return delete event, SUCCESS; }
+
+int cuEventRecord(Event* event, void* stream) {
+  const Call call(event->device);
+  require(stream == call.device || stream == &call.device->side, "a stream must be the context's");
+  return *event = {call.device, true, stream != call.device, call.device->copies}, SUCCESS;
+}
+
+int cuEventQuery(Event* event) {
+  const Call call(event->device);
+  return event->on_side || event->copies > call.device->finished_copies ? NOT_READY : SUCCESS;
+}
+
+int cuEventSynchronize(Event* event) {
+  const Call call(event->device);
+  if (event->on_side) run_side_stream(call.device);
+  else call.device->finished_copies = std::max(call.device->finished_copies, event->copies);
+  return ++waits, SUCCESS;
+}
+
+int cuStreamWaitEvent(Device* stream, Event* event, unsigned) {
   const Call call(size_t(stream) > 2 ? stream : nullptr);
-  return require(*recorded, "an event must be recorded before it is waited for"), SUCCESS;
+  require(event->recorded, "an event must be recorded before it is waited for");
+  if (event->on_side) run_side_stream(event->device);
+  return SUCCESS;
 }
 
 int cuMemPoolCreate(Device** pool, const int* properties) {
@@ -171,6 +299,19 @@ int cuMemGetInfo_v2(size_t* free, size_t* total) {
 }
 int cuPointerGetAttributes(unsigned, int*, void**, char*) { return Call(), SUCCESS; }
 
+int cuMemHostAlloc(char** address, size_t bytes, unsigned) {
+  const Call call;
+  if (!setting("EMULATED_PINNING", 1) || !(*address = allocate_guarded(bytes)))
+    return OUT_OF_MEMORY;
+  return pinned[*address] = bytes, SUCCESS;
+}
+
+int cuMemFreeHost(char* address) {
+  const Call call;
+  require(pinned.count(address), "only pinned memory can be freed as such");
+  return free_guarded(address, pinned.extract(address).mapped()), SUCCESS;
+}
+
 int cuMemAlloc_v2(char** address, size_t bytes) {
   const Call call;
   if (bytes == 0) return INVALID_VALUE;
@@ -184,6 +325,7 @@ int cuMemFree_v2(char* address) {
   const Call call;
   const auto allocation = call.device->allocations.extract(address);
   require(!allocation.empty(), "only an allocation of the current device can be freed");
+  call.device->readers.erase(address);
   free_guarded(address, allocation.mapped());
   call.device->used -= allocation.mapped();
   return SUCCESS;
@@ -200,14 +342,52 @@ int cuMemFreeAsync(char* address, Device* stream) {
   return cuMemFree_v2(address);
 }
 
-int cuMemcpyHtoDAsync_v2(char* to, const void* from, size_t bytes, Device* stream) {
-  Call(stream).require_allocated(to, bytes);
+int cuMemcpyHtoDAsync_v2(char* to, const char* from, size_t bytes, void* stream) {
+  const Call call;
+  call.require_allocated(to, bytes);
+  if (stream == call.device) return memcpy(to, from, bytes), SUCCESS;
+  require(stream == &call.device->side, "a stream must be the context's");
+  require(pinned.count(from) && bytes <= pinned[from], "only pinned memory is copied meanwhile");
+  require(call.device->readers[to] <= call.device->finished_copies,
+          "another stream must not write what the main one may still read");
+  call.device->side.push_back([=] { memcpy(to, from, bytes); });
+  return side_bytes += bytes, SUCCESS;
+}
+
+int cuMemcpyDtoDAsync_v2(char* to, char* from, size_t bytes, Device* stream) {
+  const Call call(stream);
+  call.require_allocated(to, bytes), call.require_allocated(from, bytes);
+  stream->readers[from] = ++stream->copies;
   return memcpy(to, from, bytes), SUCCESS;
 }
 
 int cuMemcpyDtoHAsync_v2(void* to, char* from, size_t bytes, Device* stream) {
   Call(stream).require_allocated(from, bytes);
   return memcpy(to, from, bytes), SUCCESS;
+}
+
+int cuTensorMapEncodeTiled(TensorMap* map, int type, int rank, char* address, const uint64_t* sizes,
+                           const uint64_t* strides, const unsigned* box, const unsigned* steps,
+                           int interleave, int swizzle, int, int fill) {
+  bool valid = rank == 3 && describe(map, type, rank, address, sizes, strides, steps, box[0],
+                                     {interleave, swizzle, fill});
+  for (int axis = 0; axis < 3; ++axis) valid &= (map->box[axis] = box[axis]) - 1 < 256;
+  return valid ? SUCCESS : INVALID_VALUE;
+}
+
+int cuTensorMapEncodeIm2col(TensorMap* map, int type, int rank, char* address,
+                            const uint64_t* sizes, const uint64_t* strides, const int* lower,
+                            const int* upper, unsigned channels, unsigned windows,
+                            const unsigned* steps, int interleave, int swizzle, int, int fill) {
+  bool valid = rank == 4 && describe(map, type, rank, address, sizes, strides, steps, channels,
+                                     {interleave, swizzle, fill});
+  valid &= (map->windows = windows) - 1 < 1024;
+  for (int axis = 0; axis < 2; ++axis) {
+    map->lower[axis] = lower[axis], map->upper[axis] = upper[axis];
+    valid &= int8_t(lower[axis]) == lower[axis] && int8_t(upper[axis]) == upper[axis] &&
+             long(sizes[axis + 1]) + upper[axis] > lower[axis];
+  }
+  return valid ? SUCCESS : INVALID_VALUE;
 }
 
 // The emulated NVRTC makes shared libraries, which end with their section headers.
@@ -240,21 +420,69 @@ int cuFuncSetAttribute(Function* function, int attribute, int value) {
                                            : INVALID_VALUE;
 }
 
-int cuLaunchKernel(Function* function, unsigned blocks, unsigned, unsigned, unsigned threads,
-                   unsigned, unsigned, unsigned shared_bytes, Device* stream, void** parameters,
-                   void**) {
+int cuLaunchKernel(Function* function, unsigned x, unsigned y, unsigned z, unsigned width,
+                   unsigned height, unsigned depth, unsigned shared_bytes, Device* stream,
+                   void** arguments, void** extra) {
   const Call call(stream);
-  require(function->device == call.device, "a kernel must belong to the current context");
-  if (blocks == 0 || blocks >> 31 || threads > 1024 || shared_bytes > function->shared_limit)
+  const KernelParameters kernel = {function,     {x, y, z}, {width, height, depth},
+                                   shared_bytes, arguments, extra};
+  if (!is_valid(call, kernel)) return INVALID_VALUE;
+  return run(make_node(kernel)), ++launches, SUCCESS;
+}
+
+int cuGraphCreate(Graph** graph, unsigned flags) {
+  const Call call;
+  return flags ? INVALID_VALUE : (graphs.insert(*graph = new Graph), SUCCESS);
+}
+
+int cuGraphDestroy(Graph* graph) {
+  const Call call;
+  return require(graphs.erase(graph), "only a graph can be destroyed"), delete graph, SUCCESS;
+}
+
+int cuGraphAddKernelNode_v2(const Node** node, Graph* graph, const Node* const* dependencies,
+                            size_t count, const KernelParameters* kernel) {
+  const Call call;
+  if (!graphs.count(graph) || !is_valid(call, *kernel) || (count && !dependencies))
     return INVALID_VALUE;
-  if (DRY_RUN) return SUCCESS;
-  require(threads == function->entry->threads, "a block must have the threads it was compiled for");
-  require(function->entry->args_size <= 4096, "arguments must fit in 4 KB");
-  char* shared = shared_bytes ? allocate_guarded(shared_bytes) : nullptr;
-  require(blocks::run(function->entry, parameters[0], blocks, shared),
-          "every thread must reach a barrier");
-  if (shared) free_guarded(shared, shared_bytes);
-  return SUCCESS;
+  graph->push_back(make_node(*kernel));
+  graph->back().dependencies.assign(dependencies, dependencies + count);
+  return *node = &graph->back(), SUCCESS;
+}
+
+// The nodes are put in the most contrary order that their dependencies allow.
+int cuGraphInstantiateWithFlags(Executable** executable, const Graph* graph, unsigned long long) {
+  const Call call;
+  if (!graphs.count(graph)) return INVALID_VALUE;
+  auto& nodes = (*executable = new Executable{call.device, graph, {}})->nodes;
+  std::set<const Node*> placed;
+  const std::function<void(const Node*)> place = [&](const Node* node) {
+    if (!placed.insert(node).second) return;
+    for (const Node* dependency : node->dependencies) place(dependency);
+    nodes.emplace_back(node, *node);
+  };
+  for (auto node = graph->rbegin(); node != graph->rend(); ++node) place(&*node);
+  return require(nodes.size() == graph->size(), "a dependency must be of the same graph"), SUCCESS;
+}
+
+int cuGraphExecKernelNodeSetParams_v2(Executable* executable, const Node* original,
+                                      const KernelParameters* kernel) {
+  const Call call(executable->device);
+  require(graphs.count(executable->source), "a node must still be in its graph");
+  for (auto& [source, node] : executable->nodes)
+    if (source == original && is_valid(call, *kernel)) return node = make_node(*kernel), SUCCESS;
+  return INVALID_VALUE;
+}
+
+int cuGraphLaunch(Executable* executable, Device* stream) {
+  const Call call(stream);
+  require(executable->device == stream, "a graph must belong to the current context");
+  for (const auto& [source, node] : executable->nodes) run(node);
+  return ++graph_launches, SUCCESS;
+}
+
+int cuGraphExecDestroy(Executable* executable) {
+  return Call{executable->device}, delete executable, SUCCESS;
 }
 
 }  // extern "C"

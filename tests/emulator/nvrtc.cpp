@@ -1,4 +1,6 @@
 // The part of NVRTC that faltung calls, with g++ behind it. Its "cubins" are shared libraries.
+#include <unistd.h>
+
 #include <cstdlib>
 #include <cstring>
 #include <filesystem>
@@ -43,12 +45,15 @@ int nvrtcCreateProgram(Program** program, const char* source, const char*, int c
   auto& files = (*program = new Program)->files;
   files["kernel.cu"] = source;
   for (int i = 0; i < count; ++i) files[names[i]] = texts[i];
-  for (const std::string name : {"target.cuh", "machine.h"})
+  for (const std::string name : {"target.cuh", "hopper_target.cuh", "machine.h", "tensor_map.h"})
     files[name] = read_file(getenv("EMULATOR_SOURCE") + ("/" + name));
   return 0;
 }
 
 int nvrtcCompileProgram(Program* program, int count, const char* const* options) {
+  // A test can hold compilations back until this file exists.
+  if (const char* gate = getenv("EMULATED_GATE"))
+    while (!std::filesystem::exists(gate)) usleep(10000);
   std::string folder = std::string(getenv("EMULATOR_BUILD")) + "/compile-XXXXXX", flags;
   if (!mkdtemp(folder.data())) return 1;
   for (const auto& [name, text] : program->files) std::ofstream(folder + "/" + name) << text;

@@ -17,7 +17,15 @@ static Machine* machine;
 #define KERNEL(name, function, Args)                                                              \
   extern "C" __attribute__((visibility("default"))) const Entry name = {                          \
       THREADS, sizeof(Args), [](const void* args) { function(*static_cast<const Args*>(args)); }, \
-      &machine};
+      has_padding<Args>, &machine};
+
+template <class Args>
+bool has_padding() {
+  Args args;
+  unsigned char* bytes = static_cast<unsigned char*>(__builtin_memset(&args, 1, sizeof args));
+  __builtin_clear_padding(&args);
+  return __builtin_memchr(bytes, 0, sizeof args);
+}
 
 DEV void __syncthreads() { machine->barrier(); }
 DEV char* dynamic_shared() { return machine->dynamic_shared; }

@@ -4,8 +4,10 @@ Work on a GPU is queued and not waited for, until its result is read or `synchro
 Wherever a function takes a `device`, None stands for `cuda:0`.
 """
 
+import atexit
 import sys
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
 from faltung import _native
 from faltung._ops.random import manual_seed as _manual_seed
@@ -21,6 +23,7 @@ __all__ = [
     "get_device_name",
     "get_device_properties",
     "get_tf32",
+    "graph",
     "is_available",
     "is_bf16_supported",
     "manual_seed",
@@ -36,6 +39,10 @@ __all__ = [
 
 # Nothing is looked for, or loaded, until a GPU is first asked for.
 _native.cuda_set_package_folders([folder for folder in sys.path if isinstance(folder, str)])
+_native.cuda_compile_in_background()
+atexit.register(_native.cuda_finish_compiling)
+
+_R = TypeVar("_R")
 
 
 class DeviceProperties(NamedTuple):
@@ -98,6 +105,23 @@ def get_device_capability(device: DeviceLike | None = None) -> tuple[int, int]:
 def synchronize(device: DeviceLike | None = None) -> None:
     """Waits for the work queued on a GPU, and raises the error of any that failed."""
     _native.cuda_synchronize(_index(device))
+
+
+def graph(step: Callable[..., _R]) -> Callable[..., _R]:
+    """A function that does what `step` does, with the same bits, by replaying it as a CUDA graph.
+
+    `step` is typically a whole training step. It takes tensors on the GPU, and returns tensors,
+    which come back detached. The first three calls with each shape run it, and later ones skip its
+    Python, except for the `step()` of optimisers and schedules. Dropout draws fresh masks.
+
+    The step must not read a value back, as `item()` does, or use tensors on the CPU. That raises a
+    `RuntimeError`. If the model is changed between calls, the step is recorded again.
+    """
+    from faltung._replay.graphed import Graphed
+
+    if not callable(step):
+        raise TypeError(f"cuda.graph: expected a function, but got {type(step).__name__}")
+    return Graphed(step, capacity=8, cautious=False)
 
 
 def set_tf32(enabled: bool) -> None:

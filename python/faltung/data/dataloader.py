@@ -32,8 +32,8 @@ class DataLoader(Generic[_T_co]):
         collate_fn: joins a list of samples into a batch.
         drop_last: leaves out a last batch that is short.
         timeout: seconds to wait for a worker, or 0 for no limit.
-        pin_memory: a hint for transfers to a GPU, which changes no value. Batches always come in
-            order, which `in_order=False` permits too.
+        pin_memory: changes nothing, since every large copy to a GPU goes through pinned memory.
+        in_order: changes nothing, since batches always come in order.
     """
 
     def __init__(

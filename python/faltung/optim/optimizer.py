@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 from weakref import WeakValueDictionary
 
 from faltung import _native
+from faltung._replay.live import keep_step_live
 from faltung._tensor import Tensor
 from faltung.nn.parameter import clear_gradients
 
@@ -49,6 +50,10 @@ class Optimizer:
         for group in items if isinstance(items[0], dict) else [{"params": items}]:
             self.add_param_group(group)
         living_optimizers[id(self)] = self
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        keep_step_live(cls)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Starts to optimise more parameters, such as layers that were frozen until now."""

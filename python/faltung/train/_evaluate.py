@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import chain
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from faltung import _native
 from faltung._grad_mode import no_grad
@@ -54,43 +54,49 @@ def _named(metric: str | Measure) -> tuple[str, Measure]:
     return getattr(metric, "__name__", type(metric).__name__), metric
 
 
-class Meter:
-    """Applies a model to batches, and averages the loss and the metrics over their samples."""
+class Gauge(NamedTuple):
+    """A model with what it is measured by."""
 
-    def __init__(self, model: Module, loss: Measure | None, metrics: Mapping[str, Measure]) -> None:
-        self._model, self._loss, self._metrics = model, loss, metrics
-        self._device = device_of(model)
+    model: Module
+    loss: Measure | None
+    metrics: Mapping[str, Measure]
+
+    def read(self, *batch: Any) -> dict[str, Any]:
+        """The loss and the metrics of a batch that is on the model's device."""
+        *inputs, target = batch
+        output = self.model(*inputs)
+        values = {} if self.loss is None else {"loss": self.loss(output, target)}
+        if self.metrics:
+            with no_grad():
+                values |= {name: metric(output, target) for name, metric in self.metrics.items()}
+        for name, value in values.items():
+            if isinstance(value, Tensor) and value.numel() != 1:
+                raise ValueError(f"{name} must be one number a batch, but has shape {value._shape}")
+        return values
+
+
+class Meter:
+    """Averages the loss and the metrics over the samples of batches."""
+
+    def __init__(self, model: Module) -> None:
+        self.device = device_of(model)
         # Values wait here until somebody asks, since reading one makes a GPU stop for the host.
         self._unread: list[tuple[str, Any, int]] = []
         self._sums: dict[str, float] = {}
         self.samples = 0
 
-    def run(self, batch: Any, counted: bool = True) -> Any:
-        """Measures one batch, and returns its loss."""
+    def run(self, read: Callable[..., dict[str, Any]], batch: Any, counted: bool = True) -> None:
+        """Moves a batch to the model's device, and notes what `read(*batch)` gives."""
         if not isinstance(batch, list | tuple) or len(batch) < 2:
             raise TypeError(
                 f"a batch must be (input, target) or (*inputs, target), but got {_kind(batch)}"
             )
-        *inputs, target = _moved(list(batch), self._device)
-        output = self._model(*inputs)
-        size = next((len(t) for t in tensors_in([inputs, target]) if t.ndim), 1) if counted else 0
+        batch = _moved(list(batch), self.device)
+        size = next((len(t) for t in tensors_in(batch) if t.ndim), 1) if counted else 0
+        for name, value in read(*batch).items():
+            detached = _native.detach(value) if isinstance(value, Tensor) else value
+            self._unread.append((name, detached, size))
         self.samples += size
-        loss = None
-        if self._loss is not None:
-            loss = self._loss(output, target)
-            self._note("loss", loss, size)
-        if self._metrics:
-            with no_grad():
-                for name, metric in self._metrics.items():
-                    self._note(name, metric(output, target), size)
-        return loss
-
-    def _note(self, name: str, value: Any, size: int) -> None:
-        if isinstance(value, Tensor):
-            if value.numel() != 1:
-                raise ValueError(f"{name} must be one number a batch, but has shape {value._shape}")
-            value = _native.detach(value)
-        self._unread.append((name, value, size))
         if len(self._unread) >= 1024:
             self.means()
 
@@ -165,11 +171,12 @@ def evaluate(
     """
     dealt_out = any(isinstance(part, DistributedSampler) for part in samplers_of(loader))
     team = Team(model if dealt_out else None)
-    return measure(model, loader, Meter(model, loss, named_metrics(metrics)), team)
+    return measure(Gauge(model, loss, named_metrics(metrics)), loader, team)
 
 
-def measure(model: Module, loader: Iterable[Any], meter: Meter, team: Team) -> dict[str, float]:
-    with evaluating(model):
+def measure(gauge: Gauge, loader: Iterable[Any], team: Team) -> dict[str, float]:
+    meter = Meter(gauge.model)
+    with evaluating(gauge.model):
         for batch in loader:
-            meter.run(batch)
+            meter.run(gauge.read, batch)
     return meter.result("evaluate", team)

@@ -4,17 +4,20 @@ import copy
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
+from faltung import _native
 from faltung._grad_mode import enable_grad
+from faltung._replay.graphed import Graphed
 from faltung.nn._arguments import one_of, whole
 from faltung.nn._module import Module
 from faltung.nn.utils import clip_grad_norm_
 from faltung.optim import Optimizer
 from faltung.optim.lr_scheduler import LRScheduler, OneCycleLR, ReduceLROnPlateau
 from faltung.train._checkpoint import Run, samplers_of
-from faltung.train._evaluate import Measure, Meter, Metrics, measure, named_metrics
+from faltung.train._evaluate import Gauge, Measure, Meter, Metrics, measure, named_metrics
 from faltung.train._history import History
 from faltung.train._progress import Progress
 from faltung.train._team import Team
@@ -77,7 +80,7 @@ def fit(
     sign = _sign(monitor, mode)
     per_batch = _steps_per_batch(scheduler, schedule_every, sign)
 
-    team = Team(model)
+    team, gauge = Team(model), Gauge(model, loss, metrics)
     run = Run(model, loss, optimizer, scheduler, [loader, validation], team)
     path = team.gather("the start of fit", None if checkpoint is None else Path(checkpoint))[0]
     if path is not None:
@@ -98,11 +101,9 @@ def fit(
             if hasattr(sampler, "set_epoch"):
                 sampler.set_epoch(epoch)
         try:
-            values = _train(
-                run, loader, Meter(model, loss, metrics), report, max_grad_norm, per_batch
-            )
+            values = _train(run, loader, gauge, report, max_grad_norm, per_batch)
             if validation is not None:
-                measured = measure(model, validation, Meter(model, loss, metrics), team)
+                measured = measure(gauge, validation, team)
                 values |= {f"val_{name}": value for name, value in measured.items()}
         finally:
             report.erase()
@@ -129,24 +130,36 @@ def fit(
 def _train(
     run: Run,
     loader: Iterable[Any],
-    meter: Meter,
+    gauge: Gauge,
     report: Progress,
     max_grad_norm: float | None,
     per_batch: bool,
 ) -> dict[str, float]:
     """One epoch. Returns the means of the loss and the metrics."""
-    optimizer = run.optimizer
+    meter = Meter(gauge.model)
+    step: Callable[..., dict[str, Any]] = partial(_step, gauge, run.optimizer, max_grad_norm)
+    if meter.device.type == "cuda" and run.team.size == 1 and _native.cuda_experimental():
+        # One graph, for one epoch: other shapes and the validation get its memory.
+        step = Graphed(step, capacity=1, cautious=True)
     with enable_grad():
         for batch in run.team.batches(loader):
-            optimizer.zero_grad()
-            meter.run(batch, counted=not run.team.idle).backward()
-            if max_grad_norm is not None:
-                clip_grad_norm_(optimizer._parameters(), max_grad_norm)
-            optimizer.step()
+            meter.run(step, batch, counted=not run.team.idle)
             if per_batch and run.scheduler is not None:
                 run.scheduler.step()
             report.advance(meter)
     return meter.result("fit", run.team)
+
+
+def _step(
+    gauge: Gauge, optimizer: Optimizer, max_grad_norm: float | None, *batch: Any
+) -> dict[str, Any]:
+    optimizer.zero_grad()
+    values = gauge.read(*batch)
+    values["loss"].backward()
+    if max_grad_norm is not None:
+        clip_grad_norm_(optimizer._parameters(), max_grad_norm)
+    optimizer.step()
+    return values
 
 
 def _sign(monitor: str, mode: str | None) -> int:

@@ -10,6 +10,13 @@ pub struct RandomKey {
     pub stream: u64,
 }
 
+impl RandomKey {
+    /// Gives the present key, and becomes the next.
+    pub(crate) fn advance(&mut self) -> Self {
+        std::mem::replace(self, Self { stream: self.stream.wrapping_add(1), ..*self })
+    }
+}
+
 /// The four words of block number `block`.
 #[inline(always)]
 pub fn philox(key: RandomKey, block: u64) -> [u32; 4] {

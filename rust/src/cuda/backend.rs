@@ -4,7 +4,6 @@ use super::array::address;
 use super::gpu::Gpu;
 use super::launch::pool::Pool;
 use super::launch::*;
-use super::memory;
 use crate::backend::*;
 use crate::base::{DType, ParamsConv2D, ParamsPool, RandomKey, Result};
 
@@ -14,11 +13,11 @@ impl Backend for Gpu {
     }
 
     fn allocate(&self, bytes: usize) -> Result<Box<dyn Memory>> {
-        Ok(Box::new(self.pool.allocate(bytes)?))
+        self.memory(bytes)
     }
 
     fn upload(&self, bytes: &[u8], output: ViewMut) -> Result<()> {
-        memory::upload(self.context, bytes, address(&output))
+        upload::upload(self, bytes, &output.into())
     }
 
     fn download(&self, input: View, bytes: &mut [u8]) -> Result<()> {

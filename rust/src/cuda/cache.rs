@@ -23,6 +23,11 @@ impl Cache {
         Self { folder: root.map(|root| root.join("kernels")) }
     }
 
+    /// Whether there is an entry, sound or not.
+    pub fn has(&self, recipe: &str) -> bool {
+        self.folder.as_ref().is_some_and(|folder| entry(folder, recipe).1.exists())
+    }
+
     /// The image for a `recipe`, which must name everything that goes into it.
     pub fn get_or_build(
         &self,
@@ -30,8 +35,7 @@ impl Cache {
         build: impl FnOnce() -> Result<Vec<u8>>,
     ) -> Result<Vec<u8>> {
         let Some(folder) = &self.folder else { return build() };
-        let key = xxh3_128(recipe.as_bytes());
-        let path = folder.join(format!("{key:032x}"));
+        let (key, path) = entry(folder, recipe);
         let checksum = |image: &[u8]| xxh3_128_with_seed(image, key as u64).to_le_bytes();
         if let Some((stored, image)) = fs::read(&path).unwrap_or_default().split_first_chunk()
             && *stored == checksum(image)
@@ -43,6 +47,11 @@ impl Cache {
             .and_then(|()| publish(&path, &[&checksum(&image), &*image].concat()));
         Ok(image)
     }
+}
+
+fn entry(folder: &Path, recipe: &str) -> (u128, PathBuf) {
+    let key = xxh3_128(recipe.as_bytes());
+    (key, folder.join(format!("{key:032x}")))
 }
 
 fn publish(path: &Path, bytes: &[u8]) -> io::Result<()> {

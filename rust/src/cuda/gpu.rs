@@ -11,8 +11,10 @@ use parking_lot::Mutex;
 use super::array::Array;
 use super::driver::{Context, Driver, Properties};
 use super::jit::{Args, Jit, Kernel};
-use super::memory::{self, Allocation, Pool};
-use crate::backend::index_error;
+use super::memory::{Allocation, Pool};
+use super::queue::Queue;
+use super::tape;
+use crate::backend::{Memory, index_error};
 use crate::base::{DType, Layout, Result, bail};
 
 /// The size of `Fault` in `cuda/index.cu`: a flag, the index, the axis and its size.
@@ -23,9 +25,10 @@ static GPUS: OnceLock<Vec<Mutex<Option<&Gpu>>>> = OnceLock::new();
 
 pub struct Gpu {
     pub context: &'static Context,
+    pub queue: &'static Queue,
     pub pool: &'static Pool,
     pub properties: Properties,
-    jit: Jit,
+    pub jit: &'static Jit,
     fault: Allocation,
     /// Whether a kernel that can write `fault` was queued since it was last read.
     may_have_faulted: Mutex<bool>,
@@ -53,15 +56,26 @@ impl Gpu {
     fn open(driver: &Driver, ordinal: usize) -> Result<Self> {
         let properties = driver.properties(ordinal)?;
         let context = &*Box::leak(Box::new(Context::new(ordinal)?));
-        let jit = Jit::new(context, &properties)?;
-        let pool = &*Box::leak(Box::new(Pool::new(context, &properties)?));
+        let jit = &*Box::leak(Box::new(Jit::new(context, &properties)?));
+        let queue = &*Box::leak(Box::new(Queue::new(context, &properties)));
+        let pool = &*Box::leak(Box::new(Pool::new(queue, &properties)?));
         let fault = pool.allocate(FAULT_BYTES)?;
-        memory::upload(context, &[0; FAULT_BYTES], fault.address)?;
-        Ok(Self { context, pool, properties, jit, fault, may_have_faulted: false.into() })
+        queue.upload(&[0; FAULT_BYTES], fault.address)?;
+        Ok(Self { context, queue, pool, properties, jit, fault, may_have_faulted: false.into() })
     }
 
-    pub fn launch(&self, kernel: &Kernel, blocks: usize, args: &impl Args) -> Result<()> {
-        self.jit.launch(kernel, blocks, args)
+    pub fn launch<A: Args>(&self, kernel: &Kernel, blocks: usize, args: &A) -> Result<()> {
+        let launch = self.jit.prepare(kernel, blocks, args)?;
+        tape::note_launch(self.pool, &launch, A::WORDS)?;
+        self.queue.launch(&launch)
+    }
+
+    /// From the pool, or from the graph that is being recorded.
+    pub fn memory(&self, bytes: usize) -> Result<Box<dyn Memory>> {
+        Ok(match tape::allocate(self.pool, bytes)? {
+            Some(block) => Box::new(block),
+            None => Box::new(self.pool.allocate(bytes)?),
+        })
     }
 
     /// Launches a kernel with a thread per item.
@@ -77,8 +91,8 @@ impl Gpu {
     /// A contiguous temporary that holds anything.
     pub fn scratch(&self, dtype: DType, shape: &[usize]) -> Result<Scratch> {
         let Layout { shape, strides, .. } = Layout::contiguous(shape)?;
-        let memory = self.pool.allocate(shape.iter().product::<usize>() * dtype.size())?;
-        let array = Array { address: memory.address, dtype, shape, strides };
+        let memory = self.memory(shape.iter().product::<usize>() * dtype.size())?;
+        let array = Array { address: memory.address() as u64, dtype, shape, strides };
         Ok(Scratch { array, _memory: Some(memory) })
     }
 
@@ -90,23 +104,34 @@ impl Gpu {
     }
 
     pub fn read(&self, address: u64, bytes: &mut [u8]) -> Result<()> {
-        memory::download(self.context, address, bytes)?;
+        tape::forbid(
+            "reads a value back from the GPU, as item(), tolist(), cpu(), print() and `if tensor` \
+             do; return the tensor, and read it after the call",
+        )?;
+        self.queue.download(address, bytes)?;
         self.report_fault()
     }
 
     pub fn synchronize(&self) -> Result<()> {
-        self.context.synchronize()?;
+        tape::forbid("waits for the GPU; call synchronize() after it")?;
+        self.queue.synchronize()?;
         self.report_fault()
+    }
+
+    /// Readies the stream for another library.
+    pub fn share_stream(&self) -> Result<()> {
+        tape::forbid("hands work on the GPU to another library")?;
+        self.queue.share()
     }
 
     fn report_fault(&self) -> Result<()> {
         let (mut pending, mut record) = (self.may_have_faulted.lock(), [[0; 8]; FAULT_BYTES / 8]);
         if std::mem::take(&mut *pending) {
-            memory::download(self.context, self.fault.address, record.as_flattened_mut())?;
+            self.queue.download(self.fault.address, record.as_flattened_mut())?;
         }
         let [raised, index, axis, size] = record.map(i64::from_ne_bytes);
         if raised != 0 {
-            memory::upload(self.context, &[0; FAULT_BYTES], self.fault.address)?;
+            self.queue.upload(&[0; FAULT_BYTES], self.fault.address)?;
             let cause = index_error(index, axis as usize, size as usize);
             bail!(Index, "{cause} (in an op that ran earlier on cuda:{})", self.context.ordinal);
         }
@@ -117,7 +142,7 @@ impl Gpu {
 /// An array, with the memory that was allocated for it, if any.
 pub struct Scratch {
     array: Array,
-    _memory: Option<Allocation>,
+    _memory: Option<Box<dyn Memory>>,
 }
 
 impl From<Array> for Scratch {

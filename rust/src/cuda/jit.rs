@@ -1,19 +1,23 @@
-//! Kernels: the sources in `cuda/`, compiled on first use and then launched.
+//! Kernels: the sources in `cuda/`, compiled on first use.
 #![allow(unsafe_code)]
 
 use std::collections::HashMap;
 use std::ffi::CString;
 use std::fmt::{Display, Write};
 use std::ptr::null_mut;
-use std::sync::LazyLock;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{LazyLock, OnceLock};
 
 use cudarc::driver::sys;
 use parking_lot::RwLock;
 use xxhash_rust::xxh3::xxh3_128;
 
 use super::cache::Cache;
+use super::compilers;
 use super::driver::{Context, Properties};
+use super::function::{Function, Launch};
 use super::nvrtc::{Nvrtc, Target};
+use super::tape::Words;
 use crate::base::{DType, Result, ensure};
 
 macro_rules! embed {
@@ -28,8 +32,13 @@ const FILES: &[(&str, &str)] = embed![
     "depthwise.cu",
     "fold.cuh",
     "formulas.cuh",
+    "hopper.cuh",
+    "hopper_gather.cu",
+    "hopper_target.cuh",
+    "hopper_weight_grad.cu",
     "index.cu",
     "local.cu",
+    "long_filter.cu",
     "map.cu",
     "matmul.cu",
     "norm.cu",
@@ -40,9 +49,11 @@ const FILES: &[(&str, &str)] = embed![
     "random.cu",
     "reduce.cu",
     "response_norm.cu",
+    "small_groups.cu",
     "softmax.cu",
     "target.cuh",
     "tensor_core.cuh",
+    "thin.cu",
     "tiled.cuh",
     "transpose.cu",
 ];
@@ -52,10 +63,22 @@ static FILES_HASH: LazyLock<u128> = LazyLock::new(|| xxh3_128(format!("{FILES:?}
 /// The threads of a block, unless a kernel says otherwise.
 pub const THREADS: usize = 256;
 
-/// The one argument of a kernel: a `repr(C)` struct of numbers and device addresses.
+static IN_BACKGROUND: AtomicBool = AtomicBool::new(false);
+
+/// Lets kernels compile in parallel, while the ops that need them wait in a backlog. The process
+/// must then call [`finish_compiling`](super::finish_compiling) before it exits, since that
+/// destroys NVRTC's globals.
+#[doc(hidden)]
+pub fn compile_in_background() {
+    IN_BACKGROUND.store(true, Relaxed);
+}
+
+/// The one argument of a kernel: a `repr(C)` struct of numbers and device addresses, without
+/// padding. The emulator checks that.
 pub trait Args {
     /// The file in `cuda/` that has the same struct, and its name there.
     const DECLARED: (&str, &str);
+    const WORDS: Words = Words { opaque: 0, key: None };
 }
 
 /// Implements `Args` for a struct that has the same name in the file.
@@ -140,11 +163,10 @@ pub struct Jit {
     nvrtc: &'static Nvrtc,
     target: Target,
     options: Vec<String>,
-    /// Any message of the compiler is an error.
+    /// Any message of the compiler is an error, of the op that needs the kernel.
     strict: bool,
     cache: Cache,
-    /// The driver's handles, as numbers.
-    functions: RwLock<HashMap<Kernel, usize>>,
+    functions: RwLock<HashMap<Kernel, &'static Function>>,
 }
 
 impl Jit {
@@ -166,68 +188,62 @@ impl Jit {
         Ok(Self { context, nvrtc, target, options, strict, cache, functions: RwLock::default() })
     }
 
-    /// Queues a kernel. It trusts the addresses in `args`, but a wrong one cannot reach the host.
-    pub fn launch<A: Args>(&self, kernel: &Kernel, blocks: usize, args: &A) -> Result<()> {
-        self.launch_erased(
-            kernel,
-            blocks,
-            A::DECLARED,
-            size_of::<A>(),
-            std::ptr::from_ref(args).cast(),
-        )
-    }
-
-    fn launch_erased(
-        &self,
+    /// Describes a launch. Its kernel may still be compiling.
+    pub fn prepare<'a, A: Args>(
+        &'static self,
         kernel: &Kernel,
         blocks: usize,
-        declared: (&str, &str),
-        args_size: usize,
-        args: *const u8,
-    ) -> Result<()> {
-        let Kernel { function: name, threads, shared_bytes, .. } = *kernel;
+        args: &'a A,
+    ) -> Result<Launch<&'a [u8]>> {
+        let name = kernel.function;
         ensure!(blocks < 1 << 31, Unsupported, "{name}: the tensors are too large for the GPU");
         let known = self.functions.read().get(kernel).copied();
-        let function = match known {
-            Some(function) => function,
-            None => {
-                let function = self.load(kernel, &kernel.source(declared, args_size))? as usize;
-                *self.functions.write().entry(kernel.clone()).or_insert(function)
-            }
-        };
-        let [blocks, threads, shared] = [blocks, threads, shared_bytes].map(|number| number as u32);
-        let (function, stream) = (function as sys::CUfunction, self.context.stream);
-        let mut parameters = [args.cast_mut().cast()];
-        // SAFETY: the kernel takes one struct, whose size the compiler has compared with that of
-        // ours. The driver copies it before returning.
-        self.context.call(name, || unsafe {
-            let parameters = parameters.as_mut_ptr();
-            sys::cuLaunchKernel(
-                function,
-                blocks,
-                1,
-                1,
-                threads,
-                1,
-                1,
-                shared,
-                stream,
-                parameters,
-                null_mut(),
-            )
-        })
+        let function = known.unwrap_or_else(|| self.add(kernel, A::DECLARED, size_of::<A>()));
+        // SAFETY: arguments have no padding, so all their bytes are initialised.
+        let args = unsafe { std::slice::from_raw_parts((&raw const *args).cast(), size_of::<A>()) };
+        Ok(Launch { function, blocks: blocks as u32, args })
+    }
+
+    pub fn finish_compiling(&self) {
+        let functions: Vec<_> = self.functions.read().values().copied().collect();
+        functions.iter().for_each(|function| _ = function.handle.wait());
     }
 
     #[cold]
-    fn load(&self, kernel: &Kernel, source: &str) -> Result<sys::CUfunction> {
+    fn add(&'static self, kernel: &Kernel, args: (&str, &str), size: usize) -> &'static Function {
+        let mut functions = self.functions.write();
+        if let Some(function) = functions.get(kernel) {
+            return function;
+        }
+        let function = &*Box::leak(Box::new(Function {
+            name: kernel.function,
+            threads: kernel.threads as u32,
+            shared_bytes: kernel.shared_bytes as u32,
+            handle: OnceLock::new(),
+        }));
+        functions.insert(kernel.clone(), function);
+        drop(functions);
+        let source = kernel.source(args, size);
         let recipe =
             format!("{:?} {:?} {}\n{source}", self.nvrtc.version, self.options, *FILES_HASH);
-        let image = self.cache.get_or_build(&recipe, || {
-            let (image, log) = self.nvrtc.compile(source, FILES, &self.options, &self.target)?;
+        let at_once = self.strict || !IN_BACKGROUND.load(Relaxed) || self.cache.has(&recipe);
+        let load = move || _ = function.handle.set(self.load(function, &recipe, &source));
+        if at_once {
+            load()
+        } else {
+            compilers::spawn(load)
+        }
+        function
+    }
+
+    fn load(&self, kernel: &Function, recipe: &str, source: &str) -> Result<usize> {
+        let image = self.cache.get_or_build(recipe, || {
+            let compile = || self.nvrtc.compile(source, FILES, &self.options, &self.target);
+            let (image, log) = compilers::announcing(compile)?;
             ensure!(!self.strict || log.is_empty(), Device, "NVRTC warns about\n{source}\n{log}");
             Ok(image)
         })?;
-        let name = CString::new(format!("faltung_{}", kernel.function)).expect("no zero bytes");
+        let name = CString::new(format!("faltung_{}", kernel.name)).expect("no zero bytes");
         let (doing, mut module, mut function) = ("loading a kernel", null_mut(), null_mut());
         let limit = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
         // SAFETY: the image is whole and NVRTC's, and the module is never unloaded.
@@ -241,6 +257,6 @@ impl Jit {
                 self.context.call(doing, || sys::cuFuncSetAttribute(function, limit, bytes))?;
             }
         }
-        Ok(function)
+        Ok(function as usize)
     }
 }

@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use cudarc::driver::sys::{self, CUmemPool_attribute as Attribute};
 
 use super::driver::{Context, Properties};
+use super::queue::Queue;
 use crate::backend::Memory;
 use crate::base::{ErrorKind, Result, bail};
 
@@ -25,6 +26,7 @@ pub struct MemoryUse {
 }
 
 pub struct Pool {
+    pub queue: &'static Queue,
     context: &'static Context,
     /// Null where the driver has no pools, as on some virtual GPUs.
     handle: sys::CUmemoryPool,
@@ -39,8 +41,8 @@ unsafe impl Send for Pool {}
 unsafe impl Sync for Pool {}
 
 impl Pool {
-    pub fn new(context: &'static Context, device: &Properties) -> Result<Self> {
-        let mut handle = null_mut();
+    pub fn new(queue: &'static Queue, device: &Properties) -> Result<Self> {
+        let (context, mut handle) = (queue.context, null_mut());
         if device.has_pools {
             let properties = sys::CUmemPoolProps {
                 allocType: sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
@@ -64,6 +66,7 @@ impl Pool {
             }
         }
         Ok(Self {
+            queue,
             context,
             handle,
             capacity: device.total_memory,
@@ -95,6 +98,9 @@ impl Pool {
         if bytes > self.capacity {
             return Ok(None);
         }
+        if let Some(address) = self.queue.reclaim(bytes)? {
+            return Ok(Some(address));
+        }
         let (mut address, bytes) = (0, bytes.max(1));
         // SAFETY: the handles are live, and the address is a local.
         let outcome = self.context.call("allocating", || unsafe {
@@ -112,7 +118,7 @@ impl Pool {
 
     /// Waits for queued work, and gives back all memory that is not in use.
     pub fn release_spare(&self) -> Result<()> {
-        self.context.synchronize()?;
+        self.queue.release_staging()?;
         if self.handle.is_null() {
             return Ok(());
         }
@@ -162,45 +168,7 @@ impl Memory for Allocation {
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        let Pool { context, handle, allocated, .. } = self.pool;
-        allocated.fetch_sub(self.bytes, Relaxed);
-        // This fails in a forked child and on a broken device, where the memory is lost anyway.
-        // SAFETY: the address came from the matching allocator, and is freed once.
-        _ = context.call("freeing memory", || unsafe {
-            if handle.is_null() {
-                sys::cuMemFree_v2(self.address)
-            } else {
-                sys::cuMemFreeAsync(self.address, context.stream)
-            }
-        });
+        self.pool.allocated.fetch_sub(self.bytes, Relaxed);
+        self.pool.queue.free(self.address, self.bytes);
     }
-}
-
-/// Queues a copy to the device. The host's bytes may change as soon as this returns.
-pub fn upload(context: &Context, bytes: &[u8], address: u64) -> Result<()> {
-    let (doing, host) = ("copying to the GPU", bytes.as_ptr());
-    // The kind stays 0 unless the driver has pinned the memory.
-    let (mut attribute, mut kind) =
-        (sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE, 0u32);
-    let mut result = (&raw mut kind).cast();
-    // SAFETY: the one attribute is written to a local of its type. The driver copies ordinary
-    // memory aside before it returns; pinned memory it reads later, so that case waits.
-    unsafe {
-        context.call(doing, || {
-            sys::cuPointerGetAttributes(1, &mut attribute, &mut result, host as u64)
-        })?;
-        context.call(doing, || {
-            sys::cuMemcpyHtoDAsync_v2(address, host.cast(), bytes.len(), context.stream)
-        })?;
-    }
-    if kind == 0 { Ok(()) } else { context.synchronize() }
-}
-
-/// Waits for queued work, and copies from the device.
-pub fn download(context: &Context, address: u64, bytes: &mut [u8]) -> Result<()> {
-    // SAFETY: the slice has that length, and stays borrowed until the stream has finished.
-    context.call("copying from the GPU", || unsafe {
-        sys::cuMemcpyDtoHAsync_v2(bytes.as_mut_ptr().cast(), address, bytes.len(), context.stream)
-    })?;
-    context.synchronize()
 }

@@ -3,20 +3,32 @@
 //! The driver and NVRTC are loaded when a GPU is first asked for, so the crate builds and runs
 //! without either. Tensors on `Device::Cuda` need nothing from this module.
 
+mod arena;
 mod array;
 mod backend;
 mod cache;
+mod compilers;
 mod driver;
+mod function;
 mod gpu;
+mod graph;
 mod jit;
 mod launch;
 mod memory;
 mod nvrtc;
+mod queue;
+mod staging;
+mod switch;
+pub(crate) mod tape;
 
 pub use driver::Properties;
-pub use launch::{set_tf32, tf32};
+pub(crate) use graph::Graph;
+pub use jit::compile_in_background;
+pub use launch::{force_tile, set_tf32, tf32};
 pub use memory::MemoryUse;
 pub use nvrtc::set_package_folders;
+pub use switch::{experimental, set_experimental};
+pub(crate) use tape::Tape;
 
 use self::driver::Driver;
 use self::gpu::Gpu;
@@ -55,6 +67,12 @@ pub fn synchronize(ordinal: usize) -> Result<()> {
     Gpu::get(ordinal)?.synchronize()
 }
 
+/// Waits until no kernel is being compiled.
+#[doc(hidden)]
+pub fn finish_compiling() {
+    Gpu::opened().for_each(|gpu| gpu.jit.finish_compiling());
+}
+
 /// How a GPU's memory is used.
 pub fn memory_use(ordinal: usize) -> Result<MemoryUse> {
     Gpu::get(ordinal)?.pool.usage()
@@ -72,7 +90,8 @@ pub fn release_spare_memory() -> Result<()> {
 
 /// The handle of the stream that all work on a GPU is queued on.
 pub fn stream(ordinal: usize) -> Result<usize> {
-    Ok(Gpu::get(ordinal)?.context.stream as usize)
+    let gpu = Gpu::get(ordinal)?;
+    gpu.share_stream().map(|()| gpu.context.stream as usize)
 }
 
 /// Makes another library's stream wait for the work queued so far on a GPU.
@@ -82,6 +101,8 @@ pub fn stream(ordinal: usize) -> Result<usize> {
 /// for the thread's default stream.
 #[allow(unsafe_code)]
 pub unsafe fn hand_over(ordinal: usize, stream: usize) -> Result<()> {
+    let gpu = Gpu::get(ordinal)?;
+    gpu.share_stream()?;
     // SAFETY: the caller's promise.
-    unsafe { Gpu::get(ordinal)?.context.hand_over(stream as _) }
+    unsafe { gpu.context.hand_over(stream as _) }
 }

@@ -20,6 +20,7 @@ mod pool;
 mod prob_pool;
 mod random;
 mod reduce;
+pub(crate) mod replay;
 mod resample;
 mod reshape;
 mod response_norm;

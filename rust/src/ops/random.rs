@@ -1,23 +1,22 @@
 //! Random tensors and dropout. The same seed gives the same values on any device.
 
 use std::hash::{BuildHasher, RandomState};
-use std::sync::LazyLock;
-
-use parking_lot::Mutex;
+use std::sync::{Arc, LazyLock};
 
 use super::check;
 use crate::backend::Distribution;
 use crate::base::{Bf16, DType, Device, Dims, Layout, RandomKey, Result, ensure};
+use crate::cuda::tape::{self, KeySource};
 use crate::storage::{Array, Out, launch, launch_widened};
 use crate::tensor::{Op, Step, Tensor};
 
 /// A source of random numbers. Its whole state is a seed and a count of the ops since.
-pub struct Generator(Mutex<RandomKey>);
+pub struct Generator(KeySource);
 
 impl Generator {
     /// A generator at the start of a seed's sequence.
     pub fn new(seed: u64) -> Self {
-        Self(Mutex::new(RandomKey { seed, stream: 0 }))
+        Self(Arc::new(RandomKey { seed, stream: 0 }.into()))
     }
 
     /// The generator that dropout uses. Each process seeds it differently.
@@ -34,19 +33,20 @@ impl Generator {
 
     /// The seed, and the number of ops that have drawn from it.
     pub fn state(&self) -> (u64, u64) {
+        _ = tape::forbid("reads the state of a random generator");
         let key = self.0.lock();
         (key.seed, key.stream)
     }
 
     /// Continues from an earlier [`state`](Self::state).
     pub fn set_state(&self, (seed, stream): (u64, u64)) {
+        _ = tape::forbid("seeds a random generator");
         *self.0.lock() = RandomKey { seed, stream };
     }
 
-    fn next_key(&self) -> RandomKey {
-        let mut key = self.0.lock();
-        let next = RandomKey { stream: key.stream.wrapping_add(1), ..*key };
-        std::mem::replace(&mut key, next)
+    fn next_key(&self, device: Device) -> Result<RandomKey> {
+        let key = self.0.lock().advance();
+        tape::note_draw(&self.0, key, device).map(|()| key)
     }
 }
 
@@ -61,7 +61,7 @@ impl Tensor {
     ) -> Result<Self> {
         let drawn = drawn_dtype(distribution, dtype)?;
         let output = Array::empty(Layout::contiguous(shape)?, drawn, device)?;
-        let key = generator.next_key();
+        let key = generator.next_key(device)?;
         launch("random", Out(&output), |backend, y| backend.random(distribution, key, y))?;
         let draws = Step::new::<&Self>(Op::Random, []).finish_constant(output);
         if let (Distribution::Uniform { low, high }, DType::BF16) = (distribution, dtype) {
@@ -100,7 +100,11 @@ impl Tensor {
         match p {
             0.0 => Ok(self.clone()),
             1.0 => self.mul(0),
-            _ => self.masked(p, Generator::global().next_key(), input.layout().order()),
+            _ => self.masked(
+                p,
+                Generator::global().next_key(input.device())?,
+                input.layout().order(),
+            ),
         }
     }
 

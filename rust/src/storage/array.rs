@@ -181,6 +181,20 @@ impl Array {
         launch_as_stored("upload", Out(self), |backend, output| backend.upload(bytes, output))
     }
 
+    /// Copies a dense array to one of the same dtype and layout on another device.
+    #[allow(unsafe_code)]
+    fn send_to(&self, target: &Self) -> Result<()> {
+        if self.device() != Device::Cpu || self.is_empty() {
+            return target.upload(&self.download()?);
+        }
+        // No launch on a GPU starts one on the CPU, so the locks cannot cross.
+        launch_as_stored("upload", self, |_, view| {
+            let len = view.numel() * view.dtype().size();
+            // SAFETY: the view is dense, in host memory, and locked.
+            target.upload(unsafe { std::slice::from_raw_parts(view.address(), len) })
+        })
+    }
+
     fn download(&self) -> Result<Vec<u8>> {
         let mut bytes = host_vec(self.layout.numel() * self.dtype.size(), 0)?;
         if !self.is_empty() {
@@ -213,8 +227,11 @@ impl Out<'_> {
         let source = if source.device() != target.device() {
             let dense = source.arranged(&source.layout.order())?;
             let layout = Layout { offset: 0, ..dense.layout.clone() };
+            if dense.dtype == target.dtype && layout.matches(&target.layout) {
+                return dense.send_to(target);
+            }
             let moved = Array::empty(layout, dense.dtype, target.device())?;
-            moved.upload(&dense.download()?)?;
+            dense.send_to(&moved)?;
             moved
         } else if source.coincides(target) {
             return Ok(());

@@ -3,10 +3,12 @@
 mod array;
 mod deferred;
 mod launch;
+mod usage;
 
 pub use array::Array;
 pub use deferred::Recipe;
 pub use launch::{Input, Out, launch, launch_as_stored, launch_widened};
+pub use usage::Usage;
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
@@ -61,7 +63,7 @@ impl Storage {
         device: Device,
         owner: Owner,
     ) -> Result<Arc<Self>> {
-        Ok(Arc::new(Self {
+        let storage = Arc::new(Self {
             memory,
             bytes,
             device,
@@ -72,7 +74,9 @@ impl Storage {
             handles: AtomicUsize::new(0),
             mirrors: Mutex::default(),
             deferral: Default::default(),
-        }))
+        });
+        usage::note_new(&storage);
+        Ok(storage)
     }
 
     pub fn bytes(&self) -> usize {

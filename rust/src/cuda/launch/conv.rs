@@ -5,10 +5,11 @@
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use super::depthwise;
+use super::hopper::Hopper;
 use super::map::packed;
 use super::product::{Fragments, Launch, Product, ProductPlan, chunk};
 use super::reduce::{reduce, sum_splits};
+use super::{depthwise, long_filter, small_groups};
 use crate::backend::{Reduction, View};
 use crate::base::{ConvAxis, DType, ParamsConv2D, Result};
 use crate::cuda::array::{Array, Divider, address, address_or_null, is_aligned};
@@ -151,9 +152,18 @@ pub fn gather(
     bias: Option<View>,
     target: View,
 ) -> Result<()> {
+    if let Some(layer) = Hopper::plan(gpu, params, &target) {
+        return layer.gather(gpu, backward, [source, weight], bias, target);
+    }
     let (geometry, dtype) = (Geometry::new(params, backward), source.dtype());
     if geometry.narrow && depthwise::suits(params, dtype) {
         return depthwise::gather(gpu, params, backward, [source, weight], bias, target);
+    }
+    if geometry.narrow && long_filter::suits(params, dtype) {
+        return long_filter::gather(gpu, params, backward, [source, weight], bias, target);
+    }
+    if geometry.narrow && small_groups::suits(params, &target) {
+        return small_groups::gather(gpu, params, backward, [source, weight], bias, target);
     }
     let Geometry {
         groups, channels: [source_channels, columns], taps, pixels: rows, narrow, ..
@@ -211,8 +221,17 @@ pub fn weight_grad(
             &Array::from(grad_bias).strided(&[1, channels], &[0, 1]),
         )?;
     }
+    if let Some(layer) = Hopper::plan(gpu, params, &grad_weight) {
+        return layer.weight_grad(gpu, [input, grad_output], grad_weight);
+    }
     if narrow && depthwise::suits(params, dtype) {
         return depthwise::weight_grad(gpu, params, [input, grad_output], grad_weight);
+    }
+    if narrow && long_filter::suits(params, dtype) {
+        return long_filter::weight_grad(gpu, params, [input, grad_output], grad_weight);
+    }
+    if narrow && small_groups::suits(params, &grad_weight) {
+        return small_groups::weight_grad(gpu, params, [input, grad_output], grad_weight);
     }
     let tensor_cores = geometry.uses_tensor_cores(gpu, dtype).then(|| Fragments {
         along_depth: [false; 2],

@@ -1,7 +1,7 @@
 //! Elementwise kernels and copies.
 
 use super::transpose;
-use crate::backend::{Axes, Axis, Pointwise, Source};
+use crate::backend::{Axes, Axis, Pointwise, Source, View};
 use crate::base::{DType, Result, Scalar};
 use crate::cuda::array::{Array, Loops, float_bits, is_aligned, pack_lengths};
 use crate::cuda::gpu::{Gpu, Scratch};
@@ -77,6 +77,11 @@ pub fn packed(gpu: &Gpu, array: Array) -> Result<Scratch> {
     let scratch = gpu.scratch(array.dtype, &array.shape)?;
     copy(gpu, Input::Array(array), &scratch)?;
     Ok(scratch)
+}
+
+/// The elements of a dense view in the order of its memory, aligned for vectors.
+pub fn aligned(gpu: &Gpu, view: View) -> Result<Scratch> {
+    packed(gpu, Array::from(view).strided(&[view.numel()], &[1]))
 }
 
 pub fn apply<const ARITY: usize, const N: usize>(

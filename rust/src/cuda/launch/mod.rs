@@ -3,8 +3,10 @@
 pub mod conv;
 mod depthwise;
 mod fold;
+mod hopper;
 pub mod index;
 pub mod local;
+mod long_filter;
 pub mod map;
 pub mod matmul;
 pub mod norm;
@@ -15,7 +17,10 @@ mod product;
 pub mod random;
 pub mod reduce;
 pub mod response_norm;
+mod small_groups;
 pub mod softmax;
 mod transpose;
+pub mod upload;
 
 pub use conv::{set_tf32, tf32};
+pub use hopper::force_tile;

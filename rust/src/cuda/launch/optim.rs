@@ -1,11 +1,13 @@
-//! Optimiser steps, with as many parameters per launch as its 4 KB of arguments hold.
+//! Optimiser steps: one launch for all parameters of a dtype.
 
+use super::upload::upload;
 use crate::backend::{AdamOptions, AdamSlot, SgdOptions, SgdSlot, View};
 use crate::base::{DType, Result};
 use crate::cuda::array::{address, address_or_null};
 use crate::cuda::gpu::Gpu;
 use crate::cuda::jit::{Kernel, declared_in};
 
+/// What a kernel's 4 KB of arguments hold. More go into a table in device memory.
 const SLOTS: usize = 48;
 /// The elements of a block.
 const SPAN: usize = 2048;
@@ -21,9 +23,19 @@ struct Slot {
     extra: [f64; 2],
 }
 
+impl Slot {
+    fn words(&self) -> [u64; size_of::<Self>() / 8] {
+        let Self { parameter, gradient, states: [a, b, c], count, end_block, extra } = *self;
+        let [d, e] = extra.map(f64::to_bits);
+        [parameter, gradient, a, b, c, count as u64, end_block as u64, d, e]
+    }
+}
+
 #[repr(C)]
 struct StepArgs {
     slots: [Slot; SLOTS],
+    table: u64,
+    count: usize,
     sign: f64,
     decay: f64,
     settings: [f64; 5],
@@ -71,7 +83,7 @@ pub fn adam_step(gpu: &Gpu, options: &AdamOptions, slots: &[AdamSlot]) -> Result
 impl StepArgs {
     fn new(maximize: bool, decay: f64, settings: [f64; 5]) -> Self {
         let sign = if maximize { -1.0 } else { 1.0 };
-        Self { slots: [Slot::default(); SLOTS], sign, decay, settings }
+        Self { slots: [Slot::default(); SLOTS], table: 0, count: 0, sign, decay, settings }
     }
 }
 
@@ -83,14 +95,29 @@ fn step(
 ) -> Result<()> {
     let mut slots: Vec<_> = slots.filter(|(_, slot)| slot.count > 0).collect();
     slots.sort_by_key(|(dtype, _)| *dtype);
-    for batch in slots.chunk_by(|a, b| a.0 == b.0).flat_map(|alike| alike.chunks(SLOTS)) {
+    for alike in slots.chunk_by(|a, b| a.0 == b.0) {
         let mut end_block = 0;
-        for (place, (_, slot)) in args.slots.iter_mut().zip(batch) {
+        let place = |(_, slot): &(DType, Slot)| {
             end_block += slot.count.div_ceil(SPAN);
-            *place = Slot { end_block, ..*slot };
-        }
-        let kernel =
-            Kernel::new(function).of(batch[0].0).define("SLOTS", SLOTS).define("SPAN", SPAN);
+            Slot { end_block, ..*slot }
+        };
+        let placed: Vec<_> = alike.iter().map(place).collect();
+        let table = if placed.len() <= SLOTS {
+            args.slots[..placed.len()].copy_from_slice(&placed);
+            None
+        } else {
+            let bytes: Vec<_> =
+                placed.iter().flat_map(Slot::words).flat_map(u64::to_ne_bytes).collect();
+            let table = gpu.scratch(DType::U8, &[bytes.len()])?;
+            upload(gpu, &bytes, &table)?;
+            Some(table)
+        };
+        (args.table, args.count) = (table.as_ref().map_or(0, |table| table.address), placed.len());
+        let kernel = Kernel::new(function)
+            .of(alike[0].0)
+            .define("SLOTS", SLOTS)
+            .define("SPAN", SPAN)
+            .define("TABLE", table.is_some());
         gpu.launch(&kernel, end_block, &args)?;
     }
     Ok(())

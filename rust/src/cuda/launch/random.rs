@@ -4,7 +4,8 @@ use crate::backend::{Distribution, View, dropout_threshold};
 use crate::base::{RandomKey, Result};
 use crate::cuda::array::{address, float_bits};
 use crate::cuda::gpu::Gpu;
-use crate::cuda::jit::{Kernel, declared_in};
+use crate::cuda::jit::{Args, Kernel};
+use crate::cuda::tape::Words;
 
 #[repr(C)]
 struct RandomArgs {
@@ -16,7 +17,10 @@ struct RandomArgs {
     parameters: [u64; 2],
 }
 
-declared_in!("random.cu": RandomArgs);
+impl Args for RandomArgs {
+    const DECLARED: (&str, &str) = ("random.cu", "RandomArgs");
+    const WORDS: Words = Words { opaque: 0, key: Some(std::mem::offset_of!(Self, seed) / 8) };
+}
 
 impl RandomArgs {
     fn new(RandomKey { seed, stream }: RandomKey, output: &View, parameters: [u64; 2]) -> Self {

@@ -1,0 +1,73 @@
+"""One run of a step, which can be repeated without its Python."""
+
+from collections.abc import Callable
+from threading import get_ident
+from typing import Any
+
+from faltung import _native
+from faltung._precision import autocast_as
+from faltung._replay import live, nests
+from faltung._tensor import Tensor
+
+
+class Recording:
+    """Runs `step` once. `tensors` are all that it can reach."""
+
+    def __init__(self, step: Callable[[], Any], tensors: list[Tensor], strict: bool) -> None:
+        self._core = _native.CudaRecording(tensors, strict)
+        self._calls: list[tuple[Callable[[], Any], bool, Any]] = []
+        self._outputs: list[Tensor] = []
+        self._obstacle: str | None = None
+        self._resume()
+        try:
+            self._form = nests.flatten(step(), self._outputs)
+        finally:
+            if get_ident() in live.listeners:
+                self._pause()
+        # Without their history, which would keep the step's temporaries alive.
+        self._outputs = [_native.detach(output) for output in self._outputs]
+        self.is_current, self.build = self._core.is_current, self._core.build
+
+    def close(self) -> str | None:
+        """Returns what the step did that a replay would not, to follow "the step"."""
+        # Equal for two recordings of the same work.
+        self.digest = self._core.digest(), self._form, [_target(call) for call, *_ in self._calls]
+        return self._core.close() or self._obstacle
+
+    def _resume(self) -> None:
+        self._core.resume()
+        live.listeners[get_ident()] = self._run_live
+
+    def _pause(self) -> None:
+        del live.listeners[get_ident()]
+        self._core.pause()
+
+    def _run_live(self, call: Callable[[], Any], has_arguments: bool) -> Any:
+        self._pause()
+        try:
+            self._calls.append((call, _native.is_grad_enabled(), _native.get_autocast()))
+            result = call()
+        finally:
+            self._resume()
+        if has_arguments or result is not None:
+            self._obstacle = "passes a value to or from the step() of an optimiser or a schedule"
+        return result
+
+    def replay(self) -> None:
+        self._core.replay(0)
+        for part, (call, grad_mode, autocast) in enumerate(self._calls, 1):
+            previous = _native.set_grad_enabled(grad_mode)
+            try:
+                with autocast_as(autocast):
+                    call()
+            finally:
+                _native.set_grad_enabled(previous)
+            self._core.replay(part)
+
+    def result(self) -> Any:
+        """What the step returned, in memory that the next replay leaves alone."""
+        return nests.rebuild(self._form, [_native.clone(output) for output in self._outputs])
+
+
+def _target(call: Any) -> tuple[object, int]:
+    return call.func, id(call.args[0])

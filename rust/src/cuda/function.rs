@@ -1,0 +1,84 @@
+//! A kernel that the driver has loaded or soon will, and one launch of it.
+#![allow(unsafe_code)]
+
+use std::ffi::c_void;
+use std::ptr::null_mut;
+use std::sync::OnceLock;
+
+use cudarc::driver::sys;
+
+use super::driver::Context;
+use crate::base::Result;
+
+/// It lives as long as the process.
+pub struct Function {
+    pub name: &'static str,
+    pub threads: u32,
+    pub shared_bytes: u32,
+    /// The driver's handle as a number, once the kernel has been compiled.
+    pub handle: OnceLock<Result<usize>>,
+}
+
+impl Function {
+    pub fn is_ready(&self) -> bool {
+        self.handle.get().is_some()
+    }
+}
+
+/// `args` are the bytes of the kernel's one argument, whose size the compiler has checked. The
+/// addresses in them are trusted, but a wrong one cannot reach the host.
+pub struct Launch<Bytes = Box<[u8]>> {
+    pub function: &'static Function,
+    pub blocks: u32,
+    pub args: Bytes,
+}
+
+impl<Bytes: AsRef<[u8]>> Launch<Bytes> {
+    pub fn to_owned(&self) -> Launch {
+        Launch { function: self.function, blocks: self.blocks, args: self.args.as_ref().into() }
+    }
+
+    /// Waits for the compiler, and calls the driver with a description that holds for that call.
+    pub fn describe(
+        &self,
+        context: &Context,
+        call: impl FnOnce(&sys::CUDA_KERNEL_NODE_PARAMS) -> sys::CUresult,
+    ) -> Result<()> {
+        let Function { name, threads, shared_bytes, handle } = self.function;
+        let mut parameters = [self.args.as_ref().as_ptr().cast_mut().cast::<c_void>()];
+        let description = sys::CUDA_KERNEL_NODE_PARAMS {
+            func: handle.wait().clone()? as sys::CUfunction,
+            gridDimX: self.blocks,
+            gridDimY: 1,
+            gridDimZ: 1,
+            blockDimX: *threads,
+            blockDimY: 1,
+            blockDimZ: 1,
+            sharedMemBytes: *shared_bytes,
+            kernelParams: parameters.as_mut_ptr(),
+            extra: null_mut(),
+            kern: null_mut(),
+            ctx: null_mut(),
+        };
+        context.call(name, || call(&description))
+    }
+
+    pub fn start(&self, context: &Context) -> Result<()> {
+        // SAFETY: the description is whole, and the driver copies the argument before it returns.
+        self.describe(context, |kernel| unsafe {
+            sys::cuLaunchKernel(
+                kernel.func,
+                kernel.gridDimX,
+                1,
+                1,
+                kernel.blockDimX,
+                1,
+                1,
+                kernel.sharedMemBytes,
+                context.stream,
+                kernel.kernelParams,
+                null_mut(),
+            )
+        })
+    }
+}

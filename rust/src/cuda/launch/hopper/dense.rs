@@ -1,0 +1,227 @@
+//! The three passes of a layer without groups, whose channels fill whole chunks.
+
+use super::tensor_map::{Sweep, TensorMap, chunk, line};
+use super::tiles::{Choice, Product};
+use crate::base::{ConvAxis, DType, Result};
+use crate::cuda::array::{Array, Divider};
+use crate::cuda::gpu::Gpu;
+use crate::cuda::jit::{Args, Kernel, c_type};
+use crate::cuda::launch::reduce::sum_splits;
+use crate::cuda::tape::Words;
+
+#[repr(C)]
+struct HopperArgs {
+    source: TensorMap,
+    other: TensorMap,
+    /// What the maps point to, by which two recordings of a step can be compared.
+    mapped: [u64; 2],
+    bias: u64,
+    output: u64,
+    grid: [Divider; 2],
+    images: u32,
+    windows: u32,
+    target_size: [u32; 2],
+    tiles: u32,
+    splits: u32,
+    unused: [u32; 6],
+}
+
+#[repr(transparent)]
+struct GatherArgs(HopperArgs);
+
+#[repr(transparent)]
+struct WeightGradArgs(HopperArgs);
+
+const WORDS: Words = Words { opaque: 2 * size_of::<TensorMap>() / 8, key: None };
+
+impl Args for GatherArgs {
+    const DECLARED: (&str, &str) = ("hopper_gather.cu", "HopperArgs");
+    const WORDS: Words = WORDS;
+}
+
+impl Args for WeightGradArgs {
+    const DECLARED: (&str, &str) = ("hopper_weight_grad.cu", "HopperArgs");
+    const WORDS: Words = WORDS;
+}
+
+/// What windows are read from.
+#[derive(Clone, Copy)]
+pub struct Images {
+    pub address: u64,
+    /// Between pixels, rows and images, unless they are dense.
+    pub pitches: Option<[usize; 3]>,
+}
+
+impl Images {
+    pub fn dense(address: u64) -> Self {
+        Self { address, pitches: None }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Dense {
+    pub dtype: DType,
+    pub batch: usize,
+    /// Of the input and the output.
+    pub channels: [usize; 2],
+    pub axes: [ConvAxis; 2],
+}
+
+/// The windows of one phase. `Axis` in `cuda/hopper_gather.cu` has the same formulas.
+fn sweep(axis: ConvAxis, backward: bool) -> Sweep {
+    let ConvAxis { input, output, kernel, stride, dilation, padding: [padding, _] } = axis;
+    if !backward {
+        return Sweep { size: input, count: output, step: stride, lower: -(padding as i64) };
+    }
+    let lower = (padding as i64 - ((kernel - 1) * dilation) as i64).div_euclid(stride as i64);
+    Sweep { size: output, count: input.div_ceil(stride), step: 1, lower }
+}
+
+/// Whether TMA can sweep this axis in every pass, and could at any other length.
+fn is_within_limits(axis: ConvAxis) -> bool {
+    let reach = (axis.kernel - 1) * axis.dilation;
+    // A tap's offset has 8 bits.
+    if reach > 255 || axis.stride > 8 || axis.padding.iter().any(|&padding| padding > 1024) {
+        return false;
+    }
+    let of_length = |input: usize| {
+        let output = (input + axis.padding[0] + axis.padding[1] - reach - 1) / axis.stride + 1;
+        ConvAxis { input, output, ..axis }
+    };
+    let mut axes = (256..256 + axis.stride).map(of_length).chain([axis]);
+    axes.all(|axis| [false, true].iter().all(|&backward| sweep(axis, backward).is_within_limits()))
+}
+
+impl Dense {
+    pub fn fits(&self) -> bool {
+        let Self { dtype, batch, channels: [inputs, outputs], axes: [down, along] } = *self;
+        // Tiles overhang, and the phases of the input gradient round its size up.
+        let shapes = [
+            [batch, down.input + down.stride, along.input + along.stride, inputs],
+            [batch, down.output, along.output, outputs],
+            [outputs, down.kernel, along.kernel, inputs.next_multiple_of(line(dtype))],
+        ];
+        let count = |shape: &[usize; 4]| shape.iter().fold(1, |n: usize, &m| n.saturating_mul(m));
+        self.channels.iter().all(|channels| channels.is_multiple_of(chunk(dtype)))
+            && self.axes.into_iter().all(is_within_limits)
+            && shapes.iter().all(|shape| count(shape) < 1 << 31)
+    }
+
+    fn taps(&self) -> usize {
+        self.axes[0].kernel * self.axes[1].kernel
+    }
+
+    /// Of the source and the target.
+    fn channels(&self, backward: bool) -> [usize; 2] {
+        let [inputs, outputs] = self.channels;
+        if backward { [outputs, inputs] } else { [inputs, outputs] }
+    }
+
+    fn windows(&self, backward: bool) -> usize {
+        self.axes.iter().map(|&axis| sweep(axis, backward).count).product::<usize>() * self.batch
+    }
+
+    fn kernel(&self, function: &'static str, backward: bool, choice: Choice) -> Kernel {
+        let [source, target] = self.channels(backward);
+        let [height, width] =
+            self.axes.map(|ConvAxis { kernel, stride, dilation, padding, .. }| {
+                format!("{kernel}, {stride}, {dilation}, {}", padding[0])
+            });
+        let kernel = choice.tile.configure(Kernel::new(function).of(self.dtype));
+        let kernel = kernel.define("SOURCE", source).define("TARGET", target);
+        kernel.define("HEIGHT", height).define("WIDTH", width)
+    }
+
+    /// Without a bias or an output. `lines` are the windows of one load.
+    fn args(
+        &self,
+        gpu: &Gpu,
+        backward: bool,
+        (source, lines): (Images, usize),
+        (other, other_address): (TensorMap, u64),
+        choice: Choice,
+    ) -> Result<HopperArgs> {
+        let ([channels, _], sweeps) =
+            (self.channels(backward), self.axes.map(|axis| sweep(axis, backward)));
+        let row = channels * sweeps[1].size;
+        let memory =
+            (source.address, source.pitches.unwrap_or([channels, row, row * sweeps[0].size]));
+        let target_size = self.axes.map(|axis| if backward { axis.input } else { axis.output });
+        Ok(HopperArgs {
+            source: TensorMap::windows(
+                gpu,
+                self.dtype,
+                memory,
+                [self.batch, channels],
+                sweeps,
+                lines,
+            )?,
+            other,
+            mapped: [source.address, other_address],
+            bias: 0,
+            output: 0,
+            grid: sweeps.map(|sweep| Divider::new(sweep.count)),
+            images: self.batch as u32,
+            windows: self.windows(backward) as u32,
+            target_size: target_size.map(|size| size as u32),
+            tiles: choice.tiles as u32,
+            splits: choice.splits as u32,
+            unused: [0; 6],
+        })
+    }
+
+    /// `weights` are `[target channel][tap][source channel]`. The target may be of floats.
+    pub fn gather(
+        &self,
+        gpu: &Gpu,
+        backward: bool,
+        source: Images,
+        weights: u64,
+        bias: u64,
+        target: &Array,
+    ) -> Result<()> {
+        let [channels, columns] = self.channels(backward);
+        let product = Product {
+            rows: self.windows(backward),
+            columns,
+            phases: if backward { self.axes[0].stride * self.axes[1].stride } else { 1 },
+            steps: self.taps() * channels.div_ceil(line(self.dtype)),
+            sum_size: target.dtype.size(),
+            transposes: false,
+            splittable: false,
+        };
+        let choice = product.choose(gpu.properties.multiprocessors);
+        let sizes = [channels, self.taps(), columns];
+        let map = TensorMap::boxes(gpu, self.dtype, weights, sizes, choice.tile.columns)?;
+        let args = self.args(gpu, backward, (source, choice.tile.rows), (map, weights), choice)?;
+        let kernel = self
+            .kernel("hopper_gather", backward, choice)
+            .define("BACKWARD", backward)
+            .define("BIASED", bias != 0)
+            .define("OUT", c_type(target.dtype));
+        let args = GatherArgs(HopperArgs { bias, output: target.address, ..args });
+        gpu.launch(&kernel, choice.tiles.min(choice.slots), &args)
+    }
+
+    /// The target's axes are the output channels, the taps and the input channels.
+    pub fn weight_grad(&self, gpu: &Gpu, input: Images, grad: u64, target: &Array) -> Result<()> {
+        let ([channels, columns], line) = (self.channels, line(self.dtype));
+        let product = Product {
+            rows: self.taps() * channels.next_multiple_of(line),
+            columns,
+            phases: 1,
+            steps: self.windows(false).div_ceil(line),
+            sum_size: DType::F32.size(),
+            transposes: self.dtype == DType::F32,
+            splittable: true,
+        };
+        let choice = product.choose(gpu.properties.multiprocessors);
+        let map = TensorMap::boxes(gpu, self.dtype, grad, [columns, 1, self.windows(false)], line)?;
+        let args = self.args(gpu, false, (input, line), (map, grad), choice)?;
+        let kernel = self.kernel("hopper_weight_grad", false, choice);
+        sum_splits(gpu, choice.splits, target, |output| {
+            let args = WeightGradArgs(HopperArgs { output, ..args });
+            gpu.launch(&kernel, choice.tiles * choice.splits, &args)
+        })
+    }
+}

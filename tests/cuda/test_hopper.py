@@ -1,0 +1,137 @@
+"""The convolutions by `wgmma` and TMA, in all three passes."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+
+import faltung as ft
+import faltung.nn.functional as F
+from faltung import _native
+from support import as_tensor, assert_equal, sample
+from support.exact import check_exactly, check_layer, dtypes_for, whole
+
+pytestmark = pytest.mark.gpu
+
+TILES = 7
+
+# The input's shape, the weight's shape and the options.
+LAYERS = {
+    "uneven_strides": (
+        (2, 136, 9, 11),
+        (40, 136, 5, 3),
+        {"stride": (2, 3), "padding": [(1, 0), (2, 3)], "dilation": (1, 2)},
+    ),
+    "empty_phases": ((2, 40, 9, 12), (264, 40, 1, 3), {"stride": 2, "dilation": (1, 2)}),
+    "one_pixel": ((1, 40, 3, 3), (16, 40, 3, 3), {}),
+    "stride_beyond_input": ((2, 40, 3, 4), (16, 40, 2, 2), {"stride": (7, 8), "padding": 5}),
+    "widest_reach": ((2, 40, 1, 150), (16, 40, 1, 2), {"dilation": 128, "padding": (0, 64)}),
+    "thin": ((3, 3, 19, 27), (24, 3, 5, 7), {"stride": (2, 3), "padding": (1, 2)}),
+    "one_channel": ((2, 1, 1, 500), (32, 1, 1, 10), {"stride": (1, 13), "padding": (0, 25)}),
+    "whole_thin_chunks": ((2, 8, 9, 8), (16, 8, 3, 3), {"padding": 1, "dilation": (2, 1)}),
+}
+BEYOND_LIMITS = {
+    "stride": ((1, 40, 1, 30), (16, 40, 1, 3), {"stride": 9}),
+    "padding": ((1, 40, 1, 30), (16, 40, 1, 3), {"padding": (0, 129)}),
+    "reach": ((1, 40, 1, 200), (16, 40, 1, 2), {"dilation": 129}),
+    "output_channels": ((1, 40, 1, 30), (18, 40, 1, 3), {}),
+    "dilated_thin": ((1, 3, 1, 30), (16, 3, 1, 3), {"dilation": 2}),
+    "groups": ((1, 64, 1, 30), (32, 32, 1, 3), {"groups": 2}),
+}
+
+
+@pytest.fixture(autouse=True)
+def _hopper(experimental):
+    if ft.cuda.get_device_capability() != (9, 0):
+        pytest.skip("this GPU is no Hopper")
+    ft.cuda.set_tf32(True)
+    yield
+    _native.cuda_force_tile(None)
+
+
+def runs_on_hopper(shape, weight_shape, options):
+    """Tells by a tie: TMA rounds it to even, and the portable kernels away from zero."""
+    x, weight = ft.full(shape, 1 + 2**-11, device="cuda"), ft.ones(weight_shape, device="cuda")
+    peak = F.conv2d(x, weight, ft.zeros(len(weight), device="cuda"), **options).cpu().max().item()
+    return peak == round(peak)
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_layers(name):
+    assert runs_on_hopper(*LAYERS[name])
+    for dtype in dtypes_for(list(LAYERS).index(name)):
+        check_layer(*LAYERS[name], dtype)
+
+
+@pytest.mark.parametrize("tile", range(TILES))
+def test_every_tile_on_a_ragged_layer(tile):
+    _native.cuda_force_tile(tile)
+    for dtype in dtypes_for(tile):
+        check_layer((3, 72, 13, 14), (136, 72, 2, 1), {"padding": (1, 0)}, dtype)
+
+
+@pytest.mark.parametrize("name", BEYOND_LIMITS)
+def test_layers_beyond_the_limits_take_the_portable_kernels(name):
+    assert not runs_on_hopper(*BEYOND_LIMITS[name])
+
+
+def test_the_switch_and_full_precision_turn_them_off():
+    ft.cuda.set_tf32(False)
+    assert not runs_on_hopper(*LAYERS["one_pixel"])
+    ft.cuda.set_tf32(True)
+    _native.cuda_set_experimental(False)
+    assert not runs_on_hopper(*LAYERS["one_pixel"])
+
+
+@pytest.mark.parametrize("outputs", [3, 40])
+def test_transposed_with_a_bias(outputs):
+    op = partial(F.conv_transpose2d, stride=(2, 3), padding=1, output_padding=(1, 2))
+    for dtype in dtypes_for(outputs):
+        check_exactly(op, dtype, whole(2, 16, 5, 6), whole(16, outputs, 4, 2), whole(outputs))
+
+
+def test_a_thin_layer_in_one_dimension():
+    op = partial(F.conv1d, stride=13, padding=25)
+    check_exactly(op, ft.float32, whole(2, 1, 500), whole(32, 1, 10), whole(32))
+
+
+def test_an_input_that_is_not_aligned():
+    def op(memory, weight, bias):
+        return F.conv2d(memory[1:].view(1, 3, 3, 40).permute(0, 3, 1, 2), weight, bias)
+
+    check_exactly(op, ft.float32, whole(361), whole(16, 40, 3, 3), whole(16))
+
+
+@pytest.mark.parametrize("name", ["uneven_strides", "thin"])
+def test_nan_stays_within_its_windows(name):
+    shape, weight_shape, options = LAYERS[name]
+    x = whole(*shape)
+    x[0, 1, 4, 5] = x[1, 0, 0, 0] = np.nan
+    weight, bias = whole(*weight_shape), whole(weight_shape[0])
+    check_exactly(partial(F.conv2d, **options), ft.float32, x, weight, bias)
+
+
+def test_an_output_does_not_depend_on_the_tile_the_batch_or_the_length():
+    x, weight = (as_tensor(sample(*shape), "cuda") for shape in [(3, 40, 200), (72, 40, 3)])
+    _native.cuda_force_tile(1)
+    whole_batch = F.conv1d(x, weight, padding="causal")
+    _native.cuda_force_tile(TILES - 1)
+    assert_equal(F.conv1d(x[1:2, :, :9], weight, padding="causal"), whole_batch[1:2, :, :9])
+
+
+def test_a_graph_replays_them():
+    shape, weight_shape, options = LAYERS["thin"]
+    weight = as_tensor(sample(*weight_shape), "cuda", True)
+    bias = as_tensor(sample(len(weight)), "cuda")
+
+    def step(x):
+        output = F.conv2d(x.requires_grad_(), weight, bias, **options)
+        return output, *ft.autograd.grad(output, [x, weight], output)
+
+    graph = ft.cuda.graph(step)
+    for _ in range(4):
+        x = as_tensor(sample(*shape), "cuda")
+        results = graph(x)
+    assert graph.replays == 1
+    for got, wanted in zip(results, step(x), strict=True):
+        assert_equal(got, wanted)
