@@ -3,12 +3,14 @@
 Each library runs in a process of its own, on the same inputs and number of threads. They take
 turns, each waiting until the other's threads sleep, and the median of the turns counts. PyTorch
 gets the faster of its two layouts, and an allocator that never returns memory. Results are compared
-before anything is timed.
+before anything is timed. On a GPU a case can also be replayed as a CUDA graph under both libraries,
+which leaves the device's time alone.
 
 A benchmark is a script that hands its cases to `run`. The workers are that same script.
 """
 
 import argparse
+import contextlib
 import importlib
 import json
 import math
@@ -27,6 +29,9 @@ from typing import Any
 import numpy as np
 
 TURN = 0.05
+# The replays of a graph between two waits, and what its timing's name ends in.
+REPLAYS = 4
+GRAPH = ", graph"
 KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
 
 
@@ -37,6 +42,7 @@ class Library:
     module: Any
     device: str
     channels_last: bool
+    bfloat16: bool = False
 
     @property
     def is_peer(self) -> bool:
@@ -66,6 +72,31 @@ class Library:
     def wait(self) -> None:
         if self.device != "cpu":
             self.module.cuda.synchronize()
+
+    def autocast(self) -> Any:
+        if not self.bfloat16:
+            return contextlib.nullcontext()
+        return self.module.autocast(self.device.partition(":")[0], dtype=self.module.bfloat16)
+
+    def graph(self, work: Callable[[], object], repeats: int) -> Callable[[], object]:
+        """What replays `repeats` calls of `work` as a CUDA graph."""
+
+        def step() -> None:
+            for _ in range(repeats):
+                work()
+
+        if self.is_peer:
+            step()
+            graph = self.module.cuda.CUDAGraph()
+            with self.module.cuda.graph(graph, stream=self.module.cuda.current_stream()):
+                step()
+            return lambda: graph.replay()
+        replayed = self.module.cuda.graph(step)
+        for _ in range(5):
+            replayed()
+        if not replayed.replays:
+            sys.exit("faltung does not replay the case")
+        return lambda: replayed()
 
 
 # Does the work once, and returns the tensors to compare.
@@ -111,9 +142,15 @@ def is_chosen(name: str, args: argparse.Namespace) -> bool:
 
 
 def run(
-    cases: Mapping[str, Case], args: argparse.Namespace, tolerance: float = 1e-4
+    cases: Mapping[str, Case],
+    args: argparse.Namespace,
+    tolerance: float = 1e-4,
+    graphs: Mapping[str, int] | None = None,
 ) -> Iterator[Timing]:
-    """Times the chosen cases. `tolerance` is the allowed difference over the largest value."""
+    """Times the chosen cases. `tolerance` is the allowed difference over the largest value.
+
+    On a GPU the cases in `graphs` get a second timing, from a graph of that many calls.
+    """
     if args.worker:
         _serve(cases, args)
         sys.exit()
@@ -124,7 +161,12 @@ def run(
         print(f"faltung {ours.version} and PyTorch {theirs.version}, {threads} threads")
         for name in cases:
             if is_chosen(name, args):
-                yield _race(name, ours, theirs, args.turns, tolerance)
+                _compare(name, ours, theirs, tolerance)
+                yield _race(name, ours, theirs, args.turns)
+                if args.device != "cpu" and (repeats := (graphs or {}).get(name)):
+                    for worker in (ours, theirs):
+                        worker.ask("graph", repeats)
+                    yield _race(name + GRAPH, ours, theirs, args.turns)
         ours.close()
         theirs.close()
 
@@ -200,10 +242,13 @@ class _Worker:
         self.process.communicate()
 
 
-def _race(name: str, ours: _Worker, theirs: _Worker, turns: int, tolerance: float) -> Timing:
+def _compare(name: str, ours: _Worker, theirs: _Worker, tolerance: float) -> None:
     results = ours.prepare(name, [True]), theirs.prepare(name, [False, True])
     for got, expected in zip(*results, strict=True):
         check(name, got, expected, tolerance)
+
+
+def _race(name: str, ours: _Worker, theirs: _Worker, turns: int) -> Timing:
     times: list[list[list[float]]] = [[], []]
     for _ in range(turns):
         for worker, seen in zip((ours, theirs), times, strict=True):
@@ -216,25 +261,38 @@ def _serve(cases: Mapping[str, Case], args: argparse.Namespace) -> None:
     module.set_num_threads(args.threads)
     if args.worker == "torch":
         module.backends.cudnn.benchmark = True
+        if args.device != "cpu":  # the default stream cannot be captured
+            module.cuda.set_stream(module.cuda.Stream(args.device))
     print(json.dumps(module.__version__), flush=True)
     works: list[tuple[Library, Work]] = []
+    timers: list[Callable[[], float]] = []
+    bfloat16 = getattr(args, "bfloat16", False)
     for line in sys.stdin:
+        answer = None
         match json.loads(line):
             case ["prepare", name, layouts, path]:
-                libraries = [Library(module, args.device, layout) for layout in layouts]
+                works, timers = [], []
+                libraries = [Library(module, args.device, layout, bfloat16) for layout in layouts]
                 works = [(library, cases[name](library)) for library in libraries]
                 first_results = [work() for _, work in works][-1]
-                np.savez(path, *(result.detach().cpu().numpy() for result in first_results))
+                np.savez(path, *(result.detach().float().cpu().numpy() for result in first_results))
                 del first_results
-                answer = None
+                timers = [partial(_seconds, library, work) for library, work in works]
+            case ["graph", repeats]:
+                timers = [
+                    partial(_seconds, library, library.graph(work, repeats), REPLAYS, repeats)
+                    for library, work in works
+                ]
             case _:
-                answer = [turn(partial(_seconds, library, work)) for library, work in works]
+                answer = [turn(timer) for timer in timers]
         fall_asleep()
         print(json.dumps(answer), flush=True)
 
 
-def _seconds(library: Library, work: Work) -> float:
+def _seconds(library: Library, work: Callable[[], object], calls: int = 1, each: int = 1) -> float:
+    """For one of the `each` repeats in a call."""
     start = time.perf_counter()
-    work()
+    for _ in range(calls):
+        work()
     library.wait()
-    return time.perf_counter() - start
+    return (time.perf_counter() - start) / (calls * each)

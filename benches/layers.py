@@ -35,7 +35,9 @@ def build(layer: Layer, batch: int | None, lib: Library) -> tuple[Any, Any]:
         dilation=dilation,
         groups=layer["groups"],
     )
-    return lib.model(module), lib.tensor(noise(batch, layer["c_in"], *size))
+    parts = lib.model(module), lib.tensor(noise(batch, layer["c_in"], *size))
+    module, x = (part.to(lib.module.bfloat16) if lib.bfloat16 else part for part in parts)
+    return module, x
 
 
 def convolution(layer: Layer, training: bool, batch: int | None, lib: Library) -> Work:
@@ -43,7 +45,7 @@ def convolution(layer: Layer, training: bool, batch: int | None, lib: Library) -
     module, x = (part.requires_grad_(training) for part in build(layer, batch, lib))
     if not training:
         return lambda: [module(x)]
-    grad = lib.tensor(noise(*module(x).shape, seed=1))
+    grad = lib.tensor(noise(*module(x).shape, seed=1)).to(x.dtype)
 
     def step() -> list[Any]:
         x.grad = module.weight.grad = module.bias.grad = None
@@ -72,6 +74,7 @@ def main() -> None:
     parser = harness.parser(__doc__)
     parser.add_argument("--layers", type=Path, default=LAYERS)
     parser.add_argument("--batch", type=int, help="instead of each layer's own")
+    parser.add_argument("--bfloat16", action="store_true", help="for inputs and weights")
     parser.add_argument("--json", type=Path, help="also write the timings here, for chart.py")
     args = parser.parse_args()
     layers = {layer["name"]: layer for layer in json.loads(args.layers.read_text("utf-8"))}
@@ -81,8 +84,10 @@ def main() -> None:
         for which in PASSES
     }
     # A GPU multiplies in TF32 under both libraries.
-    timings = harness.report(harness.run(cases, args, 1e-4 if args.device == "cpu" else 5e-3))
-    for which in PASSES:
+    tolerance = 2e-2 if args.bfloat16 else 1e-4 if args.device == "cpu" else 5e-3
+    # So many in a graph that the host keeps ahead of the shortest layer.
+    timings = harness.report(harness.run(cases, args, tolerance, dict.fromkeys(cases, 10)))
+    for which in [*PASSES, *(name + harness.GRAPH for name in PASSES)]:
         # PyTorch is hundreds of times slower on the one long filter, which would swamp the mean.
         counted = [t for t in timings if t.name.endswith(which) and not t.name.startswith("fir.")]
         if counted:

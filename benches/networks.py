@@ -52,6 +52,20 @@ def resnet18(lib: Any) -> Any:
     return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, 1000))
 
 
+def resnet50(lib: Any) -> Any:
+    nn = lib.nn
+    layers, c_in = [*_conv_norm(nn, 3, 64, 7, 2), nn.ReLU(inplace=True), nn.MaxPool2d(3, 2, 1)], 64
+    for width, blocks, first_stride in [(64, 3, 1), (128, 4, 2), (256, 6, 2), (512, 3, 2)]:
+        for stride in [first_stride] + [1] * (blocks - 1):
+            body = [*_conv_norm(nn, c_in, width, 1), nn.ReLU(inplace=True)]
+            body += [*_conv_norm(nn, width, width, 3, stride), nn.ReLU(inplace=True)]
+            body += _conv_norm(nn, width, 4 * width, 1)
+            shortcut = _conv_norm(nn, c_in, 4 * width, 1, stride) if c_in != 4 * width else []
+            layers.append(_residual(lib, body, shortcut, [nn.ReLU(inplace=True)]))
+            c_in = 4 * width
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(2048, 1000))
+
+
 def mobilenet_v2(lib: Any) -> Any:
     nn = lib.nn
     layers, c_in = [*_conv_norm(nn, 3, 32, 3, 2), nn.ReLU6(inplace=True)], 32

@@ -31,8 +31,9 @@ def training_step(network: Callable[[Any], Any], shape: tuple[int, ...], lib: Li
 
     def step() -> list[Any]:
         optimizer.zero_grad()
-        scores = model(x)
-        loss = lib.module.nn.functional.cross_entropy(scores, target)
+        with lib.autocast():
+            scores = model(x)
+            loss = lib.module.nn.functional.cross_entropy(scores, target)
         loss.backward()
         optimizer.step()
         return [scores, loss]
