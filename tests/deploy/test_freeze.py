@@ -4,6 +4,9 @@ import copy
 import io
 import itertools
 import math
+import multiprocessing
+import os
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -379,6 +382,28 @@ def test_threads_share_a_model_and_the_count_changes_no_bit():
     with threads(1):
         for x, result in zip(inputs, results, strict=True):
             assert_equal(result, frozen(x))
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*use of fork.*:DeprecationWarning")
+def test_a_child_forked_during_a_recording_can_record():
+    started, forked = threading.Event(), threading.Event()
+
+    def forward(m, x):
+        if x.shape[-1] > 500 and threading.current_thread() is not threading.main_thread():
+            started.set()
+            forked.wait()
+        return x.sin()
+
+    frozen, x = ft.freeze(Forward(forward), ft.randn(1, 2, 8)), ft.randn(1, 2, 600)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(frozen, x)
+        started.wait()
+        child = multiprocessing.get_context("fork").Process(target=frozen, args=[x], daemon=True)
+        child.start()
+        forked.set()
+    child.join(60)
+    assert child.exitcode == 0
 
 
 def test_bad_calls():

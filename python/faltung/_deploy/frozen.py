@@ -3,13 +3,13 @@
 import copy
 import json
 import os
-import threading
 from collections.abc import Collection, Sequence
 from typing import IO, Any
 
 import numpy as np
 
 from faltung import _native, _ops
+from faltung._deploy import turns
 from faltung._deploy.record import Graph, evaluating, record
 from faltung._deploy.trace import Model, nest
 from faltung._io.atomic import replacing
@@ -92,7 +92,6 @@ class Frozen:
         self._dtypes, self._device = native.dtypes, native.device
         self._nesting = json.loads(native.nesting)
         self._special: dict[tuple[tuple[int, ...], ...], Frozen] = {}
-        self._recording = threading.Lock()
         self._autocast = _native.get_autocast()
 
     @property
@@ -119,7 +118,7 @@ class Frozen:
             if self._snapshot is None:
                 raise ValueError(str(error)) from None
         shapes = tuple(tensor._shape for tensor in inputs)
-        with self._recording:
+        with turns.lock():
             special = self._special.pop(shapes, None)
             if special is None:
                 with autocast_as(self._autocast):

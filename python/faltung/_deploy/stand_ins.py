@@ -3,13 +3,13 @@
 Python makes both give plain numbers, behind which a recording could not see a branch.
 """
 
-import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from faltung._deploy import turns
 from faltung._tensor import Tensor
 from faltung._tracing import Escape, TracedSize
 
@@ -44,8 +44,6 @@ class _Int(int, metaclass=_LikeInt):
 
 
 _STAND_INS = {"len": _len, "int": _Int}
-# One recording must not take away what another has put in place.
-_in_use = threading.RLock()
 
 
 def wanted(escapes: Iterable[Escape]) -> Places:
@@ -60,7 +58,7 @@ def wanted(escapes: Iterable[Escape]) -> Places:
 @contextmanager
 def in_place(places: Places) -> Iterator[None]:
     """Shadows the built-ins, unless a module has its own of that name."""
-    with _in_use if places else nullcontext():
+    with turns.lock() if places else nullcontext():
         free = [(space, name) for (_, name), space in places.items() if name not in space]
         for namespace, name in free:
             namespace[name] = _STAND_INS[name]
