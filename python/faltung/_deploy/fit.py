@@ -112,7 +112,8 @@ class Fit:
         own = [value for value in node.inputs if value is not None]
         if node.op == "reshape":
             yield from self._products(own[0], seen[0])
-        for formula in reversed(self.computed.get(seen, [])):
+        latest_first = reversed(self.computed.get(seen, []))
+        for formula in sorted(latest_first, key=lambda f: any(v not in own for v, _ in dims(f))):
             if all(value < index for value, _ in dims(formula)):
                 yield formula
         earlier = [*own, *reversed(range(index))]
