@@ -350,6 +350,17 @@ def response_norm(
 ) -> Tensor: ...
 def adaptive_max_pool(rank: int, input: TensorBase, size: _Ints, /) -> tuple[Tensor, Tensor]: ...
 def adaptive_avg_pool(rank: int, input: TensorBase, size: _Ints, /) -> Tensor: ...
+def group_norm(
+    input: TensorBase,
+    groups: int | None,
+    weight: TensorBase | None,
+    bias: TensorBase | None,
+    eps: float,
+    /,
+) -> Tensor: ...
+def layer_norm(
+    input: TensorBase, axes: int, weight: TensorBase | None, bias: TensorBase | None, eps: float, /
+) -> Tensor: ...
 def batch_norm(
     input: TensorBase,
     running_mean: TensorBase | None,

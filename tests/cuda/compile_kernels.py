@@ -72,6 +72,9 @@ def float_ops(dtype):
         differentiate(layer(x))
     differentiate(F.max_pool2d(x[:, :3], 2, return_indices=True)[0])
     differentiate(norm.eval()(x).log_softmax(1))
+    differentiate(F.layer_norm(F.group_norm(x, 2, norm.weight, norm.bias), [10]))
+    for images in (x, x.contiguous(memory_format=ft.channels_last)):
+        differentiate(F.interpolate(images, scale_factor=2, mode="bilinear"))
     for columns in (10, 30, 200):
         differentiate(matrix @ matrix[:, :columns])
         images = new(columns, columns, 3, 3, dtype=dtype)

@@ -244,7 +244,7 @@ def test_a_nan_leaves_with_its_window():
         (lambda x: x - x.mean(-1, keepdim=True), "mean needs the whole signal"),
         (lambda x: F.adaptive_avg_pool1d(x, 1), "adaptive_avg_pool1d needs"),
         (lambda x: F.max_pool1d(x, x.shape[2]), "max_pool1d needs"),
-        (lambda x: F.group_norm(x, 2), "mean needs"),
+        (lambda x: F.group_norm(x, 2), "group_norm needs"),
         (lambda x: F.batch_norm(x, None, None, training=True), "batch_norm needs"),
         (lambda x: x.softmax(-1), "softmax needs"),
         (lambda x: x.flip(2), "flip.* needs"),

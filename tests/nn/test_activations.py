@@ -99,7 +99,7 @@ def test_glu(device, x, dim):
         values, gates = np.split(x, 2, dim)
         return values * sigmoid(gates)
 
-    check_op(nn.GLU(dim), expected, x, device=device)
+    check_op(nn.GLU(dim), expected, x, device=device, order=2)
 
 
 @given(arrays(shapes(min_dims=1), low=-9, high=9), st.data())

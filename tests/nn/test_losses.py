@@ -120,6 +120,11 @@ def test_regression_losses(device, kind, options, formula, x, reduction):
     check_op(loss, lambda x, y: REDUCE[reduction](formula(x - y)), x, target, device=device)
 
 
+def test_huber_has_a_second_derivative(device):
+    loss, x, target = nn.HuberLoss("none", 1.5), sample(30), sample(30, seed=1)
+    check_op(loss, lambda x, y: huber(x - y, 1.5), x, target, device=device, order=2)
+
+
 def test_huber_has_the_right_slope_at_its_joints():
     x = ft.tensor([-1.0, 0.0, 1.0], requires_grad=True)
     F.huber_loss(x, ft.zeros(3), reduction="sum").backward()

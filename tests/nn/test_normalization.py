@@ -147,12 +147,42 @@ def test_layer_norm(device, case, count):
     )
 
 
-def test_group_norm_has_a_second_derivative():
+@pytest.mark.parametrize("shape", [(2, 4, 5), (3, 6)])
+def test_group_norm_has_a_second_derivative(device, shape):
     def expected(x, *rest):
-        return affine(standardize(x.reshape(2, 2, -1), 2).reshape(x.shape), *rest)
+        return affine(standardize(x.reshape(len(x), 2, -1), 2).reshape(x.shape), *rest)
 
-    inputs = sample(2, 4, 5), sample(4), sample(4, seed=1)
-    check_op(lambda x, *rest: F.group_norm(x, 2, *rest), expected, *inputs, order=2)
+    inputs = sample(*shape), sample(shape[1]), sample(shape[1], seed=1)
+    check_op(lambda x, *rest: F.group_norm(x, 2, *rest), expected, *inputs, device=device, order=2)
+
+
+# Few large samples, many small ones, rows that straddle tasks, and rows longer than one sum.
+GROUPED = [((2, 24, 60, 61), 4), ((70, 12, 5, 9), 3), ((3000, 35), 5), ((20, 5000), 1)]
+
+
+@pytest.mark.parametrize(("shape", "groups"), GROUPED)
+def test_group_norm_of_inputs_that_threads_share(isa, shape, groups):
+    def expected(x, *rest):
+        return affine(standardize(x.reshape(len(x), groups, -1), 2).reshape(x.shape), *rest)
+
+    sizes = shape, shape[1:2], shape[1:2]
+    inputs = [sample(*size, dtype=np.float32, seed=seed) for seed, size in enumerate(sizes)]
+    check_op(lambda x, *rest: F.group_norm(x, groups, *rest), expected, *inputs)
+
+    def compute():
+        x, weight, bias = (ft.tensor(values, requires_grad=True) for values in inputs)
+        y = F.group_norm(x, groups, weight, bias)
+        return [y, *ft.autograd.grad(y, [x, weight, bias], ft.randn(shape))]
+
+    assert_same_bits_on_any_threads(compute)
+
+
+@pytest.mark.parametrize("shape", [(0, 4, 3), (2, 4, 0)])
+def test_group_norm_of_nothing_has_zero_gradients(device, shape):
+    layer, x = nn.GroupNorm(2, 4).to(device), ft.zeros(shape, device=device, requires_grad=True)
+    layer(x).sum().backward()
+    assert x.grad.shape == shape
+    assert layer.weight.grad.tolist() == layer.bias.grad.tolist() == [0] * 4
 
 
 @pytest.mark.parametrize("layer", [nn.GroupNorm(1, 3), nn.LayerNorm(4), nn.InstanceNorm1d(3)])

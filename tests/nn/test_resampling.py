@@ -76,6 +76,24 @@ def test_interpolate(device, x, sizes, align_corners):
     check_op(layer, lambda x: resize(x, sizes, mode, align_corners), x, device=device)
 
 
+@pytest.mark.parametrize("layout", [ft.contiguous_format, ft.channels_last])
+@pytest.mark.parametrize("sizes", [(75, 130), (9, 40), (31, 7)])
+@pytest.mark.parametrize("mode", ["nearest", "bilinear"])
+def test_resizing_images_that_threads_share_twice_differentiably(device, mode, sizes, layout):
+    def layer(x):
+        return F.interpolate(x.contiguous(memory_format=layout), sizes, mode=mode).square()
+
+    x = sample(1, 8, 31, 40)
+    check_op(layer, lambda x: resize(x, sizes, mode, None) ** 2, x, device=device, order=2)
+
+
+def test_copying_modes_keep_every_value(device):
+    values = ft.tensor([-0.0, np.inf, np.nan, 1e-45], device=device)
+    x = values.expand(1, 2, 2, 4).movedim(-1, 1).contiguous(memory_format=ft.channels_last)
+    for y in F.interpolate(x, scale_factor=2), F.pad(x, (1, 1, 1, 1), "reflect"):
+        assert list(map(str, y[0, :, 3, 3].tolist())) == list(map(str, values.tolist()))
+
+
 def test_a_scale_factor_places_the_samples_unless_it_is_recomputed():
     x = ft.tensor([[[0.0, 3, 6]]])
     assert_close(F.interpolate(x, scale_factor=1.5, mode="linear"), [[[0, 1.5, 3.5, 5.5]]])

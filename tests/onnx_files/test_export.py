@@ -118,6 +118,8 @@ ANY_SIZE = {
         F.interpolate(x[..., ::2], x.shape[2:], mode="bicubic"),
     ],
     "norms": lambda x: [
+        *(F.layer_norm(x, x.shape[2:], x[0, 0], x[0, 1]), F.group_norm(x, 1)),
+        *(F.huber_loss(x, x.flip(2), "none", 0.5), F.glu(ft.cat([x, -x], 1), 1)),
         *(F.instance_norm(x), F.batch_norm(x, None, None, training=True), F.normalize(x)),
         *(F.local_response_norm(x, 3), F.avg_pool2d(x, x.shape[2:]), F.adaptive_max_pool2d(x, 1)),
     ],

@@ -166,6 +166,15 @@ functions! {
         })
     }
 
+    fn group_norm(input: T, groups: Option<Int>, weight: Option<T>, bias: Option<T>, eps: Float) -> T {
+        let groups = groups.map(|groups| groups.size("group_norm", "num_groups")).transpose()?;
+        input.group_norm(groups, weight.as_deref(), bias.as_deref(), eps.0)
+    }
+
+    fn layer_norm(input: T, axes: usize, weight: Option<T>, bias: Option<T>, eps: Float) -> T {
+        input.layer_norm(axes, weight.as_deref(), bias.as_deref(), eps.0)
+    }
+
     fn batch_norm(
         input: T, running_mean: Option<T>, running_var: Option<T>, weight: Option<T>,
         bias: Option<T>, training: bool, momentum: Float, eps: Float

@@ -83,7 +83,17 @@ pub struct RunningStatistics<'a> {
     pub momentum: f64,
 }
 
-/// The results of a batch norm's backward pass.
+/// A sparse matrix by rows. Output `i` is the sum of `weights[t] * input[sources[t]]` for `t` from
+/// `starts[i]` up to `starts[i + 1]`. The weights have the dtype that is computed in, and the others
+/// are `I64`.
+#[derive(Clone, Copy)]
+pub struct Taps<'a> {
+    pub starts: View<'a>,
+    pub sources: View<'a>,
+    pub weights: View<'a>,
+}
+
+/// The results of a norm's backward pass.
 pub struct NormGradients<'a> {
     pub input: Option<ViewMut<'a>>,
     pub weight: ViewMut<'a>,

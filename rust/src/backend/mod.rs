@@ -229,6 +229,31 @@ pub trait Backend: Send + Sync {
         gradients: NormGradients,
     ) -> Result<()>;
 
+    /// Normalises contiguous `(samples, positions, groups, members)`, never `BF16`, over positions
+    /// and members. `affine` is the weight and the bias for each group and member, and `statistics`
+    /// gets the mean and the inverse deviation for each sample and group.
+    fn group_norm(
+        &self,
+        input: View,
+        eps: f64,
+        affine: [Option<View>; 2],
+        statistics: [ViewMut; 2],
+        output: ViewMut,
+    ) -> Result<()>;
+
+    /// The gradients of `group_norm`, given its statistics and weight.
+    fn group_norm_grad(
+        &self,
+        input: View,
+        norm: Normalization,
+        grad_output: View,
+        gradients: NormGradients,
+    ) -> Result<()>;
+
+    /// Applies a matrix to the rows of contiguous `(outer, rows, columns, inner)`, and one to the
+    /// columns. At least one is given.
+    fn blend(&self, taps: [Option<Taps>; 2], input: View, output: ViewMut) -> Result<()>;
+
     /// A convolution without groups or dilation, whose weight `(OH, OW, O, C, KH, KW)` has filters
     /// for each output position. In all three passes the activations are channels last, and the
     /// weight is contiguous in its last three axes.

@@ -110,6 +110,7 @@ macro_rules! pointwise_table {
             Float Sigmoid: sigmoid(x) = sigmoid(x);
             Float SigmoidGrad: sigmoid_grad(g, y) = g * y * (1.0 - y);
             Float Gate: gate(x, b) = x * sigmoid(b);
+            Float GateGrad: gate_grad(g, x, b) = g * x * sigmoid(b) * (1.0 - sigmoid(b));
             Float TanhGate: tanh_gate(x, b) = tanh(x) * sigmoid(b);
             Float Huber: huber(x, delta) =
                 select(abs(x) < delta, 0.5 * x * x, delta * (abs(x) - 0.5 * delta));

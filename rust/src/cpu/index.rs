@@ -111,6 +111,7 @@ unsafe fn move_run<T: Number, const MODE: u8>(
     let Lookup { plain, index, indexed, axis, .. } = lookup;
     let (size, step) = (indexed.shape()[*axis], indexed.strides()[*axis]);
     let (plain, indexed) = (plain.address().cast::<T>(), indexed.address().cast::<T>());
+    let index = index.address().cast::<i64>();
     // Under a broadcast index, a whole row moves at once.
     let (count, len) = if run.strides == [1, 0, 1] { (1, run.size) } else { (run.size, 1) };
     for position in 0..count {
@@ -118,7 +119,7 @@ unsafe fn move_run<T: Number, const MODE: u8>(
         // SAFETY: the offsets lie within the views, once the index is checked. It is read only
         // once, since NumPy may be writing to it.
         unsafe {
-            let chosen = index.address().cast::<i64>().add(index_at).read_volatile();
+            let chosen = index.add(index_at).read_volatile();
             if chosen as u64 >= size as u64 {
                 return Some(chosen);
             }

@@ -1,5 +1,6 @@
 //! The CPU backend.
 
+mod blend;
 mod conv;
 mod exact;
 mod float_mode;
@@ -230,6 +231,31 @@ impl Backend for Cpu {
         with_float!(input.dtype(), T => {
             norm::batch_norm_grad::<T>(input, norm, from_batch, bounds, grad_output, gradients)
         })
+    }
+
+    fn group_norm(
+        &self,
+        input: View,
+        eps: f64,
+        affine: [Option<View>; 2],
+        statistics: [ViewMut; 2],
+        output: ViewMut,
+    ) -> Result<()> {
+        with_float!(input.dtype(), T => norm::group_norm::<T>(input, eps, affine, statistics, output))
+    }
+
+    fn group_norm_grad(
+        &self,
+        input: View,
+        norm: Normalization,
+        grad_output: View,
+        gradients: NormGradients,
+    ) -> Result<()> {
+        with_float!(input.dtype(), T => norm::group_norm_grad::<T>(input, norm, grad_output, gradients))
+    }
+
+    fn blend(&self, taps: [Option<Taps>; 2], input: View, output: ViewMut) -> Result<()> {
+        with_float!(input.dtype(), T => blend::blend::<T>(taps, input, output))
     }
 
     fn local_forward(

@@ -114,6 +114,21 @@ pub fn for_each_with_scratch<T: Plain>(
     Ok(())
 }
 
+/// `for_each_chunk` and `for_each_with_scratch` in one.
+pub fn for_each_chunk_with_scratch<T: Send, S: Plain>(
+    items: &mut [T],
+    len: usize,
+    scratch_len: usize,
+    task: impl Fn(usize, &mut [T], &mut [S]) + Sync,
+) -> Result<()> {
+    let count = items.len().div_ceil(len);
+    let chunks = Chunks::new(items, len);
+    for_each_with_scratch(count, scratch_len, |index, scratch| {
+        // SAFETY: each index is run once.
+        task(index, unsafe { chunks.get(index) }, scratch);
+    })
+}
+
 /// A slice that threads take disjoint chunks of.
 struct Chunks<'a, T> {
     items: *mut [T],

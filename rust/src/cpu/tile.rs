@@ -9,6 +9,7 @@ use std::slice::{from_raw_parts, from_raw_parts_mut};
 
 use super::isa::vectorize;
 use super::number::{Number, with_number, with_size};
+use super::simd::prefetch;
 use crate::base::DType;
 
 /// The elements that a `Stage` holds.
@@ -168,9 +169,14 @@ unsafe fn relocate<T: Number>(from: Tile, to: Tile, extent: Extent) {
             }
             (0, 0, _) if packed => target(0, extent.len()).fill(*from.at(0, 0)),
             (_, 0, 1) => (0..rows).for_each(|row| target(row, columns).fill(*from.at(row, 0))),
-            // Short rows are not worth a call each. A last piece overlaps the one before it.
+            // Short rows are not worth a call each. A last piece overlaps the one before it. Rows
+            // with gaps defeat the processor's look-ahead, so those of the next tile are fetched.
             (_, 1, 1) if (8..=128).contains(&columns) => {
                 for row in 0..rows {
+                    let spread = if packed { from } else { to };
+                    for line in 0..(columns * size_of::<T>()).div_ceil(64) {
+                        prefetch(spread.at::<T>(rows + row, line * 64 / size_of::<T>()));
+                    }
                     let piece = |column| {
                         let values = from.at::<T>(row, column).cast::<[T; 8]>().read();
                         to.at::<T>(row, column).cast::<[T; 8]>().write(values);

@@ -184,6 +184,38 @@ impl Backend for Gpu {
         norm::batch_norm_grad(self, input, norm, from_batch, bounds, grad_output, gradients)
     }
 
+    fn group_norm(
+        &self,
+        input: View,
+        eps: f64,
+        affine: [Option<View>; 2],
+        statistics: [ViewMut; 2],
+        output: ViewMut,
+    ) -> Result<()> {
+        let ([weight, bias], [mean, inv_std]) = (affine, statistics.map(|view| *view));
+        group_norm::group_norm(
+            self,
+            input,
+            eps,
+            Normalization { mean, inv_std, weight, bias },
+            *output,
+        )
+    }
+
+    fn group_norm_grad(
+        &self,
+        input: View,
+        norm: Normalization,
+        grad_output: View,
+        gradients: NormGradients,
+    ) -> Result<()> {
+        group_norm::group_norm_grad(self, input, norm, grad_output, gradients)
+    }
+
+    fn blend(&self, taps: [Option<Taps>; 2], input: View, output: ViewMut) -> Result<()> {
+        blend::blend(self, taps, input, *output)
+    }
+
     fn local_forward(
         &self,
         params: &ParamsConv2D,

@@ -27,11 +27,13 @@ macro_rules! embed {
 }
 
 const FILES: &[(&str, &str)] = embed![
+    "blend.cu",
     "common.cuh",
     "conv.cu",
     "depthwise.cu",
     "fold.cuh",
     "formulas.cuh",
+    "group_norm.cu",
     "hopper.cuh",
     "hopper_gather.cu",
     "hopper_target.cuh",

@@ -188,6 +188,12 @@ impl Call<'_> {
             I::AdaptiveAvgPool { sizes } => {
                 with_rank!(sizes.len(), D => x()?.adaptive_avg_pool::<D>(per_axis(&self.unsigned(sizes)?)?))
             }
+            I::GroupNorm { groups, eps } => {
+                x()?.group_norm(*groups, optional(1).as_ref(), optional(2).as_ref(), *eps)
+            }
+            I::LayerNorm { axes, eps } => {
+                x()?.layer_norm(*axes, optional(1).as_ref(), optional(2).as_ref(), *eps)
+            }
             I::BatchNorm { eps } => {
                 let [weight, bias, mean, variance] = [1, 2, 3, 4].map(optional);
                 let running = mean.as_ref().zip(variance.as_ref());

@@ -35,7 +35,7 @@ pub fn same_or_widened(op: &str, input: &Array, name: &str, other: &Array) -> Re
     }
 }
 
-fn same_device(op: &str, input: &Array, name: &str, other: &Array) -> Result<()> {
+pub fn same_device(op: &str, input: &Array, name: &str, other: &Array) -> Result<()> {
     ensure!(
         input.device() == other.device(),
         Device,

@@ -88,10 +88,14 @@ fn derivatives(op: Pointwise) -> Vec<Expr> {
         LeakyReluGrad => vec![LeakyReluGrad.of([g, b, c]), zero, unless(Gt.of([b, zero]), g * a)],
         Sigmoid => vec![SigmoidGrad.of([g, y])],
         SigmoidGrad => vec![SigmoidGrad.of([g, b]), g * a * (one - two * b)],
-        Gate => vec![Gate.of([g, b]), g * a * logistic_slope(b)],
+        Gate => vec![Gate.of([g, b]), GateGrad.of([g, a, b])],
+        GateGrad => {
+            let bend = GateGrad.of([g, a * b, c]) * (one - two * Sigmoid.of([c]));
+            vec![GateGrad.of([g, b, c]), GateGrad.of([g, a, c]), bend]
+        }
         TanhGate => {
             let tanh = Tanh.of([a]);
-            vec![Gate.of([TanhGrad.of([g, tanh]), b]), g * tanh * logistic_slope(b)]
+            vec![Gate.of([TanhGrad.of([g, tanh]), b]), GateGrad.of([g, tanh, b])]
         }
         Huber => vec![g * Hardtanh.of([a, -b, b]), g * Relu.of([Abs.of([a]) - b])],
         LogSigmoid => vec![g * Sigmoid.of([-a])],

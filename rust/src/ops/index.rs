@@ -53,7 +53,14 @@ impl Tensor {
         let Some(&len) = shape.get(resolve_axis("flip", axis, shape.len())?) else {
             return self.duplicate();
         };
-        self.index_select(axis, &Self::arange(len as i64 - 1, -1, -1, DType::I64, self.device())?)
+        let reversed = Self::arange(len as i64 - 1, -1, -1, DType::I64, self.device())?;
+        let step = Step::new(Op::Untraced("flip"), [self]);
+        if !step.needs(0) {
+            return self.index_select(axis, &reversed);
+        }
+        // It is its own gradient, which is cheaper than the sums that an index needs.
+        let output = self.detach().index_select(axis, &reversed)?.array();
+        Ok(step.finish(output, move |back| back.each(|_| back.grad().flip(axis))))
     }
 
     /// A copy with `source` written where [`gather`](Self::gather) would read. Of several values

@@ -7,6 +7,7 @@ mod convert;
 mod create;
 mod derivative;
 mod fusion;
+mod group_norm;
 mod in_place;
 mod index;
 mod join;

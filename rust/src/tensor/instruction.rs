@@ -124,6 +124,16 @@ pub enum Instruction {
     BatchNorm {
         eps: f64,
     },
+    /// Takes the activations, weight and bias. Without `groups`, each channel is one.
+    GroupNorm {
+        groups: Option<usize>,
+        eps: f64,
+    },
+    /// Takes the same, and normalises this many last axes.
+    LayerNorm {
+        axes: usize,
+        eps: f64,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

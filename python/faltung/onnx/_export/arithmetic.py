@@ -200,6 +200,33 @@ def batch_norm(call: Call, x: Value, *state: Value | None) -> Any:
     if mean is not None:
         return x.then("BatchNormalization", weight, bias, mean, running_variance, epsilon=call.eps)
     spatial = list(range(2, len(x.shape)))
-    centred, spread = variance(x, [0, *spatial], True)
     scale, shift = (v.then("Reshape", [channels, *[1] * len(spatial)]) for v in (weight, bias))
-    return centred / (spread + call.eps).then("Sqrt") * scale + shift
+    return _standardized(x, [0, *spatial], call.eps) * scale + shift
+
+
+def _standardized(x: Value, axes: list[int], eps: float) -> Any:
+    centred, spread = variance(x, axes, True)
+    return centred / (spread + eps).then("Sqrt")
+
+
+def _affine(y: Any, weight: Value | None, bias: Value | None) -> Any:
+    y = y if weight is None else y * weight.to(y.dtype)
+    return y if bias is None else y + bias.to(y.dtype)
+
+
+@rule
+def group_norm(call: Call, x: Value, weight: Value | None, bias: Value | None) -> Any:
+    x, spatial = x.to(call.node.dtype), list(range(2, len(x.shape)))
+    if call.groups is None and spatial:
+        y = _standardized(x, spatial, call.eps)
+    else:
+        groups = x.then("Reshape", [0, call.groups or call.node.shape[1], -1])
+        y = _standardized(groups, [2], call.eps).then("Reshape", x.then("Shape")).shaped(x.shape)
+    column = [-1, *[1] * len(spatial)]
+    return _affine(y, *(values and values.then("Reshape", column) for values in (weight, bias)))
+
+
+@rule
+def layer_norm(call: Call, x: Value, weight: Value | None, bias: Value | None) -> Any:
+    axes = list(range(len(x.shape)))[-call.axes :]
+    return _affine(_standardized(x.to(call.node.dtype), axes, call.eps), weight, bias)

@@ -1,8 +1,10 @@
 //! The host side of each file in `cuda/`: its arguments, its macros and its grid.
 
+pub mod blend;
 pub mod conv;
 mod depthwise;
 mod fold;
+pub mod group_norm;
 mod hopper;
 pub mod index;
 pub mod local;

@@ -181,6 +181,8 @@ impl Builder<'_> {
                 keep_if(own.is_none_or(|sides| *sides == [Size::Fixed(0), Size::Fixed(0)]))
             }
             I::BatchNorm { .. } => keep_if(only_first && time != 1 && inputs.get(3)?.is_some()),
+            I::GroupNorm { .. } => keep_if(only_first && time == 0),
+            I::LayerNorm { axes, .. } => keep_if(only_first && time + axes < rank),
             I::Linear | I::Matmul if only_first => {
                 keep_if(time + 1 < rank && self.shape(inputs[1]?).len() <= 2)
             }

@@ -1,0 +1,103 @@
+//! Weighted sums of rows and of columns, which resize and pad images.
+
+use std::ops::Range;
+
+use super::host::{dense_mut, span};
+use super::number::Real;
+use super::threads::{self, GRAIN};
+use crate::backend::{Taps, View, ViewMut};
+use crate::base::Result;
+
+#[derive(Clone, Copy)]
+struct Table<'a, T> {
+    starts: &'a [i64],
+    sources: &'a [i64],
+    weights: &'a [T],
+}
+
+impl<'a, T: Real> Table<'a, T> {
+    fn new(taps: Taps<'a>) -> Self {
+        let Taps { starts, sources, weights } = taps;
+        Self { starts: span(&starts), sources: span(&sources), weights: span(&weights) }
+    }
+
+    #[inline(always)]
+    fn taps(&self, output: usize) -> Range<usize> {
+        self.starts[output] as usize..self.starts[output + 1] as usize
+    }
+
+    /// Computes one output from `items`, which are each as long as it is. Two taps share a pass.
+    #[inline(always)]
+    fn mix(&self, output: usize, items: &[T], sums: &mut [T]) {
+        let (mut taps, len) = (self.taps(output), sums.len());
+        let tap =
+            |tap: usize| (&items[self.sources[tap] as usize * len..][..len], self.weights[tap]);
+        match taps.len() {
+            0 => sums.fill(T::ZERO),
+            count if count % 2 == 1 => {
+                let (a, u) = tap(taps.start);
+                (0..len).for_each(|i| sums[i] = a[i] * u);
+                taps.start += 1;
+            }
+            _ => {
+                let ((a, u), (b, v)) = (tap(taps.start), tap(taps.start + 1));
+                (0..len).for_each(|i| sums[i] = a[i] * u + b[i] * v);
+                taps.start += 2;
+            }
+        }
+        for first in taps.step_by(2) {
+            let ((a, u), (b, v)) = (tap(first), tap(first + 1));
+            (0..len).for_each(|i| sums[i] = sums[i] + (a[i] * u + b[i] * v));
+        }
+    }
+
+    /// Computes all outputs, for items of `len` elements.
+    #[inline(always)]
+    fn mix_all(&self, items: &[T], len: usize, outputs: &mut [T]) {
+        if len == 1 {
+            for (output, sum) in outputs.iter_mut().enumerate() {
+                self.mix(output, items, std::slice::from_mut(sum));
+            }
+            return;
+        }
+        for (output, sums) in outputs.chunks_exact_mut(len).enumerate() {
+            self.mix(output, items, sums);
+        }
+    }
+}
+
+/// Each row of the output is mixed from rows of the input, and then along itself while it is cached.
+pub fn blend<T: Real>(taps: [Option<Taps>; 2], input: View, output: ViewMut) -> Result<()> {
+    let [down, along] = taps.map(|taps| taps.map(Table::<T>::new));
+    let (&[_, height, width, inner], &[_, new_height, new_width, _]) =
+        (input.shape(), output.shape())
+    else {
+        unreachable!("both have four axes")
+    };
+    let (values, row_len, new_row_len) = (span::<T>(&input), width * inner, new_width * inner);
+    let rows_each = GRAIN.div_ceil(row_len.max(new_row_len));
+    let scratch = if down.is_some() && along.is_some() { row_len } else { 0 };
+    let task = |task: usize, rows: &mut [T], between: &mut [T]| {
+        T::vectorize(
+            #[inline(always)]
+            || {
+                for (index, row) in (task * rows_each..).zip(rows.chunks_exact_mut(new_row_len)) {
+                    let (image, place) = (index / new_height, index % new_height);
+                    let mut source = &values[image * height * row_len..];
+                    match down {
+                        Some(down) if along.is_none() => down.mix(place, source, row),
+                        Some(down) => {
+                            down.mix(place, source, between);
+                            source = between;
+                        }
+                        None => source = &source[place * row_len..],
+                    }
+                    if let Some(along) = along {
+                        along.mix_all(source, inner, row);
+                    }
+                }
+            },
+        );
+    };
+    threads::for_each_chunk_with_scratch(dense_mut(output), rows_each * new_row_len, scratch, task)
+}

@@ -1,0 +1,129 @@
+//! Batch normalisation.
+
+use super::rows::Rows;
+use crate::backend::{Bounds, NormGradients, Normalization, RunningStatistics, View, ViewMut};
+use crate::base::Result;
+use crate::cpu::host::{dense_mut, span};
+use crate::cpu::memory::Buffer;
+use crate::cpu::number::Real;
+
+fn rows_of(input: &View) -> Rows {
+    Rows::new(input.numel() / input.shape()[1], input.shape()[1])
+}
+
+pub fn batch_statistics<T: Real>(
+    input: View,
+    eps: f64,
+    mean: ViewMut,
+    inv_std: ViewMut,
+    running: Option<RunningStatistics>,
+) -> Result<()> {
+    let rows = rows_of(&input);
+    let (moments, count) = (rows.moments(span::<T>(&input))?, rows.count as f64);
+    let (means, inv_stds) = (dense_mut::<T>(mean), dense_mut::<T>(inv_std));
+    let mut running =
+        running.map(|old| (dense_mut::<T>(old.mean), dense_mut::<T>(old.variance), old.momentum));
+    for (channel, [mean, spread]) in moments.into_iter().enumerate() {
+        means[channel] = T::from_f64(mean);
+        inv_stds[channel] = T::from_f64(1.0 / (spread / count + eps).sqrt());
+        if let Some((means, variances, momentum)) = &mut running {
+            for (old, new) in [(means, mean), (variances, spread / (count - 1.0))] {
+                let kept = (1.0 - *momentum) * old[channel].cast::<f64>();
+                old[channel] = T::from_f64(kept + *momentum * new);
+            }
+        }
+    }
+    Ok(())
+}
+
+/// The mean, `inv_std * weight`, and the bias.
+fn coefficients<T: Real>(rows: Rows, norm: &Normalization) -> Result<[Buffer<T>; 3]> {
+    let (mean, inv_std) = (span::<T>(&norm.mean), span::<T>(&norm.inv_std));
+    let [weight, bias] = [norm.weight, norm.bias].map(|values| values.as_ref().map(span::<T>));
+    let scale = rows.repeat(|i| inv_std[i] * weight.map_or(T::ONE, |weight| weight[i]))?;
+    Ok([rows.repeat(|i| mean[i])?, scale, rows.repeat(|i| bias.map_or(T::ZERO, |bias| bias[i]))?])
+}
+
+#[inline(always)]
+fn normalize<T: Real>(x: T, [mean, scale, bias]: [T; 3]) -> T {
+    (x - mean) * scale + bias
+}
+
+/// A missing bound is NaN, which no value reaches.
+#[derive(Clone, Copy)]
+struct Limits<T>(T, T);
+
+impl<T: Real> Limits<T> {
+    fn new(bounds: Option<Bounds>) -> Self {
+        let limit = |bound: Option<f64>| T::from_f64(bound.unwrap_or(f64::NAN));
+        Self(limit(bounds.map(|bounds| bounds.low)), limit(bounds.and_then(|bounds| bounds.high)))
+    }
+
+    #[inline(always)]
+    fn clamp(self, value: T) -> T {
+        let raised = if value <= self.0 { self.0 } else { value };
+        if raised >= self.1 { self.1 } else { raised }
+    }
+
+    #[inline(always)]
+    fn gate(self, value: T, gradient: T) -> T {
+        if (value <= self.0) | (value >= self.1) { T::ZERO } else { gradient }
+    }
+}
+
+pub fn batch_norm<T: Real>(
+    input: View,
+    norm: Normalization,
+    residual: Option<View>,
+    bounds: Option<Bounds>,
+    output: ViewMut,
+) -> Result<()> {
+    let (rows, x, limits) = (rows_of(&input), span::<T>(&input), Limits::new(bounds));
+    let affine = coefficients::<T>(rows, &norm)?;
+    let (affine, output) = (affine.each_ref().map(|values| &**values), dense_mut::<T>(output));
+    match residual.as_ref().map(span::<T>) {
+        Some(skip) => rows.apply([x, skip], affine, output, move |[x, skip], affine| {
+            limits.clamp(normalize(x, affine) + skip)
+        }),
+        None => {
+            rows.apply([x], affine, output, move |[x], affine| limits.clamp(normalize(x, affine)))
+        }
+    }
+    Ok(())
+}
+
+pub fn batch_norm_grad<T: Real>(
+    input: View,
+    norm: Normalization,
+    from_batch: bool,
+    bounds: Option<Bounds>,
+    grad_output: View,
+    gradients: NormGradients,
+) -> Result<()> {
+    let (rows, inputs) = (rows_of(&input), [span::<T>(&input), span::<T>(&grad_output)]);
+    let ([mean, scale, shift], limits) = (coefficients::<T>(rows, &norm)?, Limits::new(bounds));
+    let inv_std = |channel: usize| span::<T>(&norm.inv_std)[channel].cast::<f64>();
+    let sums = rows.sums(inputs, [&mean, &scale, &shift], move |[x, g], affine| {
+        [limits.gate(normalize(x, affine), g), x - affine[0]]
+    })?;
+    let (weight, bias) = (dense_mut::<T>(gradients.weight), dense_mut::<T>(gradients.bias));
+    for (channel, [sum, product]) in sums.iter().enumerate() {
+        weight[channel] = T::from_f64(product * inv_std(channel));
+        bias[channel] = T::from_f64(*sum);
+    }
+    let Some(output) = gradients.input.map(dense_mut::<T>) else { return Ok(()) };
+    if !from_batch {
+        rows.apply(inputs, [&mean, &scale, &shift], output, move |[x, g], affine| {
+            limits.gate(normalize(x, affine), g) * affine[1]
+        });
+        return Ok(());
+    }
+    let count = rows.count as f64;
+    let level = rows.repeat(|i| T::from_f64(sums[i][0] / count))?;
+    let slope = rows.repeat(|i| T::from_f64(sums[i][1] * inv_std(i).powi(2) / count))?;
+    let coefficients = [&*mean, &scale, &shift, &level, &slope];
+    rows.apply(inputs, coefficients, output, move |[x, g], [mean, scale, shift, level, slope]| {
+        (limits.gate(normalize(x, [mean, scale, shift]), g) - level - (x - mean) * slope) * scale
+    });
+    Ok(())
+}

@@ -1,0 +1,48 @@
+//! Weighted sums of rows and of columns.
+
+use crate::backend::{self, View};
+use crate::base::Result;
+use crate::cuda::array::{Divider, address, is_aligned, pack_lengths};
+use crate::cuda::gpu::Gpu;
+use crate::cuda::jit::{Kernel, declared_in};
+
+#[repr(C)]
+struct Taps {
+    tables: [u64; 3],
+    outputs: Divider,
+    inputs: usize,
+}
+
+#[repr(C)]
+struct BlendArgs {
+    input: u64,
+    output: u64,
+    axes: [Taps; 2],
+    packs: Divider,
+    count: usize,
+}
+
+declared_in!("blend.cu": BlendArgs);
+
+pub fn blend(gpu: &Gpu, taps: [Option<backend::Taps>; 2], input: View, output: View) -> Result<()> {
+    let (dtype, inner) = (input.dtype(), input.shape()[3]);
+    let fits = |&lanes: &usize| {
+        inner.is_multiple_of(lanes)
+            && [input, output].iter().all(|view| is_aligned(address(view), dtype, lanes))
+    };
+    let lanes = pack_lengths(dtype).iter().copied().find(fits).unwrap_or(1);
+    let tables =
+        |taps: backend::Taps| [taps.starts, taps.sources, taps.weights].map(|t| address(&t));
+    let args = BlendArgs {
+        input: address(&input),
+        output: address(&output),
+        axes: [0, 1].map(|axis| Taps {
+            tables: taps[axis].map_or([0; 3], tables),
+            outputs: Divider::new(output.shape()[1 + axis]),
+            inputs: input.shape()[1 + axis],
+        }),
+        packs: Divider::new(inner / lanes),
+        count: output.numel() / lanes,
+    };
+    gpu.launch_over(&Kernel::new("blend").storing(dtype).define("VEC", lanes), args.count, &args)
+}
