@@ -1,11 +1,11 @@
 // Random fills and dropout. `Distribution` in rust/src/backend says how elements use the bits.
-// Defines: T, and whether it is an INTEGER. Each thread draws one Philox block.
+// Defines: T, whether it is an INTEGER, and STORED. Each thread draws one Philox block.
 #include "formulas.cuh"
 
 // `first` and `second` are the bits of the distribution's parameters as T.
 struct RandomArgs {
-  T* output;
-  const T* input;
+  STORED* output;
+  const STORED* input;
   i64 count;
   u64 seed, stream, first, second;
 };
@@ -34,7 +34,7 @@ DEV void fill(const RandomArgs& args, Make make) {
   const Pack<u32, 4> words = philox(args);
   UNROLL for (int i = 0; i < COUNT; ++i) {
     const i64 place = thread_index() * COUNT + i;
-    if (place < args.count) args.output[place] = make(words, i, place);
+    if (place < args.count) args.output[place] = STORED(make(words, i, place));
   }
 }
 

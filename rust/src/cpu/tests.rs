@@ -174,7 +174,7 @@ fn nan_wins_a_maximum_and_sorts_last() {
         let order = Array::new(DType::I64, &[len], &[0]);
         Cpu.reduce(Reduction::Max, input.view(), value.out()).unwrap();
         Cpu.arg_extreme(false, input.view(), 0, place.out()).unwrap();
-        Cpu.arg_sort(true, input.view(), order.out()).unwrap();
+        Cpu.arg_sort(true, 2, input.view(), order.out()).unwrap();
         assert!(value.at(&[0]).is_nan());
         assert_eq!([place.at(&[0]), order.at(&[0]), order.at(&[1])], [nan as f64, nan as f64, 0.0]);
     }

@@ -7,7 +7,7 @@ use super::check;
 use crate::backend::Distribution;
 use crate::base::{Bf16, DType, Device, Dims, Layout, RandomKey, Result, ensure};
 use crate::cuda::tape::{self, KeySource};
-use crate::storage::{Array, Out, launch, launch_widened};
+use crate::storage::{Array, Out, launch};
 use crate::tensor::{Op, Step, Tensor};
 
 /// A source of random numbers. Its whole state is a seed and a count of the ops since.
@@ -112,9 +112,7 @@ impl Tensor {
     fn masked(&self, p: f64, key: RandomKey, order: Dims) -> Result<Self> {
         let input = self.array().arranged(&order)?;
         let output = input.sibling(input.shape(), &order)?;
-        launch_widened("dropout", (&input, Out(&output)), |backend, (x, y)| {
-            backend.dropout(p, key, x, y)
-        })?;
+        launch("dropout", (&input, Out(&output)), |backend, (x, y)| backend.dropout(p, key, x, y))?;
         Ok(Step::new(Op::Dropout, [self])
             .finish(output, move |back| back.each(|_| back.grad().masked(p, key, order.clone()))))
     }

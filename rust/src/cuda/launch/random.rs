@@ -37,11 +37,16 @@ pub fn random(gpu: &Gpu, distribution: Distribution, key: RandomKey, output: Vie
         Distribution::Integer { low, high } => ("random_integer", [low as u64, high as u64]),
     };
     let args = RandomArgs::new(key, &output, parameters);
-    gpu.launch_over(&Kernel::new(function).of(dtype), args.count.div_ceil(16 / dtype.size()), &args)
+    gpu.launch_over(
+        &Kernel::new(function).storing(dtype),
+        args.count.div_ceil(16 / dtype.size()),
+        &args,
+    )
 }
 
 pub fn dropout(gpu: &Gpu, p: f64, key: RandomKey, input: View, output: View) -> Result<()> {
-    let parameters = [float_bits(1.0 / (1.0 - p), input.dtype()), dropout_threshold(p).into()];
+    let parameters =
+        [float_bits(1.0 / (1.0 - p), input.dtype().widened()), dropout_threshold(p).into()];
     let args = RandomArgs { input: address(&input), ..RandomArgs::new(key, &output, parameters) };
-    gpu.launch_over(&Kernel::new("dropout").of(input.dtype()), args.count.div_ceil(4), &args)
+    gpu.launch_over(&Kernel::new("dropout").storing(input.dtype()), args.count.div_ceil(4), &args)
 }
