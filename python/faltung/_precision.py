@@ -77,11 +77,6 @@ def rounded_once(op: Op) -> Op:
     return _in_float32(op)
 
 
-def rounded_like_input(op: Op) -> Op:
-    """`rounded_once` for a layer, whose float32 weights have no say in its result's dtype."""
-    return _in_float32(op, like_input=True)
-
-
 def full(op: Op) -> Op:
     """`rounded_once`, but under autocast the result stays float32."""
     return _in_float32(op, DEVICE_TYPES)
@@ -97,7 +92,7 @@ def full_on_cpu(op: Op) -> Op:
     return _in_float32(op, ("cpu",))
 
 
-def _in_float32(op: Op, full_on: tuple[str, ...] = (), like_input: bool = False) -> Op:
+def _in_float32(op: Op, full_on: tuple[str, ...] = ()) -> Op:
     @functools.wraps(op)
     def call(*args: Any, **kwargs: Any) -> Any:
         values = (*args, *kwargs.values()) if kwargs else args
@@ -112,12 +107,12 @@ def _in_float32(op: Op, full_on: tuple[str, ...] = (), like_input: bool = False)
             result = op(*map(widened, args), **{k: widened(v) for k, v in kwargs.items()})
         if narrow is None or (narrow.device.type in full_on and autocast_dtype(narrow.device.type)):
             return result
-        deciding = values[:1] if like_input else [v for v in values if _outranks(v, narrow)]
-        return result if any(_has(value, float32) for value in deciding) else _rounded(result)
+        is_wide = any(_has(value, float32) and _outranks(value, narrow) for value in values)
+        return result if is_wide else _rounded(result)
 
     return cast("Op", call)
 
 
-def _outranks(value: object, narrow: TensorBase) -> bool:
+def _outranks(value: TensorBase, narrow: TensorBase) -> bool:
     """Whether it has a say in the result's dtype, which a scalar has only among scalars."""
-    return isinstance(value, TensorBase) and (value.ndim > 0 or narrow.ndim == 0)
+    return value.ndim > 0 or narrow.ndim == 0

@@ -116,7 +116,7 @@ def jobs(thorough):
             yield convolution, layer, ft.float32
         if layer["name"] in some.split()[: 5 if thorough else 1]:
             yield convolution, layer, ft.float64
-        if layer["name"] in some.split()[: 6 if thorough else 2]:
+        if layer["name"] in (some.split() if thorough else ["resnet.layer1"]):
             yield convolution, layer, ft.bfloat16
 
 
