@@ -35,6 +35,9 @@ class Optimizer:
     A subclass defines `step`, which reads `param_groups` and keeps what it needs in `state[param]`.
     """
 
+    # The parameters so far, while the constructor runs: there may be a group for each of thousands.
+    _listed: set[Tensor] | None = None
+
     def __init__(self, params: ParamsT, defaults: dict[str, Any]) -> None:
         self.defaults = defaults
         self.state: defaultdict[Tensor, Any] = defaultdict(dict)
@@ -47,8 +50,10 @@ class Optimizer:
         items: list[Any] = list(params)
         if not items:
             raise ValueError(f"{type(self).__name__}: the list of parameters is empty")
+        self._listed = set()
         for group in items if isinstance(items[0], dict) else [{"params": items}]:
             self.add_param_group(group)
+        del self._listed
         living_optimizers[id(self)] = self
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -72,8 +77,10 @@ class Optimizer:
                 raise TypeError(f"{op}: can only optimise tensors, but got {type(param).__name__}")
             if not param.is_leaf:
                 raise ValueError(f"{op}: cannot optimise the result of an op; detach it first")
-        if not set(params).isdisjoint(self._parameters()):
+        listed = set(self._parameters()) if self._listed is None else self._listed
+        if not listed.isdisjoint(params):
             raise ValueError(f"{op}: some parameters appear in more than one group")
+        listed.update(params)
         # A tied weight that is listed twice still takes one step.
         param_group["params"] = list(dict.fromkeys(params))
         for name, default in self.defaults.items():

@@ -11,6 +11,7 @@ from faltung._tensor import Tensor
 from faltung.distributed import DistributedSampler
 from faltung.nn._arguments import one_of
 from faltung.nn._module import Module
+from faltung.nn._module.nested import tensors_in
 from faltung.train._checkpoint import samplers_of
 from faltung.train._team import Team
 
@@ -127,14 +128,6 @@ def _kind(value: Any) -> str:
 def device_of(model: Module) -> _native.device:
     first = next(chain(model.parameters(), model.buffers()), None)
     return _native.device("cpu") if first is None else first.device
-
-
-def tensors_in(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, list | tuple | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from tensors_in(item)
 
 
 def _moved(value: Any, device: _native.device) -> Any:

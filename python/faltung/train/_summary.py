@@ -10,7 +10,8 @@ from faltung import _native, _ops
 from faltung._ops.random import get_rng_state, set_rng_state
 from faltung._tensor import Tensor
 from faltung.nn._module import Module
-from faltung.train._evaluate import device_of, evaluating, tensors_in
+from faltung.nn._module.nested import tensors_in
+from faltung.train._evaluate import device_of, evaluating
 
 _Input = Sequence[int] | Tensor
 
