@@ -72,7 +72,7 @@ _PACKAGE = Path(ft.__file__).parent
 _DOCUMENTED = (ValueError, TypeError, IndexError, MemoryError, NotImplementedError)
 # `RuntimeError` is for devices and autograd. The others are PyTorch's and DLPack's conventions.
 _EXCUSED = {
-    RuntimeError: r"CUDA|GPU|cuda|grad|backward|reward|in place",
+    RuntimeError: r"CUDA|GPU|cuda:|grad|backward|reward|in place",
     AttributeError: r"has no (child|parameter|buffer)",
     KeyError: r"a member's name",
     BufferError: r"__dlpack__",
@@ -91,6 +91,7 @@ def quietly():
 
 def fault(code):
     """What is wrong with the outcome of running `code`, or None."""
+    threads = ft.get_num_threads()
     try:
         with quietly():
             run(code)
@@ -105,7 +106,7 @@ def fault(code):
         ):
             return f"obscure {error!r}"
     finally:
-        ft.set_grad_enabled(True), ft.set_default_dtype(ft.float32), ft.set_num_threads(1)
+        ft.set_grad_enabled(True), ft.set_default_dtype(ft.float32), ft.set_num_threads(threads)
         ft.set_printoptions(profile="default")
     return None
 

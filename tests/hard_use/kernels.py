@@ -109,8 +109,12 @@ class Cases:
     def norms(self):
         x = self._images(2)
         norm, size = nn.BatchNorm2d(x.size(1), dtype=self._dtype), self._between(1, 5)
+        count = self._pick([n for n in CHANNELS if x.size(1) % n == 0])
+        groups = nn.GroupNorm(count, x.size(1), dtype=self._dtype)
+        last = nn.LayerNorm(x.shape[self._between(1, 3) :], dtype=self._dtype)
         outputs = [
             *(norm(x), norm(x).relu(), F.relu6(norm(x) + x), norm.eval()(x)),
+            *(groups(x), last(x), F.instance_norm(x)),
             *(F.response_norm(x, size), F.local_response_norm(x, size)),
             F.response_norm(x, size, cross_map=True, blocked=True),
             *(x.softmax(self._between(0, 3)), x.log_softmax(self._between(0, 3))),
@@ -122,10 +126,18 @@ class Cases:
         x = self._images()
         row, dim = self._leaf(x.size(3)), self._between(0, 3)
         outputs = [
-            *(x * row, x.tanh(), F.gelu(x), x.exp(), x.contiguous(), x[..., ::2].double()),
+            *(
+                x * row,
+                x.tanh(),
+                F.gelu(x),
+                F.glu(ft.cat([x, x], 1), 1),
+                x.topk(1, dim, False)[0],
+                x.exp(),
+                x.contiguous(),
+                x[..., ::2].double(),
+            ),
             *(x.sum(dim), x.mean((0, 2, 3)), x.amax(dim), x.var(), x.norm(2, dim), x.cumsum(dim)),
             *(x.sort(dim)[0], x.max(dim)[0], x.flip(dim), ft.cat([x, x], dim), F.dropout(x, 0.3)),
-            *(F.pad(x, (1, 2)), F.interpolate(x, scale_factor=1.5, mode="bilinear")),
             x.index_select(dim, ft.randint(x.size(dim), (5,))),
         ]
         others = [
@@ -137,6 +149,16 @@ class Cases:
             ft.rand_like(x),
         ]
         return [*others, *(result for y in outputs for result in _with_gradients(y, x))]
+
+    def resampling(self):
+        x, size = self._images(3), (self._between(1, 12), self._between(1, 25))
+        sides = [self._between(0, 2) for _ in range(4)]
+        outputs = [
+            *(F.interpolate(x, size, mode=mode) for mode in ("nearest", "bilinear", "bicubic")),
+            *(F.interpolate(x, scale_factor=2), F.interpolate(x[:, :, 0], size[1], mode="linear")),
+            *(F.pad(x, sides, mode) for mode in ("constant", "reflect", "replicate", "circular")),
+        ]
+        return [result for y in outputs for result in _with_gradients(y, x)]
 
     def steps(self):
         weights = [self._images(), self._leaf(self._pick(CHANNELS))]

@@ -35,15 +35,15 @@ def attempting(what, seconds=10):
     signal.setitimer(signal.ITIMER_PROF, seconds)
 
 
-def run_alone(function, *arguments, through=(), **environment):
-    """Calls a module-level function in a new interpreter, which `through` may start."""
+def run_alone(function, *arguments, **environment):
+    """Calls a module-level function in a new interpreter."""
     tests = Path(__file__).parents[1]
     module = ".".join(Path(function.__code__.co_filename).relative_to(tests).with_suffix("").parts)
     code = f"import hard_use.limits as limits, {module} as m\n"
     code += f"limits.report_deaths(); m.{function.__name__}(*{arguments!r})"
     path = os.pathsep.join(filter(None, [str(tests), os.environ.get("PYTHONPATH")]))
     process = subprocess.run(
-        [*through, sys.executable, "-c", code],
+        [sys.executable, "-c", code],
         env=os.environ | {"PYTHONPATH": path, "OPENBLAS_NUM_THREADS": "1"} | environment,
         capture_output=True,
         text=True,

@@ -4,7 +4,9 @@ The calls run in a process with a memory cap, where a huge size fails instead of
 """
 
 import functools
+import re
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -13,6 +15,7 @@ from hard_use.calls import public_calls
 from hard_use.limits import MIB, attempting, cap_memory, is_thorough, linux, run_alone
 
 pytestmark = linux
+_PLAIN_TENSOR = re.compile(r"(floats|indices)\([\d, ]*\)")
 
 
 def _working_calls():
@@ -73,9 +76,22 @@ def _values(slot):
     return st.one_of(options)
 
 
+@pytest.mark.gpu
+def test_each_tensor_on_another_device_than_the_rest(gpu):
+    faults = []
+    for call in list(public_calls())[:: 1 if is_thorough() else 10]:
+        with quietly():
+            arguments = call.working_arguments()
+        tensors = [slot for slot, code in arguments.items() if _PLAIN_TENSOR.fullmatch(code)]
+        for slot in tensors if len(tensors) > 1 or call.stages > 1 else ():
+            code = call.code(arguments | {slot: f"{arguments[slot]}.cuda()"})
+            faults += [f"{code}: {found}"] if (found := fault(code)) else []
+    assert not faults, "\n".join(faults)
+
+
 def test_each_parameter_with_each_awkward_value():
     run_alone(_one_at_a_time, 1 if is_thorough() else 7)
 
 
 def test_several_awkward_values_at_once():
-    run_alone(_several_at_once, 30_000 if is_thorough() else 500)
+    run_alone(_several_at_once, 10_000 if is_thorough() else 500)

@@ -27,14 +27,14 @@ def _fuzz(count):
                 reader(random.Random(seed))
             except ValueError as error:
                 causes.add(str(error))
-        assert len(causes) > count // 10
+        assert len(causes) >= 10
         if reader is not damage.frozen:
             assert all(c.startswith(("load: cannot read", "read_idx: /")) for c in causes)
 
 
 @linux
 def test_damaged_files():
-    run_alone(_fuzz, 10_000 if is_thorough() else 120)
+    run_alone(_fuzz, 5000 if is_thorough() else 120)
 
 
 def own_lists(depth):

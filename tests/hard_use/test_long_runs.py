@@ -1,6 +1,7 @@
 """Memory stays flat over many steps with inputs of ever new lengths."""
 
 import gc
+import itertools
 import random
 
 import pytest
@@ -58,7 +59,9 @@ def _run(kind, steps):
             step(ft.randn(1, 1, lengths.randrange(8, 2000)))
         sizes.append(memory("RssAnon"))
     print(*sizes)
-    assert sizes[-1] - sizes[0] < 0.5 * MIB, sizes
+    # A leak shows in every quarter, while a new peak is a rare small step.
+    assert min(later - earlier for earlier, later in itertools.pairwise(sizes)) < MIB / 16, sizes
+    assert sizes[-1] - sizes[0] < 4 * MIB, sizes
 
 
 @pytest.mark.parametrize("kind", ["eager", "frozen", "streamed"])

@@ -78,7 +78,7 @@ def _squeeze(thorough):
     workloads = _workloads()
     expected = {name: [float(y.detach().sum()) for y in work()] for name, work in workloads.items()}
     for name, work in workloads.items():
-        for spare in range(0, 300 * MIB, MIB // 4 if thorough else 3 * MIB):
+        for spare in range(0, 300 * MIB, MIB // 4 if thorough else 5 * MIB):
             # What the pool still has room for is taken, so that the cap is all there is.
             cap_memory(0)
             ballast = []

@@ -35,6 +35,10 @@ def _save_and_load(model, _):
     model.load_state_dict(ft.load(io.BytesIO(file.getvalue())).state_dict())
 
 
+def _convert_a_copy(model, _):
+    copy.deepcopy(model).double()
+
+
 def _calls(work, depth):
     count, model, x = 0, _network(depth), ft.randn(2, 8, 16)
 
@@ -52,7 +56,7 @@ def _calls(work, depth):
 
 @pytest.mark.parametrize(
     "work",
-    [_step, _save_and_load, ft.freeze, ft.stream, lambda model, _: copy.deepcopy(model).double()],
+    [_step, _save_and_load, ft.freeze, ft.stream, _convert_a_copy],
 )
 def test_calls_grow_with_the_depth(work):
     _calls(work, 1)  # imports
