@@ -1,7 +1,8 @@
 """How time and memory grow when one size is ten times as large. Linux only.
 
-Each size runs in a process of its own. The time is the least of a few runs after a first, and the
-memory is the peak above that before the model and its input were made.
+Each size runs in a process of its own. The memory is the first call's peak, above that before the
+model and its input were made. The time is the better of two turns after that. A turn at the usual
+size has ten calls, so that both sizes meet as much noise.
 """
 
 import copy
@@ -23,6 +24,7 @@ from faltung import nn
 
 Work = Callable[[], object]
 FACTOR = 10
+TURNS = 2
 
 
 def deep_net(depth: int) -> nn.Module:
@@ -85,15 +87,15 @@ def resident(field: str) -> float:
     return int(Path("/proc/self/status").read_text().partition(f"{field}:")[2].split()[0]) / 1024
 
 
-def measure(name: str, size: int) -> tuple[float, float]:
-    """Seconds and MiB."""
+def measure(name: str, size: int, calls: int) -> tuple[float, float]:
+    """Seconds per call, and MiB."""
     # What is imported or started on first use does not count.
     bookkeeping(1)
     deployed(ft.freeze, 64)()
     before, work = resident("VmRSS"), CASES[name][1](size)
-    first = timeit.timeit(work, number=1)
-    seconds = min(timeit.repeat(work, number=1, repeat=2 if first > 0.5 else 5))
-    return seconds, resident("VmHWM") - before
+    work()
+    memory = resident("VmHWM") - before
+    return min(timeit.repeat(work, number=calls, repeat=TURNS)) / calls, memory
 
 
 def main() -> None:
@@ -102,13 +104,13 @@ def main() -> None:
         ft.set_num_threads(args.threads or ft.get_num_threads())
         return print(json.dumps(measure(*json.loads(args.worker))))
 
-    def ask(name: str, size: int) -> list[float]:
-        command = [sys.executable, __file__, *sys.argv[1:], "--worker", json.dumps([name, size])]
+    def ask(*request: object) -> list[float]:
+        command = [sys.executable, __file__, *sys.argv[1:], "--worker", json.dumps(request)]
         return list(json.loads(subprocess.check_output(command)))
 
     for name, (size, _) in CASES.items():
         if harness.is_chosen(name, args):
-            (time, memory), (long, large) = ask(name, size), ask(name, FACTOR * size)
+            (time, memory), (long, large) = ask(name, size, FACTOR), ask(name, FACTOR * size, 1)
             print(
                 f"{name:<32}{size:>6}  {1000 * time:7.1f} to {1000 * long:7.1f} ms  "
                 f"{long / time:5.1f}x  {memory:6.0f} to {large:6.0f} MiB"
