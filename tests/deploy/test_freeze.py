@@ -61,6 +61,26 @@ def test_norms_adds_and_activations_vanish_into_the_convolutions(device):
         assert_close(reloaded(frozen)(x), eager(model, x))
 
 
+@pytest.mark.parametrize("shape", [(1, 20), (3, 20), (0, 20), (50, 20)])
+def test_norms_adds_and_activations_vanish_into_a_dense_layer(shape):
+    layers = {"dense": nn.Linear(20, 20), "norm": nn.BatchNorm1d(20)}
+    model = trained(Forward(lambda m, x: (m.norm(m.dense(x)) + x).relu(), **layers))
+    frozen, x = ft.freeze(model, ft.randn(2, 20)), ft.randn(shape[::-1]).T
+    assert frozen._native.kernels == ["linear"]
+    assert_close(reloaded(frozen)(x), eager(model, x))
+
+
+def test_a_dense_layer_keeps_to_the_last_axis():
+    def forward(m, x, skip):
+        return m.norm(m.dense(F.pad(x, (1, 0)))), (m.dense(F.pad(x, (0, 1))) + skip).relu()
+
+    model = trained(Forward(forward, dense=nn.Linear(4, 5), norm=nn.BatchNorm1d(5)))
+    frozen = ft.freeze(model, (ft.randn(2, 5, 3), ft.randn(2, 5, 5)))
+    inputs = ft.randn(7, 5, 3), ft.randn(7, 5, 5)
+    for got, expected in zip(reloaded(frozen)(*inputs), eager(model, *inputs), strict=True):
+        assert_close(got, expected)
+
+
 @pytest.mark.parametrize(
     ("forward", "kernels"),
     [

@@ -5,12 +5,15 @@ use std::sync::Arc;
 use super::eval::per_axis;
 use crate::backend::{ConvFusion, PackedWeights};
 use crate::base::{
-    ConvAlgorithm, ConvOptions, Dims, Layout, Padding, ParamsConv, ParamsConv2D, Result, bail,
-    ensure,
+    ConvAlgorithm, ConvOptions, Dims, Layout, Padding, ParamsConv, ParamsConv2D, Result, Tuple,
+    bail, ensure,
 };
 use crate::ops::{check, conv_algorithm};
 use crate::storage::{Array, Out, launch};
 use crate::tensor::{ConvPadding, ConvSettings, Instruction, Tensor};
+
+/// Fewer rows than this gain nothing from a dense layer's packed weights.
+const FEW_ROWS: usize = 3;
 
 /// A clone shares the packed weights, and so must keep the same ones.
 #[derive(Clone)]
@@ -23,6 +26,8 @@ pub struct Convolution {
     /// The bounds that the result is clamped to, after a residual is added.
     pub clamp: Option<[f64; 2]>,
     pub packed: Arc<PackedWeights>,
+    /// It is a dense layer: one tap, whose channels are the last axis of an input of any rank.
+    pub is_dense: bool,
 }
 
 impl Convolution {
@@ -42,7 +47,27 @@ impl Convolution {
             weight.rank()
         );
         let (weight, bias) = (weight.clone(), bias.map(Array::contiguous).transpose()?);
-        Ok(Self { settings, output_padding, weight, bias, clamp: None, packed: Arc::default() })
+        let (clamp, packed) = (None, Arc::default());
+        Ok(Self { settings, output_padding, weight, bias, clamp, packed, is_dense: false })
+    }
+
+    /// The same as `linear`, unless that would broadcast or has nothing to multiply.
+    pub fn dense(weight: &Array, bias: Option<&Array>) -> Result<Option<Self>> {
+        let is_plain = weight.rank() == 2
+            && !weight.is_empty()
+            && bias.is_none_or(|bias| bias.shape() == &weight.shape()[..1]);
+        let make = || {
+            let filters = weight.with_layout(weight.layout().unsqueeze(2));
+            let conv = Self::new(&Instruction::Conv(Self::unpadded(1, 1)), &filters, bias)?;
+            Ok(Self { is_dense: true, ..conv })
+        };
+        is_plain.then(make).transpose()
+    }
+
+    /// The settings of a 1-D convolution by plain sums.
+    pub fn unpadded(stride: usize, groups: usize) -> ConvSettings {
+        let padding = ConvPadding::Sides(vec![[0; 2]]);
+        ConvSettings { stride: vec![stride], padding, dilation: vec![1], groups, direct: true }
     }
 
     /// The number of spatial axes.
@@ -51,11 +76,45 @@ impl Convolution {
     }
 
     pub fn name(&self) -> &'static str {
+        if self.is_dense {
+            return "linear";
+        }
         let names = [["conv1d", "conv2d"], ["conv_transpose1d", "conv_transpose2d"]];
         names[usize::from(self.output_padding.is_some())][self.rank() - 1]
     }
 
     pub fn run(&self, input: &Array, residual: Option<&Array>) -> Result<Array> {
+        if self.is_dense { self.multiply(input, residual) } else { self.slide(input, residual) }
+    }
+
+    /// Takes the rows of a dense layer's input for the positions of one signal.
+    fn multiply(&self, input: &Array, residual: Option<&Array>) -> Result<Array> {
+        let (outputs, inputs) = (self.weight.shape()[0], self.weight.shape()[1]);
+        ensure!(
+            input.shape().last() == Some(&inputs),
+            Value,
+            "linear: expected a last size of {inputs}, but got shape {}",
+            Tuple(input.shape())
+        );
+        let (mut shape, rows) = (Dims::from_slice(input.shape()), input.layout().numel() / inputs);
+        shape[input.rank() - 1] = outputs;
+        if rows < FEW_ROWS || residual.is_some_and(|residual| residual.shape() != &shape[..]) {
+            let weight = Tensor::from(self.weight.with_layout(self.weight.layout().without(&[2])));
+            let bias = self.bias.clone().map(Tensor::from);
+            let sums = Tensor::from(input.clone()).linear(&weight, bias.as_ref())?;
+            return self.finish(sums.array(), residual);
+        }
+        let as_signal = |array: &Array, channels: usize| -> Result<Array> {
+            let (array, signal) =
+                (array.contiguous()?, Layout::dense(&[1, channels, rows], &[0, 2, 1])?);
+            Ok(array.with_layout(Layout { offset: array.layout().offset, ..signal }))
+        };
+        let residual = residual.map(|residual| as_signal(residual, outputs)).transpose()?;
+        let output = self.slide(&as_signal(input, inputs)?, residual.as_ref())?;
+        Ok(output.with_layout(Layout::contiguous(&shape)?))
+    }
+
+    fn slide(&self, input: &Array, residual: Option<&Array>) -> Result<Array> {
         let (op, rank) = (self.name(), self.rank() + 2);
         let (params, shape) = if rank == 3 {
             self.params::<1>(input.shape())?
@@ -88,10 +147,20 @@ impl Convolution {
         }
 
         // The residual broadcasts, or there is nothing to multiply.
-        let mut result = Tensor::from(match weight.is_empty() {
+        let sums = match weight.is_empty() {
             true => Out(&output).fill_channels(self.bias.as_ref(), 1).map(|()| result)?,
-            false => Self { clamp: None, ..self.clone() }.run(input, None)?,
-        });
+            false => self.unclamped().slide(input, None)?,
+        };
+        self.finish(sums, residual)
+    }
+
+    pub fn unclamped(&self) -> Self {
+        Self { clamp: None, ..self.clone() }
+    }
+
+    /// Adds the residual and clamps, in ops of their own.
+    fn finish(&self, sums: Array, residual: Option<&Array>) -> Result<Array> {
+        let mut result = Tensor::from(sums);
         if let Some(residual) = residual {
             result = result.add(&Tensor::from(residual.clone()))?;
         }

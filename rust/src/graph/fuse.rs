@@ -1,18 +1,20 @@
 //! Moves the ops around a convolution into it: zero padding before it, and after it batch norm, a
-//! residual add and an activation that clamps. Gates become one op too.
+//! residual add and an activation that clamps. A dense layer counts as a convolution, and
+//! gates become one op too.
 
 use super::conv::Convolution;
 use super::program::{Kernel, Program, Step};
 use crate::backend::Pointwise;
-use crate::base::{DType, PadMode, Result};
+use crate::base::{DType, Device, PadMode, Result};
 use crate::storage::{Array, Input as Value};
 use crate::tensor::{ConvPadding, Instruction, Size, Tensor};
 
 pub fn convolutions(program: &mut Program) -> Result<()> {
     let readers = sole_readers(program);
-    let steps = &mut program.steps;
+    // Only the CPU packs weights, and a GPU would round a convolution's operands to TF32.
+    let (steps, takes_dense) = (&mut program.steps, program.device == Device::Cpu);
     for first in 0..steps.len() {
-        let Some(mut fusion) = Fusion::start(steps, first)? else { continue };
+        let Some(mut fusion) = Fusion::start(steps, first, takes_dense)? else { continue };
         fusion.absorb_padding(steps);
         let mut last = first;
         while let Some(next) = readers[last] {
@@ -84,21 +86,24 @@ struct Fusion {
 }
 
 impl Fusion {
-    fn start(steps: &[Step], index: usize) -> Result<Option<Self>> {
+    fn start(steps: &[Step], index: usize, takes_dense: bool) -> Result<Option<Self>> {
         let step = &steps[index];
-        let Kernel::Plain(op @ (Instruction::Conv(_) | Instruction::ConvTranspose { .. })) =
-            &step.kernel
-        else {
-            return Ok(None);
-        };
+        let Kernel::Plain(op) = &step.kernel else { return Ok(None) };
         let known = constants(steps, step);
         let (Some(&Some(input)), Some([Some(Value::Array(weight)), bias])) =
             (step.inputs.first(), known.as_deref())
         else {
             return Ok(None);
         };
-        let conv = Convolution::new(op, weight, bias.as_ref().and_then(Value::array))?;
-        Ok(Some(Self { conv, input, residual: None }))
+        let bias = bias.as_ref().and_then(Value::array);
+        let conv = match op {
+            Instruction::Conv(_) | Instruction::ConvTranspose { .. } => {
+                Some(Convolution::new(op, weight, bias)?)
+            }
+            Instruction::Linear if takes_dense => Convolution::dense(weight, bias)?,
+            _ => None,
+        };
+        Ok(conv.map(|conv| Self { conv, input, residual: None }))
     }
 
     fn absorb_padding(&mut self, steps: &[Step]) {
@@ -109,6 +114,7 @@ impl Fusion {
                 (&mut self.conv.settings.padding, &self.conv.output_padding)
             && let [Some(input)] = pad.inputs[..]
             && sides.len() <= rank
+            && !self.conv.is_dense
             && op.dims().is_empty()
             && sides.iter().flatten().all(|side| matches!(side, Size::Fixed(0..0x1000_0000)))
             && value.eval(&|_, _| 0).is_ok_and(|value| value.to_f64() == 0.0)
@@ -130,13 +136,14 @@ impl Fusion {
         if self.conv.clamp.is_some() || (step.dtype, &step.shape) != (result.dtype, &result.shape) {
             return Ok(false);
         }
+        let batched_rank = if self.conv.is_dense { 2 } else { self.conv.rank() + 2 };
         let known = constants(steps, step).filter(|_| step.inputs[0] == Some(value));
         match (op, &step.inputs[..], known.as_deref()) {
             (
                 Instruction::BatchNorm { eps },
                 _,
                 Some([scale, shift, Some(mean), Some(variance)]),
-            ) if self.residual.is_none() && step.shape.len() == self.conv.rank() + 2 => {
+            ) if self.residual.is_none() && step.shape.len() == batched_rank => {
                 let values = [scale.as_ref(), shift.as_ref(), Some(mean), Some(variance)];
                 self.fold(values.map(|values| values.and_then(Value::array)), *eps)
             }

@@ -82,16 +82,10 @@ impl Builder<'_> {
                 else {
                     return Ok(None);
                 };
-                let bias = bias.as_ref().and_then(Value::array);
-                if is_signal
-                    || weight.rank() != 2
-                    || bias.is_some_and(|b| b.shape() != &weight.shape()[..1])
-                {
-                    return Ok(None);
+                match Convolution::dense(&weight, bias.as_ref().and_then(Value::array))? {
+                    Some(conv) if !is_signal => self.slide(&port, conv, &self.shape(index))?,
+                    _ => return Ok(None),
                 }
-                let filters = weight.with_layout(weight.layout().unsqueeze(2));
-                let conv = Convolution::new(&Instruction::Conv(settings(1, 1)), &filters, bias)?;
-                self.slide(&port, conv, &self.shape(index))?
             }
             Instruction::Conv(_) | Instruction::ConvTranspose { .. } => {
                 if inputs[1..].iter().any(|&input| self.port(input).is_some()) {
@@ -117,7 +111,7 @@ impl Builder<'_> {
             || refusal(conv.name(), "is added to something that does not run along time with it");
         let port = self.port(inputs[0]).ok_or_else(unlike)?;
         let Some(residual) = inputs[1] else { return self.convolve(&port, conv.clone(), &shape) };
-        let mut port = self.convolve(&port, Convolution { clamp: None, ..conv.clone() }, &shape)?;
+        let mut port = self.convolve(&port, conv.unclamped(), &shape)?;
         if let Some(other) = self.port(Some(residual))
             && self.add_inside(&port, other, conv.clamp)
         {
@@ -157,8 +151,11 @@ impl Builder<'_> {
     }
 
     fn convolve(&mut self, port: &Port, conv: Convolution, shape: &[usize]) -> Result<Port> {
-        let name = conv.name();
-        if conv.rank() != 1 || port.axis + 1 != port.layout.rank() {
+        let (name, is_last) = (conv.name(), port.axis + 1 == port.layout.rank());
+        if conv.is_dense {
+            return if is_last { Err(needs_all(name)) } else { self.slide(port, conv, shape) };
+        }
+        if conv.rank() != 1 || !is_last {
             return Err(refusal(name, "is no 1-D convolution along time"));
         }
         let ConvSettings { stride, dilation, padding, .. } = &conv.settings;
@@ -357,16 +354,11 @@ impl Builder<'_> {
             .contiguous()?
             .array();
         let padding = ConvPadding::Sides(vec![[factor + lead, 2 * factor - lead]]);
-        let settings = ConvSettings { padding, ..settings(factor, channels) };
+        let settings = ConvSettings { padding, ..Convolution::unpadded(factor, channels) };
         Convolution::new(
             &Instruction::ConvTranspose { settings, output_padding: vec![0] },
             &weight,
             None,
         )
     }
-}
-
-fn settings(stride: usize, groups: usize) -> ConvSettings {
-    let padding = ConvPadding::Sides(vec![[0; 2]]);
-    ConvSettings { stride: vec![stride], padding, dilation: vec![1], groups, direct: true }
 }
