@@ -255,7 +255,7 @@ int cuStreamCreate(void** stream, unsigned is_side) {
 
 int cuStreamSynchronize(Device* stream) {
   const Call call(stream);
-  return stream->finished_copies = stream->copies, ++waits, SUCCESS;
+  return call.device->finished_copies = call.device->copies, ++waits, SUCCESS;
 }
 
 int cuEventCreate(Event** event, unsigned) { return *event = new Event{Call().device}, SUCCESS; }
