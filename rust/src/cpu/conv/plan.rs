@@ -53,7 +53,7 @@ const TINY: f64 = 2500.0;
 const SMALL: f64 = 50e3;
 
 /// The most choices that a thread remembers.
-const REMEMBERED: usize = 1024;
+const REMEMBERED: usize = 400;
 
 thread_local! {
     static CHOICES: RefCell<HashMap<(ParamsConv2D, Pass, Machine), Algorithm>> = RefCell::default();
@@ -82,7 +82,7 @@ impl Problem<'_> {
             return choose();
         }
         CHOICES.with_borrow_mut(|choices| {
-            if choices.len() > REMEMBERED {
+            if choices.len() >= REMEMBERED {
                 choices.clear();
             }
             *choices.entry((*params, self.pass, self.machine)).or_insert_with(choose)
