@@ -126,13 +126,12 @@ pub fn release_spare_memory() {
     HEAP.get().lock().starve();
 }
 
-/// Whether the system could give this much now.
-pub fn has_room(bytes: usize) -> bool {
-    map_segment(bytes).is_some_and(|start| {
-        // SAFETY: it was just mapped.
-        unsafe { unmap_segment(start, bytes) };
-        true
-    })
+/// How many of `count` blocks of this size the system could give now.
+pub fn room_for(count: usize, bytes: usize) -> usize {
+    let starts: Vec<_> = (0..count).map_while(|_| map_segment(bytes)).collect();
+    // SAFETY: each was just mapped.
+    starts.iter().for_each(|&start| unsafe { unmap_segment(start, bytes) });
+    starts.len()
 }
 
 /// The address of a new allocation. It is hidden from the compiler, which must then take the

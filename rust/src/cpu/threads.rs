@@ -20,15 +20,15 @@ use parking_lot::Mutex;
 use super::exact::Check;
 use super::float_mode::FloatMode;
 use super::host::Plain;
-use super::memory::{Buffer, has_room};
+use super::memory::{Buffer, room_for};
 use crate::base::{PerProcess, Result, ensure};
 
 /// How many elements make a cheap loop worth a task of its own.
 pub const GRAIN: usize = 1 << 15;
 const MAX_THREADS: usize = 1024;
 const STACK: usize = 2 << 20;
-/// Memory that must be left once the workers have their stacks.
-const ELBOW_ROOM: usize = 32 << 20;
+/// The address space that glibc's allocator maps for a new thread.
+const ARENA: usize = 64 << 20;
 /// How long an idle worker stays awake. It bridges the Python between two ops.
 const LINGER: Duration = Duration::from_micros(200);
 
@@ -245,6 +245,8 @@ impl Job {
 }
 
 struct Pool {
+    /// The workers that were asked for.
+    wanted: usize,
     workers: rayon::ThreadPool,
     board: Arc<Board>,
 }
@@ -258,16 +260,15 @@ struct Board {
 }
 
 impl Pool {
-    /// `None` if the system refuses more threads. The caller then does all the work.
+    /// With fewer workers, or `None`, if the system lacks room. Others then do their work.
     fn current() -> Option<Arc<Self>> {
-        let (mut pool, workers) = (POOL.get().lock(), num_threads().max(2) - 1);
-        if pool.as_ref().is_none_or(|pool| pool.board.seated.len() != workers) {
+        let (mut pool, wanted) = (POOL.get().lock(), num_threads().max(2) - 1);
+        if pool.as_ref().is_none_or(|pool| pool.wanted != wanted) {
             // A thread that gets its stack and then no memory at all aborts the process.
-            if !has_room(workers * STACK + ELBOW_ROOM) {
-                return None;
-            }
+            let workers = Some(room_for(wanted, STACK + 2 * ARENA)).filter(|&count| count > 0)?;
             let builder = rayon::ThreadPoolBuilder::new().num_threads(workers).stack_size(STACK);
             *pool = Some(Arc::new(Self {
+                wanted,
                 workers: builder.thread_name(|index| format!("faltung-{index}")).build().ok()?,
                 board: Arc::new(Board {
                     job: Mutex::new(None),
