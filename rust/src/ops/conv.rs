@@ -181,14 +181,14 @@ impl<const D: usize> Conv<D> {
         assert_eq!(filters.shape(), &self.params.weight_shape()[..]);
         let offsets = bias.map(|bias| bias.array().contiguous()).transpose()?;
         let output = self.allocate(direction, &source)?;
-        self.compute(direction, &source, &filters, offsets.as_ref(), Out(&output))?;
-
         let op = match direction {
             Direction::Forward => Op::Conv,
             Direction::Transposed => Op::ConvTranspose,
         };
         let is_row_major = filters.layout().is_contiguous();
         let step = Step::new(op, [Some(&input), Some(weight), bias]).keep(0, &[1]).keep(1, &[0]);
+        self.compute(direction, &source, &filters, offsets.as_ref(), Out(&output))?;
+
         Ok(step.finish(output, move |back| {
             let grad = back.grad().channels_last()?;
             let (mut of_weight, mut of_bias) = (None, None);
@@ -220,6 +220,7 @@ impl<const D: usize> Conv<D> {
         row_major: bool,
         with_bias: bool,
     ) -> Result<(Tensor, Option<Tensor>)> {
+        let step = Step::new(Op::ConvWeightGrad, [input, grad_output]).keep(0, &[1]).keep(1, &[0]);
         let (x, dy, params) = (input.array(), grad_output.array(), self.params.planar());
         let order = if row_major { Layout::row_major(D + 2) } else { Layout::innermost(1, D + 2) };
         let weights = x.sibling(&self.params.weight_shape(), &order)?;
@@ -233,8 +234,7 @@ impl<const D: usize> Conv<D> {
                 backend.conv_weight_grad(&params, x, dy, dw, db)
             })?;
         }
-        let step = Step::new(Op::ConvWeightGrad, [input, grad_output]);
-        let weights = step.keep(0, &[1]).keep(1, &[0]).finish(weights, move |back| {
+        let weights = step.finish(weights, move |back| {
             back.each(|input| match input {
                 0 => self.apply(Direction::Transposed, &back.input(1)?, back.grad(), None),
                 _ => self.apply(Direction::Forward, &back.input(0)?, back.grad(), None),

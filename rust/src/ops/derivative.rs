@@ -141,18 +141,18 @@ fn derivatives(op: Pointwise) -> Vec<Expr> {
 static TABLE: LazyLock<Vec<Vec<Expr>>> =
     LazyLock::new(|| Pointwise::ALL.iter().map(|&op| derivatives(op)).collect());
 
-/// Finishes the step of an elementwise op, keeping only what the recorded gradients read.
-pub fn record(
-    op: Pointwise,
-    scalars: [Option<Scalar>; 4],
-    mut step: Step,
-    output: Array,
-) -> Tensor {
+/// Keeps only what the recorded gradients of an elementwise op read.
+pub fn keep(op: Pointwise, mut step: Step) -> Step {
     for input in 0..op.inputs().len() {
         if step.needs(input) {
             step = TABLE[op as usize][input].keep(step, input);
         }
     }
+    step
+}
+
+/// Finishes a step that has been through `keep`.
+pub fn record(op: Pointwise, scalars: [Option<Scalar>; 4], step: Step, output: Array) -> Tensor {
     step.finish(output, move |back| {
         back.each(|input| match TABLE[op as usize][input].evaluate(back, &scalars)? {
             Value::Tensor(gradient) => Ok(gradient),

@@ -106,7 +106,8 @@ impl Rule {
     }
 
     fn run(self, input: &Tensor, weight: Option<Tensor>, bias: Option<Tensor>) -> Result<Tensor> {
-        let source = input.array();
+        let step = Step::new(Op::Untraced(self.op), [Some(input), weight.as_ref(), bias.as_ref()]);
+        let (step, source) = (step.keep(0, &[0, 1, 2]).keep(1, &[0]), input.array());
         let output = source.sibling(source.shape(), &Layout::innermost(1, source.rank()))?;
         let per_group = || source.sibling(&[source.shape()[0], self.groups], &[0, 1]);
         let statistics = [per_group()?, per_group()?];
@@ -119,8 +120,7 @@ impl Rule {
                 backend.group_norm(x, self.eps, [weight, bias], [mean, inv_std], y)
             })?;
         }
-        let step = Step::new(Op::Untraced(self.op), [Some(input), weight.as_ref(), bias.as_ref()]);
-        Ok(step.keep(0, &[0, 1, 2]).keep(1, &[0]).finish(output, move |back| {
+        Ok(step.finish(output, move |back| {
             if is_grad_enabled() || back.grad().numel() == 0 {
                 return self.composed_grad(back);
             }

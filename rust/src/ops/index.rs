@@ -15,12 +15,12 @@ impl Tensor {
         let reached = reach("gather", &input, along, &positions)?;
         let order = input.layout().order();
         let output = input.sibling(positions.shape(), &order)?;
+        let step = Step::new(Op::Gather { axis: along }, [self, index]).keep(1, &[0]);
         launch_as_stored(
             "gather",
             (&reached, &positions, Out(&output)),
             |backend, (x, index, y)| backend.gather(x, along, index, y),
         )?;
-        let step = Step::new(Op::Gather { axis: along }, [self, index]).keep(1, &[0]);
         Ok(step.finish(output, move |back| {
             let zeros = back.grad().zeros_in(&order, back.input_shape(0))?;
             back.each(|_| zeros.scatter_add(axis, &back.input(1)?, back.grad()))
@@ -101,7 +101,8 @@ impl Tensor {
         let along = check::axis("scatter", axis, target.rank())?;
         target.writable("scatter_")?;
         trace::before_write(self)?;
-        let source = write_scattered(&target, along, index, source, accumulate)?;
+        let source = scatter_source(&target, along, index, source)?;
+        write_scattered(&target, along, index, &source, accumulate)?;
         Step::new(Op::Scatter { axis: along, accumulate }, [self, index, &source])
             .finish_in_place();
         Ok(())
@@ -130,9 +131,11 @@ impl Tensor {
         let input = self.array();
         let along = check::axis("scatter", axis, input.rank())?;
         let output = input.copied(&input.layout().order())?;
-        let source = write_scattered(&output, along, index, source, accumulate)?;
+        let source = scatter_source(&output, along, index, source)?;
         let step = Step::new(Op::Scatter { axis: along, accumulate }, [self, index, &source]);
-        Ok(step.keep(1, &[0, 2]).finish(output, move |back| {
+        let step = step.keep(1, &[0, 2]);
+        write_scattered(&output, along, index, &source, accumulate)?;
+        Ok(step.finish(output, move |back| {
             let (grad, index) = (back.grad(), back.input(1)?);
             back.each(|input| match (input, accumulate) {
                 (0, true) => Ok(grad.clone()),
@@ -166,21 +169,27 @@ impl Tensor {
     }
 }
 
-/// Runs the scatter kernel on `output`, and returns the part of `source` that it read.
+/// The part of `source` that a scatter into `output` reads.
+fn scatter_source(output: &Array, axis: usize, index: &Tensor, source: Operand) -> Result<Tensor> {
+    let positions = index.array();
+    reach("scatter", output, axis, &positions)?;
+    match source {
+        Operand::Tensor(source) => source.corner(positions.shape()),
+        Operand::Scalar(value) => {
+            Tensor::full(&[], value, output.dtype(), output.device())?.expanded(positions.shape())
+        }
+    }
+}
+
 fn write_scattered(
     output: &Array,
     axis: usize,
     index: &Tensor,
-    source: Operand,
+    source: &Tensor,
     accumulate: bool,
-) -> Result<Tensor> {
+) -> Result<()> {
     let positions = index.array();
     let reached = reach("scatter", output, axis, &positions)?;
-    let source = match source {
-        Operand::Tensor(source) => source.corner(positions.shape())?,
-        Operand::Scalar(value) => Tensor::full(&[], value, output.dtype(), output.device())?
-            .expanded(positions.shape())?,
-    };
     let values = source.array();
     check::same_dtype("scatter", output, "source", &values)?;
     if !positions.is_empty() {
@@ -193,7 +202,7 @@ fn write_scattered(
             false => launch_as_stored("scatter", args, kernel)?,
         }
     }
-    Ok(source)
+    Ok(())
 }
 
 /// The part of `array` that an index can reach: all along `axis`, and the index's size elsewhere.

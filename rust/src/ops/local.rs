@@ -113,6 +113,7 @@ impl Local {
 
     fn run(self, role: Role, sources: [&Tensor; 2]) -> Result<Tensor> {
         let roles = role.sources();
+        let step = Step::new(Op::Untraced(OP), sources).keep(0, &[1]).keep(1, &[0]);
         let (a, b) = (self.arranged(roles[0], sources[0])?, self.arranged(roles[1], sources[1])?);
         let order = match role {
             Role::Weight if self.filters_outermost => Dims::from_slice(&[2, 0, 1, 3, 4, 5]),
@@ -129,7 +130,6 @@ impl Local {
                 Role::Weight => backend.local_weight_grad(&self.params, a, b, result),
             })?;
         }
-        let step = Step::new(Op::Untraced(OP), sources).keep(0, &[1]).keep(1, &[0]);
         Ok(step.finish(result, move |back| {
             back.each(|input| {
                 let other = back.input(1 - input)?;

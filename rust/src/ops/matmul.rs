@@ -93,6 +93,7 @@ impl Tensor {
 
 /// The product of two matrices, or of two equally long stacks of them.
 fn product(a: &Tensor, b: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
+    let step = Step::new(Op::Matmul, [Some(a), Some(b), bias]).keep(0, &[1]).keep(1, &[0]);
     let (left, right) = (a.array(), b.array());
     let (rank, offsets) = (left.rank(), bias.map(|bias| bias.array().contiguous()).transpose()?);
     let shape = [&left.shape()[..rank - 1], &right.shape()[rank - 1..]].concat();
@@ -109,7 +110,6 @@ fn product(a: &Tensor, b: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
     }
 
     let by_columns = right.layout().strides[rank - 2] < right.layout().strides[rank - 1];
-    let step = Step::new(Op::Matmul, [Some(a), Some(b), bias]).keep(0, &[1]).keep(1, &[0]);
     Ok(step.finish(output, move |back| {
         let (grad, flipped) = (back.grad(), |matrix: &Tensor| matrix.transpose(-2, -1));
         back.each(|input| match input {

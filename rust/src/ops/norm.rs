@@ -58,6 +58,9 @@ impl Tensor {
                 _ => values.contiguous().map(Some),
             }
         };
+        let inputs = [Some(&input), weight, bias, running_mean, running_var];
+        let step = Step::new(Op::BatchNorm { training, eps }, inputs);
+        let step = step.keep(0, &[0, 1, 2]).keep(1, &[0]);
         let snapshot = |values: Option<Array>| values.map(|values| values.copied(&[0])).transpose();
         let scale = snapshot(per_channel("weight", weight)?)?;
         let shift = snapshot(per_channel("bias", bias)?)?;
@@ -80,11 +83,7 @@ impl Tensor {
         })?;
 
         let rule = Rule { affine, from_batch: training, eps };
-        let step = Step::new(
-            Op::BatchNorm { training, eps },
-            [Some(&input), weight, bias, running_mean, running_var],
-        );
-        Ok(step.keep(0, &[0, 1, 2]).keep(1, &[0]).finish(output, move |back| {
+        Ok(step.finish(output, move |back| {
             if is_grad_enabled() { rule.composed_grad(back) } else { rule.fused_grad(back) }
         }))
     }

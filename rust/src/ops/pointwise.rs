@@ -18,10 +18,12 @@ pub fn pointwise(op: Pointwise, operands: &[Operand]) -> Result<Tensor> {
         return pointwise(op, &rounded);
     }
     let (op, operands) = simplify(op, operands);
+    check_arity(op, operands)?;
+    let step = derivative::keep(op, step(op, operands));
     if let Some(Fused { output, clamp }) = fuse(op, operands)? {
         return Ok(match clamp {
-            Some(clamp) => clamp.record(step(op, operands), output),
-            None => derivative::record(op, scalars(operands), step(op, operands), output),
+            Some(clamp) => clamp.record(step, output),
+            None => derivative::record(op, scalars(operands), step, output),
         });
     }
     let call = Call::check(op, operands)?;
@@ -29,7 +31,6 @@ pub fn pointwise(op: Pointwise, operands: &[Operand]) -> Result<Tensor> {
     let layout = Layout::dense(&call.shape, &result_order(call.shape.len(), arrays))?;
     let output = Array::empty(layout, call.result, call.device)?;
     call.run(Out(&output))?;
-    let step = step(op, operands);
     if !call.result.is_float() {
         return Ok(step.finish_constant(output));
     }
@@ -71,6 +72,12 @@ fn with_rounded_bounds<'a>(op: Pointwise, operands: &[Operand<'a>]) -> Option<[O
     moved.then(|| [input.into(), low.into(), high.into()])
 }
 
+fn check_arity(op: Pointwise, operands: &[Operand]) -> Result<()> {
+    let (arity, got) = (op.inputs().len(), operands.len());
+    ensure!(got == arity, Type, "{}: takes {arity} operands, not {got}", op.name());
+    Ok(())
+}
+
 fn scalars(operands: &[Operand]) -> [Option<Scalar>; 4] {
     std::array::from_fn(|index| operands.get(index).and_then(|operand| operand.scalar()))
 }
@@ -91,13 +98,7 @@ struct Call {
 
 impl Call {
     fn check(op: Pointwise, operands: &[Operand]) -> Result<Self> {
-        let (name, arity) = (op.name(), op.inputs().len());
-        ensure!(
-            operands.len() == arity,
-            Type,
-            "{name}: takes {arity} operands, not {}",
-            operands.len()
-        );
+        let name = op.name();
         let (compute, result) = dtypes(op, operands)?;
         let devices = operands.iter().filter_map(|operand| operand.tensor().map(Tensor::device));
         let device =
@@ -220,6 +221,7 @@ impl Tensor {
             return self.update(op, &rounded);
         }
         let (op, operands) = simplify(op, &operands);
+        check_arity(op, operands)?;
         let (mut call, target) = (Call::check(op, operands)?, self.array());
         call.check_target(&target)?;
         let output = target.writable(op.name())?;

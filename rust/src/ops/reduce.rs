@@ -138,9 +138,9 @@ impl Tensor {
     }
 
     fn length(&self, axes: Axes) -> Result<Self> {
+        let step = Step::new(Op::L2Norm, [self]).keep(0, &[0]).keep_output();
         let norm = Self::from(axes.run("norm", Reduction::SumSquares, &self.array())?).sqrt()?;
         let norm = norm.to_dtype(self.dtype())?;
-        let step = Step::new(Op::L2Norm, [self]).keep(0, &[0]).keep_output();
         Ok(step.finish(norm.array(), move |back| {
             let norm = back.output()?;
             let scale = back.grad().div(&norm.eq(0)?.choose(f64::INFINITY, &norm)?)?;
@@ -215,13 +215,13 @@ impl Tensor {
         assert!(
             input.rank() == axes.kept_shape.len() && zip(&axes.kept_shape, input.shape()).all(fits)
         );
-        let (output, dtype) = (axes.run(name, op, &input)?, input.dtype());
         let step = Step::new(Op::Reduce(op), [self]);
         let step = match op {
             Reduction::Sum => step,
             Reduction::SumSquares | Reduction::Prod => step.keep(0, &[0]),
             Reduction::Max | Reduction::Min => step.keep(0, &[0]).keep_output(),
         };
+        let (output, dtype) = (axes.run(name, op, &input)?, input.dtype());
         Ok(step.finish(output, move |back| {
             let grad = back.grad().to_dtype(dtype)?.reshaped(&axes.kept_shape)?;
             back.each(|_| match op {

@@ -61,8 +61,8 @@ impl Tensor {
         let blocked = neighbourhood == Neighbourhood::Blocks;
         let norm = ResponseNorm { height, width, inner, size, blocked, offset, scale, power };
         let input = self.channels_last()?;
-        let output = run(&norm, &input.array(), None)?;
-        Ok(Step::new(Op::Untraced(OP), [&input]).keep(0, &[0]).finish(output, move |back| {
+        let step = Step::new(Op::Untraced(OP), [&input]).keep(0, &[0]);
+        Ok(step.finish(run(&norm, &input.array(), None)?, move |back| {
             back.first_order_only()?;
             let grad = back.grad().channels_last()?.array();
             back.each(|_| Ok(run(&norm, &back.input(0)?.array(), Some(&grad))?.into()))

@@ -37,7 +37,7 @@ pub struct Rule {
     run: Box<dyn RuleFn>,
 }
 
-/// An op that has run, on its way into the graph and the trace. Every op ends in one.
+/// An op on its way into the graph and the trace. Every op ends in one.
 pub struct Step<'a> {
     op: Op,
     inputs: SmallVec<[Option<&'a Tensor>; 4]>,
@@ -72,7 +72,8 @@ impl<'a> Step<'a> {
         self.edges.get(input).is_some_and(Option::is_some)
     }
 
-    /// Keeps an input for the rule, if the gradient of any of `users` is recorded.
+    /// Keeps an input for the rule, if the gradient of any of `users` is recorded. Call it before
+    /// the kernel, or another thread's write in between would go unnoticed.
     pub fn keep(mut self, input: usize, users: &[usize]) -> Self {
         if users.iter().any(|&user| self.needs(user))
             && self.kept.iter().all(|(kept, _)| *kept != input)
@@ -246,18 +247,31 @@ impl Backward<'_> {
     }
 
     fn restore(&self, kept: &Kept, edge: Option<Edge>) -> Result<Tensor> {
-        ensure!(
-            kept.array.storage().version() == kept.version,
-            Autograd,
-            "backward: a tensor that {} needs for its gradient was changed in place since; change \
-             a clone(), or call backward() first",
-            self.node.name
-        );
+        self.node.check_unchanged(kept.array.storage().version() == kept.version)?;
         Ok(Tensor::with_history(kept.array.clone(), edge.filter(|_| is_grad_enabled()), None))
     }
 }
 
+impl Rule {
+    /// A number that rises with every write to what it keeps.
+    fn writes(&self) -> u64 {
+        let kept = self.inputs.iter().map(|(_, kept)| kept).chain(&self.output);
+        kept.map(|kept| kept.array.storage().version()).sum()
+    }
+}
+
 impl Node {
+    fn check_unchanged(&self, is_unchanged: bool) -> Result<()> {
+        ensure!(
+            is_unchanged,
+            Autograd,
+            "backward: a tensor that {} needs for its gradient was changed in place since; change \
+             a clone(), or call backward() first",
+            self.name
+        );
+        Ok(())
+    }
+
     /// Runs the rule, and unless `retain` frees what it kept.
     pub fn run(
         self: &Arc<Self>,
@@ -273,7 +287,10 @@ impl Node {
                 self.name
             )
         })?;
+        let before = rule.writes();
         let gradients = (rule.run)(&Backward { node: self, rule: &rule, grads, needed })?;
+        // Another thread may write between the check on a kept value and the kernel that reads it.
+        self.check_unchanged(rule.writes() == before)?;
         if rule.heavy && !retain {
             self.rule.lock().take();
         }
