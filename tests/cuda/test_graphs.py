@@ -220,6 +220,19 @@ def test_generators_constants_and_writes_to_arguments():
     assert check(scenario) == [2]
 
 
+def test_ops_that_upload_tables_of_their_own():
+    def scenario(wrap):
+        @wrap
+        def step(x):
+            padded = F.pad(x.requires_grad_(), (2, 1), mode="reflect")
+            y = F.adaptive_avg_pool1d(F.interpolate(padded, size=17, mode="linear"), 3)
+            return ft.autograd.grad(y[:, [1, 0]].square().sum(), x)[0]
+
+        return [step(batch()[0]) for _ in range(5)]
+
+    assert check(scenario) == [2]
+
+
 def test_values_outside_the_step_are_not_overwritten():
     def scenario(wrap):
         model, _, step = training()
