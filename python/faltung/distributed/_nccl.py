@@ -65,7 +65,8 @@ class Nccl:
     def reduce_(self, flat: Tensor) -> None:
         """Sums a dense vector on this GPU over the ranks."""
         address = flat.data_ptr()
-        # On the default stream, which keeps in order with faltung's own.
+        # On the default stream, which keeps in order with faltung's own once that is shared.
+        _native.cuda_stream(self.device.index or 0)
         with _current(self.device):
             vector = address, address, flat.numel(), _DTYPES[flat.dtype]
             self._call("ncclAllReduce", *vector, _SUM, self._communicator, None)
