@@ -175,6 +175,7 @@ def check(folder, capability, thorough):
         compiled = loaded.read_text().split()
     sources = "".join(path.read_text() for path in ROOT.glob("cuda/*.cu"))
     kernels = re.findall(r"^DEV void (\w+)\(const \w+Args& args\)", sources, re.MULTILINE)
+    kernels = [name for name in kernels if f" {name}(args);" not in sources]  # parts of others
     if capability != 90:
         kernels = [name for name in kernels if name not in HOPPER_KERNELS]
     missing = [name for name in kernels if f"faltung_{name}" not in compiled]
