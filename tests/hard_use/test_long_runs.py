@@ -61,7 +61,7 @@ def _run(kind, steps):
     print(*sizes)
     # A leak shows in every quarter, while a new peak is a rare small step.
     assert min(later - earlier for earlier, later in itertools.pairwise(sizes)) < MIB / 16, sizes
-    assert sizes[-1] - sizes[0] < 4 * MIB, sizes
+    assert sizes[-1] - sizes[0] < 0.5 * MIB, sizes
 
 
 @pytest.mark.parametrize("kind", ["eager", "frozen", "streamed"])
