@@ -104,6 +104,8 @@ SCALES = {"s": np.array([1, 1, 2, 1.5], np.float32)}
         (9, node("Upsample", ["x", "s"], ["y"], mode="linear"), SCALES),
         (10, node("Resize", ["x", "s"], ["y"]), SCALES),
         (10, node("Resize", ["x", "s"], ["y"]), {"s": np.array([1, 1, 0.7, 0.4], np.float32)}),
+        (10, node("Resize", ["x", "s"], ["y"]), {"s": np.array([1, 1, 0.7, 1.5], np.float32)}),
+        (10, node("Resize", ["x", "s"], ["y"]), {"s": np.array([1, 1, 2, 0.4], np.float32)}),
         (9, node("GlobalLpPool", ["x"], ["y"], p=3), {}),
         (
             18,

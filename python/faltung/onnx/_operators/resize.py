@@ -119,9 +119,12 @@ def _resize(
 
 @operator("Upsample", mode=["nearest", "linear"])
 def upsample(x: Tensor, scales: Sequence[float], *, mode: str = "nearest") -> Tensor:
-    # These opsets round up when they shrink.
-    rounding = "ceil" if min(scales) < 1 else "floor"
-    return _resize(x, _Method(mode, "asymmetric", rounding), dict(enumerate(scales)))
+    # These opsets round up along the axes that shrink, and down along the others.
+    shrinking = {axis: scale for axis, scale in enumerate(scales) if scale < 1}
+    others = {axis: scale for axis, scale in enumerate(scales) if axis not in shrinking}
+    if shrinking:
+        x = _resize(x, _Method(mode, "asymmetric", "ceil"), shrinking)
+    return _resize(x, _Method(mode, "asymmetric", "floor"), others)
 
 
 @operator(
