@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from faltung._precision import widened
+from faltung._ops.interop import exported
 from faltung._types import CPU, bool_, get_default_dtype, int64
 
 if TYPE_CHECKING:
@@ -97,7 +97,7 @@ class _Grid:
     """The elements that are shown, and the one format and width that they share."""
 
     def __init__(self, tensor: Tensor) -> None:
-        values, edge = widened(tensor.detach()).numpy(force=True), _options.edgeitems
+        values, edge = exported(tensor), _options.edgeitems
         shorten = values.size > _options.threshold
         self.cut = [shorten and size > 2 * edge for size in values.shape]
         for axis in np.flatnonzero(self.cut):

@@ -13,7 +13,7 @@ from faltung import _native, _ops
 from faltung._deploy import stand_ins
 from faltung._deploy.fit import Fit, UnexplainedError
 from faltung._deploy.trace import Model, Nesting, Node, Trace, place_in_memory
-from faltung._precision import widened
+from faltung._ops.interop import exported
 from faltung._tensor import Tensor
 from faltung.nn import Module
 
@@ -163,7 +163,7 @@ class _Search:
         """On the example's values, shuffled and with some noise if they are floats."""
         inputs = []
         for tensor, shape in zip(self.inputs, shapes, strict=True):
-            values = self.random.choice(widened(tensor).numpy(force=True).ravel(), math.prod(shape))
+            values = self.random.choice(exported(tensor).ravel(), math.prod(shape))
             if tensor.dtype.is_floating_point:
                 values += self.random.random(len(values), values.dtype) / 64
             inputs.append(

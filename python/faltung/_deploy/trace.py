@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from faltung import _native
-from faltung._precision import widened
+from faltung._ops.interop import exported
 from faltung._tensor import Tensor
 from faltung._tracing import OPERATORS, Formula, SizeWatch
 
@@ -88,7 +88,7 @@ def place_in_memory(tensor: Tensor) -> tuple[Any, ...]:
 
 def _equal(a: Tensor, b: Tensor) -> bool:
     return place_in_memory(a) == place_in_memory(b) or np.array_equal(
-        widened(a).numpy(force=True), widened(b).numpy(force=True), equal_nan=True
+        exported(a), exported(b), equal_nan=True
     )
 
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from faltung import _native, _ops
 from faltung._extras import require
+from faltung._ops.interop import exported
 from faltung._precision import widened
 from faltung._tensor import Tensor
 from faltung._types import DTypeLike, as_dtype, float32, get_default_dtype, uint8
@@ -110,7 +111,7 @@ def to_pil_image(pic: Tensor | NDArray[Any], mode: str | None = None) -> Image:
     pillow = require("PIL.Image", extra="vision", needed_by="to_pil_image")
     if not isinstance(pic, Tensor | np.ndarray):
         raise TypeError(f"to_pil_image: expected a tensor or array, but got {type(pic).__name__}")
-    pixels = widened(pic).numpy(force=True) if isinstance(pic, Tensor) else pic
+    pixels = exported(pic) if isinstance(pic, Tensor) else pic
     if isinstance(pic, Tensor) and pic.ndim == 3:
         pixels = pixels.transpose(1, 2, 0)
     if pixels.ndim not in (2, 3) or not 1 <= np.atleast_3d(pixels).shape[2] <= 4:
