@@ -60,9 +60,10 @@ pub fn is_aligned(address: u64, dtype: DType, lanes: usize) -> bool {
     address.is_multiple_of((dtype.size() * lanes).min(16) as u64)
 }
 
-/// The lengths of `Pack` to try for floats of this dtype, longest first. 16 bytes is one load.
-pub fn pack_lengths(dtype: DType) -> &'static [usize] {
-    if dtype == DType::BF16 { &[8, 4] } else { &[4] }
+/// The length of the longest `Pack` of such floats that `fits`, or 1. 16 bytes is one load.
+pub fn longest_pack(dtype: DType, fits: impl Fn(usize) -> bool) -> usize {
+    let lengths: &[usize] = if dtype == DType::BF16 { &[8, 4] } else { &[4] };
+    lengths.iter().copied().find(|&lanes| fits(lanes)).unwrap_or(1)
 }
 
 /// The bits of a float as an element of a float dtype.

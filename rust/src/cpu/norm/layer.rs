@@ -1,16 +1,12 @@
 //! Group normalisation of samples with one position, as in layer norm: each group is one row.
 
 use super::group::Groups;
+use super::rows::{PARTS, SHORT_SUM};
 use crate::base::Result;
 use crate::cpu::fold::{self, LONGEST_ROW};
 use crate::cpu::memory::Buffer;
 use crate::cpu::number::Real;
 use crate::cpu::threads::{self, GRAIN};
-
-/// The most partial sums for each channel.
-const PARTS: usize = 64;
-/// How many samples are added in the input's own precision.
-const SHORT_SUM: usize = 16;
 
 #[inline(always)]
 fn mean<F: fold::Fold, T: Real>(row: &[T]) -> f64 {

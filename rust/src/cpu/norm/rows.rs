@@ -10,9 +10,9 @@ use crate::cpu::number::Real;
 use crate::cpu::threads::{self, GRAIN, share};
 
 /// The most partial sums per channel, and so the most threads that a sum can use.
-const PARTS: usize = 64;
+pub const PARTS: usize = 64;
 /// How many terms are added in the input's own precision.
-const SHORT_SUM: usize = 16;
+pub const SHORT_SUM: usize = 16;
 
 #[derive(Clone, Copy)]
 pub struct Rows {

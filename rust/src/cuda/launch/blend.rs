@@ -2,7 +2,7 @@
 
 use crate::backend::{self, View};
 use crate::base::Result;
-use crate::cuda::array::{Divider, address, is_aligned, pack_lengths};
+use crate::cuda::array::{Divider, address, is_aligned, longest_pack};
 use crate::cuda::gpu::Gpu;
 use crate::cuda::jit::{Kernel, declared_in};
 
@@ -26,11 +26,11 @@ declared_in!("blend.cu": BlendArgs);
 
 pub fn blend(gpu: &Gpu, taps: [Option<backend::Taps>; 2], input: View, output: View) -> Result<()> {
     let (dtype, inner) = (input.dtype(), input.shape()[3]);
-    let fits = |&lanes: &usize| {
+    let fits = |lanes: usize| {
         inner.is_multiple_of(lanes)
             && [input, output].iter().all(|view| is_aligned(address(view), dtype, lanes))
     };
-    let lanes = pack_lengths(dtype).iter().copied().find(fits).unwrap_or(1);
+    let lanes = longest_pack(dtype, fits);
     let tables =
         |taps: backend::Taps| [taps.starts, taps.sources, taps.weights].map(|t| address(&t));
     let args = BlendArgs {

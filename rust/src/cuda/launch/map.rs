@@ -3,7 +3,7 @@
 use super::transpose;
 use crate::backend::{Axes, Axis, Pointwise, Source, View};
 use crate::base::{DType, Result, Scalar};
-use crate::cuda::array::{Array, Loops, float_bits, is_aligned, pack_lengths};
+use crate::cuda::array::{Array, Loops, float_bits, is_aligned, longest_pack};
 use crate::cuda::gpu::{Gpu, Scratch};
 use crate::cuda::jit::{Args, Kernel, c_type};
 
@@ -115,8 +115,7 @@ pub fn apply<const ARITY: usize, const N: usize>(
         inner.size.is_multiple_of(lanes) && arrays.iter().enumerate().all(fits)
     };
     let has_bfloat16 = arrays.iter().flatten().any(|array| array.dtype == DType::BF16);
-    let lengths = pack_lengths(if has_bfloat16 { DType::BF16 } else { compute });
-    let lanes = lengths.iter().copied().find(|&lanes| packs(lanes)).unwrap_or(1);
+    let lanes = longest_pack(if has_bfloat16 { DType::BF16 } else { compute }, packs);
     axes.nest(Axis { size: inner.size / lanes, strides: inner.strides.map(|step| step * lanes) });
 
     let types: Vec<_> =

@@ -2,7 +2,7 @@
 
 use crate::backend::{Divisor, View};
 use crate::base::{DType, ParamsPool, Result};
-use crate::cuda::array::{Divider, address, address_or_null, is_aligned, pack_lengths};
+use crate::cuda::array::{Divider, address, address_or_null, is_aligned, longest_pack};
 use crate::cuda::gpu::Gpu;
 use crate::cuda::jit::{Kernel, c_type, declared_in};
 
@@ -49,12 +49,12 @@ pub fn pool(
         Pool::Max(winners) => (["max_pool", "max_pool_grad"], winners, Divisor::Inside),
         Pool::Average(divisor) => (["avg_pool", "avg_pool_grad"], None, divisor),
     };
-    let fits = |&lanes: &usize| {
+    let fits = |lanes: usize| {
         let mut views = [source, target].into_iter().chain(winners);
         params.channels.is_multiple_of(lanes)
             && views.all(|view| is_aligned(address(&view), view.dtype(), lanes))
     };
-    let lanes = pack_lengths(source.dtype()).iter().copied().find(fits).unwrap_or(1);
+    let lanes = longest_pack(source.dtype(), fits);
     let kernel = Kernel::new(functions[usize::from(backward)])
         .storing(source.dtype())
         .define("VEC", lanes)
