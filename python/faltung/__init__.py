@@ -7,18 +7,45 @@ from math import inf as inf
 from math import nan as nan
 from math import pi as pi
 
-from faltung import _runtime, _types
 from faltung import amp as amp
 from faltung import autograd as autograd
 from faltung import cuda as cuda
-from faltung._autocast import autocast as autocast
-from faltung._autocast import get_autocast_dtype as get_autocast_dtype
-from faltung._autocast import is_autocast_enabled as is_autocast_enabled
-from faltung._grad_mode import enable_grad as enable_grad
-from faltung._grad_mode import inference_mode as inference_mode
-from faltung._grad_mode import is_grad_enabled as is_grad_enabled
-from faltung._grad_mode import no_grad as no_grad
-from faltung._grad_mode import set_grad_enabled as set_grad_enabled
+from faltung._core import runtime as _runtime
+from faltung._core import types as _types
+from faltung._core.autocast import autocast as autocast
+from faltung._core.autocast import get_autocast_dtype as get_autocast_dtype
+from faltung._core.autocast import is_autocast_enabled as is_autocast_enabled
+from faltung._core.grad_mode import enable_grad as enable_grad
+from faltung._core.grad_mode import inference_mode as inference_mode
+from faltung._core.grad_mode import is_grad_enabled as is_grad_enabled
+from faltung._core.grad_mode import no_grad as no_grad
+from faltung._core.grad_mode import set_grad_enabled as set_grad_enabled
+from faltung._core.printing import set_printoptions as set_printoptions
+from faltung._core.runtime import conv_algorithm as conv_algorithm
+from faltung._core.runtime import get_num_threads as get_num_threads
+from faltung._core.runtime import set_num_threads as set_num_threads
+from faltung._core.runtime import use_deterministic_algorithms as use_deterministic_algorithms
+from faltung._core.tensor import Tensor as Tensor
+from faltung._core.typed_tensors import *
+from faltung._core.types import Size as Size
+from faltung._core.types import bfloat16 as bfloat16
+from faltung._core.types import channels_last as channels_last
+from faltung._core.types import complex64 as complex64
+from faltung._core.types import complex128 as complex128
+from faltung._core.types import contiguous_format as contiguous_format
+from faltung._core.types import finfo as finfo
+from faltung._core.types import float16 as float16
+from faltung._core.types import float32 as float32
+from faltung._core.types import float64 as float64
+from faltung._core.types import get_default_dtype as get_default_dtype
+from faltung._core.types import iinfo as iinfo
+from faltung._core.types import int8 as int8
+from faltung._core.types import int16 as int16
+from faltung._core.types import int32 as int32
+from faltung._core.types import int64 as int64
+from faltung._core.types import preserve_format as preserve_format
+from faltung._core.types import set_default_dtype as set_default_dtype
+from faltung._core.types import uint8 as uint8
 from faltung._native import __version__ as __version__
 from faltung._native import device as device
 from faltung._native import dtype as dtype
@@ -37,32 +64,6 @@ from faltung._ops.reduce import *
 from faltung._ops.spectral import *
 from faltung._ops.unary import *
 from faltung._ops.views import *
-from faltung._printing import set_printoptions as set_printoptions
-from faltung._runtime import conv_algorithm as conv_algorithm
-from faltung._runtime import get_num_threads as get_num_threads
-from faltung._runtime import set_num_threads as set_num_threads
-from faltung._runtime import use_deterministic_algorithms as use_deterministic_algorithms
-from faltung._tensor import Tensor as Tensor
-from faltung._typed_tensors import *
-from faltung._types import Size as Size
-from faltung._types import bfloat16 as bfloat16
-from faltung._types import channels_last as channels_last
-from faltung._types import complex64 as complex64
-from faltung._types import complex128 as complex128
-from faltung._types import contiguous_format as contiguous_format
-from faltung._types import finfo as finfo
-from faltung._types import float16 as float16
-from faltung._types import float32 as float32
-from faltung._types import float64 as float64
-from faltung._types import get_default_dtype as get_default_dtype
-from faltung._types import iinfo as iinfo
-from faltung._types import int8 as int8
-from faltung._types import int16 as int16
-from faltung._types import int32 as int32
-from faltung._types import int64 as int64
-from faltung._types import preserve_format as preserve_format
-from faltung._types import set_default_dtype as set_default_dtype
-from faltung._types import uint8 as uint8
 from faltung.amp import GradScaler as GradScaler
 
 if _typing.TYPE_CHECKING:
@@ -78,8 +79,8 @@ if _typing.TYPE_CHECKING:
     from faltung import serialization as serialization
     from faltung import train as train
     from faltung import utils as utils
-    from faltung._deploy.frozen import freeze as freeze
-    from faltung._deploy.streaming import stream as stream
+    from faltung._capture.frozen import freeze as freeze
+    from faltung._capture.streaming import stream as stream
     from faltung.nn.functional import avg_pool1d as avg_pool1d
     from faltung.nn.functional import conv1d as conv1d
     from faltung.nn.functional import conv2d as conv2d
@@ -96,8 +97,8 @@ if _typing.TYPE_CHECKING:
 
 # Imported on first use, which keeps `import faltung` quick. Each name is a module, or is in one.
 _LAZY = {
-    "freeze": "faltung._deploy.frozen",
-    "stream": "faltung._deploy.streaming",
+    "freeze": "faltung._capture.frozen",
+    "stream": "faltung._capture.streaming",
     "backends": "faltung.backends",
     "data": "faltung.data",
     "distributed": "faltung.distributed",

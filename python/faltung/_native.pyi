@@ -5,7 +5,7 @@ from typing import Literal, Self, TypeAlias, final
 
 from typing_extensions import CapsuleType, disjoint_base
 
-from faltung._tensor import Tensor
+from faltung._core.tensor import Tensor
 
 _Number: TypeAlias = bool | int | float
 _Operand: TypeAlias = TensorBase | _Number

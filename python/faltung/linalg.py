@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from faltung._core.tensor import Tensor
+from faltung._core.types import Dims, DTypeLike
 from faltung._ops import reduce
 from faltung._ops.arguments import public_op
-from faltung._tensor import Tensor
-from faltung._types import Dims, DTypeLike
 
 __all__ = ["norm", "vector_norm"]
 

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
+from faltung._core.atomic import replacing
+from faltung._core.types import as_device
 from faltung._io import formats, names, native
-from faltung._io.atomic import replacing
 from faltung._io.reading import BadFile, MapLocation, Options
-from faltung._types import as_device
 
 __all__ = ["add_safe_globals", "load", "register", "save"]
 

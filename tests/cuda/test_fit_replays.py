@@ -11,7 +11,7 @@ import pytest
 import faltung as ft
 import faltung.nn.functional as F
 from faltung import _native, nn
-from faltung._replay.recording import Recording
+from faltung._capture.replay.recording import Recording
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("experimental")]
 

@@ -14,7 +14,7 @@ from safetensors import safe_open
 import faltung as ft
 import faltung.nn.functional as F
 from faltung import _native, nn
-from faltung._deploy.record import record
+from faltung._capture.record import record
 from support import assert_close, assert_equal
 from support.deploy import Forward, trained
 

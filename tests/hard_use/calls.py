@@ -271,7 +271,7 @@ def _slots(function, stage, skip=0):
     except ValueError:  # a native method without arguments
         return
     for p in parameters:
-        annotation = str(p.annotation).replace("faltung._tensor.", "")
+        annotation = str(p.annotation).replace("faltung._core.tensor.", "")
         if p.kind is p.VAR_KEYWORD:
             hidden = _OPTIONS if "Options" in annotation else {}
             yield from (Slot(stage, name, kind, False) for name, kind in hidden.items())

@@ -17,7 +17,7 @@ import safetensors.numpy
 
 import faltung as ft
 from faltung import _native
-from faltung._deploy.frozen import Frozen
+from faltung._capture.frozen import Frozen
 
 TESTS = Path(__file__).parents[1]
 _NUMBERS = [0, 1, 2, 3, -1, 65, 255, 2**31 - 1, 2**32, 2**40, 2**58, 2**62, 2**63 - 1, -(2**63)]

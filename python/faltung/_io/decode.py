@@ -10,15 +10,15 @@ from typing import Any, TypeVar
 import numpy as np
 
 from faltung import _native
+from faltung._core.memory import Place
+from faltung._core.tensor import Tensor
 from faltung._io import modules, names, safetensors, storages
 from faltung._io.encode import COLLECTIONS, MAPPINGS, MAX_DEPTH
 from faltung._io.reading import BadFile, Options, of_kind, view_of
 from faltung._io.storages import Record
-from faltung._memory import Place
 from faltung._ops.random import Generator
-from faltung._tensor import Tensor
+from faltung._torch7.serial import DroppedGradient
 from faltung.nn import Module, Parameter
-from faltung.nn._module.serial import DroppedGradient
 
 T = TypeVar("T")
 

@@ -14,14 +14,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from faltung import _copying, _native
+from faltung import _native
+from faltung._core import copying
+from faltung._core.tensor import Tensor
+from faltung._core.types import Size
 from faltung._io import modules, names, safetensors, storages
 from faltung._io.storages import Record
 from faltung._ops.random import Generator
-from faltung._tensor import Tensor
-from faltung._types import Size
+from faltung._torch7.serial import DroppedGradient
 from faltung.nn import Module, Parameter
-from faltung.nn._module.serial import DroppedGradient
 
 # How many containers and modules may lie within each other.
 MAX_DEPTH = 100
@@ -84,7 +85,7 @@ class Encoder:
 
     def _compound(self, value: Any, path: Path) -> Record:
         if isinstance(value, Tensor):
-            attributes = _copying.attributes_of(value)
+            attributes = copying.attributes_of(value)
             return {
                 "type": "parameter" if isinstance(value, Parameter) else "tensor",
                 "requires_grad": value.requires_grad and value.is_leaf,

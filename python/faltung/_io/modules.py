@@ -3,11 +3,11 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from faltung._core.tensor import Tensor
 from faltung._io.reading import BadFile, of_kind
-from faltung._tensor import Tensor
+from faltung._torch7.protocol import DONT_BACKWARD, DONT_BACKWARD_HOOK, lasting
+from faltung._torch7.serial import GRADIENTS, Gradient
 from faltung.nn import Module, Parameter
-from faltung.nn._module.protocol import DONT_BACKWARD, DONT_BACKWARD_HOOK, lasting
-from faltung.nn._module.serial import GRADIENTS, Gradient
 
 # The private attributes that a file keeps, by their names there.
 _SETTINGS = {

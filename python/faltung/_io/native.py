@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import IO, Any
 
 from faltung import _ops
-from faltung._deploy import frozen
+from faltung._capture import frozen
 from faltung._io import safetensors
 from faltung._io.decode import TOO_DEEP, Decoder
 from faltung._io.encode import Encoder

@@ -15,12 +15,13 @@ from typing import IO, Any
 
 import numpy as np
 
-from faltung import _native, _types
+from faltung import _native
+from faltung._core import types
+from faltung._core.memory import Place
+from faltung._core.tensor import Tensor
 from faltung._io.reading import BadFile, Options, are_counts, bytes_left, of_kind, view_of
 from faltung._io.unpickle import Maker, Source, unpickle
-from faltung._memory import Place
 from faltung._ops.interop import from_numpy
-from faltung._tensor import Tensor
 from faltung.nn import Parameter
 
 _ZIP = b"PK\x03\x04"
@@ -294,10 +295,10 @@ _NAMES: dict[str, Any] = {
         for package in ("torch", "torch.cuda")
         for kind in ("Storage", "Tensor")
     },
-    **{f"torch.{name}": getattr(_types, name) for name in _DTYPE_NAMES},
+    **{f"torch.{name}": getattr(types, name) for name in _DTYPE_NAMES},
     "torch.bool": _native.bool_,
     "torch.Tensor": None,
-    "torch.Size": Maker(lambda sizes: _types.Size(tuple.__iter__(sizes))),
+    "torch.Size": Maker(lambda sizes: types.Size(tuple.__iter__(sizes))),
     "torch.device": Maker(_device),
     "torch._utils._rebuild_tensor": Maker(_tensor),
     "torch._utils._rebuild_tensor_v2": Maker(_tensor),

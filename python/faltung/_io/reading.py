@@ -8,9 +8,9 @@ from reprlib import repr as brief
 from typing import IO, Any, TypeAlias
 
 from faltung import _native, cuda
-from faltung._memory import Place
-from faltung._tensor import Tensor
-from faltung._types import DeviceLike, as_device
+from faltung._core.memory import Place
+from faltung._core.tensor import Tensor
+from faltung._core.types import DeviceLike, as_device
 
 MapLocation: TypeAlias = DeviceLike | Mapping[str, str] | Callable[[Tensor, str], Tensor | None]
 

@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from faltung import _native
+from faltung._core.tensor import Tensor
 from faltung._io.reading import BadFile, bytes_left, check_shape
 from faltung._ops.interop import from_numpy, from_stored, to_stored
-from faltung._tensor import Tensor
 
 # The format's own limit.
 MAX_HEADER_BYTES = 100_000_000

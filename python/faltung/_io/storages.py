@@ -9,10 +9,10 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from faltung import _native
+from faltung._core.memory import Place, Stretch, stretches
+from faltung._core.tensor import Tensor
 from faltung._io.reading import BadFile, Options, view_of
 from faltung._io.safetensors import Reader
-from faltung._memory import Place, Stretch, stretches
-from faltung._tensor import Tensor
 
 # Views that overlap are written one by one until that takes this many times their memory.
 _MAX_REPEATS = 2

@@ -16,8 +16,8 @@ from typing import IO, Any
 
 import numpy as np
 
+from faltung._core.tensor import Tensor
 from faltung._io.reading import BadFile, bytes_left, of_kind
-from faltung._tensor import Tensor
 
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False}
 _EMPTY = {"EMPTY_LIST": list, "EMPTY_DICT": dict, "EMPTY_TUPLE": tuple, "EMPTY_SET": set}

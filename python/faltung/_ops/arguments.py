@@ -12,8 +12,8 @@ import numpy as np
 from faltung import _native
 
 if TYPE_CHECKING:
-    from faltung._tensor import Tensor
-    from faltung._types import Dims
+    from faltung._core.tensor import Tensor
+    from faltung._core.types import Dims
 
 P = ParamSpec("P")
 Op = TypeVar("Op", bound=Callable[..., Any])

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from faltung._core.precision import rounded_once
 from faltung._native import Pointwise
 from faltung._ops.arguments import public_op
-from faltung._precision import rounded_once
 
 if TYPE_CHECKING:
-    from faltung._tensor import Tensor
-    from faltung._types import Number, Operand
+    from faltung._core.tensor import Tensor
+    from faltung._core.types import Number, Operand
 
 __all__ = [
     "add",

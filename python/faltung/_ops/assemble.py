@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from faltung import _native
+from faltung._core.types import bool_
 from faltung._ops.arguments import (
     dim_index,
     dim_indices,
@@ -18,11 +19,10 @@ from faltung._ops.arguments import (
 from faltung._ops.factories import arange
 from faltung._ops.ordering import searchsorted
 from faltung._ops.views import atleast_1d, atleast_2d
-from faltung._types import bool_
 
 if TYPE_CHECKING:
-    from faltung._tensor import Tensor
-    from faltung._types import Dims
+    from faltung._core.tensor import Tensor
+    from faltung._core.types import Dims
 
 __all__ = [
     "cat",

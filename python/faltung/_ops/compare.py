@@ -9,8 +9,8 @@ from faltung._native import Pointwise
 from faltung._ops.arguments import public_op
 
 if TYPE_CHECKING:
-    from faltung._tensor import Tensor
-    from faltung._types import Operand
+    from faltung._core.tensor import Tensor
+    from faltung._core.types import Operand
 
 __all__ = [
     "allclose",

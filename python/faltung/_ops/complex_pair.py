@@ -8,8 +8,8 @@ from faltung import _native
 from faltung._ops.arguments import public_op
 
 if TYPE_CHECKING:
-    from faltung._tensor import Tensor
-    from faltung._types import Size
+    from faltung._core.tensor import Tensor
+    from faltung._core.types import Size
 
 __all__ = ["angle", "imag", "real", "view_as_complex", "view_as_real"]
 

@@ -5,8 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from faltung import _native
-from faltung._ops.arguments import public_op
-from faltung._types import (
+from faltung._core.types import (
     CPU,
     MemoryFormat,
     as_device,
@@ -23,10 +22,11 @@ from faltung._types import (
     preserve_format,
     uint8,
 )
+from faltung._ops.arguments import public_op
 
 if TYPE_CHECKING:
-    from faltung._tensor import Tensor
-    from faltung._types import DeviceLike, DTypeLike, Operand
+    from faltung._core.tensor import Tensor
+    from faltung._core.types import DeviceLike, DTypeLike, Operand
 
 __all__ = ["clone", "detach", "is_floating_point", "numel", "result_type"]
 

@@ -9,10 +9,7 @@ from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 import numpy as np
 
 from faltung import _native
-from faltung._ops.arguments import int_list, public_op, require_room
-from faltung._ops.convert import contiguous
-from faltung._ops.interop import as_tensor, tensor
-from faltung._types import (
+from faltung._core.types import (
     DeviceLike,
     DTypeLike,
     MemoryFormat,
@@ -25,12 +22,15 @@ from faltung._types import (
     int64,
     preserve_format,
 )
+from faltung._ops.arguments import int_list, public_op, require_room
+from faltung._ops.convert import contiguous
+from faltung._ops.interop import as_tensor, tensor
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-    from faltung._tensor import Tensor
-    from faltung._types import Dims, Number, Operand
+    from faltung._core.tensor import Tensor
+    from faltung._core.types import Dims, Number, Operand
 
 __all__ = [
     "arange",

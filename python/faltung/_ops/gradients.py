@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from faltung import _exchange, _native
+from faltung import _native
+from faltung._core import exchange
 
 if TYPE_CHECKING:
-    from faltung._tensor import Tensor
+    from faltung._core.tensor import Tensor
 
 Tensors: TypeAlias = "Tensor | Iterable[Tensor]"
 Gradients: TypeAlias = "Tensor | Sequence[Tensor | None] | None"
@@ -48,7 +49,7 @@ def backward(
     roots, seeds = _roots("backward", tensors, grad_tensors)
     leaves = [] if inputs is None else _inputs("backward", inputs)
     retain = create_graph if retain_graph is None else retain_graph
-    with _exchange.current.accumulating():
+    with exchange.current.accumulating():
         _native.backward(roots, seeds, leaves, retain, create_graph)
 
 

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from faltung import _native
-from faltung._precision import widened
-from faltung._types import (
+from faltung._core.precision import widened
+from faltung._core.types import (
     CPU,
     as_device,
     as_dtype,
@@ -23,8 +23,8 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
     from typing_extensions import CapsuleType
 
-    from faltung._tensor import Tensor
-    from faltung._types import DeviceLike, DTypeLike
+    from faltung._core.tensor import Tensor
+    from faltung._core.types import DeviceLike, DTypeLike
 
 __all__ = ["as_tensor", "from_dlpack", "from_numpy", "is_tensor", "tensor"]
 

@@ -11,7 +11,7 @@ from faltung import _native
 from faltung._ops.interop import tensor
 
 if TYPE_CHECKING:
-    from faltung._tensor import Tensor
+    from faltung._core.tensor import Tensor
 
     Operator: TypeAlias = Callable[[Tensor, Any], Tensor]
 

@@ -6,16 +6,16 @@ import math
 from typing import TYPE_CHECKING, Any, NamedTuple, overload
 
 from faltung import _native
+from faltung._core.precision import full_on_cpu, rounded_once
+from faltung._core.types import float64, int64
 from faltung._ops.arguments import dim_index, public_op, require_ndim
 from faltung._ops.arithmetic import maximum, minimum
 from faltung._ops.factories import arange, zeros
 from faltung._ops.interop import as_tensor
-from faltung._precision import full_on_cpu, rounded_once
-from faltung._types import float64, int64
 
 if TYPE_CHECKING:
-    from faltung._tensor import Tensor
-    from faltung._types import Operand
+    from faltung._core.tensor import Tensor
+    from faltung._core.types import Operand
 
 __all__ = [
     "argmax",

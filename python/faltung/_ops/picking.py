@@ -6,14 +6,14 @@ import math
 from typing import TYPE_CHECKING, Literal, overload
 
 from faltung import _native
+from faltung._core.precision import promoted
+from faltung._core.types import bool_, uint8
 from faltung._ops.arguments import dim_index, public_op
 from faltung._ops.views import broadcast_shapes, broadcast_tensors
-from faltung._precision import promoted
-from faltung._types import bool_, uint8
 
 if TYPE_CHECKING:
-    from faltung._tensor import Tensor
-    from faltung._types import Number, Operand
+    from faltung._core.tensor import Tensor
+    from faltung._core.types import Number, Operand
 
 __all__ = [
     "argwhere",

@@ -9,12 +9,12 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, TypeAlias
 
 from faltung import _native
+from faltung._core.precision import full, full_on_cpu, lowered, rounded_once
 from faltung._ops.arguments import dim_indices, public_op, require_ndim
-from faltung._precision import full, full_on_cpu, lowered, rounded_once
 
 if TYPE_CHECKING:
-    from faltung._tensor import Tensor
-    from faltung._types import Number
+    from faltung._core.tensor import Tensor
+    from faltung._core.types import Number
 
 __all__ = [
     "addmm",

@@ -12,16 +12,16 @@ from typing import TYPE_CHECKING, Any, Self, Unpack
 import numpy as np
 
 from faltung import _native
+from faltung._core.types import as_device, as_dtype, bfloat16, bool_, float32, float64, int64, uint8
 from faltung._ops.arguments import public_op
 from faltung._ops.factories import LikeOptions, Options, empty, empty_like
 from faltung._ops.interop import tensor
 from faltung._ops.ordering import searchsorted
 from faltung._ops.views import broadcast_shapes
-from faltung._types import as_device, as_dtype, bfloat16, bool_, float32, float64, int64, uint8
 
 if TYPE_CHECKING:
-    from faltung._tensor import Tensor
-    from faltung._types import DeviceLike, Dims, DTypeLike, Operand
+    from faltung._core.tensor import Tensor
+    from faltung._core.types import DeviceLike, Dims, DTypeLike, Operand
 
 __all__ = [
     "Generator",

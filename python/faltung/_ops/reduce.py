@@ -6,14 +6,14 @@ import math
 from typing import TYPE_CHECKING
 
 from faltung import _native
+from faltung._core.precision import full_on_gpu, raised, rounded_once
+from faltung._core.types import int64
 from faltung._ops.arguments import dim_index, public_op
 from faltung._ops.convert import cast
-from faltung._precision import full_on_gpu, raised, rounded_once
-from faltung._types import int64
 
 if TYPE_CHECKING:
-    from faltung._tensor import Tensor
-    from faltung._types import Dims, DTypeLike
+    from faltung._core.tensor import Tensor
+    from faltung._core.types import Dims, DTypeLike
 
 __all__ = [
     "all",

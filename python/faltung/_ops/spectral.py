@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Any, Unpack
 import numpy as np
 
 from faltung import _native
+from faltung._core.precision import full
 from faltung._ops.arguments import public_op, require_room
 from faltung._ops.complex_pair import ComplexPair
 from faltung._ops.factories import Options, from_doubles
 from faltung._ops.interop import tensor
-from faltung._precision import full
 
 if TYPE_CHECKING:
-    from faltung._tensor import Tensor
+    from faltung._core.tensor import Tensor
 
 __all__ = [
     "bartlett_window",

@@ -15,11 +15,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from faltung import _native
+from faltung._core.types import CPU, bool_, int64, uint8
 from faltung._ops.interop import as_tensor
-from faltung._types import CPU, bool_, int64, uint8
 
 if TYPE_CHECKING:
-    from faltung._tensor import Tensor
+    from faltung._core.tensor import Tensor
 
 _BASIC = {int, slice, type(None), type(Ellipsis)}
 _ARRAY_LIKE = (np.ndarray, list, tuple, range, bool, np.bool_)

@@ -6,14 +6,14 @@ import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from faltung._core.precision import rounded_once
+from faltung._core.types import finfo
 from faltung._native import Pointwise
 from faltung._ops.arguments import public_op, unary_in_place
 from faltung._ops.complex_pair import ComplexPair
-from faltung._precision import rounded_once
-from faltung._types import finfo
 
 if TYPE_CHECKING:
-    from faltung._tensor import Tensor
+    from faltung._core.tensor import Tensor
 
 __all__ = [
     "abs",

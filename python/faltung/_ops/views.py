@@ -7,13 +7,14 @@ import operator
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from faltung import _native, _tracing
+from faltung import _native
+from faltung._core.sizes import pin
+from faltung._core.types import Size
 from faltung._ops.arguments import dim_index, dim_indices, int_list, public_op, require_room
-from faltung._types import Size
 
 if TYPE_CHECKING:
-    from faltung._tensor import Tensor
-    from faltung._types import Dims
+    from faltung._core.tensor import Tensor
+    from faltung._core.types import Dims
 
 __all__ = [
     "as_strided",
@@ -243,7 +244,7 @@ def _length(op: str, input: Tensor, dim: int) -> int:
     if input.ndim == 0:
         raise ValueError(f"{op}: the tensor has no dimension to cut")
     length = input.size(dim_index(op, dim, input.ndim))
-    return int(_tracing.pin(length, f"{op} cuts a dimension into pieces by its size"))
+    return int(pin(length, f"{op} cuts a dimension into pieces by its size"))
 
 
 def _require_pieces(op: str, count: int) -> None:

@@ -1,6 +1,6 @@
 """Mixed precision: bfloat16 arithmetic on float32 weights."""
 
-from faltung._autocast import autocast
+from faltung._core.autocast import autocast
 from faltung.amp._functions import custom_bwd, custom_fwd
 from faltung.amp._scaler import GradScaler
 

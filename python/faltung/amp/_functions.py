@@ -4,10 +4,10 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from faltung._autocast import autocast, check_device_type
-from faltung._precision import autocast_dtype
-from faltung._tensor import Tensor
-from faltung._types import DTypeLike, as_dtype, bfloat16, float32
+from faltung._core.autocast import autocast, check_device_type
+from faltung._core.precision import autocast_dtype
+from faltung._core.tensor import Tensor
+from faltung._core.types import DTypeLike, as_dtype, bfloat16, float32
 
 
 def custom_fwd(

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from faltung import _native, _ops
-from faltung._memory import identity
-from faltung._tensor import Tensor
-from faltung._types import DeviceLike, as_device, finfo, float32
+from faltung._core.memory import identity
+from faltung._core.tensor import Tensor
+from faltung._core.types import DeviceLike, as_device, finfo, float32
 
 if TYPE_CHECKING:
     from faltung.optim import Optimizer

@@ -1,9 +1,9 @@
 """Gradients by reverse-mode differentiation, and ops with a gradient of your own."""
 
 from faltung import _native
-from faltung._grad_mode import enable_grad, inference_mode, no_grad, set_grad_enabled
+from faltung._core.grad_mode import enable_grad, inference_mode, no_grad, set_grad_enabled
+from faltung._core.tensor import Tensor
 from faltung._ops.gradients import backward, grad
-from faltung._tensor import Tensor
 from faltung.autograd._check import GradcheckError, gradcheck, gradgradcheck
 from faltung.autograd.function import Function
 

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from faltung import _ops
+from faltung._core.tensor import Tensor
+from faltung._core.types import float64
 from faltung._ops.gradients import grad
-from faltung._tensor import Tensor
-from faltung._types import float64
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray

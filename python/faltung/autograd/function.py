@@ -8,9 +8,9 @@ from collections.abc import Callable
 from typing import Any
 
 from faltung import _native
-from faltung._grad_mode import is_grad_enabled, no_grad
+from faltung._core.grad_mode import is_grad_enabled, no_grad
+from faltung._core.tensor import Tensor
 from faltung._ops import zeros
-from faltung._tensor import Tensor
 
 __all__ = ["Function", "FunctionCtx", "once_differentiable"]
 

@@ -10,8 +10,8 @@ from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
 from faltung import _native
+from faltung._core.types import DeviceLike, as_device
 from faltung._ops.random import manual_seed as _manual_seed
-from faltung._types import DeviceLike, as_device
 from faltung.cuda import amp as amp
 
 __all__ = [
@@ -117,7 +117,7 @@ def graph(step: Callable[..., _R]) -> Callable[..., _R]:
     The step must not read a value back, as `item()` does, or use tensors on the CPU. That raises a
     `RuntimeError`. If the model is changed between calls, the step is recorded again.
     """
-    from faltung._replay.graphed import Graphed
+    from faltung._capture.replay.graphed import Graphed
 
     if not callable(step):
         raise TypeError(f"cuda.graph: expected a function, but got {type(step).__name__}")

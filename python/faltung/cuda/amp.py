@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from faltung import amp
-from faltung._types import DTypeLike
+from faltung._core.types import DTypeLike
 
 __all__ = ["GradScaler", "autocast", "custom_bwd", "custom_fwd"]
 

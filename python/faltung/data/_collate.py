@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from faltung import _ops
-from faltung._tensor import Tensor
+from faltung._core.tensor import Tensor
 
 
 def default_collate(batch: Sequence[Any]) -> Any:

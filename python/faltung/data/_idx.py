@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 
 from faltung import _ops
+from faltung._core.tensor import Tensor
 from faltung._io.reading import BadFile, bytes_left, check_shape
-from faltung._tensor import Tensor
 
 _GZIP_MAGIC = b"\x1f\x8b"
 # By type code: how the file stores a value, and the dtype that holds it exactly.

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from faltung._extras import require
+from faltung._core.extras import require
 from faltung.data.dataset import Dataset
 
 if TYPE_CHECKING:

@@ -23,9 +23,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from faltung import _native
+from faltung._core.tensor import Tensor
 from faltung._ops.interop import from_stored, to_stored
 from faltung._ops.random import manual_seed
-from faltung._tensor import Tensor
 from faltung.data._fetch import Fetcher
 
 # multiprocessing is imported where it is used, since most programs never start a worker.

@@ -12,8 +12,8 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from faltung import _native, _ops
+from faltung._core.tensor import Tensor
 from faltung._ops.random import Generator
-from faltung._tensor import Tensor
 
 __all__ = ["ConcatDataset", "Dataset", "IterableDataset", "Subset", "TensorDataset", "random_split"]
 

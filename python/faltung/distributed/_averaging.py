@@ -9,13 +9,14 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from weakref import WeakValueDictionary
 
-from faltung import _exchange, _native
-from faltung._tensor import Tensor
+from faltung import _native
+from faltung._core import exchange
+from faltung._core.tensor import Tensor
 from faltung.distributed._job import BACKWARD, Job
 from faltung.distributed._replica import Gradients, Mark, Replica, Report, bits
 
 
-class Averaging(_exchange.Exchange):
+class Averaging(exchange.Exchange):
     """Knows the replicas of a job, by numbers that are the same on every rank."""
 
     def __init__(self, job: Job) -> None:
@@ -28,9 +29,9 @@ class Averaging(_exchange.Exchange):
     @classmethod
     def of(cls, job: Job) -> Averaging:
         """The one that takes part in every backward pass from now on."""
-        if not isinstance(_exchange.current, Averaging):
-            _exchange.current = cls(job)
-        return _exchange.current
+        if not isinstance(exchange.current, Averaging):
+            exchange.current = cls(job)
+        return exchange.current
 
     def add(self, replica: Replica) -> None:
         self._replicas[next(self._numbers)] = replica

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from faltung import _native
-from faltung._tensor import Tensor
+from faltung._core.tensor import Tensor
 from faltung.distributed._group import Group
 
 DEFAULT_BYTES = 16 << 20

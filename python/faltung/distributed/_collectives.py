@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
 from faltung import _native
-from faltung._tensor import Tensor
+from faltung._core.tensor import Tensor
 from faltung.distributed import _job
 from faltung.distributed._buckets import Bucket, broadcast_all
 from faltung.distributed._startup import world_size

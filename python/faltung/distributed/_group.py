@@ -13,10 +13,10 @@ from typing import Any, NoReturn
 import numpy as np
 
 from faltung import _native
-from faltung._copying import rebuild_storage
-from faltung._extras import require
+from faltung._core.copying import rebuild_storage
+from faltung._core.extras import require
+from faltung._core.tensor import Tensor
 from faltung._ops.interop import to_stored
-from faltung._tensor import Tensor
 
 # MPI's own waiting spins, which starves ranks that share a core and ignores Ctrl-C. So requests
 # are polled: at first without pause, and then with naps.

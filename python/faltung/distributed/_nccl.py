@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from faltung import _native, _ops
-from faltung._tensor import Tensor
+from faltung._core.tensor import Tensor
 from faltung.distributed._group import Group
 
 _LIBRARY = "libnccl.so.2"

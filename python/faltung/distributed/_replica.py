@@ -9,13 +9,13 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
 from faltung import _native
-from faltung._tensor import Tensor
+from faltung._core.tensor import Tensor
+from faltung._torch7.protocol import Transient
 from faltung.distributed._buckets import broadcast_all, buckets
 from faltung.distributed._group import Group
 from faltung.distributed._nccl import Nccl
 from faltung.nn._module import Module
 from faltung.nn._module.nested import all_parameters, reachable
-from faltung.nn._module.protocol import Transient
 from faltung.optim.optimizer import Optimizer, living_optimizers
 
 # Processors with different instruction sets round a step differently, but by far less.

@@ -5,7 +5,8 @@ import os
 from collections import Counter
 from collections.abc import Sequence, Set
 
-from faltung import _native, _runtime, cuda
+from faltung import _native, cuda
+from faltung._core import runtime
 from faltung.distributed import _ending, _job
 from faltung.distributed._group import Group
 
@@ -36,7 +37,7 @@ def init(*, timeout: float | None = None) -> None:
     if world.size > 1:
         _ending.watch(_job.current)
     cpus = machine.gather(_usable_cpus())
-    if not _runtime.threads_were_chosen:
+    if not runtime.threads_were_chosen:
         _native.set_num_threads(fair_threads(_native.get_num_threads(), machine.rank, cpus))
     machine.dissolve()
 

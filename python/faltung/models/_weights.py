@@ -8,8 +8,8 @@ from typing import Any, TypeAlias, TypeVar
 
 import faltung
 from faltung import nn
-from faltung._extras import require
-from faltung._tensor import Tensor
+from faltung._core.extras import require
+from faltung._core.tensor import Tensor
 
 Weights: TypeAlias = str | os.PathLike[str] | None
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from faltung import nn
-from faltung._tensor import Tensor
+from faltung._core.tensor import Tensor
 from faltung.models._weights import Weights, build
 
 __all__ = ["InvertedResidual", "MobileNetV2", "mobilenet_v2"]

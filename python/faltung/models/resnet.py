@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any, TypeAlias
 
 from faltung import nn
-from faltung._tensor import Tensor
+from faltung._core.tensor import Tensor
 from faltung.models._weights import Weights, build
 
 __all__ = ["BasicBlock", "Bottleneck", "ResNet", "resnet18", "resnet34", "resnet50", "resnet101"]

@@ -1,7 +1,7 @@
 """Samples of the gamma distribution, and the function that its score needs."""
 
 from faltung import _ops
-from faltung._tensor import Tensor
+from faltung._core.tensor import Tensor
 
 # Of the asymptotic series in 1 / x**2: the Bernoulli numbers B(2n) / 2n.
 _SERIES = (1 / 12, -1 / 120, 1 / 252, -1 / 240, 1 / 132, -691 / 32760, 1 / 12)

@@ -4,8 +4,8 @@ import math
 from typing import TypeVar
 
 from faltung import _native, _ops
+from faltung._core.tensor import Tensor
 from faltung._ops.random import Generator
-from faltung._tensor import Tensor
 from faltung.nn._arguments import one_of, shape_of, whole
 
 __all__ = [

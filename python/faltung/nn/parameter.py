@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Self
 
 from faltung import _native
-from faltung._tensor import Tensor
+from faltung._core.tensor import Tensor
 
 __all__ = ["Parameter"]
 

@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from faltung._extras import require
-from faltung._io.atomic import replacing
+from faltung._core.atomic import replacing
+from faltung._core.extras import require
 from faltung._io.reading import BadFile
 from faltung.onnx._model import Model
 
@@ -48,7 +48,7 @@ def export(
             a name for each. By default that is the first axis, called `"batch"`.
     """
     require("onnx", extra="onnx", needed_by="faltung.onnx.export")
-    from faltung._deploy.record import record
+    from faltung._capture.record import record
     from faltung.onnx._export import translate
 
     graph = record(model, example, "onnx.export", any_size=dynamic_axes != {})

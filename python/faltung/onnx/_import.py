@@ -9,9 +9,9 @@ import numpy as np
 import onnx
 
 from faltung import nn
+from faltung._core.tensor import Tensor
+from faltung._core.types import CPU
 from faltung._io.reading import BadFile
-from faltung._tensor import Tensor
-from faltung._types import CPU
 from faltung.onnx._model import Graph, Model
 from faltung.onnx._operators import OPERATORS, Role
 from faltung.onnx._operators.elementwise import DTYPES

@@ -4,8 +4,8 @@ from collections import Counter
 from typing import Any, TypedDict
 
 from faltung import nn
-from faltung._tensor import Tensor
-from faltung._types import CPU
+from faltung._core.tensor import Tensor
+from faltung._core.types import CPU
 from faltung.onnx._run import Node, as_tensor, run
 
 

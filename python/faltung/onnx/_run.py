@@ -10,7 +10,7 @@ from typing import Any, TypedDict
 import numpy as np
 
 from faltung import _native, _ops
-from faltung._tensor import Tensor
+from faltung._core.tensor import Tensor
 from faltung.onnx._operators import OPERATORS, Context, Role
 from faltung.onnx._operators.elementwise import DTYPES
 from faltung.onnx._operators.shapes import slices

@@ -3,7 +3,7 @@
 from typing import Any
 
 from faltung import _native
-from faltung._tensor import Tensor
+from faltung._core.tensor import Tensor
 from faltung.optim._builtin import Builtin, settings
 from faltung.optim.optimizer import ParamsT
 

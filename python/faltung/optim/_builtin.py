@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 from faltung import _native, _ops
-from faltung._tensor import Tensor
+from faltung._core.tensor import Tensor
 from faltung.nn._arguments import refuse
 from faltung.optim.optimizer import Optimizer
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import deepcopy
 from typing import Any, SupportsFloat
 
-from faltung._replay.live import keep_step_live
+from faltung._core.live import keep_step_live
 from faltung.nn._arguments import one_of, refuse, whole
 from faltung.optim.optimizer import Optimizer
 

@@ -7,8 +7,8 @@ from typing import Any, TypeAlias
 from weakref import WeakValueDictionary
 
 from faltung import _native
-from faltung._replay.live import keep_step_live
-from faltung._tensor import Tensor
+from faltung._core.live import keep_step_live
+from faltung._core.tensor import Tensor
 from faltung.nn.parameter import clear_gradients
 
 __all__ = ["Optimizer", "ParamsT", "required"]

@@ -6,8 +6,8 @@ from itertools import chain
 from typing import Any, NamedTuple, TypeAlias
 
 from faltung import _native
-from faltung._grad_mode import no_grad
-from faltung._tensor import Tensor
+from faltung._core.grad_mode import no_grad
+from faltung._core.tensor import Tensor
 from faltung.distributed import DistributedSampler
 from faltung.nn._arguments import one_of
 from faltung.nn._module import Module

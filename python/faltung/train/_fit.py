@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from faltung import _native
-from faltung._grad_mode import enable_grad
-from faltung._replay.graphed import Graphed
+from faltung._capture.replay.graphed import Graphed
+from faltung._core.grad_mode import enable_grad
 from faltung.nn._arguments import one_of, whole
 from faltung.nn._module import Module
 from faltung.nn.utils import clip_grad_norm_

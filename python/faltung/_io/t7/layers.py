@@ -5,11 +5,11 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from faltung import _native, nn
+from faltung._core.memory import Place
+from faltung._core.tensor import Tensor
 from faltung._io.reading import BadFile
 from faltung._io.t7.objects import Instance, Table
-from faltung._memory import Place
 from faltung._ops.random import default_generator
-from faltung._tensor import Tensor
 from faltung.nn._layers.torch7_tables import Torch7Dropout, Torch7SoftMax
 
 M = TypeVar("M", bound=nn.Module)

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from faltung import _native
+from faltung._core.memory import Place
+from faltung._core.tensor import Tensor
 from faltung._io.reading import MAX_RANK, BadFile, Options, view_of
 from faltung._io.t7.streams import Stream
-from faltung._memory import Place
 from faltung._ops.interop import from_numpy
-from faltung._tensor import Tensor
 
 _NIL, _NUMBER, _STRING, _TABLE, _INSTANCE, _BOOLEAN, _PLAIN_FUNCTION = range(7)
 _FUNCTIONS = (7, 8)

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from faltung import _ops
-from faltung._precision import rounded_once
-from faltung._tensor import Tensor
-from faltung._types import float32, uint8
+from faltung._core.precision import rounded_once
+from faltung._core.tensor import Tensor
+from faltung._core.types import float32, uint8
 from faltung.data.transforms._convert import (
     Picture,
     convert_image_dtype,

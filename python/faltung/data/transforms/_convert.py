@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any, ParamSpec, TypeAlias, TypeVar
 import numpy as np
 
 from faltung import _native, _ops
-from faltung._extras import require
+from faltung._core.extras import require
+from faltung._core.precision import widened
+from faltung._core.tensor import Tensor
+from faltung._core.types import DTypeLike, as_dtype, float32, get_default_dtype, uint8
 from faltung._ops.interop import exported
-from faltung._precision import widened
-from faltung._tensor import Tensor
-from faltung._types import DTypeLike, as_dtype, float32, get_default_dtype, uint8
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any, TypeVar, dataclass_transform
 
 from faltung import nn
-from faltung._tensor import Tensor
-from faltung._types import DTypeLike
+from faltung._core.tensor import Tensor
+from faltung._core.types import DTypeLike
 from faltung.data.transforms import functional as TF
 from faltung.data.transforms._convert import Picture
 from faltung.data.transforms._geometry import Fill, Interpolation, InterpolationMode

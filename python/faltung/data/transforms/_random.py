@@ -7,8 +7,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from faltung import _ops
-from faltung._tensor import Tensor
-from faltung._types import float64
+from faltung._core.tensor import Tensor
+from faltung._core.types import float64
 from faltung.data.transforms import functional as TF
 from faltung.data.transforms._convert import Picture, height_and_width
 from faltung.data.transforms._fixed import Transform, settings

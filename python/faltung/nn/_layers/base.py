@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 from faltung import _ops
+from faltung._core.types import DeviceLike
 from faltung._native import dtype as DType
-from faltung._types import DeviceLike
 from faltung.nn import init
 from faltung.nn._module import Module
 from faltung.nn.parameter import Parameter

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import groupby
 from typing import Any, Generic, Self, TypeVar, overload
 
-from faltung._tensor import Tensor
+from faltung._core.tensor import Tensor
 from faltung.nn._module import Module
 from faltung.nn._module.tree import Members
 from faltung.nn.parameter import Parameter

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from faltung import _native
+from faltung._core.tensor import Tensor
+from faltung._core.types import DeviceLike
 from faltung._native import conv, conv_transpose
-from faltung._tensor import Tensor
-from faltung._types import DeviceLike
 from faltung.nn._arguments import (
     Ints,
     Padding,

@@ -5,8 +5,8 @@ from dataclasses import fields
 from typing import Any
 
 from faltung import _native
-from faltung._tensor import Tensor
-from faltung._types import DeviceLike
+from faltung._core.tensor import Tensor
+from faltung._core.types import DeviceLike
 from faltung.nn import functional as F
 from faltung.nn._arguments import Ints, one_of, per_axis, whole
 from faltung.nn._layers.base import Layer, new_parameter

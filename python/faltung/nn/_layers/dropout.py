@@ -1,6 +1,6 @@
 """Dropout layers. In `eval()` mode they pass their input on."""
 
-from faltung._tensor import Tensor
+from faltung._core.tensor import Tensor
 from faltung.nn import functional as F
 from faltung.nn._layers.base import Layer
 from faltung.nn.functional._dropout import check_probability

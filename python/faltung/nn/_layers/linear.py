@@ -3,8 +3,8 @@
 from typing import Any, Self
 
 from faltung import _native
-from faltung._tensor import Tensor
-from faltung._types import DeviceLike
+from faltung._core.tensor import Tensor
+from faltung._core.types import DeviceLike
 from faltung.nn import functional as F
 from faltung.nn import init
 from faltung.nn._arguments import refuse, shape_of, whole

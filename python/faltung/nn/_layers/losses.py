@@ -1,9 +1,9 @@
 """Losses as modules. Each calls the function of the same name, which describes its arguments."""
 
-from faltung._tensor import Tensor
+from faltung._core.tensor import Tensor
+from faltung._torch7.protocol import Criterion
 from faltung.nn import functional as F
 from faltung.nn._module import Module
-from faltung.nn._module.protocol import Criterion
 from faltung.nn.functional._losses import reduction_name
 
 

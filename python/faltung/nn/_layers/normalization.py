@@ -4,8 +4,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar
 
 from faltung import _native, _ops
-from faltung._tensor import Tensor
-from faltung._types import DeviceLike
+from faltung._core.tensor import Tensor
+from faltung._core.types import DeviceLike
 from faltung.nn import functional as F
 from faltung.nn import init
 from faltung.nn._arguments import Ints, shape_of, whole

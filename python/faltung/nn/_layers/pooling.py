@@ -3,7 +3,7 @@
 from typing import Any, ClassVar
 
 from faltung import _native
-from faltung._tensor import Tensor
+from faltung._core.tensor import Tensor
 from faltung.nn import functional as F
 from faltung.nn._arguments import Ints, each_axis
 from faltung.nn._layers.base import Layer

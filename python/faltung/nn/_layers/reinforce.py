@@ -6,13 +6,13 @@ from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 from faltung import _native, _ops
-from faltung._tensor import Tensor
+from faltung._core.tensor import Tensor
+from faltung._torch7.protocol import Criterion
 from faltung.nn._arguments import shape_of
 from faltung.nn._gamma import digamma, log_gamma_sample
 from faltung.nn._layers.base import Layer
 from faltung.nn._layers.losses import MSELoss
 from faltung.nn._module import Module
-from faltung.nn._module.protocol import Criterion
 
 _EPSILON = 1e-8
 

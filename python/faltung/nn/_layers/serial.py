@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from faltung._core.types import as_dtype
 from faltung._native import dtype as DType
-from faltung._types import as_dtype
+from faltung._torch7.serial import is_being_copied, with_dtype
 from faltung.nn._module import Module
-from faltung.nn._module.serial import is_being_copied, with_dtype
 
 
 class Serial(Module):

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar
 
 from faltung import _native, _ops
-from faltung._tensor import Tensor
+from faltung._core.tensor import Tensor
 from faltung.nn import functional as F
 from faltung.nn._arguments import Ints, whole
 from faltung.nn._layers.base import Layer

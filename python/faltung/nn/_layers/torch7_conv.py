@@ -4,8 +4,8 @@ import math
 from typing import ClassVar
 
 from faltung import _native
-from faltung._tensor import Tensor
-from faltung._types import DeviceLike
+from faltung._core.tensor import Tensor
+from faltung._core.types import DeviceLike
 from faltung.nn import init
 from faltung.nn._arguments import shape_of, whole
 from faltung.nn._layers.base import Layer, new_parameter

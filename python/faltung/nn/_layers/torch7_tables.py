@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from faltung import _native
-from faltung._tensor import Tensor
+from faltung._core.tensor import Tensor
 from faltung.nn import functional as F
 from faltung.nn._arguments import per_axis, shape_of, whole
 from faltung.nn._layers.base import Layer

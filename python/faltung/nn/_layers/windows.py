@@ -1,6 +1,6 @@
 """`unfold` and `fold` as layers."""
 
-from faltung._tensor import Tensor
+from faltung._core.tensor import Tensor
 from faltung.nn import functional as F
 from faltung.nn._arguments import Ints
 from faltung.nn._layers.base import Layer

@@ -1,14 +1,14 @@
 """`Module`, put together from one class per concern."""
 
+from faltung._torch7.protocol import Protocol
+from faltung._torch7.serial import Serialization
+from faltung._torch7.sharing import Sharing
+from faltung._torch7.training import Training
+from faltung._torch7.utilities import Utilities
 from faltung.nn._module.conversion import Conversion
 from faltung.nn._module.hooks import Hooks
 from faltung.nn._module.profiling import Profiling
-from faltung.nn._module.protocol import Protocol
-from faltung.nn._module.serial import Serialization
-from faltung.nn._module.sharing import Sharing
 from faltung.nn._module.state import State
-from faltung.nn._module.training import Training
-from faltung.nn._module.utilities import Utilities
 from faltung.nn._module.weight_norm import WeightNorm
 
 __all__ = ["Module"]

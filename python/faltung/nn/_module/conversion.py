@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, Self
 
 from faltung import _native
-from faltung._memory import Place
+from faltung._core.memory import Place
+from faltung._core.tensor import Tensor
 from faltung._ops.convert import parse_to
-from faltung._tensor import Tensor
 from faltung.nn._module.tree import Tree
 
 Convert = Callable[[Tensor], Tensor]

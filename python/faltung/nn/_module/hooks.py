@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple, Self
 
 from faltung import _native
-from faltung._tensor import Tensor
+from faltung._core.tensor import Tensor
 from faltung.nn._module.tree import Tree
 
 Stage = Literal["forward_pre", "forward", "backward_pre", "backward"]

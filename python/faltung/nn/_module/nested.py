@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from faltung._tensor import Tensor
+from faltung._core.tensor import Tensor
 from faltung.nn._module.tree import Tree
 
 if TYPE_CHECKING:

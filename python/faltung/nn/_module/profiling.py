@@ -6,10 +6,10 @@ import time
 from typing import Any, Self
 
 from faltung import _native, cuda
-from faltung._tensor import Tensor
+from faltung._core.tensor import Tensor
+from faltung._torch7.protocol import Transient
 from faltung.nn._module.hooks import Gradients, Hook, Hooks, _intercept
 from faltung.nn._module.nested import tensors_in, with_tensors
-from faltung.nn._module.protocol import Transient
 
 _STATS = ("forward_calls", "forward_seconds", "backward_calls", "backward_seconds")
 

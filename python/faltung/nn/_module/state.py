@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from faltung import _native
-from faltung._tensor import Tensor
+from faltung._core.tensor import Tensor
 from faltung.nn._module.tree import Tree
 
 _EXTRA = "_extra_state"

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, ItemsView, Iterator, KeysView, MutableMapping, ValuesView
 from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
 
-from faltung._tensor import Tensor
+from faltung._core.tensor import Tensor
 from faltung.nn.parameter import Parameter, clear_gradients
 
 if TYPE_CHECKING:

@@ -3,10 +3,10 @@
 import math
 
 from faltung import _native
+from faltung._core.precision import lowered, rounded_once
+from faltung._core.tensor import Tensor
 from faltung._native import Pointwise
 from faltung._ops.convert import cast
-from faltung._precision import lowered, rounded_once
-from faltung._tensor import Tensor
 from faltung.nn._arguments import one_of, shape_of
 
 _RELU = Pointwise("relu")

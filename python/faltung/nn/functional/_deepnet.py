@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from faltung import _native
-from faltung._precision import raised
-from faltung._tensor import Tensor
+from faltung._core.precision import raised
+from faltung._core.tensor import Tensor
 from faltung.nn._arguments import Ints, Padding, one_of, shape_of, whole
 
 PROB_MODES = ("gumbel", "exponential")

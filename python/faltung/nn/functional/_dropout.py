@@ -1,7 +1,7 @@
 """Dropout of elements and of whole channels."""
 
 from faltung import _native
-from faltung._tensor import Tensor
+from faltung._core.tensor import Tensor
 from faltung.nn._arguments import shape_of
 
 

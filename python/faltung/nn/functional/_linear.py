@@ -1,7 +1,7 @@
 """Convolutions, dense layers and table look-ups."""
 
 from faltung import _native, _ops
-from faltung._tensor import Tensor
+from faltung._core.tensor import Tensor
 from faltung.nn._arguments import Ints, Padding, refuse, shape_of, whole
 
 

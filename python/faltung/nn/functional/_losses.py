@@ -7,8 +7,8 @@ import warnings
 from typing import Any
 
 from faltung import _native
-from faltung._precision import full
-from faltung._tensor import Tensor
+from faltung._core.precision import full
+from faltung._core.tensor import Tensor
 from faltung.autograd import Function
 from faltung.nn._arguments import one_of, refuse, shape_of
 from faltung.nn.functional._activations import logsigmoid

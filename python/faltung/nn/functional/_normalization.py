@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 
 from faltung import _native, _ops
+from faltung._core.precision import full_on_gpu, raised, widened
+from faltung._core.tensor import Tensor
 from faltung._native import Pointwise
-from faltung._precision import full_on_gpu, raised, widened
-from faltung._tensor import Tensor
 from faltung.nn._arguments import refuse, shape_of, whole
 
 _LERP = Pointwise("lerp")

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from faltung import _native
-from faltung._tensor import Tensor
+from faltung._core.tensor import Tensor
 from faltung.nn._arguments import Ints, each_axis, shape_of
 
 # None keeps the size of that axis.

@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 
 from faltung import _native
-from faltung._precision import raised
-from faltung._tensor import Tensor
+from faltung._core.precision import raised
+from faltung._core.tensor import Tensor
 from faltung.nn._arguments import Ints, each_axis, one_of, per_axis, refuse, shape_of, whole
 
 _PAD_MODES = ("constant", "reflect", "replicate", "circular")

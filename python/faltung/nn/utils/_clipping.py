@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from faltung import _native, _ops
-from faltung._tensor import Tensor
+from faltung._core.tensor import Tensor
 from faltung.nn._arguments import shape_of
 
 

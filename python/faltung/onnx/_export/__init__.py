@@ -7,7 +7,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from faltung import _native
-from faltung._deploy.record import Axis, Graph
+from faltung._capture.record import Axis, Graph
 from faltung.onnx._export import arithmetic, movement, windows  # noqa: F401 (they fill RULES)
 from faltung.onnx._export.builder import OPSET, Builder, Dim, Value
 from faltung.onnx._export.call import RULES, Call, Translation

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from faltung._deploy.record import Graph
-from faltung._deploy.trace import Node
-from faltung._tracing import OPERATORS
+from faltung._capture.record import Graph
+from faltung._capture.trace import Node
+from faltung._core.sizes import OPERATORS
 from faltung.onnx._export.builder import Builder, Size, Value
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from faltung import _native, _ops
-from faltung._tensor import Tensor
+from faltung._core.tensor import Tensor
 from faltung.nn import functional as F
 from faltung.onnx._operators.table import Bias, Context, Statistic, Weight, operator
 

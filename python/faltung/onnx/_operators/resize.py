@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from faltung import _ops
-from faltung._tensor import Tensor
+from faltung._core.tensor import Tensor
 from faltung.nn import functional as F
 from faltung.onnx._operators.table import Context, Ints, operator
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from faltung import _native, _ops
-from faltung._tensor import Tensor
+from faltung._core.tensor import Tensor
 from faltung.onnx._operators.table import Bias, Context, Ints, Weight, operator
 
 _AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")

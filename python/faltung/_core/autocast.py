@@ -9,8 +9,8 @@ from collections.abc import Callable
 from typing import ParamSpec, Self, TypeVar
 
 from faltung import _native
-from faltung._precision import DEVICE_TYPES, autocast_dtype
-from faltung._types import DTypeLike, as_dtype, bfloat16, float16, float32
+from faltung._core.precision import DEVICE_TYPES, autocast_dtype
+from faltung._core.types import DTypeLike, as_dtype, bfloat16, float16, float32
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -9,9 +9,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from faltung._deploy import turns
-from faltung._tensor import Tensor
-from faltung._tracing import Escape, TracedSize
+from faltung._capture import turns
+from faltung._core.sizes import Escape, TracedSize
+from faltung._core.tensor import Tensor
 
 # The globals of some modules, by their identity and a name to shadow there.
 Places: TypeAlias = dict[tuple[int, str], dict[str, Any]]

@@ -8,12 +8,13 @@ from collections.abc import Iterable
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, cast
 
-from faltung import _copying, _native
-from faltung._memory import identity
+from faltung import _native
+from faltung._core import copying
+from faltung._core.memory import identity
+from faltung._core.tensor import Tensor
 from faltung._ops.factories import zeros_like
-from faltung._tensor import Tensor
+from faltung._torch7.protocol import Protocol, lasting
 from faltung.nn._module.nested import BOOKKEEPING, held, own_parameters, reachable
-from faltung.nn._module.protocol import Protocol, lasting
 from faltung.nn._module.tree import Tree
 from faltung.nn.parameter import Parameter
 
@@ -205,7 +206,7 @@ def with_dtype(root: Module, dtype: _native.dtype) -> Module:
         return root
     memo: dict[int, Any] = {WITH_GRADIENTS: True}
     for tensor, wanted in zip(tensors, dtypes, strict=True):
-        _copying.substitute_storage(memo, tensor, wanted)
+        copying.substitute_storage(memo, tensor, wanted)
     return copy.deepcopy(root, memo)
 
 

@@ -9,12 +9,12 @@ from collections.abc import Sequence
 from typing import Any, ClassVar, Self
 
 from faltung import _native
-from faltung._grad_mode import no_grad
-from faltung._tensor import Tensor
-from faltung._types import get_default_dtype
+from faltung._core.grad_mode import no_grad
+from faltung._core.tensor import Tensor
+from faltung._core.types import get_default_dtype
+from faltung._torch7.protocol import undisturbed
 from faltung.nn._arguments import shape_of
 from faltung.nn._module.nested import map_tensors, own_parameters, reachable
-from faltung.nn._module.protocol import undisturbed
 from faltung.nn._module.tree import Tree
 
 

@@ -10,11 +10,11 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from faltung import _native, _ops
-from faltung._deploy import stand_ins
-from faltung._deploy.fit import Fit, UnexplainedError
-from faltung._deploy.trace import Model, Nesting, Node, Trace, place_in_memory
+from faltung._capture import stand_ins
+from faltung._capture.fit import Fit, UnexplainedError
+from faltung._capture.trace import Model, Nesting, Node, Trace, place_in_memory
+from faltung._core.tensor import Tensor
 from faltung._ops.interop import exported
-from faltung._tensor import Tensor
 from faltung.nn import Module
 
 # An input, and one of its axes.

@@ -9,14 +9,14 @@ from typing import IO, Any
 import numpy as np
 
 from faltung import _native, _ops
-from faltung._deploy import turns
-from faltung._deploy.record import Graph, evaluating, record
-from faltung._deploy.trace import Model, nest
-from faltung._io.atomic import replacing
+from faltung._capture import turns
+from faltung._capture.record import Graph, evaluating, record
+from faltung._capture.trace import Model, nest
+from faltung._core.atomic import replacing
+from faltung._core.precision import autocast_as
+from faltung._core.tensor import Tensor
+from faltung._core.types import CPU, DeviceLike, as_device
 from faltung._ops.interop import exported
-from faltung._precision import autocast_as
-from faltung._tensor import Tensor
-from faltung._types import CPU, DeviceLike, as_device
 from faltung.nn import Module
 
 # The metadata entry that marks a frozen file.

@@ -10,13 +10,14 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from faltung import _copying, _native
-from faltung._memory import Place, Stretch, stretches
+from faltung import _native
+from faltung._core import copying
+from faltung._core.memory import Place, Stretch, stretches
+from faltung._core.tensor import Tensor
+from faltung._core.types import get_default_dtype
 from faltung._ops.factories import zeros_like
-from faltung._tensor import Tensor
-from faltung._types import get_default_dtype
+from faltung._torch7.serial import WITH_GRADIENTS
 from faltung.nn._module.nested import all_parameters, own_parameters, reachable
-from faltung.nn._module.serial import WITH_GRADIENTS
 from faltung.nn._module.tree import Tree
 
 if TYPE_CHECKING:
@@ -97,7 +98,7 @@ def _share(module: Module, memo: dict[int, Any], values: bool, gradients: bool) 
     """Prepares the memo of a deep copy for what the module's own tensors are to share."""
     for parameter in own_parameters(module):
         if values:
-            _copying.substitute_storage(memo, parameter, parameter.dtype)
+            copying.substitute_storage(memo, parameter, parameter.dtype)
         if gradients and parameter.requires_grad and parameter._grad is None:
             parameter._grad = zeros_like(parameter)
         if gradients and (grad := parameter.grad) is not None:
@@ -106,7 +107,7 @@ def _share(module: Module, memo: dict[int, Any], values: bool, gradients: bool) 
         if values and gradients:
             memo[id(parameter)] = parameter
     for _, buffer in module._present("_buffer_names") if values and module._owns_buffers else ():
-        _copying.substitute_storage(memo, buffer, buffer.dtype)
+        copying.substitute_storage(memo, buffer, buffer.dtype)
         memo[id(buffer)] = buffer
 
 

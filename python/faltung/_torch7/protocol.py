@@ -6,10 +6,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Self
 
-from faltung import _exchange, _native
+from faltung import _native
+from faltung._core import exchange
+from faltung._core.tensor import Tensor
 from faltung._ops.factories import zeros_like
 from faltung._ops.random import Generator, default_generator
-from faltung._tensor import Tensor
 from faltung.nn._module.hooks import Hook, Hooks
 from faltung.nn._module.nested import (
     held,
@@ -285,7 +286,7 @@ def _fresh(grad: Tensor | None, input: Tensor, taken: set[int]) -> Tensor:
 
 
 def _accumulate(grads: list[tuple[Tensor, Tensor]], scale: float) -> None:
-    with _exchange.current.accumulating():
+    with exchange.current.accumulating():
         pairs = []
         for parameter, grad in grads:
             if (total := parameter._grad) is None:
@@ -295,7 +296,7 @@ def _accumulate(grads: list[tuple[Tensor, Tensor]], scale: float) -> None:
 
 
 def _step(grads: list[tuple[Tensor, Tensor]], lr: float) -> None:
-    descend(list(_exchange.current.applying(grads)), lr)
+    descend(list(exchange.current.applying(grads)), lr)
 
 
 class Criterion(Protocol):

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from faltung._core.types import CPU, bool_, get_default_dtype, int64
 from faltung._ops.interop import exported
-from faltung._types import CPU, bool_, get_default_dtype, int64
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-    from faltung._tensor import Tensor
+    from faltung._core.tensor import Tensor
 
 _OPENING = "tensor("
 

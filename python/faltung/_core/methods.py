@@ -1,6 +1,7 @@
 """The ops as methods and operators of a tensor."""
 
-from faltung import _native, _typed_tensors
+from faltung import _native
+from faltung._core import typed_tensors
 from faltung._ops import (
     arithmetic,
     assemble,
@@ -369,4 +370,4 @@ class Methods(_native.TensorBase):
     short = convert.to_short
     byte = convert.to_byte
     bool = convert.to_bool
-    type = _typed_tensors.tensor_type
+    type = typed_tensors.tensor_type

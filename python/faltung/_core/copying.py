@@ -17,7 +17,7 @@ from faltung._ops.interop import tensor as new_tensor
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-    from faltung._tensor import Tensor
+    from faltung._core.tensor import Tensor
 
 T = TypeVar("T", bound="Tensor")
 

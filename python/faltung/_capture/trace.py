@@ -8,9 +8,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from faltung import _native
+from faltung._core.sizes import OPERATORS, Formula, SizeWatch
+from faltung._core.tensor import Tensor
 from faltung._ops.interop import exported
-from faltung._tensor import Tensor
-from faltung._tracing import OPERATORS, Formula, SizeWatch
 
 Model: TypeAlias = Callable[..., Any]
 # An int is the place of a tensor among the outputs. Others are None, {"tuple": [nestings]},

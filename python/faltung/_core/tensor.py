@@ -7,8 +7,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self, overload
 
-from faltung import _copying, _native, _printing, _tracing
-from faltung._methods import Methods
+from faltung import _native
+from faltung._core import copying, printing, sizes
+from faltung._core.methods import Methods
+from faltung._core.types import CPU, DeviceLike, Size, get_default_dtype
 from faltung._ops import (
     assemble,
     compare,
@@ -19,7 +21,6 @@ from faltung._ops import (
     subscript,
     views,
 )
-from faltung._types import CPU, DeviceLike, Size, get_default_dtype
 
 
 @dataclass(frozen=True, repr=False)
@@ -54,7 +55,7 @@ class Tensor(Methods):
     @property
     def shape(self) -> Size:
         """The size of each dimension."""
-        return Size(_tracing.shape(self) if _tracing.watches else self._shape)
+        return Size(sizes.shape(self) if sizes.watches else self._shape)
 
     @overload
     def size(self, dim: None = None) -> Size: ...
@@ -62,7 +63,7 @@ class Tensor(Methods):
     def size(self, dim: int) -> int: ...
     def size(self, dim: int | None = None) -> Size | int:
         """The shape, or the size of one dimension."""
-        shape = _tracing.shape(self) if _tracing.watches else self._shape
+        shape = sizes.shape(self) if sizes.watches else self._shape
         return Size(shape) if dim is None else _entry("size", shape, dim)
 
     @overload
@@ -71,13 +72,13 @@ class Tensor(Methods):
     def stride(self, dim: int) -> int: ...
     def stride(self, dim: int | None = None) -> tuple[int, ...] | int:
         """How many elements apart in memory neighbours are, along each dimension or along one."""
-        for size in self.shape[1:] if _tracing.watches else ():
-            _tracing.pin(size, "forward reads the strides")
+        for size in self.shape[1:] if sizes.watches else ():
+            sizes.pin(size, "forward reads the strides")
         return self._strides if dim is None else _entry("stride", self._strides, dim)
 
     def numel(self) -> int:
         """The number of elements."""
-        return _tracing.numel(self) if _tracing.watches else _native.TensorBase.numel(self)
+        return sizes.numel(self) if sizes.watches else _native.TensorBase.numel(self)
 
     def dim(self) -> int:
         """The number of dimensions."""
@@ -185,7 +186,7 @@ class Tensor(Methods):
     def __len__(self) -> int:
         if self.ndim == 0:
             raise TypeError("a tensor without dimensions has no length; use .item()")
-        return (self.shape if _tracing.watches else self._shape)[0]
+        return (self.shape if sizes.watches else self._shape)[0]
 
     def __iter__(self) -> Iterator[Tensor]:
         if self.ndim == 0:
@@ -222,10 +223,10 @@ class Tensor(Methods):
     def __pos__(self) -> Self:
         return self
 
-    __repr__ = _printing.describe
-    __reduce__ = _copying.reduce
-    __copy__ = _copying.shallow_copy
-    __deepcopy__ = _copying.deep_copy
+    __repr__ = printing.describe
+    __reduce__ = copying.reduce
+    __copy__ = copying.shallow_copy
+    __deepcopy__ = copying.deep_copy
     __getitem__ = subscript.getitem
     __setitem__ = subscript.setitem
     __array__ = interop.to_array

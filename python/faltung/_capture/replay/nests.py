@@ -4,7 +4,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any, TypeAlias
 
 from faltung import _native
-from faltung._tensor import Tensor
+from faltung._core.tensor import Tensor
 
 Form: TypeAlias = tuple[Hashable, ...]
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from faltung import _native
+from faltung._core.types import CPU, bfloat16, bool_, float32, float64, int64, uint8
 from faltung._ops.convert import cast
 from faltung._ops.factories import legacy_new
-from faltung._types import CPU, bfloat16, bool_, float32, float64, int64, uint8
 
 if TYPE_CHECKING:
-    from faltung._tensor import Tensor
-    from faltung._types import DTypeLike
+    from faltung._core.tensor import Tensor
+    from faltung._core.types import DTypeLike
 
 __all__ = [
     "BFloat16Tensor",

@@ -4,12 +4,12 @@ import json
 from typing import Any
 
 from faltung import _native
-from faltung._deploy.frozen import compile_graph, from_array
-from faltung._deploy.record import record
-from faltung._deploy.trace import Model, nest
+from faltung._capture.frozen import compile_graph, from_array
+from faltung._capture.record import record
+from faltung._capture.trace import Model, nest
+from faltung._core.tensor import Tensor
 from faltung._ops.arguments import dim_index
 from faltung._ops.interop import exported
-from faltung._tensor import Tensor
 
 
 def stream(model: Model, example: Any, *, dim: int | None = None) -> "Stream":

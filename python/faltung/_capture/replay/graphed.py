@@ -5,12 +5,13 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
-from faltung import _native, _ops, _tracing
-from faltung._replay import live, nests
-from faltung._replay.reach import Reach
-from faltung._replay.recording import Recording
-from faltung._tensor import Tensor
-from faltung._types import get_default_dtype
+from faltung import _native, _ops
+from faltung._capture.replay import nests
+from faltung._capture.replay.reach import Reach
+from faltung._capture.replay.recording import Recording
+from faltung._core import live, sizes
+from faltung._core.tensor import Tensor
+from faltung._core.types import get_default_dtype
 
 # One may fail because the step sets something up.
 _ATTEMPTS = 2
@@ -51,7 +52,7 @@ class Graphed:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         thread = threading.get_ident()
-        if self.obstacle or thread in live.listeners or thread in _tracing.watches:
+        if self.obstacle or thread in live.listeners or thread in sizes.watches:
             return self.__wrapped__(*args, **kwargs)
         tensors: list[Tensor] = []
         try:

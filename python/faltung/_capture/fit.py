@@ -11,8 +11,8 @@ from fractions import Fraction
 from functools import reduce
 from typing import Any
 
-from faltung._deploy.trace import Trace, dims
-from faltung._tracing import Formula
+from faltung._capture.trace import Trace, dims
+from faltung._core.sizes import Formula
 
 # The settings in which a graph takes formulas.
 _SIZES = {"sizes", "start", "stop", "index", "sides", "value", "kernel"}

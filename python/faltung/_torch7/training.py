@@ -12,11 +12,11 @@ from operator import attrgetter
 from typing import Any, ClassVar
 
 from faltung import _native
-from faltung._memory import identity
+from faltung._core.memory import identity
+from faltung._core.tensor import Tensor
 from faltung._ops.factories import zeros_like
-from faltung._tensor import Tensor
+from faltung._torch7.protocol import descend
 from faltung.nn._module.nested import own_parameters, tree_of
-from faltung.nn._module.protocol import descend
 from faltung.nn._module.tree import Tree
 from faltung.nn.parameter import Parameter
 

@@ -11,7 +11,7 @@ from faltung import _native
 from faltung._native import TensorBase, bfloat16, float32
 
 if TYPE_CHECKING:
-    from faltung._tensor import Tensor
+    from faltung._core.tensor import Tensor
 
 Op = TypeVar("Op", bound=Callable[..., Any])
 

@@ -5,9 +5,10 @@ from threading import get_ident
 from typing import Any
 
 from faltung import _native
-from faltung._precision import autocast_as
-from faltung._replay import live, nests
-from faltung._tensor import Tensor
+from faltung._capture.replay import nests
+from faltung._core import live
+from faltung._core.precision import autocast_as
+from faltung._core.tensor import Tensor
 
 
 class Recording:

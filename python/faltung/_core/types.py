@@ -19,7 +19,7 @@ from faltung._native import int64 as int64
 from faltung._native import uint8 as uint8
 
 if TYPE_CHECKING:
-    from faltung._tensor import Tensor
+    from faltung._core.tensor import Tensor
 
 
 @dataclass(frozen=True, repr=False)

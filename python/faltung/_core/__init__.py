@@ -1,0 +1,1 @@
+"""`Tensor`, and what the whole package shares: dtypes, sizes, modes and copying."""

@@ -1,1 +1,0 @@
-"""Running a trained model from one recorded graph: frozen, or as a stream."""
