@@ -1,6 +1,7 @@
 """Train and run 1-D and 2-D convolutional networks, with PyTorch's API."""
 
 import importlib as _importlib
+import sys as _sys
 import typing as _typing
 from math import e as e
 from math import inf as inf
@@ -10,6 +11,7 @@ from math import pi as pi
 from faltung import amp as amp
 from faltung import autograd as autograd
 from faltung import cuda as cuda
+from faltung._core import moved as _moved
 from faltung._core import runtime as _runtime
 from faltung._core import types as _types
 from faltung._core.autocast import autocast as autocast
@@ -95,36 +97,18 @@ if _typing.TYPE_CHECKING:
     from faltung.train import fit as fit
     from faltung.train import summary as summary
 
-# Imported on first use, which keeps `import faltung` quick. Each name is a module, or is in one.
-_LAZY = {
-    "freeze": "faltung._capture.frozen",
-    "stream": "faltung._capture.streaming",
-    "backends": "faltung.backends",
-    "data": "faltung.data",
-    "distributed": "faltung.distributed",
-    "fit": "faltung.train",
-    "linalg": "faltung.linalg",
-    "load": "faltung.serialization",
-    "models": "faltung.models",
-    "nn": "faltung.nn",
-    "onnx": "faltung.onnx",
-    "optim": "faltung.optim",
-    "random": "faltung.random",
-    "save": "faltung.serialization",
-    "serialization": "faltung.serialization",
-    "summary": "faltung.train",
-    "train": "faltung.train",
-    "utils": "faltung.utils",
-    "avg_pool1d": "faltung.nn.functional",
-    "conv1d": "faltung.nn.functional",
-    "conv2d": "faltung.nn.functional",
-    "conv_transpose1d": "faltung.nn.functional",
-    "conv_transpose2d": "faltung.nn.functional",
-    "cosine_similarity": "faltung.nn.functional",
-    "max_pool1d": "faltung.nn.functional",
-    "max_pool2d": "faltung.nn.functional",
-    "pixel_shuffle": "faltung.nn.functional",
+# Imported on first use, which keeps `import faltung` quick: modules, and names within modules.
+_MODULES = "backends data distributed linalg models nn onnx optim random serialization train utils"
+_NAMES = {
+    "_capture.frozen": "freeze",
+    "_capture.streaming": "stream",
+    "nn.functional": "avg_pool1d conv1d conv2d conv_transpose1d conv_transpose2d "
+    "cosine_similarity max_pool1d max_pool2d pixel_shuffle",
+    "serialization": "load save",
+    "train": "fit summary",
 }
+_LAZY = {name: f"faltung.{name}" for name in _MODULES.split()}
+_LAZY |= {name: f"faltung.{module}" for module, names in _NAMES.items() for name in names.split()}
 
 if not _typing.TYPE_CHECKING:
 
@@ -146,4 +130,5 @@ half = float16
 float = float32
 double = float64
 
+_sys.meta_path.append(_moved.Finder())
 _runtime.apply_environment()
