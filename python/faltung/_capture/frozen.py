@@ -10,8 +10,9 @@ import numpy as np
 
 from faltung import _native, _ops
 from faltung._capture import turns
+from faltung._capture.nesting import nest
 from faltung._capture.record import Graph, evaluating, record
-from faltung._capture.trace import Model, nest
+from faltung._capture.trace import Model
 from faltung._core.atomic import replacing
 from faltung._core.precision import autocast_as
 from faltung._core.tensor import Tensor

@@ -12,7 +12,8 @@ import numpy as np
 from faltung import _native, _ops
 from faltung._capture import stand_ins
 from faltung._capture.fit import Fit, UnexplainedError
-from faltung._capture.trace import Model, Nesting, Node, Trace, place_in_memory
+from faltung._capture.nesting import Nesting
+from faltung._capture.trace import Model, Node, Trace, place_in_memory
 from faltung._core.tensor import Tensor
 from faltung._ops.interop import exported
 from faltung.nn import Module

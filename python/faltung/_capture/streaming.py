@@ -5,8 +5,9 @@ from typing import Any
 
 from faltung import _native
 from faltung._capture.frozen import compile_graph, from_array
+from faltung._capture.nesting import nest
 from faltung._capture.record import record
-from faltung._capture.trace import Model, nest
+from faltung._capture.trace import Model
 from faltung._core.tensor import Tensor
 from faltung._ops.arguments import dim_index
 from faltung._ops.interop import exported

@@ -8,14 +8,12 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from faltung import _native
+from faltung._capture.nesting import flatten
 from faltung._core.sizes import OPERATORS, Formula, SizeWatch
 from faltung._core.tensor import Tensor
 from faltung._ops.interop import exported
 
 Model: TypeAlias = Callable[..., Any]
-# An int is the place of a tensor among the outputs. Others are None, {"tuple": [nestings]},
-# {"list": [nestings]} or {"dict": [[key, nesting]]}.
-Nesting: TypeAlias = Any
 
 
 @dataclass
@@ -46,7 +44,7 @@ class Trace:
         with watch:
             result = recorder.run(lambda: model(*inputs))
         tensors: list[Tensor] = []
-        self.nesting = _flatten(feature, result, tensors)
+        self.nesting = flatten(feature, result, tensors)
         nodes, self.outputs, self.constants = recorder.finish(tensors)
         self.nodes = [Node.from_json(node) for node in json.loads(nodes)]
         self.formulas, self.guards = list(watch.formulas), dict(watch.guards)
@@ -97,36 +95,3 @@ def dims(formula: Formula) -> Iterator[tuple[int, int]]:
     if isinstance(formula, tuple):
         name, a, b = formula
         yield from [(a, b)] if name == "dim" else [*dims(a), *dims(b)]
-
-
-def _flatten(feature: str, result: object, tensors: list[Tensor]) -> Nesting:
-    if isinstance(result, Tensor):
-        tensors.append(result)
-        return len(tensors) - 1
-    if isinstance(result, tuple | list):
-        kind = "tuple" if isinstance(result, tuple) else "list"
-        return {kind: [_flatten(feature, item, tensors) for item in result]}
-    if isinstance(result, dict) and all(type(key) in (str, int) for key in result):
-        return {"dict": [[key, _flatten(feature, item, tensors)] for key, item in result.items()]}
-    if result is not None:
-        raise TypeError(
-            f"{feature}: forward must return tensors, alone or in tuples, lists and dicts, but "
-            f"returned {type(result).__name__}"
-        )
-    return None
-
-
-def nest(nesting: Nesting, outputs: Sequence[Any]) -> Any:
-    """Arranges outputs as the model returned them."""
-    match nesting:
-        case int() if 0 <= nesting < len(outputs):
-            return outputs[nesting]
-        case {"tuple": [*items]}:
-            return tuple(nest(item, outputs) for item in items)
-        case {"list": [*items]}:
-            return [nest(item, outputs) for item in items]
-        case {"dict": [*pairs]}:
-            return {key: nest(item, outputs) for key, item in pairs}
-        case None:
-            return None
-    raise ValueError(f"the frozen model is damaged: its outputs cannot be arranged as {nesting}")

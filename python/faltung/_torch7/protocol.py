@@ -8,20 +8,12 @@ from typing import Any, Self
 
 from faltung import _native
 from faltung._core import exchange
+from faltung._core.nests import map_tensors, tensors_in, with_tensors
 from faltung._core.tensor import Tensor
 from faltung._ops.factories import zeros_like
 from faltung._ops.random import Generator, default_generator
 from faltung.nn._module.hooks import Hook, Hooks
-from faltung.nn._module.nested import (
-    held,
-    hidden_by,
-    map_tensors,
-    own_parameters,
-    reachable,
-    tensors_in,
-    tree_of,
-    with_tensors,
-)
+from faltung.nn._module.nested import held, hidden_by, own_parameters, reachable, tree_of
 from faltung.nn._module.tree import Tree
 
 # The input's gradient, and each parameter that has one with its gradient.

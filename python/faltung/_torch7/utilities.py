@@ -10,11 +10,12 @@ from typing import Any, ClassVar, Self
 
 from faltung import _native
 from faltung._core.grad_mode import no_grad
+from faltung._core.nests import map_tensors
 from faltung._core.tensor import Tensor
 from faltung._core.types import get_default_dtype
 from faltung._torch7.protocol import undisturbed
 from faltung.nn._arguments import shape_of
-from faltung.nn._module.nested import map_tensors, own_parameters, reachable
+from faltung.nn._module.nested import own_parameters, reachable
 from faltung.nn._module.tree import Tree
 
 

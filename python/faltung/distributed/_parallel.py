@@ -7,12 +7,12 @@ from itertools import zip_longest
 from typing import Any
 
 from faltung import _native
+from faltung._core.nests import tensors_in
 from faltung.distributed import _job, _nccl, _startup
 from faltung.distributed._averaging import Averaging
 from faltung.distributed._buckets import DEFAULT_BYTES
 from faltung.distributed._replica import Replica
 from faltung.nn._module import Module
-from faltung.nn._module.nested import tensors_in
 
 
 class DataParallel(Module):

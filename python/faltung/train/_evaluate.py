@@ -7,11 +7,11 @@ from typing import Any, NamedTuple, TypeAlias
 
 from faltung import _native
 from faltung._core.grad_mode import no_grad
+from faltung._core.nests import map_tensors, tensors_in
 from faltung._core.tensor import Tensor
 from faltung.distributed import DistributedSampler
 from faltung.nn._arguments import one_of
 from faltung.nn._module import Module
-from faltung.nn._module.nested import tensors_in
 from faltung.train._checkpoint import samplers_of
 from faltung.train._team import Team
 
@@ -92,7 +92,7 @@ class Meter:
             raise TypeError(
                 f"a batch must be (input, target) or (*inputs, target), but got {_kind(batch)}"
             )
-        batch = _moved(list(batch), self.device)
+        batch = map_tensors(lambda t: _native.to(t, t.dtype, self.device), list(batch))
         size = next((len(t) for t in tensors_in(batch) if t.ndim), 1) if counted else 0
         for name, value in read(*batch).items():
             detached = _native.detach(value) if isinstance(value, Tensor) else value
@@ -128,16 +128,6 @@ def _kind(value: Any) -> str:
 def device_of(model: Module) -> _native.device:
     first = next(chain(model.parameters(), model.buffers()), None)
     return _native.device("cpu") if first is None else first.device
-
-
-def _moved(value: Any, device: _native.device) -> Any:
-    if isinstance(value, Tensor):
-        return _native.to(value, value.dtype, device)
-    if isinstance(value, dict):
-        return {key: _moved(item, device) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return getattr(value, "_make", type(value))(_moved(item, device) for item in value)
-    return value
 
 
 @contextmanager

@@ -7,10 +7,10 @@ from functools import partial
 from typing import Any
 
 from faltung import _native, _ops
+from faltung._core.nests import tensors_in
 from faltung._core.tensor import Tensor
 from faltung._ops.random import get_rng_state, set_rng_state
 from faltung.nn._module import Module
-from faltung.nn._module.nested import tensors_in
 from faltung.train._evaluate import device_of, evaluating
 
 _Input = Sequence[int] | Tensor

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from faltung import _native, _ops
-from faltung._capture.replay import nests
+from faltung._capture.nesting import Form, form_of, rebuild
 from faltung._capture.replay.reach import Reach
 from faltung._capture.replay.recording import Recording
 from faltung._core import live, sizes
@@ -56,7 +56,7 @@ class Graphed:
             return self.__wrapped__(*args, **kwargs)
         tensors: list[Tensor] = []
         try:
-            form = nests.flatten((args, kwargs), tensors)
+            form = form_of((args, kwargs), tensors)
             _check_arguments(tensors)
         except (TypeError, ValueError) as error:
             if not self._cautious:
@@ -67,7 +67,7 @@ class Graphed:
         with self._lock:
             return self._call(form, tensors)
 
-    def _call(self, form: nests.Form, tensors: list[Tensor]) -> Any:
+    def _call(self, form: Form, tensors: list[Tensor]) -> Any:
         if not self._reach.is_unchanged():
             self._variants.clear()
         setting = form, _modes()
@@ -104,11 +104,11 @@ class Graphed:
                 _native.copy_(tensor, fixed)
         return result
 
-    def _run(self, form: nests.Form, tensors: list[Tensor]) -> Any:
-        args, kwargs = nests.rebuild(form, [_native.detach(tensor) for tensor in tensors])
+    def _run(self, form: Form, tensors: list[Tensor]) -> Any:
+        args, kwargs = rebuild(form, [_native.detach(tensor) for tensor in tensors])
         return self.__wrapped__(*args, **kwargs)
 
-    def _warm_up(self, form: nests.Form, tensors: list[Tensor]) -> Any:
+    def _warm_up(self, form: Form, tensors: list[Tensor]) -> Any:
         """An ordinary run, in which the step sets up what it keeps."""
         result, outputs = self._run(form, tensors), list[Tensor]()
         self._look_again()
@@ -116,15 +116,15 @@ class Graphed:
         if self._cautious and self._reach.unseen:
             self._stop(f"uses {self._reach.unseen}")
         try:
-            form = nests.flatten(result, outputs)
+            form = form_of(result, outputs)
         except TypeError as error:
             if not self._cautious:
                 raise
             self._stop(str(error))
             return result
-        return nests.rebuild(form, [_native.detach(output) for output in outputs])
+        return rebuild(form, [_native.detach(output) for output in outputs])
 
-    def _record(self, variant: _Variant, form: nests.Form) -> Any:
+    def _record(self, variant: _Variant, form: Form) -> Any:
         # The memory of the earlier one serves this one.
         earlier, variant.recording = variant.recording and variant.recording.digest, None
         recording = Recording(

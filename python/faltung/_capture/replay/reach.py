@@ -17,7 +17,7 @@ from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, Modul
 from types import SimpleNamespace as Namespace
 from typing import Any
 
-from faltung._capture.replay.nests import CONSTANTS
+from faltung._capture.nesting import CONSTANTS
 from faltung._core.tensor import Tensor
 from faltung.nn._module import Module
 from faltung.optim import Optimizer

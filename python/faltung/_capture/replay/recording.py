@@ -5,7 +5,7 @@ from threading import get_ident
 from typing import Any
 
 from faltung import _native
-from faltung._capture.replay import nests
+from faltung._capture.nesting import form_of, rebuild
 from faltung._core import live
 from faltung._core.precision import autocast_as
 from faltung._core.tensor import Tensor
@@ -21,7 +21,7 @@ class Recording:
         self._obstacle: str | None = None
         self._resume()
         try:
-            self._form = nests.flatten(step(), self._outputs)
+            self._form = form_of(step(), self._outputs)
         finally:
             if get_ident() in live.listeners:
                 self._pause()
@@ -67,7 +67,7 @@ class Recording:
 
     def result(self) -> Any:
         """What the step returned, in memory that the next replay leaves alone."""
-        return nests.rebuild(self._form, [_native.clone(output) for output in self._outputs])
+        return rebuild(self._form, [_native.clone(output) for output in self._outputs])
 
 
 def _target(call: Any) -> tuple[object, int]:

@@ -1,11 +1,11 @@
-"""Tensors and modules within plain lists, tuples and dicts."""
+"""What a module holds outside its tree: in attributes, and in plain lists, tuples and dicts."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from faltung._core.tensor import Tensor
+from faltung._core.nests import CONTAINERS
 from faltung.nn._module.tree import Tree
 
 if TYPE_CHECKING:
@@ -14,38 +14,10 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-_HOLDERS = (list, tuple, dict)
 _ATOMS = frozenset([type(None), bool, int, float, str])
 BOOKKEEPING = frozenset(
     ["_parameter_names", "_buffer_names", "_child_names", "_unsaved_buffers", "_hooks"]
 )
-
-
-def tensors_in(value: Any) -> list[Tensor]:
-    """The tensors of a nesting, in order."""
-    if isinstance(value, Tensor):
-        return [value]
-    if not isinstance(value, _HOLDERS):
-        return []
-    items = value.values() if isinstance(value, dict) else value
-    return [tensor for item in items for tensor in tensors_in(item)]
-
-
-def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
-    """The same nesting, with `function` applied to each tensor in order."""
-    if isinstance(value, Tensor):
-        return function(value)
-    if isinstance(value, dict):
-        return {key: map_tensors(function, item) for key, item in value.items()}
-    if isinstance(value, list | tuple) and tensors_in(value):
-        return getattr(value, "_make", type(value))([map_tensors(function, x) for x in value])
-    return value
-
-
-def with_tensors(value: Any, tensors: Iterable[Any]) -> Any:
-    """The same nesting, with others in the places of its tensors."""
-    replacements = iter(tensors)
-    return map_tensors(lambda _: next(replacements), value)
 
 
 def held(kind: type[T], module: Tree) -> list[T]:
@@ -61,7 +33,7 @@ def _search(kind: type[T], values: Iterable[Any], found: list[T], entered: set[i
     for value in values:
         if isinstance(value, kind):
             found.append(value)
-        elif isinstance(value, _HOLDERS):
+        elif isinstance(value, CONTAINERS):
             items = value.values() if isinstance(value, dict) else value
             if not _ATOMS.issuperset(map(type, items)) and id(value) not in entered:
                 entered.add(id(value))

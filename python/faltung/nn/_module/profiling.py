@@ -5,11 +5,11 @@ from __future__ import annotations
 import time
 from typing import Any, Self
 
-from faltung import _native, cuda
+from faltung import _native
+from faltung._core.nests import tensors_in, with_tensors
 from faltung._core.tensor import Tensor
 from faltung._torch7.protocol import Transient
 from faltung.nn._module.hooks import Gradients, Hook, Hooks, _intercept
-from faltung.nn._module.nested import tensors_in, with_tensors
 
 _STATS = ("forward_calls", "forward_seconds", "backward_calls", "backward_seconds")
 
@@ -34,7 +34,7 @@ class _Timer(Transient):
 
     def _now(self) -> float:
         if self._on_gpu:
-            cuda.synchronize()
+            _native.cuda_synchronize(0)
         return time.perf_counter()
 
     def stop(self, module: Hooks) -> None:
