@@ -73,6 +73,7 @@ class Serialization(Protocol):
     _serial_mode: str | tuple[str, ...] = "heavy"
     # What the medium and light modes leave out. A subclass adds the names of its work buffers.
     medium_empty: ClassVar[tuple[str, ...]] = ("output", "grad_input", "mom_grad_params")
+    _serial_class: ClassVar[type[Serial]]  # set where it is defined, since it derives from this
 
     def heavy_serial(self) -> Self:
         """Saves everything but autograd's graphs. This is the default."""
@@ -95,9 +96,7 @@ class Serialization(Protocol):
 
     def serial(self, dtype: _native.dtype | None = None) -> Serial:
         """This module within an `nn.Serial`, which saves it in `dtype`."""
-        from faltung.nn._layers.serial import Serial
-
-        return Serial(cast("Module", self), dtype)
+        return self._serial_class(cast("Module", self), dtype)
 
     def get_serial_state(self) -> dict[str, Any]:
         """What a save would hold, as a dict for each module. Tensors are not copied.

@@ -6,8 +6,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
-import faltung
-from faltung import nn
+from faltung import nn, serialization
 from faltung._core.extras import require
 from faltung._core.tensor import Tensor
 
@@ -34,7 +33,7 @@ def build(
         raise NotImplementedError(f"pretrained=True is not supported; {_HOW}")
     if weights is None:
         return make(**options)
-    state = _state_dict(faltung.load(_locate(weights), "cpu"), weights)
+    state = _state_dict(serialization.load(_locate(weights), "cpu"), weights)
     scores = state.get(f"{head}.weight")
     if isinstance(scores, Tensor) and scores.ndim == 2:
         classes = scores.shape[0]

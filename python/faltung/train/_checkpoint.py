@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-import faltung
+from faltung import serialization
 from faltung._ops.random import Generator, default_generator
 from faltung.distributed import DataParallel
 from faltung.nn._module import Module
@@ -86,7 +86,7 @@ class Run:
                 "random": first,
                 "random_of_other_ranks": others,
             }
-            faltung.save(state, path)
+            serialization.save(state, path)
         self.team.gather("the written checkpoint of fit", None)
 
     def resume(self, path: Path, quantities: set[str]) -> None:
@@ -94,7 +94,7 @@ class Run:
         found = []
         if self.team.rank == 0:
             path.parent.mkdir(parents=True, exist_ok=True)
-            found = [faltung.load(path, "cpu")] if path.exists() else []
+            found = [serialization.load(path, "cpu")] if path.exists() else []
         for state in self.team.gather("the resumption of fit", found)[0]:
             self._load(state, path, quantities)
 

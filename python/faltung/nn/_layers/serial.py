@@ -4,7 +4,7 @@ from typing import Any
 
 from faltung._core.types import as_dtype
 from faltung._native import dtype as DType
-from faltung._torch7.serial import is_being_copied, with_dtype
+from faltung._torch7.serial import Serialization, is_being_copied, with_dtype
 from faltung.nn._module import Module
 
 
@@ -39,3 +39,6 @@ class Serial(Module):
 
     def extra_repr(self) -> str:
         return "" if self.dtype is None else f"dtype={self.dtype}"
+
+
+Serialization._serial_class = Serial
