@@ -1,7 +1,5 @@
 """Norms, under the names that `torch.linalg` gives them."""
 
-from __future__ import annotations
-
 from faltung._core.tensor import Tensor
 from faltung._core.types import Dims, DTypeLike
 from faltung._ops import reduce

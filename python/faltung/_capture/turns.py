@@ -1,7 +1,5 @@
 """Lets threads take turns at recordings that share a model or a module's globals."""
 
-from __future__ import annotations
-
 import os
 import threading
 

@@ -1,7 +1,5 @@
 """Mixed precision, for the current thread."""
 
-from __future__ import annotations
-
 import functools
 import threading
 import warnings

@@ -1,7 +1,5 @@
 """Switching the recording of gradients on and off, for the current thread."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 import threading

@@ -11,16 +11,7 @@ from faltung import _native
 from faltung._core import copying, printing, sizes
 from faltung._core.methods import Methods
 from faltung._core.types import CPU, DeviceLike, Size, get_default_dtype
-from faltung._ops import (
-    assemble,
-    compare,
-    convert,
-    factories,
-    gradients,
-    interop,
-    subscript,
-    views,
-)
+from faltung._ops import assemble, compare, convert, factories, gradients, interop, subscript, views
 
 
 @dataclass(frozen=True, repr=False)

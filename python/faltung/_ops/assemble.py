@@ -9,13 +9,7 @@ from typing import TYPE_CHECKING
 
 from faltung import _native
 from faltung._core.types import bool_
-from faltung._ops.arguments import (
-    dim_index,
-    dim_indices,
-    int_list,
-    public_op,
-    require_ndim,
-)
+from faltung._ops.arguments import dim_index, dim_indices, int_list, public_op, require_ndim
 from faltung._ops.factories import arange
 from faltung._ops.ordering import searchsorted
 from faltung._ops.views import atleast_1d, atleast_2d

@@ -1,7 +1,5 @@
 """Torch7's explicit forward and backward methods, on top of autograd."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Self

@@ -4,8 +4,6 @@ dpnn's methods descend through the tree. A module's attribute with the name of a
 that argument from there down, unless it is None. Whatever is shared is handled at its first visit.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterable, Iterator
 from operator import attrgetter

@@ -1,7 +1,5 @@
 """The small methods of Torch7's and dpnn's `Module`."""
 
-from __future__ import annotations
-
 import math
 import operator
 from collections import Counter

@@ -1,7 +1,5 @@
 """Ops whose forward and backward passes are written in Python."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 from collections.abc import Callable

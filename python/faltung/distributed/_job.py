@@ -6,8 +6,6 @@ go ahead without the others, who wait on: they have run out of batches. Any othe
 an error, on every rank.
 """
 
-from __future__ import annotations
-
 import os
 from collections import defaultdict
 from collections.abc import Callable, Sequence

@@ -1,7 +1,5 @@
 """Sums between GPUs by NVIDIA's NCCL, which spares gradients the way through the host."""
 
-from __future__ import annotations
-
 import ctypes
 import os
 import sys

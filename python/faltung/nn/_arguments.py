@@ -57,11 +57,6 @@ def shape_of(op: str, tensor: object, *ranks: int) -> tuple[int, ...]:
     return shape
 
 
-def check_floating(op: str, tensor: Tensor) -> None:
-    if not tensor.dtype.is_floating_point:
-        raise TypeError(f"{op}: expected floating-point input, but got {tensor.dtype}; use float()")
-
-
 def refuse(op: str, **options: object) -> None:
     """Raises if any of these unsupported options is switched on."""
     for name, value in options.items():

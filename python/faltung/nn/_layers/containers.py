@@ -1,7 +1,5 @@
 """Modules that hold other modules, or parameters, in order or by name."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import groupby

@@ -1,7 +1,5 @@
 """Moving a module to another dtype or device."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, Self

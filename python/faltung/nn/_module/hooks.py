@@ -1,7 +1,5 @@
 """Calling a module, and the hooks that run around the call and its gradient."""
 
-from __future__ import annotations
-
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple, Self

@@ -1,7 +1,5 @@
 """Timing each module of a tree."""
 
-from __future__ import annotations
-
 import time
 from typing import Any, Self
 

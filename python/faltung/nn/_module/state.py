@@ -1,7 +1,5 @@
 """A module's tensors as a flat dictionary, out and in."""
 
-from __future__ import annotations
-
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
