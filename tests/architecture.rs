@@ -7,12 +7,16 @@ use std::path::Path;
 const LEVELS: &[&[&str]] = &[
     &["base"],
     &["backend"],
-    &["cpu", "cuda"],
+    DEVICES,
     &["storage"],
     &["tensor"],
     &["ops"],
-    &["autograd", "optim", "graph"],
+    &["autograd", "optim", "graph", "replay"],
 ];
+
+const DEVICES: &[&str] = &["cpu", "cuda"];
+/// These must work alike on every device.
+const DEVICE_BLIND: &[&str] = &["tensor", "ops"];
 
 fn level(module: &str) -> usize {
     let found = LEVELS.iter().position(|modules| modules.contains(&module));
@@ -28,6 +32,11 @@ fn check(module: &str, path: &Path) {
     for rest in code.flat_map(|line| line.split("crate::").skip(1)) {
         let used = rest.split(|c: char| !c.is_alphanumeric() && c != '_').next().unwrap();
         assert!(used == module || level(used) < level(module), "{} uses {used}", path.display());
+        assert!(
+            !(DEVICE_BLIND.contains(&module) && DEVICES.contains(&used)),
+            "{} names {used}; go through `storage`",
+            path.display()
+        );
     }
 }
 

@@ -30,6 +30,7 @@ pub mod cuda;
 mod graph;
 mod ops;
 pub mod optim;
+mod replay;
 mod storage;
 mod tensor;
 
@@ -42,9 +43,10 @@ pub use base::{
 pub use cpu::{num_threads, set_num_threads};
 pub use graph::{Frozen, Stream};
 pub use ops::{
-    BatchNormOptions, ClassLossOptions, Generator, LossReduction, Neighbourhood, Operand,
-    PoolNoise, ResponseNormOptions, result_type, set_conv_algorithm,
+    BatchNormOptions, ClassLossOptions, LossReduction, Neighbourhood, Operand, PoolNoise,
+    ResponseNormOptions, result_type, set_conv_algorithm,
 };
+pub use storage::Generator;
 pub use tensor::{HookHandle, Tensor, is_grad_enabled, no_grad, set_grad_enabled};
 
 /// What the Python bindings and the tests need besides. It may change in any release.
@@ -53,6 +55,6 @@ pub mod internal {
     pub use crate::backend::{Memory, Pointwise};
     pub use crate::cpu::{Isa, release_spare_memory};
     pub use crate::graph::Recorder;
-    pub use crate::ops::replay::{Recording, situation};
     pub use crate::ops::{ForeignMemory, pointwise};
+    pub use crate::replay::{Recording, situation};
 }

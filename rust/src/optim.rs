@@ -5,7 +5,7 @@ use smallvec::SmallVec;
 pub use crate::backend::{AdamOptions, SgdOptions};
 use crate::backend::{AdamSlot, SgdSlot};
 use crate::base::{Result, Tuple, ensure};
-use crate::storage::{Array, Out, launch_widened};
+use crate::storage::{Array, Out, kernel, launch_widened};
 use crate::tensor::Tensor;
 
 /// Stochastic gradient descent.
@@ -113,7 +113,7 @@ pub fn sgd_step<'a>(
                 views.into_iter().zip(batch).map(|((parameter, gradient, velocity), update)| {
                     SgdSlot { parameter, gradient, velocity, first: update.detail }
                 });
-            backend.sgd_step(options, slots.collect())
+            kernel!(backend.sgd_step(options, slots.collect()))
         })
     })?;
     created.into_iter().for_each(|(slot, velocity)| *slot = Some(velocity));
@@ -156,7 +156,7 @@ pub fn adam_step<'a>(
                     step: update.detail,
                 }
             });
-            backend.adam_step(options, slots.collect())
+            kernel!(backend.adam_step(options, slots.collect()))
         })
     })
 }

@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use parking_lot::Mutex;
 
+use super::Cpu;
 use super::number::{Number, with_number, with_size};
 use super::threads::{self, GRAIN, share};
 use crate::backend::{Axes, Axis, View, ViewMut, index_error};
@@ -25,46 +26,57 @@ struct Lookup<'a> {
     fault: Mutex<Option<(usize, i64)>>,
 }
 
-pub fn gather(input: View, axis: usize, index: View, output: ViewMut) -> Result<()> {
-    let mover = with_size!(input.dtype(), T => move_run::<T, GATHER> as Mover);
-    let lookup = Lookup { plain: *output, index, indexed: input, axis, mover, fault: None.into() };
-    let (axes, count) = (Axes::merged(lookup.axes()), index.numel());
-    // SAFETY: the ranges are disjoint, and each position has its own element of the output.
-    threads::for_each_range(count, count, &|range| unsafe {
-        lookup.run(range.start, &axes, [0; 3], range);
-    });
-    lookup.finish()
-}
+impl Cpu {
+    /// `output[.., i, ..] = input[.., index[.., i, ..], ..]` along `axis`, for any dtype and
+    /// strides. `index` is `I64`, has the output's shape and is often broadcast. Off that axis the
+    /// input has the output's sizes. An index outside `0..size` is an `Index` error, found on the
+    /// read that uses it.
+    pub fn gather(&self, input: View, axis: usize, index: View, output: ViewMut) -> Result<()> {
+        let mover = with_size!(input.dtype(), T => move_run::<T, GATHER> as Mover);
+        let lookup =
+            Lookup { plain: *output, index, indexed: input, axis, mover, fault: None.into() };
+        let (axes, count) = (Axes::merged(lookup.axes()), index.numel());
+        // SAFETY: the ranges are disjoint, and each position has its own element of the output.
+        threads::for_each_range(count, count, &|range| unsafe {
+            lookup.run(range.start, &axes, [0; 3], range);
+        });
+        lookup.finish()
+    }
 
-pub fn scatter(
-    input: View,
-    axis: usize,
-    index: View,
-    accumulate: bool,
-    output: ViewMut,
-) -> Result<()> {
-    let mover = if accumulate {
-        with_number!(input.dtype(), T => move_run::<T, ADD> as Mover)
-    } else {
-        with_size!(input.dtype(), T => move_run::<T, PUT> as Mover)
-    };
-    let lookup = Lookup { plain: input, index, indexed: *output, axis, mover, fault: None.into() };
-    // Tasks share out another axis, in slabs that span several cache lines of the output.
-    let slabs = |cut: Axis<3>| cut.size.min(cut.size * cut.strides[2] / 64);
-    let cut =
-        lookup.axes().enumerate().max_by_key(|(_, cut)| (slabs(*cut).min(16), cut.strides[2]));
-    let (position, cut) = cut.unwrap_or((0, Axis::UNIT));
-    let tasks = slabs(cut).min(index.numel() / GRAIN).clamp(1, 4 * threads::num_threads());
-    threads::for_each(tasks, |task| {
-        let slab = share(cut.size, task, tasks);
-        let axes = Axes::merged(lookup.axes().enumerate().map(|(index, axis)| {
-            if index == position { Axis { size: slab.len(), ..axis } } else { axis }
-        }));
-        // SAFETY: with several tasks the cut is not along the indexed axis, whose stride counts
-        // as 0, so they write different elements.
-        unsafe { lookup.run(task, &axes, cut.at(slab.start, [0; 3]), 0..axes.count()) };
-    });
-    lookup.finish()
+    /// The reverse of `gather`: `index` has the input's shape, and the output keeps what it holds
+    /// elsewhere. Repeated indices add up in order if `accumulate`; otherwise the last one wins.
+    pub fn scatter(
+        &self,
+        input: View,
+        axis: usize,
+        index: View,
+        accumulate: bool,
+        output: ViewMut,
+    ) -> Result<()> {
+        let mover = if accumulate {
+            with_number!(input.dtype(), T => move_run::<T, ADD> as Mover)
+        } else {
+            with_size!(input.dtype(), T => move_run::<T, PUT> as Mover)
+        };
+        let lookup =
+            Lookup { plain: input, index, indexed: *output, axis, mover, fault: None.into() };
+        // Tasks share out another axis, in slabs that span several cache lines of the output.
+        let slabs = |cut: Axis<3>| cut.size.min(cut.size * cut.strides[2] / 64);
+        let cut =
+            lookup.axes().enumerate().max_by_key(|(_, cut)| (slabs(*cut).min(16), cut.strides[2]));
+        let (position, cut) = cut.unwrap_or((0, Axis::UNIT));
+        let tasks = slabs(cut).min(index.numel() / GRAIN).clamp(1, 4 * threads::num_threads());
+        threads::for_each(tasks, |task| {
+            let slab = share(cut.size, task, tasks);
+            let axes = Axes::merged(lookup.axes().enumerate().map(|(index, axis)| {
+                if index == position { Axis { size: slab.len(), ..axis } } else { axis }
+            }));
+            // SAFETY: with several tasks the cut is not along the indexed axis, whose stride counts
+            // as 0, so they write different elements.
+            unsafe { lookup.run(task, &axes, cut.at(slab.start, [0; 3]), 0..axes.count()) };
+        });
+        lookup.finish()
+    }
 }
 
 impl Lookup<'_> {

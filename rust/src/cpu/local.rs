@@ -7,7 +7,6 @@
 
 use std::ops::Range;
 
-use super::Isa;
 use super::float_mode::flush_subnormals;
 use super::gemm::{
     Ahead, Dim, Epilogue, Gemm, MAX_DEPTH, Product, Start, even_blocks, strided, wanted_tasks,
@@ -16,29 +15,57 @@ use super::host::with_float;
 use super::memory::Buffer;
 use super::simd::{Float, Ptr};
 use super::threads::{for_each_range, for_each_rows, for_each_with_scratch, share};
+use super::{Cpu, Isa};
 use crate::backend::{View, ViewMut};
 use crate::base::{ConvAxis, Layout, ParamsConv2D, Result};
 
-/// See `Backend::local_forward`.
-pub fn forward(isa: Isa, params: &ParamsConv2D, x: View, w: View, y: ViewMut) -> Result<()> {
-    let _flush = flush_subnormals();
-    with_float!(x.dtype(), T => Local::<T>::new(isa, params, &w)?.forward(Ptr::of(&x), Ptr::of(&y)))
-}
+impl Cpu {
+    /// A convolution without groups or dilation, whose weight `(OH, OW, O, C, KH, KW)` has filters
+    /// for each output position. In all three passes the activations are channels last, and the
+    /// weight is contiguous in its last three axes.
+    pub fn local_forward(
+        &self,
+        params: &ParamsConv2D,
+        input: View,
+        weight: View,
+        output: ViewMut,
+    ) -> Result<()> {
+        let _flush = flush_subnormals();
+        with_float!(input.dtype(), T => {
+            let layer = Local::<T>::new(Isa::current(), params, &weight)?;
+            layer.forward(Ptr::of(&input), Ptr::of(&output))
+        })
+    }
 
-/// See `Backend::local_input_grad`.
-pub fn input_grad(isa: Isa, params: &ParamsConv2D, dy: View, w: View, dx: ViewMut) -> Result<()> {
-    let _flush = flush_subnormals();
-    with_float!(dy.dtype(), T => {
-        Local::<T>::new(isa, params, &w)?.input_grad(Ptr::of(&dy), Ptr::of(&dx))
-    })
-}
+    /// The gradient of `local_forward`'s input.
+    pub fn local_input_grad(
+        &self,
+        params: &ParamsConv2D,
+        grad_output: View,
+        weight: View,
+        grad_input: ViewMut,
+    ) -> Result<()> {
+        let _flush = flush_subnormals();
+        with_float!(grad_output.dtype(), T => {
+            let layer = Local::<T>::new(Isa::current(), params, &weight)?;
+            layer.input_grad(Ptr::of(&grad_output), Ptr::of(&grad_input))
+        })
+    }
 
-/// See `Backend::local_weight_grad`.
-pub fn weight_grad(isa: Isa, params: &ParamsConv2D, x: View, dy: View, dw: ViewMut) -> Result<()> {
-    let _flush = flush_subnormals();
-    with_float!(x.dtype(), T => {
-        Local::<T>::new(isa, params, &dw)?.weight_grad(Ptr::of(&x), Ptr::of(&dy))
-    })
+    /// The gradient of `local_forward`'s weight.
+    pub fn local_weight_grad(
+        &self,
+        params: &ParamsConv2D,
+        input: View,
+        grad_output: View,
+        grad_weight: ViewMut,
+    ) -> Result<()> {
+        let _flush = flush_subnormals();
+        with_float!(input.dtype(), T => {
+            let layer = Local::<T>::new(Isa::current(), params, &grad_weight)?;
+            layer.weight_grad(Ptr::of(&input), Ptr::of(&grad_output))
+        })
+    }
 }
 
 /// One layer. Staged images are `[panel][padded row][padded column][channel][sample in panel]`.

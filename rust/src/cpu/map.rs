@@ -4,47 +4,68 @@
 use std::ops::Range;
 use std::slice::{from_raw_parts, from_raw_parts_mut};
 
+use super::Cpu;
 use super::formulas::{self, Kernel, MAX_INPUTS};
 use super::number::{Number, with_number};
 use super::threads::{self, GRAIN};
 use super::tile::{Extent, Stage, TILE, Tile, transfer};
 use crate::backend::{Axes, Axis, Pointwise, Source, View, ViewMut};
-use crate::base::{DType, Scalar};
+use crate::base::{DType, Result, Scalar};
 
-pub fn upload(bytes: &[u8], output: ViewMut) {
-    assert_eq!(bytes.len(), output.span() * output.dtype().size());
-    // SAFETY: the dense output is exactly that many bytes, and ours alone.
-    copy_bytes(bytes, unsafe { from_raw_parts_mut(output.address(), bytes.len()) });
-}
+impl Cpu {
+    /// Copies host bytes into a dense view of the same size.
+    pub fn upload(&self, bytes: &[u8], output: ViewMut) -> Result<()> {
+        assert_eq!(bytes.len(), output.span() * output.dtype().size());
+        // SAFETY: the dense output is exactly that many bytes, and ours alone.
+        copy_bytes(bytes, unsafe { from_raw_parts_mut(output.address(), bytes.len()) });
+        Ok(())
+    }
 
-pub fn download(input: View, bytes: &mut [u8]) {
-    assert_eq!(bytes.len(), input.span() * input.dtype().size());
-    // SAFETY: the dense input is exactly that many bytes.
-    copy_bytes(unsafe { from_raw_parts(input.address(), bytes.len()) }, bytes);
+    /// Copies a dense view into host bytes of the same size.
+    pub fn download(&self, input: View, bytes: &mut [u8]) -> Result<()> {
+        assert_eq!(bytes.len(), input.span() * input.dtype().size());
+        // SAFETY: the dense input is exactly that many bytes.
+        copy_bytes(unsafe { from_raw_parts(input.address(), bytes.len()) }, bytes);
+        Ok(())
+    }
+
+    /// Copies or fills, between any dtypes and strides. Floats become integers by rounding towards
+    /// zero, integers narrow by wrapping, and whatever is not zero becomes true.
+    pub fn copy(&self, input: Source, output: ViewMut) -> Result<()> {
+        let mut constant = [0];
+        let tiling = Tiling::<2>::new(&output, &[input], output.dtype(), &mut constant);
+        tiling.share(&|range| {
+            // SAFETY: the tiles lie within the views, and each goes to one task.
+            tiling.for_each(range, |[to, from], extent| unsafe { transfer(from, to, extent) });
+        });
+        Ok(())
+    }
+
+    /// Converts the inputs to `compute` (`I64`, or a float, widened), applies `op` and converts to
+    /// the output's dtype. Any strides. An input may be the very same view as the output. Integer
+    /// division by zero gives zero.
+    pub fn map(
+        &self,
+        op: Pointwise,
+        compute: DType,
+        inputs: &[Source],
+        output: ViewMut,
+    ) -> Result<()> {
+        let compute = compute.widened();
+        let mut constants = [0; MAX_INPUTS];
+        let tiling = Tiling::new(&output, inputs, compute, &mut constants);
+        match compute {
+            DType::F32 => apply(formulas::single::kernel(op), inputs.len(), &tiling),
+            DType::F64 => apply(formulas::double::kernel(op), inputs.len(), &tiling),
+            _ => apply(formulas::integer::kernel(op), inputs.len(), &tiling),
+        }
+        Ok(())
+    }
 }
 
 fn copy_bytes(from: &[u8], to: &mut [u8]) {
     const LEN: usize = 8 * GRAIN;
     threads::for_each_chunk(to, LEN, |i, to| to.copy_from_slice(&from[i * LEN..][..to.len()]));
-}
-
-pub fn copy(input: Source, output: ViewMut) {
-    let mut constant = [0];
-    let tiling = Tiling::<2>::new(&output, &[input], output.dtype(), &mut constant);
-    tiling.share(&|range| {
-        // SAFETY: the tiles lie within the views, and each goes to one task.
-        tiling.for_each(range, |[to, from], extent| unsafe { transfer(from, to, extent) });
-    });
-}
-
-pub fn map(op: Pointwise, compute: DType, inputs: &[Source], output: ViewMut) {
-    let mut constants = [0; MAX_INPUTS];
-    let tiling = Tiling::new(&output, inputs, compute, &mut constants);
-    match compute {
-        DType::F32 => apply(formulas::single::kernel(op), inputs.len(), &tiling),
-        DType::F64 => apply(formulas::double::kernel(op), inputs.len(), &tiling),
-        _ => apply(formulas::integer::kernel(op), inputs.len(), &tiling),
-    }
 }
 
 fn apply<T: Number>(kernel: Kernel<T>, arity: usize, tiling: &Tiling<{ MAX_INPUTS + 1 }>) {

@@ -2,12 +2,13 @@
 //!
 //! Subnormals are flushed, since the averages of a gradient that stays 0 decay into them.
 
+use super::Cpu;
 use super::float_mode::flush_subnormals;
 use super::host::{dense_mut, span};
 use super::number::Real;
 use super::threads::{self, GRAIN};
 use crate::backend::{AdamOptions, AdamSlot, SgdOptions, SgdSlot, View, ViewMut};
-use crate::base::DType;
+use crate::base::{DType, Result};
 
 /// Up to `GRAIN` elements of a parameter, with the `N` optional states that go with them.
 struct Piece<'a, T, Extra, const N: usize> {
@@ -19,25 +20,32 @@ struct Piece<'a, T, Extra, const N: usize> {
 
 type Slot<'a, Extra, const N: usize> = (ViewMut<'a>, View<'a>, [Option<ViewMut<'a>>; N], Extra);
 
-pub fn sgd_step(options: &SgdOptions, slots: Vec<SgdSlot>) {
-    let (singles, doubles) = slots
-        .into_iter()
-        .map(|slot| (slot.parameter, slot.gradient, [slot.velocity], slot.first))
-        .partition(|slot| slot.1.dtype() == DType::F32);
-    for_each_piece(singles, |piece| sgd::<f32>(options, piece));
-    for_each_piece(doubles, |piece| sgd::<f64>(options, piece));
-}
+impl Cpu {
+    /// One step for many parameters. A slot's views are dense, laid out alike and of one dtype,
+    /// and are updated in place.
+    pub fn sgd_step(&self, options: &SgdOptions, slots: Vec<SgdSlot>) -> Result<()> {
+        let (singles, doubles) = slots
+            .into_iter()
+            .map(|slot| (slot.parameter, slot.gradient, [slot.velocity], slot.first))
+            .partition(|slot| slot.1.dtype() == DType::F32);
+        for_each_piece(singles, |piece| sgd::<f32>(options, piece));
+        for_each_piece(doubles, |piece| sgd::<f64>(options, piece));
+        Ok(())
+    }
 
-pub fn adam_step(options: &AdamOptions, slots: Vec<AdamSlot>) {
-    let (singles, doubles) = slots
-        .into_iter()
-        .map(|slot| {
-            let states = [Some(slot.mean), Some(slot.mean_square), slot.max_mean_square];
-            (slot.parameter, slot.gradient, states, options.corrections(slot.step))
-        })
-        .partition(|slot| slot.1.dtype() == DType::F32);
-    for_each_piece(singles, |piece| adam::<f32>(options, piece));
-    for_each_piece(doubles, |piece| adam::<f64>(options, piece));
+    /// Like `sgd_step`, for Adam.
+    pub fn adam_step(&self, options: &AdamOptions, slots: Vec<AdamSlot>) -> Result<()> {
+        let (singles, doubles) = slots
+            .into_iter()
+            .map(|slot| {
+                let states = [Some(slot.mean), Some(slot.mean_square), slot.max_mean_square];
+                (slot.parameter, slot.gradient, states, options.corrections(slot.step))
+            })
+            .partition(|slot| slot.1.dtype() == DType::F32);
+        for_each_piece(singles, |piece| adam::<f32>(options, piece));
+        for_each_piece(doubles, |piece| adam::<f64>(options, piece));
+        Ok(())
+    }
 }
 
 fn for_each_piece<T: Real, Extra: Copy + Send, const N: usize>(

@@ -7,12 +7,92 @@ use std::ops::Range;
 
 use smallvec::SmallVec;
 
-use super::host::{Plain, dense_mut, span};
+use super::Cpu;
+use super::host::{Plain, dense_mut, span, with_float};
 use super::number::Real;
 use super::simd::prefetch;
 use super::threads::{self, GRAIN};
 use crate::backend::{Divisor, View, ViewMut};
 use crate::base::{DType, ParamsPool, PoolAxis, Result, error};
+
+impl Cpu {
+    /// The first NaN of each window, or else its first largest element; minus infinity if it has
+    /// no tap inside the input. All views of the pooling kernels are channels last.
+    ///
+    /// `winners` of dtype `I64` gets `row * width + column`. Of dtype `U8`, for windows of at most
+    /// 256 taps, it gets `tap_row * kernel_width + tap_column`, which is cheaper to keep.
+    pub fn max_pool(
+        &self,
+        params: &ParamsPool,
+        input: View,
+        output: ViewMut,
+        winners: Option<ViewMut>,
+    ) -> Result<()> {
+        with_float!(input.dtype(), T => {
+            match winners {
+                None => max_pool_with::<T, ()>(params, input, output, None),
+                Some(taps) if taps.dtype() == DType::U8 => {
+                    max_pool_with::<T, u8>(params, input, output, Some(dense_mut(taps)))
+                }
+                Some(places) => {
+                    max_pool_with::<T, i64>(params, input, output, Some(dense_mut(places)))
+                }
+            }
+        })
+    }
+
+    /// Hands each gradient to the winner of its window. A winner outside the input gets nothing.
+    pub fn max_pool_grad(
+        &self,
+        params: &ParamsPool,
+        grad_output: View,
+        winners: View,
+        grad_input: ViewMut,
+    ) -> Result<()> {
+        with_float!(grad_output.dtype(), T => {
+            let route = match winners.dtype() {
+                DType::U8 => max_pool_grad_with::<T, u8>,
+                _ => max_pool_grad_with::<T, i64>,
+            };
+            route(params, grad_output, winners, grad_input)
+        })
+    }
+
+    /// The mean of each window, which has no dilation.
+    pub fn avg_pool(
+        &self,
+        params: &ParamsPool,
+        divisor: Divisor,
+        input: View,
+        output: ViewMut,
+    ) -> Result<()> {
+        with_float!(input.dtype(), T => {
+            let kernel =
+                Average { input: Images::<T>::inputs(params, &input), axes: params.axes, divisor };
+            run(&kernel, params, params.axes.map(|axis| axis.output), output, None);
+            Ok(())
+        })
+    }
+
+    /// The transpose of `avg_pool`.
+    pub fn avg_pool_grad(
+        &self,
+        params: &ParamsPool,
+        divisor: Divisor,
+        grad_output: View,
+        grad_input: ViewMut,
+    ) -> Result<()> {
+        with_float!(grad_output.dtype(), T => {
+            let kernel = AverageGrad {
+                gradient: Images::<T>::outputs(params, &grad_output),
+                windows: windows(params, divisor)?,
+                covers: covers(params)?,
+            };
+            run(&kernel, params, params.axes.map(|axis| axis.input), grad_input, None);
+            Ok(())
+        })
+    }
+}
 
 /// A window along one axis.
 #[derive(Clone, Copy)]
@@ -320,21 +400,6 @@ impl<T: Real, W: Winner> Kernel<T> for Max<'_, T, W> {
     }
 }
 
-pub fn max_pool<T: Real>(
-    params: &ParamsPool,
-    input: View,
-    output: ViewMut,
-    winners: Option<ViewMut>,
-) -> Result<()> {
-    match winners {
-        None => max_pool_with::<T, ()>(params, input, output, None),
-        Some(taps) if taps.dtype() == DType::U8 => {
-            max_pool_with::<T, u8>(params, input, output, Some(dense_mut(taps)))
-        }
-        Some(places) => max_pool_with::<T, i64>(params, input, output, Some(dense_mut(places))),
-    }
-}
-
 fn max_pool_with<T: Real, W: Winner>(
     params: &ParamsPool,
     input: View,
@@ -402,19 +467,6 @@ impl<T: Real, W: Winner + Plain> Kernel<T> for MaxGrad<'_, T, W> {
     }
 }
 
-pub fn max_pool_grad<T: Real>(
-    params: &ParamsPool,
-    grad_output: View,
-    winners: View,
-    grad_input: ViewMut,
-) -> Result<()> {
-    let route = match winners.dtype() {
-        DType::U8 => max_pool_grad_with::<T, u8>,
-        _ => max_pool_grad_with::<T, i64>,
-    };
-    route(params, grad_output, winners, grad_input)
-}
-
 fn max_pool_grad_with<T: Real, W: Winner + Plain>(
     params: &ParamsPool,
     grad_output: View,
@@ -475,17 +527,6 @@ impl<T: Real> Kernel<T> for Average<'_, T> {
     }
 }
 
-pub fn avg_pool<T: Real>(
-    params: &ParamsPool,
-    divisor: Divisor,
-    input: View,
-    output: ViewMut,
-) -> Result<()> {
-    let kernel = Average { input: Images::<T>::inputs(params, &input), axes: params.axes, divisor };
-    run(&kernel, params, params.axes.map(|axis| axis.output), output, None);
-    Ok(())
-}
-
 struct AverageGrad<'a, T> {
     gradient: Images<'a, T>,
     windows: Tables<Window>,
@@ -516,19 +557,4 @@ impl<T: Real> Kernel<T> for AverageGrad<'_, T> {
         }
         (sums, [(); N])
     }
-}
-
-pub fn avg_pool_grad<T: Real>(
-    params: &ParamsPool,
-    divisor: Divisor,
-    grad_output: View,
-    grad_input: ViewMut,
-) -> Result<()> {
-    let kernel = AverageGrad {
-        gradient: Images::<T>::outputs(params, &grad_output),
-        windows: windows(params, divisor)?,
-        covers: covers(params)?,
-    };
-    run(&kernel, params, params.axes.map(|axis| axis.input), grad_input, None);
-    Ok(())
 }

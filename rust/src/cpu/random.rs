@@ -2,61 +2,89 @@
 
 use std::f64::consts::TAU;
 
+use super::Cpu;
 use super::host::{dense_mut, span, with_float};
 use super::isa::vectorize;
 use super::math;
 use super::number::{Number, Real};
 use super::threads::{self, GRAIN};
 use crate::backend::{Distribution, View, ViewMut, dropout_threshold};
-use crate::base::{DType, RandomKey, philox};
+use crate::base::{DType, RandomKey, Result, philox};
 
 /// The words that are drawn at a time.
 const BATCH: usize = 512;
 
-pub fn random(distribution: Distribution, key: RandomKey, output: ViewMut) {
-    match (distribution, output.dtype()) {
-        (Distribution::Integer { low, high }, _) => {
-            fill::<i64, 2>(key, output, |_, words, values| {
-                for (value, &pair) in values.iter_mut().zip(words.as_chunks().0) {
-                    let above = (u128::from(join(pair)) * u128::from(high.abs_diff(low))) >> 64;
-                    *value = low.wrapping_add(above as i64);
-                }
-            });
+impl Cpu {
+    /// Fills a dense output. An element's value depends on the key and its place in memory alone.
+    pub fn random(
+        &self,
+        distribution: Distribution,
+        key: RandomKey,
+        output: ViewMut,
+    ) -> Result<()> {
+        match (distribution, output.dtype()) {
+            (Distribution::Integer { low, high }, _) => {
+                fill::<i64, 2>(key, output, |_, words, values| {
+                    for (value, &pair) in values.iter_mut().zip(words.as_chunks().0) {
+                        let above = (u128::from(join(pair)) * u128::from(high.abs_diff(low))) >> 64;
+                        *value = low.wrapping_add(above as i64);
+                    }
+                });
+            }
+            (Distribution::Uniform { low, high }, DType::F32) => {
+                fill::<f32, 1>(key, output, |_, words, values| {
+                    vectorize(
+                        #[inline(always)]
+                        move || {
+                            for (value, &word) in values.iter_mut().zip(words) {
+                                *value = between(low as f32, high as f32, fraction_24(word));
+                            }
+                        },
+                    );
+                });
+            }
+            (Distribution::Uniform { low, high }, _) => {
+                fill::<f64, 2>(key, output, |_, words, values| {
+                    for (value, &pair) in values.iter_mut().zip(words.as_chunks().0) {
+                        *value = between(low, high, fraction_53(pair));
+                    }
+                });
+            }
+            (Distribution::Normal { mean, std }, DType::F32) => {
+                fill::<f32, 1>(key, output, |_, words, values| {
+                    normal_f32(mean as f32, std as f32, words, values);
+                });
+            }
+            (Distribution::Normal { mean, std }, _) => {
+                fill::<f64, 2>(key, output, |_, words, values| {
+                    for (values, &[a, b, c, d]) in values.chunks_mut(2).zip(words.as_chunks().0) {
+                        let radius = std * (-2.0 * (1.0 - fraction_53([a, b])).ln()).sqrt();
+                        let (sin, cos) = (TAU * fraction_53([c, d])).sin_cos();
+                        let pair = [mean + radius * cos, mean + radius * sin];
+                        values.copy_from_slice(&pair[..values.len()]);
+                    }
+                });
+            }
         }
-        (Distribution::Uniform { low, high }, DType::F32) => {
-            fill::<f32, 1>(key, output, |_, words, values| {
-                vectorize(
-                    #[inline(always)]
-                    move || {
-                        for (value, &word) in values.iter_mut().zip(words) {
-                            *value = between(low as f32, high as f32, fraction_24(word));
-                        }
-                    },
-                );
+        Ok(())
+    }
+
+    /// Multiplies elements by 0 with probability `p` in `(0, 1)`, and the rest by `1 / (1 - p)`.
+    /// The views are dense and laid out alike; the mask depends on the key and the place in memory.
+    pub fn dropout(&self, p: f64, key: RandomKey, input: View, output: ViewMut) -> Result<()> {
+        with_float!(input.dtype(), T => {
+            let (inputs, threshold) = (span::<T>(&input), dropout_threshold(p));
+            let scale = T::from_f64(1.0 / (1.0 - p));
+            fill::<T, 1>(key, output, |start, words, values| {
+                T::vectorize(#[inline(always)] move || {
+                    let pairs = values.iter_mut().zip(&inputs[start..]);
+                    for ((value, &input), &word) in pairs.zip(words) {
+                        *value = input * if word < threshold { 0.0 } else { scale };
+                    }
+                });
             });
-        }
-        (Distribution::Uniform { low, high }, _) => {
-            fill::<f64, 2>(key, output, |_, words, values| {
-                for (value, &pair) in values.iter_mut().zip(words.as_chunks().0) {
-                    *value = between(low, high, fraction_53(pair));
-                }
-            });
-        }
-        (Distribution::Normal { mean, std }, DType::F32) => {
-            fill::<f32, 1>(key, output, |_, words, values| {
-                normal_f32(mean as f32, std as f32, words, values);
-            });
-        }
-        (Distribution::Normal { mean, std }, _) => {
-            fill::<f64, 2>(key, output, |_, words, values| {
-                for (values, &[a, b, c, d]) in values.chunks_mut(2).zip(words.as_chunks().0) {
-                    let radius = std * (-2.0 * (1.0 - fraction_53([a, b])).ln()).sqrt();
-                    let (sin, cos) = (TAU * fraction_53([c, d])).sin_cos();
-                    let pair = [mean + radius * cos, mean + radius * sin];
-                    values.copy_from_slice(&pair[..values.len()]);
-                }
-            });
-        }
+        });
+        Ok(())
     }
 }
 
@@ -73,20 +101,6 @@ fn normal_f32(mean: f32, std: f32, words: &[u32], values: &mut [f32]) {
         },
     );
     values.copy_from_slice(&pairs.as_flattened()[..values.len()]);
-}
-
-pub fn dropout(p: f64, key: RandomKey, input: View, output: ViewMut) {
-    with_float!(input.dtype(), T => {
-        let (inputs, threshold) = (span::<T>(&input), dropout_threshold(p));
-        let scale = T::from_f64(1.0 / (1.0 - p));
-        fill::<T, 1>(key, output, |start, words, values| {
-            T::vectorize(#[inline(always)] move || {
-                for ((value, &input), &word) in values.iter_mut().zip(&inputs[start..]).zip(words) {
-                    *value = input * if word < threshold { 0.0 } else { scale };
-                }
-            });
-        });
-    });
 }
 
 /// Calls `make(start, words, values)` on batches of the output, with `WORDS` words per element.

@@ -7,6 +7,7 @@
 use std::ops::Range;
 use std::slice::from_raw_parts;
 
+use super::Cpu;
 use super::fold::{self, Fold, LONGEST_ROW, rows_per_group};
 use super::memory::Buffer;
 use super::number::Number;
@@ -20,11 +21,17 @@ const DEPTH: usize = 64;
 /// Strips are cut into parts until there are about this many tasks.
 const TASKS: usize = 64;
 
-pub fn reduce(op: Reduction, input: View, output: ViewMut) -> Result<()> {
-    match input.dtype().widened() {
-        DType::F32 => Plan::<f32>::new(op, &input, &output).run(),
-        DType::F64 => Plan::<f64>::new(op, &input, &output).run(),
-        _ => Plan::<i64>::new(op, &input, &output).run(),
+impl Cpu {
+    /// Reduces the axes on which the dense output, of the same rank, has size 1. Any dtype and
+    /// input strides. `Bool` and `U8` are summed or multiplied into an `I64` output, and that of
+    /// `BF16` may be `F32`. The error of a float sum grows no faster than the logarithm of its
+    /// length.
+    pub fn reduce(&self, op: Reduction, input: View, output: ViewMut) -> Result<()> {
+        match input.dtype().widened() {
+            DType::F32 => Plan::<f32>::new(op, &input, &output).run(),
+            DType::F64 => Plan::<f64>::new(op, &input, &output).run(),
+            _ => Plan::<i64>::new(op, &input, &output).run(),
+        }
     }
 }
 

@@ -7,22 +7,27 @@ use std::ops::Range;
 
 use parking_lot::Mutex;
 
+use super::Cpu;
 use super::host::{dense_mut, span, with_float};
 use super::number::Real;
 use super::threads::{GRAIN, for_each_with_scratch};
 use crate::backend::{ResponseNorm, View, ViewMut};
 use crate::base::Result;
 
-/// With `grad_output` this is the gradient of the input.
-pub fn response_norm(
-    norm: &ResponseNorm,
-    input: View,
-    grad_output: Option<View>,
-    result: ViewMut,
-) -> Result<()> {
-    with_float!(input.dtype(), T => {
-        Lines::<T>::new(norm, span(&input)).run(grad_output.as_ref().map(span), dense_mut(result))
-    })
+impl Cpu {
+    /// Normalises the input or, given `grad_output`, finds its gradient. Views are channels last.
+    pub fn response_norm(
+        &self,
+        norm: &ResponseNorm,
+        input: View,
+        grad_output: Option<View>,
+        result: ViewMut,
+    ) -> Result<()> {
+        with_float!(input.dtype(), T => {
+            let lines = Lines::<T>::new(norm, span(&input));
+            lines.run(grad_output.as_ref().map(span), dense_mut(result))
+        })
+    }
 }
 
 /// The rows of all images, one after the other.

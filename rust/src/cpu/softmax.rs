@@ -1,11 +1,13 @@
 //! Softmax over contiguous rows. Rows go in batches, so that `exp` fills its vectors.
 
+use super::Cpu;
 use super::fold::{self, Fold, LONGEST_ROW};
 use super::host::{dense_mut, span, with_float};
 use super::number::Real;
 use super::threads;
 use super::tile::{Extent, transpose};
 use crate::backend::{View, ViewMut};
+use crate::base::Result;
 
 /// The most rows in a batch.
 const BATCH: usize = 64;
@@ -13,24 +15,37 @@ const BATCH: usize = 64;
 const SHORT: usize = 32;
 const LANES: usize = 16;
 
-pub fn softmax(log: bool, len: usize, input: View, output: ViewMut) {
-    with_float!(input.dtype(), T => {
-        let input = span::<T>(&input);
-        for_each_batch(len, output, |start, output| {
-            let kernel = if len <= SHORT { forward_short } else { forward };
-            kernel(log, len, &input[start..][..output.len()], output);
+impl Cpu {
+    /// Softmax, or its logarithm, over each run of `len` elements of dense views laid out alike.
+    pub fn softmax(&self, log: bool, len: usize, input: View, output: ViewMut) -> Result<()> {
+        with_float!(input.dtype(), T => {
+            let input = span::<T>(&input);
+            for_each_batch(len, output, |start, output| {
+                let kernel = if len <= SHORT { forward_short } else { forward };
+                kernel(log, len, &input[start..][..output.len()], output);
+            });
         });
-    });
-}
+        Ok(())
+    }
 
-pub fn softmax_grad(log: bool, len: usize, output: View, grad_output: View, grad_input: ViewMut) {
-    with_float!(output.dtype(), T => {
-        let (y, g) = (span::<T>(&output), span::<T>(&grad_output));
-        for_each_batch(len, grad_input, |start, result| {
-            let range = start..start + result.len();
-            backward(log, len, &y[range.clone()], &g[range], result);
+    /// The gradient of `softmax`, from its output.
+    pub fn softmax_grad(
+        &self,
+        log: bool,
+        len: usize,
+        output: View,
+        grad_output: View,
+        grad_input: ViewMut,
+    ) -> Result<()> {
+        with_float!(output.dtype(), T => {
+            let (y, g) = (span::<T>(&output), span::<T>(&grad_output));
+            for_each_batch(len, grad_input, |start, result| {
+                let range = start..start + result.len();
+                backward(log, len, &y[range.clone()], &g[range], result);
+            });
         });
-    });
+        Ok(())
+    }
 }
 
 fn for_each_batch<T: Real>(len: usize, output: ViewMut, task: impl Fn(usize, &mut [T]) + Sync) {

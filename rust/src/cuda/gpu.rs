@@ -8,13 +8,13 @@ use std::sync::OnceLock;
 
 use parking_lot::Mutex;
 
-use super::array::Array;
+use super::array::{Array, address};
 use super::driver::{Context, Driver, Properties};
 use super::jit::{Args, Jit, Kernel};
 use super::memory::{Allocation, Pool};
 use super::queue::Queue;
 use super::tape;
-use crate::backend::{Memory, index_error};
+use crate::backend::{Memory, View, index_error};
 use crate::base::{DType, Layout, Result, bail};
 
 /// The size of `Fault` in `cuda/index.cu`: a flag, the index, the axis and its size.
@@ -71,7 +71,7 @@ impl Gpu {
     }
 
     /// From the pool, or from the graph that is being recorded.
-    pub fn memory(&self, bytes: usize) -> Result<Box<dyn Memory>> {
+    pub fn allocate(&self, bytes: usize) -> Result<Box<dyn Memory>> {
         Ok(match tape::allocate(self.pool, bytes)? {
             Some(block) => Box::new(block),
             None => Box::new(self.pool.allocate(bytes)?),
@@ -91,7 +91,7 @@ impl Gpu {
     /// A contiguous temporary that holds anything.
     pub fn scratch(&self, dtype: DType, shape: &[usize]) -> Result<Scratch> {
         let Layout { shape, strides, .. } = Layout::contiguous(shape)?;
-        let memory = self.memory(shape.iter().product::<usize>() * dtype.size())?;
+        let memory = self.allocate(shape.iter().product::<usize>() * dtype.size())?;
         let array = Array { address: memory.address() as u64, dtype, shape, strides };
         Ok(Scratch { array, _memory: Some(memory) })
     }
@@ -103,12 +103,12 @@ impl Gpu {
         outcome
     }
 
-    pub fn read(&self, address: u64, bytes: &mut [u8]) -> Result<()> {
+    pub fn download(&self, input: View, bytes: &mut [u8]) -> Result<()> {
         tape::forbid(
             "reads a value back from the GPU, as item(), tolist(), cpu(), print() and `if tensor` \
              do; return the tensor, and read it after the call",
         )?;
-        self.queue.download(address, bytes)?;
+        self.queue.download(address(&input), bytes)?;
         self.report_fault()
     }
 

@@ -5,7 +5,6 @@
 
 mod arena;
 mod array;
-mod backend;
 mod cache;
 mod compilers;
 mod driver;
@@ -22,6 +21,7 @@ mod switch;
 pub(crate) mod tape;
 
 pub use driver::Properties;
+pub(crate) use gpu::Gpu;
 pub(crate) use graph::Graph;
 pub use jit::compile_in_background;
 pub use launch::{force_tile, set_tf32, tf32};
@@ -31,19 +31,8 @@ pub use switch::{experimental, set_experimental};
 pub(crate) use tape::Tape;
 
 use self::driver::Driver;
-use self::gpu::Gpu;
 use self::nvrtc::Nvrtc;
-use crate::backend::Backend;
-use crate::base::{Error, Result};
-
-pub(crate) fn backend(ordinal: usize) -> Result<&'static dyn Backend> {
-    match Gpu::get(ordinal) {
-        Ok(gpu) => Ok(gpu),
-        Err(cause) => {
-            Err(Error::new(cause.kind(), format!("cuda:{ordinal} is not available: {cause}")))
-        }
-    }
-}
+use crate::base::Result;
 
 /// How many GPUs there are, or why none can be used.
 pub fn device_count() -> Result<usize> {

@@ -9,7 +9,7 @@ use crate::base::{
     bail, ensure,
 };
 use crate::ops::{check, conv_algorithm};
-use crate::storage::{Array, Out, launch};
+use crate::storage::{Array, Out, kernel, launch};
 use crate::tensor::{ConvPadding, ConvSettings, Instruction, Tensor};
 
 /// Fewer rows than this gain nothing from a dense layer's packed weights.
@@ -183,13 +183,13 @@ impl Convolution {
         launch(self.name(), args, |backend, (x, w, bias, residual, y)| {
             let transposed = self.output_padding.is_some();
             let (clamp, packed) = (self.clamp, &*self.packed);
-            backend.conv_fused(
+            kernel!(backend.conv_fused(
                 params,
                 x,
                 w,
                 ConvFusion { transposed, bias, residual, clamp, packed },
                 y,
-            )
+            ))
         })
     }
 

@@ -7,7 +7,7 @@ use smallvec::smallvec;
 
 use super::check;
 use crate::base::{ConvAlgorithm, ConvOptions, Dims, Layout, ParamsConv, Result};
-use crate::storage::{Array, Out, Recipe, launch};
+use crate::storage::{Array, Out, Recipe, kernel, launch};
 use crate::tensor::{ConvSettings, Instruction, Op, Step, Tensor, is_grad_enabled, trace};
 
 thread_local!(static ALGORITHM: Cell<ConvAlgorithm> = const { Cell::new(ConvAlgorithm::Auto) });
@@ -154,8 +154,8 @@ impl<const D: usize> Conv<D> {
         let (params, args) =
             (self.params.planar(), (source, &Self::planar(filters), offsets, output));
         launch(self.op, args, |backend, (x, w, bias, y)| match direction {
-            Direction::Forward => backend.conv_forward(&params, x, w, bias, y),
-            Direction::Transposed => backend.conv_input_grad(&params, x, w, bias, y),
+            Direction::Forward => kernel!(backend.conv_forward(&params, x, w, bias, y)),
+            Direction::Transposed => kernel!(backend.conv_input_grad(&params, x, w, bias, y)),
         })
     }
 
@@ -231,7 +231,7 @@ impl<const D: usize> Conv<D> {
         } else {
             let args = (&x, &dy, Out(&Self::planar(&weights)), sums.as_ref().map(Out));
             launch(self.op, args, |backend, (x, dy, dw, db)| {
-                backend.conv_weight_grad(&params, x, dy, dw, db)
+                kernel!(backend.conv_weight_grad(&params, x, dy, dw, db))
             })?;
         }
         let weights = step.finish(weights, move |back| {

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use super::{Operand, routed};
 use crate::backend::{Bounds, Normalization, Pointwise, Source, View};
 use crate::base::{Layout, Result};
-use crate::storage::{Array, Out, Recipe, launch};
+use crate::storage::{Array, Out, Recipe, kernel, launch};
 use crate::tensor::{Step, Tensor, is_grad_enabled};
 
 /// The per-channel values of one batch norm call. Nobody else can write them.
@@ -43,7 +43,7 @@ impl Normalized {
     fn run(&self, bounds: Option<Bounds>, output: Out) -> Result<()> {
         let args = (&self.input, self.affine.args(), self.residual.as_ref(), output);
         launch("batch_norm", args, |backend, (x, affine, residual, y)| {
-            backend.batch_norm(x, Affine::views(affine), residual, bounds, y)
+            kernel!(backend.batch_norm(x, Affine::views(affine), residual, bounds, y))
         })
     }
 }
@@ -77,7 +77,7 @@ impl Recipe for Masked {
         launch(op.name(), (&self.grad, &self.clamped, output), |backend, (grad, y, output)| {
             let limits = limits.iter().map(|&limit| Source::Scalar(limit.into()));
             let inputs: Vec<_> = [grad, y].map(Source::View).into_iter().chain(limits).collect();
-            backend.map(op, grad.dtype(), &inputs, output)
+            kernel!(backend.map(op, grad.dtype(), &inputs, output))
         })
     }
 }

@@ -5,7 +5,7 @@ use smallvec::smallvec;
 use super::check;
 use crate::backend::{NormGradients, Normalization};
 use crate::base::{DType, Layout, Result, Tuple, ensure};
-use crate::storage::{Array, Out, launch};
+use crate::storage::{Array, Out, kernel, launch};
 use crate::tensor::{Backward, Gradients, Instruction, Op, Step, Tensor, is_grad_enabled, trace};
 
 impl Tensor {
@@ -117,7 +117,7 @@ impl Rule {
             let results = (Out(&statistics[0]), Out(&statistics[1]), Out(&y));
             let args = (&x, weight.as_ref(), bias.as_ref(), results);
             launch(self.op, args, |backend, (x, weight, bias, (mean, inv_std, y))| {
-                backend.group_norm(x, self.eps, [weight, bias], [mean, inv_std], y)
+                kernel!(backend.group_norm(x, self.eps, [weight, bias], [mean, inv_std], y))
             })?;
         }
         Ok(step.finish(output, move |back| {
@@ -142,7 +142,7 @@ impl Rule {
         launch(self.op, args, |backend, (x, (mean, inv_std, weight), dy, results)| {
             let norm = Normalization { mean, inv_std, weight, bias: None };
             let (input, weight, bias) = results;
-            backend.group_norm_grad(x, norm, dy, NormGradients { input, weight, bias })
+            kernel!(backend.group_norm_grad(x, norm, dy, NormGradients { input, weight, bias }))
         })?;
         Ok(smallvec![of_input.map(Tensor::from), Some(of_weight.into()), Some(of_bias.into())])
     }

@@ -1,9 +1,9 @@
 //! Reading and writing at positions that a tensor gives. A negative position is out of range.
 
 use super::{Operand, check};
-use crate::backend::{Backend, View, ViewMut};
+use crate::backend::{View, ViewMut};
 use crate::base::{DType, Dims, Layout, Result, Tuple, ensure, resolve_axis};
-use crate::storage::{Array, Out, launch_as_stored, launch_widened};
+use crate::storage::{Array, Backend, Out, kernel, launch_as_stored, launch_widened};
 use crate::tensor::{Instruction, Op, Step, Tensor, trace};
 
 impl Tensor {
@@ -19,7 +19,7 @@ impl Tensor {
         launch_as_stored(
             "gather",
             (&reached, &positions, Out(&output)),
-            |backend, (x, index, y)| backend.gather(x, along, index, y),
+            |backend, (x, index, y)| kernel!(backend.gather(x, along, index, y)),
         )?;
         Ok(step.finish(output, move |back| {
             let zeros = back.grad().zeros_in(&order, back.input_shape(0))?;
@@ -194,8 +194,8 @@ fn write_scattered(
     check::same_dtype("scatter", output, "source", &values)?;
     if !positions.is_empty() {
         let args = (&values, &positions, Out(&reached));
-        let kernel = |backend: &dyn Backend, (x, index, y): (View, View, ViewMut)| {
-            backend.scatter(x, axis, index, accumulate, y)
+        let kernel = |backend: Backend, (x, index, y): (View, View, ViewMut)| {
+            kernel!(backend.scatter(x, axis, index, accumulate, y))
         };
         match accumulate {
             true => launch_widened("scatter", args, kernel)?,

@@ -2,7 +2,7 @@
 
 use super::check;
 use crate::base::{ConvOptions, Dims, Error, Layout, Padding, ParamsConv2D, Result, Tuple, ensure};
-use crate::storage::{Array, Out, launch_widened};
+use crate::storage::{Array, Out, kernel, launch_widened};
 use crate::tensor::trace::is_tracing;
 use crate::tensor::{Op, Step, Tensor};
 
@@ -125,9 +125,9 @@ impl Local {
             Out(&result).fill(0)?;
         } else {
             launch_widened(OP, (&a, &b, Out(&result)), |backend, (a, b, result)| match role {
-                Role::Input => backend.local_input_grad(&self.params, a, b, result),
-                Role::Output => backend.local_forward(&self.params, a, b, result),
-                Role::Weight => backend.local_weight_grad(&self.params, a, b, result),
+                Role::Input => kernel!(backend.local_input_grad(&self.params, a, b, result)),
+                Role::Output => kernel!(backend.local_forward(&self.params, a, b, result)),
+                Role::Weight => kernel!(backend.local_weight_grad(&self.params, a, b, result)),
             })?;
         }
         Ok(step.finish(result, move |back| {

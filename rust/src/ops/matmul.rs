@@ -2,7 +2,7 @@
 
 use super::check;
 use crate::base::{Layout, Result, Tuple, broadcast_shapes, ensure};
-use crate::storage::{Array, Out, launch};
+use crate::storage::{Array, Out, kernel, launch};
 use crate::tensor::{Instruction, Op, Step, Tensor, trace};
 
 impl Tensor {
@@ -106,7 +106,9 @@ fn product(a: &Tensor, b: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
             _ => array.clone(),
         };
         let args = (&stack(&left), &stack(&right), offsets.as_ref(), Out(&stack(&output)));
-        launch("matmul", args, |backend, (a, b, bias, output)| backend.matmul(a, b, bias, output))?;
+        launch("matmul", args, |backend, (a, b, bias, output)| {
+            kernel!(backend.matmul(a, b, bias, output))
+        })?;
     }
 
     let by_columns = right.layout().strides[rank - 2] < right.layout().strides[rank - 1];

@@ -8,7 +8,7 @@ use super::check;
 use super::fusion::{Affine, Masked, Normalized};
 use crate::backend::{NormGradients, RunningStatistics};
 use crate::base::{DType, Dims, Layout, Result, Tuple, bail, ensure};
-use crate::storage::{Array, Out, launch};
+use crate::storage::{Array, Out, kernel, launch};
 use crate::tensor::{Backward, Gradients, Op, Step, Tensor, is_grad_enabled};
 
 const OP: &str = "batch_norm";
@@ -126,7 +126,7 @@ fn measure(
         |backend, (x, mean, inv_std, running)| {
             let running =
                 running.map(|(mean, variance)| RunningStatistics { mean, variance, momentum });
-            backend.batch_statistics(x, eps, mean, inv_std, running)
+            kernel!(backend.batch_statistics(x, eps, mean, inv_std, running))
         },
     )?;
     if let (Some((mean, variance)), Some(homes)) = (history, options.running) {
@@ -161,7 +161,7 @@ impl Rule {
             launch(OP, args, |backend, (x, affine, dy, (input, weight, bias))| {
                 let (norm, results) =
                     (Affine::views(affine), NormGradients { input, weight, bias });
-                backend.batch_norm_grad(x, norm, self.from_batch, bounds, dy, results)
+                kernel!(backend.batch_norm_grad(x, norm, self.from_batch, bounds, dy, results))
             })?;
         }
         Ok(smallvec![of_input.map(Tensor::from), Some(of_weight.into()), Some(of_bias.into())])

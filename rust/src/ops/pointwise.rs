@@ -9,7 +9,7 @@ use crate::backend::{Domain, Pointwise};
 use crate::base::{
     DType, Device, Dims, Layout, Result, Scalar, Tuple, bail, broadcast_shapes, ensure,
 };
-use crate::storage::{Array, Input, Out, launch_as_stored};
+use crate::storage::{Array, Input, Out, kernel, launch_as_stored};
 use crate::tensor::{Op, Step, Tensor, trace};
 
 /// Applies a row of the table to operands that broadcast against each other.
@@ -138,7 +138,7 @@ impl Call {
     fn run(&self, output: Out) -> Result<()> {
         let args = (self.inputs.iter().collect::<SmallVec<[_; 4]>>(), output);
         launch_as_stored(self.op.name(), args, |backend, (inputs, output)| {
-            backend.map(self.op, self.compute, &inputs, output)
+            kernel!(backend.map(self.op, self.compute, &inputs, output))
         })
     }
 

@@ -4,7 +4,7 @@ use super::routed::{Pooled, Routed};
 use super::{check, pointwise};
 use crate::backend::{Divisor, Pointwise};
 use crate::base::{DType, Layout, ParamsPool, PoolOptions, Result, Tuple, ensure};
-use crate::storage::{Array, Out, Recipe, launch};
+use crate::storage::{Array, Out, Recipe, kernel, launch};
 use crate::tensor::{Instruction, Op, Size, Step, Tensor, trace};
 
 /// The name of the 1-D or 2-D form of an op.
@@ -127,7 +127,7 @@ pub(super) fn max_pool(
     let winners = (with_positions || step.needs(0)).then(|| allocate(&source, &shape, naming));
     let (winners, output) = (winners.transpose()?, allocate(&source, &shape, source.dtype())?);
     launch(op, (&source, Out(&output), winners.as_ref().map(Out)), |backend, (x, y, winners)| {
-        backend.max_pool(&params, x, y, winners)
+        kernel!(backend.max_pool(&params, x, y, winners))
     })?;
     let kept = winners.clone();
     let pooled = step.needs(0).then(|| Pooled::after_activation(&input, &output)).flatten();
@@ -197,8 +197,8 @@ fn avg_pool(
         Out(&output).fill(0)?;
     } else {
         launch(op, (&source, Out(&output)), |backend, (x, y)| match transposed {
-            false => backend.avg_pool(&params, divisor, x, y),
-            true => backend.avg_pool_grad(&params, divisor, x, y),
+            false => kernel!(backend.avg_pool(&params, divisor, x, y)),
+            true => kernel!(backend.avg_pool_grad(&params, divisor, x, y)),
         })?;
     }
     Ok(Step::new(step, [&input]).finish(output, move |back| {

@@ -1,10 +1,10 @@
 //! Probabilistic max pooling: noise decides the winner of each window, and leaves its value alone.
 
 use super::pool::{max_pool, max_pool_grad};
-use super::{Generator, check, pointwise};
+use super::{check, pointwise};
 use crate::backend::{Distribution, Pointwise};
 use crate::base::{DType, ParamsPool, PoolOptions, Result, Tuple, ensure};
-use crate::storage::{Array, Out, launch_as_stored};
+use crate::storage::{Array, Generator, Out, kernel, launch_as_stored};
 use crate::tensor::{Op, Step, Tensor};
 
 const OP: &str = "prob_max_pool2d";
@@ -84,7 +84,7 @@ fn values_at(input: &Array, winners: &Array) -> Result<Array> {
         maps.with_layout(rows.expect("the maps are channels last"))
     });
     launch_as_stored(OP, (&source, &positions, Out(&target)), |backend, (x, index, y)| {
-        backend.gather(x, 1, index, y)
+        kernel!(backend.gather(x, 1, index, y))
     })?;
     Ok(output)
 }

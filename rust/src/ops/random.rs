@@ -1,54 +1,10 @@
 //! Random tensors and dropout. The same seed gives the same values on any device.
 
-use std::hash::{BuildHasher, RandomState};
-use std::sync::{Arc, LazyLock};
-
 use super::check;
 use crate::backend::Distribution;
 use crate::base::{Bf16, DType, Device, Dims, Layout, RandomKey, Result, ensure};
-use crate::cuda::tape::{self, KeySource};
-use crate::storage::{Array, Out, launch};
+use crate::storage::{Array, Generator, Out, kernel, launch};
 use crate::tensor::{Op, Step, Tensor};
-
-/// A source of random numbers. Its whole state is a seed and a count of the ops since.
-pub struct Generator(KeySource);
-
-impl Generator {
-    /// A generator at the start of a seed's sequence.
-    pub fn new(seed: u64) -> Self {
-        Self(Arc::new(RandomKey { seed, stream: 0 }.into()))
-    }
-
-    /// The generator that dropout uses. Each process seeds it differently.
-    pub fn global() -> &'static Self {
-        static GLOBAL: LazyLock<Generator> =
-            LazyLock::new(|| Generator::new(RandomState::new().hash_one(0) >> 1));
-        &GLOBAL
-    }
-
-    /// Goes back to the start of a seed's sequence.
-    pub fn seed(&self, seed: u64) {
-        self.set_state((seed, 0));
-    }
-
-    /// The seed, and the number of ops that have drawn from it.
-    pub fn state(&self) -> (u64, u64) {
-        _ = tape::forbid("reads the state of a random generator");
-        let key = self.0.lock();
-        (key.seed, key.stream)
-    }
-
-    /// Continues from an earlier [`state`](Self::state).
-    pub fn set_state(&self, (seed, stream): (u64, u64)) {
-        _ = tape::forbid("seeds a random generator");
-        *self.0.lock() = RandomKey { seed, stream };
-    }
-
-    fn next_key(&self, device: Device) -> Result<RandomKey> {
-        let key = self.0.lock().advance();
-        tape::note_draw(&self.0, key, device).map(|()| key)
-    }
-}
 
 impl Tensor {
     /// A tensor of independent draws.
@@ -62,7 +18,7 @@ impl Tensor {
         let drawn = drawn_dtype(distribution, dtype)?;
         let output = Array::empty(Layout::contiguous(shape)?, drawn, device)?;
         let key = generator.next_key(device)?;
-        launch("random", Out(&output), |backend, y| backend.random(distribution, key, y))?;
+        launch("random", Out(&output), |backend, y| kernel!(backend.random(distribution, key, y)))?;
         let draws = Step::new::<&Self>(Op::Random, []).finish_constant(output);
         if let (Distribution::Uniform { low, high }, DType::BF16) = (distribution, dtype) {
             // Rounding must not carry a draw out of the range.
@@ -112,7 +68,9 @@ impl Tensor {
     fn masked(&self, p: f64, key: RandomKey, order: Dims) -> Result<Self> {
         let input = self.array().arranged(&order)?;
         let output = input.sibling(input.shape(), &order)?;
-        launch("dropout", (&input, Out(&output)), |backend, (x, y)| backend.dropout(p, key, x, y))?;
+        launch("dropout", (&input, Out(&output)), |backend, (x, y)| {
+            kernel!(backend.dropout(p, key, x, y))
+        })?;
         Ok(Step::new(Op::Dropout, [self])
             .finish(output, move |back| back.each(|_| back.grad().masked(p, key, order.clone()))))
     }

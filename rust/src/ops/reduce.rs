@@ -5,7 +5,7 @@ use std::iter::zip;
 use super::check;
 use crate::backend::Reduction;
 use crate::base::{DType, Dims, Layout, Result, Tuple, ensure};
-use crate::storage::{Array, Out, launch_as_stored};
+use crate::storage::{Array, Out, kernel, launch_as_stored};
 use crate::tensor::{Instruction, Op, Step, Summary, Tensor, trace};
 
 /// The axes of a reduction, and the shapes that follow from them.
@@ -74,9 +74,9 @@ impl Axes {
         let dtype = if self.unrounded { dtype.widened() } else { dtype };
         self.result(input, dtype, |output| match self.count {
             0 => output.fill(op == Reduction::Prod),
-            _ => {
-                launch_as_stored(name, (input, output), |backend, (x, y)| backend.reduce(op, x, y))
-            }
+            _ => launch_as_stored(name, (input, output), |backend, (x, y)| {
+                kernel!(backend.reduce(op, x, y))
+            }),
         })
     }
 }
@@ -257,7 +257,7 @@ impl Tensor {
         };
         let output = axes.result(&input, DType::I64, |output| {
             launch_as_stored(name, (&input, output), |backend, (x, y)| {
-                backend.arg_extreme(largest, x, axis, y)
+                kernel!(backend.arg_extreme(largest, x, axis, y))
             })
         })?;
         Ok(Step::new(Op::ArgExtreme { largest }, [self]).finish_constant(output))

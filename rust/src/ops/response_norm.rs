@@ -3,7 +3,7 @@
 use super::{check, pointwise};
 use crate::backend::{Pointwise, ResponseNorm};
 use crate::base::{Layout, Result, Tuple, ensure, error};
-use crate::storage::{Array, Out, launch_widened};
+use crate::storage::{Array, Out, kernel, launch_widened};
 use crate::tensor::trace::is_tracing;
 use crate::tensor::{Op, Step, Tensor};
 
@@ -73,7 +73,7 @@ impl Tensor {
 fn run(norm: &ResponseNorm, input: &Array, grad_output: Option<&Array>) -> Result<Array> {
     let result = input.sibling(input.shape(), &Layout::innermost(1, input.rank()))?;
     launch_widened(OP, (input, grad_output, Out(&result)), |backend, (x, dy, result)| {
-        backend.response_norm(norm, x, dy, result)
+        kernel!(backend.response_norm(norm, x, dy, result))
     })?;
     Ok(result)
 }

@@ -8,7 +8,7 @@ use std::sync::{Arc, Weak};
 use super::Operand;
 use crate::backend::Pointwise;
 use crate::base::{Layout, ParamsPool, Result};
-use crate::storage::{Array, Out, Recipe, Storage, launch};
+use crate::storage::{Array, Out, Recipe, Storage, kernel, launch};
 use crate::tensor::Tensor;
 
 /// The values of a max pool's forward pass, as they were then.
@@ -51,7 +51,7 @@ impl Routed {
             return output.fill(0);
         }
         launch("max_pool", (grad, &self.winners, output), |backend, (dy, winners, dx)| {
-            backend.max_pool_grad(&self.params, dy, winners, dx)
+            kernel!(backend.max_pool_grad(&self.params, dy, winners, dx))
         })
     }
 }

@@ -1,8 +1,8 @@
 //! Ops that run along one axis and keep its length.
 
-use crate::backend::{Backend, View, ViewMut};
+use crate::backend::{View, ViewMut};
 use crate::base::{DType, Layout, Result, resolve_axis};
-use crate::storage::{Array, Out, launch};
+use crate::storage::{Array, Backend, Out, kernel, launch};
 use crate::tensor::{Op, Step, Tensor};
 
 impl Tensor {
@@ -10,7 +10,8 @@ impl Tensor {
     pub fn cumsum(&self, axis: isize) -> Result<Self> {
         let input = self.to_dtype(self.dtype().max(DType::I64))?;
         let along = resolve_axis("cumsum", axis, input.rank())?;
-        let output = along_rows(&input.array(), along, input.dtype(), |b, x, y| b.cumsum(x, y))?;
+        let output =
+            along_rows(&input.array(), along, input.dtype(), |b, x, y| kernel!(b.cumsum(x, y)))?;
         Ok(Step::new(Op::Cumsum { axis: along }, [&input]).finish(output, move |back| {
             back.each(|_| back.grad().flip(axis)?.cumsum(axis)?.flip(axis))
         }))
@@ -26,8 +27,9 @@ impl Tensor {
     pub fn partial_argsort(&self, axis: isize, descending: bool, first: usize) -> Result<Self> {
         let input = self.array();
         let axis = resolve_axis("argsort", axis, input.rank())?;
-        let output =
-            along_rows(&input, axis, DType::I64, |b, x, y| b.arg_sort(descending, first, x, y))?;
+        let output = along_rows(&input, axis, DType::I64, |b, x, y| {
+            kernel!(b.arg_sort(descending, first, x, y))
+        })?;
         Ok(Step::new(Op::ArgSort { descending, axis }, [self]).finish_constant(output))
     }
 }
@@ -37,7 +39,7 @@ fn along_rows(
     input: &Array,
     axis: usize,
     dtype: DType,
-    kernel: impl FnOnce(&dyn Backend, View, ViewMut) -> Result<()>,
+    kernel: impl FnOnce(Backend, View, ViewMut) -> Result<()>,
 ) -> Result<Array> {
     let order = Layout::innermost(axis, input.rank());
     let input = input.arranged(&order)?;

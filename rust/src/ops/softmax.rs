@@ -2,7 +2,7 @@
 
 use super::check;
 use crate::base::{Dims, Result, resolve_axis};
-use crate::storage::{Out, launch};
+use crate::storage::{Out, kernel, launch};
 use crate::tensor::{Op, Step, Tensor, is_grad_enabled};
 
 impl Tensor {
@@ -24,7 +24,9 @@ impl Tensor {
         let mut order: Dims = input.layout().order();
         order.sort_by_key(|&other| other == along);
         let (rows, output) = (input.arranged(&order)?, input.sibling(input.shape(), &order)?);
-        launch(op, (&rows, Out(&output)), |backend, (x, y)| backend.softmax(log, len, x, y))?;
+        launch(op, (&rows, Out(&output)), |backend, (x, y)| {
+            kernel!(backend.softmax(log, len, x, y))
+        })?;
 
         let step = Step::new(Op::Softmax { log, axis: along }, [self]).keep_output();
         Ok(step.finish(output, move |back| {
@@ -36,7 +38,7 @@ impl Tensor {
                     let (y, dy) = (output.array(), grad.array().arranged(&order)?);
                     let dx = y.sibling(y.shape(), &order)?;
                     launch(op, (&y, &dy, Out(&dx)), |backend, (y, dy, dx)| {
-                        backend.softmax_grad(log, len, y, dy, dx)
+                        kernel!(backend.softmax_grad(log, len, y, dy, dx))
                     })?;
                     Ok(dx.into())
                 }

@@ -1,7 +1,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::{Input, Out, Owner, Storage, backend, launch_as_stored};
+use super::{Backend, Input, Out, Owner, Storage, kernel, launch_as_stored};
 use crate::base::{DType, Device, Element, Layout, Result, Scalar, Tuple, ensure, error};
 
 /// Typed, strided elements in a storage: a tensor's value, without identity or history.
@@ -22,8 +22,9 @@ impl Array {
     /// New memory that holds anything.
     pub fn empty(layout: Layout, dtype: DType, device: Device) -> Result<Self> {
         let bytes = layout.end() * dtype.size();
+        let backend = Backend::of(device)?;
         let storage =
-            Storage::new(backend(device)?.allocate(bytes)?, bytes, device, Owner::Faltung)?;
+            Storage::new(kernel!(backend.allocate(bytes))?, bytes, device, Owner::Faltung)?;
         Ok(Self { storage, layout, dtype })
     }
 
@@ -178,7 +179,9 @@ impl Array {
     }
 
     fn upload(&self, bytes: &[u8]) -> Result<()> {
-        launch_as_stored("upload", Out(self), |backend, output| backend.upload(bytes, output))
+        launch_as_stored("upload", Out(self), |backend, output| {
+            kernel!(backend.upload(bytes, output))
+        })
     }
 
     /// Copies a dense array to one of the same dtype and layout on another device.
@@ -199,7 +202,7 @@ impl Array {
         let mut bytes = host_vec(self.layout.numel() * self.dtype.size(), 0)?;
         if !self.is_empty() {
             launch_as_stored("download", self, |backend, input| {
-                backend.download(input, &mut bytes)
+                kernel!(backend.download(input, &mut bytes))
             })?;
         }
         Ok(bytes)
@@ -209,7 +212,9 @@ impl Array {
 impl Out<'_> {
     pub fn fill(self, value: impl Into<Scalar>) -> Result<()> {
         let args = (&Input::Scalar(value.into()), self);
-        launch_as_stored("fill", args, |backend, (input, output)| backend.copy(input, output))
+        launch_as_stored("fill", args, |backend, (input, output)| {
+            kernel!(backend.copy(input, output))
+        })
     }
 
     /// Gives each position along `axis` its value, or zero: the result of summing no products.
@@ -241,7 +246,7 @@ impl Out<'_> {
             source.clone()
         };
         launch_as_stored("copy", (&Input::Array(source), self), |backend, (input, output)| {
-            backend.copy(input, output)
+            kernel!(backend.copy(input, output))
         })
     }
 }

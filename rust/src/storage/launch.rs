@@ -6,8 +6,8 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use smallvec::SmallVec;
 
-use super::Array;
-use crate::backend::{Backend, Source, View, ViewMut};
+use super::{Array, Backend, kernel};
+use crate::backend::{Source, View, ViewMut};
 use crate::base::{DType, Result, Scalar, ensure};
 
 /// An array to write: a new one, or one that passed `Array::writable`. It must overlap no other
@@ -69,7 +69,7 @@ macro_rules! launchers {
         pub fn $name<A: Args>(
             op: &str,
             args: A,
-            kernel: impl for<'a> FnOnce(&dyn Backend, A::Views<'a>) -> Result<()>,
+            kernel: impl for<'a> FnOnce(Backend, A::Views<'a>) -> Result<()>,
         ) -> Result<()> {
             let mut uses = Uses::new();
             args.list(&mut uses);
@@ -91,7 +91,7 @@ launchers! {
     launch_widened = Always;
 }
 
-type Body<'a> = dyn FnMut(&dyn Backend, &mut Locked) -> Result<()> + 'a;
+type Body<'a> = dyn FnMut(Backend, &mut Locked) -> Result<()> + 'a;
 
 /// This is the only place that locks storages: all at once and in address order, so that ops on
 /// different threads cannot deadlock.
@@ -141,11 +141,11 @@ fn with_locks(op: &str, widen: Widen, listed: &Uses, body: &mut Body) -> Result<
 /// Runs `body` on float32 copies of the locked arrays that are bfloat16, and rounds those that it
 /// writes back into place. Outputs are widened too, since some kernels update theirs.
 #[cold]
-fn in_float32(backend: &dyn Backend, listed: &Uses, body: &mut Body) -> Result<()> {
+fn in_float32(backend: Backend, listed: &Uses, body: &mut Body) -> Result<()> {
     let copy = |from: &Array, to: &Array| match from.is_empty() {
         true => Ok(()),
         // SAFETY: `to` is a new array or a locked output, and one of the two is new.
-        false => backend.copy(Source::View(view(from)), unsafe { ViewMut::new(view(to)) }),
+        false => kernel!(backend.copy(Source::View(view(from)), unsafe { ViewMut::new(view(to)) })),
     };
     let widen = |&(array, _): &(&Array, bool)| match array.dtype() {
         DType::BF16 => array.empty_like(DType::F32).and_then(|w| copy(array, &w).map(|()| w)),

@@ -1,12 +1,17 @@
 //! Memory on a device, strided arrays over it, and the one way to run a kernel on them.
 
 mod array;
+mod backend;
 mod deferred;
+mod generator;
 mod launch;
 mod usage;
 
 pub use array::Array;
+pub use backend::Backend;
+pub(crate) use backend::kernel;
 pub use deferred::Recipe;
+pub use generator::Generator;
 pub use launch::{Input, Out, launch, launch_as_stored, launch_widened};
 pub use usage::Usage;
 
@@ -16,18 +21,8 @@ use std::sync::{Arc, Weak};
 
 use parking_lot::{Mutex, RwLock};
 
-use crate::backend::{Backend, Memory};
+use crate::backend::Memory;
 use crate::base::{Device, Result, ensure};
-use crate::cpu::Cpu;
-use crate::cuda;
-
-/// The kernels of a device. No other code knows which backends exist.
-pub fn backend(device: Device) -> Result<&'static dyn Backend> {
-    match device {
-        Device::Cpu => Ok(&Cpu),
-        Device::Cuda(ordinal) => cuda::backend(ordinal),
-    }
-}
 
 /// Whose memory a storage wraps.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -44,7 +39,7 @@ pub struct Storage {
     memory: Box<dyn Memory>,
     bytes: usize,
     device: Device,
-    backend: &'static dyn Backend,
+    backend: Backend,
     owner: Owner,
     lock: RwLock<()>,
     /// Raised by every write, under the lock.
@@ -67,7 +62,7 @@ impl Storage {
             memory,
             bytes,
             device,
-            backend: backend(device)?,
+            backend: Backend::of(device)?,
             owner,
             lock: RwLock::new(()),
             version: AtomicU64::new(0),

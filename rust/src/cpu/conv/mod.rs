@@ -21,72 +21,73 @@ mod winograd;
 use self::geometry::Geometry;
 use self::job::{Job, Weights};
 use self::plan::{Algorithm, Pass, Problem};
-use super::Isa;
 use super::float_mode::flush_subnormals;
 use super::gemm::{Dim, Epilogue, Gemm};
 use super::host::with_float;
 use super::memory::Buffer;
 use super::simd::{Float, Ptr};
+use super::{Cpu, Isa};
 use crate::backend::{ConvFusion, View, ViewMut};
 use crate::base::{ParamsConv2D, Result};
 
-/// See `Backend::conv_forward`.
-pub fn forward(
-    params: &ParamsConv2D,
-    input: View,
-    weight: View,
-    bias: Option<View>,
-    output: ViewMut,
-) -> Result<()> {
-    Call { pass: Pass::Forward, params, input, output: *output, weight, bias, fusion: None }.run()
-}
-
-/// See `Backend::conv_input_grad`.
-pub fn input_grad(
-    params: &ParamsConv2D,
-    grad_output: View,
-    weight: View,
-    bias: Option<View>,
-    grad_input: ViewMut,
-) -> Result<()> {
-    Call {
-        pass: Pass::InputGrad,
-        params,
-        input: *grad_input,
-        output: grad_output,
-        weight,
-        bias,
-        fusion: None,
+impl Cpu {
+    /// A convolution. In all three passes the activations are channels last, the weight is 4-D
+    /// with any strides, and the bias is contiguous.
+    pub fn conv_forward(
+        &self,
+        params: &ParamsConv2D,
+        input: View,
+        weight: View,
+        bias: Option<View>,
+        output: ViewMut,
+    ) -> Result<()> {
+        Call { pass: Pass::Forward, params, input, output: *output, weight, bias, fusion: None }
+            .run()
     }
-    .run()
-}
 
-/// See `Backend::conv_fused`.
-pub fn fused(
-    params: &ParamsConv2D,
-    input: View,
-    weight: View,
-    fusion: ConvFusion,
-    output: ViewMut,
-) -> Result<()> {
-    let (pass, input, output) = match fusion.transposed {
-        false => (Pass::Forward, input, *output),
-        true => (Pass::InputGrad, *output, input),
-    };
-    Call { pass, params, input, output, weight, bias: fusion.bias, fusion: Some(fusion) }.run()
-}
+    /// The gradient of a convolution's input, which is also the transposed convolution. For that
+    /// use, `bias` has one value per channel of `grad_input`.
+    pub fn conv_input_grad(
+        &self,
+        params: &ParamsConv2D,
+        grad_output: View,
+        weight: View,
+        bias: Option<View>,
+        grad_input: ViewMut,
+    ) -> Result<()> {
+        let (input, output) = (*grad_input, grad_output);
+        Call { pass: Pass::InputGrad, params, input, output, weight, bias, fusion: None }.run()
+    }
 
-/// See `Backend::conv_weight_grad`.
-pub fn weight_grad(
-    params: &ParamsConv2D,
-    input: View,
-    grad_output: View,
-    grad_weight: ViewMut,
-    grad_bias: Option<ViewMut>,
-) -> Result<()> {
-    let (weight, bias) = (*grad_weight, grad_bias.as_deref().copied());
-    Call { pass: Pass::WeightGrad, params, input, output: grad_output, weight, bias, fusion: None }
-        .run()
+    /// `conv_forward` or `conv_input_grad` with a weight that never changes, and what follows it.
+    pub fn conv_fused(
+        &self,
+        params: &ParamsConv2D,
+        input: View,
+        weight: View,
+        fusion: ConvFusion,
+        output: ViewMut,
+    ) -> Result<()> {
+        let (pass, input, output) = match fusion.transposed {
+            false => (Pass::Forward, input, *output),
+            true => (Pass::InputGrad, *output, input),
+        };
+        Call { pass, params, input, output, weight, bias: fusion.bias, fusion: Some(fusion) }.run()
+    }
+
+    /// The gradients of a convolution's weight, contiguous or channels last, and of its bias.
+    pub fn conv_weight_grad(
+        &self,
+        params: &ParamsConv2D,
+        input: View,
+        grad_output: View,
+        grad_weight: ViewMut,
+        grad_bias: Option<ViewMut>,
+    ) -> Result<()> {
+        let (weight, bias) = (*grad_weight, grad_bias.as_deref().copied());
+        let (pass, output) = (Pass::WeightGrad, grad_output);
+        Call { pass, params, input, output, weight, bias, fusion: None }.run()
+    }
 }
 
 /// The tensors of a pass, or their gradients, named by their place in the forward pass.

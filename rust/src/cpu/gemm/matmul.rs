@@ -9,11 +9,11 @@ use super::{
 };
 use crate::backend::{View, ViewMut};
 use crate::base::Result;
-use crate::cpu::Isa;
 use crate::cpu::float_mode::flush_subnormals;
 use crate::cpu::host::with_float;
 use crate::cpu::simd::{Float, Ptr, odd_lines};
 use crate::cpu::threads::{for_each, for_each_with_scratch};
+use crate::cpu::{Cpu, Isa};
 
 /// Up to this many rows, dot products beat transposing the other matrix.
 const DOT_ROWS: usize = 4;
@@ -24,13 +24,16 @@ const BLOCK_ROWS: usize = 12 * TILE_ROWS;
 /// Elements of the second matrix that are packed at once, to stay in the second-level cache.
 const PACKED: usize = 48 << 10;
 
-/// See `Backend::matmul`.
-pub fn matmul(isa: Isa, a: View, b: View, bias: Option<View>, output: ViewMut) -> Result<()> {
-    let _flush = flush_subnormals();
-    with_float!(a.dtype(), T => Matmul::<T>::new(isa, a, b, bias, &output).run())
+impl Cpu {
+    /// `(B, M, K)` times `(B, K, N)`, with any strides, plus a contiguous bias `(N)`, into a
+    /// contiguous `(B, M, N)`.
+    pub fn matmul(&self, a: View, b: View, bias: Option<View>, output: ViewMut) -> Result<()> {
+        let _flush = flush_subnormals();
+        with_float!(a.dtype(), T => Matmul::<T>::new(Isa::current(), a, b, bias, &output).run())
+    }
 }
 
-struct Matmul<T> {
+pub struct Matmul<T> {
     gemm: Gemm<T>,
     batch: usize,
     rows: usize,
@@ -45,7 +48,7 @@ struct Matmul<T> {
 }
 
 impl<T: Float> Matmul<T> {
-    fn new(isa: Isa, a: View, b: View, bias: Option<View>, output: &ViewMut) -> Self {
+    pub fn new(isa: Isa, a: View, b: View, bias: Option<View>, output: &ViewMut) -> Self {
         let steps = |view: View| [0, 1, 2].map(|axis| view.strides()[axis]);
         let mut product = Self {
             gemm: T::kernels(isa),
@@ -73,7 +76,7 @@ impl<T: Float> Matmul<T> {
         product
     }
 
-    fn run(&self) -> Result<()> {
+    pub fn run(&self) -> Result<()> {
         let Self { batch, rows, depth, columns, .. } = *self;
         let work = (batch * rows.max(TILE_ROWS) * columns).saturating_mul(depth);
         let wanted = wanted_tasks(work).div_ceil(batch);

@@ -12,7 +12,6 @@ mod tile;
 use std::ops::Range;
 
 pub use epilogue::{Epilogue, Stored};
-pub use matmul::matmul;
 pub use prefetch::Ahead;
 pub use rearrange::{Dim, RowSum};
 use smallvec::SmallVec;

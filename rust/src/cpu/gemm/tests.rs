@@ -1,4 +1,4 @@
-use super::matmul::matmul;
+use super::matmul::Matmul;
 use crate::base::Layout;
 use crate::cpu::simd::testing::{Array, Random, Sample, isas, relative_error};
 
@@ -27,7 +27,8 @@ fn check<T: Sample>(random: &mut Random, [batch, rows, depth, columns]: [usize; 
     let bias = bias.map(|bias| dense(&[columns], &bias));
     for isa in isas() {
         let mut output = dense(&[batch, rows, columns], &[]);
-        matmul(isa, a.view(), b.view(), bias.as_ref().map(Array::view), output.view_mut()).unwrap();
+        let bias = bias.as_ref().map(Array::view);
+        Matmul::<T>::new(isa, a.view(), b.view(), bias, &output.view_mut()).run().unwrap();
         let error = relative_error(&output.into_values(), &expected, depth);
         assert!(error <= T::TOLERANCE, "{isa:?} is off by {error} on {case}");
     }

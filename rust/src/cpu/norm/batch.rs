@@ -3,37 +3,13 @@
 use super::rows::Rows;
 use crate::backend::{Bounds, NormGradients, Normalization, RunningStatistics, View, ViewMut};
 use crate::base::Result;
-use crate::cpu::host::{dense_mut, span};
+use crate::cpu::Cpu;
+use crate::cpu::host::{dense_mut, span, with_float};
 use crate::cpu::memory::Buffer;
-use crate::cpu::number::Real;
+use crate::cpu::number::{Number, Real};
 
 fn rows_of(input: &View) -> Rows {
     Rows::new(input.numel() / input.shape()[1], input.shape()[1])
-}
-
-pub fn batch_statistics<T: Real>(
-    input: View,
-    eps: f64,
-    mean: ViewMut,
-    inv_std: ViewMut,
-    running: Option<RunningStatistics>,
-) -> Result<()> {
-    let rows = rows_of(&input);
-    let (moments, count) = (rows.moments(span::<T>(&input))?, rows.count as f64);
-    let (means, inv_stds) = (dense_mut::<T>(mean), dense_mut::<T>(inv_std));
-    let mut running =
-        running.map(|old| (dense_mut::<T>(old.mean), dense_mut::<T>(old.variance), old.momentum));
-    for (channel, [mean, spread]) in moments.into_iter().enumerate() {
-        means[channel] = T::from_f64(mean);
-        inv_stds[channel] = T::from_f64(1.0 / (spread / count + eps).sqrt());
-        if let Some((means, variances, momentum)) = &mut running {
-            for (old, new) in [(means, mean), (variances, spread / (count - 1.0))] {
-                let kept = (1.0 - *momentum) * old[channel].cast::<f64>();
-                old[channel] = T::from_f64(kept + *momentum * new);
-            }
-        }
-    }
-    Ok(())
 }
 
 /// The mean, `inv_std * weight`, and the bias.
@@ -71,59 +47,112 @@ impl<T: Real> Limits<T> {
     }
 }
 
-pub fn batch_norm<T: Real>(
-    input: View,
-    norm: Normalization,
-    residual: Option<View>,
-    bounds: Option<Bounds>,
-    output: ViewMut,
-) -> Result<()> {
-    let (rows, x, limits) = (rows_of(&input), span::<T>(&input), Limits::new(bounds));
-    let affine = coefficients::<T>(rows, &norm)?;
-    let (affine, output) = (affine.each_ref().map(|values| &**values), dense_mut::<T>(output));
-    match residual.as_ref().map(span::<T>) {
-        Some(skip) => rows.apply([x, skip], affine, output, move |[x, skip], affine| {
-            limits.clamp(normalize(x, affine) + skip)
-        }),
-        None => {
-            rows.apply([x], affine, output, move |[x], affine| limits.clamp(normalize(x, affine)))
-        }
+impl Cpu {
+    /// Each channel's mean and `1 / sqrt(variance + eps)`, accurate even if the mean dwarfs the
+    /// spread. In the batch norm kernels activations are channels last, of any rank from 2, and
+    /// per-channel values are contiguous. There are at least two values per channel.
+    pub fn batch_statistics(
+        &self,
+        input: View,
+        eps: f64,
+        mean: ViewMut,
+        inv_std: ViewMut,
+        running: Option<RunningStatistics>,
+    ) -> Result<()> {
+        with_float!(input.dtype(), T => {
+            let rows = rows_of(&input);
+            let (moments, count) = (rows.moments(span::<T>(&input))?, rows.count as f64);
+            let (means, inv_stds) = (dense_mut::<T>(mean), dense_mut::<T>(inv_std));
+            let mut running = running
+                .map(|old| (dense_mut::<T>(old.mean), dense_mut::<T>(old.variance), old.momentum));
+            for (channel, [mean, spread]) in moments.into_iter().enumerate() {
+                means[channel] = T::from_f64(mean);
+                inv_stds[channel] = T::from_f64(1.0 / (spread / count + eps).sqrt());
+                if let Some((means, variances, momentum)) = &mut running {
+                    for (old, new) in [(means, mean), (variances, spread / (count - 1.0))] {
+                        let kept = (1.0 - *momentum) * old[channel].cast::<f64>();
+                        old[channel] = T::from_f64(kept + *momentum * new);
+                    }
+                }
+            }
+            Ok(())
+        })
     }
-    Ok(())
-}
 
-pub fn batch_norm_grad<T: Real>(
-    input: View,
-    norm: Normalization,
-    from_batch: bool,
-    bounds: Option<Bounds>,
-    grad_output: View,
-    gradients: NormGradients,
-) -> Result<()> {
-    let (rows, inputs) = (rows_of(&input), [span::<T>(&input), span::<T>(&grad_output)]);
-    let ([mean, scale, shift], limits) = (coefficients::<T>(rows, &norm)?, Limits::new(bounds));
-    let inv_std = |channel: usize| span::<T>(&norm.inv_std)[channel].cast::<f64>();
-    let sums = rows.sums(inputs, [&mean, &scale, &shift], move |[x, g], affine| {
-        [limits.gate(normalize(x, affine), g), x - affine[0]]
-    })?;
-    let (weight, bias) = (dense_mut::<T>(gradients.weight), dense_mut::<T>(gradients.bias));
-    for (channel, [sum, product]) in sums.iter().enumerate() {
-        weight[channel] = T::from_f64(product * inv_std(channel));
-        bias[channel] = T::from_f64(*sum);
+    /// Normalises each channel, then adds the residual, then clamps.
+    pub fn batch_norm(
+        &self,
+        input: View,
+        norm: Normalization,
+        residual: Option<View>,
+        bounds: Option<Bounds>,
+        output: ViewMut,
+    ) -> Result<()> {
+        with_float!(input.dtype(), T => {
+            let (rows, x, limits) = (rows_of(&input), span::<T>(&input), Limits::new(bounds));
+            let affine = coefficients::<T>(rows, &norm)?;
+            let (affine, output) =
+                (affine.each_ref().map(|values| &**values), dense_mut::<T>(output));
+            match residual.as_ref().map(span::<T>) {
+                Some(skip) => rows.apply([x, skip], affine, output, move |[x, skip], affine| {
+                    limits.clamp(normalize(x, affine) + skip)
+                }),
+                None => rows.apply([x], affine, output, move |[x], affine| {
+                    limits.clamp(normalize(x, affine))
+                }),
+            }
+            Ok(())
+        })
     }
-    let Some(output) = gradients.input.map(dense_mut::<T>) else { return Ok(()) };
-    if !from_batch {
-        rows.apply(inputs, [&mean, &scale, &shift], output, move |[x, g], affine| {
-            limits.gate(normalize(x, affine), g) * affine[1]
-        });
-        return Ok(());
+
+    /// The gradients of `batch_norm`. If `from_batch`, the statistics were the input's own, and
+    /// its gradient flows through them too. With `bounds`, `grad_output` is the gradient after a
+    /// clamp without residual, whose input is worked out again to the bit.
+    pub fn batch_norm_grad(
+        &self,
+        input: View,
+        norm: Normalization,
+        from_batch: bool,
+        bounds: Option<Bounds>,
+        grad_output: View,
+        gradients: NormGradients,
+    ) -> Result<()> {
+        with_float!(input.dtype(), T => {
+            let (rows, inputs) = (rows_of(&input), [span::<T>(&input), span::<T>(&grad_output)]);
+            let ([mean, scale, shift], limits) =
+                (coefficients::<T>(rows, &norm)?, Limits::new(bounds));
+            let inv_std = |channel: usize| span::<T>(&norm.inv_std)[channel].cast::<f64>();
+            let sums = rows.sums(inputs, [&mean, &scale, &shift], move |[x, g], affine| {
+                [limits.gate(normalize(x, affine), g), x - affine[0]]
+            })?;
+            let (weight, bias) = (dense_mut::<T>(gradients.weight), dense_mut::<T>(gradients.bias));
+            for (channel, [sum, product]) in sums.iter().enumerate() {
+                weight[channel] = T::from_f64(product * inv_std(channel));
+                bias[channel] = T::from_f64(*sum);
+            }
+            let Some(output) = gradients.input.map(dense_mut::<T>) else { return Ok(()) };
+            if !from_batch {
+                rows.apply(inputs, [&mean, &scale, &shift], output, move |[x, g], affine| {
+                    limits.gate(normalize(x, affine), g) * affine[1]
+                });
+                return Ok(());
+            }
+            let count = rows.count as f64;
+            let level = rows.repeat(|i| T::from_f64(sums[i][0] / count))?;
+            let slope = rows.repeat(|i| T::from_f64(sums[i][1] * inv_std(i).powi(2) / count))?;
+            let coefficients = [&*mean, &scale, &shift, &level, &slope];
+            rows.apply(
+                inputs,
+                coefficients,
+                output,
+                move |[x, g], [mean, scale, shift, level, slope]| {
+                    (limits.gate(normalize(x, [mean, scale, shift]), g)
+                        - level
+                        - (x - mean) * slope)
+                        * scale
+                },
+            );
+            Ok(())
+        })
     }
-    let count = rows.count as f64;
-    let level = rows.repeat(|i| T::from_f64(sums[i][0] / count))?;
-    let slope = rows.repeat(|i| T::from_f64(sums[i][1] * inv_std(i).powi(2) / count))?;
-    let coefficients = [&*mean, &scale, &shift, &level, &slope];
-    rows.apply(inputs, coefficients, output, move |[x, g], [mean, scale, shift, level, slope]| {
-        (limits.gate(normalize(x, [mean, scale, shift]), g) - level - (x - mean) * slope) * scale
-    });
-    Ok(())
 }

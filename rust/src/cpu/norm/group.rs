@@ -5,10 +5,11 @@ use super::layer;
 use super::rows::Rows;
 use crate::backend::{NormGradients, Normalization, View, ViewMut};
 use crate::base::Result;
+use crate::cpu::Cpu;
 use crate::cpu::fold;
-use crate::cpu::host::{dense_mut, span};
+use crate::cpu::host::{dense_mut, span, with_float};
 use crate::cpu::memory::Buffer;
-use crate::cpu::number::Real;
+use crate::cpu::number::{Number, Real};
 use crate::cpu::threads::{self, GRAIN};
 
 /// The input and the per-channel values of one call.
@@ -61,61 +62,80 @@ fn per_channel<T: Real>(values: Option<View>, input: &View, absent: T) -> Result
     Ok(copy)
 }
 
-pub fn group_norm<T: Real>(
-    input: View,
-    eps: f64,
-    [weight, bias]: [Option<View>; 2],
-    statistics: [ViewMut; 2],
-    output: ViewMut,
-) -> Result<()> {
-    let (weight, bias) =
-        (per_channel(weight, &input, T::ONE)?, per_channel(bias, &input, T::ZERO)?);
-    let call @ Groups { x, positions, groups, members, .. } = Groups::new(&input, &weight);
-    let ([means, inv_stds], output) = (statistics.map(dense_mut::<T>), dense_mut::<T>(output));
-    if positions == 1 {
-        layer::normalize(call, eps, &bias, [means, inv_stds], output);
-        return Ok(());
-    }
-    let (rows, len) = (Rows::new(positions, call.channels()), call.sample_len());
-    let statistics = means.chunks_mut(groups).zip(inv_stds.chunks_mut(groups));
-    call.each_sample(
-        statistics.zip(output.chunks_mut(len)),
-        |sample, ((means, inv_stds), output)| {
-            let x = &x[sample * len..][..len];
-            for (group, moments) in rows.moments(x)?.chunks(members).enumerate() {
-                let mean = moments.iter().map(|[mean, _]| mean).sum::<f64>() / members as f64;
-                let about =
-                    |[own, spread]: &[f64; 2]| spread / positions as f64 + (own - mean).powi(2);
-                let variance = moments.iter().map(about).sum::<f64>() / members as f64;
-                means[group] = T::from_f64(mean);
-                inv_stds[group] = T::from_f64(1.0 / (variance + eps).sqrt());
+impl Cpu {
+    /// Normalises contiguous `(samples, positions, groups, members)`, never `BF16`, over positions
+    /// and members. The weight and the bias have a value for each group and member. `statistics`
+    /// gets the mean and the inverse deviation for each sample and group.
+    pub fn group_norm(
+        &self,
+        input: View,
+        eps: f64,
+        [weight, bias]: [Option<View>; 2],
+        statistics: [ViewMut; 2],
+        output: ViewMut,
+    ) -> Result<()> {
+        with_float!(input.dtype(), T => {
+            let (weight, bias) =
+                (per_channel(weight, &input, T::ONE)?, per_channel(bias, &input, T::ZERO)?);
+            let call @ Groups { x, positions, groups, members, .. } = Groups::new(&input, &weight);
+            let ([means, inv_stds], output) =
+                (statistics.map(dense_mut::<T>), dense_mut::<T>(output));
+            if positions == 1 {
+                layer::normalize(call, eps, &bias, [means, inv_stds], output);
+                return Ok(());
             }
-            let mean = rows.repeat(|channel| means[channel / members])?;
-            let scale = rows.repeat(|channel| inv_stds[channel / members] * weight[channel])?;
-            let shift = rows.repeat(|channel| bias[channel])?;
-            rows.apply([x], [&mean, &scale, &shift], output, |[x], [mean, scale, shift]| {
-                (x - mean) * scale + shift
-            });
-            Ok(())
-        },
-    )
-}
+            let (rows, len) = (Rows::new(positions, call.channels()), call.sample_len());
+            let statistics = means.chunks_mut(groups).zip(inv_stds.chunks_mut(groups));
+            call.each_sample(
+                statistics.zip(output.chunks_mut(len)),
+                |sample, ((means, inv_stds), output)| {
+                    let x = &x[sample * len..][..len];
+                    for (group, moments) in rows.moments(x)?.chunks(members).enumerate() {
+                        let mean =
+                            moments.iter().map(|[mean, _]| mean).sum::<f64>() / members as f64;
+                        let about = |[own, spread]: &[f64; 2]| {
+                            spread / positions as f64 + (own - mean).powi(2)
+                        };
+                        let variance = moments.iter().map(about).sum::<f64>() / members as f64;
+                        means[group] = T::from_f64(mean);
+                        inv_stds[group] = T::from_f64(1.0 / (variance + eps).sqrt());
+                    }
+                    let mean = rows.repeat(|channel| means[channel / members])?;
+                    let scale =
+                        rows.repeat(|channel| inv_stds[channel / members] * weight[channel])?;
+                    let shift = rows.repeat(|channel| bias[channel])?;
+                    rows.apply(
+                        [x],
+                        [&mean, &scale, &shift],
+                        output,
+                        |[x], [mean, scale, shift]| (x - mean) * scale + shift,
+                    );
+                    Ok(())
+                },
+            )
+        })
+    }
 
-pub fn group_norm_grad<T: Real>(
-    input: View,
-    norm: Normalization,
-    grad_output: View,
-    gradients: NormGradients,
-) -> Result<()> {
-    let weight = per_channel(norm.weight, &input, T::ONE)?;
-    let (call, g) = (Groups::new(&input, &weight), span::<T>(&grad_output));
-    let statistics = [norm.mean, norm.inv_std].map(|view| span::<T>(&view));
-    let sum = if call.positions == 1 { layer::gradients } else { sample_gradients };
-    let mut sums = sum(call, statistics, g, gradients.input.map(dense_mut::<T>))?;
-    fold::merge_rows(&mut sums, 2 * call.channels(), fold::merge::<fold::Sum, f64>);
-    let results = [gradients.bias, gradients.weight].into_iter().flat_map(dense_mut::<T>);
-    results.zip(&*sums).for_each(|(result, &sum)| *result = T::from_f64(sum));
-    Ok(())
+    /// The gradients of `group_norm`, given its statistics and weight.
+    pub fn group_norm_grad(
+        &self,
+        input: View,
+        norm: Normalization,
+        grad_output: View,
+        gradients: NormGradients,
+    ) -> Result<()> {
+        with_float!(input.dtype(), T => {
+            let weight = per_channel(norm.weight, &input, T::ONE)?;
+            let (call, g) = (Groups::new(&input, &weight), span::<T>(&grad_output));
+            let statistics = [norm.mean, norm.inv_std].map(|view| span::<T>(&view));
+            let sum = if call.positions == 1 { layer::gradients } else { sample_gradients };
+            let mut sums = sum(call, statistics, g, gradients.input.map(dense_mut::<T>))?;
+            fold::merge_rows(&mut sums, 2 * call.channels(), fold::merge::<fold::Sum, f64>);
+            let results = [gradients.bias, gradients.weight].into_iter().flat_map(dense_mut::<T>);
+            results.zip(&*sums).for_each(|(result, &sum)| *result = T::from_f64(sum));
+            Ok(())
+        })
+    }
 }
 
 /// Writes the input's gradient, and returns rows that add up to those of the bias and the weight.

@@ -10,7 +10,7 @@ use super::map::packed;
 use super::product::{Fragments, Launch, Product, ProductPlan, chunk};
 use super::reduce::{reduce, sum_splits};
 use super::{depthwise, long_filter, small_groups};
-use crate::backend::{Reduction, View};
+use crate::backend::{ConvFusion, Pointwise, Reduction, Source, View, ViewMut};
 use crate::base::{ConvAxis, DType, ParamsConv2D, Result};
 use crate::cuda::array::{Array, Divider, address, address_or_null, is_aligned};
 use crate::cuda::gpu::Gpu;
@@ -144,7 +144,7 @@ fn gcd(a: usize, b: usize) -> usize {
 }
 
 /// The forward pass, or if `backward` the input gradient.
-pub fn gather(
+fn gather(
     gpu: &Gpu,
     params: &ParamsConv2D,
     backward: bool,
@@ -195,57 +195,104 @@ pub fn gather(
     )
 }
 
-pub fn weight_grad(
-    gpu: &Gpu,
-    params: &ParamsConv2D,
-    [input, grad_output]: [View; 2],
-    grad_weight: View,
-    grad_bias: Option<View>,
-) -> Result<()> {
-    let (geometry, dtype) = (Geometry::new(params, false), input.dtype());
-    let Geometry {
-        groups: slices,
-        channels: [in_channels, columns],
-        taps,
-        pixels: depth,
-        narrow,
-        ..
-    } = geometry;
-    if let Some(grad_bias) = grad_bias {
-        let channels = params.out_channels();
-        let gradients = Array::from(grad_output).strided(&[depth, channels], &[channels, 1]);
-        reduce(
-            gpu,
-            Reduction::Sum,
-            &gradients,
-            &Array::from(grad_bias).strided(&[1, channels], &[0, 1]),
-        )?;
+impl Gpu {
+    pub fn conv_forward(
+        &self,
+        params: &ParamsConv2D,
+        input: View,
+        weight: View,
+        bias: Option<View>,
+        output: ViewMut,
+    ) -> Result<()> {
+        gather(self, params, false, [input, weight], bias, *output)
     }
-    if let Some(layer) = Hopper::plan(gpu, params, &grad_weight) {
-        return layer.weight_grad(gpu, [input, grad_output], grad_weight);
+
+    pub fn conv_input_grad(
+        &self,
+        params: &ParamsConv2D,
+        grad_output: View,
+        weight: View,
+        bias: Option<View>,
+        grad_input: ViewMut,
+    ) -> Result<()> {
+        gather(self, params, true, [grad_output, weight], bias, *grad_input)
     }
-    if narrow && depthwise::suits(params, dtype) {
-        return depthwise::weight_grad(gpu, params, [input, grad_output], grad_weight);
+
+    pub fn conv_fused(
+        &self,
+        params: &ParamsConv2D,
+        input: View,
+        weight: View,
+        fusion: ConvFusion,
+        mut output: ViewMut,
+    ) -> Result<()> {
+        match fusion.transposed {
+            false => self.conv_forward(params, input, weight, fusion.bias, output.reborrow())?,
+            true => self.conv_input_grad(params, input, weight, fusion.bias, output.reborrow())?,
+        }
+        let (sums, dtype) = (Source::View(*output), output.dtype());
+        if let Some(residual) = fusion.residual {
+            self.map(Pointwise::Add, dtype, &[sums, Source::View(residual)], output.reborrow())?;
+        }
+        let Some(bounds) = fusion.clamp else { return Ok(()) };
+        let [low, high] = bounds.map(|bound| Source::Scalar(bound.into()));
+        self.map(Pointwise::Clamp, dtype, &[sums, low, high], output)
     }
-    if narrow && long_filter::suits(params, dtype) {
-        return long_filter::weight_grad(gpu, params, [input, grad_output], grad_weight);
+
+    pub fn conv_weight_grad(
+        &self,
+        params: &ParamsConv2D,
+        input: View,
+        grad_output: View,
+        grad_weight: ViewMut,
+        grad_bias: Option<ViewMut>,
+    ) -> Result<()> {
+        let grad_weight = *grad_weight;
+        let (geometry, dtype) = (Geometry::new(params, false), input.dtype());
+        let Geometry {
+            groups: slices,
+            channels: [in_channels, columns],
+            taps,
+            pixels: depth,
+            narrow,
+            ..
+        } = geometry;
+        if let Some(grad_bias) = grad_bias {
+            let channels = params.out_channels();
+            let gradients = Array::from(grad_output).strided(&[depth, channels], &[channels, 1]);
+            reduce(
+                self,
+                Reduction::Sum,
+                &gradients,
+                &Array::from(grad_bias).strided(&[1, channels], &[0, 1]),
+            )?;
+        }
+        if let Some(layer) = Hopper::plan(self, params, &grad_weight) {
+            return layer.weight_grad(self, [input, grad_output], grad_weight);
+        }
+        if narrow && depthwise::suits(params, dtype) {
+            return depthwise::weight_grad(self, params, [input, grad_output], grad_weight);
+        }
+        if narrow && long_filter::suits(params, dtype) {
+            return long_filter::weight_grad(self, params, [input, grad_output], grad_weight);
+        }
+        if narrow && small_groups::suits(params, &grad_weight) {
+            return small_groups::weight_grad(self, params, [input, grad_output], grad_weight);
+        }
+        let tensor_cores = geometry.uses_tensor_cores(self, dtype).then(|| Fragments {
+            along_depth: [false; 2],
+            chunks: [(input, in_channels), (grad_output, columns)]
+                .map(|(view, channels)| chunk(address(&view), dtype, &[channels])),
+            pairs: false,
+        });
+        let rows = taps * in_channels;
+        let product =
+            Product { dtype, slices, rows, columns, depth, narrow, splittable: true, tensor_cores };
+        let Launch { kernel, blocks, splits, plan } = product.plan(self, "conv_weight_grad")?;
+        let kernel = geometry.specialize(kernel, tensor_cores.is_some()).define("PARTIAL", true);
+        sum_splits(self, splits, &Array::from(grad_weight).permute(&[0, 2, 3, 1]), |partial| {
+            let addresses = [address(&input), address(&grad_output), 0, partial];
+            self.launch(&kernel, blocks, &geometry.args(plan, addresses))
+        })
     }
-    if narrow && small_groups::suits(params, &grad_weight) {
-        return small_groups::weight_grad(gpu, params, [input, grad_output], grad_weight);
-    }
-    let tensor_cores = geometry.uses_tensor_cores(gpu, dtype).then(|| Fragments {
-        along_depth: [false; 2],
-        chunks: [(input, in_channels), (grad_output, columns)]
-            .map(|(view, channels)| chunk(address(&view), dtype, &[channels])),
-        pairs: false,
-    });
-    let rows = taps * in_channels;
-    let product =
-        Product { dtype, slices, rows, columns, depth, narrow, splittable: true, tensor_cores };
-    let Launch { kernel, blocks, splits, plan } = product.plan(gpu, "conv_weight_grad")?;
-    let kernel = geometry.specialize(kernel, tensor_cores.is_some()).define("PARTIAL", true);
-    sum_splits(gpu, splits, &Array::from(grad_weight).permute(&[0, 2, 3, 1]), |partial| {
-        let addresses = [address(&input), address(&grad_output), 0, partial];
-        gpu.launch(&kernel, blocks, &geometry.args(plan, addresses))
-    })
 }

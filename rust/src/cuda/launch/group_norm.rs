@@ -2,7 +2,7 @@
 
 use super::fold::{FoldPlan, fold};
 use super::map::{Formula, Input, apply};
-use crate::backend::{NormGradients, Normalization, View};
+use crate::backend::{NormGradients, Normalization, View, ViewMut};
 use crate::base::Result;
 use crate::cuda::array::{Array, Divider, address, address_or_null};
 use crate::cuda::gpu::Gpu;
@@ -79,36 +79,42 @@ impl Groups<'_> {
     }
 }
 
-/// It writes the mean and the inverse deviation of `norm`.
-pub fn group_norm(
-    gpu: &Gpu,
-    input: View,
-    eps: f64,
-    norm: Normalization,
-    output: View,
-) -> Result<()> {
-    let groups = Groups { gpu, input, norm, grad_output: None, eps };
-    groups.sum("group_moments", true, [0; 2])?;
-    let ([x, mean, inv_std, weight], bias) = (groups.inputs(), groups.per_channel(norm.bias, 0.0));
-    apply::<5, 6>(gpu, NORMALIZE, input.dtype(), [x, mean, inv_std, weight, bias], &output.into())
-}
+impl Gpu {
+    pub fn group_norm(
+        &self,
+        input: View,
+        eps: f64,
+        affine: [Option<View>; 2],
+        statistics: [ViewMut; 2],
+        output: ViewMut,
+    ) -> Result<()> {
+        let ([weight, bias], [mean, inv_std]) = (affine, statistics.map(|view| *view));
+        let norm = Normalization { mean, inv_std, weight, bias };
+        let groups = Groups { gpu: self, input, norm, grad_output: None, eps };
+        groups.sum("group_moments", true, [0; 2])?;
+        let [x, mean, inv_std, weight] = groups.inputs();
+        let inputs = [x, mean, inv_std, weight, groups.per_channel(bias, 0.0)];
+        apply::<5, 6>(self, NORMALIZE, input.dtype(), inputs, &output.into())
+    }
 
-pub fn group_norm_grad(
-    gpu: &Gpu,
-    input: View,
-    norm: Normalization,
-    grad_output: View,
-    gradients: NormGradients,
-) -> Result<()> {
-    let groups = Groups { gpu, input, norm, grad_output: Some(grad_output), eps: 0.0 };
-    let affine = [&*gradients.bias, &*gradients.weight].map(address);
-    groups.sum("group_affine_grad", false, affine)?;
+    pub fn group_norm_grad(
+        &self,
+        input: View,
+        norm: Normalization,
+        grad_output: View,
+        gradients: NormGradients,
+    ) -> Result<()> {
+        let groups = Groups { gpu: self, input, norm, grad_output: Some(grad_output), eps: 0.0 };
+        let affine = [&*gradients.bias, &*gradients.weight].map(address);
+        groups.sum("group_affine_grad", false, affine)?;
 
-    let Some(output) = gradients.input else { return Ok(()) };
-    let per_group = || gpu.scratch(input.dtype(), norm.mean.shape());
-    let (level, slope) = (per_group()?, per_group()?);
-    groups.sum("group_absorbed", true, [level.address, slope.address])?;
-    let ([x, mean, inv_std, weight], g) = (groups.inputs(), Input::Array(grad_output.into()));
-    let inputs = [x, mean, inv_std, weight, g, groups.per_group(&level), groups.per_group(&slope)];
-    apply::<7, 8>(gpu, GRADIENT, input.dtype(), inputs, &output.into())
+        let Some(output) = gradients.input else { return Ok(()) };
+        let per_group = || self.scratch(input.dtype(), norm.mean.shape());
+        let (level, slope) = (per_group()?, per_group()?);
+        groups.sum("group_absorbed", true, [level.address, slope.address])?;
+        let ([x, mean, inv_std, weight], g) = (groups.inputs(), Input::Array(grad_output.into()));
+        let inputs =
+            [x, mean, inv_std, weight, g, groups.per_group(&level), groups.per_group(&slope)];
+        apply::<7, 8>(self, GRADIENT, input.dtype(), inputs, &output.into())
+    }
 }

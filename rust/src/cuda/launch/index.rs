@@ -2,7 +2,7 @@
 
 use super::map::packed;
 use super::order::arg_sort;
-use crate::backend::{Axes, Axis};
+use crate::backend::{Axes, Axis, View, ViewMut};
 use crate::base::{DType, Dims, Layout, Result};
 use crate::cuda::array::{Array, Loops};
 use crate::cuda::gpu::Gpu;
@@ -33,43 +33,47 @@ struct Lookup<'a> {
     order: u64,
 }
 
-pub fn gather(gpu: &Gpu, input: &Array, axis: usize, index: &Array, output: &Array) -> Result<()> {
-    let lookup = Lookup { plain: output, index, indexed: input, axis, order: 0 };
-    lookup.launch(gpu, "gather", false, true, index.numel())
-}
+impl Gpu {
+    pub fn gather(&self, input: View, axis: usize, index: View, output: ViewMut) -> Result<()> {
+        let [input, index, output] = &[input, index, *output].map(Array::from);
+        let lookup = Lookup { plain: output, index, indexed: input, axis, order: 0 };
+        lookup.launch(self, "gather", false, true, index.numel())
+    }
 
-pub fn scatter(
-    gpu: &Gpu,
-    input: &Array,
-    axis: usize,
-    index: &Array,
-    accumulate: bool,
-    output: &Array,
-) -> Result<()> {
-    let lookup = Lookup { plain: input, index, indexed: output, axis, order: 0 };
-    let length = index.shape[axis];
-    let lines = index.numel() / length;
-    if length <= 64 || lines >= 64 * gpu.full_load() {
-        return lookup.launch(gpu, "scatter_lines", accumulate, false, lines);
+    pub fn scatter(
+        &self,
+        input: View,
+        axis: usize,
+        index: View,
+        accumulate: bool,
+        output: ViewMut,
+    ) -> Result<()> {
+        let [input, index, output] = &[input, index, *output].map(Array::from);
+        let lookup = Lookup { plain: input, index, indexed: output, axis, order: 0 };
+        let length = index.shape[axis];
+        let lines = index.numel() / length;
+        if length <= 64 || lines >= 64 * self.full_load() {
+            return lookup.launch(self, "scatter_lines", accumulate, false, lines);
+        }
+        // There are too few lines to occupy the GPU. Those that differ are sorted, so that each
+        // element of the output has a thread.
+        let order = Layout::innermost(axis, index.shape.len());
+        let mut distinct = index.clone();
+        for other in (0..order.len()).filter(|&other| other != axis && index.strides[other] == 0) {
+            distinct.shape[other] = 1;
+        }
+        let keys = packed(self, distinct.permute(&order))?;
+        let sorted = self.scratch(DType::I64, &keys.shape)?;
+        arg_sort(self, false, &keys, &sorted)?;
+        let mut strides: Dims = Layout::dense(&distinct.shape, &order)?.strides;
+        strides
+            .iter_mut()
+            .zip(&distinct.shape)
+            .for_each(|(step, &size)| *step *= usize::from(size > 1));
+        let index = &keys.strided(&index.shape, &strides);
+        let lookup = Lookup { index, order: sorted.address, ..lookup };
+        lookup.launch(self, "scatter_sorted", accumulate, false, index.numel())
     }
-    // There are too few lines to occupy the GPU. Those that differ are sorted, so that each
-    // element of the output has a thread.
-    let order = Layout::innermost(axis, index.shape.len());
-    let mut distinct = index.clone();
-    for other in (0..order.len()).filter(|&other| other != axis && index.strides[other] == 0) {
-        distinct.shape[other] = 1;
-    }
-    let keys = packed(gpu, distinct.permute(&order))?;
-    let sorted = gpu.scratch(DType::I64, &keys.shape)?;
-    arg_sort(gpu, false, &keys, &sorted)?;
-    let mut strides: Dims = Layout::dense(&distinct.shape, &order)?.strides;
-    strides
-        .iter_mut()
-        .zip(&distinct.shape)
-        .for_each(|(step, &size)| *step *= usize::from(size > 1));
-    let lookup =
-        Lookup { index: &keys.strided(&index.shape, &strides), order: sorted.address, ..lookup };
-    lookup.launch(gpu, "scatter_sorted", accumulate, false, index.numel())
 }
 
 impl Lookup<'_> {

@@ -1,7 +1,7 @@
 //! The three passes of locally connected filtering. They keep the full precision of float32.
 
 use super::product::{Launch, Product, ProductPlan};
-use crate::backend::View;
+use crate::backend::{View, ViewMut};
 use crate::base::{ParamsConv2D, Result};
 use crate::cuda::array::address;
 use crate::cuda::gpu::Gpu;
@@ -21,14 +21,46 @@ struct LocalArgs {
 
 declared_in!("local.cu": LocalArgs);
 
+impl Gpu {
+    pub fn local_forward(
+        &self,
+        params: &ParamsConv2D,
+        input: View,
+        weight: View,
+        output: ViewMut,
+    ) -> Result<()> {
+        run(self, Pass::Forward, params, [input, weight, *output])
+    }
+
+    pub fn local_input_grad(
+        &self,
+        params: &ParamsConv2D,
+        grad_output: View,
+        weight: View,
+        grad_input: ViewMut,
+    ) -> Result<()> {
+        run(self, Pass::InputGrad, params, [*grad_input, weight, grad_output])
+    }
+
+    pub fn local_weight_grad(
+        &self,
+        params: &ParamsConv2D,
+        input: View,
+        grad_output: View,
+        grad_weight: ViewMut,
+    ) -> Result<()> {
+        run(self, Pass::WeightGrad, params, [input, *grad_weight, grad_output])
+    }
+}
+
 /// Which of the three tensors is written.
-pub enum Pass {
+enum Pass {
     Forward,
     InputGrad,
     WeightGrad,
 }
 
-pub fn run(gpu: &Gpu, pass: Pass, params: &ParamsConv2D, [x, w, y]: [View; 3]) -> Result<()> {
+fn run(gpu: &Gpu, pass: Pass, params: &ParamsConv2D, [x, w, y]: [View; 3]) -> Result<()> {
     let counts @ [batch, channels, filters] =
         [params.batch(), params.in_channels(), params.out_channels()];
     let [down, along] = params.axes();

@@ -1,7 +1,7 @@
 //! Elementwise kernels and copies.
 
 use super::transpose;
-use crate::backend::{Axes, Axis, Pointwise, Source, View};
+use crate::backend::{Axes, Axis, Pointwise, Source, View, ViewMut};
 use crate::base::{DType, Result, Scalar};
 use crate::cuda::array::{Array, Loops, float_bits, is_aligned, longest_pack};
 use crate::cuda::gpu::{Gpu, Scratch};
@@ -41,20 +41,29 @@ impl<const ARITY: usize, const N: usize> Args for MapArgs<ARITY, N> {
     const DECLARED: (&str, &str) = ("map.cu", "MapArgs");
 }
 
-pub fn map(
-    gpu: &Gpu,
-    op: Pointwise,
-    compute: DType,
-    inputs: &[Source],
-    output: &Array,
-) -> Result<()> {
-    let formula = Formula { inputs: op.inputs(), text: op.formula() };
-    match *inputs {
-        [a] => apply::<1, 2>(gpu, formula, compute, [a].map(Input::from), output),
-        [a, b] => apply::<2, 3>(gpu, formula, compute, [a, b].map(Input::from), output),
-        [a, b, c] => apply::<3, 4>(gpu, formula, compute, [a, b, c].map(Input::from), output),
-        [a, b, c, d] => apply::<4, 5>(gpu, formula, compute, [a, b, c, d].map(Input::from), output),
-        _ => unreachable!("formulas have one to four inputs"),
+impl Gpu {
+    pub fn copy(&self, input: Source, output: ViewMut) -> Result<()> {
+        copy(self, input.into(), &output.into())
+    }
+
+    pub fn map(
+        &self,
+        op: Pointwise,
+        compute: DType,
+        inputs: &[Source],
+        output: ViewMut,
+    ) -> Result<()> {
+        let output = &Array::from(output);
+        let formula = Formula { inputs: op.inputs(), text: op.formula() };
+        match *inputs {
+            [a] => apply::<1, 2>(self, formula, compute, [a].map(Input::from), output),
+            [a, b] => apply::<2, 3>(self, formula, compute, [a, b].map(Input::from), output),
+            [a, b, c] => apply::<3, 4>(self, formula, compute, [a, b, c].map(Input::from), output),
+            [a, b, c, d] => {
+                apply::<4, 5>(self, formula, compute, [a, b, c, d].map(Input::from), output)
+            }
+            _ => unreachable!("formulas have one to four inputs"),
+        }
     }
 }
 

@@ -3,7 +3,7 @@
 
 use super::product::{Fragments, Launch, Product, ProductPlan, chunk};
 use super::reduce::sum_splits;
-use crate::backend::View;
+use crate::backend::{View, ViewMut};
 use crate::base::{DType, Result};
 use crate::cuda::array::{address, address_or_null, is_aligned};
 use crate::cuda::gpu::Gpu;
@@ -47,33 +47,35 @@ impl<'a> Operand<'a> {
     }
 }
 
-pub fn matmul(gpu: &Gpu, a: View, b: View, bias: Option<View>, output: View) -> Result<()> {
-    let operands = [Operand::new(a, [0, 1, 2]), Operand::new(b, [0, 2, 1])];
-    let ([slices, rows, depth], columns) = (operands[0].sizes, operands[1].sizes[1]);
-    let (dtype, narrow) = (a.dtype(), a.span().max(b.span()) < 1 << 31);
-    let along_depth = operands.each_ref().map(Operand::is_along_depth);
-    let suits = dtype == DType::BF16 && gpu.properties.capability >= (8, 0) && narrow;
-    let tensor_cores = suits.then(|| Fragments {
-        along_depth,
-        chunks: operands.each_ref().map(Operand::chunk),
-        pairs: columns.is_multiple_of(2) && is_aligned(address(&output), dtype, 2),
-    });
-    let product =
-        Product { dtype, slices, rows, columns, depth, narrow, splittable: true, tensor_cores };
-    let Launch { kernel, blocks, splits, plan } = product.plan(gpu, "matmul")?;
-    let is_partial = splits > 1 || dtype != DType::BF16;
-    let kernel = kernel
-        .define("A_DEEP", along_depth[0])
-        .define("B_DEEP", along_depth[1])
-        .define("PARTIAL", is_partial);
-    let (a, b, bias) = (address(&a), address(&b), address_or_null(bias.as_ref()));
-    let strides = operands.map(|operand| operand.strides);
-    let write = |output| {
-        gpu.launch(&kernel, blocks, &MatmulArgs { plan, a, b, bias, output, strides, depth })
-    };
-    if is_partial {
-        sum_splits(gpu, splits, &output.into(), write)
-    } else {
-        write(address(&output))
+impl Gpu {
+    pub fn matmul(&self, a: View, b: View, bias: Option<View>, output: ViewMut) -> Result<()> {
+        let operands = [Operand::new(a, [0, 1, 2]), Operand::new(b, [0, 2, 1])];
+        let ([slices, rows, depth], columns) = (operands[0].sizes, operands[1].sizes[1]);
+        let (dtype, narrow) = (a.dtype(), a.span().max(b.span()) < 1 << 31);
+        let along_depth = operands.each_ref().map(Operand::is_along_depth);
+        let suits = dtype == DType::BF16 && self.properties.capability >= (8, 0) && narrow;
+        let tensor_cores = suits.then(|| Fragments {
+            along_depth,
+            chunks: operands.each_ref().map(Operand::chunk),
+            pairs: columns.is_multiple_of(2) && is_aligned(address(&output), dtype, 2),
+        });
+        let product =
+            Product { dtype, slices, rows, columns, depth, narrow, splittable: true, tensor_cores };
+        let Launch { kernel, blocks, splits, plan } = product.plan(self, "matmul")?;
+        let is_partial = splits > 1 || dtype != DType::BF16;
+        let kernel = kernel
+            .define("A_DEEP", along_depth[0])
+            .define("B_DEEP", along_depth[1])
+            .define("PARTIAL", is_partial);
+        let (a, b, bias) = (address(&a), address(&b), address_or_null(bias.as_ref()));
+        let strides = operands.map(|operand| operand.strides);
+        let write = |output| {
+            self.launch(&kernel, blocks, &MatmulArgs { plan, a, b, bias, output, strides, depth })
+        };
+        if is_partial {
+            sum_splits(self, splits, &output.into(), write)
+        } else {
+            write(address(&output))
+        }
     }
 }

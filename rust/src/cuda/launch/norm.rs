@@ -2,7 +2,7 @@
 
 use super::fold::{FoldPlan, fold};
 use super::map::{Formula, Input, apply};
-use crate::backend::{Bounds, NormGradients, Normalization, RunningStatistics, View};
+use crate::backend::{Bounds, NormGradients, Normalization, RunningStatistics, View, ViewMut};
 use crate::base::{DType, Result};
 use crate::cuda::array::{Array, address, address_or_null, is_aligned};
 use crate::cuda::gpu::Gpu;
@@ -103,70 +103,76 @@ impl Rows {
     }
 }
 
-pub fn batch_statistics(
-    gpu: &Gpu,
-    input: View,
-    eps: f64,
-    results: [View; 2],
-    running: Option<RunningStatistics>,
-) -> Result<()> {
-    let (rows, running) = (Rows::of(&input), running.as_ref());
-    rows.sum(gpu, "batch_statistics", &[input], |plan| StatisticsArgs {
-        plan,
-        input: address(&input),
-        results: results.each_ref().map(address),
-        running: [running.map(|old| &*old.mean), running.map(|old| &*old.variance)]
-            .map(address_or_null),
-        count: rows.count as f64,
-        eps,
-        momentum: running.map_or(0.0, |old| old.momentum),
-    })
-}
-
-pub fn batch_norm(
-    gpu: &Gpu,
-    input: View,
-    norm: Normalization,
-    residual: Option<View>,
-    bounds: Option<Bounds>,
-    output: View,
-) -> Result<()> {
-    let rows = Rows::of(&input);
-    let nothing = Input::Scalar((-0.0).into());
-    let residual = residual.map_or(nothing, |view| Input::Array(rows.matrix(view)));
-    let inputs = rows.inputs(input, norm, bounds, residual);
-    apply::<8, 9>(gpu, NORMALIZE, input.dtype(), inputs, &rows.matrix(output))
-}
-
-pub fn batch_norm_grad(
-    gpu: &Gpu,
-    input: View,
-    norm: Normalization,
-    from_batch: bool,
-    bounds: Option<Bounds>,
-    grad_output: View,
-    gradients: NormGradients,
-) -> Result<()> {
-    let (rows, dtype) = (Rows::of(&input), input.dtype());
-    let [x, g, mean, inv_std, dw, db] =
-        [input, grad_output, norm.mean, norm.inv_std, *gradients.weight, *gradients.bias].map(Some);
-    let arrays = [x, g, mean, inv_std, norm.weight, norm.bias, dw, db]
-        .map(|view| address_or_null(view.as_ref()));
-    let limits = limits(bounds);
-    rows.sum(gpu, "batch_norm_sums", &[input, grad_output], |plan| NormSumsArgs {
-        plan,
-        arrays,
-        limits,
-    })?;
-
-    let Some(output) = gradients.input.map(|output| rows.matrix(*output)) else { return Ok(()) };
-    let inputs = rows.inputs(input, norm, bounds, Input::Array(rows.matrix(grad_output)));
-    if !from_batch {
-        return apply::<8, 9>(gpu, FIXED_GRADIENT, dtype, inputs, &output);
+impl Gpu {
+    pub fn batch_statistics(
+        &self,
+        input: View,
+        eps: f64,
+        mean: ViewMut,
+        inv_std: ViewMut,
+        running: Option<RunningStatistics>,
+    ) -> Result<()> {
+        let (rows, running) = (Rows::of(&input), running.as_ref());
+        rows.sum(self, "batch_statistics", &[input], |plan| StatisticsArgs {
+            plan,
+            input: address(&input),
+            results: [address(&mean), address(&inv_std)],
+            running: [running.map(|old| &*old.mean), running.map(|old| &*old.variance)]
+                .map(address_or_null),
+            count: rows.count as f64,
+            eps,
+            momentum: running.map_or(0.0, |old| old.momentum),
+        })
     }
-    let [x, mean, inv_std, weight, bias, low, high, g] = inputs;
-    let [dw, db] = [gradients.weight, gradients.bias].map(|sums| rows.per_channel(*sums));
-    let share = Input::Scalar((1.0 / rows.count as f64).into());
-    let inputs = [x, mean, inv_std, weight, bias, low, high, g, dw, db, share];
-    apply::<11, 12>(gpu, BATCH_GRADIENT, dtype, inputs, &output)
+
+    pub fn batch_norm(
+        &self,
+        input: View,
+        norm: Normalization,
+        residual: Option<View>,
+        bounds: Option<Bounds>,
+        output: ViewMut,
+    ) -> Result<()> {
+        let rows = Rows::of(&input);
+        let nothing = Input::Scalar((-0.0).into());
+        let residual = residual.map_or(nothing, |view| Input::Array(rows.matrix(view)));
+        let inputs = rows.inputs(input, norm, bounds, residual);
+        apply::<8, 9>(self, NORMALIZE, input.dtype(), inputs, &rows.matrix(*output))
+    }
+
+    pub fn batch_norm_grad(
+        &self,
+        input: View,
+        norm: Normalization,
+        from_batch: bool,
+        bounds: Option<Bounds>,
+        grad_output: View,
+        gradients: NormGradients,
+    ) -> Result<()> {
+        let (rows, dtype) = (Rows::of(&input), input.dtype());
+        let [x, g, mean, inv_std, dw, db] =
+            [input, grad_output, norm.mean, norm.inv_std, *gradients.weight, *gradients.bias]
+                .map(Some);
+        let arrays = [x, g, mean, inv_std, norm.weight, norm.bias, dw, db]
+            .map(|view| address_or_null(view.as_ref()));
+        let limits = limits(bounds);
+        rows.sum(self, "batch_norm_sums", &[input, grad_output], |plan| NormSumsArgs {
+            plan,
+            arrays,
+            limits,
+        })?;
+
+        let Some(output) = gradients.input.map(|output| rows.matrix(*output)) else {
+            return Ok(());
+        };
+        let inputs = rows.inputs(input, norm, bounds, Input::Array(rows.matrix(grad_output)));
+        if !from_batch {
+            return apply::<8, 9>(self, FIXED_GRADIENT, dtype, inputs, &output);
+        }
+        let [x, mean, inv_std, weight, bias, low, high, g] = inputs;
+        let [dw, db] = [gradients.weight, gradients.bias].map(|sums| rows.per_channel(*sums));
+        let share = Input::Scalar((1.0 / rows.count as f64).into());
+        let inputs = [x, mean, inv_std, weight, bias, low, high, g, dw, db, share];
+        apply::<11, 12>(self, BATCH_GRADIENT, dtype, inputs, &output)
+    }
 }

@@ -60,24 +60,27 @@ fn slot(
     (parameter.dtype(), slot)
 }
 
-pub fn sgd_step(gpu: &Gpu, options: &SgdOptions, slots: &[SgdSlot]) -> Result<()> {
-    let SgdOptions { lr, momentum, dampening, weight_decay, nesterov, maximize } = *options;
-    let slots = slots.iter().map(|SgdSlot { parameter, gradient, velocity, first }| {
-        slot(parameter, gradient, [velocity.as_deref(), None, None], [f64::from(*first), 0.0])
-    });
-    let settings = [lr, momentum, 1.0 - dampening, nesterov.into(), 0.0];
-    step(gpu, "sgd_step", slots, StepArgs::new(maximize, weight_decay, settings))
-}
+impl Gpu {
+    pub fn sgd_step(&self, options: &SgdOptions, slots: Vec<SgdSlot>) -> Result<()> {
+        let SgdOptions { lr, momentum, dampening, weight_decay, nesterov, maximize } = *options;
+        let slots = slots.iter().map(|SgdSlot { parameter, gradient, velocity, first }| {
+            slot(parameter, gradient, [velocity.as_deref(), None, None], [f64::from(*first), 0.0])
+        });
+        let settings = [lr, momentum, 1.0 - dampening, nesterov.into(), 0.0];
+        step(self, "sgd_step", slots, StepArgs::new(maximize, weight_decay, settings))
+    }
 
-pub fn adam_step(gpu: &Gpu, options: &AdamOptions, slots: &[AdamSlot]) -> Result<()> {
-    let AdamOptions { betas: [beta1, beta2], eps, maximize, .. } = *options;
-    let slots = slots.iter().map(|adam| {
-        let states = [Some(&*adam.mean), Some(&*adam.mean_square), adam.max_mean_square.as_deref()];
-        slot(&adam.parameter, &adam.gradient, states, options.corrections(adam.step))
-    });
-    let (shrink, decay) = options.decay();
-    let settings = [1.0 - beta1, beta2, 1.0 - beta2, eps, shrink];
-    step(gpu, "adam_step", slots, StepArgs::new(maximize, decay, settings))
+    pub fn adam_step(&self, options: &AdamOptions, slots: Vec<AdamSlot>) -> Result<()> {
+        let AdamOptions { betas: [beta1, beta2], eps, maximize, .. } = *options;
+        let slots = slots.iter().map(|adam| {
+            let states =
+                [Some(&*adam.mean), Some(&*adam.mean_square), adam.max_mean_square.as_deref()];
+            slot(&adam.parameter, &adam.gradient, states, options.corrections(adam.step))
+        });
+        let (shrink, decay) = options.decay();
+        let settings = [1.0 - beta1, beta2, 1.0 - beta2, eps, shrink];
+        step(self, "adam_step", slots, StepArgs::new(maximize, decay, settings))
+    }
 }
 
 impl StepArgs {

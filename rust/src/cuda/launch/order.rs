@@ -1,5 +1,6 @@
 //! Running sums and sorting, along the last axis of contiguous arrays.
 
+use crate::backend::{View, ViewMut};
 use crate::base::{DType, Result};
 use crate::cuda::array::{Array, Divider};
 use crate::cuda::gpu::Gpu;
@@ -30,6 +31,16 @@ struct MergeArgs {
 }
 
 declared_in!("order.cu": CumsumArgs, MergeArgs);
+
+impl Gpu {
+    pub fn cumsum(&self, input: View, output: ViewMut) -> Result<()> {
+        cumsum(self, &input.into(), &output.into())
+    }
+
+    pub fn arg_sort(&self, descending: bool, _: usize, input: View, output: ViewMut) -> Result<()> {
+        arg_sort(self, descending, &input.into(), &output.into())
+    }
+}
 
 /// The kernel, the type that it computes in, and the length of a row.
 fn prepare(function: &'static str, input: &Array) -> (Kernel, DType, usize) {

@@ -1,6 +1,6 @@
 //! Pooling and its gradients.
 
-use crate::backend::{Divisor, View};
+use crate::backend::{Divisor, View, ViewMut};
 use crate::base::{DType, ParamsPool, Result};
 use crate::cuda::array::{Divider, address, address_or_null, is_aligned, longest_pack};
 use crate::cuda::gpu::Gpu;
@@ -29,15 +29,57 @@ struct PoolArgs {
 
 declared_in!("pool.cu": PoolArgs);
 
+impl Gpu {
+    pub fn max_pool(
+        &self,
+        params: &ParamsPool,
+        input: View,
+        output: ViewMut,
+        winners: Option<ViewMut>,
+    ) -> Result<()> {
+        pool(self, params, Pool::Max(winners.as_deref().copied()), false, input, *output)
+    }
+
+    pub fn max_pool_grad(
+        &self,
+        params: &ParamsPool,
+        grad_output: View,
+        winners: View,
+        grad_input: ViewMut,
+    ) -> Result<()> {
+        pool(self, params, Pool::Max(Some(winners)), true, grad_output, *grad_input)
+    }
+
+    pub fn avg_pool(
+        &self,
+        params: &ParamsPool,
+        divisor: Divisor,
+        input: View,
+        output: ViewMut,
+    ) -> Result<()> {
+        pool(self, params, Pool::Average(divisor), false, input, *output)
+    }
+
+    pub fn avg_pool_grad(
+        &self,
+        params: &ParamsPool,
+        divisor: Divisor,
+        grad_output: View,
+        grad_input: ViewMut,
+    ) -> Result<()> {
+        pool(self, params, Pool::Average(divisor), true, grad_output, *grad_input)
+    }
+}
+
 #[derive(Clone, Copy)]
-pub enum Pool<'a> {
+enum Pool<'a> {
     /// With the winners, if any.
     Max(Option<View<'a>>),
     Average(Divisor),
 }
 
 /// The `backward` pass reads the output's gradient and writes the input's.
-pub fn pool(
+fn pool(
     gpu: &Gpu,
     params: &ParamsPool,
     pool: Pool,

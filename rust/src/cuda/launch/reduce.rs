@@ -1,7 +1,7 @@
 //! Reductions.
 
 use super::fold::{FoldPlan, fold};
-use crate::backend::{Axes, Axis, Reduction};
+use crate::backend::{Axes, Axis, Reduction, View, ViewMut};
 use crate::base::{DType, Result};
 use crate::cuda::array::{Array, Loops};
 use crate::cuda::gpu::Gpu;
@@ -18,6 +18,23 @@ struct ReduceArgs {
 
 declared_in!("reduce.cu": ReduceArgs);
 
+impl Gpu {
+    pub fn reduce(&self, op: Reduction, input: View, output: ViewMut) -> Result<()> {
+        reduce(self, op, &input.into(), &output.into())
+    }
+
+    /// The axis is the one that the output lacks.
+    pub fn arg_extreme(
+        &self,
+        largest: bool,
+        input: View,
+        _axis: usize,
+        output: ViewMut,
+    ) -> Result<()> {
+        run(self, if largest { "ArgMax" } else { "ArgMin" }, &input.into(), &output.into())
+    }
+}
+
 /// The output may have any strides.
 pub fn reduce(gpu: &Gpu, op: Reduction, input: &Array, output: &Array) -> Result<()> {
     let rule = match op {
@@ -28,11 +45,6 @@ pub fn reduce(gpu: &Gpu, op: Reduction, input: &Array, output: &Array) -> Result
         Reduction::Min => "Min",
     };
     run(gpu, rule, input, output)
-}
-
-/// Along the one axis that the output lacks.
-pub fn arg_extreme(gpu: &Gpu, largest: bool, input: &Array, output: &Array) -> Result<()> {
-    run(gpu, if largest { "ArgMax" } else { "ArgMin" }, input, output)
 }
 
 /// Has `write` leave `splits` contiguous partial sums at an address, and adds them into `output`.

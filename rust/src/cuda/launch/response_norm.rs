@@ -1,6 +1,6 @@
 //! Response normalisation and its gradient.
 
-use crate::backend::{ResponseNorm, View};
+use crate::backend::{ResponseNorm, View, ViewMut};
 use crate::base::Result;
 use crate::cuda::array::{Divider, address, address_or_null};
 use crate::cuda::gpu::Gpu;
@@ -23,33 +23,35 @@ struct ResponseNormArgs {
 
 declared_in!("response_norm.cu": ResponseNormArgs);
 
-pub fn response_norm(
-    gpu: &Gpu,
-    norm: &ResponseNorm,
-    input: View,
-    gradient: Option<View>,
-    result: View,
-) -> Result<()> {
-    let (dtype, count) = (input.dtype(), input.numel());
-    let terms = gradient.map(|_| gpu.scratch(dtype, &[count])).transpose()?;
-    let args = ResponseNormArgs {
-        input: address(&input),
-        gradient: address_or_null(gradient.as_ref()),
-        terms: terms.as_ref().map_or(0, |terms| terms.address),
-        result: address(&result),
-        count,
-        size: norm.size,
-        sizes: [norm.inner, norm.height, norm.width].map(Divider::new),
-        reach: [norm.height, norm.width].map(|side| norm.reach(side)),
-        constants: [norm.offset, norm.scale, norm.power],
-    };
-    let launch = |function| {
-        gpu.launch_over(
-            &Kernel::new(function).of(dtype).define("BLOCKED", norm.blocked),
+impl Gpu {
+    pub fn response_norm(
+        &self,
+        norm: &ResponseNorm,
+        input: View,
+        grad_output: Option<View>,
+        result: ViewMut,
+    ) -> Result<()> {
+        let (dtype, count) = (input.dtype(), input.numel());
+        let terms = grad_output.map(|_| self.scratch(dtype, &[count])).transpose()?;
+        let args = ResponseNormArgs {
+            input: address(&input),
+            gradient: address_or_null(grad_output.as_ref()),
+            terms: terms.as_ref().map_or(0, |terms| terms.address),
+            result: address(&result),
             count,
-            &args,
-        )
-    };
-    launch("response_norm")?;
-    if gradient.is_some() { launch("response_norm_neighbours") } else { Ok(()) }
+            size: norm.size,
+            sizes: [norm.inner, norm.height, norm.width].map(Divider::new),
+            reach: [norm.height, norm.width].map(|side| norm.reach(side)),
+            constants: [norm.offset, norm.scale, norm.power],
+        };
+        let launch = |function| {
+            self.launch_over(
+                &Kernel::new(function).of(dtype).define("BLOCKED", norm.blocked),
+                count,
+                &args,
+            )
+        };
+        launch("response_norm")?;
+        if grad_output.is_some() { launch("response_norm_neighbours") } else { Ok(()) }
+    }
 }

@@ -1,6 +1,6 @@
 //! Softmax and its gradient.
 
-use crate::backend::View;
+use crate::backend::{View, ViewMut};
 use crate::base::Result;
 use crate::cuda::array::{address, address_or_null};
 use crate::cuda::gpu::Gpu;
@@ -18,8 +18,25 @@ struct SoftmaxArgs {
 
 declared_in!("softmax.cu": SoftmaxArgs);
 
+impl Gpu {
+    pub fn softmax(&self, log: bool, len: usize, input: View, output: ViewMut) -> Result<()> {
+        softmax(self, log, len, input, None, *output)
+    }
+
+    pub fn softmax_grad(
+        &self,
+        log: bool,
+        len: usize,
+        output: View,
+        grad_output: View,
+        grad_input: ViewMut,
+    ) -> Result<()> {
+        softmax(self, log, len, output, Some(grad_output), *grad_input)
+    }
+}
+
 /// With a `gradient` this is the backward pass, and `values` are the forward pass's output.
-pub fn softmax(
+fn softmax(
     gpu: &Gpu,
     log: bool,
     length: usize,

@@ -1,10 +1,17 @@
 //! Copies from the host, as work that a graph can hold.
 
 use super::map::{Input, copy};
+use crate::backend::ViewMut;
 use crate::base::Result;
 use crate::cuda::array::Array;
 use crate::cuda::gpu::Gpu;
 use crate::cuda::tape;
+
+impl Gpu {
+    pub fn upload(&self, bytes: &[u8], output: ViewMut) -> Result<()> {
+        upload(self, bytes, &output.into())
+    }
+}
 
 /// Fills a dense array. A graph keeps the bytes on the device, and copies them from there.
 pub fn upload(gpu: &Gpu, bytes: &[u8], output: &Array) -> Result<()> {

@@ -10,7 +10,7 @@ use crate::backend::{Divisor, Pointwise};
 use crate::base::{PadMode, ParamsPool, PoolOptions, Result};
 use crate::graph::conv::Convolution;
 use crate::graph::eval::Call;
-use crate::storage::{Array, Input as Value, Out, launch};
+use crate::storage::{Array, Input as Value, Out, kernel, launch};
 use crate::tensor::{ConvPadding, Instruction};
 
 pub struct Signal {
@@ -124,7 +124,9 @@ impl Signal {
                     }
                 }
                 let args = (inputs.iter().flatten().collect::<SmallVec<[_; 4]>>(), Out(&output));
-                launch(op.name(), args, |backend, (x, y)| backend.map(*op, y.dtype(), &x, y))?;
+                launch(op.name(), args, |backend, (x, y)| {
+                    kernel!(backend.map(*op, y.dtype(), &x, y))
+                })?;
             }
             Work::Conv(_) => self.convolve(earlier, new)?,
             Work::Pool { dilation, divisor } => self.pool(from(), new, *dilation, *divisor)?,
@@ -250,8 +252,8 @@ impl Signal {
                 other => other,
             });
             launch("stream", (&input, Out(&output)), |backend, (x, y)| match divisor {
-                Some(divisor) => backend.avg_pool(&params, divisor, x, y),
-                None => backend.max_pool(&params, x, y, None),
+                Some(divisor) => kernel!(backend.avg_pool(&params, divisor, x, y)),
+                None => kernel!(backend.max_pool(&params, x, y, None)),
             })?;
         }
         Ok(())

@@ -3,7 +3,7 @@
 use super::table::Table;
 use crate::backend::Taps;
 use crate::base::{Dims, Layout, Result};
-use crate::storage::{Out, launch};
+use crate::storage::{Out, kernel, launch};
 use crate::tensor::{Op, Step, Tensor};
 
 /// Applies a table, if there is one, to each of the last axes. The result is never the input.
@@ -56,7 +56,7 @@ impl Blend {
         let [down, along] = rows.each_ref().map(|rows| rows.as_ref().map(|[a, b, c]| (a, b, c)));
         launch(self.op, (&x, down, along, Out(&y)), |backend, (x, down, along, y)| {
             let taps = |(starts, sources, weights)| Taps { starts, sources, weights };
-            backend.blend([down, along].map(|tables| tables.map(taps)), x, y)
+            kernel!(backend.blend([down, along].map(|tables| tables.map(taps)), x, y))
         })?;
         let transpose = Self { transposed: !self.transposed, ..self.clone() };
         Ok(Step::new(Op::Untraced(self.op), [input])

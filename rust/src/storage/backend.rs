@@ -1,0 +1,53 @@
+//! The kernels of a device, whichever it is.
+
+use crate::base::{Device, Error, Result, bail};
+use crate::cpu::Cpu;
+use crate::cuda::Gpu;
+
+/// What runs a device's kernels. Call them through `kernel!`.
+#[derive(Clone, Copy)]
+pub enum Backend {
+    Cpu(&'static Cpu),
+    Cuda(&'static Gpu),
+}
+
+/// Calls the kernel of that name on any backend: `kernel!(backend.softmax(log, len, x, y))`.
+macro_rules! kernel {
+    ($backend:ident.$name:ident($($argument:expr),* $(,)?)) => {
+        match $backend {
+            $crate::storage::Backend::Cpu(cpu) => cpu.$name($($argument),*),
+            $crate::storage::Backend::Cuda(gpu) => gpu.$name($($argument),*),
+        }
+    };
+}
+
+pub(crate) use kernel;
+
+impl Backend {
+    pub fn of(device: Device) -> Result<Self> {
+        match device {
+            Device::Cpu => Ok(Self::Cpu(&Cpu)),
+            Device::Cuda(ordinal) => Gpu::get(ordinal).map(Self::Cuda).map_err(|cause| {
+                Error::new(cause.kind(), format!("{device} is not available: {cause}"))
+            }),
+        }
+    }
+
+    /// For a family of kernels that only the CPU has.
+    #[expect(dead_code, reason = "every family has a CUDA kernel")]
+    pub fn cpu(self, op: &str) -> Result<&'static Cpu> {
+        match self {
+            Self::Cpu(cpu) => Ok(cpu),
+            Self::Cuda(_) => {
+                bail!(Unsupported, "{op}: has no CUDA kernel; move its tensors with cpu()")
+            }
+        }
+    }
+
+    /// Whether all kernels take `BF16`, short of those that ops always widen. They compute in
+    /// float32 and round each result once. A batch norm's per-channel values are `F32`, and it
+    /// rounds before a residual or a clamp just as separate kernels would.
+    pub fn computes_bfloat16(self) -> bool {
+        matches!(self, Self::Cuda(_))
+    }
+}
