@@ -12,6 +12,7 @@ const LEVELS: &[&[&str]] = &[
     &["tensor"],
     &["ops"],
     &["autograd", "optim", "graph", "replay"],
+    &["program"],
 ];
 
 const DEVICES: &[&str] = &["cpu", "cuda"];

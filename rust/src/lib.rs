@@ -30,6 +30,7 @@ pub mod cuda;
 mod graph;
 mod ops;
 pub mod optim;
+mod program;
 mod replay;
 mod storage;
 mod tensor;
@@ -41,20 +42,27 @@ pub use base::{
     Result, Scalar,
 };
 pub use cpu::{num_threads, set_num_threads};
-pub use graph::{Frozen, Stream};
 pub use ops::{
     BatchNormOptions, ClassLossOptions, LossReduction, Neighbourhood, Operand, PoolNoise,
     ResponseNormOptions, result_type, set_conv_algorithm,
 };
+pub use program::{Frozen, Stream};
 pub use storage::Generator;
 pub use tensor::{HookHandle, Tensor, is_grad_enabled, no_grad, set_grad_enabled};
 
 /// What the Python bindings and the tests need besides. It may change in any release.
 #[doc(hidden)]
+#[allow(missing_docs)]
 pub mod internal {
     pub use crate::backend::{Memory, Pointwise};
+    pub use crate::base::{Layout, Spec};
     pub use crate::cpu::{Isa, release_spare_memory};
-    pub use crate::graph::Recorder;
-    pub use crate::ops::{ForeignMemory, pointwise};
+    pub use crate::graph::{Recorded, Recorder, RecorderOptions};
+    pub use crate::ops::{
+        AvgPool, ForeignMemory, MaxPool, Pad, Resize, Select, Slice, Sliding, Split, Windows,
+        elementwise, pointwise, promoted,
+    };
     pub use crate::replay::{Recording, situation};
+    pub use crate::storage::Loan;
+    pub use crate::tensor::{Arg, Arithmetic, Size, Sizes, apply, apply_all};
 }

@@ -143,7 +143,7 @@ fn placement(tensors: &[Tensor]) -> Xxh3 {
     for tensor in tensors {
         let array = tensor.array();
         let pinned = tensor.grad().filter(|_| tensor.is_grad_pinned());
-        (array.address(), array.shape(), &array.layout().strides, array.dtype()).hash(&mut hash);
+        (array.address(), array.shape(), &array.layout.strides, array.dtype).hash(&mut hash);
         (tensor.storage_id(), pinned.map(|grad| grad.array().address())).hash(&mut hash);
         (tensor.requires_grad(), hook_count(tensor)).hash(&mut hash);
     }

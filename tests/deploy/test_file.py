@@ -79,9 +79,9 @@ def test_damage_is_an_error_that_names_the_file(saved):
 
 def test_a_graph_with_any_wrong_number_is_an_ordinary_error():
     x = ft.randn(1, 2, 12)
-    graph = record(every_op_model(), x, "freeze")
-    text, refused = graph.to_json(), 0
-    for number in re.finditer(r"(?<=[ \[])\d+(?=[,\]}])", text):
+    graph = record(every_op_model(), [x], "freeze")
+    text, refused = graph.text, 0
+    for number in re.finditer(r"(?<=[:,\[])\d+(?=[,\]}])", text):
         for wrong in 0, int(number[0]) + 1, 2**63 - 1:
             changed = f"{text[: number.start()]}{wrong}{text[number.end() :]}"
             try:

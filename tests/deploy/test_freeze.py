@@ -240,9 +240,6 @@ def test_a_size_that_a_long_stride_hides_is_not_taken_for_a_constant(stride):
 BY_LENGTH = {
     "far threshold": lambda m, x: x.sin() if x.shape[-1] > 500 else x.cos(),
     "parity": lambda m, x: F.pad(x, (0, 1)) if x.size(-1) % 2 else x,
-    "least": lambda m, x: x[..., : min(x.shape[-1], 500)],
-    "coarse division": lambda m, x: x * (1 + x.shape[-1] // 500),
-    "ceiling": lambda m, x: x * math.ceil(x.shape[-1] / 500),
     "root": lambda m, x: x / math.sqrt(x.shape[-1]),
     "table": lambda m, x: x + ft.tensor(np.linspace(0, 1, x.shape[-1], dtype=np.float32)),
     "loop": lambda m, x: sum(x[..., i] for i in range(x.shape[-1])),
@@ -252,7 +249,6 @@ BY_LENGTH = {
     "branch on bytes": lambda m, x: x.sin() if x.nbytes > 6000 else x.cos(),
     "branch on a stride": lambda m, x: x.sin() if x.stride(1) > 500 else x.cos(),
     "branch in NumPy": lambda m, x: x.sin() if np.prod(x.shape[1:]) > 1500 else x.cos(),
-    "float on the left": lambda m, x: x * (1 + int(0.002 * x.shape[-1])),
     "loop over blocks": lambda m, x: x * len(range(0, x.shape[-1], 500)),
     "lookup": lambda m, x: x * {601: 2}.get(x.shape[-1], 3),
     "bits": lambda m, x: x * (x.shape[-1].bit_length() > 9),

@@ -3,7 +3,7 @@
 import copy
 import json
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import IO, Any
 
 import numpy as np
@@ -11,8 +11,7 @@ import numpy as np
 from faltung import _native, _ops
 from faltung._capture import turns
 from faltung._capture.nesting import nest
-from faltung._capture.record import Graph, evaluating, record
-from faltung._capture.trace import Model
+from faltung._capture.record import Model, all_axes, evaluating, example_inputs, record
 from faltung._core.atomic import replacing
 from faltung._core.precision import autocast_as
 from faltung._core.tensor import Tensor
@@ -26,20 +25,23 @@ VERSION_KEY = "faltung.frozen"
 _MOST_SPECIAL_GRAPHS = 8
 
 
-def freeze(model: Model, example: Any) -> "Frozen":
+def freeze(model: Model, example: Any, *, dynamic: bool = True) -> "Frozen":
     """A snapshot of `model` for fast inference, recorded by running it in eval mode on `example`.
 
     `model` is a module or any function of tensors. `example` is a tensor or a NumPy array, or a
-    tuple of them for several inputs. The result takes other batch sizes, lengths and image sizes.
+    tuple of them for several inputs. The result takes other batch sizes, lengths and image sizes,
+    or with `dynamic=False` only the shapes of the example.
 
     Raises `NotImplementedError`, naming the cause, if `forward` branches on its data, draws random
     numbers or keeps state.
     """
-    snapshot = _snapshot(model)
+    inputs, snapshot = example_inputs(model, example, "freeze"), _snapshot(model)
+    fixed = [] if dynamic else all_axes(inputs)
     with evaluating(model):
-        graph = record(model if snapshot is None else snapshot, example, "freeze")
+        graph = record(model if snapshot is None else snapshot, inputs, "freeze", fixed)
     weights = [] if snapshot is None else [*snapshot.parameters(), *snapshot.buffers()]
-    return Frozen(compile_graph(graph, {weight._storage_id for weight in weights}), snapshot)
+    native = graph.compiled({weight._storage_id for weight in weights})
+    return Frozen(native, snapshot if dynamic else None)
 
 
 def _snapshot(model: Model) -> Module | None:
@@ -48,23 +50,10 @@ def _snapshot(model: Model) -> Module | None:
         return None
     try:
         snapshot = copy.deepcopy(model)
-    except (
-        TypeError,
-        RuntimeError,
-        copy.Error,
-    ):  # It holds a lock, a file or a history.
-        return None
+    except (TypeError, RuntimeError, copy.Error):
+        return None  # It holds a lock, a file or a history.
     snapshot.zero_grad()
     return snapshot
-
-
-def compile_graph(graph: Graph, private: Collection[int] = ()) -> _native.Frozen:
-    """Copies the constants, except those in the `private` storages, which nobody else can write."""
-    constants = [
-        (name, tensor if tensor._storage_id in private else tensor.clone())
-        for name, tensor in graph.constants.items()
-    ]
-    return _native.Frozen(graph.to_json(), constants, graph.device)
 
 
 def from_array(array: Any, dtype: _native.dtype, device: _native.device) -> Tensor:
@@ -123,8 +112,8 @@ class Frozen:
             special = self._special.pop(shapes, None)
             if special is None:
                 with autocast_as(self._autocast):
-                    graph = record(self._snapshot, inputs, "freeze", any_size=False)
-                special = Frozen(compile_graph(graph), None)
+                    graph = record(self._snapshot, inputs, "freeze", all_axes(inputs))
+                special = Frozen(graph.compiled(), None)
             self._special[shapes] = special
             if len(self._special) > _MOST_SPECIAL_GRAPHS:
                 del self._special[next(iter(self._special))]

@@ -1,95 +1,79 @@
 """Records a model's forward pass as a graph that holds for as many input shapes as it can."""
 
 import json
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from faltung import _native, _ops
 from faltung._capture import stand_ins
-from faltung._capture.fit import Fit, UnexplainedError
-from faltung._capture.nesting import Nesting
-from faltung._capture.trace import Model, Node, Trace, place_in_memory
+from faltung._capture.graph import Axis, Graph
+from faltung._capture.nesting import flatten
+from faltung._core import callers
 from faltung._core.tensor import Tensor
+from faltung._core.types import Size
 from faltung._ops.interop import exported
 from faltung.nn import Module
 
-# An input, and one of its axes.
-Axis: TypeAlias = tuple[int, int]
-Shapes: TypeAlias = list[list[int]]
-
-_OTHER_SIZES_PER_AXIS = 4
-# Where strides dwarf the example, sizes grow about this far until every layer feels a change.
-_LARGEST_TRIAL = 4096
+Model: TypeAlias = Callable[..., Any]
 
 
-@dataclass
-class Graph:
-    """A forward pass. Value `i` is the result of `nodes[i]`, and the first nodes are the inputs."""
+def record(
+    model: Model,
+    inputs: Sequence[Tensor],
+    feature: str,
+    fixed: Sequence[Axis] = (),
+    ops: Sequence[str] | None = None,
+) -> Graph:
+    """Runs `model` in eval mode two or three times, on the shapes of `inputs`.
 
-    nodes: list[Node]
-    outputs: list[int]
-    nesting: Nesting
-    # They share memory with the model.
-    constants: dict[str, Tensor]
-    # The axes that must keep the example's size, each with the reason. Guards enforce that too.
-    fixed: dict[Axis, str]
-    guards: list[dict[str, Any]]
-    device: _native.device
-
-    def to_json(self) -> str:
-        nodes = [node.to_json() for node in self.nodes]
-        fields = {"outputs": self.outputs, "guards": self.guards, "nesting": self.nesting}
-        return json.dumps({"nodes": nodes, **fields})
-
-
-def record(model: Model, example: Any, feature: str, *, any_size: bool = True) -> Graph:
-    """Runs `model` in eval mode on `example`, and on inputs of other sizes if `any_size`.
-
-    `feature` is the name in error messages.
+    `feature` is the name in error messages. The `fixed` axes keep their size. An op whose name is
+    not among `ops` is recorded as its decomposition.
     """
-    if not callable(model):
-        raise TypeError(f"{feature}: the model must be callable, but got {type(model).__name__}")
-    inputs = _example_inputs(model, example, feature)
+    passes = _Passes(model, inputs, feature, fixed, ops)
     with evaluating(model):
-        search = _Search(feature, model, inputs)
-        for axes in search.groups:
-            if any_size:
-                search.vary(axes)
-            else:
-                search.fixed |= dict.fromkeys(axes, "it was recorded for that size alone")
-        search.vary_together()
-    return search.graph()
+        agreeing = passes.agreeing()
+    if not agreeing:
+        raise NotImplementedError(
+            f"{feature}: forward does something else on each call, so it keeps state, draws "
+            "numbers outside faltung, or computes on another thread"
+        )
+    return min(reversed(agreeing), key=Graph.restrictions)
+
+
+def all_axes(inputs: Sequence[Tensor]) -> list[Axis]:
+    return [(place, axis) for place, tensor in enumerate(inputs) for axis in range(tensor.ndim)]
+
+
+def _owner(model: Model) -> Module:
+    """A module, the module of a method, or an empty one."""
+    owner = getattr(model, "__self__", model)
+    return owner if isinstance(owner, Module) else Module()
 
 
 @contextmanager
 def evaluating(model: Model) -> Iterator[None]:
-    """Puts a module, or the module of a method, in eval mode for a while."""
-    owner = getattr(model, "__self__", model)
-    modes = [(part, part.training) for part in owner.modules()] if isinstance(owner, Module) else []
+    modes = [(part, part.training) for part in _owner(model).modules()]
     try:
-        if isinstance(owner, Module):
-            owner.eval()
+        _owner(model).eval()
         yield
     finally:
         for part, training in modes:
             part.training = training
 
 
-def _weights(model: Model) -> dict[str, Tensor]:
-    owner = getattr(model, "__self__", model)
-    if not isinstance(owner, Module):
-        return {}
-    return dict([*owner.named_parameters(), *owner.named_buffers()])
+def _weights(model: Model) -> list[tuple[str, Tensor]]:
+    return [*_owner(model).named_parameters(), *_owner(model).named_buffers()]
 
 
-def _example_inputs(model: Model, example: Any, feature: str) -> list[Tensor]:
+def example_inputs(model: Model, example: Any, feature: str) -> list[Tensor]:
     """As tensors. An array goes where the weights are, and its floats take their precision."""
-    weight = next((w for w in _weights(model).values() if w.dtype.is_floating_point), None)
+    if not callable(model):
+        raise TypeError(f"{feature}: the model must be callable, but got {type(model).__name__}")
+    weight = next((w for _, w in _weights(model) if w.dtype.is_floating_point), None)
     inputs = []
     for item in example if isinstance(example, tuple | list) and example else [example]:
         if not isinstance(item, Tensor | np.ndarray):
@@ -107,173 +91,83 @@ def _example_inputs(model: Model, example: Any, feature: str) -> list[Tensor]:
     return inputs
 
 
-def _other_sizes(size: int, is_batch: bool) -> list[int]:
-    """Sizes to try: odd and even ones, then those that strides are likely to divide."""
-    if is_batch:
-        return [other for other in (1, 2, 3, 5) if other != size][:3]
-    return [size + 1, size * 2, size + 6, size + 19, size + 8, size + 32, size + 64, size * 3]
+@dataclass
+class _Passes:
+    """Two passes on different data must compute the same, or the graph would miss something."""
 
+    model: Model
+    inputs: Sequence[Tensor]
+    feature: str
+    fixed: Sequence[Axis]
+    ops: Sequence[str] | None
+    count: int = 0
+    # Where stand-ins might have kept the sizes of the passes so far from turning plain.
+    wanted: stand_ins.Places = field(default_factory=dict)
 
-class _Search:
-    """Finds the axes along which the inputs may change, by trying."""
+    def agreeing(self) -> list[Graph]:
+        """Later passes get aids that follow more sizes, and count if a pass without them agrees."""
+        first = self._run()
+        places, caches = dict(self.wanted), self._remembered_shapes()
+        second = self._aided(places, caches)
+        if second and second.digest == first.digest:
+            if self.wanted.keys() <= places.keys():
+                return [first, second]
+            # A pinned size hides the escapes behind it, and this is the last chance.
+            third = self._aided(self.wanted | stand_ins.of_layers(_owner(self.model)), caches)
+            return [
+                graph for graph in (first, second, third) if graph and graph.digest == first.digest
+            ]
+        # The aids changed what forward does, or the first call filled a cache.
+        third = self._aided(places if caches and not second else {}, [])
+        others = [
+            graph for graph in (first, second) if graph and third and graph.digest == third.digest
+        ]
+        return [*others, third] if others and third else []
 
-    def __init__(self, feature: str, model: Model, inputs: Sequence[Tensor]) -> None:
-        self.feature, self.model, self.inputs = feature, model, inputs
-        self.shapes = [list(tensor._shape) for tensor in inputs]
-        self.random = np.random.default_rng(0)
-        self.stand_ins: stand_ins.Places = {}
-        self.traces = [self._with_stand_ins(self._repeatable_trace())]
-        self.fit = Fit(self.traces)
-        self.fixed: dict[Axis, str] = {}
-        # Axes of several inputs that have the same place and size change together.
-        groups: dict[tuple[int, int], list[Axis]] = {}
-        for place, shape in enumerate(self.shapes):
-            for axis, size in enumerate(shape):
-                groups.setdefault((axis, size), []).append((place, axis))
-        self.groups = list(groups.values())
-        # For each group that may change, a size that worked.
-        self.changes: list[tuple[list[Axis], int]] = []
+    def _remembered_shapes(self) -> list[tuple[dict[str, Any], str]]:
+        spaces = map(vars, _owner(self.model).modules())
+        return [(space, name) for space in spaces for name in space if type(space[name]) is Size]
 
-    def _repeatable_trace(self) -> Trace:
-        """A first call may fill a cache. After that, other data must not change the graph."""
-        trace = Trace(self.feature, self.model, [tensor.clone() for tensor in self.inputs])
-        for _ in range(2):
-            again = self._trace(self.shapes)
-            if again.ran_like(trace) and again.nodes == trace.nodes:
-                return trace
-            trace = again
-        raise NotImplementedError(
-            f"{self.feature}: forward does something else on each call, so it keeps state, draws "
-            "numbers outside faltung, or computes on another thread"
-        )
+    def _aided(
+        self, places: stand_ins.Places, caches: list[tuple[dict[str, Any], str]]
+    ) -> Graph | None:
+        """With stand-ins, and without the shapes by which a layer would find a grid in its cache.
 
-    def _with_stand_ins(self, trace: Trace) -> Trace:
-        """Follows sizes through `len` and `int` too, unless that changes what forward does."""
-        while (more := self.stand_ins | stand_ins.wanted(trace.escapes)).keys() - self.stand_ins:
-            try:
-                with stand_ins.in_place(more):
-                    again = self._trace(self.shapes)
-            except Exception:  # Code that asks for `type(n) is int` may raise anything.
-                break
-            if not (again.ran_like(trace) and again.nodes == trace.nodes):
-                break
-            self.stand_ins, trace = more, again
-        return trace
-
-    def _trace(self, shapes: Shapes) -> Trace:
-        """On the example's values, shuffled and with some noise if they are floats."""
-        inputs = []
-        for tensor, shape in zip(self.inputs, shapes, strict=True):
-            values = self.random.choice(exported(tensor).ravel(), math.prod(shape))
-            if tensor.dtype.is_floating_point:
-                values += self.random.random(len(values), values.dtype) / 64
-            inputs.append(
-                _ops.tensor(values.reshape(shape), dtype=tensor.dtype, device=tensor.device)
-            )
-        with stand_ins.in_place(self.stand_ins):
-            return Trace(self.feature, self.model, inputs)
-
-    def _try(self, changes: Sequence[tuple[list[Axis], int]]) -> Trace | None:
-        """None if the model does not take these sizes, or if a guard keeps them out anyway."""
-        shapes = [list(shape) for shape in self.shapes]
-        for axes, size in changes:
-            for place, axis in axes:
-                shapes[place][axis] = size
+        None if forward fails for that, or does not set a shape again, which then was no key.
+        """
+        forgotten = Size()
+        kept = [(space, name, space[name]) for space, name in caches]
+        for space, name in caches:
+            space[name] = forgotten
         try:
-            trace = self._trace(shapes)
-        except Exception:  # A model may turn a size down with any exception.
-            return None
-        first = self.traces[0]
-        if list(trace.guards) != list(first.guards):
-            return None
-        if not trace.ran_like(first):
-            raise UnexplainedError("forward runs other ops, or on other constants, when it changes")
-        return trace
+            with stand_ins.in_place(places):
+                graph = self._run()
+            return None if any(space.get(name) is forgotten for space, name in caches) else graph
+        except Exception:  # Code that asks for `type(n) is int` may raise anything.
+            if places or caches:
+                return None
+            raise
+        finally:
+            for space, name, shape in kept:
+                if space.get(name) is forgotten:
+                    space[name] = shape
 
-    def vary(self, axes: list[Axis]) -> None:
-        place, axis = axes[0]
-        shape = self.shapes[place]
-        # A large batch would only slow the other trials down.
-        small_batch = [(group, size) for group, size in self.changes if size < self._size(group)]
-        found: dict[int, Trace] = {}
-        try:
-            for other in dict.fromkeys(_other_sizes(shape[axis], axis == 0 and len(shape) > 2)):
-                if len(found) == _OTHER_SIZES_PER_AXIS:
-                    break
-                if trace := self._try([*small_batch, (axes, other)]):
-                    found[other] = trace
-            if len(found) < 2:
-                raise UnexplainedError(self._why_alone())
-            fit, other = Fit([*self.traces, *found.values()]), max(found)
-            while len(fit.unmoved()) > len(self.fit.unmoved()) and other < _LARGEST_TRIAL:
-                if trace := self._try([*small_batch, (axes, other := 4 * other)]):
-                    found[other] = trace
-                    fit = Fit([*self.traces, *found.values()])
-            self.fit = fit
-        except UnexplainedError as why:
-            self.fixed |= dict.fromkeys(axes, str(why))
-        else:
-            self.traces += found.values()
-            self.changes.append((axes, next(iter(found))))
+    def _run(self) -> Graph:
+        inputs = [_varied(x, self.count) if self.count else x.clone() for x in self.inputs]
+        self.count += 1
+        recorder = _native.Recorder(self.feature, inputs, self.fixed, self.ops, callers.place)
+        with stand_ins.noting(self.wanted):
+            result = recorder.run(lambda: self.model(*inputs))
+        outputs: list[Tensor] = []
+        nesting = json.dumps(flatten(self.feature, result, outputs))
+        text, constants, digest = recorder.finish(outputs, nesting, _weights(self.model))
+        return Graph(text, dict(constants), digest, inputs[0].device)
 
-    def _size(self, axes: list[Axis]) -> int:
-        place, axis = axes[0]
-        return self.shapes[place][axis]
 
-    def _why_alone(self) -> str:
-        reasons = dict.fromkeys(self.fit.guards.values())
-        return ", or ".join(["the model takes hardly any other", *reasons])
-
-    def vary_together(self) -> None:
-        """Each axis was tried alone, which cannot tell a product of sizes from a sum."""
-        try:
-            if len(self.changes) > 1 and (trace := self._try(self.changes)):
-                self.fit = Fit([*self.traces, trace])
-        except UnexplainedError as why:
-            self.fixed |= {axis: str(why) for axes, _ in self.changes for axis in axes}
-
-    def _guards(self) -> Iterator[tuple[Any, str]]:
-        for axes in self.groups:
-            for place, axis in axes:
-                dim, size = ("dim", place, axis), self.shapes[place][axis]
-                subject = f"dimension {axis}" + f" of input {place}" * (len(self.inputs) > 1)
-                if why := self.fixed.get((place, axis)):
-                    yield ("eq", dim, size), f"{subject} must have size {size}, since {why}"
-                elif (place, axis) != axes[0]:
-                    why = f"{subject} must have the size that it has in input {axes[0][0]}"
-                    yield ("eq", dim, ("dim", *axes[0])), why
-        for guard, why in self.fit.guards.items():
-            yield guard, f"{why}, and the recording holds only for sizes like the example's"
-
-    def graph(self) -> Graph:
-        """Leaves out the nodes that nothing needs, and names the constants."""
-        trace = self.traces[0]
-        attrs: dict[int, dict[str, Any]] = {place: {} for place in range(len(self.inputs))}
-        attrs |= self.fit.attrs
-        places = {old: new for new, old in enumerate(sorted(attrs))}
-
-        def renumbered(item: Any) -> Any:
-            match item:
-                case tuple(("dim", value, axis)):
-                    return {"dim": [places[value], axis]}
-                case tuple((name, a, b)):
-                    return {name: [renumbered(a), renumbered(b)]}
-                case list():
-                    return [renumbered(part) for part in item]
-            return item
-
-        names = {place_in_memory(weight): name for name, weight in _weights(self.model).items()}
-        nodes, constants = [], {}
-        for old, new in places.items():
-            node = trace.nodes[old]
-            settings = {key: renumbered(setting) for key, setting in attrs[old].items()}
-            if node.op == "constant":
-                tensor = trace.constants[int(settings["name"])]
-                settings["name"] = names.get(place_in_memory(tensor), f"constant:{new}")
-                constants[settings["name"]] = tensor
-            inputs = [None if value is None else places[value] for value in node.inputs]
-            nodes.append(Node(node.op, inputs, node.shape, node.dtype, settings))
-        guards = [{"holds": renumbered(holds), "reason": why} for holds, why in self._guards()]
-        outputs = [places[value] for value in trace.outputs]
-        device = self.inputs[0].device
-        return Graph(nodes, outputs, trace.nesting, constants, self.fixed, guards, device)
+def _varied(tensor: Tensor, seed: int) -> Tensor:
+    """The same values and layout, shuffled and with some noise if they are floats."""
+    random = np.random.default_rng(seed)
+    values = random.permutation(exported(tensor).ravel())
+    if tensor.dtype.is_floating_point:
+        values += random.random(len(values), values.dtype) / 64
+    return tensor.clone().copy_(_ops.from_numpy(values.reshape(tensor._shape)))

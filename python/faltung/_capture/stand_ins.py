@@ -1,17 +1,20 @@
-"""A `len` and an `int` that keep a traced size, for the modules whose forward code calls them.
+"""Built-ins that keep a traced size, for the modules whose forward code calls them.
 
-Python makes both give plain numbers, behind which a recording could not see a branch.
+Python makes `len`, `int` and `float` give plain numbers, and `min` and `max` branch.
 """
 
-from collections.abc import Iterable, Iterator
+import functools
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from types import FrameType
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from faltung._capture import turns
-from faltung._core.sizes import Escape, TracedSize
+from faltung._core import sizes
 from faltung._core.tensor import Tensor
+from faltung.nn import Module
 
 # The globals of some modules, by their identity and a name to shadow there.
 Places: TypeAlias = dict[tuple[int, str], dict[str, Any]]
@@ -21,38 +24,67 @@ def _len(item: Any, /) -> int:
     return item.shape[0] if isinstance(item, Tensor) and item.ndim else len(item)
 
 
-class _LikeInt(type):
-    def __call__(cls, value: Any = 0, /, *base: int, **named: int) -> Any:
-        return value if type(value) is TracedSize else int(value, *base, **named)
+def _number_class(real: type, convert: Callable[[Any], Any]) -> type:
+    class Like(type):
+        def __call__(cls, *args: Any, **named: Any) -> Any:
+            is_size = len(args) == 1 and sizes.is_traced(args[0])
+            return convert(args[0]) if is_size else real(*args, **named)
 
-    def __instancecheck__(cls, item: object) -> bool:
-        return isinstance(item, int)
+        def __instancecheck__(cls, item: object) -> bool:
+            return isinstance(item, real)
 
-    def __subclasscheck__(cls, other: type) -> bool:
-        return issubclass(other, int)
+        def __subclasscheck__(cls, other: type) -> bool:
+            return issubclass(other, real)
 
-    def __eq__(cls, other: object) -> bool:
-        return other is cls or other is int
+        def __eq__(cls, other: object) -> bool:
+            return other is cls or other is real
 
-    def __hash__(cls) -> int:
-        return hash(int)
+        def __hash__(cls) -> int:
+            return hash(real)
 
-
-class _Int(int, metaclass=_LikeInt):
-    # What NumPy takes `dtype=int` for.
-    dtype = np.dtype(int)
-
-
-_STAND_INS = {"len": _len, "int": _Int}
+    # The attribute is what NumPy takes `dtype=int` for.
+    return Like(real.__name__, (real,), {"dtype": np.dtype(real)})
 
 
-def wanted(escapes: Iterable[Escape]) -> Places:
-    """Where stand-ins might have kept sizes from turning into plain numbers."""
-    return {
-        (id(namespace), name): namespace
-        for namespace, names in escapes
-        for name in _STAND_INS.keys() & names
-    }
+def _extreme(real: Callable[..., Any], of_two: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+    def choose(*args: Any, **named: Any) -> Any:
+        items = list(args[0]) if len(args) == 1 else args
+        if named or not items or not all(isinstance(item, int | float) for item in items):
+            return real(items, **named)
+        return functools.reduce(of_two, items)
+
+    return choose
+
+
+_STAND_INS = {
+    "len": _len,
+    "int": _number_class(int, sizes.truncated),
+    "float": _number_class(float, sizes.as_float),
+    "min": _extreme(min, sizes.minimum),
+    "max": _extreme(max, sizes.maximum),
+}
+
+
+@contextmanager
+def noting(wanted: Places) -> Iterator[None]:
+    """Adds to `wanted` the built-ins of each function that leaves a guard meanwhile."""
+
+    def note(frame: FrameType) -> None:
+        for name in _STAND_INS.keys() & frame.f_code.co_names:
+            wanted[id(frame.f_globals), name] = frame.f_globals
+
+    outer = sizes.on_escape.set(note)
+    try:
+        yield
+    finally:
+        sizes.on_escape.reset(outer)
+
+
+def of_layers(model: Module) -> Places:
+    """All built-ins, in each module of the user's that defines a layer of `model`."""
+    spaces = [getattr(part.forward, "__globals__", {}) for part in model.modules()]
+    own = [space for space in spaces if not space.get("__name__", "").startswith("faltung.")]
+    return {(id(space), name): space for space in own for name in _STAND_INS}
 
 
 @contextmanager

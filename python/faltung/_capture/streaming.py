@@ -4,10 +4,9 @@ import json
 from typing import Any
 
 from faltung import _native
-from faltung._capture.frozen import compile_graph, from_array
+from faltung._capture.frozen import from_array
 from faltung._capture.nesting import nest
-from faltung._capture.record import record
-from faltung._capture.trace import Model
+from faltung._capture.record import Model, example_inputs, record
 from faltung._core.tensor import Tensor
 from faltung._ops.arguments import dim_index
 from faltung._ops.interop import exported
@@ -21,12 +20,12 @@ def stream(model: Model, example: Any, *, dim: int | None = None) -> "Stream":
 
     Raises `NotImplementedError`, naming the op, if the model needs the whole signal.
     """
-    graph = record(model, example, "stream")
-    rank = len(graph.nodes[0].shape)
+    inputs = example_inputs(model, example, "stream")
+    frozen, rank = record(model, inputs, "stream").compiled(), inputs[0].ndim
     if dim is None:
-        open_dims = [axis for axis in range(rank > 2, rank) if (0, axis) not in graph.fixed]
-        dim = open_dims[-1] if open_dims else -1
-    return Stream(compile_graph(graph), dim_index("stream", dim, rank))
+        axes = reversed(range(rank > 2, rank))
+        dim = next((axis for axis in axes if frozen.obstacle([(0, axis)]) is None), -1)
+    return Stream(frozen, dim_index("stream", dim, rank))
 
 
 class Stream:

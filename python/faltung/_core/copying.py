@@ -32,6 +32,7 @@ class _Storage:
 
     @classmethod
     def of(cls, tensor: Tensor) -> _Storage:
+        _native.rearrange(tensor)
         return cls._live.setdefault(tensor._storage_id, cls(tensor))
 
     def __reduce__(self) -> tuple[Any, ...]:

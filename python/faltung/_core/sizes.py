@@ -1,159 +1,171 @@
 """Follows what Python does with a tensor's sizes while a forward pass is being recorded.
 
-A size then passes for an `int`, and knows its formula. Arithmetic gives more such sizes. A
+A size then passes for a number, and knows its formula. Arithmetic gives more such sizes. A
 comparison leaves a guard: a condition that other inputs must meet, or forward would have taken
 another path for them. Any other use pins the size to its present value.
 """
 
-from __future__ import annotations
-
 import math
 import operator
-import sys
-import threading
 from collections.abc import Callable
+from contextlib import suppress
+from contextvars import ContextVar
 from numbers import Integral, Number
-from typing import TYPE_CHECKING, Any, TypeAlias
+from types import FrameType
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
-if TYPE_CHECKING:
-    from faltung._native import Recorder, TensorBase
+from faltung import _native
+from faltung._core import callers
 
-# An int, ("dim", value, axis), or an operator and two formulas.
-Formula: TypeAlias = int | tuple[Any, ...]
-# Code that made a size a plain number: its globals, and the names that it uses.
-Escape: TypeAlias = tuple[dict[str, Any], tuple[str, ...]]
+N = TypeVar("N", int, float)
 
-OPERATORS: dict[str, Callable[[int, int], int]] = {
-    "add": operator.add,
-    "sub": operator.sub,
-    "mul": operator.mul,
-    "div": operator.floordiv,
-    "mod": operator.mod,
-    "eq": operator.eq,
-    "lt": operator.lt,
-}
-
-# By thread. It is nearly always empty, which is quick to check.
-watches: dict[int, SizeWatch] = {}
+# Set during a pass, and told of each frame of the user's that leaves a guard.
+on_escape: ContextVar[Callable[[FrameType], None] | None] = ContextVar("on_escape", default=None)
 
 
-class SizeWatch:
-    """The formulas and guards of one forward pass."""
-
-    def __init__(self, recorder: Recorder) -> None:
-        self.recorder = recorder
-        self.formulas: dict[Formula, None] = {}
-        self.guards: dict[Formula, str] = {}
-        self.escapes: list[Escape] = []
-
-    def __enter__(self) -> None:
-        watches[threading.get_ident()] = self
-
-    def __exit__(self, *exception: object) -> None:
-        watches.pop(threading.get_ident(), None)
-
-    def size(self, value: int, formula: Formula) -> Any:
-        """A plain int once the pass is over, since a model may keep a size and use it later."""
-        if self not in watches.values():
-            return value
-        self.formulas[formula] = None
-        return TracedSize(value, self, formula)
+def is_recording() -> bool:
+    return on_escape.get() is not None
 
 
-def shape(tensor: TensorBase) -> tuple[int, ...]:
-    """Its sizes, which are traced if this thread is recording it."""
-    watch = watches.get(threading.get_ident())
-    if watch is None or (value := watch.recorder.value(tensor)) is None:
-        return tensor._shape
-    return tuple(watch.size(n, ("dim", value, axis)) for axis, n in enumerate(tensor._shape))
+def is_traced(size: object) -> bool:
+    return type(size) is TracedSize
 
 
-def numel(tensor: TensorBase) -> int:
-    return math.prod(shape(tensor))
+def present(size: Any) -> Any:
+    """Its value, with no guard. Only for checks that the core repeats, and for messages."""
+    return size._formula.value if is_traced(size) else size
 
 
-def pin(size: Any, use: str) -> Any:
-    """A plain number, which the recording then holds only for."""
-    if not isinstance(size, TracedSize):
-        return size
-    size.watch.guards.setdefault(("eq", size.formula, size.value), use)
-    return size.value
+def _reason(deed: str) -> str:
+    op = callers.library_op()
+    if op is None and (note := on_escape.get()) and (frame := callers.user_frame()):
+        note(frame)
+    return f"{op or 'forward'} {deed}"
 
 
-def _apply(name: str, size: TracedSize, other: Any, swapped: bool) -> tuple[int, Formula]:
-    values = size.value, operator.index(other)
-    same_pass = isinstance(other, TracedSize) and other.watch is size.watch
-    formulas = size.formula, other.formula if same_pass else int(values[1])
-    step = -1 if swapped else 1
-    return int(OPERATORS[name](*values[::step])), (name, *formulas[::step])
+def pin(size: Any, deed: str) -> Any:
+    """A plain number, which the recording then holds only for. `deed` says why."""
+    return size._formula.pin(_reason(deed)) if is_traced(size) else size
 
 
-def _pinning(function: Callable[..., Any], swapped: bool = False) -> Any:
-    def call(size: TracedSize, other: object) -> Any:
+def as_index(value: Any) -> int:
+    """`operator.index` that keeps a formula."""
+    return value if is_traced(value) and isinstance(value, int) else operator.index(value)
+
+
+def derive(name: str, function: Callable[..., Any], *operands: Any) -> Any:
+    """`function(*operands)`, with the formula `name` if the core computes exactly the same."""
+    if not any(map(is_traced, operands)):
+        return function(*operands)
+    operands = tuple(as_index(x) if isinstance(x, Integral) else x for x in operands)
+    wanted = function(*map(present, operands))
+    if all(isinstance(operand, int | float) for operand in operands):
+        with suppress(ValueError):  # beyond 64 bits
+            result = _native.size_arithmetic(name, operands)
+            if isinstance(result, float) == isinstance(wanted, float) and present(result) == wanted:
+                return result
+    return _pinned(function, *operands)
+
+
+def _pinned(function: Callable[..., Any], *operands: Any) -> Any:
+    deed = f"computes with a size in a way that is not followed ({function.__name__})"
+    return function(*(pin(operand, deed) for operand in operands))
+
+
+def minimum(a: N, b: N) -> N:
+    """`min` that leaves no guard. Likewise `maximum`, `truncated` for `int`, and `as_float`."""
+    return _extreme(min, a, b)
+
+
+def maximum(a: N, b: N) -> N:
+    return _extreme(max, a, b)
+
+
+def _extreme(choose: Callable[[N, N], N], a: N, b: N) -> N:
+    """Which of an integer and a float is chosen decides the type, so that is a branch."""
+    is_mixed = isinstance(a, float) != isinstance(b, float)
+    return choose(a, b) if is_mixed else cast("N", derive(choose.__name__, choose, a, b))
+
+
+def truncated(number: Any) -> Any:
+    return derive("trunc", int, number)
+
+
+def as_float(number: Any) -> Any:
+    return number * 1.0 if is_traced(number) else float(number)
+
+
+def _operator(name: str | None, function: Callable[..., Any]) -> tuple[Any, Any]:
+    """The method and its reflected form. Without a `name` they pin."""
+
+    def compute(a: object, b: object) -> Any:
         # A tensor on the other side takes the size as a number, which is followed.
-        if not isinstance(other, Number):
+        if not (isinstance(a, Number) and isinstance(b, Number)):
             return NotImplemented
-        use = f"forward computes with a size in a way that is not followed ({function.__name__})"
-        return function(*(pin(size, use), pin(other, use))[:: -1 if swapped else 1])
+        return derive(name, function, a, b) if name else _pinned(function, a, b)
 
-    return call
-
-
-def _arithmetic(name: str, swapped: bool = False) -> Any:
-    def call(size: TracedSize, other: object) -> Any:
-        if not isinstance(other, Integral):
-            return _pinning(OPERATORS[name], swapped)(size, other)
-        return size.watch.size(*_apply(name, size, other, swapped))
-
-    return call
+    return compute, lambda size, other: compute(other, size)
 
 
 def _comparison(function: Any, name: str, swapped: bool = False, negated: bool = False) -> Any:
-    def call(size: TracedSize, other: object) -> Any:
-        if not isinstance(other, Integral):
-            return _pinning(function)(size, other)
-        outcome, formula = _apply(name, size, other, swapped)
-        guard = formula if outcome else ("eq", formula, 0)
-        size.watch.guards.setdefault(guard, "forward branches on a size")
+    def compare(size: "TracedSize", other: Any) -> Any:
+        if not isinstance(other, Number):
+            return NotImplemented
+        if present(other) != present(other):  # NaN fails a comparison and its opposite
+            return function(present(size), present(other))
+        outcome = derive(name, getattr(operator, name), *(size, other)[:: -1 if swapped else 1])
+        if is_traced(outcome):
+            outcome = outcome._formula.holds(_reason("branches on a size"))
         return bool(outcome) != negated
 
-    return call
+    return compare
 
 
-def _conversion(convert: Callable[..., Any]) -> Any:
-    """The library's own ops may take the number, since the search explains what they do with it."""
+def _conversion(convert: Callable[..., Any], deed: str) -> Any:
+    return lambda size, *args: convert(pin(size, deed), *args)
 
-    def call(size: TracedSize, *args: Any, **kwargs: Any) -> Any:
-        caller = sys._getframe(1)
-        if not str(caller.f_globals.get("__name__")).startswith("faltung."):
-            pin(size, f"{caller.f_code.co_name} makes a size a plain number, as range() does")
-            if size.watch in watches.values():
-                size.watch.escapes.append((caller.f_globals, caller.f_code.co_names))
-        return convert(size.value, *args, **kwargs)
 
-    return call
+def _text(convert: Callable[..., str]) -> Any:
+    def write(size: "TracedSize", *args: str) -> str:
+        value = present(size) if callers.only_reports() else pin(size, "makes a size text")
+        return convert(value, *args)
+
+    return write
+
+
+def _rounding(name: str, function: Callable[[float], int]) -> Any:
+    return lambda size: size if isinstance(size, int) else derive(name, function, size)
 
 
 class TracedSize:
-    """A size that follows the input's shape.
+    """A number that follows the input's shape. Once the pass is over, it acts as a plain one.
 
-    It is no subclass of `int`, whose value `range` and NumPy would read without asking.
+    It is no subclass of `int` or `float`, whose value `range` and NumPy would read without asking.
     """
 
-    def __init__(self, value: int, watch: SizeWatch, formula: Formula) -> None:
-        self.value, self.watch, self.formula = value, watch, formula
+    __slots__ = ("_formula",)
+
+    def __init__(self, formula: _native.Formula) -> None:
+        self._formula = formula
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        return int
+        return type(self._formula.value)
 
-    __add__ = __radd__ = _arithmetic("add")
-    __mul__ = __rmul__ = _arithmetic("mul")
-    __sub__, __rsub__ = _arithmetic("sub"), _arithmetic("sub", swapped=True)
-    __mod__, __rmod__ = _arithmetic("mod"), _arithmetic("mod", swapped=True)
-    __floordiv__, __rfloordiv__ = _arithmetic("div"), _arithmetic("div", swapped=True)
+    __add__, __radd__ = _operator("add", operator.add)
+    __sub__, __rsub__ = _operator("sub", operator.sub)
+    __mul__, __rmul__ = _operator("mul", operator.mul)
+    __mod__, __rmod__ = _operator("mod", operator.mod)
+    __pow__, __rpow__ = _operator("pow", operator.pow)
+    __floordiv__, __rfloordiv__ = _operator("div", operator.floordiv)
+    __truediv__, __rtruediv__ = _operator("true_div", operator.truediv)
+    __lshift__, __rlshift__ = _operator(None, operator.lshift)
+    __rshift__, __rrshift__ = _operator(None, operator.rshift)
+    __and__, __rand__ = _operator(None, operator.and_)
+    __or__, __ror__ = _operator(None, operator.or_)
+    __xor__, __rxor__ = _operator(None, operator.xor)
 
     __eq__ = _comparison(operator.eq, "eq")
     __ne__ = _comparison(operator.ne, "eq", negated=True)
@@ -162,42 +174,44 @@ class TracedSize:
     __gt__ = _comparison(operator.gt, "lt", swapped=True)
     __le__ = _comparison(operator.le, "lt", swapped=True, negated=True)
 
-    __truediv__, __rtruediv__ = _pinning(operator.truediv), _pinning(operator.truediv, True)
-    __pow__, __rpow__ = _pinning(pow), _pinning(pow, True)
-    __lshift__, __rlshift__ = _pinning(operator.lshift), _pinning(operator.lshift, True)
-    __rshift__, __rrshift__ = _pinning(operator.rshift), _pinning(operator.rshift, True)
-    __and__ = __rand__ = _pinning(operator.and_)
-    __or__ = __ror__ = _pinning(operator.or_)
-    __xor__ = __rxor__ = _pinning(operator.xor)
+    __floor__ = _rounding("floor", math.floor)
+    __ceil__ = _rounding("ceil", math.ceil)
+    __trunc__ = _rounding("trunc", math.trunc)
 
-    __index__ = __int__ = _conversion(int)
-    __hash__ = _conversion(hash)
-    __array__ = _conversion(np.array)
-    __round__ = _conversion(round)
-    __reduce_ex__ = _conversion(lambda value, protocol: (int, (value,)))
+    __index__ = _conversion(operator.index, "makes a size a plain number, as range() does")
+    __int__ = _conversion(int, "makes a size a plain number")
+    __float__ = _conversion(float, "makes a size a plain float, as math.sqrt() does")
+    __hash__ = _conversion(hash, "uses a size as a key")
+    __reduce_ex__ = _conversion(lambda value, protocol: (type(value), (value,)), "copies a size")
+    __repr__, __format__ = _text(repr), _text(format)
 
-    def __float__(self) -> float:
-        return float(pin(self, "forward uses a size as a float"))
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        if dtype is None or np.dtype(dtype).kind != "O":
+            return np.array(pin(self, "hands a size to NumPy"), dtype)
+        holder = np.empty((), object)
+        holder[()] = self
+        return holder
 
     def __getattr__(self, name: str) -> Any:
-        """The rest of `int`, such as `bit_length`."""
-        attribute = getattr(self.value, name)
-        pin(self, f"forward computes with a size in a way that is not followed ({name})")
+        """The rest of `int` and `float`, such as `bit_length`."""
+        attribute = getattr(self._formula.value, name)
+        pin(self, f"computes with a size in a way that is not followed ({name})")
         return attribute
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return derive("round", round, self) if digits is None else _pinned(round, self, digits)
 
     def __pos__(self) -> Any:
         return self
 
-    __floor__ = __ceil__ = __trunc__ = __pos__
-
     def __neg__(self) -> Any:
-        return 0 - self
+        return self * -1
 
     def __invert__(self) -> Any:
-        return -1 - self
+        return -1 - as_index(self)
 
-    def __abs__(self) -> Any:
-        return -self if self < 0 else self
+    def __abs__(self: Any) -> Any:
+        return maximum(self, -self)
 
     def __bool__(self) -> bool:
         return bool(self != 0)
@@ -208,8 +222,5 @@ class TracedSize:
     def __rdivmod__(self, other: Any) -> Any:
         return other // self, other % self
 
-    def __repr__(self) -> str:
-        return repr(self.value)
 
-    def __format__(self, spec: str) -> str:
-        return format(self.value, spec)
+_native.set_size_class(TracedSize)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Self, overload
 
 from faltung import _native
-from faltung._core import copying, printing, sizes
+from faltung._core import copying, printing
 from faltung._core.methods import Methods
 from faltung._core.types import CPU, DeviceLike, Size, get_default_dtype
 from faltung._ops import assemble, compare, convert, factories, gradients, interop, subscript, views
@@ -46,7 +46,7 @@ class Tensor(Methods):
     @property
     def shape(self) -> Size:
         """The size of each dimension."""
-        return Size(sizes.shape(self) if sizes.watches else self._shape)
+        return Size(self._shape)
 
     @overload
     def size(self, dim: None = None) -> Size: ...
@@ -54,8 +54,7 @@ class Tensor(Methods):
     def size(self, dim: int) -> int: ...
     def size(self, dim: int | None = None) -> Size | int:
         """The shape, or the size of one dimension."""
-        shape = sizes.shape(self) if sizes.watches else self._shape
-        return Size(shape) if dim is None else _entry("size", shape, dim)
+        return Size(self._shape) if dim is None else _entry("size", self._shape, dim)
 
     @overload
     def stride(self, dim: None = None) -> tuple[int, ...]: ...
@@ -63,13 +62,8 @@ class Tensor(Methods):
     def stride(self, dim: int) -> int: ...
     def stride(self, dim: int | None = None) -> tuple[int, ...] | int:
         """How many elements apart in memory neighbours are, along each dimension or along one."""
-        for size in self.shape[1:] if sizes.watches else ():
-            sizes.pin(size, "forward reads the strides")
-        return self._strides if dim is None else _entry("stride", self._strides, dim)
-
-    def numel(self) -> int:
-        """The number of elements."""
-        return sizes.numel(self) if sizes.watches else _native.TensorBase.numel(self)
+        strides = self._disclose_strides()
+        return strides if dim is None else _entry("stride", strides, dim)
 
     def dim(self) -> int:
         """The number of dimensions."""
@@ -177,7 +171,7 @@ class Tensor(Methods):
     def __len__(self) -> int:
         if self.ndim == 0:
             raise TypeError("a tensor without dimensions has no length; use .item()")
-        return (self.shape if sizes.watches else self._shape)[0]
+        return self._shape[0]
 
     def __iter__(self) -> Iterator[Tensor]:
         if self.ndim == 0:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from faltung import _native
+from faltung._core.sizes import as_index, is_traced, maximum
 from faltung._core.types import bool_
 from faltung._ops.arguments import dim_index, dim_indices, int_list, public_op, require_ndim
 from faltung._ops.factories import arange
@@ -80,7 +80,7 @@ def _reshaped_copy(input: Tensor, shape: Sequence[int]) -> Tensor:
 def repeat(input: Tensor, *sizes: Dims, repeats: Sequence[int] | None = None) -> Tensor:
     """Copies the whole tensor the given number of times along each dimension."""
     counts = int_list(sizes, repeats)
-    if len(counts) < input.ndim or min(counts, default=0) < 0:
+    if len(counts) < input.ndim or any(count < 0 for count in counts):
         raise ValueError(
             f"repeat: shape {input._shape} needs {input.ndim} or more counts, "
             f"none negative, but got {tuple(counts)}"
@@ -88,7 +88,9 @@ def repeat(input: Tensor, *sizes: Dims, repeats: Sequence[int] | None = None) ->
     shape = (1,) * (len(counts) - input.ndim) + input._shape
     pairs = list(zip(counts, shape, strict=True))
     # Counts of 1 get no dimension. Sizes of 1 do, so that a recorded graph holds for other sizes.
-    spread = [pair for n, size in pairs for pair in [(1, n)] * (n != 1) + [(size, size)]]
+    spread = [
+        pair for n, size in pairs for pair in [(1, n)] * (is_traced(n) or n != 1) + [(size, size)]
+    ]
     copies = input.reshape([old for old, _ in spread]).expand([new for _, new in spread])
     return _reshaped_copy(copies, [math.prod(pair) for pair in pairs])
 
@@ -115,7 +117,7 @@ def repeat_interleave(input: Tensor, repeats: Tensor | int, dim: int | None = No
         return input.index_select(dim, searchsorted(repeats.cumsum(0), positions, right=True))
     if repeats < 0:
         raise ValueError(f"repeat_interleave: got the count {repeats}, which is negative")
-    before, after, count = shape[:dim], shape[dim + 1 :], operator.index(repeats)
+    before, after, count = shape[:dim], shape[dim + 1 :], as_index(repeats)
     copies = input.unsqueeze(dim + 1).expand(*before, shape[dim], count, *after)
     return _reshaped_copy(copies, (*before, shape[dim] * count, *after))
 
@@ -159,7 +161,7 @@ def roll(input: Tensor, shifts: Dims, dims: Dims | None = None) -> Tensor:
         raise ValueError(f"roll: needs one shift per dimension, but got {shifts} and {dims}")
     for amount, dim in zip(amounts, axes, strict=True):
         length = input.size(dim)
-        wrapped = amount % length if length else 0
+        wrapped = amount % maximum(length, 1)
         input = _native.cat(_native.split(input, [length - wrapped, wrapped], dim)[::-1], dim)
     return input
 
@@ -176,12 +178,11 @@ def diff(
     if n < 0:
         raise ValueError(f"diff: got the order {n}, which is negative")
     result = cat([part for part in (prepend, input, append) if part is not None], dim)
-    rounds = min(n, result.size(dim))
-    if not result.numel():
-        return result.narrow(dim, 0, result.size(dim) - rounds)
-    for _ in range(rounds):
-        length = result.size(dim) - 1
-        later, earlier = result.narrow(dim, 1, length), result.narrow(dim, 0, length)
+    before = (slice(None),) * dim_index("diff", dim, result.ndim)
+    if not is_traced(result.numel()) and not result.numel():
+        return result[*before, n:]
+    for _ in range(n if is_traced(length := result.size(dim)) else min(n, length)):
+        later, earlier = result[*before, 1:], result[*before, :-1]
         result = later != earlier if result.dtype == bool_ else later - earlier
     return result
 

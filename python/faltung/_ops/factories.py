@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 import numpy as np
 
 from faltung import _native
+from faltung._core.sizes import as_index, maximum
 from faltung._core.types import (
     DeviceLike,
     DTypeLike,
@@ -18,13 +19,15 @@ from faltung._core.types import (
     as_dtype,
     bool_,
     contiguous_format,
+    float64,
     get_default_dtype,
     int64,
     preserve_format,
 )
-from faltung._ops.arguments import int_list, public_op, require_room
+from faltung._ops.arguments import int_list, public_op
 from faltung._ops.convert import contiguous
 from faltung._ops.interop import as_tensor, tensor
+from faltung._ops.picking import masked_fill
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -76,8 +79,8 @@ def overwrite(out: Tensor, value: Operand) -> Tensor:
     return out
 
 
-def from_doubles(values: NDArray[np.float64], options: Options) -> Tensor:
-    """A tensor of values that NumPy computed, in the default dtype unless `options` name one."""
+def from_doubles(values: Tensor | NDArray[np.float64], options: Options) -> Tensor:
+    """A tensor of values computed in float64, in the default dtype unless `options` name one."""
     return tensor(values, **options | {"dtype": as_dtype(options.get("dtype"))})
 
 
@@ -222,11 +225,13 @@ def arange(
     return _finish(_native.arange(first, last, gap, dtype, as_device(device)), requires_grad)
 
 
-def _spaced(op: str, start: Operand, end: Operand, steps: int) -> NDArray[np.float64]:
-    if steps < 0:
+def _spaced(op: str, start: Operand, end: Operand, steps: int) -> Tensor:
+    if as_index(steps) < 0:
         raise ValueError(f"{op}: got {steps} steps, but the number cannot be negative")
-    require_room(op, steps, "steps", 8)
-    return np.linspace(_number(start), _number(end), steps)
+    first, last, gaps = _number(start), _number(end), maximum(as_index(steps) - 1, 1)
+    places = arange(steps, dtype=float64)
+    spaced: Tensor = places * ((last - first) / gaps) + first
+    return masked_fill(spaced, places == gaps, last)
 
 
 def linspace(start: Operand, end: Operand, steps: int, **options: Unpack[Options]) -> Tensor:
@@ -244,6 +249,6 @@ def logspace(
 def eye(n: int, m: int | None = None, **options: Unpack[Options]) -> Tensor:
     """An `n` by `m` matrix with ones on the diagonal. It is square by default."""
     result = zeros(n, n if m is None else m, **options)
-    rows, columns = result._shape
-    overwrite(_native.as_strided(result.detach(), [min(rows, columns)], [columns + 1], 0), 1)
+    rows, columns = (arange(size, device=result.device) for size in result._shape)
+    _native.copy_(result.detach(), rows.unsqueeze(1) == columns)
     return result

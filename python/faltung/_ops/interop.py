@@ -189,6 +189,7 @@ def numpy(input: Tensor, *, force: bool = False) -> NDArray[Any]:
             raise RuntimeError("numpy: the tensor requires a gradient; use .detach().numpy()")
         if input.device != CPU:
             raise TypeError(f"numpy: the tensor is on {input.device}; use .cpu().numpy()")
+    _native.rearrange_unless_known(input)  # so that NumPy's reshapes share as they do in PyTorch
     return exported(input)
 
 
@@ -227,6 +228,7 @@ def to_dlpack(
     if stream is not None and (stream == 0 or stream < -1):
         raise ValueError(f"__dlpack__: {stream} is no CUDA stream; the default one is 1")
     shared = _native.clone(input) if copy else input
+    _native.rearrange_unless_known(shared)
     if input.device != CPU and stream != -1:
         _native.cuda_hand_over(input.device.index or 0, 1 if stream is None else stream)
     return _native.to_dlpack(shared, max_version is not None and max_version[0] >= 1)

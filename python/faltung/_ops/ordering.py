@@ -180,7 +180,7 @@ def quantile(
         dim = dim_index("quantile", dim, input.ndim)
         rows = input.unsqueeze(-1).transpose(dim, -1) if keepdim else input.movedim(dim, -1)
     ordered = sort(rows).values.movedim(-1, 0)
-    rank = levels.flatten() * (len(ordered) - 1)
+    rank = levels.flatten() * (ordered.size(0) - 1)
     below, above = rank.floor(), rank.ceil()
     ranks = {
         "linear": rank,

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, TypeAlias
 from faltung import _native
 from faltung._core.precision import full, full_on_cpu, lowered, rounded_once
 from faltung._ops.arguments import dim_indices, public_op, require_ndim
+from faltung._ops.views import broadcast_shapes
 
 if TYPE_CHECKING:
     from faltung._core.tensor import Tensor
@@ -55,7 +56,7 @@ def mm(input: Tensor, mat2: Tensor) -> Tensor:
 def bmm(input: Tensor, mat2: Tensor) -> Tensor:
     """The products of two equally long batches of matrices."""
     require_ndim("bmm", 3, input, mat2)
-    if len(input) != len(mat2):
+    if input.size(0) != mat2.size(0):
         raise ValueError(f"bmm: the batches of {input._shape} and {mat2._shape} differ in length")
     return _native.matmul(input, mat2)
 
@@ -204,9 +205,11 @@ def _check_sizes(op: str, terms: list[_Term]) -> None:
     sizes: dict[_Label, int] = {}
     for tensor, labels in terms:
         for label, size in zip(labels, tensor._shape, strict=True):
-            if size != 1 and sizes.setdefault(label, size) != size:
+            try:
+                (sizes[label],) = broadcast_shapes(sizes.get(label, 1), size)
+            except ValueError:
                 name = repr(label) if isinstance(label, str) else "a shared dimension"
-                raise ValueError(f"{op}: {name} has the sizes {sizes[label]} and {size}")
+                raise ValueError(f"{op}: {name} has the sizes {sizes[label]} and {size}") from None
 
 
 def _sum_unless(term: _Term, needed: set[_Label]) -> _Term:
@@ -221,8 +224,7 @@ def _contract(left: _Term, right: _Term, needed: set[_Label]) -> _Term:
     b, b_labels = _sum_unless(right, needed | set(left[1]))
     sizes = dict(zip(a_labels, a._shape, strict=True))
     for label, size in zip(b_labels, b._shape, strict=True):
-        if sizes.get(label, 1) == 1:
-            sizes[label] = size
+        (sizes[label],) = broadcast_shapes(sizes.get(label, 1), size)
     batch = [label for label in a_labels if label in b_labels and label in needed]
     inner = [label for label in a_labels if label not in needed]
     rows = [label for label in a_labels if label not in b_labels]

@@ -11,6 +11,7 @@ import numpy as np
 
 from faltung import _native
 from faltung._core.precision import full
+from faltung._core.sizes import present
 from faltung._ops.arguments import public_op, require_room
 from faltung._ops.complex_pair import ComplexPair
 from faltung._ops.factories import Options, from_doubles
@@ -28,7 +29,7 @@ __all__ = [
     "stft",
 ]
 
-_NUMPY_PAD_MODES = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}
+_PAD_MODES = ["constant", "reflect", "replicate", "circular"]
 
 
 def _window(
@@ -112,28 +113,26 @@ def stft(
             f"but got shape {input._shape}, {n_fft} and {hop}"
         )
     signal = _pad(input, n_fft // 2, pad_mode) if center else input
-    if signal._shape[-1] < n_fft:
+    if present(signal._shape[-1]) < n_fft:
         raise ValueError(f"stft: n_fft is {n_fft}, but there are {signal._shape[-1]} samples")
     weights = _centred_window(input, window, n_fft if win_length is None else win_length, n_fft)
     frames = signal.unfold(-1, n_fft, hop) * (weights / math.sqrt(n_fft) if normalized else weights)
     bins = n_fft if onesided is False else n_fft // 2 + 1
-    parts = _dft(frames.flatten(0, -2).t(), bins).unflatten(2, frames._shape[:-1]).movedim(1, -2)
+    parts = (
+        _dft(frames.flatten(0, -2).t(), n_fft, bins).unflatten(2, frames._shape[:-1]).movedim(1, -2)
+    )
     return ComplexPair(*parts.unbind(0)) if return_complex else parts.movedim(0, -1)
 
 
 def _pad(input: Tensor, amount: int, mode: str) -> Tensor:
     if mode == "constant":
         return _native.constant_pad(input, [(amount, amount)], 0)
-    if mode not in _NUMPY_PAD_MODES:
-        raise ValueError(
-            f"stft: got pad_mode {mode!r}; use one of {['constant', *_NUMPY_PAD_MODES]}"
-        )
-    length = input._shape[-1]
+    if mode not in _PAD_MODES:
+        raise ValueError(f"stft: got pad_mode {mode!r}; use one of {_PAD_MODES}")
+    length = present(input._shape[-1])
     if length < {"reflect": amount + 1, "circular": amount}.get(mode, 1):
         raise ValueError(f"stft: {length} samples are too few for {mode} padding of {amount}")
-    numpy_mode: Any = _NUMPY_PAD_MODES[mode]
-    sources = np.pad(np.arange(length), amount, numpy_mode)
-    return _native.index_select(input, -1, tensor(sources, device=input.device))
+    return _native.pad_with(input, [(amount, amount)], mode)
 
 
 def _centred_window(input: Tensor, window: Tensor | None, length: int, n_fft: int) -> Tensor:
@@ -147,13 +146,13 @@ def _centred_window(input: Tensor, window: Tensor | None, length: int, n_fft: in
     return _native.constant_pad(window, [(before, n_fft - length - before)], 0)
 
 
-def _dft(columns: Tensor, bins: int) -> Tensor:
+def _dft(columns: Tensor, length: int, bins: int) -> Tensor:
     """The first `bins` frequencies of each real column, in the shape `(2, bins, columns)`.
 
     One Cooley-Tukey step, `length = outer * inner`, turns the transform into two matrix products
     that cost `outer + inner` per sample instead of `length`, on any device.
     """
-    length, count = columns._shape
+    count = columns._shape[1]
     first, second = _dft_matrices(length, bins, columns.dtype, columns.device)
     outer, runs = len(second), second._shape[1] // 2
     inner = length // outer

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from faltung import _native
+from faltung._core.sizes import as_index, is_recording, is_traced
 from faltung._core.types import CPU, bool_, int64, uint8
 from faltung._ops.interop import as_tensor
 
@@ -99,7 +100,7 @@ def _assign(input: Tensor, key: Any, value: Any, accumulate: bool) -> None:
         return
     selection = _combine(view, picks)
     positions, count = selection.positions, selection.positions.numel()
-    if count and view.device == CPU and positions.min().item() < 0:
+    if not is_recording() and count and view.device == CPU and positions.min().item() < 0:
         _check_ranges(view, picks)  # before anything is written
     rows = selection.shape_with([count])
     if isinstance(value, _native.TensorBase):
@@ -130,7 +131,7 @@ def _apply_basic(input: Tensor, key: Any) -> tuple[Tensor, list[_Pick]]:
         if type(item) is slice:
             view = _slice(view, dim, item)
             dim += 1
-        elif type(item) is int:
+        elif isinstance(item, int):
             view = _native.select(view, dim, item)
         elif item is None:
             view = _native.unsqueeze(view, dim)
@@ -163,7 +164,7 @@ def _parse(item: Any, input: Tensor) -> Tensor | int:
     elif isinstance(item, _ARRAY_LIKE):
         index = as_tensor(item, device=input.device)
     elif hasattr(item, "__index__"):
-        return operator.index(item)
+        return as_index(item)
     else:
         raise IndexError(
             "an index is an integer, a slice, None, `...`, or a tensor or list of integers or "
@@ -197,7 +198,9 @@ def _slice(input: Tensor, dim: int, key: slice) -> Tensor:
 
 def _bound(bound: Any, default: int) -> int:
     """Left unresolved, so that a recorded graph follows other lengths."""
-    return default if bound is None else max(-sys.maxsize, min(operator.index(bound), sys.maxsize))
+    if bound is None:
+        return default
+    return bound if is_traced(bound) else max(-sys.maxsize, min(operator.index(bound), sys.maxsize))
 
 
 def _combine(view: Tensor, picks: list[_Pick]) -> _Selection:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import itertools
-import operator
+import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from faltung import _native
-from faltung._core.sizes import pin
+from faltung._core.sizes import as_index, is_traced, maximum, minimum, pin, present
 from faltung._core.types import Size
 from faltung._ops.arguments import dim_index, dim_indices, int_list, public_op, require_room
 
@@ -90,9 +90,11 @@ def ravel(input: Tensor) -> Tensor:
 def unflatten(input: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
     """Splits a dimension into several, one of whose sizes may be -1."""
     dim, shape = dim_index("unflatten", dim, input.ndim), input._shape
-    # A stand-in for that dimension resolves the -1, even if the tensor is empty.
-    stand_in = _native.expand(_native.empty((), input.dtype, None), shape[dim : dim + 1])
-    parts = _native.reshape(stand_in, sizes)._shape
+    # A stand-in for that dimension checks the sizes, even if the tensor is empty.
+    _native.reshape(
+        _native.expand(_native.empty((), input.dtype, None), shape[dim : dim + 1]), sizes
+    )
+    parts = [shape[dim] // -math.prod(sizes) if present(n) == -1 else n for n in sizes]
     return _native.reshape(input, (*shape[:dim], *parts, *shape[dim + 1 :]))
 
 
@@ -201,10 +203,16 @@ def broadcast_shapes(*shapes: Dims) -> Size:
     """The shape that tensors of these shapes broadcast to."""
     result = []
     for sizes in itertools.zip_longest(*(int_list((s,))[::-1] for s in shapes), fillvalue=1):
-        distinct = set(sizes) - {1}
-        if len(distinct) > 1:
-            raise ValueError(f"the shapes {', '.join(map(str, shapes))} do not broadcast")
-        result.append(distinct.pop() if distinct else 1)
+        others = [size for size in sizes if is_traced(size) or size != 1] or [1]
+        common = others[0]
+        # Without a branch on which is 1, so that a recorded graph holds for either.
+        for size in others[1:]:
+            if (common - 1) * (size - 1) * (common - size):
+                raise ValueError(f"the shapes {', '.join(map(str, shapes))} do not broadcast")
+            if is_traced(common):
+                either = maximum(common, size) * minimum(minimum(common, size), 1)
+                common = either if is_traced(size) else size
+        result.append(common)
     return Size(reversed(result))
 
 
@@ -243,12 +251,14 @@ def select(input: Tensor, dim: int, index: int) -> Tensor:
 def _length(op: str, input: Tensor, dim: int) -> int:
     if input.ndim == 0:
         raise ValueError(f"{op}: the tensor has no dimension to cut")
-    length = input.size(dim_index(op, dim, input.ndim))
-    return int(pin(length, f"{op} cuts a dimension into pieces by its size"))
+    return input._shape[dim_index(op, dim, input.ndim)]
 
 
-def _require_pieces(op: str, count: int) -> None:
-    require_room(op, count, "pieces", _BYTES_OF_A_VIEW)
+def _pieces(op: str, count: int) -> int:
+    """The number of results, which a graph cannot vary."""
+    plain: int = pin(count, "gives a number of pieces that depends on a size")
+    require_room(op, plain, "pieces", _BYTES_OF_A_VIEW)
+    return plain
 
 
 @public_op
@@ -256,12 +266,15 @@ def split(input: Tensor, split_size_or_sections: Dims, dim: int = 0) -> tuple[Te
     """Cuts `dim` into pieces of the listed sizes, or of one size with a shorter last piece."""
     if isinstance(split_size_or_sections, Sequence):
         return tuple(_native.split(input, split_size_or_sections, dim))
-    size, length = operator.index(split_size_or_sections), _length("split", input, dim)
+    size, length = as_index(split_size_or_sections), _length("split", input, dim)
     if size < 0 or (size == 0 and length > 0):
         raise ValueError(f"split: got the size {size}, but it must be positive")
-    _require_pieces("split", length // (size or 1))
-    sizes = [min(size, length - start) for start in range(0, length, size or 1)]
-    return tuple(_native.split(input, sizes or [0], dim))
+    return _cut("split", input, dim, length, size)
+
+
+def _cut(op: str, input: Tensor, dim: int, length: int, size: int) -> tuple[Tensor, ...]:
+    full = max(_pieces(op, -(-length // maximum(size, 1))) - 1, 0)
+    return tuple(_native.split(input, [size] * full + [length - size * full], dim))
 
 
 @public_op
@@ -276,8 +289,9 @@ def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
     if chunks < 1:
         raise ValueError(f"chunk: got {chunks} chunks, but there must be at least one")
     length = _length("chunk", input, dim)
-    _require_pieces("chunk", 0 if length else chunks)
-    return split(input, -(-length // chunks) if length else [0] * chunks, dim)
+    if present(length):
+        return _cut("chunk", input, dim, length, -(-length // as_index(chunks)))
+    return split(input, [0] * _pieces("chunk", chunks), dim)
 
 
 @public_op
@@ -286,20 +300,17 @@ def tensor_split(input: Tensor, indices_or_sections: Dims, dim: int = 0) -> tupl
     length = _length("tensor_split", input, dim)
     if isinstance(indices_or_sections, Sequence):
         edges = itertools.pairwise([0, *indices_or_sections, length])
-        spans = [range(length)[start:stop] for start, stop in edges]
-        return tuple(_native.narrow(input, dim, span.start, len(span), 1) for span in spans)
+        return tuple(_native.slice(input, dim, start, stop, 1) for start, stop in edges)
     if indices_or_sections < 1:
         raise ValueError(f"tensor_split: got {indices_or_sections} sections; needs at least one")
-    _require_pieces("tensor_split", indices_or_sections)
-    size, longer = divmod(length, indices_or_sections)
-    return split(input, [size + (i < longer) for i in range(indices_or_sections)], dim)
+    count = _pieces("tensor_split", indices_or_sections)
+    return split(input, [(length + count - 1 - i) // count for i in range(count)], dim)
 
 
 @public_op
 def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
     """All slices along `dim`, without that dimension."""
-    length = _length("unbind", input, dim)
-    _require_pieces("unbind", length)
+    length = _pieces("unbind", _length("unbind", input, dim))
     if input.requires_grad and length:
         # One split has one gradient to assemble, where each select would fill a whole tensor.
         return tuple(_native.squeeze(x, (dim,)) for x in _native.split(input, [1] * length, dim))
@@ -316,19 +327,14 @@ def as_strided(
     input: Tensor, size: Sequence[int], stride: Sequence[int], storage_offset: int | None = None
 ) -> Tensor:
     """A view of the tensor's storage with any shape and strides, counted in elements."""
-    offset = input.storage_offset() if storage_offset is None else storage_offset
-    return _native.as_strided(input, size, stride, offset)
+    return _native.as_strided_as_told(input, size, stride, storage_offset)
 
 
 @public_op
 def diagonal(input: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
     """The diagonal of two dimensions, as a new last one. A positive `offset` is above the main."""
     moved = movedim(input, dim_indices("diagonal", (dim1, dim2), input.ndim), (-2, -1))
-    matrices = moved[..., max(-offset, 0) :, max(offset, 0) :]
-    if matrices.requires_grad and 0 in matrices._strides:
-        matrices = matrices.clone()  # `as_strided` has no gradient for elements that share memory.
-    (*batch, rows, columns), (*strides, down, across) = matrices._shape, matrices._strides
-    return as_strided(matrices, (*batch, min(rows, columns)), (*strides, down + across))
+    return _native.diagonal(moved[..., maximum(-offset, 0) :, maximum(offset, 0) :], -2, -1)
 
 
 moveaxis = movedim

@@ -1,9 +1,9 @@
 """Checks and conversions of arguments that several layers and functions take."""
 
-import operator
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
+from faltung._core.sizes import as_index
 from faltung._core.tensor import Tensor
 
 Ints: TypeAlias = int | Sequence[int]
@@ -13,7 +13,7 @@ Padding: TypeAlias = str | int | Sequence[int | Sequence[int]]
 def whole(op: str, name: str, value: Any, least: int | None = None) -> int:
     """`value` as an int, which must be `least` or more."""
     try:
-        number = operator.index(value)
+        number = as_index(value)
     except TypeError:
         raise TypeError(f"{op}: {name} must be an integer, but got {value!r}") from None
     if least is not None and number < least:

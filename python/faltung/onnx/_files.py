@@ -48,14 +48,8 @@ def export(
             a name for each. By default that is the first axis, called `"batch"`.
     """
     require("onnx", extra="onnx", needed_by="faltung.onnx.export")
-    from faltung._capture.record import record
-    from faltung.onnx._export import translate
+    from faltung.onnx._export import export_model
 
-    graph = record(model, example, "onnx.export", any_size=dynamic_axes != {})
-    try:
-        proto = translate(graph, input_names, output_names, dynamic_axes)
-    except (NotImplementedError, ValueError) as error:
-        error.args = (f"onnx.export: {error}",)
-        raise
+    proto = export_model(model, example, input_names, output_names, dynamic_axes)
     with replacing(path) as file:
         file.write(proto.SerializeToString())

@@ -7,6 +7,7 @@ from faltung import nn
 from faltung._core.tensor import Tensor
 from faltung._core.types import CPU
 from faltung.onnx._run import Node, as_tensor, run
+from faltung.onnx._size_operators import LONGEST, holds_floats
 
 
 class Graph(TypedDict):
@@ -54,6 +55,11 @@ class Model(nn.Module):
         uses.update(["", *graph["outputs"]])
         for node in graph["nodes"]:
             arguments = [values[name] for name in node["inputs"]]
+            if any(map(holds_floats, arguments)):  # so their factors must be on the host too
+                arguments = [
+                    x.numpy(force=True) if name in graph["members"] and x.numel() <= LONGEST else x
+                    for name, x in zip(node["inputs"], arguments, strict=True)
+                ]
             for name in node["inputs"]:
                 uses[name] -= 1
                 if not uses[name]:  # so that inference holds only the live activations

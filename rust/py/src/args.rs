@@ -1,5 +1,6 @@
 //! Python values as arguments. Bad ones raise `TypeError` or `ValueError`, never `OverflowError`.
 
+use faltung::internal::{Arg, Size, Sizes};
 use faltung::{Error, ErrorKind, Padding, Scalar, Tensor};
 use pyo3::exceptions::{PyOverflowError, PyTypeError, PyValueError};
 use pyo3::prelude::*;
@@ -7,6 +8,7 @@ use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyBool, PyFloat, PyInt, PyIterator, PyList, PyString, PyTuple, PyType};
 use smallvec::{SmallVec, smallvec};
 
+use crate::size::{Number, traced};
 use crate::tensor::TensorBase;
 
 /// Implements `FromPyObject` with a body that sees the object as `&Bound<PyAny>`.
@@ -69,15 +71,49 @@ from_python!(Float, |object| in_range(object).map(Float));
 /// An integer, or a sequence of them.
 pub struct Ints(pub SmallVec<[isize; 4]>);
 
-from_python!(Ints, |object| {
-    if let Ok(tuple) = object.cast::<PyTuple>() {
-        tuple.iter_borrowed().map(|item| in_range(&item)).collect::<PyResult<_>>().map(Ints)
-    } else if is_sequence(object) {
-        items(object)?.map(|item| in_range(&item?)).collect::<PyResult<_>>().map(Ints)
-    } else {
-        Ok(Ints(smallvec![in_range(object)?]))
+from_python!(Ints, |object| one_or_several(object, in_range).map(Ints));
+
+/// An integer that keeps its formula, where an `Int` would pin it.
+pub struct Extent(pub Size);
+
+from_python!(Extent, |object| extent(object).map(Extent));
+
+/// An `Extent`, or a sequence of them.
+#[derive(Clone)]
+pub struct Extents(pub Sizes);
+
+from_python!(Extents, |object| one_or_several(object, extent).map(Extents));
+
+fn extent(object: &Bound<PyAny>) -> PyResult<Size> {
+    match traced(object)? {
+        Some(size) if matches!(size.value(), Scalar::Int(_)) => Ok(size),
+        _ => in_range::<i64>(object).map(Size::from),
     }
-});
+}
+
+impl Extents {
+    /// One for each of `rank` spatial axes; a single one serves them all.
+    pub fn per_axis(&self, rank: usize, op: &str, name: &str) -> faltung::Result<Sizes> {
+        match rank {
+            1 => per_axis::<_, 1>(&self.0, op, name).map(Sizes::from_iter),
+            _ => per_axis::<_, 2>(&self.0, op, name).map(Sizes::from_iter),
+        }
+    }
+}
+
+#[inline]
+fn one_or_several<'py, V>(
+    object: &Bound<'py, PyAny>,
+    one: impl Fn(&Bound<'py, PyAny>) -> PyResult<V>,
+) -> PyResult<SmallVec<[V; 4]>> {
+    if let Ok(tuple) = object.cast::<PyTuple>() {
+        tuple.iter_borrowed().map(|item| one(&item)).collect()
+    } else if is_sequence(object) {
+        items(object)?.map(|item| one(&item?)).collect()
+    } else {
+        Ok(smallvec![one(object)?])
+    }
+}
 
 /// Integers of NumPy and tensors without axes have no length.
 fn is_sequence(object: &Bound<PyAny>) -> bool {
@@ -113,14 +149,14 @@ impl Ints {
     }
 }
 
-fn per_axis<V: Copy, const D: usize>(
+fn per_axis<V: Clone, const D: usize>(
     values: &[V],
     op: &str,
     name: &str,
 ) -> faltung::Result<[V; D]> {
     match values {
-        &[value] => Ok([value; D]),
-        _ => values.try_into().map_err(|_| {
+        [value] => Ok(std::array::from_fn(|_| value.clone())),
+        _ => <&[V; D]>::try_from(values).cloned().map_err(|_| {
             bad_value(format!(
                 "{op}: {name} has {} values, but takes 1 or one per axis ({D})",
                 values.len()
@@ -167,58 +203,40 @@ impl PaddingArg {
     }
 }
 
-/// A bool, an integer or a float, of Python or NumPy.
-#[derive(Clone, Copy)]
-pub struct Number(pub Scalar);
-
 from_python!(Number, |object| number(object)?
     .ok_or_else(|| wrong_type("a number", object))
     .map(Number));
 
-fn number(object: &Bound<PyAny>) -> PyResult<Option<Scalar>> {
+fn number(object: &Bound<PyAny>) -> PyResult<Option<Size>> {
     static INTEGRAL: PyOnceLock<Py<PyType>> = PyOnceLock::new();
     static REAL: PyOnceLock<Py<PyType>> = PyOnceLock::new();
     let is = |class: &PyOnceLock<Py<PyType>>, name| {
         object.is_instance(class.import(object.py(), "numbers", name)?)
     };
-    Ok(if let Ok(float) = object.cast::<PyFloat>() {
+    let value: Option<Scalar> = if let Ok(float) = object.cast::<PyFloat>() {
         Some(float.value().into())
     } else if let Ok(flag) = object.cast::<PyBool>() {
         Some(flag.is_true().into())
+    } else if let Some(size) = traced(object)? {
+        return Ok(Some(size));
     } else if object.is_instance_of::<PyInt>() || is(&INTEGRAL, "Integral")? {
         Some(in_range::<i64>(object)?.into())
     } else if is(&REAL, "Real")? {
         Some(in_range::<f64>(object)?.into())
     } else {
         object.extract::<bool>().ok().map(Scalar::from)
-    })
-}
-
-impl<'py> IntoPyObject<'py> for Number {
-    type Target = PyAny;
-    type Output = Bound<'py, PyAny>;
-    type Error = PyErr;
-
-    fn into_pyobject(self, py: Python<'py>) -> PyResult<Self::Output> {
-        use pyo3::IntoPyObjectExt;
-        match self.0 {
-            Scalar::Bool(value) => value.into_bound_py_any(py),
-            Scalar::Int(value) => value.into_bound_py_any(py),
-            other => other.to_f64().into_bound_py_any(py),
-        }
-    }
+    };
+    Ok(value.map(Size::from))
 }
 
 /// A tensor or a number.
-pub enum Operand {
-    Tensor(Tensor),
-    Scalar(Scalar),
-}
+pub struct Operand(pub Arg<Tensor>);
 
 from_python!(Operand, |object| match object.cast::<TensorBase>() {
-    Ok(tensor) => Ok(Self::Tensor(tensor.get().0.clone())),
-    Err(_) =>
-        number(object)?.map(Self::Scalar).ok_or_else(|| wrong_type("a tensor or a number", object)),
+    Ok(tensor) => Ok(Self(Arg::Tensor(tensor.get().0.clone()))),
+    Err(_) => number(object)?
+        .map(|number| Self(Arg::Number(number)))
+        .ok_or_else(|| wrong_type("a tensor or a number", object)),
 });
 
 impl Operand {
@@ -226,14 +244,7 @@ impl Operand {
         objects.iter_borrowed().map(|object| object.extract()).collect()
     }
 
-    pub fn lend_all(operands: &[Self]) -> SmallVec<[faltung::Operand<'_>; 4]> {
-        operands.iter().map(Self::lend).collect()
-    }
-
-    pub fn lend(&self) -> faltung::Operand<'_> {
-        match self {
-            Self::Tensor(tensor) => tensor.into(),
-            Self::Scalar(value) => (*value).into(),
-        }
+    pub fn lend(&self) -> Arg<&Tensor> {
+        self.0.map(|tensor| tensor)
     }
 }

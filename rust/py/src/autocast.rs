@@ -5,7 +5,7 @@
 
 use std::cell::Cell;
 
-use faltung::internal::Pointwise;
+use faltung::internal::{Arg, Pointwise};
 use faltung::{DType, Device, Tensor};
 use pyo3::prelude::*;
 
@@ -72,7 +72,7 @@ pub fn cast_operands(py: Python, op: Pointwise, operands: &mut [Operand]) -> PyR
         || matches!(op, Pow | Square | Reciprocal | Rsqrt | Acos | Asin | Tan | Sinh | Cosh);
     if ranges_widely && TARGETS.get()[1].is_some() {
         for operand in operands {
-            if let Operand::Tensor(tensor) = operand {
+            if let Arg::Tensor(tensor) = &mut operand.0 {
                 *tensor = cast(py, tensor.clone(), full_on_gpu)?;
             }
         }

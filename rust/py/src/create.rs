@@ -5,8 +5,9 @@ use std::sync::Arc;
 use faltung::{Distribution, Tensor};
 use pyo3::prelude::*;
 
-use crate::args::{Float, Int, Ints, Number};
+use crate::args::{Extents, Float, Int};
 use crate::call::functions;
+use crate::size::Number;
 use crate::tensor::T;
 use crate::types::{Dt, PyDevice};
 
@@ -48,20 +49,20 @@ fn draw(out: &Tensor, from: Distribution, generator: Option<Generator>) -> faltu
 functions! {
     classes: Generator;
 
-    fn empty(shape: Ints, dtype: Dt, device: Option<PyDevice>) -> T {
-        Tensor::empty(&shape.sizes("empty", "a size")?, dtype.0, PyDevice::or_cpu(device))
+    fn empty(shape: Extents, dtype: Dt, device: Option<PyDevice>) -> T {
+        Tensor::filled(shape.0, None, dtype.0, PyDevice::or_cpu(device))
     }
 
     fn empty_like(input: T, dtype: Dt, device: PyDevice) -> T {
         input.empty_like(dtype.0, device.get())
     }
 
-    fn full(shape: Ints, value: Number, dtype: Dt, device: Option<PyDevice>) -> T {
-        Tensor::full(&shape.sizes("full", "a size")?, value.0, dtype.0, PyDevice::or_cpu(device))
+    fn full(shape: Extents, value: Number, dtype: Dt, device: Option<PyDevice>) -> T {
+        Tensor::filled(shape.0, Some(value.0), dtype.0, PyDevice::or_cpu(device))
     }
 
     fn arange(start: Number, end: Number, step: Number, dtype: Dt, device: Option<PyDevice>) -> T {
-        Tensor::arange(start.0, end.0, step.0, dtype.0, PyDevice::or_cpu(device))
+        Tensor::range([start.0, end.0, step.0], dtype.0, PyDevice::or_cpu(device))
     }
 
     fn uniform_(out: T, low: Float, high: Float, generator: Option<Generator>) -> () {

@@ -5,7 +5,7 @@
 use std::ffi::{CStr, c_void};
 use std::ptr::NonNull;
 
-use faltung::internal::{ForeignMemory, Memory};
+use faltung::internal::{ForeignMemory, Loan, Memory};
 use faltung::{DType, Device, Tensor};
 use pyo3::exceptions::{PyBufferError, PyTypeError};
 use pyo3::ffi;
@@ -120,7 +120,7 @@ impl Managed for Versioned {
 struct Export<M> {
     header: M,
     dims: Vec<i64>,
-    tensor: Tensor,
+    loan: Loan,
 }
 
 unsafe extern "C" fn delete_export<M>(header: *mut M) {
@@ -138,17 +138,18 @@ unsafe extern "C" fn destroy_capsule<M: Managed>(capsule: *mut ffi::PyObject) {
 }
 
 fn export<M: Managed>(py: Python<'_>, tensor: Tensor) -> PyResult<Bound<'_, PyAny>> {
-    let (rank, dtype) = (tensor.rank(), tensor.dtype());
-    let dims: Vec<_> =
-        tensor.shape().into_iter().chain(tensor.strides()).map(|n| n as i64).collect();
-    let (device_type, device_id) = match tensor.device() {
+    let loan =
+        run(py, || tensor.check_readable("numpy() or tolist()").and_then(|()| tensor.lend()))?;
+    let (layout, rank, dtype) = (&loan.spec().layout, loan.spec().rank(), loan.spec().dtype);
+    let dims: Vec<_> = layout.shape.iter().chain(&layout.strides).map(|&n| n as i64).collect();
+    let (device_type, device_id) = match loan.spec().device {
         Device::Cuda(ordinal) => (CUDA, ordinal as i32),
         _ => (CPU, 0),
     };
     let (_, code) =
         CODES.into_iter().find(|(known, _)| *known == dtype).expect("every dtype has a code");
     let description = DlTensor {
-        data: run(py, || Ok(tensor.data_ptr()? as usize))? as *mut u8,
+        data: loan.address(),
         device_type,
         device_id,
         rank: rank as i32,
@@ -159,8 +160,8 @@ fn export<M: Managed>(py: Python<'_>, tensor: Tensor) -> PyResult<Bound<'_, PyAn
         strides: dims[rank..].as_ptr(),
         byte_offset: 0,
     };
-    let header = M::new(description, tensor.is_read_only(), Some(delete_export::<M>))?;
-    let export = Box::into_raw(Box::new(Export { header, dims, tensor }));
+    let header = M::new(description, loan.is_read_only(), Some(delete_export::<M>))?;
+    let export = Box::into_raw(Box::new(Export { header, dims, loan }));
     // SAFETY: the name is static, and the capsule owns the export from here on.
     unsafe {
         let capsule =
@@ -283,14 +284,7 @@ fn from_dlpack(capsule: &Bound<PyAny>) -> PyResult<T> {
 #[pyfunction]
 #[pyo3(signature = (input, versioned, /))]
 fn to_dlpack(py: Python<'_>, input: T, versioned: bool) -> PyResult<Bound<'_, PyAny>> {
-    input
-        .check_readable("numpy() or tolist()")
-        .map_err(|error| crate::call::exception(py, &error))?;
-    if versioned {
-        export::<Versioned>(py, input.detach())
-    } else {
-        export::<Legacy>(py, input.detach())
-    }
+    if versioned { export::<Versioned>(py, input.0) } else { export::<Legacy>(py, input.0) }
 }
 
 pub fn register(module: &Bound<PyModule>) -> PyResult<()> {

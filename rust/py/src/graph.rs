@@ -1,5 +1,7 @@
 //! Recording a forward pass, and running it frozen or as a stream.
 
+use faltung::Tensor;
+use faltung::internal::{Recorded, RecorderOptions};
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
@@ -9,15 +11,32 @@ use crate::fork;
 use crate::tensor::T;
 use crate::types::{Dt, PyDevice};
 
+/// An input, and one of its axes.
+type Axis = (usize, usize);
+type Named = Vec<(String, T)>;
+
+fn unwrap_named(tensors: Named) -> Vec<(String, Tensor)> {
+    tensors.into_iter().map(|(name, tensor)| (name, tensor.0)).collect()
+}
+
 #[pyclass(frozen, module = "faltung._native")]
 struct Recorder(faltung::internal::Recorder);
 
 #[pymethods]
 impl Recorder {
     #[new]
-    #[pyo3(signature = (feature, inputs, /))]
-    fn new(feature: &str, inputs: Vec<T>) -> Self {
-        Self(faltung::internal::Recorder::new(feature, &T::unwrap_all(inputs)))
+    #[pyo3(signature = (feature, inputs, fixed, ops, locate, /))]
+    fn new(
+        feature: String,
+        inputs: Vec<T>,
+        fixed: Vec<Axis>,
+        ops: Option<Vec<String>>,
+        locate: Py<PyAny>,
+    ) -> Self {
+        let locate =
+            move || fork::outside(|py| locate.call0(py)?.extract::<String>(py)).unwrap_or_default();
+        let options = RecorderOptions { feature, fixed, ops, locate: Box::new(locate) };
+        Self(faltung::internal::Recorder::new(&T::unwrap_all(inputs), options))
     }
 
     #[pyo3(signature = (body, /))]
@@ -25,15 +44,17 @@ impl Recorder {
         self.0.run(|| body.call0())
     }
 
-    #[pyo3(signature = (tensor, /))]
-    fn value(&self, tensor: T) -> Option<usize> {
-        self.0.value(&tensor)
-    }
-
-    #[pyo3(signature = (outputs, /))]
-    fn finish(&self, py: Python, outputs: Vec<T>) -> PyResult<(String, Vec<usize>, Vec<T>)> {
-        let (nodes, outputs, constants) = run(py, || self.0.finish(&T::unwrap_all(outputs)))?;
-        Ok((nodes, outputs, T::wrap_all(constants)))
+    #[pyo3(signature = (outputs, nesting, weights, /))]
+    fn finish(
+        &self,
+        py: Python,
+        outputs: Vec<T>,
+        nesting: &str,
+        weights: Named,
+    ) -> PyResult<(String, Named, u64)> {
+        let Recorded { graph, constants, digest } =
+            run(py, || self.0.finish(&T::unwrap_all(outputs), nesting, &unwrap_named(weights)))?;
+        Ok((graph, constants.into_iter().map(|(name, tensor)| (name, T(tensor))).collect(), digest))
     }
 }
 
@@ -44,14 +65,9 @@ struct Frozen(faltung::Frozen);
 impl Frozen {
     #[new]
     #[pyo3(signature = (graph, constants, device, /))]
-    fn new(
-        py: Python,
-        graph: &str,
-        constants: Vec<(String, T)>,
-        device: PyDevice,
-    ) -> PyResult<Self> {
-        let constants = constants.into_iter().map(|(name, tensor)| (name, tensor.0)).collect();
-        run(py, || faltung::Frozen::from_parts(graph, constants, device.get())).map(Self)
+    fn new(py: Python, graph: &str, constants: Named, device: PyDevice) -> PyResult<Self> {
+        run(py, || faltung::Frozen::from_parts(graph, unwrap_named(constants), device.get()))
+            .map(Self)
     }
 
     #[staticmethod]
@@ -90,8 +106,13 @@ impl Frozen {
     }
 
     #[getter]
-    fn kernels(&self) -> Vec<String> {
-        self.0.kernels()
+    fn kernels(&self, py: Python) -> PyResult<Vec<String>> {
+        run(py, || self.0.kernels())
+    }
+
+    #[pyo3(signature = (axes, /))]
+    fn obstacle(&self, py: Python, axes: Vec<Axis>) -> PyResult<Option<String>> {
+        run(py, || Ok(self.0.obstacle(&axes)))
     }
 
     #[pyo3(signature = (inputs, /))]

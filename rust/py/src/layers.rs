@@ -1,32 +1,15 @@
 //! Convolution, pooling, normalisation and losses.
 
+use faltung::internal::{AvgPool, MaxPool, Sliding, Windows, apply, apply_all};
 use faltung::{
-    BatchNormOptions, ClassLossOptions, ConvOptions, Divisor, LossReduction, Neighbourhood,
-    PoolNoise, PoolOptions, ResponseNormOptions,
+    BatchNormOptions, ClassLossOptions, ConvOptions, Dims, Divisor, LossReduction, Neighbourhood,
+    PoolNoise, ResponseNormOptions,
 };
 
-use crate::args::{Float, Int, Ints, PaddingArg, bad_value};
+use crate::args::{Extents, Float, Int, Ints, PaddingArg, bad_value};
 use crate::autocast::{Full, FullOnGpu, Low};
 use crate::call::functions;
 use crate::tensor::T;
-
-/// Evaluates `$body` with the constant `$D` set to the rank, and `$op` to the name with `1d` or `2d`.
-macro_rules! with_rank {
-    ($rank:expr, $D:ident, $op:ident = $name:literal, $body:expr) => {
-        match $rank {
-            1 => {
-                const $D: usize = 1;
-                let $op = concat!($name, "1d");
-                $body
-            }
-            _ => {
-                const $D: usize = 2;
-                let $op = concat!($name, "2d");
-                $body
-            }
-        }
-    };
-}
 
 fn conv_options<const D: usize>(
     op: &str,
@@ -43,21 +26,32 @@ fn conv_options<const D: usize>(
     })
 }
 
-fn pool_options<const D: usize>(
+/// Windows over `rank` axes. Without a stride they lie side by side.
+fn sliding(
     op: &str,
-    kernel: &Ints,
-    stride: &Option<Ints>,
-    padding: &Ints,
+    rank: usize,
+    (kernel, stride): (Extents, Option<Extents>),
+    [padding, dilation]: [Ints; 2],
     ceil_mode: bool,
-) -> faltung::Result<PoolOptions<D>> {
-    let stride = stride.as_ref().filter(|stride| !stride.0.is_empty()).unwrap_or(kernel);
-    Ok(PoolOptions {
-        kernel: kernel.per_axis(op, "kernel_size")?,
-        stride: stride.per_axis(op, "stride")?,
-        padding: padding.per_axis(op, "padding")?,
-        dilation: [1; D],
+) -> faltung::Result<Windows> {
+    let stride = stride.as_ref().filter(|stride| !stride.0.is_empty()).unwrap_or(&kernel);
+    let each = |values: Ints, name| match rank {
+        1 => values.per_axis::<1>(op, name).map(Dims::from_iter),
+        _ => values.per_axis::<2>(op, name).map(Dims::from_iter),
+    };
+    Ok(Windows::Sliding(Sliding {
+        kernel: kernel.per_axis(rank, op, "kernel_size")?,
+        stride: stride.per_axis(rank, op, "stride")?,
+        padding: each(padding, "padding")?,
+        dilation: each(dilation, "dilation")?,
         ceil_mode,
-    })
+    }))
+}
+
+/// The values, and perhaps their positions.
+fn maxima(input: &T, windows: Windows, with_indices: bool) -> faltung::Result<(T, Option<T>)> {
+    let mut results = apply_all(&mut MaxPool::new(windows, with_indices), &[(&**input).into()])?;
+    Ok((T(results.remove(usize::from(with_indices))), results.pop().map(T)))
 }
 
 functions! {
@@ -98,21 +92,15 @@ functions! {
     }
 
     fn max_pool(
-        rank: usize, input: T, kernel: Ints, stride: Option<Ints>, padding: Ints, dilation: Ints,
+        rank: usize, input: T, kernel: Extents, stride: Option<Extents>, padding: Ints, dilation: Ints,
         ceil_mode: bool, return_indices: bool
     ) -> (T, Option<T>) {
-        with_rank!(rank, D, op = "max_pool", {
-            let mut options = pool_options::<D>(op, &kernel, &stride, &padding, ceil_mode)?;
-            options.dilation = dilation.per_axis(op, "dilation")?;
-            if !return_indices {
-                return Ok((T(input.max_pool(&options)?), None));
-            }
-            input.max_pool_with_indices(&options).map(|(output, at)| (T(output), Some(T(at))))
-        })
+        let op = if rank == 1 { "max_pool1d" } else { "max_pool2d" };
+        maxima(&input, sliding(op, rank, (kernel, stride), [padding, dilation], ceil_mode)?, return_indices)
     }
 
     fn avg_pool(
-        rank: usize, input: T, kernel: Ints, stride: Option<Ints>, padding: Ints, ceil_mode: bool,
+        rank: usize, input: T, kernel: Extents, stride: Option<Extents>, padding: Ints, ceil_mode: bool,
         count_include_pad: bool, divisor: Option<Int>
     ) -> T {
         let divisor = match divisor {
@@ -120,12 +108,12 @@ functions! {
             None if count_include_pad => Divisor::Padded,
             None => Divisor::Inside,
         };
-        with_rank!(rank, D, op = "avg_pool", {
-            input.avg_pool(&pool_options::<D>(op, &kernel, &stride, &padding, ceil_mode)?, divisor)
-        })
+        let op = if rank == 1 { "avg_pool1d" } else { "avg_pool2d" };
+        let windows = sliding(op, rank, (kernel, stride), [padding, Ints([1][..].into())], ceil_mode)?;
+        apply(AvgPool::new(windows, Some(divisor)), &[(&*input).into()])
     }
 
-    fn network_input(input: T) -> T { Ok::<_, faltung::Error>(input.as_network_input()) }
+    fn network_input(input: T) -> T { input.as_network_input() }
 
     fn local_conv2d(
         input: Low, weight: Low, bias: Option<Low>, stride: Ints, padding: PaddingArg
@@ -153,17 +141,15 @@ functions! {
         input.response_norm(&ResponseNormOptions { neighbourhood, size, offset, scale, power })
     }
 
-    fn adaptive_max_pool(rank: usize, input: T, size: Ints) -> (T, T) {
-        with_rank!(rank, D, op = "adaptive_max_pool", {
-            let (output, winners) = input.adaptive_max_pool::<D>(size.per_axis(op, "output_size")?)?;
-            Ok((T(output), T(winners)))
-        })
+    fn adaptive_max_pool(rank: usize, input: T, size: Extents, return_indices: bool) -> (T, Option<T>) {
+        let op = if rank == 1 { "adaptive_max_pool1d" } else { "adaptive_max_pool2d" };
+        maxima(&input, Windows::Adaptive { sizes: size.per_axis(rank, op, "output_size")? }, return_indices)
     }
 
-    fn adaptive_avg_pool(rank: usize, input: T, size: Ints) -> T {
-        with_rank!(rank, D, op = "adaptive_avg_pool", {
-            input.adaptive_avg_pool::<D>(size.per_axis(op, "output_size")?)
-        })
+    fn adaptive_avg_pool(rank: usize, input: T, size: Extents) -> T {
+        let op = if rank == 1 { "adaptive_avg_pool1d" } else { "adaptive_avg_pool2d" };
+        let windows = Windows::Adaptive { sizes: size.per_axis(rank, op, "output_size")? };
+        apply(AvgPool::new(windows, None), &[(&*input).into()])
     }
 
     fn group_norm(input: T, groups: Option<Int>, weight: Option<T>, bias: Option<T>, eps: Float) -> T {

@@ -16,6 +16,7 @@ mod maths;
 mod optim;
 mod reserve;
 mod runtime;
+mod size;
 mod tensor;
 mod types;
 mod views;
@@ -27,6 +28,7 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     fork::register(module.py())?;
     types::register(module)?;
+    size::register(module)?;
     tensor::register(module)?;
     runtime::register(module)?;
     autocast::register(module)?;

@@ -5,7 +5,7 @@ use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
-use crate::args::{Float, Int, Ints, Operand};
+use crate::args::{Extent, Float, Int, Ints, Operand};
 use crate::autocast::{Full, FullOnGpu, cast_operands};
 use crate::call::{functions, run};
 use crate::tensor::T;
@@ -29,20 +29,21 @@ impl Pointwise {
     fn __call__(&self, operands: &Bound<PyTuple>) -> PyResult<T> {
         let (py, mut operands) = (operands.py(), Operand::all(operands)?);
         cast_operands(py, self.0, &mut operands)?;
-        run(py, || internal::pointwise(self.0, &Operand::lend_all(&operands))).map(T)
+        run(py, || internal::elementwise(self.0, operands.iter().map(Operand::lend))).map(T)
     }
 
     #[pyo3(signature = (out, /, *others))]
     fn update(&self, out: T, others: &Bound<PyTuple>) -> PyResult<()> {
         let (py, others) = (others.py(), Operand::all(others)?);
-        run(py, || out.update(self.0, &Operand::lend_all(&others)))
+        run(py, || out.update(self.0, others.iter().map(Operand::lend)))
     }
 }
 
 #[pyfunction]
 #[pyo3(signature = (*operands))]
 fn result_type(operands: &Bound<PyTuple>) -> PyResult<Dt> {
-    Ok(Dt(faltung::result_type(&Operand::lend_all(&Operand::all(operands)?))))
+    let operands: Vec<_> = Operand::all(operands)?.into_iter().map(|operand| operand.0).collect();
+    Ok(Dt(internal::promoted(&operands, |tensor| (tensor.dtype(), tensor.rank()))))
 }
 
 type Axes = Option<Ints>;
@@ -83,21 +84,19 @@ functions! {
 
     fn cumsum(input: FullOnGpu, dim: Int) -> T { input.cumsum(dim.0) }
     fn argsort(input: T, dim: Int, descending: bool) -> T { input.argsort(dim.0, descending) }
-    fn partial_argsort(input: T, dim: Int, descending: bool, first: Int) -> T {
-        input.partial_argsort(dim.0, descending, first.0.unsigned_abs())
+    fn partial_argsort(input: T, dim: Int, descending: bool, first: Extent) -> T {
+        // A graph sorts all, so the number needs no guard.
+        input.partial_argsort(dim.0, descending, first.0.value().to_i64().unsigned_abs() as usize)
     }
     fn gather(input: T, dim: Int, index: T) -> T { input.gather(dim.0, &index) }
     fn index_select(input: T, dim: Int, index: T) -> T { input.index_select(dim.0, &index) }
     fn flat_nonzero(input: T) -> T { input.flat_nonzero() }
 
     fn scatter_(out: T, dim: Int, index: T, source: Operand, accumulate: bool) -> () {
-        out.scatter_in_place(dim.0, &index, source.lend(), accumulate)
+        out.scattered(dim.0, &index, source.lend(), accumulate, true).map(drop)
     }
 
     fn scatter(input: T, dim: Int, index: T, source: Operand, accumulate: bool) -> T {
-        match accumulate {
-            true => input.scatter_add(dim.0, &index, source.lend()),
-            false => input.scatter(dim.0, &index, source.lend()),
-        }
+        input.scattered(dim.0, &index, source.lend(), accumulate, false)
     }
 }

@@ -1,14 +1,16 @@
 //! The base class of Python's `Tensor`: what a tensor is, without the ops.
 
+use faltung::internal::Size;
 use faltung::{Error, Tensor};
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyTuple, PyType};
 
-use crate::args::{Number, from_python, wrong_type};
+use crate::args::{from_python, wrong_type};
 use crate::call::{exception, run};
 use crate::fork;
+use crate::size::Number;
 use crate::types::{Dt, PyDevice};
 
 /// Python's subclass, and the `__new__` that makes one without running the subclass's own.
@@ -110,13 +112,13 @@ impl TensorBase {
     }
 
     /// The number of elements.
-    fn numel(&self) -> usize {
-        self.0.numel()
+    fn numel(&self) -> Number {
+        Number(Size::product(&self.0.sizes()))
     }
 
     /// The value of a tensor of one element, as a Python number.
     fn item(&self, py: Python) -> PyResult<Number> {
-        run(py, || self.0.item()).map(Number)
+        run(py, || self.0.item()).map(|value| Number(value.into()))
     }
 
     /// The address of its first element.
@@ -136,11 +138,15 @@ impl TensorBase {
 
     #[getter(_shape)]
     fn shape<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
-        PyTuple::new(py, self.0.shape())
+        PyTuple::new(py, self.0.sizes().into_iter().map(Number))
     }
 
     #[getter(_strides)]
     fn strides<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
+        PyTuple::new(py, self.0.layout().strides)
+    }
+
+    fn _disclose_strides<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
         PyTuple::new(py, self.0.strides())
     }
 

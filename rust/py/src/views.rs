@@ -1,10 +1,12 @@
 //! Views and copies.
 
+use faltung::internal::{Layout, Pad, Resize, Select, Slice, Split, apply, apply_all};
 use faltung::{PadMode, ResizeMode, ResizeOptions, Tensor};
 use pyo3::prelude::*;
 
-use crate::args::{Int, Ints, Number, Operand, bad_value};
+use crate::args::{Extent, Extents, Int, Ints, Operand, bad_value};
 use crate::call::{functions, run};
+use crate::size::Number;
 use crate::tensor::T;
 use crate::types::{Dt, PyDevice};
 
@@ -30,34 +32,46 @@ fn contiguous(input: Bound<PyAny>, channels_last: bool) -> PyResult<Bound<PyAny>
     or_itself(input, if channels_last { Tensor::channels_last } else { Tensor::contiguous })
 }
 
+type Sides = Vec<(Extent, Extent)>;
+
+fn pad(input: &Tensor, sides: Sides, mode: PadMode, value: Number) -> faltung::Result<Tensor> {
+    let sides = sides.into_iter().map(|(before, after)| [before.0, after.0]).collect();
+    apply(Pad { sides, mode, value: value.0 }, &[input.into()])
+}
+
+const STRIDED: &str = "as_strided";
+
 functions! {
     others: to, contiguous;
 
     fn detach(input: T) -> T { Ok(input.detach()) }
-    fn view(input: T, shape: Ints) -> T { input.view(&shape.0) }
-    fn reshape(input: T, shape: Ints) -> T { input.reshape(&shape.0) }
+    fn view(input: T, shape: Extents) -> T { input.view_to(shape.0) }
+    fn reshape(input: T, shape: Extents) -> T { input.reshape_to(shape.0) }
     fn flatten(input: T, start: Int, end: Int) -> T { input.flatten(start.0, end.0) }
     fn permute(input: T, dims: Ints) -> T { input.permute(&dims.0) }
     fn transpose(input: T, first: Int, second: Int) -> T { input.transpose(first.0, second.0) }
-    fn expand(input: T, shape: Ints) -> T { input.expand(&shape.0) }
+    fn expand(input: T, shape: Extents) -> T { input.expand_to(shape.0) }
     fn unsqueeze(input: T, dim: Int) -> T { input.unsqueeze(dim.0) }
-    fn select(input: T, dim: Int, index: Int) -> T { input.select(dim.0, index.0) }
+    fn select(input: T, dim: Int, index: Extent) -> T { apply(Select::new(dim.0, index.0), &[(&*input).into()]) }
+    fn diagonal(input: T, first: Int, second: Int) -> T { input.diagonal([first.0, second.0]) }
+    fn as_row_major_result(input: T) -> T { Ok(input.as_row_major_result()) }
+    fn rearrange(input: T) -> () { input.rearrange() }
+    fn rearrange_unless_known(input: T) -> () { input.rearrange_unless_known() }
 
     fn squeeze(input: T, dims: Option<Ints>) -> T {
         input.squeeze(&dims.map_or_else(|| (0..input.rank() as isize).collect(), |dims| dims.0))
     }
 
-    fn narrow(input: T, dim: Int, start: Int, length: Int, step: Int) -> T {
-        let (length, step) = (length.size("narrow", "the length")?, step.size("narrow", "the step")?);
-        input.slice(dim.0, start.0, length, step)
+    fn narrow(input: T, dim: Int, start: Extent, length: Extent, step: Int) -> T {
+        input.narrow_to(dim.0, start.0, length.0, step.size("narrow", "the step")?)
     }
 
-    fn slice(input: T, dim: Int, start: Int, stop: Int, step: Int) -> T {
-        input.slice_between(dim.0, start.0, stop.0, step.size("slice", "the step")?)
+    fn slice(input: T, dim: Int, start: Extent, stop: Extent, step: Int) -> T {
+        apply(Slice::new(dim.0, start.0, stop.0, step.size("slice", "the step")?), &[(&*input).into()])
     }
 
-    fn split(input: T, sizes: Ints, dim: Int) -> Vec<T> {
-        input.split(&sizes.sizes("split", "a size")?, dim.0).map(T::wrap_all)
+    fn split(input: T, sizes: Extents, dim: Int) -> Vec<T> {
+        Ok(T::wrap_all(apply_all(&mut Split::new(dim.0, sizes.0), &[(&*input).into()])?.into_vec()))
     }
 
     fn unfold(input: T, dim: Int, size: Int, step: Int) -> T {
@@ -65,34 +79,35 @@ functions! {
     }
 
     fn as_strided(input: T, shape: Ints, strides: Ints, offset: Int) -> T {
-        let op = "as_strided";
-        let (shape, strides) = (shape.sizes(op, "a size")?, strides.sizes(op, "a stride")?);
-        input.as_strided(&shape, &strides, offset.size(op, "the offset")?)
+        let (shape, strides) = (shape.sizes(STRIDED, "a size")?, strides.sizes(STRIDED, "a stride")?);
+        input.strided(Layout::strided(&shape, &strides, offset.size(STRIDED, "the offset")?)?)
+    }
+
+    fn as_strided_as_told(input: T, shape: Ints, strides: Ints, offset: Option<Int>) -> T {
+        let (shape, strides) = (shape.sizes(STRIDED, "a size")?, strides.sizes(STRIDED, "a stride")?);
+        input.as_strided_from(&shape, &strides, offset.map(|at| at.size(STRIDED, "the offset")).transpose()?)
     }
 
     fn clone(input: T) -> T { input.duplicate() }
     fn cat(inputs: Vec<T>, dim: Int) -> T { Tensor::cat(&T::unwrap_all(inputs), dim.0) }
     fn stack(inputs: Vec<T>, dim: Int) -> T { Tensor::stack(&T::unwrap_all(inputs), dim.0) }
     fn flip(input: T, dim: Int) -> T { input.flip(dim.0) }
-    fn copy_(out: T, source: Operand) -> () { out.copy_from(source.lend()) }
+    fn copy_(out: T, source: Operand) -> () { out.assign(source.lend()) }
 
-    fn constant_pad(input: T, sides: Vec<(Int, Int)>, value: Number) -> T {
-        let sides: Vec<_> = sides.into_iter().map(|(before, after)| [before.0, after.0]).collect();
-        input.pad(&sides, value.0)
-    }
+    fn constant_pad(input: T, sides: Sides, value: Number) -> T { pad(&input, sides, PadMode::Constant, value) }
 
-    fn pad_with(input: T, sides: Vec<(Int, Int)>, mode: &str) -> T {
-        let sides: Vec<_> = sides.into_iter().map(|(before, after)| [before.0, after.0]).collect();
-        input.pad_with(&sides, match mode {
+    fn pad_with(input: T, sides: Sides, mode: &str) -> T {
+        let mode = match mode {
             "reflect" => PadMode::Reflect,
             "replicate" => PadMode::Replicate,
             "circular" => PadMode::Circular,
             _ => return Err(bad_value(format!("pad: there is no mode '{mode}'"))),
-        })
+        };
+        pad(&input, sides, mode, Number(0.into()))
     }
 
     fn resize(
-        input: T, sizes: Option<Ints>, scales: Option<Vec<f64>>, mode: &str, recompute: bool,
+        input: T, sizes: Option<Extents>, scales: Option<Vec<f64>>, mode: &str, recompute: bool,
         align_corners: bool
     ) -> T {
         let mode = match mode {
@@ -102,7 +117,7 @@ functions! {
             "bicubic" => ResizeMode::Cubic,
             _ => return Err(bad_value(format!("interpolate: there is no mode '{mode}'"))),
         };
-        let sizes = sizes.map(|sizes| sizes.sizes("interpolate", "a size")).transpose()?;
-        input.resize(sizes.as_deref(), &ResizeOptions { mode, scales, recompute, align_corners })
+        let options = ResizeOptions { mode, scales, recompute, align_corners };
+        apply(Resize { sizes: sizes.map(|sizes| sizes.0), options }, &[(&*input).into()])
     }
 }

@@ -1,13 +1,16 @@
 //! Adding gradients up, in memory that is already there wherever nobody can tell.
 
-use crate::base::{DType, Device, Layout, Result, Tuple, ensure};
+use crate::base::{Layout, Result, Tuple, ensure};
 use crate::tensor::{Edge, Tensor, is_grad_enabled};
 
-/// Gives what a rule returned the shape, dtype and device of the value that it is the gradient of.
+/// Gives a gradient the shape, dtype and device of the value that it is the gradient of.
+///
+/// Nobody else has a handle on the result, so it stays as it was checked.
 pub fn conform(source: &str, gradient: Tensor, edge: &Edge) -> Result<Tensor> {
+    let gradient = gradient.into_private();
     let (port, shape) = (edge.port(), gradient.shape());
     if shape == port.shape {
-        return convert(gradient, port.dtype, port.device);
+        return gradient.to(port.dtype, port.device);
     }
     ensure!(
         Layout::contiguous(&port.shape)?.broadcast_to(&shape).is_some(),
@@ -19,17 +22,12 @@ pub fn conform(source: &str, gradient: Tensor, edge: &Edge) -> Result<Tensor> {
     gradient.sum_to(&port.shape)?.to(port.dtype, port.device)
 }
 
-/// Takes the handle, so that the result is the only one and its memory can be reused.
-fn convert(gradient: Tensor, dtype: DType, device: Device) -> Result<Tensor> {
-    gradient.to(dtype, device)
-}
-
 /// The sum of two gradients of one value.
 pub fn sum(a: Tensor, b: Tensor) -> Result<Tensor> {
-    let (total, other): (Tensor, _) = match a.into_unique() {
-        Ok(a) => (a.into(), b),
+    let (total, other) = match a.into_unique() {
+        Ok(a) => (a, b),
         Err(a) => match b.into_unique() {
-            Ok(b) => (b.into(), a),
+            Ok(b) => (b, a),
             Err(b) => return a.add(&b),
         },
     };
@@ -47,14 +45,16 @@ pub fn collect(tensor: &Tensor, gradient: Tensor) -> Result<()> {
         Tuple(value.shape()),
         Tuple(&gradient.shape())
     );
-    let (gradient, order) =
-        (convert(gradient, value.dtype(), value.device())?, value.layout().order());
+    // Taken over, so that the result is the only handle and its memory can be reused.
+    let (gradient, order) = ({ gradient }.to(value.dtype, value.device)?, value.layout.order());
     let pair = match tensor.grad() {
         Some(total) => Some((total, gradient)),
-        None => tensor.offer_grad(match gradient.into_unique() {
-            Ok(array) => array.arranged(&order)?.into(),
-            Err(shared) => shared.copied_as(shared.array().copied(&order)?),
-        }),
+        None => {
+            let own = gradient
+                .into_unique()
+                .map_or_else(|shared| shared.copied(&order), |own| own.arranged(&order))?;
+            tensor.offer_grad(own.with_nominal_order(&tensor.nominal_order()))
+        }
     };
     match pair {
         None => Ok(()),

@@ -8,7 +8,11 @@ use smallvec::{SmallVec, smallvec};
 use super::BackwardOptions;
 use super::accumulate::{collect, conform, sum};
 use crate::base::Result;
-use crate::tensor::{Edge, GradMode, Listener, Node, Tensor};
+use crate::ops::Alias;
+use crate::tensor::{
+    Arg, Backward, Edge, GradMode, Gradients, Inputs, Listener, Node, Operator, Tensor, apply,
+    is_grad_enabled, observer,
+};
 
 /// Which gradients a pass is for.
 pub enum Goal {
@@ -48,7 +52,16 @@ impl Pass {
         options: BackwardOptions,
     ) -> Result<Vec<Option<Tensor>>> {
         let _mode = GradMode::set(options.create_graph);
-        let entries = reachable(seeds.iter().map(|(edge, _)| edge));
+        observer::current()
+            .inspect(|observer| observer.pin_inputs(0, "forward computes gradients"));
+        // What is older than every gradient that was asked for cannot lead to one.
+        let oldest = match &goal {
+            Goal::Leaves => None,
+            Goal::Collect(edges) | Goal::Return(edges) => {
+                edges.iter().map(|edge| edge.node.sequence).min()
+            }
+        };
+        let entries = reachable(seeds.iter().map(|(edge, _)| edge), oldest.unwrap_or(0));
         let mut pass = Self { entries, goal, retain_graph: options.retain_graph, results: vec![] };
         pass.mark_wanted();
         for (edge, gradient) in seeds {
@@ -63,7 +76,7 @@ impl Pass {
     }
 
     fn index(&self, edge: &Edge) -> usize {
-        self.find(edge).expect("the inputs of a reachable node are reachable")
+        self.find(edge).expect("only roots and wanted inputs get gradients")
     }
 
     fn mark_wanted(&mut self) {
@@ -79,7 +92,7 @@ impl Pass {
             let mut wanted =
                 matches!(self.goal, Goal::Leaves) || !self.entries[index].asked.is_empty();
             for edge in self.entries[index].node.clone().inputs.iter().flatten() {
-                let input = self.index(edge);
+                let Some(input) = self.find(edge) else { continue };
                 self.entries[input].awaited += 1;
                 wanted |= self.entries[input].wanted;
             }
@@ -109,24 +122,25 @@ impl Pass {
                 *slot = self.announce(index, Edge { node: node.clone(), output }, gradient)?;
             }
         }
-        let is_wanted = |edge: &Edge| self.entries[self.index(edge)].wanted;
+        let is_wanted =
+            |edge: &Edge| self.find(edge).is_some_and(|index| self.entries[index].wanted);
         let needed: SmallVec<[_; 8]> =
             node.inputs.iter().map(|edge| edge.as_ref().is_some_and(is_wanted)).collect();
         if !needed.contains(&true) {
             return Ok(());
         }
 
-        let gradients = node.run(&grads, &needed, self.retain_graph)?;
+        let gradients = node.run(&grads, &needed, self.retain_graph, through_decomposition)?;
         drop(grads);
         for ((edge, gradient), needed) in node.inputs.iter().zip(gradients).zip(needed) {
             if let (Some(edge), Some(gradient), true) = (edge, gradient, needed) {
-                self.deliver(&node.name, gradient, edge)?;
+                self.deliver(node.name(), gradient, edge)?;
             }
         }
         // Leaves are old and sort last. Visiting each once it is complete frees its gradient, and
         // lets its hooks start while the rest of the pass runs.
         for edge in node.inputs.iter().flatten().filter(|edge| edge.node.is_leaf()) {
-            let leaf = self.index(edge);
+            let Some(leaf) = self.find(edge) else { continue };
             self.entries[leaf].awaited -= 1;
             if self.entries[leaf].awaited == 0 {
                 self.visit(leaf)?;
@@ -148,15 +162,13 @@ impl Pass {
                 Listener::Hook(hook) => {
                     // One gradient can be on its way to several tensors, or be a broadcast, and a
                     // hook may write to it.
-                    gradient = gradient
-                        .into_unique()
-                        .map(Tensor::from)
-                        .or_else(|shared| shared.duplicate())?;
-                    if let Some(replacement) = hook(&gradient)? {
-                        gradient = conform("a hook", replacement, &edge)?;
-                    }
+                    let own = gradient.into_unique().or_else(|shared| shared.duplicate())?;
+                    gradient = conform("a hook", hook(&own)?.unwrap_or(own), &edge)?;
                 }
-                Listener::Collector(tensor) => collector = tensor.upgrade(),
+                // A leaf may have been frozen since it was used.
+                Listener::Collector(tensor) => {
+                    collector = tensor.upgrade().filter(Tensor::requires_grad)
+                }
             }
         }
         let mut asked =
@@ -175,12 +187,36 @@ impl Pass {
     }
 }
 
-/// The nodes that the roots depend on, latest first.
-fn reachable<'a>(roots: impl Iterator<Item = &'a Edge>) -> Vec<Entry> {
+/// The gradients of an op, from a pass of their own through its decomposition.
+fn through_decomposition(op: &dyn Operator, back: &Backward) -> Result<Gradients> {
+    let options = BackwardOptions { retain_graph: true, create_graph: is_grad_enabled() };
+    let _mode = GradMode::set(true);
+    // One input may depend on another, so each gets a node of its own at which the pass ends.
+    let own = |input| match back.arg(input)? {
+        Arg::Tensor(tensor) => apply(Alias("input"), &[(&tensor).into()]).map(Arg::Tensor),
+        other => Ok(other),
+    };
+    let inputs: Inputs<Tensor> = (0..back.needed.len()).map(own).collect::<Result<_>>()?;
+    let needed = back.needed.iter().enumerate().filter(|(_, needed)| **needed);
+    let ends = needed
+        .map(|(input, _)| inputs.get(input)?.required_edge(op.name()))
+        .collect::<Result<_>>()?;
+    let results = op.decompose(&inputs)?.into_iter().zip(back.grads);
+    let seeds = results.filter_map(|(result, grad)| result.edge().zip(grad.clone())).collect();
+    let mut gradients = Pass::run(seeds, Goal::Return(ends), options)?.into_iter();
+    Ok(back
+        .needed
+        .iter()
+        .map(|needed| needed.then(|| gradients.next()).flatten().flatten())
+        .collect())
+}
+
+/// The roots, and the nodes from `oldest` on that they depend on, latest first.
+fn reachable<'a>(roots: impl Iterator<Item = &'a Edge>, oldest: u64) -> Vec<Entry> {
     let keyed = |edge: &Edge| (edge.node.sequence, edge.node.clone());
     let (mut pending, mut entries): (BTreeMap<_, _>, _) = (roots.map(keyed).collect(), vec![]);
     while let Some((_, node)) = pending.pop_last() {
-        pending.extend(node.inputs.iter().flatten().map(keyed));
+        pending.extend(node.inputs.iter().flatten().map(keyed).filter(|(age, _)| *age >= oldest));
         let grads = smallvec![None; node.outputs.len()];
         entries.push(Entry { node, grads, asked: SmallVec::new(), wanted: false, awaited: 0 });
     }

@@ -3,10 +3,15 @@
 mod accumulate;
 mod engine;
 
+use std::sync::{Arc, Weak};
+
 use engine::{Goal, Pass};
 
-use crate::base::{Result, Tuple, ensure};
-use crate::tensor::{Edge, Instruction, Op, Step, Tensor, trace};
+use crate::base::{Result, Spec, Tuple, ensure};
+use crate::tensor::{
+    Arg, Backward, Edge, Gradients, Inputs, Operator, Output, Outputs, Results, Saving, Tensor,
+    apply_all,
+};
 
 /// What becomes of the graph in a backward pass.
 #[derive(Clone, Copy, Debug, Default)]
@@ -50,24 +55,54 @@ pub fn custom_op(
     rule: impl Fn(&[Option<Tensor>], &[bool]) -> Result<Vec<Option<Tensor>>> + Send + Sync + 'static,
 ) -> Result<Vec<Tensor>> {
     // An output in an input's memory is copied, or a write to it would miss the input's history.
-    let own = |output: &Tensor| match output.array() {
-        array if inputs.iter().any(|input| input.array().overlaps(&array)) => {
-            array.copied(&array.layout().order())
+    let own = |output: &Tensor| match output.detach() {
+        output if inputs.iter().any(|input| input.array().overlaps(&output.array())) => {
+            output.duplicate()
         }
-        array => Ok(array),
+        output => Ok(output),
     };
-    let (name, arrays) = (name.to_owned(), outputs.iter().map(own).collect::<Result<_>>()?);
-    let step = Step::new(Op::Custom(name.clone()), inputs).holding_memory();
-    let results = step.finish_many(arrays, false, move |back| {
-        let gradients = rule(back.grads, back.needed)?;
-        let (got, needed) = (gradients.len(), back.needed.len());
-        ensure!(got == needed, Autograd, "{name}: returned {got} gradients for {needed} inputs");
-        Ok(gradients.into())
-    });
-    for (result, output) in results.iter().zip(outputs) {
-        trace::note_whole(|| Instruction::Cast, &[Some(output)], result);
+    let outputs = outputs.iter().map(own).collect::<Result<Vec<_>>>()?;
+    let args: Vec<Arg<_>> = inputs.iter().chain(&outputs).map(Arg::from).collect();
+    let rule: Arc<CustomRule> = Arc::new(rule);
+    let mut op = Custom { name: name.into(), arity: inputs.len(), rule: Arc::downgrade(&rule) };
+    Ok(apply_all(&mut op, &args)?.into_vec())
+}
+
+type CustomRule = dyn Fn(&[Option<Tensor>], &[bool]) -> Result<Vec<Option<Tensor>>> + Send + Sync;
+
+/// Takes its inputs, and then its results, which have been computed already.
+#[derive(Clone)]
+struct Custom {
+    name: String,
+    arity: usize,
+    /// It may hold memory, so its owner is among what the op saves, which a backward pass frees.
+    rule: Weak<CustomRule>,
+}
+
+impl Operator for Custom {
+    fn name(&self) -> &str {
+        &self.name
     }
-    Ok(results)
+
+    fn infer(&mut self, inputs: &Inputs<&Spec>) -> Result<Outputs> {
+        Ok((self.arity..inputs.args.len()).map(Output::Alias).collect())
+    }
+
+    fn save(&self, saving: &mut Saving) {
+        saving.note(self.rule.upgrade());
+    }
+
+    fn gradient(&self, back: &Backward) -> Result<Gradients> {
+        let rule = self.rule.upgrade().expect("it has been saved");
+        let gradients = rule(back.grads, &back.needed[..self.arity])?;
+        let (name, got, arity) = (&self.name, gradients.len(), self.arity);
+        ensure!(got == arity, Autograd, "{name}: returned {got} gradients for {arity} inputs");
+        Ok(gradients.into())
+    }
+
+    fn decompose(&self, inputs: &Inputs<Tensor>) -> Result<Results> {
+        Ok(inputs.tensors().skip(self.arity).cloned().collect())
+    }
 }
 
 impl Tensor {
@@ -83,6 +118,7 @@ fn edges(op: &str, inputs: &[Tensor]) -> Result<Vec<Edge>> {
 
 fn seeds(op: &str, roots: &[Root]) -> Result<Vec<(Edge, Tensor)>> {
     let seed = |&(root, grad): &Root| {
+        let root = root.snapshot(true);
         let (edge, shape) = (root.required_edge(op)?, root.shape());
         let Some(grad) = grad else {
             ensure!(

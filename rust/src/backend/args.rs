@@ -1,5 +1,7 @@
 //! The arguments of kernels that take more than views.
 
+use serde::{Deserialize, Serialize};
+
 use super::{View, ViewMut};
 use crate::base::{Error, error};
 
@@ -48,7 +50,8 @@ pub enum Distribution {
 }
 
 /// What an average pool divides a window's sum by.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Divisor {
     /// The number of its elements inside the input.
     Inside,

@@ -3,6 +3,9 @@
 //! A formula is written once, in the subset that Rust and CUDA C++ share. Each backend supplies
 //! the functions that it calls, and `ZERO` and `ONE`. Float literals are for `Float` rows alone.
 
+use serde::de::Error;
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
 /// The dtypes that an elementwise kernel works in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Domain {
@@ -172,3 +175,18 @@ macro_rules! declare {
 }
 
 pointwise_table!(declare);
+
+/// A file names a row as error messages do.
+impl Serialize for Pointwise {
+    fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+        to.serialize_str(self.name())
+    }
+}
+
+impl<'de> Deserialize<'de> for Pointwise {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        let name = String::deserialize(from)?;
+        let found = Self::ALL.iter().find(|op| op.name() == name);
+        found.copied().ok_or_else(|| D::Error::custom(format!("unknown op `{name}`")))
+    }
+}

@@ -3,7 +3,7 @@ use std::fmt;
 use super::Bf16;
 
 /// The type of a tensor's elements. Mixing two gives the greater.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]
 pub enum DType {
     /// One byte. Memory that is shared with NumPy can hold any value, and all but 0 are true.
@@ -15,6 +15,7 @@ pub enum DType {
     /// 16-bit floating point with the range of `F32`, in which it is computed.
     BF16,
     /// 32-bit floating point, the default.
+    #[default]
     F32,
     /// 64-bit floating point.
     F64,

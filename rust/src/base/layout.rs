@@ -55,6 +55,7 @@ pub fn broadcast_shapes(op: &str, a: &[usize], b: &[usize]) -> Result<Dims> {
 
 /// Element `i` lies at `offset + Σ i[axis] * strides[axis]`, counted in elements.
 #[derive(Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
 pub struct Layout {
     pub shape: Dims,
     pub strides: Dims,
@@ -86,6 +87,7 @@ fn dims_of(values: &[usize]) -> Dims {
     dims(values.len(), |axis| values[axis])
 }
 
+#[allow(missing_docs)]
 impl Layout {
     /// A gapless layout whose axes lie in memory in the given order, outermost first.
     pub fn dense(shape: &[usize], order: &[usize]) -> Result<Self> {
@@ -126,6 +128,27 @@ impl Layout {
             ..layout.clone()
         };
         (shift(a), shift(b))
+    }
+
+    /// The same elements after their dense memory has gone from one layout to another, if strides
+    /// can still show them.
+    pub fn moved(&self, from: &Self, to: &Self) -> Option<Self> {
+        let order = from.order();
+        let mut last = dims(from.rank(), |_| 0);
+        let mut moved = |mut distance: usize, times: usize| {
+            let steps = order.iter().filter(|&&axis| from.shape[axis] > 1).map(|&axis| {
+                let steps = distance / from.strides[axis];
+                distance %= from.strides[axis];
+                last[axis] = steps.saturating_mul(times).saturating_add(last[axis]);
+                steps.saturating_mul(to.strides[axis])
+            });
+            steps.fold(0, usize::saturating_add)
+        };
+        let offset = moved(self.offset, 1);
+        let axes = self.shape.iter().zip(&self.strides);
+        let strides = axes.map(|(&size, &stride)| moved(stride, size.saturating_sub(1))).collect();
+        let fits = last.iter().zip(&from.shape).all(|(last, size)| last < size);
+        fits.then(|| Self { shape: self.shape.clone(), strides, offset })
     }
 
     /// The order of axes in a contiguous tensor.

@@ -10,6 +10,7 @@ mod philox;
 mod pool;
 mod process;
 mod resample;
+mod spec;
 
 pub use bfloat16::Bf16;
 pub use conv::{
@@ -19,10 +20,11 @@ pub use device::Device;
 pub use dtype::{DType, Element, Scalar};
 pub use error::{Error, ErrorKind, Result};
 pub(crate) use error::{bail, ensure, error};
-pub use layout::Dims;
-pub(crate) use layout::{Layout, Tuple, broadcast_shapes, dims, resolve_axis};
+pub use layout::{Dims, Layout};
+pub(crate) use layout::{Tuple, broadcast_shapes, dims, resolve_axis};
 pub use philox::RandomKey;
 pub(crate) use philox::philox;
 pub use pool::{ParamsPool, PoolAxis, PoolOptions};
 pub(crate) use process::PerProcess;
 pub use resample::{PadMode, ResizeMode, ResizeOptions};
+pub use spec::Spec;

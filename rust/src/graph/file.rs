@@ -76,8 +76,8 @@ pub fn write(graph: &Graph, constants: &Constants) -> Result<Vec<u8>> {
     let data = constants.values().map(Array::to_bytes).collect::<Result<Vec<_>>>()?;
     let mut views = vec![];
     for ((name, array), data) in constants.iter().zip(&data) {
-        let dtype = DTYPES.iter().find(|(ours, _)| *ours == array.dtype());
-        let (_, dtype) = dtype.ok_or_else(|| error!(Type, "cannot save {}", array.dtype()))?;
+        let dtype = DTYPES.iter().find(|(ours, _)| *ours == array.dtype);
+        let (_, dtype) = dtype.ok_or_else(|| error!(Type, "cannot save {}", array.dtype))?;
         views.push((name, TensorView::new(*dtype, array.shape().to_vec(), data).map_err(failed)?));
     }
     let graph = serde_json::to_string(graph).expect("a graph has a JSON form");

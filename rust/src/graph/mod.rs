@@ -1,55 +1,76 @@
-//! A forward pass as a graph: recorded once, and then run frozen or as a stream.
+//! A forward pass as a graph of ops, which holds for inputs of other sizes too.
 
-mod conv;
-mod eval;
-mod file;
-mod frozen;
-mod fuse;
-mod program;
+pub mod file;
+mod infer;
+mod open_axes;
 mod recorder;
-mod stream;
+mod recording;
 
-pub use frozen::Frozen;
-pub use recorder::Recorder;
-pub use stream::Stream;
+pub use infer::bound;
+pub use recorder::{Recorded, Recorder, RecorderOptions};
 
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
 use crate::base::{DType, Layout, Result, ensure};
+use crate::ops::Op;
 use crate::storage::Array;
-use crate::tensor::{Instruction, Size};
+use crate::tensor::Size;
 
-/// Value `i` is the result of node `i`. A node refers only to earlier values.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-struct Node {
+/// Where a value comes from. A graph never writes to a value.
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(tag = "op", rename_all = "snake_case")]
+#[expect(clippy::large_enum_variant, reason = "most are ops")]
+pub enum Source {
+    Input,
+    Constant {
+        name: String,
+    },
+    /// An operand that is no tensor.
+    Number {
+        value: Size,
+    },
+    #[serde(untagged)]
+    Op(Op),
+}
+
+/// Value `i` is given by node `i`. A node refers only to earlier values.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Node {
     #[serde(flatten)]
-    op: Instruction,
-    inputs: Vec<Option<usize>>,
+    pub source: Source,
+    pub inputs: Vec<Option<usize>>,
+    /// Which of its op's results it is. The nodes of one call follow each other, and run once.
+    #[serde(default, skip_serializing_if = "is_first")]
+    pub result: usize,
     /// The shape that it had for the example.
-    shape: Vec<usize>,
+    pub shape: Vec<usize>,
     #[serde(with = "DTypeName")]
-    dtype: DType,
+    pub dtype: DType,
+}
+
+fn is_first(result: &usize) -> bool {
+    *result == 0
 }
 
 /// A condition on sizes, without which the graph would not compute what the model does.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-struct Guard {
-    holds: Size,
-    reason: String,
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Guard {
+    pub holds: Size,
+    pub reason: String,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
-struct Graph {
-    nodes: Vec<Node>,
-    outputs: Vec<usize>,
-    guards: Vec<Guard>,
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Graph {
+    pub nodes: Vec<Node>,
+    pub outputs: Vec<usize>,
+    pub guards: Vec<Guard>,
     /// How Python nests the outputs in tuples, lists and dicts.
-    nesting: serde_json::Value,
+    pub nesting: serde_json::Value,
 }
 
-type Constants = BTreeMap<String, Array>;
+pub type Constants = BTreeMap<String, Array>;
 
 #[derive(Serialize, Deserialize)]
 #[serde(remote = "DType")]
@@ -68,14 +89,38 @@ enum DTypeName {
     F64,
 }
 
-impl Graph {
-    /// The first nodes.
-    fn inputs(&self) -> &[Node] {
-        &self.nodes[..self.nodes.iter().take_while(|node| node.op == Instruction::Input).count()]
+impl Source {
+    /// Its numbers that may follow the shapes of other values.
+    pub fn sizes(&mut self) -> Vec<&mut Size> {
+        match self {
+            Self::Number { value } => vec![value],
+            Self::Op(op) => op.sizes(),
+            _ => vec![],
+        }
     }
 
-    /// Checks that every reference leads somewhere. The ops check the rest when they run.
-    fn check(&self, constants: &Constants) -> Result<()> {
+    /// The values and axes whose sizes it depends on.
+    pub fn dims(&self) -> Vec<(usize, usize)> {
+        self.clone().sizes().iter().flat_map(|size| size.dims()).collect()
+    }
+}
+
+impl Guard {
+    /// The value after which it can be checked.
+    pub fn place(&self) -> usize {
+        self.holds.dims().iter().map(|(value, _)| *value).max().unwrap_or(0)
+    }
+}
+
+impl Graph {
+    /// The first nodes.
+    pub fn inputs(&self) -> &[Node] {
+        let is_input = |node: &&Node| matches!(node.source, Source::Input);
+        &self.nodes[..self.nodes.iter().take_while(is_input).count()]
+    }
+
+    /// Checks that every reference leads somewhere. The ops check the rest.
+    pub fn check(&self, constants: &Constants) -> Result<()> {
         let (count, inputs) = (self.nodes.len(), self.inputs().len());
         let exist = |dims: Vec<(usize, usize)>, end: usize| {
             dims.iter().all(|&(value, axis)| value < end && axis < self.nodes[value].shape.len())
@@ -84,18 +129,15 @@ impl Graph {
             Layout::check_size(&node.shape)?;
             ensure!(
                 node.inputs.iter().flatten().all(|&input| input < index)
-                    && exist(node.op.dims(), index),
+                    && exist(node.source.dims(), index),
                 Value,
-                "node {index} ({}) refers to a value or an axis that does not come before it",
-                node.op.name()
+                "node {index} refers to a value or an axis that does not come before it"
             );
-            match &node.op {
-                Instruction::Input => {
-                    ensure!(index < inputs, Value, "node {index} is a late input")
-                }
-                Instruction::Constant { name } => ensure!(
+            match &node.source {
+                Source::Input => ensure!(index < inputs, Value, "node {index} is a late input"),
+                Source::Constant { name } => ensure!(
                     constants.get(name).is_some_and(|array| {
-                        array.shape() == node.shape && array.dtype() == node.dtype
+                        array.shape() == node.shape && array.dtype == node.dtype
                     }),
                     Value,
                     "the tensor '{name}' is missing, or has the wrong shape or dtype"

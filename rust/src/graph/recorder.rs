@@ -1,4 +1,4 @@
-//! Turns the ops of a forward pass into nodes.
+//! Follows the tensors of a forward pass, and turns its ops into nodes.
 //!
 //! A graph has no writes and no shared memory. So an in-place op gives its target a new value; if
 //! the target is a view, its base gets one too, and the base's other views are taken afresh.
@@ -8,59 +8,174 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::Node;
-use crate::base::{DType, Error, PadMode, Result, Scalar, error};
+use super::recording::Recording;
+use super::{Node, Source};
+use crate::base::{Error, Result, error};
+use crate::ops::{Op, Overwrite, Reshape, Slice};
 use crate::storage::Array;
-use crate::tensor::trace::{self, Identity, Observer};
-use crate::tensor::{Instruction, Op, Size, Span, Tensor, no_grad};
+use crate::tensor::observer::{Identity, Observer, observe};
+use crate::tensor::{Arg, Operator, Size, Tensor, no_grad};
 
-/// Records one forward pass, with the sizes that it happens to have.
+/// What a recording is for.
+pub struct RecorderOptions {
+    /// The name in error messages.
+    pub feature: String,
+    /// The inputs and axes that keep the example's size.
+    pub fixed: Vec<(usize, usize)>,
+    /// The names in files of the ops that the graph may hold, if not all. Others are decomposed.
+    pub ops: Option<Vec<String>>,
+    /// Gives the file and line of the user's code that is running.
+    pub locate: Box<dyn Fn() -> String + Send + Sync>,
+}
+
+/// A finished recording.
+pub struct Recorded {
+    /// The graph as JSON.
+    pub graph: String,
+    /// They share memory with the model.
+    pub constants: Vec<(String, Tensor)>,
+    /// Equal for passes over one shape that compute the same from their inputs.
+    pub digest: u64,
+}
+
+/// Records one forward pass.
 #[derive(Clone)]
-pub struct Recorder(Arc<Mutex<Recording>>);
+pub struct Recorder(Arc<(Mutex<Tracker>, RecorderOptions)>);
 
 impl Recorder {
-    /// `feature` is the name in error messages.
-    pub fn new(feature: &str, inputs: &[Tensor]) -> Self {
-        let mut recording = Recording { feature: feature.into(), ..Default::default() };
-        for input in inputs {
-            let value = recording.push(Instruction::Input, vec![], &input.shape(), input.dtype());
-            recording.track(input, value, None);
+    /// Starts a graph of these inputs.
+    pub fn new(inputs: &[Tensor], options: RecorderOptions) -> Self {
+        let mut tracker = Tracker::default();
+        for (place, input) in inputs.iter().enumerate() {
+            let array = input.array();
+            tracker.recording.push_plain(Source::Input, &[], array.shape(), array.dtype);
+            tracker.track(input, place, None);
+            for (axis, size) in tracker.recording.sizes(place).into_iter().enumerate() {
+                if options.fixed.contains(&(place, axis)) {
+                    let (now, of) = (
+                        array.shape()[axis],
+                        if inputs.len() > 1 { format!(" of input {place}") } else { String::new() },
+                    );
+                    let reason = format!(
+                        "dimension {axis}{of} must have size {now}, the only one that it was recorded for"
+                    );
+                    tracker.recording.guard(size.equals(now), reason);
+                }
+            }
         }
-        Self(Arc::new(Mutex::new(recording)))
+        Self(Arc::new((tracker.into(), options)))
     }
 
-    /// Records the ops that `body` runs on this thread.
+    /// Records the ops that `body` runs on this thread. Afterwards its sizes are plain numbers.
     pub fn run<R>(&self, body: impl FnOnce() -> R) -> R {
-        trace::observe(Some(self.0.clone()), || no_grad(body))
+        observe(Some(Arc::new(self.clone())), || no_grad(body))
     }
 
-    /// The value that a tensor holds now, if the pass has met it.
-    pub fn value(&self, tensor: &Tensor) -> Option<usize> {
-        let mut recording = self.0.lock();
-        let handle = *recording.known.get(&tensor.identity())?;
-        Some(recording.current(handle))
-    }
-
-    /// The nodes as JSON, the values of `outputs`, and the constants, whose names are their places.
-    pub fn finish(&self, outputs: &[Tensor]) -> Result<(String, Vec<usize>, Vec<Tensor>)> {
-        let mut recording = self.0.lock();
-        recording.refusal.clone().map_or(Ok(()), Err)?;
-        let outputs = outputs.iter().map(|output| recording.value(output)).collect();
-        let nodes = serde_json::to_string(&recording.nodes).expect("nodes have a JSON form");
-        Ok((nodes, outputs, recording.constants.iter().cloned().map(Tensor::from).collect()))
+    /// `nesting` is how Python arranges the outputs, as JSON. Constants take the names of `weights`.
+    pub fn finish(
+        &self,
+        outputs: &[Tensor],
+        nesting: &str,
+        weights: &[(String, Tensor)],
+    ) -> Result<Recorded> {
+        let mut tracker = self.0.0.lock();
+        tracker.refusal.clone().map_or(Ok(()), Err)?;
+        let outputs =
+            outputs.iter().map(|output| tracker.value(output)).collect::<Result<Vec<_>>>()?;
+        let mut named = HashMap::<_, Vec<_>>::new();
+        for (name, weight) in weights {
+            named.entry(weight.array().address()).or_default().push((name, weight.array()));
+        }
+        let name = |value: usize, array: &Array| {
+            let mut alike = named.get(&array.address()).into_iter().flatten();
+            let found = alike.rfind(|(_, weight)| weight.coincides(array));
+            found.map_or(format!("constant:{value}"), |(name, _)| (*name).clone())
+        };
+        let (mut graph, constants) = tracker.recording.finish(&outputs, name);
+        graph.nesting = serde_json::from_str(nesting).map_err(|why| error!(Value, "{why}"))?;
+        Ok(Recorded {
+            graph: serde_json::to_string(&graph).expect("a graph has a JSON form"),
+            constants: constants.into_iter().map(|(name, array)| (name, array.into())).collect(),
+            digest: tracker.recording.digest(&outputs),
+        })
     }
 }
 
+impl Observer for Recorder {
+    fn takes(&self, op: &dyn Operator) -> bool {
+        Op::of(op).is_some_and(|op| {
+            let form = || serde_json::to_value(&op).expect("an op has a JSON form");
+            self.0.1.ops.as_ref().is_none_or(|names| names.iter().any(|name| form()["op"] == *name))
+        })
+    }
+
+    fn record(&self, op: &dyn Operator, inputs: &[Arg<&Tensor>], results: &[Tensor]) -> Result<()> {
+        self.0.0.lock().record(Op::of(op).expect("it takes the op"), inputs, results)
+    }
+
+    fn refuse(&self, why: &str) -> Error {
+        let refusal =
+            error!(Unsupported, "{}: {why} (at {})", self.0.1.feature, self.0.1.locate.as_ref()());
+        self.0.0.lock().refusal.get_or_insert(refusal).clone()
+    }
+
+    fn alias(&self, tensor: &Tensor, other: &Tensor) {
+        let mut tracker = self.0.0.lock();
+        let base = tracker.handle(other);
+        let value = tracker.current(base);
+        tracker.track(tensor, value, Some((base, None)));
+    }
+
+    fn before_read(&self, op: &str, tensor: &Tensor) -> Result<()> {
+        let mut tracker = self.0.0.lock();
+        let Some(value) = tracker.known_value(tensor) else { return Ok(()) };
+        let pins =
+            (!tracker.recording.is_from_input(value)).then(|| tracker.recording.pins_of(value));
+        drop(tracker);
+        let Some(pins) = pins else {
+            return Err(self.refuse(&format!(
+                "forward reads values that depend on its input, with {op}, and a graph would keep \
+                 whatever it did for the example; use tensor ops, such as where() in place of `if`"
+            )));
+        };
+        let reason = format!("forward reads values that depend on a size, with {op}");
+        pins.into_iter().for_each(|pin| self.guard(pin, &reason));
+        Ok(())
+    }
+
+    fn before_write(&self, target: &Tensor, source: &Tensor) -> Result<()> {
+        let obstacle = self.0.0.lock().write(target, source)?;
+        obstacle.map_or(Ok(()), |why| Err(self.refuse(&why)))
+    }
+
+    fn locate(&self, tensor: &Tensor) -> Option<(usize, Vec<bool>)> {
+        let mut tracker = self.0.0.lock();
+        let value = tracker.known_value(tensor)?;
+        Some((value, tracker.recording.sizes(value).iter().map(Size::has_formula).collect()))
+    }
+
+    fn guard(&self, condition: Size, reason: &str) {
+        // Finding the place runs the user's interpreter, so the lock must be free meanwhile.
+        let is_new = !self.0.0.lock().recording.is_guarded(&condition);
+        if is_new {
+            let reason = format!("{reason} (at {})", self.0.1.locate.as_ref()());
+            self.0.0.lock().recording.guard(condition, reason);
+        }
+    }
+
+    fn pin_inputs(&self, first_axis: usize, reason: &str) {
+        let pins = self.0.0.lock().recording.pins_of_inputs(first_axis);
+        pins.into_iter().for_each(|pin| self.guard(pin, reason));
+    }
+}
+
+/// Knows which value each tensor holds.
 #[derive(Default)]
-struct Recording {
-    feature: String,
-    nodes: Vec<Node>,
-    /// For each value, whether it depends on what the inputs hold.
-    from_input: Vec<bool>,
-    constants: Vec<Array>,
+struct Tracker {
+    recording: Recording,
     handles: Vec<Handle>,
     known: HashMap<Identity, usize>,
-    /// The first op that cannot be carried. It stands even if the model catches the error.
+    /// The first op that cannot be carried.
     refusal: Option<Error>,
 }
 
@@ -68,7 +183,7 @@ struct Recording {
 struct Handle {
     value: usize,
     /// The handle that it is a view of, and the op that takes the view, unless it shows the same.
-    view: Option<(usize, Option<Instruction>)>,
+    view: Option<(usize, Option<Op>)>,
     /// The handle that owns the memory.
     owner: usize,
     /// How many writes to that memory `value` reflects.
@@ -77,40 +192,8 @@ struct Handle {
     outlives_pass: bool,
 }
 
-impl Recording {
-    fn refuse(&mut self, why: String) {
-        self.refusal.get_or_insert(error!(Unsupported, "{}: {why}", self.feature));
-    }
-
-    fn push(
-        &mut self,
-        op: Instruction,
-        inputs: Vec<Option<usize>>,
-        shape: &[usize],
-        dtype: DType,
-    ) -> usize {
-        let from_input = inputs.iter().flatten().any(|&input| self.from_input[input]);
-        self.from_input.push(from_input || op == Instruction::Input);
-        self.nodes.push(Node { op, inputs, shape: shape.to_vec(), dtype });
-        self.nodes.len() - 1
-    }
-
-    /// Adds a node with the shape and dtype of the value `like`.
-    fn push_like(&mut self, like: usize, op: Instruction, inputs: &[usize]) -> usize {
-        let (shape, dtype) = (self.nodes[like].shape.clone(), self.nodes[like].dtype);
-        self.push(op, inputs.iter().copied().map(Some).collect(), &shape, dtype)
-    }
-
-    fn number(&mut self, value: Scalar) -> usize {
-        self.push(Instruction::Number { value: value.into() }, vec![], &[], value.default_dtype())
-    }
-
-    fn track(
-        &mut self,
-        tensor: &Tensor,
-        value: usize,
-        view: Option<(usize, Option<Instruction>)>,
-    ) -> usize {
+impl Tracker {
+    fn track(&mut self, tensor: &Tensor, value: usize, view: Option<(usize, Option<Op>)>) -> usize {
         let handle = self.handles.len();
         let owner = view.as_ref().map_or(handle, |(base, _)| self.handles[*base].owner);
         let writes = self.handles.get(owner).map_or(0, |owner| owner.writes);
@@ -124,17 +207,22 @@ impl Recording {
         if let Some(&handle) = self.known.get(&tensor.identity()) {
             return handle;
         }
-        let op = Instruction::Constant { name: self.constants.len().to_string() };
-        self.constants.push(tensor.array());
-        let value = self.push(op, vec![], &tensor.shape(), tensor.dtype());
+        let value = self.recording.push_constant(tensor.array());
         let handle = self.track(tensor, value, None);
         self.handles[handle].outlives_pass = true;
         handle
     }
 
-    fn value(&mut self, tensor: &Tensor) -> usize {
+    fn known_value(&mut self, tensor: &Tensor) -> Option<usize> {
+        let handle = *self.known.get(&tensor.identity())?;
+        Some(self.current(handle))
+    }
+
+    /// The value of a tensor that is about to be used.
+    fn value(&mut self, tensor: &Tensor) -> Result<usize> {
         let handle = self.handle(tensor);
-        self.current(handle)
+        let value = self.current(handle);
+        self.recording.measure(value, &tensor.array()).map(|()| value)
     }
 
     fn current(&mut self, handle: usize) -> usize {
@@ -150,209 +238,109 @@ impl Recording {
         self.handles[handle].value
     }
 
-    fn alias(&mut self, tensor: &Tensor, of: &Tensor) {
-        let base = self.handle(of);
-        let value = self.current(base);
-        self.track(tensor, value, Some((base, None)));
+    /// Adds a node with the shape and dtype of the value `like`.
+    fn push_like(&mut self, like: usize, op: Op, inputs: &[usize]) -> usize {
+        let Node { shape, dtype, .. } = self.recording.node(like).clone();
+        self.recording.push_plain(Source::Op(op), inputs, &shape, dtype)
     }
 
-    fn write(&mut self, target: &Tensor, mut value: usize) {
-        let mut handle = self.handle(target);
-        while let Some((base, view)) = self.handles[handle].view.clone() {
-            let whole = self.current(base);
-            value = view.map_or(value, |view| self.written_through(view, whole, value));
-            handle = base;
-        }
-        if self.handles[handle].outlives_pass && self.from_input[value] {
-            self.refuse(
-                "forward writes a result into a buffer or a parameter, and a graph keeps no state; \
-                 if the tensor is only a scratch value, write to a clone()"
-                    .into(),
-            );
-        }
-        self.handles[handle].value = value;
-        self.handles[handle].writes += 1;
-    }
-
-    /// The value of `whole` after `part` was written to a view of it.
-    fn written_through(&mut self, view: Instruction, whole: usize, part: usize) -> usize {
-        let mut shape = self.nodes[whole].shape.clone();
-        match view {
-            Instruction::Cast => part,
-            // Only one that repeats nothing can be written to.
-            Instruction::Reshape { .. } | Instruction::Expand { .. } => {
-                self.push_like(whole, Instruction::Reshape { sizes: Size::each(&shape) }, &[part])
+    fn record(&mut self, op: Op, args: &[Arg<&Tensor>], results: &[Tensor]) -> Result<()> {
+        let value = |arg: &Arg<&Tensor>| match arg {
+            Arg::Absent => Ok(None),
+            Arg::Tensor(tensor) => self.value(tensor).map(Some),
+            Arg::Number(number) => {
+                let (source, dtype) =
+                    (Source::Number { value: number.clone() }, number.value().default_dtype());
+                Ok(Some(self.recording.push_plain(source, &[], &[], dtype)))
             }
-            Instruction::Permute { axes } => {
-                let mut inverse = axes.clone();
-                axes.iter().enumerate().for_each(|(place, &axis)| inverse[axis] = place);
-                self.push_like(whole, Instruction::Permute { axes: inverse }, &[part])
-            }
-            Instruction::Slice(span) => {
-                self.push_like(whole, Instruction::Overwrite(span), &[whole, part])
-            }
-            Instruction::Select { axis, index: Size::Fixed(index) } => {
-                shape[axis] = 1;
-                let op = Instruction::Reshape { sizes: Size::each(&shape) };
-                let part = self.push(op, vec![Some(part)], &shape, self.nodes[whole].dtype);
-                let span = span(axis, index as usize, 1, 1);
-                self.push_like(whole, Instruction::Overwrite(span), &[whole, part])
-            }
-            _ => {
-                self.refuse(format!(
-                    "a write through the result of {} cannot be carried",
-                    view.name()
-                ));
-                whole
-            }
-        }
-    }
-
-    fn record(&mut self, op: Instruction, inputs: &[Option<&Tensor>], output: &Tensor) {
-        let values = inputs.iter().map(|input| input.map(|input| self.value(input))).collect();
-        self.record_values(op, values, inputs.first().copied().flatten(), output);
-    }
-
-    fn record_values(
-        &mut self,
-        op: Instruction,
-        values: Vec<Option<usize>>,
-        first: Option<&Tensor>,
-        output: &Tensor,
-    ) {
-        let value = self.push(op.clone(), values, &output.shape(), output.dtype());
-        if first.is_some_and(|first| first.is(output)) {
-            return self.write(output, value);
-        }
-        let base = first.filter(|first| first.storage_id() == output.storage_id());
-        let view = base.map(|base| (self.handle(base), Some(op)));
-        self.track(output, value, view);
-    }
-
-    /// Gives `output` the number or the values of `source`, broadcast and converted.
-    fn assign(&mut self, number: Option<Scalar>, inputs: &[Option<&Tensor>], output: &Tensor) {
-        let (sizes, dtype) = (Size::each(&output.shape()), output.dtype());
-        let (op, values) = match inputs[1] {
-            Some(source) => {
-                let mut value = self.value(source);
-                if source.dtype() != dtype {
-                    value = self.push(Instruction::Cast, vec![Some(value)], &source.shape(), dtype);
-                }
-                (Instruction::Expand { sizes }, vec![Some(value)])
-            }
-            None => (Instruction::Full { sizes, value: number.unwrap_or(0.into()).into() }, vec![]),
         };
-        self.record_values(op, values, inputs[0], output);
-    }
-
-    fn primitive(&mut self, op: &Op, inputs: &[Option<&Tensor>], outputs: &[Tensor]) {
-        let Some(output) = outputs.first() else { return };
-        let (first, shape) = (inputs.first().copied().flatten(), output.shape());
-        let instruction = match (op.clone(), first) {
-            (Op::Pointwise(name, numbers), _) => {
-                let operand = |(input, number): (&Option<&Tensor>, Option<Scalar>)| {
-                    input.map(|input| self.value(input)).or_else(|| Some(self.number(number?)))
-                };
-                let values = inputs.iter().zip(numbers).map(operand).collect();
-                return self.record_values(Instruction::Pointwise { name }, values, first, output);
-            }
-            (Op::Assign(number), _) => return self.assign(number, inputs, output),
-            (Op::Detach | Op::NetworkInput, Some(input)) => return self.alias(output, input),
-            // A graph leaves the layout and the device to whoever runs it.
-            (Op::Copy, Some(input)) if input.dtype() == output.dtype() => {
-                let value = self.value(input);
-                self.track(output, value, None);
-                return;
-            }
-            (Op::Split { axis }, _) => {
-                let mut start = 0;
-                for piece in outputs {
-                    let len = piece.shape()[axis];
-                    self.record(Instruction::Slice(span(axis, start, len, 1)), inputs, piece);
-                    start += len;
+        let inputs = args.iter().map(value).collect::<Result<Vec<_>>>()?;
+        for (result, tensor) in results.iter().enumerate() {
+            let (array, source) = (tensor.array(), Source::Op(op.clone()));
+            let value = match (&op, inputs.first()) {
+                // A graph leaves the layout and the device to whoever runs it.
+                (Op::Cast(_), Some(&Some(input)))
+                    if self.recording.node(input).dtype == array.dtype =>
+                {
+                    input
                 }
-                return;
-            }
-            // Its forward ran in ordinary ops, and `custom_op` reports which results are which.
-            (Op::Custom(_), _) => return,
-            (Op::Copy, _) => Instruction::Cast,
-            (Op::Cumsum { axis }, _) => Instruction::Cumsum { axis },
-            (Op::ArgSort { descending, axis }, _) => Instruction::Argsort { axis, descending },
-            (Op::Softmax { log, axis }, _) => Instruction::Softmax { axis, log },
-            (Op::Reshape, _) => Instruction::Reshape { sizes: Size::each(&shape) },
-            (Op::Expand, _) => Instruction::Expand { sizes: Size::each(&shape) },
-            (Op::Permute(axes), _) => Instruction::Permute { axes: axes.to_vec() },
-            (Op::Narrow { axis, start, step }, _) => {
-                Instruction::Slice(span(axis, start, shape[axis], step))
-            }
-            (Op::Select { axis, index }, _) => Instruction::Select { axis, index: index.into() },
-            (Op::Unfold { axis, step }, _) => {
-                Instruction::Unfold { axis, size: shape[shape.len() - 1], step }
-            }
-            (Op::Cat { axis }, _) => Instruction::Cat { axis },
-            (Op::Pad { sides, value }, _) => {
-                let sides = sides.iter().map(|side| side.map(|n| Size::Fixed(n as i64))).collect();
-                Instruction::Pad { sides, mode: PadMode::Constant, value: value.into() }
-            }
-            (Op::Gather { axis }, _) => Instruction::Gather { axis },
-            (Op::Scatter { axis, accumulate }, _) => Instruction::Scatter { axis, accumulate },
-            (Op::BatchNorm { training, eps }, _) if !training || inputs[3].is_none() => {
-                Instruction::BatchNorm { eps }
-            }
-            (Op::BatchNorm { .. } | Op::Dropout, _) => {
-                let hint = "call eval() on its module, or pass training=self.training";
-                return self.refuse(format!("{} runs in training mode; {hint}", op.name()));
-            }
-            (Op::Random, _) => {
-                return self.refuse("forward draws random numbers; make them an input".into());
-            }
-            _ => return self.refuse(format!("{} cannot be carried", op.name())),
-        };
-        self.record(instruction, inputs, output);
-    }
-}
-
-fn span(axis: usize, start: usize, len: usize, step: usize) -> Span {
-    let stop = start + if len == 0 { 0 } else { (len - 1) * step + 1 };
-    Span { axis, start: start.into(), stop: stop.into(), step }
-}
-
-impl Observer for Mutex<Recording> {
-    fn primitive(&self, op: &Op, inputs: &[Option<&Tensor>], outputs: &[Tensor]) {
-        self.lock().primitive(op, inputs, outputs);
-    }
-
-    fn whole(&self, op: Instruction, inputs: &[Option<&Tensor>], output: &Tensor) {
-        self.lock().record(op, inputs, output);
-    }
-
-    fn before_read(&self, op: &str, tensor: &Tensor) -> Result<()> {
-        let mut recording = self.lock();
-        let Some(&handle) = recording.known.get(&tensor.identity()) else { return Ok(()) };
-        let value = recording.current(handle);
-        if !recording.from_input[value] {
-            return Ok(());
-        }
-        recording.refuse(format!(
-            "forward reads values that depend on its input, with {op}, and a graph would keep \
-             whatever it did for the example; use tensor ops, such as where() in place of `if`"
-        ));
-        recording.refusal.clone().map_or(Ok(()), Err)
-    }
-
-    /// A constant must keep the values that the pass found.
-    fn before_write(&self, tensor: &Tensor) -> Result<()> {
-        let (mut recording, target) = (self.lock(), tensor.array());
-        recording.handle(tensor);
-        for constant in &mut recording.constants {
-            if constant.overlaps(&target) {
-                *constant = constant.copied(&constant.layout().order())?;
-            }
+                _ => {
+                    let (inputs, shape) = (inputs.clone(), array.shape().to_vec());
+                    self.recording.push(Node { source, inputs, result, shape, dtype: array.dtype })
+                }
+            };
+            let base = args
+                .first()
+                .and_then(Arg::tensor)
+                .filter(|first| first.storage_id() == tensor.storage_id());
+            let view = base.map(|base| (self.handle(base), Some(op.clone())));
+            self.track(tensor, value, view);
         }
         Ok(())
     }
 
-    fn rebound(&self, tensor: &Tensor, data: &Tensor) {
-        self.lock().alias(tensor, data);
+    /// Gives `target` the value of `source`. Returns why that cannot be carried, if it cannot.
+    fn write(&mut self, target: &Tensor, source: &Tensor) -> Result<Option<String>> {
+        let (mut value, mut handle, memory) =
+            (self.value(source)?, self.handle(target), target.array());
+        while let Some((base, view)) = self.handles[handle].view.clone() {
+            if let Some(view) = view {
+                let (whole, name) = (self.current(base), view.name().to_owned());
+                let Some(written) = self.written_through(view, whole, value) else {
+                    return Ok(Some(format!(
+                        "a write through the result of {name} cannot be carried"
+                    )));
+                };
+                value = written;
+            }
+            handle = base;
+        }
+        if self.handles[handle].outlives_pass && self.recording.is_from_input(value) {
+            let why = "forward writes a result into a buffer or a parameter, and a graph keeps no \
+                       state; if the tensor is only a scratch value, write to a clone()";
+            return Ok(Some(why.into()));
+        }
+        self.handles[handle].value = value;
+        self.handles[handle].writes += 1;
+        // A constant must keep the values that the pass found.
+        for constant in
+            self.recording.constants.values_mut().filter(|constant| constant.overlaps(&memory))
+        {
+            *constant = constant.copied(&constant.layout.order())?;
+        }
+        Ok(None)
+    }
+
+    /// The value of `whole` after `part` was written to a view of it.
+    fn written_through(&mut self, view: Op, whole: usize, mut part: usize) -> Option<usize> {
+        let mut sizes = self.recording.sizes(whole);
+        let slice = match view {
+            // Only one that repeats nothing can be written to.
+            Op::Reshape(_) | Op::Expand(_) => {
+                return Some(self.push_like(whole, Op::Reshape(Reshape { sizes }), &[part]));
+            }
+            Op::Permute(permute) => {
+                return Some(self.push_like(whole, Op::Permute(permute.inverse()), &[part]));
+            }
+            Op::Slice(slice) => slice,
+            Op::Select(select) => {
+                let length = std::mem::replace(&mut sizes[select.axis as usize], 1.into());
+                let (shape, dtype) = (
+                    Size::counts(&sizes, "select", "a size").ok()?,
+                    self.recording.node(whole).dtype,
+                );
+                part = self.recording.push_plain(
+                    Source::Op(Op::Reshape(Reshape { sizes })),
+                    &[part],
+                    &shape,
+                    dtype,
+                );
+                let is_from_start = select.index.constant().is_some_and(|index| index >= 0);
+                let start = if is_from_start { select.index } else { select.index.modulo(length) };
+                Slice::new(select.axis, start.clone(), start + 1, 1)
+            }
+            _ => return None,
+        };
+        Some(self.push_like(whole, Op::Overwrite(Overwrite(slice)), &[whole, part]))
     }
 }

@@ -1,10 +1,12 @@
 //! Checks that many ops share.
 
-use crate::base::{DType, Dims, Result, Scalar, Tuple, ensure, resolve_axis};
+use std::borrow::Cow;
+
+use crate::base::{DType, Dims, Result, Scalar, Spec, Tuple, ensure, resolve_axis};
 use crate::storage::Array;
 
-pub fn float(op: &str, input: &Array) -> Result<()> {
-    let dtype = input.dtype();
+pub fn float(op: &str, input: &Spec) -> Result<()> {
+    let dtype = input.dtype;
     ensure!(
         dtype.is_float(),
         Type,
@@ -14,20 +16,20 @@ pub fn float(op: &str, input: &Array) -> Result<()> {
 }
 
 /// Layers do not promote: a weight of another dtype or device is nearly always a mistake.
-pub fn same_dtype(op: &str, input: &Array, name: &str, other: &Array) -> Result<()> {
+pub fn same_dtype(op: &str, input: &Spec, name: &str, other: &Spec) -> Result<()> {
     ensure!(
-        input.dtype() == other.dtype(),
+        input.dtype == other.dtype,
         Type,
         "{op}: the input is {} but the {name} is {}; convert one of them with to()",
-        input.dtype(),
-        other.dtype()
+        input.dtype,
+        other.dtype
     );
     same_device(op, input, name, other)
 }
 
 /// For the values that an op only needs widened: beside bfloat16 they may also be float32.
-pub fn same_or_widened(op: &str, input: &Array, name: &str, other: &Array) -> Result<()> {
-    let is_widened = other.dtype() == input.dtype().widened();
+pub fn same_or_widened(op: &str, input: &Spec, name: &str, other: &Spec) -> Result<()> {
+    let is_widened = other.dtype == input.dtype.widened();
     if is_widened {
         same_device(op, input, name, other)
     } else {
@@ -35,13 +37,13 @@ pub fn same_or_widened(op: &str, input: &Array, name: &str, other: &Array) -> Re
     }
 }
 
-pub fn same_device(op: &str, input: &Array, name: &str, other: &Array) -> Result<()> {
+pub fn same_device(op: &str, input: &Spec, name: &str, other: &Spec) -> Result<()> {
     ensure!(
-        input.device() == other.device(),
+        input.device == other.device,
         Device,
         "{op}: the input is on {} but the {name} is on {}; move one of them with to()",
-        input.device(),
-        other.device()
+        input.device,
+        other.device
     );
     Ok(())
 }
@@ -49,9 +51,9 @@ pub fn same_device(op: &str, input: &Array, name: &str, other: &Array) -> Result
 /// One value for each of `channels`, in the input's dtype.
 pub fn per_channel(
     op: &str,
-    input: &Array,
+    input: &Spec,
     name: &str,
-    values: &Array,
+    values: &Spec,
     channels: usize,
 ) -> Result<()> {
     self::channels(op, input, name, values, channels)?;
@@ -59,13 +61,7 @@ pub fn per_channel(
 }
 
 /// One value for each of `channels`.
-pub fn channels(
-    op: &str,
-    input: &Array,
-    name: &str,
-    values: &Array,
-    channels: usize,
-) -> Result<()> {
+pub fn channels(op: &str, input: &Spec, name: &str, values: &Spec, channels: usize) -> Result<()> {
     ensure!(
         values.shape() == [channels],
         Value,
@@ -91,6 +87,36 @@ pub fn fits(op: &str, value: Scalar, dtype: DType) -> Result<()> {
 pub fn axis(op: &str, axis: isize, rank: usize) -> Result<usize> {
     ensure!(rank > 0, Index, "{op}: the tensor has no dimensions; unsqueeze() it first");
     resolve_axis(op, axis, rank)
+}
+
+/// Counts an op's own axis from the front, for good.
+pub fn settle_axis(op: &str, setting: &mut isize, rank: usize) -> Result<usize> {
+    axis(op, *setting, rank).inspect(|&along| *setting = along as isize)
+}
+
+/// An input of a gradient's kernel, which must have the shape, dtype and device of its place.
+pub fn same_spec(op: &str, given: &Spec, shape: &[usize], like: &Spec) -> Result<()> {
+    ensure!(
+        given.shape() == shape,
+        Autograd,
+        "{op}: its gradient got a tensor of shape {}, but needs {}",
+        Tuple(given.shape()),
+        Tuple(shape)
+    );
+    same_dtype(op, like, "gradient", given)
+}
+
+/// Maps with this many spatial axes as kernels take them: with a batch axis, even if they lack one.
+pub fn batched(maps: &Array, spatial: usize) -> Cow<'_, Array> {
+    match maps.rank() == spatial + 2 {
+        true => Cow::Borrowed(maps),
+        false => Cow::Owned(maps.with_layout(maps.layout.unsqueeze(0))),
+    }
+}
+
+/// Why an op that trains cannot be recorded.
+pub fn in_training(op: &str) -> String {
+    format!("{op} runs in training mode; call eval() on its module, or pass training=self.training")
 }
 
 /// Axes without repeats, in the order given. A scalar's 0 and -1 name nothing.

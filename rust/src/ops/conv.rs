@@ -1,14 +1,19 @@
-//! Convolution. Its three passes are linear in each argument, and the derivatives of each are the
-//! other two. A transposed convolution is the input gradient of its mirror.
+//! Convolution. A transposed one is the input gradient of its mirror.
 
 use std::cell::Cell;
 
-use smallvec::smallvec;
+use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
 
 use super::check;
-use crate::base::{ConvAlgorithm, ConvOptions, Dims, Layout, ParamsConv, Result};
-use crate::storage::{Array, Out, Recipe, kernel, launch};
-use crate::tensor::{ConvSettings, Instruction, Op, Step, Tensor, is_grad_enabled, trace};
+use super::conv_pass::{Epilogue, Pass, Role};
+use crate::base::{
+    ConvAlgorithm, ConvOptions, Dims, Padding, ParamsConv, ParamsConv2D, Result, Spec, error,
+};
+use crate::storage::{Array, Out};
+use crate::tensor::{
+    Backward, Gradients, Inputs, NominalOrder, Operator, Outputs, Saving, Tensor, apply, new_output,
+};
 
 thread_local!(static ALGORITHM: Cell<ConvAlgorithm> = const { Cell::new(ConvAlgorithm::Auto) });
 
@@ -18,8 +23,130 @@ pub fn set_conv_algorithm(algorithm: ConvAlgorithm) -> ConvAlgorithm {
     ALGORITHM.replace(algorithm)
 }
 
-pub fn conv_algorithm() -> ConvAlgorithm {
-    ALGORITHM.get()
+/// [`Padding`] for any number of axes.
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ConvPadding {
+    Same,
+    Causal,
+    #[serde(untagged)]
+    Sides(SmallVec<[[usize; 2]; 2]>),
+}
+
+/// Takes the activations, the weight and perhaps a bias.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Conv {
+    pub stride: Dims,
+    pub padding: ConvPadding,
+    pub dilation: Dims,
+    pub groups: usize,
+    /// Whether the direct algorithm was asked for.
+    pub direct: bool,
+    /// Present if it is transposed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub output_padding: Option<Dims>,
+    #[serde(skip)]
+    pass: Option<Pass>,
+}
+
+pub(super) fn per_axis<T: Copy, const D: usize>(values: &[T]) -> Result<[T; D]> {
+    values.try_into().map_err(|_| error!(Value, "an op has settings for too many axes, or too few"))
+}
+
+impl Conv {
+    pub fn new<const D: usize>(
+        options: &ConvOptions<D>,
+        output_padding: Option<[usize; D]>,
+    ) -> Self {
+        let padding = match options.padding {
+            Padding::Sides(sides) => ConvPadding::Sides(SmallVec::from_slice(&sides)),
+            Padding::Same => ConvPadding::Same,
+            Padding::Causal => ConvPadding::Causal,
+        };
+        let [stride, dilation] =
+            [options.stride, options.dilation].map(|all| Dims::from_slice(&all));
+        let (groups, direct) = (options.groups, ALGORITHM.get() == ConvAlgorithm::Direct);
+        let output_padding = output_padding.map(|extra| Dims::from_slice(&extra));
+        Self { stride, padding, dilation, groups, direct, output_padding, pass: None }
+    }
+
+    fn params<const D: usize>(&self, input: &[usize], weight: &[usize]) -> Result<ParamsConv2D> {
+        let padding = match &self.padding {
+            ConvPadding::Sides(sides) => Padding::Sides(per_axis(sides)?),
+            ConvPadding::Same => Padding::Same,
+            ConvPadding::Causal => Padding::Causal,
+        };
+        let (stride, dilation) = (per_axis(&self.stride)?, per_axis(&self.dilation)?);
+        let options = ConvOptions::<D> { stride, padding, dilation, groups: self.groups };
+        let params = match &self.output_padding {
+            None => ParamsConv::new(input, weight, &options)?,
+            Some(extra) => ParamsConv::transposed(input, weight, &options, per_axis(extra)?)?,
+        };
+        let algorithm = if self.direct { ConvAlgorithm::Direct } else { ALGORITHM.get() };
+        Ok(params.with_algorithm(algorithm).planar())
+    }
+
+    fn pass(&self) -> &Pass {
+        self.pass.as_ref().expect("infer has run")
+    }
+
+    fn label(&self) -> &'static str {
+        let names = [["conv1d", "conv2d"], ["conv_transpose1d", "conv_transpose2d"]];
+        names[usize::from(self.output_padding.is_some())][usize::from(self.stride.len() > 1)]
+    }
+
+    /// Like `run`, for a weight that never changes, and with what follows the sums.
+    pub fn run_with(
+        &self,
+        sources: [&Array; 2],
+        bias: Option<&Array>,
+        epilogue: Epilogue,
+        output: &Array,
+    ) -> Result<()> {
+        self.pass().compute(sources, bias, Some(epilogue), Out(output))
+    }
+}
+
+impl Operator for Conv {
+    fn name(&self) -> &str {
+        self.label()
+    }
+
+    fn infer(&mut self, inputs: &Inputs<&Spec>) -> Result<Outputs> {
+        let (op, input, weight) = (self.label(), inputs.get(0)?, inputs.get(1)?);
+        let params = match self.stride.len() {
+            1 => self.params::<1>(input.shape(), weight.shape())?,
+            _ => self.params::<2>(input.shape(), weight.shape())?,
+        };
+        check::float(op, input)?;
+        check::same_dtype(op, input, "weight", weight)?;
+        let role = if self.output_padding.is_some() { Role::Input } else { Role::Output };
+        let pass = self.pass.insert(Pass::new(op, params, role, input, weight));
+        if let Some(bias) = inputs.optional(2) {
+            check::per_channel(op, input, "bias", bias, pass.channels())?;
+        }
+        new_output(pass.result(input)?)
+    }
+
+    fn arrange(&self, inputs: &mut Inputs<Array>) -> Result<()> {
+        self.pass().arrange(inputs)
+    }
+
+    fn save(&self, saving: &mut Saving) {
+        self.pass().save(saving);
+    }
+
+    fn run(&self, inputs: &Inputs<Array>, outputs: &[Array]) -> Result<()> {
+        self.pass().run(inputs, outputs)
+    }
+
+    fn gradient(&self, back: &Backward) -> Result<Gradients> {
+        self.pass().gradient(back)
+    }
+
+    fn nominal_order(&self) -> NominalOrder {
+        NominalOrder::LikeImages
+    }
 }
 
 impl Tensor {
@@ -30,8 +157,7 @@ impl Tensor {
         bias: Option<&Self>,
         options: &ConvOptions<1>,
     ) -> Result<Self> {
-        let params = ParamsConv::new(&self.shape(), &weight.shape(), options)?;
-        self.convolve("conv1d", params, options, None, weight, bias)
+        apply(Conv::new(options, None), &[self.into(), weight.into(), bias.into()])
     }
 
     /// Cross-correlates `(N, C, H, W)` or `(C, H, W)` with a weight `(O, C / groups, KH, KW)`.
@@ -41,8 +167,7 @@ impl Tensor {
         bias: Option<&Self>,
         options: &ConvOptions<2>,
     ) -> Result<Self> {
-        let params = ParamsConv::new(&self.shape(), &weight.shape(), options)?;
-        self.convolve("conv2d", params, options, None, weight, bias)
+        apply(Conv::new(options, None), &[self.into(), weight.into(), bias.into()])
     }
 
     /// The transpose of [`conv1d`](Self::conv1d), with a weight `(C, O / groups, K)`.
@@ -54,9 +179,7 @@ impl Tensor {
         options: &ConvOptions<1>,
         output_padding: [usize; 1],
     ) -> Result<Self> {
-        let params =
-            ParamsConv::transposed(&self.shape(), &weight.shape(), options, output_padding)?;
-        self.convolve("conv_transpose1d", params, options, Some(output_padding), weight, bias)
+        apply(Conv::new(options, Some(output_padding)), &[self.into(), weight.into(), bias.into()])
     }
 
     /// The transpose of [`conv2d`](Self::conv2d), with a weight `(C, O / groups, KH, KW)`.
@@ -68,195 +191,6 @@ impl Tensor {
         options: &ConvOptions<2>,
         output_padding: [usize; 2],
     ) -> Result<Self> {
-        let params =
-            ParamsConv::transposed(&self.shape(), &weight.shape(), options, output_padding)?;
-        self.convolve("conv_transpose2d", params, options, Some(output_padding), weight, bias)
-    }
-
-    fn convolve<const D: usize>(
-        &self,
-        op: &'static str,
-        params: ParamsConv<D>,
-        options: &ConvOptions<D>,
-        output_padding: Option<[usize; D]>,
-        weight: &Self,
-        bias: Option<&Self>,
-    ) -> Result<Self> {
-        let direction = output_padding.map_or(Direction::Forward, |_| Direction::Transposed);
-        let conv = Conv { op, params: params.with_algorithm(ALGORITHM.get()) };
-        let input = self.array();
-        check::float(op, &input)?;
-        check::same_dtype(op, &input, "weight", &weight.array())?;
-        if let Some(bias) = bias {
-            check::per_channel(op, &input, "bias", &bias.array(), conv.result_shape(direction)[1])?;
-        }
-        let describe = || {
-            let settings = ConvSettings::new(options, ALGORITHM.get() == ConvAlgorithm::Direct);
-            match output_padding {
-                None => Instruction::Conv(settings),
-                Some(extra) => {
-                    Instruction::ConvTranspose { settings, output_padding: extra.into() }
-                }
-            }
-        };
-        trace::as_one(describe, &[Some(self), Some(weight), bias], || {
-            self.batched(D + 2, |input| conv.apply(direction, input, weight, bias))
-        })
-    }
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum Direction {
-    Forward,
-    Transposed,
-}
-
-impl Direction {
-    fn reversed(self) -> Self {
-        if self == Self::Forward { Self::Transposed } else { Self::Forward }
-    }
-}
-
-#[derive(Clone, Copy)]
-struct Conv<const D: usize> {
-    op: &'static str,
-    params: ParamsConv<D>,
-}
-
-impl<const D: usize> Conv<D> {
-    fn result_shape(&self, direction: Direction) -> Dims {
-        match direction {
-            Direction::Forward => self.params.output_shape(),
-            Direction::Transposed => self.params.input_shape(),
-        }
-    }
-
-    /// Kernels take a 1-D weight as a 2-D one of height one.
-    fn planar(weight: &Array) -> Array {
-        if D == 1 { weight.with_layout(weight.layout().unsqueeze(2)) } else { weight.clone() }
-    }
-
-    fn allocate(&self, direction: Direction, source: &Array) -> Result<Array> {
-        source.sibling(&self.result_shape(direction), &Layout::innermost(1, D + 2))
-    }
-
-    fn compute(
-        &self,
-        direction: Direction,
-        source: &Array,
-        filters: &Array,
-        offsets: Option<&Array>,
-        output: Out,
-    ) -> Result<()> {
-        if filters.is_empty() {
-            return output.fill_channels(offsets, 1);
-        }
-        let (params, args) =
-            (self.params.planar(), (source, &Self::planar(filters), offsets, output));
-        launch(self.op, args, |backend, (x, w, bias, y)| match direction {
-            Direction::Forward => kernel!(backend.conv_forward(&params, x, w, bias, y)),
-            Direction::Transposed => kernel!(backend.conv_input_grad(&params, x, w, bias, y)),
-        })
-    }
-
-    /// Like `apply` without bias or history, but computed only if somebody reads it.
-    fn deferred(self, direction: Direction, source: Array, weight: &Array) -> Result<Tensor> {
-        // A copy, or the next update of the weights would have to compute it.
-        let filters = weight.copied(&weight.layout().order())?;
-        let output = self.allocate(direction, &source)?;
-        Ok(output.deferred(Postponed { conv: self, direction, source, filters })?.into())
-    }
-
-    fn apply(
-        self,
-        direction: Direction,
-        input: &Tensor,
-        weight: &Tensor,
-        bias: Option<&Tensor>,
-    ) -> Result<Tensor> {
-        let input = input.channels_last()?;
-        let (source, filters) = (input.array(), weight.array());
-        // Another thread may have pointed either at other data since the check.
-        assert_eq!(source.shape(), &self.result_shape(direction.reversed())[..]);
-        assert_eq!(filters.shape(), &self.params.weight_shape()[..]);
-        let offsets = bias.map(|bias| bias.array().contiguous()).transpose()?;
-        let output = self.allocate(direction, &source)?;
-        let op = match direction {
-            Direction::Forward => Op::Conv,
-            Direction::Transposed => Op::ConvTranspose,
-        };
-        let is_row_major = filters.layout().is_contiguous();
-        let step = Step::new(op, [Some(&input), Some(weight), bias]).keep(0, &[1]).keep(1, &[0]);
-        self.compute(direction, &source, &filters, offsets.as_ref(), Out(&output))?;
-
-        Ok(step.finish(output, move |back| {
-            let grad = back.grad().channels_last()?;
-            let (mut of_weight, mut of_bias) = (None, None);
-            if back.needed[1] {
-                let input = back.input(0)?;
-                // The kernel reads all of the output's gradient anyway, and sums it on the way.
-                let fused = back.needed[2] && direction == Direction::Forward && !is_grad_enabled();
-                let (x, dy) =
-                    if direction == Direction::Forward { (&input, &grad) } else { (&grad, &input) };
-                let (weights, sums) = self.weight_grad(x, dy, is_row_major, fused)?;
-                (of_weight, of_bias) = (Some(weights), sums);
-            }
-            if back.needed[2] && of_bias.is_none() {
-                of_bias = Some(grad.sum(&[0, 2, 3][..=D], false)?);
-            }
-            let of_input = || match back.is_seldom_read(0) {
-                true => self.deferred(direction.reversed(), grad.array(), &back.input(1)?.array()),
-                false => self.apply(direction.reversed(), &grad, &back.input(1)?, None),
-            };
-            Ok(smallvec![back.needed[0].then(of_input).transpose()?, of_weight, of_bias])
-        }))
-    }
-
-    /// The gradients of the weight and, if asked, of the bias. The latter has no history.
-    fn weight_grad(
-        self,
-        input: &Tensor,
-        grad_output: &Tensor,
-        row_major: bool,
-        with_bias: bool,
-    ) -> Result<(Tensor, Option<Tensor>)> {
-        let step = Step::new(Op::ConvWeightGrad, [input, grad_output]).keep(0, &[1]).keep(1, &[0]);
-        let (x, dy, params) = (input.array(), grad_output.array(), self.params.planar());
-        let order = if row_major { Layout::row_major(D + 2) } else { Layout::innermost(1, D + 2) };
-        let weights = x.sibling(&self.params.weight_shape(), &order)?;
-        let with_bias = with_bias && !x.is_empty();
-        let sums = with_bias.then(|| x.sibling(&[params.out_channels()], &[0])).transpose()?;
-        if x.is_empty() {
-            Out(&weights).fill(0)?;
-        } else {
-            let args = (&x, &dy, Out(&Self::planar(&weights)), sums.as_ref().map(Out));
-            launch(self.op, args, |backend, (x, dy, dw, db)| {
-                kernel!(backend.conv_weight_grad(&params, x, dy, dw, db))
-            })?;
-        }
-        let weights = step.finish(weights, move |back| {
-            back.each(|input| match input {
-                0 => self.apply(Direction::Transposed, &back.input(1)?, back.grad(), None),
-                _ => self.apply(Direction::Forward, &back.input(0)?, back.grad(), None),
-            })
-        });
-        Ok((weights, sums.map(Tensor::from)))
-    }
-}
-
-struct Postponed<const D: usize> {
-    conv: Conv<D>,
-    direction: Direction,
-    source: Array,
-    filters: Array,
-}
-
-impl<const D: usize> Recipe for Postponed<D> {
-    fn sources(&self) -> Vec<&Array> {
-        vec![&self.source]
-    }
-
-    fn compute(&self, output: Out) -> Result<()> {
-        self.conv.compute(self.direction, &self.source, &self.filters, None, output)
+        apply(Conv::new(options, Some(output_padding)), &[self.into(), weight.into(), bias.into()])
     }
 }

@@ -1,14 +1,96 @@
 //! The same values in other memory.
 
-use crate::base::{DType, Device, Layout, Result};
-use crate::storage::Array;
-use crate::tensor::{Op, Step, Tensor};
+use serde::{Deserialize, Serialize};
+use smallvec::smallvec;
+
+use crate::base::{DType, Device, Dims, Layout, Result, Spec};
+use crate::storage::{Array, LazyCopy, Out};
+use crate::tensor::{
+    Backward, Gradients, Inputs, NominalOrder, Operator, Output, Outputs, Results, Tensor, apply,
+    new_output, one,
+};
+
+/// A copy, which may have another dtype, device or order of axes. A graph holds only the dtype.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Cast {
+    #[serde(skip)]
+    target: Option<(DType, Device)>,
+    #[serde(skip)]
+    order: Option<Dims>,
+    /// It is made only if either side is written.
+    #[serde(skip)]
+    is_lazy: bool,
+}
+
+impl Operator for Cast {
+    fn name(&self) -> &str {
+        "cast"
+    }
+
+    fn infer(&mut self, inputs: &Inputs<&Spec>) -> Result<Outputs> {
+        let input = inputs.get(0)?;
+        let (dtype, device) = self.target.unwrap_or((input.dtype, input.device));
+        let order = self.order.clone().filter(|order| order.len() == input.rank());
+        let layout = Layout::dense(input.shape(), &order.unwrap_or_else(|| input.layout.order()))?;
+        new_output(Spec { layout, dtype, device })
+    }
+
+    fn run(&self, inputs: &Inputs<Array>, outputs: &[Array]) -> Result<()> {
+        let (input, output) = (inputs.get(0)?, &outputs[0]);
+        match self.is_lazy && input.layout.matches(&output.layout) {
+            true => output.defer(LazyCopy(input.clone())),
+            false => Out(output).copy_from(input),
+        }
+    }
+
+    fn gradient(&self, back: &Backward) -> Result<Gradients> {
+        back.each(|_| Ok(back.grad().clone()))
+    }
+
+    fn nominal_order(&self) -> NominalOrder {
+        match (&self.order, self.is_lazy) {
+            (Some(_), _) => NominalOrder::AsStored,
+            (None, true) => NominalOrder::RowMajor,
+            (None, false) => NominalOrder::LikeInputs,
+        }
+    }
+
+    fn place(&mut self, dtype: DType, device: Device) {
+        self.target = Some((dtype, device));
+    }
+}
+
+/// The same memory with a history of its own, under this name.
+#[derive(Clone, PartialEq)]
+pub struct Alias(pub &'static str);
+
+impl Alias {
+    /// Says that the gradient is wanted just in case.
+    pub const NETWORK_INPUT: Self = Self("network_input");
+}
+
+impl Operator for Alias {
+    fn name(&self) -> &str {
+        self.0
+    }
+
+    fn infer(&mut self, _: &Inputs<&Spec>) -> Result<Outputs> {
+        Ok(smallvec![Output::Alias(0)])
+    }
+
+    fn gradient(&self, back: &Backward) -> Result<Gradients> {
+        back.each(|_| Ok(back.grad().clone()))
+    }
+
+    fn decompose(&self, inputs: &Inputs<Tensor>) -> Result<Results> {
+        one(inputs.get(0).cloned())
+    }
+}
 
 impl Tensor {
     /// A copy in new memory, through which gradients flow. `clone` only copies the handle.
     pub fn duplicate(&self) -> Result<Self> {
-        let array = self.array();
-        Ok(self.copied_as(array.copied(&array.layout().order())?))
+        apply(Cast::default(), &[self.into()])
     }
 
     /// Its values in this dtype on this device: the tensor itself if they are so already.
@@ -16,7 +98,7 @@ impl Tensor {
         if (self.dtype(), self.device()) == (dtype, device) {
             return Ok(self.clone());
         }
-        Ok(self.copied_as(self.array().converted(dtype, device)?))
+        apply(Cast { target: Some((dtype, device)), ..Cast::default() }, &[self.into()])
     }
 
     /// Its values in this dtype: the tensor itself if they are so already.
@@ -38,37 +120,66 @@ impl Tensor {
         self.to(self.dtype(), device)
     }
 
-    /// Its values in row-major memory: the tensor itself if they are so already.
+    /// Its values in row-major memory: the tensor itself if PyTorch would give that.
     pub fn contiguous(&self) -> Result<Self> {
-        self.arranged(&Layout::row_major(self.rank()))
+        self.in_order(Layout::row_major)
     }
 
-    /// Its values with axis 1 innermost: the tensor itself if they are so already.
+    /// Its values with axis 1 innermost: the tensor itself if PyTorch would give that.
     pub fn channels_last(&self) -> Result<Self> {
-        if self.is_channels_last() {
-            return Ok(self.clone());
-        }
-        self.arranged(&Layout::innermost(1, self.rank()))
+        self.in_order(|rank| Layout::innermost(1, rank))
     }
 
+    fn in_order(&self, order: fn(usize) -> Dims) -> Result<Self> {
+        let is_dense = |layout: &Layout| layout.is_dense_in(&order(layout.rank()));
+        match self.shares_as_pytorch(is_dense)? {
+            true => self.arranged(&order(self.rank())),
+            false => self.lazy_copy(Some(order(self.rank()))),
+        }
+    }
+
+    /// Readies it for a view that exists under the layouts that `allows`. If PyTorch would take the
+    /// view, it can now be taken here. `false` if it can be taken here, but PyTorch would copy.
+    pub(super) fn shares_as_pytorch(&self, allows: impl Fn(&Layout) -> bool) -> Result<bool> {
+        match self.layouts().map(|layouts| layouts.each_ref().map(allows)) {
+            Some([false, true]) => self.rearrange().map(|()| true),
+            allowed => Ok(allowed != Some([true, false])),
+        }
+    }
+
+    /// A copy that costs nothing until either side is written. Without an order it keeps its own,
+    /// and is nominally row-major.
+    pub(super) fn lazy_copy(&self, order: Option<Dims>) -> Result<Self> {
+        apply(Cast { target: None, order, is_lazy: true }, &[self.into()])
+    }
+
+    /// Its values, dense in this order: the tensor itself if they are stored so.
     pub(crate) fn arranged(&self, order: &[usize]) -> Result<Self> {
-        let array = self.array();
-        if array.layout().is_dense_in(order) {
+        let layout = self.layout();
+        if layout.rank() == order.len() && layout.is_dense_in(order) {
             return Ok(self.clone());
         }
-        Ok(self.copied_as(array.copied(order)?))
+        self.copied(order)
+    }
+
+    /// A copy that is dense in this order.
+    pub(crate) fn copied(&self, order: &[usize]) -> Result<Self> {
+        apply(Cast { order: Some(order.into()), ..Cast::default() }, &[self.into()])
     }
 
     /// The same memory, for Torch7's `backward`. That returns the input's gradient, which few
     /// callers read, so a first convolution leaves it to be computed on first use. Unlike a leaf,
     /// the result may be changed in place.
     #[doc(hidden)]
-    pub fn as_network_input(&self) -> Self {
-        let step = Step::new(Op::NetworkInput, [self]);
-        step.finish(self.array(), |back| back.each(|_| Ok(back.grad().clone())))
+    pub fn as_network_input(&self) -> Result<Self> {
+        apply(Alias::NETWORK_INPUT, &[self.into()])
     }
 
-    pub(crate) fn copied_as(&self, copy: Array) -> Self {
-        Step::new(Op::Copy, [self]).finish(copy, |back| back.each(|_| Ok(back.grad().clone())))
+    /// For a composed op whose result, in new memory, PyTorch makes row-major.
+    #[doc(hidden)]
+    pub fn as_row_major_result(&self) -> Self {
+        let result = self.snapshot(true);
+        let order = Layout::row_major(result.rank());
+        if result.layout().is_dense() { result.with_nominal_order(&order) } else { result }
     }
 }

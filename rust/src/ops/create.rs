@@ -1,10 +1,74 @@
 //! New tensors, and reading their values back.
 
-use super::check;
-use crate::backend::Memory;
-use crate::base::{DType, Device, Dims, Element, Layout, Result, Scalar, Tuple, ensure};
+use serde::{Deserialize, Serialize};
+
+use super::{check, elementwise};
+use crate::backend::{Memory, Pointwise};
+use crate::base::{DType, Device, Dims, Element, Layout, Result, Scalar, Spec, Tuple, ensure};
 use crate::storage::{Array, Out, Owner, Storage};
-use crate::tensor::{Instruction, Size, Tensor, trace};
+use crate::tensor::{
+    Arg, Arithmetic, Inputs, NominalOrder, Operator, Outputs, Size, Sizes, Tensor, apply,
+    new_output, observer,
+};
+
+/// A tensor of one value.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Full {
+    pub sizes: Sizes,
+    pub value: Size,
+    #[serde(skip)]
+    target: (DType, Device),
+    /// Row-major without one.
+    #[serde(skip)]
+    order: Option<Dims>,
+    #[serde(skip)]
+    is_left_unset: bool,
+}
+
+impl Full {
+    /// Without a value, the elements are not set.
+    fn new(sizes: Sizes, value: Option<Size>, dtype: DType, device: Device) -> Self {
+        // A recording compares values from pass to pass.
+        let is_left_unset = value.is_none() && observer::current().is_none();
+        Self {
+            sizes,
+            value: value.unwrap_or(0.into()),
+            target: (dtype, device),
+            order: None,
+            is_left_unset,
+        }
+    }
+}
+
+impl Operator for Full {
+    fn name(&self) -> &str {
+        if self.is_left_unset { "empty" } else { "full" }
+    }
+
+    fn infer(&mut self, _: &Inputs<&Spec>) -> Result<Outputs> {
+        let (shape, (dtype, device)) =
+            (Size::counts(&self.sizes, self.name(), "a size")?, self.target);
+        check::fits("full", self.value.value(), dtype)?;
+        let order = self.order.clone().unwrap_or_else(|| Layout::row_major(shape.len()));
+        new_output(Spec { layout: Layout::dense(&shape, &order)?, dtype, device })
+    }
+
+    fn run(&self, _: &Inputs<Array>, outputs: &[Array]) -> Result<()> {
+        if self.is_left_unset { Ok(()) } else { Out(&outputs[0]).fill(self.value.value()) }
+    }
+
+    fn nominal_order(&self) -> NominalOrder {
+        NominalOrder::AsStored
+    }
+
+    fn sizes(&mut self) -> Vec<&mut Size> {
+        self.sizes.iter_mut().chain([&mut self.value]).collect()
+    }
+
+    fn place(&mut self, dtype: DType, device: Device) {
+        (self.target, self.order) = ((dtype, device), None);
+    }
+}
 
 /// Strided memory that another library owns.
 #[doc(hidden)]
@@ -52,14 +116,12 @@ impl Tensor {
 
     /// A tensor whose values are not set.
     pub fn empty(shape: &[usize], dtype: DType, device: Device) -> Result<Self> {
-        Ok(Self::made(Array::empty(Layout::contiguous(shape)?, dtype, device)?, 0.into()))
+        Self::filled(Size::each(shape), None, dtype, device)
     }
 
     /// A tensor whose values are not set, with this one's shape and order of axes in memory.
     pub fn empty_like(&self, dtype: DType, device: Device) -> Result<Self> {
-        let array = self.array();
-        let layout = Layout::dense(array.shape(), &array.layout().order())?;
-        Ok(Self::made(Array::empty(layout, dtype, device)?, 0.into()))
+        self.filled_like(None, dtype, device)
     }
 
     /// A tensor of one value.
@@ -69,20 +131,22 @@ impl Tensor {
         dtype: DType,
         device: Device,
     ) -> Result<Self> {
-        let value = value.into();
-        check::fits("full", value, dtype)?;
-        let array = Array::empty(Layout::contiguous(shape)?, dtype, device)?;
-        Out(&array).fill(value)?;
-        Ok(Self::made(array, value))
+        Self::filled(Size::each(shape), Some(value.into().into()), dtype, device)
     }
 
-    /// Wraps new memory, which a trace sees as filled with `value`.
-    fn made(array: Array, value: Scalar) -> Self {
-        let tensor = Self::from(array);
-        let describe =
-            || Instruction::Full { sizes: Size::each(&tensor.shape()), value: value.into() };
-        trace::note_whole(describe, &[], &tensor);
-        tensor
+    /// [`full`](Self::full), or without a value [`empty`](Self::empty), for sizes with formulas.
+    #[doc(hidden)]
+    pub fn filled(sizes: Sizes, value: Option<Size>, dtype: DType, device: Device) -> Result<Self> {
+        apply(Full::new(sizes, value, dtype, device), &[])
+    }
+
+    fn filled_like(&self, value: Option<Size>, dtype: DType, device: Device) -> Result<Self> {
+        let like = self.snapshot(false);
+        let op = Full {
+            order: Some(like.layout().order()),
+            ..Full::new(like.sizes(), value, dtype, device)
+        };
+        Ok(apply(op, &[])?.with_nominal_order(&like.nominal_order()))
     }
 
     /// A tensor of zeros.
@@ -92,15 +156,13 @@ impl Tensor {
 
     /// Zeros with this tensor's shape, dtype, device and order of axes in memory.
     pub fn zeros_like(&self) -> Result<Self> {
-        let array = self.array();
-        self.zeros_in(&array.layout().order(), array.shape())
+        self.filled_like(Some(0.into()), self.dtype(), self.device())
     }
 
     /// Zeros of this dtype on this device.
     pub(crate) fn zeros_in(&self, order: &[usize], shape: &[usize]) -> Result<Self> {
-        let zeros = self.array().sibling(shape, order)?;
-        Out(&zeros).fill(0)?;
-        Ok(Self::made(zeros, 0.into()))
+        let zeros = Full::new(Size::each(shape), Some(0.into()), self.dtype(), self.device());
+        apply(Full { order: Some(order.into()), ..zeros }, &[])
     }
 
     /// `start`, `start + step` and so on, short of `end`.
@@ -111,21 +173,30 @@ impl Tensor {
         dtype: DType,
         device: Device,
     ) -> Result<Self> {
-        let (start, end, step) = (start.into(), end.into(), step.into());
-        let (first, last, stride) = (start.to_f64(), end.to_f64(), step.to_f64());
+        Self::range([start.into(), end.into(), step.into()].map(Size::from), dtype, device)
+    }
+
+    /// [`arange`](Self::arange), for numbers with formulas.
+    #[doc(hidden)]
+    pub fn range(numbers: [Size; 3], dtype: DType, device: Device) -> Result<Self> {
+        let [first, last, stride] = numbers.each_ref().map(|number| number.value().to_f64());
         ensure!(
             stride != 0.0 && (first + last + stride).is_finite() && (last - first) / stride >= 0.0,
             Value,
             "arange: steps of {stride} do not lead from {first} to {last}"
         );
-        let (count, exact) = match (start, end, step) {
-            (Scalar::Int(a), Scalar::Int(b), Scalar::Int(step)) => {
-                (a.abs_diff(b).div_ceil(step.unsigned_abs()) as usize, DType::I64)
-            }
-            _ => (((last - first) / stride).ceil() as usize, DType::F64),
+        let is_whole = numbers.iter().all(|number| number.int().is_ok());
+        let [start, end, step] = numbers;
+        let (count, exact) = match is_whole {
+            true => (Size::from(0) - (start.clone() - end) / &step, DType::I64),
+            false => (Size::apply(Arithmetic::Ceil, &[(end - &start).over(&step)]), DType::F64),
         };
-        let steps = Self::full(&[count], 1, exact, device)?.cumsum(0)?.sub(1)?;
-        steps.mul(step)?.add(start)?.to_dtype(dtype)
+        // A distance that overflows can still be a few steps.
+        let count = count.int().map_or((((last - first) / stride).ceil() as i64).into(), |_| count);
+        let steps = Self::filled([count].into_iter().collect(), Some(1.into()), exact, device)?;
+        let steps = steps.cumsum(0)?.sub(1)?;
+        let distances = elementwise(Pointwise::Mul, [(&steps).into(), Arg::Number(step)])?;
+        elementwise(Pointwise::Add, [(&distances).into(), Arg::Number(start)])?.to_dtype(dtype)
     }
 
     /// The `int64` positions along one axis of `shape`, ready to broadcast over the others.
@@ -146,16 +217,11 @@ impl Tensor {
         self.check_readable("item() or bool()")?;
         let array = self.array();
         ensure!(
-            array.layout().numel() == 1,
+            array.layout.numel() == 1,
             Value,
             "item: only a tensor of one element is a number, but this one has shape {}",
             Tuple(array.shape())
         );
-        Ok(match array.dtype() {
-            DType::Bool => array.to_values::<bool>()?[0].into(),
-            DType::U8 | DType::I64 => array.to_values::<i64>()?[0].into(),
-            DType::BF16 | DType::F32 => array.to_values::<f32>()?[0].into(),
-            DType::F64 => array.to_values::<f64>()?[0].into(),
-        })
+        array.item()
     }
 }

@@ -11,8 +11,7 @@ use smallvec::SmallVec;
 use super::{Operand, pointwise};
 use crate::backend::Pointwise;
 use crate::base::{DType, Device, Result, Scalar};
-use crate::storage::Array;
-use crate::tensor::{Backward, Step, Tensor};
+use crate::tensor::{Arg, Backward, Gradients, Saving, Tensor};
 
 /// The gradient of each input of `op`, whose inputs are `a` to `d` and whose output is `y`, given
 /// the gradient `g` of that output.
@@ -141,28 +140,21 @@ fn derivatives(op: Pointwise) -> Vec<Expr> {
 static TABLE: LazyLock<Vec<Vec<Expr>>> =
     LazyLock::new(|| Pointwise::ALL.iter().map(|&op| derivatives(op)).collect());
 
-/// Keeps only what the recorded gradients of an elementwise op read.
-pub fn keep(op: Pointwise, mut step: Step) -> Step {
-    for input in 0..op.inputs().len() {
-        if step.needs(input) {
-            step = TABLE[op as usize][input].keep(step, input);
+/// Saves only what the recorded gradients of an elementwise op read.
+pub fn save(op: Pointwise, saving: &mut Saving) {
+    for (input, derivative) in TABLE[op as usize].iter().enumerate() {
+        if saving.edge(input).is_some() {
+            derivative.save(saving, input);
         }
     }
-    step
 }
 
-/// Finishes a step that has been through `keep`.
-pub fn record(op: Pointwise, scalars: [Option<Scalar>; 4], step: Step, output: Array) -> Tensor {
-    step.finish(output, move |back| {
-        back.each(|input| match TABLE[op as usize][input].evaluate(back, &scalars)? {
-            Value::Tensor(gradient) => Ok(gradient),
-            Value::Scalar(value) => Tensor::full(
-                back.input_shape(input),
-                value,
-                back.grad().dtype(),
-                back.grad().device(),
-            ),
-        })
+pub fn gradient(op: Pointwise, back: &Backward) -> Result<Gradients> {
+    back.each(|input| match TABLE[op as usize][input].evaluate(back)? {
+        Value::Tensor(gradient) => Ok(gradient),
+        Value::Scalar(value) => {
+            Tensor::full(back.input_shape(input), value, back.grad().dtype(), back.grad().device())
+        }
     })
 }
 
@@ -195,32 +187,29 @@ impl Expr {
         Self(Box::leak(Box::new(term)))
     }
 
-    fn keep(self, step: Step, user: usize) -> Step {
+    fn save(self, saving: &mut Saving, user: usize) {
         match self.0 {
-            Term::Grad | Term::Constant(_) => step,
-            Term::Output => step.keep_output(),
-            Term::Input(input) => step.keep(*input, &[user]),
-            Term::Apply(_, operands) => {
-                operands.iter().fold(step, |step, part| part.keep(step, user))
-            }
+            Term::Grad | Term::Constant(_) => {}
+            Term::Output => saving.output(),
+            Term::Input(input) => _ = saving.input(*input, &[user]),
+            Term::Apply(_, operands) => operands.iter().for_each(|part| part.save(saving, user)),
         }
     }
 
-    fn evaluate(self, back: &Backward, scalars: &[Option<Scalar>; 4]) -> Result<Value> {
+    fn evaluate(self, back: &Backward) -> Result<Value> {
         Ok(match self.0 {
             Term::Grad => Value::Tensor(back.grad().clone()),
             Term::Output => Value::Tensor(back.output()?),
             Term::Constant(value) => Value::Scalar(Scalar::Float(*value)),
-            Term::Input(input) => match scalars[*input] {
-                Some(value) => Value::Scalar(value),
-                None => match back.input(*input)? {
-                    mask if mask.dtype() == DType::Bool => Value::Tensor(mask),
-                    // On its own, an integer or a narrower float would lose digits.
-                    number => Value::Tensor(number.to_dtype(back.grad().dtype())?),
-                },
+            Term::Input(input) => match back.arg(*input)? {
+                Arg::Number(number) => Value::Scalar(number.value()),
+                Arg::Tensor(mask) if mask.dtype() == DType::Bool => Value::Tensor(mask),
+                // On its own, an integer or a narrower float would lose digits.
+                Arg::Tensor(number) => Value::Tensor(number.to_dtype(back.grad().dtype())?),
+                Arg::Absent => unreachable!("the expression has saved it"),
             },
             Term::Apply(op, operands) => {
-                let values = operands.iter().map(|operand| operand.evaluate(back, scalars));
+                let values = operands.iter().map(|operand| operand.evaluate(back));
                 apply(*op, &values.collect::<Result<SmallVec<[_; 4]>>>()?)?
             }
         })
@@ -232,14 +221,16 @@ fn apply(op: Pointwise, values: &[Value]) -> Result<Value> {
         &Value::Scalar(number) => Operand::Scalar(number),
         Value::Tensor(tensor) => Operand::Tensor(tensor),
     };
-    let mut operands: SmallVec<[_; 4]> = values.iter().map(operand).collect();
-    if operands.iter().any(|operand| operand.tensor().is_some()) {
+    let operands: SmallVec<[_; 4]> = values.iter().map(operand).collect();
+    let Some((&Operand::Scalar(last), others)) = operands.split_last() else {
+        return pointwise(op, &operands).map(Value::Tensor);
+    };
+    if others.iter().any(|operand| matches!(operand, Operand::Tensor(_))) {
         return pointwise(op, &operands).map(Value::Tensor);
     }
     // Numbers alone stay a number, of full precision.
-    let last = operands.pop().and_then(Operand::scalar).expect("an op has operands");
     let last = Tensor::full(&[], last, DType::F64, Device::Cpu)?;
-    pointwise(op, &[&operands[..], &[Operand::Tensor(&last)]].concat())?.item().map(Value::Scalar)
+    pointwise(op, &[others, &[Operand::Tensor(&last)]].concat())?.item().map(Value::Scalar)
 }
 
 macro_rules! operators {

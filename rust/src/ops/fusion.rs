@@ -1,15 +1,18 @@
 //! Batch norm, residual add and ReLU in one pass over memory, for models written the ordinary way.
 //!
-//! Only values are deferred. The graph still has a node for each op, so hooks, traces and second
+//! Only values are deferred. The graph still has a node for each op, so hooks, recordings and second
 //! derivatives see what they would see without fusion, and the bits are the same.
 
 use std::sync::Arc;
 
-use super::{Operand, routed};
-use crate::backend::{Bounds, Normalization, Pointwise, Source, View};
-use crate::base::{Layout, Result};
-use crate::storage::{Array, Out, Recipe, kernel, launch};
-use crate::tensor::{Step, Tensor, is_grad_enabled};
+use super::check;
+use super::elementwise::map;
+use crate::backend::{Bounds, Normalization, Pointwise, View};
+use crate::base::{Layout, Result, Spec};
+use crate::storage::{Array, Input, Out, Recipe, kernel, launch};
+use crate::tensor::{
+    Arg, Backward, Gradients, Inputs, Operator, Outputs, Saving, apply, is_grad_enabled, new_output,
+};
 
 /// The per-channel values of one batch norm call. Nobody else can write them.
 pub struct Affine {
@@ -58,13 +61,100 @@ impl Recipe for Normalized {
     }
 }
 
-/// The gradient of a batch norm's output, on its way back from the activation that clamped it.
-pub struct Masked {
-    /// The gradient of the activation's output, and that output.
-    pub grad: Array,
-    clamped: Array,
+/// The batch norm that `op` adds a residual to, with that residual.
+fn sum(op: Pointwise, inputs: &Inputs<Array>) -> Option<Normalized> {
+    let (Pointwise::Add, [Arg::Tensor(a), Arg::Tensor(b)]) = (op, &inputs.args[..]) else {
+        return None;
+    };
+    [(a, b), (b, a)].into_iter().find_map(|(main, residual)| {
+        let normalized = main.recipe::<Normalized>().filter(|recipe| recipe.residual.is_none())?;
+        let fits = (residual.dtype, residual.device) == (main.dtype, main.device)
+            && residual.layout.matches(&main.layout);
+        let (input, affine) = (normalized.input.clone(), normalized.affine.clone());
+        fits.then(|| Normalized { input, affine, residual: Some(residual.clone()) })
+    })
+}
+
+/// The batch norm that `op` clamps, and the bounds.
+fn clamp(op: Pointwise, inputs: &Inputs<Array>) -> Option<(Arc<Normalized>, Bounds)> {
+    let bounds = match (op, &inputs.args[..]) {
+        (Pointwise::Relu, _) => Bounds { low: 0.0, high: None },
+        (Pointwise::Hardtanh, [_, Arg::Number(low), Arg::Number(high)]) => {
+            let [low, high] = [low, high].map(|bound| bound.value().to_f64());
+            (low < high).then_some(Bounds { low, high: Some(high) })?
+        }
+        _ => return None,
+    };
+    Some((inputs.optional(0)?.recipe()?, bounds))
+}
+
+/// Whether `op` can join the pass of the op before it.
+pub fn applies(op: Pointwise, inputs: &Inputs<Array>) -> bool {
+    clamp(op, inputs).is_some() || sum(op, inputs).is_some()
+}
+
+/// Runs or defers `op` as part of the op before it. Returns whether that could be done.
+pub fn run(op: Pointwise, inputs: &Inputs<Array>, output: &Array) -> Result<bool> {
+    let fits = |norm: &Normalized| {
+        norm.input.layout.matches(&output.layout) && norm.input.dtype == output.dtype
+    };
+    if let Some(sum) = sum(op, inputs).filter(fits) {
+        return output.defer(sum).map(|()| true);
+    }
+    match clamp(op, inputs).filter(|(normalized, _)| fits(normalized)) {
+        Some((normalized, bounds)) => normalized.run(Some(bounds), Out(output)).map(|()| true),
+        None => Ok(false),
+    }
+}
+
+/// The gradient of a clamp that follows a batch norm, which can work it out from its own input. So
+/// it takes the gradient and the output of the clamp, and defers its result.
+#[derive(Clone)]
+pub struct Mask {
     pub bounds: Bounds,
     pub affine: Arc<Affine>,
+}
+
+pub fn note_clamp(op: Pointwise, saving: &mut Saving) {
+    if let Some((normalized, bounds)) = clamp(op, saving.inputs)
+        && normalized.residual.is_none()
+    {
+        saving.note(Mask { bounds, affine: normalized.affine.clone() });
+    }
+}
+
+/// `None` unless [`note_clamp`] found a batch norm, and the backward pass is not being recorded.
+pub fn clamp_gradient(back: &Backward) -> Option<Result<Gradients>> {
+    let mask = back.note::<Mask>().filter(|_| !is_grad_enabled())?;
+    Some(back.each(|_| apply(mask.clone(), &[back.grad().into(), (&back.output()?).into()])))
+}
+
+impl Operator for Mask {
+    fn name(&self) -> &str {
+        "batch_norm"
+    }
+
+    fn infer(&mut self, inputs: &Inputs<&Spec>) -> Result<Outputs> {
+        let clamped = inputs.get(1)?;
+        check::same_spec(self.name(), inputs.get(0)?, clamped.shape(), clamped)?;
+        new_output(clamped.dense(clamped.dtype)?)
+    }
+
+    fn arrange(&self, inputs: &mut Inputs<Array>) -> Result<()> {
+        inputs.arrange(0, &Layout::innermost(1, inputs.get(0)?.rank()))
+    }
+
+    fn run(&self, inputs: &Inputs<Array>, outputs: &[Array]) -> Result<()> {
+        let (grad, clamped) = (inputs.get(0)?.clone(), inputs.get(1)?.clone());
+        outputs[0].defer(Masked { mask: self.clone(), grad, clamped })
+    }
+}
+
+/// The gradient of a batch norm's output, on its way back from the activation that clamped it.
+pub struct Masked {
+    pub mask: Mask,
+    pub grad: Array,
+    clamped: Array,
 }
 
 impl Recipe for Masked {
@@ -73,96 +163,10 @@ impl Recipe for Masked {
     }
 
     fn compute(&self, output: Out) -> Result<()> {
-        let (op, limits) = gradient_of(self.bounds);
-        launch(op.name(), (&self.grad, &self.clamped, output), |backend, (grad, y, output)| {
-            let limits = limits.iter().map(|&limit| Source::Scalar(limit.into()));
-            let inputs: Vec<_> = [grad, y].map(Source::View).into_iter().chain(limits).collect();
-            kernel!(backend.map(op, grad.dtype(), &inputs, output))
-        })
-    }
-}
-
-/// The kernel of a clamp's gradient, and the numbers that it takes.
-fn gradient_of(bounds: Bounds) -> (Pointwise, Vec<f64>) {
-    match bounds.high {
-        Some(high) => (Pointwise::HardtanhGrad, vec![bounds.low, high]),
-        None => (Pointwise::ReluGrad, vec![]),
-    }
-}
-
-/// The result of an elementwise op that joined the pass of another.
-pub struct Fused {
-    pub output: Array,
-    /// If the batch norm can work out the activation's gradient from its own input.
-    pub clamp: Option<Clamp>,
-}
-
-pub struct Clamp(Bounds, Arc<Affine>);
-
-/// Runs or defers `op` as part of the op before it, if both are of a kind that can be joined.
-pub fn fuse(op: Pointwise, operands: &[Operand]) -> Result<Option<Fused>> {
-    use Operand::{Scalar, Tensor};
-    let (input, bounds) = match (op, operands) {
-        (Pointwise::Add, [Tensor(a), Tensor(b)]) => {
-            let (a, b) = (a.array(), b.array());
-            let sum = with_residual(&a, &b).or_else(|| with_residual(&b, &a));
-            let defer =
-                |sum| Ok(Fused { output: a.empty_like(a.dtype())?.deferred(sum)?, clamp: None });
-            return sum.map(defer).transpose();
-        }
-        (Pointwise::ReluGrad | Pointwise::HardtanhGrad, _) => {
-            return Ok(routed::mask(op, operands)?.map(|output| Fused { output, clamp: None }));
-        }
-        (Pointwise::Relu, [Tensor(input)]) => (input, Bounds { low: 0.0, high: None }),
-        (Pointwise::Hardtanh, [Tensor(input), Scalar(low), Scalar(high)])
-            if low.to_f64() < high.to_f64() =>
-        {
-            (input, Bounds { low: low.to_f64(), high: Some(high.to_f64()) })
-        }
-        _ => return Ok(None),
-    };
-    let input = input.array();
-    let Some(normalized) = input.recipe::<Normalized>() else { return Ok(None) };
-    let output = input.empty_like(input.dtype())?;
-    normalized.run(Some(bounds), Out(&output))?;
-    let clamp = normalized.residual.is_none().then(|| Clamp(bounds, normalized.affine.clone()));
-    Ok(Some(Fused { output, clamp }))
-}
-
-fn with_residual(main: &Array, residual: &Array) -> Option<Normalized> {
-    let normalized = main.recipe::<Normalized>().filter(|recipe| recipe.residual.is_none())?;
-    let fits = (residual.dtype(), residual.device()) == (main.dtype(), main.device())
-        && residual.layout().matches(main.layout());
-    fits.then(|| Normalized {
-        input: normalized.input.clone(),
-        affine: normalized.affine.clone(),
-        residual: Some(residual.clone()),
-    })
-}
-
-impl Clamp {
-    /// Finishes the activation's step, with a rule that leaves its work to the batch norm's.
-    pub fn record(self, step: Step, output: Array) -> Tensor {
-        let Self(bounds, affine) = self;
-        step.keep_output().finish(output, move |back| {
-            back.each(|_| {
-                let clamped = back.output()?;
-                if is_grad_enabled() {
-                    let (op, limits) = gradient_of(bounds);
-                    let tensors = [back.grad(), &clamped].map(Operand::from);
-                    let limits = limits.into_iter().map(Operand::from);
-                    return super::pointwise(
-                        op,
-                        &tensors.into_iter().chain(limits).collect::<Vec<_>>(),
-                    );
-                }
-                let clamped = clamped.array();
-                let grad = back.grad().array().arranged(&Layout::innermost(1, clamped.rank()))?;
-                let masked = clamped.empty_like(clamped.dtype())?;
-                Ok(masked
-                    .deferred(Masked { grad, clamped, bounds, affine: affine.clone() })?
-                    .into())
-            })
-        })
+        let Bounds { low, high } = self.mask.bounds;
+        let op = high.map_or(Pointwise::ReluGrad, |_| Pointwise::HardtanhGrad);
+        let limits = high.into_iter().flat_map(|high| [low, high].map(|x| Input::Scalar(x.into())));
+        let arrays = [&self.grad, &self.clamped].map(|array| Input::Array(array.clone()));
+        map(op, self.grad.dtype, &arrays.into_iter().chain(limits).collect::<Vec<_>>(), output)
     }
 }

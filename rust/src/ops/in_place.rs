@@ -1,60 +1,148 @@
 //! Writes into existing tensors.
 //!
-//! Without gradients a kernel simply writes. With them the op runs out of place, and then:
-//! - a tensor whose memory nobody else sees is pointed at the result, which costs no copy and
-//!   leaves intact whatever earlier ops kept;
+//! As a rule a kernel simply writes. If a gradient is recorded the op runs out of place, and then:
+//! - a tensor whose memory nobody else sees is pointed at the result, which costs no copy;
 //! - any other has the result copied in, and its base gets a history that includes the write.
+//!
+//! Either way, what earlier ops saved for their gradients stays as it was.
 
-use super::slice::view_history;
+use smallvec::smallvec;
+
+use super::strided::view_history;
 use super::{Operand, check};
-use crate::base::{Layout, Result, ensure, error};
+use crate::base::{Layout, Result, Spec, Tuple, bail, ensure, error};
 use crate::storage::{Array, Out};
-use crate::tensor::{Edge, Op, Step, Tensor, is_grad_enabled, trace};
+use crate::tensor::{
+    Arg, Backward, Edge, Gradients, Inputs, NominalOrder, Operator, Output, Outputs, Results,
+    Tensor, apply, is_grad_enabled, new_output, observer, one,
+};
+
+/// The second input, a tensor or a number, in the shape and dtype of the first.
+#[derive(Clone)]
+struct Assign;
+
+impl Operator for Assign {
+    fn name(&self) -> &str {
+        "copy"
+    }
+
+    fn infer(&mut self, inputs: &Inputs<&Spec>) -> Result<Outputs> {
+        let target = inputs.get(0)?;
+        match &inputs.args[1] {
+            Arg::Number(value) => check::fits("fill_", value.value(), target.dtype)?,
+            _ => _ = inputs.get(1)?.broadcast_layout("copy_", target.shape())?,
+        }
+        new_output(target.dense(target.dtype)?)
+    }
+
+    fn run(&self, inputs: &Inputs<Array>, outputs: &[Array]) -> Result<()> {
+        let output = &outputs[0];
+        match &inputs.args[1] {
+            Arg::Number(value) => Out(output).fill(value.value()),
+            _ => Out(output).copy_from(&inputs.get(1)?.broadcast_to("copy_", output.shape())?),
+        }
+    }
+
+    fn gradient(&self, back: &Backward) -> Result<Gradients> {
+        back.each(
+            |input| if input == 0 { back.grad().zeros_like() } else { Ok(back.grad().clone()) },
+        )
+    }
+
+    fn decompose(&self, inputs: &Inputs<Tensor>) -> Result<Results> {
+        let target = inputs.get(0)?;
+        let (sizes, dtype, device) = (target.sizes(), target.dtype(), target.device());
+        one(match &inputs.args[1] {
+            Arg::Number(value) => Tensor::filled(sizes, Some(value.clone()), dtype, device),
+            _ => inputs.get(1)?.to(dtype, device)?.expand_to(sizes),
+        })
+    }
+
+    fn nominal_order(&self) -> NominalOrder {
+        NominalOrder::LikeInputs
+    }
+}
 
 impl Tensor {
     /// Overwrites its values with a number, or with a tensor that broadcasts to its shape.
     pub fn copy_from<'a>(&self, source: impl Into<Operand<'a>>) -> Result<()> {
-        let source = source.into();
-        let write = |target: Out| match source {
-            Operand::Tensor(source) => {
-                let source = source.array().broadcast_to("copy_", target.0.shape())?;
-                target.copy_from(&source)
-            }
-            Operand::Scalar(value) => {
-                check::fits("fill_", value, target.0.dtype())?;
-                target.fill(value)
-            }
+        self.assign(source.into().into())
+    }
+
+    /// [`copy_from`](Self::copy_from), for a number that may have a formula.
+    #[doc(hidden)]
+    pub fn assign(&self, source: Arg<&Self>) -> Result<()> {
+        self.write(Assign, &[self.into(), source], |_| false)
+    }
+
+    /// Gives it the result of an op whose first input it is, and whose `run` takes that as its
+    /// output too. `is_faster_apart` says whether the op would rather have new memory.
+    pub(super) fn write(
+        &self,
+        mut op: impl Operator,
+        args: &[Arg<&Self>],
+        is_faster_apart: impl FnOnce(&Inputs<Array>) -> bool,
+    ) -> Result<()> {
+        let mut inputs: Inputs<Array> = args.iter().map(|arg| arg.map(|x| x.array())).collect();
+        let target = inputs.get(0)?.clone();
+        let outputs = op.infer(&inputs.specs())?;
+        let Output::New(result) = &outputs[0] else {
+            bail!(Value, "{}: has no form in place", op.name())
         };
-        let step = || Step::new(Op::Assign(source.scalar()), [Some(self), source.tensor()]);
-        let target = self.array();
-        let out = target.writable("copy_")?;
-        trace::before_write(self)?;
-        if !self.records_write(&[source]) {
-            return write(out).map(|()| step().finish_in_place());
+        check_target(op.name(), result, &target)?;
+        target.writable(op.name())?;
+
+        let mut tensors = args.iter().filter_map(Arg::tensor);
+        let has_history =
+            is_grad_enabled() && target.dtype.is_float() && tensors.any(|x| x.requires_grad());
+        if has_history
+            || observer::current().is_some()
+            || (is_faster_apart(&inputs) && self.is_alone())
+        {
+            let name = op.name().to_owned();
+            return self.take_on(&name, &apply(op, args)?.to_dtype(target.dtype)?, has_history);
         }
-        let result = target.empty_like(target.dtype())?;
-        write(Out(&result))?;
-        let result = step().finish(result, |back| {
-            back.each(
-                |input| if input == 0 { back.grad().zeros_like() } else { Ok(back.grad().clone()) },
-            )
-        });
-        self.take_on("copy_", &result)
+        for arg in &mut inputs.args[1..] {
+            if let Arg::Tensor(array) = arg
+                && array.overlaps(&target)
+                && !array.coincides(&target)
+            {
+                *array = array.copied(&array.layout.order())?;
+            }
+        }
+        op.run(&inputs, &[target])
     }
 
-    /// Whether writing a function of these operands into it must be recorded.
-    pub(super) fn records_write(&self, operands: &[Operand]) -> bool {
-        let mut tensors = operands.iter().filter_map(|operand| operand.tensor()).chain([self]);
-        is_grad_enabled() && self.dtype().is_float() && tensors.any(Self::requires_grad)
+    /// Takes on the values of `result`, and perhaps its history.
+    fn take_on(&self, op: &str, result: &Self, with_history: bool) -> Result<()> {
+        let whole = with_history.then(|| self.rewritable_base(op)).transpose()?;
+        let (target, values) = (self.array(), result.array());
+        check_target(op, &values, &target)?;
+        if let Some(observer) = observer::current() {
+            observer.before_write(self, result)?;
+        } else if self.is_alone() {
+            self.adopt(result, false);
+            if with_history {
+                self.set_edge(result.edge());
+            }
+            return Ok(());
+        }
+        let Some(whole) = whole else { return target.writable(op)?.copy_from(&values) };
+        whole.writable(op)?;
+        target.storage().spare_kept()?;
+        target.writable(op)?.copy_from(&values)?;
+        let owner = self.history_owner().unwrap_or_else(|| self.clone());
+        let (outer, window) = Layout::rebased(&whole.layout, &target.layout);
+        let edge = match owner.is(self) {
+            true => result.edge(),
+            false => Edge::derive(Splice { outer, window }, &[&owner, result], &whole),
+        };
+        owner.rewrite_history(edge, view_history);
+        Ok(())
     }
 
-    /// Its present value, in memory that a recorded write to it will leave alone.
-    pub(super) fn before_write(&self) -> Result<Self> {
-        if self.is_alone() { Ok(self.clone()) } else { self.duplicate() }
-    }
-
-    /// Takes on the values and history of `result`, a new tensor of its shape, dtype and device.
-    pub(super) fn take_on(&self, op: &str, result: &Self) -> Result<()> {
+    /// The memory of the tensor whose history a write to this one changes, if that may change.
+    fn rewritable_base(&self, op: &str) -> Result<Array> {
         let owner = self.history_owner().ok_or_else(|| {
             error!(
                 Autograd,
@@ -68,38 +156,55 @@ impl Tensor {
             "{op}: a leaf that requires a gradient, or a view of one, cannot be changed in place \
              while gradients are recorded; use no_grad, or change a clone()"
         );
-        let (is_view, whole) = (!owner.is(self), owner.array());
-        drop(owner);
-        Step::new(Op::Assign(None), [self, result]).finish_in_place();
-
-        if self.is_alone() {
-            self.move_to(result.array(), false);
-            self.set_edge(result.edge());
-            return Ok(());
-        }
-        whole.writable(op)?;
-        let target = self.array();
-        Out(&target).copy_from(&result.array())?;
-        let owner = self.history_owner().unwrap_or_else(|| self.clone());
-        let edge =
-            if is_view { splice(&owner, &whole, target.layout(), result) } else { result.edge() };
-        owner.rewrite_history(edge, view_history);
-        Ok(())
+        Ok(owner.array())
     }
 }
 
-/// The history of `base`, whose memory is `whole`, after `part` was written over a window of it.
-fn splice(base: &Tensor, whole: &Array, window: &Layout, part: &Tensor) -> Option<Edge> {
-    let (outer, window) = Layout::rebased(whole.layout(), window);
-    Step::new(Op::Assign(None), [base, part]).into_edge(whole, move |back| {
-        let grad = back.grad();
+fn check_target(op: &str, result: &Spec, target: &Spec) -> Result<()> {
+    ensure!(
+        result.dtype.category() <= target.dtype.category(),
+        Type,
+        "{op}_: the result is {}, and cannot be stored in a tensor of {}",
+        result.dtype,
+        target.dtype
+    );
+    ensure!(
+        result.shape() == target.shape(),
+        Value,
+        "{op}_: the result has shape {}, and cannot be stored in a tensor of shape {}",
+        Tuple(result.shape()),
+        Tuple(target.shape())
+    );
+    let (here, there) = (target.device, result.device);
+    ensure!(here == there, Device, "{op}_: got tensors on {here} and {there}");
+    Ok(())
+}
+
+/// The history of a base, after its second input was written over a window of its memory.
+#[derive(Clone)]
+struct Splice {
+    outer: Layout,
+    window: Layout,
+}
+
+impl Operator for Splice {
+    fn name(&self) -> &str {
+        "copy"
+    }
+
+    fn infer(&mut self, _: &Inputs<&Spec>) -> Result<Outputs> {
+        Ok(smallvec![Output::Alias(0)])
+    }
+
+    fn gradient(&self, back: &Backward) -> Result<Gradients> {
+        let (Self { outer, window }, grad) = (self, back.grad());
         let memory = Tensor::zeros(&[outer.end().max(window.end())], grad.dtype(), grad.device())?;
-        memory.strided(outer.clone()).copy_from(grad)?;
-        let written = memory.strided(window.clone());
+        memory.strided(outer.clone())?.copy_from(grad)?;
+        let written = memory.strided(window.clone())?;
         let of_part = written.duplicate()?;
         written.copy_from(0)?;
-        back.each(|input| {
-            Ok(if input == 0 { memory.strided(outer.clone()) } else { of_part.clone() })
-        })
-    })
+        back.each(
+            |input| if input == 0 { memory.strided(outer.clone()) } else { Ok(of_part.clone()) },
+        )
+    }
 }

@@ -1,66 +1,295 @@
 //! Reading and writing at positions that a tensor gives. A negative position is out of range.
 
+use serde::{Deserialize, Serialize};
+
 use super::{Operand, check};
 use crate::backend::{View, ViewMut};
-use crate::base::{DType, Dims, Layout, Result, Tuple, ensure, resolve_axis};
+use crate::base::{DType, Dims, Layout, Result, Spec, Tuple, dims, ensure, resolve_axis};
 use crate::storage::{Array, Backend, Out, kernel, launch_as_stored, launch_widened};
-use crate::tensor::{Instruction, Op, Step, Tensor, trace};
+use crate::tensor::{
+    Arg, Backward, Gradients, Inputs, NominalOrder, Operator, Outputs, Results, Saving, Size,
+    Sizes, Tensor, apply, new_output, one,
+};
+
+/// Checks an index that has the shape of what is read or written along `axis`.
+fn check_index(op: &str, whole: &Spec, axis: usize, index: &Spec) -> Result<()> {
+    ensure!(index.dtype == DType::I64, Type, "{op}: the index must be int64, not {}", index.dtype);
+    let fits = |other| other == axis || index.shape()[other] <= whole.shape()[other];
+    ensure!(
+        index.rank() == whole.rank() && (0..whole.rank()).all(fits),
+        Value,
+        "{op}: the index {} must have as many dimensions as the input {}, and be no larger apart \
+         from dimension {axis}",
+        Tuple(index.shape()),
+        Tuple(whole.shape())
+    );
+    ensure!(
+        index.is_empty() || !whole.is_empty(),
+        Index,
+        "{op}: every index is out of range for dimension {axis} of size 0"
+    );
+    Ok(())
+}
+
+/// The first elements of `array` in the index's shape, but all of them along `whole_axis`.
+fn corner(array: &Array, index: &Spec, whole_axis: Option<usize>) -> Array {
+    let axes = (0..array.rank()).filter(|&axis| Some(axis) != whole_axis);
+    let narrow = |layout: Layout, axis| layout.slice(axis, 0, index.shape()[axis], 1);
+    array.with_layout(axes.fold(array.layout.clone(), narrow))
+}
+
+pub(super) fn gather(input: &Array, axis: usize, index: &Array, output: &Array) -> Result<()> {
+    let args = (&corner(input, index, Some(axis)), index, Out(output));
+    launch_as_stored("gather", args, |backend, (x, index, y)| {
+        kernel!(backend.gather(x, axis, index, y))
+    })
+}
+
+/// `output[.., i, ..] = input[.., index[.., i, ..], ..]` along an axis.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Gather {
+    pub axis: isize,
+    #[serde(skip)]
+    order: Dims,
+}
+
+impl Gather {
+    fn spread(&self, back: &Backward, index: &Tensor) -> Result<Gradients> {
+        let total = back.grad().zeros_in(&self.order, back.input_shape(0))?;
+        total.scatter_in_place(self.axis, index, back.grad(), true)?;
+        back.each(|_| Ok(total.clone()))
+    }
+}
+
+impl Operator for Gather {
+    fn name(&self) -> &str {
+        "gather"
+    }
+
+    fn infer(&mut self, inputs: &Inputs<&Spec>) -> Result<Outputs> {
+        let (input, index) = (inputs.get(0)?, inputs.get(1)?);
+        check_index(
+            "gather",
+            input,
+            check::settle_axis("gather", &mut self.axis, input.rank())?,
+            index,
+        )?;
+        self.order = input.layout.order();
+        new_output(input.sibling(index.shape(), &self.order)?)
+    }
+
+    fn save(&self, saving: &mut Saving) {
+        saving.input(1, &[0]);
+    }
+
+    fn run(&self, inputs: &Inputs<Array>, outputs: &[Array]) -> Result<()> {
+        gather(inputs.get(0)?, self.axis as usize, inputs.get(1)?, &outputs[0])
+    }
+
+    fn gradient(&self, back: &Backward) -> Result<Gradients> {
+        self.spread(back, &back.input(1)?)
+    }
+}
+
+/// The slices along an axis at the positions of a vector: a gather whose index is repeated.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct IndexSelect(pub Gather);
+
+/// A vector of positions along `axis`, repeated over the other axes of `shape`.
+fn repeated(index: &Layout, axis: usize, shape: &[usize]) -> Layout {
+    let step = index.strides.first().copied().unwrap_or(0);
+    let strides = dims(shape.len(), |other| if other == axis { step } else { 0 });
+    Layout { shape: shape.into(), strides, offset: index.offset }
+}
+
+impl Operator for IndexSelect {
+    fn name(&self) -> &str {
+        "index_select"
+    }
+
+    fn infer(&mut self, inputs: &Inputs<&Spec>) -> Result<Outputs> {
+        let (input, index) = (*inputs.get(0)?, inputs.get(1)?);
+        let along = check::settle_axis("index_select", &mut self.0.axis, input.rank())?;
+        ensure!(
+            index.rank() <= 1,
+            Value,
+            "index_select: the index must have one dimension, but has shape {}",
+            Tuple(index.shape())
+        );
+        let mut shape = input.layout.shape.clone();
+        shape[along] = index.layout.numel();
+        let index = Spec { layout: repeated(&index.layout, along, &shape), ..**index };
+        self.0.infer(&[input.into(), (&index).into()].into_iter().collect())
+    }
+
+    fn save(&self, saving: &mut Saving) {
+        self.0.save(saving);
+    }
+
+    fn run(&self, inputs: &Inputs<Array>, outputs: &[Array]) -> Result<()> {
+        let (along, index, output) = (self.0.axis as usize, inputs.get(1)?, &outputs[0]);
+        let index = index.with_layout(repeated(&index.layout, along, output.shape()));
+        gather(inputs.get(0)?, along, &index, output)
+    }
+
+    fn gradient(&self, back: &Backward) -> Result<Gradients> {
+        let index = back.input(1)?;
+        let layout = repeated(&index.layout(), self.0.axis as usize, &back.grad().shape());
+        self.0.spread(back, &index.strided(layout)?)
+    }
+}
+
+/// A copy with one axis reversed.
+#[derive(Clone)]
+struct Flip(isize);
+
+impl Flip {
+    fn reversed(&self, input: &Tensor) -> Result<Tensor> {
+        let last = input.sizes()[self.0 as usize].clone() - 1;
+        Tensor::range([last, (-1).into(), (-1).into()], DType::I64, input.device())
+    }
+}
+
+impl Operator for Flip {
+    fn name(&self) -> &str {
+        "flip"
+    }
+
+    fn infer(&mut self, inputs: &Inputs<&Spec>) -> Result<Outputs> {
+        let input = inputs.get(0)?;
+        check::settle_axis("flip", &mut self.0, input.rank())?;
+        new_output(input.dense(input.dtype)?)
+    }
+
+    fn run(&self, inputs: &Inputs<Array>, outputs: &[Array]) -> Result<()> {
+        let (along, input) = (self.0 as usize, inputs.get(0)?);
+        let index = self.reversed(&input.clone().into())?.array();
+        gather(
+            input,
+            along,
+            &index.with_layout(repeated(&index.layout, along, input.shape())),
+            &outputs[0],
+        )
+    }
+
+    fn gradient(&self, back: &Backward) -> Result<Gradients> {
+        back.each(|_| back.grad().flip(self.0))
+    }
+
+    fn decompose(&self, inputs: &Inputs<Tensor>) -> Result<Results> {
+        one(inputs.get(0)?.index_select(self.0, &self.reversed(inputs.get(0)?)?))
+    }
+
+    fn nominal_order(&self) -> NominalOrder {
+        NominalOrder::LikeInputs
+    }
+}
+
+/// The first input, with the third written or added where a gather by the second would read.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Scatter {
+    pub axis: isize,
+    accumulate: bool,
+}
+
+impl Operator for Scatter {
+    fn name(&self) -> &str {
+        "scatter"
+    }
+
+    fn infer(&mut self, inputs: &Inputs<&Spec>) -> Result<Outputs> {
+        let (input, index, source) = (inputs.get(0)?, inputs.get(1)?, inputs.get(2)?);
+        check_index(
+            "scatter",
+            input,
+            check::settle_axis("scatter", &mut self.axis, input.rank())?,
+            index,
+        )?;
+        ensure!(
+            source.rank() == index.rank()
+                && source.shape().iter().zip(index.shape()).all(|(have, want)| have >= want),
+            Value,
+            "scatter: the source has shape {}, but must be at least as large as the index {}",
+            Tuple(source.shape()),
+            Tuple(index.shape())
+        );
+        check::same_dtype("scatter", input, "source", source)?;
+        new_output(input.dense(input.dtype)?)
+    }
+
+    fn save(&self, saving: &mut Saving) {
+        saving.input(1, &[0, 2]);
+    }
+
+    fn run(&self, inputs: &Inputs<Array>, outputs: &[Array]) -> Result<()> {
+        let (along, output) = (self.axis as usize, &outputs[0]);
+        Out(output).copy_from(inputs.get(0)?)?;
+        let apart = |array: &Array| match array.overlaps(output) {
+            true => array.copied(&array.layout.order()),
+            false => Ok(array.clone()),
+        };
+        let (index, source) = (apart(inputs.get(1)?)?, apart(inputs.get(2)?)?);
+        if index.is_empty() {
+            return Ok(());
+        }
+        let args =
+            (&corner(&source, &index, None), &index, Out(&corner(output, &index, Some(along))));
+        let write = |backend: Backend, (x, index, y): (View, View, ViewMut)| {
+            kernel!(backend.scatter(x, along, index, self.accumulate, y))
+        };
+        match self.accumulate {
+            true => launch_widened("scatter", args, write),
+            false => launch_as_stored("scatter", args, write),
+        }
+    }
+
+    fn gradient(&self, back: &Backward) -> Result<Gradients> {
+        let (axis, grad, index) = (self.axis, back.grad(), back.input(1)?);
+        back.each(|input| {
+            if input == 0 {
+                return if self.accumulate {
+                    Ok(grad.clone())
+                } else {
+                    grad.scatter(axis, &index, 0)
+                };
+            }
+            let (mut used, shape) = (grad.gather(axis, &index)?, index.shape());
+            if !self.accumulate {
+                let turn =
+                    Tensor::positions(&shape, axis as usize, grad.device())?.expanded(&shape)?;
+                let last = Tensor::zeros(&grad.shape(), DType::I64, grad.device())?;
+                let stayed = last.scatter(axis, &index, &turn)?.gather(axis, &index)?.eq(&turn)?;
+                used = stayed.choose(&used, 0)?;
+            }
+            let whole = back.input_shape(2);
+            let unused = whole.iter().zip(&shape).map(|(whole, part)| [0, (whole - part) as isize]);
+            if whole == &shape[..] { Ok(used) } else { used.pad(&unused.collect::<Vec<_>>(), 0) }
+        })
+    }
+
+    fn nominal_order(&self) -> NominalOrder {
+        NominalOrder::LikeInputs
+    }
+}
 
 impl Tensor {
     /// `output[.., i, ..] = self[.., index[.., i, ..], ..]` along an axis. The output has the
     /// shape of `index`.
     pub fn gather(&self, axis: isize, index: &Self) -> Result<Self> {
-        let (input, positions) = (self.array(), index.array());
-        let along = check::axis("gather", axis, input.rank())?;
-        let reached = reach("gather", &input, along, &positions)?;
-        let order = input.layout().order();
-        let output = input.sibling(positions.shape(), &order)?;
-        let step = Step::new(Op::Gather { axis: along }, [self, index]).keep(1, &[0]);
-        launch_as_stored(
-            "gather",
-            (&reached, &positions, Out(&output)),
-            |backend, (x, index, y)| kernel!(backend.gather(x, along, index, y)),
-        )?;
-        Ok(step.finish(output, move |back| {
-            let zeros = back.grad().zeros_in(&order, back.input_shape(0))?;
-            back.each(|_| zeros.scatter_add(axis, &back.input(1)?, back.grad()))
-        }))
+        apply(Gather { axis, order: Dims::new() }, &[self.into(), index.into()])
     }
 
     /// The slices along an axis at the positions of a 1-D `index`.
     pub fn index_select(&self, axis: isize, index: &Self) -> Result<Self> {
-        let mut shape = self.shape();
-        let along = check::axis("index_select", axis, shape.len())?;
-        ensure!(
-            index.rank() <= 1,
-            Value,
-            "index_select: the index must have one dimension, but has shape {}",
-            Tuple(&index.shape())
-        );
-        shape[along] = index.numel();
-        let column: Dims =
-            (0..shape.len()).map(|i| if i == along { shape[i] } else { 1 }).collect();
-        trace::as_one(
-            || Instruction::IndexSelect { axis: along },
-            &[Some(self), Some(index)],
-            || self.gather(axis, &index.reshaped(&column)?.expanded(&shape)?),
-        )
+        apply(IndexSelect(Gather { axis, order: Dims::new() }), &[self.into(), index.into()])
     }
 
     /// A copy with one axis reversed.
     pub fn flip(&self, axis: isize) -> Result<Self> {
-        let shape = self.shape();
-        let Some(&len) = shape.get(resolve_axis("flip", axis, shape.len())?) else {
-            return self.duplicate();
-        };
-        let reversed = Self::arange(len as i64 - 1, -1, -1, DType::I64, self.device())?;
-        let step = Step::new(Op::Untraced("flip"), [self]);
-        if !step.needs(0) {
-            return self.index_select(axis, &reversed);
+        match self.rank() {
+            0 => resolve_axis("flip", axis, 0).and_then(|_| self.duplicate()),
+            _ => apply(Flip(axis), &[self.into()]),
         }
-        // It is its own gradient, which is cheaper than the sums that an index needs.
-        let output = self.detach().index_select(axis, &reversed)?.array();
-        Ok(step.finish(output, move |back| back.each(|_| back.grad().flip(axis))))
     }
 
     /// A copy with `source` written where [`gather`](Self::gather) would read. Of several values
@@ -71,7 +300,7 @@ impl Tensor {
         index: &Self,
         source: impl Into<Operand<'a>>,
     ) -> Result<Self> {
-        self.scattered(axis, index, source.into(), false)
+        self.scattered(axis, index, source.into().into(), false, false)
     }
 
     /// Like [`scatter`](Self::scatter), but adds every value.
@@ -81,7 +310,7 @@ impl Tensor {
         index: &Self,
         source: impl Into<Operand<'a>>,
     ) -> Result<Self> {
-        self.scattered(axis, index, source.into(), true)
+        self.scattered(axis, index, source.into().into(), true, false)
     }
 
     /// [`scatter`](Self::scatter) or [`scatter_add`](Self::scatter_add) into its own memory. Unless
@@ -93,25 +322,40 @@ impl Tensor {
         source: impl Into<Operand<'a>>,
         accumulate: bool,
     ) -> Result<()> {
-        let (target, source) = (self.array(), source.into());
-        let mut read = source.tensor().into_iter().chain([index]);
-        if self.records_write(&[source]) || read.any(|other| other.array().overlaps(&target)) {
-            return self.copy_from(&self.scattered(axis, index, source, accumulate)?);
+        self.scattered(axis, index, source.into().into(), accumulate, true).map(drop)
+    }
+
+    /// Any of the three, for a number that may have a formula.
+    #[doc(hidden)]
+    pub fn scattered(
+        &self,
+        axis: isize,
+        index: &Self,
+        source: Arg<&Self>,
+        accumulate: bool,
+        in_place: bool,
+    ) -> Result<Self> {
+        let spread = |value: Size| {
+            Self::filled(Sizes::new(), Some(value), self.dtype(), self.device())?
+                .expand_to(index.sizes())
+        };
+        let source = match source {
+            Arg::Number(value) => Arg::Tensor(&spread(value)?),
+            tensor => tensor,
+        };
+        let (op, args) = (Scatter { axis, accumulate }, [self.into(), index.into(), source]);
+        if in_place {
+            self.write(op, &args, |_| false).map(|()| self.clone())
+        } else {
+            apply(op, &args)
         }
-        let along = check::axis("scatter", axis, target.rank())?;
-        target.writable("scatter_")?;
-        trace::before_write(self)?;
-        let source = scatter_source(&target, along, index, source)?;
-        write_scattered(&target, along, index, &source, accumulate)?;
-        Step::new(Op::Scatter { axis: along, accumulate }, [self, index, &source])
-            .finish_in_place();
-        Ok(())
     }
 
     /// The row-major positions of the elements that are not zero.
     pub fn flat_nonzero(&self) -> Result<Self> {
         self.check_readable("nonzero() or a mask as an index")?;
-        let (found, device) = (self.to_dtype(DType::Bool)?.flatten(0, -1)?, self.device());
+        let found = self.snapshot(false).to_dtype(DType::Bool)?;
+        let (found, device) = (found.reshaped(&[found.numel()])?, found.device());
         let count = found.sum(&[], false)?.item()?.to_i64() as usize;
         // The n-th find goes to place n, and all the zeros to place 0.
         let places = found.cumsum(0)?.mul(&found)?;
@@ -120,113 +364,4 @@ impl Tensor {
             Self::zeros(&[count + 1], DType::I64, device)?.scatter(0, &places, &positions)?;
         table.narrow(0, 1, count)?.duplicate()
     }
-
-    fn scattered(
-        &self,
-        axis: isize,
-        index: &Self,
-        source: Operand,
-        accumulate: bool,
-    ) -> Result<Self> {
-        let input = self.array();
-        let along = check::axis("scatter", axis, input.rank())?;
-        let output = input.copied(&input.layout().order())?;
-        let source = scatter_source(&output, along, index, source)?;
-        let step = Step::new(Op::Scatter { axis: along, accumulate }, [self, index, &source]);
-        let step = step.keep(1, &[0, 2]);
-        write_scattered(&output, along, index, &source, accumulate)?;
-        Ok(step.finish(output, move |back| {
-            let (grad, index) = (back.grad(), back.input(1)?);
-            back.each(|input| match (input, accumulate) {
-                (0, true) => Ok(grad.clone()),
-                (0, false) => grad.scatter(axis, &index, 0),
-                (_, true) => grad.gather(axis, &index),
-                (_, false) => {
-                    let turn = Self::positions(&index.shape(), along, grad.device())?;
-                    let turn = turn.expanded(&index.shape())?;
-                    let last = Self::zeros(&grad.shape(), DType::I64, grad.device())?;
-                    let stayed =
-                        last.scatter(axis, &index, &turn)?.gather(axis, &index)?.eq(&turn)?;
-                    stayed.choose(&grad.gather(axis, &index)?, 0)
-                }
-            })
-        }))
-    }
-
-    /// The first elements along every axis.
-    fn corner(&self, shape: &[usize]) -> Result<Self> {
-        let present = self.shape();
-        ensure!(
-            present.len() == shape.len()
-                && present.iter().zip(shape).all(|(have, want)| have >= want),
-            Value,
-            "scatter: the source has shape {}, but must be at least as large as the index {}",
-            Tuple(&present),
-            Tuple(shape)
-        );
-        let mut larger = (0..shape.len()).filter(|&axis| present[axis] > shape[axis]);
-        larger.try_fold(self.clone(), |part, axis| part.narrow(axis as isize, 0, shape[axis]))
-    }
-}
-
-/// The part of `source` that a scatter into `output` reads.
-fn scatter_source(output: &Array, axis: usize, index: &Tensor, source: Operand) -> Result<Tensor> {
-    let positions = index.array();
-    reach("scatter", output, axis, &positions)?;
-    match source {
-        Operand::Tensor(source) => source.corner(positions.shape()),
-        Operand::Scalar(value) => {
-            Tensor::full(&[], value, output.dtype(), output.device())?.expanded(positions.shape())
-        }
-    }
-}
-
-fn write_scattered(
-    output: &Array,
-    axis: usize,
-    index: &Tensor,
-    source: &Tensor,
-    accumulate: bool,
-) -> Result<()> {
-    let positions = index.array();
-    let reached = reach("scatter", output, axis, &positions)?;
-    let values = source.array();
-    check::same_dtype("scatter", output, "source", &values)?;
-    if !positions.is_empty() {
-        let args = (&values, &positions, Out(&reached));
-        let kernel = |backend: Backend, (x, index, y): (View, View, ViewMut)| {
-            kernel!(backend.scatter(x, axis, index, accumulate, y))
-        };
-        match accumulate {
-            true => launch_widened("scatter", args, kernel)?,
-            false => launch_as_stored("scatter", args, kernel)?,
-        }
-    }
-    Ok(())
-}
-
-/// The part of `array` that an index can reach: all along `axis`, and the index's size elsewhere.
-fn reach(op: &str, array: &Array, axis: usize, index: &Array) -> Result<Array> {
-    ensure!(
-        index.dtype() == DType::I64,
-        Type,
-        "{op}: the index must be int64, not {}",
-        index.dtype()
-    );
-    let others = || (0..array.rank()).filter(|&other| other != axis);
-    ensure!(
-        index.rank() == array.rank() && others().all(|i| index.shape()[i] <= array.shape()[i]),
-        Value,
-        "{op}: the index {} must have as many dimensions as the input {}, and be no larger apart \
-         from dimension {axis}",
-        Tuple(index.shape()),
-        Tuple(array.shape())
-    );
-    ensure!(
-        index.is_empty() || !array.is_empty(),
-        Index,
-        "{op}: every index is out of range for dimension {axis} of size 0"
-    );
-    let narrow = |layout: Layout, i| layout.slice(i, 0, index.shape()[i], 1);
-    Ok(array.with_layout(others().fold(array.layout().clone(), narrow)))
 }

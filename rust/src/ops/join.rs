@@ -1,10 +1,72 @@
 //! Larger tensors made of smaller ones.
 
+use serde::{Deserialize, Serialize};
+
 use super::check;
 use super::operand::result_order;
-use crate::base::{Layout, Result, Scalar, Tuple, bail, ensure, error};
+use crate::base::{Dims, Layout, Result, Spec, Tuple, bail, ensure};
 use crate::storage::{Array, Out};
-use crate::tensor::{Op, Step, Tensor};
+use crate::tensor::{
+    Arg, Backward, Gradients, Inputs, NominalOrder, Operator, Outputs, Tensor, apply, new_output,
+};
+
+/// Joins its inputs along an axis. Their other sizes must agree; their dtypes are promoted.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Cat {
+    pub axis: isize,
+    /// Where each input starts, and where the last ends.
+    #[serde(skip)]
+    starts: Dims,
+}
+
+impl Operator for Cat {
+    fn name(&self) -> &str {
+        "cat"
+    }
+
+    fn infer(&mut self, inputs: &Inputs<&Spec>) -> Result<Outputs> {
+        let first = inputs.get(0)?;
+        let along = check::settle_axis("cat", &mut self.axis, first.rank())?;
+        let (mut shape, mut dtype) = (first.layout.shape.clone(), first.dtype);
+        (shape[along], self.starts) = (0, [0][..].into());
+        for part in inputs.tensors() {
+            let agrees = |axis: usize| axis == along || part.shape()[axis] == shape[axis];
+            ensure!(
+                part.rank() == shape.len() && (0..shape.len()).all(agrees),
+                Value,
+                "cat: shapes {} and {} must be equal apart from dimension {along}",
+                Tuple(first.shape()),
+                Tuple(part.shape())
+            );
+            let (here, there) = (first.device, part.device);
+            ensure!(here == there, Device, "cat: got tensors on {here} and {there}");
+            (shape[along], dtype) =
+                (shape[along].saturating_add(part.shape()[along]), dtype.max(part.dtype));
+            self.starts.push(shape[along]);
+        }
+        let order = result_order(shape.len(), inputs.tensors().map(|part| &part.layout));
+        new_output(Spec { layout: Layout::dense(&shape, &order)?, dtype, device: first.device })
+    }
+
+    fn run(&self, inputs: &Inputs<Array>, outputs: &[Array]) -> Result<()> {
+        let (along, output) = (self.axis as usize, &outputs[0]);
+        inputs.tensors().zip(&self.starts).try_for_each(|(part, &start)| {
+            let place = output.layout.slice(along, start, part.shape()[along], 1);
+            Out(&output.with_layout(place)).copy_from(part)
+        })
+    }
+
+    fn gradient(&self, back: &Backward) -> Result<Gradients> {
+        back.each(|part| {
+            let [start, end] = [part, part + 1].map(|place| self.starts[place] as isize);
+            back.grad().slice_between(self.axis, start, end, 1)
+        })
+    }
+
+    fn nominal_order(&self) -> NominalOrder {
+        NominalOrder::LikeImages
+    }
+}
 
 impl Tensor {
     /// Joins tensors along an axis. Their other sizes must agree; their dtypes are promoted.
@@ -13,86 +75,29 @@ impl Tensor {
             bail!(Value, "cat: got no tensors, but needs at least one");
         };
         // A tensor of shape (0,) joins any others, which lets a loop start from nothing.
-        let mut parts: Vec<_> = inputs.iter().filter(|input| input.shape()[..] != [0]).collect();
-        if parts.is_empty() {
-            parts.push(&inputs[0]);
-        }
-        let arrays: Vec<_> = parts.iter().map(|part| part.array()).collect();
-        let first = &arrays[0];
-        let along = check::axis("cat", axis, first.rank())?;
-        let (mut shape, mut ranges) = (first.layout().shape.clone(), vec![]);
-        shape[along] = 0;
-        for array in &arrays {
-            let agrees = |axis: usize| axis == along || array.shape()[axis] == shape[axis];
-            ensure!(
-                array.rank() == shape.len() && (0..shape.len()).all(agrees),
-                Value,
-                "cat: shapes {} and {} must be equal apart from dimension {along}",
-                Tuple(first.shape()),
-                Tuple(array.shape())
-            );
-            let (here, there) = (first.device(), array.device());
-            ensure!(here == there, Device, "cat: got tensors on {here} and {there}");
-            ranges.push((shape[along], array.shape()[along]));
-            shape[along] = shape[along].saturating_add(array.shape()[along]);
-        }
-
-        let layout = Layout::dense(&shape, &result_order(shape.len(), arrays.iter()))?;
-        let output = Array::empty(layout, dtype, first.device())?;
-        for (array, &(start, len)) in arrays.iter().zip(&ranges) {
-            Out(&output.with_layout(output.layout().slice(along, start, len, 1)))
-                .copy_from(array)?;
-        }
-        Ok(Step::new(Op::Cat { axis: along }, parts).finish(output, move |back| {
-            back.each(|part| back.grad().narrow(axis, ranges[part].0 as isize, ranges[part].1))
-        }))
+        let are_vectors = inputs.iter().all(|input| input.rank() == 1);
+        let counts = |input: &&Self| {
+            are_vectors
+                || input.rank() != 1
+                || !input
+                    .sizes()
+                    .iter()
+                    .all(|size| size.equals(0).holds("cat skips an empty vector"))
+        };
+        let parts: Vec<Arg<_>> = inputs.iter().filter(counts).map(Arg::from).collect();
+        apply(Cat { axis, starts: Dims::new() }, &parts)?.to_dtype(dtype)
     }
 
     /// Joins tensors of one shape along a new axis.
     pub fn stack(inputs: &[Self], axis: isize) -> Result<Self> {
-        let Some(shape) = inputs.first().map(Self::shape) else {
+        let mut shapes = inputs.iter().map(|input| input.layout().shape);
+        let Some(shape) = shapes.next() else {
             bail!(Value, "stack: got no tensors, but needs at least one");
         };
-        if let Some(other) = inputs.iter().map(Self::shape).find(|other| *other != shape) {
+        if let Some(other) = shapes.find(|other| *other != shape) {
             bail!(Value, "stack: needs one shape, but got {} and {}", Tuple(&shape), Tuple(&other));
         }
         let parts = inputs.iter().map(|input| input.unsqueeze(axis));
         Self::cat(&parts.collect::<Result<Vec<_>>>()?, axis)
-    }
-
-    /// Adds `[before, after]` elements of one value to each of the last axes. Less than 0 crops.
-    pub fn pad(&self, sides: &[[isize; 2]], value: impl Into<Scalar>) -> Result<Self> {
-        let (array, value) = (self.array(), value.into());
-        check::fits("pad", value, array.dtype())?;
-        let unfit = || {
-            error!(
-                Value,
-                "pad: the amounts {sides:?} do not fit a tensor of shape {}",
-                Tuple(array.shape())
-            )
-        };
-        let first = array.rank().checked_sub(sides.len()).ok_or_else(unfit)?;
-        let mut shape = array.layout().shape.clone();
-        for (size, &[before, after]) in shape[first..].iter_mut().zip(sides) {
-            let padded = *size as i128 + before as i128 + after as i128;
-            *size = usize::try_from(padded).map_err(|_| unfit())?;
-        }
-
-        let output = array.sibling(&shape, &array.layout().order())?;
-        let (mut from, mut to) = (array.layout().clone(), output.layout().clone());
-        for (axis, &[before, _]) in (first..).zip(sides) {
-            let skipped = before.min(0).unsigned_abs().min(from.shape[axis]);
-            let start = before.max(0).unsigned_abs().min(shape[axis]);
-            let len = (from.shape[axis] - skipped).min(shape[axis] - start);
-            for (start, len) in [(0, start), (start + len, shape[axis] - start - len)] {
-                Out(&output.with_layout(to.slice(axis, start, len, 1))).fill(value)?;
-            }
-            (from, to) = (from.slice(axis, skipped, len, 1), to.slice(axis, start, len, 1));
-        }
-        Out(&output.with_layout(to)).copy_from(&array.with_layout(from))?;
-
-        let reverse: Vec<_> = sides.iter().map(|side| side.map(isize::saturating_neg)).collect();
-        Ok(Step::new(Op::Pad { sides: sides.to_vec(), value }, [self])
-            .finish(output, move |back| back.each(|_| back.grad().pad(&reverse, 0))))
     }
 }

@@ -1,10 +1,14 @@
 //! Locally connected filtering. The derivatives of each of its three passes are the other two.
 
 use super::check;
-use crate::base::{ConvOptions, Dims, Error, Layout, Padding, ParamsConv2D, Result, Tuple, ensure};
+use super::conv_pass::Role;
+use crate::base::{
+    ConvOptions, Dims, Error, Layout, Padding, ParamsConv2D, Result, Spec, Tuple, ensure,
+};
 use crate::storage::{Array, Out, kernel, launch_widened};
-use crate::tensor::trace::is_tracing;
-use crate::tensor::{Op, Step, Tensor};
+use crate::tensor::{
+    Backward, Gradients, Inputs, Operator, Outputs, Results, Saving, Tensor, apply, new_output, one,
+};
 
 const OP: &str = "local_conv2d";
 
@@ -18,8 +22,9 @@ impl Tensor {
         stride: [usize; 2],
         padding: Padding<2>,
     ) -> Result<Self> {
-        let (input, filters) = (self.array(), weight.array());
-        let shape = filters.shape();
+        let (input, weight) = (self.snapshot(true), weight.snapshot(true));
+        let (sizes, filters) = (input.layout().shape, weight.layout());
+        let shape = &filters.shape;
         ensure!(
             shape.len() == 6,
             Value,
@@ -27,20 +32,21 @@ impl Tensor {
             Tuple(shape)
         );
         let options = ConvOptions { stride, padding, ..Default::default() };
-        let params = ParamsConv2D::new(input.shape(), &shape[2..], &options)
+        let params = ParamsConv2D::new(&sizes, &shape[2..], &options)
             .map_err(|why| Error::new(why.kind(), why.to_string().replacen("conv2d", OP, 1)))?;
         let outputs = &params.output_shape()[1..];
         ensure!(
             shape[..2] == outputs[1..],
             Value,
             "{OP}: an input of shape {} has {} output positions, but the weight has shape {}",
-            Tuple(input.shape()),
+            Tuple(&sizes),
             Tuple(&outputs[1..]),
             Tuple(shape)
         );
-        check::float(OP, &input)?;
-        check::same_dtype(OP, &input, "weight", &filters)?;
-        if let Some(bias) = bias.map(Self::array) {
+        check::float(OP, &input.array())?;
+        check::same_dtype(OP, &input.array(), "weight", &weight.array())?;
+        let bias = bias.map(|bias| bias.snapshot(true));
+        if let Some(bias) = bias.as_ref().map(Self::array) {
             ensure!(
                 bias.shape() == outputs,
                 Value,
@@ -48,41 +54,23 @@ impl Tensor {
                 Tuple(bias.shape()),
                 Tuple(outputs)
             );
-            check::same_dtype(OP, &input, "bias", &bias)?;
+            check::same_dtype(OP, &input.array(), "bias", &bias)?;
         }
-        self.batched(4, |input| {
-            let local = Local { params, filters_outermost: filters.layout().order()[0] == 2 };
-            let output = match is_tracing() {
-                false => local.run(Role::Output, [input, weight])?,
-                true => local.composed(input, weight)?,
-            };
-            bias.map_or(Ok(output.clone()), |bias| output.add(&bias.unsqueeze(0)?.channels_last()?))
-        })
+        let pass = Local { params, role: Role::Output, filters_outermost: filters.order()[0] == 2 };
+        let batch = if sizes.len() == 4 { input } else { input.unsqueeze(0)? };
+        let mut output = apply(pass, &[(&batch).into(), (&weight).into()])?;
+        if let Some(bias) = bias {
+            output = output.add(&bias.unsqueeze(0)?.arranged(&Layout::innermost(1, 4))?)?;
+        }
+        if sizes.len() == 4 { Ok(output) } else { output.squeeze(&[0]) }
     }
 }
 
-/// The three tensors of `Σ output * weight * input`. A pass gets two, and gives the third's factor.
-#[derive(Clone, Copy, PartialEq)]
-enum Role {
-    Input,
-    Output,
-    Weight,
-}
-
-impl Role {
-    /// The other two, in the order in which the kernels take them.
-    fn sources(self) -> [Self; 2] {
-        match self {
-            Self::Input => [Self::Output, Self::Weight],
-            Self::Output => [Self::Input, Self::Weight],
-            Self::Weight => [Self::Input, Self::Output],
-        }
-    }
-}
-
+/// One of the three passes.
 #[derive(Clone, Copy)]
 struct Local {
     params: ParamsConv2D,
+    role: Role,
     /// Whether the weight lies as deepnet's does. Its gradient then does too.
     filters_outermost: bool,
 }
@@ -98,54 +86,67 @@ impl Local {
             }
         }
     }
+}
 
-    /// A source, laid out as the kernels need it.
-    fn arranged(&self, role: Role, source: &Tensor) -> Result<Array> {
-        let array = source.array();
-        // Another thread may have pointed it at other data since the check.
-        assert_eq!(array.shape(), &self.shape(role)[..]);
-        if role != Role::Weight {
-            return array.arranged(&Layout::innermost(1, 4));
-        }
-        let has_whole_filters = array.layout().without(&[0, 1, 2]).is_contiguous();
-        if has_whole_filters { Ok(array) } else { array.contiguous() }
+impl Operator for Local {
+    fn name(&self) -> &str {
+        OP
     }
 
-    fn run(self, role: Role, sources: [&Tensor; 2]) -> Result<Tensor> {
-        let roles = role.sources();
-        let step = Step::new(Op::Untraced(OP), sources).keep(0, &[1]).keep(1, &[0]);
-        let (a, b) = (self.arranged(roles[0], sources[0])?, self.arranged(roles[1], sources[1])?);
-        let order = match role {
+    fn infer(&mut self, inputs: &Inputs<&Spec>) -> Result<Outputs> {
+        for (index, role) in self.role.sources().into_iter().enumerate() {
+            check::same_spec(OP, inputs.get(index)?, &self.shape(role), inputs.get(0)?)?;
+        }
+        let order = match self.role {
             Role::Weight if self.filters_outermost => Dims::from_slice(&[2, 0, 1, 3, 4, 5]),
             Role::Weight => Layout::row_major(6),
             _ => Layout::innermost(1, 4),
         };
-        let result = a.sibling(&self.shape(role), &order)?;
-        if a.is_empty() || b.is_empty() {
-            Out(&result).fill(0)?;
-        } else {
-            launch_widened(OP, (&a, &b, Out(&result)), |backend, (a, b, result)| match role {
-                Role::Input => kernel!(backend.local_input_grad(&self.params, a, b, result)),
-                Role::Output => kernel!(backend.local_forward(&self.params, a, b, result)),
-                Role::Weight => kernel!(backend.local_weight_grad(&self.params, a, b, result)),
-            })?;
-        }
-        Ok(step.finish(result, move |back| {
-            back.each(|input| {
-                let other = back.input(1 - input)?;
-                let pick = |source| if source == role { back.grad() } else { &other };
-                self.run(roles[input], roles[input].sources().map(pick))
-            })
-        }))
+        new_output(inputs.get(0)?.sibling(&self.shape(self.role), &order)?)
     }
 
-    /// The forward pass in ops that frozen and exported models have.
-    fn composed(&self, input: &Tensor, weight: &Tensor) -> Result<Tensor> {
-        let [rows, columns] = self.params.axes();
+    fn arrange(&self, inputs: &mut Inputs<Array>) -> Result<()> {
+        inputs.arrange(0, &Layout::innermost(1, 4))?;
+        match self.role {
+            Role::Weight => inputs.arrange(1, &Layout::innermost(1, 4)),
+            _ if inputs.get(1)?.layout.without(&[0, 1, 2]).is_contiguous() => Ok(()),
+            _ => inputs.arrange(1, &Layout::row_major(6)),
+        }
+    }
+
+    fn save(&self, saving: &mut Saving) {
+        saving.input(0, &[1]).input(1, &[0]);
+    }
+
+    fn run(&self, inputs: &Inputs<Array>, outputs: &[Array]) -> Result<()> {
+        let (a, b, result) = (inputs.get(0)?, inputs.get(1)?, Out(&outputs[0]));
+        if a.is_empty() || b.is_empty() {
+            return result.fill(0);
+        }
+        launch_widened(OP, (a, b, result), |backend, (a, b, result)| match self.role {
+            Role::Input => kernel!(backend.local_input_grad(&self.params, a, b, result)),
+            Role::Output => kernel!(backend.local_forward(&self.params, a, b, result)),
+            Role::Weight => kernel!(backend.local_weight_grad(&self.params, a, b, result)),
+        })
+    }
+
+    fn gradient(&self, back: &Backward) -> Result<Gradients> {
+        back.each(|input| {
+            let pass = Self { role: self.role.sources()[input], ..*self };
+            apply(pass, &self.role.reversed(input, back.grad(), &back.input(1 - input)?))
+        })
+    }
+
+    fn decompose(&self, inputs: &Inputs<Tensor>) -> Result<Results> {
+        ensure!(self.role == Role::Output, Unsupported, "{OP}: its gradients need their kernels");
+        let (input, weight, [rows, columns]) = (inputs.get(0)?, inputs.get(1)?, self.params.axes());
+        for size in input.sizes()[1..].iter().chain(&weight.sizes()) {
+            size.pin("local_conv2d has filters for each position of one size of input");
+        }
         let padded = input.pad(&[rows, columns].map(|axis| axis.padding.map(|n| n as isize)), 0)?;
         let windows = padded.unfold(2, rows.kernel, rows.stride)?;
         let windows = windows.unfold(3, columns.kernel, columns.stride)?;
         let windows = windows.permute(&[2, 3, 0, 1, 4, 5])?.flatten(3, -1)?;
-        windows.matmul(&weight.flatten(3, -1)?.transpose(2, 3)?)?.permute(&[2, 3, 0, 1])
+        one(windows.matmul(&weight.flatten(3, -1)?.transpose(2, 3)?)?.permute(&[2, 3, 0, 1]))
     }
 }

@@ -1,8 +1,8 @@
 //! Losses against class indices.
 
 use super::check;
-use crate::base::{DType, Dims, ErrorKind, Result, Tuple, ensure, error};
-use crate::tensor::Tensor;
+use crate::base::{DType, Dims, ErrorKind, Layout, Result, Spec, Tuple, ensure, error};
+use crate::tensor::{Inputs, Operator, Outputs, Results, Tensor, apply, new_output, one};
 
 /// How the losses of a batch are combined.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -43,75 +43,122 @@ impl Default for ClassLossOptions<'_> {
 impl Tensor {
     /// The cross-entropy of scores `(N, C, ...)` or `(C)` against class indices `(N, ...)` or `()`.
     pub fn cross_entropy(&self, target: &Self, options: &ClassLossOptions) -> Result<Self> {
-        let axis = self.class_axis("cross_entropy", target, options)?;
-        self.in_widened(|scores| {
-            scores.log_softmax(axis as isize)?.class_loss("cross_entropy", axis, target, options)
-        })
+        self.class_loss(true, target, options)
     }
 
     /// Like [`cross_entropy`](Self::cross_entropy), for log-probabilities.
     pub fn nll_loss(&self, target: &Self, options: &ClassLossOptions) -> Result<Self> {
-        let axis = self.class_axis("nll_loss", target, options)?;
-        self.in_widened(|logs| logs.class_loss("nll_loss", axis, target, options))
+        self.class_loss(false, target, options)
     }
 
-    /// Checks the arguments, and finds the axis of the classes.
-    fn class_axis(&self, op: &str, target: &Self, options: &ClassLossOptions) -> Result<usize> {
-        let (input, dtype) = (self.array(), target.dtype());
-        check::float(op, &input)?;
+    fn class_loss(
+        &self,
+        takes_scores: bool,
+        target: &Self,
+        options: &ClassLossOptions,
+    ) -> Result<Self> {
+        let ClassLossOptions { weight, ignore_index, reduction, label_smoothing } = *options;
+        let options = ClassLossOptions { weight: None, ignore_index, reduction, label_smoothing };
+        apply(ClassLoss { takes_scores, options }, &[self.into(), target.into(), weight.into()])
+    }
+}
+
+/// Takes the scores or log-probabilities, the targets and perhaps the weights of the classes.
+#[derive(Clone)]
+struct ClassLoss {
+    takes_scores: bool,
+    options: ClassLossOptions<'static>,
+}
+
+impl Operator for ClassLoss {
+    fn name(&self) -> &str {
+        if self.takes_scores { "cross_entropy" } else { "nll_loss" }
+    }
+
+    fn infer(&mut self, inputs: &Inputs<&Spec>) -> Result<Outputs> {
+        let (op, input, target) = (self.name(), inputs.get(0)?, inputs.get(1)?);
+        check::float(op, input)?;
         ensure!(
-            matches!(dtype, DType::I64 | DType::U8),
+            matches!(target.dtype, DType::I64 | DType::U8),
             Type,
-            "{op}: class indices must be int64, not {dtype}; use long()"
+            "{op}: class indices must be int64, not {}; use long()",
+            target.dtype
         );
         ensure!(input.rank() > 0, Value, "{op}: the input needs a dimension for the classes");
         let axis = usize::from(input.rank() > 1);
-        let expected = input.layout().without(&[axis]).shape;
+        let expected = input.layout.without(&[axis]).shape;
         ensure!(
-            target.shape() == expected,
+            target.layout.shape == expected,
             Value,
             "{op}: an input of shape {} needs a target of shape {}, not {}",
             Tuple(input.shape()),
             Tuple(&expected),
-            Tuple(&target.shape())
+            Tuple(target.shape())
         );
-        if let Some(weight) = options.weight {
-            check::per_channel(op, &input, "weight", &weight.array(), input.shape()[axis])?;
+        if let Some(weight) = inputs.optional(2) {
+            check::per_channel(op, input, "weight", weight, input.shape()[axis])?;
         }
-        let smoothing = options.label_smoothing;
+        let smoothing = self.options.label_smoothing;
         ensure!(
             (0.0..=1.0).contains(&smoothing),
             Value,
             "{op}: label_smoothing {smoothing} is not from 0 to 1"
         );
-        Ok(axis)
+        let shape =
+            if self.options.reduction == LossReduction::None { expected } else { Dims::new() };
+        new_output(input.sibling(&shape, &Layout::row_major(shape.len()))?)
     }
 
-    fn class_loss(
+    fn has_kernel(&self, _: &Inputs<&Spec>) -> bool {
+        false
+    }
+
+    fn decompose(&self, inputs: &Inputs<Tensor>) -> Result<Results> {
+        let (input, target) = (inputs.get(0)?, inputs.get(1)?);
+        let axis = usize::from(input.rank() > 1);
+        for (own, other) in input
+            .sizes()
+            .iter()
+            .skip(2)
+            .zip(target.sizes().iter().skip(1))
+            .chain(input.sizes()[..axis].iter().zip(&target.sizes()))
+        {
+            own.equals(other).holds("a loss needs a target for each prediction");
+        }
+        let options = ClassLossOptions { weight: inputs.optional(2), ..self.options };
+        one(input.in_widened(|input| match self.takes_scores {
+            true => {
+                input.log_softmax(axis as isize)?.picked_loss(self.name(), axis, target, &options)
+            }
+            false => input.picked_loss(self.name(), axis, target, &options),
+        }))
+    }
+}
+
+impl Tensor {
+    fn picked_loss(
         &self,
         op: &str,
         axis: usize,
         target: &Self,
         options: &ClassLossOptions,
     ) -> Result<Self> {
-        let (shape, along) = (self.shape(), axis as isize);
+        let (sizes, along) = (self.sizes(), axis as isize);
         let counts = target.ne(options.ignore_index)?;
         let classes = counts.choose(&target.to_dtype(DType::I64)?, 0)?.unsqueeze(along)?;
-        let weighted = match options.weight {
-            Some(weight) => {
-                let column: Dims =
-                    (0..shape.len()).map(|i| if i == axis { shape[i] } else { 1 }).collect();
-                Some(weight.to_dtype(self.dtype())?.reshaped(&column)?.expanded(&shape)?)
-            }
-            None => None,
+        let spread = |weight: &Self| {
+            let column =
+                (0..sizes.len()).map(|i| if i == axis { sizes[i].clone() } else { 1.into() });
+            weight.to_dtype(self.dtype())?.regrouped(column.collect())?.expand_to(sizes.clone())
         };
+        let weighted = options.weight.map(spread).transpose()?;
         let of_target = |values: &Self| {
             let picked = values.gather(along, &classes).map_err(|cause| match cause.kind() {
                 ErrorKind::Index => {
                     error!(
                         Index,
                         "{op}: targets must be below {} classes or ignore_index ({cause})",
-                        shape[axis]
+                        self.shape()[axis]
                     )
                 }
                 _ => cause,

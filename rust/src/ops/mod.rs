@@ -1,40 +1,131 @@
-//! The ops, as methods of `Tensor`. Each checks its arguments, runs its kernels and records its
-//! gradient rule, and none knows which device it is on.
+//! The ops. Each is one [`Operator`], with the methods of `Tensor` that apply it, and none knows
+//! which device it is on.
 
-pub(crate) mod check;
+mod batch_norm;
+mod check;
 mod conv;
+mod conv_pass;
 mod convert;
 mod create;
 mod derivative;
+mod descent;
+mod elementwise;
 mod fusion;
-mod group_norm;
 mod in_place;
 mod index;
 mod join;
 mod local;
 mod loss;
 mod matmul;
-mod norm;
 mod operand;
-mod pointwise;
 mod pool;
+mod pool_grad;
 mod prob_pool;
 mod random;
 mod reduce;
 mod resample;
 mod reshape;
 mod response_norm;
-mod routed;
+mod sample_norm;
 mod scan;
 mod slice;
 mod softmax;
+mod strided;
 
-pub(crate) use conv::conv_algorithm;
-pub use conv::set_conv_algorithm;
-pub use create::ForeignMemory;
-pub use loss::{ClassLossOptions, LossReduction};
-pub use norm::BatchNormOptions;
-pub use operand::{Operand, result_type};
-pub use pointwise::pointwise;
-pub use prob_pool::PoolNoise;
-pub use response_norm::{Neighbourhood, ResponseNormOptions};
+use std::any::Any;
+use std::ops::{Deref, DerefMut};
+
+use serde::{Deserialize, Serialize};
+
+pub use self::batch_norm::{BatchNorm, BatchNormOptions};
+pub use self::conv::{Conv, ConvPadding, set_conv_algorithm};
+pub use self::conv_pass::Epilogue;
+pub use self::convert::{Alias, Cast};
+pub use self::create::{ForeignMemory, Full};
+pub use self::descent::{AdamState, adam_step, sgd_step};
+pub use self::elementwise::{Elementwise, elementwise, pointwise};
+pub use self::join::Cat;
+pub use self::loss::{ClassLossOptions, LossReduction};
+pub use self::matmul::Linear;
+pub use self::operand::{Operand, promoted, result_type};
+pub use self::pool::{AvgPool, MaxPool, Sliding, Windows};
+pub use self::prob_pool::PoolNoise;
+pub use self::resample::{Pad, Resize};
+pub use self::reshape::{Expand, Permute, Reshape};
+pub use self::response_norm::{Neighbourhood, ResponseNormOptions};
+pub use self::slice::{Overwrite, Select, Slice, Split};
+use crate::tensor::Operator;
+
+macro_rules! recordable {
+    ($($variant:ident($type:ty) $(if |$op:ident| $condition:expr)?,)*) => {
+        /// An op that a recorded graph holds as it is. Any other is recorded as its decomposition.
+        ///
+        /// Its serialised form is the format of frozen files, so a name must never change its meaning.
+        #[derive(Clone, Serialize, Deserialize)]
+        #[serde(tag = "op", rename_all = "snake_case")]
+        pub enum Op {
+            $($variant($type),)*
+        }
+
+        impl Op {
+            pub fn of(op: &dyn Operator) -> Option<Self> {
+                $(if let Some(op) = (op as &dyn Any).downcast_ref::<$type>()
+                    $(&& { let $op = op; $condition })?
+                {
+                    return Some(Self::$variant(op.clone()));
+                })*
+                None
+            }
+        }
+
+        impl Deref for Op {
+            type Target = dyn Operator;
+
+            fn deref(&self) -> &dyn Operator {
+                match self { $(Self::$variant(op) => op,)* }
+            }
+        }
+
+        impl DerefMut for Op {
+            fn deref_mut(&mut self) -> &mut dyn Operator {
+                match self { $(Self::$variant(op) => op,)* }
+            }
+        }
+    };
+}
+
+recordable! {
+    Full(Full),
+    Pointwise(Elementwise),
+    Cast(Cast),
+    Reduce(reduce::Reduce),
+    Cumsum(scan::Cumsum),
+    Argsort(scan::Argsort),
+    Softmax(softmax::Softmax),
+
+    Reshape(Reshape),
+    Permute(Permute),
+    Expand(Expand),
+    Slice(Slice),
+    Overwrite(Overwrite),
+    Select(Select),
+    Unfold(slice::Unfold),
+    Cat(Cat),
+    Pad(Pad),
+    Resize(Resize),
+    Gather(index::Gather),
+    IndexSelect(index::IndexSelect),
+    Scatter(index::Scatter),
+
+    Matmul(matmul::Matmul),
+    Linear(Linear),
+    Conv(Conv) if |conv| conv.output_padding.is_none(),
+    ConvTranspose(Conv),
+    MaxPool(MaxPool) if |pool| pool.windows.sliding().is_some(),
+    AdaptiveMaxPool(MaxPool),
+    AvgPool(AvgPool) if |pool| pool.windows.sliding().is_some(),
+    AdaptiveAvgPool(AvgPool),
+    BatchNorm(BatchNorm),
+    GroupNorm(sample_norm::SampleNorm) if |norm| norm.axes.is_none(),
+    LayerNorm(sample_norm::SampleNorm),
+}

@@ -1,31 +1,327 @@
-//! Max and average pooling over `D` spatial axes, sliding or adaptive. The batch axis is optional.
+//! Max and average pooling, sliding or adaptive. The batch axis is optional.
 
-use super::routed::{Pooled, Routed};
-use super::{check, pointwise};
-use crate::backend::{Divisor, Pointwise};
-use crate::base::{DType, Layout, ParamsPool, PoolOptions, Result, Tuple, ensure};
-use crate::storage::{Array, Out, Recipe, kernel, launch};
-use crate::tensor::{Instruction, Op, Size, Step, Tensor, trace};
+use serde::{Deserialize, Serialize};
+use smallvec::smallvec;
 
-/// The name of the 1-D or 2-D form of an op.
-macro_rules! named {
-    ($op:literal, $D:ident) => {
-        [concat!($op, "1d"), concat!($op, "2d")][const {
-            assert!($D == 1 || $D == 2);
-            $D - 1
-        }]
-    };
+use super::check;
+use super::conv::per_axis;
+use super::pool_grad::{AvgPoolGrad, Spread, note_activation};
+use crate::backend::Divisor;
+use crate::base::{DType, Dims, Layout, ParamsPool, PoolOptions, Result, Spec, Tuple, ensure};
+use crate::storage::{Array, Out, kernel, launch};
+use crate::tensor::{
+    Backward, Gradients, Inputs, NominalOrder, Operator, Output, Outputs, Results, Saving, Size,
+    Sizes, Tensor, apply, apply_all, new_output, one,
+};
+
+/// [`PoolOptions`] for any number of axes, and for sizes with formulas.
+#[derive(Clone, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub struct Sliding {
+    pub kernel: Sizes,
+    pub stride: Sizes,
+    pub padding: Dims,
+    pub dilation: Dims,
+    pub ceil_mode: bool,
+}
+
+/// Where the windows of a pool are.
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(untagged)]
+pub enum Windows {
+    /// A stride apart.
+    Sliding(Sliding),
+    /// Spread evenly.
+    Adaptive {
+        /// How many, along each axis.
+        sizes: Sizes,
+    },
+}
+
+impl<const D: usize> From<&PoolOptions<D>> for Windows {
+    fn from(options: &PoolOptions<D>) -> Self {
+        let (kernel, stride) = (Size::each(&options.kernel), Size::each(&options.stride));
+        let (padding, dilation) = (options.padding[..].into(), options.dilation[..].into());
+        Self::Sliding(Sliding { kernel, stride, padding, dilation, ceil_mode: options.ceil_mode })
+    }
+}
+
+impl Windows {
+    /// `None` if they are adaptive.
+    pub fn sliding(&self) -> Option<&Sliding> {
+        if let Self::Sliding(sliding) = self { Some(sliding) } else { None }
+    }
+
+    /// One of four names: sliding in 1-D and 2-D, and then adaptive.
+    fn name(&self, names: [&'static str; 4]) -> &'static str {
+        names[2 * usize::from(self.sliding().is_none()) + usize::from(self.rank() > 1)]
+    }
+
+    fn rank(&self) -> usize {
+        let (Self::Sliding(Sliding { kernel: sizes, .. }) | Self::Adaptive { sizes }) = self;
+        sizes.len()
+    }
+
+    pub(super) fn geometry(&self, op: &str, input: &Spec) -> Result<Geometry> {
+        let params = match self.rank() {
+            1 => self.params::<1>(op, input.shape())?,
+            _ => self.params::<2>(op, input.shape())?,
+        };
+        check::float(op, input)?;
+        Ok(Geometry { params, is_batched: input.rank() == params.rank + 2 })
+    }
+
+    fn params<const D: usize>(&self, op: &str, input: &[usize]) -> Result<ParamsPool> {
+        let counts = |sizes: &[Size], name| per_axis::<_, D>(&Size::counts(sizes, op, name)?);
+        match self {
+            Self::Adaptive { sizes } => {
+                ParamsPool::adaptive(op, input, counts(sizes, "output_size")?)
+            }
+            Self::Sliding(sliding) => {
+                let (kernel, stride) =
+                    (counts(&sliding.kernel, "kernel_size")?, counts(&sliding.stride, "stride")?);
+                let (padding, dilation) =
+                    (per_axis(&sliding.padding)?, per_axis(&sliding.dilation)?);
+                let ceil_mode = sliding.ceil_mode;
+                ParamsPool::sliding(
+                    op,
+                    input,
+                    &PoolOptions { kernel, stride, padding, dilation, ceil_mode },
+                )
+            }
+        }
+    }
+
+    fn sizes(&mut self) -> Vec<&mut Size> {
+        match self {
+            Self::Sliding(sliding) => {
+                sliding.kernel.iter_mut().chain(&mut sliding.stride).collect()
+            }
+            Self::Adaptive { sizes } => sizes.iter_mut().collect(),
+        }
+    }
+}
+
+/// Windows that are known to fit an input.
+#[derive(Clone, Copy)]
+pub(super) struct Geometry {
+    pub params: ParamsPool,
+    is_batched: bool,
+}
+
+impl Geometry {
+    /// That of the input, or of what is `pooled`.
+    pub fn shape(&self, pooled: bool) -> Dims {
+        let shape = if pooled { self.params.output_shape() } else { self.params.input_shape() };
+        shape[usize::from(!self.is_batched)..].into()
+    }
+
+    /// Channels last.
+    pub fn order(&self) -> Dims {
+        let channels = usize::from(self.is_batched);
+        Layout::innermost(channels, channels + 1 + self.params.rank)
+    }
+
+    pub fn maps(&self, pooled: bool, like: &Spec) -> Result<Spec> {
+        like.sibling(&self.shape(pooled), &self.order())
+    }
+
+    pub fn maxima(
+        &self,
+        op: &str,
+        input: &Array,
+        output: &Array,
+        winners: Option<&Array>,
+    ) -> Result<()> {
+        let [x, y] = [input, output].map(|maps| check::batched(maps, self.params.rank));
+        let winners = winners.map(|winners| check::batched(winners, self.params.rank));
+        launch(op, (&*x, Out(&y), winners.as_deref().map(Out)), |backend, (x, y, winners)| {
+            kernel!(backend.max_pool(&self.params, x, y, winners))
+        })
+    }
+
+    /// The means or, if `transposed`, what they hand back to each element of their windows.
+    pub fn means(
+        &self,
+        divisor: Divisor,
+        transposed: bool,
+        input: &Array,
+        output: &Array,
+    ) -> Result<()> {
+        if input.is_empty() {
+            return Out(output).fill(0);
+        }
+        let [x, y] = [input, output].map(|maps| check::batched(maps, self.params.rank));
+        launch("avg_pool", (&*x, Out(&y)), |backend, (x, y)| match transposed {
+            false => kernel!(backend.avg_pool(&self.params, divisor, x, y)),
+            true => kernel!(backend.avg_pool_grad(&self.params, divisor, x, y)),
+        })
+    }
+}
+
+/// The largest element of each window. For its gradient it saves the winners.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct MaxPool {
+    /// Where they are.
+    #[serde(flatten)]
+    pub windows: Windows,
+    /// The results are the winners' positions, and then their values.
+    pub indices: bool,
+    #[serde(skip)]
+    geometry: Option<Geometry>,
+}
+
+impl MaxPool {
+    /// The op, with or without the positions.
+    pub fn new(windows: Windows, indices: bool) -> Self {
+        Self { windows, indices, geometry: None }
+    }
+
+    fn geometry(&self) -> Geometry {
+        self.geometry.expect("infer has run")
+    }
+}
+
+impl Operator for MaxPool {
+    fn name(&self) -> &str {
+        self.windows.name([
+            "max_pool1d",
+            "max_pool2d",
+            "adaptive_max_pool1d",
+            "adaptive_max_pool2d",
+        ])
+    }
+
+    fn infer(&mut self, inputs: &Inputs<&Spec>) -> Result<Outputs> {
+        let geometry = *self.geometry.insert(self.windows.geometry(self.name(), inputs.get(0)?)?);
+        let (values, [rows, columns]) =
+            (geometry.maps(true, inputs.get(0)?)?, geometry.params.axes);
+        let naming =
+            if self.indices || rows.kernel * columns.kernel > 256 { DType::I64 } else { DType::U8 };
+        let winners = values.clone().of(naming);
+        let mut outputs: Outputs = smallvec![];
+        outputs.extend(self.indices.then(|| Output::New(winners.clone())));
+        outputs.push(Output::New(values));
+        outputs.extend(inputs.is_differentiated.then_some(Output::Saved(winners)));
+        Ok(outputs)
+    }
+
+    fn arrange(&self, inputs: &mut Inputs<Array>) -> Result<()> {
+        inputs.arrange(0, &self.geometry().order())
+    }
+
+    fn save(&self, saving: &mut Saving) {
+        if !self.indices {
+            note_activation(saving);
+        }
+    }
+
+    fn run(&self, inputs: &Inputs<Array>, outputs: &[Array]) -> Result<()> {
+        let values = usize::from(self.indices);
+        let winners = outputs.get(1 - values);
+        self.geometry().maxima(self.name(), inputs.get(0)?, &outputs[values], winners)?;
+        // The gradient must not see what the caller does to the positions.
+        outputs.get(2).map_or(Ok(()), |saved| Out(saved).copy_from(&outputs[0]))
+    }
+
+    fn gradient(&self, back: &Backward) -> Result<Gradients> {
+        back.each(|_| Spread::gradient_of(self.geometry(), back, back.note()))
+    }
+
+    fn nominal_order(&self) -> NominalOrder {
+        NominalOrder::LikeImages
+    }
+
+    fn sizes(&mut self) -> Vec<&mut Size> {
+        self.windows.sizes()
+    }
+}
+
+/// The mean of each window.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct AvgPool {
+    /// Where they are.
+    #[serde(flatten)]
+    pub windows: Windows,
+    /// An adaptive pool needs none.
+    pub divisor: Option<Divisor>,
+    #[serde(skip)]
+    geometry: Option<Geometry>,
+}
+
+impl AvgPool {
+    /// The op. An adaptive pool needs no divisor.
+    pub fn new(windows: Windows, divisor: Option<Divisor>) -> Self {
+        Self { windows, divisor, geometry: None }
+    }
+
+    fn transpose(&self) -> AvgPoolGrad {
+        let divisor = self.divisor.unwrap_or(Divisor::Inside);
+        AvgPoolGrad { geometry: self.geometry.expect("infer has run"), divisor, transposed: true }
+    }
+}
+
+impl Operator for AvgPool {
+    fn name(&self) -> &str {
+        self.windows.name([
+            "avg_pool1d",
+            "avg_pool2d",
+            "adaptive_avg_pool1d",
+            "adaptive_avg_pool2d",
+        ])
+    }
+
+    fn infer(&mut self, inputs: &Inputs<&Spec>) -> Result<Outputs> {
+        let op = self.name();
+        if let Some(Sliding { dilation, .. }) = self.windows.sliding() {
+            let is_dense = dilation.iter().all(|&step| step == 1);
+            ensure!(
+                is_dense,
+                Unsupported,
+                "{op}: got dilation {}, but takes none",
+                Tuple(dilation)
+            );
+        }
+        ensure!(self.divisor != Some(Divisor::Fixed(0)), Value, "{op}: the divisor must not be 0");
+        let geometry = self.windows.geometry(op, inputs.get(0)?)?;
+        new_output(self.geometry.insert(geometry).maps(true, inputs.get(0)?)?)
+    }
+
+    /// One window for the whole map is a plain mean, whose kernel is faster.
+    fn has_kernel(&self, _: &Inputs<&Spec>) -> bool {
+        let axes = self.transpose().geometry.params.axes;
+        self.windows.sliding().is_some() || axes.iter().any(|axis| axis.output != 1)
+    }
+
+    fn arrange(&self, inputs: &mut Inputs<Array>) -> Result<()> {
+        self.transpose().arrange(inputs)
+    }
+
+    fn run(&self, inputs: &Inputs<Array>, outputs: &[Array]) -> Result<()> {
+        AvgPoolGrad { transposed: false, ..self.transpose() }.run(inputs, outputs)
+    }
+
+    fn gradient(&self, back: &Backward) -> Result<Gradients> {
+        back.each(|_| apply(self.transpose(), &[back.grad().into()]))
+    }
+
+    fn decompose(&self, inputs: &Inputs<Tensor>) -> Result<Results> {
+        one(inputs.get(0)?.mean(&[-1, -2][..self.windows.rank()], true))
+    }
+
+    fn nominal_order(&self) -> NominalOrder {
+        NominalOrder::LikeImages
+    }
+
+    fn sizes(&mut self) -> Vec<&mut Size> {
+        self.windows.sizes()
+    }
 }
 
 impl Tensor {
     /// The largest element of each window, or its first NaN. Padding never wins.
     pub fn max_pool<const D: usize>(&self, options: &PoolOptions<D>) -> Result<Self> {
-        let op = named!("max_pool", D);
-        let params = ParamsPool::sliding(op, &self.shape(), options)?;
-        let describe = || Instruction::MaxPool { settings: options.into(), indices: false };
-        trace::as_one(describe, &[Some(self)], || {
-            self.batched(D + 2, |input| Ok(max_pool(op, params, input, false)?.0))
-        })
+        apply(MaxPool::new(options.into(), false), &[self.into()])
     }
 
     /// Like [`max_pool`](Self::max_pool), with the row-major position of each winner in its map.
@@ -33,16 +329,17 @@ impl Tensor {
         &self,
         options: &PoolOptions<D>,
     ) -> Result<(Self, Self)> {
-        let op = named!("max_pool", D);
-        let describe = |indices| Instruction::MaxPool { settings: options.into(), indices };
-        self.with_winners(op, ParamsPool::sliding(op, &self.shape(), options)?, describe)
+        self.winners(options.into())
     }
 
     /// The largest elements of `size` evenly spread windows, and their positions.
     pub fn adaptive_max_pool<const D: usize>(&self, size: [usize; D]) -> Result<(Self, Self)> {
-        let op = named!("adaptive_max_pool", D);
-        let describe = |indices| Instruction::AdaptiveMaxPool { sizes: Size::each(&size), indices };
-        self.with_winners(op, ParamsPool::adaptive(op, &self.shape(), size)?, describe)
+        self.winners(Windows::Adaptive { sizes: Size::each(&size) })
+    }
+
+    fn winners(&self, windows: Windows) -> Result<(Self, Self)> {
+        let results = apply_all(&mut MaxPool::new(windows, true), &[self.into()])?;
+        Ok((results[1].clone(), results[0].clone()))
     }
 
     /// The mean of each window.
@@ -51,157 +348,11 @@ impl Tensor {
         options: &PoolOptions<D>,
         divisor: Divisor,
     ) -> Result<Self> {
-        let op = named!("avg_pool", D);
-        let dilation = options.dilation;
-        ensure!(
-            dilation == [1; D],
-            Unsupported,
-            "{op}: got dilation {}, but takes none",
-            Tuple(&dilation)
-        );
-        ensure!(divisor != Divisor::Fixed(0), Value, "{op}: the divisor must not be 0");
-        let params = ParamsPool::sliding(op, &self.shape(), options)?;
-        let describe = || Instruction::AvgPool { settings: options.into(), divisor };
-        trace::as_one(describe, &[Some(self)], || {
-            self.batched(D + 2, |input| avg_pool(op, params, divisor, false, input))
-        })
+        apply(AvgPool::new(options.into(), Some(divisor)), &[self.into()])
     }
 
     /// The means of `size` evenly spread windows.
     pub fn adaptive_avg_pool<const D: usize>(&self, size: [usize; D]) -> Result<Self> {
-        let op = named!("adaptive_avg_pool", D);
-        let params = ParamsPool::adaptive(op, &self.shape(), size)?;
-        let describe = || Instruction::AdaptiveAvgPool { sizes: Size::each(&size) };
-        trace::as_one(describe, &[Some(self)], || {
-            if size == [1; D] {
-                check::float(op, &self.array())?;
-                return self.mean(&[-1, -2][..D], true);
-            }
-            self.batched(D + 2, |input| avg_pool(op, params, Divisor::Inside, false, input))
-        })
+        apply(AvgPool::new(Windows::Adaptive { sizes: Size::each(&size) }, None), &[self.into()])
     }
-
-    fn with_winners(
-        &self,
-        op: &'static str,
-        params: ParamsPool,
-        describe: impl Fn(bool) -> Instruction,
-    ) -> Result<(Self, Self)> {
-        let (output, winners) = trace::muted(|| self.output_and_winners(op, params))?;
-        trace::note_whole(|| describe(false), &[Some(self)], &output);
-        trace::note_whole(|| describe(true), &[Some(self)], &winners);
-        Ok((output, winners))
-    }
-
-    fn output_and_winners(&self, op: &'static str, params: ParamsPool) -> Result<(Self, Self)> {
-        let mut winners = None;
-        let output = self.batched(params.rank + 2, |input| {
-            let output;
-            (output, winners) = max_pool(op, params, input, true)?;
-            Ok(output)
-        })?;
-        let winners = winners.expect("the winners were asked for");
-        // The gradient rule has the originals, and must not see what the caller does to these.
-        let winners = Self::from(winners).duplicate()?.reshaped(&output.shape())?;
-        Ok((output, winners))
-    }
-}
-
-/// Channels-last memory on the device of `like`.
-fn allocate(like: &Array, shape: &[usize], dtype: DType) -> Result<Array> {
-    Array::empty(Layout::dense(shape, &Layout::innermost(1, shape.len()))?, dtype, like.device())
-}
-
-pub(super) fn max_pool(
-    op: &'static str,
-    params: ParamsPool,
-    input: &Tensor,
-    with_positions: bool,
-) -> Result<(Tensor, Option<Array>)> {
-    let input = input.channels_last()?;
-    let (source, shape) = (input.array(), params.output_shape());
-    check::float(op, &source)?;
-    let step = Step::new(Op::MaxPool, [&input]).holding_memory();
-    let taps = params.axes[0].kernel * params.axes[1].kernel;
-    let naming = if with_positions || taps > 256 { DType::I64 } else { DType::U8 };
-    let winners = (with_positions || step.needs(0)).then(|| allocate(&source, &shape, naming));
-    let (winners, output) = (winners.transpose()?, allocate(&source, &shape, source.dtype())?);
-    launch(op, (&source, Out(&output), winners.as_ref().map(Out)), |backend, (x, y, winners)| {
-        kernel!(backend.max_pool(&params, x, y, winners))
-    })?;
-    let kept = winners.clone();
-    let pooled = step.needs(0).then(|| Pooled::after_activation(&input, &output)).flatten();
-    let output = step.finish(output, move |back| {
-        let winners = kept.as_ref().expect("winners are kept when a gradient is recorded");
-        back.each(|_| max_pool_grad(params, back.grad(), winners, pooled.clone()))
-    });
-    Ok((output, winners))
-}
-
-pub(super) fn max_pool_grad(
-    params: ParamsPool,
-    grad: &Tensor,
-    winners: &Array,
-    pooled: Option<Pooled>,
-) -> Result<Tensor> {
-    let grad = grad.channels_last()?;
-    let routed = Routed { params, grad: grad.array(), winners: winners.clone(), pooled };
-    let output = allocate(&routed.grad, &params.input_shape(), routed.grad.dtype())?;
-    let output = match routed.pooled {
-        Some(_) => output.deferred(routed)?,
-        None => routed.compute(Out(&output)).map(|()| output)?,
-    };
-    let winners = winners.clone();
-    Ok(Step::new(Op::MaxPoolGrad, [&grad]).holding_memory().finish(output, move |back| {
-        let positions = winning_positions(&params, &winners.clone().into())?.flatten(2, -1)?;
-        back.each(|_| back.grad().flatten(2, -1)?.gather(2, &positions)?.reshaped(winners.shape()))
-    }))
-}
-
-/// Turns the numbers of winning taps into row-major positions in the input.
-fn winning_positions(params: &ParamsPool, winners: &Tensor) -> Result<Tensor> {
-    if winners.dtype() == DType::I64 {
-        return Ok(winners.clone());
-    }
-    let [rows, columns] = params.axes;
-    let shape = [params.batch, params.channels, rows.output, columns.output];
-    let taps = winners.to_dtype(DType::I64)?.reshaped(&shape)?;
-    let position = |index: usize, split: Pointwise| {
-        let axis = params.axes[index];
-        let tap = pointwise(split, &[(&taps).into(), (columns.kernel as i64).into()])?;
-        let window = Tensor::positions(&shape, 2 + index, winners.device())?;
-        let start = window.mul(axis.stride.unwrap_or(1) as i64)?.sub(axis.padding as i64)?;
-        tap.mul(axis.dilation as i64)?.add(&start)
-    };
-    let row = position(0, Pointwise::FloorDivide)?;
-    row.mul(columns.input as i64)?.add(&position(1, Pointwise::Remainder)?)
-}
-
-/// Average pooling, or its transpose. Each is the other's gradient.
-fn avg_pool(
-    op: &'static str,
-    params: ParamsPool,
-    divisor: Divisor,
-    transposed: bool,
-    input: &Tensor,
-) -> Result<Tensor> {
-    let input = input.channels_last()?;
-    let source = input.array();
-    check::float(op, &source)?;
-    let (shape, step) = match transposed {
-        false => (params.output_shape(), Op::AvgPool),
-        true => (params.input_shape(), Op::AvgPoolGrad),
-    };
-    let output = allocate(&source, &shape, source.dtype())?;
-    if source.is_empty() {
-        Out(&output).fill(0)?;
-    } else {
-        launch(op, (&source, Out(&output)), |backend, (x, y)| match transposed {
-            false => kernel!(backend.avg_pool(&params, divisor, x, y)),
-            true => kernel!(backend.avg_pool_grad(&params, divisor, x, y)),
-        })?;
-    }
-    Ok(Step::new(step, [&input]).finish(output, move |back| {
-        back.each(|_| avg_pool(op, params, divisor, !transposed, back.grad()))
-    }))
 }

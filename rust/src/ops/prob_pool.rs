@@ -1,11 +1,15 @@
 //! Probabilistic max pooling: noise decides the winner of each window, and leaves its value alone.
 
-use super::pool::{max_pool, max_pool_grad};
+use smallvec::smallvec;
+
+use super::index::gather;
+use super::pool::{Geometry, Windows};
+use super::pool_grad::Spread;
 use super::{check, pointwise};
 use crate::backend::{Distribution, Pointwise};
-use crate::base::{DType, ParamsPool, PoolOptions, Result, Tuple, ensure};
-use crate::storage::{Array, Generator, Out, kernel, launch_as_stored};
-use crate::tensor::{Op, Step, Tensor};
+use crate::base::{DType, Dims, Layout, PoolOptions, Result, Spec, Tuple, ensure};
+use crate::storage::{Array, Generator};
+use crate::tensor::{Backward, Gradients, Inputs, Operator, Output, Outputs, Tensor, apply};
 
 const OP: &str = "prob_max_pool2d";
 
@@ -29,12 +33,11 @@ impl Tensor {
         noise: PoolNoise,
         draws: Option<&Self>,
     ) -> Result<Self> {
-        let options =
-            PoolOptions { kernel, stride, padding: [0; 2], dilation: [1; 2], ceil_mode: false };
-        let array = self.array();
-        let params = ParamsPool::sliding(OP, array.shape(), &options)?;
-        check::float(OP, &array)?;
-        if let Some(draws) = draws.map(Self::array) {
+        let options = PoolOptions { stride, ..PoolOptions::new(kernel) };
+        let (input, draws) = (self.snapshot(true), draws.map(Self::detach));
+        let array = input.array();
+        let geometry = Windows::from(&options).geometry(OP, &array)?;
+        if let Some(draws) = draws.as_ref().map(Self::array) {
             ensure!(
                 draws.shape() == array.shape(),
                 Value,
@@ -44,15 +47,45 @@ impl Tensor {
             );
             check::same_or_widened(OP, &array, "noise", &draws)?;
         }
-        self.batched(4, |input| {
-            let input = input.channels_last()?;
-            let (_, winners) = max_pool(OP, params, &keys(&input.detach(), noise, draws)?, true)?;
-            let winners = winners.expect("the winners were asked for");
-            let output = values_at(&input.array(), &winners)?;
-            Ok(Step::new(Op::Untraced(OP), [&input]).holding_memory().finish(output, move |back| {
-                back.each(|_| max_pool_grad(params, back.grad(), &winners, None))
-            }))
-        })
+        let keys = keys(&input.detach(), noise, draws.as_ref())?;
+        apply(PoolByKeys(geometry), &[(&input).into(), (&keys).into()])
+    }
+}
+
+/// The values of the first input where the second is largest. It saves those positions.
+#[derive(Clone)]
+struct PoolByKeys(Geometry);
+
+impl Operator for PoolByKeys {
+    fn name(&self) -> &str {
+        OP
+    }
+
+    fn infer(&mut self, inputs: &Inputs<&Spec>) -> Result<Outputs> {
+        inputs
+            .tensors()
+            .try_for_each(|maps| check::same_spec(OP, maps, &self.0.shape(false), maps))?;
+        let values = self.0.maps(true, inputs.get(0)?)?;
+        Ok(smallvec![Output::New(values.clone()), Output::Saved(values.of(DType::I64))])
+    }
+
+    fn arrange(&self, inputs: &mut Inputs<Array>) -> Result<()> {
+        (0..2).try_for_each(|input| inputs.arrange(input, &self.0.order()))
+    }
+
+    fn run(&self, inputs: &Inputs<Array>, outputs: &[Array]) -> Result<()> {
+        let keys = inputs.get(1)?;
+        self.0.maxima(OP, keys, &Array::allocate(self.0.maps(true, keys)?)?, Some(&outputs[1]))?;
+        let [source, positions, target] = [inputs.get(0)?, &outputs[1], &outputs[0]].map(|maps| {
+            let maps = check::batched(maps, 2);
+            let (pixels, shape) = (maps.layout.permute(&[0, 2, 3, 1]), maps.shape());
+            maps.with_layout(pixels).reshaped(&[shape[0], shape[2] * shape[3], shape[1]])
+        });
+        gather(&source?, 1, &positions?, &target?)
+    }
+
+    fn gradient(&self, back: &Backward) -> Result<Gradients> {
+        back.each(|_| Spread::gradient_of(self.0, back, None))
     }
 }
 
@@ -64,27 +97,15 @@ fn keys(values: &Tensor, noise: PoolNoise, draws: Option<&Tensor>) -> Result<Ten
     // Keys of 8 bits would often tie, which favours the first.
     let values = &values.to_dtype(values.dtype().widened())?;
     if let Some(draws) = draws {
-        return pointwise(of_draws, &[values.into(), (&draws.detach()).into()]);
+        return pointwise(of_draws, &[values.into(), draws.into()]);
     }
     // Half a step above 0, so that the interval is open at both ends.
     let low = 0.5f64.powi(if values.dtype() == DType::F32 { 25 } else { 54 });
     let (shape, open) = (values.shape(), Distribution::Uniform { low, high: 1.0 });
-    let pixels = [0, 2, 3, 1].map(|axis| shape[axis]);
+    let order = Layout::innermost(shape.len() - 3, shape.len());
+    let pixels: Dims = order.iter().map(|&axis| shape[axis]).collect();
     let uniforms =
         Tensor::random(open, &pixels, values.dtype(), values.device(), Generator::global())?;
-    pointwise(of_uniforms, &[values.into(), (&uniforms.permute(&[0, 3, 1, 2])?).into()])
-}
-
-/// Both are channels last, and so is the result.
-fn values_at(input: &Array, winners: &Array) -> Result<Array> {
-    let output = winners.empty_like(input.dtype())?;
-    let [source, positions, target] = [input, winners, &output].map(|maps| {
-        let (pixels, shape) = (maps.layout().permute(&[0, 2, 3, 1]), maps.shape());
-        let rows = pixels.reshape(&[shape[0], shape[2] * shape[3], shape[1]]);
-        maps.with_layout(rows.expect("the maps are channels last"))
-    });
-    launch_as_stored(OP, (&source, &positions, Out(&target)), |backend, (x, index, y)| {
-        kernel!(backend.gather(x, 1, index, y))
-    })?;
-    Ok(output)
+    let uniforms = uniforms.transpose(-1, -2)?.transpose(-2, -3)?;
+    pointwise(of_uniforms, &[values.into(), (&uniforms).into()])
 }

@@ -2,9 +2,84 @@
 
 use super::check;
 use crate::backend::Distribution;
-use crate::base::{Bf16, DType, Device, Dims, Layout, RandomKey, Result, ensure};
+use crate::base::{Bf16, DType, Device, Dims, Layout, RandomKey, Result, Spec, ensure};
 use crate::storage::{Array, Generator, Out, kernel, launch};
-use crate::tensor::{Op, Step, Tensor};
+use crate::tensor::{
+    Backward, Gradients, Inputs, NominalOrder, Operator, Outputs, Tensor, apply, new_output,
+};
+
+/// Independent draws, in the dtype that the kernel draws in.
+#[derive(Clone)]
+struct Draw {
+    distribution: Distribution,
+    key: RandomKey,
+    result: Spec,
+}
+
+impl Operator for Draw {
+    fn name(&self) -> &str {
+        "random"
+    }
+
+    fn infer(&mut self, _: &Inputs<&Spec>) -> Result<Outputs> {
+        new_output(self.result.clone())
+    }
+
+    fn obstacle(&self) -> Option<String> {
+        Some("forward draws random numbers; make them an input".into())
+    }
+
+    fn run(&self, _: &Inputs<Array>, outputs: &[Array]) -> Result<()> {
+        launch("random", Out(&outputs[0]), |backend, y| {
+            kernel!(backend.random(self.distribution, self.key, y))
+        })
+    }
+}
+
+/// Its gradient draws the same mask again, which is cheaper than keeping it.
+#[derive(Clone)]
+struct Dropout {
+    p: f64,
+    key: RandomKey,
+    /// The mask follows the order in memory, which is that of the first input that it meets.
+    order: Option<Dims>,
+}
+
+impl Operator for Dropout {
+    fn name(&self) -> &str {
+        "dropout"
+    }
+
+    fn infer(&mut self, inputs: &Inputs<&Spec>) -> Result<Outputs> {
+        let input = inputs.get(0)?;
+        check::float("dropout", input)?;
+        new_output(
+            input.sibling(input.shape(), self.order.get_or_insert_with(|| input.layout.order()))?,
+        )
+    }
+
+    fn obstacle(&self) -> Option<String> {
+        Some(check::in_training("dropout"))
+    }
+
+    fn arrange(&self, inputs: &mut Inputs<Array>) -> Result<()> {
+        inputs.arrange(0, self.order.as_ref().expect("infer has run"))
+    }
+
+    fn run(&self, inputs: &Inputs<Array>, outputs: &[Array]) -> Result<()> {
+        launch("dropout", (inputs.get(0)?, Out(&outputs[0])), |backend, (x, y)| {
+            kernel!(backend.dropout(self.p, self.key, x, y))
+        })
+    }
+
+    fn gradient(&self, back: &Backward) -> Result<Gradients> {
+        back.each(|_| apply(self.clone(), &[back.grad().into()]))
+    }
+
+    fn nominal_order(&self) -> NominalOrder {
+        NominalOrder::LikeInputs
+    }
+}
 
 impl Tensor {
     /// A tensor of independent draws.
@@ -16,10 +91,8 @@ impl Tensor {
         generator: &Generator,
     ) -> Result<Self> {
         let drawn = drawn_dtype(distribution, dtype)?;
-        let output = Array::empty(Layout::contiguous(shape)?, drawn, device)?;
-        let key = generator.next_key(device)?;
-        launch("random", Out(&output), |backend, y| kernel!(backend.random(distribution, key, y)))?;
-        let draws = Step::new::<&Self>(Op::Random, []).finish_constant(output);
+        let result = Spec { layout: Layout::contiguous(shape)?, dtype: drawn, device };
+        let draws = apply(Draw { distribution, key: generator.next_key(device)?, result }, &[])?;
         if let (Distribution::Uniform { low, high }, DType::BF16) = (distribution, dtype) {
             // Rounding must not carry a draw out of the range.
             let first = -Bf16::floor(-low as f32).widen();
@@ -33,13 +106,8 @@ impl Tensor {
 
     /// Overwrites its values with independent draws.
     pub fn randomize(&self, distribution: Distribution, generator: &Generator) -> Result<()> {
-        self.copy_from(&Self::random(
-            distribution,
-            &self.shape(),
-            self.dtype(),
-            self.device(),
-            generator,
-        )?)
+        let (shape, dtype, device) = (self.shape(), self.dtype(), self.device());
+        self.copy_from(&Self::random(distribution, &shape, dtype, device, generator)?)
     }
 
     /// The numbers below `count` in a random order.
@@ -51,28 +119,15 @@ impl Tensor {
     /// Zeroes each element with probability `p`, and scales the rest to keep the expected value.
     pub fn dropout(&self, p: f64) -> Result<Self> {
         ensure!((0.0..=1.0).contains(&p), Value, "dropout: the probability {p} is not from 0 to 1");
-        let input = self.array();
-        check::float("dropout", &input)?;
+        check::float("dropout", &self.array())?;
         match p {
             0.0 => Ok(self.clone()),
             1.0 => self.mul(0),
-            _ => self.masked(
-                p,
-                Generator::global().next_key(input.device())?,
-                input.layout().order(),
-            ),
+            _ => {
+                let key = Generator::global().next_key(self.device())?;
+                apply(Dropout { p, key, order: None }, &[self.into()])
+            }
         }
-    }
-
-    /// The gradient draws the same mask again, which is cheaper than keeping it.
-    fn masked(&self, p: f64, key: RandomKey, order: Dims) -> Result<Self> {
-        let input = self.array().arranged(&order)?;
-        let output = input.sibling(input.shape(), &order)?;
-        launch("dropout", (&input, Out(&output)), |backend, (x, y)| {
-            kernel!(backend.dropout(p, key, x, y))
-        })?;
-        Ok(Step::new(Op::Dropout, [self])
-            .finish(output, move |back| back.each(|_| back.grad().masked(p, key, order.clone()))))
     }
 }
 

@@ -1,150 +1,57 @@
 //! Views that show every element: other shapes, other orders of axes, repeats.
 
+use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
+
 use super::check;
-use crate::base::{Dims, Layout, Result, Tuple, bail, ensure, error, resolve_axis};
-use crate::storage::Storage;
-use crate::tensor::{Backward, Gradients, Op, Step, Tensor};
+use crate::base::{Dims, Layout, Result, Spec, Tuple, bail, ensure, error, resolve_axis};
+use crate::storage::{Array, Out};
+use crate::tensor::{
+    Backward, Gradients, Inputs, Operator, Outputs, Size, Sizes, Tensor, apply, new_output,
+    view_output,
+};
 
-impl Tensor {
-    /// Its elements in row-major order under another shape, in which one size may be -1. The
-    /// result is a view if the strides allow, and otherwise a copy.
-    pub fn reshape(&self, shape: &[isize]) -> Result<Self> {
-        self.reshaped(&infer_shape("reshape", &self.shape(), shape)?)
-    }
-
-    /// Like [`reshape`](Self::reshape), but neither tensor ever misses a write to the other.
-    ///
-    /// The library picks the strides of results, so they are no reason to refuse. A tensor whose
-    /// memory nobody else sees is rearranged. Any other is copied, and writes are refused for as
-    /// long as both live.
-    pub fn view(&self, shape: &[isize]) -> Result<Self> {
-        let array = self.array();
-        let shape = infer_shape("view", array.shape(), shape)?;
-        if array.layout().reshape(&shape).is_some() {
-            return self.reshaped(&shape);
-        }
-        if self.is_alone() && !array.layout().may_self_overlap() {
-            self.move_to(array.contiguous()?, true);
-            return self.reshaped(&shape);
-        }
-        let copy = self.reshaped(&shape)?;
-        Storage::mirror(array.storage(), copy.array().storage());
-        Ok(copy)
-    }
-
-    pub(crate) fn reshaped(&self, shape: &[usize]) -> Result<Self> {
-        let (array, step) = (self.array(), Step::new(Op::Reshape, [self]));
-        let (have, want) = (array.shape(), Layout::contiguous(shape)?);
-        ensure!(
-            want.numel() == array.layout().numel(),
-            Value,
-            "reshape: shape {} cannot become {}",
-            Tuple(have),
-            Tuple(shape)
-        );
-        Ok(match array.layout().reshape(shape) {
-            Some(layout) => step.finish_view(array.with_layout(layout), reshape_back),
-            None => step.finish(array.contiguous()?.with_layout(want), reshape_back),
-        })
-    }
-
-    /// Merges the axes from `start` to `end`, both included.
-    pub fn flatten(&self, start: isize, end: isize) -> Result<Self> {
-        let shape = self.shape();
-        let start = resolve_axis("flatten", start, shape.len())?;
-        let end = resolve_axis("flatten", end, shape.len())?;
-        ensure!(start <= end, Value, "flatten: dimension {start} comes after dimension {end}");
-        if shape.is_empty() {
-            return self.reshaped(&[1]);
-        }
-        let merged = [shape[start..=end].iter().product()];
-        self.reshaped(&[&shape[..start], &merged, &shape[end + 1..]].concat())
-    }
-
-    /// A view with a new axis of size 1.
-    pub fn unsqueeze(&self, axis: isize) -> Result<Self> {
-        let array = self.array();
-        let layout = array.layout().unsqueeze(resolve_axis("unsqueeze", axis, array.rank() + 1)?);
-        Ok(Step::new(Op::Reshape, [self]).finish_view(array.with_layout(layout), reshape_back))
-    }
-
-    /// A view without those of the given axes that have size 1.
-    pub fn squeeze(&self, axes: &[isize]) -> Result<Self> {
-        let array = self.array();
-        let mut axes = check::distinct_axes("squeeze", axes, array.rank())?;
-        axes.retain(|axis| array.shape()[*axis] == 1);
-        let layout = array.layout().without(&axes);
-        Ok(Step::new(Op::Reshape, [self]).finish_view(array.with_layout(layout), reshape_back))
-    }
-
-    /// A view whose axis `i` is this tensor's `axes[i]`.
-    pub fn permute(&self, axes: &[isize]) -> Result<Self> {
-        let rank = self.rank();
-        ensure!(
-            axes.len() == rank,
-            Value,
-            "permute: got {} for a tensor of {rank} dimensions; name each of them once",
-            Tuple(axes)
-        );
-        Ok(self.permuted(check::distinct_axes("permute", axes, rank)?))
-    }
-
-    /// A view with two axes swapped.
-    pub fn transpose(&self, first: isize, second: isize) -> Result<Self> {
-        let mut axes = Layout::row_major(self.rank());
-        let first = resolve_axis("transpose", first, axes.len())?;
-        let second = resolve_axis("transpose", second, axes.len())?;
-        if first != second {
-            axes.swap(first, second);
-        }
-        Ok(self.permuted(axes))
-    }
-
-    fn permuted(&self, axes: Dims) -> Self {
-        let array = self.array();
-        let mut inverse = axes.clone();
-        axes.iter().enumerate().for_each(|(place, &axis)| inverse[axis] = place);
-        let view = array.with_layout(array.layout().permute(&axes));
-        Step::new(Op::Permute(axes), [self])
-            .finish_view(view, move |back| back.each(|_| Ok(back.grad().permuted(inverse.clone()))))
-    }
-
-    /// A view that repeats axes of size 1 and adds leading ones. A size of -1 stays as it is.
-    pub fn expand(&self, shape: &[isize]) -> Result<Self> {
-        let present = self.shape();
-        let size = |(axis, &size): (usize, &isize)| match size {
-            -1 => present.get((axis + present.len()).checked_sub(shape.len())?).copied(),
-            _ => usize::try_from(size).ok(),
-        };
-        let sizes: Option<Dims> = shape.iter().enumerate().map(size).collect();
-        self.expanded(&sizes.ok_or_else(|| {
-            error!(Value, "expand: shape {} cannot become {}", Tuple(&present), Tuple(shape))
-        })?)
-    }
-
-    pub(crate) fn expanded(&self, shape: &[usize]) -> Result<Self> {
-        Layout::check_size(shape)?;
-        let view = self.array().broadcast_to("expand", shape)?;
-        Ok(Step::new(Op::Expand, [self])
-            .finish_view(view, |back| back.each(|_| Ok(back.grad().clone()))))
-    }
-
-    /// Runs `op` on it with a batch axis in front, unless it already has `rank` axes.
-    pub(super) fn batched(
-        &self,
-        rank: usize,
-        op: impl FnOnce(&Self) -> Result<Self>,
-    ) -> Result<Self> {
-        if self.rank() == rank { op(self) } else { op(&self.unsqueeze(0)?)?.squeeze(&[0]) }
-    }
+/// The elements in row-major order under another shape, in which one size may be -1: a view if the
+/// strides allow, and otherwise a copy.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Reshape {
+    pub sizes: Sizes,
 }
 
-fn reshape_back(back: &Backward) -> Result<Gradients> {
-    back.each(|input| back.grad().reshaped(back.input_shape(input)))
+impl Operator for Reshape {
+    fn name(&self) -> &str {
+        "reshape"
+    }
+
+    fn infer(&mut self, inputs: &Inputs<&Spec>) -> Result<Outputs> {
+        let input = inputs.get(0)?;
+        let shape = resolved("reshape", input.shape(), &self.sizes)?;
+        match input.layout.reshape(&shape) {
+            Some(layout) => view_output(layout),
+            None => new_output(input.sibling(&shape, &Layout::row_major(shape.len()))?),
+        }
+    }
+
+    fn run(&self, inputs: &Inputs<Array>, outputs: &[Array]) -> Result<()> {
+        let (input, output) = (inputs.get(0)?, &outputs[0]);
+        if input.address() == output.address() {
+            return Ok(());
+        }
+        Out(&output.with_layout(Layout::contiguous(input.shape())?)).copy_from(input)
+    }
+
+    fn gradient(&self, back: &Backward) -> Result<Gradients> {
+        back.each(|input| back.grad().reshaped(back.input_shape(input)))
+    }
+
+    fn sizes(&mut self) -> Vec<&mut Size> {
+        self.sizes.iter_mut().collect()
+    }
 }
 
 /// Replaces a size of -1 by whatever keeps the number of elements.
-fn infer_shape(op: &str, present: &[usize], wanted: &[isize]) -> Result<Dims> {
+fn resolved(op: &str, present: &[usize], wanted: &[Size]) -> Result<Dims> {
+    let wanted = wanted.iter().map(Size::int).collect::<Result<SmallVec<[_; 4]>>>()?;
     let numel: usize = present.iter().product();
     let known = wanted
         .iter()
@@ -159,9 +66,207 @@ fn infer_shape(op: &str, present: &[usize], wanted: &[isize]) -> Result<Dims> {
             "{op}: shape {} cannot become {}; the sizes must multiply to {numel}, and one of them \
              may be -1 if that leaves no doubt",
             Tuple(present),
-            Tuple(wanted)
+            Tuple(&wanted)
         ),
     };
     let shape: Dims = wanted.iter().map(|&size| usize::try_from(size).unwrap_or(missing)).collect();
     Layout::check_size(&shape).map(|()| shape)
+}
+
+/// A view whose axis `i` is the input's `axes[i]`.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Permute {
+    pub axes: SmallVec<[isize; 4]>,
+}
+
+impl Permute {
+    pub fn inverse(&self) -> Self {
+        let mut axes = self.axes.clone();
+        (0..).zip(&self.axes).for_each(|(place, &axis)| axes[axis as usize] = place);
+        Self { axes }
+    }
+}
+
+impl Operator for Permute {
+    fn name(&self) -> &str {
+        "permute"
+    }
+
+    fn infer(&mut self, inputs: &Inputs<&Spec>) -> Result<Outputs> {
+        let (input, rank) = (inputs.get(0)?, inputs.get(0)?.rank());
+        ensure!(
+            self.axes.len() == rank,
+            Value,
+            "permute: got {} for a tensor of {rank} dimensions; name each of them once",
+            Tuple(&self.axes)
+        );
+        let axes = check::distinct_axes("permute", &self.axes, rank)?;
+        self.axes = axes.iter().map(|&axis| axis as isize).collect();
+        view_output(input.layout.permute(&axes))
+    }
+
+    fn gradient(&self, back: &Backward) -> Result<Gradients> {
+        back.each(|_| apply(self.inverse(), &[back.grad().into()]))
+    }
+}
+
+/// A view that repeats axes of size 1 and adds leading ones.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Expand {
+    pub sizes: Sizes,
+}
+
+impl Operator for Expand {
+    fn name(&self) -> &str {
+        "expand"
+    }
+
+    fn infer(&mut self, inputs: &Inputs<&Spec>) -> Result<Outputs> {
+        let shape = Size::counts(&self.sizes, "expand", "a size")?;
+        Layout::check_size(&shape)?;
+        view_output(inputs.get(0)?.broadcast_layout("expand", &shape)?)
+    }
+
+    fn gradient(&self, back: &Backward) -> Result<Gradients> {
+        back.each(|_| Ok(back.grad().clone()))
+    }
+
+    fn sizes(&mut self) -> Vec<&mut Size> {
+        self.sizes.iter_mut().collect()
+    }
+}
+
+impl Tensor {
+    /// Its elements in row-major order under another shape, in which one size may be -1. The
+    /// result is a view if it would be one in PyTorch, and otherwise a copy.
+    pub fn reshape(&self, shape: &[isize]) -> Result<Self> {
+        self.reshape_to(Size::each(shape))
+    }
+
+    /// [`reshape`](Self::reshape), for sizes with formulas.
+    #[doc(hidden)]
+    pub fn reshape_to(&self, sizes: Sizes) -> Result<Self> {
+        match self.shares_as_pytorch(|layout| can_view(layout, &sizes))? {
+            true => self.regrouped(sizes),
+            false => self.lazy_copy(None)?.regrouped(sizes),
+        }
+    }
+
+    /// Like [`reshape`](Self::reshape), but neither tensor ever misses a write to the other.
+    ///
+    /// It also works where PyTorch refuses. A tensor whose memory nobody else sees is then
+    /// rearranged. Any other is copied, and writes are refused for as long as both live.
+    pub fn view(&self, shape: &[isize]) -> Result<Self> {
+        self.view_to(Size::each(shape))
+    }
+
+    /// [`view`](Self::view), for sizes with formulas.
+    #[doc(hidden)]
+    pub fn view_to(&self, sizes: Sizes) -> Result<Self> {
+        resolved("view", &self.layout().shape, &sizes)?;
+        if !self.shares_as_pytorch(|layout| can_view(layout, &sizes))? {
+            self.keep_arrangement();
+        }
+        if can_view(&self.layout(), &sizes) {
+            return self.regrouped(sizes);
+        }
+        if self.is_alone() && !self.layout().may_self_overlap() {
+            self.adopt(&self.array().contiguous()?.into(), true);
+            return self.regrouped(sizes);
+        }
+        self.rearrange()?;
+        let source = self.snapshot(true);
+        let copy = source.regrouped(sizes)?;
+        let original = source.array();
+        original.mirror(&copy.array().reshaped(original.shape())?, true).map(|()| copy)
+    }
+
+    /// A reshape for the crate's own use, which shares memory whenever that is possible.
+    pub(crate) fn regrouped(&self, sizes: Sizes) -> Result<Self> {
+        apply(Reshape { sizes }, &[self.into()])
+    }
+
+    pub(crate) fn reshaped(&self, shape: &[usize]) -> Result<Self> {
+        self.regrouped(Size::each(shape))
+    }
+
+    /// Merges the axes from `start` to `end`, both included.
+    pub fn flatten(&self, start: isize, end: isize) -> Result<Self> {
+        let mut sizes = self.sizes();
+        let start = resolve_axis("flatten", start, sizes.len())?;
+        let end = resolve_axis("flatten", end, sizes.len())?;
+        ensure!(start <= end, Value, "flatten: dimension {start} comes after dimension {end}");
+        let merged: Sizes = sizes.drain(start..sizes.len().min(end + 1)).collect();
+        sizes.insert(start, Size::product(&merged));
+        self.reshape_to(sizes)
+    }
+
+    /// A view with a new axis of size 1.
+    pub fn unsqueeze(&self, axis: isize) -> Result<Self> {
+        let mut sizes = self.sizes();
+        sizes.insert(resolve_axis("unsqueeze", axis, sizes.len() + 1)?, 1.into());
+        self.regrouped(sizes)
+    }
+
+    /// A view without those of the given axes that have size 1.
+    pub fn squeeze(&self, axes: &[isize]) -> Result<Self> {
+        let sizes = self.sizes();
+        let axes = check::distinct_axes("squeeze", axes, sizes.len())?;
+        let reason = "squeeze drops a dimension only if its size is 1";
+        let stays =
+            |(axis, size): &(usize, Size)| !(axes.contains(axis) && size.equals(1).holds(reason));
+        self.regrouped(sizes.into_iter().enumerate().filter(stays).map(|(_, size)| size).collect())
+    }
+
+    /// A view whose axis `i` is this tensor's `axes[i]`.
+    pub fn permute(&self, axes: &[isize]) -> Result<Self> {
+        apply(Permute { axes: axes.into() }, &[self.into()])
+    }
+
+    /// A view with two axes swapped.
+    pub fn transpose(&self, first: isize, second: isize) -> Result<Self> {
+        let mut axes: SmallVec<_> = (0..self.rank() as isize).collect();
+        let first = resolve_axis("transpose", first, axes.len())?;
+        let second = resolve_axis("transpose", second, axes.len())?;
+        if first != second {
+            axes.swap(first, second);
+        }
+        apply(Permute { axes }, &[self.into()])
+    }
+
+    /// A view that repeats axes of size 1 and adds leading ones. A size of -1 stays as it is.
+    pub fn expand(&self, shape: &[isize]) -> Result<Self> {
+        self.expand_to(Size::each(shape))
+    }
+
+    /// [`expand`](Self::expand), for sizes with formulas.
+    #[doc(hidden)]
+    pub fn expand_to(&self, wanted: Sizes) -> Result<Self> {
+        let present = self.sizes();
+        let size = |(axis, size): (usize, &Size)| match size.value().to_i64() {
+            -1 if size.equals(-1).holds("expand keeps a dimension for a size of -1") => {
+                present.get((axis + present.len()).checked_sub(wanted.len())?).cloned()
+            }
+            value => (value >= 0).then(|| size.clone()),
+        };
+        let sizes =
+            wanted.iter().enumerate().map(size).collect::<Option<_>>().ok_or_else(|| {
+                let wanted: Vec<_> = wanted.iter().map(|size| size.value().to_i64()).collect();
+                error!(
+                    Value,
+                    "expand: shape {} cannot become {}",
+                    Tuple(&self.shape()),
+                    Tuple(&wanted)
+                )
+            })?;
+        apply(Expand { sizes }, &[self.into()])
+    }
+
+    pub(crate) fn expanded(&self, shape: &[usize]) -> Result<Self> {
+        apply(Expand { sizes: Size::each(shape) }, &[self.into()])
+    }
+}
+
+fn can_view(layout: &Layout, sizes: &[Size]) -> bool {
+    resolved("", &layout.shape, sizes).is_ok_and(|shape| layout.reshape(&shape).is_some())
 }

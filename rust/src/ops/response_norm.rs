@@ -2,10 +2,12 @@
 
 use super::{check, pointwise};
 use crate::backend::{Pointwise, ResponseNorm};
-use crate::base::{Layout, Result, Tuple, ensure, error};
+use crate::base::{Layout, Result, Spec, Tuple, bail, ensure};
 use crate::storage::{Array, Out, kernel, launch_widened};
-use crate::tensor::trace::is_tracing;
-use crate::tensor::{Op, Step, Tensor};
+use crate::tensor::{
+    Backward, Gradients, Inputs, NominalOrder, Operator, Outputs, Results, Saving, Tensor, apply,
+    is_grad_enabled, new_output, one,
+};
 
 const OP: &str = "response_norm";
 
@@ -38,54 +40,93 @@ pub struct ResponseNormOptions {
 impl Tensor {
     /// Normalises `(N, C, H, W)`, or across channels any `(N, C, ...)`. Windows end at the borders.
     pub fn response_norm(&self, options: &ResponseNormOptions) -> Result<Self> {
-        let ResponseNormOptions { neighbourhood, size, offset, scale, power } = *options;
-        let array = self.array();
-        check::float(OP, &array)?;
+        apply(Damping { options: *options, norm: None }, &[self.into()])
+    }
+}
+
+/// Normalises its input or, given the gradient of that result too, finds the input's.
+#[derive(Clone)]
+struct Damping {
+    options: ResponseNormOptions,
+    norm: Option<ResponseNorm>,
+}
+
+impl Operator for Damping {
+    fn name(&self) -> &str {
+        OP
+    }
+
+    fn infer(&mut self, inputs: &Inputs<&Spec>) -> Result<Outputs> {
+        let ResponseNormOptions { neighbourhood, size, offset, scale, power } = self.options;
+        let (input, blocked) = (inputs.get(0)?, neighbourhood == Neighbourhood::Blocks);
+        check::float(OP, input)?;
         ensure!(size > 0, Value, "{OP}: the size must be at least 1");
-        let [height, width, inner] = match (neighbourhood, array.shape()) {
+        let [height, width, inner] = match (neighbourhood, input.shape()) {
             (Neighbourhood::Map, &[_, channels, height, width]) => [height, width, channels],
             (Neighbourhood::Channels | Neighbourhood::Blocks, &[_, channels, ..]) => {
                 [1, channels, 1]
             }
             (_, shape) => {
-                return Err(error!(
+                bail!(
                     Value,
                     "{OP}: expected a batch of maps (N, C, H, W), but got shape {}",
                     Tuple(shape)
-                ));
+                )
             }
         };
-        if is_tracing() {
-            return composed(self, options);
+        inputs
+            .optional(1)
+            .map_or(Ok(()), |grad| check::same_spec(OP, grad, input.shape(), input))?;
+        self.norm =
+            Some(ResponseNorm { height, width, inner, size, blocked, offset, scale, power });
+        new_output(input.sibling(input.shape(), &Layout::innermost(1, input.rank()))?)
+    }
+
+    fn arrange(&self, inputs: &mut Inputs<Array>) -> Result<()> {
+        let order = Layout::innermost(1, inputs.get(0)?.rank());
+        (0..2).try_for_each(|input| inputs.arrange(input, &order))
+    }
+
+    fn save(&self, saving: &mut Saving) {
+        saving.input(0, &[0]);
+    }
+
+    fn run(&self, inputs: &Inputs<Array>, outputs: &[Array]) -> Result<()> {
+        let (norm, args) = (
+            self.norm.expect("infer has run"),
+            (inputs.get(0)?, inputs.optional(1), Out(&outputs[0])),
+        );
+        launch_widened(OP, args, |backend, (x, dy, result)| {
+            kernel!(backend.response_norm(&norm, x, dy, result))
+        })
+    }
+
+    fn gradient(&self, back: &Backward) -> Result<Gradients> {
+        if is_grad_enabled() {
+            return back.through_decomposition();
         }
-        let blocked = neighbourhood == Neighbourhood::Blocks;
-        let norm = ResponseNorm { height, width, inner, size, blocked, offset, scale, power };
-        let input = self.channels_last()?;
-        let step = Step::new(Op::Untraced(OP), [&input]).keep(0, &[0]);
-        Ok(step.finish(run(&norm, &input.array(), None)?, move |back| {
-            back.first_order_only()?;
-            let grad = back.grad().channels_last()?.array();
-            back.each(|_| Ok(run(&norm, &back.input(0)?.array(), Some(&grad))?.into()))
-        }))
+        back.each(|_| apply(self.clone(), &[(&back.input(0)?).into(), back.grad().into()]))
+    }
+
+    fn decompose(&self, inputs: &Inputs<Tensor>) -> Result<Results> {
+        ensure!(inputs.args.len() == 1, Unsupported, "{OP}: its gradient needs its kernel");
+        one(inputs.get(0)?.in_widened(|input| damped(input, &self.options)))
+    }
+
+    fn nominal_order(&self) -> NominalOrder {
+        NominalOrder::LikeImages
     }
 }
 
-fn run(norm: &ResponseNorm, input: &Array, grad_output: Option<&Array>) -> Result<Array> {
-    let result = input.sibling(input.shape(), &Layout::innermost(1, input.rank()))?;
-    launch_widened(OP, (input, grad_output, Out(&result)), |backend, (x, dy, result)| {
-        kernel!(backend.response_norm(norm, x, dy, result))
-    })?;
-    Ok(result)
-}
-
-/// The forward pass in ops that frozen and exported models have.
-fn composed(input: &Tensor, options: &ResponseNormOptions) -> Result<Tensor> {
-    let (size, channels) = (options.size, input.shape()[1]);
-    let mut sums = input.square()?;
+fn damped(input: &Tensor, options: &ResponseNormOptions) -> Result<Tensor> {
+    let (size, mut sums) = (options.size, input.square()?);
     let axes: &[isize] = if options.neighbourhood == Neighbourhood::Map { &[2, 3] } else { &[1] };
     for &axis in axes {
         let last = sums.transpose(axis, -1)?;
         let summed = if options.neighbourhood == Neighbourhood::Blocks {
+            let channels = input.sizes()[1]
+                .pin("response_norm cuts the channels into blocks")
+                .to_i64() as usize;
             let padded =
                 last.pad(&[[0, (channels.next_multiple_of(size) - channels) as isize]], 0)?;
             let blocks: Vec<_> = (0..channels).map(|channel| (channel / size) as i64).collect();

@@ -1,20 +1,92 @@
 //! Ops that run along one axis and keep its length.
 
+use serde::{Deserialize, Serialize};
+
 use crate::backend::{View, ViewMut};
-use crate::base::{DType, Layout, Result, resolve_axis};
+use crate::base::{DType, Layout, Result, Spec, resolve_axis};
 use crate::storage::{Array, Backend, Out, kernel, launch};
-use crate::tensor::{Op, Step, Tensor};
+use crate::tensor::{Backward, Gradients, Inputs, Operator, Outputs, Tensor, apply, new_output};
+
+/// A result whose rows along `axis` are contiguous, as these kernels want them.
+fn rows_like(op: &str, input: &Spec, axis: &mut isize, dtype: DType) -> Result<Outputs> {
+    let along = resolve_axis(op, *axis, input.rank())?;
+    *axis = along as isize;
+    new_output(input.sibling(input.shape(), &Layout::innermost(along, input.rank()))?.of(dtype))
+}
+
+fn along_rows(
+    input: &Array,
+    axis: isize,
+    output: &Array,
+    run: impl FnOnce(Backend, View, ViewMut) -> Result<()>,
+) -> Result<()> {
+    let order = Layout::innermost(axis as usize, input.rank());
+    let rows = |array: &Array| array.with_layout(array.layout.permute(&order).unsqueeze(0));
+    let args = (&rows(&input.arranged(&order)?), Out(&rows(output)));
+    launch("scan", args, |backend, (x, y)| run(backend, x, y))
+}
+
+/// The running sums along an axis.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Cumsum {
+    pub axis: isize,
+}
+
+impl Operator for Cumsum {
+    fn name(&self) -> &str {
+        "cumsum"
+    }
+
+    fn infer(&mut self, inputs: &Inputs<&Spec>) -> Result<Outputs> {
+        let input = inputs.get(0)?;
+        rows_like("cumsum", input, &mut self.axis, input.dtype.max(DType::I64))
+    }
+
+    fn arrange(&self, inputs: &mut Inputs<Array>) -> Result<()> {
+        inputs.convert(0, inputs.get(0)?.dtype.max(DType::I64))
+    }
+
+    fn run(&self, inputs: &Inputs<Array>, outputs: &[Array]) -> Result<()> {
+        along_rows(inputs.get(0)?, self.axis, &outputs[0], |backend, x, y| {
+            kernel!(backend.cumsum(x, y))
+        })
+    }
+
+    fn gradient(&self, back: &Backward) -> Result<Gradients> {
+        back.each(|_| back.grad().flip(self.axis)?.cumsum(self.axis)?.flip(self.axis))
+    }
+}
+
+/// The positions that stably sort an axis.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Argsort {
+    pub axis: isize,
+    descending: bool,
+    /// How many positions need be in order, if not all. A graph sorts all.
+    #[serde(skip)]
+    first: Option<usize>,
+}
+
+impl Operator for Argsort {
+    fn name(&self) -> &str {
+        "argsort"
+    }
+
+    fn infer(&mut self, inputs: &Inputs<&Spec>) -> Result<Outputs> {
+        rows_like("argsort", inputs.get(0)?, &mut self.axis, DType::I64)
+    }
+
+    fn run(&self, inputs: &Inputs<Array>, outputs: &[Array]) -> Result<()> {
+        along_rows(inputs.get(0)?, self.axis, &outputs[0], |backend, x, y| {
+            kernel!(backend.arg_sort(self.descending, self.first.unwrap_or(usize::MAX), x, y))
+        })
+    }
+}
 
 impl Tensor {
     /// The running sums along an axis.
     pub fn cumsum(&self, axis: isize) -> Result<Self> {
-        let input = self.to_dtype(self.dtype().max(DType::I64))?;
-        let along = resolve_axis("cumsum", axis, input.rank())?;
-        let output =
-            along_rows(&input.array(), along, input.dtype(), |b, x, y| kernel!(b.cumsum(x, y)))?;
-        Ok(Step::new(Op::Cumsum { axis: along }, [&input]).finish(output, move |back| {
-            back.each(|_| back.grad().flip(axis)?.cumsum(axis)?.flip(axis))
-        }))
+        apply(Cumsum { axis }, &[self.into()])
     }
 
     /// The positions that sort an axis. Equal elements keep their order, and NaN is the largest.
@@ -25,26 +97,6 @@ impl Tensor {
     /// Like `argsort`, but only the `first` positions along the axis need be in order.
     #[doc(hidden)]
     pub fn partial_argsort(&self, axis: isize, descending: bool, first: usize) -> Result<Self> {
-        let input = self.array();
-        let axis = resolve_axis("argsort", axis, input.rank())?;
-        let output = along_rows(&input, axis, DType::I64, |b, x, y| {
-            kernel!(b.arg_sort(descending, first, x, y))
-        })?;
-        Ok(Step::new(Op::ArgSort { descending, axis }, [self]).finish_constant(output))
+        apply(Argsort { axis, descending, first: Some(first) }, &[self.into()])
     }
-}
-
-/// Runs a kernel that wants contiguous rows, with `axis` as the row.
-fn along_rows(
-    input: &Array,
-    axis: usize,
-    dtype: DType,
-    kernel: impl FnOnce(Backend, View, ViewMut) -> Result<()>,
-) -> Result<Array> {
-    let order = Layout::innermost(axis, input.rank());
-    let input = input.arranged(&order)?;
-    let output = Array::empty(Layout::dense(input.shape(), &order)?, dtype, input.device())?;
-    let rows = |array: &Array| array.with_layout(array.layout().permute(&order).unsqueeze(0));
-    launch("scan", (&rows(&input), Out(&rows(&output))), |backend, (x, y)| kernel(backend, x, y))?;
-    Ok(output)
 }

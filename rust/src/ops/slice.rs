@@ -1,10 +1,255 @@
 //! Views that show some of the elements. The gradient is zero outside them.
 
+use serde::{Deserialize, Serialize};
+
 use super::check;
-use crate::base::{DType, Dims, Layout, Result, Tuple, ensure};
+use crate::base::{Dims, Layout, Result, Spec, Tuple, ensure};
+use crate::storage::{Array, Out};
 use crate::tensor::{
-    Backward, Edge, GradMode, Gradients, Instruction, Op, Size, Span, Step, Tensor, trace,
+    Backward, Gradients, Inputs, Operator, Output, Outputs, Results, Size, Sizes, Tensor, apply,
+    apply_all, new_output, view_output,
 };
+
+/// The rule of a view of some elements of an input that has its axes in this order.
+pub(super) fn padded_with_zeros(
+    view: &(impl Operator + Clone),
+    order: &[usize],
+    back: &Backward,
+) -> Result<Gradients> {
+    let total = back.grad().zeros_in(order, back.input_shape(0))?;
+    apply(view.clone(), &[(&total).into()])?.copy_from(back.grad())?;
+    back.each(|_| Ok(total.clone()))
+}
+
+/// `start:stop:step` by Python's rules: a negative bound counts from the end, and both are clamped.
+#[derive(Clone, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub struct Slice {
+    pub axis: isize,
+    pub start: Size,
+    pub stop: Size,
+    pub step: usize,
+    #[serde(skip)]
+    order: Dims,
+}
+
+impl Slice {
+    /// The op, with bounds that may have formulas.
+    pub fn new(axis: isize, start: Size, stop: Size, step: usize) -> Self {
+        Self { axis, start, stop, step, order: Dims::new() }
+    }
+
+    fn window(&mut self, whole: &Layout) -> Result<Layout> {
+        let along = check::settle_axis("slice", &mut self.axis, whole.rank())?;
+        ensure!(self.step > 0, Value, "slice: the step must be at least 1");
+        let size = whole.shape[along] as i64;
+        let [first, end] = [self.start.int()?, self.stop.int()?]
+            .map(|at| if at < 0 { (at + size).max(0) } else { at.min(size) } as usize);
+        Ok(whole.slice(along, first, end.saturating_sub(first).div_ceil(self.step), self.step))
+    }
+}
+
+impl Operator for Slice {
+    fn name(&self) -> &str {
+        "slice"
+    }
+
+    fn infer(&mut self, inputs: &Inputs<&Spec>) -> Result<Outputs> {
+        self.order = inputs.get(0)?.layout.order();
+        view_output(self.window(&inputs.get(0)?.layout)?)
+    }
+
+    fn gradient(&self, back: &Backward) -> Result<Gradients> {
+        padded_with_zeros(self, &self.order, back)
+    }
+
+    fn sizes(&mut self) -> Vec<&mut Size> {
+        vec![&mut self.start, &mut self.stop]
+    }
+}
+
+/// The first input, with the second in place of a slice. It is how a graph holds a write to a view.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Overwrite(pub Slice);
+
+impl Operator for Overwrite {
+    fn name(&self) -> &str {
+        "overwrite"
+    }
+
+    fn infer(&mut self, inputs: &Inputs<&Spec>) -> Result<Outputs> {
+        let whole = inputs.get(0)?;
+        inputs.get(1)?.broadcast_layout("copy_", &self.0.window(&whole.layout)?.shape)?;
+        new_output(whole.dense(whole.dtype)?)
+    }
+
+    fn run(&self, inputs: &Inputs<Array>, outputs: &[Array]) -> Result<()> {
+        let window = outputs[0].with_layout(self.0.clone().window(&outputs[0].layout)?);
+        Out(&outputs[0]).copy_from(inputs.get(0)?)?;
+        Out(&window).copy_from(&inputs.get(1)?.broadcast_to("copy_", window.shape())?)
+    }
+
+    fn sizes(&mut self) -> Vec<&mut Size> {
+        self.0.sizes()
+    }
+}
+
+/// One position along an axis, which may count from the end, without that axis.
+#[derive(Clone, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub struct Select {
+    pub axis: isize,
+    pub index: Size,
+    #[serde(skip)]
+    order: Dims,
+}
+
+impl Select {
+    /// The op, with an index that may have a formula.
+    pub fn new(axis: isize, index: Size) -> Self {
+        Self { axis, index, order: Dims::new() }
+    }
+}
+
+impl Operator for Select {
+    fn name(&self) -> &str {
+        "select"
+    }
+
+    fn infer(&mut self, inputs: &Inputs<&Spec>) -> Result<Outputs> {
+        let whole = &inputs.get(0)?.layout;
+        let along = check::settle_axis("select", &mut self.axis, whole.rank())?;
+        let (index, size) = (self.index.int()?, whole.shape[along] as i64);
+        ensure!(
+            (-size..size).contains(&index),
+            Index,
+            "index {index} is out of range for dimension {along} of size {size}"
+        );
+        self.order = whole.order();
+        view_output(whole.slice(along, index.rem_euclid(size) as usize, 1, 1).without(&[along]))
+    }
+
+    fn gradient(&self, back: &Backward) -> Result<Gradients> {
+        padded_with_zeros(self, &self.order, back)
+    }
+
+    fn sizes(&mut self) -> Vec<&mut Size> {
+        vec![&mut self.index]
+    }
+}
+
+/// Consecutive pieces along an axis, whose lengths add up to its own.
+#[derive(Clone)]
+pub struct Split {
+    axis: isize,
+    lengths: Sizes,
+    order: Dims,
+}
+
+impl Split {
+    /// The op, with lengths that may have formulas.
+    pub fn new(axis: isize, lengths: Sizes) -> Self {
+        Self { axis, lengths, order: Dims::new() }
+    }
+}
+
+impl Operator for Split {
+    fn name(&self) -> &str {
+        "split"
+    }
+
+    fn infer(&mut self, inputs: &Inputs<&Spec>) -> Result<Outputs> {
+        let (whole, lengths) =
+            (&inputs.get(0)?.layout, Size::counts(&self.lengths, "split", "a size")?);
+        let along = check::settle_axis("split", &mut self.axis, whole.rank())?;
+        ensure!(
+            lengths.iter().try_fold(0usize, |sum, &len| sum.checked_add(len))
+                == Some(whole.shape[along]),
+            Value,
+            "split: sizes {} do not add up to dimension {along} of shape {}",
+            Tuple(&lengths),
+            Tuple(&whole.shape)
+        );
+        self.order = whole.order();
+        let mut end = 0;
+        let piece = |&len: &usize| {
+            end += len;
+            Output::View(whole.slice(along, end - len, len, 1))
+        };
+        Ok(lengths.iter().map(piece).collect())
+    }
+
+    fn gradient(&self, back: &Backward) -> Result<Gradients> {
+        let mut shape = Dims::from_slice(back.input_shape(0));
+        let or_zeros = |(grad, len): (&Option<Tensor>, &Size)| {
+            shape[self.axis as usize] = len.int()? as usize;
+            grad.clone().map_or_else(|| back.grad().zeros_in(&self.order, &shape), Ok)
+        };
+        let grads =
+            back.grads.iter().zip(&self.lengths).map(or_zeros).collect::<Result<Vec<_>>>()?;
+        back.each(|_| Tensor::cat(&grads, self.axis))
+    }
+
+    fn decompose(&self, inputs: &Inputs<Tensor>) -> Result<Results> {
+        let (whole, reason) = (inputs.get(0)?, "split needs sizes that add up to the dimension's");
+        let mut end = Size::from(0);
+        let piece = |len: &Size| {
+            len.is_below(0).holds(reason);
+            let start = std::mem::replace(&mut end, 0.into());
+            end = start.clone() + len;
+            apply(Slice::new(self.axis, start, end.clone(), 1), &[whole.into()])
+        };
+        let pieces = self.lengths.iter().map(piece).collect();
+        whole.sizes()[self.axis as usize].equals(end).holds(reason);
+        pieces
+    }
+}
+
+/// The windows of `size` elements, `step` apart along an axis, in a new last axis.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Unfold {
+    pub axis: isize,
+    pub size: usize,
+    pub step: usize,
+    #[serde(skip)]
+    order: Dims,
+}
+
+impl Operator for Unfold {
+    fn name(&self) -> &str {
+        "unfold"
+    }
+
+    fn infer(&mut self, inputs: &Inputs<&Spec>) -> Result<Outputs> {
+        let (whole, size, step) = (&inputs.get(0)?.layout, self.size, self.step);
+        let along = check::settle_axis("unfold", &mut self.axis, whole.rank())?;
+        let len = whole.shape[along];
+        ensure!(
+            step > 0 && size <= len,
+            Value,
+            "unfold: got size {size} and step {step}; the size must be at most {len} and the step \
+             at least 1"
+        );
+        let mut layout = whole.slice(along, 0, (len - size) / step + 1, step);
+        layout.shape.push(size);
+        layout.strides.push(whole.strides[along]);
+        Layout::check_size(&layout.shape)?;
+        self.order = whole.order();
+        view_output(layout)
+    }
+
+    fn gradient(&self, back: &Backward) -> Result<Gradients> {
+        let Self { axis, size, step, .. } = *self;
+        let total = back.grad().zeros_in(&self.order, back.input_shape(0))?;
+        let windows = total.unfold(axis, size, step)?;
+        // Within `step` taps, no two windows overlap.
+        for first in (0..size).step_by(step) {
+            let taps = |of: &Tensor| of.narrow(-1, first as isize, step.min(size - first));
+            taps(&windows)?.add_in_place(&taps(back.grad())?)?;
+        }
+        back.each(|_| Ok(total.clone()))
+    }
+}
 
 impl Tensor {
     /// A view of `len` neighbouring elements along an axis. `start` may count from the end.
@@ -14,22 +259,30 @@ impl Tensor {
 
     /// Like [`narrow`](Self::narrow), with the elements `step` apart.
     pub fn slice(&self, axis: isize, start: isize, len: usize, step: usize) -> Result<Self> {
-        let array = self.array();
-        let along = check::axis("narrow", axis, array.rank())?;
-        let size = array.shape()[along];
+        self.narrow_to(axis, start.into(), len.into(), step)
+    }
+
+    /// [`slice`](Self::slice), for sizes with formulas.
+    #[doc(hidden)]
+    pub fn narrow_to(&self, axis: isize, start: Size, len: Size, step: usize) -> Result<Self> {
+        let (sizes, count) = (self.sizes(), len.count("narrow", "the length")?);
+        let along = check::axis("narrow", axis, sizes.len())?;
         ensure!(step > 0, Value, "narrow: the step must be at least 1");
-        let first = if start < 0 { size.wrapping_add_signed(start) } else { start as usize };
-        let reach = if len == 0 { 0 } else { (len - 1).saturating_mul(step).saturating_add(1) };
+        let (size, reason) = (&sizes[along], "narrow needs a range that lies inside the dimension");
+        let first =
+            if start.is_below(0).holds(reason) { start.clone() + size } else { start.clone() };
+        let reach =
+            if step == 1 { len.clone() } else { ((len.clone() - 1) * step + 1).at_least(0) };
+        let stop = first.clone() + reach;
         ensure!(
-            first <= size && reach <= size - first,
+            [&first, &len].iter().all(|size| !size.is_below(0).holds(reason))
+                && stop.is_below(size.clone() + 1).holds(reason),
             Index,
-            "narrow: {len} elements from {start} on do not fit dimension {along} of shape {}",
-            Tuple(array.shape())
+            "narrow: {count} elements from {} on do not fit dimension {along} of shape {}",
+            start.int()?,
+            Tuple(&self.shape())
         );
-        let view = array.with_layout(array.layout().slice(along, first, len, step));
-        let op = Op::Narrow { axis: along, start: first, step };
-        let rule = padded_with_zeros(array.layout(), move |all| all.slice(axis, start, len, step));
-        Ok(Step::new(op, [self]).finish_view(view, rule))
+        apply(Slice::new(axis, first, stop, step), &[self.into()])
     }
 
     /// A view of `start:stop:step` by Python's rules: a negative bound counts from the end, and
@@ -41,158 +294,21 @@ impl Tensor {
         stop: isize,
         step: usize,
     ) -> Result<Self> {
-        let shape = self.shape();
-        let along = check::axis("slice", axis, shape.len())?;
-        ensure!(step > 0, Value, "slice: the step must be at least 1");
-        let size = shape[along] as isize;
-        let [first, end] =
-            [start, stop].map(|at| if at < 0 { (at + size).max(0) } else { at.min(size) });
-        let len = ((end - first).max(0) as usize).div_ceil(step);
-        let describe = || {
-            let [start, stop] = [start, stop].map(|bound| Size::Fixed(bound as i64));
-            Instruction::Slice(Span { axis: along, start, stop, step })
-        };
-        trace::as_one(describe, &[Some(self)], || self.slice(axis, first, len, step))
+        apply(Slice::new(axis, start.into(), stop.into(), step), &[self.into()])
     }
 
     /// A view of one position along an axis, without that axis. `index` may count from the end.
     pub fn select(&self, axis: isize, index: isize) -> Result<Self> {
-        let array = self.array();
-        let along = check::axis("select", axis, array.rank())?;
-        let size = array.shape()[along] as isize;
-        ensure!(
-            (-size..size).contains(&index),
-            Index,
-            "index {index} is out of range for dimension {along} of size {size}"
-        );
-        let position = index.rem_euclid(size) as usize;
-        let view = array.with_layout(array.layout().slice(along, position, 1, 1).without(&[along]));
-        let rule = padded_with_zeros(array.layout(), move |all| all.select(axis, index));
-        Ok(Step::new(Op::Select { axis: along, index: position }, [self]).finish_view(view, rule))
+        apply(Select::new(axis, index.into()), &[self.into()])
     }
 
     /// Views of consecutive pieces along an axis, whose sizes add up to its own.
     pub fn split(&self, sizes: &[usize], axis: isize) -> Result<Vec<Self>> {
-        let array = self.array();
-        let along = check::axis("split", axis, array.rank())?;
-        ensure!(
-            sizes.iter().try_fold(0usize, |sum, &size| sum.checked_add(size))
-                == Some(array.shape()[along]),
-            Value,
-            "split: sizes {} do not add up to dimension {along} of shape {}",
-            Tuple(sizes),
-            Tuple(array.shape())
-        );
-        let mut start = 0;
-        let piece = |&len: &usize| {
-            start += len;
-            array.with_layout(array.layout().slice(along, start - len, len, 1))
-        };
-        let pieces = sizes.iter().map(piece).collect();
-        let (sizes, order) = (sizes.to_vec(), array.layout().order());
-        Ok(Step::new(Op::Split { axis: along }, [self]).finish_many(pieces, true, move |back| {
-            let present = back.grads.iter().flatten().next().expect("some piece has a gradient");
-            let mut shape = Dims::from_slice(back.input_shape(0));
-            let or_zeros = |(grad, &len): (&Option<Self>, &usize)| {
-                shape[along] = len;
-                grad.clone().map_or_else(|| present.zeros_in(&order, &shape), Ok)
-            };
-            let grads = back.grads.iter().zip(&sizes).map(or_zeros).collect::<Result<Vec<_>>>()?;
-            back.each(|_| Self::cat(&grads, axis))
-        }))
+        Ok(apply_all(&mut Split::new(axis, Size::each(sizes)), &[self.into()])?.into_vec())
     }
 
     /// A view of the windows of `size` elements, `step` apart along an axis, in a new last axis.
     pub fn unfold(&self, axis: isize, size: usize, step: usize) -> Result<Self> {
-        let array = self.array();
-        let along = check::axis("unfold", axis, array.rank())?;
-        let len = array.shape()[along];
-        ensure!(
-            step > 0 && size <= len,
-            Value,
-            "unfold: got size {size} and step {step}; the size must be at most {len} and the step \
-             at least 1"
-        );
-        let mut layout = array.layout().slice(along, 0, (len - size) / step + 1, step);
-        layout.shape.push(size);
-        layout.strides.push(array.layout().strides[along]);
-        Layout::check_size(&layout.shape)?;
-        let (op, order) = (Op::Unfold { axis: along, step }, array.layout().order());
-        Ok(Step::new(op, [self]).finish_view(array.with_layout(layout), move |back| {
-            let total = back.grad().zeros_in(&order, back.input_shape(0))?;
-            let windows = total.unfold(axis, size, step)?;
-            // Within `step` taps, no two windows overlap.
-            for first in (0..size).step_by(step) {
-                let taps = |of: &Self| of.narrow(-1, first as isize, step.min(size - first));
-                taps(&windows)?.add_in_place(&taps(back.grad())?)?;
-            }
-            back.each(|_| Ok(total.clone()))
-        }))
+        apply(Unfold { axis, size, step, order: Dims::new() }, &[self.into()])
     }
-
-    /// A view with any strides, and an offset from the start of the storage.
-    pub fn as_strided(&self, shape: &[usize], strides: &[usize], offset: usize) -> Result<Self> {
-        let (array, layout) = (self.array(), Layout::strided(shape, strides, offset)?);
-        let room = array.storage().bytes() / array.dtype().size();
-        ensure!(
-            layout.numel() == 0 || layout.end() <= room,
-            Value,
-            "as_strided: shape {}, strides {} and offset {offset} reach past a storage of {room} \
-             elements",
-            Tuple(shape),
-            Tuple(strides)
-        );
-        Ok(self.strided(layout))
-    }
-
-    pub(super) fn strided(&self, layout: Layout) -> Self {
-        let array = self.array();
-        let rule = strided_back(array.layout(), &layout);
-        Step::new(Op::AsStrided, [self]).finish_view(array.with_layout(layout), rule)
-    }
-}
-
-/// The rule of a view that `window` takes from an input with the given layout.
-fn padded_with_zeros<W>(
-    input: &Layout,
-    window: W,
-) -> impl Fn(&Backward) -> Result<Gradients> + use<W>
-where
-    W: Fn(&Tensor) -> Result<Tensor>,
-{
-    let order = input.order();
-    move |back| {
-        let total = back.grad().zeros_in(&order, back.input_shape(0))?;
-        window(&total)?.copy_from(back.grad())?;
-        back.each(|_| Ok(total.clone()))
-    }
-}
-
-/// The rule of any view: lay its gradient out as the storage is, and read the input's from there.
-fn strided_back(input: &Layout, view: &Layout) -> impl Fn(&Backward) -> Result<Gradients> + use<> {
-    let (input, view) = Layout::rebased(input, view);
-    move |back| {
-        ensure!(
-            !input.may_self_overlap(),
-            Unsupported,
-            "as_strided: there is no gradient for an input whose elements share memory"
-        );
-        let (grad, len) = (back.grad(), input.end().max(view.end()));
-        let mut memory = Tensor::zeros(&[len], grad.dtype(), grad.device())?;
-        if view.may_self_overlap() {
-            let places = Tensor::arange(0, len as i64, 1, DType::I64, grad.device())?;
-            let places = places.strided(view.clone()).flatten(0, -1)?;
-            memory = memory.scatter_add(0, &places, &grad.flatten(0, -1)?)?;
-        } else {
-            memory.strided(view.clone()).copy_from(grad)?;
-        }
-        back.each(|_| Ok(memory.strided(input.clone())))
-    }
-}
-
-/// The history of a view of `base`, after a write has replaced that of the base.
-pub(super) fn view_history(base: &Tensor, view: &Layout) -> Option<Edge> {
-    let (_mode, array) = (GradMode::set(true), base.array());
-    let rule = strided_back(array.layout(), view);
-    Step::new(Op::AsStrided, [base]).into_edge(&array.with_layout(view.clone()), rule)
 }

@@ -1,41 +1,36 @@
-use std::ops::Range;
+use std::ops::{Deref, Range};
 use std::sync::Arc;
 
 use super::{Backend, Input, Out, Owner, Storage, kernel, launch_as_stored};
-use crate::base::{DType, Device, Element, Layout, Result, Scalar, Tuple, ensure, error};
+use crate::base::{DType, Device, Element, Layout, Result, Scalar, Spec, ensure, error};
 
 /// Typed, strided elements in a storage: a tensor's value, without identity or history.
 #[derive(Clone)]
 pub struct Array {
     storage: Arc<Storage>,
-    layout: Layout,
-    dtype: DType,
+    spec: Spec,
+}
+
+impl Deref for Array {
+    type Target = Spec;
+
+    fn deref(&self) -> &Spec {
+        &self.spec
+    }
 }
 
 impl Array {
     /// Panics if the layout reaches outside the storage, since every kernel relies on that.
     pub fn new(storage: Arc<Storage>, layout: Layout, dtype: DType) -> Self {
-        assert!(layout.numel() == 0 || layout.end() * dtype.size() <= storage.bytes);
-        Self { storage, layout, dtype }
+        assert!(storage.holds(&layout, dtype));
+        Self { spec: Spec { layout, dtype, device: storage.device }, storage }
     }
 
     /// New memory that holds anything.
-    pub fn empty(layout: Layout, dtype: DType, device: Device) -> Result<Self> {
-        let bytes = layout.end() * dtype.size();
-        let backend = Backend::of(device)?;
-        let storage =
-            Storage::new(kernel!(backend.allocate(bytes))?, bytes, device, Owner::Faltung)?;
-        Ok(Self { storage, layout, dtype })
-    }
-
-    /// New dense memory of this dtype on this device.
-    pub fn sibling(&self, shape: &[usize], order: &[usize]) -> Result<Self> {
-        Self::empty(Layout::dense(shape, order)?, self.dtype, self.device())
-    }
-
-    /// New dense memory with this shape, order of axes and device.
-    pub fn empty_like(&self, dtype: DType) -> Result<Self> {
-        Self::empty(Layout::dense(self.shape(), &self.layout.order())?, dtype, self.device())
+    pub fn allocate(spec: Spec) -> Result<Self> {
+        let (bytes, backend) = (spec.layout.end() * spec.dtype.size(), Backend::of(spec.device)?);
+        let memory = kernel!(backend.allocate(bytes))?;
+        Ok(Self { storage: Storage::new(memory, bytes, spec.device, Owner::Faltung)?, spec })
     }
 
     /// Other elements of the same storage.
@@ -43,32 +38,20 @@ impl Array {
         Self::new(self.storage.clone(), layout, self.dtype)
     }
 
+    /// Its elements in row-major order under a shape of the same size: a view, or else a copy.
+    pub fn reshaped(&self, shape: &[usize]) -> Result<Self> {
+        match self.layout.reshape(shape) {
+            Some(layout) => Ok(self.with_layout(layout)),
+            None => Ok(self.contiguous()?.with_layout(Layout::contiguous(shape)?)),
+        }
+    }
+
+    pub fn spec(&self) -> &Spec {
+        &self.spec
+    }
+
     pub fn storage(&self) -> &Arc<Storage> {
         &self.storage
-    }
-
-    pub fn layout(&self) -> &Layout {
-        &self.layout
-    }
-
-    pub fn shape(&self) -> &[usize] {
-        &self.layout.shape
-    }
-
-    pub fn rank(&self) -> usize {
-        self.layout.rank()
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.layout.shape.contains(&0)
-    }
-
-    pub fn dtype(&self) -> DType {
-        self.dtype
-    }
-
-    pub fn device(&self) -> Device {
-        self.storage.device
     }
 
     /// The address of the first element.
@@ -90,7 +73,7 @@ impl Array {
     /// Whether both are the very same elements.
     pub fn coincides(&self, other: &Self) -> bool {
         self.address() == other.address()
-            && (self.dtype, self.device()) == (other.dtype, other.device())
+            && (self.dtype, self.device) == (other.dtype, other.device)
             && self.layout.matches(&other.layout)
     }
 
@@ -105,30 +88,37 @@ impl Array {
     /// Checks that memory which a user can see may be written.
     pub fn writable(&self, op: &str) -> Result<Out<'_>> {
         self.storage.check_writable(op)?;
+        self.check_distinct(op).map(|()| Out(self))
+    }
+
+    pub(super) fn check_distinct(&self, op: &str) -> Result<()> {
         ensure!(
             !self.layout.may_self_overlap(),
             Value,
             "{op}: elements of the tensor share memory, as after expand(); write to a clone()"
         );
-        Ok(Out(self))
+        Ok(())
     }
 
     pub fn broadcast_to(&self, op: &str, shape: &[usize]) -> Result<Self> {
-        let layout = self.layout.broadcast_to(shape).ok_or_else(|| {
-            error!(
-                Value,
-                "{op}: shape {} does not broadcast to {}",
-                Tuple(self.shape()),
-                Tuple(shape)
-            )
-        })?;
-        Ok(self.with_layout(layout))
+        Ok(self.with_layout(self.broadcast_layout(op, shape)?))
     }
 
     /// A dense copy with the axes in the given order.
     pub fn copied(&self, order: &[usize]) -> Result<Self> {
-        let copy = self.sibling(self.shape(), order)?;
+        let copy = Self::allocate(self.sibling(self.shape(), order)?)?;
         Out(&copy).copy_from(self)?;
+        Ok(copy)
+    }
+
+    /// A copy under another dense layout, which is to take the place of its whole storage.
+    pub fn succeeded(&self, layout: &Layout) -> Result<Self> {
+        let copy = Self::allocate(Spec { layout: layout.clone(), ..self.spec })?;
+        Out(&copy).copy_from(self)?;
+        _ = copy.storage.predecessor.set(Arc::downgrade(&self.storage));
+        if self.storage.is_lent() {
+            self.mirror(&copy, false)?;
+        }
         Ok(copy)
     }
 
@@ -143,7 +133,7 @@ impl Array {
 
     /// A dense copy in another dtype, on any device.
     pub fn converted(&self, dtype: DType, device: Device) -> Result<Self> {
-        let copy = Self::empty(Layout::dense(self.shape(), &self.layout.order())?, dtype, device)?;
+        let copy = Self::allocate(Spec { device, ..self.dense(dtype)? })?;
         Out(&copy).copy_from(self)?;
         Ok(copy)
     }
@@ -157,7 +147,7 @@ impl Array {
     /// The elements in row-major order, converted to `T`.
     pub fn to_values<T: Element>(&self) -> Result<Vec<T>> {
         let typed =
-            if self.dtype == T::DTYPE { self } else { &self.converted(T::DTYPE, self.device())? };
+            if self.dtype == T::DTYPE { self } else { &self.converted(T::DTYPE, self.device)? };
         let bytes = typed.to_bytes()?;
         let mut values = host_vec(self.layout.numel(), T::read(&[0; 8][..size_of::<T>()]))?;
         values
@@ -169,13 +159,27 @@ impl Array {
 
     /// A CPU array of a dense layout, from the bytes of its elements.
     pub fn from_bytes(bytes: &[u8], layout: Layout, dtype: DType) -> Result<Self> {
-        let array = Self::empty(layout, dtype, Device::Cpu)?;
+        let array = Self::allocate(Spec { layout, dtype, device: Device::Cpu })?;
         array.upload(bytes).map(|()| array)
     }
 
     /// The bytes of its elements in row-major order.
     pub fn to_bytes(&self) -> Result<Vec<u8>> {
         self.contiguous()?.download()
+    }
+
+    /// A hash of those bytes.
+    pub fn digest(&self) -> Result<u64> {
+        Ok(xxhash_rust::xxh3::xxh3_64(&self.to_bytes()?))
+    }
+
+    /// The value of its first element.
+    pub fn item(&self) -> Result<Scalar> {
+        Ok(match self.dtype {
+            DType::Bool => self.to_values::<bool>()?[0].into(),
+            DType::U8 | DType::I64 => self.to_values::<i64>()?[0].into(),
+            DType::BF16 | DType::F32 | DType::F64 => self.to_values::<f64>()?[0].into(),
+        })
     }
 
     fn upload(&self, bytes: &[u8]) -> Result<()> {
@@ -187,7 +191,7 @@ impl Array {
     /// Copies a dense array to one of the same dtype and layout on another device.
     #[allow(unsafe_code)]
     fn send_to(&self, target: &Self) -> Result<()> {
-        if self.device() != Device::Cpu || self.is_empty() {
+        if self.device != Device::Cpu || self.is_empty() {
             return target.upload(&self.download()?);
         }
         // No launch on a GPU starts one on the CPU, so the locks cannot cross.
@@ -229,13 +233,14 @@ impl Out<'_> {
     pub fn copy_from(self, source: &Array) -> Result<()> {
         let Out(target) = self;
         assert_eq!(source.shape(), target.shape());
-        let source = if source.device() != target.device() {
+        let source = if source.device != target.device {
             let dense = source.arranged(&source.layout.order())?;
             let layout = Layout { offset: 0, ..dense.layout.clone() };
             if dense.dtype == target.dtype && layout.matches(&target.layout) {
                 return dense.send_to(target);
             }
-            let moved = Array::empty(layout, dense.dtype, target.device())?;
+            let moved =
+                Array::allocate(Spec { layout, dtype: dense.dtype, device: target.device })?;
             dense.send_to(&moved)?;
             moved
         } else if source.coincides(target) {

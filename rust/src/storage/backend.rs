@@ -1,6 +1,6 @@
 //! The kernels of a device, whichever it is.
 
-use crate::base::{Device, Error, Result, bail};
+use crate::base::{Device, Error, Result};
 use crate::cpu::Cpu;
 use crate::cuda::Gpu;
 
@@ -30,17 +30,6 @@ impl Backend {
             Device::Cuda(ordinal) => Gpu::get(ordinal).map(Self::Cuda).map_err(|cause| {
                 Error::new(cause.kind(), format!("{device} is not available: {cause}"))
             }),
-        }
-    }
-
-    /// For a family of kernels that only the CPU has.
-    #[expect(dead_code, reason = "every family has a CUDA kernel")]
-    pub fn cpu(self, op: &str) -> Result<&'static Cpu> {
-        match self {
-            Self::Cpu(cpu) => Ok(cpu),
-            Self::Cuda(_) => {
-                bail!(Unsupported, "{op}: has no CUDA kernel; move its tensors with cpu()")
-            }
         }
     }
 

@@ -8,12 +8,12 @@
 use std::any::Any;
 use std::cell::Cell;
 use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::{Arc, Weak};
 
 use parking_lot::{Mutex, ReentrantMutex};
 
-use super::{Array, Out, Owner, Storage};
+use super::{Array, Out, Storage};
 use crate::base::{DType, Layout, Result};
 
 /// How to compute a value.
@@ -38,8 +38,6 @@ pub struct Deferral {
     pending: ReentrantMutex<Cell<Option<Box<Pending>>>>,
     /// The pending storages whose recipes read this one.
     dependents: Mutex<Vec<Weak<Storage>>>,
-    /// Its address has left the crate, so it can change at any time.
-    exposed: AtomicBool,
 }
 
 impl Storage {
@@ -60,7 +58,10 @@ impl Storage {
                 self.deferral.is_pending.store(false, Release);
             }
         }
+        self.reconcile()?;
         if for_writing {
+            // Until it was rearranged, a program could write one side and keep the other.
+            self.predecessor.get().map_or(Ok(()), |_| self.spare_kept())?;
             let dependents = self.deferral.dependents.lock().clone();
             dependents
                 .iter()
@@ -69,24 +70,16 @@ impl Storage {
         }
         Ok(())
     }
-
-    /// Readies it for another library, which reads and writes without telling.
-    pub fn expose(self: &Arc<Self>) -> Result<()> {
-        self.deferral.exposed.store(true, Relaxed);
-        self.settle(true)
-    }
 }
 
 impl Array {
     /// Makes this new array the value of a recipe.
-    pub fn deferred(self, recipe: impl Recipe) -> Result<Self> {
+    pub fn defer(&self, recipe: impl Recipe) -> Result<()> {
         let sources: Vec<_> = recipe.sources().into_iter().map(Array::storage).collect();
-        let is_shared =
-            |s: &&Arc<Storage>| s.owner != Owner::Faltung || s.deferral.exposed.load(Relaxed);
         // One kernel on widened copies would skip the rounding of the value in between.
-        let is_widened = self.dtype() == DType::BF16 && !self.storage().backend.computes_bfloat16();
-        if is_widened || sources.iter().any(is_shared) {
-            return recipe.compute(Out(&self)).map(|()| self);
+        let is_widened = self.dtype == DType::BF16 && !self.storage().backend.computes_bfloat16();
+        if is_widened || sources.iter().any(|source| source.changes_unnoticed()) {
+            return recipe.compute(Out(self));
         }
         for source in sources {
             // Recipes never wait on each other, or computing one could recurse without limit.
@@ -95,26 +88,54 @@ impl Array {
             dependents.retain(|other| other.upgrade().is_some_and(|other| other.is_pending()));
             dependents.push(Arc::downgrade(self.storage()));
         }
-        let (layout, dtype, deferral) =
-            (self.layout().clone(), self.dtype(), &self.storage().deferral);
+        let (layout, dtype, deferral) = (self.layout.clone(), self.dtype, &self.storage().deferral);
         deferral.pending.lock().set(Some(Box::new(Pending {
             recipe: Arc::new(recipe),
             layout,
             dtype,
         })));
         deferral.is_pending.store(true, Release);
-        Ok(self)
+        Ok(())
+    }
+
+    /// Whether it has not been computed yet.
+    pub fn is_deferred(&self) -> bool {
+        self.storage().is_pending()
     }
 
     /// Its recipe, if it has not been computed yet and is of this kind.
     pub fn recipe<R: Recipe>(&self) -> Option<Arc<R>> {
+        self.pending(|layout| *layout == self.layout)
+    }
+
+    fn pending<R: Recipe>(&self, fits: impl FnOnce(&Layout) -> bool) -> Option<Arc<R>> {
         if !self.storage().is_pending() {
             return None;
         }
         let slot = self.storage().deferral.pending.lock();
         let pending = slot.take()?;
-        let recipe = (pending.layout == *self.layout()).then(|| pending.recipe.clone());
+        let recipe = fits(&pending.layout).then(|| pending.recipe.clone());
         slot.set(Some(pending));
         (recipe? as Arc<dyn Any + Send + Sync>).downcast().ok()
+    }
+
+    /// If it is part of a [`LazyCopy`], the same elements of what that copies.
+    pub fn original(&self) -> Option<Self> {
+        let LazyCopy(original) = &*self.pending(|_| true)?;
+        let offset = original.layout.offset + self.layout.offset;
+        Some(original.with_layout(Layout { offset, ..self.layout.clone() }))
+    }
+}
+
+/// A copy of a dense array in the same layout. Ops read the original until either is written.
+pub struct LazyCopy(pub Array);
+
+impl Recipe for LazyCopy {
+    fn sources(&self) -> Vec<&Array> {
+        vec![&self.0]
+    }
+
+    fn compute(&self, output: Out) -> Result<()> {
+        output.copy_from(&self.0)
     }
 }

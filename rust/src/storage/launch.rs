@@ -21,12 +21,6 @@ pub enum Input {
     Scalar(Scalar),
 }
 
-impl Input {
-    pub fn array(&self) -> Option<&Array> {
-        if let Self::Array(array) = self { Some(array) } else { None }
-    }
-}
-
 /// The arrays of a launch, each with whether it is written.
 pub type Uses<'a> = SmallVec<[(&'a Array, bool); 8]>;
 
@@ -52,7 +46,7 @@ impl<'a> Locked<'a> {
 /// Only for an array whose storage is locked, or is not yet known to anybody else.
 fn view(array: &Array) -> View<'_> {
     // SAFETY: an array lies inside its storage, which is ours to use and on the kernel's device.
-    unsafe { View::new(array.address(), array.dtype(), array.shape(), &array.layout().strides) }
+    unsafe { View::new(array.address(), array.dtype, array.shape(), &array.layout.strides) }
 }
 
 /// When a kernel gets float32 copies in place of its bfloat16 arrays.
@@ -99,11 +93,11 @@ fn with_locks(op: &str, widen: Widen, listed: &Uses, body: &mut Body) -> Result<
     let Some(&(first, _)) = listed.first() else { return Ok(()) };
     for (array, _) in listed {
         ensure!(
-            array.device() == first.device(),
+            array.device == first.device,
             Device,
             "{op}: got tensors on {} and {}; move them to one device with to()",
-            first.device(),
-            array.device()
+            first.device,
+            array.device
         );
     }
     let mut outputs = listed.iter().filter(|(_, written)| *written).peekable();
@@ -118,7 +112,7 @@ fn with_locks(op: &str, widen: Widen, listed: &Uses, body: &mut Body) -> Result<
     super::usage::note_launch(&uses);
     uses.iter().try_for_each(|(array, written)| array.storage().settle(*written))?;
     let (mut reading, mut writing) = (SmallVec::<[_; 8]>::new(), SmallVec::<[_; 8]>::new());
-    for (array, written) in uses {
+    for &(array, written) in &uses {
         let storage = array.storage();
         if written {
             writing.push(storage.lock.write());
@@ -129,13 +123,20 @@ fn with_locks(op: &str, widen: Widen, listed: &Uses, body: &mut Body) -> Result<
         }
     }
     let backend = first.storage().backend;
-    let is_narrow = || listed.iter().any(|(array, _)| array.dtype() == DType::BF16);
-    match widen {
-        Widen::UnlessComputed if is_narrow() && !backend.computes_bfloat16() => {}
-        Widen::Always if is_narrow() => {}
-        _ => return body(backend, &mut Locked(listed.iter())),
+    let is_narrow = || listed.iter().any(|(array, _)| array.dtype == DType::BF16);
+    let widens = match widen {
+        Widen::Never => false,
+        Widen::UnlessComputed => is_narrow() && !backend.computes_bfloat16(),
+        Widen::Always => is_narrow(),
+    };
+    match widens {
+        true => in_float32(backend, listed, body)?,
+        false => body(backend, &mut Locked(listed.iter()))?,
     }
-    in_float32(backend, listed, body)
+    drop((reading, writing));
+    uses.iter()
+        .filter(|(_, written)| *written)
+        .try_for_each(|(array, _)| array.storage().reconcile())
 }
 
 /// Runs `body` on float32 copies of the locked arrays that are bfloat16, and rounds those that it
@@ -147,15 +148,18 @@ fn in_float32(backend: Backend, listed: &Uses, body: &mut Body) -> Result<()> {
         // SAFETY: `to` is a new array or a locked output, and one of the two is new.
         false => kernel!(backend.copy(Source::View(view(from)), unsafe { ViewMut::new(view(to)) })),
     };
-    let widen = |&(array, _): &(&Array, bool)| match array.dtype() {
-        DType::BF16 => array.empty_like(DType::F32).and_then(|w| copy(array, &w).map(|()| w)),
+    let widen = |&(array, _): &(&Array, bool)| match array.dtype {
+        DType::BF16 => {
+            let wide = Array::allocate(array.dense(DType::F32)?)?;
+            copy(array, &wide).map(|()| wide)
+        }
         _ => Ok(array.clone()),
     };
     let copies = listed.iter().map(widen).collect::<Result<Vec<_>>>()?;
     let uses: Uses = copies.iter().zip(listed).map(|(wide, use_)| (wide, use_.1)).collect();
     body(backend, &mut Locked(uses.iter()))?;
     for (wide, &(array, written)) in copies.iter().zip(listed) {
-        if written && array.dtype() == DType::BF16 {
+        if written && array.dtype == DType::BF16 {
             copy(wide, array)?;
         }
     }

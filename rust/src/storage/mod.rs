@@ -4,25 +4,29 @@ mod array;
 mod backend;
 mod deferred;
 mod generator;
+mod kept;
 mod launch;
+mod mirror;
 mod usage;
 
 pub use array::Array;
 pub use backend::Backend;
 pub(crate) use backend::kernel;
-pub use deferred::Recipe;
+pub use deferred::{LazyCopy, Recipe};
 pub use generator::Generator;
+pub use kept::Kept;
 pub use launch::{Input, Out, launch, launch_as_stored, launch_widened};
+pub use mirror::Loan;
 pub use usage::Usage;
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::{Mutex, RwLock};
 
 use crate::backend::Memory;
-use crate::base::{Device, Result, ensure};
+use crate::base::{DType, Device, Layout, Result, ensure};
 
 /// Whose memory a storage wraps.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -46,8 +50,14 @@ pub struct Storage {
     version: AtomicU64,
     /// How many tensors show this memory. Values kept for a backward pass do not count.
     handles: AtomicUsize,
-    /// Copies that stand in for views of this storage, or the storage that this stands in for.
-    mirrors: Mutex<Vec<Weak<Storage>>>,
+    /// How often its address is in the hands of another library.
+    loans: AtomicUsize,
+    /// The storage that it is a rearranged copy of. Tensors that still show that are about to follow.
+    predecessor: OnceLock<Weak<Storage>>,
+    /// The layout of that one and its own, while the strides that the program last got are the old.
+    pub outdated_layout: Mutex<Option<Box<[Layout; 2]>>>,
+    keepers: kept::Keepers,
+    mirrors: mirror::Mirrors,
     deferral: deferred::Deferral,
 }
 
@@ -67,7 +77,11 @@ impl Storage {
             lock: RwLock::new(()),
             version: AtomicU64::new(0),
             handles: AtomicUsize::new(0),
-            mirrors: Mutex::default(),
+            loans: AtomicUsize::new(0),
+            predecessor: OnceLock::new(),
+            outdated_layout: None.into(),
+            keepers: Default::default(),
+            mirrors: Default::default(),
             deferral: Default::default(),
         });
         usage::note_new(&storage);
@@ -76,6 +90,11 @@ impl Storage {
 
     pub fn bytes(&self) -> usize {
         self.bytes
+    }
+
+    /// Whether all elements of this layout lie inside it.
+    pub fn holds(&self, layout: &Layout, dtype: DType) -> bool {
+        layout.numel() == 0 || layout.end() * dtype.size() <= self.bytes
     }
 
     pub fn owner(&self) -> Owner {
@@ -90,13 +109,10 @@ impl Storage {
         &self.handles
     }
 
-    /// Refuses writes to either storage for as long as a tensor shows the other.
-    pub fn mirror(a: &Arc<Self>, b: &Arc<Self>) {
-        for (one, other) in [(a, b), (b, a)] {
-            let mut mirrors = one.mirrors.lock();
-            mirrors.retain(|mirror| mirror.strong_count() > 0);
-            mirrors.push(Arc::downgrade(other));
-        }
+    /// How many tensors show it, or will when they are next used.
+    pub fn shown_by(&self) -> usize {
+        let predecessor = self.predecessor.get().and_then(Weak::upgrade);
+        self.handles.load(Relaxed) + predecessor.map_or(0, |old| old.handles.load(Relaxed))
     }
 
     fn check_writable(&self, op: &str) -> Result<()> {
@@ -105,13 +121,6 @@ impl Storage {
             Value,
             "{op}: the tensor shares read-only memory; write to a clone()"
         );
-        let mirrors = self.mirrors.lock().clone();
-        ensure!(
-            mirrors.iter().filter_map(Weak::upgrade).all(|other| other.handles.load(Relaxed) == 0),
-            Value,
-            "{op}: view() had to copy this data, and the other tensor would miss the write; call \
-             contiguous() before view(), or use reshape() if a copy will do"
-        );
-        Ok(())
+        self.check_unmirrored(op)
     }
 }

@@ -5,7 +5,7 @@ use std::sync::{Arc, Weak};
 use smallvec::smallvec;
 
 use super::graph::{Edges, Hook, Port, WeakTensor};
-use super::{Edge, Listener, Node, Tensor};
+use super::{Edge, Listener, Node, Tensor, observer};
 use crate::base::{Result, Tuple, ensure, error};
 use crate::storage::Array;
 
@@ -39,7 +39,7 @@ impl Tensor {
 
     /// The name of the recorded op that made it.
     pub fn op_name(&self) -> Option<String> {
-        self.edge().filter(|edge| !edge.node.is_leaf()).map(|edge| edge.node.name.to_string())
+        self.edge().filter(|edge| !edge.node.is_leaf()).map(|edge| edge.node.name().into())
     }
 
     /// Asks for the gradient of a leaf, or stops asking.
@@ -54,8 +54,11 @@ impl Tensor {
             "requires_grad: only a leaf's flag can change; use detach() to drop a tensor's history"
         );
         check_differentiable("requires_grad", &array)?;
-        let view = self.0.lock().view.take();
-        self.set_edge(required.then(|| self.new_leaf(&array, vec![])));
+        // A leaf keeps its node, which has its hooks and its place in the graphs that exist.
+        let (resting, mut state) = (self.edge(), self.state());
+        let (rested, view) = (std::mem::replace(&mut state.resting, resting), state.view.take());
+        drop(state);
+        self.set_edge(required.then(|| self.leaf_for(&array, rested)));
         drop(view);
         Ok(())
     }
@@ -68,7 +71,7 @@ impl Tensor {
     /// Points it at the memory of `data`, of any shape, dtype and device. Its identity, its hooks
     /// and its gradient stay as they are.
     pub fn set_data(&self, data: &Self) -> Result<()> {
-        let array = data.array();
+        let (array, nominal, _) = data.read(false);
         if let Some(edge) = self.edge().filter(|edge| *edge.port() != Port::of(&array)) {
             check_differentiable("set_data", &array)?;
             ensure!(
@@ -76,12 +79,10 @@ impl Tensor {
                 Autograd,
                 "set_data: a tensor with history must keep its shape, dtype and device"
             );
-            let mut hooks = edge.node.listeners.lock().clone();
-            hooks.retain(|(_, who)| matches!(who, Listener::Hook(_)));
-            self.set_edge(Some(self.new_leaf(&array, hooks)));
+            self.set_edge(Some(self.leaf_for(&array, Some(edge))));
         }
-        super::trace::rebound(self, data);
-        self.move_to(array, false);
+        observer::current().inspect(|observer| observer.alias(self, data));
+        self.move_to(array, nominal, false);
         Ok(())
     }
 
@@ -179,9 +180,14 @@ impl Tensor {
         Listener::Collector(WeakTensor(Arc::downgrade(&self.0)))
     }
 
-    fn new_leaf(&self, array: &Array, mut listeners: Vec<(usize, Listener)>) -> Edge {
-        let node = Node::new("leaf".into(), Edges::new(), smallvec![Port::of(array)], None);
-        listeners.push((0, self.collector()));
+    /// Its node as a leaf with these values: the old one if that fits, else one with the same hooks.
+    fn leaf_for(&self, array: &Array, old: Option<Edge>) -> Edge {
+        let listeners = match old {
+            Some(old) if *old.port() == Port::of(array) => return old,
+            Some(old) => old.node.listeners.lock().clone(),
+            None => vec![(0, self.collector())],
+        };
+        let node = Node::new(None, Edges::new(), smallvec![Port::of(array)], Default::default());
         *node.listeners.lock() = listeners;
         Edge { node, output: 0 }
     }
@@ -204,25 +210,20 @@ impl Tensor {
             Tuple(offered.shape()),
             Tuple(value.shape())
         );
-        let (dtype, device) = (value.dtype(), value.device());
+        let (dtype, device) = (value.dtype, value.device);
+        ensure!(offered.dtype == dtype, Type, "grad: got {} for a {dtype} tensor", offered.dtype);
         ensure!(
-            offered.dtype() == dtype,
-            Type,
-            "grad: got {} for a {dtype} tensor",
-            offered.dtype()
-        );
-        ensure!(
-            offered.device() == device,
+            offered.device == device,
             Device,
             "grad: got a gradient on {} for a tensor on {device}",
-            offered.device()
+            offered.device
         );
         Ok(())
     }
 }
 
 fn check_differentiable(op: &str, array: &Array) -> Result<()> {
-    let dtype = array.dtype();
+    let dtype = array.dtype;
     ensure!(
         dtype.is_float(),
         Type,

@@ -1,6 +1,6 @@
 //! The gradient graph: one node per recorded op, pointing at the nodes of its inputs.
 
-use std::borrow::Cow;
+use std::any::Any;
 use std::cell::RefCell;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
@@ -8,10 +8,9 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 
-use super::record::Rule;
-use super::{State, Tensor};
-use crate::base::{DType, Device, Dims, Result};
-use crate::storage::Array;
+use super::backward::Saved;
+use super::{Operator, State, Tensor};
+use crate::base::{DType, Device, Dims, Result, Spec};
 
 /// One output of a node.
 #[derive(Clone)]
@@ -35,8 +34,8 @@ pub struct Port {
 }
 
 impl Port {
-    pub fn of(array: &Array) -> Self {
-        Self { shape: array.layout().shape.clone(), dtype: array.dtype(), device: array.device() }
+    pub fn of(spec: &Spec) -> Self {
+        Self { shape: spec.layout.clone().shape, dtype: spec.dtype, device: spec.device }
     }
 }
 
@@ -64,27 +63,37 @@ impl WeakTensor {
 }
 
 pub struct Node {
-    pub name: Cow<'static, str>,
+    /// `None` for a leaf.
+    pub(super) op: Option<Box<dyn Operator>>,
     /// Later nodes have larger numbers, so sorting by them orders a graph.
     pub sequence: u64,
     /// Empty for a leaf.
     pub inputs: Edges,
     pub outputs: SmallVec<[Port; 1]>,
-    /// Taken away once a backward pass has used the values that it kept.
-    pub(super) rule: Mutex<Option<Arc<Rule>>>,
+    /// Taken away once a backward pass has used the memory that it holds.
+    pub(super) saved: Mutex<Option<Arc<Saved>>>,
     pub(super) listeners: Mutex<Vec<(usize, Listener)>>,
 }
 
 impl Node {
     pub(super) fn new(
-        name: Cow<'static, str>,
+        op: Option<Box<dyn Operator>>,
         inputs: Edges,
         outputs: SmallVec<[Port; 1]>,
-        rule: Option<Rule>,
+        saved: Saved,
     ) -> Arc<Self> {
         static NODES: AtomicU64 = AtomicU64::new(0);
-        let (sequence, rule) = (NODES.fetch_add(1, Relaxed), Mutex::new(rule.map(Arc::new)));
-        Arc::new(Self { name, sequence, inputs, outputs, rule, listeners: Mutex::default() })
+        let (sequence, saved) = (NODES.fetch_add(1, Relaxed), Mutex::new(Some(saved.into())));
+        Arc::new(Self { op, sequence, inputs, outputs, saved, listeners: Mutex::default() })
+    }
+
+    pub fn name(&self) -> &str {
+        self.op.as_ref().map_or("leaf", |op| op.name())
+    }
+
+    /// Its op, if that is of this kind.
+    pub fn op<T: Operator>(&self) -> Option<&T> {
+        (self.op.as_deref()? as &dyn Any).downcast_ref()
     }
 
     pub fn is_leaf(&self) -> bool {
@@ -98,14 +107,14 @@ impl Node {
     }
 }
 
-/// Frees a graph in a loop. Recursion would overflow the stack on a long chain, and a rule can
-/// hold more of the graph, so the nodes that die meanwhile queue their parts too.
+/// Frees a graph in a loop. Recursion would overflow the stack on a long chain, and a saved note
+/// can hold more of the graph, so the nodes that die meanwhile queue their parts too.
 impl Drop for Node {
     fn drop(&mut self) {
-        type Parts = (Edges, Option<Arc<Rule>>);
+        type Parts = (Edges, Option<Arc<Saved>>);
         thread_local!(static DYING: RefCell<Option<Vec<Parts>>> = const { RefCell::new(None) });
 
-        let parts = (std::mem::take(&mut self.inputs), self.rule.get_mut().take());
+        let parts = (std::mem::take(&mut self.inputs), self.saved.get_mut().take());
         _ = DYING.try_with(|dying| {
             if let Some(queue) = dying.borrow_mut().as_mut() {
                 return queue.push(parts);

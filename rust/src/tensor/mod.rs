@@ -1,30 +1,34 @@
-//! The tensor handle, and the graph that ops leave behind for the backward pass.
+//! The tensor handle, the description of an op, and the one way to apply that to tensors.
 
+mod apply;
+mod arithmetic;
+mod backward;
 mod grad;
 mod graph;
-mod instruction;
 mod mode;
-mod op;
-mod record;
+mod nominal;
+pub(crate) mod observer;
+mod operator;
 mod size;
-pub(crate) mod trace;
 
+pub use apply::{Arrays, apply, apply_all, execute, execute_into};
+pub use arithmetic::Arithmetic;
+pub use backward::{Backward, Gradients, Saving};
 pub use grad::HookHandle;
 pub(crate) use graph::{Edge, Listener, Node};
-pub(crate) use instruction::{ConvPadding, ConvSettings, Instruction, PoolSettings, Span, Summary};
 pub use mode::{GradMode, is_grad_enabled, no_grad, set_grad_enabled};
-pub use op::Op;
-pub(crate) use record::{Backward, Gradients, Step};
-pub(crate) use size::{Formula, Size};
+pub use operator::*;
+pub use size::{Measure, Size, Sizes};
 
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 
+use self::nominal::Nominal;
 use crate::base::{DType, Device, Dims, Layout, Result, Tuple};
-use crate::storage::{Array, Owner};
+use crate::storage::{Array, Loan, Owner};
 
 /// A strided array on some device, with an optional gradient and history.
 ///
@@ -38,8 +42,12 @@ pub struct Tensor(Arc<Mutex<State>>);
 /// a graph can run Python code.
 struct State {
     data: Shown,
+    /// Present if PyTorch would lay it out otherwise.
+    nominal: Option<Nominal>,
     /// Where its gradient goes; present exactly if it requires one.
     edge: Option<Edge>,
+    /// Its node as a leaf, while it requires no gradient.
+    resting: Option<Edge>,
     view: Option<ViewOf>,
     /// How often a recorded write has replaced its history, and how its views catch up.
     rewritten: Option<(u64, ViewHistory)>,
@@ -93,15 +101,22 @@ impl State {
 
 impl From<Array> for Tensor {
     fn from(array: Array) -> Self {
-        Self::with_history(array, None, None)
+        Self::assemble(array, None, None, None)
     }
 }
 
 impl Tensor {
-    fn with_history(array: Array, edge: Option<Edge>, view: Option<ViewOf>) -> Self {
+    fn assemble(
+        array: Array,
+        nominal: Option<Nominal>,
+        edge: Option<Edge>,
+        view: Option<ViewOf>,
+    ) -> Self {
         Self(Arc::new(Mutex::new(State {
             data: Shown::new(array),
+            nominal,
             edge,
+            resting: None,
             view,
             rewritten: None,
             epoch: 0,
@@ -112,69 +127,99 @@ impl Tensor {
         })))
     }
 
-    /// Its value now. An op takes this once, so that another thread cannot change its mind.
+    #[inline]
+    fn state(&self) -> MutexGuard<'_, State> {
+        let mut state = self.0.lock();
+        state.catch_up();
+        state
+    }
+
+    /// Its value now.
     pub(crate) fn array(&self) -> Array {
-        self.0.lock().data.0.clone()
+        self.state().data.0.clone()
+    }
+
+    /// Its value, its nominal layout and perhaps where its gradient goes, all at one moment.
+    #[inline]
+    fn read(&self, with_history: bool) -> (Array, Option<Nominal>, Option<Edge>) {
+        let mut state = self.state();
+        if with_history && state.view.is_some() {
+            drop(state);
+            self.edge();
+            state = self.state();
+        }
+        let edge = if with_history { state.edge.clone() } else { None };
+        (state.data.0.clone(), state.nominal.clone(), edge)
     }
 
     fn inspect<R>(&self, look: impl FnOnce(&Array) -> R) -> R {
-        look(&self.0.lock().data.0)
+        look(&self.state().data.0)
     }
 
     /// The size of each axis.
     pub fn shape(&self) -> Dims {
-        self.inspect(|array| array.layout().clone().shape)
+        self.pin_shape();
+        self.layout().shape
     }
 
-    /// The elements between neighbours along each axis.
-    pub fn strides(&self) -> Dims {
-        self.inspect(|array| array.layout().strides.clone())
+    /// How it is stored. Asking leaves no trace, in a recording or for `as_strided`.
+    #[doc(hidden)]
+    pub fn layout(&self) -> Layout {
+        self.inspect(|array| array.layout.clone())
     }
 
     /// The number of axes.
     pub fn rank(&self) -> usize {
-        self.inspect(Array::rank)
+        self.inspect(|array| array.rank())
     }
 
     /// The number of elements.
     pub fn numel(&self) -> usize {
-        self.inspect(|array| array.layout().numel())
+        self.pin_shape();
+        self.inspect(|array| array.layout.numel())
     }
 
     /// The type of its elements.
     pub fn dtype(&self) -> DType {
-        self.inspect(Array::dtype)
+        self.inspect(|array| array.dtype)
     }
 
     /// Where its memory is.
     pub fn device(&self) -> Device {
-        self.inspect(Array::device)
+        self.inspect(|array| array.device)
     }
 
     /// Whether it is row-major without gaps.
     pub fn is_contiguous(&self) -> bool {
-        self.inspect(|array| array.layout().is_contiguous())
+        self.inspect(|array| array.layout.is_contiguous())
     }
 
     /// Whether it has no gaps, and axis 1 is innermost.
     pub fn is_channels_last(&self) -> bool {
-        self.inspect(|array| array.layout().is_dense_in(&Layout::innermost(1, array.rank())))
+        self.inspect(|array| array.layout.is_dense_in(&Layout::innermost(1, array.rank())))
     }
 
     /// The address of its first element, on its device. Access through it bypasses all locks.
     pub fn data_ptr(&self) -> Result<*mut u8> {
         let array = self.array();
-        array.storage().expose().map(|()| array.address())
+        array.storage().lend().map(|()| array.address())
+    }
+
+    /// Its memory, for another library to use.
+    #[doc(hidden)]
+    pub fn lend(&self) -> Result<Loan> {
+        Loan::new(self.array())
     }
 
     /// The elements between the start of its storage and its first.
     pub fn storage_offset(&self) -> usize {
-        self.inspect(|array| array.layout().offset)
+        observer::current().inspect(|observer| observer.pin_inputs(0, "forward reads an offset"));
+        self.inspect(|array| array.layout.offset)
     }
 
     /// The number of elements in its storage, shown or not.
     pub fn storage_len(&self) -> usize {
-        self.inspect(|array| array.storage().bytes() / array.dtype().size())
+        self.inspect(|array| array.storage().bytes() / array.dtype.size())
     }
 
     /// A number that is equal for live tensors that view one storage.
@@ -189,7 +234,7 @@ impl Tensor {
 
     /// A number that rises whenever this crate changes its values.
     pub fn version(&self) -> u64 {
-        self.0.lock().version()
+        self.state().version()
     }
 
     /// Whether both handles are the same tensor.
@@ -199,14 +244,20 @@ impl Tensor {
 
     /// The same memory, without history.
     pub fn detach(&self) -> Self {
-        let detached = Self::from(self.array());
-        trace::note(&Op::Detach, &[Some(self)], std::slice::from_ref(&detached));
-        detached
+        self.snapshot(false)
+    }
+
+    /// Another tensor for what it is now, which does not change when this one is given other data.
+    pub(crate) fn snapshot(&self, with_history: bool) -> Self {
+        let (array, nominal, edge) = self.read(with_history);
+        let snapshot = Self::assemble(array, nominal, edge, None);
+        observer::current().inspect(|observer| observer.alias(&snapshot, self));
+        snapshot
     }
 
     /// Where its gradient goes, once any write to its base is taken into account.
     pub(crate) fn edge(&self) -> Option<Edge> {
-        let state = self.0.lock();
+        let state = self.state();
         let Some(ViewOf { base, epoch, rewrites: Some(seen) }) = &state.view else {
             return state.edge.clone();
         };
@@ -215,7 +266,7 @@ impl Tensor {
             base_state.rewritten.filter(|(count, _)| count != seen && base_state.epoch == *epoch);
         drop(base_state);
         let Some((count, derive)) = news else { return state.edge.clone() };
-        let (base, layout) = (base.clone(), state.data.0.layout().clone());
+        let (base, layout) = (base.clone(), state.data.0.layout.clone());
         drop(state);
         let edge = derive(&base, &layout);
         self.0.lock().view.iter_mut().for_each(|view| view.rewrites = Some(count));
@@ -244,25 +295,31 @@ impl Tensor {
 
     /// Whether no other tensor or library can see its memory, so that it may move unnoticed.
     pub(crate) fn is_alone(&self) -> bool {
-        let state = self.0.lock();
+        let state = self.state();
         let storage = state.data.0.storage();
         // A base that only this view keeps alive is seen by nobody.
         let hidden = state.view.as_ref().is_some_and(|view| {
             Arc::strong_count(&view.base.0) == 1 && view.base.0.lock().epoch == view.epoch
         });
-        storage.owner() == Owner::Faltung
-            && storage.handles().load(Relaxed) == 1 + usize::from(hidden)
+        storage.owner() == Owner::Faltung && storage.shown_by() == 1 + usize::from(hidden)
     }
 
     /// Points the handle at other memory. The version stays if the values are the same.
-    pub(crate) fn move_to(&self, array: Array, same_values: bool) {
-        let mut state = self.0.lock();
+    fn move_to(&self, array: Array, nominal: Option<Nominal>, same_values: bool) {
+        let mut state = self.state();
         let version = state.version() + u64::from(!same_values);
         state.version_offset = version.wrapping_sub(array.storage().version());
         state.epoch += 1;
-        let replaced = (std::mem::replace(&mut state.data, Shown::new(array)), state.view.take());
+        let data = std::mem::replace(&mut state.data, Shown::new(array));
+        let replaced = (data, std::mem::replace(&mut state.nominal, nominal), state.view.take());
         drop(state);
         drop(replaced);
+    }
+
+    /// Points the handle at the memory of `other`, and leaves its history as it is.
+    pub(crate) fn adopt(&self, other: &Self, same_values: bool) {
+        let (array, nominal, _) = other.read(false);
+        self.move_to(array, nominal, same_values);
     }
 
     /// Replaces its history after a recorded write. Its views follow when they are next used.
@@ -272,19 +329,25 @@ impl Tensor {
         state.rewritten = Some((state.rewrites() + 1, views));
     }
 
-    /// Its memory, if this was the last reference to it and it may be reused.
-    pub(crate) fn into_unique(self) -> std::result::Result<Array, Self> {
-        let array = self.array();
+    /// A handle on what it is now that nobody else has.
+    pub(crate) fn into_private(self) -> Self {
+        if Arc::strong_count(&self.0) == 1 { self } else { self.snapshot(true) }
+    }
+
+    /// `Ok` if this was the last reference to its memory, which may then be reused.
+    pub(crate) fn into_unique(self) -> std::result::Result<Self, Self> {
         if Arc::strong_count(&self.0) > 1 || self.edge().is_some() {
             return Err(self);
         }
-        drop(self);
-        if array.is_unique() { Ok(array) } else { Err(array.into()) }
+        // The base of a view may be all else that holds the memory.
+        let view = self.state().view.take();
+        drop(view);
+        if self.inspect(Array::is_unique) { Ok(self) } else { Err(self) }
     }
 }
 
 impl fmt::Debug for Tensor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Tensor({}, {}, {})", Tuple(&self.shape()), self.dtype(), self.device())
+        write!(f, "Tensor({}, {}, {})", Tuple(&self.layout().shape), self.dtype(), self.device())
     }
 }

@@ -1,169 +1,331 @@
-//! Integers and numbers of a recorded graph, which may follow from the sizes of its values.
+//! Numbers that know how they follow from the shapes of a recorded graph's values.
+//!
+//! Outside a recording a size is just its value. Inside one it also has a formula, arithmetic
+//! extends the formula, and whatever depends on the bare value leaves a guard.
 
-use serde::{Deserialize, Serialize};
+use std::sync::{Arc, Weak};
 
-use crate::base::{Result, Scalar, error};
+use serde::de::Error as _;
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use serde_json::{Value as Json, json};
+use smallvec::SmallVec;
 
-/// An integer that may depend on the shapes of earlier values.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(untagged)]
-pub enum Size {
-    Fixed(i64),
-    Formula(Box<Formula>),
+use super::Arithmetic;
+use super::observer::{self, Observer};
+use crate::base::{Dims, Result, Scalar, ensure, error};
+
+/// One size for each axis.
+pub type Sizes = SmallVec<[Size; 4]>;
+
+/// Gives the size of a value of the graph along an axis.
+pub type Measure<'a> = &'a dyn Fn(usize, usize) -> i64;
+
+/// Files nest formulas, and JSON readers limit the depth.
+const DEEPEST: u32 = 48;
+const MOST_TERMS: u32 = 2048;
+
+/// An integer or a float, by Python's rules.
+#[derive(Clone, Debug)]
+pub struct Size {
+    value: Scalar,
+    formula: Option<Arc<Formula>>,
 }
 
-/// Division rounds down, and a comparison is 1 or 0.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Formula {
+#[derive(Debug)]
+struct Formula {
+    term: Term,
+    depth: u32,
+    terms: u32,
+    /// Who takes its guards. A formula that is part of a graph has nobody.
+    observer: Option<Weak<dyn Observer>>,
+}
+
+#[derive(Debug, PartialEq)]
+enum Term {
     /// A value, and one of its axes.
     Dim(usize, usize),
-    Add(Size, Size),
-    Sub(Size, Size),
-    Mul(Size, Size),
-    Div(Size, Size),
-    Mod(Size, Size),
-    Eq(Size, Size),
-    Lt(Size, Size),
+    Apply(Arithmetic, Vec<Size>),
 }
 
-impl From<usize> for Size {
-    fn from(size: usize) -> Self {
-        Self::Fixed(size as i64)
+impl PartialEq for Size {
+    fn eq(&self, other: &Self) -> bool {
+        match (&self.formula, &other.formula) {
+            (Some(a), Some(b)) => a.term == b.term,
+            (a, b) => a.is_none() && b.is_none() && self.value == other.value,
+        }
     }
 }
 
-impl From<Formula> for Size {
-    fn from(formula: Formula) -> Self {
-        Self::Formula(Box::new(formula))
+macro_rules! plain_sizes {
+    ($($type:ty => |$value:ident| $scalar:expr;)*) => {$(
+        impl From<$type> for Size {
+            fn from($value: $type) -> Self {
+                Self { value: $scalar, formula: None }
+            }
+        }
+    )*};
+}
+
+plain_sizes! {
+    Scalar => |value| value;
+    f64 => |value| value.into();
+    i32 => |value| value.into();
+    i64 => |value| value.into();
+    isize => |value| (value as i64).into();
+    usize => |value| i64::try_from(value).unwrap_or(i64::MAX).into();
+}
+
+impl From<&Size> for Size {
+    fn from(size: &Self) -> Self {
+        size.clone()
     }
 }
 
 impl Size {
-    pub fn each(sizes: &[usize]) -> Vec<Self> {
-        sizes.iter().map(|&size| size.into()).collect()
+    /// Plain numbers as sizes.
+    pub fn each<T: Copy + Into<Self>>(values: &[T]) -> Sizes {
+        values.iter().map(|&value| value.into()).collect()
     }
 
-    /// Its value, given the size of each value along each axis.
-    pub fn eval(&self, dim: &dyn Fn(usize, usize) -> i64) -> Result<i64> {
-        self.checked(dim).ok_or_else(|| error!(Value, "a size overflows, or is divided by zero"))
+    /// The size of a value of the graph along an axis, which is `now` at present.
+    pub(crate) fn dim(value: usize, axis: usize, now: usize) -> Self {
+        Self::traced(value, axis, now, None)
     }
 
-    fn checked(&self, dim: &dyn Fn(usize, usize) -> i64) -> Option<i64> {
-        let floor = |a: i64, b: i64| Some(a.checked_div(b)? - i64::from(a % b != 0 && (a ^ b) < 0));
-        let formula = match self {
-            Self::Fixed(size) => return Some(*size),
-            Self::Formula(formula) => formula,
-        };
-        match &**formula {
-            Formula::Dim(value, axis) => Some(dim(*value, *axis)),
-            Formula::Add(a, b) => a.checked(dim)?.checked_add(b.checked(dim)?),
-            Formula::Sub(a, b) => a.checked(dim)?.checked_sub(b.checked(dim)?),
-            Formula::Mul(a, b) => a.checked(dim)?.checked_mul(b.checked(dim)?),
-            Formula::Div(a, b) => floor(a.checked(dim)?, b.checked(dim)?),
-            Formula::Mod(a, b) => {
-                let (a, b) = (a.checked(dim)?, b.checked(dim)?);
-                a.checked_sub(floor(a, b)?.checked_mul(b)?)
-            }
-            Formula::Eq(a, b) => Some((a.checked(dim)? == b.checked(dim)?).into()),
-            Formula::Lt(a, b) => Some((a.checked(dim)? < b.checked(dim)?).into()),
+    pub(super) fn traced(
+        value: usize,
+        axis: usize,
+        now: usize,
+        observer: Option<Weak<dyn Observer>>,
+    ) -> Self {
+        let formula = Formula { term: Term::Dim(value, axis), depth: 1, terms: 1, observer };
+        Self { formula: Some(formula.into()), ..now.into() }
+    }
+
+    /// Its present value. Code that is being recorded must [`pin`](Self::pin) it instead.
+    pub fn value(&self) -> Scalar {
+        self.value
+    }
+
+    /// Whether it may have another value for other inputs.
+    pub fn has_formula(&self) -> bool {
+        self.formula.is_some()
+    }
+
+    /// Its value, if it is an integer that has no formula.
+    pub(crate) fn constant(&self) -> Option<i64> {
+        if let (Scalar::Int(value), None) = (self.value, &self.formula) {
+            Some(value)
+        } else {
+            None
         }
     }
 
-    /// Replaces each `Dim` in it.
-    pub fn substitute(&mut self, dim: &mut dyn FnMut(usize, usize) -> Self) {
-        use Formula::{Add, Dim, Div, Eq, Lt, Mod, Mul, Sub};
-        let Self::Formula(formula) = self else { return };
-        match &mut **formula {
-            Dim(value, axis) => *self = dim(*value, *axis),
-            Add(a, b) | Sub(a, b) | Mul(a, b) | Div(a, b) | Mod(a, b) | Eq(a, b) | Lt(a, b) => {
-                a.substitute(dim);
-                b.substitute(dim);
+    /// Its present value as an integer.
+    pub(crate) fn int(&self) -> Result<i64> {
+        let Scalar::Int(value) = self.value else {
+            return Err(error!(Value, "a size overflows, is divided by zero or is no integer"));
+        };
+        Ok(value)
+    }
+
+    /// Its present value, as the setting `name` of `op` that must not be negative.
+    pub(crate) fn count(&self, op: &str, name: &str) -> Result<usize> {
+        let value = self.int()?;
+        usize::try_from(value)
+            .map_err(|_| error!(Value, "{op}: {name} must not be negative, but is {value}"))
+    }
+
+    pub(crate) fn counts(sizes: &[Self], op: &str, name: &str) -> Result<Dims> {
+        sizes.iter().map(|size| size.count(op, name)).collect()
+    }
+
+    /// That of no sizes is 1.
+    pub fn product(sizes: &[Self]) -> Self {
+        sizes.iter().fold(1.into(), |product, size| product * size)
+    }
+
+    fn is_dim(&self) -> bool {
+        self.formula.as_ref().is_some_and(|formula| matches!(formula.term, Term::Dim(..)))
+    }
+
+    fn observer(&self) -> Option<Arc<dyn Observer>> {
+        self.formula.as_ref()?.observer.as_ref()?.upgrade()
+    }
+
+    /// The size for use on this thread now. One from a recording that is over is a plain number.
+    pub fn current(&self) -> Self {
+        match self.observer() {
+            Some(own) if observer::current().is_some_and(|now| Arc::ptr_eq(&now, &own)) => {
+                self.clone()
+            }
+            _ => self.pin("forward hands a size to code that is not recorded").into(),
+        }
+    }
+
+    /// Its present value. The recording then holds only for inputs that give the same, for `reason`.
+    pub fn pin(&self, reason: &str) -> Scalar {
+        if let Some(observer) = self.observer() {
+            observer
+                .guard(Self::combined(Arithmetic::Eq, &[self.clone(), self.value.into()]), reason);
+        }
+        self.value
+    }
+
+    /// Whether this comparison is true. The recording then holds only for inputs that agree.
+    pub fn holds(&self, reason: &str) -> bool {
+        let holds = self.value == 1.into();
+        if let Some(observer) = self.observer() {
+            observer.guard(if holds { self.clone() } else { self.equals(0) }, reason);
+        }
+        holds
+    }
+
+    /// The result of `op`, which must have as many operands as it takes.
+    pub fn apply(op: Arithmetic, operands: &[Self]) -> Self {
+        let mut formulas = operands.iter().filter_map(|size| size.formula.as_ref());
+        if !formulas.any(|formula| formula.depth >= DEEPEST || formula.terms >= MOST_TERMS) {
+            return Self::combined(op, operands);
+        }
+        let reason = "forward computes a size in more steps than a graph can hold";
+        let pinned =
+            |size: &Self| size.observer().map_or(size.clone(), |_| size.pin(reason).into());
+        Self::combined(op, &operands.iter().map(pinned).collect::<Sizes>())
+    }
+
+    fn combined(op: Arithmetic, operands: &[Self]) -> Self {
+        use Arithmetic::{Add, Div, Eq, Lt, Mul, Sub};
+        let (a, b) = (&operands[0], &operands[operands.len() - 1]);
+        let value = op.evaluate(a.value, b.value);
+        match (op, a.constant(), b.constant()) {
+            _ if !a.has_formula() && !b.has_formula() => return value.into(),
+            (Add | Sub, _, Some(0)) | (Mul, _, Some(1)) => return a.clone(),
+            (Div, _, Some(1)) if a.int().is_ok() => return a.clone(),
+            (Add, Some(0), _) | (Mul, Some(1), _) => return b.clone(),
+            (Eq, ..) if a == b => return 1.into(),
+            (Eq, _, Some(..0)) | (Lt, _, Some(..=0)) if a.is_dim() => return 0.into(),
+            _ => {}
+        }
+        let parts = || operands.iter().filter_map(|size| size.formula.as_ref());
+        let formula = Formula {
+            depth: 1 + parts().map(|part| part.depth).max().unwrap_or(0),
+            terms: parts().fold(1, |terms, part| part.terms.saturating_add(terms)),
+            observer: parts().find_map(|part| part.observer.clone()),
+            term: Term::Apply(op, operands.to_vec()),
+        };
+        Self { value, formula: Some(formula.into()) }
+    }
+
+    /// Its value for other shapes.
+    pub(crate) fn evaluate(&self, measure: Measure) -> Result<Scalar> {
+        let value = self.evaluated(measure);
+        let is_lost = self.has_formula() && value.to_f64().is_nan();
+        ensure!(!is_lost, Value, "a size overflows, or is divided by zero");
+        Ok(value)
+    }
+
+    fn evaluated(&self, measure: Measure) -> Scalar {
+        match self.formula.as_ref().map(|formula| &formula.term) {
+            None => self.value,
+            Some(&Term::Dim(value, axis)) => measure(value, axis).into(),
+            Some(Term::Apply(op, operands)) => {
+                let first = operands[0].evaluated(measure);
+                op.evaluate(first, operands.get(1).map_or(first, |b| b.evaluated(measure)))
+            }
+        }
+    }
+
+    /// The same formula over other sizes.
+    pub(crate) fn substituted(&self, dim: &mut dyn FnMut(usize, usize) -> Self) -> Self {
+        match self.formula.as_ref().map(|formula| &formula.term) {
+            None => self.clone(),
+            Some(&Term::Dim(value, axis)) => dim(value, axis),
+            Some(Term::Apply(op, operands)) => {
+                let operands: Sizes = operands.iter().map(|size| size.substituted(dim)).collect();
+                Self::combined(*op, &operands)
             }
         }
     }
 
     /// The values and axes that it depends on.
-    pub fn dims(&self) -> Vec<(usize, usize)> {
-        let mut dims = vec![];
-        self.clone().substitute(&mut |value, axis| {
-            dims.push((value, axis));
-            Self::Fixed(0)
-        });
-        dims
-    }
-}
-
-/// A [`Scalar`] as JSON can hold it.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(untagged)]
-pub enum Number {
-    Bool(bool),
-    Int(Size),
-    Float(f64),
-    NotFinite(NotFinite),
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub enum NotFinite {
-    #[serde(rename = "inf")]
-    Infinity,
-    #[serde(rename = "-inf")]
-    MinusInfinity,
-    #[serde(rename = "nan")]
-    Nan,
-}
-
-impl From<Scalar> for Number {
-    fn from(scalar: Scalar) -> Self {
-        match scalar {
-            Scalar::Bool(value) => Self::Bool(value),
-            Scalar::Int(value) => Self::Int(Size::Fixed(value)),
-            Scalar::Float(f64::INFINITY) => Self::NotFinite(NotFinite::Infinity),
-            Scalar::Float(f64::NEG_INFINITY) => Self::NotFinite(NotFinite::MinusInfinity),
-            Scalar::Float(value) if value.is_nan() => Self::NotFinite(NotFinite::Nan),
-            Scalar::Float(value) => Self::Float(value),
-        }
-    }
-}
-
-impl Number {
-    pub fn eval(&self, dim: &dyn Fn(usize, usize) -> i64) -> Result<Scalar> {
-        Ok(match self {
-            Self::Bool(value) => Scalar::Bool(*value),
-            Self::Int(size) => Scalar::Int(size.eval(dim)?),
-            Self::Float(value) => Scalar::Float(*value),
-            Self::NotFinite(NotFinite::Infinity) => f64::INFINITY.into(),
-            Self::NotFinite(NotFinite::MinusInfinity) => f64::NEG_INFINITY.into(),
-            Self::NotFinite(NotFinite::Nan) => f64::NAN.into(),
-        })
-    }
-
-    pub fn size_mut(&mut self) -> Option<&mut Size> {
-        if let Self::Int(size) = self { Some(size) } else { None }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn division_rounds_down_as_in_python() {
-        for (a, b, quotient, rest) in
-            [(7, 2, 3, 1), (-7, 2, -4, 1), (7, -2, -4, -1), (-6, 3, -2, 0)]
-        {
-            let eval = |op: fn(Size, Size) -> Formula| {
-                Size::from(op(Size::Fixed(a), Size::Fixed(b))).eval(&|_, _| 0).unwrap()
-            };
-            assert_eq!((eval(Formula::Div), eval(Formula::Mod)), (quotient, rest));
+    pub(crate) fn dims(&self) -> Vec<(usize, usize)> {
+        match self.formula.as_ref().map(|formula| &formula.term) {
+            None => vec![],
+            Some(&Term::Dim(value, axis)) => vec![(value, axis)],
+            Some(Term::Apply(_, operands)) => operands.iter().flat_map(Self::dims).collect(),
         }
     }
 
-    #[test]
-    fn overflow_and_division_by_zero_are_errors() {
-        for text in [r#"{"div": [1, 0]}"#, r#"{"mul": [{"dim": [0, 0]}, 9223372036854775807]}"#] {
-            assert!(serde_json::from_str::<Size>(text).unwrap().eval(&|_, _| 2).is_err());
+    /// The value and axis whose size this condition fixes, if that is all that it says.
+    pub(crate) fn pinned_dim(&self) -> Option<(usize, usize)> {
+        let Term::Apply(Arithmetic::Eq, sides) = &self.formula.as_ref()?.term else { return None };
+        match (&sides[0].formula.as_ref()?.term, sides[1].constant()) {
+            (&Term::Dim(value, axis), Some(_)) => Some((value, axis)),
+            _ => None,
         }
     }
+
+    pub(crate) fn to_json(&self) -> Json {
+        match (self.formula.as_ref().map(|formula| &formula.term), self.value) {
+            (Some(Term::Dim(value, axis)), _) => json!({ "dim": [value, axis] }),
+            (Some(Term::Apply(op, operands)), _) => json!({ op.name(): operands }),
+            (None, Scalar::Bool(value)) => value.into(),
+            (None, Scalar::Int(value)) => value.into(),
+            (None, Scalar::Float(value)) if value.is_finite() => value.into(),
+            (None, Scalar::Float(value)) => value.to_string().to_lowercase().into(),
+        }
+    }
+
+    fn from_json(form: &Json) -> Option<Self> {
+        let (name, operands) = match form {
+            Json::Bool(value) => return Some(Scalar::from(*value).into()),
+            Json::Number(value) if value.is_f64() => return value.as_f64().map(Self::from),
+            Json::String(value) => return value.parse::<f64>().ok().map(Self::from),
+            Json::Object(entries) if entries.len() == 1 => entries.iter().next()?,
+            _ => return form.as_i64().map(Self::from),
+        };
+        if name == "dim" {
+            let [value, axis] = <[usize; 2]>::deserialize(operands).ok()?;
+            return Some(Self::dim(value, axis, 0));
+        }
+        let operands: Sizes =
+            operands.as_array()?.iter().map(Self::from_json).collect::<Option<_>>()?;
+        Arithmetic::named(name, operands.len()).map(|op| Self::combined(op, &operands))
+    }
+}
+
+impl Serialize for Size {
+    fn serialize<S: Serializer>(&self, to: S) -> std::result::Result<S::Ok, S::Error> {
+        self.to_json().serialize(to)
+    }
+}
+
+impl<'de> Deserialize<'de> for Size {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> std::result::Result<Self, D::Error> {
+        let form = Json::deserialize(from)?;
+        Self::from_json(&form).ok_or_else(|| D::Error::custom(format!("{form} is no size")))
+    }
+}
+
+macro_rules! operations {
+    (operators: $($operator:ident $method:ident),*; methods: $($name:ident $op:ident),*) => {
+        $(impl<T: Into<Size>> std::ops::$operator<T> for Size {
+            type Output = Self;
+
+            fn $method(self, other: T) -> Self {
+                Self::apply(Arithmetic::$operator, &[self, other.into()])
+            }
+        })*
+
+        impl Size {$(
+            pub(crate) fn $name(&self, other: impl Into<Self>) -> Self {
+                Self::apply(Arithmetic::$op, &[self.clone(), other.into()])
+            }
+        )*}
+    };
+}
+
+operations! {
+    operators: Add add, Sub sub, Mul mul, Div div;
+    methods: equals Eq, is_below Lt, modulo Mod, over TrueDiv, at_least Max
 }

@@ -51,8 +51,7 @@ class Graphed:
         self.obstacle: str | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        thread = threading.get_ident()
-        if self.obstacle or thread in live.listeners or thread in sizes.watches:
+        if self.obstacle or threading.get_ident() in live.listeners or sizes.is_recording():
             return self.__wrapped__(*args, **kwargs)
         tensors: list[Tensor] = []
         try:

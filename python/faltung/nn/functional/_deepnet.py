@@ -137,7 +137,7 @@ class Stages:
             raise ValueError("convolve_up: noise is for probabilistic pooling, but prob is False")
         maps = self._filter(self._images(input), weight)
         if self.max_pool:
-            rows = len(maps), math.prod(maps._shape[1:])
+            rows = maps.size(0), math.prod(maps._shape[1:])
             if noise is not None and shape_of("convolve_up", noise) == rows:
                 noise = _native.reshape(noise, maps._shape)
             samples = self.prob and (training or self.stochastic)

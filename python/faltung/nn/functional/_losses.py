@@ -68,7 +68,8 @@ def cross_entropy(
     """
     op, reduction = "cross_entropy", reduction_name(size_average, reduce, reduction)
     shape = shape_of(op, input)
-    if not shape or shape_of(op, target) != shape or not target.dtype.is_floating_point:
+    target_shape = shape_of(op, target)
+    if not shape or not target.dtype.is_floating_point or target_shape != shape:
         return _native.class_loss(
             True, input, target, weight, ignore_index, reduction, label_smoothing
         )

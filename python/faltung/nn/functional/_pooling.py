@@ -89,7 +89,7 @@ def _planar_size(op: str, input: Tensor, output_size: OutputSize) -> Ints:
 
 def adaptive_max_pool1d(input: Tensor, output_size: Ints, return_indices: bool = False) -> Any:
     """The maxima of `output_size` windows spread evenly along the input."""
-    pair = _native.adaptive_max_pool(1, input, output_size)
+    pair = _native.adaptive_max_pool(1, input, output_size, return_indices)
     return pair if return_indices else pair[0]
 
 
@@ -97,9 +97,8 @@ def adaptive_max_pool2d(
     input: Tensor, output_size: OutputSize, return_indices: bool = False
 ) -> Any:
     """The maxima of a grid of `output_size` windows spread evenly over the input."""
-    pair = _native.adaptive_max_pool(
-        2, input, _planar_size("adaptive_max_pool2d", input, output_size)
-    )
+    size = _planar_size("adaptive_max_pool2d", input, output_size)
+    pair = _native.adaptive_max_pool(2, input, size, return_indices)
     return pair if return_indices else pair[0]
 
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from faltung import _native
 from faltung._core.precision import raised
+from faltung._core.sizes import present, truncated
 from faltung._core.tensor import Tensor
 from faltung.nn._arguments import Ints, each_axis, one_of, per_axis, refuse, shape_of, whole
 
@@ -38,7 +39,7 @@ def pad(
     amounts = [whole("pad", "each amount", amount) for amount in pad]
     sides = list(zip(amounts[::2], amounts[1::2], strict=True))[::-1]
     if mode == "constant":
-        return _native.constant_pad(input, sides, value or 0)
+        return _native.constant_pad(input, sides, 0 if value is None else value)
     if value:
         raise ValueError(f"pad: mode '{mode}' takes no value, but got {value}")
     return _native.pad_with(input if mode == "circular" else raised(input, "cpu"), sides, mode)
@@ -77,10 +78,10 @@ def interpolate(
         factors = each_axis(op, "scale_factor", scale_factor, len(sizes))
         if not all(map(math.isfinite, factors)):
             raise ValueError(f"{op}: scale_factor must be finite, but got {scale_factor}")
-        new_sizes = tuple(int(n * factor) for n, factor in zip(sizes, factors, strict=True))
+        new_sizes = tuple(truncated(n * factor) for n, factor in zip(sizes, factors, strict=True))
     else:
         new_sizes = per_axis(op, "size", size, len(sizes), None)
-    if min(*sizes, *new_sizes) < 1:
+    if min(map(present, (*sizes, *new_sizes))) < 1:
         raise ValueError(f"{op}: cannot resize {sizes} to {new_sizes}; sizes must be positive")
     if mode == "area":
         return _native.adaptive_avg_pool(len(sizes), input, new_sizes)
@@ -101,14 +102,15 @@ def _merge_channels_last(blocks: Tensor, order: Sequence[int], shape: Sequence[i
     """Copies `blocks` in `order` into `(..., C, H, W)`, with the channels last in memory."""
     *leading, channels, height, width = shape
     merged = blocks.permute(order).reshape(blocks._shape[0], height, width, channels)
-    return merged.permute(0, 3, 1, 2).reshape(*leading, channels, height, width)
+    result = merged.permute(0, 3, 1, 2).reshape(*leading, channels, height, width)
+    return _native.as_row_major_result(result)
 
 
 def pixel_shuffle(input: Tensor, upscale_factor: int) -> Tensor:
     """Turns `(..., C * r * r, H, W)` into `(..., C, H * r, W * r)`."""
     leading, channels, height, width = _last_three("pixel_shuffle", input)
     r = whole("pixel_shuffle", "upscale_factor", upscale_factor, 1)
-    if channels % (r * r):
+    if present(channels) % (r * r):
         raise ValueError(f"pixel_shuffle: {channels} channels are not a multiple of {r} squared")
     channels //= r * r
     blocks = input.reshape(math.prod(leading), channels, r, r, height, width)
@@ -120,7 +122,7 @@ def pixel_unshuffle(input: Tensor, downscale_factor: int) -> Tensor:
     """Turns `(..., C, H * r, W * r)` into `(..., C * r * r, H, W)`."""
     leading, channels, height, width = _last_three("pixel_unshuffle", input)
     r = whole("pixel_unshuffle", "downscale_factor", downscale_factor, 1)
-    if height % r or width % r:
+    if present(height) % r or present(width) % r:
         raise ValueError(f"pixel_unshuffle: the size ({height}, {width}) is not a multiple of {r}")
     blocks = input.reshape(math.prod(leading), channels, height // r, r, width // r, r)
     shape = (*leading, channels * r * r, height // r, width // r)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from faltung import _native
+from faltung._core.sizes import present
 from faltung._core.tensor import Tensor
 from faltung.nn._arguments import Ints, per_axis, shape_of
 
@@ -61,7 +62,7 @@ class _Windows:
         given = {"kernel_size": kernel, "dilation": dilation, "padding": padding, "stride": stride}
         k, d, p, s = (per_axis(op, n, v, 2, int(n != "padding")) for n, v in given.items())
         counts = tuple((size[i] + 2 * p[i] - d[i] * (k[i] - 1) - 1) // s[i] + 1 for i in (0, 1))
-        if min(counts) < 1:
+        if min(map(present, counts)) < 1:
             raise ValueError(
                 f"{op}: a kernel {k} with dilation {d} does not fit size {size} with padding {p}"
             )

@@ -1,16 +1,19 @@
 """From a recorded forward pass to an ONNX model."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 import onnx
 from onnx import helper, numpy_helper
 
 from faltung import _native
-from faltung._capture.record import Axis, Graph
+from faltung._capture.graph import Axis, Graph
+from faltung._capture.record import Model, all_axes, example_inputs, record
+from faltung._core.tensor import Tensor
 from faltung.onnx._export import arithmetic, movement, windows  # noqa: F401 (they fill RULES)
 from faltung.onnx._export.builder import OPSET, Builder, Dim, Value
-from faltung.onnx._export.call import RULES, Call, Translation
+from faltung.onnx._export.call import RULES, Call, Node, Translation
 
 DynamicAxes: TypeAlias = Mapping[str, Mapping[int, str] | Sequence[int]]
 
@@ -18,28 +21,55 @@ DynamicAxes: TypeAlias = Mapping[str, Mapping[int, str] | Sequence[int]]
 _MAX_BYTES = 2**31 - 2**24
 
 
-def translate(
-    graph: Graph,
+def export_model(
+    model: Model,
+    example: Any,
     input_names: Sequence[str] | None,
     output_names: Sequence[str] | None,
     dynamic_axes: DynamicAxes | None,
 ) -> onnx.ModelProto:
-    inputs = _names("input", input_names, sum(node.op == "input" for node in graph.nodes))
-    outputs = _names("output", output_names, len(graph.outputs))
+    tensors = example_inputs(model, example, "onnx.export")
+    with _named_errors():
+        inputs = _names("input", input_names, len(tensors))
+        axes = _dynamic_axes(dict(zip(inputs, tensors, strict=True)), dynamic_axes)
+    fixed = [axis for axis in all_axes(tensors) if axis not in axes]
+    graph = record(model, tensors, "onnx.export", fixed, list(RULES))
+    with _named_errors():
+        outputs = _names("output", output_names, len(graph.form["outputs"]))
+        if unknown := (dynamic_axes or {}).keys() - {*inputs, *outputs}:
+            raise ValueError(
+                f"dynamic_axes has {sorted(unknown)}, but the names are {inputs + outputs}"
+            )
+        _require_open(graph, inputs, axes)
+        return _translate(graph, inputs, outputs, axes, dynamic_axes or {})
+
+
+@contextmanager
+def _named_errors() -> Iterator[None]:
+    try:
+        yield
+    except (NotImplementedError, ValueError) as error:
+        error.args = (f"onnx.export: {error}",)
+        raise
+
+
+def _translate(
+    graph: Graph, inputs: list[str], outputs: list[str], axes: dict[Axis, str], labels: DynamicAxes
+) -> onnx.ModelProto:
+    recorded = list(map(Node.from_json, graph.form["nodes"]))
     if len({*inputs, *outputs}) != len(inputs) + len(outputs):
         raise ValueError(f"the names {inputs} and {outputs} must all differ")
     if sum(tensor.nbytes for tensor in graph.constants.values()) > _MAX_BYTES:
         raise NotImplementedError("weights of more than 2 GB are not supported")
-    if any(node.dtype == "bfloat16" for node in graph.nodes):
+    if any(node.dtype == "bfloat16" for node in recorded):
         raise NotImplementedError(
             "bfloat16 is not supported; export model.float(), outside autocast"
         )
-    axes = _dynamic_axes(graph, inputs, outputs, dynamic_axes)
     builder = Builder([*inputs, *outputs, *graph.constants])
-    translation = Translation(graph, builder, all(axis == 0 for _, axis in axes))
+    translation = Translation(recorded, builder, all(axis == 0 for _, axis in axes))
     values, weights = translation.values, []
 
-    for index, node in enumerate(graph.nodes):
+    for index, node in enumerate(recorded):
         if node.op == "input":
             dims: list[Dim] = [
                 axes.get((index, axis), size) for axis, size in enumerate(node.shape)
@@ -61,13 +91,13 @@ def translate(
                 value.dims = [None] * len(node.shape) if value.dims is None else value.dims
         values.append(value)
 
-    for guard in graph.guards:
+    for guard in graph.form["guards"]:
         translation.require(guard["holds"], guard["reason"])
-    results = [_checked(values[index], translation.checks) for index in graph.outputs]
+    results = [_checked(values[index], translation.checks) for index in graph.form["outputs"]]
     for name, result in zip(outputs, results, strict=True):
         builder.nodes.append(helper.make_node("Identity", [result.name], [name], name))
     infos = [
-        _output_info(name, result, (dynamic_axes or {}).get(name, {}))
+        _output_info(name, result, labels.get(name, {}))
         for name, result in zip(outputs, results, strict=True)
     ]
     nodes, used = _needed(builder.nodes, outputs)
@@ -103,29 +133,31 @@ def _labels(name: str, axes: Mapping[int, str] | Sequence[int], rank: int) -> di
     return {axis % rank: f"{name}_{axis % rank}" if axis % rank else "batch" for axis in axes}
 
 
-def _dynamic_axes(
-    graph: Graph, inputs: list[str], outputs: list[str], wanted: DynamicAxes | None
-) -> dict[Axis, str]:
+def _dynamic_axes(inputs: dict[str, Tensor], wanted: DynamicAxes | None) -> dict[Axis, str]:
     """The name of each axis of the inputs that may vary."""
-    shapes = {name: node.shape for name, node in zip(inputs, graph.nodes, strict=False)}
     if wanted is None:
-        batch = shapes[inputs[0]][:1]
-        wanted = {name: [0] for name, shape in shapes.items() if shape and shape[:1] == batch}
-    if unknown := wanted.keys() - {*inputs, *outputs}:
-        raise ValueError(
-            f"dynamic_axes has {sorted(unknown)}, but the names are {inputs + outputs}"
-        )
-    axes = {
+        batch = next(iter(inputs.values())).shape[:1]
+        wanted = {name: [0] for name, x in inputs.items() if x.ndim and x.shape[:1] == batch}
+    return {
         (place, axis): label
-        for place, name in enumerate(inputs)
-        for axis, label in _labels(name, wanted.get(name, ()), len(shapes[name])).items()
+        for place, (name, tensor) in enumerate(inputs.items())
+        for axis, label in _labels(name, wanted.get(name, ()), tensor.ndim).items()
     }
-    for place, axis in sorted(axes.keys() & graph.fixed.keys()):
-        raise NotImplementedError(
-            f"dimension {axis} of {inputs[place]!r} cannot be dynamic, since "
-            f"{graph.fixed[place, axis]}; pass dynamic_axes without it ({{}} fixes all sizes)"
-        )
-    return axes
+
+
+def _require_open(graph: Graph, inputs: list[str], axes: dict[Axis, str]) -> None:
+    """An axis may have to change together with others of its size, as a square's sides do."""
+    frozen = graph.compiled(None)
+    sizes = {(place, axis): graph.form["nodes"][place]["shape"][axis] for place, axis in axes}
+    for (place, axis), size in sizes.items():
+        alike = [other for other in sizes if sizes[other] == size]
+        named = [other for other in alike if axes[other] == axes[place, axis]]
+        groups = named, [other for other in alike if other[1] == axis], alike
+        if all(map(frozen.obstacle, groups)):
+            raise NotImplementedError(
+                f"dimension {axis} of {inputs[place]!r} cannot be dynamic, since "
+                f"{frozen.obstacle(named)}; pass dynamic_axes without it ({{}} fixes all sizes)"
+            )
 
 
 def _checked(result: Value, checks: list[tuple[Value, str]]) -> Value:

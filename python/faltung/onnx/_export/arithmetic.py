@@ -29,23 +29,12 @@ _REDUCTIONS = {
 }
 
 
-def _is_float(x: Value) -> bool:
-    return x.dtype.startswith("float")
-
-
 def _where(condition: Value, a: Value, b: Any) -> Value:
     return condition.then("Where", a, a.like(b))
 
 
 def _trunc(x: Value) -> Value:
     return _where(x < 0, x.then("Ceil"), x.then("Floor"))
-
-
-def _remainder(a: Value, b: Value) -> Any:
-    if not _is_float(a):
-        return a % b
-    rest = a.then("Mod", b, fmod=1)
-    return _where(rest * b < 0, rest + b, rest)
 
 
 def _clamp(x: Value, low: Value, high: Value) -> Value:
@@ -71,11 +60,9 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
     "addcmul": lambda x, a, b, value: x + (a * b if np.all(value.known == 1) else value * a * b),
     "addcdiv": lambda x, a, b, value: x + value * a / b,
     "lerp": lambda a, b, t: a + t * (b - a),
-    "floor_divide": lambda a, b: (
-        ((a - _remainder(a, b)) / b).then("Round") if _is_float(a) else a // b
-    ),
-    "trunc_divide": lambda a, b: _trunc(a / b) if _is_float(a) else a / b,
-    "remainder": _remainder,
+    "floor_divide": lambda a, b: a // b,
+    "trunc_divide": lambda a, b: _trunc(a / b) if a.is_float else a / b,
+    "remainder": lambda a, b: a % b,
     "fmod": lambda a, b: a.then("Mod", b, fmod=1),
     "square": lambda x: x * x,
     "trunc": _trunc,
@@ -116,7 +103,7 @@ def _stand_in(operand: Any, is_number: bool) -> Any:
 
 @rule
 def pointwise(call: Call, *operands: Any) -> Any:
-    nodes, name = call.translation.graph.nodes, call.name
+    nodes, name = call.translation.nodes, call.name
     is_number = [nodes[index].op == "number" for index in call.node.inputs if index is not None]
     stand_ins = list(map(_stand_in, operands, is_number))
     result = _native.Pointwise(name)(*stand_ins).dtype.name
@@ -170,7 +157,7 @@ def cumsum(call: Call, x: Value) -> Value:
 @rule
 def argsort(call: Call, x: Value) -> Value:
     settings = {"axis": call.axis, "largest": int(call.descending)}
-    x = x if _is_float(x) else x.to("int64")
+    x = x if x.is_float else x.to("int64")
     return x.then("TopK", [x.size(call.axis)], output=1, count=2, **settings).shaped(x.shape)
 
 
@@ -195,38 +182,12 @@ def linear(call: Call, x: Value, weight: Value, bias: Value | None = None) -> An
 @rule
 def batch_norm(call: Call, x: Value, *state: Value | None) -> Any:
     weight, bias, mean, running_variance = (*state, *[None] * 4)[:4]
-    channels = call.node.shape[1]
-    weight, bias = weight or x.like(np.ones(channels)), bias or x.like(np.zeros(channels))
     if mean is not None:
+        channels = call.node.shape[1]
+        weight, bias = weight or x.like(np.ones(channels)), bias or x.like(np.zeros(channels))
         return x.then("BatchNormalization", weight, bias, mean, running_variance, epsilon=call.eps)
-    spatial = list(range(2, len(x.shape)))
-    scale, shift = (v.then("Reshape", [channels, *[1] * len(spatial)]) for v in (weight, bias))
-    return _standardized(x, [0, *spatial], call.eps) * scale + shift
-
-
-def _standardized(x: Value, axes: list[int], eps: float) -> Any:
-    centred, spread = variance(x, axes, True)
-    return centred / (spread + eps).then("Sqrt")
-
-
-def _affine(y: Any, weight: Value | None, bias: Value | None) -> Any:
-    y = y if weight is None else y * weight.to(y.dtype)
-    return y if bias is None else y + bias.to(y.dtype)
-
-
-@rule
-def group_norm(call: Call, x: Value, weight: Value | None, bias: Value | None) -> Any:
-    x, spatial = x.to(call.node.dtype), list(range(2, len(x.shape)))
-    if call.groups is None and spatial:
-        y = _standardized(x, spatial, call.eps)
-    else:
-        groups = x.then("Reshape", [0, call.groups or call.node.shape[1], -1])
-        y = _standardized(groups, [2], call.eps).then("Reshape", x.then("Shape")).shaped(x.shape)
-    column = [-1, *[1] * len(spatial)]
-    return _affine(y, *(values and values.then("Reshape", column) for values in (weight, bias)))
-
-
-@rule
-def layer_norm(call: Call, x: Value, weight: Value | None, bias: Value | None) -> Any:
-    axes = list(range(len(x.shape)))[-call.axes :]
-    return _affine(_standardized(x.to(call.node.dtype), axes, call.eps), weight, bias)
+    column = [-1, *[1] * (len(x.shape) - 2)]
+    centred, spread = variance(x, [0, *range(2, len(x.shape))], True)
+    y = centred / (spread + call.eps).then("Sqrt")
+    y = y if weight is None else y * weight.then("Reshape", column)
+    return y if bias is None else y + bias.then("Reshape", column)

@@ -32,7 +32,7 @@ def _binary(op: str, swapped: bool = False) -> Any:
 
 @dataclass(eq=False)
 class Value:
-    """A tensor of the graph. Arithmetic on it adds nodes; `//` and `%` are for integers."""
+    """A tensor of the graph. Arithmetic on it adds nodes, and `//` and `%` round down."""
 
     builder: Builder
     name: str
@@ -47,11 +47,24 @@ class Value:
     __sub__, __rsub__ = _binary("Sub"), _binary("Sub", True)
     __mul__, __rmul__ = _binary("Mul"), _binary("Mul", True)
     __truediv__, __rtruediv__ = _binary("Div"), _binary("Div", True)
-    __mod__, __rmod__ = _binary("Mod"), _binary("Mod", True)
     __lt__, __gt__ = _binary("Less"), _binary("Greater")
 
+    @property
+    def is_float(self) -> bool:
+        return self.dtype.startswith("float")
+
+    def __mod__(self, other: Any) -> Any:
+        if not self.is_float:
+            return self.then("Mod", self.like(other))
+        rest = self.then("Mod", self.like(other), fmod=1)
+        return (rest * other < 0).then("Where", rest + other, rest)
+
+    def __rmod__(self, other: Any) -> Any:
+        return self.like(other) % self
+
     def __floordiv__(self, other: Any) -> Any:
-        return (self - self % other) / other
+        quotient = (self - self % other) / other
+        return quotient.then("Round") if self.is_float else quotient
 
     def __rfloordiv__(self, other: Any) -> Any:
         return self.like(other) // self

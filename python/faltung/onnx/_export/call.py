@@ -5,17 +5,31 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from faltung._capture.record import Graph
-from faltung._capture.trace import Node
-from faltung._core.sizes import OPERATORS
+from faltung import _native
 from faltung.onnx._export.builder import Builder, Size, Value
+from faltung.onnx._export.formulas import computed
+
+
+@dataclass
+class Node:
+    """An op, the values that it reads, and the shape and dtype of its result for the example."""
+
+    op: str
+    inputs: list[int | None]
+    shape: list[int]
+    dtype: str
+    attrs: dict[str, Any]
+
+    @classmethod
+    def from_json(cls, form: dict[str, Any]) -> "Node":
+        return cls(form["op"], form["inputs"], form["shape"], form["dtype"], form)
 
 
 @dataclass
 class Translation:
     """A recorded graph on its way to ONNX."""
 
-    graph: Graph
+    nodes: list[Node]
     builder: Builder
     only_batch_varies: bool
     # For each node so far, its value. A Python number stays one until its dtype is known.
@@ -23,38 +37,28 @@ class Translation:
     # Sizes that must be 1 when the graph runs, each with the reason.
     checks: list[tuple[Value, str]] = field(default_factory=list)
 
-    def size(self, formula: Any) -> Size:
-        if isinstance(formula, int):
-            return formula
-        ((name, (first, second)),) = formula.items()
-        if name == "dim":
-            value: Value = self.values[first]
-            return value.size(second)
-        a: Any = self.size(first)
-        b: Any = self.size(second)
-        if name == "eq" and Value in (type(a), type(b)):
-            if (
-                isinstance(a, Value)
-                and a.axis_name
-                and a.axis_name == getattr(b, "axis_name", None)
-            ):
-                return 1
-            return self.builder.op("Equal", [a], [b]).to("int64")
-        result: Any = OPERATORS[name](a, b)
-        return result.to("int64") if isinstance(result, Value) else int(result)
+    def size(self, formula: Any) -> Any:
+        return _evaluated(formula, lambda value, axis: self.values[value].size(axis))
 
-    def example(self, formula: Any) -> int:
+    def example(self, formula: Any) -> Any:
         """What a size is for the example's inputs."""
-        if isinstance(formula, int):
-            return formula
-        ((name, (a, b)),) = formula.items()
-        if name == "dim":
-            return int(self.graph.nodes[a].shape[b])
-        return int(OPERATORS[name](self.example(a), self.example(b)))
+        return _evaluated(formula, lambda value, axis: self.nodes[value].shape[axis])
 
     def require(self, formula: Any, reason: str) -> None:
         if isinstance(holds := self.size(formula), Value):
             self.checks.append((holds, reason))
+
+
+def _evaluated(formula: Any, measure: Callable[[int, int], Size]) -> Any:
+    if not isinstance(formula, dict):
+        return float(formula) if isinstance(formula, str) else formula
+    ((name, parts),) = formula.items()
+    if name == "dim":
+        return measure(*parts)
+    operands = [_evaluated(part, measure) for part in parts]
+    if any(isinstance(operand, Value) for operand in operands):
+        return computed(name, operands)
+    return _native.size_arithmetic(name, operands)
 
 
 @dataclass
@@ -71,7 +75,7 @@ class Call:
     def builder(self) -> Builder:
         return self.translation.builder
 
-    def size(self, formula: Any) -> Size:
+    def size(self, formula: Any) -> Any:
         return self.translation.size(formula)
 
     def each(self, formulas: list[Any]) -> list[Size]:
@@ -81,11 +85,11 @@ class Call:
         """The formula for the size of the first input along an axis."""
         source = self.node.inputs[0]
         assert source is not None
-        return {"dim": [source, axis % len(self.translation.graph.nodes[source].shape)]}
+        return {"dim": [source, axis % len(self.translation.nodes[source].shape)]}
 
     def fixed(self, formula: Any) -> int:
         """A size that ONNX takes only as a number."""
-        example = self.translation.example(formula)
+        example: int = self.translation.example(formula)
         if isinstance(self.size(formula), Value):
             reason = f"ONNX needs fixed sizes for this {self.node.op}"
             if not self.translation.only_batch_varies:
@@ -95,10 +99,8 @@ class Call:
 
     def number(self, value: Any) -> Any:
         """A Python number, or a scalar of the graph if it follows a size."""
-        if isinstance(value, dict):
-            size = self.size(value)
-            return self.builder.scalar(size) if isinstance(size, Value) else size
-        return float(value) if isinstance(value, str) else value
+        size = self.size(value)
+        return self.builder.scalar(size) if isinstance(size, Value) else size
 
     def typed(self, operand: Any, dtype: str) -> Value:
         is_value = isinstance(operand, Value)

@@ -33,7 +33,7 @@ def _pads(sides: Any) -> list[int]:
 
 
 def _conv_settings(call: Call) -> dict[str, Any]:
-    weight = call.translation.graph.nodes[call.node.inputs[1] or 0]
+    weight = call.translation.nodes[call.node.inputs[1] or 0]
     return {
         "kernel_shape": weight.shape[2:],
         "strides": call.stride,
@@ -82,6 +82,11 @@ def _is_global(call: Call) -> bool:
     return call.kernel == whole and not any(call.padding) and set(call.dilation) == {1}
 
 
+def _gives_indices(call: Call) -> bool:
+    """A pool with indices has the values as its second result."""
+    return bool(call.indices) and "result" not in call.node.attrs
+
+
 def _pool_settings(call: Call) -> tuple[dict[str, Any], list[list[int]]]:
     """And the padding. That makes up for `ceil_mode`, whose last window runtimes disagree on."""
     kernel, strides = ([call.fixed(n) for n in sizes] for sizes in (call.kernel, call.stride))
@@ -95,7 +100,7 @@ def _pool_settings(call: Call) -> tuple[dict[str, Any], list[list[int]]]:
 @rule
 @_batched("kernel")
 def max_pool(call: Call, x: Value) -> Value:
-    if _is_global(call) and not call.indices:
+    if _is_global(call) and not _gives_indices(call):
         return x.then("GlobalMaxPool")
     settings, sides = _pool_settings(call)
     source, added = x, np.zeros_like(sides)
@@ -103,7 +108,7 @@ def max_pool(call: Call, x: Value) -> Value:
         source = padded(x, [[0, 0], [0, 0], *sides], x.like(-math.inf))
         added, sides = np.array(sides), added.tolist()
     settings |= {"dilations": call.dilation, "pads": _pads(sides)}
-    if not call.indices:
+    if not _gives_indices(call):
         return source.then("MaxPool", **settings)
     # ONNX counts through the whole input, and faltung within each plane.
     winners = source.then("MaxPool", output=1, count=2, **settings)
@@ -169,6 +174,6 @@ def adaptive_avg_pool(call: Call, x: Value) -> Value:
 @rule
 @_batched("sizes")
 def adaptive_max_pool(call: Call, x: Value) -> Value:
-    if call.indices:
+    if _gives_indices(call):
         raise NotImplementedError("ONNX has no adaptive_max_pool with indices")
     return _adaptive(call, x, "Max")

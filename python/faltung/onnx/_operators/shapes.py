@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from faltung import _native, _ops
+from faltung._core.sizes import is_traced, maximum
 from faltung._core.tensor import Tensor
 from faltung.nn import functional as F
 from faltung.onnx._operators.table import Context, Ints, operator
@@ -32,7 +33,7 @@ def constant_of_shape(sizes: Ints, *, value: Any = None, context: Context) -> Te
 
 @operator("Range", stash_type=[1])
 def arange(start: Tensor, limit: float, delta: float, *, stash_type: int = 1) -> Tensor:
-    count = max(math.ceil((limit - start.item()) / delta), 0)
+    count = maximum(math.ceil((limit - start.item()) / delta), 0)
     return start + delta * _ops.arange(count, dtype=start.dtype, device=start.device)
 
 
@@ -68,9 +69,7 @@ def transpose(x: Tensor, *, perm: Ints | None = None) -> Tensor:
 
 @operator("Expand")
 def expand(x: Tensor, sizes: Ints) -> Tensor:
-    new_axes = len(sizes) - x.ndim
-    wanted = [-1 if n == 1 and axis >= new_axes else n for axis, n in enumerate(sizes)]
-    return x.expand([-1] * -new_axes + wanted)
+    return x.expand(_ops.broadcast_shapes(x.shape, sizes))
 
 
 @operator("Tile")
@@ -143,13 +142,19 @@ def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = 
     return y
 
 
+def _may_pad(amount: int) -> bool:
+    return is_traced(amount) or amount != 0
+
+
 @operator("Pad", mode=PAD_MODES)
 def pad(
     x: Tensor, pads: Ints, value: Any = None, axes: Ints | None = None, *, mode: str = "constant"
 ) -> Tensor:
     axes = [range(x.ndim)[axis] for axis in axes or range(x.ndim)]
     amounts = dict(zip(axes, zip(pads[: len(axes)], pads[len(axes) :], strict=True), strict=True))
-    first = min((axis for axis, sides in amounts.items() if any(sides)), default=x.ndim)
+    first = min(
+        (axis for axis, sides in amounts.items() if any(map(_may_pad, sides))), default=x.ndim
+    )
     last_first = [n for axis in range(first, x.ndim)[::-1] for n in amounts.get(axis, (0, 0))]
     value = value[0] if isinstance(value, list) and value else value
     return F.pad(x, last_first, PAD_MODES[mode], value if value and mode == "constant" else None)

@@ -77,7 +77,7 @@ class _Window:
     def sums(self, x: Tensor, sides: Sequence[tuple[int, int]]) -> Tensor:
         ones = x.new_ones(x._shape[1], 1, *self.kernel)
         return _native.conv(
-            self.rank, x, ones, None, self.strides, sides, self.dilations, len(ones)
+            self.rank, x, ones, None, self.strides, sides, self.dilations, ones.size(0)
         )
 
 

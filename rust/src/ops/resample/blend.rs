@@ -2,9 +2,10 @@
 
 use super::table::Table;
 use crate::backend::Taps;
-use crate::base::{Dims, Layout, Result};
-use crate::storage::{Out, kernel, launch};
-use crate::tensor::{Op, Step, Tensor};
+use crate::base::{Dims, Layout, Result, Spec};
+use crate::ops::check;
+use crate::storage::{Array, Out, kernel, launch};
+use crate::tensor::{Backward, Gradients, Inputs, Operator, Outputs, Tensor, apply, new_output};
 
 /// Applies a table, if there is one, to each of the last axes. The result is never the input.
 pub fn resample(op: &'static str, input: &Tensor, tables: &[Option<Table>]) -> Result<Tensor> {
@@ -17,7 +18,10 @@ pub fn resample(op: &'static str, input: &Tensor, tables: &[Option<Table>]) -> R
         let mut given = (axis..).zip(tables).filter_map(|(axis, table)| Some((axis, table?)));
         let blends = given.clone().any(|(_, table)| has_runs || table.has_weights());
         output = if blends && input.dtype().is_float() {
-            Blend { op, axis, tables, order: order.clone(), transposed: false }.apply(&output)?
+            apply(
+                Blend { op, axis, tables, order: order.clone(), transposed: false },
+                &[(&output).into()],
+            )?
         } else {
             // Lone elements move fastest by a plain index.
             given.try_fold(output, |x, (axis, table)| {
@@ -39,30 +43,51 @@ struct Blend {
     transposed: bool,
 }
 
-impl Blend {
-    fn apply(&self, input: &Tensor) -> Result<Tensor> {
-        let source = input.array().arranged(&self.order)?;
-        let (dtype, mut shape) = (source.dtype().widened(), Dims::from_slice(source.shape()));
-        let mut rows = [None, None];
-        for (index, table) in self.tables.iter().enumerate() {
-            let Some(table) = table else { continue };
-            let [starts, ..] =
-                rows[index].insert(table.rows(self.transposed, dtype, source.device())?);
-            shape[self.axis + index] = starts.shape()[0] - 1;
+impl Operator for Blend {
+    fn name(&self) -> &str {
+        self.op
+    }
+
+    fn infer(&mut self, inputs: &Inputs<&Spec>) -> Result<Outputs> {
+        let input = inputs.get(0)?;
+        let mut shapes = [(); 2].map(|()| input.layout.shape.clone());
+        for (axis, table) in (self.axis..).zip(self.tables) {
+            shapes
+                .iter_mut()
+                .zip(table.iter().flat_map(|table| table.lengths()))
+                .for_each(|(shape, len)| shape[axis] = len);
         }
-        let output = source.sibling(&shape, &self.order)?;
-        let x = source.with_layout(self.as_images(source.layout())?);
-        let y = output.with_layout(self.as_images(output.layout())?);
+        let [from, to] = [self.transposed, !self.transposed].map(|side| &shapes[usize::from(side)]);
+        check::same_spec(self.op, input, from, input)?;
+        new_output(input.sibling(to, &self.order)?)
+    }
+
+    fn arrange(&self, inputs: &mut Inputs<Array>) -> Result<()> {
+        inputs.arrange(0, &self.order)
+    }
+
+    fn run(&self, inputs: &Inputs<Array>, outputs: &[Array]) -> Result<()> {
+        let (input, output) = (inputs.get(0)?, &outputs[0]);
+        let rows = |table: Table| table.rows(self.transposed, input.dtype.widened(), input.device);
+        let [down, along] = self.tables.map(|table| table.map(rows).transpose());
+        let rows = [down?, along?];
+        let x = input.with_layout(self.as_images(&input.layout)?);
+        let y = output.with_layout(self.as_images(&output.layout)?);
         let [down, along] = rows.each_ref().map(|rows| rows.as_ref().map(|[a, b, c]| (a, b, c)));
         launch(self.op, (&x, down, along, Out(&y)), |backend, (x, down, along, y)| {
             let taps = |(starts, sources, weights)| Taps { starts, sources, weights };
             kernel!(backend.blend([down, along].map(|tables| tables.map(taps)), x, y))
-        })?;
-        let transpose = Self { transposed: !self.transposed, ..self.clone() };
-        Ok(Step::new(Op::Untraced(self.op), [input])
-            .finish(output, move |back| back.each(|_| transpose.apply(back.grad()))))
+        })
     }
 
+    fn gradient(&self, back: &Backward) -> Result<Gradients> {
+        back.each(|_| {
+            apply(Self { transposed: !self.transposed, ..self.clone() }, &[back.grad().into()])
+        })
+    }
+}
+
+impl Blend {
     /// A dense layout as `(outer, rows, columns, inner)`. Without a table for them, the columns
     /// count as inner.
     fn as_images(&self, layout: &Layout) -> Result<Layout> {

@@ -29,6 +29,16 @@ const KEPT_TABLES: usize = 64;
 const KEPT_BYTES: usize = 32 << 20;
 
 impl Table {
+    /// The lengths of the input and of the output.
+    pub fn lengths(self) -> [usize; 2] {
+        match self {
+            Self::Pad { size, side, .. } => {
+                [size, size.wrapping_add_signed(side[0]).wrapping_add_signed(side[1])]
+            }
+            Self::Resize { old, new, .. } => [old, new],
+        }
+    }
+
     /// Taps for each output.
     fn width(self) -> usize {
         match self {
@@ -57,7 +67,7 @@ impl Table {
             }
             let starts;
             if transposed {
-                let (Self::Pad { size: old, .. } | Self::Resize { old, .. }) = self;
+                let [old, _] = self.lengths();
                 let mut order = tabulate(sources.len(), |tap| tap)?;
                 order.sort_unstable_by_key(|&tap| (sources[tap], tap));
                 let before = |input| order.partition_point(|&tap| sources[tap] < input as i64);
@@ -141,10 +151,10 @@ fn cubic(distance: f64) -> f64 {
     }
 }
 
-fn pad_sources(size: usize, side: [isize; 2], mode: PadMode) -> Result<Vec<i64>> {
+/// Checks that an axis has the values to be padded with. Gives how many are left after cropping.
+pub fn check_padding(size: usize, side: [isize; 2], mode: PadMode) -> Result<i128> {
     let (size, [before, after]) = (size as i128, side.map(|amount| amount as i128));
-    // Circular padding wraps around what cropping leaves.
-    let (start, kept) = ((-before).max(0), size + before.min(0) + after.min(0));
+    let kept = size + before.min(0) + after.min(0);
     let (name, most) = match mode {
         PadMode::Reflect => ("reflect", Some(size - 1)),
         PadMode::Circular => ("circular", Some(kept)),
@@ -157,6 +167,14 @@ fn pad_sources(size: usize, side: [isize; 2], mode: PadMode) -> Result<Vec<i64>>
          values to pad from and to keep{}",
         most.map_or(String::new(), |most| format!(", by at most {} a side", most.max(0)))
     );
+    Ok(kept)
+}
+
+fn pad_sources(size: usize, side: [isize; 2], mode: PadMode) -> Result<Vec<i64>> {
+    let kept = check_padding(size, side, mode)?;
+    let (size, [before, after]) = (size as i128, side.map(|amount| amount as i128));
+    // Circular padding wraps around what cropping leaves.
+    let start = (-before).max(0);
     tabulate(usize::try_from(size + before + after).unwrap_or(usize::MAX), |output| {
         let place = output as i128 - before;
         let source = match mode {

@@ -1,0 +1,129 @@
+"""Arithmetic on sizes, in arrays of Python numbers that keep the formulas of a recording.
+
+Integers are always computed here. Floats, which stand for float32, are only while they follow a
+size of a recording.
+"""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from faltung import _native
+from faltung._core import sizes
+from faltung.onnx._operators.elementwise import DTYPES
+from faltung.onnx._operators.shapes import slices
+
+_FLOAT = 1
+# No vector of sizes or paddings is longer.
+LONGEST = 16
+
+
+def holds_floats(value: Any) -> bool:
+    is_on_host = isinstance(value, np.ndarray) and value.dtype == object
+    return is_on_host and any(isinstance(number, float) for number in value.flat)
+
+
+def on_host(op: str, inputs: Sequence[Any], attributes: Mapping[str, Any]) -> Any:
+    """The result if this is arithmetic on sizes, and otherwise None."""
+    given = [value for value in inputs if value is not None]
+    if op not in _OPERATORS or not all(isinstance(value, np.ndarray) for value in given):
+        return None
+    has_floats = any(map(holds_floats, given))
+    kinds = "iO" + "f" * has_floats + "b" * (op == "Where")
+    if not all(x.dtype.kind in kinds and (x.dtype.kind != "f" or x.size <= LONGEST) for x in given):
+        return None
+    operands = (None if value is None else value.astype(object) for value in inputs)
+    result = _OPERATORS[op](*operands, **attributes)
+    if result is None or op == "Equal":
+        return result
+    return np.asarray(_each(_rounded)(result) if has_floats else result, object)
+
+
+def _each(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *arrays: np.frompyfunc(function, len(arrays), 1)(
+        *(np.asarray(array, object) for array in arrays)
+    )
+
+
+def _single(number: Any) -> Any:
+    return sizes.derive("single", lambda value: float(np.float32(value)), number)
+
+
+def _rounded(number: Any) -> Any:
+    return _single(number) if isinstance(number, float) else number
+
+
+def _is_traced(x: Any) -> bool:
+    return any(map(sizes.is_traced, x.flat))
+
+
+def _cast(x: Any, to: int, **_: Any) -> Any:
+    if DTYPES[to] == _native.int64:
+        return _each(sizes.truncated)(x)
+    return _each(_single)(x) if to == _FLOAT and _is_traced(x) else None
+
+
+def _quotient(a: Any, b: Any) -> Any:
+    """That of integers is rounded towards zero."""
+    if isinstance(a, float):
+        return a / b if b else a * math.copysign(math.inf, b)
+    a, b = (-a, -b) if b < 0 else (a, b)
+    return sizes.maximum(a, 0) // b - sizes.maximum(-a, 0) // b
+
+
+def _rounding(function: Callable[[float], int]) -> Callable[..., Any]:
+    return _each(
+        lambda number: function(number) * 1.0 if math.isfinite(sizes.present(number)) else number
+    )
+
+
+def _equal(a: Any, b: Any) -> Any:
+    """Only with the -1 that stands for any size, since any other comparison leaves a guard."""
+    return np.array(a == b, bool) if not _is_traced(b) and (b == -1).all() else None
+
+
+def _filled(shape: Any, value: Any = None) -> Any:
+    is_small = shape.size == 1 and not _is_traced(shape) and 0 <= shape.item() <= LONGEST
+    is_whole = value is not None and value.dtype.kind == "i"
+    return np.full(shape.item(), value.item(), object) if is_small and is_whole else None
+
+
+def _slice(x: Any, starts: Any, ends: Any, axes: Any = None, steps: Any = None) -> Any:
+    lists = (None if values is None else list(values) for values in (starts, ends, axes, steps))
+    key = [slice(None)] * x.ndim
+    for axis, part in slices(*lists):  # type: ignore[arg-type]
+        key[axis] = part
+    return x[tuple(key)]
+
+
+_OPERATORS: dict[str, Callable[..., Any]] = {
+    "Add": _each(operator.add),
+    "Sub": _each(operator.sub),
+    "Mul": _each(operator.mul),
+    "Div": _each(_quotient),
+    "Mod": lambda a, b, fmod=0: None if fmod else a % b,
+    "Neg": np.negative,
+    "Abs": _each(abs),
+    "Min": lambda *xs: functools.reduce(_each(sizes.minimum), xs),
+    "Max": lambda *xs: functools.reduce(_each(sizes.maximum), xs),
+    "Floor": _rounding(math.floor),
+    "Ceil": _rounding(math.ceil),
+    "Round": _rounding(round),
+    "Equal": _equal,
+    "Where": np.where,
+    "Identity": lambda x: x,
+    "Cast": _cast,
+    "Shape": lambda x, start=0, end=None: list(x.shape[start:end]),
+    "ConstantOfShape": _filled,
+    "Concat": lambda *parts, axis: np.concatenate(parts, axis),
+    "Gather": lambda x, indices, axis=0: x.take(indices.astype(np.int64), axis),
+    "Slice": _slice,
+    "Squeeze": lambda x, axes=None: x.squeeze(None if axes is None else tuple(axes)),
+    "Unsqueeze": lambda x, axes: np.expand_dims(x, tuple(axes)),
+    "Reshape": lambda x, shape, allowzero=0: x.reshape(tuple(shape)) if all(shape) else None,
+    "Transpose": lambda x, perm=None: x.transpose(perm),
+}

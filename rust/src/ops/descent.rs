@@ -1,0 +1,207 @@
+//! The steps of optimisers. Each is one op that updates all parameters and their state.
+
+use smallvec::{SmallVec, smallvec};
+
+use crate::backend::{AdamOptions, AdamSlot, SgdOptions, SgdSlot};
+use crate::base::{Result, Spec, Tuple, ensure};
+use crate::storage::{Array, Out, kernel, launch_widened};
+use crate::tensor::{Arg, Inputs, Operator, Outputs, Tensor, apply_all, no_grad};
+
+/// What Adam remembers of one parameter.
+#[derive(Clone)]
+#[allow(missing_docs)]
+pub struct AdamState {
+    pub mean: Tensor,
+    pub mean_square: Tensor,
+    pub max_mean_square: Option<Tensor>,
+    /// The number of the step about to be taken, from 1.
+    pub step: u64,
+}
+
+/// One step for each `(parameter, gradient, velocity)`. Missing velocities are filled in.
+pub fn sgd_step<'a>(
+    options: &SgdOptions,
+    parameters: impl IntoIterator<Item = (&'a Tensor, Tensor, &'a mut Option<Tensor>)>,
+) -> Result<()> {
+    let (mut tensors, mut steps, mut created) = (vec![], vec![], vec![]);
+    for (parameter, gradient, slot) in parameters {
+        steps.push(if slot.is_none() { 1 } else { 2 });
+        tensors.extend([gradient, parameter.clone()]);
+        if options.momentum != 0.0 {
+            let new = || parameter.empty_like(parameter.dtype(), parameter.device());
+            let velocity = slot.clone().map_or_else(new, Ok)?;
+            tensors.push(velocity.clone());
+            created.push((slot, velocity));
+        }
+    }
+    Descent { rule: Rule::Sgd(*options), steps }.apply(&tensors)?;
+    created.into_iter().for_each(|(slot, velocity)| *slot = Some(velocity));
+    Ok(())
+}
+
+/// One step for each `(parameter, gradient, state)`.
+pub fn adam_step<'a>(
+    options: &AdamOptions,
+    parameters: impl IntoIterator<Item = (&'a Tensor, Tensor, AdamState)>,
+) -> Result<()> {
+    let (mut tensors, mut steps) = (vec![], vec![]);
+    for (parameter, gradient, AdamState { mean, mean_square, max_mean_square, step }) in parameters
+    {
+        ensure!(step > 0, Value, "Adam: steps count from 1");
+        let largest = max_mean_square.filter(|_| options.amsgrad);
+        ensure!(largest.is_some() == options.amsgrad, Value, "Adam: amsgrad needs its own state");
+        tensors.extend([gradient, parameter.clone(), mean, mean_square].into_iter().chain(largest));
+        steps.push(step);
+    }
+    Descent { rule: Rule::Adam(*options), steps }.apply(&tensors)
+}
+
+#[derive(Clone, Copy)]
+enum Rule {
+    Sgd(SgdOptions),
+    Adam(AdamOptions),
+}
+
+/// For each parameter it takes the gradient, the parameter itself and its state.
+#[derive(Clone)]
+struct Descent {
+    rule: Rule,
+    /// The number of each parameter's step, from 1. SGD only tells the first from the rest.
+    steps: Vec<u64>,
+}
+
+impl Descent {
+    fn apply(mut self, tensors: &[Tensor]) -> Result<()> {
+        let args: Vec<Arg<_>> = tensors.iter().map(Arg::from).collect();
+        no_grad(|| apply_all(&mut self, &args)).map(drop)
+    }
+
+    fn slots<'a, T>(&self, inputs: &'a Inputs<T>) -> impl Iterator<Item = SmallVec<[&'a T; 5]>> {
+        let each = inputs.args.len() / self.steps.len().max(1);
+        inputs.args.chunks(each.max(1)).map(|slot| slot.iter().filter_map(Arg::tensor).collect())
+    }
+
+    fn launch(&self, batch: &[Update]) -> Result<()> {
+        let args = batch.iter().map(|Update { written, gradient, .. }| {
+            let state = |index: usize| written.get(index).map(Out);
+            (Out(&written[0]), gradient, state(1), state(2), state(3))
+        });
+        launch_widened(self.name(), args.collect::<SmallVec<[_; 4]>>(), |backend, views| {
+            let slots = views.into_iter().zip(batch.iter().map(|update| update.step));
+            match &self.rule {
+                Rule::Sgd(options) => {
+                    let slots = slots.map(|((parameter, gradient, velocity, ..), step)| SgdSlot {
+                        parameter,
+                        gradient,
+                        velocity,
+                        first: step == 1,
+                    });
+                    kernel!(backend.sgd_step(options, slots.collect()))
+                }
+                Rule::Adam(options) => {
+                    let slots = slots.filter_map(
+                        |((parameter, gradient, mean, square, max_mean_square), step)| {
+                            Some(AdamSlot {
+                                parameter,
+                                gradient,
+                                mean: mean?,
+                                mean_square: square?,
+                                max_mean_square,
+                                step,
+                            })
+                        },
+                    );
+                    kernel!(backend.adam_step(options, slots.collect()))
+                }
+            }
+        })
+    }
+}
+
+impl Operator for Descent {
+    fn name(&self) -> &str {
+        if let Rule::Sgd(_) = self.rule { "SGD" } else { "Adam" }
+    }
+
+    fn infer(&mut self, inputs: &Inputs<&Spec>) -> Result<Outputs> {
+        let op = self.name();
+        for slot in self.slots(inputs) {
+            let value = slot[1];
+            ensure!(
+                value.dtype.is_float(),
+                Type,
+                "{op}: cannot train a parameter of {}",
+                value.dtype
+            );
+            for other in slot {
+                ensure!(
+                    (other.shape(), other.dtype) == (value.shape(), value.dtype),
+                    Value,
+                    "{op}: a {} parameter of shape {} has a {} gradient or state of shape {}",
+                    value.dtype,
+                    Tuple(value.shape()),
+                    other.dtype,
+                    Tuple(other.shape())
+                );
+            }
+        }
+        Ok(smallvec![])
+    }
+
+    fn has_state(&self) -> bool {
+        true
+    }
+
+    /// The kernel gets all updates at once, unless they share memory or differ in device.
+    fn run(&self, inputs: &Inputs<Array>, _: &[Array]) -> Result<()> {
+        let updates = self
+            .slots(inputs)
+            .zip(&self.steps)
+            .map(|(slot, &step)| Update::new(self.name(), &slot, step));
+        let updates = updates.collect::<Result<Vec<_>>>()?;
+        let arrays =
+            updates.iter().flat_map(|update| update.written.iter().chain([&update.gradient]));
+        let mut ranges: Vec<_> = arrays.map(Array::byte_range).collect();
+        ranges.sort_unstable_by_key(|range| range.start);
+        let independent = ranges.windows(2).all(|pair| pair[0].end <= pair[1].start);
+        let together = |a: &Update, b: &Update| {
+            independent
+                && a.gradient.device == b.gradient.device
+                && !a.gradient.is_empty()
+                && !b.gradient.is_empty()
+        };
+        for batch in updates.chunk_by(together) {
+            self.launch(batch)?;
+            for (home, written) in batch.iter().flat_map(|u| u.homes.iter().zip(&u.written)) {
+                Out(home).copy_from(written)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// A parameter with its gradient and state, all dense and laid out alike.
+struct Update<'a> {
+    /// The parameter and then its state: their own memory if that fits, else copies.
+    written: SmallVec<[Array; 4]>,
+    homes: SmallVec<[&'a Array; 4]>,
+    gradient: Array,
+    step: u64,
+}
+
+impl<'a> Update<'a> {
+    fn new(op: &str, slot: &[&'a Array], step: u64) -> Result<Self> {
+        let (gradient, homes, order) = (slot[0], &slot[1..], slot[1].layout.order());
+        for (index, home) in homes.iter().enumerate() {
+            home.writable(op)?;
+            let shared = homes[..index].iter().any(|earlier| earlier.overlaps(home));
+            ensure!(!shared, Value, "{op}: a parameter and its state must not share memory");
+        }
+        let gradient = match homes.iter().any(|home| home.overlaps(gradient)) {
+            true => gradient.copied(&order)?,
+            false => gradient.arranged(&order)?,
+        };
+        let written = homes.iter().map(|home| home.arranged(&order)).collect::<Result<_>>()?;
+        Ok(Self { written, homes: homes.into(), gradient, step })
+    }
+}

@@ -1,0 +1,217 @@
+//! A model that only runs forward.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, OnceLock};
+
+use parking_lot::Mutex;
+
+use super::{Kernel, Program, Stream};
+use crate::base::{DType, Device, Dims, Layout, Result, Tuple, ensure, error};
+use crate::graph::{Constants, Graph, file};
+use crate::storage::Array;
+use crate::tensor::Tensor;
+use crate::tensor::observer::observe;
+
+/// For how many shapes of its inputs a model remembers those of its values.
+const REMEMBERED_SHAPES: usize = 8;
+
+/// A trained model, optimised for inference. Python's `faltung.freeze` makes one and saves it.
+///
+/// It is immutable, so any number of threads may run it at once, and a clone is cheap.
+///
+/// ```no_run
+/// use faltung::{DType, Device, Frozen, Tensor};
+///
+/// let model = Frozen::from_bytes(&std::fs::read("model.safetensors")?, Device::Cpu)?;
+/// let images = Tensor::zeros(&[8, 3, 224, 224], DType::F32, Device::Cpu)?;
+/// let scores = model.run(&[images])?.remove(0);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Clone)]
+pub struct Frozen(Arc<Parts>);
+
+struct Parts {
+    graph: Graph,
+    constants: Constants,
+    device: Device,
+    /// Folding copies weights, which a model that is only saved or streamed can do without.
+    program: OnceLock<Program>,
+    /// The shapes of all values, which begin with those of the inputs, latest first.
+    shapes: Mutex<VecDeque<Arc<[Dims]>>>,
+}
+
+impl Frozen {
+    /// Reads the contents of a frozen file.
+    pub fn from_bytes(bytes: &[u8], device: Device) -> Result<Self> {
+        let (graph, constants) = file::read(bytes)?;
+        let model = Self::new(graph, &constants, device)?;
+        model.program().map(drop).map(|()| model)
+    }
+
+    /// The contents of its file.
+    pub fn to_bytes(&self) -> Result<Vec<u8>> {
+        file::write(&self.0.graph, &self.0.constants)
+    }
+
+    /// From a graph as JSON, and constants that nobody will write to.
+    #[doc(hidden)]
+    pub fn from_parts(
+        graph: &str,
+        constants: Vec<(String, Tensor)>,
+        device: Device,
+    ) -> Result<Self> {
+        let constants =
+            constants.into_iter().map(|(name, tensor)| (name, tensor.array())).collect();
+        Self::new(file::parse(graph)?, &constants, device)
+    }
+
+    fn new(mut graph: Graph, constants: &Constants, device: Device) -> Result<Self> {
+        graph.check(constants).map_err(file::damaged)?;
+        graph.place(device);
+        let example: Vec<Dims> = graph.inputs().iter().map(|node| node.shape[..].into()).collect();
+        let shapes = graph.shapes(&example, device).map_err(file::damaged)?;
+        let as_recorded =
+            graph.nodes.iter().zip(&shapes).all(|(node, shape)| node.shape == shape[..]);
+        as_recorded
+            .then_some(())
+            .ok_or_else(|| file::damaged("a value does not have its recorded shape"))?;
+        let moved = |(name, array): (&String, &Array)| match array.device == device {
+            true => Ok((name.clone(), array.clone())),
+            false => Ok((name.clone(), array.converted(array.dtype, device)?)),
+        };
+        let constants = constants.iter().map(moved).collect::<Result<_>>()?;
+        let (program, shapes) = (OnceLock::new(), VecDeque::from([shapes.into()]).into());
+        Ok(Self(Arc::new(Parts { graph, constants, device, program, shapes })))
+    }
+
+    pub(super) fn graph(&self) -> &Graph {
+        &self.0.graph
+    }
+
+    /// A program that computes these values.
+    pub(super) fn compile(&self, wanted: Vec<usize>) -> Result<Program> {
+        observe(None, || Program::new(&self.0.graph, &self.0.constants, wanted, self.0.device))
+    }
+
+    fn program(&self) -> Result<&Program> {
+        if let Some(program) = self.0.program.get() {
+            return Ok(program);
+        }
+        let program = self.compile(self.0.graph.outputs.clone())?;
+        Ok(self.0.program.get_or_init(|| program))
+    }
+
+    /// The same model on another device.
+    pub fn to_device(&self, device: Device) -> Result<Self> {
+        Self::new(self.0.graph.clone(), &self.0.constants, device)
+    }
+
+    /// Where its weights are, and its inputs must be.
+    pub fn device(&self) -> Device {
+        self.0.device
+    }
+
+    /// The dtype of each input, and the shape that it had in the example.
+    pub fn inputs(&self) -> Vec<(DType, Vec<usize>)> {
+        self.0.graph.inputs().iter().map(|node| (node.dtype, node.shape.clone())).collect()
+    }
+
+    /// How Python nests the outputs, as JSON.
+    #[doc(hidden)]
+    pub fn nesting(&self) -> String {
+        self.0.graph.nesting.to_string()
+    }
+
+    /// The names of the kernels that a call runs.
+    #[doc(hidden)]
+    pub fn kernels(&self) -> Result<Vec<String>> {
+        use crate::tensor::Operator;
+        let names = self.program()?.steps.iter().filter_map(|step| match &step.kernel {
+            Kernel::Plain(op) => Some(op.name().into()),
+            Kernel::Conv(conv) => Some(conv.name().into()),
+            _ => None,
+        });
+        Ok(names.collect())
+    }
+
+    /// Why these axes of these inputs, changed together, must keep the example's size, if they must.
+    #[doc(hidden)]
+    pub fn obstacle(&self, axes: &[(usize, usize)]) -> Option<String> {
+        self.0.graph.obstacle(axes, self.0.device)
+    }
+
+    /// Computes the outputs, in the order in which the model returned them.
+    ///
+    /// Inputs may differ from the example in batch size, length or image size. For sizes that the
+    /// recording does not cover, the error's kind is [`Unsupported`](crate::ErrorKind::Unsupported).
+    pub fn run(&self, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+        inputs.iter().try_for_each(|input| input.check_readable("a frozen model"))?;
+        let inputs: Vec<_> = inputs.iter().map(Tensor::array).collect();
+        let (shapes, program) = (self.shapes(&inputs)?, self.program()?);
+        let values = observe(None, || program.run(&inputs, &shapes, false))?;
+        let output = |&index: &usize| {
+            let array =
+                values[index].tensor().ok_or_else(|| error!(Value, "an output is no tensor"))?;
+            // The caller may write to it, so it must share nothing with a weight or an input.
+            let own = if array.is_unique() {
+                array.clone()
+            } else {
+                array.copied(&array.layout.order())?
+            };
+            Ok(Tensor::from(own).with_nominal_order(&Layout::row_major(array.rank())))
+        };
+        self.0.graph.outputs.iter().map(output).collect()
+    }
+
+    /// Starts to run a model of one input chunk by chunk, along the given axis of that input.
+    pub fn stream(&self, time_axis: usize) -> Result<Stream> {
+        Stream::new(self.clone(), time_axis)
+    }
+
+    /// Checks the inputs, and gives the shape of every value for them.
+    pub(super) fn shapes(&self, inputs: &[Array]) -> Result<Arc<[Dims]>> {
+        self.check_inputs(inputs)?;
+        let fits = |known: &&Arc<[Dims]>| {
+            known.iter().zip(inputs).all(|(shape, input)| *shape == input.layout.shape)
+        };
+        if let Some(known) = self.0.shapes.lock().iter().find(fits) {
+            return Ok(known.clone());
+        }
+        let given: Vec<_> = inputs.iter().map(|input| input.layout.shape.clone()).collect();
+        let shapes: Arc<[Dims]> = self.0.graph.shapes(&given, self.0.device)?.into();
+        let mut known = self.0.shapes.lock();
+        known.truncate(REMEMBERED_SHAPES - 1);
+        known.push_front(shapes.clone());
+        Ok(shapes)
+    }
+
+    fn check_inputs(&self, inputs: &[Array]) -> Result<()> {
+        let (count, got) = (self.0.graph.inputs().len(), inputs.len());
+        ensure!(count == got, Type, "the frozen model takes {count} inputs, but got {got}");
+        for (node, input) in self.0.graph.inputs().iter().zip(inputs) {
+            ensure!(
+                input.dtype == node.dtype,
+                Type,
+                "the frozen model takes {}, but got {}; convert the input with to()",
+                node.dtype,
+                input.dtype
+            );
+            ensure!(
+                input.device == self.0.device,
+                Device,
+                "the frozen model is on {}, but its input on {}; move one with to()",
+                self.0.device,
+                input.device
+            );
+            ensure!(
+                input.rank() == node.shape.len(),
+                Unsupported,
+                "the frozen model takes {} dimensions, as in {}, but got the shape {}",
+                node.shape.len(),
+                Tuple(&node.shape),
+                Tuple(input.shape())
+            );
+        }
+        Ok(())
+    }
+}

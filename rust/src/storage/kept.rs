@@ -1,0 +1,58 @@
+//! Values that a gradient rule reads later, and that must not have changed by then.
+
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
+
+use super::{Array, Storage};
+use crate::base::Result;
+
+/// An array, with the version that its storage must still have.
+type Slot = Mutex<(Array, u64)>;
+
+/// The values that are kept in one storage.
+pub type Keepers = Mutex<Vec<Weak<Slot>>>;
+
+pub struct Kept(Arc<Slot>);
+
+impl Kept {
+    pub fn new(array: Array) -> Self {
+        let storage = array.storage().clone();
+        let slot = Arc::new(Mutex::new((array, storage.version())));
+        let mut keepers = storage.keepers.lock();
+        if keepers.len() == keepers.capacity() {
+            keepers.retain(|slot| slot.strong_count() > 0);
+        }
+        keepers.push(Arc::downgrade(&slot));
+        Self(slot)
+    }
+
+    /// `None` if its storage has been written since.
+    pub fn get(&self) -> Option<Array> {
+        let (array, version) = &*self.0.lock();
+        (array.storage().version() == *version).then(|| array.clone())
+    }
+
+    /// The storage that it lies in now, and that storage's version.
+    pub fn stamp(&self) -> (Arc<Storage>, u64) {
+        let storage = self.0.lock().0.storage().clone();
+        (storage.clone(), storage.version())
+    }
+}
+
+impl Storage {
+    /// Gives the values that are kept in it memory of their own, so that a write leaves them alone.
+    pub fn spare_kept(&self) -> Result<()> {
+        let slots = std::mem::take(&mut *self.keepers.lock());
+        for kept in slots.iter().filter_map(Weak::upgrade).map(Kept) {
+            let Some(array) = kept.get() else { continue };
+            let copy = array.copied(&array.layout.order())?;
+            let version = copy.storage().version();
+            if kept.get().is_some() {
+                // `array` outlives the lock, so nothing is freed under it.
+                *kept.0.lock() = (copy, version);
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,206 @@
+//! The layout that a tensor would have in PyTorch, which decides what shares memory with it.
+//!
+//! Kernels pick their own layouts, channels last as a rule, and a program must not be able to tell.
+//! So such a tensor also knows its *nominal* layout. When a reshape would be a view under that but
+//! cannot be one here, the memory is rearranged into the nominal layout, and every tensor that shows
+//! it follows when it is next used.
+
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
+
+use smallvec::SmallVec;
+
+use super::{Arg, NominalOrder, Operator, Output, Shown, State, Tensor, observer};
+use crate::base::{Dims, Layout, Result, Spec, error};
+use crate::storage::{Array, Storage};
+
+/// Where a tensor's elements would lie in PyTorch.
+#[derive(Clone)]
+pub struct Nominal {
+    layout: Layout,
+    placement: Arc<Placement>,
+}
+
+/// What all the tensors share that show one result.
+struct Placement {
+    /// The whole result, as it is stored and as PyTorch would store it.
+    stored: Layout,
+    nominal: Layout,
+    /// Whether the program has asked for the strides that are stored.
+    is_known: AtomicBool,
+    fate: OnceLock<Fate>,
+}
+
+enum Fate {
+    /// The stored layout counts as the nominal one.
+    Stays,
+    /// The old storage is kept if its address has left the crate.
+    Moved { to: Arc<Storage>, _from: Option<Arc<Storage>> },
+}
+
+impl Nominal {
+    pub fn layout(&self) -> &Layout {
+        &self.layout
+    }
+
+    /// For new memory that PyTorch would lay out in this order. `None` if it is laid out so.
+    fn new(stored: &Layout, order: &[usize]) -> Option<Self> {
+        if order.len() != stored.rank() || stored.is_dense_in(order) {
+            return None;
+        }
+        let layout = Layout::dense(&stored.shape, order).ok()?;
+        let (stored, nominal, is_known) = (stored.clone(), layout.clone(), false.into());
+        let placement = Placement { stored, nominal, is_known, fate: OnceLock::new() };
+        Some(Self { layout, placement: placement.into() })
+    }
+
+    /// For the result of an op on inputs with these nominal layouts.
+    pub(super) fn of_result<'a>(
+        stored: &Layout,
+        rule: NominalOrder,
+        mut inputs: impl Iterator<Item = &'a Layout>,
+    ) -> Option<Self> {
+        let rank = stored.rank();
+        let spread = |layout: &Layout| {
+            layout
+                .shape
+                .iter()
+                .zip(&layout.strides)
+                .filter(|&(&n, &step)| n > 1 && step > 0)
+                .count()
+        };
+        let order = match rule {
+            _ if spread(stored) < 2 => return None,
+            NominalOrder::AsStored => return None,
+            NominalOrder::RowMajor => None,
+            NominalOrder::LikeInputs => inputs
+                .filter(|input| input.rank() == rank)
+                .reduce(|best, next| if spread(next) > spread(best) { next } else { best })
+                .map(Layout::order),
+            NominalOrder::LikeImages => inputs
+                .next()
+                .filter(|first| rank == 4 && first.rank() == 4 && !first.is_contiguous())
+                .map(Layout::order)
+                .filter(|order| order[..] == [0, 2, 3, 1]),
+        };
+        Self::new(stored, &order.unwrap_or_else(|| Layout::row_major(rank)))
+    }
+
+    /// Those of the views that `op` takes of a tensor like `spec`.
+    pub(super) fn views(
+        &self,
+        op: &dyn Operator,
+        spec: &Spec,
+    ) -> Option<SmallVec<[Option<Self>; 1]>> {
+        let spec = Spec { layout: self.layout.clone(), ..*spec };
+        let outputs = op.boxed().infer(&[Arg::Tensor(&spec)].into_iter().collect()).ok()?;
+        let nominal = |output| match output {
+            Output::View(layout) => Some(Self { layout, placement: self.placement.clone() }),
+            _ => None,
+        };
+        Some(outputs.into_iter().map(nominal).collect())
+    }
+}
+
+impl State {
+    /// Follows its memory, if that has been rearranged through another tensor.
+    #[inline]
+    pub(super) fn catch_up(&mut self) {
+        let is_settled = |nominal: &mut Nominal| nominal.placement.fate.get().is_some();
+        if let Some(Nominal { layout, placement }) = self.nominal.take_if(is_settled)
+            && let Some(Fate::Moved { to, .. }) = placement.fate.get()
+        {
+            // The copy that filled the new memory changed no value.
+            self.version_offset = self.version().wrapping_sub(1);
+            self.data = Shown::new(Array::new(to.clone(), layout, self.data.0.dtype));
+        }
+    }
+}
+
+impl Tensor {
+    /// Its stored and its nominal layout, if they differ.
+    pub(crate) fn layouts(&self) -> Option<[Layout; 2]> {
+        let state = self.state();
+        state.nominal.as_ref().map(|nominal| [state.data.0.layout.clone(), nominal.layout.clone()])
+    }
+
+    /// The order of its axes in PyTorch.
+    pub(crate) fn nominal_order(&self) -> Dims {
+        let state = self.state();
+        state.nominal.as_ref().map_or(&state.data.0.layout, Nominal::layout).order()
+    }
+
+    /// Says in which order PyTorch would lay out this new tensor, which has no views yet.
+    pub(crate) fn with_nominal_order(self, order: &[usize]) -> Self {
+        let mut state = self.state();
+        state.nominal = Nominal::new(&state.data.0.layout, order);
+        drop(state);
+        self
+    }
+
+    /// Rearranges its memory into the nominal layout, for all tensors that show it.
+    #[doc(hidden)]
+    pub fn rearrange(&self) -> Result<()> {
+        let (array, Some(Nominal { placement, .. }), _) = self.read(false) else { return Ok(()) };
+        let moved = array.with_layout(placement.stored.clone()).succeeded(&placement.nominal)?;
+        let layouts = || [placement.stored.clone(), placement.nominal.clone()].into();
+        *moved.storage().outdated_layout.lock() = placement.is_known.load(Relaxed).then(layouts);
+        let _from = array.storage().is_lent().then(|| array.storage().clone());
+        _ = placement.fate.set(Fate::Moved { to: moved.storage().clone(), _from });
+        Ok(())
+    }
+
+    /// Makes the stored layout the nominal one, for a view that exists only under that.
+    pub(crate) fn keep_arrangement(&self) {
+        self.state().nominal.iter().for_each(|nominal| _ = nominal.placement.fate.set(Fate::Stays));
+    }
+
+    /// Like [`rearrange`](Self::rearrange), unless the program has asked for the stored strides.
+    #[doc(hidden)]
+    pub fn rearrange_unless_known(&self) -> Result<()> {
+        let is_known = |nominal: &Nominal| nominal.placement.is_known.load(Relaxed);
+        let is_known = self.state().nominal.as_ref().is_some_and(is_known);
+        if is_known { Ok(()) } else { self.rearrange() }
+    }
+
+    /// The elements between neighbours along each axis.
+    pub fn strides(&self) -> Dims {
+        if let Some(observer) = observer::current() {
+            let reason = "forward reads the strides";
+            observer.pin_inputs(1, reason);
+            self.sizes().iter().skip(1).for_each(|size| _ = size.pin(reason));
+        }
+        let (array, nominal, _) = self.read(false);
+        nominal.inspect(|nominal| nominal.placement.is_known.store(true, Relaxed));
+        array.storage().outdated_layout.lock().take();
+        array.layout.strides.clone()
+    }
+
+    /// The view that a program means. Its strides refer to the layout that it was last told or that
+    /// they repeat, and else to the nominal one. Without an offset it starts where this tensor does.
+    pub(crate) fn meant_view(
+        &self,
+        shape: &[usize],
+        strides: &[usize],
+        offset: Option<usize>,
+    ) -> Result<Layout> {
+        if let (array, Some(nominal), _) = self.read(false)
+            && ((array.shape(), &array.layout.strides[..]) != (shape, strides)
+                || nominal.layout.strides[..] == *strides)
+        {
+            self.rearrange_unless_known()?;
+        }
+        let array = self.array();
+        let Some([old, new]) = array.storage().outdated_layout.lock().as_deref().cloned() else {
+            return Layout::strided(shape, strides, offset.unwrap_or(array.layout.offset));
+        };
+        let start =
+            || Some(Layout::strided(&[], &[], array.layout.offset).ok()?.moved(&new, &old)?.offset);
+        let view = Layout::strided(shape, strides, offset.or_else(start).unwrap_or(usize::MAX))?;
+        let view = view.moved(&old, &new).ok_or_else(|| {
+            error!(Value, "as_strided: a reshape has rearranged the memory since stride() was called; call it again")
+        })?;
+        Layout::strided(&view.shape, &view.strides, view.offset)
+    }
+}

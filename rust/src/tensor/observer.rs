@@ -1,0 +1,122 @@
+//! Lets a recorder follow the ops that run on this thread.
+
+use std::cell::{Cell, RefCell};
+use std::hash::{Hash, Hasher};
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
+
+use super::{Arg, Operator, Size, Sizes, State, Tensor};
+use crate::base::{Error, Result};
+
+/// What [`apply`](super::apply) and the few other ways to change a tensor report to.
+pub trait Observer: Send + Sync {
+    /// Whether it records `op` as it is, and not as its decomposition.
+    fn takes(&self, op: &dyn Operator) -> bool;
+
+    /// An op that it takes has run.
+    fn record(&self, op: &dyn Operator, inputs: &[Arg<&Tensor>], results: &[Tensor]) -> Result<()>;
+
+    /// Ends the recording for this reason, even if the caller catches the error.
+    fn refuse(&self, why: &str) -> Error;
+
+    /// `tensor` now shows the memory of `other`.
+    fn alias(&self, tensor: &Tensor, other: &Tensor);
+
+    /// `op` is about to hand the values to code that cannot be followed.
+    fn before_read(&self, op: &str, tensor: &Tensor) -> Result<()>;
+
+    /// `target` is about to be given the values of `source`, which has its shape and dtype.
+    fn before_write(&self, target: &Tensor, source: &Tensor) -> Result<()>;
+
+    /// The number of the tensor's value, and for each axis whether its size may change.
+    fn locate(&self, tensor: &Tensor) -> Option<(usize, Vec<bool>)>;
+
+    /// The recording holds only for inputs that make `condition` 1.
+    fn guard(&self, condition: Size, reason: &str);
+
+    /// The recording holds only for inputs of the present sizes, from this axis on.
+    fn pin_inputs(&self, first_axis: usize, reason: &str);
+}
+
+thread_local! {
+    /// Quicker to ask than `OBSERVER`, which has a destructor.
+    static IS_OBSERVED: Cell<bool> = const { Cell::new(false) };
+    static OBSERVER: RefCell<Option<Arc<dyn Observer>>> = const { RefCell::new(None) };
+}
+
+/// Runs `body` under the eyes of `observer`, or of nobody.
+#[inline]
+pub fn observe<R>(observer: Option<Arc<dyn Observer>>, body: impl FnOnce() -> R) -> R {
+    struct Outer(Option<Arc<dyn Observer>>);
+    impl Drop for Outer {
+        fn drop(&mut self) {
+            IS_OBSERVED.set(self.0.is_some());
+            drop(OBSERVER.replace(self.0.take()));
+        }
+    }
+
+    let changes = IS_OBSERVED.replace(observer.is_some()) || observer.is_some();
+    let _outer = changes.then(|| Outer(OBSERVER.replace(observer)));
+    body()
+}
+
+/// Whoever records this thread.
+#[inline]
+pub fn current() -> Option<Arc<dyn Observer>> {
+    if IS_OBSERVED.get() { OBSERVER.with_borrow(Clone::clone) } else { None }
+}
+
+/// Tells tensors apart for good, without keeping their memory alive.
+pub struct Identity(Weak<Mutex<State>>);
+
+impl PartialEq for Identity {
+    fn eq(&self, other: &Self) -> bool {
+        self.0.ptr_eq(&other.0)
+    }
+}
+
+impl Eq for Identity {}
+
+impl Hash for Identity {
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        self.0.as_ptr().hash(hasher);
+    }
+}
+
+impl Tensor {
+    pub(crate) fn identity(&self) -> Identity {
+        Identity(Arc::downgrade(&self.0))
+    }
+
+    /// Its shape, with formulas while it is being recorded.
+    #[doc(hidden)]
+    pub fn sizes(&self) -> Sizes {
+        let mut sizes = self.inspect(|array| Size::each(array.shape()));
+        if let Some(observer) = current()
+            && let Some((value, is_open)) = observer.locate(self)
+        {
+            for (axis, size) in
+                sizes.iter_mut().enumerate().filter(|(axis, _)| is_open.get(*axis) == Some(&true))
+            {
+                let now = size.value().to_i64() as usize;
+                *size = Size::traced(value, axis, now, Some(Arc::downgrade(&observer)));
+            }
+        }
+        sizes
+    }
+
+    /// Code that reads a bare shape would bake it into a recording.
+    #[inline]
+    pub(super) fn pin_shape(&self) {
+        if IS_OBSERVED.get() {
+            self.sizes().iter().for_each(|size| _ = size.pin("an op needs a fixed shape"));
+        }
+    }
+
+    /// Refuses to let `op` read values out of a forward pass that is being recorded.
+    #[doc(hidden)]
+    pub fn check_readable(&self, op: &str) -> Result<()> {
+        current().map_or(Ok(()), |observer| observer.before_read(op, self))
+    }
+}
