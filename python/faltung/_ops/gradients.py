@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 Tensors: TypeAlias = "Tensor | Iterable[Tensor]"
 Gradients: TypeAlias = "Tensor | Sequence[Tensor | None] | None"
+_ONE_GRADIENT = (_native.TensorBase, type(None))
 
 
 def _as_list(tensors: Any) -> list[Any]:
@@ -20,6 +21,8 @@ def _as_list(tensors: Any) -> list[Any]:
 
 
 def _roots(op: str, outputs: Tensors, grads: Gradients) -> tuple[list[Tensor], list[Tensor | None]]:
+    if isinstance(outputs, _native.TensorBase) and isinstance(grads, _ONE_GRADIENT):
+        return [outputs], [grads]
     roots = _as_list(outputs)
     seeds = [None] * len(roots) if grads is None else _as_list(grads)
     if len(seeds) != len(roots):

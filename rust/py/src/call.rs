@@ -28,8 +28,22 @@ pub fn exception(py: Python, error: &Error) -> PyErr {
 
 /// Runs `body` with the GIL released. A panic is a bug, but must not escape `except Exception`.
 pub fn run<R: Send>(py: Python, body: impl FnOnce() -> faltung::Result<R> + Send) -> PyResult<R> {
+    run_either(py, false, body)
+}
+
+/// Like [`run`], but it may keep the GIL, which takes longer to release than a view takes.
+#[inline]
+pub fn run_either<R: Send>(
+    py: Python,
+    keeps_gil: bool,
+    body: impl FnOnce() -> faltung::Result<R> + Send,
+) -> PyResult<R> {
     let body = AssertUnwindSafe(|| reserve::ensure().and_then(|()| body()));
-    match py.detach(|| fork::inside(|| catch_unwind(body))) {
+    match if keeps_gil {
+        catch_unwind(body)
+    } else {
+        py.detach(|| fork::inside(|| catch_unwind(body)))
+    } {
         Ok(result) => result.map_err(|error| exception(py, &error)),
         Err(payload) => Err(bug(&*payload)),
     }
@@ -43,19 +57,21 @@ fn bug(payload: &(dyn std::any::Any + Send)) -> PyErr {
 
 /// Defines functions with positional arguments whose bodies go through [`run`], and a `register`
 /// that adds them to the module, along with the listed classes and hand-written functions. A body
-/// may give the crate's own `Tensor` where the signature says `T`.
+/// may give the crate's own `Tensor` where the signature says `T`. One that runs no kernel may
+/// be marked `#[keeps_gil]`.
 macro_rules! functions {
     (
         $(classes: $($class:ty),+;)?
         $(others: $($other:ident),+;)?
-        $(fn $name:ident($($arg:ident: $type:ty),*) -> $output:ty { $($body:tt)* })*
+        $($(#[$gil:ident])? fn $name:ident($($arg:ident: $type:ty),*) -> $output:ty { $($body:tt)* })*
     ) => {
         $(
             #[pyo3::pyfunction]
             #[pyo3(signature = ($($arg,)* /))]
             #[allow(clippy::too_many_arguments, clippy::needless_question_mark)]
             fn $name(py: pyo3::Python, $($arg: $type),*) -> pyo3::PyResult<$output> {
-                $crate::call::run(py, move || -> faltung::Result<_> { $($body)* }).map(Into::into)
+                let keeps_gil = stringify!($($gil)?) == "keeps_gil";
+                $crate::call::run_either(py, keeps_gil, move || -> faltung::Result<_> { $($body)* }).map(Into::into)
             }
         )*
 

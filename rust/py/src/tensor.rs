@@ -3,6 +3,7 @@
 use faltung::internal::Size;
 use faltung::{Error, Tensor};
 use pyo3::exceptions::PyRuntimeError;
+use pyo3::impl_::pymethods::tp_new_impl;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyTuple, PyType};
@@ -13,8 +14,8 @@ use crate::fork;
 use crate::size::Number;
 use crate::types::{Dt, PyDevice};
 
-/// Python's subclass, and the `__new__` that makes one without running the subclass's own.
-static SUBCLASS: PyOnceLock<(Py<PyType>, Py<PyAny>)> = PyOnceLock::new();
+/// Python's subclass of `TensorBase`.
+static SUBCLASS: PyOnceLock<Py<PyType>> = PyOnceLock::new();
 
 /// A tensor on its way in or out.
 #[derive(Clone)]
@@ -30,10 +31,15 @@ impl<'py> IntoPyObject<'py> for T {
     type Output = Bound<'py, PyAny>;
     type Error = PyErr;
 
+    /// It does what `TensorBase.__new__` does, since a call of that costs a fifth of a tiny op.
+    #[allow(unsafe_code)]
     fn into_pyobject(self, py: Python<'py>) -> PyResult<Self::Output> {
-        let (class, new) =
+        let class =
             SUBCLASS.get(py).ok_or_else(|| PyRuntimeError::new_err("import faltung first"))?;
-        new.bind(py).call1((class, TensorBase(self.0)))
+        let (contents, class) =
+            (PyClassInitializer::from(TensorBase(self.0)), class.bind(py).as_type_ptr());
+        // SAFETY: `set_tensor_class` has checked the class, and the result is a new reference.
+        unsafe { Ok(Bound::from_owned_ptr(py, tp_new_impl::<_, TensorBase>(py, contents, class)?)) }
     }
 }
 
@@ -231,9 +237,10 @@ impl HookHandle {
 #[pyfunction]
 #[pyo3(signature = (cls, /))]
 fn set_tensor_class(cls: Bound<PyType>) -> PyResult<()> {
-    let py = cls.py();
-    let new = py.get_type::<TensorBase>().getattr("__new__")?;
-    SUBCLASS.get_or_init(py, || (cls.unbind(), new.unbind()));
+    if !cls.is_subclass_of::<TensorBase>()? {
+        return Err(wrong_type("a subclass of TensorBase", &cls));
+    }
+    SUBCLASS.get_or_init(cls.py(), || cls.unbind());
     Ok(())
 }
 

@@ -44,15 +44,15 @@ const STRIDED: &str = "as_strided";
 functions! {
     others: to, contiguous;
 
-    fn detach(input: T) -> T { Ok(input.detach()) }
+    #[keeps_gil] fn detach(input: T) -> T { Ok(input.detach()) }
     fn view(input: T, shape: Extents) -> T { input.view_to(shape.0) }
     fn reshape(input: T, shape: Extents) -> T { input.reshape_to(shape.0) }
     fn flatten(input: T, start: Int, end: Int) -> T { input.flatten(start.0, end.0) }
-    fn permute(input: T, dims: Ints) -> T { input.permute(&dims.0) }
-    fn transpose(input: T, first: Int, second: Int) -> T { input.transpose(first.0, second.0) }
-    fn expand(input: T, shape: Extents) -> T { input.expand_to(shape.0) }
-    fn unsqueeze(input: T, dim: Int) -> T { input.unsqueeze(dim.0) }
-    fn select(input: T, dim: Int, index: Extent) -> T { apply(Select::new(dim.0, index.0), &[(&*input).into()]) }
+    #[keeps_gil] fn permute(input: T, dims: Ints) -> T { input.permute(&dims.0) }
+    #[keeps_gil] fn transpose(input: T, first: Int, second: Int) -> T { input.transpose(first.0, second.0) }
+    #[keeps_gil] fn expand(input: T, shape: Extents) -> T { input.expand_to(shape.0) }
+    #[keeps_gil] fn unsqueeze(input: T, dim: Int) -> T { input.unsqueeze(dim.0) }
+    #[keeps_gil] fn select(input: T, dim: Int, index: Extent) -> T { apply(Select::new(dim.0, index.0), &[(&*input).into()]) }
     fn diagonal(input: T, first: Int, second: Int) -> T { input.diagonal([first.0, second.0]) }
     fn as_row_major_result(input: T) -> T { Ok(input.as_row_major_result()) }
     fn rearrange(input: T) -> () { input.rearrange() }
@@ -62,11 +62,11 @@ functions! {
         input.squeeze(&dims.map_or_else(|| (0..input.rank() as isize).collect(), |dims| dims.0))
     }
 
-    fn narrow(input: T, dim: Int, start: Extent, length: Extent, step: Int) -> T {
+    #[keeps_gil] fn narrow(input: T, dim: Int, start: Extent, length: Extent, step: Int) -> T {
         input.narrow_to(dim.0, start.0, length.0, step.size("narrow", "the step")?)
     }
 
-    fn slice(input: T, dim: Int, start: Extent, stop: Extent, step: Int) -> T {
+    #[keeps_gil] fn slice(input: T, dim: Int, start: Extent, stop: Extent, step: Int) -> T {
         apply(Slice::new(dim.0, start.0, stop.0, step.size("slice", "the step")?), &[(&*input).into()])
     }
 

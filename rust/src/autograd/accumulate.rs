@@ -8,10 +8,13 @@ use crate::tensor::{Edge, Tensor, is_grad_enabled};
 /// Nobody else has a handle on the result, so it stays as it was checked.
 pub fn conform(source: &str, gradient: Tensor, edge: &Edge) -> Result<Tensor> {
     let gradient = gradient.into_private();
-    let (port, shape) = (edge.port(), gradient.shape());
-    if shape == port.shape {
-        return gradient.to(port.dtype, port.device);
+    let port = edge.port();
+    if gradient
+        .inspect(|x| (x.shape(), x.dtype, x.device) == (&port.shape, port.dtype, port.device))
+    {
+        return Ok(gradient);
     }
+    let shape = gradient.shape();
     ensure!(
         Layout::contiguous(&port.shape)?.broadcast_to(&shape).is_some(),
         Autograd,
@@ -39,17 +42,18 @@ pub fn sum(a: Tensor, b: Tensor) -> Result<Tensor> {
 pub fn collect(tensor: &Tensor, gradient: Tensor) -> Result<()> {
     let value = tensor.array();
     ensure!(
-        value.shape() == &gradient.shape()[..],
+        gradient.inspect(|own| own.shape() == value.shape()),
         Autograd,
         "backward: a tensor was given data of shape {} after its use with shape {}",
         Tuple(value.shape()),
         Tuple(&gradient.shape())
     );
     // Taken over, so that the result is the only handle and its memory can be reused.
-    let (gradient, order) = ({ gradient }.to(value.dtype, value.device)?, value.layout.order());
+    let gradient = { gradient }.to(value.dtype, value.device)?;
     let pair = match tensor.grad() {
         Some(total) => Some((total, gradient)),
         None => {
+            let order = value.layout.order();
             let own = gradient
                 .into_unique()
                 .map_or_else(|shared| shared.copied(&order), |own| own.arranged(&order))?;

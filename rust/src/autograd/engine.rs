@@ -213,10 +213,12 @@ fn through_decomposition(op: &dyn Operator, back: &Backward) -> Result<Gradients
 
 /// The roots, and the nodes from `oldest` on that they depend on, latest first.
 fn reachable<'a>(roots: impl Iterator<Item = &'a Edge>, oldest: u64) -> Vec<Entry> {
-    let keyed = |edge: &Edge| (edge.node.sequence, edge.node.clone());
-    let (mut pending, mut entries): (BTreeMap<_, _>, _) = (roots.map(keyed).collect(), vec![]);
+    let mut entries = Vec::with_capacity(8);
+    let keyed = |edge: &'a Edge| (edge.node.sequence, &edge.node);
+    let mut pending: BTreeMap<_, _> = roots.map(keyed).collect();
     while let Some((_, node)) = pending.pop_last() {
         pending.extend(node.inputs.iter().flatten().map(keyed).filter(|(age, _)| *age >= oldest));
+        let node = node.clone();
         let grads = smallvec![None; node.outputs.len()];
         entries.push(Entry { node, grads, asked: SmallVec::new(), wanted: false, awaited: 0 });
     }

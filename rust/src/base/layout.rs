@@ -208,12 +208,13 @@ impl Layout {
     /// The axes from outermost in memory to innermost. The stride of a broadcast or size-1 axis
     /// says nothing, so such an axis keeps its place.
     pub fn order(&self) -> Dims {
-        let telling = |&axis: &usize| self.shape[axis] > 1 && self.strides[axis] > 0;
+        let (shape, strides) = (&self.shape[..], &self.strides[..]);
+        let telling = |&axis: &usize| shape[axis] > 1 && strides[axis] > 0;
         let mut order = Self::row_major(self.rank());
         for next in (1..self.rank()).filter(telling) {
             let mut place = next;
             for earlier in (0..next).rev().filter(telling) {
-                if self.strides[order[earlier]] >= self.strides[order[place]] {
+                if strides[order[earlier]] >= strides[order[place]] {
                     break;
                 }
                 order.swap(earlier, place);
@@ -225,17 +226,21 @@ impl Layout {
 
     /// Whether the elements fill their span exactly, with the axes in the given order.
     pub fn is_dense_in(&self, order: &[usize]) -> bool {
-        let mut step = 1;
-        self.numel() == 0
-            || order.iter().rev().all(|&axis| {
-                let fits = self.shape[axis] == 1 || self.strides[axis] == step;
-                step *= self.shape[axis];
-                fits
-            })
+        self.is_dense_from(order.iter().rev().copied())
+    }
+
+    #[inline]
+    fn is_dense_from(&self, mut innermost_first: impl Iterator<Item = usize>) -> bool {
+        let (shape, strides, mut step) = (&self.shape[..], &self.strides[..], 1);
+        innermost_first.all(|axis| {
+            let fits = shape[axis] == 1 || strides[axis] == step;
+            step *= shape[axis];
+            fits
+        }) || shape.contains(&0)
     }
 
     pub fn is_contiguous(&self) -> bool {
-        self.is_dense_in(&Self::row_major(self.rank()))
+        self.is_dense_from((0..self.rank()).rev())
     }
 
     pub fn is_dense(&self) -> bool {
@@ -251,7 +256,7 @@ impl Layout {
     /// Whether two elements may share an address. It errs towards true.
     pub fn may_self_overlap(&self) -> bool {
         let mut reach = 0;
-        self.numel() > 0
+        !self.is_contiguous()
             && self.order().iter().rev().any(|&axis| {
                 let (size, step) = (self.shape[axis], self.strides[axis]);
                 let overlaps = size > 1 && step <= reach;

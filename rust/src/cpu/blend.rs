@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::Cpu;
 use super::host::{dense_mut, span, with_float};
-use super::number::{Number, Real};
+use super::number::Real;
 use super::threads::{self, GRAIN};
 use crate::backend::{Taps, View, ViewMut};
 use crate::base::Result;
@@ -71,45 +71,42 @@ impl Cpu {
     /// Applies a matrix to the rows of contiguous `(outer, rows, columns, inner)`, and one to the
     /// columns. At least one is given.
     pub fn blend(&self, taps: [Option<Taps>; 2], input: View, output: ViewMut) -> Result<()> {
-        // Each row of the output is mixed from rows of the input, and then along itself while it
-        // is cached.
-        with_float!(input.dtype(), T => {
-            let [down, along] = taps.map(|taps| taps.map(Table::<T>::new));
-            let (&[_, height, width, inner], &[_, new_height, new_width, _]) =
-                (input.shape(), output.shape())
-            else {
-                unreachable!("both have four axes")
-            };
-            let (values, row_len, new_row_len) =
-                (span::<T>(&input), width * inner, new_width * inner);
-            let rows_each = GRAIN.div_ceil(row_len.max(new_row_len));
-            let scratch = if down.is_some() && along.is_some() { row_len } else { 0 };
-            let task = |task: usize, rows: &mut [T], between: &mut [T]| {
-                T::vectorize(
-                    #[inline(always)]
-                    || {
-                        for (index, row) in
-                            (task * rows_each..).zip(rows.chunks_exact_mut(new_row_len))
-                        {
-                            let (image, place) = (index / new_height, index % new_height);
-                            let mut source = &values[image * height * row_len..];
-                            match down {
-                                Some(down) if along.is_none() => down.mix(place, source, row),
-                                Some(down) => {
-                                    down.mix(place, source, between);
-                                    source = between;
-                                }
-                                None => source = &source[place * row_len..],
-                            }
-                            if let Some(along) = along {
-                                along.mix_all(source, inner, row);
-                            }
-                        }
-                    },
-                );
-            };
-            let chunk = rows_each * new_row_len;
-            threads::for_each_chunk_with_scratch(dense_mut(output), chunk, scratch, task)
-        })
+        with_float!(input.dtype(), T => blend::<T>(taps, input, output))
     }
+}
+
+/// Each row of the output is mixed from rows of the input, and then along itself while it is cached.
+fn blend<T: Real>(taps: [Option<Taps>; 2], input: View, output: ViewMut) -> Result<()> {
+    let [down, along] = taps.map(|taps| taps.map(Table::<T>::new));
+    let (&[_, height, width, inner], &[_, new_height, new_width, _]) =
+        (input.shape(), output.shape())
+    else {
+        unreachable!("both have four axes")
+    };
+    let (values, row_len, new_row_len) = (span::<T>(&input), width * inner, new_width * inner);
+    let rows_each = GRAIN.div_ceil(row_len.max(new_row_len));
+    let scratch = if down.is_some() && along.is_some() { row_len } else { 0 };
+    let task = |task: usize, rows: &mut [T], between: &mut [T]| {
+        T::vectorize(
+            #[inline(always)]
+            || {
+                for (index, row) in (task * rows_each..).zip(rows.chunks_exact_mut(new_row_len)) {
+                    let (image, place) = (index / new_height, index % new_height);
+                    let mut source = &values[image * height * row_len..];
+                    match down {
+                        Some(down) if along.is_none() => down.mix(place, source, row),
+                        Some(down) => {
+                            down.mix(place, source, between);
+                            source = between;
+                        }
+                        None => source = &source[place * row_len..],
+                    }
+                    if let Some(along) = along {
+                        along.mix_all(source, inner, row);
+                    }
+                }
+            },
+        );
+    };
+    threads::for_each_chunk_with_scratch(dense_mut(output), rows_each * new_row_len, scratch, task)
 }

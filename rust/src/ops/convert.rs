@@ -95,7 +95,7 @@ impl Tensor {
 
     /// Its values in this dtype on this device: the tensor itself if they are so already.
     pub fn to(&self, dtype: DType, device: Device) -> Result<Self> {
-        if (self.dtype(), self.device()) == (dtype, device) {
+        if self.inspect(|array| (array.dtype, array.device) == (dtype, device)) {
             return Ok(self.clone());
         }
         apply(Cast { target: Some((dtype, device)), ..Cast::default() }, &[self.into()])

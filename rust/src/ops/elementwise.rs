@@ -1,7 +1,5 @@
 //! Elementwise ops: broadcasting and promotion around the table of formulas.
 
-use std::borrow::Cow;
-
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
@@ -59,15 +57,30 @@ impl Operator for Elementwise {
                 "{name}: got tensors on {device} and {other}; move them to one device with to()"
             );
         }
+        let (dtype, mut layouts) =
+            (self.result.unwrap_or(result), inputs.tensors().map(|x| &x.layout));
+        // As a rule all lie alike, and there is nothing to work out.
+        if let Some(first) = layouts.next()
+            && layouts.all(|other| {
+                other
+                    .shape
+                    .iter()
+                    .chain(&other.strides)
+                    .eq(first.shape.iter().chain(&first.strides))
+            })
+        {
+            return new_output(Spec {
+                layout: Layout::dense(&first.shape, &first.order())?,
+                dtype,
+                device,
+            });
+        }
         let shape = inputs
             .tensors()
             .try_fold(Dims::new(), |all, x| broadcast_shapes(name, &all, x.shape()))?;
-        let layouts = inputs.tensors().filter_map(|x| match x.layout.shape == shape {
-            true => Some(Cow::Borrowed(&x.layout)),
-            false => x.layout.broadcast_to(&shape).map(Cow::Owned),
-        });
+        let layouts = inputs.tensors().filter_map(|x| x.layout.broadcast_to(&shape));
         let layout = Layout::dense(&shape, &result_order(shape.len(), layouts))?;
-        new_output(Spec { layout, dtype: self.result.unwrap_or(result), device })
+        new_output(Spec { layout, dtype, device })
     }
 
     fn save(&self, saving: &mut Saving) {

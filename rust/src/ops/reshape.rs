@@ -146,7 +146,8 @@ impl Tensor {
     /// [`reshape`](Self::reshape), for sizes with formulas.
     #[doc(hidden)]
     pub fn reshape_to(&self, sizes: Sizes) -> Result<Self> {
-        match self.shares_as_pytorch(|layout| can_view(layout, &sizes))? {
+        let shape = resolved("reshape", &self.layout().shape, &sizes)?;
+        match self.shares_as_pytorch(|layout| can_view(layout, &shape))? {
             true => self.regrouped(sizes),
             false => self.lazy_copy(None)?.regrouped(sizes),
         }
@@ -163,11 +164,11 @@ impl Tensor {
     /// [`view`](Self::view), for sizes with formulas.
     #[doc(hidden)]
     pub fn view_to(&self, sizes: Sizes) -> Result<Self> {
-        resolved("view", &self.layout().shape, &sizes)?;
-        if !self.shares_as_pytorch(|layout| can_view(layout, &sizes))? {
+        let shape = resolved("view", &self.layout().shape, &sizes)?;
+        if !self.shares_as_pytorch(|layout| can_view(layout, &shape))? {
             self.keep_arrangement();
         }
-        if can_view(&self.layout(), &sizes) {
+        if can_view(&self.layout(), &shape) {
             return self.regrouped(sizes);
         }
         if self.is_alone() && !self.layout().may_self_overlap() {
@@ -267,6 +268,7 @@ impl Tensor {
     }
 }
 
-fn can_view(layout: &Layout, sizes: &[Size]) -> bool {
-    resolved("", &layout.shape, sizes).is_ok_and(|shape| layout.reshape(&shape).is_some())
+/// Another thread may have given the tensor another size since `shape` was resolved.
+fn can_view(layout: &Layout, shape: &[usize]) -> bool {
+    layout.numel() == shape.iter().product::<usize>() && layout.reshape(shape).is_some()
 }

@@ -3,6 +3,7 @@
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
+use smallvec::SmallVec;
 
 use super::{Array, Storage};
 use crate::base::Result;
@@ -11,7 +12,7 @@ use crate::base::Result;
 type Slot = Mutex<(Array, u64)>;
 
 /// The values that are kept in one storage.
-pub type Keepers = Mutex<Vec<Weak<Slot>>>;
+pub type Keepers = Mutex<SmallVec<[Weak<Slot>; 2]>>;
 
 pub struct Kept(Arc<Slot>);
 

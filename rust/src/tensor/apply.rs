@@ -83,6 +83,7 @@ pub fn execute_into(
     op.arrange(inputs).and_then(|()| op.run(inputs, std::slice::from_ref(output)))
 }
 
+#[inline(always)]
 fn launch(op: &dyn Operator, inputs: &Inputs<Array>, outputs: &[Output]) -> Result<Arrays> {
     let mut arrays = Arrays::new();
     for output in outputs {
@@ -120,6 +121,7 @@ struct Call<'a> {
 }
 
 impl<'a> Call<'a> {
+    #[inline(always)]
     fn read(args: &'a [Arg<&'a Tensor>]) -> Self {
         let inputs = Inputs { args: SmallVec::new(), is_differentiated: false };
         let mut call = Self { args, inputs, edges: Edges::new(), nominals: SmallVec::new() };
@@ -154,7 +156,7 @@ impl<'a> Call<'a> {
     fn run(&mut self, op: &dyn Operator, outputs: &[Output]) -> Result<Results> {
         let new = |output: &Output| matches!(output, Output::New(_) | Output::Saved(_));
         // What PyTorch would do follows from the inputs as they came.
-        let mut nominals = SmallVec::<[Option<Nominal>; 1]>::new();
+        let mut nominals = SmallVec::<[Option<Nominal>; 2]>::new();
         for (index, output) in outputs.iter().enumerate() {
             match output {
                 Output::New(spec) => nominals.push(self.nominal_of(op, spec)),
@@ -172,23 +174,27 @@ impl<'a> Call<'a> {
             .then(|| Saving::new(&self.inputs, std::mem::take(&mut self.edges)));
         // Before the kernel, or another thread's write in between would go unnoticed.
         saving.iter_mut().for_each(|saving| op.save(saving));
-        let arrays = launch(op, &self.inputs, outputs)?;
+        let mut arrays = launch(op, &self.inputs, outputs)?;
 
         let node = saving.map(|saving| saving.finish(op, &arrays, nominals.len()));
-        let results =
-            arrays.into_iter().zip(nominals).enumerate().map(|(output, (array, nominal))| {
-                let edge = node.clone().filter(|_| array.dtype.is_float());
-                let base = self.args.first().and_then(Arg::tensor);
-                let view = base.filter(|_| matches!(outputs[output], Output::View(_)));
-                let (edge, view) =
-                    (edge.map(|node| Edge { node, output }), view.map(|t| t.new_view()));
-                Tensor::assemble(array, nominal, edge, view)
-            });
-        Ok(results.collect())
+        let mut results = Results::new();
+        for (output, (array, nominal)) in arrays.drain(..).zip(&mut nominals).enumerate() {
+            let node = node.as_ref().filter(|_| array.dtype.is_float());
+            let edge = node.map(|node| Edge { node: node.clone(), output });
+            let is_view = matches!(outputs[output], Output::View(_));
+            let view = self
+                .args
+                .first()
+                .and_then(Arg::tensor)
+                .filter(|_| is_view)
+                .map(|base| base.new_view());
+            results.push(Tensor::assemble(array, nominal.take(), edge, view));
+        }
+        Ok(results)
     }
 
     /// The views that `op` takes of the first input, had that PyTorch's layout.
-    fn nominal_views(&self, op: &dyn Operator, count: usize) -> SmallVec<[Option<Nominal>; 1]> {
+    fn nominal_views(&self, op: &dyn Operator, count: usize) -> SmallVec<[Option<Nominal>; 2]> {
         let views = self.nominal(0).zip(self.inputs.optional(0));
         let views = views.and_then(|(nominal, array)| nominal.views(op, array));
         views.unwrap_or_else(|| (0..count).map(|_| None).collect())

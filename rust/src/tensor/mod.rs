@@ -140,7 +140,7 @@ impl Tensor {
     }
 
     /// Its value, its nominal layout and perhaps where its gradient goes, all at one moment.
-    #[inline]
+    #[inline(always)]
     fn read(&self, with_history: bool) -> (Array, Option<Nominal>, Option<Edge>) {
         let mut state = self.state();
         if with_history && state.view.is_some() {
@@ -152,7 +152,7 @@ impl Tensor {
         (state.data.0.clone(), state.nominal.clone(), edge)
     }
 
-    fn inspect<R>(&self, look: impl FnOnce(&Array) -> R) -> R {
+    pub(crate) fn inspect<R>(&self, look: impl FnOnce(&Array) -> R) -> R {
         look(&self.state().data.0)
     }
 

@@ -18,7 +18,8 @@ use crate::storage::{Array, Storage};
 /// Where a tensor's elements would lie in PyTorch.
 #[derive(Clone)]
 pub struct Nominal {
-    layout: Layout,
+    /// `None` for the whole result.
+    view: Option<Arc<Layout>>,
     placement: Arc<Placement>,
 }
 
@@ -41,7 +42,7 @@ enum Fate {
 
 impl Nominal {
     pub fn layout(&self) -> &Layout {
-        &self.layout
+        self.view.as_deref().unwrap_or(&self.placement.nominal)
     }
 
     /// For new memory that PyTorch would lay out in this order. `None` if it is laid out so.
@@ -49,10 +50,10 @@ impl Nominal {
         if order.len() != stored.rank() || stored.is_dense_in(order) {
             return None;
         }
-        let layout = Layout::dense(&stored.shape, order).ok()?;
-        let (stored, nominal, is_known) = (stored.clone(), layout.clone(), false.into());
+        let nominal = Layout::dense(&stored.shape, order).ok()?;
+        let (stored, is_known) = (stored.clone(), false.into());
         let placement = Placement { stored, nominal, is_known, fate: OnceLock::new() };
-        Some(Self { layout, placement: placement.into() })
+        Some(Self { view: None, placement: placement.into() })
     }
 
     /// For the result of an op on inputs with these nominal layouts.
@@ -71,8 +72,9 @@ impl Nominal {
                 .count()
         };
         let order = match rule {
-            _ if spread(stored) < 2 => return None,
             NominalOrder::AsStored => return None,
+            NominalOrder::RowMajor if stored.is_contiguous() => return None,
+            _ if spread(stored) < 2 => return None,
             NominalOrder::RowMajor => None,
             NominalOrder::LikeInputs => inputs
                 .filter(|input| input.rank() == rank)
@@ -92,11 +94,11 @@ impl Nominal {
         &self,
         op: &dyn Operator,
         spec: &Spec,
-    ) -> Option<SmallVec<[Option<Self>; 1]>> {
-        let spec = Spec { layout: self.layout.clone(), ..*spec };
+    ) -> Option<SmallVec<[Option<Self>; 2]>> {
+        let spec = Spec { layout: self.layout().clone(), ..*spec };
         let outputs = op.boxed().infer(&[Arg::Tensor(&spec)].into_iter().collect()).ok()?;
         let nominal = |output| match output {
-            Output::View(layout) => Some(Self { layout, placement: self.placement.clone() }),
+            Output::View(layout) => Some(Self { view: Some(layout.into()), ..self.clone() }),
             _ => None,
         };
         Some(outputs.into_iter().map(nominal).collect())
@@ -107,13 +109,18 @@ impl State {
     /// Follows its memory, if that has been rearranged through another tensor.
     #[inline]
     pub(super) fn catch_up(&mut self) {
-        let is_settled = |nominal: &mut Nominal| nominal.placement.fate.get().is_some();
-        if let Some(Nominal { layout, placement }) = self.nominal.take_if(is_settled)
-            && let Some(Fate::Moved { to, .. }) = placement.fate.get()
-        {
+        if let Some(nominal) = self.nominal.take_if(|own| own.placement.fate.get().is_some()) {
+            self.follow(&nominal);
+        }
+    }
+
+    #[cold]
+    fn follow(&mut self, nominal: &Nominal) {
+        if let Some(Fate::Moved { to, .. }) = nominal.placement.fate.get() {
             // The copy that filled the new memory changed no value.
             self.version_offset = self.version().wrapping_sub(1);
-            self.data = Shown::new(Array::new(to.clone(), layout, self.data.0.dtype));
+            self.data =
+                Shown::new(Array::new(to.clone(), nominal.layout().clone(), self.data.0.dtype));
         }
     }
 }
@@ -122,7 +129,10 @@ impl Tensor {
     /// Its stored and its nominal layout, if they differ.
     pub(crate) fn layouts(&self) -> Option<[Layout; 2]> {
         let state = self.state();
-        state.nominal.as_ref().map(|nominal| [state.data.0.layout.clone(), nominal.layout.clone()])
+        state
+            .nominal
+            .as_ref()
+            .map(|nominal| [state.data.0.layout.clone(), nominal.layout().clone()])
     }
 
     /// The order of its axes in PyTorch.
@@ -187,7 +197,7 @@ impl Tensor {
     ) -> Result<Layout> {
         if let (array, Some(nominal), _) = self.read(false)
             && ((array.shape(), &array.layout.strides[..]) != (shape, strides)
-                || nominal.layout.strides[..] == *strides)
+                || nominal.layout().strides[..] == *strides)
         {
             self.rearrange_unless_known()?;
         }

@@ -120,7 +120,7 @@ pub enum Output {
 pub type Outputs = SmallVec<[Output; 1]>;
 
 /// The tensors that an op gives.
-pub type Results = SmallVec<[Tensor; 1]>;
+pub type Results = SmallVec<[Tensor; 2]>;
 
 /// The outputs of an op that has one new result.
 pub fn new_output(spec: Spec) -> Result<Outputs> {
@@ -186,8 +186,12 @@ pub struct Inputs<T> {
 }
 
 impl<T> FromIterator<Arg<T>> for Inputs<T> {
+    #[inline]
     fn from_iter<I: IntoIterator<Item = Arg<T>>>(args: I) -> Self {
-        Self { args: args.into_iter().collect(), is_differentiated: false }
+        // `collect` takes twice as long for so few.
+        let mut inputs = Self { args: SmallVec::new(), is_differentiated: false };
+        args.into_iter().for_each(|arg| inputs.args.push(arg));
+        inputs
     }
 }
 
@@ -210,9 +214,10 @@ impl<T> Inputs<T> {
 
 impl Inputs<Array> {
     /// What `infer` takes.
+    #[inline]
     pub fn specs(&self) -> Inputs<&Spec> {
-        let args = self.args.iter().map(|arg| arg.map(Array::spec)).collect();
-        Inputs { args, is_differentiated: self.is_differentiated }
+        let specs = self.args.iter().map(|arg| arg.map(Array::spec));
+        Inputs { is_differentiated: self.is_differentiated, ..specs.collect() }
     }
 
     /// Makes an input dense in this order of axes, if it is given.

@@ -142,7 +142,8 @@ impl Size {
 
     /// That of no sizes is 1.
     pub fn product(sizes: &[Self]) -> Self {
-        sizes.iter().fold(1.into(), |product, size| product * size)
+        let plain = sizes.iter().try_fold(1i64, |all, size| all.checked_mul(size.constant()?));
+        plain.map_or_else(|| sizes.iter().fold(1.into(), |all, size| all * size), Self::from)
     }
 
     fn is_dim(&self) -> bool {
