@@ -1,6 +1,9 @@
 """Data sets, samplers and loading within one process."""
 
-from collections import namedtuple
+from collections import OrderedDict, UserDict, UserList, defaultdict, deque, namedtuple
+from collections.abc import MutableMapping
+from functools import partial
+from types import MappingProxyType
 
 import numpy as np
 import pytest
@@ -22,7 +25,7 @@ def labels(loader):
 def test_batches_come_in_order():
     loader = DataLoader(numbers(), 4)
     assert labels(loader) == [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9]]
-    assert len(loader) == 3
+    assert len(loader) == len(iter(loader)) == 3
     assert len(DataLoader(numbers(), 4, drop_last=True)) == 2
     assert labels(DataLoader(numbers(), 6, drop_last=True)) == [[0, 1, 2, 3, 4, 5]]
     assert labels(DataLoader(numbers(3), None)) == [0, 1, 2]
@@ -51,6 +54,7 @@ def test_gathered_batches_equal_collated_ones_and_are_copies():
         assert_equal(x, [[6, 7], [18, 19], [14, 15]])
         assert_equal(y, [3, 9, 7])
         x.zero_()
+    assert_equal(base.tensors[0], numbers().tensors[0])
 
 
 def test_a_subclass_that_transforms_its_samples_is_heeded():
@@ -70,6 +74,61 @@ def test_collation_follows_the_structure_of_a_sample():
     assert (batch["tags"][0], batch["tags"][1].dtype) == (("é", "é"), ft.bool)
 
 
+class Record(MutableMapping):
+    """A shallow copy of it shares its entries."""
+
+    def __init__(self, entries):
+        self.entries = entries
+
+    def __getitem__(self, key):
+        return self.entries[key]
+
+    def __setitem__(self, key, value):
+        self.entries[key] = value
+
+    def __delitem__(self, key):
+        del self.entries[key]
+
+    def __iter__(self):
+        return iter(self.entries)
+
+    def __len__(self):
+        return len(self.entries)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        *(OrderedDict, UserDict, MappingProxyType, Record, partial(defaultdict, int)),
+        *(lambda entries, kind=kind: kind(entries.values()) for kind in (list, deque, UserList)),
+    ],
+)
+def test_containers_keep_their_class_and_samples_their_values(make):
+    samples = [make({0: np.int64(n)}) for n in (3, 4)]
+    batch, converted = data.default_collate(samples), data.default_convert(samples[0])
+    assert type(batch) is type(converted) is type(samples[0])
+    assert (batch[0].tolist(), converted[0].dtype) == ([3, 4], ft.int64)
+    assert type(samples[0][0]) is np.int64
+
+
+@pytest.mark.parametrize(
+    ("samples", "dtype"),
+    [
+        ([1, 0.5], ft.float32),
+        ([0.1, 1], ft.float64),
+        ([True, 2], ft.int64),
+        ([np.float32(1), 0.5], ft.float32),
+        ([np.ones(1, "i8"), np.ones(1, "f4")], ft.float32),
+        ([np.uint8(1), np.uint8(2)], ft.uint8),
+        ([np.ones(1, "f2")] * 2, ft.float32),
+        ([np.full(1, 60_000, ">u2")] * 2, ft.int64),
+    ],
+)
+def test_the_dtype_of_a_batch(samples, dtype):
+    batch = data.default_collate(samples)
+    assert (batch.dtype, batch.tolist()) == (dtype, np.array(samples).tolist())
+
+
 def test_a_stream_is_batched():
     class Count(data.IterableDataset):
         def __iter__(self):
@@ -77,6 +136,7 @@ def test_a_stream_is_batched():
 
     assert [batch.tolist() for batch in DataLoader(Count(), 2)] == [[0, 1], [2, 3], [4]]
     assert list(DataLoader(Count(), 2, drop_last=True, collate_fn=sum)) == [1, 5]
+    assert list(DataLoader(Count() + Count(), 4, collate_fn=sum)) == [6, 7, 7]
 
 
 @pytest.mark.parametrize(
@@ -97,6 +157,7 @@ def test_samplers_draw_as_asked():
     assert sorted(data.SubsetRandomSampler([8, 3, 5])) == [3, 5, 8]
     assert sorted(data.RandomSampler(range(3), num_samples=6)) == [0, 0, 1, 1, 2, 2]
     assert set(data.RandomSampler(range(3), replacement=True, num_samples=99)) == {0, 1, 2}
+    assert next(iter(data.RandomSampler(range(1), True, 10**100))) == 0
 
 
 def test_pytorchs_import_paths_lead_here():

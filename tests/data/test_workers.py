@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import random
+import signal
 import time
 
 import numpy as np
@@ -66,10 +67,108 @@ def test_random_samples_repeat_by_seed_and_differ_by_worker_and_epoch():
 
 def test_persistent_workers_stay_and_survive_an_abandoned_epoch():
     loader = loader_of(Computed(lambda index: (index, os.getpid())), persistent_workers=True)
-    first, second = ([pids.tolist() for _, pids in loader] for _ in range(2))
-    assert first == second
+
+    def listed(batches):
+        return [[field.tolist() for field in batch] for batch in batches]
+
+    first = listed(loader)
+    assert [indices for indices, _ in first] == [[0, 1], [2, 3], [4, 5], [6, 7]]
     next(iter(loader))
-    assert ft.cat([indices for indices, _ in loader]).tolist() == list(range(8))
+    next(paused := iter(loader))
+    assert listed(loader) == first
+    assert listed(paused) == first[1:]
+
+
+def test_persistent_workers_start_once_and_are_replaced_after_one_died():
+    def init(_):
+        get_worker_info().dataset.length += 1
+
+    dataset = Computed(lambda _: get_worker_info().dataset.length, 4)
+    loader = loader_of(dataset, None, persistent_workers=True, worker_init_fn=init)
+    before = set(multiprocessing.active_children())
+    assert [*loader, *loader] == [5] * 8
+    victim = (set(multiprocessing.active_children()) - before).pop()
+    victim.kill()
+    victim.join()
+    with pytest.raises(RuntimeError, match="exit code -9"):
+        list(loader)
+    assert list(loader) == [5] * 4
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_an_epoch_goes_on_after_a_sample_that_raised(workers):
+    class Stream(IterableDataset):
+        def __iter__(self):
+            worker = get_worker_info()
+            return map(samples.__getitem__, range(0 if worker and worker.id else 5))
+
+    samples = Computed(lambda index: 12 // (index - 2), 5)
+    for dataset in samples, Stream():
+        batches = iter(DataLoader(dataset, num_workers=workers, multiprocessing_context="fork"))
+        assert [next(batches).item(), next(batches).item()] == [-6, -12]
+        with pytest.raises(ZeroDivisionError):
+            next(batches)
+        assert [batch.item() for batch in batches] == [12, 6]
+
+
+def test_a_slow_batch_can_be_overtaken_or_waited_for_again():
+    released = multiprocessing.get_context("fork").Event()
+    dataset = Computed(lambda index: (index or released.wait(), index)[1], 2)
+    unordered = iter(loader_of(dataset, None, in_order=False))
+    assert next(unordered) == 1
+    ordered = iter(loader_of(dataset, None, timeout=2))
+    with pytest.raises(RuntimeError, match="no batch within"):
+        next(ordered)
+    released.set()
+    assert (list(unordered), list(ordered)) == ([0], [0, 1])
+
+
+@pytest.mark.parametrize("stalls_in", ["an answer", "a request"])
+def test_the_timeout_covers_a_message_that_stalls_half_way(stalls_in):
+    def sample(index):
+        if index:  # by now the thread that sends has begun on the first batch
+            time.sleep(0.1)
+            os.kill(os.getpid(), signal.SIGSTOP)
+        return np.zeros(2_000_000)
+
+    requests = [[0], [1], *([[2] * 2_000_000] if stalls_in == "a request" else [])]
+    loader = DataLoader(
+        Computed(sample),
+        batch_sampler=requests,
+        num_workers=1,
+        prefetch_factor=3,
+        timeout=0.5,
+        multiprocessing_context="fork",
+    )
+
+    def read_once_it_has_stopped():
+        before, batches = set(multiprocessing.active_children()), iter(loader)
+        (worker,) = set(multiprocessing.active_children()) - before
+        os.waitpid(worker.pid, os.WUNTRACED)
+        next(batches)
+
+    with pytest.raises(RuntimeError, match="no batch within"):
+        read_once_it_has_stopped()
+
+
+def test_what_workers_print_is_not_lost():
+    code = """
+        import faltung as ft
+        list(ft.data.DataLoader(range(2), None, collate_fn=print, num_workers=1))
+    """
+    assert run_python(code, PYTHONUNBUFFERED="").stdout == "0\n1\n"
+
+
+def test_a_stream_that_every_worker_repeats_is_pointed_out():
+    class Pair(IterableDataset):
+        def __iter__(self):
+            return iter("ab")
+
+        def __len__(self):
+            return 2
+
+    with pytest.warns(UserWarning, match="more than its length of 2"):
+        assert list(loader_of(Pair(), None)) == list("aabb")
 
 
 def test_each_worker_of_a_stream_takes_its_share():
@@ -92,6 +191,7 @@ def test_an_error_arrives_in_its_turn_with_its_class_and_origin():
     with pytest.raises(ZeroDivisionError) as caught:
         next(batches)
     assert "1 / (index - 4)" in str(caught.value.__cause__)
+    assert [batch.tolist() for batch in batches] == [[1 / 2, 1 / 3]]
 
 
 def test_an_error_that_cannot_be_pickled_keeps_its_message():

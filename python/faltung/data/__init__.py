@@ -1,12 +1,13 @@
 """Data sets, and loaders that turn them into batches. Also reachable as `faltung.utils.data`."""
 
 from faltung.data import transforms
-from faltung.data._collate import default_collate
+from faltung.data._collate import default_collate, default_convert
 from faltung.data._idx import read_idx
 from faltung.data._images import ImageFolder, open_image
 from faltung.data._workers import get_worker_info
 from faltung.data.dataloader import DataLoader
 from faltung.data.dataset import (
+    ChainDataset,
     ConcatDataset,
     Dataset,
     IterableDataset,
@@ -25,6 +26,7 @@ from faltung.data.sampler import (
 
 __all__ = [
     "BatchSampler",
+    "ChainDataset",
     "ConcatDataset",
     "DataLoader",
     "Dataset",
@@ -38,6 +40,7 @@ __all__ = [
     "TensorDataset",
     "WeightedRandomSampler",
     "default_collate",
+    "default_convert",
     "get_worker_info",
     "open_image",
     "random_split",

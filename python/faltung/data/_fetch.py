@@ -1,7 +1,8 @@
 """Making batches, in whichever process that happens."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 from faltung.data._collate import default_collate
@@ -20,14 +21,20 @@ class Fetcher:
     batch_size: int | None
     drop_last: bool
 
-    def batches(self, requests: Iterable[Any]) -> Iterator[Any]:
-        """One batch for each request: a list of indices, an index, or for a stream anything."""
+    def start(self) -> Callable[[Any], Any]:
+        """Begins an epoch. The result makes a batch from a list of indices or from an index.
+
+        For a stream it takes anything, and raises `StopIteration` at the end. No generator is
+        involved, since one that has raised an error cannot go on.
+        """
         if not isinstance(self.dataset, IterableDataset):
-            return (self._fetch(request) for request in requests)
-        source: Iterable[Any] = self.dataset
-        if self.batch_size is not None:
-            source = BatchSampler(source, self.batch_size, self.drop_last)
-        return (self.collate(item) for _, item in zip(requests, source, strict=False))
+            return self._fetch
+        samples, size = iter(self.dataset), self.batch_size
+        if size is None:
+            return lambda _: self.collate(next(samples))
+        samples = chain(samples)  # stays ended, even if the stream would start again
+        groups = BatchSampler(samples, size, self.drop_last)
+        return lambda _: self.collate(next(iter(groups)))
 
     def _fetch(self, request: Any) -> Any:
         if not self.batched:
@@ -35,6 +42,6 @@ class Fetcher:
         dataset, indices = unwrap(self.dataset, request)
         if self.collate is default_collate and (batch := gather_rows(dataset, indices)):
             return batch
-        if hasattr(dataset, "__getitems__"):
+        if getattr(dataset, "__getitems__", None):
             return self.collate(dataset.__getitems__(indices))
         return self.collate([dataset[index] for index in indices])

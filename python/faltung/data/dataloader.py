@@ -1,5 +1,6 @@
 """Iterating over a data set in batches."""
 
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from itertools import repeat
 from typing import Any, Generic, TypeVar, cast
@@ -8,7 +9,7 @@ from faltung import _ops
 from faltung._ops.random import Generator
 from faltung.data._collate import default_collate, default_convert
 from faltung.data._fetch import Fetcher
-from faltung.data._workers import WorkerPool
+from faltung.data._workers import Epoch, WorkerPool
 from faltung.data.dataset import Dataset, IterableDataset
 from faltung.data.sampler import BatchSampler, RandomSampler, SequentialSampler
 from faltung.nn._arguments import whole
@@ -20,6 +21,8 @@ _T_co = TypeVar("_T_co", covariant=True)
 
 class DataLoader(Generic[_T_co]):
     """Yields the batches of one epoch each time it is iterated.
+
+    An error in a sample is raised in place of its batch, and the iterator can go on to the next.
 
     Args:
         dataset: anything with `__getitem__` and `__len__`, or an `IterableDataset`.
@@ -33,8 +36,13 @@ class DataLoader(Generic[_T_co]):
         drop_last: leaves out a last batch that is short.
         timeout: seconds to wait for a worker, or 0 for no limit.
         pin_memory: changes nothing, since every large copy to a GPU goes through pinned memory.
-        in_order: changes nothing, since batches always come in order.
+        in_order: with False, takes batches from whichever worker has one, so runs do not repeat.
     """
+
+    # For loaders that were pickled without these.
+    in_order = True
+    _pool: WorkerPool | None = None
+    _stream_length: int | None = None
 
     def __init__(
         self,
@@ -98,7 +106,8 @@ class DataLoader(Generic[_T_co]):
         self.worker_init_fn = worker_init_fn
         self.multiprocessing_context = multiprocessing_context
         self.persistent_workers = persistent_workers
-        self._idle_pool: WorkerPool | None = None
+        self.pin_memory_device = pin_memory_device
+        self.in_order = in_order
 
     def _requests(self) -> Any:
         return self.sampler if self.batch_sampler is None else self.batch_sampler
@@ -106,8 +115,9 @@ class DataLoader(Generic[_T_co]):
     def __len__(self) -> int:
         if self.sampler is not None:
             return len(self._requests())
+        self._stream_length = len(self.dataset)
         if self.batch_size is None:
-            return len(self.dataset)
+            return self._stream_length
         return len(BatchSampler(self.dataset, self.batch_size, self.drop_last))
 
     def __iter__(self) -> Iterator[Any]:
@@ -117,22 +127,38 @@ class DataLoader(Generic[_T_co]):
         batched = self.batch_sampler is not None
         fetcher = Fetcher(self.dataset, self.collate_fn, batched, self.batch_size, self.drop_last)
         if not self.num_workers:
-            return fetcher.batches(requests)
-        return self._from_workers(fetcher, requests, seed)
-
-    def _from_workers(self, fetcher: Fetcher, requests: Iterator[Any], seed: int) -> Iterator[Any]:
-        pool, self._idle_pool = self._idle_pool, None
-        if pool is None:
+            fetch = fetcher.start()
+            return _Batches(self, lambda: fetch(next(requests)))
+        pool = self._pool
+        if pool is None or not pool.close.still_active():
             context = self.multiprocessing_context
             pool = WorkerPool(fetcher, self.num_workers, self.worker_init_fn, context)
-        try:
-            yield from pool.epoch(requests, seed, self.prefetch_factor or 2, self.timeout)
-            # Only workers that finished their epoch are sure to hold no stale batch.
-            if self.persistent_workers:
-                self._idle_pool = pool
-        finally:
-            if self._idle_pool is not pool:
-                pool.close()
+        self._pool = pool if self.persistent_workers else None
+        return _Batches(self, Epoch(pool, self, requests, seed).__next__)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_idle_pool": None}
+        return vars(self) | {"_pool": None}
+
+
+class _Batches(Iterator[Any]):
+    """One epoch of a loader."""
+
+    def __init__(self, loader: DataLoader[Any], take: Callable[[], Any]) -> None:
+        self._loader, self._take, self._taken = loader, take, 0
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __bool__(self) -> bool:
+        return True  # like any iterator, also where there is no length
+
+    def __next__(self) -> Any:
+        batch = self._take()
+        if self._taken == self._loader._stream_length:
+            warnings.warn(
+                f"DataLoader: the IterableDataset gives more than its length of {self._taken}. "
+                "Each worker runs all of it, unless it picks a share by get_worker_info()",
+                stacklevel=2,
+            )
+        self._taken += 1
+        return batch

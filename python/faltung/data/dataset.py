@@ -15,7 +15,15 @@ from faltung import _native, _ops
 from faltung._core.tensor import Tensor
 from faltung._ops.random import Generator
 
-__all__ = ["ConcatDataset", "Dataset", "IterableDataset", "Subset", "TensorDataset", "random_split"]
+__all__ = [
+    "ChainDataset",
+    "ConcatDataset",
+    "Dataset",
+    "IterableDataset",
+    "Subset",
+    "TensorDataset",
+    "random_split",
+]
 
 _T_co = TypeVar("_T_co", covariant=True)
 
@@ -41,6 +49,23 @@ class IterableDataset(Dataset[_T_co]):
 
     def __iter__(self) -> Iterator[_T_co]:
         raise NotImplementedError(f"{type(self).__name__} does not define __iter__()")
+
+    def __add__(self, other: Dataset[_T_co]) -> ChainDataset[_T_co]:  # type: ignore[override]
+        return ChainDataset([self, other])
+
+
+class ChainDataset(IterableDataset[_T_co]):
+    """Several streams, one after another."""
+
+    def __init__(self, datasets: Iterable[Dataset[_T_co]]) -> None:
+        self.datasets: list[Any] = list(datasets)
+
+    def __iter__(self) -> Iterator[_T_co]:
+        for dataset in self.datasets:
+            yield from dataset
+
+    def __len__(self) -> int:
+        return sum(map(len, self.datasets))
 
 
 class TensorDataset(Dataset[tuple[Tensor, ...]]):
@@ -86,7 +111,7 @@ class ConcatDataset(Dataset[_T_co]):
         if not self.datasets:
             raise ValueError("ConcatDataset: the list of data sets is empty")
         if any(isinstance(dataset, IterableDataset) for dataset in self.datasets):
-            raise NotImplementedError("ConcatDataset: an IterableDataset is not supported")
+            raise NotImplementedError("ConcatDataset: join IterableDatasets with ChainDataset")
         self.cumulative_sizes = list(accumulate(map(len, self.datasets)))
 
     def __getitem__(self, index: int) -> _T_co:

@@ -78,11 +78,14 @@ class RandomSampler(Sampler[int]):
 
     def __iter__(self) -> Iterator[int]:
         size, wanted = len(self.data_source), self.num_samples
-        if self.replacement:
-            yield from _ops.randint(0, size, (wanted,), generator=self.generator).tolist()
-            return
-        for left in range(wanted, 0, -size):
-            yield from _ops.randperm(size, generator=self.generator)[:left].tolist()
+        # In parts, since a huge `num_samples` is the usual way to ask for an endless loader.
+        part = 2**22 if self.replacement else size
+        for left in range(wanted, 0, -part):
+            if self.replacement:
+                drawn = _ops.randint(0, size, (min(left, part),), generator=self.generator)
+            else:
+                drawn = _ops.randperm(size, generator=self.generator)[: min(left, part)]
+            yield from drawn.tolist()
 
     def __len__(self) -> int:
         return _as_length(self.num_samples)

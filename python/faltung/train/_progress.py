@@ -3,7 +3,7 @@
 import shutil
 import sys
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from faltung.train._evaluate import Meter
@@ -23,7 +23,8 @@ class Progress:
         self._start = self._drawn_at = time.monotonic()
         self._drawn_width = 0
         try:
-            self._total = len(loader)  # type: ignore[arg-type]
+            # An iterator may be part of the way through its length.
+            self._total = 0 if isinstance(loader, Iterator) else len(loader)  # type: ignore[arg-type]
         except TypeError:  # a stream need not know its length
             self._total = 0
 
