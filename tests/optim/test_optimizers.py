@@ -1,6 +1,7 @@
 """Optimisers against their update rules in NumPy."""
 
 import copy
+import itertools
 import pickle
 from collections import defaultdict
 
@@ -134,6 +135,35 @@ def test_state_has_pytorchs_form_and_is_checked_on_loading():
         with pytest.raises(ValueError, match=message):
             other.load_state_dict(saved)
         assert not other.state
+
+
+@pytest.mark.parametrize("kinds", list(itertools.permutations([optim.Adam, optim.AdamW])))
+def test_decay_is_decoupled_if_adamw_saved_or_loads_the_state(kinds):
+    weight = nn.Parameter(ft.ones(1))
+    optimizer = kinds[0]([weight])
+    optimizer.load_state_dict(kinds[1]([weight], lr=0.1, weight_decay=0.5).state_dict())
+    weight.grad = ft.zeros(1)
+    optimizer.step()
+    assert weight.item() == pytest.approx(0.95)
+
+
+def test_the_state_of_another_rule_is_refused_even_if_its_names_fit():
+    kinds = [optim.SGD, optim.Adam, optim.RMSprop, optim.Adadelta, optim.Adagrad]
+    for saver, taker in itertools.permutations(kinds, 2):
+        layer = nn.Linear(3, 2)
+        momentum = {"momentum": 0.5} if saver in (optim.SGD, optim.RMSprop) else {}
+        train(layer, optimizer := saver(layer.parameters(), **momentum), 1)
+        with pytest.raises(ValueError, match="another optimiser"):
+            taker(layer.parameters()).load_state_dict(optimizer.state_dict())
+
+
+def test_state_that_pytorch_kept_for_a_cuda_graph_loads():
+    optimizer = optim.Adam(nn.Linear(3, 2).named_parameters())
+    saved = optim.Adam(nn.Linear(3, 2).parameters()).state_dict()
+    saved["param_groups"][0] |= {"capturable": True, "lr": ft.tensor(0.25)}
+    optimizer.load_state_dict(saved)
+    (group,) = optimizer.param_groups
+    assert (repr(group["lr"]), group["param_names"]) == ("0.25", ["weight", "bias"])
 
 
 def test_groups_have_their_own_settings_and_idle_parameters_rest():

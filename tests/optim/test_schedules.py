@@ -60,6 +60,24 @@ def test_rates_follow_the_formula_across_a_resume(make, formula):
         scheduler.step()
 
 
+@pytest.mark.parametrize(("make", "formula"), CASES[:-1])
+def test_a_schedule_steps_to_a_given_epoch_and_on_from_there(make, formula):
+    optimizer = new_optimizer()
+    scheduler = make(optimizer)
+    for given, epoch in (7, 7), (None, 8), (2, 2), (2, 2), (0, 0), (None, 1), (6, 6):
+        scheduler.step(given)
+        assert scheduler.last_epoch == epoch
+        assert optimizer.param_groups[0]["lr"] == pytest.approx(formula(epoch))
+
+
+def test_which_other_schedules_take_an_epoch():
+    plateau = schedules.ReduceLROnPlateau(new_optimizer())
+    plateau.step(1.0, 7)
+    assert plateau.last_epoch == 7
+    with pytest.raises(NotImplementedError, match="epoch"):
+        warm_up_then_decay(new_optimizer()).step(0)
+
+
 def test_schedules_multiply_and_serve_each_group():
     optimizer = new_optimizer()
     optimizer.add_param_group({"params": [nn.Parameter(ft.ones(1))], "lr": 8})

@@ -15,6 +15,7 @@ class Adam(Builtin):
     """
 
     _not_negative = ("eps",)
+    _own_setting = "betas"
     _state_names = ("step", "exp_avg", "exp_avg_sq")
 
     def __init__(
@@ -83,3 +84,8 @@ class AdamW(Adam):
         fused: bool | None = None,
     ) -> None:
         super().__init__(params, **settings(locals()), decoupled_weight_decay=True)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for group in self.param_groups:  # the state of Adam says otherwise
+            group["decoupled_weight_decay"] = True

@@ -33,6 +33,7 @@ class RMSprop(_Adaptive):
     """
 
     _not_negative = ("alpha", "eps", "momentum")
+    _own_setting = "alpha"
     _state_names = ("step", "square_avg")
 
     def __init__(
@@ -70,6 +71,7 @@ class Adadelta(_Adaptive):
     """Scales the gradient by the ratio of two running root mean squares: of steps to gradients."""
 
     _not_negative = ("rho", "eps")
+    _own_setting = "rho"
     _state_names = ("step", "square_avg", "acc_delta")
 
     def __init__(
@@ -104,6 +106,7 @@ class Adagrad(_Adaptive):
     """Divides by the root of the sum of all squared gradients so far."""
 
     _not_negative = ("lr_decay", "initial_accumulator_value", "eps")
+    _own_setting = "lr_decay"
     _state_names = ("step", "sum")
 
     def __init__(

@@ -16,7 +16,8 @@ class Builtin(Optimizer):
     """
 
     _not_negative: ClassVar[tuple[str, ...]]
-    # A checkpoint of another optimiser lacks one of these.
+    # A checkpoint of another optimiser lacks this setting, or one of these entries of the state.
+    _own_setting: ClassVar[str]
     _state_names: ClassVar[tuple[str, ...]]
 
     def _check_group(self, group: dict[str, Any]) -> None:
@@ -64,6 +65,17 @@ class Builtin(Optimizer):
                 dtype = _native.float32 if state["step"] <= 2**24 else _native.float64
                 state["step"] = _native.full((), state["step"], dtype, None)
         return saved
+
+    def _restore_group(self, saved: dict[str, Any], has_state: bool) -> dict[str, Any]:
+        if has_state and self._own_setting not in saved:
+            raise ValueError(
+                f"{type(self).__name__}.load_state_dict: the groups have no "
+                f"'{self._own_setting}'; are they another optimiser's?"
+            )
+        # `capturable` says where PyTorch kept the step count, and is often paired with a tensor lr.
+        group = super()._restore_group(saved, has_state)
+        group |= {"capturable": False} if "capturable" in group else {}
+        return group | ({"lr": group["lr"].item()} if isinstance(group["lr"], Tensor) else {})
 
     def _restore(self, param: Tensor, state: Mapping[str, Any]) -> dict[str, Any]:
         op = f"{type(self).__name__}.load_state_dict"

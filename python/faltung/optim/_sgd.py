@@ -16,6 +16,7 @@ class SGD(Builtin):
     """
 
     _not_negative = ("momentum",)
+    _own_setting = "dampening"
     _state_names = ("momentum_buffer",)
 
     def __init__(

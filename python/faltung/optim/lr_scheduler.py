@@ -98,11 +98,20 @@ class LRScheduler:
         return self._last_lr
 
     def step(self, epoch: Any = None) -> None:
-        """Moves on by one step, and sets the optimiser's rates."""
-        refuse(f"{type(self).__name__}.step", epoch=epoch)
+        """Moves on by one step, or to `epoch`, and sets the optimiser's rates.
+
+        With `epoch` they follow from the initial rates, so other schedules' changes are lost.
+        """
         self._step_count += 1
-        self.last_epoch += 1
-        self._set_rates(self.get_lr())
+        self.last_epoch = self.last_epoch + 1 if epoch is None else epoch
+        self._set_rates(self.get_lr() if epoch is None else self._get_closed_form_lr())
+
+    def _get_closed_form_lr(self) -> list[float]:
+        """A schedule whose `get_lr` builds on the current rates does without them here."""
+        return self.get_lr()
+
+    def _initial_rates(self, factor: float) -> list[float]:
+        return [base * factor for base in self.base_lrs]
 
     def state_dict(self) -> dict[str, Any]:
         """The settings and the position. The rates themselves are in the optimiser's state."""
@@ -164,6 +173,9 @@ class StepLR(LRScheduler):
         due = self.last_epoch > 0 and self.last_epoch % self.step_size == 0
         return self._rates(self.gamma if due else 1)
 
+    def _get_closed_form_lr(self) -> list[float]:
+        return self._initial_rates(self.gamma ** (self.last_epoch // self.step_size))
+
 
 class MultiStepLR(LRScheduler):
     """Multiplies the rate by `gamma` at each of the epochs in `milestones`."""
@@ -182,6 +194,10 @@ class MultiStepLR(LRScheduler):
     def get_lr(self) -> list[float]:
         return self._rates(math.prod([self.gamma] * self.milestones.get(self.last_epoch, 0)))
 
+    def _get_closed_form_lr(self) -> list[float]:
+        passed = sum(count for epoch, count in self.milestones.items() if epoch <= self.last_epoch)
+        return self._initial_rates(self.gamma**passed)
+
 
 class ExponentialLR(LRScheduler):
     """Multiplies the rate by `gamma` every epoch."""
@@ -192,6 +208,9 @@ class ExponentialLR(LRScheduler):
 
     def get_lr(self) -> list[float]:
         return self._rates(1 if self._is_initial else self.gamma)
+
+    def _get_closed_form_lr(self) -> list[float]:
+        return self._initial_rates(self.gamma**self.last_epoch)
 
 
 class ConstantLR(LRScheduler):
@@ -214,6 +233,9 @@ class ConstantLR(LRScheduler):
         if self.last_epoch == 0:
             return self._rates(self.factor)
         return self._rates(1 / self.factor if self.last_epoch == self.total_iters else 1)
+
+    def _get_closed_form_lr(self) -> list[float]:
+        return self._initial_rates(self.factor if self.last_epoch < self.total_iters else 1)
 
 
 class LinearLR(LRScheduler):
@@ -248,6 +270,10 @@ class LinearLR(LRScheduler):
         )
         return self._rates(now / before)
 
+    def _get_closed_form_lr(self) -> list[float]:
+        share = min(self.last_epoch / self.total_iters, 1)
+        return self._initial_rates(_linear(self.start_factor, self.end_factor, share))
+
 
 class CosineAnnealingLR(LRScheduler):
     """Lowers the rate to `eta_min` along half a cosine wave of `T_max` steps, then raises it."""
@@ -270,6 +296,9 @@ class CosineAnnealingLR(LRScheduler):
             pairs = zip(self._rates(), self.base_lrs, strict=False)
             return [rate + (base - low) * now for rate, base in pairs]
         return [low + (rate - low) * now / before for rate in self._rates()]
+
+    def _get_closed_form_lr(self) -> list[float]:
+        return [_cosine(base, self.eta_min, self.last_epoch / self.T_max) for base in self.base_lrs]
 
 
 class CosineAnnealingWarmRestarts(LRScheduler):
@@ -441,6 +470,11 @@ class SequentialLR(LRScheduler):
             current.step()
         return current.get_last_lr()
 
+    def step(self, epoch: None = None) -> None:
+        """Moves on by one step. Its schedules cannot jump to an `epoch`."""
+        refuse("SequentialLR.step", epoch=epoch is not None)
+        super().step()
+
     def state_dict(self) -> dict[str, Any]:
         """The position, and the state of each schedule."""
         return super().state_dict() | {"_schedulers": [s.state_dict() for s in self._schedulers]}
@@ -491,11 +525,10 @@ class ReduceLROnPlateau(LRScheduler):
         bar = self.best * (1 + margin) if self.threshold_mode == "rel" else self.best + margin
         return value > bar if self.mode == "max" else value < bar
 
-    def step(self, metrics: SupportsFloat, epoch: None = None) -> None:  # type: ignore[override]
+    def step(self, metrics: SupportsFloat, epoch: int | None = None) -> None:  # type: ignore[override]
         """Takes this epoch's value of the metric."""
-        refuse("ReduceLROnPlateau.step", epoch=epoch)
         value = float(metrics)
-        self.last_epoch += 1
+        self.last_epoch = self.last_epoch + 1 if epoch is None else epoch
         self.num_bad_epochs += 1
         if self._improves(value):
             self.best, self.num_bad_epochs = value, 0

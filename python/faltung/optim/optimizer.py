@@ -129,23 +129,28 @@ class Optimizer:
             )
         places = [place for group in saved for place in group["params"]]
         params = dict(zip(places, self._parameters(), strict=True))
-        groups = [
-            self.defaults | dict(new) | {"params": old["params"]}
-            for new, old in zip(saved, self.param_groups, strict=True)
-        ]
-        for group in groups:
-            self._check_group(group)
         state = {
             params.get(key, key): (
                 self._restore(params[key], value) if key in params else copy.deepcopy(value)
             )
             for key, value in state_dict["state"].items()
         }
+        groups = [
+            {name: old[name] for name in old.keys() & {"param_names"}}
+            | self._restore_group(dict(new), any(state.values()))
+            | {"params": old["params"]}
+            for new, old in zip(saved, self.param_groups, strict=True)
+        ]
+        for group in groups:
+            self._check_group(group)
         self.__setstate__({"state": defaultdict(dict, state), "param_groups": groups})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # Optimisers written for PyTorch extend this, to fill in settings that old files lack.
         vars(self).update(state)
+
+    def _restore_group(self, saved: dict[str, Any], has_state: bool) -> dict[str, Any]:
+        return self.defaults | saved
 
     def _restore(self, param: Tensor, state: Mapping[str, Any]) -> dict[str, Any]:
         return {
