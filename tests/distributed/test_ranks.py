@@ -47,7 +47,11 @@ def test_a_killed_job_resumes_to_the_same_bits(mpiexec):
     assert killed.returncode != 0
     assert "signal 9" in killed.stdout + killed.stderr
     resumed = mpiexec(2, "failing.py", "none", "run.ft")
-    assert [line[:9] for line in resumed.stderr.splitlines()] == ["epoch 3/4", "epoch 4/4"]
+    assert [line[:9] for line in resumed.stderr.splitlines()] == [
+        "fit: resu",
+        "epoch 3/4",
+        "epoch 4/4",
+    ]
     assert resumed.stdout == mpiexec(2, "failing.py", "none", "unbroken.ft").stdout
 
 

@@ -62,7 +62,12 @@ def test_a_killed_or_interrupted_run_resumes_to_the_same_bits(tmp_path, workers)
     assert run(6, signal.SIGKILL).returncode == -signal.SIGKILL
     assert run(12, signal.SIGINT).stderr.endswith("KeyboardInterrupt\n")
     resumed = run()
-    assert resumed.stderr.startswith("epoch 4/5")
+    notice, first_epoch, _ = resumed.stderr.splitlines()
+    assert notice.startswith(
+        "fit: resumed model, optimizer, scheduler from runs/state after epoch 3"
+    )
+    assert "checkpoint's" not in notice
+    assert first_epoch.startswith("epoch 4/5")
     assert resumed.stdout == expected
 
 
@@ -87,3 +92,65 @@ def test_another_file_is_refused_and_left_alone(tmp_path):
         with pytest.raises(ValueError, match=message):
             fit(tmp_path / name, 2, metrics="accuracy")
         assert (tmp_path / name).read_bytes() == before
+
+
+def scheduled(lr=0.5, gamma=0.5, kind=optim.SGD, **options):
+    """The arguments of `fit`."""
+    model = nn.Linear(1, 1)
+    optimizer = kind(model.parameters(), lr, **options)
+    return {
+        "model": model,
+        "loader": [(ft.ones(1, 1), ft.ones(1, 1))] * 2,
+        "loss": nn.MSELoss(),
+        "optimizer": optimizer,
+        "scheduler": optim.lr_scheduler.ExponentialLR(optimizer, gamma),
+    }
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"lr": 0.01}, "lr is the checkpoint's 0.25, not 0.01"),
+        ({"weight_decay": 0.1}, "weight_decay is the checkpoint's 0, not 0.1"),
+        ({"gamma": 0.9}, "gamma of the scheduler is the checkpoint's 0.5, not 0.9"),
+    ],
+)
+def test_a_setting_that_the_checkpoint_overrides_is_named(tmp_path, capsys, change, message):
+    path = tmp_path / "run"
+    ft.fit(**scheduled(), checkpoint=path)
+    assert "resumed" not in capsys.readouterr().err
+    ft.fit(**scheduled(**change), checkpoint=path)
+    notice = capsys.readouterr().err
+    assert "after epoch 1, at learning rate 0.25" in notice
+    assert message in notice
+    with pytest.warns(UserWarning, match=message):
+        history = ft.fit(**scheduled(**change), epochs=2, checkpoint=path, progress=False)
+    assert history["lr"] == [0.5, 0.25]
+    ft.fit(**scheduled(), epochs=3, checkpoint=path, progress=False)
+    assert not capsys.readouterr().err
+
+
+def test_what_a_schedule_did_is_not_taken_for_a_new_setting(tmp_path, capsys):
+    run = scheduled() | {"checkpoint": tmp_path / "run", "schedule_every": "batch"}
+    for epochs in 1, 2:
+        ft.fit(**run, epochs=epochs)
+    run["scheduler"].step()  # as in an epoch that was interrupted
+    assert ft.fit(**run, epochs=3)["lr"] == [1 / 2, 1 / 8, 1 / 32]
+    assert "checkpoint's" not in capsys.readouterr().err
+
+
+def test_a_checkpoint_without_its_first_settings_resumes(tmp_path, capsys):
+    ft.fit(**scheduled(), checkpoint=(path := tmp_path / "run"))
+    ft.save({key: part for key, part in ft.load(path).items() if key != "first_settings"}, path)
+    for lr in 0.5, 0.01:
+        ft.fit(**scheduled(lr), checkpoint=path)
+        assert ("lr is the checkpoint's" in capsys.readouterr().err) == (lr != 0.5)
+
+
+def test_a_checkpoint_that_does_not_fit_leaves_the_model_as_it_was(tmp_path):
+    ft.fit(**scheduled(momentum=0.5), checkpoint=tmp_path / "run")
+    run = scheduled(kind=optim.Adam)
+    weight = run["model"].weight.item()
+    with pytest.raises(ValueError, match=r"(?s)another optimiser.*while resuming"):
+        ft.fit(**run, checkpoint=tmp_path / "run")
+    assert run["model"].weight.item() == weight

@@ -4,6 +4,8 @@ import copy
 import io
 import math
 import sys
+from collections import UserDict
+from functools import partial
 
 import pytest
 
@@ -120,6 +122,80 @@ def test_accuracy_of_classes_probabilities_and_logits():
         accuracy(scores, ft.zeros(4, 1))
 
 
+@pytest.mark.parametrize(
+    ("ignored", "loss"),
+    [
+        (255, nn.CrossEntropyLoss(ignore_index=255)),
+        (0, nn.NLLLoss(ignore_index=0)),
+        (0, partial(F.cross_entropy, ignore_index=0)),
+        (-100, F.cross_entropy),
+    ],
+)
+def test_ignored_labels_count_for_nothing_however_the_batches_fall(ignored, loss, device):
+    scores, labels = ft.randn(6, 3, 5), ft.randint(1, 3, (6, 5))
+    labels[0], labels[1, 1:], labels[4, :2] = ignored, ignored, ignored
+    right = (scores.argmax(1) == labels)[labels != ignored].double().mean().item()
+    expected = pytest.approx({"loss": loss(scores, labels).item(), "accuracy": right}, rel=1e-5)
+    model = nn.PReLU(init=1).to(device)
+    for size in 1, 4, 6:
+        loader = DataLoader(TensorDataset(scores, labels), size)
+        assert evaluate(model, loader, loss, "accuracy") == expected
+        history = ft.fit(model, loader, loss, optim.SGD(model.parameters(), 0), metrics=[accuracy])
+        assert {name: history[name][0] for name in ("loss", "accuracy")} == expected
+
+
+def test_accuracy_leaves_out_what_is_no_class():
+    scores = ft.tensor([[1.0, 0], [0, 1], [1, 0], [1, 0]])
+    assert accuracy(scores, ft.tensor([0, 0, 2, -1])).item() == 0.5
+    assert accuracy(scores, ft.tensor([0, 1, 1, 1]), ignore_index=1).item() == 1
+    assert accuracy(ft.tensor([1.0, -1, -1]), ft.tensor([1, 0, 255]), 255).item() == 1
+    nothing = evaluate(nn.Identity(), [(scores, ft.full((4,), 255))], metrics="accuracy")
+    assert math.isnan(nothing["accuracy"])
+
+
+@pytest.mark.parametrize(
+    ("sample", "keys"),
+    [
+        (lambda x, y: {"image": x, "mask": y}, None),
+        (lambda x, y: UserDict(label=y, signal=x, path="a.wav"), None),
+        (lambda x, y: {"class": y, "index": 7, "signal": x}, ("signal", "class")),
+    ],
+)
+def test_batches_that_are_dicts_train_as_pairs_do(sample, keys):
+    model, pairs = network(), problem()
+    dicts = DataLoader([sample(x, y) for x, y in pairs.dataset], 16)
+    expected = fit(copy.deepcopy(model), pairs, 2, validation=pairs)
+    assert fit(model, dicts, 2, validation=dicts, keys=keys) == expected
+    assert evaluate(model, dicts, F.cross_entropy, keys=keys) == {"loss": expected["val_loss"][-1]}
+
+
+def test_inputs_in_a_dict_go_to_the_arguments_of_their_names():
+    class Difference(nn.Module):
+        def forward(self, after, before):
+            return after - before
+
+    batch = {"before": ft.ones(1), "y": ft.full((1,), 2.0), "after": ft.full((1,), 3.0)}
+    assert evaluate(Difference(), [batch], F.l1_loss) == {"loss": 0}
+
+
+@pytest.mark.parametrize("interrupted_at", range(4))
+@pytest.mark.parametrize("training", [False, True])
+def test_an_interrupt_leaves_every_layer_in_its_mode(training, interrupted_at):
+    class Interrupting(nn.Identity):
+        def train(self, mode=True):
+            if next(calls) == interrupted_at:
+                raise KeyboardInterrupt
+            return super().train(mode)
+
+    model, calls = network().train(training), iter(range(99))
+    model[1].eval()
+    model.insert(1, Interrupting())
+    with pytest.raises(KeyboardInterrupt):
+        fit(model, problem(), 2, validation=problem())
+    assert [m.training for m in model.modules()] == [True, True, True, not training, *[True] * 3]
+    assert ft.is_grad_enabled()
+
+
 def test_a_terminal_gets_a_bar_and_silence_can_be_asked_for(monkeypatch):
     class Terminal(io.StringIO):
         def isatty(self):
@@ -150,6 +226,11 @@ def test_the_plot_has_a_panel_for_each_quantity(tmp_path):
         (TypeError, "used up", {"loader": iter([])}),
         (ValueError, "no samples", {"loader": []}),
         (TypeError, r"\(input, target\)", {"loader": [ft.ones(2, 2, 8)]}),
+        (ValueError, "name them", {"loader": [dict.fromkeys("abc", ft.ones(2, 2, 8))]}),
+        (ValueError, "name them", {"loader": [dict.fromkeys(["x", "y", "label"], ft.ones(2))]}),
+        (ValueError, r"not \['y'\]", {"loader": [{"x": ft.ones(2)}], "keys": ["x", "y"]}),
+        (TypeError, "a dict", {"keys": ["x", "y"]}),
+        (TypeError, "keys must list", {"keys": "label"}),
         (ValueError, "monitor", {"monitor": "val_loss"}),
         (ValueError, "mode", {"metrics": {"f1": accuracy}, "monitor": "f1"}),
         (ValueError, "taken", {"metrics": {"loss": accuracy}}),

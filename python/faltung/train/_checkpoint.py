@@ -1,6 +1,9 @@
 """Everything that the rest of a run depends on, saved after each epoch."""
 
+import copy
 import random
+import sys
+import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -40,6 +43,8 @@ class Run:
     team: Team
     history: History = field(default_factory=History)
     best_model: dict[str, Any] | None = None
+    # As the run began. Later ones cannot tell a changed script from the work of a schedule.
+    first_settings: dict[str, str] = field(default_factory=dict)
 
     @property
     def network(self) -> Module:
@@ -54,6 +59,18 @@ class Run:
         if isinstance(self.loss, Module) and self.loss.state_dict():
             parts["loss"] = self.loss
         return parts
+
+    def _settings(self) -> dict[str, str]:
+        """The plain values in the optimiser's groups and in the scheduler, as text."""
+        groups = self.optimizer.param_groups
+        owners = {f" of group {i}" if len(groups) > 1 else "": g for i, g in enumerate(groups)}
+        owners[" of the scheduler"] = self.scheduler.state_dict() if self.scheduler else {}
+        return {
+            f"{name}{where}": str(value)
+            for where, owner in owners.items()
+            for name, value in owner.items()
+            if not name.startswith(("_", "param"))
+        }
 
     def _generators(self) -> list[Generator]:
         owners = (part for loader in self.loaders for part in samplers_of(loader))
@@ -82,6 +99,7 @@ class Run:
                 _VERSION_KEY: _VERSION,
                 **{name: part.state_dict() for name, part in self._parts().items()},
                 "best_model": self.best_model,
+                "first_settings": self.first_settings,
                 "history": dict(self.history),
                 "random": first,
                 "random_of_other_ranks": others,
@@ -89,14 +107,41 @@ class Run:
             serialization.save(state, path)
         self.team.gather("the written checkpoint of fit", None)
 
-    def resume(self, path: Path, quantities: set[str]) -> None:
+    def resume(self, path: Path, quantities: set[str], shown: bool) -> None:
         """Goes on from the checkpoint, if there is one. Only rank 0 need see the file."""
-        found = []
+        found, given = [], self._settings()
+        self.first_settings = given
         if self.team.rank == 0:
             path.parent.mkdir(parents=True, exist_ok=True)
             found = [serialization.load(path, "cpu")] if path.exists() else []
         for state in self.team.gather("the resumption of fit", found)[0]:
             self._load(state, path, quantities)
+            first_rate = {key: str(state["history"]["lr"][0]) for key in ("lr", "lr of group 0")}
+            self.first_settings = state.get("first_settings", given | first_rate)
+            if self.team.rank == 0:
+                self._report(path, given, shown)
+
+    def _report(self, path: Path, given: dict[str, str], shown: bool) -> None:
+        """Says what was resumed, and which of the `given` settings the checkpoint overrode."""
+        now = self._settings()
+        overridden = {
+            name: f"{name} is the checkpoint's {now[name]}, not {value}"
+            for name, value in given.items()
+            if name in now and value not in (now[name], self.first_settings.get(name))
+        }
+        if "last_epoch of the scheduler" in overridden:  # the objects of a run that was interrupted
+            overridden.clear()
+        rates = ", ".join(f"{float(g.get('lr', 'nan')):g}" for g in self.optimizer.param_groups)
+        line = (
+            f"fit: resumed {', '.join(self._parts())} from {path} "
+            f"after epoch {self.history.epochs}, at learning rate {rates}"
+        )
+        if overridden:
+            line += f". {'; '.join(overridden.values())}. New settings need a new checkpoint path"
+        if shown:
+            print(line, file=sys.stderr, flush=True)
+        elif overridden:
+            warnings.warn(line, stacklevel=4)
 
     def _load(self, state: Any, path: Path, quantities: set[str]) -> None:
         if not isinstance(state, dict) or _VERSION_KEY not in state:
@@ -118,8 +163,15 @@ class Run:
                     "delete it or choose another path to start afresh"
                 )
 
-        for name, part in parts.items():
-            part.load_state_dict(state[name])
+        before = copy.deepcopy({name: part.state_dict() for name, part in parts.items()})
+        try:
+            for name, part in parts.items():
+                part.load_state_dict(state[name])
+        except BaseException as error:
+            for name, part in parts.items():
+                part.load_state_dict(before[name])
+            error.add_note(f"while resuming from {path}; choose another path to start afresh")
+            raise
         self.best_model = state["best_model"]
         self.history.update(state["history"])
         # A rank that the earlier run did not have keeps its own random streams.

@@ -1,15 +1,17 @@
 """Running a model over batches and averaging its loss and metrics."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+import inspect
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from itertools import chain
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 from faltung import _native
 from faltung._core.grad_mode import no_grad
 from faltung._core.nests import map_tensors, tensors_in
 from faltung._core.tensor import Tensor
-from faltung.distributed import DistributedSampler
+from faltung.distributed import DataParallel, DistributedSampler
 from faltung.nn._arguments import one_of
 from faltung.nn._module import Module
 from faltung.train._checkpoint import samplers_of
@@ -18,22 +20,40 @@ from faltung.train._team import Team
 # From a batch's output and target to its mean.
 Measure: TypeAlias = Callable[[Any, Any], Any]
 Metrics: TypeAlias = str | Iterable[str | Measure] | Mapping[str, Measure]
+# The means of a batch by name, and for those that leave out labels, the share that they count.
+Reading: TypeAlias = tuple[dict[str, Any], dict[str, Tensor]]
+
+_TARGET_KEYS = ("target", "targets", "label", "labels", "y")
 
 
-def accuracy(output: Tensor, target: Tensor) -> Tensor:
+def accuracy(output: Tensor, target: Tensor, ignore_index: int = -100) -> Tensor:
     """The share of right answers.
 
     `output` has a score for each class in dimension 1, and `target` has class indices or
     probabilities. A single score per sample is a logit, and means yes where it is positive.
+    Targets that are `ignore_index`, or the index of no class, are left out.
     """
+    return _accuracy(output, target, ignore_index)[0]
+
+
+def _accuracy(output: Tensor, target: Tensor, ignore_index: int) -> tuple[Tensor, Tensor]:
+    """With the share of the targets that count."""
     if output.ndim < 2 or output._shape[1] == 1:
+        counts = target.flatten() != ignore_index
         predicted, target = output.flatten() > 0, target.flatten() > 0.5
     else:
         predicted = output.argmax(1)
-        target = target.argmax(1) if target._shape == output._shape else target
+        if target._shape == output._shape:
+            target, ignore_index = target.argmax(1), -1
+        counts = (target != ignore_index) & (target >= 0) & (target < output._shape[1])
     if predicted._shape != target._shape:
         raise ValueError(f"accuracy: output {output._shape} does not match target {target._shape}")
-    return (predicted == target).to(_native.float64).mean()
+    counted = _share(counts)
+    return _share((predicted == target) & counts) / counted, counted
+
+
+def _share(mask: Tensor) -> Tensor:
+    return mask.to(_native.float64).mean()
 
 
 def named_metrics(metrics: Metrics) -> dict[str, Measure]:
@@ -55,25 +75,78 @@ def _named(metric: str | Measure) -> tuple[str, Measure]:
     return getattr(metric, "__name__", type(metric).__name__), metric
 
 
-class Gauge(NamedTuple):
+def _setting(loss: Any, name: str) -> Any:
+    """An attribute of a module, or an argument's value in a function or a `partial`."""
+    with suppress(KeyError, TypeError, ValueError):
+        if (default := inspect.signature(loss).parameters[name].default) != inspect.Parameter.empty:
+            return default
+    return getattr(loss, name, None)
+
+
+class Gauge:
     """A model with what it is measured by."""
 
-    model: Module
-    loss: Measure | None
-    metrics: Mapping[str, Measure]
+    def __init__(
+        self, op: str, model: Module, loss: Measure | None, metrics: Metrics, keys: Any
+    ) -> None:
+        if keys is not None and (not isinstance(keys, list | tuple) or len(keys) < 2):
+            raise TypeError(f"{op}: keys must list the inputs and then the target, not {keys!r}")
+        self.model, self.loss, self.metrics, self.keys = model, loss, named_metrics(metrics), keys
+        ignored = _setting(loss, "ignore_index")
+        self._ignored = ignored if isinstance(ignored, int) else -100
+        self._loss_ignores = isinstance(ignored, int) and _setting(loss, "reduction") == "mean"
 
-    def read(self, *batch: Any) -> dict[str, Any]:
+    def fields(self, batch: Any) -> list[Any]:
+        """The inputs and then the target."""
+        if isinstance(batch, Mapping):
+            keys = self.keys or self._usual_keys(batch)
+            if missing := [key for key in keys if key not in batch]:
+                raise ValueError(f"a batch has the keys {list(batch)}, and not {missing}")
+            batch = [batch[key] for key in keys]
+        elif self.keys or not isinstance(batch, list | tuple) or len(batch) < 2:
+            forms = (
+                "with keys, a dict" if self.keys else "(input, target), (*inputs, target) or a dict"
+            )
+            raise TypeError(f"a batch must be {forms}, but got {_kind(batch)}")
+        return [_walkable(field) for field in batch]
+
+    def _usual_keys(self, batch: Mapping[Any, Any]) -> list[Any]:
+        keys = [key for key in batch if tensors_in(_walkable(batch[key]))]
+        targets = [key for key in keys if key in _TARGET_KEYS] or keys[-1:]
+        inputs = [key for key in keys if key not in targets]
+        network = self.model.module if isinstance(self.model, DataParallel) else self.model
+        signature = inspect.signature(network.forward)
+        names = list(signature.parameters)[: len(inputs)]
+        with suppress(TypeError):
+            if inputs and len(targets) == 1 and signature.bind(*inputs):
+                return [*(names if set(names) == set(inputs) else inputs), *targets]
+        raise ValueError(
+            f"cannot tell the model's inputs and the target among the keys {list(batch)} of a "
+            "batch; name them, as in keys=('image', 'label')"
+        )
+
+    def read(self, *batch: Any) -> Reading:
         """The loss and the metrics of a batch that is on the model's device."""
         *inputs, target = batch
         output = self.model(*inputs)
-        values = {} if self.loss is None else {"loss": self.loss(output, target)}
-        if self.metrics:
+        values, shares = {} if self.loss is None else {"loss": self.loss(output, target)}, {}
+        if self._loss_ignores and isinstance(target, Tensor) and not target.is_floating_point():
+            shares["loss"] = _share(target != self._ignored)
+        for name, metric in self.metrics.items():
             with no_grad():
-                values |= {name: metric(output, target) for name, metric in self.metrics.items()}
+                if metric is accuracy:
+                    values[name], shares[name] = _accuracy(output, target, self._ignored)
+                else:
+                    values[name] = metric(output, target)
         for name, value in values.items():
             if isinstance(value, Tensor) and value.numel() != 1:
                 raise ValueError(f"{name} must be one number a batch, but has shape {value._shape}")
-        return values
+        return values, shares
+
+
+def _walkable(value: Any) -> Any:
+    """Collation keeps classes such as `UserDict`, whose tensors `map_tensors` would not find."""
+    return {k: _walkable(value[k]) for k in value} if isinstance(value, Mapping) else value
 
 
 class Meter:
@@ -82,42 +155,49 @@ class Meter:
     def __init__(self, model: Module) -> None:
         self.device = device_of(model)
         # Values wait here until somebody asks, since reading one makes a GPU stop for the host.
-        self._unread: list[tuple[str, Any, int]] = []
-        self._sums: dict[str, float] = {}
+        self._unread: list[tuple[str, Any, int, Any]] = []
+        # For each name, the weighted sum and the sum of the weights.
+        self._sums: dict[str, tuple[float, float]] = {}
         self.samples = 0
 
-    def run(self, read: Callable[..., dict[str, Any]], batch: Any, counted: bool = True) -> None:
+    def run(self, read: Callable[..., Reading], batch: list[Any], counted: bool = True) -> None:
         """Moves a batch to the model's device, and notes what `read(*batch)` gives."""
-        if not isinstance(batch, list | tuple) or len(batch) < 2:
-            raise TypeError(
-                f"a batch must be (input, target) or (*inputs, target), but got {_kind(batch)}"
-            )
-        batch = map_tensors(lambda t: _native.to(t, t.dtype, self.device), list(batch))
+        batch = map_tensors(lambda t: _native.to(t, t.dtype, self.device), batch)
         size = next((len(t) for t in tensors_in(batch) if t.ndim), 1) if counted else 0
-        for name, value in read(*batch).items():
+        values, shares = read(*batch)
+        for name, value in values.items():
             detached = _native.detach(value) if isinstance(value, Tensor) else value
-            self._unread.append((name, detached, size))
+            self._unread.append((name, detached, size, shares.get(name, 1)))
         self.samples += size
         if len(self._unread) >= 1024:
             self.means()
 
     def means(self) -> dict[str, float]:
-        for name, value, size in self._unread:
-            self._sums[name] = self._sums.get(name, 0.0) + (float(value) * size if size else 0)
+        for name, value, size, share in self._unread:
+            weight = size and size * float(share)
+            _add(self._sums, name, weight and weight * float(value), weight)
         self._unread.clear()
-        return {name: total / max(self.samples, 1) for name, total in self._sums.items()}
+        return _ratios(self._sums)
 
     def result(self, op: str, team: Team) -> dict[str, float]:
         """The means over the samples of all ranks."""
         self.means()
         parts = team.gather(f"the end of a pass of {op}", (self.samples, self._sums))
-        samples, sums = 0, dict[str, float]()
-        for count, theirs in parts:
-            samples += count
-            sums |= {name: sums.get(name, 0.0) + total for name, total in theirs.items()}
-        if not samples:
+        if not any(samples for samples, _ in parts):
             raise ValueError(f"{op}: the loader gave no samples")
-        return {name: total / samples for name, total in sums.items()}
+        sums: dict[str, tuple[float, float]] = {}
+        for name, pair in chain.from_iterable(theirs.items() for _, theirs in parts):
+            _add(sums, name, *pair)
+        return _ratios(sums)
+
+
+def _add(sums: dict[str, tuple[float, float]], name: str, total: float, weight: float) -> None:
+    before = sums.get(name, (0.0, 0.0))
+    sums[name] = before[0] + total, before[1] + weight
+
+
+def _ratios(sums: dict[str, tuple[float, float]]) -> dict[str, float]:
+    return {name: total / weight if weight else math.nan for name, (total, weight) in sums.items()}
 
 
 def _kind(value: Any) -> str:
@@ -130,22 +210,40 @@ def device_of(model: Module) -> _native.device:
     return _native.device("cpu") if first is None else first.device
 
 
+def set_modes(model: Module, training: bool, each: Mapping[Module, bool]) -> None:
+    """`model.train(training)`, then the modes in `each`. Ctrl-C does not leave that half done."""
+
+    def apply() -> None:
+        model.train(training)
+        for module, mode in each.items():
+            module.training = mode
+
+    try:
+        apply()
+    except KeyboardInterrupt:
+        apply()
+        raise
+
+
 @contextmanager
 def evaluating(model: Module) -> Iterator[None]:
     """Runs the block in `eval()` mode without gradients, then gives each layer its mode back."""
     modes = {module: module.training for module in model.modules()}
-    model.eval()
     try:
+        model.eval()
         with no_grad():
             yield
     finally:
-        model.train(modes[model])
-        for module, training in modes.items():
-            module.training = training
+        set_modes(model, modes[model], modes)
 
 
 def evaluate(
-    model: Module, loader: Iterable[Any], loss: Measure | None = None, metrics: Metrics = ()
+    model: Module,
+    loader: Iterable[Any],
+    loss: Measure | None = None,
+    metrics: Metrics = (),
+    *,
+    keys: Sequence[Any] | None = None,
 ) -> dict[str, float]:
     """The mean of `"loss"` and of each metric over the samples of `loader`, in `eval()` mode.
 
@@ -154,12 +252,12 @@ def evaluate(
     """
     dealt_out = any(isinstance(part, DistributedSampler) for part in samplers_of(loader))
     team = Team(model if dealt_out else None)
-    return measure(Gauge(model, loss, named_metrics(metrics)), loader, team)
+    return measure(Gauge("evaluate", model, loss, metrics, keys), loader, team)
 
 
 def measure(gauge: Gauge, loader: Iterable[Any], team: Team) -> dict[str, float]:
     meter = Meter(gauge.model)
     with evaluating(gauge.model):
         for batch in loader:
-            meter.run(gauge.read, batch)
+            meter.run(gauge.read, gauge.fields(batch))
     return meter.result("evaluate", team)

@@ -17,7 +17,7 @@ from faltung.nn.utils import clip_grad_norm_
 from faltung.optim import Optimizer
 from faltung.optim.lr_scheduler import LRScheduler, OneCycleLR, ReduceLROnPlateau
 from faltung.train._checkpoint import Run, samplers_of
-from faltung.train._evaluate import Gauge, Measure, Meter, Metrics, measure, named_metrics
+from faltung.train._evaluate import Gauge, Measure, Meter, Metrics, Reading, measure, set_modes
 from faltung.train._history import History
 from faltung.train._progress import Progress
 from faltung.train._team import Team
@@ -31,6 +31,7 @@ def fit(
     epochs: int = 1,
     *,
     validation: Iterable[Any] | None = None,
+    keys: Sequence[Any] | None = None,
     metrics: Metrics = (),
     scheduler: LRScheduler | None = None,
     schedule_every: Literal["epoch", "batch"] | None = None,
@@ -45,15 +46,18 @@ def fit(
 ) -> History:
     """Trains `model` for `epochs` passes over `loader`, and returns the history.
 
-    A batch is `(input, target)`, or several inputs and then the target, and is moved to the model's
-    device. Each takes one optimiser step on `loss(model(input), target)`. If the model is a
-    `distributed.DataParallel`, the history covers the samples of all ranks, and rank 0 alone
-    reports and holds the checkpoint.
+    A batch is `(input, target)`, several inputs and then the target, or a dict of them, and is
+    moved to the model's device. Each takes one optimiser step on `loss(model(input), target)`. If
+    the model is a `distributed.DataParallel`, the history covers the samples of all ranks, and rank
+    0 alone reports and holds the checkpoint.
 
     Args:
         validation: batches to measure the model on after each epoch, in `eval()` mode.
+        keys: for batches that are dicts, the keys of the inputs and then of the target. By default
+            the target is `"target"`, `"label"`, their plural or `"y"`, or else the last entry, and
+            the other entries that hold tensors are the inputs.
         metrics: `"accuracy"`, or functions that give the mean of a batch from `(output, target)`,
-            in a list or by name in a dict.
+            in a list or by name in a dict. Accuracy leaves out the labels that `loss` ignores.
         scheduler: a learning-rate schedule. `ReduceLROnPlateau` gets the monitored quantity.
         schedule_every: when it steps; by default each batch for `OneCycleLR`, else each epoch.
         max_grad_norm: clips the gradients to this joint norm.
@@ -63,7 +67,8 @@ def fit(
         patience: stops after this many epochs without a new best.
         keep_best: ends with the weights of the best epoch instead of the last.
         checkpoint: a file that is rewritten after each epoch. If it exists the run goes on from
-            there, and ends with the same bits as one that was never stopped.
+            there, with the file's learning rate and other settings, and ends with the same bits as
+            one that was never stopped.
         callback: called with the history after each epoch.
         progress: reports on standard error.
     """
@@ -72,23 +77,23 @@ def fit(
         whole("fit", "patience", patience, 1)
     if epochs > 1 and (isinstance(loader, Iterator) or isinstance(validation, Iterator)):
         raise TypeError("fit: an iterator is used up after one epoch; pass a DataLoader or a list")
-    metrics = named_metrics(metrics)
-    quantities = ["loss", *metrics]
+    gauge = Gauge("fit", model, loss, metrics, keys)
+    quantities = ["loss", *gauge.metrics]
     quantities += [] if validation is None else [f"val_{name}" for name in quantities]
     monitor = monitor or ("loss" if validation is None else "val_loss")
     one_of("fit", "monitor", monitor, quantities)
     sign = _sign(monitor, mode)
     per_batch = _steps_per_batch(scheduler, schedule_every, sign)
 
-    team, gauge = Team(model), Gauge(model, loss, metrics)
+    team = Team(model)
     run = Run(model, loss, optimizer, scheduler, [loader, validation], team)
     path = team.gather("the start of fit", None if checkpoint is None else Path(checkpoint))[0]
     if path is not None:
-        run.resume(path, {*quantities, "lr"})
+        run.resume(path, {*quantities, "lr"}, progress)
     history = run.history
     history.best_epoch = _best(history.get(monitor, []), sign)
     if not model.training:  # otherwise layers that were frozen with eval() stay so
-        model.train()
+        set_modes(model, True, {})
 
     for epoch in range(history.epochs, epochs):
         last_gain = 0 if history.best_epoch is None else history.best_epoch + 1
@@ -137,29 +142,27 @@ def _train(
 ) -> dict[str, float]:
     """One epoch. Returns the means of the loss and the metrics."""
     meter = Meter(gauge.model)
-    step: Callable[..., dict[str, Any]] = partial(_step, gauge, run.optimizer, max_grad_norm)
+    step: Callable[..., Reading] = partial(_step, gauge, run.optimizer, max_grad_norm)
     if meter.device.type == "cuda" and run.team.size == 1 and _native.cuda_experimental():
         # One graph, for one epoch: other shapes and the validation get its memory.
         step = Graphed(step, capacity=1, cautious=True)
     with enable_grad():
         for batch in run.team.batches(loader):
-            meter.run(step, batch, counted=not run.team.idle)
+            meter.run(step, gauge.fields(batch), counted=not run.team.idle)
             if per_batch and run.scheduler is not None:
                 run.scheduler.step()
             report.advance(meter)
     return meter.result("fit", run.team)
 
 
-def _step(
-    gauge: Gauge, optimizer: Optimizer, max_grad_norm: float | None, *batch: Any
-) -> dict[str, Any]:
+def _step(gauge: Gauge, optimizer: Optimizer, max_grad_norm: float | None, *batch: Any) -> Reading:
     optimizer.zero_grad()
-    values = gauge.read(*batch)
+    values, shares = gauge.read(*batch)
     values["loss"].backward()
     if max_grad_norm is not None:
         clip_grad_norm_(optimizer._parameters(), max_grad_norm)
     optimizer.step()
-    return values
+    return values, shares
 
 
 def _sign(monitor: str, mode: str | None) -> int:
