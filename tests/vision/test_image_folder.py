@@ -1,11 +1,13 @@
 """Folders of images as people have them."""
 
+import struct
 import sys
 import unicodedata
 from pathlib import Path
 
 import numpy as np
 import pytest
+import tifffile
 from PIL import Image
 
 import faltung as ft
@@ -129,10 +131,71 @@ def test_exif_rotation_is_applied_once(tmp_path, suffix, orientation, turns):
     np.testing.assert_allclose(np.asarray(open_image(path), int), upright, atol=2)
 
 
-def test_values_without_a_known_white_are_refused(tmp_path):
-    Image.fromarray(np.array([[-3, 900]], np.float32)).save(tmp_path / "depth.tif")
-    with pytest.raises(ValueError, match=r"depth\.tif: its values run from -3"):
-        open_image(tmp_path / "depth.tif")
+@pytest.mark.parametrize("suffix", ["png", "webp", "jpg"])
+def test_an_odd_tag_blocks_neither_the_picture_nor_its_rotation(tmp_path, suffix):
+    path = tmp_path / f"a.{suffix}"
+    for tag in 271, 282, 296, 34665, 34853:
+        for kind in range(1, 13):
+            for value in struct.pack("<ii", -1, 0), b"":
+                tags = struct.pack("<HHIIHHII", 274, 3, 1, 6, tag, kind, 1, 38)
+                exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + tags + bytes(4) + value
+                Image.new("RGB", (4, 2)).save(path, exif=exif)
+                image = open_image(path)
+                assert image.size == (2, 4)
+                assert not image.info.get("exif") or 274 not in image.getexif()
+    Image.new("RGB", (4, 2)).save(path, exif=b"Exif\0\0nonsense")
+    assert open_image(path).size == (4, 2)
+
+
+@pytest.mark.parametrize("compression", [None, "zlib"])
+@pytest.mark.parametrize(
+    ("dtype", "white", "photometric"),
+    [
+        *((code, 1, way) for code in ("<f4", ">f4") for way in ("minisblack", "miniswhite")),
+        ("u1", 255, "miniswhite"),
+        ("<u2", 2**16 - 1, "miniswhite"),
+        (">u2", 2**16 - 1, "minisblack"),
+        ("<u4", 2**32 - 1, "minisblack"),
+        (">i4", 2**31 - 1, "minisblack"),
+        ("<f4", 255, "minisblack"),
+    ],
+)
+def test_tiffs_of_any_depth_and_direction(tmp_path, dtype, white, photometric, compression):
+    levels = np.array([[0, 51, 153, 255]])
+    stored = (255 - levels if photometric == "miniswhite" else levels) * white / 255
+    options = {"photometric": photometric, "compression": compression}
+    tifffile.imwrite(tmp_path / "a.tif", stored.astype(dtype), **options)
+    assert_equal(np.asarray(open_image(tmp_path / "a.tif"))[..., 0], levels)
+
+
+def test_white_in_a_12_bit_tiff(tmp_path):
+    tags = [(256, 2), (257, 1), (258, 12), (262, 1), (273, 8), (279, 3)]
+    table = b"".join(struct.pack("<HHII", tag, 3, 1, value) for tag, value in tags)
+    pixels = bytes.fromhex("fff33300")
+    (tmp_path / "a.tif").write_bytes(b"II*\0\x0c\0\0\0" + pixels + b"\6\0" + table + bytes(4))
+    assert_equal(np.asarray(open_image(tmp_path / "a.tif"))[..., 0], [[255, 51]])
+
+
+@pytest.mark.parametrize(
+    ("values", "expected"),
+    [
+        ([-100, 0, 400], [0, 51, 255]),
+        ([0.25, 1.25], [51, 255]),
+        ([20, 100], [20, 100]),
+        ([np.nan, 0.2, np.inf, -np.inf], [0, 51, 255, 0]),
+    ],
+)
+def test_floats_beyond_black_and_white_widen_the_range(tmp_path, values, expected):
+    Image.fromarray(np.float32([values])).save(tmp_path / "depth.tif")
+    assert_equal(np.asarray(open_image(tmp_path / "depth.tif"))[0, :, 0], expected)
+
+
+def test_a_dark_16_bit_picture_stays_dark_and_its_transparent_level_is_white(tmp_path):
+    image = Image.fromarray(np.uint16([[0, 200, 7]]))
+    image.save(tmp_path / "a.pgm")
+    image.save(tmp_path / "a.png", transparency=7)
+    assert_equal(np.asarray(open_image(tmp_path / "a.pgm"))[0, :, 0], [0, 1, 0])
+    assert_equal(np.asarray(open_image(tmp_path / "a.png"))[0, :, 0], [0, 1, 255])
 
 
 @pytest.mark.parametrize("workers", [0, 1])

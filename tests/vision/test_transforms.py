@@ -152,6 +152,74 @@ def test_gaussian_blur(img):
     np.testing.assert_allclose(pixels(T.GaussianBlur((5, 1), 1.5)(img)), expected, atol=0.501)
 
 
+GEOMETRY = [
+    T.Resize(20, "bicubic"),
+    T.RandomResizedCrop(5),
+    T.RandomCrop(12, 2, padding_mode="reflect"),
+    T.RandomHorizontalFlip(1),
+    T.RandomRotation(30, "bilinear"),
+    T.RandomAffine(30, shear=5, interpolation="bicubic"),
+]
+COLOUR = [
+    T.Grayscale(),
+    T.Grayscale(3),
+    T.RandomGrayscale(1),
+    T.ColorJitter(brightness=(0.6, 0.6)),
+    T.ColorJitter(contrast=(1.5, 1.5)),
+    T.ColorJitter(saturation=(0.5, 0.5)),
+    T.ColorJitter(hue=(0.2, 0.2)),
+    T.GaussianBlur(3, 1),
+]
+DEEP = {"I;16": ("<u2", 257), "I;16B": (">u2", 257), "I": ("i4", 257), "F": ("f4", 1 / 255)}
+
+
+def both(transform, *images):
+    """With the same random draws."""
+    return [(ft.manual_seed(0), transform(image))[1] for image in images]
+
+
+@pytest.mark.parametrize("mode", DEEP)
+@pytest.mark.parametrize("transform", GEOMETRY + COLOUR, ids=lambda t: type(t).__name__)
+def test_deep_grey_is_transformed_like_8_bit_grey(transform, mode):
+    dtype, step = DEEP[mode]
+    levels = PIXELS[0] // 2 + 64  # leaves room for a filter's overshoot
+    deep = Image.fromarray((levels * float(step)).astype(dtype))
+    result, expected = both(transform, deep, Image.fromarray(levels))
+    assert result.mode == (expected.mode if result.mode not in DEEP else mode)
+    assert result.mode == mode or isinstance(transform, T.Grayscale)
+    scaled = pixels(result) / (step if result.mode == mode else 1)
+    np.testing.assert_allclose(scaled.clip(0, 255), pixels(expected), atol=1.5)
+
+
+@pytest.mark.parametrize("dtype", ["<u2", ">u2"])
+def test_16_bit_grey_keeps_its_depth_and_saturates(dtype):
+    image = Image.fromarray(np.array([[40_001]], dtype))
+    assert_equal(pixels(T.Grayscale()(T.Pad((1, 0), 300)(image))), [[[300, 40_001, 300]]])
+    assert_equal(pixels(TF.adjust_brightness(image, 2)), [[[65_535]]])
+
+
+@pytest.mark.parametrize("mode", ["1", "LA", "P", "PA", "RGBA", "CMYK", "YCbCr", "HSV", "LAB"])
+def test_every_mode_is_transformed_as_the_colours_that_it_shows(mode):
+    image = IMAGE.quantize().convert(mode) if mode[0] == "P" else IMAGE.convert(mode)
+    for transform in GEOMETRY:
+        assert transform(image).mode == mode
+    for transform in COLOUR:
+        result, expected = both(transform, image, image.convert("RGB"))
+        # One bit, or the palette that torchvision also takes for a hue, holds no exact colours.
+        if result.mode not in ("1", "P") and (mode, type(transform)) != ("HSV", T.GaussianBlur):
+            expected = expected.convert("RGB").convert(result.mode)  # which rounds
+            errors = pixels(result.convert("RGB")) / 1 - pixels(expected.convert("RGB"))
+            assert np.abs(errors).mean() < 2, transform
+
+
+@pytest.mark.parametrize("mode", ["LA", "RGBA"])
+def test_colour_changes_leave_transparency_alone(mode):
+    image = IMAGE.convert(mode)
+    image.putalpha(77)
+    for transform in COLOUR[2:]:
+        assert transform(image).getchannel("A").getextrema() == (77, 77), transform
+
+
 def test_random_draws_cover_their_ranges():
     corners = {T.RandomCrop.get_params(IMAGE, (8, 10))[:2] for _ in range(100)}
     assert corners == set(np.ndindex(2, 3))

@@ -13,6 +13,7 @@ import numpy as np
 
 from faltung._core.extras import require
 from faltung.data.dataset import Dataset
+from faltung.data.transforms._modes import as_8_bit, is_deep
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -25,6 +26,8 @@ _SUFFIXES = {
 _PLUGIN_SUFFIXES = {".heic", ".heif"}
 # What Windows, macOS archives and network drives leave behind, besides names with a leading dot.
 _SYSTEM_FOLDERS = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information"}
+# The numbers of TIFF's tags.
+_BITS, _PHOTOMETRIC, _SAMPLE_FORMAT = 258, 262, 339
 
 
 def open_image(path: str | os.PathLike[str]) -> Image:
@@ -35,11 +38,21 @@ def open_image(path: str | os.PathLike[str]) -> Image:
     require("PIL", extra="vision", needed_by="reading an image")
     from PIL import Image, ImageOps
 
-    with Path(path).open("rb") as file:
+    with Path(path).open("rb") as file, warnings.catch_warnings():
+        # Pillow's remarks on odd EXIF name no file, and do not bear on the pixels.
+        warnings.filterwarnings("ignore", category=UserWarning, module="PIL.TiffImagePlugin")
         try:
             image = Image.open(file)
+            image.tile = [_in_native_order(tile) for tile in image.tile]
             image.load()
-            ImageOps.exif_transpose(image, in_place=True)
+            try:
+                ImageOps.exif_transpose(image, in_place=True)
+            except MemoryError:
+                raise
+            except Exception:
+                # It turns the pixels before it rewrites the tags, which must not turn them again.
+                for name in ("exif", "Raw profile type exif", "xmp", "XML:com.adobe.xmp"):
+                    image.info.pop(name, None)
             return _as_rgb(image)
         except MemoryError:
             raise
@@ -47,21 +60,38 @@ def open_image(path: str | os.PathLike[str]) -> Image:
             raise ValueError(f"cannot read the image {path}: {error}") from error
 
 
+def _in_native_order(tile: Any) -> Any:
+    """libtiff puts these in the machine's byte order, and Pillow would swap them again."""
+    if tile[0] != "libtiff" or tile.args[0] not in ("I;16BS", "I;32BS", "F;32BF"):
+        return tile
+    return tile._replace(args=(tile.args[0].replace("B", "N"), *tile.args[1:]))
+
+
 def _as_rgb(image: Image) -> Image:
     import PIL.Image
 
-    if image.mode[0] in "IF":  # Pillow's own conversion would clip these at 255
-        levels, white = np.asarray(image), 1 if image.mode == "F" else 2**16 - 1
-        if not 0 <= levels.min() <= levels.max() <= white:
-            raise ValueError(
-                f"its values run from {levels.min()} to {levels.max()}, beyond the 0 to {white} "
-                f"of mode {image.mode}; scale them in a loader of your own"
-            )
-        image = PIL.Image.fromarray(np.rint(levels * (255 / white)).astype(np.uint8))
-    elif image.has_transparency_data:
+    if is_deep(image):
+        image = _as_grey(image)
+    if image.mode == "P" or image.has_transparency_data:
         paper = PIL.Image.new("RGBA", image.size, "white")
         image = PIL.Image.alpha_composite(paper, image.convert("RGBA"))
     return image.convert("RGB")
+
+
+def _as_grey(image: Image) -> Image:
+    """Pillow leaves the values of a deep image as they are stored, whatever its tags say."""
+    import PIL.Image
+
+    levels, tags = np.asarray(image), getattr(image, "tag_v2", {})
+    bits, kind = tags.get(_BITS, (16,))[0], tags.get(_SAMPLE_FORMAT, (1,))[0]
+    if (image.mode, bits, kind) == ("I", 32, 1):
+        levels = levels.view(np.uint32)
+    grey = as_8_bit(image, levels, 2 ** min(bits, 16) - 1)
+    if tags.get(_PHOTOMETRIC) == 0:  # zero is white
+        grey = grey.point(lambda level: 255 - level)
+    if "transparency" in image.info:
+        grey.putalpha(PIL.Image.fromarray(levels != image.info["transparency"]))
+    return grey
 
 
 class ImageFolder(Dataset[tuple[Any, Any]]):

@@ -19,6 +19,14 @@ from faltung.data.transforms._convert import (
     rounded_to,
     to_pil_image,
 )
+from faltung.data.transforms._modes import (
+    as_8_bit,
+    black_and_white,
+    is_deep,
+    recoloured,
+    resampled,
+    with_levels,
+)
 from faltung.nn import functional as F
 from faltung.nn._arguments import Ints, each_axis, per_axis
 
@@ -43,6 +51,12 @@ def rgb_to_grayscale(img: Picture, num_output_channels: int = 1) -> Picture:
     if num_output_channels not in (1, 3):
         raise ValueError(f"{op}: num_output_channels must be 1 or 3, not {num_output_channels}")
     if is_pillow(op, img):
+        if img.mode.startswith("I;16") and num_output_channels == 1:
+            return img.copy()
+        if is_deep(img):
+            img = as_8_bit(img, np.asarray(img))
+        elif img.mode == "LAB":
+            img = img.convert("RGB")
         return img.convert("L").convert("L" if num_output_channels == 1 else "RGB")
     return _ops.cat([_luma(op, img)] * num_output_channels, -3)
 
@@ -54,7 +68,13 @@ def _enhance(op: str, enhancer: str, img: Picture, factor: float) -> Picture:
     if is_pillow(op, img):
         from PIL import ImageEnhance
 
-        return getattr(ImageEnhance, enhancer)(img).enhance(factor)
+        if not is_deep(img):
+            return recoloured(img, lambda x: getattr(ImageEnhance, enhancer)(x).enhance(factor))
+        levels = np.asarray(img)
+        black, white = black_and_white(img, levels)
+        flat = {"Brightness": black, "Contrast": np.nanmean(levels), "Color": levels}[enhancer]
+        moved = flat + factor * (levels.astype(np.float64) - flat)
+        return with_levels(img, moved.clip(black, white), levels.dtype)
     plain: Any = 0
     if enhancer != "Brightness":
         plain = _luma(op, img) * 1.0
@@ -91,10 +111,17 @@ def adjust_hue(img: Picture, hue_factor: float) -> Picture:
             return img
         floats = convert_image_dtype(img, img.dtype if img.is_floating_point() else float32)
         return convert_image_dtype(_turn_hue(floats, hue_factor), img.dtype)
-    if img.mode in ("1", "L", "F") or img.mode.startswith("I"):
+    if img.mode in ("1", "L", "LA", "La") or is_deep(img):
         return img
-    turned = [(hue + int(hue_factor * 255)) % 256 for hue in range(256)]
-    return img.convert("HSV").point([*turned, *range(256), *range(256)]).convert(img.mode)
+    table = [*((hue + int(hue_factor * 255)) % 256 for hue in range(256)), *range(256), *range(256)]
+
+    def turn(image: Picture) -> Picture:
+        turned = image.convert("HSV").point(table).convert(image.mode)
+        if image.mode == "RGBA":
+            turned.putalpha(image.getchannel("A"))
+        return turned
+
+    return turn(img) if img.mode in ("P", "HSV") else recoloured(img, turn)
 
 
 def _turn_hue(rgb: Tensor, turn: float) -> Tensor:
@@ -116,7 +143,12 @@ def gaussian_blur(
     """Blurs with a kernel of odd size, mirroring the border. Pairs are `(x, y)`."""
     op = "gaussian_blur"
     if is_pillow(op, img):
-        return to_pil_image(gaussian_blur(pil_to_tensor(img), kernel_size, sigma), img.mode)
+
+        def blur(image: Picture) -> Picture:
+            return to_pil_image(gaussian_blur(pil_to_tensor(image), kernel_size, sigma), image.mode)
+
+        # The mean of two indices into a palette, or of two signed bytes, is no colour between them.
+        return (recoloured if img.mode in ("P", "PA", "LAB") else resampled)(img, blur)
     sizes = per_axis(op, "kernel_size", kernel_size, 2, 1)
     spreads = each_axis(
         op, "sigma", [0.15 * n + 0.35 for n in sizes] if sigma is None else sigma, 2

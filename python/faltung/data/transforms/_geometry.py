@@ -19,6 +19,7 @@ from faltung.data.transforms._convert import (
     map_planes,
     rounded_to,
 )
+from faltung.data.transforms._modes import resampled
 from faltung.nn import functional as F
 from faltung.nn._arguments import Ints, each_axis, one_of, per_axis, whole
 
@@ -76,7 +77,7 @@ def resize(
     if (height, width) == old:
         return img
     if not isinstance(img, Tensor):
-        return img.resize((width, height), number)
+        return resampled(img, lambda image: image.resize((width, height), number))
     if name.startswith("nearest") or (not antialias and name in ("bilinear", "bicubic")):
         values = img if img.dtype.is_floating_point or name.startswith("nearest") else img.float()
         scaled = F.interpolate(values.reshape(-1, 1, *old), (height, width), mode=name)
@@ -163,9 +164,14 @@ def pad(img: Picture, padding: Ints, fill: Fill = 0, padding_mode: str = "consta
         padded[...] = colour.reshape(-1, 1, 1) if img.ndim > 2 else colour
         padded[..., top : top + height, left : left + width] = img
     elif not isinstance(img, Tensor):
-        padded.paste(_colour("pad", img, fill), (0, 0, *padded.size))
+        padded = resampled(padded, lambda image: _filled(image, fill))
         padded.paste(img, (left, top))
     return padded
+
+
+def _filled(img: Image, fill: Fill) -> Image:
+    img.paste(_colour("pad", img, fill), (0, 0, *img.size))
+    return img
 
 
 def _pick(img: Picture, rows: Any, columns: Any) -> Picture:
@@ -197,7 +203,7 @@ def vflip(img: Picture) -> Picture:
 def _warp(op: str, img: Picture, fill: Fill, change: Callable[[Image, Any], Image]) -> Picture:
     """Applies `change(image, colour of the background)`."""
     if is_pillow(op, img):
-        return change(img, _colour(op, img, fill))
+        return resampled(img, lambda image: change(image, _colour(op, img, fill)))
     levels = each_axis(op, "fill", 0 if fill is None else fill, get_dimensions(img)[0])
     return map_planes(op, img, lambda plane, channel: change(plane, levels[channel]))
 

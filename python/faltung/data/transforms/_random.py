@@ -13,6 +13,7 @@ from faltung.data.transforms import functional as TF
 from faltung.data.transforms._convert import Picture, height_and_width
 from faltung.data.transforms._fixed import Transform, settings
 from faltung.data.transforms._geometry import Fill, Interpolation, InterpolationMode
+from faltung.data.transforms._modes import is_deep
 from faltung.nn._arguments import Ints, each_axis, per_axis
 
 # `(low, high)`, or how far to go either way.
@@ -115,7 +116,12 @@ class RandomGrayscale(Transform):
     p: float = 0.1
 
     def forward(self, img: Picture) -> Picture:
-        return TF.rgb_to_grayscale(img, TF.get_dimensions(img)[0]) if _happens(self) else img
+        if not _happens(self):
+            return img
+        channels = TF.get_dimensions(img)[0]
+        if not isinstance(img, Tensor) and (channels in (2, 4) or is_deep(img)):
+            return TF.adjust_saturation(img, 0)
+        return TF.rgb_to_grayscale(img, channels)
 
 
 @settings
