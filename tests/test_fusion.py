@@ -1,5 +1,7 @@
 """Ops that share a pass over memory, such as a batch norm and its activation: nobody can tell."""
 
+import sys
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -8,6 +10,7 @@ from hypothesis import strategies as st
 import faltung as ft
 import faltung.nn.functional as F
 from faltung import nn
+from support import run_python
 
 ACTIVATIONS = [F.relu, F.relu6, lambda x: F.relu(x, inplace=True), nn.Hardtanh(-0.5, 0.25), ft.tanh]
 
@@ -51,6 +54,54 @@ def test_the_bits_are_those_of_separate_ops(
 
     for fused, separate in zip(run(lambda t: t), run(ft.clone), strict=True):
         same_bits(fused, separate)
+
+
+# Memory becomes resident when it is first written, so a value that is never computed takes none.
+# This prints how many tensors of the input's size STEP adds to the peak of a new process.
+TENSORS_WRITTEN = """
+    import os, pathlib, re
+    import faltung as ft
+    import faltung.nn.functional as F
+
+    def peak():
+        return int(re.search(r"VmHWM:\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1])
+
+    x, skip, grad = (ft.randn(8, 128, 128, 64).movedim(-1, 1).detach() for _ in range(3))
+    x.requires_grad_()
+    norm = ft.nn.BatchNorm2d(64)
+
+    def between(tensor):
+        if os.environ["SEEN"]:  # a value or a gradient that somebody reads has to be computed
+            tensor.sum()
+            tensor.register_hook(lambda grad: [grad.sum(), grad][1])
+        return tensor
+
+    exec(os.environ["SETUP"])
+    ballast = [ft.ones(x.shape) for _ in range(4)]  # takes up the memory that is resident but free
+    before = peak()
+    exec(os.environ["STEP"])
+    print(round((peak() - before) * 1024 / x.detach().nbytes))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize(
+    ("setup", "step"),
+    [
+        ("", "y = between(norm(x)).relu()"),
+        ("norm.eval()", "y = F.relu6(between(norm(x)))"),
+        ("", "a = norm(x); y = between(a + skip).relu()"),
+        ("y = between(norm(x)).relu()", "y.backward(grad)"),
+        ("y = F.max_pool2d(between(x.relu()), 4); small = ft.ones_like(y)", "y.backward(small)"),
+    ],
+    ids=["activation", "eval", "residual", "gradient", "gradient before a pool"],
+)
+def test_the_tensor_in_between_is_written_only_if_it_is_read(setup, step):
+    fused, separate = (
+        int(run_python(TENSORS_WRITTEN, SETUP=setup, STEP=step, SEEN=seen).stdout)
+        for seen in ("", "yes")
+    )
+    assert (fused, separate) == (1, 2)
 
 
 @pytest.mark.parametrize("through", ["op", "earlier numpy view", "later numpy view"])

@@ -7,8 +7,9 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
-from onnx import numpy_helper
+from onnx import helper, numpy_helper
 from onnx.backend.test.case import node as node_cases
 
 import faltung as ft
@@ -87,11 +88,48 @@ def test_operator(op, device, tmp_path):
             check(case, tmp_path / "case.onnx", device, constant_from)
 
 
+def with_varied_weights(model):
+    """A light network's weights are all equal, and so are its scores, whatever the layers do."""
+    generator, graph, nodes = np.random.default_rng(0), model.graph, []
+    constants = {tensor.name: as_numpy(tensor) for tensor in graph.initializer}
+    for node in graph.node:
+        if node.op_type != "ConstantOfShape":
+            nodes.append(node)
+            continue
+        # A short pattern that the graph repeats keeps the file small.
+        (name,), shape, period = node.output, constants[node.input[0]], 10_007
+        size, sides = int(shape.prod()), shape[shape.cumprod() > 1]
+        pattern = generator.uniform(0.5, 1, period)  # positive, in case it is a variance
+        if len(sides) > 1:
+            pattern = generator.normal(0, np.sqrt(2 / sides[1:].prod()), period)
+        for part, value in ("pattern", np.float32(pattern)), ("repeats", [size // period + 1]):
+            value = numpy_helper.from_array(np.asarray(value), f"{name}.{part}")
+            nodes.append(helper.make_node("Constant", [], [value.name], value=value))
+        nodes += [
+            helper.make_node("Tile", [f"{name}.pattern", f"{name}.repeats"], [f"{name}.long"]),
+            helper.make_node("Slice", [f"{name}.long"], [f"{name}.flat"], starts=[0], ends=[size]),
+            helper.make_node("Reshape", [f"{name}.flat", *node.input], [name]),
+        ]
+    if nodes[-1].op_type == "Softmax":  # which would hide all scores but the largest
+        nodes[-1] = helper.make_node("Identity", nodes[-1].input, nodes[-1].output)
+    parts = nodes, graph.name, graph.input, graph.output, graph.initializer
+    return helper.make_model(
+        helper.make_graph(*parts), ir_version=3, opset_imports=model.opset_import
+    )
+
+
 @pytest.mark.parametrize("name", NETWORKS)
-def test_light_network(name):
-    model = ft.onnx.load(LIGHT / f"light_{name}.onnx")
-    count = 3 * 224 * 224
+def test_light_network(name, tmp_path):
+    path = tmp_path / "network.onnx"
+    onnx.save(with_varied_weights(onnx.load(LIGHT / f"light_{name}.onnx")), path)
+    image = np.random.default_rng(1).normal(0, 50, (1, 3, 224, 224)).astype(np.float32)
+    session = onnxruntime.InferenceSession(path)
+    expected, of_another = (
+        session.run(None, {session.get_inputs()[0].name: x})[0] for x in (image, -image)
+    )
+    del session
+    error = 2e-5 * np.abs(expected).max()
+    assert np.abs(expected - of_another).max() > 20 * error, "the first layers must matter"
     with ft.no_grad():
-        output = model(ft.arange(count).reshape(1, 3, 224, 224) / count)
-    expected = numpy_helper.to_array(onnx.load_tensor(LIGHT / f"light_{name}_output_0.pb"))
-    np.testing.assert_allclose(output.numpy(), expected, rtol=1e-3, atol=1e-7)
+        output = ft.onnx.load(path)(ft.tensor(image))
+    np.testing.assert_allclose(output.numpy(), expected, rtol=0, atol=error, equal_nan=False)
