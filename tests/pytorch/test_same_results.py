@@ -46,6 +46,14 @@ def test_a_training_script_gives_pytorchs_losses_step_by_step(script):
     np.testing.assert_allclose(actual, expected, rtol=1e-3, equal_nan=False)
 
 
+@pytest.mark.pytorch
+def test_loaders_optimisers_and_schedules_behave_as_pytorchs():
+    source = (HERE / "loops.py").read_text()
+    actual, expected = json.loads(run_faltung(source)), json.loads(run_pytorch(source))
+    assert len(expected) >= 150
+    assert actual == expected
+
+
 @pytest.fixture(scope="module")
 def outcomes():
     source = with_helpers(HERE / "evaluate.py") + f"\nreport({EXPRESSIONS!r})"
