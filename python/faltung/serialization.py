@@ -6,17 +6,18 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
-from faltung._core.atomic import replacing
+from faltung._core.atomic import PathOrFile, binary, replacing
 from faltung._core.types import as_device
 from faltung._io import formats, names, native
+from faltung._io.plain import Record
 from faltung._io.reading import BadFile, MapLocation, Options
 
-__all__ = ["add_safe_globals", "load", "register", "save"]
+__all__ = ["Record", "add_safe_globals", "load", "register", "save"]
 
 T = TypeVar("T")
 
 
-def save(obj: object, f: str | os.PathLike[str] | IO[bytes], **options: object) -> None:
+def save(obj: object, f: PathOrFile, **options: object) -> None:
     """Writes a tensor, a module, or any nesting of them with plain data, as a safetensors file.
 
     `f` is a path or a binary file. A path is replaced in one step, so that a kill or a full disk
@@ -25,20 +26,12 @@ def save(obj: object, f: str | os.PathLike[str] | IO[bytes], **options: object) 
     """
     _refuse("save", options)
     write = native.writer(obj)
-    if isinstance(f, str | os.PathLike) and (Path(f).is_file() or not Path(f).exists()):
-        with replacing(f) as file:
-            write(file)
-        return
-    # Pipes and devices can neither be replaced nor seek.
-    write(buffer := io.BytesIO())
-    if isinstance(f, str | os.PathLike):
-        Path(f).write_bytes(buffer.getbuffer())
-    else:
-        _binary("save", f, "write").write(buffer.getbuffer())
+    with replacing(f) as file:
+        write(file)
 
 
 def load(
-    f: str | os.PathLike[str] | IO[bytes],
+    f: PathOrFile,
     map_location: MapLocation | None = None,
     *,
     classes: Iterable[Any] | Mapping[str, Any] = (),
@@ -52,19 +45,22 @@ def load(
 
     No code from the file runs, and nothing that it names is imported. So your own classes and
     functions must be registered, or be given as `classes`: a list, or a dict by their saved names.
-    `weights_only=False` also admits every `Module` subclass that the program has defined.
+    `weights_only=False` also admits every `Module` subclass that the program has defined, and
+    gives a `Record` for whatever else a file of PyTorch names, such as a whole model.
 
     A file that is cut short, corrupt or too new raises a `ValueError` with its name and the cause.
     """
     _refuse("load", options)
     if not isinstance(classes, Mapping):
         given = [classes] if isinstance(classes, type) else classes
-        classes = {_own_name("load", thing): thing for thing in given}
+        classes = {}
+        for thing in given:
+            names.enter(classes, thing, _own_name("load", thing))
     if not (map_location is None or callable(map_location) or isinstance(map_location, Mapping)):
         map_location = as_device(map_location)
     wishes = Options(map_location, classes, any_module=weights_only is False)
     if not isinstance(f, str | os.PathLike):
-        return _read(_binary("load", f, "read"), getattr(f, "name", "the file"), wishes)
+        return _read(binary("load", f, "read"), getattr(f, "name", "the file"), wishes)
     with Path(f).open("rb") as file:
         return _read(file, os.fspath(f), wishes)
 
@@ -78,8 +74,7 @@ def register(thing: T, name: str | None = None) -> T:
     name = _own_name("register", thing) if name is None else name
     if name.startswith(names.OWN_PREFIX):
         raise ValueError(f"register: names that start with {names.OWN_PREFIX!r} are reserved")
-    names.registered.pop(name, None)
-    names.registered[name] = thing
+    names.enter(names.registered, thing, name)
     return thing
 
 
@@ -102,12 +97,6 @@ def _own_name(op: str, thing: Any) -> str:
     if name is None:
         raise TypeError(f"{op}: expected a class or a named function, but got {thing!r}")
     return name
-
-
-def _binary(op: str, file: IO[bytes], method: str) -> IO[bytes]:
-    if isinstance(file, io.TextIOBase) or not hasattr(file, method):
-        raise TypeError(f"{op}: expected a path or a binary file, but got {type(file).__name__}")
-    return file
 
 
 def _read(file: IO[bytes], name: object, options: Options) -> Any:

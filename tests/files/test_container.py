@@ -92,7 +92,7 @@ def test_every_cut_and_every_flipped_bit_is_refused(path):
         (lambda data: data + b"\n", "1 bytes follow"),
         (lambda data: data.replace(b"0.5", b"0.7"), "checksum of its description"),
         (lambda data: data.replace(b'version":"1"', b'version":"2"'), "version 2, which is newer"),
-        (lambda data: b"version https://git-lfs", "none of the formats.*git-lfs"),
+        (lambda data: b"epoch,loss\n1,0.5", "none of the formats.*epoch,loss"),
         (
             lambda _: container(
                 {"x": {"dtype": "F32", "shape": [2**40], "data_offsets": [0, 2**42]}}
@@ -145,9 +145,12 @@ def test_a_full_disk_or_a_kill_leaves_the_old_file(path, is_killed):
     process = run_python(code, check=False)
     assert process.returncode == (-signal.SIGXFSZ if is_killed else 1)
     assert ft.load(path) == "old"
-    if not is_killed:
+    if is_killed:
+        assert len(list(path.parent.iterdir())) == 2
+        ft.save("new", path)
+    else:
         assert path.name in process.stderr.splitlines()[-1]
-        assert list(path.parent.iterdir()) == [path]
+    assert list(path.parent.iterdir()) == [path]
 
 
 @posix

@@ -1,14 +1,23 @@
 """Reading what PyTorch saved. The script in pytorch/ wrote the files."""
 
 import argparse
+import dataclasses
+import datetime
+import enum
 import io
 import os
 import pickle
 import struct
+import time
 import tracemalloc
 import zipfile
-from collections import Counter
-from pathlib import Path, PurePosixPath
+from collections import Counter, OrderedDict, defaultdict, deque
+from decimal import Decimal
+from fractions import Fraction
+from pathlib import Path, PurePosixPath, PureWindowsPath
+from types import SimpleNamespace
+from uuid import UUID
+from zoneinfo import ZoneInfo
 
 import numpy as np
 import pytest
@@ -17,6 +26,7 @@ from hypothesis import strategies as st
 
 import faltung as ft
 from faltung import nn
+from faltung.serialization import Record
 from support import assert_close, assert_equal, run_python
 
 FILES = Path(__file__).parent / "pytorch"
@@ -90,7 +100,11 @@ def test_what_checkpoints_hold_besides_weights(checkpoint):
     assert checkpoint["torch"] == [ft.Size([2, 3]), ft.float32, ft.device("cuda:1")]
     assert checkpoint["plain"] == [
         *(None, True, -(2**70), 0.1, "größe", b"\xff", (1, (2,)), {3}, 1j, {(1, 2): 3}),
-        *(Counter([30]), argparse.Namespace(lr=0.1), PurePosixPath("a/b")),
+        *(
+            Counter([30]),
+            argparse.Namespace(lr=0.1),
+            Path("a/b") if os.name == "posix" else PurePosixPath("a/b"),
+        ),
     ]
 
 
@@ -145,7 +159,98 @@ def test_a_file_from_a_gpu():
 )
 def test_files_that_need_pytorch(name, message):
     with pytest.raises(ValueError, match=rf"{name}\.pth.*{message}"):
-        ft.load(FILES / f"{name}.pth", weights_only=False)
+        ft.load(FILES / f"{name}.pth")
+    assert isinstance(ft.load(FILES / f"{name}.pth", weights_only=False), Record)
+
+
+NOON = datetime.datetime(2024, 2, 29, 12, 0, 1, 5)
+PLAIN_VALUES = [
+    *(NOON, NOON.date(), NOON.time(), NOON - NOON.min, NOON.replace(tzinfo=datetime.UTC)),
+    NOON.replace(tzinfo=datetime.timezone(datetime.timedelta(hours=-3), "BRT")),
+    *(NOON.replace(tzinfo=ZoneInfo("Europe/Berlin")), time.gmtime(0), UUID(int=7)),
+    *(Decimal("0.10"), Fraction(1, 3), range(1, 9, 2), slice(None, 3), ..., bytearray(b"\xff")),
+    *(Path("runs/ü"), PurePosixPath("/a"), PureWindowsPath("C:/a"), deque([1, 2], 3), deque()),
+    *(defaultdict(kind, a=1) for kind in (None, int, float, str, list, dict, set, OrderedDict)),
+    *(SimpleNamespace(a=[1]), {((1, 2), "a"): frozenset([3])}, Counter(), float, np.float32),
+    *(
+        np.dtype("f4"),
+        np.dtype(">i2"),
+        np.bool_(True),
+        np.str_(""),
+        np.bytes_(b"a"),
+        np.cdouble(1j),
+    ),
+    *(np.datetime64("2024-02-29"), np.datetime64("NaT", "s"), np.timedelta64(3, "10ms")),
+    *(np.array([None, {"a": 1}, "b", 2]).reshape(2, 2).T, np.zeros((0, 2))),
+    np.arange(24).reshape(2, 3, 4).transpose(1, 0, 2),
+    np.array([(1, (2, 3))], [("step", ">i4"), ("box", "f4", 2)]),
+]
+
+
+@pytest.mark.parametrize("protocol", [2, 3, 4, 5])
+@pytest.mark.parametrize("value", PLAIN_VALUES, ids=lambda value: type(value).__name__)
+def test_plain_values_come_back_as_such(value, protocol):
+    data = pickle.dumps([value, value], protocol)
+    first, second = load(with_pickle(data))
+    assert repr([first, second]) == repr(pickle.loads(data))
+    assert type(first) is type(value)
+    assert first is second
+
+
+def test_plain_values_that_cannot_be_built_here_become_records():
+    moment = NOON.replace(tzinfo=ZoneInfo("Europe/Berlin"))
+    rows = np.array([(1, "cat")], [("step", "i4"), ("label", "O")])
+    data = pickle.dumps([moment, rows], 2).replace(b"Berlin", b"Nowhen")
+    moment, rows = load(with_pickle(data), weights_only=False)
+    assert (moment.name, moment.args[1].args[0]) == ("datetime.datetime", "Europe/Nowhen")
+    assert (rows.name, rows.state[-1]) == ("numpy.ndarray", [(1, "cat")])
+
+
+@pytest.mark.parametrize("container", ["zip", "stream"])
+def test_a_version_and_rare_tensors(container):
+    version, *tensors = ft.load(FILES / f"rare_{container}.pth")
+    assert version.startswith("2.13")
+    assert [t.tolist() for t in tensors] == [[-1], [60000], [60000], [60000]]
+
+
+@pytest.mark.parametrize("container", ["zip", "stream"])
+def test_unknown_classes_become_records(container, tmp_path):
+    path = FILES / f"classes_{container}.pth"
+    with pytest.raises(ValueError, match=r"__main__\.Config.*weights_only=False"):
+        ft.load(path)
+    ft.save(ft.load(path, weights_only=False), tmp_path / "again")
+    for run in ft.load(path, weights_only=False), ft.load(tmp_path / "again"):
+        config, data = run["config"], run["config"].state["data"]
+        assert (config.name, config.args) == ("__main__.Config", ())
+        assert (data.name, data.state) == ("__main__.Config.Data", {"size": 32})
+        assert run["options"].dict_items == {"lr": 0.1}
+        assert (run["activation"].name[-5:], run["activation"].args) == (".ReLU", None)
+        assert_equal(run["foreign"][0].args[0].args[0], [1, 2])
+        assert_equal(run["picture"], [1, 1])
+        model = nn.Sequential(nn.Conv1d(1, 2, 2), nn.BatchNorm1d(2))
+        model.load_state_dict(run["model"].state_dict())
+        assert [p.flatten()[0].item() for p in model.parameters()] == [1, 2, 3, 4]
+    with pytest.raises(AttributeError, match=r"Sequential has no attribute 'eval'.*state_dict"):
+        run["model"].eval()
+
+
+class Stage(enum.Enum):
+    LATE = 2
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    @dataclasses.dataclass
+    class Data:
+        size: int
+
+    stage: Stage
+    data: Data
+
+
+def test_the_classes_that_are_given_are_built():
+    config = ft.load(FILES / "config.pth", classes=[Config, Config.Data, Stage])
+    assert config == Config(Stage.LATE, Config.Data(32))
 
 
 def test_code_in_a_file_does_not_run(tmp_path):
@@ -155,6 +260,8 @@ def test_code_in_a_file_does_not_run(tmp_path):
 
     with pytest.raises(ValueError, match="mkdir, which only running its code"):
         load(with_pickle(pickle.dumps(Call())))
+    record = load(with_pickle(pickle.dumps(Call())), weights_only=False)
+    assert (record.name, record.args) == (f"{os.name}.mkdir", (str(tmp_path / "ran"),))
     assert not (tmp_path / "ran").exists()
 
 
@@ -173,8 +280,9 @@ BAD_FILES = {
     "more bytes than it has": one_tensor(count=2**40),
     "1099511627776 bytes are due": with_pickle(b"\x8e" + struct.pack("<q", 2**40)),
     "nested tuple": with_pickle(b"})" + b"\x85" * 100_000 + b"Ns."),
-    "NumPy data of type 'O8'": with_pickle(pickle.dumps(np.array([None]), 2)),
-    "gives a state to a Maker": with_pickle(b"ccollections\nOrderedDict\n}b."),
+    "NumPy data of type 'f4,O'": with_pickle(b"cnumpy\ndtype\n\x8c\4f4,O\x85R."),
+    "invalid literal": with_pickle(b"cfractions\nFraction\n\x8c\v1e999999999\x85R."),
+    "gives a state to a type": with_pickle(b"ccollections\nOrderedDict\n}b."),
 }
 
 

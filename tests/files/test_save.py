@@ -3,12 +3,16 @@
 import argparse
 import collections
 import dataclasses
+import datetime
 import enum
 import io
 import math
 import pickle
 import random
+from decimal import Decimal
+from fractions import Fraction
 from pathlib import Path
+from uuid import UUID
 
 import numpy as np
 import pytest
@@ -66,8 +70,10 @@ def test_plain_data(value):
         [np.arange(6, dtype=np.uint16).reshape(2, 3).T, np.float16([]), np.array(2.5)],
         [np.array([["cat", "ü"]]), argparse.Namespace(lr=0.1, out=Path())],
         random.Random(0).getstate(),
+        [datetime.datetime(2024, 2, 29, 1, tzinfo=datetime.UTC, fold=1), datetime.date.min],
+        [datetime.time(3), datetime.timedelta(-1, 5), Decimal("0.10"), Fraction(1, 3), UUID(int=7)],
     ],
-    ids=range(9),
+    ids=range(11),
 )
 def test_each_kind_of_value(value):
     assert repr(again(value)) == repr(value)
@@ -210,6 +216,44 @@ def test_users_classes_are_given_or_registered():
     ft.serialization.register(Small, "lab.Small2")
     assert b"lab.Small2" in saved(Small()).read()
     assert type(ft.load(io.BytesIO(file))) is type(again(Small())) is Small
+
+
+class Encoder(nn.Module):
+    class Block(nn.Module):
+        pass
+
+
+class Decoder(nn.Module):
+    class Block(nn.Module):
+        pass
+
+
+@pytest.mark.parametrize(
+    "classes",
+    [
+        [Encoder.Block, Decoder.Block],
+        [type("Stem", (nn.Module,), {"__module__": module}) for module in ("audio", "video")],
+    ],
+    ids=["nested", "of two modules"],
+)
+def test_two_classes_of_one_name(classes):
+    modules = [cls() for cls in classes]
+    assert list(map(type, again(modules, classes=classes[::-1]))) == classes
+    assert list(map(type, again(modules, weights_only=False))) == classes
+    with pytest.raises(ValueError, match="it needs"):
+        again(modules, classes=classes[:1])
+    ft.serialization.add_safe_globals(classes)
+    assert list(map(type, again(modules))) == classes
+    assert [type(again(module)) for module in modules] == classes
+
+
+def test_a_nested_class_still_answers_to_its_bare_name():
+    early = saved(type("Block", (nn.Module,), {})()).read()
+    assert type(ft.load(io.BytesIO(early), classes=[Encoder.Block])) is Encoder.Block
+    with pytest.raises(ValueError, match=r"any of .*Decoder\.Block.*Encoder\.Block"):
+        ft.load(io.BytesIO(early), classes=[Encoder.Block, Decoder.Block])
+    assert type(again(Encoder.Block(), classes={"Block": Encoder.Block})) is Encoder.Block
+    assert type(again(Encoder.Block(), classes={"Block": Small})) is Small
 
 
 def test_a_module_chooses_its_own_state():

@@ -93,8 +93,8 @@ def redescribed(data, change):
     return joined(header, arrays)
 
 
-def load(data):
-    return ft.load(io.BytesIO(data), map_location="cpu")
+def load(data, **options):
+    return ft.load(io.BytesIO(data), map_location="cpu", **options)
 
 
 @functools.cache
@@ -145,7 +145,8 @@ def torch7(random):
 
 
 def pytorch(random):
-    load(damaged_bytes(random.choice(_fixtures("files/pytorch/*.pth")), random))
+    data = damaged_bytes(random.choice(_fixtures("files/pytorch/*.pth")), random)
+    load(data, weights_only=random.random() < 0.5)
 
 
 def pytorch_zip_members(random):
@@ -159,7 +160,7 @@ def pytorch_zip_members(random):
             member = old.read(info)
             is_hit = info.filename.endswith(".pkl") or random.random() < 0.02
             new.writestr(info.filename, damaged_bytes(member, random) if is_hit else member)
-    load(file.getvalue())
+    load(file.getvalue(), weights_only=random.random() < 0.5)
 
 
 def pytorch_tar_members(random):

@@ -9,7 +9,7 @@ import pytest
 import faltung as ft
 from faltung import nn
 from faltung.models.resnet import BasicBlock, Bottleneck
-from support import assert_equal
+from support import assert_equal, run_pytorch
 
 
 @pytest.mark.parametrize(
@@ -81,6 +81,10 @@ def trained():
     return ft.models.mobilenet_v2(num_classes=7, **SMALL)
 
 
+def zeroed(model, prefix=""):
+    return {key: ft.zeros_like(value) for key, value in model.state_dict(prefix=prefix).items()}
+
+
 def assert_loads(weights, trained):
     state = ft.models.mobilenet_v2(weights, **SMALL).state_dict()
     for key, value in trained.state_dict().items():
@@ -94,8 +98,25 @@ def assert_loads(weights, trained):
         lambda model: model,
         lambda model: {"epoch": 3, "model_state_dict": model.state_dict()},
         lambda model: {"state_dict": model.state_dict(prefix="module.")},
+        lambda model: model.state_dict(prefix="_orig_mod.module."),
+        lambda model: {k.replace(".", "._orig_mod.", 1): v for k, v in model.state_dict().items()},
+        lambda model: {"state_dict": model.state_dict(prefix="model.") | {"loss.w": ft.ones(7)}},
+        lambda model: {"ema": zeroed(model), "model": model.state_dict(), "step": ft.tensor(1)},
+        lambda model: {"state_dict": zeroed(model, "ema.") | model.state_dict()},
+        lambda model: [{"student": model.state_dict(prefix="backbone.")}, 3],
     ],
-    ids=["state dict", "module", "checkpoint", "data-parallel checkpoint"],
+    ids=[
+        "state dict",
+        "module",
+        "checkpoint",
+        "data-parallel checkpoint",
+        "compiled",
+        "compiled in parts",
+        "Lightning",
+        "beside an average",
+        "around an average",
+        "any names",
+    ],
 )
 def test_weights_from_a_file_bring_their_number_of_classes(trained, wrap, tmp_path):
     ft.save(wrap(trained), tmp_path / "weights")
@@ -146,6 +167,21 @@ def test_weights_that_cannot_be_had(options, error, message, monkeypatch):
         ft.models.resnet18(**options)
 
 
+@pytest.mark.pytorch
+def test_weights_among_the_objects_of_a_pytorch_script(tmp_path):
+    script = f"""
+        import torch, torchvision
+        class Settings: pass
+        model = torchvision.models.mobilenet_v2(num_classes=7, **{SMALL})
+        torch.save(model.state_dict(), "plain")
+        torch.save(torch.nn.DataParallel(model), "whole")
+        torch.save({{"net": torch.compile(model).state_dict(), "settings": Settings()}}, "run")
+    """
+    run_pytorch(script, tmp_path, "torchvision")
+    for name in "whole", "run":
+        assert_loads(tmp_path / name, ft.models.mobilenet_v2(tmp_path / "plain", **SMALL))
+
+
 def test_weights_that_do_not_fit(trained, tmp_path):
     path = tmp_path / "weights"
     ft.save(trained.state_dict(), path)
@@ -153,6 +189,9 @@ def test_weights_that_do_not_fit(trained, tmp_path):
         ft.models.mobilenet_v2(path, num_classes=2, **SMALL)
     with pytest.raises(ValueError, match=r'(?s)Missing.*"conv1\.weight".*Unexpected.*"features'):
         ft.models.resnet18(path)
+    ft.save({"teacher": trained.state_dict(), "student": zeroed(trained)}, path)
+    with pytest.raises(ValueError, match=r"several networks.*teacher.*student"):
+        ft.models.mobilenet_v2(path, **SMALL)
     ft.save(np.zeros(3), path)
     with pytest.raises(ValueError, match="not a state dict"):
         ft.models.resnet18(path)

@@ -12,7 +12,7 @@ import numpy as np
 from faltung import _native
 from faltung._core.memory import Place
 from faltung._core.tensor import Tensor
-from faltung._io import modules, names, safetensors, storages
+from faltung._io import modules, names, plain, safetensors, storages
 from faltung._io.encode import COLLECTIONS, MAPPINGS, MAX_DEPTH
 from faltung._io.reading import BadFile, Options, of_kind, view_of
 from faltung._io.storages import Record
@@ -106,6 +106,8 @@ class Decoder:
                 return self._class(record, tuple)._make(self._items(record))
             case "enum":
                 return self._class(record, enum.Enum)(self._value(record["value"]))
+            case "value" if record["class"] in map(plain.full_name, plain.VALUES):
+                return plain.MAKERS[record["class"]](*self._items(record))
             case "name":
                 return self._named(record["name"])
             case "path":

@@ -10,6 +10,7 @@ from collections import Counter, OrderedDict, deque
 from collections.abc import Iterable
 from pathlib import PurePath
 from typing import Any
+from uuid import UUID
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,7 +19,7 @@ from faltung import _native
 from faltung._core import copying
 from faltung._core.tensor import Tensor
 from faltung._core.types import Size
-from faltung._io import modules, names, safetensors, storages
+from faltung._io import modules, names, plain, safetensors, storages
 from faltung._io.storages import Record
 from faltung._ops.random import Generator
 from faltung._torch7.serial import DroppedGradient
@@ -51,7 +52,8 @@ class Encoder:
         self._tensors: dict[Tensor, tuple[str, Record]] = {}
         # By `id`: a number, and the object itself so that no other can take its address.
         self._seen: dict[int, tuple[int, object]] = {}
-        self._named: dict[str, object] = {}
+        # By name, the classes and functions that have it.
+        self._named: dict[str, dict[str, object]] = {}
 
     def describe(self, root: object) -> Record:
         described = self._value(root, ())
@@ -97,6 +99,13 @@ class Encoder:
             return self._numpy(value, path)
         if isinstance(value, type | types.FunctionType):
             return {"type": "name", "name": self._name(value, path)}
+        if type(value) in plain.VALUES:
+            parts = (value.hex,) if isinstance(value, UUID) else value.__reduce_ex__(4)[1]
+            return {
+                "type": "value",
+                "class": plain.full_name(type(value)),
+                **self._items(parts, path),
+            }
         if isinstance(value, enum.Enum):
             member = self._value(value.value, (*path, "value"))
             return {"type": "enum", "class": self._name(type(value), path), "value": member}
@@ -166,17 +175,23 @@ class Encoder:
             return {"type": kind, "array": self._add_array(_dotted(path), value)}
         return {"type": kind, "dtype": value.dtype.name, "value": self._value(value.item(), path)}
 
-    def _name(self, thing: Any, path: Path) -> str:
+    def final_name(self, thing: Any) -> str:
+        """The description holds a class or function itself, until all its namesakes are known."""
+        name = str(names.name_of(thing))
+        is_shared = len(self._named[name]) > 1 and name == names.default_name(thing)
+        return plain.full_name(thing) if is_shared else name
+
+    def _name(self, thing: Any, path: Path) -> Any:
         name = names.name_of(thing)
         if name is None:
             raise _refusal(path, f"a file cannot refer to {thing.__qualname__}")
-        if self._named.setdefault(name, thing) is not thing:
+        if self._named.setdefault(name, {}).setdefault(plain.full_name(thing), thing) is not thing:
             raise _refusal(
                 path,
                 f"two different things are called {name!r}; give one of them another name with "
                 "faltung.serialization.register",
             )
-        return name
+        return thing
 
 
 def _scalar(value: int | float | str) -> Any:

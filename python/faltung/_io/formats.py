@@ -4,9 +4,7 @@ from collections.abc import Callable
 from typing import IO, Any, NamedTuple
 
 from faltung._io import native, pytorch, safetensors, t7
-from faltung._io.reading import BadFile, Options
-
-_HEAD_BYTES = 32
+from faltung._io.reading import HEAD_BYTES, BadFile, Options, true_kind
 
 
 class Format(NamedTuple):
@@ -26,12 +24,15 @@ FORMATS = (
 
 def read(file: IO[bytes], options: Options) -> Any:
     start = file.tell()
-    head = file.read(_HEAD_BYTES)
+    head = file.read(HEAD_BYTES)
     file.seek(start)
     for candidate in FORMATS:
         if candidate.recognises(head):
             return candidate.read(file, options)
-    if len(head) <= 8:
-        raise BadFile(f"it is cut short, at {len(head)} bytes" if head else "it is empty")
+    # The start of a pickle may be all that is left of a file of PyTorch.
+    if 0 < len(head) <= 8:
+        raise BadFile(f"it is cut short, at {len(head)} bytes")
+    if kind := true_kind(head):
+        raise BadFile(kind)
     known = ", ".join(candidate.name for candidate in FORMATS)
-    raise BadFile(f"it is corrupt, or in none of the formats {known}: it starts with {head!r}")
+    raise BadFile(f"it is corrupt, or in none of the formats {known}: it starts with {head[:32]!r}")

@@ -7,11 +7,12 @@ A name is only ever looked up among what is already defined. faltung's own have 
 import argparse
 import importlib
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any
 
 from faltung import _ops
+from faltung._io.plain import Record, full_name
 from faltung._io.reading import BadFile, Options
 from faltung.nn import Module, functional
 
@@ -31,6 +32,7 @@ def _built_in() -> dict[str, Any]:
         if isinstance(value, types.FunctionType) and value.__module__.startswith(_ops.__name__):
             table[OWN_PREFIX + name] = value
     return table | {
+        "faltung.serialization.Record": Record,
         "argparse.Namespace": argparse.Namespace,
         "types.SimpleNamespace": types.SimpleNamespace,
     }
@@ -42,16 +44,31 @@ def name_of(thing: Any) -> str | None:
         for name, known in reversed(table.items()):
             if known is thing:
                 return name
-    return _default_name(thing)
+    return default_name(thing)
 
 
-def _default_name(thing: Any) -> str | None:
+def default_name(thing: Any) -> str | None:
     package = ".".join(thing.__module__.split(".")[:2])
     if package.startswith(OWN_PREFIX):
         is_module = isinstance(thing, type) and issubclass(thing, Module)
         known = is_module and package in _PACKAGES_WITH_MODULES
         return f"{package}.{thing.__name__}" if known else None
-    return thing.__name__ if thing.__name__.isidentifier() else None
+    return thing.__qualname__.rpartition("<locals>.")[2] if thing.__name__.isidentifier() else None
+
+
+def enter(table: dict[str, Any], thing: Any, name: str) -> None:
+    """Its full name is entered too, which tells it from a namesake that is entered later."""
+    is_default = hasattr(thing, "__qualname__") and name == default_name(thing)
+    for key in [full_name(thing), name] if is_default else [name]:
+        table.pop(key, None)
+        table[key] = thing
+
+
+def given_for_pickle(name: str, options: Options) -> Any:
+    """The user's class or function that a pickle means by `module.name`, or None."""
+    parts, table = name.split(".", 16), {**registered, **options.classes}
+    endings = (".".join(parts[start:]) for start in range(len(parts)))
+    return next((table[ending] for ending in endings if ending in table), None)
 
 
 def look_up(name: str, options: Options) -> Any:
@@ -63,21 +80,35 @@ def look_up(name: str, options: Options) -> Any:
     for package in _PACKAGES_WITH_MODULES:
         if name.startswith(f"{package}."):
             importlib.import_module(package)
-    if is_own or options.any_module:
-        # A class that was defined again, as happens in notebooks, counts once: the latest.
-        found = {
-            (cls.__module__, cls.__qualname__): cls
-            for cls in _subclasses(Module)
-            if _default_name(cls) == name
-        }
-        if len(found) == 1:
-            return found.popitem()[1]
+    given = {**registered, **options.classes}
+    # An alias may go by the bare name of a nested class, which is all that early files have.
+    alias = given.get(bare := name.rpartition(".")[2])
+    if alias is not None and not is_own and getattr(alias, "__name__", None) != bare:
+        return alias
+    known = [thing for thing in given.values() if hasattr(thing, "__qualname__")]
+    for things in known, list(_subclasses(Module)) if is_own or options.any_module else []:
+        for spell in default_name, full_name, lambda thing: thing.__name__:
+            # A class that was defined again, as happens in notebooks, counts once: the latest.
+            found = {full_name(thing): thing for thing in things if _is_named(thing, spell, name)}
+            if len(found) == 1:
+                return found.popitem()[1]
+            if found:
+                raise BadFile(
+                    f"it needs {name!r}, which could be any of {sorted(found)}; say which, as in "
+                    f"load(path, classes={{{name!r}: ...}})"
+                )
     if is_own:
         raise BadFile(f"it holds a {name}, which this version of faltung lacks; upgrade faltung")
     raise BadFile(
         f"it needs {name!r}, which is not part of faltung; pass it in, as in "
         f"load(path, classes=[{name}]), or register it with faltung.serialization.register"
     )
+
+
+def _is_named(thing: Any, spell: Callable[[Any], str | None], name: str) -> bool:
+    """A user's `Linear` is not faltung's."""
+    is_own = thing.__module__.startswith(OWN_PREFIX)
+    return spell(thing) == name and is_own == name.startswith(OWN_PREFIX)
 
 
 def _subclasses(cls: type[Module]) -> Iterator[type[Module]]:

@@ -25,7 +25,9 @@ def writer(obj: object) -> Callable[[IO[bytes]], None]:
     if isinstance(obj, frozen.Frozen):
         return obj._write
     encoder = Encoder()
-    description = json.dumps(encoder.describe(obj), separators=(",", ":"), allow_nan=False)
+    description = json.dumps(
+        encoder.describe(obj), separators=(",", ":"), allow_nan=False, default=encoder.final_name
+    )
     own_checksum = zlib.crc32(description.encode())
 
     def metadata(checksums: Mapping[str, int]) -> dict[str, str]:
@@ -55,7 +57,7 @@ def read(file: IO[bytes], options: Options) -> Any:
         return Decoder(reader, options).build(_checked_description(reader))
     except RecursionError:
         raise BadFile(TOO_DEEP) from None
-    except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
+    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
         raise BadFile(f"it is corrupt: its contents make no sense ({error!r:.300})") from error
 
 

@@ -4,6 +4,7 @@ The container is a zip archive (from PyTorch 1.6), a run of pickles and arrays (
 tar archive (before 0.1.11, as in the first weights that torchvision published).
 """
 
+import functools
 import itertools
 import struct
 import tarfile
@@ -11,6 +12,7 @@ import zipfile
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
+from reprlib import repr as brief
 from typing import IO, Any
 
 import numpy as np
@@ -19,10 +21,12 @@ from faltung import _native
 from faltung._core import types
 from faltung._core.memory import Place
 from faltung._core.tensor import Tensor
+from faltung._io import names
+from faltung._io.plain import Record
 from faltung._io.reading import BadFile, Options, are_counts, bytes_left, of_kind, view_of
-from faltung._io.unpickle import Maker, Source, unpickle
+from faltung._io.unpickle import Builder, Source, unpickle
 from faltung._ops.interop import from_numpy
-from faltung.nn import Parameter
+from faltung.nn import Module, Parameter
 
 _ZIP = b"PK\x03\x04"
 _TAR = (b"././@PaxHeader\0", b"sys_info\0")
@@ -47,6 +51,7 @@ _NONSENSE = (
         RecursionError,
         TypeError,
         ValueError,
+        DeprecationWarning,  # of a backslash in a name, where warnings are errors
     ),
     *(NotImplementedError, struct.error, tarfile.TarError, zipfile.BadZipFile, zlib.error),
 )
@@ -78,11 +83,19 @@ _ELEMENTS = {
     "Float": _Element(np.dtype("f4"), _native.float32),
     "Double": _Element(np.dtype("f8"), _native.float64),
 }
+# For the storages of tensors that faltung lacks: a type that holds them, and how many per element.
+_FOREIGN = {
+    f"torch.{name}Storage": (_ELEMENTS[element], count)
+    for name, element, count in [
+        *(("ComplexFloat", "Float", 2), ("ComplexDouble", "Double", 2), ("QInt32", "Int", 1)),
+        *(("QInt8", "Char", 1), ("QUInt8", "Byte", 1), ("QUInt4x2", "Byte", 1)),
+    ]
+}
 
 
 class _Storage:
-    def __init__(self, element: _Element, values: Tensor) -> None:
-        self.element, self.values = element, values
+    def __init__(self, element: _Element, values: Tensor, count: int) -> None:
+        self.element, self.values, self.count = element, values, count
 
     def fill(self, source: Source, byte_order: Any = "<") -> None:
         for start in range(0, len(self.values), _CHUNK):
@@ -90,8 +103,8 @@ class _Storage:
             data = source.read(len(part) * self.element.stored.itemsize)
             _native.copy_(part, self.element.decode(data, byte_order))
 
-    def part(self, start: Any, count: Any) -> "_Storage":
-        return _Storage(self.element, _tensor(self, start, (count,), (1,)))
+    def part(self, start: Any, count: Any) -> Tensor:
+        return _tensor(self.values, start, (count,), (1,))
 
 
 class _Reader:
@@ -101,29 +114,40 @@ class _Reader:
         self._file, self._options = file, options
         self._room = bytes_left(file)
         self._storages: dict[str | int, _Storage] = {}
+        self._builder = Builder(_CONSTANTS, _MAKERS, functools.partial(_admit, options))
+
+    def _load(self, source: Source, persistent: Callable[[Any], Any] = {}.__getitem__) -> Any:
+        return unpickle(source, self._builder, persistent)
 
     def _new_storage(self, key: str | int, element: Any, count: Any) -> _Storage:
+        element, each = _FOREIGN[element.name] if isinstance(element, Record) else (element, 1)
         if not isinstance(element, _Element) or not are_counts(count):
             raise BadFile(f"it is corrupt: storage {key} lacks a type or a size")
-        self._room -= count * element.stored.itemsize
+        self._room -= count * each * element.stored.itemsize
         if self._room < 0:
             raise BadFile("it is cut short or corrupt: its tensors need more bytes than it has")
-        self._storages[key] = _Storage(element, _native.empty([count], element.dtype, None))
+        values = _native.empty([count * each], element.dtype, None)
+        self._storages[key] = _Storage(element, values, count)
         return self._storages[key]
 
-    def _resolver(self, prepare: Callable[[str, _Storage], None]) -> Callable[[Any], _Storage]:
-        """Turns the pickle's references into storages, and has each new one prepared."""
+    def _resolver(self, prepare: Callable[[str, _Storage], None]) -> Callable[[Any], Any]:
+        """Turns the pickle's references into vectors, and has each new one prepared."""
 
-        def resolve(reference: Any) -> _Storage:
+        def resolve(reference: Any) -> Tensor | Record:
             match reference:
                 case ("storage", element, str(key), str(location), count, *view):
                     if key not in self._storages:
                         prepare(key, storage := self._new_storage(key, element, count))
                         storage.values = self._options.place(storage.values, location)
                     storage = self._storages[key]
+                    if isinstance(element, Record):
+                        return Record(element.name, (storage.values,))
                     if storage.element != element:
                         raise BadFile(f"it is corrupt: storage {key} has two types")
-                    return storage.part(*view[0][1:]) if view and view[0] else storage
+                    start, count = view[0][1:] if view and view[0] else (0, storage.count)
+                    return storage.part(start, count)
+                case ("module", Record() as cls, *_source_code):  # in the format before 1.6
+                    return cls
             raise BadFile("it is corrupt: it refers to something that is not a storage")
 
         return resolve
@@ -135,7 +159,11 @@ class _Reader:
             raise BadFile(f"it is a zip archive that is cut short or corrupt ({error})") from None
         roots = [n.removesuffix("data.pkl") for n in archive.namelist() if _is_main_pickle(n)]
         if len(roots) != 1:
-            raise BadFile("it is a zip archive, but not one of torch.save; unpack it first")
+            if (listed := archive.namelist()) and all(name.endswith(".npy") for name in listed):
+                raise BadFile("it is a NumPy .npz archive; read it with numpy.load")
+            raise BadFile(
+                f"it is a zip archive of {brief(listed)}, not one of torch.save; unpack it first"
+            )
         members = {info.filename.removeprefix(roots[0]): info for info in archive.infolist()}
         if "constants.pkl" in members:
             raise BadFile(f"it is a TorchScript program. {_SAVE_WEIGHTS}, or export it to ONNX")
@@ -164,21 +192,27 @@ class _Reader:
             if source.left:
                 raise BadFile(f"it is corrupt: storage {key} has {source.left} bytes too many")
 
-        return _load(member("data.pkl"), self._resolver(fill))
+        return self._load(member("data.pkl"), self._resolver(fill))
 
     def read_stream(self) -> Any:
         source = Source(self._file)
-        if (_load(source), _load(source)) != (_MAGIC_NUMBER, _STREAM_VERSION):
+        if (self._load(source), self._load(source)) != (_MAGIC_NUMBER, _STREAM_VERSION):
             raise BadFile("it is corrupt: it starts like a file of PyTorch, of no known version")
-        _load(source)  # a description of the machine; the data is little-endian on any
-        result = _load(source, self._resolver(lambda key, storage: None))
-        keys = _load(source)
+        self._load(source)  # a description of the machine; the data is little-endian on any
+        start, resolve = self._file.tell(), self._resolver(lambda key, storage: None)
+        self._load(source, resolve)
+        keys = self._load(source)
         if not all(isinstance(key, str) for key in keys) or sorted(keys) != sorted(self._storages):
             raise BadFile("it is corrupt: its storages are not the ones that its tensors use")
         for key in keys:
-            if _integers(source, 1) != (len(self._storages[key].values),):
+            if _integers(source, 1) != (self._storages[key].count,):
                 raise BadFile(f"it is corrupt: storage {key} has the wrong size")
             self._storages[key].fill(source)
+        # The values come last, and some tensors are converted from them, so this reading counts.
+        end = self._file.tell()
+        self._file.seek(start)
+        result = self._load(Source(self._file), resolve)
+        self._file.seek(end)
         return result
 
     def read_tar(self) -> Any:
@@ -187,35 +221,37 @@ class _Reader:
             listed = itertools.islice(archive, _MAX_TAR_MEMBERS)
             members = {info.name: info for info in listed if info.isreg()}
         if not members.keys() >= {"storages", "tensors", "pickle"}:
-            raise BadFile("it is a tar archive that is cut short, or not one of torch.save")
+            raise BadFile(
+                "it is a tar archive that is cut short, or not one of torch.save; unpack it first"
+            )
 
         def member(name: str) -> Source:
             self._file.seek(members[name].offset_data)
             return Source(self._file, min(members[name].size, bytes_left(self._file)))
 
         source = member("storages")
-        for _ in range(_load(source)):
-            key, location, element = _load(source)
+        for _ in range(self._load(source)):
+            key, location, element = self._load(source)
             storage = self._new_storage(int(key), element, *_integers(source, 1))
             storage.fill(source)
             storage.values = self._options.place(storage.values, str.strip(location))
-        for key, whole, start, count in _load(source):
-            self._storages[int(key)] = self._storages[int(whole)].part(start, count)
+        objects: dict[Any, Tensor] = {key: found.values for key, found in self._storages.items()}
+        for key, whole, start, count in of_kind(list, self._load(source)):
+            objects[int(key)] = _tensor(objects[int(whole)], start, (count,), (1,))
 
-        objects: dict[str | int, Any] = dict(self._storages)
         source = member("tensors")
-        for _ in range(_load(source)):
-            key, whole, _ = _load(source)
+        for _ in range(self._load(source)):
+            key, whole, _ = self._load(source)
             rank, _ = struct.unpack("<ii", source.read(8))
             shape, strides, (offset,) = (_integers(source, count) for count in (rank, rank, 1))
             # Back then a tensor without dimensions was empty.
             layout = (shape, strides) if rank else ((0,), (1,))
-            objects[int(key)] = _tensor(self._storages[int(whole)], offset, *layout)
-        return _load(member("pickle"), lambda key: objects[int(key)])
+            objects[int(key)] = _tensor(objects[int(whole)], offset, *layout)
+        return self._load(member("pickle"), lambda key: objects[int(key)])
 
 
 def recognises(head: bytes) -> bool:
-    is_stream = head.startswith(b"\x80") and _MAGIC_NUMBER.to_bytes(10, "little") in head
+    is_stream = head.startswith(b"\x80") and _MAGIC_NUMBER.to_bytes(10, "little") in head[:32]
     return is_stream or head.startswith((_ZIP, *_TAR))
 
 
@@ -240,17 +276,22 @@ def _integers(source: Source, count: int) -> tuple[int, ...]:
     return struct.unpack(f"<{count}q", data)
 
 
-def _load(source: Source, persistent: Callable[[Any], Any] = {}.__getitem__) -> Any:
-    return unpickle(source, _NAMES, _unknown, persistent)
-
-
-def _unknown(name: str) -> BadFile:
-    special = ("sparse", "qtensor", "Complex", "Untyped", "_v3", "nested", "meta")
+def _admit(options: Options, name: str) -> Any:
+    """The user's class or function of that name, or None if a record may stand for it."""
+    own = names.given_for_pickle(name, options)
+    # A module's state in PyTorch is not what a module here needs.
+    if own is not None and not (isinstance(own, type) and issubclass(own, Module)):
+        return own
+    if options.any_module:
+        return None
+    special = ("sparse", "layout", "qtensor", "Int", "Complex", "float8", "nested", "meta")
     if name.startswith("torch.") and any(word in name for word in special):
-        return BadFile(f"it holds tensors of a kind or dtype that faltung lacks ({name})")
-    return BadFile(
-        f"it holds a pickled {name}, which only running its code could rebuild. Is it a whole "
-        f"model? {_SAVE_WEIGHTS}. Anything else should be tensors, numbers, text, lists and dicts"
+        cause = f"it holds tensors of a kind or dtype that faltung lacks ({name})"
+    else:
+        cause = f"it holds a pickled {name}, which only running its code could rebuild"
+    raise BadFile(
+        f"{cause}. With weights_only=False the rest loads, no code runs, and that becomes a record "
+        "of its name and state. The record of a whole model has a state_dict()"
     )
 
 
@@ -263,21 +304,24 @@ def _tensor(
     hooks: Any = None,
     flags: Any = None,
 ) -> Tensor:
-    if flags:
-        raise BadFile("it holds a lazily negated tensor; call resolve_neg() before saving")
-    tensor = view_of(of_kind(_Storage, storage).values, Place(shape, strides, offset))
+    if of_kind(Tensor, storage)._strides != (1,) and storage._shape != (0,):
+        raise BadFile("it is corrupt: a tensor has another in place of its storage")
+    tensor = view_of(storage, Place(shape, strides, offset))
+    if flags and flags.get("neg"):  # PyTorch negates lazily
+        tensor = view_of(-storage, Place(shape, strides, offset))
     tensor.requires_grad = requires_grad is True and tensor.is_floating_point()
     return tensor
 
 
+def _tensor_of_dtype(storage: Any, *rest: Any) -> Tensor:
+    """For the dtypes that came after typed storages, whose storage is bytes."""
+    layout, (dtype, *flags) = rest[:5], rest[5:]
+    data = of_kind(Tensor, storage).cpu().numpy().view(of_kind(np.dtype, dtype))
+    return _tensor(from_numpy(data).to(storage.device), *layout, *flags)
+
+
 def _parameter(values: Any = None, requires_grad: Any = True, *_hooks_and_state: Any) -> Parameter:
-    return Parameter(values, requires_grad is True)
-
-
-def _with_attributes(maker: Maker, kind: Any, arguments: Any, attributes: Any) -> Any:
-    if maker.make not in (_tensor, _parameter):
-        raise BadFile("it is corrupt: it gives a tensor's attributes to something else")
-    return maker.make(*arguments)
+    return Parameter(of_kind(Tensor | None, values), requires_grad is True)
 
 
 def _device(kind: Any, index: Any = None) -> Any:
@@ -288,7 +332,7 @@ _DTYPE_NAMES = (
     *("uint8", "int8", "int16", "int32", "int64"),
     *("float16", "bfloat16", "float32", "float64"),
 )
-_NAMES: dict[str, Any] = {
+_CONSTANTS: dict[str, Any] = {
     **{
         f"{package}.{name}{kind}": element
         for name, element in _ELEMENTS.items()
@@ -296,14 +340,22 @@ _NAMES: dict[str, Any] = {
         for kind in ("Storage", "Tensor")
     },
     **{f"torch.{name}": getattr(types, name) for name in _DTYPE_NAMES},
+    **{f"torch.{name}": np.dtype(name) for name in ("uint16", "uint32", "uint64")},
     "torch.bool": _native.bool_,
-    "torch.Tensor": None,
-    "torch.Size": Maker(lambda sizes: types.Size(tuple.__iter__(sizes))),
-    "torch.device": Maker(_device),
-    "torch._utils._rebuild_tensor": Maker(_tensor),
-    "torch._utils._rebuild_tensor_v2": Maker(_tensor),
-    "torch._utils._rebuild_parameter": Maker(_parameter),
-    "torch._utils._rebuild_parameter_with_state": Maker(_parameter),
-    "torch._tensor._rebuild_from_type_v2": Maker(_with_attributes),
-    "torch.nn.parameter.Parameter": Maker(_parameter),
+    "torch.Tensor": Tensor,
+    "torch.storage.UntypedStorage": _ELEMENTS["Byte"],
+}
+_MAKERS: dict[str, Callable[..., Any]] = {
+    "torch.Size": lambda sizes: types.Size(of_kind(tuple, sizes)),
+    "torch.device": _device,
+    "torch.torch_version.TorchVersion": lambda text: of_kind(str, text),
+    "torch._utils._rebuild_tensor": _tensor,
+    "torch._utils._rebuild_tensor_v2": _tensor,
+    "torch._utils._rebuild_tensor_v3": _tensor_of_dtype,
+    # What was saved from a TPU and its like.
+    "torch._utils._rebuild_device_tensor_from_numpy": lambda array, *_: from_numpy(array),
+    "torch._utils._rebuild_device_tensor_from_cpu_tensor": lambda t, *_: of_kind(Tensor, t),
+    "torch._utils._rebuild_parameter": _parameter,
+    "torch._utils._rebuild_parameter_with_state": _parameter,
+    "torch.nn.parameter.Parameter": _parameter,
 }

@@ -2,6 +2,7 @@
 
 import io
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from reprlib import repr as brief
@@ -18,6 +19,40 @@ MapLocation: TypeAlias = DeviceLike | Mapping[str, str] | Callable[[Tensor, str]
 MAX_RANK = 64
 # The core's limit, under which no count of bytes overflows.
 _MAX_ELEMENTS = 2**59
+
+# Enough to reach the mark of a tar archive.
+HEAD_BYTES = 264
+_UNPACK = "unpack it first"
+# What gets passed to the wrong reader, by a pattern for its first bytes.
+_KINDS = {
+    rb"version \S*(git-lfs|hawser)": "a Git LFS pointer; fetch the data with git lfs pull",
+    rb"(\.\./)*(\.git)?/annex/objects/": "a git-annex pointer; fetch the data with git annex get",
+    rb"(?i)\s*<(!doctype html|html|head|\?xml)": "a web page or XML, as a failed download leaves",
+    rb"\x93NUMPY": "a NumPy .npy array; read it with numpy.load",
+    rb"\x1f\x8b\x08": f"compressed with gzip; {_UNPACK}",
+    rb"BZh[1-9]": f"compressed with bzip2; {_UNPACK}",
+    rb"\xfd7zXZ\0": f"compressed with xz; {_UNPACK}",
+    rb"\x28\xb5\x2f\xfd": f"compressed with Zstandard; {_UNPACK}",
+    rb"7z\xbc\xaf|Rar!\x1a": f"a 7-Zip or RAR archive; {_UNPACK}",
+    rb".{257}ustar": f"a tar archive; {_UNPACK}",
+    rb"PK\x03\x04.{26}[^/]*/data\.pkl": "a PyTorch file, for faltung.load",
+    rb"\x80.{,12}\x6c\xfc\x9c\x46": "an early PyTorch file, for faltung.load",
+    rb"PK\x03\x04.{26}[ -~]*\.npy": "a NumPy .npz archive; read it with numpy.load",
+    rb"PK\x03\x04": f"a zip archive; {_UNPACK}",
+    rb'.{4}\0{4}\{"': "a safetensors file, for faltung.load",
+    rb"[\x03\x04]\0\0\0\x01\0\0\0": "a Torch7 file, for faltung.load",
+    rb"\x80[\x02-\x05]": "a plain pickle; if you trust it, read it with pickle.load",
+    rb"\x08[\x01-\x1f][\x12\x1a\x22\x28\x32\x3a]": "an ONNX model, for faltung.onnx.load",
+    rb"\x89HDF\r\n": "an HDF5 file, as Keras writes; read it with h5py",
+    rb".{4}TFL3": "a TensorFlow Lite model",
+    rb".{4}ORTM": "in ONNX Runtime's own format; use the .onnx file that it was made from",
+    rb"GGUF": "a GGUF model",
+    rb"\x89PNG|\xff\xd8\xff": "a picture, for faltung.data.open_image",
+    rb"\0\0[\x08-\x0e][\x01-\x04]\0": "an IDX file, for faltung.data.read_idx",
+    rb'\s*\{\s*"': "JSON text, such as a model's settings or the error of a download",
+    rb"\0{16,}\Z": "blank at its start, as after a download or copy that did not finish",
+    rb"\Z": "empty",
+}
 
 
 class BadFile(Exception):
@@ -49,6 +84,12 @@ class Options:
                 "pass map_location='cpu'"
             )
         return _native.to(values, values.dtype, as_device(saved_on if target is None else target))
+
+
+def true_kind(head: bytes) -> str | None:
+    """Says what a file is that a reader could not use, if its first bytes tell."""
+    found = (kind for mark, kind in _KINDS.items() if re.match(mark, head[:HEAD_BYTES], re.DOTALL))
+    return next((f"it is {kind}" for kind in found), None)
 
 
 def of_kind(kind: Any, value: Any) -> Any:

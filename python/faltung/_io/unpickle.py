@@ -8,15 +8,16 @@ functions that it was given.
 import argparse
 import pickletools
 import re
-from collections import Counter, OrderedDict
+import types
+from collections import deque
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from pathlib import PurePosixPath, PureWindowsPath
 from typing import IO, Any
+from zoneinfo import ZoneInfoNotFoundError
 
 import numpy as np
 
-from faltung._core.tensor import Tensor
+from faltung._io import plain
+from faltung._io.plain import Record
 from faltung._io.reading import BadFile, bytes_left, of_kind
 
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False}
@@ -26,23 +27,37 @@ _LITERALS = {
     *("BINUNICODE", "SHORT_BINUNICODE", "BINUNICODE8"),
     *("BINBYTES", "SHORT_BINBYTES", "BINBYTES8", "BYTEARRAY8"),
 }
-# How many items these take from the stack. Their plural forms take all down to a mark.
-_OPERANDS = {"TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3, "APPEND": 1, "SETITEM": 2}
-_MAX_KEY_LENGTH = 64
+# How many items these take from the stack.
+_OPERANDS = {
+    **dict.fromkeys(["TUPLE1", "APPEND", "BUILD", "BINPERSID", "POP"], 1),
+    **dict.fromkeys(["TUPLE2", "SETITEM", "STACK_GLOBAL", "REDUCE", "NEWOBJ"], 2),
+    **dict.fromkeys(["TUPLE3", "NEWOBJ_EX"], 3),
+}
+_TAKE_ALL_TO_MARK = ("TUPLE", "APPENDS", "SETITEMS", "ADDITEMS", "FROZENSET", "POP_MARK", "OBJ")
+# Patterns for what other versions of Python and NumPy call things. Protocol 2 has Python 2's names.
+_RENAMED = {
+    r"^__builtin__\.": "builtins.",
+    r"^builtins\.xrange$": "builtins.range",
+    r"^builtins\.long$": "builtins.int",
+    r"^builtins\.unicode$": "builtins.str",
+    r"^copy_reg\.": "copyreg.",
+    r"^numpy\.core\.": "numpy._core.",
+    r"^pathlib\._local\.": "pathlib.",
+}
+# Protocol 2 reaches a nested class or a class method through this.
+_GETATTR = "builtins.getattr"
+# It wraps the call that makes a tensor, to add a subclass and attributes, which are dropped.
+_SUBCLASSED = "torch._tensor._rebuild_from_type_v2"
 _MAX_LINE = 1 << 16
+_MAX_NAME = 300
 # Python's pickler gives up at half of this.
 _MAX_DEPTH = 1000
 # A pickle can name a long value in two bytes, and have it converted each time. This many times its
 # own size may be converted in all. An array in protocol 2 takes two.
 _MAX_CONVERSIONS = 8
-_CONTAINERS = (list, tuple, set, frozenset, dict)
-
-
-@dataclass(frozen=True)
-class Maker:
-    """What a pickle gets in place of a class or function: the one thing that it may call."""
-
-    make: Callable[..., Any]
+_MAX_FREE_LENGTH = 64
+_CONTAINERS = (list, tuple, set, frozenset, dict, deque)
+_OBJECTS = (Record, argparse.Namespace, types.SimpleNamespace)
 
 
 class Source:
@@ -68,44 +83,125 @@ class Source:
         return bytes(line)
 
 
-def unpickle(
-    source: Source,
-    names: Mapping[str, Any],
-    unknown: Callable[[str], BadFile],
-    persistent: Callable[[Any], Any],
-) -> Any:
-    """The next object in `source`, where a dotted name stands for its entry in `names`.
+class Builder:
+    """Does what a pickle asks of classes and functions, which it knows by dotted name.
+
+    A name in `constants` stands for its entry, and a call of one in `makers` is a call of its
+    entry. For any other, `admit` gives a class or function that the user trusts, gives None to have
+    records made, or raises.
+    """
+
+    def __init__(
+        self,
+        constants: Mapping[str, Any],
+        makers: Mapping[str, Callable[..., Any]],
+        admit: Callable[[str], Any],
+    ) -> None:
+        self._constants, self._makers = {**plain.CONSTANTS, **constants}, {**plain.MAKERS, **makers}
+        self._admit = admit
+        self._things: dict[str, Any] = {}
+        # These two go by `id`, of what `_things` keeps alive.
+        self._names: dict[int, str] = {}
+        self._trusted: set[int] = set()
+
+    def named(self, name: str) -> Any:
+        if name not in self._things:
+            modern = name[:_MAX_NAME]
+            for old, new in _RENAMED.items():
+                modern = re.sub(old, new, modern)
+            thing = self._constants.get(modern, Record(modern))
+            is_known = modern in self._constants or modern in self._makers
+            if (
+                not is_known
+                and modern not in (_GETATTR, _SUBCLASSED)
+                and (own := self._admit(modern))
+            ):
+                self._trusted.add(id(thing := own))
+            self._things[name], self._names[id(thing)] = thing, modern
+        return self._things[name]
+
+    def call(self, op: str, callee: Any, arguments: Any, keywords: Any = None) -> Any:
+        name, arguments = self._names.get(id(callee)), of_kind(tuple, arguments)
+        if id(callee) in self._trusted:
+            if op == "REDUCE":
+                return callee(*arguments)
+            return callee.__new__(callee, *arguments, **keywords or {})
+        match name, arguments:
+            case _, (owner, str(member)) if name == _GETATTR and id(owner) in self._names:
+                if id(owner) in self._trusted and isinstance(vars(owner).get(member), owner):
+                    return vars(owner)[member]  # of an enum
+                return self.named(f"{self._names[id(owner)]}.{member}")
+            case _, (function, _, inner, _) if name == _SUBCLASSED:
+                return self.call(op, function, inner)
+            case str(), _ if name in self._makers:
+                try:
+                    return self._makers[name](*arguments)
+                except ZoneInfoNotFoundError:  # this machine lacks the zone
+                    self._admit(name)
+                except (BadFile, TypeError):
+                    if not _has_record(arguments):  # such as a date in a zone of another package
+                        raise
+            case str(), _:
+                self._admit(name)
+            case _ if isinstance(callee, Record):
+                name, arguments = "operator.call", (callee, *arguments)
+            case _:
+                raise BadFile("it is corrupt: it calls something that is not a function")
+        return Record(name, (*arguments, keywords) if keywords else arguments)
+
+    def with_state(self, target: Any, state: Any) -> Any:
+        """The target, or what takes its place."""
+        if isinstance(target, Record) and target.args is not None:
+            target.state = state
+        elif id(type(target)) in self._trusted and hasattr(target, "__setstate__"):
+            target.__setstate__(state)
+        elif id(type(target)) in self._trusted:
+            # A class with slots has a second table.
+            for table in state if isinstance(state, tuple) else [state]:
+                for name, value in (table or {}).items():
+                    object.__setattr__(target, name, value)
+        elif (built := plain.with_state(target, state)) is not None:
+            return built
+        elif isinstance(target, np.dtype | np.ndarray):
+            self._admit(name := plain.full_name(type(target)))
+            return Record(name, (), state)
+        else:
+            raise BadFile(f"it is corrupt: it gives a state to a {type(target).__name__}")
+        return target
+
+
+def _has_record(values: tuple[Any, ...]) -> bool:
+    return any(isinstance(value, Record) for value in values)
+
+
+def unpickle(source: Source, builder: Builder, persistent: Callable[[Any], Any]) -> Any:
+    """The next object in `source`.
 
     Nonsense in the data raises `BadFile` or the built-in error of the operation that it breaks.
     """
     stack: list[Any] = []
     marked: list[list[Any]] = []
     memo: dict[Any, Any] = {}
+    memo_keys: dict[int, Any] = {}
     opcodes: Any = source
     size, converted = source.left, 0
 
     def charge(values: tuple[Any, ...]) -> None:
         nonlocal converted
         lengths = (len(v) for v in values if isinstance(v, (str, bytes, bytearray, *_CONTAINERS)))
-        converted += sum(length for length in (len(values), *lengths) if length > _MAX_KEY_LENGTH)
+        converted += sum(length for length in (len(values), *lengths) if length > _MAX_FREE_LENGTH)
         if converted > _MAX_CONVERSIONS * (size - source.left):
             raise BadFile(f"its pickle expands to over {_MAX_CONVERSIONS} times its size")
-
-    def named(name: str) -> Any:
-        name = name.replace("__builtin__.", "builtins.").replace("numpy.core.", "numpy._core.")
-        if name not in names and name not in _PLAIN_DATA:
-            raise unknown(name)
-        return names[name] if name in names else _PLAIN_DATA[name]
 
     argument: Any
     for opcode, argument, _ in pickletools.genops(opcodes):
         op = opcode.name
         if op in _OPERANDS:
             items = [stack.pop() for _ in range(_OPERANDS[op])][::-1]
-        elif op in ("TUPLE", "APPENDS", "SETITEMS", "ADDITEMS", "FROZENSET"):
+        elif op in _TAKE_ALL_TO_MARK:
             items, stack = stack, marked.pop()
         match op:
-            case "PROTO" | "FRAME" | "STOP":
+            case "PROTO" | "FRAME" | "STOP" | "POP" | "POP_MARK":
                 pass
             case _ if op in _LITERALS:
                 stack.append(argument)
@@ -119,35 +215,42 @@ def unpickle(
                 marked.append(stack)
                 stack = []
             case "BINPUT" | "LONG_BINPUT" | "MEMOIZE":
-                memo[len(memo) if op == "MEMOIZE" else argument] = stack[-1]
+                place = memo_keys[id(stack[-1])] = len(memo) if op == "MEMOIZE" else argument
+                memo[place] = stack[-1]
             case "BINGET" | "LONG_BINGET":
                 stack.append(memo[argument])
             case "TUPLE" | "TUPLE1" | "TUPLE2" | "TUPLE3":
                 stack.append(tuple(items))
             case "APPEND" | "APPENDS":
-                list.extend(stack[-1], items)
+                target = stack[-1].list_items if isinstance(stack[-1], Record) else stack[-1]
+                of_kind(list | deque, target).extend(items)
             case "SETITEM" | "SETITEMS":
-                _set_items(stack[-1], list(zip(items[::2], items[1::2], strict=True)))
+                target = stack[-1].dict_items if isinstance(stack[-1], Record) else stack[-1]
+                for key, value in zip(items[::2], items[1::2], strict=True):
+                    of_kind(dict, target)[plain.key(key)] = value
             case "ADDITEMS":
-                set.update(stack[-1], map(_key, items))
+                set.update(stack[-1], map(plain.key, items))
             case "FROZENSET":
-                stack.append(frozenset(map(_key, items)))
+                stack.append(frozenset(map(plain.key, items)))
             case "GLOBAL":
-                stack.append(named(argument.replace(" ", ".")))
+                stack.append(builder.named(argument.replace(" ", ".")))
             case "STACK_GLOBAL":
-                stack.append(named(".".join([stack.pop(-2), stack.pop()])))
-            case "REDUCE" | "NEWOBJ":
-                arguments, maker = stack.pop(), stack.pop()
-                if not isinstance(maker, Maker) or not isinstance(arguments, tuple):
-                    raise BadFile("it is corrupt: it calls something that is not a function")
-                charge(arguments)
-                stack.append(maker.make(*arguments))
+                charge(tuple(items))
+                stack.append(builder.named(".".join(items)))
+            case "REDUCE" | "NEWOBJ" | "NEWOBJ_EX":
+                charge(of_kind(tuple, items[1]))
+                stack.append(builder.call(op, *items))
+            case "OBJ":  # an old-style class of Python 2
+                charge(tuple(items))
+                stack.append(builder.call(op, items[0], tuple(items[1:])))
             case "BUILD":
-                state = stack.pop()
+                target, (state,) = stack.pop(), items
                 charge(state if isinstance(state, tuple) else (state,))
-                _set_state(stack[-1], state)
+                stack.append(builder.with_state(target, state))
+                if memo.get(place := memo_keys.get(id(target))) is target:
+                    memo[place] = stack[-1]
             case "BINPERSID":
-                stack.append(persistent(stack.pop()))
+                stack.append(persistent(*items))
             case _:
                 raise BadFile(f"it is corrupt, or uses the unsupported pickle instruction {op}")
     _check_depth(stack[-1])
@@ -158,93 +261,10 @@ def _check_depth(root: Any) -> None:
     """What is nested without limit would crash whoever hashes it."""
     level, seen = [root], set[int]()
     for _ in range(_MAX_DEPTH + 1):
+        level = [vars(v) if isinstance(v, _OBJECTS) else v for v in level]
         containers = {id(v): v for v in level if isinstance(v, _CONTAINERS) and id(v) not in seen}
         if not containers:
             return
         seen.update(containers)
         level = [x for v in containers.values() for x in (v.values() if isinstance(v, dict) else v)]
     raise BadFile(f"its values are nested deeper than the limit of {_MAX_DEPTH} levels")
-
-
-def _key(value: Any) -> Any:
-    """Hashing a deep tuple would overflow the C stack, so keys may be flat tuples at most."""
-    parts = value if isinstance(value, tuple) else (value,)
-    if len(parts) > _MAX_KEY_LENGTH or any(isinstance(part, tuple) for part in parts):
-        raise BadFile("it has a long or nested tuple as a key, which is not supported")
-    return value
-
-
-def _set_items(target: Any, pairs: Any) -> Any:
-    if not isinstance(target, dict) or not isinstance(pairs, list | tuple):
-        raise BadFile("it is corrupt: it puts items into something that is not a dict")
-    for key, value in pairs:
-        target[_key(key)] = value
-    return target
-
-
-class _DType:
-    """NumPy's, which a pickle makes first and gives its byte order later."""
-
-    def __init__(self, code: str, *_flags: Any) -> None:
-        if not re.fullmatch(r"[biufcUS]\d{1,4}", code):
-            raise BadFile(f"it holds NumPy data of type {code!r}, which is not supported")
-        self.dtype = np.dtype(code)
-
-
-def _bytes(data: Any, encoding: str = "utf-8") -> bytes:
-    if not isinstance(data, str | bytes | bytearray) or encoding not in ("utf-8", "latin1"):
-        raise BadFile("it is corrupt: it has something else in place of bytes")
-    return data.encode(encoding, "surrogateescape") if isinstance(data, str) else bytes(data)
-
-
-def _array(data: Any, kind: _DType, shape: Any, order: Any = "C") -> Any:
-    return np.frombuffer(_bytes(data), kind.dtype).reshape(shape, order=order).copy()
-
-
-def _set_state(target: Any, state: Any) -> None:
-    match target, state:
-        case OrderedDict(), dict():
-            pass  # the version numbers of a state dict's modules
-        case argparse.Namespace(), dict():
-            vars(target).update(state)
-        case _DType(), (_, "<" | ">" | "|" | "=" as order, *_):
-            target.dtype = target.dtype.newbyteorder(order)
-        case np.ndarray(), (_, shape, _DType() as kind, fortran, data):
-            values = _array(data, kind, shape, "F" if fortran else "C")
-            target.__setstate__(values.__reduce__()[2])
-        case Tensor(), (Tensor() as values, _, _, requires_grad, _):  # a parameter before 2018
-            target._set_data(values)
-            target.requires_grad = bool(requires_grad)
-        case _:
-            raise BadFile(f"it is corrupt: it gives a state to a {type(target).__name__}")
-
-
-# What checkpoints hold besides tensors: settings, scores and the states of generators.
-_PLAIN_DATA: dict[str, Any] = {
-    name: Maker(make)
-    for name, make in dict[str, Callable[..., Any]](
-        {
-            "collections.OrderedDict": lambda pairs=(): _set_items(OrderedDict(), pairs),
-            "collections.Counter": lambda counts: Counter(of_kind(dict, counts)),
-            "collections.defaultdict": lambda factory=None: {},
-            "builtins.dict": lambda: {},
-            "builtins.list": lambda: [],
-            "builtins.set": lambda items=None: set(map(_key, of_kind(list, items or []))),
-            "builtins.frozenset": lambda items: frozenset(map(_key, of_kind(list, items))),
-            "builtins.bytes": lambda: b"",
-            "builtins.bytearray": lambda data=b"": bytearray(_bytes(data)),
-            "builtins.complex": lambda real, imag: complex(
-                of_kind(float, real), of_kind(float, imag)
-            ),
-            "_codecs.encode": _bytes,
-            "argparse.Namespace": lambda: argparse.Namespace(),
-            **dict.fromkeys(["pathlib.PosixPath", "pathlib._local.PosixPath"], PurePosixPath),
-            **dict.fromkeys(["pathlib.WindowsPath", "pathlib._local.WindowsPath"], PureWindowsPath),
-            "numpy.dtype": _DType,
-            "numpy.ndarray": lambda: np.empty(0),
-            "numpy._core.multiarray._reconstruct": lambda *_: np.empty(0),
-            "numpy._core.multiarray.scalar": lambda kind, data: _array(data, kind, ())[()],
-            "numpy._core.numeric._frombuffer": _array,
-        }
-    ).items()
-}

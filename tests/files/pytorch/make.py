@@ -2,11 +2,14 @@
 
 import argparse
 import collections
+import dataclasses
+import enum
 import io
 import os
 import pickle
 import struct
 import tarfile
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -45,6 +48,44 @@ def checkpoint():
             *(None, True, -(2**70), 0.1, "größe", b"\xff", (1, (2,)), {3}, 1j, {(1, 2): 3}),
             *(collections.Counter([30]), argparse.Namespace(lr=0.1), Path("a/b")),
         ],
+    }
+
+
+class Stage(enum.Enum):
+    LATE = 2
+
+
+class Options(dict):
+    pass
+
+
+@dataclasses.dataclass
+class Config:
+    @dataclasses.dataclass
+    class Data:
+        size: int
+
+    stage: Stage
+    data: Data
+
+
+class Picture(torch.Tensor):
+    pass
+
+
+def run_of_a_framework():
+    """Weights among much that only PyTorch or the script could rebuild."""
+    with warnings.catch_warnings(action="ignore"):
+        quantised = torch.quantize_per_tensor(torch.ones(2), 0.5, 0, torch.qint8)
+    return {
+        "config": Config(Stage.LATE, Config.Data(32)),
+        "options": Options(lr=0.1),
+        "activation": torch.nn.ReLU,
+        "foreign": [torch.tensor([1 + 2j]), quantised, torch.empty(2, device="meta")],
+        "generator": np.random.default_rng(0),
+        "texts": np.array(["a"], np.dtypes.StringDType()),
+        "picture": torch.ones(2).as_subclass(Picture),
+        "model": network(),
     }
 
 
@@ -91,5 +132,14 @@ old_norm = {name: torch.tensor([2.0]) for name in ("weight", "bias", "running_me
 torch.save(old_norm, "batch_norm_without_counter.pth", _use_new_zipfile_serialization=False)
 torch.save(network(), "whole_module.pth")
 torch.save(torch.eye(2).to_sparse(), "sparse.pth")
+# The older format would otherwise hold the source code of each module's class, and its path.
+torch.serialization.get_source_lines_and_file = lambda _: ([], 0, "")
+torch.save(run_of_a_framework(), "classes_zip.pth")
+torch.save(run_of_a_framework(), "classes_stream.pth", _use_new_zipfile_serialization=False)
+torch.save(Config(Stage.LATE, Config.Data(32)), "config.pth")
+rare = [torch.tensor([1, 60000], dtype=d)[1:] for d in (torch.uint16, torch.uint32, torch.uint64)]
+rare = [torch.__version__, torch.ones(1)._neg_view(), *rare]
+torch.save(rare, "rare_zip.pth")
+torch.save(rare, "rare_stream.pth", _use_new_zipfile_serialization=False)
 torch.serialization.set_crc32_options(False)
 torch.save(checkpoint(), "protocol_5_without_checksums.pth", pickle_protocol=5)
