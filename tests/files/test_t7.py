@@ -66,8 +66,11 @@ def test_flattened_parameters_stay_flat():
         lambda data: data.replace(b"\n", b"\r\n"),
         lambda data: b"\xef\xbb\xbf" + data,
         lambda data: data + b"\n\n",
+        lambda data: data.rstrip(),
+        lambda data: data.replace(b"\n", b" \n"),
+        lambda data: data.replace(b"\n", b"\r"),
     ],
-    ids=["crlf", "bom", "blank lines"],
+    ids=["crlf", "bom", "blank lines", "no last line end", "trailing spaces", "cr"],
 )
 def test_text_files_as_windows_and_editors_leave_them(resave):
     data = resave((FOLDER / "ascii_double.t7").read_bytes())
@@ -99,7 +102,7 @@ class Lua:
         self.name, self.raw, self.fields = name, raw, fields
 
 
-def dump(value):
+def dump(value, long="q"):
     numbers = iter(range(1, 10**6))
 
     def string(text):
@@ -125,10 +128,13 @@ def dump(value):
                 return head + b"".join(write(x) for pair in value.items() for x in pair)
             case Lua():
                 return instance(value.name) + (value.raw or write(value.fields))
-        kind = {"float32": "Cuda", "float64": "Double", "int32": "Int"}[value.dtype.name]
+        kind = {"float32": "Cuda", "float64": "Double", "int32": "Int", "int64": "Long"}[
+            value.dtype.name
+        ]
         strides = [stride // value.itemsize for stride in value.strides]
-        layout = struct.pack(f"<i{2 * value.ndim + 1}q", value.ndim, *value.shape, *strides, 1)
-        elements = struct.pack("<q", value.size) + value.tobytes()
+        layout = struct.pack(f"<i{2 * value.ndim + 1}{long}", value.ndim, *value.shape, *strides, 1)
+        stored = value.astype(long) if kind == "Long" else value
+        elements = struct.pack(f"<{long}", value.size) + stored.tobytes()
         return (
             instance(f"torch.{kind}Tensor") + layout + instance(f"torch.{kind}Storage") + elements
         )
@@ -143,6 +149,40 @@ def test_tables_tensors_and_functions():
     loaded = ft.load(dump(data))
     assert_equal(loaded.pop("labels"), labels)
     assert loaded == {"näme": ["a", 1.5, True], "epoch": 3, "hook": None}
+
+
+def test_a_file_whose_sizes_have_32_bits():
+    weight, x = sample(2, 6), ft.randn(4, 2, 3)
+    layers = [Lua("nn.View", size=np.int64([-1, 6])), Lua("nn.Linear", weight=weight)]
+    data = dump(Lua("nn.Sequential", modules=layers), long="i").read()
+    assert_close(ft.load(io.BytesIO(data))(x), x.flatten(1) @ ft.tensor(weight).t())
+    storage = dump(Lua("torch.FloatStorage", raw=struct.pack("<q2f", 2, 1, 2))).read()
+    for cut in data[:-4], storage[:-4]:
+        with pytest.raises(ValueError, match="cut short"):
+            ft.load(io.BytesIO(cut))
+
+
+@pytest.mark.parametrize(
+    ("layer", "same"),
+    [
+        (Lua("nn.PixelShuffle", upscaleFactor=2), lambda x: F.pixel_shuffle(x, 2)),
+        (Lua("nn.PReLU", weight=np.float32([1, 2, 3, 4])),
+         lambda x: ft.where(x > 0, x, x * ft.arange(1, 5).view(4, 1, 1))),
+        (Lua("nn.SpatialUpSamplingBilinear", scale_factor=2),
+         lambda x: F.interpolate(x, (6, 10), mode="bilinear", align_corners=True)),
+        (Lua("nn.SpatialUpSamplingBilinear", oheight=4, owidth=7),
+         lambda x: F.interpolate(x, (4, 7), mode="bilinear", align_corners=True)),
+        (Lua("nn.SpatialAdaptiveMaxPooling", W=1, H=3), lambda x: x.amax(3, True)),
+        (Lua("nn.SpatialAdaptiveAveragePooling", W=5, H=1), lambda x: x.mean(2, True)),
+        (Lua("nn.SpatialSoftMax"), lambda x: x.softmax(1)),
+        (Lua("cudnn.SpatialLogSoftMax"), lambda x: x.log_softmax(1)),
+        (Lua("nn.LogSigmoid"), lambda x: x.sigmoid().log()),
+    ],
+    ids=lambda value: getattr(value, "name", ""),
+)  # fmt: skip
+def test_layers_of_upscalers_and_segmenters(layer, same):
+    x = ft.randn(2, 4, 3, 5)
+    assert_close(ft.load(dump(layer))(x), same(x))
 
 
 def test_layers_of_cudnn_and_inception():

@@ -228,6 +228,16 @@ def _join(f: _Fields) -> nn.Module:
     return nn.JoinTable(dim - (dim > 0), f.get("nInputDims", None))
 
 
+def _prelu(f: _Fields) -> nn.Module:
+    return f.filled(nn.PReLU(f.required("weight").numel()))
+
+
+def _bilinear(f: _Fields) -> nn.Module:
+    if (factor := f.get("scale_factor", None)) is not None:
+        return nn.UpsamplingBilinear2d(scale_factor=factor)
+    return nn.UpsamplingBilinear2d(f.all("oheight", "owidth"))
+
+
 def _serial(f: _Fields) -> nn.Module:
     (child,) = f.children()
     return nn.Serial(child)
@@ -258,6 +268,8 @@ _LAYERS: dict[str, Callable[[_Fields], nn.Module]] = {
         f.pair("k"), f.pair("d"), f.padding(), ceil_mode=f.get("ceil_mode", False)
     ),
     "SpatialAveragePooling": _average_pool,
+    "SpatialAdaptiveMaxPooling": lambda f: nn.AdaptiveMaxPool2d(f.pair("")),
+    "SpatialAdaptiveAveragePooling": lambda f: nn.AdaptiveAvgPool2d(f.pair("")),
     "BatchNormalization": lambda f: _batch_norm(nn.BatchNorm1d, f),
     "SpatialBatchNormalization": lambda f: _batch_norm(nn.BatchNorm2d, f),
     "SpatialCrossMapLRN": lambda f: nn.LocalResponseNorm(*f.all("size", "alpha", "beta", "k")),
@@ -267,16 +279,22 @@ _LAYERS: dict[str, Callable[[_Fields], nn.Module]] = {
     "SpatialReflectionPadding": lambda f: nn.ReflectionPad2d(f.sides()),
     "SpatialReplicationPadding": lambda f: nn.ReplicationPad2d(f.sides()),
     "SpatialUpSamplingNearest": lambda f: nn.Upsample(scale_factor=f.get("scale_factor")),
+    "SpatialUpSamplingBilinear": _bilinear,
+    "PixelShuffle": lambda f: nn.PixelShuffle(f.get("upscaleFactor")),
     "MulConstant": lambda f: nn.MulConstant(f.get("constant_scalar")),
     "ReLU": lambda _: nn.ReLU(),
     "ReLU6": lambda _: nn.ReLU6(),
     "Threshold": _threshold,
     "LeakyReLU": lambda f: nn.LeakyReLU(f.get("negval")),
+    "PReLU": _prelu,
     "ELU": lambda f: nn.ELU(f.get("alpha")),
     "HardTanh": lambda f: nn.Hardtanh(f.get("min_val", -1), f.get("max_val", 1)),
     "SoftPlus": lambda f: nn.Softplus(f.get("beta", 1), f.get("threshold", 20)),
     "Tanh": lambda _: nn.Tanh(),
     "Sigmoid": lambda _: nn.Sigmoid(),
+    "LogSigmoid": lambda _: nn.LogSigmoid(),
+    "SpatialSoftMax": lambda _: Torch7SoftMax(log=False),
+    "SpatialLogSoftMax": lambda _: Torch7SoftMax(log=True),
     "SoftMax": lambda _: Torch7SoftMax(log=False),
     "LogSoftMax": lambda _: Torch7SoftMax(log=True),
 }

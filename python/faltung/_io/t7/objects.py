@@ -19,7 +19,7 @@ _ARRAY_CLASS = re.compile(
     r"torch\.(?:Cuda)?(Byte|Char|Short|Int|Long|Half|Float|Double|)(Tensor|Storage)"
 )
 _ELEMENTS = {
-    **{"Byte": "u1", "Char": "i1", "Short": "i2", "Int": "i4", "Long": "i8"},
+    **{"Byte": "u1", "Char": "i1", "Short": "i2", "Int": "i4"},
     **{"Half": "f2", "Float": "f4", "": "f4", "Double": "f8"},
 }
 # A container of layers takes three levels: itself, its fields and its list.
@@ -49,6 +49,7 @@ class Parser:
     def __init__(self, stream: Stream, options: Options) -> None:
         self._stream, self._options = stream, options
         self._objects: dict[int, Any] = {}
+        self.has_tensors = False
 
     def object(self, depth: int = 0) -> Any:
         """The next object. Whole numbers become ints, and functions None."""
@@ -99,7 +100,8 @@ class Parser:
         if name.startswith("V "):
             name = self._string()
         if array := _ARRAY_CLASS.fullmatch(name):
-            dtype, is_tensor = _ELEMENTS[array[1]], array[2] == "Tensor"
+            dtype = self._stream.long_dtype if array[1] == "Long" else _ELEMENTS[array[1]]
+            is_tensor = array[2] == "Tensor"
             self._objects[number] = (
                 self._tensor(dtype, depth) if is_tensor else self._storage(dtype)
             )
@@ -118,8 +120,10 @@ class Parser:
         return self._options.place(_native.clone(from_numpy(values)))
 
     def _tensor(self, dtype: str, depth: int) -> Tensor:
-        rank = self._stream.int()
-        shape, strides = (tuple(self._stream.array("i8", rank).tolist()) for _ in range(2))
+        rank, self.has_tensors = self._stream.int(), True
+        shape, strides = (
+            tuple(self._stream.array(self._stream.long_dtype, rank).tolist()) for _ in range(2)
+        )
         place, storage = Place(shape, strides, self._stream.long() - 1), self.object(depth)
         if not shape:
             return self._options.place(_native.clone(from_numpy(np.empty(0, dtype))))

@@ -7,9 +7,9 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from faltung._io.reading import BadFile, bytes_left
+from faltung._io.reading import HEAD_BYTES, BadFile, bytes_left
 
-_TEXT_START = re.compile(rb"(?:\xef\xbb\xbf)?([0-8])(\r?\n)")
+_TEXT_START = re.compile(rb"(?:\xef\xbb\xbf)?([0-8])[ \t]*(\r\n?|\n)")
 _BINARY_START = re.compile(rb"[\x01-\x08]\0\0\0")
 
 
@@ -20,8 +20,9 @@ def recognises(head: bytes) -> bool:
 class Stream:
     """A binary file. A count is checked against what is left before anything is allocated."""
 
-    def __init__(self, file: IO[bytes]) -> None:
-        self._file = file
+    def __init__(self, file: IO[bytes], long: str = "i8") -> None:
+        # Sizes are C's `long`, as wide as that was for the writer.
+        self._file, self.long_dtype = file, long
         self._end = file.tell() + bytes_left(file)
 
     def _check(self, count: int, bytes_each: int = 1) -> None:
@@ -43,7 +44,7 @@ class Stream:
         return self.array("i4", 1).item()
 
     def long(self) -> Any:
-        return self.array("i8", 1).item()
+        return self.array(self.long_dtype, 1).item()
 
 
 class _TextStream(Stream):
@@ -51,7 +52,7 @@ class _TextStream(Stream):
 
     def raw(self, count: int) -> bytes:
         data = super().raw(count)
-        if count and self._file.read(1) not in (b"\n", b""):
+        if count and self._file.readline().strip():
             raise BadFile(f"it is corrupt: the string {data[:40]!r} does not end its line")
         return data
 
@@ -61,24 +62,22 @@ class _TextStream(Stream):
         self._check(count)
         line = self._file.readline() if count else b"\n"
         words = line.split()
-        if not line.endswith(b"\n"):  # its last number may have lost digits
-            raise BadFile("it is cut short: its last line has no line end")
         if len(words) != count:
             raise BadFile(
-                f"it is corrupt: expected a line of {count} numbers, but got {line[:40]!r}"
+                f"it is cut short or corrupt: expected {count} numbers, but got {line[:40]!r}"
             )
         try:
             with np.errstate(over="ignore"):
                 return np.array(list(map(float if dtype[0] == "f" else int, words)), dtype)
         except (ValueError, OverflowError) as error:
-            raise BadFile(f"it is corrupt: {error}") from None
+            raise BadFile(f"it is cut short or corrupt: {error}") from None
 
 
-def open_stream(file: IO[bytes]) -> Stream:
+def open_stream(file: IO[bytes], long: str) -> Stream:
     start = file.tell()
-    text = _TEXT_START.match(file.read(8))
+    text = _TEXT_START.match(file.read(HEAD_BYTES))
     file.seek(start + (text.start(1) if text else 0))
     if not text:
-        return Stream(file)
+        return Stream(file, long)
     # Windows doubles each line end, within strings too, where the lengths count them once.
     return _TextStream(io.BytesIO(file.read().replace(text[2], b"\n")))
