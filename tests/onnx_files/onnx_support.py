@@ -7,17 +7,17 @@ from onnx import helper, numpy_helper
 
 
 def save(path, nodes, inputs, weights=None, outputs=("y",), opset=19, **fields):
-    """`inputs` and `weights` are arrays by name. Outputs are float32 but for one called "i"."""
+    """`inputs` and `weights` are arrays by name. The outputs' types are left to the runtime."""
 
-    def info(name, dtype, rank=None):
-        shape = None if rank is None else [None] * rank
+    def info(name, dtype, rank):
+        shape = [None] * rank
         return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(dtype), shape)
 
     graph = helper.make_graph(
         nodes,
         "test",
         [info(name, array.dtype, array.ndim) for name, array in inputs.items()],
-        [info(name, np.dtype("i8" if name == "i" else "f4")) for name in outputs],
+        [helper.make_empty_tensor_value_info(name) for name in outputs],
         [numpy_helper.from_array(np.asarray(a), name) for name, a in (weights or {}).items()],
     )
     opsets = [helper.make_opsetid("", opset), helper.make_opsetid("custom", 1)]

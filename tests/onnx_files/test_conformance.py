@@ -62,8 +62,6 @@ def check(case, path, device, constant_from):
     model = onnx.ModelProto.FromString(case.model.SerializeToString())
     for value, array in list(zip(model.graph.input, inputs, strict=True))[constant_from:]:
         model.graph.initializer.append(numpy_helper.from_array(as_numpy(array), value.name))
-    # Old cases carry the first opset of their operator, which opset 9 still has.
-    model.opset_import[0].version = max(model.opset_import[0].version, 9)
     onnx.save(model, path)
     tensors = [ft.tensor(as_numpy(x), device=device) for x in inputs[:constant_from]]
     outputs = ft.onnx.load(path).to(device)(*tensors)

@@ -1,5 +1,7 @@
 """Exported files pass ONNX's checker, and give the model's results in ONNX Runtime and loaded."""
 
+import io
+
 import numpy as np
 import onnx
 import pytest
@@ -196,3 +198,64 @@ def test_refusals_leave_the_old_file_and_the_mode(tmp_path):
     ft.onnx.export(norm := nn.BatchNorm1d(3), np.ones((2, 3), np.float32), path)
     assert norm.training
     assert not norm.running_mean.any()
+
+
+@pytest.mark.parametrize("opset", [11, 12, 13, 15, 17, 18, 21])
+def test_other_opsets(tmp_path, opset):
+    conv, norm = nn.Conv2d(2, 3, 3), with_statistics(nn.BatchNorm2d(3), 4, 3, 2, 2)
+
+    def forward(x):
+        y = F.interpolate(norm(conv(F.pad(x, (1, 1)))).relu(), scale_factor=2, mode="bilinear")
+        return y.sum(2).flatten(1).softmax(1), y.mean((2, 3)).unsqueeze(1)
+
+    check(forward, tmp_path / "m", (2, 2, 5, 4), (3, 2, 5, 4), opset_version=opset)
+    assert onnx.load(tmp_path / "m").opset_import[0].version == opset
+
+
+def test_pytorchs_arguments_and_targets(tmp_path, capsys):
+    model, x, file = nn.Conv1d(1, 2, 3), noise(1, 1, 5), io.BytesIO()
+    usual = {"export_params": True, "do_constant_folding": True, "dynamo": False}
+    ft.onnx.export(model, args=(x,), f=file, training=ft.onnx.TrainingMode.EVAL, **usual)
+    assert_close(run_in_runtime(file.getvalue(), x)[0], model(ft.tensor(x)))
+    ft.onnx.export(model, x).save(tmp_path / "m")
+    assert (tmp_path / "m").read_bytes() == file.getvalue()
+    proto = ft.onnx.export(model, x, keep_initializers_as_inputs=True, verbose=True).model_proto
+    assert [value.name for value in proto.graph.input] == ["input", "weight", "bias"]
+    assert "Conv(input, weight, bias)" in capsys.readouterr().out
+
+
+class Mixer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.BatchNorm1d(2)
+
+    def forward(self, x, gain, shift=None):
+        return self.norm(x) * gain + shift
+
+
+@pytest.mark.parametrize("shapes", [{"x": {0: "n", 2: "t"}}, [["n", None, "t"], None, None]])
+def test_constant_and_named_arguments_and_dynamic_shapes(shapes):
+    model, x, shift = Mixer(), noise(3, 2, 9), noise(2, 1)
+    for args, kwargs in [((3,), {"shift": ft.ones(2, 1)}), ((3, {"shift": ft.ones(2, 1)}), None)]:
+        example = noise(1, 2, 4), *args
+        proto = ft.onnx.export(model, example, kwargs=kwargs, dynamic_shapes=shapes).model_proto
+        assert "norm.weight" in [weight.name for weight in proto.graph.initializer]
+        assert_close(run_in_runtime(proto.SerializeToString(), x, shift)[0], 3 * x + shift, 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"opset_version": 9}, NotImplementedError, "opset_version=9"),
+        ({"opset_version": 11}, NotImplementedError, "opset_version=11.*softmax"),
+        ({"export_params": False}, NotImplementedError, "export_params=False"),
+        ({"training": ft.onnx.TrainingMode.PRESERVE}, NotImplementedError, "training=.*PRESERVE"),
+        ({"dynamic_shapes": {"x": {}}}, ValueError, r"the model takes \['input'\]"),
+        ({"opset": 18}, TypeError, "'opset'"),
+        ({"f": "other"}, TypeError, "path or f, not both"),
+    ],
+)
+def test_what_is_not_supported_is_named(tmp_path, options, error, message):
+    with pytest.raises(error, match=message):
+        ft.onnx.export(nn.Softmax(1), ft.ones(2, 3, 4), tmp_path / "m", **options)
+    assert not (tmp_path / "m").exists()

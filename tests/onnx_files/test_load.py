@@ -1,6 +1,7 @@
 """Loading ONNX files: beside ONNX Runtime, in training, and when they are bad."""
 
 import copy
+import io
 import sys
 
 import numpy as np
@@ -249,22 +250,22 @@ def test_one_error_lists_all_that_is_unsupported(tmp_path):
         node("LSTM", ["a"], ["b"]),
         node("Magic", ["b"], ["c"], domain="custom"),
         node("MaxPool", ["c"], ["e"], kernel_shape=[2, 2, 2]),
-        node("Relu", ["e"], ["f"], leak=1),
+        node("Relu", ["e"], ["r"], leak=1),
+        node("Add", ["r", "z"], ["f"]),
         node("If", ["f"], ["y"], then_branch=branch, else_branch=branch),
     ]
     path = save(tmp_path / "m", nodes, {"x": noise(1)}, {"z": np.complex64(1)}, opset=8)
     with pytest.raises(NotImplementedError) as caught:
         ft.onnx.load(path)
     assert str(caught.value).split("support: ")[1] == (
-        "Det, If, LSTM, MaxPool (3-D), Relu (attribute leak), custom.Magic, "
-        "opset 8 (onnx.version_converter can raise it to 9), tensors of complex64"
+        "Det, If, LSTM, MaxPool (3-D), Relu (attribute leak), custom.Magic, tensors of complex64"
     )
 
 
 @pytest.mark.parametrize(
     ("nodes", "message"),
     [
-        ([node("Relu", ["a"], ["y"]), node("Relu", ["x"], ["a"])], "'a' before defining"),
+        ([node("Relu", ["a"], ["y"]), node("Relu", ["y"], ["a"])], "depends on itself"),
         ([node("Relu", ["x"], ["y"])] * 2, "'y' twice"),
         ([node("Conv", ["x"], ["y"])], "not valid ONNX.*Conv"),
         ([], "'y' before defining"),
@@ -277,7 +278,7 @@ def test_invalid_graphs(tmp_path, nodes, message):
 
 def test_files_that_are_cut_short_or_something_else(classifier):
     data = classifier.read_bytes()
-    for content in [b"<html>", *(data[:size] for size in range(0, len(data) - 20, 17))]:
+    for content in [b"junk", *(data[:size] for size in range(1, len(data) - 20, 17))]:
         classifier.write_bytes(content)
         with pytest.raises(ValueError, match=r"classifier\.onnx.*cut short"):
             ft.onnx.load(classifier)
@@ -331,8 +332,36 @@ def test_external_data_stays_in_the_folder_and_within_its_file(external, tmp_pat
     ]:
         with pytest.raises(ValueError, match=message):
             ft.onnx.load(external(location="parts/w.bin", **entries))
+    (tmp_path / "models/large.bin").write_text("version https://git-lfs.github.com/spec/v1\n")
+    with pytest.raises(ValueError, match=r"large\.bin.*Git LFS"):
+        ft.onnx.load(external(location="large.bin", length=8))
     with pytest.raises(FileNotFoundError, match=r"'gone\.bin'"):
         ft.onnx.load(external(location="gone.bin"))
+
+
+def test_files_bytes_protos_and_text_formats(classifier, tmp_path):
+    x, proto, data = noise(2, 2, 6), onnx.load(classifier), classifier.read_bytes()
+    onnx.save(proto, tmp_path / "m.json")
+    (tmp_path / "binary.json").write_bytes(data)
+    models = [
+        *map(ft.onnx.load, [data, io.BytesIO(data), proto, *tmp_path.glob("*.json")]),
+        ft.onnx.load(io.BytesIO(str(proto).encode()), "textproto"),
+        ft.onnx.load(f=classifier, load_external_data=False),
+    ]
+    for model in models:
+        assert_close(model(ft.tensor(x)), run_in_runtime(classifier, x)[0])
+    assert proto.SerializeToString() == data
+    with pytest.raises(TypeError, match="binary file, but got int"):
+        ft.onnx.load(3)
+
+
+def test_external_data_needs_a_path(external):
+    path = external(location="parts/w.bin", length=8)
+    with path.open("rb") as file:
+        assert_equal(ft.onnx.load(file).w, [1, 2])
+    for arguments in [path.read_bytes()], [path, None, False]:
+        with pytest.raises(ValueError, match="needs the model's path and load_external_data"):
+            ft.onnx.load(*arguments)
 
 
 def test_a_missing_package_names_the_extra(classifier, monkeypatch):

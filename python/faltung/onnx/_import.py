@@ -1,7 +1,7 @@
 """From a file to a graph, and to the choice of what in it can be trained."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,20 +17,23 @@ from faltung.onnx._operators import OPERATORS, Role
 from faltung.onnx._operators.elementwise import DTYPES
 from faltung.onnx._read import (
     STANDARD_DOMAINS,
+    Stored,
     check_node,
+    dense_part,
+    needed_nodes,
     read_array,
     read_attributes,
-    read_model,
     type_name,
 )
 from faltung.onnx._run import Node, as_tensor, run
 
 # The last is the newest whose changes have been gone through.
-_OPSETS = range(9, 30)
+_OPSETS = range(1, 30)
 # How many of the dots in a name become levels of modules.
 _MAX_DEPTH = 16
 _CONSTANT_DTYPES = {
     "value": None,
+    "sparse_value": None,
     "value_float": "f4",
     "value_floats": "f4",
     "value_int": "i8",
@@ -38,38 +41,47 @@ _CONSTANT_DTYPES = {
 }
 
 
-def import_model(path: Path) -> Model:
-    proto = read_model(path)
+def import_model(proto: onnx.ModelProto, name: str, path: Path | None) -> Model:
+    """External data is looked for beside `path`."""
     opset = max((o.version for o in proto.opset_import if o.domain in STANDARD_DOMAINS), default=0)
-    if unsupported := sorted(set(_unsupported(proto.graph, opset))):
+    nodes = needed_nodes(proto.graph)
+    if unsupported := sorted(set(_unsupported(proto.graph, nodes, opset))):
         raise NotImplementedError(
-            f"onnx.load: {path} needs what faltung does not support: {', '.join(unsupported)}"
+            f"onnx.load: {name} needs what faltung does not support: {', '.join(unsupported)}"
         )
-    return _Importer(proto, path, opset).model()
+    return _Importer(proto, nodes, path, opset).model()
 
 
-def _unsupported(graph: onnx.GraphProto, opset: int) -> Iterator[str]:
-    if opset < _OPSETS[0]:
-        yield f"opset {opset} (onnx.version_converter can raise it to {_OPSETS[0]})"
-    if graph.sparse_initializer:
-        yield "sparse initialisers"
-    element_types = {tensor.data_type for tensor in graph.initializer}
-    ranks = {tensor.name: len(tensor.dims) for tensor in graph.initializer}
-    for value in graph.input:
-        ranks.setdefault(value.name, len(value.type.tensor_type.shape.dim))
+def _used(graph: onnx.GraphProto, nodes: Sequence[onnx.NodeProto]) -> set[str]:
+    return {*(value.name for value in graph.output), *(name for n in nodes for name in n.input)}
+
+
+def _stored(graph: onnx.GraphProto) -> dict[str, Stored]:
+    tensors: list[Stored] = [*graph.initializer, *graph.sparse_initializer]
+    return {dense_part(tensor).name: tensor for tensor in tensors}
+
+
+def _unsupported(
+    graph: onnx.GraphProto, nodes: Sequence[onnx.NodeProto], opset: int
+) -> Iterator[str]:
+    stored, used = _stored(graph), _used(graph, nodes)
+    element_types = {dense_part(stored[name]).data_type for name in used & stored.keys()}
+    ranks = {name: len(tensor.dims) for name, tensor in stored.items()}
+    for value in (value for value in graph.input if value.name not in stored):
+        ranks[value.name] = len(value.type.tensor_type.shape.dim)
         if value.type.HasField("tensor_type"):
             element_types.add(value.type.tensor_type.elem_type)
         else:
             yield f"an input of {value.type.WhichOneof('value')}"
-    for node in graph.node:
+    for node in nodes:
         op, attributes = node.op_type, read_attributes(node)
         if op.startswith("Conv") and any(ranks.get(name, 0) > 4 for name in node.input):
             yield f"{op} (3-D)"
         for value in attributes.values():
-            if isinstance(value, onnx.TensorProto):
-                element_types.add(value.data_type)
+            if isinstance(value, Stored):
+                element_types.add(dense_part(value).data_type)
             elif isinstance(value, onnx.GraphProto):
-                yield from _unsupported(value, opset)
+                yield from _unsupported(value, value.node, opset)
         if node.domain not in STANDARD_DOMAINS:
             yield f"{node.domain}.{op}"
         elif op == "Constant":
@@ -78,7 +90,9 @@ def _unsupported(graph: onnx.GraphProto, opset: int) -> Iterator[str]:
             )
         elif op not in OPERATORS:
             yield op
-        elif opset > _OPSETS[-1] and not _is_unchanged(op, opset):
+        elif (opset not in _OPSETS and not _is_unchanged(op, opset)) or (
+            op == "Tile" and opset < 6
+        ):
             yield f"{op} (opset {opset})"
         else:
             yield from (f"{op} ({reason})" for reason in OPERATORS[op].objections(attributes))
@@ -92,25 +106,29 @@ def _is_unchanged(op: str, opset: int) -> bool:
 
 
 class _Importer:
-    def __init__(self, proto: onnx.ModelProto, path: Path, opset: int) -> None:
-        self._proto, self._path, self._opset = proto, path, opset
+    def __init__(
+        self, proto: onnx.ModelProto, messages: list[onnx.NodeProto], path: Path | None, opset: int
+    ) -> None:
+        self._proto, self._messages, self._path, self._opset = proto, messages, path, opset
+        self._used, stored = _used(proto.graph, messages), _stored(proto.graph)
         # Whatever is known before the inputs are, by name.
-        self._known: dict[str, Any] = {t.name: read_array(t, path) for t in proto.graph.initializer}
+        self._known: dict[str, Any] = {
+            name: read_array(tensor, path) for name, tensor in stored.items() if name in self._used
+        }
         self._initialisers = set(self._known)
+        # Exporters also write a shape without dimensions where they do not know it.
         self._inputs = {
-            value.name: len(kind.shape.dim) if kind.HasField("shape") else None
+            value.name: len(value.type.tensor_type.shape.dim) or None
             for value in proto.graph.input
-            if value.name not in self._known
-            for kind in [value.type.tensor_type]
+            if value.name not in stored
         }
         self._outputs = [value.name for value in proto.graph.output]
-        self._defined = {"", *self._known, *self._inputs}
-        self._used = {*self._outputs, *(name for node in proto.graph.node for name in node.input)}
+        self._defined = {"", *stored, *self._inputs}
         self._nodes: list[Node] = []
         self._training = False
 
     def model(self) -> Model:
-        for message in self._proto.graph.node:
+        for message in self._messages:
             self._add(self._node(message))
         self._check_defined(self._outputs)
         self._separate_statistics()
@@ -143,10 +161,12 @@ class _Importer:
 
     def _node(self, message: onnx.NodeProto) -> Node:
         attributes = {
-            name: read_array(value, self._path) if isinstance(value, onnx.TensorProto) else value
+            name: read_array(value, self._path) if isinstance(value, Stored) else value
             for name, value in read_attributes(message).items()
         }
         check_node(message, self._proto, self._opset)
+        if message.op_type == "Concat":
+            attributes.setdefault("axis", 1)  # it was optional until opset 4
         self._check_defined(message.input)
         outputs = [name if name in self._used else "" for name in message.output]
         if again := self._defined.intersection(filter(None, outputs)):
@@ -184,8 +204,6 @@ class _Importer:
 
     def _add(self, node: Node) -> None:
         inputs, outputs = node["inputs"], node["outputs"]
-        if not any(outputs):
-            return
         if node["op"] == "Constant":
             if len(node["attributes"]) != 1:
                 raise BadFile(f"it is not valid ONNX: the constant {outputs[0]!r} needs one value")

@@ -95,7 +95,7 @@ def _filled(shape: Any, value: Any = None) -> Any:
 def _slice(x: Any, starts: Any, ends: Any, axes: Any = None, steps: Any = None) -> Any:
     lists = (None if values is None else list(values) for values in (starts, ends, axes, steps))
     key = [slice(None)] * x.ndim
-    for axis, part in slices(*lists):  # type: ignore[arg-type]
+    for axis, part in slices(*lists, shape=x.shape):  # type: ignore[arg-type, misc]
         key[axis] = part
     return x[tuple(key)]
 

@@ -7,7 +7,7 @@ from typing import Any
 from faltung import _native, _ops
 from faltung._core.tensor import Tensor
 from faltung.nn import functional as F
-from faltung.onnx._operators.table import Ints, Operand, Weight, operator
+from faltung.onnx._operators.table import Context, Ints, Operand, Weight, operator, single
 
 # By ONNX's number for an element type, the dtype here that holds it.
 DTYPES = {
@@ -36,10 +36,17 @@ BINARY = {
 }
 
 
+def _from_axis(axis: int | None, a: Tensor, b: Tensor) -> Tensor:
+    """Before opset 7, the dimensions of `b` could face those of `a` from any axis on."""
+    return b if axis is None else b.reshape([*b.shape, *[1] * (a.ndim - axis % a.ndim - b.ndim)])
+
+
 def _chained(row: str) -> Callable[..., Tensor]:
     """The op on one input if it takes one, and otherwise on all of them from left to right."""
     op = _native.Pointwise(row)
-    return (lambda x: op(x)) if row in UNARY.values() else lambda *xs: functools.reduce(op, xs)
+    if row in UNARY.values():
+        return lambda x: op(x)
+    return lambda *xs, axis=None: functools.reduce(lambda a, b: op(a, _from_axis(axis, a, b)), xs)
 
 
 for _name, _row in (UNARY | BINARY | {"Sum": "add", "Max": "maximum", "Min": "minimum"}).items():
@@ -64,7 +71,8 @@ operator("ThresholdedRelu")(lambda x, *, alpha=1.0: _ops.where(x > alpha, x, 0))
 
 
 @operator("Div")
-def div(a: Tensor, b: Tensor) -> Tensor:
+def div(a: Tensor, b: Tensor, *, axis: int | None = None) -> Tensor:
+    b = _from_axis(axis, a, b)
     return a / b if a.is_floating_point() else _ops.div(a, b, rounding_mode="trunc")
 
 
@@ -75,6 +83,10 @@ def mod(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
 
 @operator("Pow")
 def power(x: Tensor, exponent: Operand) -> Tensor:
+    if not x.is_floating_point() and (isinstance(exponent, Tensor) or exponent < 0):
+        exponent = _ops.as_tensor(exponent, device=x.device)
+        whole = _ops.pow(x, exponent.clamp(min=0)).to(x.dtype)
+        return _ops.where(exponent < 0, _ops.pow(x.double(), exponent).to(x.dtype), whole)
     return _ops.pow(x, exponent).to(x.dtype)
 
 
@@ -85,6 +97,7 @@ def is_inf(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) -> 
 
 @operator("Clip")
 def clip(x: Tensor, min: Operand = None, max: Operand = None) -> Tensor:
+    min, max = (b.reshape(()) if isinstance(b, Tensor) else b for b in (min, max))
     if isinstance(min, float) and isinstance(max, float) and min < max:
         return F.hardtanh(x, min, max)
     x = x if min is None else x.clamp(min=min)
@@ -92,7 +105,9 @@ def clip(x: Tensor, min: Operand = None, max: Operand = None) -> Tensor:
 
 
 @operator("PRelu")
-def prelu(x: Tensor, slope: Weight) -> Tensor:
+def prelu(x: Tensor, slope: Weight, *, context: Context) -> Tensor:
+    if context.opset < 7 and slope.ndim == 1 < x.ndim:  # one for each channel
+        slope = _from_axis(1, x, slope)
     return _ops.where(x > 0, x, x * slope)
 
 
@@ -107,13 +122,22 @@ def cast_like(x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "
     return x.to(like.dtype)
 
 
+def distinct(axes: Ints | None, x: Tensor) -> list[int]:
+    """Runtimes let an axis be named twice."""
+    return sorted({axis + x.ndim * (-x.ndim <= axis < 0) for axis in axes or ()})
+
+
+def _real(x: Tensor) -> Tensor:
+    return x if x.is_floating_point() else x.double()
+
+
 def _reduction(reduce: Callable[[Tensor, Ints | None, bool], Tensor]) -> Callable[..., Tensor]:
     def run(
         x: Tensor, axes: Ints | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
     ) -> Tensor:
         if noop_with_empty_axes and not axes:
             return reduce(x.unsqueeze(0), [0], False).to(x.dtype)
-        return reduce(x, axes or range(x.ndim), bool(keepdims)).to(x.dtype)
+        return reduce(x, distinct(axes, x) or range(x.ndim), bool(keepdims)).to(x.dtype)
 
     return run
 
@@ -123,12 +147,12 @@ _REDUCTIONS: dict[str, Callable[[Tensor, Any, bool], Tensor]] = {
     "Prod": _native.prod,
     "Max": _native.amax,
     "Min": _native.amin,
-    "Mean": lambda x, *how: _native.mean(x if x.is_floating_point() else x.double(), *how),
+    "Mean": lambda x, *how: _native.mean(_real(x), *how),
     "L1": lambda x, *how: _native.sum(x.abs(), *how),
-    "L2": _native.l2_norm,
+    "L2": lambda x, *how: _native.l2_norm(_real(x), *how),
     "SumSquare": lambda x, *how: _native.sum(x.square(), *how),
-    "LogSum": lambda x, *how: _native.sum(x, *how).log(),
-    "LogSumExp": _ops.logsumexp,
+    "LogSum": lambda x, *how: _native.sum(_real(x), *how).log(),
+    "LogSumExp": lambda x, *how: _ops.logsumexp(_real(x), *how),
 }
 for _name, _reduce in _REDUCTIONS.items():
     operator(f"Reduce{_name}")(_reduction(_reduce))
@@ -149,12 +173,12 @@ operator("ArgMin")(_position(_native.argmin))
 
 @operator("TopK")
 def top_k(x: Tensor, k: Any, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> Any:
-    return tuple(x.topk(k[0] if isinstance(k, list) else k, axis, bool(largest)))
+    return tuple(x.topk(single(k), axis, bool(largest)))
 
 
 @operator("CumSum")
 def cumsum(x: Tensor, axis: Any, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
-    axis = (axis[0] if isinstance(axis, list) else axis) % x.ndim
+    axis = single(axis) % x.ndim
     terms = x.flip(axis) if reverse else x
     if exclusive:
         terms = _native.constant_pad(terms, [(1, -1)] + [(0, 0)] * (x.ndim - 1 - axis), 0)

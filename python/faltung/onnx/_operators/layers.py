@@ -52,13 +52,21 @@ def batch_norm(
     context: Context,
 ) -> Any:
     if context.training is not None or not training_mode:
+        if x.ndim == 1 or scale.ndim > 1:
+            # A vector is one channel. Until opset 9, each position could have its own statistics.
+            tensors = (t.view(-1) for t in (scale, bias, mean, variance))
+            rows = x.reshape(x.shape[0], -1)
+            y = batch_norm(rows, *tensors, epsilon=epsilon, momentum=momentum, context=context)
+            return y.reshape(x.shape)
         return F.batch_norm(
             x, mean, variance, scale, bias, bool(context.training), 1 - momentum, epsilon
         )
     # The statistics are the caller's, so their new values are results.
     axes = [0, *range(2, x.ndim)]
     return (
-        F.batch_norm(x, None, None, scale, bias, True, 0, epsilon),
+        F.batch_norm(
+            x if x.ndim > 1 else x[:, None], None, None, scale, bias, True, 0, epsilon
+        ).reshape(x.shape),
         _ops.lerp(x.mean(axes), mean, momentum),
         _ops.lerp(x.var(axes, correction=0), variance, momentum),
     )

@@ -7,25 +7,25 @@ from typing import Any
 
 import numpy as np
 
-from faltung import _ops
+from faltung import _native, _ops
 from faltung._core.tensor import Tensor
 from faltung.nn import functional as F
 from faltung.onnx._operators.table import Context, Ints, operator
 
 # The old coordinates of the new positions `i`, from the scale and the old and new lengths.
-_COORDINATES: dict[str, Callable[[Any, float, int, int], Any]] = {
+_COORDINATES: dict[str, Callable[[Tensor, Any, Tensor, Tensor], Tensor]] = {
     "asymmetric": lambda i, scale, old, new: i / scale,
-    "align_corners": lambda i, scale, old, new: i * (old - 1) / max(new - 1, 1),
+    "align_corners": lambda i, scale, old, new: i * (old - 1) / (new - 1).clamp(min=1),
     "half_pixel": lambda i, scale, old, new: (i + 0.5) / scale - 0.5,
     "pytorch_half_pixel": lambda i, scale, old, new: ((i + 0.5) / scale - 0.5) * (new > 1),
     "half_pixel_symmetric": lambda i, scale, old, new: (i + (1 - new) / 2) / scale + (old - 1) / 2,
     "tf_half_pixel_for_nn": lambda i, scale, old, new: (i + 0.5) / scale,
 }
-_ROUNDINGS: dict[str, Callable[[Any], Any]] = {
-    "floor": np.floor,
-    "ceil": np.ceil,
-    "round_prefer_floor": lambda place: np.ceil(place - 0.5),
-    "round_prefer_ceil": lambda place: np.floor(place + 0.5),
+_ROUNDINGS: dict[str, Callable[[Tensor], Tensor]] = {
+    "floor": _ops.floor,
+    "ceil": _ops.ceil,
+    "round_prefer_floor": lambda place: (place - 0.5).ceil(),
+    "round_prefer_ceil": lambda place: (place + 0.5).floor(),
 }
 # For each mode of `F.interpolate`, with and without aligned corners, the same in ONNX's terms:
 # `mode`, `coordinate_transformation_mode` and `nearest_mode`.
@@ -61,33 +61,51 @@ class _Method:
                 return {"mode": "bi" * (rank - 1) + mode, "align_corners": aligned}
         return None
 
-    def along(self, x: Tensor, axis: int, new: int, scale: float) -> Tensor:
-        old = int(x.shape[axis])
-        places = _COORDINATES[self.coordinates](np.arange(new), scale, old, new)
+    def along(self, x: Tensor, axis: int, new: int, scale: float | None) -> Tensor:
+        """Without a scale, the lengths give it. As tensors they stay known to a recording."""
+        old = x.shape[axis]
+        lengths = [_ops.full((), n, dtype=_native.float64, device=x.device) for n in (old, new)]
+        positions = _ops.arange(new, dtype=_native.float64, device=x.device)
+        ratio = scale or lengths[1] / lengths[0]
+        places = _COORDINATES[self.coordinates](positions, ratio, *lengths)
 
-        def picked(sources: Any) -> Tensor:
-            indices = sources.clip(0, old - 1).astype(np.int64)
-            return x.index_select(axis, _ops.tensor(indices, device=x.device))
+        def picked(sources: Tensor) -> Tensor:
+            return x.index_select(axis, sources.clamp(min=0).minimum(lengths[0] - 1).long())
 
         if self.mode == "nearest":
-            # Rounded first, so that a tie stays one whatever the scale's last digit.
-            return picked(_ROUNDINGS[self.rounding](places.astype(np.float32)))
-        stretch = min(scale, 1) if self.antialias else 1
+            # A scale of the file has the digits of a float32, and a tie must survive its last one.
+            return picked(_ROUNDINGS[self.rounding](places.float() if scale else _snapped(places)))
+        stretch = min(scale or new / old, 1) if self.antialias else 1
         reach = math.ceil((2 if self.mode == "cubic" else 1) / stretch)
-        sources = np.floor(places) + np.arange(1 - reach, 1 + reach)[:, None]
-        weights = self._kernel(abs(sources - places) * stretch)
+        steps = _ops.arange(1 - reach, 1 + reach, device=x.device)
+        sources = places.floor() + steps.unsqueeze(1)
+        weights = self._kernel((sources - places).abs() * stretch)
         if self.exclude_outside:
-            weights *= (sources >= 0) & (sources < old)
-        weights = (weights / weights.sum(0)).reshape(-1, new, *[1] * (x.ndim - 1 - axis))
-        terms = (picked(s) * x.new_tensor(w) for s, w in zip(sources, weights, strict=True))
+            weights = weights * ((sources >= 0) & (sources < lengths[0]))
+        weights = (weights / weights.sum(0)).to(x.dtype)
+        shape = [-1, *[1] * (x.ndim - 1 - axis)]
+        terms = (picked(sources[k]) * weights[k].reshape(shape) for k in range(2 * reach))
         return sum(terms, next(terms))
 
-    def _kernel(self, distance: Any) -> Any:
+    def _kernel(self, distance: Tensor) -> Tensor:
         if self.mode == "linear":
-            return np.maximum(1 - distance, 0)
+            return (1 - distance).clamp(min=0)
         near = ((self.cubic_a + 2) * distance - self.cubic_a - 3) * distance**2 + 1
-        far = self.cubic_a * (distance - 1) * np.minimum(distance - 2, 0) ** 2
-        return np.where(distance <= 1, near, far)
+        far = self.cubic_a * (distance - 1) * (distance - 2).clamp(max=0) ** 2
+        return _ops.where(distance <= 1, near, far)
+
+
+def _snapped(values: Tensor) -> Tensor:
+    """Without the rounding error of float64, which can leave a whole number just below itself."""
+    return (values * 2**26).round() / 2**26
+
+
+def _scaled(length: int, scale: float) -> int:
+    numerator, denominator = scale.as_integer_ratio()
+    if denominator <= 256:
+        return length * numerator // denominator
+    # In float32, as the scale is: 10 * 0.7 must give 7.
+    return int(np.float32(float(length)) * np.float32(scale))
 
 
 def _resize(
@@ -96,24 +114,26 @@ def _resize(
     """Either table may lack an axis, or be empty. Both go by axis."""
     sizes = sizes or {}
     if method.mode != "nearest" and not x.is_floating_point():
-        raise NotImplementedError(f"{method.mode} resizing of {x.dtype} is not supported")
-    keeps_planes = all(
-        scales.get(axis, 1) == 1 and sizes.get(axis, n) == n for axis, n in enumerate(x.shape[:2])
-    )
-    options = method.interpolation(x.ndim - 2) if x.ndim in (3, 4) and keeps_planes else None
+        y = _snapped(_resize(x.double(), method, scales, sizes))
+        y = y.round() if method.antialias else y.trunc()  # as ONNX Runtime does
+        return (y.clamp(0, 255) if x.dtype == _native.uint8 else y).to(x.dtype)
+    kept = [
+        axis
+        for axis, n in enumerate(x.shape[:2])
+        if scales.get(axis, 1) == 1 and sizes.get(axis, n) == n
+    ]
+    options = method.interpolation(x.ndim - 2) if x.ndim in (3, 4) and kept == [0, 1] else None
     if options is not None and not (sizes and scales):
         spatial = range(2, x.ndim)
-        if sizes:
+        # From sizes, PyTorch's nearest sample is now and then the one before ONNX's.
+        if sizes and method.mode != "nearest":
             return F.interpolate(x, [sizes.get(axis, x.shape[axis]) for axis in spatial], **options)
-        if all(scale.is_integer() for scale in scales.values()):
+        if not sizes and all(scale.is_integer() for scale in scales.values()):
             return F.interpolate(x, None, [scales.get(axis, 1) for axis in spatial], **options)
-    for axis in sorted(scales | sizes):
-        old = x.shape[axis]
-        if scales.get(axis, 1) != 1 or sizes.get(axis, old) != old:
-            old = int(old)
-            # In float32, as the scale is: 10 * 0.7 must give 7.
-            new = int(sizes[axis] if sizes else np.float32(old) * np.float32(scales[axis]))
-            x = method.along(x, axis, new, scales.get(axis, new / old))
+    for axis in sorted((scales | sizes).keys() - kept, reverse=True):
+        if sizes or scales[axis] != 1:
+            new = sizes[axis] if sizes else _scaled(x.shape[axis], scales[axis])
+            x = method.along(x, axis, new, scales.get(axis))
     return x
 
 
@@ -168,6 +188,6 @@ def resize(
     if keep_aspect_ratio_policy == "stretch":
         return _resize(x, method, {}, wanted)
     pick = min if keep_aspect_ratio_policy == "not_larger" else max
-    scale = pick(int(size) / int(x.shape[axis]) for axis, size in wanted.items())
-    wanted = {axis: int(scale * int(x.shape[axis]) + 0.5) for axis in axes}
+    scale = pick(size / x.shape[axis] for axis, size in wanted.items())
+    wanted = {axis: int(scale * x.shape[axis] + 0.5) for axis in axes}
     return _resize(x, method, dict.fromkeys(axes, scale), wanted)

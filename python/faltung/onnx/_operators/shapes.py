@@ -1,17 +1,21 @@
 """Operators that move elements, or make tensors of a shape."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from faltung import _native, _ops
-from faltung._core.sizes import is_traced, maximum
+from faltung._core.sizes import is_traced, maximum, minimum
 from faltung._core.tensor import Tensor
 from faltung.nn import functional as F
-from faltung.onnx._operators.table import Context, Ints, operator
+from faltung.onnx._operators.elementwise import distinct
+from faltung.onnx._operators.table import Context, Ints, operator, several, single
 
 PAD_MODES = {"constant": "constant", "reflect": "reflect", "edge": "replicate", "wrap": "circular"}
+# Runtimes take these for the far end of a slice, whichever way it runs.
+_FAR_ENDS = (2**31 - 1, 2**63 - 1)
 
 
 @operator("Shape")
@@ -33,8 +37,9 @@ def constant_of_shape(sizes: Ints, *, value: Any = None, context: Context) -> Te
 
 @operator("Range", stash_type=[1])
 def arange(start: Tensor, limit: float, delta: float, *, stash_type: int = 1) -> Tensor:
+    start, limit, delta = start.reshape(()), single(limit), single(delta)
     count = maximum(math.ceil((limit - start.item()) / delta), 0)
-    return start + delta * _ops.arange(count, dtype=start.dtype, device=start.device)
+    return _ops.add(start, delta * _ops.arange(count, dtype=start.dtype, device=start.device))
 
 
 @operator("Reshape")
@@ -52,11 +57,12 @@ def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
 
 @operator("Squeeze")
 def squeeze(x: Tensor, axes: Ints | None = None) -> Tensor:
-    return _native.squeeze(x, axes)
+    return _native.squeeze(x, distinct(axes, x) or None)
 
 
 @operator("Unsqueeze")
 def unsqueeze(x: Tensor, axes: Ints) -> Tensor:
+    axes = several(axes)
     for axis in sorted(axis % (x.ndim + len(axes)) for axis in axes):
         x = x.unsqueeze(axis)
     return x
@@ -69,7 +75,7 @@ def transpose(x: Tensor, *, perm: Ints | None = None) -> Tensor:
 
 @operator("Expand")
 def expand(x: Tensor, sizes: Ints) -> Tensor:
-    return x.expand(_ops.broadcast_shapes(x.shape, sizes))
+    return x.expand(_ops.broadcast_shapes(x.shape, several(sizes)))
 
 
 @operator("Tile")
@@ -79,31 +85,41 @@ def tile(x: Tensor, repeats: Ints) -> Tensor:
 
 @operator("Concat")
 def concat(*parts: Tensor, axis: int) -> Tensor:
-    return _ops.cat(parts, axis)
+    # Runtimes pass over an empty part, whatever its other sizes.
+    return _ops.cat(
+        [part for part in parts if part._shape[axis] or part.shape[axis]] or parts, axis
+    )
 
 
 @operator("Split")
 def split(
     x: Tensor, split: Ints | None = None, *, axis: int = 0, num_outputs: int = 0, context: Context
 ) -> Any:
-    if split is None:
+    if not split:
         count, length = len(context.outputs), x.shape[axis]
         each = (length + count - 1) // count
         split = [each] * (count - 1) + [length - each * (count - 1)]
     return tuple(x.split(split, axis))
 
 
-def slices(starts: Ints, ends: Ints, axes: Ints | None, steps: Ints | None) -> Any:
+def slices(
+    starts: Ints, ends: Ints, axes: Ints | None, steps: Ints | None, shape: Ints
+) -> Iterator[tuple[int, slice]]:
     """Each axis, and its slice."""
     axes, steps = axes or range(len(starts)), steps or [1] * len(starts)
-    return zip(axes, map(slice, starts, ends, steps), strict=True)
+    for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
+        if step < 0:
+            # Where Python would start before the first element, ONNX starts at it.
+            start = maximum(start, -shape[axis]) if start < -1 else start
+            end = -(2**63) if type(end) is int and end in _FAR_ENDS else end
+        yield axis, slice(start, end, step)
 
 
 @operator("Slice")
 def slice_(
     x: Tensor, starts: Ints, ends: Ints, axes: Ints | None = None, steps: Ints | None = None
 ) -> Tensor:
-    for axis, part in slices(starts, ends, axes, steps):
+    for axis, part in slices(starts, ends, axes, steps, x.shape):
         if part.step < 0:
             x, part = x.flip(axis), slice(-1 - part.start, -1 - part.stop, -part.step)
         x = x[(*[slice(None)] * range(x.ndim)[axis], part)]
@@ -152,12 +168,21 @@ def pad(
 ) -> Tensor:
     axes = [range(x.ndim)[axis] for axis in axes or range(x.ndim)]
     amounts = dict(zip(axes, zip(pads[: len(axes)], pads[len(axes) :], strict=True), strict=True))
+    for axis, (before, after) in amounts.items() if mode != "constant" else ():
+        if before < 0 or after < 0:  # cropping comes first
+            start, end = maximum(-before, 0), x.shape[axis] + minimum(after, 0)
+            x = slice_(x, [start], [end], [axis])
+            before, after = maximum(before, 0), maximum(after, 0)
+        if mode == "wrap" and (_may_pad(before) or _may_pad(after)):  # it may go round several times
+            places = _ops.arange(before + x.shape[axis] + after, device=x.device) - before
+            x, before, after = x.index_select(axis, places % x.shape[axis]), 0, 0
+        amounts[axis] = before, after
     first = min(
         (axis for axis, sides in amounts.items() if any(map(_may_pad, sides))), default=x.ndim
     )
     last_first = [n for axis in range(first, x.ndim)[::-1] for n in amounts.get(axis, (0, 0))]
-    value = value[0] if isinstance(value, list) and value else value
-    return F.pad(x, last_first, PAD_MODES[mode], value if value and mode == "constant" else None)
+    value = single(value) if value and mode == "constant" else None
+    return F.pad(x, last_first, PAD_MODES[mode], value) if last_first else x
 
 
 @operator("DepthToSpace", mode=["DCR", "CRD"])

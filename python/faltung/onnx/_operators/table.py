@@ -91,3 +91,13 @@ def operator(name: str, **choices: Collection[Any]) -> Callable[[_Function], _Fu
         return function
 
     return enter
+
+
+def single(setting: Any) -> Any:
+    """Exporters write a vector of one where ONNX asks for a scalar."""
+    return setting[0] if isinstance(setting, list) and len(setting) == 1 else setting
+
+
+def several(setting: Any) -> Any:
+    """And the other way round."""
+    return setting if setting is None or isinstance(setting, Sequence) else [setting]

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from faltung import _native, _ops
+from faltung._core.sizes import maximum
 from faltung._core.tensor import Tensor
 from faltung.onnx._operators.table import Bias, Context, Ints, Weight, operator
 
@@ -54,23 +55,33 @@ class _Window:
         return [(k - 1) * d + 1 for k, d in zip(self.kernel, self.dilations, strict=True)]
 
     def padded_as(self, auto_pad: str, x: Tensor) -> "_Window":
-        if auto_pad.startswith("SAME"):
+        if auto_pad == "VALID":
+            self.sides = [(0, 0)] * self.rank
+        elif auto_pad.startswith("SAME"):
             for axis, (span, stride) in enumerate(zip(self.spans, self.strides, strict=True)):
                 unused = 0 if stride == 1 else (x.shape[2 + axis] - 1) % stride
-                self.sides[axis] = _halves(max(span - 1 - int(unused), 0), auto_pad)
+                self.sides[axis] = _halves(maximum(span - 1 - unused, 0), auto_pad)
         return self
 
-    def even_padding(self) -> list[int] | None:
+    def roundings(self, ceil_mode: int, auto_pad: str, x: Tensor) -> list[bool]:
+        """For each axis, whether a last window may overhang. Runtimes let an only one do so."""
+        ceil = bool(ceil_mode) and auto_pad == "NOTSET"
+        axes = zip(x.shape[2:], self.sides, self.spans, strict=True)
+        return [
+            ceil or (span > 1 + sum(sides) and n + sum(sides) < span) for n, sides, span in axes
+        ]
+
+    def even_padding(self, ceils: list[bool]) -> list[int] | None:
         """The padding in the form that faltung's pools take, if it has one."""
         sides = zip(self.sides, self.kernel, strict=True)
         fits = all(before == after <= size // 2 for (before, after), size in sides)
-        return [before for before, _ in self.sides] if fits else None
+        return [before for before, _ in self.sides] if fits and len(set(ceils)) == 1 else None
 
-    def rounded_sides(self, ceil_mode: int) -> list[tuple[int, int]]:
+    def rounded_sides(self, ceils: list[bool]) -> list[tuple[int, int]]:
         return [
-            (before, ceil_padding(after, span, stride) if ceil_mode else after)
-            for (before, after), span, stride in zip(
-                self.sides, self.spans, self.strides, strict=True
+            (before, ceil_padding(after, span, stride) if ceil else after)
+            for (before, after), span, stride, ceil in zip(
+                self.sides, self.spans, self.strides, ceils, strict=True
             )
         ]
 
@@ -122,7 +133,7 @@ def conv_transpose(
         if output_shape or auto_pad.startswith("SAME"):
             excess = span + extra - stride
             if output_shape:
-                excess += int(x.shape[2 + axis]) * stride - output_shape[axis - w.rank]
+                excess += x.shape[2 + axis] * stride - output_shape[axis - w.rank]
             before, after = _halves(excess, auto_pad) if excess > 0 else (0, excess)
         sides.append((before, max(after - extra, 0)))
         extras.append(max(extra - after, 0))
@@ -152,10 +163,11 @@ def max_pool(
     context: Context,
 ) -> Any:
     w = _Window.of(kernel_shape, strides, dilations, pads).padded_as(auto_pad, x)
-    ceil, padding = bool(ceil_mode) and auto_pad == "NOTSET", w.even_padding()
+    ceils = w.roundings(ceil_mode, auto_pad, x)
+    ceil, padding = ceils[0], w.even_padding(ceils)
     source, added = x if x.is_floating_point() else x.double(), [(0, 0)] * w.rank
     if padding is None:
-        added, padding, ceil = w.rounded_sides(ceil), [0] * w.rank, False
+        added, padding, ceil = w.rounded_sides(ceils), [0] * w.rank, False
         source = _native.constant_pad(source, added, -math.inf)
     y, winners = _native.max_pool(
         w.rank, source, w.kernel, w.strides, padding, w.dilations, ceil, any(context.outputs[1:])
@@ -185,12 +197,12 @@ def average_pool(
     strides: Ints | None = None,
 ) -> Tensor:
     w = _Window.of(kernel_shape, strides, dilations, pads).padded_as(auto_pad, x)
-    ceil, padding = bool(ceil_mode) and auto_pad == "NOTSET", w.even_padding()
+    padding = w.even_padding(ceils := w.roundings(ceil_mode, auto_pad, x))
     if padding is not None and set(w.dilations) == {1}:
         return _native.avg_pool(
-            w.rank, x, w.kernel, w.strides, padding, ceil, bool(count_include_pad), None
+            w.rank, x, w.kernel, w.strides, padding, ceils[0], bool(count_include_pad), None
         )
-    sides = w.rounded_sides(ceil)
+    sides = w.rounded_sides(ceils)
     counted = _native.constant_pad(x.new_ones(1, 1, *x.shape[2:]), w.sides, count_include_pad)
     overhangs = [(0, more[1] - less[1]) for more, less in zip(sides, w.sides, strict=True)]
     return w.sums(x, sides) / w.sums(counted, overhangs)
@@ -209,7 +221,7 @@ def lp_pool(
     strides: Ints | None = None,
 ) -> Tensor:
     w = _Window.of(kernel_shape, strides, dilations, pads).padded_as(auto_pad, x)
-    sums = w.sums(x.abs() ** p, w.rounded_sides(ceil_mode and auto_pad == "NOTSET"))
+    sums = w.sums(x.abs() ** p, w.rounded_sides(w.roundings(ceil_mode, auto_pad, x)))
     # The root has no finite slope at zero.
     return _ops.where(sums == 0, 0.0, _ops.where(sums == 0, 1.0, sums) ** (1 / p))
 
