@@ -12,7 +12,7 @@ import faltung as ft
 import faltung.nn.functional as F
 from faltung import nn
 from hard_use.limits import is_thorough, linux, run_alone
-from support import assert_close, assert_equal, threads
+from support import assert_close, assert_equal, run_python, threads
 
 THREADS = 8
 
@@ -136,3 +136,25 @@ def _fork_while_training(forks):
 @linux
 def test_a_child_forked_while_other_threads_compute_can_train():
     run_alone(_fork_while_training, 300 if is_thorough() else 6)
+
+
+@pytest.mark.parametrize(
+    "waiting",
+    [
+        "x.register_hook(lambda grad: time.sleep(0.001)); step = lambda: (x * 2).sum().backward()",
+        "step = lambda: Slow.apply(x).sum().backward()",
+    ],
+    ids=["hook", "function"],
+)
+def test_the_program_ends_cleanly_while_a_daemon_thread_is_called_back(waiting):
+    code = f"""
+        import threading, time, faltung as ft
+        class Slow(ft.autograd.Function):
+            forward = staticmethod(lambda ctx, x: x * 2)
+            backward = staticmethod(lambda ctx, grad: time.sleep(0.001) or grad)
+        x = ft.ones(4, requires_grad=True)
+        {waiting}
+        threading.Thread(target=lambda: [step() for _ in range(10**9)], daemon=True).start()
+        time.sleep(0.1)
+    """
+    assert [run_python(code).stderr for _ in range(3)] == [""] * 3

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import faltung as ft
-from support import arrays, assert_equal, floats
+from support import arrays, assert_equal, floats, run_python
 
 DTYPES = floats | st.sampled_from([np.bool_, np.uint8, np.int64])
 
@@ -164,3 +164,15 @@ def test_numpy_functions_give_tensors_back():
     assert repr(np.sqrt(ft.tensor([4.0]))) == "tensor([2.])"
     assert repr(np.float64(2) * ft.ones(1)) == "tensor([2.])"
     assert np.asarray(ft.ones(1), np.int32).dtype == np.int32
+
+
+def test_a_long_chain_of_round_trips_is_freed():
+    run_python("""
+        import weakref, numpy as np, faltung as ft
+        x = ft.from_numpy(first := np.zeros(4))
+        first = weakref.ref(first)
+        for _ in range(100_000):
+            x = ft.from_numpy(x.numpy())
+        del x
+        assert first() is None
+    """)

@@ -6,7 +6,7 @@ use pyo3::prelude::*;
 
 use crate::args::bad_value;
 use crate::call::functions;
-use crate::fork;
+use crate::callback::call_python;
 use crate::tensor::T;
 
 #[pyfunction]
@@ -53,7 +53,7 @@ functions! {
     fn record_function(name: &str, inputs: Vec<T>, outputs: Vec<T>, rule: Py<PyAny>) -> Vec<T> {
         let call = move |grads: &[Option<Tensor>], needed: &[bool]| {
             let arguments = (T::wrap_optional(grads.to_vec()), needed);
-            fork::outside(|py| rule.call1(py, arguments)?.extract::<Vec<Option<T>>>(py))
+            call_python::<Vec<Option<T>>>(&rule, arguments)
                 .map(|gradients| gradients.into_iter().map(|g| g.map(|g| g.0)).collect())
                 .map_err(Error::external)
         };

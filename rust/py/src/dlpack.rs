@@ -2,6 +2,7 @@
 //! older one. The other side's writes bypass our locks and version counters.
 #![allow(unsafe_code)]
 
+use std::cell::{Cell, RefCell};
 use std::ffi::{CStr, c_void};
 use std::ptr::NonNull;
 
@@ -12,6 +13,7 @@ use pyo3::ffi;
 use pyo3::prelude::*;
 
 use crate::call::{exception, run};
+use crate::callback::sleep_if_ended;
 use crate::tensor::T;
 
 const CPU: i32 = 1;
@@ -42,7 +44,7 @@ struct DlTensor {
     byte_offset: u64,
 }
 
-type Deleter<M> = Option<unsafe extern "C" fn(*mut M)>;
+type Deleter<M> = Option<unsafe extern "C-unwind" fn(*mut M)>;
 
 #[repr(C)]
 struct Legacy {
@@ -123,7 +125,7 @@ struct Export<M> {
     loan: Loan,
 }
 
-unsafe extern "C" fn delete_export<M>(header: *mut M) {
+unsafe extern "C-unwind" fn delete_export<M>(header: *mut M) {
     // SAFETY: the header is the first field of a boxed export, and is deleted once.
     drop(unsafe { Box::from_raw(header.cast::<Export<M>>()) });
 }
@@ -189,9 +191,32 @@ impl<M: Managed> Memory for Import<M> {
 
 impl<M: Managed> Drop for Import<M> {
     fn drop(&mut self) {
+        let header = self.header;
         // SAFETY: consuming the capsule made the header ours to delete, once.
-        unsafe { self.header.as_ref().deleter().map(|delete| delete(self.header.as_ptr())) };
+        in_turn(Box::new(move || unsafe {
+            header.as_ref().deleter().map(|delete| sleep_if_ended(|| delete(header.as_ptr())));
+        }));
     }
+}
+
+/// Runs `deletion` after the one that this thread is in, if any. Memory that went back and forth
+/// between libraries hangs on a chain of owners, which may be longer than the stack is deep.
+fn in_turn(deletion: Box<dyn FnOnce()>) {
+    type Queue = RefCell<Vec<Box<dyn FnOnce()>>>;
+    // A pointer needs no destructor, so it serves even while the thread ends.
+    thread_local!(static WAITING: Cell<*const Queue> = const { Cell::new(std::ptr::null()) });
+
+    // SAFETY: it is null, or points into the frame of an outer call of this function.
+    if let Some(waiting) = unsafe { WAITING.get().as_ref() } {
+        return waiting.borrow_mut().push(deletion);
+    }
+    let (waiting, mut next) = (Queue::default(), Some(deletion));
+    WAITING.set(&raw const waiting);
+    while let Some(deletion) = next {
+        deletion();
+        next = waiting.borrow_mut().pop();
+    }
+    WAITING.set(std::ptr::null());
 }
 
 impl DlTensor {

@@ -7,6 +7,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 
 use crate::call::run;
+use crate::callback::call_python;
 use crate::fork;
 use crate::tensor::T;
 use crate::types::{Dt, PyDevice};
@@ -33,8 +34,7 @@ impl Recorder {
         ops: Option<Vec<String>>,
         locate: Py<PyAny>,
     ) -> Self {
-        let locate =
-            move || fork::outside(|py| locate.call0(py)?.extract::<String>(py)).unwrap_or_default();
+        let locate = move || call_python::<String>(&locate, ()).unwrap_or_default();
         let options = RecorderOptions { feature, fixed, ops, locate: Box::new(locate) };
         Self(faltung::internal::Recorder::new(&T::unwrap_all(inputs), options))
     }

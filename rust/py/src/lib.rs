@@ -6,6 +6,7 @@ mod args;
 mod autocast;
 mod autograd;
 mod call;
+mod callback;
 mod create;
 mod cuda;
 mod dlpack;

@@ -10,7 +10,7 @@ use pyo3::types::{PyTuple, PyType};
 
 use crate::args::{from_python, wrong_type};
 use crate::call::{exception, run};
-use crate::fork;
+use crate::callback::call_python;
 use crate::size::Number;
 use crate::types::{Dt, PyDevice};
 
@@ -214,7 +214,7 @@ impl TensorBase {
     #[pyo3(signature = (hook, /))]
     fn _add_hook(&self, py: Python, hook: Py<PyAny>) -> PyResult<HookHandle> {
         let call = move |grad: &Tensor| {
-            fork::outside(|py| hook.call1(py, (T(grad.clone()),))?.extract::<Option<T>>(py))
+            call_python::<Option<T>>(&hook, (T(grad.clone()),))
                 .map(|replacement| replacement.map(|tensor| tensor.0))
                 .map_err(Error::external)
         };
