@@ -56,6 +56,7 @@ from faltung._ops.assemble import *
 from faltung._ops.compare import *
 from faltung._ops.complex_pair import *
 from faltung._ops.convert import *
+from faltung._ops.distances import *
 from faltung._ops.factories import *
 from faltung._ops.interop import *
 from faltung._ops.ordering import *

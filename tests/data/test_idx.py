@@ -56,7 +56,7 @@ def test_compression_is_told_by_content(tmp_path, name, content):
 
 BAD = [
     (b"", "not an IDX file"),
-    (b"<!DOCTYPE html>", "starts with b'<!DO'"),
+    (b"<!DOCTYPE html>", "a web page"),
     (b"\0\0\x07\x01", "not an IDX file"),
     (GOOD[:10], "inside its header"),
     (GOOD[:-1], r"\(2, 3, 4\) needs 24 bytes.*only 23"),

@@ -30,8 +30,8 @@ SHAPES = [EXAMPLE, (2, 4, 3, 8), (2, 4, 4, 2), (5, 4, 9, 13), (2, 2, 3, 5), (4, 
 
 # The axes on which an op may refuse any size but the example's.
 MAY_REFUSE = {
-    "C": ["ft.cdist(s, s, 1)", "F.response_norm(x, 3, cross_map=True, blocked=True)"],
-    "H": ["x.cumprod(2)", "ft.cdist(m, y[0, 0])"],
+    "C": ["F.response_norm(x, 3, cross_map=True, blocked=True)"],
+    "H": ["x.cumprod(2)"],
     "W": [
         *each("v * ft.@@_window(v.shape[0])", "bartlett blackman hamming hann kaiser"),
         *lines("ft.logspace(0, 1, x.shape[3]); ft.searchsorted(v.sort()[0], y)"),
@@ -45,8 +45,6 @@ MAY_REFUSE = {
 }
 # More of them, for an example with axes of size 1.
 MAY_REFUSE_FROM_ONES = {
-    "W": ["ft.cdist(m, y[0, 0])"],
-    "NW": ["ft.cdist(s, s, 1)"],
     "HW": ["x.new_zeros(ft.broadcast_shapes(x.shape[2:], (2, 1, 1)))"],
 }
 # And in ONNX, whose windows have fixed sizes.

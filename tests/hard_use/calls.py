@@ -54,6 +54,8 @@ def use(result):
         result.step(), result.step(), result.step()
     elif isinstance(result, ft.data.Sampler | ft.data.DataLoader):
         len(result), list(itertools.islice(result, 3))
+    elif isinstance(result, ft.data.IterableDataset):
+        list(itertools.islice(result, 3))
     elif isinstance(result, ft.data.Dataset):
         _ = len(result) and result[0]
     elif isinstance(result, contextlib.AbstractContextManager):

@@ -91,3 +91,46 @@ def _checkpoint_memory():
 @linux
 def test_saving_takes_no_copy_of_a_checkpoint_and_loading_one():
     run_alone(_checkpoint_memory)
+
+
+# A job, what it starts from, and the most memory that it may take besides, in MiB.
+JOBS = {
+    "(w @ x).sum().backward()": ("w, x = learned(512, 512), ft.randn(400, 512, 2)", 24),
+    "(x @ w).sum().backward()": ("w, x = learned(512, 512), ft.randn(400, 2, 512)", 24),
+    "ft.einsum('oc,bct->bot', w, x).sum().backward()": (
+        "w, x = learned(512, 512), ft.randn(400, 512, 2)",
+        24,
+    ),
+    "ft.cdist(x, x).sum().backward()": ("x = learned(500, 256)", 24),
+    "ft.cdist(x, x, 1).sum().backward()": ("x = learned(500, 256)", 48),
+    "F.interpolate(x, scale_factor=2, mode='linear').sum().backward()": (
+        "x = learned(1, 1, 4 * MIB)",
+        112,
+    ),
+    **dict.fromkeys(
+        [
+            "x.index_add_(0, index, rows)",
+            "x.index_copy_(0, index, rows)",
+            "x.index_fill_(0, index, 1)",
+            "x.scatter_(0, index[:, None], 1)",
+            "x.scatter_add_(0, index[:, None], rows)",
+            "x[index] += rows",
+        ],
+        ("x, index, rows = ft.ones(16_000, 1024), ft.tensor([0, 1]), ft.ones(2, 1024)", 8),
+    ),
+}
+
+
+def _extra_memory(job):
+    names = {"ft": ft, "F": nn.functional, "MIB": MIB}
+    names["learned"] = lambda *shape: ft.randn(shape, requires_grad=True)
+    exec(JOBS[job][0], names)
+    before = memory("VmRSS")
+    exec(job, names)
+    print(memory("VmHWM") - before)
+
+
+@linux
+@pytest.mark.parametrize("job", JOBS)
+def test_memory_follows_the_job(job):
+    assert int(run_alone(_extra_memory, job, FALTUNG_NUM_THREADS="2")) < JOBS[job][1] * MIB

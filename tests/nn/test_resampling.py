@@ -121,3 +121,20 @@ def test_pixel_shuffle_and_back(device, leading):
     x = sample(*leading, 18, 4, 5)
     check_op(nn.PixelShuffle(3), expected, x, device=device)
     check_op(nn.Sequential(nn.PixelShuffle(3), nn.PixelUnshuffle(3)), lambda x: x, x, device=device)
+
+
+@pytest.mark.parametrize(("old", "new"), [(100_001, 300_007), (300_007, 70_001), (3, 270_000)])
+@pytest.mark.parametrize("align_corners", [False, True])
+def test_a_long_signal_is_resized_in_parts(old, new, align_corners):
+    x, grad = ft.randn(2, 2, old).double().requires_grad_(), ft.randn(2, 2, new).double()
+    y = F.interpolate(x, new, mode="linear", align_corners=align_corners)
+    y.backward(grad)
+    centres = (np.arange(new) + 0.5) * old / new - 0.5
+    places = np.linspace(0, old - 1, new) if align_corners else centres.clip(0, old - 1)
+    left = np.minimum(places.astype(int), old - 2)
+    values, sums, share = x.detach().numpy(), np.zeros(x.shape), places - left
+    np.add.at(sums, (..., left), grad.numpy() * (1 - share))
+    np.add.at(sums, (..., left + 1), grad.numpy() * share)
+    wanted = values[..., left] * (1 - share) + values[..., left + 1] * share
+    np.testing.assert_allclose(y.detach(), wanted, atol=1e-8)
+    np.testing.assert_allclose(x.grad, sums, atol=1e-8)

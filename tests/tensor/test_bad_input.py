@@ -112,3 +112,12 @@ CASES = [(code, error, text) for error, cases in REFUSED.items() for code, text 
 def test_bad_input_raises_an_error_that_names_the_cause(code, error, message):
     with pytest.raises(error, match=message or None):
         eval(code, {"ft": ft, "np": np, "X": X, "INDEX": INDEX})
+
+
+def test_an_attribute_error_from_the_users_code_stays_what_it_is():
+    class Lazy:
+        def __index__(self):
+            return "text".missing
+
+    with pytest.raises(AttributeError, match="missing"):
+        ft.roll(ft.ones(3), 1, Lazy())

@@ -116,3 +116,20 @@ def test_a_missing_dtype_can_be_compared_with_but_not_used():
     ):
         with pytest.raises(NotImplementedError, match=r"use faltung\.(float32|int64)"):
             use()
+
+
+@pytest.mark.parametrize(
+    ("code", "expected"),
+    [
+        ("ft.linspace(0.9, 10.9, 4, dtype=ft.int64)", [0, 3, 6, 10]),
+        ("ft.logspace(0.5, 2.7, 4, dtype=ft.int64)", [1, 4, 21, 100]),
+        ("ft.arange(0.5, 4.2, 1.5, dtype=ft.int64)", [0, 1, 2, 3]),
+        ("ft.arange(0.0, -8.000001, -4.0, dtype=ft.int64)", [0, -4]),
+        ("ft.nn.functional.hardtanh(ft.tensor([-5, 1, 5]), -2.5, 2.5)", [-2, 1, 2]),
+        ("ft.tensor([True, False]).square()", [1, 0]),
+        ("ft.diff(ft.tensor([1, 2]), n=0, prepend=ft.tensor([0]))", [1, 2]),
+    ],
+)
+def test_integer_results_are_pytorchs(code, expected):
+    result = eval(code)
+    assert (result.dtype, result.tolist()) == (ft.int64, expected)

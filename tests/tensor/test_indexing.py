@@ -249,3 +249,22 @@ def test_masked_fill_keeps_the_dtype():
     assert ft.tensor([1, 2]).masked_fill(mask, 0.5).tolist() == [0, 2]
     assert mask.masked_fill(mask, 0).dtype == ft.bool
     assert ft.ones(2).masked_fill_(mask, ft.tensor(-ft.inf).double()).tolist() == [-ft.inf, 1]
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda x, index: x.index_add_(0, index, ft.ones(2, 3)),
+        lambda x, index: x.index_copy_(0, index, ft.ones(2, 3)),
+        lambda x, index: x.index_fill_(0, index, 1),
+        lambda x, index: x.scatter_(0, index[:, None].expand(2, 3), 1),
+        lambda x, index: x.scatter_add_(0, index[:, None].repeat(1, 3), ft.ones(2, 3)),
+    ],
+)
+def test_a_write_by_index_is_whole_or_does_not_happen(write):
+    x = ft.zeros(4, 3)
+    with pytest.raises(IndexError):
+        write(x, ft.tensor([1, 4]))
+    assert not x.any()
+    assert write(x, ft.tensor([1, 3])) is x
+    assert_equal(x.sum(1), [0, 3, 0, 3])

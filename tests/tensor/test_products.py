@@ -75,14 +75,40 @@ def test_tensordot_matches_numpy(dims, device):
     check_op(ft.tensordot, np.tensordot, a, b, dims, device=device)
 
 
-@pytest.mark.parametrize("p", [1, 2])
-def test_cdist_matches_numpy(p, device):
-    def reference(a, b):
-        return np.linalg.norm(a[..., None, :] - b[..., None, :, :], p, axis=-1)
+def _distances(a, b, p=2):
+    return np.linalg.norm(a[..., None, :] - b[..., None, :, :], p, axis=-1)
 
+
+@pytest.mark.parametrize("p", [1, 2, 3])
+@pytest.mark.parametrize("rows", [3, 27])
+def test_cdist_matches_numpy(p, rows, device):
+    a, b = sample(2, rows, 4), sample(5, 4)
     check_op(
-        lambda a, b: ft.cdist(a, b, p), reference, sample(2, 3, 4), sample(5, 4), device=device
+        lambda a, b: ft.cdist(a, b, p),
+        lambda a, b: _distances(a, b, p),
+        a,
+        b,
+        device=device,
+        order=2,
     )
+
+
+@pytest.mark.parametrize("mode", ["use_mm_for_euclid_dist", "donot_use_mm_for_euclid_dist"])
+def test_cdist_of_close_rows_far_from_zero_has_their_gradient(mode):
+    x = (ft.randn(300, 20) + 1000).requires_grad_()
+    wide = x.detach().double().requires_grad_()
+    found, wanted = ft.cdist(x, x, compute_mode=mode), (wide[:, None] - wide).norm(2, -1)
+    (found.sum() + wanted.sum()).backward()
+    np.testing.assert_allclose(found.detach(), wanted.detach(), rtol=1e-6)
+    np.testing.assert_allclose(x.grad, wide.grad, atol=1e-3)
+
+
+def test_cdist_keeps_its_inputs_for_the_gradient():
+    x, others = ft.zeros(1, 2, requires_grad=True), ft.tensor([[1.0, -1.0]])
+    distance = ft.cdist(x, others, 1)
+    others.neg_()
+    distance.backward()
+    assert_equal(x.grad, [[-1, 1]])
 
 
 def test_cdist_is_zero_between_equal_rows():

@@ -237,3 +237,9 @@ def test_augmentation_repeats_with_the_seed_and_varies_otherwise(tmp_path, worke
     assert len({*first, *second}) == 8
     ft.manual_seed(3)
     assert epoch() == first
+
+
+def test_a_pointer_to_large_file_storage_is_called_that(tmp_path):
+    (path := tmp_path / "cat.jpg").write_text("version https://git-lfs.github.com/spec/v1\n")
+    with pytest.raises(ValueError, match=r"cat\.jpg: it is a Git LFS pointer"):
+        open_image(path)

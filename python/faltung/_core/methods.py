@@ -317,15 +317,15 @@ class Methods(_native.TensorBase):
     take_along_dim = picking.take_along_dim
     index_select = picking.index_select
     scatter = picking.scatter
-    scatter_ = in_place(picking.scatter)
+    scatter_ = picking.scatter_
     scatter_add = picking.scatter_add
-    scatter_add_ = in_place(picking.scatter_add)
+    scatter_add_ = picking.scatter_add_
     index_add = picking.index_add
-    index_add_ = in_place(picking.index_add)
+    index_add_ = picking.index_add_
     index_copy = picking.index_copy
-    index_copy_ = in_place(picking.index_copy)
+    index_copy_ = picking.index_copy_
     index_fill = picking.index_fill
-    index_fill_ = in_place(picking.index_fill)
+    index_fill_ = picking.index_fill_
     index_put_ = subscript.index_put_
 
     # Random numbers

@@ -31,12 +31,21 @@ def public_op(op: Op) -> Op:
         try:
             return _call_with_keywords(op, args, kwargs) if kwargs else op(*args)
         except AttributeError as error:
+            if not _lacks_tensor_attribute(error, [*args, *kwargs.values()]):
+                raise
             got = type(error.obj).__name__
             raise TypeError(f"{op.__name__}: expected a tensor, but got {got}") from error
         except OverflowError as error:
             raise ValueError(f"{op.__name__}: an argument is too large ({error})") from error
 
     return cast("Op", call)
+
+
+def _lacks_tensor_attribute(error: AttributeError, arguments: list[Any]) -> bool:
+    """Whether one of the arguments, or an item of one, failed for being no tensor."""
+    items = [item for value in arguments if isinstance(value, (list, tuple)) for item in value]
+    is_given = any(value is error.obj for value in (*arguments, *items))
+    return is_given and error.name is not None and not isinstance(error.obj, _native.TensorBase)
 
 
 def _call_with_keywords(

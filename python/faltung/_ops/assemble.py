@@ -177,7 +177,8 @@ def diff(
     """The differences of neighbours along `dim`, taken `n` times."""
     if n < 0:
         raise ValueError(f"diff: got the order {n}, which is negative")
-    result = cat([part for part in (prepend, input, append) if part is not None], dim)
+    parts = (prepend, input, append) if n else (input,)
+    result = cat([part for part in parts if part is not None], dim)
     before = (slice(None),) * dim_index("diff", dim, result.ndim)
     if not is_traced(result.numel()) and not result.numel():
         return result[*before, n:]

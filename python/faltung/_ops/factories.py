@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import numbers
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 import numpy as np
 
 from faltung import _native
-from faltung._core.sizes import as_index, maximum
+from faltung._core.sizes import as_index, maximum, present, truncated
 from faltung._core.types import (
     DeviceLike,
     DTypeLike,
@@ -222,13 +223,21 @@ def arange(
     first, last, gap = map(_number, (0, start, step) if end is None else (start, end, step))
     whole = all(isinstance(number, int) for number in (first, last, gap))
     dtype = as_dtype(dtype, int64 if whole else get_default_dtype())
+    if dtype is int64 and not whole:
+        first, last, gap = map(_truncated, (first, last, gap))
     return _finish(_native.arange(first, last, gap, dtype, as_device(device)), requires_grad)
 
 
-def _spaced(op: str, start: Operand, end: Operand, steps: int) -> Tensor:
+def _truncated(number: Number) -> Number:
+    return truncated(number) if math.isfinite(present(number)) else number
+
+
+def _spaced(op: str, start: Operand, end: Operand, steps: int, options: Options) -> Tensor:
     if as_index(steps) < 0:
         raise ValueError(f"{op}: got {steps} steps, but the number cannot be negative")
     first, last, gaps = _number(start), _number(end), maximum(as_index(steps) - 1, 1)
+    if not as_dtype(options.get("dtype")).is_floating_point:
+        first, last = _truncated(first), _truncated(last)
     places = arange(steps, dtype=float64)
     spaced: Tensor = places * ((last - first) / gaps) + first
     return masked_fill(spaced, places == gaps, last)
@@ -236,14 +245,14 @@ def _spaced(op: str, start: Operand, end: Operand, steps: int) -> Tensor:
 
 def linspace(start: Operand, end: Operand, steps: int, **options: Unpack[Options]) -> Tensor:
     """`steps` evenly spaced numbers from `start` to `end`, both included."""
-    return from_doubles(_spaced("linspace", start, end, steps), options)
+    return from_doubles(_spaced("linspace", start, end, steps, options), options)
 
 
 def logspace(
     start: Operand, end: Operand, steps: int, base: float = 10.0, **options: Unpack[Options]
 ) -> Tensor:
     """`base` to the power of `linspace(start, end, steps)`."""
-    return from_doubles(base ** _spaced("logspace", start, end, steps), options)
+    return from_doubles(base ** _spaced("logspace", start, end, steps, options), options)
 
 
 def eye(n: int, m: int | None = None, **options: Unpack[Options]) -> Tensor:

@@ -138,6 +138,17 @@ def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
     return _native.index_select(input, dim, index if index.ndim else index.reshape(1))
 
 
+def _source_and_sum(
+    src: Operand | None, value: Number | None, reduce: str | None
+) -> tuple[Operand, bool]:
+    source = value if src is None else src
+    if source is None:
+        raise TypeError("scatter: needs `src` or `value`")
+    if reduce not in (None, "add"):
+        raise NotImplementedError(f"scatter: the only reduction is 'add', but got {reduce!r}")
+    return source, reduce == "add"
+
+
 def scatter(
     input: Tensor,
     dim: int,
@@ -148,12 +159,21 @@ def scatter(
     reduce: str | None = None,
 ) -> Tensor:
     """A copy with `src` written along `dim`: for `dim=1`, `out[i][index[i][j]] = src[i][j]`."""
-    source = value if src is None else src
-    if source is None:
-        raise TypeError("scatter: needs `src` or `value`")
-    if reduce not in (None, "add"):
-        raise NotImplementedError(f"scatter: the only reduction is 'add', but got {reduce!r}")
-    return _native.scatter(input, dim, index, source, reduce == "add")
+    return _native.scatter(input, dim, index, *_source_and_sum(src, value, reduce))
+
+
+def scatter_(
+    input: Tensor,
+    dim: int,
+    index: Tensor,
+    src: Operand | None = None,
+    *,
+    value: Number | None = None,
+    reduce: str | None = None,
+) -> Tensor:
+    """`scatter` in place."""
+    _native.scatter_(input, dim, index, *_source_and_sum(src, value, reduce))
+    return input
 
 
 def scatter_add(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
@@ -162,15 +182,24 @@ def scatter_add(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
     return _native.scatter(input, dim, index, src, True)
 
 
-def _scatter_slices(
-    op: str, input: Tensor, dim: int, index: Tensor, source: Operand, accumulate: bool
-) -> Tensor:
+def scatter_add_(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
+    """`scatter_add` in place."""
+    return scatter_(input, dim, index, _stored_like(input, src), reduce="add")
+
+
+def _stored_like(input: Tensor, source: Tensor) -> Tensor:
+    """`source` in the dtype of `input`, if autocast lets the two meet."""
+    wide, source = promoted(input, source)
+    return source.to(input.dtype) if wide is not input else source
+
+
+def _slices(op: str, input: Tensor, dim: int, index: Tensor, source: Operand) -> Tensor:
+    """The index with which `scatter` writes whole slices."""
     dim = dim_index(op, dim, input.ndim)
     shape = _resized(input._shape, dim, index.numel())
     if index.ndim > 1 or (isinstance(source, _native.TensorBase) and [*source._shape] != shape):
         raise ValueError(f"{op}: takes a vector of indices and a source of shape {tuple(shape)}")
-    spread = index.reshape(_resized((1,) * input.ndim, dim, index.numel())).expand(shape)
-    return _native.scatter(input, dim, spread, source, accumulate)
+    return index.reshape(_resized((1,) * input.ndim, dim, index.numel())).expand(shape)
 
 
 @public_op
@@ -178,20 +207,41 @@ def index_add(
     input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Number = 1
 ) -> Tensor:
     """A copy with `alpha` times the slices of `source` added at `index` along `dim`."""
-    scaled = source if alpha == 1 else source * alpha
-    return _scatter_slices("index_add", input, dim, index, scaled, True)
+    spread = _slices("index_add", input, dim, index, source)
+    return _native.scatter(input, dim, spread, source if alpha == 1 else source * alpha, True)
+
+
+@public_op
+def index_add_(
+    input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Number = 1
+) -> Tensor:
+    """`index_add` in place."""
+    spread = _slices("index_add_", input, dim, index, source)
+    return scatter_(input, dim, spread, source if alpha == 1 else source * alpha, reduce="add")
 
 
 @public_op
 def index_copy(input: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
     """A copy with the slices of `source` at `index` along `dim`."""
     input, source = promoted(input, source)
-    return _scatter_slices("index_copy", input, dim, index, source, False)
+    return scatter(input, dim, _slices("index_copy", input, dim, index, source), source)
+
+
+@public_op
+def index_copy_(input: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+    """`index_copy` in place."""
+    spread = _slices("index_copy_", input, dim, index, source)
+    return scatter_(input, dim, spread, _stored_like(input, source))
 
 
 @public_op
 def index_fill(input: Tensor, dim: int, index: Tensor, value: Operand) -> Tensor:
     """A copy with the slices at `index` along `dim` set to `value`."""
-    result = input.clone()
-    result.movedim(dim, 0)[index.flatten()] = value
-    return result
+    return index_fill_(input.clone(), dim, index, value)
+
+
+@public_op
+def index_fill_(input: Tensor, dim: int, index: Tensor, value: Operand) -> Tensor:
+    """`index_fill` in place."""
+    input.movedim(dim, 0)[index.flatten()] = value
+    return input

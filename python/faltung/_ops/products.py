@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, TypeAlias
 
 from faltung import _native
-from faltung._core.precision import full, full_on_cpu, lowered, rounded_once
+from faltung._core.precision import full_on_cpu, lowered, rounded_once
 from faltung._ops.arguments import dim_indices, public_op, require_ndim
 from faltung._ops.views import broadcast_shapes
 
@@ -21,7 +21,6 @@ __all__ = [
     "addmm",
     "baddbmm",
     "bmm",
-    "cdist",
     "dot",
     "einsum",
     "matmul",
@@ -31,8 +30,6 @@ __all__ = [
     "tensordot",
     "trace",
 ]
-
-_CDIST_ELEMENTS = 2**20
 
 # A letter, or for a dimension under `...` its distance from the end of those.
 _Label: TypeAlias = str | int
@@ -111,18 +108,6 @@ def trace(input: Tensor) -> Tensor:
     """The sum of a matrix's diagonal."""
     require_ndim("trace", 2, input)
     return input.diagonal().sum()
-
-
-@public_op
-@full
-def cdist(x1: Tensor, x2: Tensor, p: float = 2.0) -> Tensor:
-    """The `p`-norm distance from each row of `x1` to each row of `x2`."""
-    if min(x1.ndim, x2.ndim) < 2 or x1._shape[-1] != x2._shape[-1]:
-        raise ValueError(f"cdist: needs rows of one length, but got {x1._shape} and {x2._shape}")
-    # All differences at once would be as many times larger than the result as a row is long.
-    rows = max(1, _CDIST_ELEMENTS // max(1, x2.numel()))
-    parts = [(x.unsqueeze(-2) - x2.unsqueeze(-3)).norm(p, -1) for x in x1.split(rows, -2)]
-    return _native.cat(parts, -2)
 
 
 @public_op

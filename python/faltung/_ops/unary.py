@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from faltung._core.precision import rounded_once
-from faltung._core.types import finfo
+from faltung._core.types import bool_, finfo
 from faltung._native import Pointwise
 from faltung._ops.arguments import public_op, unary_in_place
 from faltung._ops.complex_pair import ComplexPair
@@ -113,7 +113,7 @@ def sign(input: Tensor) -> Tensor:
 @public_op
 def square(input: Tensor) -> Tensor:
     """`input * input`."""
-    return _square(input)
+    return _square(input.long() if input.dtype is bool_ else input)
 
 
 @public_op

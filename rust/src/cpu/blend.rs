@@ -90,10 +90,14 @@ fn blend<T: Real>(taps: [Option<Taps>; 2], input: View, output: ViewMut) -> Resu
         T::vectorize(
             #[inline(always)]
             || {
-                for (index, row) in (task * rows_each..).zip(rows.chunks_exact_mut(new_row_len)) {
-                    let (image, place) = (index / new_height, index % new_height);
+                let first = task * rows_each;
+                let (mut image, mut place) = (first / new_height, first % new_height);
+                for row in rows.chunks_exact_mut(new_row_len) {
                     let mut source = &values[image * height * row_len..];
                     match down {
+                        Some(down) if along.is_none() && row_len == 1 => {
+                            down.mix(place, source, &mut row[..1])
+                        }
                         Some(down) if along.is_none() => down.mix(place, source, row),
                         Some(down) => {
                             down.mix(place, source, between);
@@ -104,6 +108,8 @@ fn blend<T: Real>(taps: [Option<Taps>; 2], input: View, output: ViewMut) -> Resu
                     if let Some(along) = along {
                         along.mix_all(source, inner, row);
                     }
+                    (image, place) =
+                        if place + 1 < new_height { (image, place + 1) } else { (image + 1, 0) };
                 }
             },
         );

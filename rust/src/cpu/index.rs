@@ -33,18 +33,13 @@ impl Cpu {
     /// read that uses it.
     pub fn gather(&self, input: View, axis: usize, index: View, output: ViewMut) -> Result<()> {
         let mover = with_size!(input.dtype(), T => move_run::<T, GATHER> as Mover);
-        let lookup =
-            Lookup { plain: *output, index, indexed: input, axis, mover, fault: None.into() };
-        let (axes, count) = (Axes::merged(lookup.axes()), index.numel());
-        // SAFETY: the ranges are disjoint, and each position has its own element of the output.
-        threads::for_each_range(count, count, &|range| unsafe {
-            lookup.run(range.start, &axes, [0; 3], range);
-        });
-        lookup.finish()
+        Lookup { plain: *output, index, indexed: input, axis, mover, fault: None.into() }
+            .run_all(|_| true)
     }
 
     /// The reverse of `gather`: `index` has the input's shape, and the output keeps what it holds
     /// elsewhere. Repeated indices add up in order if `accumulate`; otherwise the last one wins.
+    /// If an index is out of range, nothing is written.
     pub fn scatter(
         &self,
         input: View,
@@ -58,8 +53,16 @@ impl Cpu {
         } else {
             with_size!(input.dtype(), T => move_run::<T, PUT> as Mover)
         };
-        let lookup =
-            Lookup { plain: input, index, indexed: *output, axis, mover, fault: None.into() };
+        let with = |mover| Lookup {
+            plain: input,
+            index,
+            indexed: *output,
+            axis,
+            mover,
+            fault: None.into(),
+        };
+        with(move_run::<u8, CHECK>).run_all(|axis| axis.strides[1] != 0)?;
+        let lookup = with(mover);
         // Tasks share out another axis, in slabs that span several cache lines of the output.
         let slabs = |cut: Axis<3>| cut.size.min(cut.size * cut.strides[2] / 64);
         let cut =
@@ -90,6 +93,17 @@ impl Lookup<'_> {
         })
     }
 
+    /// Visits every position along the chosen axes, for a mover that writes at most to `plain`.
+    fn run_all(self, chosen: impl Fn(&Axis<3>) -> bool) -> Result<()> {
+        let axes = Axes::merged(self.axes().filter(chosen));
+        let count = axes.count();
+        // SAFETY: the ranges are disjoint, and each position has its own element of `plain`.
+        threads::for_each_range(count, count, &|range| unsafe {
+            self.run(range.start, &axes, [0; 3], range);
+        });
+        self.finish()
+    }
+
     /// # Safety
     /// The positions must be the index's, and no other thread may write the same elements.
     unsafe fn run(&self, task: usize, axes: &Axes<3>, base: [usize; 3], range: Range<usize>) {
@@ -114,6 +128,7 @@ impl Lookup<'_> {
 const GATHER: u8 = 0;
 const PUT: u8 = 1;
 const ADD: u8 = 2;
+const CHECK: u8 = 3;
 
 unsafe fn move_run<T: Number, const MODE: u8>(
     lookup: &Lookup,
@@ -138,6 +153,7 @@ unsafe fn move_run<T: Number, const MODE: u8>(
             let ends = (plain.add(plain_at), indexed.add(indexed_at + chosen as usize * step));
             let (to, from) = if MODE == GATHER { ends } else { (ends.1, ends.0) };
             match (MODE, len) {
+                (CHECK, _) => {}
                 (ADD, _) => (0..len).for_each(|i| *to.add(i) = (*to.add(i)).plus(*from.add(i))),
                 (_, 1) => *to = *from,
                 _ => to.copy_from_nonoverlapping(from, len),

@@ -173,7 +173,9 @@ def pad(
             start, end = maximum(-before, 0), x.shape[axis] + minimum(after, 0)
             x = slice_(x, [start], [end], [axis])
             before, after = maximum(before, 0), maximum(after, 0)
-        if mode == "wrap" and (_may_pad(before) or _may_pad(after)):  # it may go round several times
+        if mode == "wrap" and (
+            _may_pad(before) or _may_pad(after)
+        ):  # it may go round several times
             places = _ops.arange(before + x.shape[axis] + after, device=x.device) - before
             x, before, after = x.index_select(axis, places % x.shape[axis]), 0, 0
         amounts[axis] = before, after

@@ -7,6 +7,8 @@ use crate::ops::check;
 use crate::storage::{Array, Out, kernel, launch};
 use crate::tensor::{Backward, Gradients, Inputs, Operator, Outputs, Tensor, apply, new_output};
 
+const ROWS_AT_ONCE: usize = 1 << 15;
+
 /// Applies a table, if there is one, to each of the last axes. The result is never the input.
 pub fn resample(op: &'static str, input: &Tensor, tables: &[Option<Table>]) -> Result<Tensor> {
     let (rank, mut output) = (input.rank(), input.clone());
@@ -68,16 +70,33 @@ impl Operator for Blend {
 
     fn run(&self, inputs: &Inputs<Array>, outputs: &[Array]) -> Result<()> {
         let (input, output) = (inputs.get(0)?, &outputs[0]);
-        let rows = |table: Table| table.rows(self.transposed, input.dtype.widened(), input.device);
-        let [down, along] = self.tables.map(|table| table.map(rows).transpose());
-        let rows = [down?, along?];
         let x = input.with_layout(self.as_images(&input.layout)?);
         let y = output.with_layout(self.as_images(&output.layout)?);
-        let [down, along] = rows.each_ref().map(|rows| rows.as_ref().map(|[a, b, c]| (a, b, c)));
-        launch(self.op, (&x, down, along, Out(&y)), |backend, (x, down, along, y)| {
-            let taps = |(starts, sources, weights)| Taps { starts, sources, weights };
-            kernel!(backend.blend([down, along].map(|tables| tables.map(taps)), x, y))
-        })
+        let rows = |table: Table, rows| {
+            table.rows(rows, self.transposed, input.dtype.widened(), input.device)
+        };
+        let &[images, len, _, inner] = y.shape() else { unreachable!("it has four axes") };
+        match self.tables {
+            // With few channels, the whole table would be several times as large as the data.
+            [Some(table), None]
+                if table.is_long() && images * inner <= 16 && x.dtype == x.dtype.widened() =>
+            {
+                (0..len).step_by(ROWS_AT_ONCE).try_for_each(|start| {
+                    let count = ROWS_AT_ONCE.min(len - start);
+                    let part = [Some(rows(table, start..start + count)?), None];
+                    (0..images).try_for_each(|image| {
+                        let [from, to] = [&x, &y].map(|all| all.layout.slice(0, image, 1, 1));
+                        let to = to.slice(1, start, count, 1);
+                        self.launch(&part, &x.with_layout(from), &y.with_layout(to))
+                    })
+                })
+            }
+            [down, along] => {
+                let down = down.map(|table| rows(table, 0..len)).transpose()?;
+                let along = along.map(|table| rows(table, 0..y.shape()[2])).transpose()?;
+                self.launch(&[down, along], &x, &y)
+            }
+        }
     }
 
     fn gradient(&self, back: &Backward) -> Result<Gradients> {
@@ -88,6 +107,14 @@ impl Operator for Blend {
 }
 
 impl Blend {
+    fn launch(&self, rows: &[Option<[Array; 3]>; 2], x: &Array, y: &Array) -> Result<()> {
+        let [down, along] = rows.each_ref().map(|rows| rows.as_ref().map(|[a, b, c]| (a, b, c)));
+        launch(self.op, (x, down, along, Out(y)), |backend, (x, down, along, y)| {
+            let taps = |(starts, sources, weights)| Taps { starts, sources, weights };
+            kernel!(backend.blend([down, along].map(|tables| tables.map(taps)), x, y))
+        })
+    }
+
     /// A dense layout as `(outer, rows, columns, inner)`. Without a table for them, the columns
     /// count as inner.
     fn as_images(&self, layout: &Layout) -> Result<Layout> {

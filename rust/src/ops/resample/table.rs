@@ -1,6 +1,7 @@
 //! Which input positions each output position reads, and with what weights.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 
 use parking_lot::Mutex;
 
@@ -20,6 +21,8 @@ enum Form {
     Rows { transposed: bool, dtype: DType },
 }
 
+/// Where each row of a sparse matrix starts, and the column and weight of each entry.
+type Rows = (Vec<i64>, Vec<(usize, f64)>);
 type Recent = VecDeque<((Table, Form, Device), Vec<Array>)>;
 
 /// On a GPU, making a table again would cost an upload for every call.
@@ -39,7 +42,7 @@ impl Table {
         }
     }
 
-    /// Taps for each output.
+    /// Taps for each output, which is a power of two.
     fn width(self) -> usize {
         match self {
             Self::Resize { mode: ResizeMode::Linear, .. } => 2,
@@ -52,36 +55,81 @@ impl Table {
         self.width() > 1
     }
 
+    /// Whether its rows are too many to keep, and can be made a part at a time.
+    pub fn is_long(self) -> bool {
+        matches!(self, Self::Resize { old, new, .. } if old.max(new) > KEPT_BYTES / 128)
+    }
+
     /// The position that each output copies, for a table without weights.
     pub fn sources(self, device: Device) -> Result<Tensor> {
-        let make = || Ok(vec![upload(&self.taps()?.0, DType::I64, device)?]);
+        let make = || {
+            let sources = tabulate(self.lengths()[1], |output| self.tap(output, 0).0 as i64)?;
+            Ok(vec![upload(&sources, DType::I64, device)?])
+        };
         Ok(self.remembered(Form::Sources, device, make)?.remove(0).into())
     }
 
-    /// The starts, sources and weights of its matrix, or of that matrix's transpose.
-    pub fn rows(self, transposed: bool, dtype: DType, device: Device) -> Result<[Array; 3]> {
+    /// The starts, sources and weights of some rows of its matrix, or of that matrix's transpose.
+    pub fn rows(
+        self,
+        rows: Range<usize>,
+        transposed: bool,
+        dtype: DType,
+        device: Device,
+    ) -> Result<[Array; 3]> {
         let make = || {
-            let ((mut sources, mut weights), width) = (self.taps()?, self.width());
-            if weights.is_empty() {
-                weights = tabulate(sources.len(), |_| 1.0)?;
-            }
-            let starts;
-            if transposed {
-                let [old, _] = self.lengths();
-                let mut order = tabulate(sources.len(), |tap| tap)?;
-                order.sort_unstable_by_key(|&tap| (sources[tap], tap));
-                let before = |input| order.partition_point(|&tap| sources[tap] < input as i64);
-                starts = tabulate(old + 1, |input| before(input) as i64)?;
-                weights = tabulate(order.len(), |index| weights[order[index]])?;
-                sources = tabulate(order.len(), |index| (order[index] / width) as i64)?;
-            } else {
-                starts = tabulate(sources.len() / width + 1, |output| (output * width) as i64)?;
-            }
+            let (starts, taps) = match transposed {
+                true => self.readers(&rows)?,
+                false => self.taps(&rows)?,
+            };
+            let sources = tabulate(taps.len(), |tap| taps[tap].0 as i64)?;
+            let weights = tabulate(taps.len(), |tap| taps[tap].1)?;
             let [starts, sources] = [starts, sources].map(|all| upload(&all, DType::I64, device));
             Ok(vec![starts?, sources?, upload(&weights, dtype, device)?])
         };
-        let arrays = self.remembered(Form::Rows { transposed, dtype }, device, make)?;
+        let arrays = match rows.len() == self.lengths()[usize::from(!transposed)] {
+            true => self.remembered(Form::Rows { transposed, dtype }, device, make)?,
+            false => make()?,
+        };
         Ok(std::array::from_fn(|index| arrays[index].clone()))
+    }
+
+    fn taps(self, outputs: &Range<usize>) -> Result<Rows> {
+        let width = self.width();
+        let tap = |tap: usize| self.tap(outputs.start + (tap >> width.ilog2()), tap & (width - 1));
+        let starts = tabulate(outputs.len() + 1, |output| (output * width) as i64)?;
+        Ok((starts, tabulate(outputs.len() * width, tap)?))
+    }
+
+    /// For each of `inputs`, the outputs that read it, in order.
+    fn readers(self, inputs: &Range<usize>) -> Result<Rows> {
+        let ([old, new], width) = (self.lengths(), self.width());
+        // Only a long table is taken in parts, and its sources never go back.
+        let first_to_reach = |input, tap| {
+            let mut range = 0..new;
+            while !range.is_empty() {
+                let middle = range.start.midpoint(range.end);
+                let reaches = self.tap(middle, tap).0 >= input;
+                range = if reaches { range.start..middle } else { middle + 1..range.end };
+            }
+            range.start
+        };
+        let outputs = match inputs.len() == old {
+            true => 0..new,
+            false => first_to_reach(inputs.start, width - 1)..first_to_reach(inputs.end, 0),
+        };
+        let (_, taps) = self.taps(&outputs)?;
+        let inside = || taps.iter().enumerate().filter(|(_, (source, _))| inputs.contains(source));
+        let mut starts = tabulate(inputs.len() + 1, |_| 0)?;
+        inside().for_each(|(_, (source, _))| starts[source - inputs.start] += 1);
+        (1..starts.len()).for_each(|input| starts[input] += starts[input - 1]);
+        let mut readers = tabulate(starts[inputs.len()] as usize, |_| (0, 0.0))?;
+        for (tap, &(source, weight)) in inside().rev() {
+            let start = &mut starts[source - inputs.start];
+            *start -= 1;
+            readers[*start as usize] = (outputs.start + (tap >> width.ilog2()), weight);
+        }
+        Ok((starts, readers))
     }
 
     fn remembered(
@@ -105,42 +153,42 @@ impl Table {
         Ok(arrays)
     }
 
-    /// The source of each tap of each output, and its weight if there are several taps.
-    fn taps(self) -> Result<(Vec<i64>, Vec<f64>)> {
+    /// The source and the weight of one of an output's taps.
+    #[inline(always)]
+    fn tap(self, output: usize, tap: usize) -> (usize, f64) {
         let (old, new, step, mode, align_corners) = match self {
-            Self::Pad { size, side, mode } => return Ok((pad_sources(size, side, mode)?, vec![])),
+            Self::Pad { size, side, mode } => return (pad_source(size, side, mode, output), 1.0),
             Self::Resize { old, new, step, mode, align_corners } => {
                 (old, new, step, mode, align_corners)
             }
         };
-        let (last, width) = (old as i64 - 1, self.width());
-        let place = |output: usize| match align_corners {
-            true => output as f64 * (last as f64 / (new - 1).max(1) as f64),
-            false => (output as f64 + 0.5) * step - 0.5,
+        let (last, at) = (old as i64 - 1, output as i64 as f64);
+        let place = match align_corners {
+            true => at * (last as f64 / (new - 1).max(1) as f64),
+            false => (at + 0.5) * step - 0.5,
         };
-        let weighted = |place: &dyn Fn(usize) -> f64, kernel: fn(f64) -> f64| {
-            let offset = |tap: usize| (tap % width + 1) as f64 - (width / 2) as f64;
-            let source = |tap| place(tap / width).floor() + offset(tap);
-            let sources = tabulate(new * width, |tap| (source(tap) as i64).clamp(0, last))?;
-            let weight = |tap| kernel((place(tap / width) - source(tap)).abs());
-            Ok((sources, tabulate(new * width, weight)?))
-        };
-        match mode {
+        // A cast rounds down a place above 0, and `floor` would be a call.
+        let (source, weight) = match mode {
             ResizeMode::Linear => {
-                weighted(&|output| place(output).clamp(0.0, last as f64), |distance| 1.0 - distance)
+                let place = place.clamp(0.0, last as f64);
+                let source = place as i64 + tap as i64;
+                (source, 1.0 - (place - source as f64).abs())
             }
-            ResizeMode::Cubic => weighted(&place, cubic),
+            ResizeMode::Cubic => {
+                let source = place as i64 - i64::from(place < 0.0) + tap as i64 - 1;
+                (source, cubic((place - source as f64).abs()))
+            }
             // Counted exactly, since float32 cannot count the samples of long audio.
             _ if new.is_multiple_of(old) && step == old as f64 / new as f64 => {
-                Ok((tabulate(new, |output| (output / (new / old)) as i64)?, vec![]))
+                ((output / (new / old)) as i64, 1.0)
             }
             // Rounded to float32 like PyTorch's, so that a tie picks the same pixel.
             _ => {
                 let shift = if mode == ResizeMode::NearestExact { 0.5 } else { 0.0 };
-                let place = |output| ((output as f64 + shift) * f64::from(step as f32)) as f32;
-                Ok((tabulate(new, |output| (place(output) as i64).min(last))?, vec![]))
+                (((at + shift) * f64::from(step as f32)) as f32 as i64, 1.0)
             }
-        }
+        };
+        (source.clamp(0, last) as usize, weight)
     }
 }
 
@@ -151,8 +199,8 @@ fn cubic(distance: f64) -> f64 {
     }
 }
 
-/// Checks that an axis has the values to be padded with. Gives how many are left after cropping.
-pub fn check_padding(size: usize, side: [isize; 2], mode: PadMode) -> Result<i128> {
+/// Checks that an axis has the values to be padded with.
+pub fn check_padding(size: usize, side: [isize; 2], mode: PadMode) -> Result<()> {
     let (size, [before, after]) = (size as i128, side.map(|amount| amount as i128));
     let kept = size + before.min(0) + after.min(0);
     let (name, most) = match mode {
@@ -167,23 +215,20 @@ pub fn check_padding(size: usize, side: [isize; 2], mode: PadMode) -> Result<i12
          values to pad from and to keep{}",
         most.map_or(String::new(), |most| format!(", by at most {} a side", most.max(0)))
     );
-    Ok(kept)
+    Ok(())
 }
 
-fn pad_sources(size: usize, side: [isize; 2], mode: PadMode) -> Result<Vec<i64>> {
-    let kept = check_padding(size, side, mode)?;
+fn pad_source(size: usize, side: [isize; 2], mode: PadMode, output: usize) -> usize {
     let (size, [before, after]) = (size as i128, side.map(|amount| amount as i128));
     // Circular padding wraps around what cropping leaves.
-    let start = (-before).max(0);
-    tabulate(usize::try_from(size + before + after).unwrap_or(usize::MAX), |output| {
-        let place = output as i128 - before;
-        let source = match mode {
-            PadMode::Reflect => size - 1 - (size - 1 - place.abs()).abs(),
-            PadMode::Circular => start + (place - start).rem_euclid(kept),
-            _ => place,
-        };
-        source.clamp(0, size - 1) as i64
-    })
+    let (start, kept) = ((-before).max(0), size + before.min(0) + after.min(0));
+    let place = output as i128 - before;
+    let source = match mode {
+        PadMode::Reflect => size - 1 - (size - 1 - place.abs()).abs(),
+        PadMode::Circular => start + (place - start).rem_euclid(kept),
+        _ => place,
+    };
+    source.clamp(0, size - 1) as usize
 }
 
 fn tabulate<T>(len: usize, entry: impl Fn(usize) -> T) -> Result<Vec<T>> {
