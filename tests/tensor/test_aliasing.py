@@ -3,6 +3,7 @@
 In PyTorch every result in `RESULTS` is row-major, so a row-major NumPy array predicts it.
 """
 
+import copy
 import math
 
 import numpy as np
@@ -65,6 +66,7 @@ SHARING = {
 DETACHED = {
     "data": lambda y: y.data.view(-1),
     "detach": lambda y: y.detach().flatten(1),
+    "shallow copy": lambda y: copy.copy(y).flatten(1),
     "data of a reshape": lambda y: y.reshape(2, -1).data,
 }
 COPYING = {
@@ -113,6 +115,13 @@ def test_a_copy_and_its_source_go_their_own_ways(result, name):
     assert_equal(copy_of(y), expected)
     y.zero_()
     assert_equal(copy_of(other), -expected.take(places(COPYING[name], y)))
+
+
+@pytest.mark.parametrize("shuffle", [F.pixel_shuffle, F.pixel_unshuffle])
+def test_a_shuffle_that_moves_nothing_is_a_copy(shuffle):
+    y = features()
+    shuffle(y, 1).zero_()
+    assert_equal(y, features())
 
 
 def test_asking_for_channels_last_copies_once():

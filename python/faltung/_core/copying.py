@@ -82,7 +82,8 @@ def reduce(tensor: Tensor) -> tuple[Any, ...]:
 
 
 def shallow_copy(tensor: T) -> T:
-    result = rebuild_tensor(type(tensor), tensor.detach(), *_layout(tensor))
+    result = _native.TensorBase.__new__(type(tensor), _native.detach(tensor))
+    result.requires_grad = tensor.requires_grad
     vars(result).update(attributes_of(tensor))
     return result
 

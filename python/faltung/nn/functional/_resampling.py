@@ -102,6 +102,8 @@ def _merge_channels_last(blocks: Tensor, order: Sequence[int], shape: Sequence[i
     """Copies `blocks` in `order` into `(..., C, H, W)`, with the channels last in memory."""
     *leading, channels, height, width = shape
     merged = blocks.permute(order).reshape(blocks._shape[0], height, width, channels)
+    if merged._storage_id == blocks._storage_id:
+        merged = merged.clone()
     result = merged.permute(0, 3, 1, 2).reshape(*leading, channels, height, width)
     return _native.as_row_major_result(result)
 
