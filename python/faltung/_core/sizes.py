@@ -97,6 +97,18 @@ def as_float(number: Any) -> Any:
     return number * 1.0 if is_traced(number) else float(number)
 
 
+def as_float32(number: Any) -> Any:
+    """A float that is rounded as in an ONNX graph."""
+    return derive("single", lambda value: float(np.float32(value)), number)
+
+
+def _power(base: Any, exponent: Any) -> Any:
+    """The sign of its exponent decides whether a power of integers is a float, so that branches."""
+    if isinstance(base, Integral) and isinstance(exponent, Integral) and exponent < 0:
+        base = as_float(base)
+    return derive("pow", operator.pow, base, exponent)
+
+
 def _operator(name: str | None, function: Callable[..., Any]) -> tuple[Any, Any]:
     """The method and its reflected form. Without a `name` they pin."""
 
@@ -104,6 +116,8 @@ def _operator(name: str | None, function: Callable[..., Any]) -> tuple[Any, Any]
         # A tensor on the other side takes the size as a number, which is followed.
         if not (isinstance(a, Number) and isinstance(b, Number)):
             return NotImplemented
+        if name == "pow":
+            return _power(a, b)
         return derive(name, function, a, b) if name else _pinned(function, a, b)
 
     return compute, lambda size, other: compute(other, size)

@@ -8,6 +8,7 @@ import numpy as np
 
 from faltung import _native
 from faltung._core.precision import widened
+from faltung._core.sizes import pin
 from faltung._core.types import (
     CPU,
     as_device,
@@ -140,6 +141,7 @@ def _without_tensors(data: Any, array_dtypes: set[str]) -> Any:
         # PyTorch reads a tensor of one element as a number, whatever its shape.
         array_dtypes.add(data.dtype.name)
         return exported(data).reshape(() if data.numel() == 1 else data._shape)
+    data = pin(data, "makes a size a constant")
     if type(data) not in _PYTHON_NUMBERS:
         data = np.asarray(data)
         array_dtypes.add(data.dtype.name)

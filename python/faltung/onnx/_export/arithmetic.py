@@ -49,6 +49,12 @@ def _leaky_relu(x: Value, slope: Value) -> Value:
     return x.then("LeakyRelu", alpha=float(slope.known))
 
 
+def _elu(x: Value, alpha: Value) -> Value:
+    if alpha.known is None:
+        return _where(x > 0, x, x.then("Elu") * alpha)
+    return x.then("Elu", alpha=float(alpha.known))
+
+
 def _atan2(y: Value, x: Value) -> Value:
     angle, half_turn = (y / x).then("Atan"), _where(y < 0, y.like(-math.pi), math.pi)
     beyond_origin = x.then("Abs") + y.then("Abs") > 0
@@ -79,7 +85,7 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
     "atan2": _atan2,
     "leaky_relu": _leaky_relu,
     "log_sigmoid": lambda x: x.then("Neg").then("Softplus").then("Neg"),
-    "elu": lambda x, alpha: x.then("Elu", alpha=float(alpha.known)),
+    "elu": _elu,
     "silu": lambda x: x * x.then("Sigmoid"),
     "gate": lambda x, b: x * b.then("Sigmoid"),
     "huber": lambda x, delta: _where(
@@ -95,8 +101,10 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
 
 def _stand_in(operand: Any, is_number: bool) -> Any:
     """Something that promotes as the operand does."""
+    if not isinstance(operand, Value):
+        return operand
     if is_number:
-        return 1 if isinstance(operand, Value) else operand
+        return 1.0 if operand.is_float else 1
     dtype = getattr(_native, operand.dtype.replace("bool", "bool_"))
     return _ops.ones([1] * len(operand.shape), dtype=dtype)
 
