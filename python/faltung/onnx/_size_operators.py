@@ -49,12 +49,8 @@ def _each(function: Callable[..., Any]) -> Callable[..., Any]:
     )
 
 
-def _single(number: Any) -> Any:
-    return sizes.derive("single", lambda value: float(np.float32(value)), number)
-
-
 def _rounded(number: Any) -> Any:
-    return _single(number) if isinstance(number, float) else number
+    return sizes.as_float32(number) if isinstance(number, float) else number
 
 
 def _is_traced(x: Any) -> bool:
@@ -64,7 +60,7 @@ def _is_traced(x: Any) -> bool:
 def _cast(x: Any, to: int, **_: Any) -> Any:
     if DTYPES[to] == _native.int64:
         return _each(sizes.truncated)(x)
-    return _each(_single)(x) if to == _FLOAT and _is_traced(x) else None
+    return _each(sizes.as_float32)(x) if to == _FLOAT and _is_traced(x) else None
 
 
 def _quotient(a: Any, b: Any) -> Any:
@@ -79,6 +75,12 @@ def _rounding(function: Callable[[float], int]) -> Callable[..., Any]:
     return _each(
         lambda number: function(number) * 1.0 if math.isfinite(sizes.present(number)) else number
     )
+
+
+def _clip(x: Any, min: Any = None, max: Any = None) -> Any:
+    for bound, choose in (min, sizes.maximum), (max, sizes.minimum):
+        x = x if bound is None else _each(choose)(x, np.reshape(bound, ()))
+    return x
 
 
 def _equal(a: Any, b: Any) -> Any:
@@ -110,6 +112,7 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
     "Abs": _each(abs),
     "Min": lambda *xs: functools.reduce(_each(sizes.minimum), xs),
     "Max": lambda *xs: functools.reduce(_each(sizes.maximum), xs),
+    "Clip": _clip,
     "Floor": _rounding(math.floor),
     "Ceil": _rounding(math.ceil),
     "Round": _rounding(round),

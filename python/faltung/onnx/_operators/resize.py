@@ -5,9 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from faltung import _native, _ops
+from faltung._core.sizes import as_float32, truncated
 from faltung._core.tensor import Tensor
 from faltung.nn import functional as F
 from faltung.onnx._operators.table import Context, Ints, operator
@@ -105,7 +104,8 @@ def _scaled(length: int, scale: float) -> int:
     if denominator <= 256:
         return length * numerator // denominator
     # In float32, as the scale is: 10 * 0.7 must give 7.
-    return int(np.float32(float(length)) * np.float32(scale))
+    scaled: int = truncated(as_float32(as_float32(length) * as_float32(scale)))
+    return scaled
 
 
 def _resize(

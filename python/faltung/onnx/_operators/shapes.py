@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from faltung import _native, _ops
-from faltung._core.sizes import is_traced, maximum, minimum
+from faltung._core.sizes import is_traced, maximum, minimum, present
 from faltung._core.tensor import Tensor
 from faltung.nn import functional as F
 from faltung.onnx._operators.elementwise import distinct
@@ -85,10 +85,15 @@ def tile(x: Tensor, repeats: Ints) -> Tensor:
 
 @operator("Concat")
 def concat(*parts: Tensor, axis: int) -> Tensor:
+    def others(part: Tensor) -> list[int]:
+        sizes = list(map(present, part.shape))
+        del sizes[axis]
+        return sizes
+
     # Runtimes pass over an empty part, whatever its other sizes.
-    return _ops.cat(
-        [part for part in parts if part._shape[axis] or part.shape[axis]] or parts, axis
-    )
+    if any(others(part) != others(parts[0]) for part in parts[1:]):
+        parts = tuple(part for part in parts if part.shape[axis]) or parts
+    return _ops.cat(parts, axis)
 
 
 @operator("Split")
