@@ -34,7 +34,7 @@ MAY_REFUSE = {
     "H": ["x.cumprod(2)"],
     "W": [
         *each("v * ft.@@_window(v.shape[0])", "bartlett blackman hamming hann kaiser"),
-        *lines("ft.logspace(0, 1, x.shape[3]); ft.searchsorted(v.sort()[0], y)"),
+        "ft.searchsorted(v.sort()[0], y)",
     ],
     "CHW": ["x * x.stride(1)"],
     "NCHW": [
@@ -42,10 +42,6 @@ MAY_REFUSE = {
         "nn.View(-1, num_input_dims=3)(x)",
         "nn.Reshape(4, 48)(x)",
     ],
-}
-# More of them, for an example with axes of size 1.
-MAY_REFUSE_FROM_ONES = {
-    "HW": ["x.new_zeros(ft.broadcast_shapes(x.shape[2:], (2, 1, 1)))"],
 }
 # And in ONNX, whose windows have fixed sizes.
 MAY_REFUSE_IN_ONNX = {
@@ -63,17 +59,17 @@ MAY_REFUSE_IN_ONNX = {
 }
 # These may be refused outright. They use strides, or check their input's values.
 MAY_NOT_FREEZE = UNRECORDABLE + lines("""
-    ft.eye(x.shape[2], x.shape[3]); m.trace(); x.diagonal(1, 2, 3); m.diag(); v.diag()
+    m.trace(); x.diagonal(1, 2, 3); m.diag(); v.diag()
     s.diag_embed(); z[0, 0].fill_diagonal_(5); x.as_strided((1, 1), (1, 1)); x.histc(4, -2, 2)
-    ft.isin(i, i[0, 0, 0, :2]); (z.__setitem__(b, 0), z)[1]; x.index_fill(3, last, 2)
-    z.index_fill_(3, last, 2); F.fold(s, (3, 5), 2); nn.Fold((3, 5), 2)(s)
+    ft.isin(i, i[0, 0, 0, :2]); (z.__setitem__(b, 0), z)[1]
+    F.fold(s, (3, 5), 2); nn.Fold((3, 5), 2)(s)
     F.fold(x.flatten(2), (x.size(2) + 1, x.size(3) + 1), 2); F.prob_max_pool2d(x, 2, noise=y)
     F.binary_cross_entropy(p, b.float()); nn.BCELoss()(p, b.float())
 """)
 MAY_NOT_EXPORT = MAY_NOT_FREEZE + lines("""
     x.bfloat16().float(); x[:, [0, -1]]; x[:, :, [0, -1], [-1, 0]]; w(4, 3)[i]; x.take(order)
     (z.__setitem__((..., [0, -1]), 3), z)[1]; z.index_put_((ft.tensor([-1]),), y[:1])
-    F.adaptive_max_pool2d(x, 2, True)
+    F.adaptive_max_pool2d(x, 2, True); x.index_fill(3, last, 2); z.index_fill_(3, last, 2)
 """)
 
 
@@ -141,7 +137,7 @@ def test_every_public_op_has_an_expression_or_a_reason():
 
 
 def test_the_tables_name_only_expressions_that_exist():
-    tables = MAY_REFUSE, MAY_REFUSE_FROM_ONES, MAY_REFUSE_IN_ONNX
+    tables = MAY_REFUSE, MAY_REFUSE_IN_ONNX
     listed = [expression for table in tables for row in table.values() for expression in row]
     assert {*listed, *MAY_NOT_EXPORT} <= {*EXPRESSIONS, *UNRECORDABLE}
 
@@ -152,8 +148,7 @@ def test_an_op_is_right_at_other_sizes(expression, kind):
     op, is_onnx = Op(expression), kind is onnx_file
     assert op.works(EXAMPLE)
     for example in op.examples():
-        tables = [MAY_REFUSE_IN_ONNX] * is_onnx + [MAY_REFUSE_FROM_ONES] * (example != EXAMPLE)
-        listed = listed_axes(expression, MAY_REFUSE, *tables)
+        listed = listed_axes(expression, MAY_REFUSE, *[MAY_REFUSE_IN_ONNX] * is_onnx)
         try:
             run, fixed = op.record(kind, example, listed)
         except RefusedError:

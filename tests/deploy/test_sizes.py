@@ -3,9 +3,13 @@
 import contextlib
 import functools
 import inspect
+import io
+import itertools
 import json
+import logging
 import math
 import re
+import sys
 
 import numpy as np
 import pytest
@@ -76,6 +80,24 @@ def prints(x):
     return x / x.shape[2]
 
 
+def logs(x):
+    logging.getLogger("model").error("got %s", x.shape)
+    sys.stderr.write(f"{x.shape}\n")
+    if x.ndim: print(x.shape, file=sys.stderr)  # fmt: skip # noqa: E701
+    return x / x.shape[2]
+
+
+def reads_what_it_prints(x):
+    text = io.StringIO()
+    print(x.shape[2], file=text)
+    return x * len(text.getvalue())
+
+
+def keeps_what_it_prints(x):
+    print(text := str(x.shape[2]))
+    return x * len(text)
+
+
 def length_of(view):
     return lambda x: (y := view(x), x * y.shape[-1])
 
@@ -113,6 +135,11 @@ FOLLOWED = {
     "float": lambda x: x / float(x.shape[2]),
     "root": lambda x: x * x.shape[2] ** 0.5,
     "inverse root": lambda x: x * x.shape[2] ** -0.5,
+    "integers times a float": lambda x: ft.arange(x.shape[2]) * (1 / x.shape[2]),
+    "integers below a float": lambda x: ft.arange(x.shape[2]) < x.shape[2] / 2,
+    "choice of a float": lambda x: ft.where(x > 0, x.shape[2] / 3, 1),
+    "alpha of elu": lambda x: F.elu(x, x.shape[2] / 10),
+    "negative power": lambda x: x * x.shape[2] ** -1 + 2 ** -x.shape[1],
     "abs": lambda x: x * abs(x.shape[2] - 10),
     "floor division of a float": lambda x: x * (x.shape[2] // 2.5) + x.shape[2] % 2.5,
     "head": length_of(lambda x: x[..., :20]),
@@ -144,6 +171,7 @@ FOLLOWED = {
         for f in [mean_of_a_crop, crop_or_pad, crop_or_pad_by_max, same_padding, write_to_a_crop]
     },
     "print": prints,
+    "log": logs,
 }
 SHAPES = [(2, 3, length) for length in (16, 64, 1, 2, 3, 5, 7, 10, 11, 19, 20, 21, 49, 90)]
 SHAPES += [(1, 4, 33), (5, 2, 601)]
@@ -167,6 +195,8 @@ CONVERTED = {
     "is_integer": lambda x: x * (x.shape[2] / 8).is_integer(),
     "sorted": lambda x: x * sorted([x.shape[2], 20, 80])[1],
     "tensor of sizes": lambda x: x[..., :1] * ft.tensor(x.shape),
+    "tensor of a float": lambda x: x * ft.tensor([x.shape[2] / 2]) + ft.tensor(1 / x.shape[2]),
+    "power that may be a fraction": lambda x: x * 2 ** (x.shape[2] % 20 - 10),
     "scale factor": lambda x: F.interpolate(x, scale_factor=32 / x.shape[2], mode="linear"),
     "slope": lambda x: F.leaky_relu(x, 1 / x.shape[2]),
     "eps": lambda x: F.group_norm(x, 1, eps=x.shape[2] / 100),
@@ -179,6 +209,8 @@ CONVERTED = {
     "text of a shape": lambda x: x * len(str(x.shape)),
     "text and back": lambda x: x * int(f"{x.shape[2]}"),
     "json": lambda x: x * len(json.dumps(x.shape[2], default=int)),
+    "printed and read back": reads_what_it_prints,
+    "printed and kept": keeps_what_it_prints,
     "key": lambda x: x * {16: 2, 601: 3}.get(x.shape[2], 5),
     "key of a float": lambda x: x * {8.0: 2, 300.5: 3}.get(x.shape[2] / 2, 5),
     "key of a shape": lambda x: x * {(2, 3, 16): 2, (5, 2, 601): 3}.get(x.shape, 5),
@@ -336,6 +368,19 @@ IMPORTED = {
         node("Concat", [*["zero"] * 5, "extra"], ["pads"], axis=0),
         node("Pad", ["crop", "pads"], ["y"]),
     ],
+    "pad by a clipped float": [
+        node("Cast", ["length"], ["real"], to=FLOAT),
+        node("Sub", ["eight", "real"], ["rest"]),
+        node("Clip", ["rest", "nothing"], ["clipped"]),
+        node("Cast", ["clipped"], ["extra"], to=INT64),
+        node("Concat", [*["zero"] * 5, "extra"], ["pads"], axis=0),
+        node("Pad", ["x", "pads"], ["y"]),
+    ],
+    "join a part that may be empty": [
+        node("Slice", ["x", "ten", "length", "two"], ["tail"]),
+        node("Concat", ["tail", "x"], ["y"], axis=2),
+    ],
+    "resize by a fraction": [node("Resize", ["x", "", "scales"], ["y"], mode="linear")],
     "resize": [
         node("Slice", ["shape", "zero", "two"], ["leading"]),
         node("Mul", ["length", "three"], ["triple"]),
@@ -379,10 +424,9 @@ IMPORTED = {
 def test_the_shape_arithmetic_of_an_imported_graph(record, name, tmp_path):
     start = [node("Shape", ["x"], ["shape"]), node("Gather", ["shape", "two"], ["length"])]
     numbers = {"zero": [0], "one": [1], "two": [2], "three": [3], "ten": [10]}
-    inputs = {"x": sample(1, 4, 16)}
-    path = save(
-        tmp_path / "in.onnx", start + IMPORTED[name], inputs, numbers | {"eight": np.float32(8)}
-    )
+    floats = {"nothing": 0, "eight": 8, "scales": [1, 1, 1.3]}
+    numbers |= {key: np.float32(value) for key, value in floats.items()}
+    path = save(tmp_path / "in.onnx", start + IMPORTED[name], {"x": sample(1, 4, 16)}, numbers)
     run = along(record, 0, 2)(ft.onnx.load(path), values(1, 4, 16))
     for shape in (1, 4, 16), (3, 4, 16), (2, 4, 5), (1, 4, 1), (3, 4, 41):
         assert_same(run(values(*shape)), run_in_runtime(path, sample(*shape)))
@@ -421,6 +465,11 @@ def test_a_refusal_gives_one_reason_and_the_line_of_forward(shape, cause):
         run(values(*shape))
     assert lines_named(refusal.value) == [cause]
     assert ", or " not in str(refusal.value)
+
+
+def test_a_refusal_names_a_method_as_its_caller_does():
+    with pytest.raises(RefusedError, match=": split gives a number of pieces"):
+        frozen_file(lambda x: x.split(4), values(8))(values(9))
 
 
 @pytest.mark.parametrize(("axis", "cause"), [(0, "batch"), (1, "channels"), (2, "height")])
@@ -506,6 +555,31 @@ def test_the_file_of_a_cached_grid_never_uses_a_stale_one(detectors, record):
     for shape in IMAGES:
         assert_right_or_refused(run, twin, values(*shape))
         assert_close(model(values(*shape)), twin(values(*shape)))
+
+
+def test_the_file_of_a_remembered_shape_takes_any_size(earlier, record):
+    model = RemembersTheShape()
+    if earlier:
+        model(values(*earlier))
+    run = along(record, 0, 2, 3)(model, values(*IMAGES[0]))
+    for shape in IMAGES:
+        assert_right(run, model, values(*shape))
+
+
+def test_a_shape_that_is_set_only_once_is_not_set_again(record):
+    def forward(m, x):
+        m.first = m.first or x.shape
+        return F.interpolate(x, m.first[2:], mode="linear")
+
+    model = Forward(forward, first=None)
+    model(values(2, 3, 16))
+    assert_right(record(model, values(2, 3, 16)), model, values(1, 2, 5))
+
+
+def test_a_model_that_alternates_is_refused(record):
+    signs = itertools.cycle([1, -1])
+    with pytest.raises(RefusedError, match="something else on each call"):
+        record(lambda x: x * next(signs), values(2, 3))
 
 
 @pytest.mark.parametrize("axes", [None, {}], ids=["batch", "fixed"])

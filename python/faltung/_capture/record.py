@@ -119,9 +119,8 @@ class _Passes:
             ]
         # The aids changed what forward does, or the first call filled a cache.
         third = self._aided(places if caches and not second else {}, [])
-        others = [
-            graph for graph in (first, second) if graph and third and graph.digest == third.digest
-        ]
+        earlier = [first, second] if places or caches else [second]
+        others = [graph for graph in earlier if graph and third and graph.digest == third.digest]
         return [*others, third] if others and third else []
 
     def _remembered_shapes(self) -> list[tuple[dict[str, Any], str]]:
@@ -135,21 +134,22 @@ class _Passes:
 
         None if forward fails for that, or does not set a shape again, which then was no key.
         """
-        forgotten = Size()
-        kept = [(space, name, space[name]) for space, name in caches]
-        for space, name in caches:
-            space[name] = forgotten
+        kept = [(space, name, space[name], Size([0] * len(space[name]))) for space, name in caches]
+        for space, name, _, zeros in kept:
+            space[name] = zeros
         try:
             with stand_ins.in_place(places):
                 graph = self._run()
-            return None if any(space.get(name) is forgotten for space, name in caches) else graph
+            return (
+                None if any(space.get(name) is zeros for space, name, _, zeros in kept) else graph
+            )
         except Exception:  # Code that asks for `type(n) is int` may raise anything.
             if places or caches:
                 return None
             raise
         finally:
-            for space, name, shape in kept:
-                if space.get(name) is forgotten:
+            for space, name, shape, zeros in kept:
+                if space.get(name) is zeros:
                     space[name] = shape
 
     def _run(self) -> Graph:

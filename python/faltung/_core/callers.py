@@ -7,11 +7,16 @@ import linecache
 import sys
 from collections.abc import Iterator
 from types import FrameType
+from typing import TypeAlias
 
 _LIBRARIES = {"faltung", "numpy", *sys.stdlib_module_names}
 # These call ops and layers, and are none themselves.
 _RUNNERS = ("faltung.nn._module", "faltung._capture", "faltung.onnx._run")
-_REPORTERS = {"print", "warn", "debug", "info", "warning"}
+_REPORTERS = {"print", "pprint", "log", "debug", "info", "warn", "warning", "error", "critical"}
+_CONSOLE = {"sys.stdout", "sys.stderr"}
+
+# A line and a column.
+Position: TypeAlias = tuple[int, int]
 
 
 def _frames() -> Iterator[tuple[FrameType, str]]:
@@ -39,28 +44,41 @@ def library_op() -> str | None:
             break
         own = frame.f_code.co_qualname
         if not (own.startswith("_") or "<" in own or module.startswith("faltung._core")):
-            name = own
+            name = own.removesuffix("_method")
     return name
 
 
 def only_reports() -> bool:
     """Whether the user's statement prints or logs, so that nothing is computed from its text."""
-    frame = user_frame()
-    return frame is not None and frame.f_lineno in _reporting_lines(
-        "".join(linecache.getlines(frame.f_code.co_filename, frame.f_globals))
-    )
+    if any(module == "logging" for _, module in _frames()):  # whose handlers may be anybody's
+        return True
+    if (frame := user_frame()) is None:
+        return False
+    line, _, column, _ = list(frame.f_code.co_positions())[frame.f_lasti // 2]
+    source = "".join(linecache.getlines(frame.f_code.co_filename, frame.f_globals))
+    return any(start <= (line or 0, column or 0) < end for start, end in _reports(source))
 
 
 @functools.lru_cache(maxsize=8)
-def _reporting_lines(source: str) -> set[int]:
-    lines: set[int] = set()
-    others: set[int] = set()
-    for statement in ast.walk(ast.parse(source)):
-        match statement:
-            case ast.Expr(ast.Call(ast.Name(name) | ast.Attribute(attr=name))) if (
-                name in _REPORTERS
-            ):
-                lines.update(range(statement.lineno, (statement.end_lineno or 0) + 1))
-            case ast.stmt():
-                others.add(statement.lineno)
-    return lines - others
+def _reports(source: str) -> list[tuple[Position, Position]]:
+    """Where each statement that only prints or logs starts and ends."""
+    try:
+        tree = ast.parse(source)
+    except SyntaxError:  # The file has changed since it was imported.
+        return []
+    return [
+        ((node.lineno, node.col_offset), (node.end_lineno or 0, node.end_col_offset or 0))
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Expr)
+        and isinstance(node.value, ast.Call)
+        and _is_report(node.value)
+    ]
+
+
+def _is_report(call: ast.Call) -> bool:
+    """Text that is assigned on the way, or goes to another file, could be read back."""
+    owner, _, name = ast.unparse(call.func).rpartition(".")
+    files = [ast.unparse(keyword.value) for keyword in call.keywords if keyword.arg == "file"]
+    assigns = any(isinstance(node, ast.NamedExpr) for node in ast.walk(call))
+    writes = name in _REPORTERS or (name == "write" and owner in _CONSOLE)
+    return writes and _CONSOLE.issuperset(files) and not assigns
