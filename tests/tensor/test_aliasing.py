@@ -365,3 +365,24 @@ def test_view_takes_strides_that_pytorch_refuses():
     expected = copy_of(y).transpose(0, 2, 3, 1).reshape(-1, 4)
     assert_equal(y.permute(0, 2, 3, 1).view(-1, 4), expected)
     assert_equal(features().permute(0, 2, 3, 1).view(-1, 4).neg_(), -expected)
+
+
+def test_memory_that_numpy_has_given_back_does_not_undo_later_writes():
+    y = features()
+    y.stride()  # so that NumPy gets the memory as it is stored
+    row, lent = y[0], y.numpy()
+    flat = y.view(-1)
+    del lent
+    flat.zero_()
+    assert not flat.numpy().any() and not row.numpy().any()
+
+
+def test_a_source_that_only_backward_keeps_does_not_undo_writes_to_its_copied_view():
+    x = values(2, 3).requires_grad_()
+    y = x.exp()
+    loss, flat = y.sum(), y.detach().t().view(-1)
+    del y
+    flat.zero_()
+    assert not flat.numpy().any()
+    loss.backward()
+    assert_close(x.grad, x.exp())

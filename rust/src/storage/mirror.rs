@@ -17,8 +17,19 @@ struct Mirror {
     sides: [(Weak<Storage>, Spec); 2],
     /// Whether this crate refuses to write one side for as long as a tensor shows the other.
     refuses_writes: bool,
-    /// The digest that both had when they last agreed, while either is lent.
-    agreed: Mutex<Option<u64>>,
+    agreed: Mutex<Agreed>,
+}
+
+/// What both sides had when they last agreed.
+enum Agreed {
+    /// While either is lent.
+    Digest(u64),
+    /// While neither is. A write then ends the mirror, since no tensor will show the other side again.
+    Versions([u64; 2]),
+}
+
+fn versions(sides: [&Array; 2]) -> [u64; 2] {
+    sides.map(|side| side.storage().version())
 }
 
 /// The mirrors that a storage is a side of.
@@ -43,17 +54,20 @@ impl Mirror {
             return Ok(());
         };
         let is_lent = a.storage().is_lent() || b.storage().is_lent();
-        if !is_lent && agreed.is_none() {
+        if matches!(*agreed, Agreed::Versions(then) if !is_lent || then != versions([&a, &b])) {
             return Ok(());
         }
         let digests = [a.digest()?, b.digest()?];
-        let first_is_newer = Some(digests[0]) != *agreed;
+        let first_is_newer = !matches!(*agreed, Agreed::Digest(then) if then == digests[0]);
         let (newer, older) = if first_is_newer { (&a, &b) } else { (&b, &a) };
         if digests[0] != digests[1] {
             older.check_distinct("a write through NumPy")?;
             Out(older).copy_from(newer)?;
         }
-        *agreed = is_lent.then_some(digests[usize::from(!first_is_newer)]);
+        *agreed = match is_lent {
+            true => Agreed::Digest(digests[usize::from(!first_is_newer)]),
+            false => Agreed::Versions(versions([&a, &b])),
+        };
         Ok(())
     }
 }
@@ -63,7 +77,8 @@ impl Array {
     pub fn mirror(&self, copy: &Self, refuses_writes: bool) -> Result<()> {
         let arrays = [self, copy];
         let sides = arrays.map(|side| (Arc::downgrade(side.storage()), side.spec().clone()));
-        let mirror = Arc::new(Mirror { sides, refuses_writes, agreed: None.into() });
+        let agreed = Agreed::Versions(versions(arrays)).into();
+        let mirror = Arc::new(Mirror { sides, refuses_writes, agreed });
         for Mirrors { any, list } in arrays.map(|side| &side.storage().mirrors) {
             let mut list = list.lock();
             if list.len() == list.capacity() {
