@@ -183,3 +183,10 @@ def test_a_call_sees_weights_written_through_numpy():
     layer(x)
     layer.weight.detach().numpy()[:] = 2
     assert_close(layer(x), np.full((1, 16, 6, 6), 288))
+
+
+def test_the_bias_has_a_gradient_even_without_input_channels(device):
+    weight = ft.ones(2, 0, 3, device=device, requires_grad=True)
+    bias = ft.ones(2, device=device, requires_grad=True)
+    F.conv1d(ft.ones(4, 0, 7, device=device), weight, bias).sum().backward()
+    assert bias.grad.tolist() == [20, 20]

@@ -236,7 +236,8 @@ impl Operator for Pass {
         let plain = Self { sums_bias: false, is_deferred: false, ..*self };
         let mut gradients: Gradients = smallvec![None; back.needed.len()];
         if back.needed[1] {
-            let sums_bias = needs_bias && self.role == Role::Output && !is_grad_enabled();
+            let has_terms = self.role == Role::Output && self.params.in_channels() > 0;
+            let sums_bias = needs_bias && has_terms && !is_grad_enabled();
             let (mut pass, other) = (Self { role: roles[1], sums_bias, ..plain }, back.input(0)?);
             let results = apply_all(&mut pass, &self.role.reversed(1, &grad, &other))?;
             gradients[1..].iter_mut().zip(results).for_each(|(slot, result)| *slot = Some(result));
