@@ -78,3 +78,13 @@ def test_adaptive_pools(isa, device, case, counts):
 def test_an_adaptive_size_of_none_keeps_that_axis(x):
     check_op(nn.AdaptiveAvgPool2d((None, 1)), lambda x: np.mean(x, 3, keepdims=True), x)
     check_op(nn.AdaptiveMaxPool2d((1, None)), lambda x: np.max(x, 2, keepdims=True), x)
+
+
+@given(arrays((2, 3, 7, 5)))
+def test_an_adaptive_max_pool_without_indices_has_both_derivatives(device, x):
+    windows = list(map(reference.adaptive_windows, x.shape[2:], (3, 2)))
+
+    def maxima(x):
+        return reference.max_pool(x, windows)[0] ** 2
+
+    check_op(lambda x: nn.AdaptiveMaxPool2d((3, 2))(x) ** 2, maxima, x, device=device, order=2)

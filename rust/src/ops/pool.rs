@@ -196,9 +196,10 @@ impl Operator for MaxPool {
         let geometry = *self.geometry.insert(self.windows.geometry(self.name(), inputs.get(0)?)?);
         let (values, [rows, columns]) =
             (geometry.maps(true, inputs.get(0)?)?, geometry.params.axes);
-        let naming =
-            if self.indices || rows.kernel * columns.kernel > 256 { DType::I64 } else { DType::U8 };
-        let winners = values.clone().of(naming);
+        // The number of a tap says where a winner is only in windows that are evenly spaced.
+        let by_tap = self.windows.sliding().is_some() && rows.kernel * columns.kernel <= 256;
+        let winners =
+            values.clone().of(if by_tap && !self.indices { DType::U8 } else { DType::I64 });
         let mut outputs: Outputs = smallvec![];
         outputs.extend(self.indices.then(|| Output::New(winners.clone())));
         outputs.push(Output::New(values));
