@@ -165,3 +165,13 @@ fn threads_add_into_one_gradient_without_losing_any() -> Result<()> {
     assert_eq!(gradient(&x)?, [4000.0; 3]);
     Ok(())
 }
+
+#[test]
+fn a_layout_that_was_put_together_by_hand_is_checked() -> Result<()> {
+    let values = vector(&[1.0, 2.0])?;
+    for strides in [&[usize::MAX][..], &[]] {
+        let (shape, strides) = ([2][..].into(), strides.into());
+        assert!(values.strided(faltung::internal::Layout { shape, strides, offset: 0 }).is_err());
+    }
+    Ok(())
+}

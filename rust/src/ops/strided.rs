@@ -21,7 +21,8 @@ impl Operator for AsStrided {
 
     fn infer(&mut self, inputs: &Inputs<&Spec>) -> Result<Outputs> {
         self.input = inputs.get(0)?.layout.clone();
-        view_output(self.view.clone())
+        let Layout { shape, strides, offset } = &self.view;
+        view_output(Layout::strided(shape, strides, *offset)?)
     }
 
     /// Lays the gradient out as the storage is, and reads the input's from there.
