@@ -440,3 +440,13 @@ def test_bad_calls():
     ]:
         with pytest.raises(error, match=message):
             call()
+
+
+@pytest.mark.parametrize("first", [ft.relu, lambda x: F.max_pool1d(x, 2, return_indices=True)[1]])
+def test_neighbouring_ops_on_one_input_keep_their_own_results(first):
+    def forward(x):
+        return first(x), F.max_pool1d(x, 3, return_indices=True)[0]
+
+    x = ft.randn(2, 3, 12)
+    for got, expected in zip(ft.freeze(forward, x)(x), forward(x), strict=True):
+        assert_equal(got, expected)

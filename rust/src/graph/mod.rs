@@ -105,6 +105,16 @@ impl Source {
     }
 }
 
+impl Node {
+    /// Whether it is a later result of the same op on the same inputs as `previous`.
+    pub fn continues(&self, previous: &Self) -> bool {
+        let form = |node: &Self| serde_json::to_value(&node.source).expect("an op has a JSON form");
+        previous.result < self.result
+            && previous.inputs == self.inputs
+            && form(previous) == form(self)
+    }
+}
+
 impl Guard {
     /// The value after which it can be checked.
     pub fn place(&self) -> usize {

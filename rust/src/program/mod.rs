@@ -37,6 +37,8 @@ struct Step {
     inputs: Vec<Option<usize>>,
     /// Which of its op's results it is.
     result: usize,
+    /// Whether it is a later result of the call that the step before it makes.
+    continues: bool,
     dtype: DType,
     /// The shape that it had for the example.
     shape: Vec<usize>,
@@ -56,13 +58,6 @@ impl Step {
         if let Kernel::Known(value) = &self.kernel { Some(value) } else { None }
     }
 
-    /// Whether it is a later result of the call that `previous` makes.
-    fn continues(&self, previous: &Self) -> bool {
-        matches!(self.kernel, Kernel::Plain(_))
-            && previous.result < self.result
-            && previous.inputs == self.inputs
-    }
-
     fn pick(&self, results: &Arrays) -> Result<Value> {
         let result = results.get(self.result).cloned().map(Arg::Tensor);
         result.ok_or_else(|| error!(Value, "the graph is damaged: an op lacks a result"))
@@ -78,7 +73,7 @@ impl Program {
         device: Device,
     ) -> Result<Self> {
         let mut steps: Vec<Step> = vec![];
-        for node in &graph.nodes {
+        for (index, node) in graph.nodes.iter().enumerate() {
             let known = |input: &Option<usize>| {
                 input.map_or(Some(Arg::Absent), |input| steps[input].known().cloned())
             };
@@ -88,6 +83,7 @@ impl Program {
                 kernel: Kernel::Input,
                 inputs: vec![],
                 result,
+                continues: index > 0 && node.continues(&graph.nodes[index - 1]),
                 dtype,
                 shape,
                 last_reads: vec![],
@@ -161,7 +157,9 @@ impl Program {
                         )?;
                     }
                     let value = step.pick(&results)?;
-                    if self.steps.get(index + 1).is_none_or(|next| !next.continues(step)) {
+                    let goes_on =
+                        |next: &Step| next.continues && matches!(next.kernel, Kernel::Plain(_));
+                    if !self.steps.get(index + 1).is_some_and(goes_on) {
                         results.clear();
                     }
                     value
