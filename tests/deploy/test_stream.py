@@ -1,5 +1,6 @@
 """The chunks of a stream, joined, are the offline result."""
 
+import contextlib
 import itertools
 
 import numpy as np
@@ -291,3 +292,21 @@ def test_chunking_changes_no_bit_and_later_weights_do_not_count():
     whole = streamed(stream, x, [700])
     nn.init.zeros_(model[0].weight)
     assert_equal(streamed(stream, x, [1, 64, 5]), whole)
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda x: x / min(x.shape[-1], 30),
+        lambda x: x + ft.ones(min(x.shape[-1], 30)).sum(),
+        lambda x: F.pad(x, (max(30 - x.shape[-1], 0), 0)),
+    ],
+)
+def test_a_size_that_settles_only_for_long_signals_is_right_or_refused(forward):
+    long, short = ft.randn(1, 4, 50), ft.randn(1, 4, 16)
+    stream = ft.stream(forward, long, dim=2)
+    assert_close(streamed(stream, long[..., :40], [7]), forward(long[..., :40]))
+    with pytest.raises(ValueError, match="signal of 16 samples"):
+        streamed(stream, short, [7])
+    with contextlib.suppress(NotImplementedError):
+        assert_close(streamed(ft.stream(forward, short, dim=2), long, [7]), forward(long))

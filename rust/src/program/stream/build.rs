@@ -32,8 +32,15 @@ impl Plan {
         let shapes = &model.shapes(&zeros)?;
         let values = program.run(&zeros, shapes, true)?;
         let trials = (LONG..LONG + PHASES).chain([ENDLESS]).map(|length| vec![length]).collect();
-        let mut builder =
-            Builder { program, shapes, values, ports: vec![], signals: vec![], trials };
+        let mut builder = Builder {
+            program,
+            shapes,
+            values,
+            ports: vec![],
+            signals: vec![],
+            trials,
+            guards: vec![],
+        };
         let input = Port::whole(0, axis, shape)?;
         let frames = Frames::new(input.layout.numel(), dtype, program.device)?;
         let (timing, work, port) = (Timing::Input, Work::Input, input.clone());
@@ -99,6 +106,7 @@ pub struct Builder<'a> {
     pub signals: Vec<Signal>,
     /// For some lengths of the input, the length of every signal.
     pub trials: Vec<Vec<i64>>,
+    guards: Vec<Guard>,
 }
 
 pub fn refusal(op: &str, why: &str) -> Error {
@@ -129,15 +137,14 @@ impl Builder<'_> {
                     None => self.framewise(index, op).map(Some),
                 }
             }
-            Kernel::Number(size) if self.steady(&self.over_time(size))?.is_none() => {
-                Err(needs_length())
+            Kernel::Number(size) => {
+                self.as_in_example(&self.over_time(size))?.map(|_| None).ok_or_else(needs_length)
             }
             _ => Ok(None),
         }
     }
 
-    fn finish(self, graph: &Graph) -> Result<Plan> {
-        let mut guards = vec![];
+    fn finish(mut self, graph: &Graph) -> Result<Plan> {
         for Guard { holds, reason } in &graph.guards {
             let holds = self.over_time(holds);
             ensure!(
@@ -146,14 +153,14 @@ impl Builder<'_> {
                 "stream: the model must take a signal of any length, but {reason}"
             );
             if holds.has_formula() {
-                guards.push(Guard { holds, reason: reason.clone() });
+                self.guards.push(Guard { holds, reason: reason.clone() });
             }
         }
         let outputs = graph.outputs.iter().map(|&output| self.port(Some(output)));
         let outputs = outputs.collect::<Option<Vec<_>>>();
         let outputs = outputs.ok_or_else(|| refusal("an output", "does not run along time"))?;
-        let mut plan =
-            Plan { signals: self.signals, outputs, guards, receptive_field: 0, delay: 0 };
+        let (signals, guards) = (self.signals, self.guards);
+        let mut plan = Plan { signals, outputs, guards, receptive_field: 0, delay: 0 };
         for output in &plan.outputs {
             let first = self.trials[0][output.signal];
             let reach = (first..first + PHASES).map(|frame| plan.reach(output, frame)).max();
@@ -183,10 +190,10 @@ impl Builder<'_> {
         self.shapes[value].to_vec()
     }
 
-    /// A size in terms of the signals' lengths alone.
+    /// A size in terms of the signals' lengths alone. Its present value is the example's.
     pub fn over_time(&self, size: &Size) -> Size {
         size.substituted(&mut |value, axis| match &self.ports[value] {
-            Some(port) if port.axis == axis => port.length(),
+            Some(port) if port.axis == axis => Size::dim(port.signal, 0, self.shapes[value][axis]),
             _ => self.shapes[value][axis].into(),
         })
     }
@@ -196,14 +203,26 @@ impl Builder<'_> {
         self.trials.iter().map(|lengths| whole(size, lengths)).collect()
     }
 
-    /// The value of a size in terms of lengths, if that is always the same.
-    pub fn steady(&self, size: &Size) -> Result<Option<Size>> {
+    /// The value of a size in terms of lengths, if that is the same for all long inputs. The stream
+    /// then refuses a shorter input that gives another, as one may for `min(length, 100)`.
+    pub fn steady(&mut self, size: &Size) -> Result<Option<Size>> {
         if !size.has_formula() {
             return Ok(Some(size.clone()));
         }
         let values = self.trials.iter().map(|lengths| size.evaluate(&|signal, _| lengths[signal]));
         let values = values.collect::<Result<Vec<_>>>()?;
-        Ok(values.iter().all(|&value| value == values[0]).then(|| values[0].into()))
+        let steady = values.iter().all(|&value| value == values[0]).then(|| Size::from(values[0]));
+        let reason = "a size in the model has another value than for a long one";
+        let guard = |value| Guard { holds: size.equals(value), reason: reason.into() };
+        self.guards.extend(steady.as_ref().map(guard));
+        Ok(steady)
+    }
+
+    /// Like `steady`, for a size of the graph that has decided some of the example's values or shapes.
+    pub fn as_in_example(&mut self, size: &Size) -> Result<Option<Size>> {
+        Ok(self
+            .steady(size)?
+            .filter(|steady| !size.has_formula() || steady.value() == size.value()))
     }
 
     /// Adds a signal, whose frames have `shape` apart from the time axis.

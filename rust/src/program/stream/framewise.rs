@@ -14,7 +14,7 @@ impl Builder<'_> {
     pub fn fill(&mut self, index: usize, mut op: Op) -> Result<Option<Port>> {
         let mut lengths = vec![];
         for (axis, size) in op.sizes().into_iter().enumerate() {
-            if self.steady(size)?.is_none() {
+            if self.as_in_example(size)?.is_none() {
                 lengths.push((axis, size.clone()));
             }
         }
@@ -42,7 +42,7 @@ impl Builder<'_> {
         let is_shape = matches!(op, Op::Reshape(_) | Op::Expand(_));
         for (place, size) in op.sizes().into_iter().enumerate() {
             let steady =
-                if is_shape && place == axis { Some(1.into()) } else { self.steady(size)? };
+                if is_shape && place == axis { Some(1.into()) } else { self.as_in_example(size)? };
             *size = steady.ok_or_else(|| needs_all(&name))?;
         }
         if let Some(view) = self.view(&mut op, &sources[0], axis)? {

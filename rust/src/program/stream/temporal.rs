@@ -103,7 +103,7 @@ impl Builder<'_> {
     }
 
     /// The value of a whole size that must not depend on the length.
-    fn whole_steady(&self, size: &Size) -> Result<Option<i64>> {
+    fn whole_steady(&mut self, size: &Size) -> Result<Option<i64>> {
         Ok(self.steady(size)?.and_then(|size| size.constant()))
     }
 
@@ -294,7 +294,7 @@ impl Builder<'_> {
         divisor: Option<Divisor>,
     ) -> Result<Port> {
         let settings: &Sliding = windows.sliding().ok_or_else(|| needs_all(op))?;
-        let steady = |size: &Size| self.whole_steady(size)?.ok_or_else(|| needs_all(op));
+        let mut steady = |size: &Size| self.whole_steady(size)?.ok_or_else(|| needs_all(op));
         let (kernel, stride) = (steady(&settings.kernel[0])?, steady(&settings.stride[0])?);
         let (padding, dilation) = (settings.padding[0] as i64, settings.dilation[0] as i64);
         let span = (kernel - 1) * dilation + 1;
