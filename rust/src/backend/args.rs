@@ -20,6 +20,25 @@ pub enum Reduction {
     Min,
 }
 
+/// The three tensors of `Σ output * weight * input`. A pass gets two, and gives the third's factor.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Role {
+    Input,
+    Output,
+    Weight,
+}
+
+impl Role {
+    /// The other two, in the order in which the kernels take them.
+    pub fn sources(self) -> [Self; 2] {
+        match self {
+            Self::Input => [Self::Output, Self::Weight],
+            Self::Output => [Self::Input, Self::Weight],
+            Self::Weight => [Self::Input, Self::Output],
+        }
+    }
+}
+
 /// What `gather` and `scatter` report for an index outside `0..size`.
 pub fn index_error(index: i64, axis: usize, size: usize) -> Error {
     error!(Index, "index {index} is out of range for dimension {axis} of size {size}")

@@ -1,4 +1,4 @@
-//! What a convolution with fixed weights can do on top of its sums.
+//! What a convolution can do on top of its sums.
 
 use std::any::Any;
 use std::sync::Arc;
@@ -11,14 +11,15 @@ use crate::base::Result;
 /// The output is `clamp(sums + bias + residual)`.
 #[derive(Clone, Copy)]
 pub struct ConvFusion<'a> {
-    /// Whether the sums are those of `conv_input_grad`.
+    /// Whether the sums are the gradient of the input, which is also the transposed convolution.
     pub transposed: bool,
     pub bias: Option<View<'a>>,
     /// Laid out like the output.
     pub residual: Option<View<'a>>,
     /// The lower and the upper bound. NaN stays NaN.
     pub clamp: Option<[f64; 2]>,
-    pub packed: &'a PackedWeights,
+    /// For a weight that never changes.
+    pub packed: Option<&'a PackedWeights>,
 }
 
 type Packed = Arc<dyn Any + Send + Sync>;

@@ -16,54 +16,28 @@ use super::memory::Buffer;
 use super::simd::{Float, Ptr};
 use super::threads::{for_each_range, for_each_rows, for_each_with_scratch, share};
 use super::{Cpu, Isa};
-use crate::backend::{View, ViewMut};
+use crate::backend::{Role, View, ViewMut};
 use crate::base::{ConvAxis, Layout, ParamsConv2D, Result};
 
 impl Cpu {
-    /// A convolution without groups or dilation, whose weight `(OH, OW, O, C, KH, KW)` has filters
-    /// for each output position. In all three passes the activations are channels last, and the
-    /// weight is contiguous in its last three axes.
-    pub fn local_forward(
+    /// One pass of a convolution without groups or dilation, whose weight `(OH, OW, O, C, KH, KW)`
+    /// has filters for each output position: from the sources of `role`, that tensor or its gradient.
+    /// The activations are channels last, and the weight is contiguous in its last three axes.
+    pub fn local(
         &self,
         params: &ParamsConv2D,
-        input: View,
-        weight: View,
-        output: ViewMut,
+        role: Role,
+        [a, b]: [View; 2],
+        result: ViewMut,
     ) -> Result<()> {
-        let _flush = flush_subnormals();
-        with_float!(input.dtype(), T => {
+        let (_flush, weight) = (flush_subnormals(), if role == Role::Weight { *result } else { b });
+        with_float!(a.dtype(), T => {
             let layer = Local::<T>::new(Isa::current(), params, &weight)?;
-            layer.forward(Ptr::of(&input), Ptr::of(&output))
-        })
-    }
-
-    /// The gradient of `local_forward`'s input.
-    pub fn local_input_grad(
-        &self,
-        params: &ParamsConv2D,
-        grad_output: View,
-        weight: View,
-        grad_input: ViewMut,
-    ) -> Result<()> {
-        let _flush = flush_subnormals();
-        with_float!(grad_output.dtype(), T => {
-            let layer = Local::<T>::new(Isa::current(), params, &weight)?;
-            layer.input_grad(Ptr::of(&grad_output), Ptr::of(&grad_input))
-        })
-    }
-
-    /// The gradient of `local_forward`'s weight.
-    pub fn local_weight_grad(
-        &self,
-        params: &ParamsConv2D,
-        input: View,
-        grad_output: View,
-        grad_weight: ViewMut,
-    ) -> Result<()> {
-        let _flush = flush_subnormals();
-        with_float!(input.dtype(), T => {
-            let layer = Local::<T>::new(Isa::current(), params, &grad_weight)?;
-            layer.weight_grad(Ptr::of(&input), Ptr::of(&grad_output))
+            match role {
+                Role::Output => layer.forward(Ptr::of(&a), Ptr::of(&result)),
+                Role::Input => layer.input_grad(Ptr::of(&a), Ptr::of(&result)),
+                Role::Weight => layer.weight_grad(Ptr::of(&a), Ptr::of(&b)),
+            }
         })
     }
 }

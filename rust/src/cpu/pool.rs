@@ -58,39 +58,27 @@ impl Cpu {
         })
     }
 
-    /// The mean of each window, which has no dilation.
+    /// The mean of each window, which has no dilation. If `transposed`, what the means hand back
+    /// to each element of their windows.
     pub fn avg_pool(
         &self,
         params: &ParamsPool,
         divisor: Divisor,
+        transposed: bool,
         input: View,
         output: ViewMut,
     ) -> Result<()> {
-        with_float!(input.dtype(), T => {
-            let kernel =
-                Average { input: Images::<T>::inputs(params, &input), axes: params.axes, divisor };
-            run(&kernel, params, params.axes.map(|axis| axis.output), output, None);
-            Ok(())
-        })
-    }
-
-    /// The transpose of `avg_pool`.
-    pub fn avg_pool_grad(
-        &self,
-        params: &ParamsPool,
-        divisor: Divisor,
-        grad_output: View,
-        grad_input: ViewMut,
-    ) -> Result<()> {
-        with_float!(grad_output.dtype(), T => {
-            let kernel = AverageGrad {
-                gradient: Images::<T>::outputs(params, &grad_output),
-                windows: windows(params, divisor)?,
-                covers: covers(params)?,
-            };
-            run(&kernel, params, params.axes.map(|axis| axis.input), grad_input, None);
-            Ok(())
-        })
+        let axes = params.axes;
+        with_float!(input.dtype(), T => if transposed {
+            let gradient = Images::<T>::outputs(params, &input);
+            let (windows, covers) = (windows(params, divisor)?, covers(params)?);
+            let kernel = AverageGrad { gradient, windows, covers };
+            run(&kernel, params, axes.map(|axis| axis.input), output, None);
+        } else {
+            let kernel = Average { input: Images::<T>::inputs(params, &input), axes, divisor };
+            run(&kernel, params, axes.map(|axis| axis.output), output, None);
+        });
+        Ok(())
     }
 }
 

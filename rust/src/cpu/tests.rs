@@ -239,8 +239,8 @@ fn pools_and_their_gradients_follow_the_windows() {
                 assert_close(&dx.values(), &routed, 0.0);
             }
             if params.axes[0].dilation == 1 {
-                Cpu.avg_pool(&params, Divisor::Inside, x.view(), y.out()).unwrap();
-                Cpu.avg_pool_grad(&params, Divisor::Inside, g.view(), dx.out()).unwrap();
+                Cpu.avg_pool(&params, Divisor::Inside, false, x.view(), y.out()).unwrap();
+                Cpu.avg_pool(&params, Divisor::Inside, true, g.view(), dx.out()).unwrap();
                 assert_close(&y.values(), &means, 1e-6);
                 assert_close(&dx.values(), &spread, 1e-6);
             }

@@ -6,7 +6,8 @@ use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
 use super::check;
-use super::conv_pass::{Epilogue, Pass, Role};
+use super::conv_pass::{Epilogue, Pass};
+use crate::backend::Role;
 use crate::base::{
     ConvAlgorithm, ConvOptions, Dims, Padding, ParamsConv, ParamsConv2D, Result, Spec, error,
 };
@@ -103,7 +104,7 @@ impl Conv {
         epilogue: Epilogue,
         output: &Array,
     ) -> Result<()> {
-        self.pass().compute(sources, bias, Some(epilogue), Out(output))
+        self.pass().compute(sources, bias, epilogue, Out(output))
     }
 }
 

@@ -6,7 +6,7 @@ use std::borrow::Cow;
 use smallvec::smallvec;
 
 use super::{Alias, Cast, Permute, Reshape, check};
-use crate::backend::{ConvFusion, PackedWeights};
+use crate::backend::{ConvFusion, PackedWeights, Role};
 use crate::base::{Dims, Layout, ParamsConv2D, Result, Spec, dims};
 use crate::storage::{Array, Out, Recipe, kernel, launch};
 use crate::tensor::{
@@ -14,24 +14,7 @@ use crate::tensor::{
     apply_all, is_grad_enabled,
 };
 
-/// The three tensors of `Σ output * weight * input`. A pass gets two, and gives the third's factor.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Role {
-    Input,
-    Output,
-    Weight,
-}
-
 impl Role {
-    /// The other two, in the order in which the kernels take them.
-    pub fn sources(self) -> [Self; 2] {
-        match self {
-            Self::Input => [Self::Output, Self::Weight],
-            Self::Output => [Self::Input, Self::Weight],
-            Self::Weight => [Self::Input, Self::Output],
-        }
-    }
-
     /// The inputs of the pass that gives the gradient of this pass's `input`, from the gradient of
     /// its result and its `other` input.
     pub fn reversed<'a>(
@@ -47,11 +30,12 @@ impl Role {
 }
 
 /// What a convolution with a fixed weight does to its sums: it adds the residual, then clamps.
+#[derive(Default)]
 pub struct Epilogue<'a> {
     /// Laid out like the output.
     pub residual: Option<&'a Array>,
     pub clamp: Option<[f64; 2]>,
-    pub packed: &'a PackedWeights,
+    pub packed: Option<&'a PackedWeights>,
 }
 
 /// Takes the sources of its role and, unless that is the weight, perhaps a bias.
@@ -143,7 +127,7 @@ impl Pass {
         &self,
         [source, weight]: [&Array; 2],
         bias: Option<&Array>,
-        epilogue: Option<Epilogue>,
+        Epilogue { residual, clamp, packed }: Epilogue,
         output: Out,
     ) -> Result<()> {
         let weight = self.for_kernel(Role::Weight, weight);
@@ -151,22 +135,13 @@ impl Pass {
         if weight.is_empty() {
             return Out(&y).fill_channels(bias, 1);
         }
-        let (params, transposed) = (&self.params, self.role == Role::Input);
-        let residual = epilogue
-            .as_ref()
-            .and_then(|epilogue| Some(self.for_kernel(self.role, epilogue.residual?)));
-        launch(
-            self.op,
-            (&*x, &*weight, bias, residual.as_deref(), Out(&y)),
-            |backend, (x, w, bias, residual, y)| match epilogue {
-                Some(Epilogue { clamp, packed, .. }) => {
-                    let fusion = ConvFusion { transposed, bias, residual, clamp, packed };
-                    kernel!(backend.conv_fused(params, x, w, fusion, y))
-                }
-                None if transposed => kernel!(backend.conv_input_grad(params, x, w, bias, y)),
-                None => kernel!(backend.conv_forward(params, x, w, bias, y)),
-            },
-        )
+        let residual = residual.map(|residual| self.for_kernel(self.role, residual));
+        let args = (&*x, &*weight, bias, residual.as_deref(), Out(&y));
+        launch(self.op, args, |backend, (x, w, bias, residual, y)| {
+            let transposed = self.role == Role::Input;
+            let fusion = ConvFusion { transposed, bias, residual, clamp, packed };
+            kernel!(backend.conv(&self.params, x, w, fusion, y))
+        })
     }
 
     fn compute_weights(&self, inputs: &Inputs<Array>, outputs: &[Array]) -> Result<()> {
@@ -221,7 +196,8 @@ impl Operator for Pass {
         }
         let (source, weight) = (inputs.get(0)?, inputs.get(1)?);
         if !self.is_deferred {
-            return self.compute([source, weight], inputs.optional(2), None, Out(&outputs[0]));
+            let (bias, output) = (inputs.optional(2), Out(&outputs[0]));
+            return self.compute([source, weight], bias, Epilogue::default(), output);
         }
         // A copy, or the next update of the weights would have to compute it.
         outputs[0].defer(Postponed(*self, [source.clone(), weight.copied(&weight.layout.order())?]))
@@ -279,6 +255,6 @@ impl Recipe for Postponed {
     }
 
     fn compute(&self, output: Out) -> Result<()> {
-        self.0.compute(self.1.each_ref(), None, None, output)
+        self.0.compute(self.1.each_ref(), None, Epilogue::default(), output)
     }
 }

@@ -1,7 +1,7 @@
 //! Locally connected filtering. The derivatives of each of its three passes are the other two.
 
 use super::check;
-use super::conv_pass::Role;
+use crate::backend::Role;
 use crate::base::{
     ConvOptions, Dims, Error, Layout, Padding, ParamsConv2D, Result, Spec, Tuple, ensure,
 };
@@ -123,10 +123,8 @@ impl Operator for Local {
         if a.is_empty() || b.is_empty() {
             return result.fill(0);
         }
-        launch_widened(OP, (a, b, result), |backend, (a, b, result)| match self.role {
-            Role::Input => kernel!(backend.local_input_grad(&self.params, a, b, result)),
-            Role::Output => kernel!(backend.local_forward(&self.params, a, b, result)),
-            Role::Weight => kernel!(backend.local_weight_grad(&self.params, a, b, result)),
+        launch_widened(OP, (a, b, result), |backend, (a, b, result)| {
+            kernel!(backend.local(&self.params, self.role, [a, b], result))
         })
     }
 

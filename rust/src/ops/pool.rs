@@ -139,24 +139,6 @@ impl Geometry {
             kernel!(backend.max_pool(&self.params, x, y, winners))
         })
     }
-
-    /// The means or, if `transposed`, what they hand back to each element of their windows.
-    pub fn means(
-        &self,
-        divisor: Divisor,
-        transposed: bool,
-        input: &Array,
-        output: &Array,
-    ) -> Result<()> {
-        if input.is_empty() {
-            return Out(output).fill(0);
-        }
-        let [x, y] = [input, output].map(|maps| check::batched(maps, self.params.rank));
-        launch("avg_pool", (&*x, Out(&y)), |backend, (x, y)| match transposed {
-            false => kernel!(backend.avg_pool(&self.params, divisor, x, y)),
-            true => kernel!(backend.avg_pool_grad(&self.params, divisor, x, y)),
-        })
-    }
 }
 
 /// The largest element of each window. For its gradient it saves the winners.

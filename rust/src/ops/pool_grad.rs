@@ -38,7 +38,14 @@ impl Operator for AvgPoolGrad {
     }
 
     fn run(&self, inputs: &Inputs<Array>, outputs: &[Array]) -> Result<()> {
-        self.geometry.means(self.divisor, self.transposed, inputs.get(0)?, &outputs[0])
+        let (params, input, output) = (&self.geometry.params, inputs.get(0)?, &outputs[0]);
+        if input.is_empty() {
+            return Out(output).fill(0);
+        }
+        let [x, y] = [input, output].map(|maps| check::batched(maps, params.rank));
+        launch("avg_pool", (&*x, Out(&y)), |backend, (x, y)| {
+            kernel!(backend.avg_pool(params, self.divisor, self.transposed, x, y))
+        })
     }
 
     fn gradient(&self, back: &Backward) -> Result<Gradients> {

@@ -135,7 +135,7 @@ impl Operator for Convolution {
         };
         let residual = inputs.optional(1).map(for_kernel).transpose()?;
         let epilogue =
-            Epilogue { residual: residual.as_ref(), clamp: self.clamp, packed: &self.packed };
+            Epilogue { residual: residual.as_ref(), clamp: self.clamp, packed: Some(&self.packed) };
         let sources = [&for_kernel(inputs.get(0)?)?, &self.weight];
         self.op.run_with(sources, self.bias.as_ref(), epilogue, &for_kernel(&outputs[0])?)
     }

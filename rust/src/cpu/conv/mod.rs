@@ -31,36 +31,9 @@ use crate::backend::{ConvFusion, View, ViewMut};
 use crate::base::{ParamsConv2D, Result};
 
 impl Cpu {
-    /// A convolution. In all three passes the activations are channels last, the weight is 4-D
-    /// with any strides, and the bias is contiguous.
-    pub fn conv_forward(
-        &self,
-        params: &ParamsConv2D,
-        input: View,
-        weight: View,
-        bias: Option<View>,
-        output: ViewMut,
-    ) -> Result<()> {
-        Call { pass: Pass::Forward, params, input, output: *output, weight, bias, fusion: None }
-            .run()
-    }
-
-    /// The gradient of a convolution's input, which is also the transposed convolution. For that
-    /// use, `bias` has one value per channel of `grad_input`.
-    pub fn conv_input_grad(
-        &self,
-        params: &ParamsConv2D,
-        grad_output: View,
-        weight: View,
-        bias: Option<View>,
-        grad_input: ViewMut,
-    ) -> Result<()> {
-        let (input, output) = (*grad_input, grad_output);
-        Call { pass: Pass::InputGrad, params, input, output, weight, bias, fusion: None }.run()
-    }
-
-    /// `conv_forward` or `conv_input_grad` with a weight that never changes, and what follows it.
-    pub fn conv_fused(
+    /// A convolution or its transpose, and what follows it. In all three passes the activations are
+    /// channels last, the weight is 4-D with any strides, and the bias is contiguous.
+    pub fn conv(
         &self,
         params: &ParamsConv2D,
         input: View,
@@ -119,7 +92,7 @@ impl Call<'_> {
         if let Some(ConvFusion { transposed, residual, clamp, packed, .. }) = self.fusion {
             let (results, residual) =
                 (images[usize::from(!transposed)], residual.as_ref().map(Ptr::of));
-            (job.epilogue, job.kept) = (Epilogue::new(results, residual, clamp), Some(packed));
+            (job.epilogue, job.kept) = (Epilogue::new(results, residual, clamp), packed);
         }
         dispatch::run(&job, self.pass, choose)
     }

@@ -196,29 +196,7 @@ fn gather(
 }
 
 impl Gpu {
-    pub fn conv_forward(
-        &self,
-        params: &ParamsConv2D,
-        input: View,
-        weight: View,
-        bias: Option<View>,
-        output: ViewMut,
-    ) -> Result<()> {
-        gather(self, params, false, [input, weight], bias, *output)
-    }
-
-    pub fn conv_input_grad(
-        &self,
-        params: &ParamsConv2D,
-        grad_output: View,
-        weight: View,
-        bias: Option<View>,
-        grad_input: ViewMut,
-    ) -> Result<()> {
-        gather(self, params, true, [grad_output, weight], bias, *grad_input)
-    }
-
-    pub fn conv_fused(
+    pub fn conv(
         &self,
         params: &ParamsConv2D,
         input: View,
@@ -226,10 +204,7 @@ impl Gpu {
         fusion: ConvFusion,
         mut output: ViewMut,
     ) -> Result<()> {
-        match fusion.transposed {
-            false => self.conv_forward(params, input, weight, fusion.bias, output.reborrow())?,
-            true => self.conv_input_grad(params, input, weight, fusion.bias, output.reborrow())?,
-        }
+        gather(self, params, fusion.transposed, [input, weight], fusion.bias, *output)?;
         let (sums, dtype) = (Source::View(*output), output.dtype());
         if let Some(residual) = fusion.residual {
             self.map(Pointwise::Add, dtype, &[sums, Source::View(residual)], output.reborrow())?;

@@ -1,7 +1,7 @@
 //! The three passes of locally connected filtering. They keep the full precision of float32.
 
 use super::product::{Launch, Product, ProductPlan};
-use crate::backend::{View, ViewMut};
+use crate::backend::{Role, View, ViewMut};
 use crate::base::{ParamsConv2D, Result};
 use crate::cuda::array::address;
 use crate::cuda::gpu::Gpu;
@@ -22,78 +22,45 @@ struct LocalArgs {
 declared_in!("local.cu": LocalArgs);
 
 impl Gpu {
-    pub fn local_forward(
+    pub fn local(
         &self,
         params: &ParamsConv2D,
-        input: View,
-        weight: View,
-        output: ViewMut,
+        role: Role,
+        [a, b]: [View; 2],
+        result: ViewMut,
     ) -> Result<()> {
-        run(self, Pass::Forward, params, [input, weight, *output])
+        let counts @ [batch, channels, filters] =
+            [params.batch(), params.in_channels(), params.out_channels()];
+        let [down, along] = params.axes();
+        let (positions, taps) = (down.output * along.output, down.kernel * along.kernel);
+        let (operands, w) =
+            if role == Role::Weight { ([b, a, *result], *result) } else { ([a, b, *result], b) };
+        let (function, [slices, rows, columns, depth]) = match role {
+            Role::Output => ("local_forward", [positions, batch, filters, channels * taps]),
+            Role::Input => {
+                ("local_input_grad", [down.input * along.input, batch, channels, taps * filters])
+            }
+            Role::Weight => ("local_weight_grad", [positions, filters, channels * taps, batch]),
+        };
+        let product = Product {
+            dtype: a.dtype(),
+            slices,
+            rows,
+            columns,
+            depth,
+            narrow: operands.iter().all(|view| view.span() < 1 << 31),
+            splittable: false,
+            tensor_cores: None,
+        };
+        let Launch { kernel, blocks, plan, .. } = product.plan(self, function)?;
+        let sizes = [down, along].map(|a| [a.input, a.output, a.kernel, a.stride, a.padding[0]]);
+        let args = LocalArgs {
+            plan,
+            addresses: operands.each_ref().map(address),
+            counts,
+            axes: std::array::from_fn(|field| sizes.map(|axis| axis[field])),
+            weight_steps: [0, 1, 2].map(|axis| w.strides()[axis]),
+        };
+        self.launch(&kernel, blocks, &args)
     }
-
-    pub fn local_input_grad(
-        &self,
-        params: &ParamsConv2D,
-        grad_output: View,
-        weight: View,
-        grad_input: ViewMut,
-    ) -> Result<()> {
-        run(self, Pass::InputGrad, params, [*grad_input, weight, grad_output])
-    }
-
-    pub fn local_weight_grad(
-        &self,
-        params: &ParamsConv2D,
-        input: View,
-        grad_output: View,
-        grad_weight: ViewMut,
-    ) -> Result<()> {
-        run(self, Pass::WeightGrad, params, [input, *grad_weight, grad_output])
-    }
-}
-
-/// Which of the three tensors is written.
-enum Pass {
-    Forward,
-    InputGrad,
-    WeightGrad,
-}
-
-fn run(gpu: &Gpu, pass: Pass, params: &ParamsConv2D, [x, w, y]: [View; 3]) -> Result<()> {
-    let counts @ [batch, channels, filters] =
-        [params.batch(), params.in_channels(), params.out_channels()];
-    let [down, along] = params.axes();
-    let (positions, taps) = (down.output * along.output, down.kernel * along.kernel);
-    let (function, operands, [slices, rows, columns, depth]) = match pass {
-        Pass::Forward => ("local_forward", [x, w, y], [positions, batch, filters, channels * taps]),
-        Pass::InputGrad => (
-            "local_input_grad",
-            [y, w, x],
-            [down.input * along.input, batch, channels, taps * filters],
-        ),
-        Pass::WeightGrad => {
-            ("local_weight_grad", [y, x, w], [positions, filters, channels * taps, batch])
-        }
-    };
-    let product = Product {
-        dtype: x.dtype(),
-        slices,
-        rows,
-        columns,
-        depth,
-        narrow: operands.iter().all(|view| view.span() < 1 << 31),
-        splittable: false,
-        tensor_cores: None,
-    };
-    let Launch { kernel, blocks, plan, .. } = product.plan(gpu, function)?;
-    let sizes = [down, along].map(|a| [a.input, a.output, a.kernel, a.stride, a.padding[0]]);
-    let args = LocalArgs {
-        plan,
-        addresses: operands.each_ref().map(address),
-        counts,
-        axes: std::array::from_fn(|field| sizes.map(|axis| axis[field])),
-        weight_steps: [0, 1, 2].map(|axis| w.strides()[axis]),
-    };
-    gpu.launch(&kernel, blocks, &args)
 }

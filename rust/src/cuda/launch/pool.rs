@@ -54,20 +54,11 @@ impl Gpu {
         &self,
         params: &ParamsPool,
         divisor: Divisor,
+        transposed: bool,
         input: View,
         output: ViewMut,
     ) -> Result<()> {
-        pool(self, params, Pool::Average(divisor), false, input, *output)
-    }
-
-    pub fn avg_pool_grad(
-        &self,
-        params: &ParamsPool,
-        divisor: Divisor,
-        grad_output: View,
-        grad_input: ViewMut,
-    ) -> Result<()> {
-        pool(self, params, Pool::Average(divisor), true, grad_output, *grad_input)
+        pool(self, params, Pool::Average(divisor), transposed, input, *output)
     }
 }
 

@@ -217,7 +217,7 @@ impl Case {
             bias: bias.as_ref().map(Array::view),
             residual: None,
             clamp: Some(clamp),
-            packed: &packed,
+            packed: Some(&packed),
         };
         let call = Call {
             fusion: self.clamp.map(fusion),
