@@ -1,23 +1,33 @@
 use std::fmt;
 
+use serde::{Deserialize, Serialize};
+
 use super::Bf16;
 
 /// The type of a tensor's elements. Mixing two gives the greater.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
 #[non_exhaustive]
 pub enum DType {
     /// One byte. Memory that is shared with NumPy can hold any value, and all but 0 are true.
+    #[serde(rename = "bool")]
     Bool,
     /// 8-bit unsigned integer.
+    #[serde(rename = "uint8")]
     U8,
     /// 64-bit signed integer.
+    #[serde(rename = "int64")]
     I64,
     /// 16-bit floating point with the range of `F32`, in which it is computed.
+    #[serde(rename = "bfloat16")]
     BF16,
     /// 32-bit floating point, the default.
     #[default]
+    #[serde(rename = "float32")]
     F32,
     /// 64-bit floating point.
+    #[serde(rename = "float64")]
     F64,
 }
 

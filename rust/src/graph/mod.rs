@@ -46,7 +46,7 @@ pub struct Node {
     pub result: usize,
     /// The shape that it had for the example.
     pub shape: Vec<usize>,
-    #[serde(with = "DTypeName")]
+
     pub dtype: DType,
 }
 
@@ -71,23 +71,6 @@ pub struct Graph {
 }
 
 pub type Constants = BTreeMap<String, Array>;
-
-#[derive(Serialize, Deserialize)]
-#[serde(remote = "DType")]
-enum DTypeName {
-    #[serde(rename = "bool")]
-    Bool,
-    #[serde(rename = "uint8")]
-    U8,
-    #[serde(rename = "int64")]
-    I64,
-    #[serde(rename = "bfloat16")]
-    BF16,
-    #[serde(rename = "float32")]
-    F32,
-    #[serde(rename = "float64")]
-    F64,
-}
 
 impl Source {
     /// Its numbers that may follow the shapes of other values.

@@ -13,8 +13,8 @@ use super::{Node, Source};
 use crate::base::{Error, Result, error};
 use crate::ops::{Op, Overwrite, Reshape, Slice};
 use crate::storage::Array;
-use crate::tensor::observer::{Identity, Observer, observe};
-use crate::tensor::{Arg, Operator, Size, Tensor, no_grad};
+use crate::tensor::observer::{Observer, observe};
+use crate::tensor::{Arg, Operator, Size, Tensor, WeakTensor, no_grad};
 
 /// What a recording is for.
 pub struct RecorderOptions {
@@ -174,7 +174,7 @@ impl Observer for Recorder {
 struct Tracker {
     recording: Recording,
     handles: Vec<Handle>,
-    known: HashMap<Identity, usize>,
+    known: HashMap<WeakTensor, usize>,
     /// The first op that cannot be carried.
     refusal: Option<Error>,
 }
@@ -198,13 +198,13 @@ impl Tracker {
         let owner = view.as_ref().map_or(handle, |(base, _)| self.handles[*base].owner);
         let writes = self.handles.get(owner).map_or(0, |owner| owner.writes);
         self.handles.push(Handle { value, view, owner, writes, outlives_pass: false });
-        self.known.insert(tensor.identity(), handle);
+        self.known.insert(WeakTensor::of(tensor), handle);
         handle
     }
 
     /// A tensor that no recorded op has made is a constant.
     fn handle(&mut self, tensor: &Tensor) -> usize {
-        if let Some(&handle) = self.known.get(&tensor.identity()) {
+        if let Some(&handle) = self.known.get(&WeakTensor::of(tensor)) {
             return handle;
         }
         let value = self.recording.push_constant(tensor.array());
@@ -214,7 +214,7 @@ impl Tracker {
     }
 
     fn known_value(&mut self, tensor: &Tensor) -> Option<usize> {
-        let handle = *self.known.get(&tensor.identity())?;
+        let handle = *self.known.get(&WeakTensor::of(tensor))?;
         Some(self.current(handle))
     }
 

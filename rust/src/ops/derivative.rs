@@ -8,9 +8,9 @@ use std::sync::LazyLock;
 
 use smallvec::SmallVec;
 
-use super::{Operand, pointwise};
+use super::elementwise;
 use crate::backend::Pointwise;
-use crate::base::{DType, Device, Result, Scalar};
+use crate::base::{DType, Device, Result};
 use crate::tensor::{Arg, Backward, Gradients, Saving, Tensor};
 
 /// The gradient of each input of `op`, whose inputs are `a` to `d` and whose output is `y`, given
@@ -151,10 +151,11 @@ pub fn save(op: Pointwise, saving: &mut Saving) {
 
 pub fn gradient(op: Pointwise, back: &Backward) -> Result<Gradients> {
     back.each(|input| match TABLE[op as usize][input].evaluate(back)? {
-        Value::Tensor(gradient) => Ok(gradient),
-        Value::Scalar(value) => {
-            Tensor::full(back.input_shape(input), value, back.grad().dtype(), back.grad().device())
+        Arg::Number(value) => {
+            let (shape, grad) = (back.input_shape(input), back.grad());
+            Tensor::full(shape, value.value(), grad.dtype(), grad.device())
         }
+        gradient => Ok(gradient.tensor().expect("the op saves what its rule reads").clone()),
     })
 }
 
@@ -168,11 +169,6 @@ enum Term {
     Input(usize),
     Constant(f64),
     Apply(Pointwise, Vec<Expr>),
-}
-
-enum Value {
-    Tensor(Tensor),
-    Scalar(Scalar),
 }
 
 impl Pointwise {
@@ -196,41 +192,37 @@ impl Expr {
         }
     }
 
-    fn evaluate(self, back: &Backward) -> Result<Value> {
+    fn evaluate(self, back: &Backward) -> Result<Arg<Tensor>> {
         Ok(match self.0 {
-            Term::Grad => Value::Tensor(back.grad().clone()),
-            Term::Output => Value::Tensor(back.output()?),
-            Term::Constant(value) => Value::Scalar(Scalar::Float(*value)),
+            Term::Grad => Arg::Tensor(back.grad().clone()),
+            Term::Output => Arg::Tensor(back.output()?),
+            Term::Constant(value) => Arg::Number((*value).into()),
             Term::Input(input) => match back.arg(*input)? {
-                Arg::Number(number) => Value::Scalar(number.value()),
-                Arg::Tensor(mask) if mask.dtype() == DType::Bool => Value::Tensor(mask),
                 // On its own, an integer or a narrower float would lose digits.
-                Arg::Tensor(number) => Value::Tensor(number.to_dtype(back.grad().dtype())?),
-                Arg::Absent => unreachable!("the expression has saved it"),
+                Arg::Tensor(number) if number.dtype() != DType::Bool => {
+                    Arg::Tensor(number.to_dtype(back.grad().dtype())?)
+                }
+                other => other,
             },
             Term::Apply(op, operands) => {
                 let values = operands.iter().map(|operand| operand.evaluate(back));
-                apply(*op, &values.collect::<Result<SmallVec<[_; 4]>>>()?)?
+                apply(*op, &mut values.collect::<Result<SmallVec<[_; 4]>>>()?)?
             }
         })
     }
 }
 
-fn apply(op: Pointwise, values: &[Value]) -> Result<Value> {
-    let operand = |value| match value {
-        &Value::Scalar(number) => Operand::Scalar(number),
-        Value::Tensor(tensor) => Operand::Tensor(tensor),
-    };
-    let operands: SmallVec<[_; 4]> = values.iter().map(operand).collect();
-    let Some((&Operand::Scalar(last), others)) = operands.split_last() else {
-        return pointwise(op, &operands).map(Value::Tensor);
-    };
-    if others.iter().any(|operand| matches!(operand, Operand::Tensor(_))) {
-        return pointwise(op, &operands).map(Value::Tensor);
-    }
+fn apply(op: Pointwise, values: &mut [Arg<Tensor>]) -> Result<Arg<Tensor>> {
     // Numbers alone stay a number, of full precision.
-    let last = Tensor::full(&[], last, DType::F64, Device::Cpu)?;
-    pointwise(op, &[others, &[Operand::Tensor(&last)]].concat())?.item().map(Value::Scalar)
+    let is_number = values.iter().all(|value| value.tensor().is_none());
+    if is_number
+        && let [.., last] = values
+        && let Arg::Number(number) = last
+    {
+        *last = Arg::Tensor(Tensor::full(&[], number.value(), DType::F64, Device::Cpu)?);
+    }
+    let result = elementwise(op, values.iter().map(|value| value.map(|tensor| tensor)))?;
+    Ok(if is_number { Arg::Number(result.item()?.into()) } else { Arg::Tensor(result) })
 }
 
 macro_rules! operators {

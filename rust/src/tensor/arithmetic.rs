@@ -1,67 +1,57 @@
 //! What can be done with sizes, by Python's rules.
 
+use serde::de::value::{Error, StrDeserializer};
+use serde::{Deserialize, Serialize};
+
 use crate::base::Scalar;
 
-macro_rules! arithmetic {
-    ($($(#[$doc:meta])+ $variant:ident = $name:literal / $arity:literal,)*) => {
-        /// A step of a size's formula. Its name is part of the format of frozen files.
-        #[derive(Clone, Copy, Debug, PartialEq)]
-        pub enum Arithmetic {
-            $($(#[$doc])+ $variant,)*
-        }
-
-        impl Arithmetic {
-            /// The one of this name, if it takes that many operands.
-            pub fn named(name: &str, operands: usize) -> Option<Self> {
-                match (name, operands) {
-                    $(($name, $arity) => Some(Self::$variant),)*
-                    _ => None,
-                }
-            }
-
-            pub(super) fn name(self) -> &'static str {
-                match self { $(Self::$variant => $name,)* }
-            }
-        }
-    };
-}
-
-arithmetic! {
+/// A step of a size's formula. Its name is part of the format of frozen files.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Arithmetic {
     /// `a + b`
-    Add = "add" / 2,
+    Add,
     /// `a - b`
-    Sub = "sub" / 2,
+    Sub,
     /// `a * b`
-    Mul = "mul" / 2,
+    Mul,
     /// `a // b`, which rounds down.
-    Div = "div" / 2,
+    Div,
     /// `a % b`, which has the sign of `b`.
-    Mod = "mod" / 2,
+    Mod,
     /// `a / b`, which is a float.
-    TrueDiv = "true_div" / 2,
+    TrueDiv,
     /// `a ** b`
-    Pow = "pow" / 2,
+    Pow,
     /// The smaller, as a float if either is one.
-    Min = "min" / 2,
+    Min,
     /// The larger, as a float if either is one.
-    Max = "max" / 2,
+    Max,
     /// 1 if `a == b`, and else 0.
-    Eq = "eq" / 2,
+    Eq,
     /// 1 if `a < b`, and else 0.
-    Lt = "lt" / 2,
+    Lt,
     /// The integer at or below.
-    Floor = "floor" / 1,
+    Floor,
     /// The integer at or above.
-    Ceil = "ceil" / 1,
+    Ceil,
     /// The nearest integer, and the even one of two.
-    Round = "round" / 1,
+    Round,
     /// The integer towards zero.
-    Trunc = "trunc" / 1,
+    Trunc,
     /// The nearest float32, in which ONNX graphs compute some sizes.
-    Single = "single" / 1,
+    Single,
 }
 
 impl Arithmetic {
+    /// The one of this name, if it takes that many operands.
+    pub fn named(name: &str, operands: usize) -> Option<Self> {
+        let op = Self::deserialize(StrDeserializer::<Error>::new(name)).ok()?;
+        let is_unary =
+            matches!(op, Self::Floor | Self::Ceil | Self::Round | Self::Trunc | Self::Single);
+        (operands == if is_unary { 1 } else { 2 }).then_some(op)
+    }
+
     /// An op of one operand ignores `b`. What Python would raise for, or 64 bits cannot hold, is
     /// NaN, and so is everything computed from that.
     pub(super) fn evaluate(self, a: Scalar, b: Scalar) -> Scalar {

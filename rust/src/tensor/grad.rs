@@ -166,8 +166,8 @@ impl Tensor {
             (std::mem::replace(&mut state.edge, edge.clone()), state.retains_grad);
         drop(state);
         if retains {
-            let me = Arc::downgrade(&self.0);
-            let is_me = |who: &Listener| matches!(who, Listener::Collector(t) if t.0.ptr_eq(&me));
+            let me = WeakTensor::of(self);
+            let is_me = |who: &Listener| matches!(who, Listener::Collector(t) if *t == me);
             previous
                 .iter()
                 .for_each(|old| old.node.listeners.lock().retain(|(_, who)| !is_me(who)));
@@ -177,7 +177,7 @@ impl Tensor {
     }
 
     fn collector(&self) -> Listener {
-        Listener::Collector(WeakTensor(Arc::downgrade(&self.0)))
+        Listener::Collector(WeakTensor::of(self))
     }
 
     /// Its node as a leaf with these values: the old one if that fits, else one with the same hooks.

@@ -2,6 +2,7 @@
 
 use std::any::Any;
 use std::cell::RefCell;
+use std::hash::{Hash, Hasher};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
@@ -48,15 +49,33 @@ pub type Hook = dyn Fn(&Tensor) -> Result<Option<Tensor>> + Send + Sync;
 #[derive(Clone)]
 pub enum Listener {
     Hook(Arc<Hook>),
-    /// A tensor that collects it in its `grad`.
+    /// A tensor that collects it in its `grad`. Weak, since the tensor owns the node.
     Collector(WeakTensor),
 }
 
-/// Weak, since the tensor owns the node.
+/// Tells tensors apart for good, without keeping their memory alive.
 #[derive(Clone)]
-pub struct WeakTensor(pub(super) Weak<Mutex<State>>);
+pub struct WeakTensor(Weak<Mutex<State>>);
+
+impl PartialEq for WeakTensor {
+    fn eq(&self, other: &Self) -> bool {
+        self.0.ptr_eq(&other.0)
+    }
+}
+
+impl Eq for WeakTensor {}
+
+impl Hash for WeakTensor {
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        self.0.as_ptr().hash(hasher);
+    }
+}
 
 impl WeakTensor {
+    pub fn of(tensor: &Tensor) -> Self {
+        Self(Arc::downgrade(&tensor.0))
+    }
+
     pub fn upgrade(&self) -> Option<Tensor> {
         self.0.upgrade().map(Tensor)
     }

@@ -15,7 +15,7 @@ pub use apply::{Arrays, apply, apply_all, execute, execute_into};
 pub use arithmetic::Arithmetic;
 pub use backward::{Backward, Gradients, Saving};
 pub use grad::HookHandle;
-pub(crate) use graph::{Edge, Listener, Node};
+pub(crate) use graph::{Edge, Listener, Node, WeakTensor};
 pub use mode::{GradMode, is_grad_enabled, no_grad, set_grad_enabled};
 pub use operator::*;
 pub use size::{Measure, Size, Sizes};

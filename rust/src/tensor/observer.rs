@@ -1,12 +1,9 @@
 //! Lets a recorder follow the ops that run on this thread.
 
 use std::cell::{Cell, RefCell};
-use std::hash::{Hash, Hasher};
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
-use parking_lot::Mutex;
-
-use super::{Arg, Operator, Size, Sizes, State, Tensor};
+use super::{Arg, Operator, Size, Sizes, Tensor};
 use crate::base::{Error, Result};
 
 /// What [`apply`](super::apply) and the few other ways to change a tensor report to.
@@ -67,28 +64,7 @@ pub fn current() -> Option<Arc<dyn Observer>> {
     if IS_OBSERVED.get() { OBSERVER.with_borrow(Clone::clone) } else { None }
 }
 
-/// Tells tensors apart for good, without keeping their memory alive.
-pub struct Identity(Weak<Mutex<State>>);
-
-impl PartialEq for Identity {
-    fn eq(&self, other: &Self) -> bool {
-        self.0.ptr_eq(&other.0)
-    }
-}
-
-impl Eq for Identity {}
-
-impl Hash for Identity {
-    fn hash<H: Hasher>(&self, hasher: &mut H) {
-        self.0.as_ptr().hash(hasher);
-    }
-}
-
 impl Tensor {
-    pub(crate) fn identity(&self) -> Identity {
-        Identity(Arc::downgrade(&self.0))
-    }
-
     /// Its shape, with formulas while it is being recorded.
     #[doc(hidden)]
     pub fn sizes(&self) -> Sizes {

@@ -269,7 +269,9 @@ impl Size {
     pub(crate) fn to_json(&self) -> Json {
         match (self.formula.as_ref().map(|formula| &formula.term), self.value) {
             (Some(Term::Dim(value, axis)), _) => json!({ "dim": [value, axis] }),
-            (Some(Term::Apply(op, operands)), _) => json!({ op.name(): operands }),
+            (Some(Term::Apply(op, operands)), _) => {
+                json!({ json!(op).as_str().unwrap_or_default(): operands })
+            }
             (None, Scalar::Bool(value)) => value.into(),
             (None, Scalar::Int(value)) => value.into(),
             (None, Scalar::Float(value)) if value.is_finite() => value.into(),
