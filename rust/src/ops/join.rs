@@ -48,6 +48,10 @@ impl Operator for Cat {
         new_output(Spec { layout: Layout::dense(&shape, &order)?, dtype, device: first.device })
     }
 
+    fn writes_anywhere(&self) -> bool {
+        true
+    }
+
     fn run(&self, inputs: &Inputs<Array>, outputs: &[Array]) -> Result<()> {
         let (along, output) = (self.axis as usize, &outputs[0]);
         inputs.tensors().zip(&self.starts).try_for_each(|(part, &start)| {

@@ -125,40 +125,33 @@ impl Operator for ClassLoss {
         {
             own.equals(other).holds("a loss needs a target for each prediction");
         }
-        let options = ClassLossOptions { weight: inputs.optional(2), ..self.options };
         one(input.in_widened(|input| match self.takes_scores {
-            true => {
-                input.log_softmax(axis as isize)?.picked_loss(self.name(), axis, target, &options)
-            }
-            false => input.picked_loss(self.name(), axis, target, &options),
+            true => self.picked(&input.log_softmax(axis as isize)?, axis, inputs),
+            false => self.picked(input, axis, inputs),
         }))
     }
 }
 
-impl Tensor {
-    fn picked_loss(
-        &self,
-        op: &str,
-        axis: usize,
-        target: &Self,
-        options: &ClassLossOptions,
-    ) -> Result<Self> {
-        let (sizes, along) = (self.sizes(), axis as isize);
+impl ClassLoss {
+    /// The loss of these log-probabilities.
+    fn picked(&self, input: &Tensor, axis: usize, inputs: &Inputs<Tensor>) -> Result<Tensor> {
+        let (op, options, target) = (self.name(), &self.options, inputs.get(1)?);
+        let (sizes, along) = (input.sizes(), axis as isize);
         let counts = target.ne(options.ignore_index)?;
         let classes = counts.choose(&target.to_dtype(DType::I64)?, 0)?.unsqueeze(along)?;
-        let spread = |weight: &Self| {
+        let spread = |weight: &Tensor| {
             let column =
                 (0..sizes.len()).map(|i| if i == axis { sizes[i].clone() } else { 1.into() });
-            weight.to_dtype(self.dtype())?.regrouped(column.collect())?.expand_to(sizes.clone())
+            weight.to_dtype(input.dtype())?.regrouped(column.collect())?.expand_to(sizes.clone())
         };
-        let weighted = options.weight.map(spread).transpose()?;
-        let of_target = |values: &Self| {
+        let weighted = inputs.optional(2).map(spread).transpose()?;
+        let of_target = |values: &Tensor| {
             let picked = values.gather(along, &classes).map_err(|cause| match cause.kind() {
                 ErrorKind::Index => {
                     error!(
                         Index,
                         "{op}: targets must be below {} classes or ignore_index ({cause})",
-                        self.shape()[axis]
+                        input.shape()[axis]
                     )
                 }
                 _ => cause,
@@ -167,12 +160,12 @@ impl Tensor {
         };
 
         let weights = weighted.as_ref().map(of_target).transpose()?;
-        let mut scores = of_target(self)?;
+        let mut scores = of_target(input)?;
         if let Some(weights) = &weights {
             scores = scores.mul(weights)?;
         }
         if options.label_smoothing > 0.0 {
-            let all = weighted.map_or_else(|| Ok(self.clone()), |weight| self.mul(&weight))?;
+            let all = weighted.map_or_else(|| Ok(input.clone()), |weight| input.mul(&weight))?;
             let spread = all.mean(&[along], false)?.mul(options.label_smoothing)?;
             scores = scores.mul(1.0 - options.label_smoothing)?.add(&spread)?;
         }

@@ -54,7 +54,6 @@ impl Builder<'_> {
             None => Operand::Fixed(self.value(input)),
         };
         let work = match op {
-            Op::Cat(cat) => Work::Cat(cat.axis as usize),
             Op::Cast(_) => Work::Pick,
             op => Work::Apply(op, self.step(index).result, inputs.iter().map(operand).collect()),
         };

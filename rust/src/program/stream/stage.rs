@@ -42,8 +42,7 @@ pub enum Work {
     Edges([Value; 2]),
     /// Makes the edges from the source itself.
     Extend(PadMode),
-    /// Joins the sources along this axis.
-    Cat(usize),
+
     /// A 2-D convolution of the image that the frames make. A second source is its residual.
     Conv(Box<Convolution>),
     /// `divisor` is `None` for a max pool.
@@ -51,7 +50,7 @@ pub enum Work {
         dilation: i64,
         divisor: Option<Divisor>,
     },
-    /// One result of an op that keeps to its own frame. Unless that is elementwise, it allocates.
+    /// One result of an op that keeps to its own frame. It allocates unless it writes anywhere.
     Apply(Op, usize, Vec<Operand>),
 }
 
@@ -105,18 +104,11 @@ impl Signal {
             }
             Work::Unpack(step) => self.unpack(from(), new, *step)?,
             Work::Edges(_) | Work::Extend(_) => self.pad(from(), new)?,
-            Work::Cat(axis) => {
-                let (output, mut start) = (output(), 0);
-                for part in (0..self.sources.len()).map(|index| source(index, new.clone())) {
-                    let place = output.layout.slice(*axis, start, part.shape()[*axis], 1);
-                    Out(&output.with_layout(place)).copy_from(&part)?;
-                    start += part.shape()[*axis];
-                }
-            }
+
             Work::Conv(_) => self.convolve(earlier, new)?,
             Work::Pool { dilation, divisor } => self.pool(from(), new, *dilation, *divisor)?,
-            Work::Apply(Op::Pointwise(op), _, inputs) => {
-                execute_into(&mut op.clone(), &mut operands(inputs), &output())?
+            Work::Apply(op, _, inputs) if op.writes_anywhere() => {
+                execute_into(&mut *op.clone(), &mut operands(inputs), &output())?
             }
             Work::Apply(op, result, inputs) => {
                 Out(&output())
