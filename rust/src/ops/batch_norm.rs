@@ -2,19 +2,11 @@
 
 use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
-use smallvec::smallvec;
-
-use super::check;
 use super::elementwise::map;
 use super::fusion::{Affine, Masked, Normalized};
+use super::prelude::*;
 use crate::backend::{NormGradients, Pointwise, RunningStatistics};
-use crate::base::{Layout, Result, Spec, Tuple, bail, ensure};
-use crate::storage::{Array, Input, Out, kernel, launch};
-use crate::tensor::{
-    Backward, Gradients, Inputs, NominalOrder, Operator, Output, Outputs, Results, Saving, Tensor,
-    apply, apply_all, is_grad_enabled, one,
-};
+use crate::storage::Input;
 
 const OP: &str = "batch_norm";
 

@@ -2,19 +2,10 @@
 
 use std::cell::Cell;
 
-use serde::{Deserialize, Serialize};
-use smallvec::SmallVec;
-
-use super::check;
 use super::conv_pass::{Epilogue, Pass};
+use super::prelude::*;
 use crate::backend::Role;
-use crate::base::{
-    ConvAlgorithm, ConvOptions, Dims, Padding, ParamsConv, ParamsConv2D, Result, Spec, error,
-};
-use crate::storage::{Array, Out};
-use crate::tensor::{
-    Backward, Gradients, Inputs, NominalOrder, Operator, Outputs, Saving, Tensor, apply, new_output,
-};
+use crate::base::{ConvAlgorithm, ConvOptions, Padding, ParamsConv, ParamsConv2D};
 
 thread_local!(static ALGORITHM: Cell<ConvAlgorithm> = const { Cell::new(ConvAlgorithm::Auto) });
 

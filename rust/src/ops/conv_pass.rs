@@ -3,16 +3,12 @@
 
 use std::borrow::Cow;
 
-use smallvec::smallvec;
-
-use super::{Alias, Cast, Permute, Reshape, check};
+use super::prelude::*;
+use super::{Alias, Cast, Permute, Reshape};
 use crate::backend::{ConvFusion, PackedWeights, Role};
-use crate::base::{Dims, Layout, ParamsConv2D, Result, Spec, dims};
-use crate::storage::{Array, Out, Recipe, kernel, launch};
-use crate::tensor::{
-    Arg, Backward, Edge, Gradients, Inputs, Operator, Output, Outputs, Saving, Tensor, apply,
-    apply_all, is_grad_enabled,
-};
+use crate::base::{ParamsConv2D, dims};
+use crate::storage::Recipe;
+use crate::tensor::Edge;
 
 impl Role {
     /// The inputs of the pass that gives the gradient of this pass's `input`, from the gradient of

@@ -1,14 +1,7 @@
 //! The same values in other memory.
 
-use serde::{Deserialize, Serialize};
-use smallvec::smallvec;
-
-use crate::base::{DType, Device, Dims, Layout, Result, Spec};
-use crate::storage::{Array, LazyCopy, Out};
-use crate::tensor::{
-    Backward, Gradients, Inputs, NominalOrder, Operator, Output, Outputs, Results, Tensor, apply,
-    new_output, one,
-};
+use super::prelude::*;
+use crate::storage::LazyCopy;
 
 /// A copy, which may have another dtype, device or order of axes. A graph holds only the dtype.
 #[derive(Clone, Default, Serialize, Deserialize)]

@@ -1,15 +1,11 @@
 //! New tensors, and reading their values back.
 
-use serde::{Deserialize, Serialize};
-
-use super::{check, elementwise};
+use super::elementwise;
+use super::prelude::*;
 use crate::backend::{Memory, Pointwise};
-use crate::base::{DType, Device, Dims, Element, Layout, Result, Scalar, Spec, Tuple, ensure};
-use crate::storage::{Array, Out, Owner, Storage};
-use crate::tensor::{
-    Arg, Arithmetic, Inputs, NominalOrder, Operator, Outputs, Size, Sizes, Tensor, apply,
-    new_output, observer,
-};
+use crate::base::{Element, Scalar};
+use crate::storage::{Owner, Storage};
+use crate::tensor::{Arithmetic, observer};
 
 /// A tensor of one value.
 #[derive(Clone, Serialize, Deserialize)]

@@ -1,11 +1,9 @@
 //! The steps of optimisers. Each is one op that updates all parameters and their state.
 
-use smallvec::{SmallVec, smallvec};
-
+use super::prelude::*;
 use crate::backend::{AdamOptions, AdamSlot, SgdOptions, SgdSlot};
-use crate::base::{Result, Spec, Tuple, ensure};
-use crate::storage::{Array, Out, kernel, launch_widened};
-use crate::tensor::{Arg, Inputs, Operator, Outputs, Tensor, apply_all, no_grad};
+use crate::storage::launch_widened;
+use crate::tensor::no_grad;
 
 /// What Adam remembers of one parameter.
 #[derive(Clone)]

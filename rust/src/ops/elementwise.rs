@@ -1,17 +1,12 @@
 //! Elementwise ops: broadcasting and promotion around the table of formulas.
 
-use serde::{Deserialize, Serialize};
-use smallvec::SmallVec;
-
 use super::operand::{promoted, result_order};
+use super::prelude::*;
 use super::{Operand, derivative, fusion, pool_grad};
 use crate::backend::{Domain, Pointwise};
-use crate::base::{DType, Device, Dims, Layout, Result, Spec, bail, broadcast_shapes, ensure};
-use crate::storage::{Array, Input, Out, kernel, launch_as_stored};
-use crate::tensor::{
-    Arg, Backward, Gradients, Inputs, NominalOrder, Operator, Outputs, Saving, Tensor, apply,
-    execute, new_output,
-};
+use crate::base::broadcast_shapes;
+use crate::storage::{Input, launch_as_stored};
+use crate::tensor::execute;
 
 type Args<'a> = SmallVec<[Arg<&'a Tensor>; 4]>;
 

@@ -5,14 +5,10 @@
 
 use std::sync::Arc;
 
-use super::check;
 use super::elementwise::map;
+use super::prelude::*;
 use crate::backend::{Bounds, Normalization, Pointwise, View};
-use crate::base::{Layout, Result, Spec};
-use crate::storage::{Array, Input, Out, Recipe, kernel, launch};
-use crate::tensor::{
-    Arg, Backward, Gradients, Inputs, Operator, Outputs, Saving, apply, is_grad_enabled, new_output,
-};
+use crate::storage::{Input, Recipe};
 
 /// The per-channel values of one batch norm call. Nobody else can write them.
 pub struct Affine {

@@ -6,16 +6,10 @@
 //!
 //! Either way, what earlier ops saved for their gradients stays as it was.
 
-use smallvec::smallvec;
-
+use super::Operand;
+use super::prelude::*;
 use super::strided::view_history;
-use super::{Operand, check};
-use crate::base::{Layout, Result, Spec, Tuple, bail, ensure, error};
-use crate::storage::{Array, Out};
-use crate::tensor::{
-    Arg, Backward, Edge, Gradients, Inputs, NominalOrder, Operator, Output, Outputs, Results,
-    Tensor, apply, is_grad_enabled, new_output, observer, one,
-};
+use crate::tensor::{Edge, observer};
 
 /// The second input, a tensor or a number, in the shape and dtype of the first.
 #[derive(Clone)]

@@ -1,14 +1,7 @@
 //! Larger tensors made of smaller ones.
 
-use serde::{Deserialize, Serialize};
-
-use super::check;
 use super::operand::result_order;
-use crate::base::{Dims, Layout, Result, Spec, Tuple, bail, ensure};
-use crate::storage::{Array, Out};
-use crate::tensor::{
-    Arg, Backward, Gradients, Inputs, NominalOrder, Operator, Outputs, Tensor, apply, new_output,
-};
+use super::prelude::*;
 
 /// Joins its inputs along an axis. Their other sizes must agree; their dtypes are promoted.
 #[derive(Clone, Serialize, Deserialize)]

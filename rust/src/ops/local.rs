@@ -1,14 +1,9 @@
 //! Locally connected filtering. The derivatives of each of its three passes are the other two.
 
-use super::check;
+use super::prelude::*;
 use crate::backend::Role;
-use crate::base::{
-    ConvOptions, Dims, Error, Layout, Padding, ParamsConv2D, Result, Spec, Tuple, ensure,
-};
-use crate::storage::{Array, Out, kernel, launch_widened};
-use crate::tensor::{
-    Backward, Gradients, Inputs, Operator, Outputs, Results, Saving, Tensor, apply, new_output, one,
-};
+use crate::base::{ConvOptions, Error, Padding, ParamsConv2D};
+use crate::storage::launch_widened;
 
 const OP: &str = "local_conv2d";
 

@@ -1,8 +1,7 @@
 //! Losses against class indices.
 
-use super::check;
-use crate::base::{DType, Dims, ErrorKind, Layout, Result, Spec, Tuple, ensure, error};
-use crate::tensor::{Inputs, Operator, Outputs, Results, Tensor, apply, new_output, one};
+use super::prelude::*;
+use crate::base::ErrorKind;
 
 /// How the losses of a batch are combined.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -1,13 +1,7 @@
 //! Matrix products.
 
-use serde::{Deserialize, Serialize};
-
-use super::check;
-use crate::base::{Dims, Layout, Result, Spec, Tuple, broadcast_shapes, ensure};
-use crate::storage::{Array, Out, kernel, launch};
-use crate::tensor::{
-    Backward, Gradients, Inputs, Operator, Outputs, Results, Saving, Tensor, apply, new_output, one,
-};
+use super::prelude::*;
+use crate::base::broadcast_shapes;
 
 /// The shape of the product of two shapes.
 fn product_shape(left: &[usize], right: &[usize]) -> Result<Dims> {

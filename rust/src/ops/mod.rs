@@ -20,6 +20,7 @@ mod matmul;
 mod operand;
 mod pool;
 mod pool_grad;
+mod prelude;
 mod prob_pool;
 mod random;
 mod reduce;

@@ -1,18 +1,10 @@
 //! Max and average pooling, sliding or adaptive. The batch axis is optional.
 
-use serde::{Deserialize, Serialize};
-use smallvec::smallvec;
-
-use super::check;
 use super::conv::per_axis;
 use super::pool_grad::{AvgPoolGrad, Spread, note_activation};
+use super::prelude::*;
 use crate::backend::Divisor;
-use crate::base::{DType, Dims, Layout, ParamsPool, PoolOptions, Result, Spec, Tuple, ensure};
-use crate::storage::{Array, Out, kernel, launch};
-use crate::tensor::{
-    Backward, Gradients, Inputs, NominalOrder, Operator, Output, Outputs, Results, Saving, Size,
-    Sizes, Tensor, apply, apply_all, new_output, one,
-};
+use crate::base::{ParamsPool, PoolOptions};
 
 /// [`PoolOptions`] for any number of axes, and for sizes with formulas.
 #[derive(Clone, Serialize, Deserialize)]

@@ -6,13 +6,12 @@
 use std::sync::{Arc, Weak};
 
 use super::pool::Geometry;
-use super::{Elementwise, check, pointwise};
+use super::prelude::*;
+use super::{Elementwise, pointwise};
 use crate::backend::{Divisor, Pointwise};
-use crate::base::{DType, Layout, ParamsPool, Result, Spec};
-use crate::storage::{Array, Kept, Out, Recipe, Storage, kernel, launch};
-use crate::tensor::{
-    Arg, Backward, Gradients, Inputs, Operator, Outputs, Saving, Tensor, apply, execute, new_output,
-};
+use crate::base::ParamsPool;
+use crate::storage::{Kept, Recipe, Storage};
+use crate::tensor::execute;
 
 /// The transpose of an average pool, or the pool again. Each is the other's gradient.
 #[derive(Clone, Copy)]

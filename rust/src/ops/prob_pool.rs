@@ -1,15 +1,13 @@
 //! Probabilistic max pooling: noise decides the winner of each window, and leaves its value alone.
 
-use smallvec::smallvec;
-
 use super::index::gather;
+use super::pointwise;
 use super::pool::{Geometry, Windows};
 use super::pool_grad::Spread;
-use super::{check, pointwise};
+use super::prelude::*;
 use crate::backend::{Distribution, Pointwise};
-use crate::base::{DType, Dims, Layout, PoolOptions, Result, Spec, Tuple, ensure};
-use crate::storage::{Array, Generator};
-use crate::tensor::{Backward, Gradients, Inputs, Operator, Output, Outputs, Tensor, apply};
+use crate::base::PoolOptions;
+use crate::storage::Generator;
 
 const OP: &str = "prob_max_pool2d";
 

@@ -1,12 +1,9 @@
 //! Random tensors and dropout. The same seed gives the same values on any device.
 
-use super::check;
+use super::prelude::*;
 use crate::backend::Distribution;
-use crate::base::{Bf16, DType, Device, Dims, Layout, RandomKey, Result, Spec, ensure};
-use crate::storage::{Array, Generator, Out, kernel, launch};
-use crate::tensor::{
-    Backward, Gradients, Inputs, NominalOrder, Operator, Outputs, Tensor, apply, new_output,
-};
+use crate::base::{Bf16, RandomKey};
+use crate::storage::Generator;
 
 /// Independent draws, in the dtype that the kernel draws in.
 #[derive(Clone)]

@@ -1,17 +1,10 @@
 //! Reductions. Throughout, no axes at all means every axis.
 
-use serde::{Deserialize, Serialize};
-use smallvec::SmallVec;
-
+use super::elementwise;
 use super::elementwise::map;
-use super::{check, elementwise};
+use super::prelude::*;
 use crate::backend::{Pointwise, Reduction};
-use crate::base::{DType, Dims, Layout, Result, Spec, Tuple, ensure};
-use crate::storage::{Array, Input, Out, kernel, launch_as_stored};
-use crate::tensor::{
-    Arg, Backward, Gradients, Inputs, Operator, Outputs, Results, Saving, Size, Sizes, Tensor,
-    apply, new_output, one,
-};
+use crate::storage::{Input, launch_as_stored};
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]

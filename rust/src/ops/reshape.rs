@@ -1,15 +1,6 @@
 //! Views that show every element: other shapes, other orders of axes, repeats.
 
-use serde::{Deserialize, Serialize};
-use smallvec::SmallVec;
-
-use super::check;
-use crate::base::{Dims, Layout, Result, Spec, Tuple, bail, ensure, error, resolve_axis};
-use crate::storage::{Array, Out};
-use crate::tensor::{
-    Backward, Gradients, Inputs, Operator, Outputs, Size, Sizes, Tensor, apply, new_output,
-    view_output,
-};
+use super::prelude::*;
 
 /// The elements in row-major order under another shape, in which one size may be -1: a view if the
 /// strides allow, and otherwise a copy.

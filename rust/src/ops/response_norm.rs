@@ -1,13 +1,9 @@
 //! Response normalisation: each value is damped by the squares of its neighbours.
 
-use super::{check, pointwise};
+use super::pointwise;
+use super::prelude::*;
 use crate::backend::{Pointwise, ResponseNorm};
-use crate::base::{Layout, Result, Spec, Tuple, bail, ensure};
-use crate::storage::{Array, Out, kernel, launch_widened};
-use crate::tensor::{
-    Backward, Gradients, Inputs, NominalOrder, Operator, Outputs, Results, Saving, Tensor, apply,
-    is_grad_enabled, new_output, one,
-};
+use crate::storage::launch_widened;
 
 const OP: &str = "response_norm";
 

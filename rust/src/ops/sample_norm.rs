@@ -1,16 +1,7 @@
 //! Normalisation within each sample: group, instance and layer norm.
 
-use serde::{Deserialize, Serialize};
-use smallvec::smallvec;
-
-use super::check;
+use super::prelude::*;
 use crate::backend::{NormGradients, Normalization};
-use crate::base::{DType, Dims, Layout, Result, Spec, Tuple, ensure};
-use crate::storage::{Array, Out, kernel, launch};
-use crate::tensor::{
-    Backward, Gradients, Inputs, NominalOrder, Operator, Output, Outputs, Results, Saving, Size,
-    Sizes, Tensor, apply, apply_all, is_grad_enabled, one,
-};
 
 /// Takes the activations, weight and bias.
 #[derive(Clone, Default, Serialize, Deserialize)]

@@ -1,11 +1,8 @@
 //! Ops that run along one axis and keep its length.
 
-use serde::{Deserialize, Serialize};
-
+use super::prelude::*;
 use crate::backend::{View, ViewMut};
-use crate::base::{DType, Layout, Result, Spec, resolve_axis};
-use crate::storage::{Array, Backend, Out, kernel, launch};
-use crate::tensor::{Backward, Gradients, Inputs, Operator, Outputs, Tensor, apply, new_output};
+use crate::storage::Backend;
 
 /// A result whose rows along `axis` are contiguous, as these kernels want them.
 fn rows_like(op: &str, input: &Spec, axis: &mut isize, dtype: DType) -> Result<Outputs> {

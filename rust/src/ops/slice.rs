@@ -1,14 +1,6 @@
 //! Views that show some of the elements. The gradient is zero outside them.
 
-use serde::{Deserialize, Serialize};
-
-use super::check;
-use crate::base::{Dims, Layout, Result, Spec, Tuple, ensure};
-use crate::storage::{Array, Out};
-use crate::tensor::{
-    Backward, Gradients, Inputs, Operator, Output, Outputs, Results, Size, Sizes, Tensor, apply,
-    apply_all, new_output, view_output,
-};
+use super::prelude::*;
 
 /// The rule of a view of some elements of an input that has its axes in this order.
 pub(super) fn padded_with_zeros(

@@ -1,14 +1,6 @@
 //! Softmax and its logarithm.
 
-use serde::{Deserialize, Serialize};
-
-use super::check;
-use crate::base::{Dims, Result, Spec, resolve_axis};
-use crate::storage::{Array, Out, kernel, launch};
-use crate::tensor::{
-    Backward, Gradients, Inputs, Operator, Outputs, Saving, Tensor, apply, is_grad_enabled,
-    new_output,
-};
+use super::prelude::*;
 
 /// `exp(x)`, scaled to add up to 1 along an axis, or the logarithm of that.
 #[derive(Clone, Serialize, Deserialize)]

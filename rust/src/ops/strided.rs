@@ -1,11 +1,8 @@
 //! Views that are given by strides. No graph can hold them, since it leaves layouts open.
 
-use super::check;
+use super::prelude::*;
 use super::slice::padded_with_zeros;
-use crate::base::{DType, Dims, Layout, Result, Spec, ensure};
-use crate::tensor::{
-    Backward, Edge, Gradients, Inputs, Operator, Outputs, Tensor, apply, view_output,
-};
+use crate::tensor::Edge;
 
 /// Any view of the input's storage.
 #[derive(Clone)]
