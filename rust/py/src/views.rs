@@ -52,7 +52,7 @@ functions! {
     #[keeps_gil] fn transpose(input: T, first: Int, second: Int) -> T { input.transpose(first.0, second.0) }
     #[keeps_gil] fn expand(input: T, shape: Extents) -> T { input.expand_to(shape.0) }
     #[keeps_gil] fn unsqueeze(input: T, dim: Int) -> T { input.unsqueeze(dim.0) }
-    #[keeps_gil] fn select(input: T, dim: Int, index: Extent) -> T { apply(Select::new(dim.0, index.0), &[(&*input).into()]) }
+    #[keeps_gil] fn select(input: T, dim: Int, index: Extent) -> T { apply(Select { axis: dim.0, index: index.0 }, &[(&*input).into()]) }
     fn diagonal(input: T, first: Int, second: Int) -> T { input.diagonal([first.0, second.0]) }
     fn as_row_major_result(input: T) -> T { Ok(input.as_row_major_result()) }
     fn rearrange(input: T) -> () { input.rearrange() }
@@ -67,11 +67,12 @@ functions! {
     }
 
     #[keeps_gil] fn slice(input: T, dim: Int, start: Extent, stop: Extent, step: Int) -> T {
-        apply(Slice::new(dim.0, start.0, stop.0, step.size("slice", "the step")?), &[(&*input).into()])
+        let step = step.size("slice", "the step")?;
+        apply(Slice { axis: dim.0, start: start.0, stop: stop.0, step }, &[(&*input).into()])
     }
 
     fn split(input: T, sizes: Extents, dim: Int) -> Vec<T> {
-        Ok(T::wrap_all(apply_all(&mut Split::new(dim.0, sizes.0), &[(&*input).into()])?.into_vec()))
+        Ok(T::wrap_all(apply_all(&mut Split { axis: dim.0, lengths: sizes.0 }, &[(&*input).into()])?.into_vec()))
     }
 
     fn unfold(input: T, dim: Int, size: Int, step: Int) -> T {

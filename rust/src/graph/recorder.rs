@@ -337,7 +337,7 @@ impl Tracker {
                 );
                 let is_from_start = select.index.constant().is_some_and(|index| index >= 0);
                 let start = if is_from_start { select.index } else { select.index.modulo(length) };
-                Slice::new(select.axis, start.clone(), start + 1, 1)
+                Slice { axis: select.axis, stop: start.clone() + 1, start, step: 1 }
             }
             _ => return None,
         };

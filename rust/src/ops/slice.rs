@@ -2,13 +2,17 @@
 
 use super::prelude::*;
 
-/// The rule of a view of some elements of an input that has its axes in this order.
+/// Zeros in the place of the first input's gradient, laid out as that input is.
+fn zeros(back: &Backward) -> Result<Tensor> {
+    back.grad().zeros_in(&back.first_layout().order(), back.input_shape(0))
+}
+
+/// The rule of a view of some elements.
 pub(super) fn padded_with_zeros(
     view: &(impl Operator + Clone),
-    order: &[usize],
     back: &Backward,
 ) -> Result<Gradients> {
-    let total = back.grad().zeros_in(order, back.input_shape(0))?;
+    let total = zeros(back)?;
     apply(view.clone(), &[(&total).into()])?.copy_from(back.grad())?;
     back.each(|_| Ok(total.clone()))
 }
@@ -21,16 +25,9 @@ pub struct Slice {
     pub start: Size,
     pub stop: Size,
     pub step: usize,
-    #[serde(skip)]
-    order: Dims,
 }
 
 impl Slice {
-    /// The op, with bounds that may have formulas.
-    pub fn new(axis: isize, start: Size, stop: Size, step: usize) -> Self {
-        Self { axis, start, stop, step, order: Dims::new() }
-    }
-
     fn window(&mut self, whole: &Layout) -> Result<Layout> {
         let along = check::settle_axis("slice", &mut self.axis, whole.rank())?;
         ensure!(self.step > 0, Value, "slice: the step must be at least 1");
@@ -47,12 +44,11 @@ impl Operator for Slice {
     }
 
     fn infer(&mut self, inputs: &Inputs<&Spec>) -> Result<Outputs> {
-        self.order = inputs.get(0)?.layout.order();
         view_output(self.window(&inputs.get(0)?.layout)?)
     }
 
     fn gradient(&self, back: &Backward) -> Result<Gradients> {
-        padded_with_zeros(self, &self.order, back)
+        padded_with_zeros(self, back)
     }
 
     fn sizes(&mut self) -> Vec<&mut Size> {
@@ -92,15 +88,6 @@ impl Operator for Overwrite {
 pub struct Select {
     pub axis: isize,
     pub index: Size,
-    #[serde(skip)]
-    order: Dims,
-}
-
-impl Select {
-    /// The op, with an index that may have a formula.
-    pub fn new(axis: isize, index: Size) -> Self {
-        Self { axis, index, order: Dims::new() }
-    }
 }
 
 impl Operator for Select {
@@ -117,12 +104,12 @@ impl Operator for Select {
             Index,
             "index {index} is out of range for dimension {along} of size {size}"
         );
-        self.order = whole.order();
+
         view_output(whole.slice(along, index.rem_euclid(size) as usize, 1, 1).without(&[along]))
     }
 
     fn gradient(&self, back: &Backward) -> Result<Gradients> {
-        padded_with_zeros(self, &self.order, back)
+        padded_with_zeros(self, back)
     }
 
     fn sizes(&mut self) -> Vec<&mut Size> {
@@ -132,17 +119,10 @@ impl Operator for Select {
 
 /// Consecutive pieces along an axis, whose lengths add up to its own.
 #[derive(Clone)]
+#[allow(missing_docs)]
 pub struct Split {
-    axis: isize,
-    lengths: Sizes,
-    order: Dims,
-}
-
-impl Split {
-    /// The op, with lengths that may have formulas.
-    pub fn new(axis: isize, lengths: Sizes) -> Self {
-        Self { axis, lengths, order: Dims::new() }
-    }
+    pub axis: isize,
+    pub lengths: Sizes,
 }
 
 impl Operator for Split {
@@ -162,7 +142,7 @@ impl Operator for Split {
             Tuple(&lengths),
             Tuple(&whole.shape)
         );
-        self.order = whole.order();
+
         let mut end = 0;
         let piece = |&len: &usize| {
             end += len;
@@ -172,10 +152,11 @@ impl Operator for Split {
     }
 
     fn gradient(&self, back: &Backward) -> Result<Gradients> {
-        let mut shape = Dims::from_slice(back.input_shape(0));
+        let (mut shape, order) =
+            (Dims::from_slice(back.input_shape(0)), back.first_layout().order());
         let or_zeros = |(grad, len): (&Option<Tensor>, &Size)| {
             shape[self.axis as usize] = len.int()? as usize;
-            grad.clone().map_or_else(|| back.grad().zeros_in(&self.order, &shape), Ok)
+            grad.clone().map_or_else(|| back.grad().zeros_in(&order, &shape), Ok)
         };
         let grads =
             back.grads.iter().zip(&self.lengths).map(or_zeros).collect::<Result<Vec<_>>>()?;
@@ -189,7 +170,7 @@ impl Operator for Split {
             len.is_below(0).holds(reason);
             let start = std::mem::replace(&mut end, 0.into());
             end = start.clone() + len;
-            apply(Slice::new(self.axis, start, end.clone(), 1), &[whole.into()])
+            apply(Slice { axis: self.axis, start, stop: end.clone(), step: 1 }, &[whole.into()])
         };
         let pieces = self.lengths.iter().map(piece).collect();
         whole.sizes()[self.axis as usize].equals(end).holds(reason);
@@ -203,8 +184,6 @@ pub struct Unfold {
     pub axis: isize,
     pub size: usize,
     pub step: usize,
-    #[serde(skip)]
-    order: Dims,
 }
 
 impl Operator for Unfold {
@@ -226,13 +205,12 @@ impl Operator for Unfold {
         layout.shape.push(size);
         layout.strides.push(whole.strides[along]);
         Layout::check_size(&layout.shape)?;
-        self.order = whole.order();
+
         view_output(layout)
     }
 
     fn gradient(&self, back: &Backward) -> Result<Gradients> {
-        let Self { axis, size, step, .. } = *self;
-        let total = back.grad().zeros_in(&self.order, back.input_shape(0))?;
+        let (Self { axis, size, step }, total) = (self.clone(), zeros(back)?);
         let windows = total.unfold(axis, size, step)?;
         // Within `step` taps, no two windows overlap.
         for first in (0..size).step_by(step) {
@@ -274,7 +252,7 @@ impl Tensor {
             start.int()?,
             Tuple(&self.shape())
         );
-        apply(Slice::new(axis, first, stop, step), &[self.into()])
+        apply(Slice { axis, start: first, stop, step }, &[self.into()])
     }
 
     /// A view of `start:stop:step` by Python's rules: a negative bound counts from the end, and
@@ -286,21 +264,21 @@ impl Tensor {
         stop: isize,
         step: usize,
     ) -> Result<Self> {
-        apply(Slice::new(axis, start.into(), stop.into(), step), &[self.into()])
+        apply(Slice { axis, start: start.into(), stop: stop.into(), step }, &[self.into()])
     }
 
     /// A view of one position along an axis, without that axis. `index` may count from the end.
     pub fn select(&self, axis: isize, index: isize) -> Result<Self> {
-        apply(Select::new(axis, index.into()), &[self.into()])
+        apply(Select { axis, index: index.into() }, &[self.into()])
     }
 
     /// Views of consecutive pieces along an axis, whose sizes add up to its own.
     pub fn split(&self, sizes: &[usize], axis: isize) -> Result<Vec<Self>> {
-        Ok(apply_all(&mut Split::new(axis, Size::each(sizes)), &[self.into()])?.into_vec())
+        Ok(apply_all(&mut Split { axis, lengths: Size::each(sizes) }, &[self.into()])?.into_vec())
     }
 
     /// A view of the windows of `size` elements, `step` apart along an axis, in a new last axis.
     pub fn unfold(&self, axis: isize, size: usize, step: usize) -> Result<Self> {
-        apply(Unfold { axis, size, step, order: Dims::new() }, &[self.into()])
+        apply(Unfold { axis, size, step }, &[self.into()])
     }
 }

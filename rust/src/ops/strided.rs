@@ -6,25 +6,20 @@ use crate::tensor::Edge;
 
 /// Any view of the input's storage.
 #[derive(Clone)]
-struct AsStrided {
-    view: Layout,
-    input: Layout,
-}
+struct AsStrided(Layout);
 
 impl Operator for AsStrided {
     fn name(&self) -> &str {
         "as_strided"
     }
 
-    fn infer(&mut self, inputs: &Inputs<&Spec>) -> Result<Outputs> {
-        self.input = inputs.get(0)?.layout.clone();
-        let Layout { shape, strides, offset } = &self.view;
-        view_output(Layout::strided(shape, strides, *offset)?)
+    fn infer(&mut self, _: &Inputs<&Spec>) -> Result<Outputs> {
+        view_output(Layout::strided(&self.0.shape, &self.0.strides, self.0.offset)?)
     }
 
     /// Lays the gradient out as the storage is, and reads the input's from there.
     fn gradient(&self, back: &Backward) -> Result<Gradients> {
-        let (input, view) = Layout::rebased(&self.input, &self.view);
+        let (input, view) = Layout::rebased(back.first_layout(), &self.0);
         ensure!(
             !input.may_self_overlap(),
             Unsupported,
@@ -45,17 +40,12 @@ impl Operator for AsStrided {
 
 /// The history of a view of `base`, after a write has replaced that of the base.
 pub(super) fn view_history(base: &Tensor, view: &Layout) -> Option<Edge> {
-    let array = base.array();
-    let op = AsStrided { view: view.clone(), input: array.layout.clone() };
-    Edge::derive(op, &[base], &Spec { layout: view.clone(), ..*array })
+    Edge::derive(AsStrided(view.clone()), &[base], &Spec { layout: view.clone(), ..*base.array() })
 }
 
 /// The main diagonal of two axes, as a new last one.
 #[derive(Clone)]
-struct Diagonal {
-    axes: [isize; 2],
-    order: Dims,
-}
+struct Diagonal([isize; 2]);
 
 impl Operator for Diagonal {
     fn name(&self) -> &str {
@@ -64,17 +54,17 @@ impl Operator for Diagonal {
 
     fn infer(&mut self, inputs: &Inputs<&Spec>) -> Result<Outputs> {
         let whole = &inputs.get(0)?.layout;
-        let axes = check::distinct_axes("diagonal", &self.axes, whole.rank())?;
+        let axes = check::distinct_axes("diagonal", &self.0, whole.rank())?;
         ensure!(axes.len() == 2, Index, "diagonal: the tensor has no dimensions");
         let mut layout = whole.without(&axes);
         layout.shape.push(whole.shape[axes[0]].min(whole.shape[axes[1]]));
         layout.strides.push(whole.strides[axes[0]] + whole.strides[axes[1]]);
-        self.order = whole.order();
+
         view_output(layout)
     }
 
     fn gradient(&self, back: &Backward) -> Result<Gradients> {
-        padded_with_zeros(self, &self.order, back)
+        padded_with_zeros(self, back)
     }
 }
 
@@ -102,12 +92,12 @@ impl Tensor {
     #[doc(hidden)]
     pub fn strided(&self, view: Layout) -> Result<Self> {
         self.keep_arrangement();
-        apply(AsStrided { input: view.clone(), view }, &[self.into()])
+        apply(AsStrided(view), &[self.into()])
     }
 
     /// A view of the main diagonal of two axes, as a new last one.
     #[doc(hidden)]
     pub fn diagonal(&self, axes: [isize; 2]) -> Result<Self> {
-        apply(Diagonal { axes, order: Dims::new() }, &[self.into()])
+        apply(Diagonal(axes), &[self.into()])
     }
 }

@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 
 use super::graph::{Edges, Port};
 use super::{Arg, Edge, Inputs, Node, Operator, Tensor, is_grad_enabled};
-use crate::base::{Error, Result, Scalar, Spec, ensure, error};
+use crate::base::{Error, Layout, Result, Scalar, Spec, ensure, error};
 use crate::storage::{Array, Kept};
 
 /// One per input of an op. The backward pass sums away broadcast axes and converts the dtype.
@@ -16,6 +16,8 @@ pub type Gradients = SmallVec<[Option<Tensor>; 3]>;
 /// Values without their history, which would make a cycle of an output and its node.
 #[derive(Default)]
 pub struct Saved {
+    /// That of the first input, which the gradient of a view follows.
+    layout: Option<Layout>,
     inputs: SmallVec<[(usize, Kept); 3]>,
     numbers: SmallVec<[(usize, Scalar); 2]>,
     output: Option<Kept>,
@@ -87,6 +89,7 @@ impl<'a> Saving<'a> {
                 self.saved.numbers.push((index, number.value()));
             }
         }
+        self.saved.layout = self.inputs.optional(0).map(|first| first.layout.clone());
         self.saved.output = self.keeps_output.then(|| Kept::new(outputs[0].clone()));
         self.saved.extras = outputs[results..].to_vec();
         let ports = outputs[..results].iter().map(|output| Port::of(output)).collect();
@@ -100,7 +103,8 @@ impl Edge {
         let edges: Edges = inputs.iter().map(|input| input.edge()).collect();
         edges.iter().any(Option::is_some).then(|| {
             let ports = [Port::of(output)].into();
-            Self { node: Node::new(Some(Box::new(op)), edges, ports, Saved::default()), output: 0 }
+            let saved = Saved { layout: Some(inputs[0].layout()), ..Saved::default() };
+            Self { node: Node::new(Some(Box::new(op)), edges, ports, saved), output: 0 }
         })
     }
 }
@@ -133,6 +137,11 @@ impl Backward<'_> {
     /// The shape of an input whose gradient is recorded.
     pub fn input_shape(&self, input: usize) -> &[usize] {
         &self.edge(input).expect("the input has an edge").port().shape
+    }
+
+    /// That of the first input, which must have been a tensor.
+    pub fn first_layout(&self) -> &Layout {
+        self.saved.layout.as_ref().expect("the first input is a tensor")
     }
 
     /// An input that is a number, or that the op saved.
