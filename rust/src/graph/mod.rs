@@ -82,6 +82,11 @@ impl Source {
         }
     }
 
+    /// As it is in a file.
+    pub fn form(&self) -> serde_json::Value {
+        serde_json::to_value(self).expect("an op has a JSON form")
+    }
+
     /// The values and axes whose sizes it depends on.
     pub fn dims(&self) -> Vec<(usize, usize)> {
         self.clone().sizes().iter().flat_map(|size| size.dims()).collect()
@@ -91,10 +96,9 @@ impl Source {
 impl Node {
     /// Whether it is a later result of the same op on the same inputs as `previous`.
     pub fn continues(&self, previous: &Self) -> bool {
-        let form = |node: &Self| serde_json::to_value(&node.source).expect("an op has a JSON form");
         previous.result < self.result
             && previous.inputs == self.inputs
-            && form(previous) == form(self)
+            && previous.source.form() == self.source.form()
     }
 }
 
@@ -125,6 +129,13 @@ impl Graph {
                     && exist(node.source.dims(), index),
                 Value,
                 "node {index} refers to a value or an axis that does not come before it"
+            );
+            let form = node.source.form();
+            let mut axes = form["axes"].as_array().into_iter().flatten().chain([&form["axis"]]);
+            ensure!(
+                axes.all(|axis| axis.is_u64() || !axis.is_i64()),
+                Value,
+                "node {index} has a negative axis"
             );
             match &node.source {
                 Source::Input => ensure!(index < inputs, Value, "node {index} is a late input"),

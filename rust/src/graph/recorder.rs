@@ -104,8 +104,11 @@ impl Recorder {
 impl Observer for Recorder {
     fn takes(&self, op: &dyn Operator) -> bool {
         Op::of(op).is_some_and(|op| {
-            let form = || serde_json::to_value(&op).expect("an op has a JSON form");
-            self.0.1.ops.as_ref().is_none_or(|names| names.iter().any(|name| form()["op"] == *name))
+            let is_listed = |names: &Vec<String>| {
+                let form = Source::Op(op).form();
+                names.iter().any(|name| form["op"] == *name)
+            };
+            self.0.1.ops.as_ref().is_none_or(is_listed)
         })
     }
 
