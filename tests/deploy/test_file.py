@@ -91,6 +91,13 @@ def test_a_graph_with_any_wrong_number_is_an_ordinary_error():
     assert refused > len(json.loads(text)["nodes"])
 
 
+def test_a_graph_must_count_its_axes_from_the_front():
+    x = ft.randn(1, 2, 12)
+    graph = record(lambda x: x.softmax(2), [x], "freeze")
+    with pytest.raises(ValueError, match="damaged.*negative axis"):
+        _native.Frozen(graph.text.replace('"axis":2', '"axis":-1'), [], x.device)
+
+
 def test_the_example_trains_and_streams_a_wav_file(tmp_path):
     script = Path(__file__).parents[2] / "examples" / "stream_wav.py"
     command = [sys.executable, script, "--steps", "60"]

@@ -5,7 +5,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from faltung import nn
-from support import arrays, check_op
+from support import arrays, check_op, sample
 from support import layers as reference
 
 
@@ -80,8 +80,8 @@ def test_an_adaptive_size_of_none_keeps_that_axis(x):
     check_op(nn.AdaptiveMaxPool2d((1, None)), lambda x: np.max(x, 2, keepdims=True), x)
 
 
-@given(arrays((2, 3, 7, 5)))
-def test_an_adaptive_max_pool_without_indices_has_both_derivatives(device, x):
+def test_an_adaptive_max_pool_without_indices_has_both_derivatives(device):
+    x = sample(2, 3, 7, 5)
     windows = list(map(reference.adaptive_windows, x.shape[2:], (3, 2)))
 
     def maxima(x):
