@@ -94,7 +94,7 @@ def test_a_graph_with_any_wrong_number_is_an_ordinary_error():
 def test_a_graph_must_count_its_axes_from_the_front():
     x = ft.randn(1, 2, 12)
     graph = record(lambda x: x.softmax(2), [x], "freeze")
-    with pytest.raises(ValueError, match="damaged.*negative axis"):
+    with pytest.raises(ValueError, match=r"damaged.*negative axis"):
         _native.Frozen(graph.text.replace('"axis":2', '"axis":-1'), [], x.device)
 
 

@@ -374,7 +374,8 @@ def test_memory_that_numpy_has_given_back_does_not_undo_later_writes():
     flat = y.view(-1)
     del lent
     flat.zero_()
-    assert not flat.numpy().any() and not row.numpy().any()
+    assert not flat.numpy().any()
+    assert not row.numpy().any()
 
 
 def test_a_source_that_only_backward_keeps_does_not_undo_writes_to_its_copied_view():
