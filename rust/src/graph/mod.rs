@@ -46,7 +46,7 @@ pub struct Node {
     pub result: usize,
     /// The shape that it had for the example.
     pub shape: Vec<usize>,
-    #[serde(with = "DTypeName")]
+
     pub dtype: DType,
 }
 
@@ -72,23 +72,6 @@ pub struct Graph {
 
 pub type Constants = BTreeMap<String, Array>;
 
-#[derive(Serialize, Deserialize)]
-#[serde(remote = "DType")]
-enum DTypeName {
-    #[serde(rename = "bool")]
-    Bool,
-    #[serde(rename = "uint8")]
-    U8,
-    #[serde(rename = "int64")]
-    I64,
-    #[serde(rename = "bfloat16")]
-    BF16,
-    #[serde(rename = "float32")]
-    F32,
-    #[serde(rename = "float64")]
-    F64,
-}
-
 impl Source {
     /// Its numbers that may follow the shapes of other values.
     pub fn sizes(&mut self) -> Vec<&mut Size> {
@@ -99,9 +82,23 @@ impl Source {
         }
     }
 
+    /// As it is in a file.
+    pub fn form(&self) -> serde_json::Value {
+        serde_json::to_value(self).expect("an op has a JSON form")
+    }
+
     /// The values and axes whose sizes it depends on.
     pub fn dims(&self) -> Vec<(usize, usize)> {
         self.clone().sizes().iter().flat_map(|size| size.dims()).collect()
+    }
+}
+
+impl Node {
+    /// Whether it is a later result of the same op on the same inputs as `previous`.
+    pub fn continues(&self, previous: &Self) -> bool {
+        previous.result < self.result
+            && previous.inputs == self.inputs
+            && previous.source.form() == self.source.form()
     }
 }
 
@@ -132,6 +129,13 @@ impl Graph {
                     && exist(node.source.dims(), index),
                 Value,
                 "node {index} refers to a value or an axis that does not come before it"
+            );
+            let form = node.source.form();
+            let mut axes = form["axes"].as_array().into_iter().flatten().chain([&form["axis"]]);
+            ensure!(
+                axes.all(|axis| axis.is_u64() || !axis.is_i64()),
+                Value,
+                "node {index} has a negative axis"
             );
             match &node.source {
                 Source::Input => ensure!(index < inputs, Value, "node {index} is a late input"),

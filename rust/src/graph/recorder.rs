@@ -13,8 +13,8 @@ use super::{Node, Source};
 use crate::base::{Error, Result, error};
 use crate::ops::{Op, Overwrite, Reshape, Slice};
 use crate::storage::Array;
-use crate::tensor::observer::{Identity, Observer, observe};
-use crate::tensor::{Arg, Operator, Size, Tensor, no_grad};
+use crate::tensor::observer::{Observer, observe};
+use crate::tensor::{Arg, Operator, Size, Tensor, WeakTensor, no_grad};
 
 /// What a recording is for.
 pub struct RecorderOptions {
@@ -104,8 +104,11 @@ impl Recorder {
 impl Observer for Recorder {
     fn takes(&self, op: &dyn Operator) -> bool {
         Op::of(op).is_some_and(|op| {
-            let form = || serde_json::to_value(&op).expect("an op has a JSON form");
-            self.0.1.ops.as_ref().is_none_or(|names| names.iter().any(|name| form()["op"] == *name))
+            let is_listed = |names: &Vec<String>| {
+                let form = Source::Op(op).form();
+                names.iter().any(|name| form["op"] == *name)
+            };
+            self.0.1.ops.as_ref().is_none_or(is_listed)
         })
     }
 
@@ -174,7 +177,7 @@ impl Observer for Recorder {
 struct Tracker {
     recording: Recording,
     handles: Vec<Handle>,
-    known: HashMap<Identity, usize>,
+    known: HashMap<WeakTensor, usize>,
     /// The first op that cannot be carried.
     refusal: Option<Error>,
 }
@@ -198,13 +201,13 @@ impl Tracker {
         let owner = view.as_ref().map_or(handle, |(base, _)| self.handles[*base].owner);
         let writes = self.handles.get(owner).map_or(0, |owner| owner.writes);
         self.handles.push(Handle { value, view, owner, writes, outlives_pass: false });
-        self.known.insert(tensor.identity(), handle);
+        self.known.insert(WeakTensor::of(tensor), handle);
         handle
     }
 
     /// A tensor that no recorded op has made is a constant.
     fn handle(&mut self, tensor: &Tensor) -> usize {
-        if let Some(&handle) = self.known.get(&tensor.identity()) {
+        if let Some(&handle) = self.known.get(&WeakTensor::of(tensor)) {
             return handle;
         }
         let value = self.recording.push_constant(tensor.array());
@@ -214,7 +217,7 @@ impl Tracker {
     }
 
     fn known_value(&mut self, tensor: &Tensor) -> Option<usize> {
-        let handle = *self.known.get(&tensor.identity())?;
+        let handle = *self.known.get(&WeakTensor::of(tensor))?;
         Some(self.current(handle))
     }
 
@@ -337,7 +340,7 @@ impl Tracker {
                 );
                 let is_from_start = select.index.constant().is_some_and(|index| index >= 0);
                 let start = if is_from_start { select.index } else { select.index.modulo(length) };
-                Slice::new(select.axis, start.clone(), start + 1, 1)
+                Slice { axis: select.axis, stop: start.clone() + 1, start, step: 1 }
             }
             _ => return None,
         };

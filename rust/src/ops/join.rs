@@ -1,14 +1,7 @@
 //! Larger tensors made of smaller ones.
 
-use serde::{Deserialize, Serialize};
-
-use super::check;
 use super::operand::result_order;
-use crate::base::{Dims, Layout, Result, Spec, Tuple, bail, ensure};
-use crate::storage::{Array, Out};
-use crate::tensor::{
-    Arg, Backward, Gradients, Inputs, NominalOrder, Operator, Outputs, Tensor, apply, new_output,
-};
+use super::prelude::*;
 
 /// Joins its inputs along an axis. Their other sizes must agree; their dtypes are promoted.
 #[derive(Clone, Serialize, Deserialize)]
@@ -46,6 +39,10 @@ impl Operator for Cat {
         }
         let order = result_order(shape.len(), inputs.tensors().map(|part| &part.layout));
         new_output(Spec { layout: Layout::dense(&shape, &order)?, dtype, device: first.device })
+    }
+
+    fn writes_anywhere(&self) -> bool {
+        true
     }
 
     fn run(&self, inputs: &Inputs<Array>, outputs: &[Array]) -> Result<()> {

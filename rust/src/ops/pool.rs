@@ -1,18 +1,10 @@
 //! Max and average pooling, sliding or adaptive. The batch axis is optional.
 
-use serde::{Deserialize, Serialize};
-use smallvec::smallvec;
-
-use super::check;
 use super::conv::per_axis;
 use super::pool_grad::{AvgPoolGrad, Spread, note_activation};
+use super::prelude::*;
 use crate::backend::Divisor;
-use crate::base::{DType, Dims, Layout, ParamsPool, PoolOptions, Result, Spec, Tuple, ensure};
-use crate::storage::{Array, Out, kernel, launch};
-use crate::tensor::{
-    Backward, Gradients, Inputs, NominalOrder, Operator, Output, Outputs, Results, Saving, Size,
-    Sizes, Tensor, apply, apply_all, new_output, one,
-};
+use crate::base::{ParamsPool, PoolOptions};
 
 /// [`PoolOptions`] for any number of axes, and for sizes with formulas.
 #[derive(Clone, Serialize, Deserialize)]
@@ -139,24 +131,6 @@ impl Geometry {
             kernel!(backend.max_pool(&self.params, x, y, winners))
         })
     }
-
-    /// The means or, if `transposed`, what they hand back to each element of their windows.
-    pub fn means(
-        &self,
-        divisor: Divisor,
-        transposed: bool,
-        input: &Array,
-        output: &Array,
-    ) -> Result<()> {
-        if input.is_empty() {
-            return Out(output).fill(0);
-        }
-        let [x, y] = [input, output].map(|maps| check::batched(maps, self.params.rank));
-        launch("avg_pool", (&*x, Out(&y)), |backend, (x, y)| match transposed {
-            false => kernel!(backend.avg_pool(&self.params, divisor, x, y)),
-            true => kernel!(backend.avg_pool_grad(&self.params, divisor, x, y)),
-        })
-    }
 }
 
 /// The largest element of each window. For its gradient it saves the winners.
@@ -196,9 +170,10 @@ impl Operator for MaxPool {
         let geometry = *self.geometry.insert(self.windows.geometry(self.name(), inputs.get(0)?)?);
         let (values, [rows, columns]) =
             (geometry.maps(true, inputs.get(0)?)?, geometry.params.axes);
-        let naming =
-            if self.indices || rows.kernel * columns.kernel > 256 { DType::I64 } else { DType::U8 };
-        let winners = values.clone().of(naming);
+        // The number of a tap says where a winner is only in windows that are evenly spaced.
+        let by_tap = self.windows.sliding().is_some() && rows.kernel * columns.kernel <= 256;
+        let winners =
+            values.clone().of(if by_tap && !self.indices { DType::U8 } else { DType::I64 });
         let mut outputs: Outputs = smallvec![];
         outputs.extend(self.indices.then(|| Output::New(winners.clone())));
         outputs.push(Output::New(values));

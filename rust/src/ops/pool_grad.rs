@@ -6,13 +6,12 @@
 use std::sync::{Arc, Weak};
 
 use super::pool::Geometry;
-use super::{Elementwise, check, pointwise};
+use super::prelude::*;
+use super::{Elementwise, pointwise};
 use crate::backend::{Divisor, Pointwise};
-use crate::base::{DType, Layout, ParamsPool, Result, Spec};
-use crate::storage::{Array, Kept, Out, Recipe, Storage, kernel, launch};
-use crate::tensor::{
-    Arg, Backward, Gradients, Inputs, Operator, Outputs, Saving, Tensor, apply, execute, new_output,
-};
+use crate::base::ParamsPool;
+use crate::storage::{Kept, Recipe, Storage};
+use crate::tensor::execute;
 
 /// The transpose of an average pool, or the pool again. Each is the other's gradient.
 #[derive(Clone, Copy)]
@@ -38,7 +37,14 @@ impl Operator for AvgPoolGrad {
     }
 
     fn run(&self, inputs: &Inputs<Array>, outputs: &[Array]) -> Result<()> {
-        self.geometry.means(self.divisor, self.transposed, inputs.get(0)?, &outputs[0])
+        let (params, input, output) = (&self.geometry.params, inputs.get(0)?, &outputs[0]);
+        if input.is_empty() {
+            return Out(output).fill(0);
+        }
+        let [x, y] = [input, output].map(|maps| check::batched(maps, params.rank));
+        launch("avg_pool", (&*x, Out(&y)), |backend, (x, y)| {
+            kernel!(backend.avg_pool(params, self.divisor, self.transposed, x, y))
+        })
     }
 
     fn gradient(&self, back: &Backward) -> Result<Gradients> {
