@@ -1,6 +1,7 @@
 """Fixtures, Hypothesis profiles and opt-in groups for the whole suite."""
 
 import importlib
+import importlib.util
 import os
 import pkgutil
 
@@ -33,7 +34,11 @@ settings.load_profile("quick")
 # seeded test gets the same cases whichever tests ran before it.
 if "CI" in os.environ:
     for module in pkgutil.walk_packages(ft.__path__, "faltung."):
-        importlib.import_module(module.name)
+        if not module.name.startswith("faltung._pytorch."):  # Most of those need PyTorch.
+            importlib.import_module(module.name)
+
+# These run in a Python that has PyTorch, as `.ci/pytorch` does.
+collect_ignore = [] if importlib.util.find_spec("torch") else ["bridge"]
 
 
 def pytest_configure(config):

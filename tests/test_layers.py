@@ -33,7 +33,7 @@ LEVELS = [
     "optim",
     "_capture",
     "cuda",
-    "_io backends",
+    "_io _pytorch backends",
     "data onnx serialization",
     "distributed models utils",
     "train",

@@ -84,6 +84,7 @@ if _typing.TYPE_CHECKING:
     from faltung import utils as utils
     from faltung._capture.frozen import freeze as freeze
     from faltung._capture.streaming import stream as stream
+    from faltung._pytorch import from_torch as from_torch
     from faltung.nn.functional import avg_pool1d as avg_pool1d
     from faltung.nn.functional import conv1d as conv1d
     from faltung.nn.functional import conv2d as conv2d
@@ -103,6 +104,7 @@ _MODULES = "backends data distributed linalg models nn onnx optim random seriali
 _NAMES = {
     "_capture.frozen": "freeze",
     "_capture.streaming": "stream",
+    "_pytorch": "from_torch",
     "nn.functional": "avg_pool1d conv1d conv2d conv_transpose1d conv_transpose2d "
     "cosine_similarity max_pool1d max_pool2d pixel_shuffle",
     "serialization": "load save",

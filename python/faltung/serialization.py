@@ -8,7 +8,7 @@ from typing import IO, Any, TypeVar
 
 from faltung._core.atomic import PathOrFile, binary, replacing
 from faltung._core.types import as_device
-from faltung._io import formats, names, native
+from faltung._io import formats, names, native, pytorch_writer
 from faltung._io.plain import Record
 from faltung._io.reading import BadFile, MapLocation, Options
 
@@ -16,16 +16,23 @@ __all__ = ["Record", "add_safe_globals", "load", "register", "save"]
 
 T = TypeVar("T")
 
+_WRITERS = {"faltung": native.writer, "torch": pytorch_writer.writer}
 
-def save(obj: object, f: PathOrFile, **options: object) -> None:
+
+def save(obj: object, f: PathOrFile, *, format: str = "faltung", **options: object) -> None:
     """Writes a tensor, a module, or any nesting of them with plain data, as a safetensors file.
 
     `f` is a path or a binary file. A path is replaced in one step, so that a kill or a full disk
     leaves the old file whole. Tensors that share memory still do after `load`. What cannot be
     saved, such as a lambda, raises a `TypeError` that says where it is.
+
+    `format="torch"` writes a file that `torch.load` opens with `weights_only=True`. It can hold
+    tensors and plain data, such as a `state_dict()`, but no module.
     """
     _refuse("save", options)
-    write = native.writer(obj)
+    if format not in _WRITERS:
+        raise ValueError(f"save: format must be 'faltung' or 'torch', but got {format!r}")
+    write = _WRITERS[format](obj)
     with replacing(f) as file:
         write(file)
 

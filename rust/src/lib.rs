@@ -56,7 +56,7 @@ pub use tensor::{HookHandle, Tensor, is_grad_enabled, no_grad, set_grad_enabled}
 pub mod internal {
     pub use crate::backend::{Memory, Pointwise};
     pub use crate::base::{Layout, Spec};
-    pub use crate::cpu::{Isa, release_spare_memory};
+    pub use crate::cpu::{Isa, Parallel, Team, release_spare_memory};
     pub use crate::graph::{Recorded, Recorder, RecorderOptions};
     pub use crate::ops::{
         AvgPool, ForeignMemory, MaxPool, Pad, Resize, Select, Slice, Sliding, Split, Windows,

@@ -13,7 +13,6 @@ import numpy as np
 
 from faltung._capture import turns
 from faltung._core import sizes
-from faltung._core.tensor import Tensor
 from faltung.nn import Module
 
 # The globals of some modules, by their identity and a name to shadow there.
@@ -21,7 +20,8 @@ Places: TypeAlias = dict[tuple[int, str], dict[str, Any]]
 
 
 def _len(item: Any, /) -> int:
-    return item.shape[0] if isinstance(item, Tensor) and item.ndim else len(item)
+    is_tensor = hasattr(type(item), "requires_grad")  # faltung's or PyTorch's
+    return item.shape[0] if is_tensor and item.ndim else len(item)
 
 
 def _number_class(real: type, convert: Callable[[Any], Any]) -> type:

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import TypeAlias
 
-_LIBRARIES = {"faltung", "numpy", *sys.stdlib_module_names}
+_LIBRARIES = {"faltung", "numpy", "torch", *sys.stdlib_module_names}
 # These call ops and layers, and are none themselves.
-_RUNNERS = ("faltung.nn._module", "faltung._capture", "faltung.onnx._run")
+_RUNNERS = ("faltung.nn._module", "faltung._capture", "faltung._pytorch", "faltung.onnx._run")
 _REPORTERS = {"print", "pprint", "log", "debug", "info", "warn", "warning", "error", "critical"}
 _CONSOLE = {"sys.stdout", "sys.stderr"}
 

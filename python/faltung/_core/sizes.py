@@ -30,7 +30,7 @@ def is_recording() -> bool:
 
 
 def is_traced(size: object) -> bool:
-    return type(size) is TracedSize
+    return issubclass(type(size), TracedSize)
 
 
 def present(size: Any) -> Any:
@@ -63,7 +63,7 @@ def derive(name: str, function: Callable[..., Any], *operands: Any) -> Any:
     wanted = function(*map(present, operands))
     if all(isinstance(operand, int | float) for operand in operands):
         with suppress(ValueError):  # beyond 64 bits
-            result = _native.size_arithmetic(name, operands)
+            result = next(filter(is_traced, operands))._derive(name, operands)
             if isinstance(result, float) == isinstance(wanted, float) and present(result) == wanted:
                 return result
     return _pinned(function, *operands)
@@ -160,6 +160,7 @@ class TracedSize:
     """
 
     __slots__ = ("_formula",)
+    _derive = staticmethod(_native.size_arithmetic)
 
     def __init__(self, formula: _native.Formula) -> None:
         self._formula = formula

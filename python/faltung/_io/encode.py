@@ -75,13 +75,13 @@ class Encoder:
         if id(value) in self._seen:
             return {"type": "reference", "to": self._seen[id(value)][0]}
         if len(path) > MAX_DEPTH:
-            raise ValueError(f"save: {_dotted(path[:3])}... is nested over {MAX_DEPTH} levels deep")
+            raise ValueError(f"save: {dotted(path[:3])}... is nested over {MAX_DEPTH} levels deep")
         record: Record = {}
         if isinstance(value, _MUTABLE) or _is_plain_object(value):
             record["id"] = len(self._seen)
             self._seen[id(value)] = record["id"], value
         if isinstance(value, Tensor):
-            self._tensors[value] = _dotted(path), record
+            self._tensors[value] = dotted(path), record
         record |= _leaf(value) or self._compound(value, path)
         return record
 
@@ -139,7 +139,7 @@ class Encoder:
             bounds = value.start, value.stop, value.step
             return {"type": type(value).__name__, **self._items(bounds, path)}
         advice = "save its state_dict()" if hasattr(value, "state_dict") else "convert it to data"
-        raise _refusal(path, f"a file cannot hold a {type(value).__name__}; {advice}")
+        raise refusal(path, f"a file cannot hold a {type(value).__name__}; {advice}")
 
     def _items(self, items: Iterable[Any], path: Path) -> Record:
         return {"items": [self._value(item, (*path, i)) for i, item in enumerate(items)]}
@@ -152,7 +152,7 @@ class Encoder:
         try:
             sections = modules.take_apart(module)
         except TypeError as error:
-            raise _refusal(path, str(error)) from error
+            raise refusal(path, str(error)) from error
         for section, table in vars(sections).items():
             if table:
                 record[section] = self._table(table, path, ".grad" * (section == "gradients"))
@@ -168,11 +168,11 @@ class Encoder:
                 **items,
             }
         if value.dtype.name not in safetensors.CODES or isinstance(value, np.ma.MaskedArray):
-            raise _refusal(
+            raise refusal(
                 path, f"a file cannot hold a NumPy {type(value).__name__} of {value.dtype}"
             )
         if kind == "array":
-            return {"type": kind, "array": self._add_array(_dotted(path), value)}
+            return {"type": kind, "array": self._add_array(dotted(path), value)}
         return {"type": kind, "dtype": value.dtype.name, "value": self._value(value.item(), path)}
 
     def final_name(self, thing: Any) -> str:
@@ -184,9 +184,9 @@ class Encoder:
     def _name(self, thing: Any, path: Path) -> Any:
         name = names.name_of(thing)
         if name is None:
-            raise _refusal(path, f"a file cannot refer to {thing.__qualname__}")
+            raise refusal(path, f"a file cannot refer to {thing.__qualname__}")
         if self._named.setdefault(name, {}).setdefault(plain.full_name(thing), thing) is not thing:
-            raise _refusal(
+            raise refusal(
                 path,
                 f"two different things are called {name!r}; give one of them another name with "
                 "faltung.serialization.register",
@@ -245,9 +245,9 @@ def _is_plain_object(value: object) -> bool:
     )
 
 
-def _dotted(path: Path) -> str:
+def dotted(path: Path) -> str:
     return ".".join(map(str, path)) if path else "root"
 
 
-def _refusal(path: Path, reason: str) -> TypeError:
-    return TypeError(f"save: cannot save {repr(_dotted(path)) if path else 'this'}: {reason}")
+def refusal(path: Path, reason: str) -> TypeError:
+    return TypeError(f"save: cannot save {repr(dotted(path)) if path else 'this'}: {reason}")

@@ -11,6 +11,7 @@ from faltung._core.nests import tensors_in
 from faltung._core.tensor import Tensor
 from faltung._ops.random import get_rng_state, set_rng_state
 from faltung.nn._module import Module
+from faltung.nn._module.hooks import Hook, Hooks
 from faltung.train._evaluate import device_of, evaluating
 
 _Input = Sequence[int] | Tensor
@@ -80,12 +81,13 @@ def summary(model: Module, input_shape: _Input | Sequence[_Input]) -> Summary:
             size = sum(p.numel() for p in own)
             layers.append(LayerSummary(name, type(module).__name__, shapes, size, operations))
 
+    enter = Hook("forward_pre", lambda *_: calls_before.append(len(layers)))
     with ExitStack() as undo, evaluating(model):
         undo.callback(set_rng_state, get_rng_state())
         for name, module in model.named_modules():
-            enter = module.register_forward_pre_hook(lambda *_: calls_before.append(len(layers)))
-            undo.enter_context(enter)
-            undo.enter_context(module.register_forward_hook(partial(leave, name)))
+            # The base's method, since a module that is never called may refuse hooks.
+            for hook in enter, Hook("forward", partial(leave, name)):
+                undo.enter_context(Hooks._add_hook(module, hook, prepend=False))
         model(*_inputs(model, input_shape))
 
     result = Summary(

@@ -1,7 +1,7 @@
 //! Threads, instruction sets and the choice of convolution algorithm.
 
 use faltung::ConvAlgorithm;
-use faltung::internal::Isa;
+use faltung::internal::{Isa, Parallel, Team};
 use pyo3::prelude::*;
 
 use crate::args::{Int, bad_value};
@@ -10,6 +10,19 @@ use crate::call::functions;
 #[pyfunction]
 fn get_num_threads() -> usize {
     faltung::num_threads()
+}
+
+/// This thread's ops get `size` threads from the `GOMP_parallel` at an address, or from our pool if
+/// that is 0. A size of 0 ends the loan.
+#[pyfunction]
+#[pyo3(signature = (size, parallel, /))]
+#[allow(unsafe_code)]
+fn lend_threads(size: usize, parallel: usize) {
+    // SAFETY: the caller has looked the address up by that name.
+    unsafe {
+        let parallel = std::mem::transmute::<usize, Option<Parallel>>(parallel);
+        Team::lend((size > 0).then_some(Team { size, parallel }));
+    }
 }
 
 #[pyfunction]
@@ -33,7 +46,7 @@ const ALGORITHMS: &[(&str, ConvAlgorithm)] = &[
 ];
 
 functions! {
-    others: get_num_threads, get_isa, available_isas;
+    others: get_num_threads, lend_threads, get_isa, available_isas;
 
     fn set_num_threads(count: Int) -> () {
         faltung::set_num_threads(count.size("set_num_threads", "the number")?)

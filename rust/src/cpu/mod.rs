@@ -24,6 +24,7 @@ mod reduce;
 mod response_norm;
 mod simd;
 mod softmax;
+mod team;
 #[cfg(test)]
 mod tests;
 mod threads;
@@ -31,6 +32,7 @@ mod tile;
 
 pub use isa::Isa;
 pub use memory::release_spare_memory;
+pub use team::{Parallel, Team};
 pub use threads::{num_threads, set_num_threads};
 
 /// The host. Each family's file adds its kernels as methods.

@@ -21,6 +21,7 @@ use super::exact::Check;
 use super::float_mode::FloatMode;
 use super::host::Plain;
 use super::memory::{Buffer, room_for};
+use super::team::Team;
 use crate::base::{PerProcess, Result, ensure};
 
 /// How many elements make a cheap loop worth a task of its own.
@@ -41,6 +42,9 @@ thread_local!(static IN_TASK: Cell<bool> = const { Cell::new(false) });
 /// How many threads an op may use, its caller's included. By default that is as many CPUs as
 /// the process may use.
 pub fn num_threads() -> usize {
+    if let Some(team) = Team::lent() {
+        return team.size.clamp(1, MAX_THREADS);
+    }
     if THREADS.load(Relaxed) == 0 {
         let cpus = std::thread::available_parallelism().map_or(1, usize::from);
         _ = THREADS.compare_exchange(0, cpus.min(MAX_THREADS), Relaxed, Relaxed);
@@ -162,9 +166,9 @@ fn width(count: usize) -> usize {
 type Task<'a> = dyn Fn(usize, usize) + Sync + 'a;
 
 fn run(count: usize, width: usize, task: &Task) {
-    let Some(pool) = (width > 1).then(Pool::current).flatten() else {
+    if width == 1 {
         return (0..count).for_each(|index| task(index, 0));
-    };
+    }
     // SAFETY: only the lifetime changes, and `Job::work` answers for using the pointer.
     let task = unsafe { std::mem::transmute::<*const Task, *const Task<'static>>(task) };
     let job = Arc::new(Job {
@@ -174,8 +178,10 @@ fn run(count: usize, width: usize, task: &Task) {
         float_mode: FloatMode::current(),
         panic: Mutex::new(None),
     });
-    pool.post(&job);
-    job.work(0);
+    if !Team::run(width, &|seat| job.work(seat)) {
+        Pool::current().inspect(|pool| pool.post(&job));
+        job.work(0);
+    }
     let mut spins = 0;
     while job.unfinished.load(Acquire) > 0 {
         pause(&mut spins);

@@ -23,6 +23,7 @@ from faltung.nn.functional._activations import (
     softplus,
     tanh,
 )
+from faltung.nn.functional._attention import scaled_dot_product_attention
 from faltung.nn.functional._deepnet import (
     convolve_up,
     local_conv2d,
@@ -130,6 +131,7 @@ __all__ = [
     "relu6",
     "relu_",
     "response_norm",
+    "scaled_dot_product_attention",
     "selu",
     "sigmoid",
     "silu",

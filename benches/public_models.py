@@ -1,0 +1,132 @@
+"""Other people's PyTorch models, with random weights. Each needs the package that it is from."""
+
+import importlib
+import importlib.util
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+from unittest import mock
+
+os.environ.update(YOLO_OFFLINE="1", YOLO_AUTOINSTALL="false")
+
+PICTURES = 8, 3, 128, 128
+
+
+@dataclass(frozen=True)
+class Model:
+    module: str
+    make: Callable[[Any], Any]
+    # Of a batch for training.
+    shape: tuple[int, ...] = PICTURES
+    # Modules that its package imports, and that the model does not need.
+    unneeded: tuple[str, ...] = ()
+
+    @property
+    def is_installed(self) -> bool:
+        return importlib.util.find_spec(self.module.partition(".")[0]) is not None
+
+    def build(self) -> Any:
+        for name in self.unneeded:
+            sys.modules.setdefault(name, mock.MagicMock(BaseModel=object))
+        return self.make(importlib.import_module(self.module))
+
+
+def _torchvision(name: str, **options: Any) -> Model:
+    return Model("torchvision.models", lambda models: models.get_model(name, **options))
+
+
+def _timm(name: str) -> Model:
+    return Model("timm", lambda timm: timm.create_model(name))
+
+
+def _segmenter(name: str) -> Model:
+    def make(models: Any) -> Any:
+        return getattr(models, name)("resnet18", encoder_weights=None)
+
+    return Model("segmentation_models_pytorch", make)
+
+
+VISION = {
+    **{n: _torchvision(n) for n in ("resnet18", "efficientnet_b0", "convnext_tiny")},
+    "shufflenet_v2_x0_5": _torchvision("shufflenet_v2_x0_5"),
+    "lraspp_mobilenet_v3_large": _torchvision("lraspp_mobilenet_v3_large", weights_backbone=None),
+    **{n: _timm(n) for n in ("mobilenetv4_conv_small", "mobilevit_xxs", "efficientvit_b0")},
+    **{n: _timm(n) for n in ("poolformer_s12", "repvit_m0_9")},
+    "unet": _segmenter("Unet"),
+    "deeplab_v3_plus": _segmenter("DeepLabV3Plus"),
+    "yolo11n": Model(
+        "ultralytics.nn.tasks", lambda m: m.DetectionModel("yolo11n.yaml", verbose=False)
+    ),
+}
+
+
+def _amplifier(wavenet: Any) -> Any:
+    common = {"condition_size": 1, "kernel_size": 3, "activation": "Tanh"}
+    stacks = [
+        {
+            **common,
+            "input_size": inputs,
+            "channels": channels,
+            "dilations": [2**power for power in range(10)],
+            "head": {"out_channels": outputs, "kernel_size": 1, "bias": outputs == 1},
+        }
+        for inputs, channels, outputs in [(1, 16, 8), (16, 8, 1)]
+    ]
+    return wavenet.WaveNet.init_from_config({"layers_configs": stacks, "head_scale": 0.02})
+
+
+def _chain(*parts: Any) -> Any:
+    return importlib.import_module("torch.nn").Sequential(*parts)
+
+
+def _hifi_gan(models: Any) -> Any:
+    """The second of its three sizes."""
+    blocks = [[1, 3, 5]] * 3, [3, 7, 11]
+    return models.HifiganGenerator(80, 1, "1", *blocks, [16, 16, 4, 4], 128, [8, 8, 2, 2])
+
+
+def _audio(module: str, make: Callable[[Any], Any], *shape: int) -> Model:
+    others = "audiotools audiotools.ml torchaudio._extension tsai.utils dora.log hydra"
+    return Model(module, make, shape, tuple(others.split()))
+
+
+AUDIO = {
+    "amplifier_wavenet": _audio("nam.models.wavenet", _amplifier, 4, 8192),
+    "amplifier_lstm": _audio("nam.models.recurrent", lambda m: m.LSTM(8), 4, 256),
+    "encodec": _audio(
+        "encodec.modules", lambda m: _chain(m.SEANetEncoder(), m.SEANetDecoder()), 2, 1, 9600
+    ),
+    "encodec_discriminator": _audio(
+        "encodec.msstftd", lambda m: m.MultiScaleSTFTDiscriminator(8), 2, 1, 9600
+    ),
+    "demucs": _audio(
+        "demucs.demucs", lambda m: m.Demucs(["a", "b"], channels=16, depth=5), 2, 2, 16000
+    ),
+    "hybrid_demucs": _audio(
+        "demucs.hdemucs", lambda m: m.HDemucs(["a", "b"], channels=16), 2, 2, 16000
+    ),
+    "denoiser": _audio("denoiser.demucs", lambda m: m.Demucs(hidden=24), 2, 1, 16000),
+    "dac": _audio(
+        "dac.model.dac",
+        lambda m: _chain(m.Encoder(16, [2, 4, 8, 8], 256), m.Decoder(256, 256, [8, 8, 4, 2])),
+        2,
+        1,
+        8192,
+    ),
+    "conv_tasnet": _audio(
+        "torchaudio.models", lambda m: m.ConvTasNet(msk_num_stacks=1), 2, 1, 8000
+    ),
+    "wav2letter": _audio("torchaudio.models", lambda m: m.Wav2Letter(), 2, 1, 16000),
+    "hifi_gan": _audio("speechbrain.lobes.models.HifiGAN", _hifi_gan, 4, 80, 32),
+    "hifi_gan_discriminator": _audio(
+        "speechbrain.lobes.models.HifiGAN", lambda m: m.DiscriminatorP(3), 4, 1, 8192
+    ),
+    "ecapa_tdnn": _audio(
+        "speechbrain.lobes.models.ECAPA_TDNN", lambda m: m.ECAPA_TDNN(80), 4, 200, 80
+    ),
+    "inception_time": _audio(
+        "tsai.models.InceptionTime", lambda m: m.InceptionTime(3, 10), 16, 3, 256
+    ),
+}

@@ -1,0 +1,132 @@
+"""PyTorch's ops that faltung has under other names or with other arguments."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from faltung import _ops
+from faltung._core.tensor import Tensor
+from faltung.nn import functional as F
+from faltung.nn._module.weight_norm import lengths
+
+ADAPTERS: dict[str, Callable[..., Any]] = {}
+
+
+def _adapts(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    def enter(function: Callable[..., Any]) -> Callable[..., Any]:
+        ADAPTERS.update(dict.fromkeys(names, function))
+        return function
+
+    return enter
+
+
+@_adapts("torch._weight_norm")
+def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
+    return v * (g / lengths(v, dim if dim == -1 else dim % v.ndim))
+
+
+@_adapts("torch.batch_norm")
+def _batch_norm(
+    input: Tensor, weight: Tensor, bias: Tensor, mean: Tensor, var: Tensor, *settings: Any
+) -> Tensor:
+    training, momentum, eps, _cudnn = settings
+    return F.batch_norm(input, mean, var, weight, bias, training, momentum, eps)
+
+
+@_adapts("torch.layer_norm")
+def _layer_norm(input: Tensor, shape: Sequence[int], *rest: Any) -> Tensor:
+    return F.layer_norm(input, shape, *rest[:3])
+
+
+@_adapts("torch.group_norm")
+def _group_norm(input: Tensor, groups: int, *rest: Any) -> Tensor:
+    return F.group_norm(input, groups, *rest[:3])
+
+
+@_adapts("torch.dropout")
+def _dropout(input: Tensor, p: float, train: bool) -> Tensor:
+    return F.dropout(input, p, train)
+
+
+@_adapts("torch.nn.functional.normalize")
+def _normalize(*args: Any, out: Tensor | None = None, **kwargs: Any) -> Tensor:
+    result = F.normalize(*args, **kwargs)
+    return result if out is None else out.copy_(result)
+
+
+@_adapts("torch.nn.functional.softmax")
+def _softmax(input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: Any = None) -> Any:
+    return F.softmax(input, dim, dtype=dtype)
+
+
+@_adapts("torch.nn.functional.log_softmax")
+def _log_softmax(
+    input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: Any = None
+) -> Any:
+    return F.log_softmax(input, dim, dtype=dtype)
+
+
+@_adapts("torch.rsub")
+def _rsub(input: Tensor, other: Any, alpha: float = 1) -> Any:
+    return other - input * alpha
+
+
+@_adapts("torch.scalar_tensor")
+def _scalar_tensor(value: float, **options: Any) -> Tensor:
+    return _ops.full((), value * 1.0, **options)
+
+
+@_adapts("torch.Tensor.item")
+def _item(input: Tensor) -> Any:
+    return input.item()
+
+
+@_adapts("torch.lstm")
+def _lstm(input: Tensor, states: Sequence[Tensor], *rest: Any) -> tuple[Tensor, ...]:
+    def step(given: Tensor, fed_back: Tensor, _: Tensor, cell: Tensor) -> list[Tensor]:
+        enter, keep, new, leave = (given + fed_back).chunk(4, -1)
+        cell = keep.sigmoid() * cell + enter.sigmoid() * new.tanh()
+        return [leave.sigmoid() * cell.tanh(), cell]
+
+    return _recur(step, input, states, *rest)
+
+
+@_adapts("torch.gru")
+def _gru(input: Tensor, state: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    def step(given: Tensor, fed_back: Tensor, hidden: Tensor) -> list[Tensor]:
+        (r, z, n), (r_back, z_back, n_back) = given.chunk(3, -1), fed_back.chunk(3, -1)
+        new = (n + (r + r_back).sigmoid() * n_back).tanh()
+        return [new.lerp(hidden, (z + z_back).sigmoid())]
+
+    return _recur(step, input, [state], *rest)
+
+
+def _recur(
+    step: Callable[..., list[Tensor]],
+    input: Tensor,
+    first_states: Sequence[Tensor],
+    parameters: Sequence[Tensor],
+    has_biases: bool,
+    layers: int,
+    dropout: float,
+    train: bool,
+    bidirectional: bool,
+    batch_first: bool,
+) -> tuple[Tensor, ...]:
+    """The output of a recurrent network, and each kind of its last states."""
+    directions, each = 1 + bidirectional, 4 if has_biases else 2
+    if len(parameters) != layers * directions * each:
+        raise NotImplementedError("proj_size and packed sequences are not supported")
+    sequence, last_states = input.transpose(0, 1) if batch_first else input, []
+    for layer in range(layers):
+        sequence, outputs = F.dropout(sequence, dropout, train and layer > 0), []
+        for unit in range(layer * directions, (layer + 1) * directions):
+            own, order = parameters[unit * each : (unit + 1) * each], -1 if unit % directions else 1
+            states, hidden = [state[unit] for state in first_states], []
+            for given in F.linear(sequence, *own[::2]).unbind()[::order]:
+                states = step(given, F.linear(states[0], *own[1::2]), *states)
+                hidden.append(states[0])
+            outputs.append(_ops.stack(hidden[::order]))
+            last_states.append(states)
+        sequence = _ops.cat(outputs, -1)
+    output = sequence.transpose(0, 1) if batch_first else sequence
+    return output, *(_ops.stack(kind) for kind in zip(*last_states, strict=True))

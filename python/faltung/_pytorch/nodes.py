@@ -1,0 +1,153 @@
+"""What the backend needs to know of each node of Dynamo's graph."""
+
+import enum
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+from torch.fx import Node as FxNode
+
+from faltung._pytorch.crossing import Allocator
+from faltung._pytorch.steps import Step, Template, Values
+from faltung._pytorch.table import METHOD, table, writes
+from faltung._pytorch.vocabulary import (
+    DTYPES,
+    keyword_templates,
+    leaves,
+    name_of,
+    template_of,
+    torch_tensors,
+)
+
+# Functions of numbers, and checks, which may run at any point.
+_PLAIN = (
+    *("operator.", "math.", "builtins.", "torch.sym_", "torch._check", "torch._assert"),
+    "torch._C._log_api_usage_once",
+)
+# These change a tensor's shape or its part in autograd, or how all ops are differentiated.
+_UPSETTING_METHODS = (
+    "as_strided_ backward detach_ requires_grad_ resize_ resize_as_ retain_grad set_ squeeze_ "
+    "swapaxes_ swapdims_ t_ transpose_ unsqueeze_"
+)
+_UPSETTING = (
+    *(METHOD + name for name in _UPSETTING_METHODS.split()),
+    *("torch.autograd.grad", "torch._functorch.", "torch._C._functorch.", "torch._C._enter_dual"),
+)
+
+
+class Place(enum.Enum):
+    FALTUNG = enum.auto()
+    PYTORCH = enum.auto()
+    # It takes and gives no tensor, and has no effect on any.
+    EITHER = enum.auto()
+
+
+class Node:
+    """A call that may run in either library, on the values that are numbered by position."""
+
+    def __init__(self, module: GraphModule, node: FxNode, numbers: dict[FxNode, int]) -> None:
+        self.example = _example(node)
+        self.reads = [numbers[source] for source in node.all_input_nodes]
+        self.name, self._function, args = _call_of(module, node)
+        self._node, self._numbers = node, numbers
+        self.is_upsetting = self.name.startswith(_UPSETTING)
+        self.is_checked = False
+
+        given = torch_tensors([_example(source) for source in node.all_input_nodes])
+        first = numbers.get(node.args[0]) if node.args and type(node.args[0]) is FxNode else None
+        self.target = first if given and writes(self.name, node.args, node.kwargs) else None
+        storages = {id(storage): storage for storage in _storages(self.example)}
+        # The values whose memory its result shows.
+        self.bases = [
+            numbers[source]
+            for source in node.all_input_nodes
+            if any(id(storage) in storages for storage in _storages(_example(source)))
+        ]
+        # Why an op on tensors runs in PyTorch.
+        self.obstacle: str | None = None
+        self.step: Step | None = None
+        self.place = Place.PYTORCH
+        if given or torch_tensors(self.example):
+            self._choose(args, [*given, *torch_tensors(self.example)])
+        elif self.name.startswith(_PLAIN):
+            self.place = Place.EITHER
+
+    def _choose(self, args: tuple[Any, ...], tensors: list[torch.Tensor]) -> None:
+        def known(value: Any) -> Template | None:
+            return {"value": self._numbers[value]} if isinstance(value, FxNode) else None
+
+        kwargs = dict(self._node.kwargs)
+        self.obstacle = next(filter(None, map(_obstacle, tensors)), None)
+        if self.obstacle is None and (self.name not in table() or kwargs.get("out") is not None):
+            self.obstacle = "faltung lacks it" if self.name not in table() else "it has out="
+        if self.obstacle is None:
+            try:
+                templates = template_of(args, known), keyword_templates(kwargs, known)
+                self.step, self.place = Step(table()[self.name], *templates), Place.FALTUNG
+            except NotImplementedError as error:
+                self.obstacle = str(error)
+
+    def run_in_pytorch(self, values: Values) -> Any:
+        arguments = self._node.args, self._node.kwargs
+        args, kwargs = torch.fx.node.map_arg(arguments, lambda node: values[self._numbers[node]])
+        return self._function(*args, **kwargs)
+
+    @functools.cached_property
+    def allocators(self) -> list[Allocator]:
+        """For each tensor of its result."""
+        return list(map(_allocator, torch_tensors(self.example)))
+
+
+def _example(node: FxNode) -> Any:
+    return node.meta.get("example_value", node.meta.get("val"))
+
+
+def _call_of(module: GraphModule, node: FxNode) -> tuple[str, Callable[..., Any], tuple[Any, ...]]:
+    """The op's name, its function in PyTorch, and the arguments of its function in the table."""
+    target, args = node.target, node.args
+    if node.op == "call_method":
+        return METHOD + target, lambda x, /, *a, **k: getattr(x, target)(*a, **k), args
+    if node.op == "get_attr":
+        return "a constant", lambda: operator.attrgetter(target)(module), args
+    if node.op == "call_module":
+        layer = module.get_submodule(target)
+        return type(layer).__name__, layer, args
+    if target is getattr and torch.is_tensor(_example(args[0])):
+        return METHOD + args[1], getattr, args[:1]
+    return name_of(target) if node.op == "call_function" else node.op, target, args
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    """Whether it is an ordinary tensor, which Dynamo's examples show by being of its own class."""
+    is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    return (
+        type(tensor).__name__ == "FakeTensor" and tensor.layout is torch.strided and not is_wrapped
+    )
+
+
+def _storages(example: Any) -> list[Any]:
+    return [x.untyped_storage() for x in leaves(example) if torch.is_tensor(x) and _is_plain(x)]
+
+
+def _obstacle(tensor: torch.Tensor) -> str | None:
+    if tensor.device.type != "cpu":
+        return f"a tensor is on {tensor.device}"
+    if tensor.dtype not in DTYPES:
+        return f"faltung lacks {tensor.dtype}"
+    return None if _is_plain(tensor) else "a tensor is sparse, nested or of a subclass"
+
+
+def _allocator(example: torch.Tensor) -> Allocator:
+    shape, strides = tuple(example.shape), example.stride()
+    options = {"dtype": example.dtype, "device": "cpu"}
+    if all(type(number) is int for number in (*shape, *strides)):
+        return lambda _: torch.empty_strided(shape, strides, **options)
+    # The order of the axes holds for all sizes. Reading a hint leaves Dynamo no guard.
+    sizes, steps = ([n if type(n) is int else n.node.hint for n in ns] for ns in (shape, strides))
+    order = list(range(len(shape)))
+    if None not in (*sizes, *steps):
+        order.sort(key=lambda axis: (-steps[axis], sizes[axis] == 1))
+    return lambda shape: torch.empty_permuted(shape, order, **options)

@@ -1,0 +1,139 @@
+"""A run of consecutive nodes that faltung computes in one go.
+
+Only tensors with memory of their own leave it. PyTorch takes views of them again, so that what
+would share memory there still does.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from faltung._core.tensor import Tensor
+from faltung._core.types import Size
+from faltung._pytorch.crossing import Allocator, cross
+from faltung._pytorch.nodes import Node, Place
+from faltung._pytorch.steps import Values, last_reads
+from faltung._pytorch.vocabulary import leaves, misfit, torch_tensors
+
+
+@dataclass
+class Failure:
+    """faltung did not compute this node, but all before it."""
+
+    position: int
+    reason: str
+
+
+class Stretch:
+    """The nodes from `start` on, as far as faltung can go. `last_use` is by value."""
+
+    def __init__(self, nodes: Sequence[Node], start: int, last_use: Sequence[int]) -> None:
+        self._nodes, self._last_use, self.start = nodes, last_use, start
+        self.stop = next((n for n in range(start, len(nodes)) if not self._takes(n)), len(nodes))
+        own = nodes[start : self.stop]
+        self._imports = sorted({n for node in own for n in node.reads if n < start})
+        self._written = [(n, root) for n in range(start, self.stop) for root in self._writes_to(n)]
+        self._exports = self._needed_after(self.stop)
+        # A base outlives its views, which may have to be taken again after a failure.
+        reads = [[n for read in node.reads for n in self._sources(read)] for node in own]
+        self._freed = last_reads(reads, set(self._exports))
+
+    def _takes(self, number: int) -> bool:
+        """PyTorch does the writes that change the history of one of its own tensors."""
+        node = self._nodes[number]
+        if node.place is Place.PYTORCH:
+            return False
+        written = [self._nodes[root].example for root in self._writes_to(number)]
+        return not (
+            torch.is_grad_enabled() and any(x.requires_grad for x in torch_tensors(written))
+        )
+
+    def _writes_to(self, number: int) -> list[int]:
+        """The values from before the stretch whose memory this node changes."""
+        pending, found = [self._nodes[number].target], []
+        while pending:
+            if (value := pending.pop()) is not None and value < self.start:
+                found.append(value)
+            elif value is not None:
+                pending += self._nodes[value].bases
+        return found
+
+    def _sources(self, number: int) -> set[int]:
+        """The value, and all that PyTorch needs in order to take it again if it is a view."""
+        found, pending = set(), [number]
+        while pending:
+            found.add(number := pending.pop())
+            node = self._nodes[number]
+            if number >= self.start and node.bases:
+                sources = node.reads if node.target is None else [node.target]
+                pending += [source for source in sources if source not in found]
+        return found
+
+    def _needed_after(self, stop: int) -> list[int]:
+        alive = [n for n in range(self.start, stop) if self._last_use[n] >= stop]
+        return sorted({n for value in alive for n in self._sources(value) if n >= self.start})
+
+    def run(self, values: Values) -> Failure | None:
+        """Enters into `values` those that are needed afterwards."""
+        ours: Values = [None] * self.stop
+        failure, exports = None, self._exports
+
+        def compute(tensors: list[Tensor]) -> list[tuple[Tensor, Allocator]]:
+            nonlocal failure, exports
+            remaining = iter(tensors)
+            for number in self._imports:
+                ours[number] = _replaced(values[number], torch.Tensor, remaining)
+            if failure := self._compute(ours):
+                exports = self._needed_after(failure.position)
+            for number, root in self._written:
+                if failure is None or number < failure.position:
+                    torch.autograd.graph.increment_version(torch_tensors(values[root]))
+            owners = [number for number in exports if not self._nodes[number].bases]
+            results = [x for n in owners for x in leaves(ours[n]) if isinstance(x, Tensor)]
+            allocators = [make for number in owners for make in self._nodes[number].allocators]
+            return list(zip(results, allocators, strict=True))
+
+        outputs = iter(cross(compute, torch_tensors([values[number] for number in self._imports])))
+        for number in exports:
+            node = self._nodes[number]
+            if not node.bases:
+                values[number] = _like(node.example, _replaced(ours[number], Tensor, outputs))
+            elif node.target is not None:
+                values[number] = values[node.target]
+            else:
+                values[number] = node.run_in_pytorch(values)
+        return failure
+
+    def _compute(self, ours: Values) -> Failure | None:
+        for number, freed in enumerate(self._freed, self.start):
+            node = self._nodes[number]
+            try:
+                ours[number] = (node.step or node.run_in_pytorch)(ours)
+            except MemoryError:
+                raise
+            except Exception as error:  # If the fault is the user's, PyTorch will raise its own.
+                return Failure(number, str(error))
+            if not node.is_checked:
+                if node.target is None and (reason := misfit(ours[number], node.example)):
+                    return Failure(number, reason)
+                node.is_checked = True
+            for value in freed:
+                ours[value] = None
+        return None
+
+
+def _replaced(value: Any, kind: type, tensors: Iterator[Any]) -> Any:
+    if isinstance(value, kind):
+        return next(tensors)
+    if isinstance(value, tuple | list) and not isinstance(value, Size | torch.Size):
+        return tuple(_replaced(item, kind, tensors) for item in value)
+    return value
+
+
+def _like(example: Any, value: Any) -> Any:
+    """`value` in the class of tuple that PyTorch gives."""
+    if isinstance(value, Size):
+        return torch.Size(value)
+    return type(example)(value) if hasattr(example, "n_fields") else value

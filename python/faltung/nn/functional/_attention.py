@@ -1,0 +1,55 @@
+"""Attention."""
+
+import math
+
+from faltung import _native, _ops
+from faltung._core.precision import lowered, rounded_once
+from faltung._core.tensor import Tensor
+from faltung.nn.functional._activations import softmax
+from faltung.nn.functional._dropout import dropout
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """For each query `(..., L, E)`, a mean of the values `(..., S, V)`, weighted by their keys.
+
+    The weights are the softmax of the products with the keys `(..., S, E)`, times `scale`, which
+    defaults to `E ** -0.5`. `attn_mask` is added to those, or if it is bool says which keys count.
+    With `is_causal`, query `i` sees the keys up to `i`. A query that sees none gives zeros. With
+    `enable_gqa`, dimension -3 of the keys and values is repeated to match the queries'.
+    """
+    op = "scaled_dot_product_attention"
+    if not all(isinstance(x, Tensor) and x.ndim >= 2 + enable_gqa for x in (query, key, value)):
+        raise ValueError(f"{op}: query, key and value need {2 + enable_gqa} or more dimensions")
+    if is_causal:
+        if attn_mask is not None:
+            raise ValueError(f"{op}: give either attn_mask or is_causal")
+        rows, columns = (_ops.arange(x.shape[-2], device=x.device) for x in (query, key))
+        attn_mask = rows.unsqueeze(1) >= columns
+    if enable_gqa:
+        key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
+    scale = query.shape[-1] ** -0.5 if scale is None else scale
+    return _attend(lowered(query), lowered(key), lowered(value), attn_mask, dropout_p, scale)
+
+
+@rounded_once
+def _attend(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout_p: float, scale: float
+) -> Tensor:
+    scores = (query * scale) @ key.transpose(-2, -1)
+    if mask is None:
+        return dropout(softmax(scores, -1), dropout_p) @ value
+    if mask.dtype is _native.bool_:
+        mask = _ops.where(mask, 0.0, -math.inf).to(scores.dtype)
+    sees_any = (mask != -math.inf).any(-1, keepdim=True)
+    weights = softmax(scores + _ops.where(sees_any, mask, 0.0), -1)
+    return (dropout(weights, dropout_p) @ value) * sees_any
