@@ -29,7 +29,7 @@ class Model:
 
     def build(self) -> Any:
         for name in self.unneeded:
-            sys.modules.setdefault(name, mock.MagicMock(BaseModel=object))
+            sys.modules.setdefault(name, mock.MagicMock(BaseModel=type("Base", (), {})))
         return self.make(importlib.import_module(self.module))
 
 
@@ -88,7 +88,9 @@ def _hifi_gan(models: Any) -> Any:
 
 
 def _audio(module: str, make: Callable[[Any], Any], *shape: int) -> Model:
-    others = "audiotools audiotools.ml torchaudio._extension tsai.utils dora.log hydra"
+    others = (
+        "argbind audiotools audiotools.ml torchaudio._extension torchaudio.functional.filtering"
+    )
     return Model(module, make, shape, tuple(others.split()))
 
 

@@ -1,6 +1,6 @@
 """Built-ins that keep a traced size, for the modules whose forward code calls them.
 
-Python makes `len`, `int` and `float` give plain numbers, and `min` and `max` branch.
+Python makes `len`, `range`, `int` and `float` give plain numbers, and `min` and `max` branch.
 """
 
 import functools
@@ -24,11 +24,22 @@ def _len(item: Any, /) -> int:
     return item.shape[0] if is_tensor and item.ndim else len(item)
 
 
-def _number_class(real: type, convert: Callable[[Any], Any]) -> type:
+def _range(*bounds: Any) -> range:
+    """A loop over blocks depends only on how many there are."""
+    start, stop, step = bounds if len(bounds) == 3 else (0, 0, 0)
+    if not (sizes.is_traced(stop) and step):
+        return range(*bounds)
+    count = sizes.pin(sizes.maximum(-((start - stop) // step), 0), "loops over a size")
+    return range(start, start + count * step, step)
+
+
+def _class_like(real: type, make: Callable[..., Any]) -> type:
+    """It passes for `real`, but `make` takes the calls that have a traced size."""
+
     class Like(type):
         def __call__(cls, *args: Any, **named: Any) -> Any:
-            is_size = len(args) == 1 and sizes.is_traced(args[0])
-            return convert(args[0]) if is_size else real(*args, **named)
+            has_size = any(map(sizes.is_traced, args)) and (len(args) == 1 or real is range)
+            return make(*args) if has_size else real(*args, **named)
 
         def __instancecheck__(cls, item: object) -> bool:
             return isinstance(item, real)
@@ -43,7 +54,7 @@ def _number_class(real: type, convert: Callable[[Any], Any]) -> type:
             return hash(real)
 
     # The attribute is what NumPy takes `dtype=int` for.
-    return Like(real.__name__, (real,), {"dtype": np.dtype(real)})
+    return Like(real.__name__, () if real is range else (real,), {"dtype": np.dtype(real)})
 
 
 def _extreme(real: Callable[..., Any], of_two: Callable[[Any, Any], Any]) -> Callable[..., Any]:
@@ -58,8 +69,9 @@ def _extreme(real: Callable[..., Any], of_two: Callable[[Any, Any], Any]) -> Cal
 
 _STAND_INS = {
     "len": _len,
-    "int": _number_class(int, sizes.truncated),
-    "float": _number_class(float, sizes.as_float),
+    "range": _class_like(range, _range),
+    "int": _class_like(int, sizes.truncated),
+    "float": _class_like(float, sizes.as_float),
     "min": _extreme(min, sizes.minimum),
     "max": _extreme(max, sizes.maximum),
 }

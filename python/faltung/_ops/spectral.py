@@ -115,7 +115,7 @@ def stft(
     signal = _pad(input, n_fft // 2, pad_mode) if center else input
     if present(signal._shape[-1]) < n_fft:
         raise ValueError(f"stft: n_fft is {n_fft}, but there are {signal._shape[-1]} samples")
-    weights = _centred_window(input, window, n_fft if win_length is None else win_length, n_fft)
+    weights = centred_window(input, window, n_fft if win_length is None else win_length, n_fft)
     frames = signal.unfold(-1, n_fft, hop) * (weights / math.sqrt(n_fft) if normalized else weights)
     bins = n_fft if onesided is False else n_fft // 2 + 1
     parts = (
@@ -135,7 +135,7 @@ def _pad(input: Tensor, amount: int, mode: str) -> Tensor:
     return _native.pad_with(input, [(amount, amount)], mode)
 
 
-def _centred_window(input: Tensor, window: Tensor | None, length: int, n_fft: int) -> Tensor:
+def centred_window(input: Tensor, window: Tensor | None, length: int, n_fft: int) -> Tensor:
     if not 0 < length <= n_fft:
         raise ValueError(f"stft: win_length is {length}, but must be from 1 to n_fft, {n_fft}")
     if window is None:

@@ -2,20 +2,25 @@
 
 import inspect
 import warnings
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_map, tree_map_only
 
 from faltung._capture import turns
 from faltung._core.tensor import Tensor
+from faltung._ops.random import get_rng_state, set_rng_state
 from faltung._pytorch.converted import Converted, Program, Recording, form_of
-from faltung._pytorch.passes import Call, is_same, record
+from faltung._pytorch.draft import graft, is_same, pruned
+from faltung._pytorch.explore import explore
+from faltung._pytorch.passes import Aids, Call, Pass, Passes
 from faltung._pytorch.sandbox import sandbox
 from faltung._pytorch.skeleton import Skeleton
+from faltung._pytorch.traces import Trace
 from faltung._pytorch.vocabulary import copied, dtype_of
 
 Modes = dict[str, bool]
@@ -23,26 +28,35 @@ Modes = dict[str, bool]
 
 @dataclass
 class _Attempt:
-    """A recording, the modes of all modules while it was made, and what it could not convert."""
+    """A trace, the modes that it read, those of all modules, and what it could not convert."""
 
-    recording: Recording
+    trace: Trace
+    asked: Modes
     modes: Modes
     problems: list[str]
 
     def covers(self, modes: Modes) -> bool:
-        asked = ["", *self.recording["modes"]]
-        return all(modes[path] is self.modes[path] for path in asked)
+        return all(modes[path] is self.modes[path] for path in ["", *self.asked])
 
 
-def convert(model: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Converted:
-    call: Call = tree_map(_for_pytorch, (tuple(args), dict(kwargs)))
-    given, arguments, skeleton = _modes(model), _forms(model, call), Skeleton(model)
-    if skeleton.problems:
-        raise NotImplementedError(_listing("the model", skeleton.problems))
-    with turns.lock():
-        attempts = [_attempt(model, skeleton, call, training) for training in (False, True)]
+def convert(model: torch.nn.Module, examples: Sequence[Call]) -> Converted:
+    calls: list[Call] = tree_map(_for_pytorch, list(examples))
+    given, arguments = _modes(model), _forms(model, calls[0])
+    for call in calls[1:]:
+        if (forms := _forms(model, call)) != arguments:
+            raise ValueError(f"from_torch: the examples differ in kind: {arguments} and {forms}")
+    with turns.lock(), ExitStack() as undo:
+        undo.callback(set_rng_state, get_rng_state())
+        if (skeleton := Skeleton(model)).problems:
+            raise NotImplementedError(_listing("the model", skeleton.problems))
+        attempts = [_Setting(model, skeleton, False).attempt(calls)]
+        has_own_train = any(type(x).train is not torch.nn.Module.train for x in model.modules())
+        if has_own_train or attempts[0].asked or attempts[0].problems:
+            attempts.append(_Setting(model, skeleton, True).attempt(calls))
+        else:
+            attempts.append(replace(attempts[0], modes=dict.fromkeys(given, True)))
         if not any(attempt.covers(given) for attempt in attempts):
-            attempts.append(_attempt(model, skeleton, call, None))
+            attempts.append(_Setting(model, skeleton, None).attempt(calls))
     if next(attempt for attempt in attempts if attempt.covers(given)).problems:
         problems = dict.fromkeys(problem for attempt in attempts for problem in attempt.problems)
         advice = "" if attempts[0].problems else "\nTo convert it only to run, call eval() first."
@@ -94,46 +108,81 @@ def _forms(model: torch.nn.Module, call: Call) -> dict[str, Any]:
     }
 
 
-def _attempt(
-    model: torch.nn.Module, skeleton: Skeleton, call: Call, training: bool | None
-) -> _Attempt:
-    """In that mode, or with None in the modes that the model has."""
-    is_own = training in (None, model.training)
-    # In training, a norm may need more than one sample.
-    doubled = tree_map(lambda x: torch.cat([x, x]) if getattr(x, "ndim", 0) else x, call)
-    errors = []
-    for example in [call, doubled] if training is not False else [call]:
-        with sandbox(model):
-            if training is not None:
-                model.train()  # This empties the caches that some models fill in eval mode.
-                model.train(training)
-            modes = _modes(model)
-            try:
-                recording, problems = record(model, skeleton, example)
-                return _Attempt(recording, modes, problems)
-            except Exception as error:
-                errors.append(error)
-    if is_own:
-        raise errors[0]
-    nothing = Recording(modes={}, nodes=[], result=None, refusal=None)
-    return _Attempt(nothing, modes, [f"forward raises {errors[0]!r}"])
+@dataclass
+class _Setting:
+    """The model in one mode, or with None in the modes that it has."""
+
+    model: torch.nn.Module
+    skeleton: Skeleton
+    training: bool | None
+    aids: Aids | None = None
+
+    @contextmanager
+    def _entered(self) -> Iterator[None]:
+        with sandbox(self.model):
+            if self.training is not None:
+                self.model.train()  # This empties the caches that some models fill in eval mode.
+                self.model.train(self.training)
+            yield
+
+    def _record(self, call: Call) -> Pass:
+        with self._entered():
+            traced, self.aids = Passes(self.model, self.skeleton, call).checked(self.aids)
+        return traced
+
+    def _record_example(self, call: Call) -> Pass:
+        try:
+            return self._record(call)
+        except Exception as error:
+            if self.training is not False:  # A norm may need more than one sample.
+                with suppress(Exception):
+                    return self._record(tree_map_only(torch.Tensor, _doubled, call))
+            if self.training in (None, self.model.training):
+                raise
+            return Pass(Trace(nodes=[], result=None), {}, [f"forward raises {error!r}"])
+
+    def attempt(self, calls: Sequence[Call]) -> _Attempt:
+        first, *others = map(self._record_example, calls)
+        with self._entered():
+            attempt = _Attempt(first.trace, first.modes, _modes(self.model), first.problems)
+        for other in others:
+            attempt.asked |= other.modes
+            attempt.problems += [each for each in other.problems if each not in attempt.problems]
+            if not attempt.problems and not graft(attempt.trace, other.trace):
+                attempt.problems.append("forward treats the examples differently, by no size")
+
+        def record(call: Call) -> Trace | None:
+            with suppress(Exception):  # The model refuses these sizes.
+                if not (other := self._record(call)).problems:
+                    attempt.asked |= other.modes
+                    return other.trace
+            return None
+
+        if not attempt.problems:
+            explore(attempt.trace, self.skeleton.root, calls[0], record)
+        return attempt
+
+
+def _doubled(batch: torch.Tensor) -> torch.Tensor:
+    return torch.cat([batch, batch]) if batch.ndim else batch
 
 
 def _recordings(attempts: Sequence[_Attempt]) -> list[Recording]:
     """Each holds for the modes that it read, and for its model's too where those do not tell."""
+    if not any(x.asked or x.problems or not is_same(x.trace, attempts[0].trace) for x in attempts):
+        return [Recording(modes={}, trace=pruned(attempts[0].trace))]
+    recordings = []
     for attempt in attempts:
+        asked, trace = attempt.asked, pruned(attempt.trace)
+        others = [other for other in attempts if other is not attempt]
+        if attempt.problems or any(asked.items() <= other.modes.items() for other in others):
+            asked = asked | {"": attempt.modes[""]}
+        refusal = None
         if attempt.problems:
             mode = "training" if attempt.modes[""] else "eval"
             refusal = _listing(f"the model in {mode} mode", attempt.problems)
-            attempt.recording.update({"nodes": [], "result": None, "refusal": refusal})
             warnings.warn(refusal, stacklevel=4)
-    recordings = [attempt.recording for attempt in attempts]
-    if all(not each["modes"] and is_same(each, recordings[0]) for each in recordings):
-        return recordings[:1]
-    for attempt in attempts:
-        asked, others = attempt.recording["modes"], [x for x in attempts if x is not attempt]
-        if attempt.problems or any(asked.items() <= other.modes.items() for other in others):
-            asked[""] = attempt.modes[""]
+        recordings.append(Recording(modes=asked, trace=refusal or trace))
     return recordings
 
 

@@ -1,20 +1,30 @@
-"""A recording while it is being written."""
+"""A trace while it is being written, and how the traces of several inputs become one."""
 
 from collections.abc import Sequence
 from typing import Any
 
-from faltung._core import callers
-from faltung._pytorch.converted import FIRST_INPUT, Node
-from faltung._pytorch.steps import Template, numbers_in
+import numpy as np
 
-# The template `{"value": number}`. There is one for each value, so it can be renumbered in place.
+from faltung._core import callers
+from faltung._core.tensor import Tensor
+from faltung._pytorch.steps import Template, leaves, numbers_in
+from faltung._pytorch.table import METHOD
+from faltung._pytorch.traces import FIRST_INPUT, Node, Trace, reads_of
+
+# The template `{"value": number}`.
 Reference = dict[str, int]
+
+# The starts of the names of ops that have no effect.
+_QUERIES = (
+    *("size.", "member", "count", "dtype", "operator.getitem"),
+    *(METHOD + name for name in ("size", "ndim", "numel")),
+)
 
 
 class Draft:
     def __init__(self, inputs: int) -> None:
         self.first = [{"value": number} for number in range(FIRST_INPUT + inputs)]
-        self._nodes: list[tuple[Node, Reference]] = []
+        self.nodes: list[Node] = []
         self._queries: dict[str, Reference] = {}
         self._expected: set[int] = set()
         # What cannot be converted, and where the model first does it.
@@ -28,19 +38,20 @@ class Draft:
         kwargs: dict[str, Template] | None = None,
         no_grad: bool = False,
     ) -> Reference:
-        reference = {"value": len(self.first) + len(self._nodes)}
-        node = Node(op=op, args=list(args), kwargs=kwargs or {}, no_grad=no_grad)
-        self._nodes.append((node, reference))
-        return reference
+        number = len(self.first) + len(self.nodes)
+        self.nodes.append(
+            Node(number=number, op=op, args=[*args], kwargs=kwargs or {}, no_grad=no_grad)
+        )
+        return {"value": number}
 
     def query(self, op: str, *args: Template) -> Reference:
-        """A node without effects, which is computed once, and only if it is used."""
+        """A node that always gives the same, so it is added only once."""
         if (key := repr((op, args))) not in self._queries:
             self._queries[key] = self.add(op, args)
         return self._queries[key]
 
     def expect(self, reference: Reference, value: Any, deed: str) -> None:
-        """Limits the recording to inputs that give this value. `deed` says who needs that."""
+        """Limits the trace to inputs that give this value. `deed` says who needs that."""
         if reference["value"] not in self._expected:
             self._expected.add(reference["value"])
             self.add("expect", [reference, value, f"{deed} at {callers.place()}"])
@@ -48,14 +59,39 @@ class Draft:
     def refuse(self, problem: str) -> None:
         self.problems.setdefault(problem, callers.place())
 
-    def finished(self, result: Template) -> list[Node]:
-        """The nodes that are needed. Their references, and those in `result`, are renumbered."""
-        optional = {reference["value"] for reference in self._queries.values()}
-        needed, kept = set(numbers_in(result)), []
-        for node, reference in reversed(self._nodes):
-            if reference["value"] in needed or reference["value"] not in optional:
-                needed.update(numbers_in([*node["args"], *node["kwargs"].values()]))
-                kept.append((node, reference))
-        for number, (_, reference) in enumerate(reversed(kept), len(self.first)):
-            reference["value"] = number
-        return [node for node, _ in reversed(kept)]
+
+def graft(trace: Trace, other: Trace) -> bool:
+    """Adds what `other` does from the first condition on that it meets otherwise.
+
+    False if the two part anywhere else, which no condition would tell.
+    """
+    for position, (node, its) in enumerate(zip(trace["nodes"], other["nodes"], strict=False)):
+        if node["op"] == its["op"] == "expect" and node["args"][0] == its["args"][0]:
+            if node["args"][1] != its["args"][1]:
+                rest = Trace(nodes=other["nodes"][position:], result=other["result"])
+                return node.setdefault("otherwise", rest) is rest or graft(node["otherwise"], rest)
+        elif not is_same(node, its):
+            return False
+    return len(trace["nodes"]) == len(other["nodes"]) and is_same(trace["result"], other["result"])
+
+
+def pruned(trace: Trace) -> Trace:
+    """Without the queries that nothing needs."""
+    needed, kept = set(numbers_in(trace["result"])), []
+    for node in reversed(trace["nodes"]):
+        if node["number"] in needed or not node["op"].startswith(_QUERIES):
+            kept.append(node := node.copy())
+            if "otherwise" in node:
+                node["otherwise"] = pruned(node["otherwise"])
+            needed.update(reads_of(node))
+    return Trace(nodes=kept[::-1], result=trace["result"])
+
+
+def is_same(first: Any, second: Any) -> bool:
+    """For nestings of plain data, arrays and faltung's tensors."""
+
+    def key(leaf: Any) -> Any:
+        array = leaf.double().numpy() if isinstance(leaf, Tensor) else leaf
+        return (array.shape, array.tobytes()) if isinstance(array, np.ndarray) else repr(leaf)
+
+    return list(map(key, leaves(first))) == list(map(key, leaves(second)))

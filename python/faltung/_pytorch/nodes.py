@@ -11,12 +11,11 @@ from torch.fx import GraphModule
 from torch.fx import Node as FxNode
 
 from faltung._pytorch.crossing import Allocator
-from faltung._pytorch.steps import Step, Template, Values
+from faltung._pytorch.steps import Step, Template, Values, leaves
 from faltung._pytorch.table import METHOD, table, writes
 from faltung._pytorch.vocabulary import (
     DTYPES,
     keyword_templates,
-    leaves,
     name_of,
     template_of,
     torch_tensors,

@@ -1,23 +1,23 @@
 """Records what a PyTorch model does in its present modes, and checks that it always does that."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils._pytree import tree_map_only
 
 from faltung._capture import stand_ins
 from faltung._core.sizes import present
-from faltung._core.tensor import Tensor
-from faltung._pytorch.converted import MODEL, Recording
+from faltung._pytorch.draft import is_same
 from faltung._pytorch.sandbox import Snapshot, outside_random_state
 from faltung._pytorch.skeleton import Skeleton
+from faltung._pytorch.steps import leaves
 from faltung._pytorch.tracer import Tracer
+from faltung._pytorch.traces import MODEL, Trace
 from faltung._pytorch.values import Values
-from faltung._pytorch.vocabulary import leaves, torch_tensors
-from faltung._pytorch.watch import in_eval, watching
+from faltung._pytorch.vocabulary import torch_tensors
+from faltung._pytorch.watch import StandardForward, watching
 
 # The positional arguments of `forward`, and those by name.
 Call = tuple[Sequence[Any], Mapping[str, Any]]
@@ -29,19 +29,32 @@ class _Outcome:
     attributes: dict[str, list[Any]]
 
 
-def record(model: torch.nn.Module, skeleton: Skeleton, call: Call) -> tuple[Recording, list[str]]:
-    """The recording, and what cannot be converted. It leaves the model to be restored."""
-    for module in model.modules():
-        if skeleton.is_layer(module):
-            vars(module)["forward"] = in_eval(module)
-    with torch.enable_grad():
-        return _Passes(model, skeleton, call).checked()
+@dataclass
+class Pass:
+    trace: Trace
+    # Those that the model's code read.
+    modes: dict[str, bool]
+    problems: list[str]
 
 
-class _Passes:
+@dataclass(frozen=True)
+class Aids:
+    """They let a pass follow more sizes, and count as long as the model does the same."""
+
+    places: stand_ins.Places
+    forgets_shapes: bool
+
+
+class Passes:
+    """Runs the model on one example. It leaves the model to be restored."""
+
     def __init__(self, model: torch.nn.Module, skeleton: Skeleton, call: Call) -> None:
         self._model, self._skeleton, self._call = model, skeleton, call
+        for module in filter(skeleton.is_layer, model.modules()):
+            vars(module)["forward"] = StandardForward(module, skeleton)
         self._snapshot = Snapshot(model)
+        # Where stand-ins might have kept the sizes of the passes so far from turning plain.
+        self._wanted: stand_ins.Places = {}
         # After a call on other values, which shows if the model keeps anything of them.
         self._run(_copy(call, _varied))
         self._snapshot.restore_members()
@@ -49,37 +62,40 @@ class _Passes:
 
     def _run(self, call: Call) -> Any:
         torch.default_generator.manual_seed(0)
-        return self._model(*call[0], **call[1])
+        with torch.enable_grad():
+            return self._model(*call[0], **call[1])
 
     def _outcome(self, result: Any) -> _Outcome:
         found = [x.detach().clone() if torch.is_tensor(x) else present(x) for x in leaves(result)]
         plain = [x for x in found if isinstance(x, torch.Tensor | int | float)]
         return _Outcome(plain, self._snapshot.attributes())
 
-    def checked(self) -> tuple[Recording, list[str]]:
-        """Aids let a pass follow more sizes. They count as long as the model does the same."""
-        wanted: stand_ins.Places = {}
-        places: stand_ins.Places = {}
-        forgets = any(self._remembered_shapes()) and self._aided(places, True, wanted) is not None
-        recording, problems = self._trace(_copy(self._call), places, forgets, wanted)
-        while not problems and wanted.keys() - places.keys():
-            if (better := self._aided(more := dict(wanted), forgets, wanted)) is None:
-                break
-            recording, places = better, more
-        if not problems:
-            other, _ = self._trace(_copy(self._call, _varied), places, forgets, {})
-            if not is_same(recording, other):
-                problems = ["forward does other things for other values, or uses another thread"]
-        return recording, problems
+    def checked(self, aids: Aids | None) -> tuple[Pass, Aids]:
+        """Without `aids`, it finds out which help."""
+        best, aids = (self._trace(_copy(self._call), aids), aids) if aids else self._best()
+        if not best.problems:
+            other = self._trace(_copy(self._call, _varied), aids)
+            if not is_same(best.trace, other.trace):
+                best.problems = ["forward does other things for other values, or uses threads"]
+        return best, aids
 
-    def _aided(
-        self, places: stand_ins.Places, forgets: bool, wanted: stand_ins.Places
-    ) -> Recording | None:
+    def _best(self) -> tuple[Pass, Aids]:
+        aids = Aids({}, forgets_shapes=True)
+        if not (self._remembered_shapes() and (best := self._aided(aids))):
+            aids = Aids({}, forgets_shapes=False)
+            best = self._trace(_copy(self._call), aids)
+        while not best.problems and self._wanted.keys() - aids.places.keys():
+            if (better := self._aided(more := replace(aids, places=dict(self._wanted)))) is None:
+                break
+            best, aids = better, more
+        return best, aids
+
+    def _aided(self, aids: Aids) -> Pass | None:
         try:
-            recording, problems = self._trace(_copy(self._call), places, forgets, wanted)
+            traced = self._trace(_copy(self._call), aids)
         except Exception:  # Code that asks for `type(n) is int` may raise anything.
             return None
-        return None if problems else recording
+        return None if traced.problems else traced
 
     def _remembered_shapes(self) -> list[tuple[dict[str, Any], str]]:
         """Those by which a layer would find a grid in its cache."""
@@ -89,19 +105,17 @@ class _Passes:
             (space, name) for space in spaces for name in space if type(space[name]) is torch.Size
         ]
 
-    def _trace(
-        self, call: Call, places: stand_ins.Places, forgets: bool, wanted: stand_ins.Places
-    ) -> tuple[Recording, list[str]]:
-        for space, name in self._remembered_shapes() * forgets:
+    def _trace(self, call: Call, aids: Aids) -> Pass:
+        for space, name in self._remembered_shapes() * aids.forgets_shapes:
             space[name] = torch.Size([0] * len(space[name]))
         values, random_state = Values(self._model, torch_tensors(call)), outside_random_state()
         draft = values.draft
-        tracer = Tracer(values, self._skeleton.root, self._model.training)
+        tracer = Tracer(values, self._model, self._skeleton.root)
         try:
             with (
-                stand_ins.in_place(places),
-                stand_ins.noting(wanted),
-                watching(self._model, self._skeleton, tracer) as modes,
+                stand_ins.in_place(aids.places),
+                stand_ins.noting(self._wanted),
+                watching(self._model, tracer),
             ):
                 result = self._run(call)
             for path, name, _, tensor in self._snapshot.assigned_buffers():
@@ -114,8 +128,7 @@ class _Passes:
         if outside_random_state() != random_state:
             problems.append("forward draws random numbers from Python or NumPy")
         problems = problems or self._differences(self._outcome(result))
-        nodes = draft.finished(template)
-        return Recording(modes=modes, nodes=nodes, result=template, refusal=None), problems
+        return Pass(Trace(nodes=draft.nodes, result=template), tracer.modes, problems)
 
     def _differences(self, traced: _Outcome) -> list[str]:
         """How a first call differs from a second."""
@@ -157,13 +170,3 @@ def _is_close(first: list[Any], second: list[Any]) -> bool:
         return torch.allclose(a, b, rtol=0, atol=1e-3 * scale, equal_nan=True)  # type: ignore[no-any-return]
 
     return len(first) == len(second) and all(map(agree, first, second))
-
-
-def is_same(first: Any, second: Any) -> bool:
-    """For nestings of plain data, arrays and faltung's tensors."""
-
-    def key(leaf: Any) -> Any:
-        array = leaf.double().numpy() if isinstance(leaf, Tensor) else leaf
-        return (array.shape, array.tobytes()) if isinstance(array, np.ndarray) else repr(leaf)
-
-    return list(map(key, leaves(first))) == list(map(key, leaves(second)))

@@ -10,7 +10,8 @@ import numpy as np
 import torch
 
 from faltung._core.sizes import present
-from faltung._pytorch.vocabulary import leaves, torch_tensors
+from faltung._pytorch.steps import leaves
+from faltung._pytorch.vocabulary import torch_tensors
 
 _TREE = ("_parameters", "_buffers", "_modules")
 

@@ -8,7 +8,8 @@ import torch
 
 from faltung import _native, nn
 from faltung._core.tensor import Tensor
-from faltung._pytorch.converted import Converted, Part
+from faltung._pytorch.converted import Converted
+from faltung._pytorch.part import Part
 from faltung._pytorch.vocabulary import copied, dtype_of
 
 
@@ -20,10 +21,8 @@ class Skeleton:
         # By the identity of PyTorch's module or tensor.
         self._made: dict[int, Any] = {}
         self._settings: dict[int, dict[str, Any]] = {}
-        random_state = _native.default_generator.state
         self.root = Converted(type(model).__name__)
         self._fill(self.root, model, "")
-        _native.default_generator.state = random_state
         nn.Module.train(self.root, False)  # The trials must leave its statistics alone.
         if self.problems:
             return

@@ -23,6 +23,14 @@ Values: TypeAlias = list[Any]
 NAMED: dict[str, Any] = {"ellipsis": ..., **MemoryFormat.__members__}
 
 
+def leaves(value: Any) -> Iterator[Any]:
+    if isinstance(value, tuple | list | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from leaves(item)
+    else:
+        yield value
+
+
 def _parts(template: Template) -> Sequence[Template]:
     if isinstance(template, slice):
         return template.start, template.stop, template.step

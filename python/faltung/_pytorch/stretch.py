@@ -14,8 +14,8 @@ from faltung._core.tensor import Tensor
 from faltung._core.types import Size
 from faltung._pytorch.crossing import Allocator, cross
 from faltung._pytorch.nodes import Node, Place
-from faltung._pytorch.steps import Values, last_reads
-from faltung._pytorch.vocabulary import leaves, misfit, torch_tensors
+from faltung._pytorch.steps import Values, last_reads, leaves
+from faltung._pytorch.vocabulary import misfit, torch_tensors
 
 
 @dataclass

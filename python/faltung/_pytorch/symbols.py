@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from faltung._core.sizes import TracedSize, present
-from faltung._pytorch.converted import SIZE_OPS
 from faltung._pytorch.draft import Draft, Reference
+from faltung._pytorch.traces import SIZE_OPS
 
 
 @dataclass

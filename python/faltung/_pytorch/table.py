@@ -48,6 +48,8 @@ _ALIASES = {
     "torch.split_with_sizes": "torch.split",
     "torch.unsafe_chunk": "torch.chunk",
     "torch._C._autograd._get_data_attr": "torch.detach",
+    f"{METHOD}H": f"{METHOD}T",
+    f"{METHOD}mH": f"{METHOD}mT",
     f"{METHOD}__rdiv__": f"{METHOD}__rtruediv__",
     f"{METHOD}split_with_sizes": "torch.split",
     f"{METHOD}unsafe_chunk": "torch.chunk",

@@ -11,10 +11,10 @@ from torch.overrides import TorchFunctionMode
 from faltung._core import callers
 from faltung._core.grad_mode import no_grad
 from faltung._core.types import CPU
-from faltung._pytorch.converted import DEVICE, MODEL, ops
 from faltung._pytorch.steps import Step, Template
 from faltung._pytorch.symbols import without_symbols
 from faltung._pytorch.table import METHOD, table, writes
+from faltung._pytorch.traces import DEVICE, MODEL, ops
 from faltung._pytorch.values import Values
 from faltung._pytorch.vocabulary import (
     dtype_of,
@@ -29,10 +29,14 @@ from faltung._pytorch.vocabulary import (
 # no tensor is taken to read its values.
 _SIZES = ("shape", "size", "__len__", "numel", "nelement")
 _RANK = ("dim", "ndim", "ndimension")
-_DTYPE = ("dtype", "type", "is_floating_point", "is_complex", "element_size", "result_type")
+_DTYPE = (
+    *("dtype", "type", "is_floating_point", "is_complex", "element_size", "result_type"),
+    "_parse_to",
+)
 _IDLE = (
     *("__hash__", "_version", "_base", "data_ptr", "device", "get_device", "grad", "grad_fn"),
     *("layout", "names", "requires_grad", "_is_view", "stride", "storage_offset"),
+    "_has_compatible_shallow_copy_type",
 )
 _TEXT = ("__repr__", "__format__")
 _FUNCTION_APPLY = torch.autograd.Function.apply.__func__.__code__
@@ -41,10 +45,12 @@ _FUNCTION_APPLY = torch.autograd.Function.apply.__func__.__code__
 class Tracer(TorchFunctionMode):  # type: ignore[misc]
     """`converted` has the layers on which it tries the calls of standard layers."""
 
-    def __init__(self, values: Values, converted: Any, training: bool) -> None:
+    def __init__(self, values: Values, model: torch.nn.Module, converted: Any) -> None:
         super().__init__()
         self.values, self.draft = values, values.draft
-        self._converted, self._training = converted, training
+        self._model, self._converted = model, converted
+        # By path, the modes that the trace depends on.
+        self.modes: dict[str, bool] = {}
         # Set while the tracer itself uses PyTorch.
         self.is_busy = False
         # After a `squeeze`, the number of dimensions can depend on the sizes.
@@ -86,6 +92,8 @@ class Tracer(TorchFunctionMode):  # type: ignore[misc]
         self.values.prepare(args[0] if given and writes(name, args, kwargs) else None)
         result = function(*plain_args, **plain_kwargs)
         if name == f"{METHOD}data.__set__":
+            if args[0] is args[1]:  # `Module.to`, with nothing to do
+                return result
             name = "assign_data"
         elif short in _IDLE or not (torch_tensors(result) or (given and result is None)):
             return self._answer(short, given, args, kwargs, result) if given else result
@@ -133,10 +141,10 @@ class Tracer(TorchFunctionMode):  # type: ignore[misc]
         while (frame := frame and frame.f_back) and frame.f_code is not _FUNCTION_APPLY:
             pass
         if frame is not None:
-            deed = f"{frame.f_locals['cls'].__name__} has a gradient of its own"
-            if self._training:
-                self.draft.refuse(f"{deed}, which is code")
-            self.draft.expect(self.draft.query("is_grad_enabled"), False, f"use no_grad(): {deed}")
+            deed = f"{frame.f_locals['cls'].__name__} computes its own gradient in Python"
+            if self.modes.setdefault("", self._model.training):
+                self.draft.refuse(deed)
+            self.draft.query("refuse_gradients", deed)
         return True
 
     def _try(self, step: Step, result: Any) -> Any:

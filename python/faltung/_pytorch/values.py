@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from faltung._pytorch.converted import DEVICE, FIRST_INPUT, MODEL
 from faltung._pytorch.draft import Draft, Reference
-from faltung._pytorch.steps import Template
+from faltung._pytorch.steps import Template, leaves
 from faltung._pytorch.symbols import Symbol, symbol
 from faltung._pytorch.table import METHOD
-from faltung._pytorch.vocabulary import copied, dtype_of, leaves, template_of
+from faltung._pytorch.traces import DEVICE, FIRST_INPUT, MODEL
+from faltung._pytorch.vocabulary import copied, dtype_of, template_of
 
 
 class Values:
@@ -108,7 +108,7 @@ class Values:
             return type(result)(
                 [self.enter(*each, is_data) for each in zip(result, references, parts, strict=True)]
             )
-        if not isinstance(result, torch.Tensor) or isinstance(result, torch.nn.Parameter):
+        if not isinstance(result, torch.Tensor) or id(result) in self._paths:
             return result
         if self.knows(result):  # An op such as `float()` may give a new tensor for other inputs.
             result = result.view_as(result)
@@ -126,7 +126,10 @@ class Values:
     def note_write(self, target: torch.Tensor, reference: Reference | None, is_data: bool) -> None:
         """Later sizes are read through `reference`, in case the write has changed them."""
         self._before_write = None, None
-        self._bind(target, reference or self.template(target), is_data)  # type: ignore[arg-type]
+        before: Any = self.template(target)
+        self._bind(target, reference or before, is_data)
+        if reference and before["value"] in self._spectra:
+            self._spectra[reference["value"]] = self._spectra[before["value"]]
 
     def ours(self, number: int) -> Any:
         """A copy for a trial, or None if faltung cannot hold it."""

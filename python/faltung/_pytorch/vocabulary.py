@@ -1,7 +1,7 @@
 """PyTorch's functions, constants and tensors in faltung's terms."""
 
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ import torch
 
 from faltung import _native
 from faltung._core.tensor import Tensor
-from faltung._pytorch.steps import NAMED, Template
+from faltung._pytorch.steps import NAMED, Template, leaves
 from faltung._pytorch.table import FUNCTIONAL, METHOD
 
 DTYPES = {
@@ -21,7 +21,12 @@ DTYPES = {
     torch.float64: _native.float64,
 }
 # Keywords that change nothing with these values.
-_IDLE = {"layout": (None, torch.strided), "pin_memory": (None, False), "names": (None,)}
+_IDLE = {
+    "layout": (None, torch.strided),
+    "pin_memory": (None, False),
+    "names": (None,),
+    "align_to_window": (None,),
+}
 _MODULES = {"_operator": "operator.", "torch._C._nn": FUNCTIONAL, "torch.functional": "torch."}
 
 
@@ -35,14 +40,6 @@ def name_of(function: Any) -> str:
         module = getattr(function, "__module__", None) or "builtins"
         return _MODULES.get(module, f"{module}.") + name
     return name.removesuffix(".__get__").replace("torch.functional.", "torch.")
-
-
-def leaves(value: Any) -> Iterator[Any]:
-    if isinstance(value, tuple | list | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from leaves(item)
-    else:
-        yield value
 
 
 def torch_tensors(value: Any) -> list[torch.Tensor]:

@@ -8,44 +8,50 @@ from unittest import mock
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from faltung._pytorch.converted import MODEL
 from faltung._pytorch.skeleton import Skeleton
 from faltung._pytorch.tracer import Tracer
+from faltung._pytorch.traces import MODEL
 from faltung._pytorch.vocabulary import torch_tensors
 
 Forward = Callable[..., Any]
 
 
-def in_eval(layer: torch.nn.Module) -> Forward:
-    """faltung's layer follows the mode by itself, and batch norm would refuse a batch of one."""
+class StandardForward:
+    """The `forward` of a standard layer. It runs in eval mode for as long as faltung's layer can
+    stand for it: that follows the mode by itself, and batch norm would refuse a batch of one.
+    """
 
-    def forward(*args: Any, **kwargs: Any) -> Any:
-        training, vars(layer)["training"] = vars(layer)["training"], False
+    def __init__(self, layer: torch.nn.Module, skeleton: Skeleton) -> None:
+        self._layer, self._skeleton, self._mode = layer, skeleton, layer.training
+
+    def is_standard(self) -> bool:
+        """The model may have changed the layer."""
+        return self._skeleton.is_layer(self._layer) and vars(self._layer)["training"] == self._mode
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        attributes = vars(self._layer)
+        training = attributes["training"]
+        attributes["training"] = training and not self.is_standard()
         try:
-            return type(layer).forward(layer, *args, **kwargs)
+            return type(self._layer).forward(self._layer, *args, **kwargs)
         finally:
-            vars(layer)["training"] = training
-
-    return forward
+            attributes["training"] = training
 
 
 @contextmanager
-def watching(
-    model: torch.nn.Module, skeleton: Skeleton, tracer: Tracer
-) -> Iterator[dict[str, bool]]:
-    """Gives the modes that the model's code reads. A snapshot must restore the model afterwards."""
+def watching(model: torch.nn.Module, tracer: Tracer) -> Iterator[None]:
+    """A snapshot must restore the model afterwards."""
     paths = {id(module): path for path, module in model.named_modules()}
-    modes: dict[str, bool] = {}
 
     def training(module: torch.nn.Module) -> Any:
         if id(module) in paths and not tracer.is_busy:
-            modes.setdefault(paths[id(module)], given[id(module)])
+            tracer.modes.setdefault(paths[id(module)], given[id(module)])
         return vars(module)["training"]
 
     given = {id(module): bool(module.training) for module in model.modules()}
     for path, module in model.named_modules():
         if path:
-            vars(module)["forward"] = _watched(path, module, skeleton, tracer)
+            vars(module)["forward"] = _watched(path, module.forward, tracer)
     mode = property(training, lambda module, value: vars(module).update(training=value))
     with (
         mock.patch.object(torch.nn.Module, "training", mode, create=True),
@@ -53,21 +59,17 @@ def watching(
         _Unseen(tracer),
         tracer,
     ):
-        yield modes
+        yield
 
 
-def _watched(path: str, module: torch.nn.Module, skeleton: Skeleton, tracer: Tracer) -> Forward:
-    forward, is_layer = module.forward, skeleton.is_layer(module)
-
+def _watched(path: str, forward: Forward, tracer: Tracer) -> Forward:
     def watched(*args: Any, **kwargs: Any) -> Any:
-        if not is_layer:
-            tracer.draft.add("part", [tracer.draft.first[MODEL], path])
-            return forward(*args, **kwargs)
-        if tracer.busily(skeleton.is_layer, module) and module_mode == vars(module)["training"]:
+        if not isinstance(forward, StandardForward):
+            tracer.draft.query("part", tracer.draft.first[MODEL], path)
+        elif tracer.busily(forward.is_standard):
             return tracer.busily(tracer.layer, path, forward, args, kwargs)
-        return type(module).forward(module, *args, **kwargs)
+        return forward(*args, **kwargs)
 
-    module_mode = module.training
     return watched
 
 
