@@ -12,7 +12,8 @@ from support import run_python
 
 ROOT = Path(__file__).parents[1]
 # A block that needs a GPU, a download or the reader's files follows `<!-- not run: why -->`.
-BLOCK = re.compile(r"^(<!-- not run: .+ -->\n+)?```python\n((?s:.*?))^```$", re.MULTILINE)
+# One that follows `<!-- needs PyTorch -->` is run by bridge/test_docs.py.
+BLOCK = re.compile(r"^(<!-- .+ -->\n+)?```python\n((?s:.*?))^```$", re.MULTILINE)
 PAGES = {
     page.name: blocks
     for page in [*ROOT.glob("README.md"), *sorted(ROOT.glob("docs/*.md"))]

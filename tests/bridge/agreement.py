@@ -44,7 +44,7 @@ def assert_close(actual, expected, tolerance=1e-4):
     assert len(tensors(actual)) == len(tensors(expected)) > 0
     for got, wanted in zip(arrays(actual), arrays(expected), strict=True):
         assert got.shape == wanted.shape
-        scale = np.abs(wanted).max(initial=0)
+        scale = np.abs(wanted).max(initial=1e-6)  # A running mean may be rounding errors alone.
         np.testing.assert_allclose(got, wanted, rtol=0, atol=tolerance * scale, equal_nan=False)
 
 

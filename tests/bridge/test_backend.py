@@ -160,7 +160,7 @@ def test_a_write_between_the_passes_is_noticed_only_where_it_matters():
     assert_close(weight.grad, 2 * x)
     y = run(x)
     x += 1
-    with pytest.raises(RuntimeError, match="in.?place"):
+    with pytest.raises(RuntimeError, match=r"in.?place"):
         y.sum().backward()
 
 

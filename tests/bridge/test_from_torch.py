@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import math
 import pickle
 import random
@@ -70,6 +71,19 @@ def cache_a_grid(net, x):
     return net.block(x) + net.grid
 
 
+@functools.cache
+def ramp(length):
+    return torch.linspace(0, 1, length)
+
+
+def cache_unless_symbolic(net, x):
+    """As einops does."""
+    try:
+        return net.block(x) * ramp(x.shape[2])
+    except TypeError:
+        return net.block(x) * ramp.__wrapped__(x.shape[2])
+
+
 def write_to_a_new_constant(net, x):
     scale = torch.Tensor([1, 2, 3, 4])
     scale *= torch.from_numpy(np.ones(4, np.float32)) + 1
@@ -114,6 +128,7 @@ FORWARDS = {
     "writes": write_through_views,
     "buffers": keep_a_level,
     "a cache": cache_a_grid,
+    "a cache by key": cache_unless_symbolic,
     "a new constant": write_to_a_new_constant,
     "a changed mode": lambda net, x: net.block.train()(x),
     "a changed layer": set_a_layer_up,
@@ -142,7 +157,9 @@ LAYERS = {
         block=block(),
         layer=nn.TransformerEncoderLayer(4, 2, 8, 0, batch_first=True),
     ),
-    "a scripted function": lambda: net(lambda net, x, f=torch.jit.script(snake): f(net.block(x))),
+    "a scripted function": lambda: net(
+        lambda net, x: net.f(net.block(x)), f=torch.jit.script(snake)
+    ),
 }
 
 
@@ -260,7 +277,8 @@ def test_standard_layers_can_be_replaced_and_hooked_and_other_modules_say_that_t
     converted, seen = ft.from_torch(net(FORWARDS["a mode"]), signals()), []
     converted.block[2] = ft.nn.Conv1d(4, 7, 1)
     converted.block[0].register_forward_hook(lambda *args: seen.append(args[2].shape))
-    assert (converted(x := ours(signals())).shape, seen) == ((2, 7, 12), [(2, 4, 12)])
+    x = ours(signals())
+    assert (converted(x).shape, seen) == ((2, 7, 12), [(2, 4, 12)])
     assert len(ft.summary(converted, x).layers) == 3
     with pytest.raises(NotImplementedError, match="hook would never run"):
         converted.block.register_forward_hook(print)
@@ -283,6 +301,7 @@ def test_a_size_that_is_not_followed_is_refused_with_its_line_or_comes_from_othe
 
 GUARDED = {
     "a dtype": (lambda net, x: x / 255 if x.dtype == torch.uint8 else x, signals().byte()),
+    "a key": (lambda net, x: x * ramp(x.shape[2]), signals(2, 5)),
     "a squeeze": (lambda net, x: x.squeeze().sum(x.squeeze().dim() - 1), signals(1)),
     "a count": (lambda net, x: torch.stack([row * 2 for row in x]), signals(3)),
     "a constructor": (lambda net, x: x.sum() + torch.FloatTensor(x.shape[0]).zero_(), signals(3)),

@@ -1,4 +1,4 @@
-"""Other people's models match eager PyTorch through both routes. Those not installed are skipped."""
+"""Other people's models match eager PyTorch through both routes. Absent ones are skipped."""
 
 import copy
 

@@ -157,6 +157,8 @@ REDUCTIONS = [
         x.diff(2, 2, prepend=y); x.renorm(2, 1, 1); z.renorm_(2, 0, 1); m.trace()
         F.softmax(x, 1); F.log_softmax(x, 3); nn.Softmax(1)(x); nn.LogSoftmax(2)(x)
         F.normalize(x); F.cosine_similarity(x, y); nn.CosineSimilarity(3)(x, y)
+        F.scaled_dot_product_attention(x, y, y)
+        F.scaled_dot_product_attention(x, y, x, is_causal=True)
         ft.cdist(m, y[0, 0]); ft.cdist(s, s, 1); ft.bucketize(x, w(5).sort()[0])
         ft.searchsorted(v.sort()[0], y); ft.isin(i, i[0, 0, 0, :2]); x.histc(4, -2, 2)
     """),

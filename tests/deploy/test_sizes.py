@@ -311,6 +311,18 @@ def test_a_size_that_weights_decide_pins_nothing(record):
     assert_right(along(record, 0, 2)(model, values(1, 2, 16)), model, values(4, 2, 7))
 
 
+def test_a_loop_over_blocks_takes_sizes_with_as_many():
+    def peaks(x):
+        return ft.stack([x[..., start : start + 8].amax(2) for start in range(1, x.shape[2], 8)])
+
+    run = frozen_file(peaks, values(1, 2, 20))
+    for length in 18, 25:
+        assert_right(run, peaks, values(3, 2, length))
+    for length in 17, 26:
+        with pytest.raises(ValueError, match="loops over a size"):
+            run(values(3, 2, length))
+
+
 def test_a_convolution_by_a_second_input():
     seen = set()
 

@@ -197,6 +197,8 @@ _GIVEN = {
 _LEFT_OUT = {
     # They take files, which test_files.py tries.
     *("ft.load", "ft.save", "ft.data.ImageFolder", "ft.data.open_image", "ft.data.read_idx"),
+    # It needs PyTorch.
+    "ft.from_torch",
     # Bases, which do nothing themselves.
     *("nn.Module", "ft.optim.Optimizer", "ft.optim.lr_scheduler.LRScheduler", "ft.dtype"),
     *("ft.data.Dataset", "ft.data.IterableDataset", "ft.data.Sampler", "Module.forward"),

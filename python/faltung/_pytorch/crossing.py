@@ -75,10 +75,11 @@ class _Tape:
         self.is_kept = False
 
     def notice_writes(self) -> None:
-        """Repeats PyTorch's writes to the inputs as empty ones, in case a gradient needs them."""
+        """A write that changes nothing stands for PyTorch's, in case a gradient needs the input."""
         for tensor, leaf, version in zip(self.inputs, self.leaves, self._versions, strict=True):
-            if _version(tensor) != version:
-                _native.as_strided(_native.detach(leaf), (0,), (1,), 0).zero_()
+            if _version(tensor) != version and leaf.numel():
+                first = _native.detach(leaf)[(0,) * leaf.ndim]
+                first.copy_(first.clone())
 
     def gradients(self, grads: Sequence[Tensor | None], keep: bool) -> list[Tensor | None]:
         pairs = [pair for pair in zip(self.outputs, grads, strict=True) if pair[1] is not None]

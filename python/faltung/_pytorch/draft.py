@@ -22,7 +22,8 @@ _QUERIES = (
 
 
 class Draft:
-    def __init__(self, inputs: int) -> None:
+    def __init__(self, inputs: int, allows_keys: bool) -> None:
+        self._allows_keys, self.has_keys = allows_keys, False
         self.first = [{"value": number} for number in range(FIRST_INPUT + inputs)]
         self.nodes: list[Node] = []
         self._queries: dict[str, Reference] = {}
@@ -55,6 +56,11 @@ class Draft:
         if reference["value"] not in self._expected:
             self._expected.add(reference["value"])
             self.add("expect", [reference, value, f"{deed} at {callers.place()}"])
+
+    def may_hash(self) -> bool:
+        """Code that is ready for PyTorch's symbolic sizes, like einops, can do without a cache."""
+        self.has_keys = True
+        return self._allows_keys
 
     def refuse(self, problem: str) -> None:
         self.problems.setdefault(problem, callers.place())

@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_map_only
 
 from faltung._capture import stand_ins
 from faltung._core.sizes import present
-from faltung._pytorch.draft import is_same
+from faltung._pytorch.draft import Draft, is_same
 from faltung._pytorch.sandbox import Snapshot, outside_random_state
 from faltung._pytorch.skeleton import Skeleton
 from faltung._pytorch.steps import leaves
@@ -43,6 +43,7 @@ class Aids:
 
     places: stand_ins.Places
     forgets_shapes: bool
+    allows_keys: bool = True
 
 
 class Passes:
@@ -55,6 +56,7 @@ class Passes:
         self._snapshot = Snapshot(model)
         # Where stand-ins might have kept the sizes of the passes so far from turning plain.
         self._wanted: stand_ins.Places = {}
+        self._has_keys = False
         # After a call on other values, which shows if the model keeps anything of them.
         self._run(_copy(call, _varied))
         self._snapshot.restore_members()
@@ -84,6 +86,8 @@ class Passes:
         if not (self._remembered_shapes() and (best := self._aided(aids))):
             aids = Aids({}, forgets_shapes=False)
             best = self._trace(_copy(self._call), aids)
+        if self._has_keys and (better := self._aided(more := replace(aids, allows_keys=False))):
+            best, aids = better, more
         while not best.problems and self._wanted.keys() - aids.places.keys():
             if (better := self._aided(more := replace(aids, places=dict(self._wanted)))) is None:
                 break
@@ -108,8 +112,8 @@ class Passes:
     def _trace(self, call: Call, aids: Aids) -> Pass:
         for space, name in self._remembered_shapes() * aids.forgets_shapes:
             space[name] = torch.Size([0] * len(space[name]))
-        values, random_state = Values(self._model, torch_tensors(call)), outside_random_state()
-        draft = values.draft
+        draft = Draft(len(inputs := torch_tensors(call)), aids.allows_keys)
+        values, random_state = Values(draft, self._model, inputs), outside_random_state()
         tracer = Tracer(values, self._model, self._skeleton.root)
         try:
             with (
@@ -124,6 +128,7 @@ class Passes:
             template = values.result(result)
         finally:
             draft.is_open = False
+        self._has_keys |= draft.has_keys
         problems = [f"{problem} ({place})" for problem, place in draft.problems.items()]
         if outside_random_state() != random_state:
             problems.append("forward draws random numbers from Python or NumPy")

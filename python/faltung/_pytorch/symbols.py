@@ -47,6 +47,11 @@ class Symbol(TracedSize):
         reference = formulas[0].draft.query(f"size.{name}", *args)
         return symbol(formulas[0].draft, reference, value, any(f.is_data for f in formulas))
 
+    def __hash__(self) -> int:
+        if self.is_live and not self._formula.draft.may_hash():
+            raise TypeError("unhashable type: a size that is being followed")
+        return super().__hash__()  # type: ignore[no-any-return]
+
     @property
     def is_live(self) -> bool:
         """False once its pass is over. A model may have kept it."""

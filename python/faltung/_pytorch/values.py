@@ -18,8 +18,10 @@ from faltung._pytorch.vocabulary import copied, dtype_of, template_of
 class Values:
     """It keeps every tensor alive, so that identities stay unique."""
 
-    def __init__(self, model: torch.nn.Module, inputs: Sequence[torch.Tensor]) -> None:
-        self.draft = Draft(len(inputs))
+    def __init__(
+        self, draft: Draft, model: torch.nn.Module, inputs: Sequence[torch.Tensor]
+    ) -> None:
+        self.draft = draft
         members = [*model.named_parameters(), *model.named_buffers()]
         self._paths = {id(tensor): path for path, tensor in reversed(members)}
         self._member_memory = {_memory(tensor): path for path, tensor in members}
