@@ -79,9 +79,9 @@ def ramp(length):
 def cache_unless_symbolic(net, x):
     """As einops does."""
     try:
-        return net.block(x) * ramp(x.shape[2])
+        return ramp(x.shape[2]) * net.block(x)
     except TypeError:
-        return net.block(x) * ramp.__wrapped__(x.shape[2])
+        return ramp.__wrapped__(x.shape[2]) * net.block(x)
 
 
 def write_to_a_new_constant(net, x):
@@ -215,6 +215,16 @@ def test_arguments_may_be_nested_named_and_of_any_library():
         converted(x, {"a": [y]}, 2.0, y)
     with pytest.raises(TypeError, match="takes the arguments"):
         converted(y, {"a": [y]})
+
+
+def test_a_layer_is_called_as_often_as_in_pytorch():
+    def forward(net, x):
+        try:
+            return net.block(x) * ramp(x.shape[2])
+        except TypeError:
+            return net.block(x) * ramp.__wrapped__(x.shape[2])
+
+    check_converted(net(forward), signals())
 
 
 def test_the_model_and_all_random_states_are_left_alone():

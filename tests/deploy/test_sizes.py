@@ -319,7 +319,7 @@ def test_a_loop_over_blocks_takes_sizes_with_as_many():
     for length in 18, 25:
         assert_right(run, peaks, values(3, 2, length))
     for length in 17, 26:
-        with pytest.raises(ValueError, match="loops over a size"):
+        with pytest.raises(RefusedError, match="loops over a size"):
             run(values(3, 2, length))
 
 

@@ -25,6 +25,7 @@ Call = tuple[Sequence[Any], Mapping[str, Any]]
 
 @dataclass
 class _Outcome:
+    # With the buffers, and how often each standard layer ran.
     results: list[Any]
     attributes: dict[str, list[Any]]
 
@@ -51,8 +52,10 @@ class Passes:
 
     def __init__(self, model: torch.nn.Module, skeleton: Skeleton, call: Call) -> None:
         self._model, self._skeleton, self._call = model, skeleton, call
+        self._layers = []
         for module in filter(skeleton.is_layer, model.modules()):
-            vars(module)["forward"] = StandardForward(module, skeleton)
+            self._layers.append(StandardForward(module, skeleton))
+            vars(module)["forward"] = self._layers[-1]
         self._snapshot = Snapshot(model)
         # Where stand-ins might have kept the sizes of the passes so far from turning plain.
         self._wanted: stand_ins.Places = {}
@@ -64,11 +67,14 @@ class Passes:
 
     def _run(self, call: Call) -> Any:
         torch.default_generator.manual_seed(0)
+        for layer in self._layers:
+            layer.calls = 0
         with torch.enable_grad():
             return self._model(*call[0], **call[1])
 
     def _outcome(self, result: Any) -> _Outcome:
-        found = [x.detach().clone() if torch.is_tensor(x) else present(x) for x in leaves(result)]
+        effects = leaves([result, [*self._model.buffers()], [x.calls for x in self._layers]])
+        found = [x.detach().clone() if torch.is_tensor(x) else present(x) for x in effects]
         plain = [x for x in found if isinstance(x, torch.Tensor | int | float)]
         return _Outcome(plain, self._snapshot.attributes())
 

@@ -23,13 +23,14 @@ class StandardForward:
 
     def __init__(self, layer: torch.nn.Module, skeleton: Skeleton) -> None:
         self._layer, self._skeleton, self._mode = layer, skeleton, layer.training
+        self.calls = 0
 
     def is_standard(self) -> bool:
         """The model may have changed the layer."""
         return self._skeleton.is_layer(self._layer) and vars(self._layer)["training"] == self._mode
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        attributes = vars(self._layer)
+        attributes, self.calls = vars(self._layer), self.calls + 1
         training = attributes["training"]
         attributes["training"] = training and not self.is_standard()
         try:
