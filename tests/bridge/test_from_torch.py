@@ -217,6 +217,14 @@ def test_arguments_may_be_nested_named_and_of_any_library():
         converted(y, {"a": [y]})
 
 
+def test_the_tensors_of_a_dict_go_by_their_keys():
+    model, x = Net(lambda net, given: given["a"] - given["b"]), torch.ones(2)
+    converted = ft.from_torch(model, {"a": x, "b": x})
+    assert converted({"b": ft.ones(2), "a": ft.full((2,), 3.0)}).tolist() == [2, 2]
+    with pytest.raises(ValueError, match="differ in form"):
+        ft.from_torch(model, {"a": x, "b": x}, other_examples=[{"b": x, "a": x}])
+
+
 def test_a_layer_is_called_as_often_as_in_pytorch():
     def forward(net, x):
         try:

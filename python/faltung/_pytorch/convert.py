@@ -43,8 +43,9 @@ def convert(model: torch.nn.Module, examples: Sequence[Call]) -> Converted:
     calls: list[Call] = tree_map(_for_pytorch, list(examples))
     given, arguments = _modes(model), _forms(model, calls[0])
     for call in calls[1:]:
-        if (forms := _forms(model, call)) != arguments:
-            raise ValueError(f"from_torch: the examples differ in kind: {arguments} and {forms}")
+        # As text, since the order of a dict's keys numbers its tensors.
+        if str(forms := _forms(model, call)) != str(arguments):
+            raise ValueError(f"from_torch: the examples differ in form: {arguments} and {forms}")
     with turns.lock(), ExitStack() as undo:
         undo.callback(set_rng_state, get_rng_state())
         if (skeleton := Skeleton(model)).problems:

@@ -3,7 +3,7 @@
 from typing import Any, Self, TypedDict
 
 from faltung import _native
-from faltung._core.nests import fold, tensors_in
+from faltung._core.nests import fold
 from faltung._core.tensor import Tensor
 from faltung._core.types import CPU
 from faltung._pytorch.part import Part, member_at
@@ -41,6 +41,14 @@ def form_of(value: Any) -> Any:
     return fold(value, lambda tensor: f"<{tensor.ndim}-D faltung.Tensor>", other, join)
 
 
+def _in_order(form: Any, value: Any) -> list[Tensor]:
+    """The tensors of `value`. A dict may list its keys in another order than the example's did."""
+    if isinstance(form, dict | list):
+        keys = form if isinstance(form, dict) else range(len(form))
+        return [tensor for key in keys for tensor in _in_order(form[key], value[key])]
+    return [value] if isinstance(value, Tensor) else []
+
+
 class Converted(Part):
     """A model from `faltung.from_torch`."""
 
@@ -73,7 +81,7 @@ class Converted(Part):
                 raise ValueError(
                     f"the model was converted for {name}={form}, but got {found!s:.200}"
                 )
-        return tensors_in([given[name] for name in forms])
+        return _in_order(forms, given)
 
     def _runner(self) -> Runner:
         runners: dict[int, Runner] = vars(self).setdefault("_runners", {})
