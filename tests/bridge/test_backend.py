@@ -57,6 +57,7 @@ FORWARDS = {
     "named results": lambda net, x: net.block(x).max(1).values + net.block(x).topk(2, 1)[0][:, 1],
     "a device": lambda net, x: net.block(x) + torch.arange(8, device=x.device).to(x.dtype),
     "attention": lambda net, x: F.scaled_dot_product_attention(*[net.block(x)] * 3, is_causal=True),
+    "a write by keyword": lambda net, x: F.leaky_relu(input=net.block[0](x), inplace=True),
     "a write through a view": write_through_a_view,
     "a frozen branch": with_a_frozen_branch,
     "a buffer": update_a_buffer,

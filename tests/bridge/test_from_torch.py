@@ -125,6 +125,7 @@ FORWARDS = {
     "the model moved": lambda net, x: net.to(x).block(x),
     "padding by a branch": pad_to_a_multiple,
     "cropping by a branch": crop_or_pad,
+    "keywords": lambda net, x: torch.relu_(input=torch.group_norm(net.block(x), 2, eps=0.1)),
     "writes": write_through_views,
     "buffers": keep_a_level,
     "a cache": cache_a_grid,

@@ -38,13 +38,13 @@ def _batch_norm(
 
 
 @_adapts("torch.layer_norm")
-def _layer_norm(input: Tensor, shape: Sequence[int], *rest: Any) -> Tensor:
-    return F.layer_norm(input, shape, *rest[:3])
+def _layer_norm(*args: Any, cudnn_enable: bool = True, **kwargs: Any) -> Tensor:
+    return F.layer_norm(*args[:5], **kwargs)
 
 
 @_adapts("torch.group_norm")
-def _group_norm(input: Tensor, groups: int, *rest: Any) -> Tensor:
-    return F.group_norm(input, groups, *rest[:3])
+def _group_norm(*args: Any, cudnn_enabled: bool = True, **kwargs: Any) -> Tensor:
+    return F.group_norm(*args[:5], **kwargs)
 
 
 @_adapts("torch.dropout")

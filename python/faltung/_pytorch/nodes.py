@@ -12,7 +12,7 @@ from torch.fx import Node as FxNode
 
 from faltung._pytorch.crossing import Allocator
 from faltung._pytorch.steps import Step, Template, Values, leaves
-from faltung._pytorch.table import METHOD, table, writes
+from faltung._pytorch.table import METHOD, table, written
 from faltung._pytorch.vocabulary import (
     DTYPES,
     keyword_templates,
@@ -56,8 +56,8 @@ class Node:
         self.is_checked = False
 
         given = torch_tensors([_example(source) for source in node.all_input_nodes])
-        first = numbers.get(node.args[0]) if node.args and type(node.args[0]) is FxNode else None
-        self.target = first if given and writes(self.name, node.args, node.kwargs) else None
+        target = written(self.name, node.args, node.kwargs)
+        self.target = numbers[target] if given and type(target) is FxNode else None
         storages = {id(storage): storage for storage in _storages(self.example)}
         # The values whose memory its result shows.
         self.bases = [

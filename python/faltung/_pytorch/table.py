@@ -79,8 +79,14 @@ def table() -> Mapping[str, Function]:
     return ops | {alias: ops[name] for alias, name in _ALIASES.items()}
 
 
-def writes(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
-    """Whether the op changes the values of its first argument."""
+def written(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """The op's first argument if it changes its values, or else None."""
+    if not _writes(name, args, kwargs):
+        return None
+    return args[0] if args else kwargs.get("input")
+
+
+def _writes(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
     short = name.rpartition(".")[2]
     if name.startswith("operator.") or short.startswith("__"):
         return short.strip("_") in _WRITING_OPERATORS.split()

@@ -13,7 +13,7 @@ from faltung._core.grad_mode import no_grad
 from faltung._core.types import CPU
 from faltung._pytorch.steps import Step, Template
 from faltung._pytorch.symbols import without_symbols
-from faltung._pytorch.table import METHOD, table, writes
+from faltung._pytorch.table import METHOD, table, written
 from faltung._pytorch.traces import DEVICE, MODEL, ops
 from faltung._pytorch.values import Values
 from faltung._pytorch.vocabulary import (
@@ -89,7 +89,7 @@ class Tracer(TorchFunctionMode):  # type: ignore[misc]
         if short in ("__array__", "numpy"):  # It would refuse a tensor with history.
             args = (args[0].detach(), *args[1:])
         plain_args, plain_kwargs = without_symbols(args), without_symbols(kwargs)
-        self.values.prepare(args[0] if given and writes(name, args, kwargs) else None)
+        self.values.prepare(written(name, args, kwargs))
         result = function(*plain_args, **plain_kwargs)
         if name == f"{METHOD}data.__set__":
             if args[0] is args[1]:  # `Module.to`, with nothing to do
@@ -113,8 +113,8 @@ class Tracer(TorchFunctionMode):  # type: ignore[misc]
         is_data: bool,
     ) -> Any:
         out, kwargs = kwargs.get("out"), {k: v for k, v in kwargs.items() if k != "out"}
-        is_write = op == "assign_data" or (op != "layer" and writes(op, args, kwargs))
-        ours = None
+        target = args[0] if op == "assign_data" else written(op, args, kwargs)
+        is_write, ours = target is not None and op != "layer", None
         try:
             if op not in ops():
                 raise NotImplementedError("faltung lacks it")
@@ -129,7 +129,7 @@ class Tracer(TorchFunctionMode):  # type: ignore[misc]
             self.draft.refuse(f"{label}: {error}")
             reference = self.draft.add(op, [])
         if is_write or torch.is_tensor(out):
-            target = args[0] if out is None else out
+            target = target if out is None else out
             self.values.note_write(target, reference if result is target else None, is_data)
             return result
         return self.values.enter(result, reference, ours, is_data)
