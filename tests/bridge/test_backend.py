@@ -191,12 +191,32 @@ def test_a_gradient_penalty_has_pytorchs_gradient():
     assert_close(*found)
 
 
-def test_the_graph_is_freed_when_backward_never_comes():
-    y = compiled(block())(pictures())
+def test_a_second_derivative_reaches_what_came_before():
+    weight = torch.tensor([0.5, 2.0], requires_grad=True)
+    y = compiled(lambda x: x**3)(2 * weight)
+    (slope,) = torch.autograd.grad(y.sum(), weight, create_graph=True)
+    assert torch.autograd.grad(slope.sum(), weight)[0].tolist() == [24, 96]
+
+
+@pytest.mark.parametrize(
+    ("use", "expected"),
+    [(torch.sgn, [[0], [0]]), (lambda y: F.embedding(torch.tensor(1), y, sparse=True), [[0], [2]])],
+)
+def test_a_gradient_need_not_have_dense_memory(use, expected):
+    x = torch.ones(2, 1, requires_grad=True)
+    use(compiled(lambda x: x * 2)(x)).sum().backward()
+    assert x.grad.tolist() == expected
+
+
+@pytest.mark.parametrize("has_history", [False, True])
+def test_the_graph_is_freed_when_backward_never_comes(has_history):
+    x = pictures().requires_grad_(has_history).clone()
+    y = compiled(block())(x)
+    x += y[:, :3]
     tape = weakref.ref(y.grad_fn.tape)
     gc.disable()
     try:
-        del y
+        del x, y
         assert tape() is None
     finally:
         gc.enable()

@@ -62,13 +62,36 @@ def _copied(values: Tensor, target: torch.Tensor) -> torch.Tensor:
     return target
 
 
+class _Alias(torch.autograd.Function):  # type: ignore[misc]
+    """Unlike a view, its result does not refer to the tensor."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor) -> torch.Tensor:
+        ctx.set_materialize_grads(False)
+        return tensor.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor | None) -> torch.Tensor | None:
+        return grad
+
+
+def _as_it_is(input: torch.Tensor) -> torch.Tensor:
+    """Its memory, version and present history. After `input += output`, a tape that held the
+    input itself would hold itself too, where no garbage collector can see.
+    """
+    if input.is_leaf:
+        return input if input.requires_grad else input.detach()
+    with torch.enable_grad():
+        return _Alias.apply(input)
+
+
 class _Tape:
     """What faltung recorded between the tensors that stand for PyTorch's inputs and outputs."""
 
     def __init__(
         self, inputs: Sequence[torch.Tensor], leaves: list[Tensor], outputs: list[Tensor]
     ) -> None:
-        self.inputs, self.leaves = inputs, leaves
+        self.inputs, self.leaves = list(map(_as_it_is, inputs)), leaves
         self.outputs = [output if output.requires_grad else None for output in outputs]
         self._versions = list(map(_version, inputs))
         # A second derivative goes through it again, in a backward pass of its own.
@@ -143,11 +166,17 @@ class _Crossing(torch.autograd.Function):  # type: ignore[misc]
         if (tape := ctx.tape) is None:
             raise RuntimeError(_FREED)
         tape.notice_writes()
+        grads = tuple(None if grad is None else _dense(grad) for grad in grads)
         with autocast_as((None, None)):
             found = (_with_history if torch.is_grad_enabled() else _plain)(tape, grads)
         if all(output is None for output in tape.outputs):
             ctx.tape = None
         return None, None, None, *found
+
+
+def _dense(grad: torch.Tensor) -> torch.Tensor:
+    """A gradient may be sparse, or zeros without memory, as that of `sgn` is."""
+    return grad.clone() if grad._is_zerotensor() else grad.to_dense()
 
 
 def _plain(tape: _Tape, grads: Sequence[torch.Tensor | None]) -> list[torch.Tensor | None]:
