@@ -143,7 +143,14 @@ def test_it_trains_and_runs_at_other_sizes(forward):
     check_converted(model, signals(), signals(3, 20), signals(1, 16), signals(5, 7))
 
 
+def changed(layer, **attributes):
+    vars(layer).update(attributes)
+    return nn.Sequential(nn.Conv1d(2, 3, 1), layer)
+
+
 LAYERS = {
+    "a changed limit": lambda: changed(nn.ReLU6(), max_val=0.5),
+    "a changed filling": lambda: changed(nn.ZeroPad1d(1), value=2.0),
     "one layer": lambda: nn.Conv1d(2, 3, 3, padding_mode="circular", padding=2),
     "weight norm": lambda: nn.Sequential(parametrizations.weight_norm(nn.Conv1d(2, 3, 3))),
     "the older weight norm": lambda: nn.Sequential(nn.utils.weight_norm(nn.Conv1d(2, 3, 3))),

@@ -50,7 +50,8 @@ class Skeleton:
             # If faltung's layer refuses a setting, the ops will show what is missing.
             with suppress(NotImplementedError, TypeError, ValueError):
                 layer: nn.Module = getattr(nn, name)(**settings)
-                if [*layer._parameters, *layer._buffers] == [*module._parameters, *module._buffers]:
+                members = [*module._parameters, *module._buffers]
+                if [*layer._parameters, *layer._buffers] == members and _is_as_built(module, settings):
                     self._settings[id(module)] = settings
                     return layer
         return Part(name)
@@ -81,6 +82,14 @@ class Skeleton:
             own = copied(tensor)
         self._made[id(tensor)] = nn.Parameter(own, tensor.requires_grad) if is_parameter else own
         return self._made[id(tensor)]
+
+
+def _is_as_built(module: torch.nn.Module, settings: dict[str, Any]) -> bool:
+    """False if an attribute that is no setting was changed, such as the `max_val` of a `ReLU6`."""
+    with torch.device("meta"):
+        built = vars(type(module)(**settings))
+    others = {name for name in built if not name.startswith("_")} - {"training", *settings}
+    return all(getattr(module, name, None) == built[name] for name in others)
 
 
 def _settings_of(module: torch.nn.Module) -> dict[str, Any] | None:
