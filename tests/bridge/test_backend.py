@@ -200,12 +200,12 @@ def test_a_second_derivative_reaches_what_came_before():
 
 @pytest.mark.parametrize(
     ("use", "expected"),
-    [(torch.sgn, [[0], [0]]), (lambda y: F.embedding(torch.tensor(1), y, sparse=True), [[0], [2]])],
+    [(torch.sgn, [0, 0]), (lambda y: F.embedding(torch.tensor([1, 1]), y, sparse=True), [0, 4])],
 )
 def test_a_gradient_need_not_have_dense_memory(use, expected):
     x = torch.ones(2, 1, requires_grad=True)
     use(compiled(lambda x: x * 2)(x)).sum().backward()
-    assert x.grad.tolist() == expected
+    assert x.grad.flatten().tolist() == expected
 
 
 @pytest.mark.parametrize("has_history", [False, True])

@@ -91,7 +91,7 @@ class _Tape:
     def __init__(
         self, inputs: Sequence[torch.Tensor], leaves: list[Tensor], outputs: list[Tensor]
     ) -> None:
-        self.inputs, self.leaves = list(map(_as_it_is, inputs)), leaves
+        self.inputs, self.leaves = inputs, leaves
         self.outputs = [output if output.requires_grad else None for output in outputs]
         self._versions = list(map(_version, inputs))
         # A second derivative goes through it again, in a backward pass of its own.
@@ -142,6 +142,7 @@ class _Crossing(torch.autograd.Function):  # type: ignore[misc]
         known: dict[int, Tensor],
         *inputs: torch.Tensor,
     ) -> tuple[torch.Tensor, ...]:
+        inputs = tuple(map(_as_it_is, inputs)) if with_history else inputs
         leaves = list(map(shared, inputs))
         if with_history:
             for position, is_needed in enumerate(ctx.needs_input_grad[3:]):
