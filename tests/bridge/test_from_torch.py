@@ -14,7 +14,7 @@ import onnxruntime
 import pytest
 import torch
 import torch.nn.functional as F
-from agreement import Net, assert_close, assert_same_step, check_converted, ours, step
+from agreement import Net, assert_close, assert_same_step, check_converted, compiled, ours, step
 from torch import nn
 from torch.nn.utils import parametrizations
 
@@ -165,6 +165,7 @@ LAYERS = {
         block=block(),
         layer=nn.TransformerEncoderLayer(4, 2, 8, 0, batch_first=True),
     ),
+    "a compiled part": lambda: nn.Sequential(compiled(block())),
     "a scripted function": lambda: net(
         lambda net, x: net.f(net.block(x)), f=torch.jit.script(snake)
     ),

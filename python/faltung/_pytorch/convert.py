@@ -1,6 +1,7 @@
 """`from_torch`: a model's members, and a recording for each of its modes."""
 
 import inspect
+import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -48,6 +49,8 @@ def convert(model: torch.nn.Module, examples: Sequence[Call]) -> Converted:
             raise ValueError(f"from_torch: the examples differ in form: {arguments} and {forms}")
     with turns.lock(), ExitStack() as undo:
         undo.callback(set_rng_state, get_rng_state())
+        if "torch._dynamo" in sys.modules:  # The model may be compiled, which would hide its ops.
+            undo.enter_context(torch.compiler.set_stance("force_eager"))
         if (skeleton := Skeleton(model)).problems:
             raise NotImplementedError(_listing("the model", skeleton.problems))
         attempts = [_Setting(model, skeleton, False).attempt(calls)]

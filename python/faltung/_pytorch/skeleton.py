@@ -51,7 +51,9 @@ class Skeleton:
             with suppress(NotImplementedError, TypeError, ValueError):
                 layer: nn.Module = getattr(nn, name)(**settings)
                 members = [*module._parameters, *module._buffers]
-                if [*layer._parameters, *layer._buffers] == members and _is_as_built(module, settings):
+                if [*layer._parameters, *layer._buffers] == members and _is_as_built(
+                    module, settings
+                ):
                     self._settings[id(module)] = settings
                     return layer
         return Part(name)
