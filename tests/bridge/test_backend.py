@@ -75,6 +75,18 @@ def test_channels_last_stays_channels_last():
     check_compiled(block().to(**last), pictures().contiguous(**last))
 
 
+@pytest.mark.parametrize(
+    "arrange", [lambda y: y.flatten(1), lambda y: y.permute(0, 2, 3, 1).contiguous()]
+)
+def test_a_write_reaches_what_it_does_in_pytorchs_layout(arrange):
+    def forward(net, x):
+        y = net.conv(x)
+        return arrange(y).add_(1) * 2, y * 2
+
+    model = Net(forward, conv=nn.Conv2d(3, 4, 3)).to(memory_format=torch.channels_last)
+    check_compiled(model, pictures(), fallback=True)
+
+
 def test_pytorch_runs_no_convolution():
     run = compiled(model := block())
     step(run, model, pictures())

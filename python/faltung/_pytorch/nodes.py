@@ -3,7 +3,7 @@
 import enum
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -65,6 +65,9 @@ class Node:
             for source in node.all_input_nodes
             if any(id(storage) in storages for storage in _storages(_example(source)))
         ]
+        # The memory that it touches in PyTorch, and whether a later node changes any of that.
+        self.memory = {storage._cdata for storage in _storages([given, self.example])}
+        self.precedes_write = False
         # Why an op on tensors runs in PyTorch.
         self.obstacle: str | None = None
         self.step: Step | None = None
@@ -98,6 +101,14 @@ class Node:
     def allocators(self) -> list[Allocator]:
         """For each tensor of its result."""
         return list(map(_allocator, torch_tensors(self.example)))
+
+
+def mark_writes(nodes: Sequence[Node]) -> None:
+    changed: set[int] = set()
+    for node in reversed(nodes):
+        node.precedes_write = not changed.isdisjoint(node.memory)
+        if node.target is not None:
+            changed.update(storage._cdata for storage in _storages(nodes[node.target].example))
 
 
 def _example(node: FxNode) -> Any:

@@ -116,12 +116,26 @@ class Stretch:
             except Exception as error:  # If the fault is the user's, PyTorch will raise its own.
                 return Failure(number, str(error))
             if not node.is_checked:
-                if node.target is None and (reason := misfit(ours[number], node.example)):
+                if node.target is None and (reason := _difference(node, ours[number], ours)):
                     return Failure(number, reason)
                 node.is_checked = True
             for value in freed:
                 ours[value] = None
         return None
+
+
+def _difference(node: Node, result: Any, ours: Values) -> str | None:
+    """Whether a `reshape` or its like copies depends on the layout, and a write would show it."""
+    if (reason := misfit(result, node.example)) or not node.precedes_write:
+        return reason
+    is_view = not _memory(result).isdisjoint(_memory([ours[number] for number in node.reads]))
+    if is_view == bool(node.bases):
+        return None
+    return f"faltung gives a {'view' if is_view else 'copy'}, which a later write would show"
+
+
+def _memory(value: Any) -> set[int]:
+    return {leaf._storage_id for leaf in leaves(value) if isinstance(leaf, Tensor)}
 
 
 def _replaced(value: Any, kind: type, tensors: Iterator[Any]) -> Any:
