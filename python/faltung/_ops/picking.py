@@ -129,7 +129,8 @@ def _resized(shape: tuple[int, ...], dim: int, size: int) -> list[int]:
 @public_op
 def take(input: Tensor, index: Tensor) -> Tensor:
     """The elements at the given positions of the flattened tensor."""
-    return input.flatten()[index]
+    picked = input.flatten()[index]
+    return picked if picked.ndim else picked.clone()  # A single position gives a view.
 
 
 @public_op
