@@ -126,6 +126,8 @@ FORWARDS = {
     "padding by a branch": pad_to_a_multiple,
     "cropping by a branch": crop_or_pad,
     "keywords": lambda net, x: torch.relu_(input=torch.group_norm(net.block(x), 2, eps=0.1)),
+    "a flag that stays": lambda net, x: net.block(x) + x[:, :1].detach().requires_grad_(False),
+    "a picked element": lambda net, x: (y := net.block[0](x)) + y.take(torch.tensor(0)).add_(1),
     "writes": write_through_views,
     "buffers": keep_a_level,
     "a cache": cache_a_grid,

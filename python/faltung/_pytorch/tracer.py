@@ -38,6 +38,8 @@ _IDLE = (
     *("layout", "names", "requires_grad", "_is_view", "stride", "storage_offset"),
     "_has_compatible_shallow_copy_type",
 )
+# They are left out where they change nothing, as `requires_grad_(False)` on a table of positions.
+_SETS_FLAG = (f"{METHOD}requires_grad_", f"{METHOD}requires_grad.__set__")
 _TEXT = ("__repr__", "__format__")
 _FUNCTION_APPLY = torch.autograd.Function.apply.__func__.__code__
 
@@ -89,6 +91,8 @@ class Tracer(TorchFunctionMode):  # type: ignore[misc]
         if short in ("__array__", "numpy"):  # It would refuse a tensor with history.
             args = (args[0].detach(), *args[1:])
         plain_args, plain_kwargs = without_symbols(args), without_symbols(kwargs)
+        if name in _SETS_FLAG and args[0].requires_grad is [True, *kwargs.values(), *args[1:]][-1]:
+            return function(*args, **kwargs)
         self.values.prepare(written(name, args, kwargs))
         result = function(*plain_args, **plain_kwargs)
         if name == f"{METHOD}data.__set__":
