@@ -69,7 +69,7 @@ def _by_differences(a: Tensor, b: Tensor, p: float) -> Tensor:
 
 def _forgetting(a: Tensor, b: Tensor, p: float) -> Tensor:
     """`_by_differences` of two tensors that nobody else has. Its gradient takes them again."""
-    if not (_native.is_grad_enabled() and (a.requires_grad or b.requires_grad)):
+    if p == 0 or not (_native.is_grad_enabled() and (a.requires_grad or b.requires_grad)):
         return _by_differences(a, b, p)
 
     def rule(grads: list[Tensor | None], needed: list[bool]) -> list[Tensor | None]:

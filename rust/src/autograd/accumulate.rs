@@ -9,9 +9,7 @@ use crate::tensor::{Edge, Tensor, is_grad_enabled};
 pub fn conform(source: &str, gradient: Tensor, edge: &Edge) -> Result<Tensor> {
     let gradient = gradient.into_private();
     let port = edge.port();
-    if gradient
-        .inspect(|x| (x.shape(), x.dtype, x.device) == (&port.shape, port.dtype, port.device))
-    {
+    if gradient.inspect(|array| port.fits(array)) {
         return Ok(gradient);
     }
     let shape = gradient.shape();

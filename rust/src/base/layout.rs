@@ -82,8 +82,9 @@ pub fn dims(rank: usize, value: impl Fn(usize) -> usize) -> Dims {
     )
 }
 
+/// Quicker than `Dims::from_slice`.
 #[inline]
-fn dims_of(values: &[usize]) -> Dims {
+pub fn dims_of(values: &[usize]) -> Dims {
     dims(values.len(), |axis| values[axis])
 }
 

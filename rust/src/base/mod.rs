@@ -21,7 +21,7 @@ pub use dtype::{DType, Element, Scalar};
 pub use error::{Error, ErrorKind, Result};
 pub(crate) use error::{bail, ensure, error};
 pub use layout::{Dims, Layout};
-pub(crate) use layout::{Tuple, broadcast_shapes, dims, resolve_axis};
+pub(crate) use layout::{Tuple, broadcast_shapes, dims, dims_of, resolve_axis};
 pub use philox::RandomKey;
 pub(crate) use philox::philox;
 pub use pool::{ParamsPool, PoolAxis, PoolOptions};

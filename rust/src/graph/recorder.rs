@@ -129,6 +129,10 @@ impl Observer for Recorder {
         tracker.track(tensor, value, Some((base, None)));
     }
 
+    fn share(&self, tensor: &Tensor, axes: &[usize]) {
+        self.0.0.lock().share(tensor, axes);
+    }
+
     fn before_read(&self, op: &str, tensor: &Tensor) -> Result<()> {
         let mut tracker = self.0.0.lock();
         let Some(value) = tracker.known_value(tensor) else { return Ok(()) };
@@ -148,6 +152,12 @@ impl Observer for Recorder {
 
     fn before_write(&self, target: &Tensor, source: &Tensor) -> Result<()> {
         let obstacle = self.0.0.lock().write(target, source)?;
+        if !target.is_alone() {
+            let conditions = self.0.0.lock().sharing(target).clone();
+            let reason = "forward writes to memory that reshape() or contiguous() shares for some \
+                          sizes and copies for others; write to a clone()";
+            conditions.into_iter().for_each(|condition| self.guard(condition, reason));
+        }
         obstacle.map_or(Ok(()), |why| Err(self.refuse(&why)))
     }
 
@@ -193,6 +203,8 @@ struct Handle {
     writes: usize,
     /// Whether the memory was there before the pass.
     outlives_pass: bool,
+    /// For an owner, the conditions without which some of its views would be copies.
+    sharing: Vec<Size>,
 }
 
 impl Tracker {
@@ -200,7 +212,7 @@ impl Tracker {
         let handle = self.handles.len();
         let owner = view.as_ref().map_or(handle, |(base, _)| self.handles[*base].owner);
         let writes = self.handles.get(owner).map_or(0, |owner| owner.writes);
-        self.handles.push(Handle { value, view, owner, writes, outlives_pass: false });
+        self.handles.push(Handle { value, view, owner, writes, outlives_pass: false, sharing: vec![] });
         self.known.insert(WeakTensor::of(tensor), handle);
         handle
     }
@@ -282,6 +294,27 @@ impl Tracker {
         Ok(())
     }
 
+    fn sharing(&mut self, tensor: &Tensor) -> &mut Vec<Size> {
+        let handle = self.handle(tensor);
+        let owner = self.handles[handle].owner;
+        &mut self.handles[owner].sharing
+    }
+
+    /// Notes that `axes` must keep size 1, and that slices which take a whole axis must go on to.
+    fn share(&mut self, tensor: &Tensor, axes: &[usize]) {
+        let Some(mut handle) = self.known.get(&WeakTensor::of(tensor)).copied() else { return };
+        let size = |handle: usize, axis| self.recording.sizes(self.handles[handle].value).remove(axis);
+        let mut conditions: Vec<_> = axes.iter().map(|&axis| size(handle, axis).equals(1)).collect();
+        while let Some((base, view)) = &self.handles[handle].view {
+            if let Some(Op::Slice(Slice { axis, .. })) = view {
+                conditions.push(size(handle, *axis as usize).equals(size(*base, *axis as usize)));
+            }
+            handle = *base;
+        }
+        conditions.retain(|condition| condition.value() == 1.into());
+        self.sharing(tensor).extend(conditions);
+    }
+
     /// Gives `target` the value of `source`. Returns why that cannot be carried, if it cannot.
     fn write(&mut self, target: &Tensor, source: &Tensor) -> Result<Option<String>> {
         let (mut value, mut handle, memory) =
@@ -317,9 +350,9 @@ impl Tracker {
     /// The value of `whole` after `part` was written to a view of it.
     fn written_through(&mut self, view: Op, whole: usize, mut part: usize) -> Option<usize> {
         let mut sizes = self.recording.sizes(whole);
+        let numel = |value| self.recording.node(value).shape.iter().product::<usize>();
         let slice = match view {
-            // Only one that repeats nothing can be written to.
-            Op::Reshape(_) | Op::Expand(_) => {
+            Op::Reshape(_) | Op::Expand(_) if numel(part) == numel(whole) => {
                 return Some(self.push_like(whole, Op::Reshape(Reshape { sizes }), &[part]));
             }
             Op::Permute(permute) => {

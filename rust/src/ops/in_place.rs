@@ -115,7 +115,7 @@ impl Tensor {
         if let Some(observer) = observer::current() {
             observer.before_write(self, result)?;
         } else if self.is_alone() {
-            self.adopt(result, false);
+            self.adopt(result, false)?;
             if with_history {
                 self.set_edge(result.edge());
             }

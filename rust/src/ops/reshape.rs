@@ -1,6 +1,7 @@
 //! Views that show every element: other shapes, other orders of axes, repeats.
 
 use super::prelude::*;
+use crate::tensor::observer;
 
 /// The elements in row-major order under another shape, in which one size may be -1: a view if the
 /// strides allow, and otherwise a copy.
@@ -138,10 +139,15 @@ impl Tensor {
     #[doc(hidden)]
     pub fn reshape_to(&self, sizes: Sizes) -> Result<Self> {
         let shape = resolved("reshape", &self.layout().shape, &sizes)?;
-        match self.shares_as_pytorch(|layout| can_view(layout, &shape))? {
-            true => self.regrouped(sizes),
-            false => self.lazy_copy(None)?.regrouped(sizes),
+        if !self.shares_as_pytorch(|layout| can_view(layout, &shape))? {
+            return self.lazy_copy(None)?.regrouped(sizes);
         }
+        if observer::current().is_some() && can_view(&self.layout(), &shape) {
+            // A batch that stays an axis of its own may have any stride.
+            let keeps_batch = shape.first() == Some(&1) && sizes[0].constant() != Some(1);
+            self.note_shared(usize::from(keeps_batch)..self.rank());
+        }
+        self.regrouped(sizes)
     }
 
     /// Like [`reshape`](Self::reshape), but neither tensor ever misses a write to the other.
@@ -163,7 +169,7 @@ impl Tensor {
             return self.regrouped(sizes);
         }
         if self.is_alone() && !self.layout().may_self_overlap() {
-            self.adopt(&self.array().contiguous()?.into(), true);
+            self.adopt(&self.array().contiguous()?.into(), true)?;
             return self.regrouped(sizes);
         }
         self.rearrange()?;

@@ -80,7 +80,7 @@ impl Array {
     /// Whether this fills a storage that nothing else refers to.
     pub fn is_unique(&self) -> bool {
         Arc::strong_count(&self.storage) == 1
-            && self.storage.owner == Owner::Faltung
+            && !self.storage.changes_unnoticed()
             && self.layout.numel() * self.dtype.size() == self.storage.bytes
             && self.layout.is_dense()
     }

@@ -38,6 +38,8 @@ pub struct Deferral {
     pending: ReentrantMutex<Cell<Option<Box<Pending>>>>,
     /// The pending storages whose recipes read this one.
     dependents: Mutex<Vec<Weak<Storage>>>,
+    /// Whether an op has been given this storage in place of a lazy copy.
+    stands_in: AtomicBool,
 }
 
 impl Storage {
@@ -60,8 +62,10 @@ impl Storage {
         }
         self.reconcile()?;
         if for_writing {
-            // Until it was rearranged, a program could write one side and keep the other.
-            self.predecessor.get().map_or(Ok(()), |_| self.spare_kept())?;
+            // The program may have kept a copy, or the memory from before a rearrangement.
+            if self.deferral.stands_in.load(Acquire) || self.predecessor.get().is_some() {
+                self.spare_kept()?;
+            }
             let dependents = self.deferral.dependents.lock().clone();
             dependents
                 .iter()
@@ -122,6 +126,7 @@ impl Array {
     /// If it is part of a [`LazyCopy`], the same elements of what that copies.
     pub fn original(&self) -> Option<Self> {
         let LazyCopy(original) = &*self.pending(|_| true)?;
+        original.storage().deferral.stands_in.store(true, Release);
         let offset = original.layout.offset + self.layout.offset;
         Some(original.with_layout(Layout { offset, ..self.layout.clone() }))
     }

@@ -5,7 +5,7 @@ use std::sync::{Arc, Weak};
 use smallvec::smallvec;
 
 use super::graph::{Edges, Hook, Port, WeakTensor};
-use super::{Edge, Listener, Node, Tensor, observer};
+use super::{Edge, Listener, Node, Shown, Tensor, observer};
 use crate::base::{Result, Tuple, ensure, error};
 use crate::storage::Array;
 
@@ -47,19 +47,22 @@ impl Tensor {
         if self.requires_grad() == required {
             return Ok(());
         }
-        let array = self.array();
         ensure!(
             self.is_leaf(),
             Autograd,
             "requires_grad: only a leaf's flag can change; use detach() to drop a tensor's history"
         );
-        check_differentiable("requires_grad", &array)?;
+        let mut state = self.state();
+        check_differentiable("requires_grad", &state.data.0)?;
         // A leaf keeps its node, which has its hooks and its place in the graphs that exist.
-        let (resting, mut state) = (self.edge(), self.state());
-        let (rested, view) = (std::mem::replace(&mut state.resting, resting), state.view.take());
+        let old = state.edge.take().or_else(|| state.resting.take());
+        match required {
+            true => state.edge = Some(self.leaf_for(&state.data.0, old.as_ref())),
+            false => state.resting.clone_from(&old),
+        }
+        let replaced = (old, state.view.take());
         drop(state);
-        self.set_edge(required.then(|| self.leaf_for(&array, rested)));
-        drop(view);
+        drop(replaced);
         Ok(())
     }
 
@@ -71,18 +74,36 @@ impl Tensor {
     /// Points it at the memory of `data`, of any shape, dtype and device. Its identity, its hooks
     /// and its gradient stay as they are.
     pub fn set_data(&self, data: &Self) -> Result<()> {
-        let (array, nominal, _) = data.read(false);
-        if let Some(edge) = self.edge().filter(|edge| *edge.port() != Port::of(&array)) {
+        // A view takes its history from its base for the last time.
+        self.edge();
+        self.adopt(data, false)?;
+        observer::current().inspect(|observer| observer.alias(self, data));
+        Ok(())
+    }
+
+    /// Points the handle at the memory of `other`. The version stays if the values are the same.
+    ///
+    /// The data and a leaf's node change under one lock, so that an op finds two that agree.
+    pub(crate) fn adopt(&self, other: &Self, same_values: bool) -> Result<()> {
+        let (array, nominal, _) = other.read(false);
+        let mut state = self.state();
+        let unfit = state.edge.as_ref().filter(|edge| !edge.port().fits(&array)).cloned();
+        if let Some(edge) = &unfit {
             check_differentiable("set_data", &array)?;
             ensure!(
                 edge.node.is_leaf(),
                 Autograd,
                 "set_data: a tensor with history must keep its shape, dtype and device"
             );
-            self.set_edge(Some(self.leaf_for(&array, Some(edge))));
+            state.edge = Some(self.leaf_for(&array, Some(edge)));
         }
-        observer::current().inspect(|observer| observer.alias(self, data));
-        self.move_to(array, nominal, false);
+        let version = state.version() + u64::from(!same_values);
+        state.version_offset = version.wrapping_sub(array.storage().version());
+        state.epoch += 1;
+        let data = std::mem::replace(&mut state.data, Shown::new(array));
+        let replaced = (data, std::mem::replace(&mut state.nominal, nominal), state.view.take());
+        drop(state);
+        drop((replaced, unfit));
         Ok(())
     }
 
@@ -181,9 +202,9 @@ impl Tensor {
     }
 
     /// Its node as a leaf with these values: the old one if that fits, else one with the same hooks.
-    fn leaf_for(&self, array: &Array, old: Option<Edge>) -> Edge {
+    fn leaf_for(&self, array: &Array, old: Option<&Edge>) -> Edge {
         let listeners = match old {
-            Some(old) if *old.port() == Port::of(array) => return old,
+            Some(old) if old.port().fits(array) => return old.clone(),
             Some(old) => old.node.listeners.lock().clone(),
             None => vec![(0, self.collector())],
         };

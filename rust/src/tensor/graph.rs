@@ -11,7 +11,7 @@ use smallvec::SmallVec;
 
 use super::backward::Saved;
 use super::{Operator, State, Tensor};
-use crate::base::{DType, Device, Dims, Result, Spec};
+use crate::base::{DType, Device, Dims, Result, Spec, dims_of};
 
 /// One output of a node.
 #[derive(Clone)]
@@ -27,7 +27,6 @@ impl Edge {
 }
 
 /// What the gradient of an output must look like.
-#[derive(PartialEq)]
 pub struct Port {
     pub shape: Dims,
     pub dtype: DType,
@@ -36,7 +35,11 @@ pub struct Port {
 
 impl Port {
     pub fn of(spec: &Spec) -> Self {
-        Self { shape: spec.layout.clone().shape, dtype: spec.dtype, device: spec.device }
+        Self { shape: dims_of(spec.shape()), dtype: spec.dtype, device: spec.device }
+    }
+
+    pub fn fits(&self, spec: &Spec) -> bool {
+        (spec.shape(), spec.dtype, spec.device) == (&self.shape, self.dtype, self.device)
     }
 }
 

@@ -304,24 +304,6 @@ impl Tensor {
         storage.owner() == Owner::Faltung && storage.shown_by() == 1 + usize::from(hidden)
     }
 
-    /// Points the handle at other memory. The version stays if the values are the same.
-    fn move_to(&self, array: Array, nominal: Option<Nominal>, same_values: bool) {
-        let mut state = self.state();
-        let version = state.version() + u64::from(!same_values);
-        state.version_offset = version.wrapping_sub(array.storage().version());
-        state.epoch += 1;
-        let data = std::mem::replace(&mut state.data, Shown::new(array));
-        let replaced = (data, std::mem::replace(&mut state.nominal, nominal), state.view.take());
-        drop(state);
-        drop(replaced);
-    }
-
-    /// Points the handle at the memory of `other`, and leaves its history as it is.
-    pub(crate) fn adopt(&self, other: &Self, same_values: bool) {
-        let (array, nominal, _) = other.read(false);
-        self.move_to(array, nominal, same_values);
-    }
-
     /// Replaces its history after a recorded write. Its views follow when they are next used.
     pub(crate) fn rewrite_history(&self, edge: Option<Edge>, views: ViewHistory) {
         self.set_edge(edge);

@@ -20,6 +20,9 @@ pub trait Observer: Send + Sync {
     /// `tensor` now shows the memory of `other`.
     fn alias(&self, tensor: &Tensor, other: &Tensor);
 
+    /// `tensor` is shared where one with gaps would be copied. It has gaps if these axes grow.
+    fn share(&self, tensor: &Tensor, axes: &[usize]);
+
     /// `op` is about to hand the values to code that cannot be followed.
     fn before_read(&self, op: &str, tensor: &Tensor) -> Result<()>;
 
@@ -88,6 +91,21 @@ impl Tensor {
         if IS_OBSERVED.get() {
             self.sizes().iter().for_each(|size| _ = size.pin("an op needs a fixed shape"));
         }
+    }
+
+    /// Tells a recording that it is shared because these axes, outermost first, have no gaps.
+    pub(crate) fn note_shared(&self, order: impl DoubleEndedIterator<Item = usize>) {
+        let Some(observer) = current() else { return };
+        let layout = self.layouts().map_or_else(|| self.layout(), |[_, nominal]| nominal);
+        let (mut step, mut hiding) = (1, vec![]);
+        for axis in order.rev().filter(|&axis| axis < layout.rank()) {
+            match layout.shape[axis] {
+                1 if layout.strides[axis] != step => hiding.push(axis),
+                1 => {}
+                size => step = size * layout.strides[axis],
+            }
+        }
+        observer.share(self, &hiding);
     }
 
     /// Refuses to let `op` read values out of a forward pass that is being recorded.
