@@ -175,3 +175,22 @@ fn a_layout_that_was_put_together_by_hand_is_checked() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn an_op_finds_the_data_and_the_history_of_one_moment() -> Result<()> {
+    let ones = |shape: &[usize]| Tensor::full(shape, 1, DType::F32, Device::Cpu);
+    let (leaf, forms) = (ones(&[3])?.into_parameter()?, [ones(&[3, 3])?, ones(&[3])?]);
+    std::thread::scope(|scope| {
+        let swaps = scope
+            .spawn(|| forms.iter().cycle().take(100_000).try_for_each(|form| leaf.set_data(form)));
+        while !swaps.is_finished() {
+            let total = leaf.select(0, 0)?.sum(&[], false)?;
+            let found = grad(&[(&total, None)], std::slice::from_ref(&leaf), Default::default())?;
+            // The leaf has a new node if it was swapped since.
+            for gradient in found.iter().flatten() {
+                assert_eq!(gradient.sum(&[], false)?.item()?, total.item()?);
+            }
+        }
+        swaps.join().unwrap()
+    })
+}

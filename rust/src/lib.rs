@@ -55,7 +55,7 @@ pub use tensor::{HookHandle, Tensor, is_grad_enabled, no_grad, set_grad_enabled}
 #[allow(missing_docs)]
 pub mod internal {
     pub use crate::backend::{Memory, Pointwise};
-    pub use crate::base::{Layout, Spec};
+    pub use crate::base::{CollectFew, Layout, Spec};
     pub use crate::cpu::{Isa, release_spare_memory};
     pub use crate::graph::{Recorded, Recorder, RecorderOptions};
     pub use crate::ops::{

@@ -642,3 +642,48 @@ def test_freezing_peaks_under_twice_an_eager_call_plus_the_weights():
         map(int, run_alone(_print_growth_and_weights, freezes).split()) for freezes in (False, True)
     )
     assert freezing < 2 * call + weights
+
+
+def doubling(part):
+    def forward(x):
+        y = x + 1
+        part(y).mul_(2)
+        return y
+
+    return forward
+
+
+@pytest.mark.parametrize(
+    "part",
+    [
+        lambda y: y[:, :2].contiguous(),
+        lambda y: y[:, :2].reshape(-1),
+        lambda y: y.transpose(0, 1).flatten(),
+        lambda y: y[..., :4].contiguous(),
+    ],
+)
+def test_a_write_to_memory_that_only_some_sizes_share_is_a_branch(part):
+    model = doubling(part)
+    run = frozen_file(model, values(1, 3, 4))
+    assert_right(run, model, values(1, 3, 4))
+    with pytest.raises(RefusedError, match="shares for some sizes"):
+        run(values(2, 3, 5))
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        doubling(lambda y: y.reshape(-1)),
+        doubling(lambda y: y.contiguous()[:, 0]),
+        doubling(lambda y: y[:, :2].flatten(1)),
+        doubling(lambda y: y.transpose(1, 2).reshape(y.shape[0], -1, y.shape[1])),
+        lambda x: (x + 1)[:, :2].contiguous().mul_(2),
+    ],
+)
+def test_a_write_that_does_the_same_for_all_sizes_fixes_none(model):
+    assert_right(frozen_file(model, values(1, 3, 4)), model, values(2, 3, 5))
+
+
+def test_a_write_to_one_of_several_repeats_is_refused_by_name():
+    with pytest.raises(NotImplementedError, match="through the result of expand"):
+        ft.freeze(doubling(lambda y: y.expand(3, -1, -1)[0]), values(2, 4))

@@ -212,3 +212,10 @@ def test_cosine_similarity_broadcasts_and_takes_zero_vectors(device):
     similarity.backward()
     assert similarity.item() == 0
     assert np.isfinite(as_array(zero.grad)).all()
+
+
+def test_a_recorded_gradient_outside_training_has_the_statistics_that_forward_saw():
+    norm, x = nn.BatchNorm1d(2, eps=0.0).eval(), ft.ones(3, 2, requires_grad=True)
+    y = norm(x)
+    norm.train()(ft.tensor(sample(3, 2)).float())
+    assert_close(ft.autograd.grad(y.sum(), x, create_graph=True)[0], np.ones((3, 2)))

@@ -396,3 +396,33 @@ def test_a_source_that_only_backward_keeps_does_not_undo_writes_to_its_copied_vi
     assert not flat.numpy().any()
     loss.backward()
     assert_close(x.grad, x.exp())
+
+
+@pytest.mark.parametrize("copied", [ft.Tensor.contiguous, ft.flatten])
+def test_a_gradient_reads_a_copy_whose_source_was_written_since(copied):
+    y = features()
+    expected = as_array(y).transpose(0, 2, 3, 1).copy()
+    z = copied(y.permute(0, 2, 3, 1))
+    weight = ft.ones(z.shape, requires_grad=True)
+    loss = (z * weight).sum()
+    y.zero_()
+    loss.backward()
+    assert_equal(weight.grad, expected.reshape(z.shape))
+
+
+def test_a_gradient_that_numpy_can_see_is_not_added_to():
+    arrays = []
+
+    class Mirrored(ft.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x * 1)
+
+        @staticmethod
+        def backward(ctx, grad):
+            y = features().fill_(3)
+            arrays.append(y.numpy())
+            return y.view(-1)
+
+    x = ft.ones(192, requires_grad=True)
+    (x.sum() + Mirrored.apply(x).sum()).backward()
+    assert (arrays[0] == 3).all()
+    assert_equal(x.grad, np.full(192, 4))

@@ -159,3 +159,9 @@ def test_any_equation_matches_numpy(terms, data, device):
         *operands,
         device=device,
     )
+
+
+def test_cdist_that_counts_differences_has_no_gradient():
+    x = ft.tensor([[1.0, 2.0], [1.0, 3.0]], requires_grad=True)
+    assert not ft.cdist(x, x, 0).requires_grad
+    assert_equal(ft.cdist(x, x, 0), [[0, 1], [1, 0]])

@@ -13,7 +13,7 @@ Padding: TypeAlias = str | int | Sequence[int | Sequence[int]]
 def whole(op: str, name: str, value: Any, least: int | None = None) -> int:
     """`value` as an int, which must be `least` or more."""
     try:
-        number = as_index(value)
+        number = value if type(value) is int else as_index(value)
     except TypeError:
         raise TypeError(f"{op}: {name} must be an integer, but got {value!r}") from None
     if least is not None and number < least:
@@ -23,6 +23,8 @@ def whole(op: str, name: str, value: Any, least: int | None = None) -> int:
 
 def is_several(value: Any) -> bool:
     """False for a number, also in the form of a tensor or array without dimensions."""
+    if type(value) in (int, float, tuple):  # Asking an abstract class is slow.
+        return type(value) is tuple
     return isinstance(value, Iterable) and getattr(value, "ndim", 1) > 0
 
 

@@ -1,6 +1,6 @@
 //! Python values as arguments. Bad ones raise `TypeError` or `ValueError`, never `OverflowError`.
 
-use faltung::internal::{Arg, Size, Sizes};
+use faltung::internal::{Arg, CollectFew, Size, Sizes};
 use faltung::{Error, ErrorKind, Padding, Scalar, Tensor};
 use pyo3::exceptions::{PyOverflowError, PyTypeError, PyValueError};
 use pyo3::prelude::*;
@@ -94,10 +94,7 @@ fn extent(object: &Bound<PyAny>) -> PyResult<Size> {
 impl Extents {
     /// One for each of `rank` spatial axes; a single one serves them all.
     pub fn per_axis(&self, rank: usize, op: &str, name: &str) -> faltung::Result<Sizes> {
-        match rank {
-            1 => per_axis::<_, 1>(&self.0, op, name).map(Sizes::from_iter),
-            _ => per_axis::<_, 2>(&self.0, op, name).map(Sizes::from_iter),
-        }
+        Ok(per_axis(&self.0, rank, op, name)?.cloned().collect_few())
     }
 }
 
@@ -107,7 +104,7 @@ fn one_or_several<'py, V>(
     one: impl Fn(&Bound<'py, PyAny>) -> PyResult<V>,
 ) -> PyResult<SmallVec<[V; 4]>> {
     if let Ok(tuple) = object.cast::<PyTuple>() {
-        tuple.iter_borrowed().map(|item| one(&item)).collect()
+        tuple.iter_borrowed().map(|item| one(&item)).try_collect_few()
     } else if is_sequence(object) {
         items(object)?.map(|item| one(&item?)).collect()
     } else {
@@ -138,7 +135,7 @@ impl Ints {
     /// One size for each spatial axis; a single one serves them all.
     pub fn per_axis<const D: usize>(&self, op: &str, name: &str) -> faltung::Result<[usize; D]> {
         let mut sizes = [0; D];
-        for (size, value) in sizes.iter_mut().zip(per_axis::<_, D>(&self.0, op, name)?) {
+        for (size, &value) in sizes.iter_mut().zip(per_axis(&self.0, D, op, name)?) {
             *size = Int(value).size(op, name)?;
         }
         Ok(sizes)
@@ -149,20 +146,19 @@ impl Ints {
     }
 }
 
-fn per_axis<V: Clone, const D: usize>(
-    values: &[V],
+fn per_axis<'a, V>(
+    values: &'a [V],
+    rank: usize,
     op: &str,
     name: &str,
-) -> faltung::Result<[V; D]> {
-    match values {
-        [value] => Ok(std::array::from_fn(|_| value.clone())),
-        _ => <&[V; D]>::try_from(values).cloned().map_err(|_| {
-            bad_value(format!(
-                "{op}: {name} has {} values, but takes 1 or one per axis ({D})",
-                values.len()
-            ))
-        }),
+) -> faltung::Result<impl Iterator<Item = &'a V> + use<'a, V>> {
+    let count = values.len();
+    if count != 1 && count != rank {
+        return Err(bad_value(format!(
+            "{op}: {name} has {count} values, but takes 1 or one per axis ({rank})"
+        )));
     }
+    Ok((0..rank).map(move |axis| &values[axis.min(count - 1)]))
 }
 
 /// A name, one number, or for each axis a number or a pair.
@@ -189,7 +185,11 @@ impl PaddingArg {
             Self::Sides(axes) => {
                 let sides = axes.iter().map(|sides| sides.per_axis::<2>(op, "padding"));
                 let sides = sides.collect::<faltung::Result<SmallVec<[_; 2]>>>()?;
-                per_axis(&sides, op, "padding").map(Padding::Sides)
+                let mut all = [[0; 2]; D];
+                all.iter_mut()
+                    .zip(per_axis(&sides, D, op, "padding")?)
+                    .for_each(|(to, from)| *to = *from);
+                Ok(Padding::Sides(all))
             }
             Self::Named(name) => match name.as_str() {
                 "valid" => Ok(0.into()),
@@ -241,7 +241,7 @@ from_python!(Operand, |object| match object.cast::<TensorBase>() {
 
 impl Operand {
     pub fn all(objects: &Bound<PyTuple>) -> PyResult<SmallVec<[Self; 4]>> {
-        objects.iter_borrowed().map(|object| object.extract()).collect()
+        objects.iter_borrowed().map(|object| object.extract()).try_collect_few()
     }
 
     pub fn lend(&self) -> Arg<&Tensor> {

@@ -36,8 +36,8 @@ fn sliding(
 ) -> faltung::Result<Windows> {
     let stride = stride.as_ref().filter(|stride| !stride.0.is_empty()).unwrap_or(&kernel);
     let each = |values: Ints, name| match rank {
-        1 => values.per_axis::<1>(op, name).map(Dims::from_iter),
-        _ => values.per_axis::<2>(op, name).map(Dims::from_iter),
+        1 => values.per_axis::<1>(op, name).map(|all| Dims::from_slice(&all)),
+        _ => values.per_axis::<2>(op, name).map(|all| Dims::from_slice(&all)),
     };
     Ok(Windows::Sliding(Sliding {
         kernel: kernel.per_axis(rank, op, "kernel_size")?,

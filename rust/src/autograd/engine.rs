@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use smallvec::{SmallVec, smallvec};
+use smallvec::SmallVec;
 
 use super::BackwardOptions;
 use super::accumulate::{collect, conform, sum};
-use crate::base::Result;
+use crate::base::{CollectFew, Result};
 use crate::ops::Alias;
 use crate::tensor::{
     Arg, Backward, Edge, GradMode, Gradients, Inputs, Listener, Node, Operator, Tensor, apply,
@@ -125,7 +125,7 @@ impl Pass {
         let is_wanted =
             |edge: &Edge| self.find(edge).is_some_and(|index| self.entries[index].wanted);
         let needed: SmallVec<[_; 8]> =
-            node.inputs.iter().map(|edge| edge.as_ref().is_some_and(is_wanted)).collect();
+            node.inputs.iter().map(|edge| edge.as_ref().is_some_and(is_wanted)).collect_few();
         if !needed.contains(&true) {
             return Ok(());
         }
@@ -219,7 +219,7 @@ fn reachable<'a>(roots: impl Iterator<Item = &'a Edge>, oldest: u64) -> Vec<Entr
     while let Some((_, node)) = pending.pop_last() {
         pending.extend(node.inputs.iter().flatten().map(keyed).filter(|(age, _)| *age >= oldest));
         let node = node.clone();
-        let grads = smallvec![None; node.outputs.len()];
+        let grads = node.outputs.iter().map(|_| None).collect_few();
         entries.push(Entry { node, grads, asked: SmallVec::new(), wanted: false, awaited: 0 });
     }
     entries

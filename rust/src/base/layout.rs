@@ -4,7 +4,7 @@ use std::fmt;
 
 use smallvec::SmallVec;
 
-use super::{Result, bail, ensure, error};
+use super::{CollectFew, Result, bail, ensure, error};
 
 const INLINE_RANK: usize = 4;
 
@@ -65,8 +65,13 @@ pub struct Layout {
 /// Every op clones several layouts, and `SmallVec::clone` goes element by element.
 impl Clone for Layout {
     #[inline]
+    #[allow(unsafe_code)]
     fn clone(&self) -> Self {
-        Self { shape: dims_of(&self.shape), strides: dims_of(&self.strides), offset: self.offset }
+        if self.shape.spilled() || self.strides.spilled() {
+            return self.clone_spilled();
+        }
+        // SAFETY: it owns no memory, and holds nothing but numbers.
+        unsafe { std::ptr::read(self) }
     }
 }
 
@@ -74,7 +79,7 @@ impl Clone for Layout {
 #[inline]
 pub fn dims(rank: usize, value: impl Fn(usize) -> usize) -> Dims {
     if rank > INLINE_RANK {
-        return (0..rank).map(value).collect();
+        return Dims::from_vec((0..rank).map(value).collect());
     }
     Dims::from_buf_and_len(
         std::array::from_fn(|axis| if axis < rank { value(axis) } else { 0 }),
@@ -90,6 +95,12 @@ pub fn dims_of(values: &[usize]) -> Dims {
 
 #[allow(missing_docs)]
 impl Layout {
+    #[inline(never)]
+    fn clone_spilled(&self) -> Self {
+        let [shape, strides] = [&self.shape, &self.strides].map(|all| Dims::from_slice(all));
+        Self { shape, strides, offset: self.offset }
+    }
+
     /// A gapless layout whose axes lie in memory in the given order, outermost first.
     pub fn dense(shape: &[usize], order: &[usize]) -> Result<Self> {
         Self::check_size(shape)?;
@@ -295,7 +306,8 @@ impl Layout {
 
     /// Drops axes, which shows the first position along each.
     pub fn without(&self, axes: &[usize]) -> Self {
-        self.permute(&(0..self.rank()).filter(|axis| !axes.contains(axis)).collect::<Dims>())
+        let kept: Dims = (0..self.rank()).filter(|axis| !axes.contains(axis)).collect_few();
+        self.permute(&kept)
     }
 
     /// Repeats axes of size 1, and adds leading ones, to reach `shape`.

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::conv::MAX_STEP;
-use super::{Dims, Layout, Result, Tuple, ensure};
+use super::{Dims, Layout, Result, Tuple, dims, ensure};
 
 /// The settings of a sliding pool with `D` spatial axes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -172,7 +172,10 @@ impl ParamsPool {
     }
 
     fn shape(&self, size: impl Fn(&PoolAxis) -> usize) -> Dims {
-        let sizes = self.axes[2 - self.rank..].iter().map(size);
-        [self.batch, self.channels].into_iter().chain(sizes).collect()
+        dims(2 + self.rank, |axis| match axis {
+            0 => self.batch,
+            1 => self.channels,
+            _ => size(&self.axes[axis - self.rank]),
+        })
     }
 }

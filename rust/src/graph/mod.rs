@@ -46,7 +46,6 @@ pub struct Node {
     pub result: usize,
     /// The shape that it had for the example.
     pub shape: Vec<usize>,
-
     pub dtype: DType,
 }
 

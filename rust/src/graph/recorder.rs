@@ -212,7 +212,14 @@ impl Tracker {
         let handle = self.handles.len();
         let owner = view.as_ref().map_or(handle, |(base, _)| self.handles[*base].owner);
         let writes = self.handles.get(owner).map_or(0, |owner| owner.writes);
-        self.handles.push(Handle { value, view, owner, writes, outlives_pass: false, sharing: vec![] });
+        self.handles.push(Handle {
+            value,
+            view,
+            owner,
+            writes,
+            outlives_pass: false,
+            sharing: vec![],
+        });
         self.known.insert(WeakTensor::of(tensor), handle);
         handle
     }
@@ -303,8 +310,10 @@ impl Tracker {
     /// Notes that `axes` must keep size 1, and that slices which take a whole axis must go on to.
     fn share(&mut self, tensor: &Tensor, axes: &[usize]) {
         let Some(mut handle) = self.known.get(&WeakTensor::of(tensor)).copied() else { return };
-        let size = |handle: usize, axis| self.recording.sizes(self.handles[handle].value).remove(axis);
-        let mut conditions: Vec<_> = axes.iter().map(|&axis| size(handle, axis).equals(1)).collect();
+        let size =
+            |handle: usize, axis| self.recording.sizes(self.handles[handle].value).remove(axis);
+        let mut conditions: Vec<_> =
+            axes.iter().map(|&axis| size(handle, axis).equals(1)).collect();
         while let Some((base, view)) = &self.handles[handle].view {
             if let Some(Op::Slice(Slice { axis, .. })) = view {
                 conditions.push(size(handle, *axis as usize).equals(size(*base, *axis as usize)));

@@ -54,7 +54,7 @@ impl Tensor {
 }
 
 /// Takes the activations, weight, bias, mean and variance. Without the last two it uses the batch's
-/// own. It saves the mean, the inverse deviation and copies of the weight and the bias.
+/// own. It saves four rows: the mean, the inverse deviation and copies of the weight and the bias.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct BatchNorm {
     pub eps: f64,
@@ -69,11 +69,18 @@ pub struct BatchNorm {
 }
 
 impl BatchNorm {
-    fn affine(&self, saved: impl IntoIterator<Item = Array>) -> Affine {
-        let mut saved = saved.into_iter();
-        let [mean, inv_std] = [(); 2].map(|()| saved.next().expect("infer has asked for both"));
-        let [weight, bias] = self.is_given.map(|is_given| is_given.then(|| saved.next()).flatten());
-        Affine { mean, inv_std, weight, bias }
+    fn affine(&self, saved: &Array, channels: usize) -> Affine {
+        let row = |row: usize| {
+            let layout = Layout::contiguous(&[channels]).expect("it is part of a larger one");
+            saved.with_layout(Layout { offset: row * saved.shape()[1], ..layout })
+        };
+        let [weight, bias] = self.is_given;
+        Affine {
+            mean: row(0),
+            inv_std: row(1),
+            weight: weight.then(|| row(2)),
+            bias: bias.then(|| row(3)),
+        }
     }
 
     /// Finds the batch's mean and inverse deviation, and moves the running statistics.
@@ -141,13 +148,9 @@ impl Operator for BatchNorm {
             Tuple(input.shape())
         );
         let result = input.sibling(input.shape(), &Layout::innermost(1, input.rank()))?;
-        let per_channel = input.sibling(&[channels], &[0])?.of(input.dtype.widened());
-        let saved = [true; 2]
-            .iter()
-            .chain(&self.is_given)
-            .filter(|&&is| is)
-            .map(|_| Output::Saved(per_channel.clone()));
-        Ok([Output::New(result)].into_iter().chain(saved).collect())
+        // Each row starts as aligned as memory of its own would.
+        let rows = input.sibling(&[4, channels.next_multiple_of(16)], &[0, 1])?;
+        Ok(smallvec![Output::New(result), Output::Saved(rows.of(input.dtype.widened()))])
     }
 
     fn obstacle(&self) -> Option<String> {
@@ -168,7 +171,8 @@ impl Operator for BatchNorm {
     }
 
     fn run(&self, inputs: &Inputs<Array>, outputs: &[Array]) -> Result<()> {
-        let (input, affine) = (inputs.get(0)?.clone(), self.affine(outputs[1..].iter().cloned()));
+        let input = inputs.get(0)?.clone();
+        let affine = self.affine(&outputs[1], input.shape()[1]);
         for (index, copy) in [(1, &affine.weight), (2, &affine.bias)] {
             copy.iter().try_for_each(|copy| Out(copy).copy_from(inputs.get(index)?))?;
         }
@@ -188,11 +192,12 @@ impl Operator for BatchNorm {
         if is_grad_enabled() {
             return back.through_decomposition();
         }
-        let affine = Arc::new(self.affine(back.extras().map(|saved| saved.array())));
+        let (input, saved) =
+            (back.input(0)?, back.extras().next().expect("infer has asked for it"));
+        let affine = Arc::new(self.affine(&saved.array(), input.layout().shape[1]));
         let mut op =
             BatchNormGrad { affine, from_batch: self.from_batch, of_input: back.needed[0] };
-        let mut results =
-            apply_all(&mut op, &[(&back.input(0)?).into(), back.grad().into()])?.into_iter();
+        let mut results = apply_all(&mut op, &[(&input).into(), back.grad().into()])?.into_iter();
         let (of_weight, of_bias) = (results.next(), results.next());
         Ok(smallvec![results.next(), of_weight, of_bias])
     }
@@ -237,7 +242,7 @@ impl Operator for BatchNormGrad {
         let (input, per_channel) = (*inputs.get(0)?, self.affine.mean.spec());
         check::same_spec(OP, inputs.get(1)?, input.shape(), input)?;
         let results = [per_channel, per_channel].into_iter().chain(self.of_input.then_some(input));
-        results.map(|like| like.dense(like.dtype).map(Output::New)).collect()
+        results.map(|like| like.dense(like.dtype).map(Output::New)).try_collect_few()
     }
 
     fn arrange(&self, inputs: &mut Inputs<Array>) -> Result<()> {

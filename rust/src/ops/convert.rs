@@ -126,7 +126,8 @@ impl Tensor {
     fn in_order(&self, order: fn(usize) -> Dims) -> Result<Self> {
         let is_dense = |layout: &Layout| layout.is_dense_in(&order(layout.rank()));
         let (shares, order) = (self.shares_as_pytorch(is_dense)?, order(self.rank()));
-        let result = if shares { self.arranged(&order)? } else { self.lazy_copy(Some(order.clone()))? };
+        let result =
+            if shares { self.arranged(&order)? } else { self.lazy_copy(Some(order.clone()))? };
         if result.is(self) {
             self.note_shared(order.into_iter());
         }

@@ -190,9 +190,13 @@ impl Tensor {
         // A distance that overflows can still be a few steps.
         let count = count.int().map_or((((last - first) / stride).ceil() as i64).into(), |_| count);
         let steps = Self::filled([count].into_iter().collect(), Some(1.into()), exact, device)?;
-        let steps = steps.cumsum(0)?.sub(1)?;
-        let distances = elementwise(Pointwise::Mul, [(&steps).into(), Arg::Number(step)])?;
-        elementwise(Pointwise::Add, [(&distances).into(), Arg::Number(start)])?.to_dtype(dtype)
+        let mut values = steps.cumsum(0)?.sub(1)?;
+        for (op, number, neutral) in [(Pointwise::Mul, step, 1), (Pointwise::Add, start, 0)] {
+            if number.constant() != Some(neutral) {
+                values = elementwise(op, [(&values).into(), Arg::Number(number)])?;
+            }
+        }
+        values.to_dtype(dtype)
     }
 
     /// The `int64` positions along one axis of `shape`, ready to broadcast over the others.

@@ -10,7 +10,7 @@ use smallvec::SmallVec;
 
 use super::elementwise;
 use crate::backend::Pointwise;
-use crate::base::{DType, Device, Result};
+use crate::base::{CollectFew, DType, Device, Result};
 use crate::tensor::{Arg, Backward, Gradients, Saving, Tensor};
 
 /// The gradient of each input of `op`, whose inputs are `a` to `d` and whose output is `y`, given
@@ -205,8 +205,9 @@ impl Expr {
                 other => other,
             },
             Term::Apply(op, operands) => {
-                let values = operands.iter().map(|operand| operand.evaluate(back));
-                apply(*op, &mut values.collect::<Result<SmallVec<[_; 4]>>>()?)?
+                let mut values: SmallVec<[_; 4]> =
+                    operands.iter().map(|operand| operand.evaluate(back)).try_collect_few()?;
+                apply(*op, &mut values)?
             }
         })
     }

@@ -56,19 +56,10 @@ impl Operator for Elementwise {
             (self.result.unwrap_or(result), inputs.tensors().map(|x| &x.layout));
         // As a rule all lie alike, and there is nothing to work out.
         if let Some(first) = layouts.next()
-            && layouts.all(|other| {
-                other
-                    .shape
-                    .iter()
-                    .chain(&other.strides)
-                    .eq(first.shape.iter().chain(&first.strides))
-            })
+            && layouts.all(|other| other.shape == first.shape && other.strides == first.strides)
         {
-            return new_output(Spec {
-                layout: Layout::dense(&first.shape, &first.order())?,
-                dtype,
-                device,
-            });
+            let layout = Layout::dense(&first.shape, &first.order())?;
+            return new_output(Spec { layout, dtype, device });
         }
         let shape = inputs
             .tensors()
@@ -147,7 +138,7 @@ impl Elementwise {
 
 /// The kernel, for inputs that have the output's shape.
 pub(super) fn map(op: Pointwise, compute: DType, inputs: &[Input], output: Out) -> Result<()> {
-    let args = (inputs.iter().collect::<SmallVec<[_; 4]>>(), output);
+    let args = (inputs.iter().collect_few::<[_; 4]>(), output);
     launch_as_stored(op.name(), args, |backend, (inputs, output)| {
         kernel!(backend.map(op, compute, &inputs, output))
     })
@@ -191,7 +182,7 @@ fn dtypes(op: Pointwise, operands: &[Arg<&Spec>]) -> Result<(DType, DType)> {
 }
 
 /// The op as it is run: perhaps a cheaper one that gives the same result.
-fn simplified(op: Pointwise, mut args: Args) -> (Elementwise, Args) {
+fn simplified(op: Pointwise, args: &mut Args) -> Elementwise {
     let cheaper = match (op, &mut args[..]) {
         (Pointwise::Pow, [Arg::Tensor(base), Arg::Number(power)])
             if base.dtype().is_float() && !power.has_formula() =>
@@ -219,8 +210,7 @@ fn simplified(op: Pointwise, mut args: Args) -> (Elementwise, Args) {
         }
         _ => None,
     };
-    args.truncate(cheaper.map_or(usize::MAX, |_| 1));
-    (cheaper.unwrap_or(op).into(), args)
+    cheaper.inspect(|_| args.truncate(1)).unwrap_or(op).into()
 }
 
 /// Applies a row of the table to operands that broadcast against each other.
@@ -228,8 +218,8 @@ pub fn elementwise<'a>(
     op: Pointwise,
     operands: impl IntoIterator<Item = Arg<&'a Tensor>>,
 ) -> Result<Tensor> {
-    let (op, args) = simplified(op, operands.into_iter().collect());
-    apply(op, &args)
+    let mut args = operands.into_iter().collect_few();
+    apply(simplified(op, &mut args), &args)
 }
 
 /// Like [`elementwise`], for numbers without formulas.
@@ -245,7 +235,8 @@ impl Tensor {
         op: Pointwise,
         others: impl IntoIterator<Item = Arg<&'a Self>>,
     ) -> Result<()> {
-        let (op, args) = simplified(op, [self.into()].into_iter().chain(others).collect());
+        let mut args = [self.into()].into_iter().chain(others).collect_few();
+        let op = simplified(op, &mut args);
         let name = op.name;
         self.write(op, &args, |inputs| fusion::applies(name, inputs))
     }

@@ -1,15 +1,10 @@
 //! Reading and writing at positions that a tensor gives. A negative position is out of range.
 
-use serde::{Deserialize, Serialize};
-
-use super::{Operand, check};
+use super::Operand;
+use super::prelude::*;
 use crate::backend::{View, ViewMut};
-use crate::base::{DType, Dims, Layout, Result, Spec, Tuple, dims, ensure, resolve_axis};
-use crate::storage::{Array, Backend, Out, kernel, launch_as_stored, launch_widened};
-use crate::tensor::{
-    Arg, Backward, Gradients, Inputs, NominalOrder, Operator, Outputs, Results, Saving, Size,
-    Sizes, Tensor, apply, new_output, one,
-};
+use crate::base::dims;
+use crate::storage::{Backend, launch_as_stored, launch_widened};
 
 /// Checks an index that has the shape of what is read or written along `axis`.
 fn check_index(op: &str, whole: &Spec, axis: usize, index: &Spec) -> Result<()> {
@@ -68,12 +63,8 @@ impl Operator for Gather {
 
     fn infer(&mut self, inputs: &Inputs<&Spec>) -> Result<Outputs> {
         let (input, index) = (inputs.get(0)?, inputs.get(1)?);
-        check_index(
-            "gather",
-            input,
-            check::settle_axis("gather", &mut self.axis, input.rank())?,
-            index,
-        )?;
+        let along = check::settle_axis("gather", &mut self.axis, input.rank())?;
+        check_index("gather", input, along, index)?;
         self.order = input.layout.order();
         new_output(input.sibling(index.shape(), &self.order)?)
     }
@@ -199,12 +190,8 @@ impl Operator for Scatter {
 
     fn infer(&mut self, inputs: &Inputs<&Spec>) -> Result<Outputs> {
         let (input, index, source) = (inputs.get(0)?, inputs.get(1)?, inputs.get(2)?);
-        check_index(
-            "scatter",
-            input,
-            check::settle_axis("scatter", &mut self.axis, input.rank())?,
-            index,
-        )?;
+        let along = check::settle_axis("scatter", &mut self.axis, input.rank())?;
+        check_index("scatter", input, along, index)?;
         ensure!(
             source.rank() == index.rank()
                 && source.shape().iter().zip(index.shape()).all(|(have, want)| have >= want),

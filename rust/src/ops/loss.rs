@@ -1,6 +1,8 @@
 //! Losses against class indices.
 
+use super::pointwise;
 use super::prelude::*;
+use crate::backend::Pointwise;
 use crate::base::ErrorKind;
 
 /// How the losses of a batch are combined.
@@ -115,13 +117,9 @@ impl Operator for ClassLoss {
     fn decompose(&self, inputs: &Inputs<Tensor>) -> Result<Results> {
         let (input, target) = (inputs.get(0)?, inputs.get(1)?);
         let axis = usize::from(input.rank() > 1);
-        for (own, other) in input
-            .sizes()
-            .iter()
-            .skip(2)
-            .zip(target.sizes().iter().skip(1))
-            .chain(input.sizes()[..axis].iter().zip(&target.sizes()))
-        {
+        let mut sizes = input.sizes();
+        sizes.remove(axis);
+        for (own, other) in sizes.iter().zip(&target.sizes()) {
             own.equals(other).holds("a loss needs a target for each prediction");
         }
         one(input.in_widened(|input| match self.takes_scores {
@@ -134,18 +132,19 @@ impl Operator for ClassLoss {
 impl ClassLoss {
     /// The loss of these log-probabilities.
     fn picked(&self, input: &Tensor, axis: usize, inputs: &Inputs<Tensor>) -> Result<Tensor> {
-        let (op, options, target) = (self.name(), &self.options, inputs.get(1)?);
-        let (sizes, along) = (input.sizes(), axis as isize);
+        let (op, options, along) = (self.name(), &self.options, axis as isize);
+        let target = inputs.get(1)?.unsqueeze(along)?;
         let counts = target.ne(options.ignore_index)?;
-        let classes = counts.choose(&target.to_dtype(DType::I64)?, 0)?.unsqueeze(along)?;
+        let classes = counts.choose(&target.to_dtype(DType::I64)?, 0)?;
         let spread = |weight: &Tensor| {
+            let sizes = input.sizes();
             let column =
                 (0..sizes.len()).map(|i| if i == axis { sizes[i].clone() } else { 1.into() });
             weight.to_dtype(input.dtype())?.regrouped(column.collect())?.expand_to(sizes.clone())
         };
         let weighted = inputs.optional(2).map(spread).transpose()?;
         let of_target = |values: &Tensor| {
-            let picked = values.gather(along, &classes).map_err(|cause| match cause.kind() {
+            values.gather(along, &classes).map_err(|cause| match cause.kind() {
                 ErrorKind::Index => {
                     error!(
                         Index,
@@ -154,8 +153,7 @@ impl ClassLoss {
                     )
                 }
                 _ => cause,
-            });
-            picked?.squeeze(&[along])
+            })
         };
 
         let weights = weighted.as_ref().map(of_target).transpose()?;
@@ -165,18 +163,24 @@ impl ClassLoss {
         }
         if options.label_smoothing > 0.0 {
             let all = weighted.map_or_else(|| Ok(input.clone()), |weight| input.mul(&weight))?;
-            let spread = all.mean(&[along], false)?.mul(options.label_smoothing)?;
+            let spread = all.mean(&[along], true)?.mul(options.label_smoothing)?;
             scores = scores.mul(1.0 - options.label_smoothing)?.add(&spread)?;
         }
+        if options.reduction == LossReduction::Mean {
+            let shares = weights.map_or_else(|| Ok(counts.clone()), |w| counts.choose(&w, 0))?;
+            let [total, share] =
+                [counts.choose(&scores, 0)?, shares].map(|all| all.sum(&[], false));
+            // `-total / share`, in one op.
+            return pointwise(
+                Pointwise::Addcdiv,
+                &[0.into(), (&total?).into(), (&share?).into(), (-1).into()],
+            );
+        }
         let losses = counts.choose(&scores.neg()?, 0)?;
-        match options.reduction {
-            LossReduction::None => Ok(losses),
-            LossReduction::Sum => losses.sum(&[], false),
-            LossReduction::Mean => {
-                let shares =
-                    weights.map_or_else(|| Ok(counts.clone()), |w| counts.choose(&w, 0))?;
-                losses.sum(&[], false)?.div(&shares.sum(&[], false)?)
-            }
+        if options.reduction == LossReduction::Sum {
+            losses.sum(&[], false)
+        } else {
+            losses.squeeze(&[along])
         }
     }
 }

@@ -105,7 +105,7 @@ impl Geometry {
     /// That of the input, or of what is `pooled`.
     pub fn shape(&self, pooled: bool) -> Dims {
         let shape = if pooled { self.params.output_shape() } else { self.params.input_shape() };
-        shape[usize::from(!self.is_batched)..].into()
+        dims_of(&shape[usize::from(!self.is_batched)..])
     }
 
     /// Channels last.
@@ -172,13 +172,11 @@ impl Operator for MaxPool {
             (geometry.maps(true, inputs.get(0)?)?, geometry.params.axes);
         // The number of a tap says where a winner is only in windows that are evenly spaced.
         let by_tap = self.windows.sliding().is_some() && rows.kernel * columns.kernel <= 256;
-        let winners =
-            values.clone().of(if by_tap && !self.indices { DType::U8 } else { DType::I64 });
-        let mut outputs: Outputs = smallvec![];
-        outputs.extend(self.indices.then(|| Output::New(winners.clone())));
-        outputs.push(Output::New(values));
-        outputs.extend(inputs.is_differentiated.then_some(Output::Saved(winners)));
-        Ok(outputs)
+        let dtype = if by_tap && !self.indices { DType::U8 } else { DType::I64 };
+        let winners = || values.clone().of(dtype);
+        let positions = self.indices.then(|| Output::New(winners()));
+        let saved = inputs.is_differentiated.then(|| Output::Saved(winners()));
+        Ok([positions, Some(Output::New(values)), saved].into_iter().flatten().collect_few())
     }
 
     fn arrange(&self, inputs: &mut Inputs<Array>) -> Result<()> {

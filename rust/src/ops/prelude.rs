@@ -5,7 +5,8 @@ pub(super) use smallvec::{SmallVec, smallvec};
 
 pub(super) use super::check;
 pub(super) use crate::base::{
-    DType, Device, Dims, Layout, Result, Spec, Tuple, bail, ensure, error, resolve_axis,
+    CollectFew, DType, Device, Dims, Layout, Result, Spec, Tuple, bail, dims_of, ensure, error,
+    resolve_axis,
 };
 pub(super) use crate::storage::{Array, Out, kernel, launch};
 pub(super) use crate::tensor::{

@@ -93,7 +93,7 @@ impl Operator for Reduce {
         if self.axes.is_empty() || (matches!(self.name, Argmax | Argmin) && axes.len() > 1) {
             axes = Layout::row_major(input.rank());
         }
-        let mut shape = input.layout.shape.clone();
+        let mut shape = dims_of(input.shape());
         let count = axes.iter().map(|&axis| std::mem::replace(&mut shape[axis], 1)).product();
         ensure!(
             count > 0 || !matches!(self.name, Amax | Amin | Argmax | Argmin),
@@ -105,7 +105,7 @@ impl Operator for Reduce {
         let kept = Layout::dense(&shape, &input.layout.order())?;
         let layout = if self.keep { kept.clone() } else { kept.without(&axes) };
         (self.axes, self.kept, self.count) =
-            (axes.iter().map(|&axis| axis as isize).collect(), Some(kept), count);
+            (axes.iter().map(|&axis| axis as isize).collect_few(), Some(kept), count);
         new_output(Spec { layout, dtype, device: input.device })
     }
 
@@ -171,7 +171,7 @@ impl Operator for Reduce {
     fn decompose(&self, inputs: &Inputs<Tensor>) -> Result<Results> {
         let (input, axes) = (inputs.get(0)?, &self.axes);
         let sizes = input.sizes();
-        let sizes: Sizes = axes.iter().map(|&axis| sizes[axis as usize].clone()).collect();
+        let sizes: Sizes = axes.iter().map(|&axis| sizes[axis as usize].clone()).collect_few();
         let freedom = (Size::product(&sizes) - self.correction).at_least(0.0);
         one(input.in_widened(|input| {
             let deviations = input.sub(&input.mean(axes, true)?)?;
@@ -217,7 +217,14 @@ reductions! {
 
 impl Tensor {
     fn reduce(&self, name: Summary, axes: &[isize], keep: bool, correction: f64) -> Result<Self> {
-        let op = Reduce { name, axes: axes.into(), keep, correction, kept: None, count: 0 };
+        let op = Reduce {
+            name,
+            axes: SmallVec::from_slice(axes),
+            keep,
+            correction,
+            kept: None,
+            count: 0,
+        };
         apply(op, &[self.into()])
     }
 

@@ -43,7 +43,7 @@ impl Operator for Reshape {
 
 /// Replaces a size of -1 by whatever keeps the number of elements.
 fn resolved(op: &str, present: &[usize], wanted: &[Size]) -> Result<Dims> {
-    let wanted = wanted.iter().map(Size::int).collect::<Result<SmallVec<[_; 4]>>>()?;
+    let wanted: SmallVec<[_; 8]> = wanted.iter().map(Size::int).try_collect_few()?;
     let numel: usize = present.iter().product();
     let known = wanted
         .iter()
@@ -61,7 +61,8 @@ fn resolved(op: &str, present: &[usize], wanted: &[Size]) -> Result<Dims> {
             Tuple(&wanted)
         ),
     };
-    let shape: Dims = wanted.iter().map(|&size| usize::try_from(size).unwrap_or(missing)).collect();
+    let shape: Dims =
+        wanted.iter().map(|&size| usize::try_from(size).unwrap_or(missing)).collect_few();
     Layout::check_size(&shape).map(|()| shape)
 }
 
@@ -93,7 +94,7 @@ impl Operator for Permute {
             Tuple(&self.axes)
         );
         let axes = check::distinct_axes("permute", &self.axes, rank)?;
-        self.axes = axes.iter().map(|&axis| axis as isize).collect();
+        self.axes = axes.iter().map(|&axis| axis as isize).collect_few();
         view_output(input.layout.permute(&axes))
     }
 
@@ -194,7 +195,7 @@ impl Tensor {
         let start = resolve_axis("flatten", start, sizes.len())?;
         let end = resolve_axis("flatten", end, sizes.len())?;
         ensure!(start <= end, Value, "flatten: dimension {start} comes after dimension {end}");
-        let merged: Sizes = sizes.drain(start..sizes.len().min(end + 1)).collect();
+        let merged: Sizes = sizes.drain(start..sizes.len().min(end + 1)).collect_few();
         sizes.insert(start, Size::product(&merged));
         self.reshape_to(sizes)
     }
@@ -213,7 +214,9 @@ impl Tensor {
         let reason = "squeeze drops a dimension only if its size is 1";
         let stays =
             |(axis, size): &(usize, Size)| !(axes.contains(axis) && size.equals(1).holds(reason));
-        self.regrouped(sizes.into_iter().enumerate().filter(stays).map(|(_, size)| size).collect())
+        self.regrouped(
+            sizes.into_iter().enumerate().filter(stays).map(|(_, size)| size).collect_few(),
+        )
     }
 
     /// A view whose axis `i` is this tensor's `axes[i]`.
@@ -223,7 +226,7 @@ impl Tensor {
 
     /// A view with two axes swapped.
     pub fn transpose(&self, first: isize, second: isize) -> Result<Self> {
-        let mut axes: SmallVec<_> = (0..self.rank() as isize).collect();
+        let mut axes: SmallVec<_> = (0..self.rank() as isize).collect_few();
         let first = resolve_axis("transpose", first, axes.len())?;
         let second = resolve_axis("transpose", second, axes.len())?;
         if first != second {

@@ -87,7 +87,7 @@ impl Operator for SampleNorm {
         let result =
             input.sibling(shape, &order)?.of(if dtype == DType::F64 { dtype } else { input.dtype });
         let per_group = input.sibling(&[sizes[0], sizes[2]], &[0, 1])?.of(dtype);
-        self.plan = Plan { sizes, order, affine: affine.into(), dtype };
+        self.plan = Plan { sizes, order, affine: dims_of(affine), dtype };
         Ok(smallvec![
             Output::New(result),
             Output::Saved(per_group.clone()),

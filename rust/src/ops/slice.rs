@@ -104,7 +104,6 @@ impl Operator for Select {
             Index,
             "index {index} is out of range for dimension {along} of size {size}"
         );
-
         view_output(whole.slice(along, index.rem_euclid(size) as usize, 1, 1).without(&[along]))
     }
 
@@ -142,7 +141,6 @@ impl Operator for Split {
             Tuple(&lengths),
             Tuple(&whole.shape)
         );
-
         let mut end = 0;
         let piece = |&len: &usize| {
             end += len;
@@ -205,7 +203,6 @@ impl Operator for Unfold {
         layout.shape.push(size);
         layout.strides.push(whole.strides[along]);
         Layout::check_size(&layout.shape)?;
-
         view_output(layout)
     }
 

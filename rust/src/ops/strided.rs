@@ -59,7 +59,6 @@ impl Operator for Diagonal {
         let mut layout = whole.without(&axes);
         layout.shape.push(whole.shape[axes[0]].min(whole.shape[axes[1]]));
         layout.strides.push(whole.strides[axes[0]] + whole.strides[axes[1]]);
-
         view_output(layout)
     }
 

@@ -48,31 +48,35 @@ impl Storage {
     }
 
     /// Computes what must be computed before it is read, or also written.
+    #[inline]
     pub(super) fn settle(self: &Arc<Self>, for_writing: bool) -> Result<()> {
         if self.is_pending() {
-            let slot = self.deferral.pending.lock();
-            if let Some(pending) = slot.take() {
-                let output = Array::new(self.clone(), pending.layout.clone(), pending.dtype);
-                if let Err(error) = pending.recipe.compute(Out(&output)) {
-                    slot.set(Some(pending));
-                    return Err(error);
-                }
-                self.deferral.is_pending.store(false, Release);
-            }
+            self.compute()?;
         }
         self.reconcile()?;
-        if for_writing {
-            // The program may have kept a copy, or the memory from before a rearrangement.
-            if self.deferral.stands_in.load(Acquire) || self.predecessor.get().is_some() {
-                self.spare_kept()?;
-            }
-            let dependents = self.deferral.dependents.lock().clone();
-            dependents
-                .iter()
-                .filter_map(Weak::upgrade)
-                .try_for_each(|other| other.settle(false))?;
+        if for_writing { self.release_readers() } else { Ok(()) }
+    }
+
+    fn compute(self: &Arc<Self>) -> Result<()> {
+        let slot = self.deferral.pending.lock();
+        let Some(pending) = slot.take() else { return Ok(()) };
+        let output = Array::new(self.clone(), pending.layout.clone(), pending.dtype);
+        if let Err(error) = pending.recipe.compute(Out(&output)) {
+            slot.set(Some(pending));
+            return Err(error);
         }
+        self.deferral.is_pending.store(false, Release);
         Ok(())
+    }
+
+    /// Serves all who must not see the write that is to come.
+    fn release_readers(&self) -> Result<()> {
+        // The program may have kept a copy, or the memory from before a rearrangement.
+        if self.deferral.stands_in.load(Acquire) || self.predecessor.get().is_some() {
+            self.spare_kept()?;
+        }
+        let dependents = self.deferral.dependents.lock().clone();
+        dependents.iter().filter_map(Weak::upgrade).try_for_each(|other| other.settle(false))
     }
 }
 

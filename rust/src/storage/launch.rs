@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 
 use super::{Array, Backend, kernel};
 use crate::backend::{Source, View, ViewMut};
-use crate::base::{DType, Result, Scalar, ensure};
+use crate::base::{CollectFew, DType, Result, Scalar, ensure};
 
 /// An array to write: a new one, or one that passed `Array::writable`. It must overlap no other
 /// argument of the launch, unless the kernel allows that.
@@ -106,7 +106,7 @@ fn with_locks(op: &str, widen: Widen, listed: &Uses, body: &mut Body) -> Result<
     }
 
     // A write sorts before the reads of its storage, and so is the use that stays.
-    let mut uses = listed.clone();
+    let mut uses: Uses = listed.iter().copied().collect_few();
     uses.sort_unstable_by_key(|&(array, written)| (Arc::as_ptr(array.storage()), !written));
     uses.dedup_by_key(|(array, _)| Arc::as_ptr(array.storage()));
     super::usage::note_launch(&uses);
@@ -228,7 +228,7 @@ impl<A: Args> Args for SmallVec<[A; 4]> {
     }
 
     fn views<'a>(&self, locked: &mut Locked<'a>) -> Self::Views<'a> {
-        self.iter().map(|args| args.views(locked)).collect()
+        self.iter().map(|args| args.views(locked)).collect_few()
     }
 }
 

@@ -115,9 +115,11 @@ impl Storage {
     /// Carries what was written to it, or to a mirror of it, over to the other.
     #[inline]
     pub(super) fn reconcile(&self) -> Result<()> {
-        if !self.mirrors.any.load(Relaxed) {
-            return Ok(());
-        }
+        if self.mirrors.any.load(Relaxed) { self.reconcile_all() } else { Ok(()) }
+    }
+
+    #[cold]
+    fn reconcile_all(&self) -> Result<()> {
         self.mirrors().iter().try_for_each(|mirror| mirror.reconcile())
     }
 

@@ -8,8 +8,10 @@ use smallvec::SmallVec;
 use super::graph::Edges;
 use super::nominal::Nominal;
 use super::observer::{self, Observer, observe};
-use super::{Arg, Edge, Inputs, Operator, Output, Results, Saving, Tensor, is_grad_enabled};
-use crate::base::{ErrorKind, Layout, Result, Spec, Tuple, ensure};
+use super::{
+    Arg, Edge, Inputs, Operator, Output, Outputs, Results, Saving, Tensor, is_grad_enabled,
+};
+use crate::base::{CollectFew, ErrorKind, Layout, Result, Spec, Tuple, ensure};
 use crate::storage::Array;
 
 /// The memory of an op's outputs.
@@ -41,7 +43,7 @@ pub fn apply_all(op: &mut dyn Operator, args: &[Arg<&Tensor>]) -> Result<Results
         }
     }
     let results = observe(None, || match has_kernel {
-        true => call.run(op, &outputs),
+        true => call.run(op, outputs),
         false => call.decompose(op, &outputs, None),
     })?;
     observer.map_or(Ok(()), |observer| observer.record(op, args, &results)).map(|()| results)
@@ -54,7 +56,7 @@ pub fn execute(op: &mut dyn Operator, inputs: &mut Inputs<Array>) -> Result<Arra
     drop(specs);
     if has_kernel {
         op.arrange(inputs)?;
-        return launch(op, inputs, &outputs);
+        return launch(op, inputs, outputs);
     }
     let tensors = inputs.args.iter().map(|arg| arg.map(|array| array.clone().into())).collect();
     Ok(op.decompose(&tensors)?.iter().map(Tensor::array).collect())
@@ -84,21 +86,22 @@ pub fn execute_into(
 }
 
 #[inline(always)]
-fn launch(op: &dyn Operator, inputs: &Inputs<Array>, outputs: &[Output]) -> Result<Arrays> {
+fn launch(op: &dyn Operator, inputs: &Inputs<Array>, outputs: Outputs) -> Result<Arrays> {
     let mut arrays = Arrays::new();
     for output in outputs {
         arrays.push(match output {
-            Output::New(spec) | Output::Saved(spec) => Array::allocate(spec.clone())?,
+            Output::New(spec) | Output::Saved(spec) => Array::allocate(spec)?,
             Output::View(layout) => view(op, inputs.get(0)?, layout)?,
-            Output::Alias(input) => inputs.get(*input)?.clone(),
+            Output::Alias(input) => inputs.get(input)?.clone(),
         });
     }
-    op.run(inputs, &arrays).map(|()| arrays)
+    op.run(inputs, &arrays)?;
+    Ok(arrays)
 }
 
-fn view(op: &dyn Operator, base: &Array, layout: &Layout) -> Result<Array> {
+fn view(op: &dyn Operator, base: &Array, layout: Layout) -> Result<Array> {
     ensure!(
-        base.storage().holds(layout, base.dtype),
+        base.storage().holds(&layout, base.dtype),
         Value,
         "{}: shape {}, strides {} and offset {} reach past a storage of {} elements",
         op.name(),
@@ -107,7 +110,7 @@ fn view(op: &dyn Operator, base: &Array, layout: &Layout) -> Result<Array> {
         layout.offset,
         base.storage().bytes() / base.dtype.size()
     );
-    Ok(base.with_layout(layout.clone()))
+    Ok(base.with_layout(layout))
 }
 
 /// The inputs of an op, as they were when it began.
@@ -129,9 +132,13 @@ impl<'a> Call<'a> {
         for (index, arg) in args.iter().enumerate() {
             call.inputs.args.push(arg.map(|tensor| {
                 let (array, nominal, edge) = tensor.read(with_history);
-                call.nominals.extend(nominal.map(|nominal| (index, nominal)));
+                if let Some(nominal) = nominal {
+                    call.nominals.push((index, nominal));
+                }
                 if edge.is_some() {
-                    call.edges.resize(args.len(), None);
+                    if call.edges.is_empty() {
+                        call.edges = args.iter().map(|_| None).collect_few();
+                    }
                     call.edges[index] = edge;
                 }
                 array
@@ -153,7 +160,7 @@ impl<'a> Call<'a> {
         Nominal::of_result(&result.layout, op.nominal_order(), inputs)
     }
 
-    fn run(&mut self, op: &dyn Operator, outputs: &[Output]) -> Result<Results> {
+    fn run(&mut self, op: &dyn Operator, outputs: Outputs) -> Result<Results> {
         let new = |output: &Output| matches!(output, Output::New(_) | Output::Saved(_));
         // What PyTorch would do follows from the inputs as they came.
         let mut nominals = SmallVec::<[Option<Nominal>; 2]>::new();
@@ -174,21 +181,16 @@ impl<'a> Call<'a> {
             .then(|| Saving::new(&self.inputs, std::mem::take(&mut self.edges)));
         // Before the kernel, or another thread's write in between would go unnoticed.
         saving.iter_mut().for_each(|saving| op.save(saving));
-        let mut arrays = launch(op, &self.inputs, outputs)?;
+        let is_view = matches!(outputs.first(), Some(Output::View(_)));
+        let base = self.args.first().and_then(Arg::tensor).copied().filter(|_| is_view);
+        let arrays = launch(op, &self.inputs, outputs)?;
 
         let node = saving.map(|saving| saving.finish(op, &arrays, nominals.len()));
         let mut results = Results::new();
-        for (output, (array, nominal)) in arrays.drain(..).zip(&mut nominals).enumerate() {
+        for (output, (array, nominal)) in arrays.into_iter().zip(&mut nominals).enumerate() {
             let node = node.as_ref().filter(|_| array.dtype.is_float());
             let edge = node.map(|node| Edge { node: node.clone(), output });
-            let is_view = matches!(outputs[output], Output::View(_));
-            let view = self
-                .args
-                .first()
-                .and_then(Arg::tensor)
-                .filter(|_| is_view)
-                .map(|base| base.new_view());
-            results.push(Tensor::assemble(array, nominal.take(), edge, view));
+            results.push(Tensor::assemble(array, nominal.take(), edge, base.map(Tensor::new_view)));
         }
         Ok(results)
     }
@@ -197,7 +199,7 @@ impl<'a> Call<'a> {
     fn nominal_views(&self, op: &dyn Operator, count: usize) -> SmallVec<[Option<Nominal>; 2]> {
         let views = self.nominal(0).zip(self.inputs.optional(0));
         let views = views.and_then(|(nominal, array)| nominal.views(op, array));
-        views.unwrap_or_else(|| (0..count).map(|_| None).collect())
+        views.unwrap_or_else(|| (0..count).map(|_| None).collect_few())
     }
 
     fn decompose(

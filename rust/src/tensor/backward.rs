@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 
 use super::graph::{Edges, Port};
 use super::{Arg, Edge, Inputs, Node, Operator, Tensor, is_grad_enabled};
-use crate::base::{Error, Layout, Result, Scalar, Spec, ensure, error};
+use crate::base::{CollectFew, Error, Layout, Result, Scalar, Spec, ensure, error};
 use crate::storage::{Array, Kept};
 
 /// One per input of an op. The backward pass sums away broadcast axes and converts the dtype.
@@ -92,7 +92,7 @@ impl<'a> Saving<'a> {
         self.saved.layout = self.inputs.optional(0).map(|first| first.layout.clone());
         self.saved.output = self.keeps_output.then(|| Kept::new(outputs[0].clone()));
         self.saved.extras = outputs[results..].to_vec();
-        let ports = outputs[..results].iter().map(|output| Port::of(output)).collect();
+        let ports = outputs[..results].iter().map(|output| Port::of(output)).collect_few();
         Node::new(Some(op.boxed()), self.edges, ports, self.saved)
     }
 }
@@ -184,7 +184,7 @@ impl Backward<'_> {
     /// Calls `gradient` for each input that needs one.
     pub fn each(&self, mut gradient: impl FnMut(usize) -> Result<Tensor>) -> Result<Gradients> {
         let inputs = self.needed.iter().enumerate();
-        inputs.map(|(input, needed)| needed.then(|| gradient(input)).transpose()).collect()
+        inputs.map(|(input, needed)| needed.then(|| gradient(input)).transpose()).try_collect_few()
     }
 
     /// The gradients of the op's decomposition, which can be differentiated in their turn.
@@ -231,7 +231,7 @@ impl Node {
                 self.name()
             ));
         };
-        let stamps: SmallVec<[_; 4]> = saved.kept().map(Kept::stamp).collect();
+        let stamps: SmallVec<[_; 4]> = saved.kept().map(Kept::stamp).collect_few();
         let back = Backward { node: self, op, saved: &saved, differentiate, grads, needed };
         let gradients = op.gradient(&back)?;
         // Another thread may write between the check on a saved value and the kernel that reads it.

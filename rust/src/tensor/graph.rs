@@ -11,7 +11,7 @@ use smallvec::SmallVec;
 
 use super::backward::Saved;
 use super::{Operator, State, Tensor};
-use crate::base::{DType, Device, Dims, Result, Spec, dims_of};
+use crate::base::{CollectFew, DType, Device, Dims, Result, Spec, dims_of};
 
 /// One output of a node.
 #[derive(Clone)]
@@ -125,7 +125,7 @@ impl Node {
     /// The listeners of one output, in the order in which they were added.
     pub fn listeners(&self, output: usize) -> SmallVec<[Listener; 2]> {
         let listeners = self.listeners.lock();
-        listeners.iter().filter(|(of, _)| *of == output).map(|(_, who)| who.clone()).collect()
+        listeners.iter().filter(|(of, _)| *of == output).map(|(_, who)| who.clone()).collect_few()
     }
 }
 

@@ -5,7 +5,7 @@ use std::any::Any;
 use smallvec::{SmallVec, smallvec};
 
 use super::{Backward, Gradients, Saving, Size, Tensor};
-use crate::base::{DType, Device, Layout, Result, Spec, error};
+use crate::base::{CollectFew, DType, Device, Layout, Result, Spec, error};
 use crate::storage::Array;
 
 /// An op: a struct of its settings, which [`apply`](super::apply) runs.
@@ -108,7 +108,7 @@ pub enum NominalOrder {
 pub enum Output {
     /// A result in new, dense memory.
     New(Spec),
-    /// A result that is a view of the first input.
+    /// A result that is a view of the first input. The op's other results must be views too.
     View(Layout),
     /// A result in the memory of this input, with a history of its own.
     Alias(usize),
@@ -188,10 +188,7 @@ pub struct Inputs<T> {
 impl<T> FromIterator<Arg<T>> for Inputs<T> {
     #[inline]
     fn from_iter<I: IntoIterator<Item = Arg<T>>>(args: I) -> Self {
-        // `collect` takes twice as long for so few.
-        let mut inputs = Self { args: SmallVec::new(), is_differentiated: false };
-        args.into_iter().for_each(|arg| inputs.args.push(arg));
-        inputs
+        Self { args: args.into_iter().collect_few(), is_differentiated: false }
     }
 }
 
@@ -216,8 +213,8 @@ impl Inputs<Array> {
     /// What `infer` takes.
     #[inline]
     pub fn specs(&self) -> Inputs<&Spec> {
-        let specs = self.args.iter().map(|arg| arg.map(Array::spec));
-        Inputs { is_differentiated: self.is_differentiated, ..specs.collect() }
+        let args = self.args.iter().map(|arg| arg.map(Array::spec)).collect_few();
+        Inputs { args, is_differentiated: self.is_differentiated }
     }
 
     /// Makes an input dense in this order of axes, if it is given.

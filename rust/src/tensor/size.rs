@@ -12,7 +12,7 @@ use smallvec::SmallVec;
 
 use super::Arithmetic;
 use super::observer::{self, Observer};
-use crate::base::{Dims, Result, Scalar, ensure, error};
+use crate::base::{CollectFew, Dims, Result, Scalar, ensure, error};
 
 /// One size for each axis.
 pub type Sizes = SmallVec<[Size; 4]>;
@@ -84,7 +84,7 @@ impl From<&Size> for Size {
 impl Size {
     /// Plain numbers as sizes.
     pub fn each<T: Copy + Into<Self>>(values: &[T]) -> Sizes {
-        values.iter().map(|&value| value.into()).collect()
+        values.iter().map(|&value| value.into()).collect_few()
     }
 
     /// The size of a value of the graph along an axis, which is `now` at present.
@@ -137,7 +137,7 @@ impl Size {
     }
 
     pub(crate) fn counts(sizes: &[Self], op: &str, name: &str) -> Result<Dims> {
-        sizes.iter().map(|size| size.count(op, name)).collect()
+        sizes.iter().map(|size| size.count(op, name)).try_collect_few()
     }
 
     /// That of no sizes is 1.

@@ -68,8 +68,8 @@ def cross_entropy(
     """
     op, reduction = "cross_entropy", reduction_name(size_average, reduce, reduction)
     shape = shape_of(op, input)
-    target_shape = shape_of(op, target)
-    if not shape or not target.dtype.is_floating_point or target_shape != shape:
+    has_classes = isinstance(target, Tensor) and not target.dtype.is_floating_point
+    if has_classes or shape_of(op, target) != shape or not shape:
         return _native.class_loss(
             True, input, target, weight, ignore_index, reduction, label_smoothing
         )

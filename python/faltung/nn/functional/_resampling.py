@@ -74,19 +74,18 @@ def interpolate(
     if (size is None) == (scale_factor is None):
         raise ValueError(f"{op}: give either size or scale_factor")
 
+    to, by = None, None
     if size is None:
-        factors = each_axis(op, "scale_factor", scale_factor, len(sizes))
-        if not all(map(math.isfinite, factors)):
+        by = each_axis(op, "scale_factor", scale_factor, len(sizes))
+        if not all(map(math.isfinite, by)):
             raise ValueError(f"{op}: scale_factor must be finite, but got {scale_factor}")
-        new_sizes = tuple(truncated(n * factor) for n, factor in zip(sizes, factors, strict=True))
     else:
-        new_sizes = per_axis(op, "size", size, len(sizes), None)
-    if min(map(present, (*sizes, *new_sizes))) < 1:
-        raise ValueError(f"{op}: cannot resize {sizes} to {new_sizes}; sizes must be positive")
+        to = per_axis(op, "size", size, len(sizes), None)
     if mode == "area":
-        return _native.adaptive_avg_pool(len(sizes), input, new_sizes)
-
-    to, by = (None, factors) if size is None else (new_sizes, None)
+        to = to or tuple(truncated(n * factor) for n, factor in zip(sizes, by or (), strict=True))
+        if min(map(present, (*sizes, *to))) < 1:
+            raise ValueError(f"{op}: cannot resize {sizes} to {to}; sizes must be positive")
+        return _native.adaptive_avg_pool(len(sizes), input, to)
     input = raised(input, "cuda")
     return _native.resize(input, to, by, mode, bool(recompute_scale_factor), bool(align_corners))
 

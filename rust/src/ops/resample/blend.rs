@@ -2,10 +2,7 @@
 
 use super::table::Table;
 use crate::backend::Taps;
-use crate::base::{Dims, Layout, Result, Spec};
-use crate::ops::check;
-use crate::storage::{Array, Out, kernel, launch};
-use crate::tensor::{Backward, Gradients, Inputs, Operator, Outputs, Tensor, apply, new_output};
+use crate::ops::prelude::*;
 
 const ROWS_AT_ONCE: usize = 1 << 15;
 

@@ -1,16 +1,9 @@
 //! Extends or crops the last axes.
 
-use serde::{Deserialize, Serialize};
-
 use super::blend::resample;
 use super::table::{Table, check_padding};
-use crate::base::{PadMode, Result, Scalar, Spec, Tuple, error};
-use crate::ops::check;
-use crate::storage::{Array, Out};
-use crate::tensor::{
-    Backward, Gradients, Inputs, NominalOrder, Operator, Outputs, Results, Size, Tensor, apply,
-    new_output, one,
-};
+use crate::base::{PadMode, Scalar};
+use crate::ops::prelude::*;
 
 /// Adds `[before, after]` elements to each of the last axes. Less than 0 crops.
 #[derive(Clone, Serialize, Deserialize)]

@@ -1,14 +1,9 @@
 //! Gives the spatial axes other sizes.
 
-use serde::{Deserialize, Serialize};
-
 use super::blend::resample;
 use super::table::Table;
-use crate::base::{Dims, Layout, ResizeMode, ResizeOptions, Result, Spec, Tuple, bail, ensure};
-use crate::ops::check;
-use crate::tensor::{
-    Inputs, NominalOrder, Operator, Outputs, Results, Size, Sizes, Tensor, apply, new_output, one,
-};
+use crate::base::{ResizeMode, ResizeOptions};
+use crate::ops::prelude::*;
 
 /// Resizes the axes after the first two.
 #[derive(Clone, Serialize, Deserialize)]
@@ -30,7 +25,7 @@ impl Resize {
                 .iter()
                 .zip(scales)
                 .map(|(&size, scale)| (size as f64 * scale) as usize)
-                .collect(),
+                .collect_few(),
             _ => bail!(Value, "interpolate: give a size or a factor for each of {}", Tuple(old)),
         };
         ensure!(
@@ -52,7 +47,7 @@ impl Operator for Resize {
     fn infer(&mut self, inputs: &Inputs<&Spec>) -> Result<Outputs> {
         let input = inputs.get(0)?;
         let (leading, old) = input.shape().split_at(input.rank().min(2));
-        let shape = [leading, &self.new_sizes(old)?].concat();
+        let shape: Dims = leading.iter().chain(&self.new_sizes(old)?).copied().collect_few();
         if matches!(self.options.mode, ResizeMode::Linear | ResizeMode::Cubic) {
             check::float("interpolate", input)?;
         }

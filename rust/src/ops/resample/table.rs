@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::ops::Range;
+use std::sync::Arc;
 
 use parking_lot::Mutex;
 
@@ -23,7 +24,7 @@ enum Form {
 
 /// Where each row of a sparse matrix starts, and the column and weight of each entry.
 type Rows = (Vec<i64>, Vec<(usize, f64)>);
-type Recent = VecDeque<((Table, Form, Device), Vec<Array>)>;
+type Recent = VecDeque<((Table, Form, Device), Arc<[Array]>)>;
 
 /// On a GPU, making a table again would cost an upload for every call.
 static RECENT: PerProcess<Mutex<Recent>> = PerProcess::new(Mutex::default);
@@ -66,7 +67,7 @@ impl Table {
             let sources = tabulate(self.lengths()[1], |output| self.tap(output, 0).0 as i64)?;
             Ok(vec![upload(&sources, DType::I64, device)?])
         };
-        Ok(self.remembered(Form::Sources, device, make)?.remove(0).into())
+        Ok(self.remembered(Form::Sources, device, make)?[0].clone().into())
     }
 
     /// The starts, sources and weights of some rows of its matrix, or of that matrix's transpose.
@@ -89,7 +90,7 @@ impl Table {
         };
         let arrays = match rows.len() == self.lengths()[usize::from(!transposed)] {
             true => self.remembered(Form::Rows { transposed, dtype }, device, make)?,
-            false => make()?,
+            false => make()?.into(),
         };
         Ok(std::array::from_fn(|index| arrays[index].clone()))
     }
@@ -137,12 +138,12 @@ impl Table {
         form: Form,
         device: Device,
         make: impl FnOnce() -> Result<Vec<Array>>,
-    ) -> Result<Vec<Array>> {
+    ) -> Result<Arc<[Array]>> {
         let key = (self, form, device);
         if let Some((_, arrays)) = RECENT.get().lock().iter().find(|(known, _)| *known == key) {
             return Ok(arrays.clone());
         }
-        let arrays = make()?;
+        let arrays: Arc<[Array]> = make()?.into();
         let (mut recent, mut room) = (RECENT.get().lock(), KEPT_BYTES);
         recent.truncate(KEPT_TABLES - 1);
         recent.push_front((key, arrays.clone()));

@@ -42,7 +42,6 @@ pub enum Work {
     Edges([Value; 2]),
     /// Makes the edges from the source itself.
     Extend(PadMode),
-
     /// A 2-D convolution of the image that the frames make. A second source is its residual.
     Conv(Box<Convolution>),
     /// `divisor` is `None` for a max pool.
@@ -104,7 +103,6 @@ impl Signal {
             }
             Work::Unpack(step) => self.unpack(from(), new, *step)?,
             Work::Edges(_) | Work::Extend(_) => self.pad(from(), new)?,
-
             Work::Conv(_) => self.convolve(earlier, new)?,
             Work::Pool { dilation, divisor } => self.pool(from(), new, *dilation, *divisor)?,
             Work::Apply(op, _, inputs) if op.writes_anywhere() => {
