@@ -64,5 +64,6 @@ pub mod internal {
     };
     pub use crate::replay::{Recording, situation};
     pub use crate::storage::Loan;
+    pub use crate::tensor::observer::is_observed;
     pub use crate::tensor::{Arg, Arithmetic, Size, Sizes, apply, apply_all};
 }

@@ -38,7 +38,12 @@ pub fn run_either<R: Send>(
     keeps_gil: bool,
     body: impl FnOnce() -> faltung::Result<R> + Send,
 ) -> PyResult<R> {
-    let body = AssertUnwindSafe(|| reserve::ensure().and_then(|()| body()));
+    // Lent, or each of the layers below would copy all the arguments.
+    let mut body = Some(body);
+    let body = AssertUnwindSafe(|| {
+        reserve::ensure()?;
+        body.take().expect("it runs once")()
+    });
     match if keeps_gil {
         catch_unwind(body)
     } else {

@@ -194,7 +194,9 @@ impl<M: Managed> Drop for Import<M> {
         let header = self.header;
         // SAFETY: consuming the capsule made the header ours to delete, once.
         in_turn(Box::new(move || unsafe {
-            header.as_ref().deleter().map(|delete| sleep_if_ended(|| delete(header.as_ptr())));
+            if let Some(delete) = header.as_ref().deleter() {
+                sleep_if_ended(|| delete(header.as_ptr()));
+            }
         }));
     }
 }

@@ -5,6 +5,7 @@ use faltung::{
     BatchNormOptions, ClassLossOptions, ConvOptions, Dims, Divisor, LossReduction, Neighbourhood,
     PoolNoise, ResponseNormOptions,
 };
+use smallvec::smallvec;
 
 use crate::args::{Extents, Float, Int, Ints, PaddingArg, bad_value};
 use crate::autocast::{Full, FullOnGpu, Low};
@@ -30,12 +31,12 @@ fn conv_options<const D: usize>(
 fn sliding(
     op: &str,
     rank: usize,
-    (kernel, stride): (Extents, Option<Extents>),
-    [padding, dilation]: [Ints; 2],
+    (kernel, stride): (&Extents, &Option<Extents>),
+    [padding, dilation]: [&Ints; 2],
     ceil_mode: bool,
 ) -> faltung::Result<Windows> {
-    let stride = stride.as_ref().filter(|stride| !stride.0.is_empty()).unwrap_or(&kernel);
-    let each = |values: Ints, name| match rank {
+    let stride = stride.as_ref().filter(|stride| !stride.0.is_empty()).unwrap_or(kernel);
+    let each = |values: &Ints, name| match rank {
         1 => values.per_axis::<1>(op, name).map(|all| Dims::from_slice(&all)),
         _ => values.per_axis::<2>(op, name).map(|all| Dims::from_slice(&all)),
     };
@@ -96,7 +97,7 @@ functions! {
         ceil_mode: bool, return_indices: bool
     ) -> (T, Option<T>) {
         let op = if rank == 1 { "max_pool1d" } else { "max_pool2d" };
-        maxima(&input, sliding(op, rank, (kernel, stride), [padding, dilation], ceil_mode)?, return_indices)
+        maxima(&input, sliding(op, rank, (&kernel, &stride), [&padding, &dilation], ceil_mode)?, return_indices)
     }
 
     fn avg_pool(
@@ -109,7 +110,7 @@ functions! {
             None => Divisor::Inside,
         };
         let op = if rank == 1 { "avg_pool1d" } else { "avg_pool2d" };
-        let windows = sliding(op, rank, (kernel, stride), [padding, Ints([1][..].into())], ceil_mode)?;
+        let windows = sliding(op, rank, (&kernel, &stride), [&padding, &Ints(smallvec![1])], ceil_mode)?;
         apply(AvgPool::new(windows, Some(divisor)), &[(&*input).into()])
     }
 

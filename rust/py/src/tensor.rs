@@ -1,6 +1,6 @@
 //! The base class of Python's `Tensor`: what a tensor is, without the ops.
 
-use faltung::internal::Size;
+use faltung::internal::{Size, is_observed};
 use faltung::{Error, Tensor};
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::impl_::pymethods::tp_new_impl;
@@ -144,7 +144,10 @@ impl TensorBase {
 
     #[getter(_shape)]
     fn shape<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
-        PyTuple::new(py, self.0.sizes().into_iter().map(Number))
+        match is_observed() {
+            true => PyTuple::new(py, self.0.sizes().into_iter().map(Number)),
+            false => PyTuple::new(py, self.0.shape()),
+        }
     }
 
     #[getter(_strides)]

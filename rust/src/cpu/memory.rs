@@ -14,7 +14,6 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::Cpu;
 use super::exact::{Check, Exact};
 use super::host::Plain;
 use crate::backend::Memory;
@@ -65,13 +64,6 @@ impl Block {
             Some(Self { address: HEAP.get().lock().take(len)?, len, origin: Origin::Pool })
         });
         block.ok_or_else(|| error!(Memory, "cannot allocate {bytes} bytes on the CPU"))
-    }
-}
-
-impl Cpu {
-    /// Uninitialised memory, aligned for any dtype. `bytes` may be 0.
-    pub fn allocate(&self, bytes: usize) -> Result<Box<dyn Memory>> {
-        Ok(Box::new(Block::new(bytes)?))
     }
 }
 

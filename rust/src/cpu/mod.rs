@@ -30,7 +30,7 @@ mod threads;
 mod tile;
 
 pub use isa::Isa;
-pub use memory::release_spare_memory;
+pub use memory::{Block, release_spare_memory};
 pub use threads::{num_threads, set_num_threads};
 
 /// The host. Each family's file adds its kernels as methods.

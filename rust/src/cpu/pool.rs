@@ -211,9 +211,9 @@ struct Images<'a, T> {
 impl<'a, T: Plain> Images<'a, T> {
     fn new(view: &View<'a>, [height, width]: [usize; 2], channels: usize) -> Self {
         let values = span::<T>(view);
-        let end = std::array::from_fn(|i| {
-            values[(values.len() + i).saturating_sub(WIDEST).min(values.len() - 1)]
-        });
+        let last = &values[values.len().saturating_sub(WIDEST)..];
+        let mut end = [last[last.len() - 1]; 2 * WIDEST];
+        end[WIDEST - last.len()..WIDEST].copy_from_slice(last);
         Self { values, end, height, width, channels }
     }
 

@@ -4,7 +4,7 @@ use super::elementwise;
 use super::prelude::*;
 use crate::backend::{Memory, Pointwise};
 use crate::base::{Element, Scalar};
-use crate::storage::{Owner, Storage};
+use crate::storage::{Allocation, Owner, Storage};
 use crate::tensor::{Arithmetic, observer};
 
 /// A tensor of one value.
@@ -25,7 +25,7 @@ impl Full {
     /// Without a value, the elements are not set.
     fn new(sizes: Sizes, value: Option<Size>, dtype: DType, device: Device) -> Self {
         // A recording compares values from pass to pass.
-        let is_left_unset = value.is_none() && observer::current().is_none();
+        let is_left_unset = value.is_none() && !observer::is_observed();
         Self {
             sizes,
             value: value.unwrap_or(0.into()),
@@ -106,7 +106,8 @@ impl Tensor {
             layout = Layout::strided(&shape, &strides, 0)?;
         }
         let bytes = layout.span() * dtype.size();
-        let storage = Storage::new(memory, bytes, device, Owner::Foreign { read_only })?;
+        let storage =
+            Storage::new(Allocation::Other(memory), bytes, device, Owner::Foreign { read_only })?;
         Ok(Array::new(storage, layout, dtype).into())
     }
 

@@ -89,10 +89,7 @@ impl Tensor {
         let mut tensors = args.iter().filter_map(Arg::tensor);
         let has_history =
             is_grad_enabled() && target.dtype.is_float() && tensors.any(|x| x.requires_grad());
-        if has_history
-            || observer::current().is_some()
-            || (is_faster_apart(&inputs) && self.is_alone())
-        {
+        if has_history || observer::is_observed() || (is_faster_apart(&inputs) && self.is_alone()) {
             let name = op.name().to_owned();
             return self.take_on(&name, &apply(op, args)?.to_dtype(target.dtype)?, has_history);
         }

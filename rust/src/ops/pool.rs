@@ -125,8 +125,8 @@ impl Geometry {
         output: &Array,
         winners: Option<&Array>,
     ) -> Result<()> {
-        let [x, y] = [input, output].map(|maps| check::batched(maps, self.params.rank));
-        let winners = winners.map(|winners| check::batched(winners, self.params.rank));
+        let batched = |maps| check::batched(maps, self.params.rank);
+        let (x, y, winners) = (batched(input), batched(output), winners.map(batched));
         launch(op, (&*x, Out(&y), winners.as_deref().map(Out)), |backend, (x, y, winners)| {
             kernel!(backend.max_pool(&self.params, x, y, winners))
         })

@@ -41,7 +41,7 @@ impl Operator for AvgPoolGrad {
         if input.is_empty() {
             return Out(output).fill(0);
         }
-        let [x, y] = [input, output].map(|maps| check::batched(maps, params.rank));
+        let (x, y) = (check::batched(input, params.rank), check::batched(output, params.rank));
         launch("avg_pool", (&*x, Out(&y)), |backend, (x, y)| {
             kernel!(backend.avg_pool(params, self.divisor, self.transposed, x, y))
         })

@@ -1,7 +1,7 @@
 //! Views that show every element: other shapes, other orders of axes, repeats.
 
 use super::prelude::*;
-use crate::tensor::observer;
+use crate::tensor::observer::is_observed;
 
 /// The elements in row-major order under another shape, in which one size may be -1: a view if the
 /// strides allow, and otherwise a copy.
@@ -143,7 +143,7 @@ impl Tensor {
         if !self.shares_as_pytorch(|layout| can_view(layout, &shape))? {
             return self.lazy_copy(None)?.regrouped(sizes);
         }
-        if observer::current().is_some() && can_view(&self.layout(), &shape) {
+        if is_observed() && can_view(&self.layout(), &shape) {
             // A batch that stays an axis of its own may have any stride.
             let keeps_batch = shape.first() == Some(&1) && sizes[0].constant() != Some(1);
             self.note_shared(usize::from(keeps_batch)..self.rank());

@@ -36,7 +36,11 @@ impl Plan {
     }
 
     fn flat(&self, values: Option<&Array>) -> Result<Option<Array>> {
-        values.map(|values| values.reshaped(&[values.layout.numel()])?.contiguous()).transpose()
+        let flat = |values: &Array| match values.rank() {
+            1 => values.contiguous(),
+            _ => values.reshaped(&[values.layout.numel()])?.contiguous(),
+        };
+        values.map(flat).transpose()
     }
 }
 

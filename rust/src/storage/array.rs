@@ -29,7 +29,7 @@ impl Array {
     /// New memory that holds anything.
     pub fn allocate(spec: Spec) -> Result<Self> {
         let (bytes, backend) = (spec.layout.end() * spec.dtype.size(), Backend::of(spec.device)?);
-        let memory = kernel!(backend.allocate(bytes))?;
+        let memory = backend.allocate(bytes)?;
         Ok(Self { storage: Storage::new(memory, bytes, spec.device, Owner::Faltung)?, spec })
     }
 
@@ -128,7 +128,11 @@ impl Array {
     }
 
     pub fn contiguous(&self) -> Result<Self> {
-        self.arranged(&Layout::row_major(self.rank()))
+        if self.layout.is_contiguous() {
+            Ok(self.clone())
+        } else {
+            self.copied(&Layout::row_major(self.rank()))
+        }
     }
 
     /// A dense copy in another dtype, on any device.
@@ -139,7 +143,7 @@ impl Array {
     }
 
     pub fn from_values<T: Element>(values: &[T], layout: Layout) -> Result<Self> {
-        let mut bytes = host_vec(size_of_val(values), 0)?;
+        let mut bytes = tabulate(size_of_val(values), |_| 0)?;
         bytes.chunks_exact_mut(size_of::<T>()).zip(values).for_each(|(to, value)| value.write(to));
         Self::from_bytes(&bytes, layout, T::DTYPE)
     }
@@ -149,12 +153,7 @@ impl Array {
         let typed =
             if self.dtype == T::DTYPE { self } else { &self.converted(T::DTYPE, self.device)? };
         let bytes = typed.to_bytes()?;
-        let mut values = host_vec(self.layout.numel(), T::read(&[0; 8][..size_of::<T>()]))?;
-        values
-            .iter_mut()
-            .zip(bytes.chunks_exact(size_of::<T>()))
-            .for_each(|(to, b)| *to = T::read(b));
-        Ok(values)
+        tabulate(self.layout.numel(), |at| T::read(&bytes[at * size_of::<T>()..][..size_of::<T>()]))
     }
 
     /// A CPU array of a dense layout, from the bytes of its elements.
@@ -203,7 +202,7 @@ impl Array {
     }
 
     fn download(&self) -> Result<Vec<u8>> {
-        let mut bytes = host_vec(self.layout.numel() * self.dtype.size(), 0)?;
+        let mut bytes = tabulate(self.layout.numel() * self.dtype.size(), |_| 0)?;
         if !self.is_empty() {
             launch_as_stored("download", self, |backend, input| {
                 kernel!(backend.download(input, &mut bytes))
@@ -256,10 +255,10 @@ impl Out<'_> {
     }
 }
 
-/// Like `vec![value; len]`, but too large a length is an error instead of an abort.
-fn host_vec<T: Clone>(len: usize, value: T) -> Result<Vec<T>> {
+/// Like `(0..len).map(entry).collect()`, but too large a length is an error instead of an abort.
+pub fn tabulate<T>(len: usize, entry: impl Fn(usize) -> T) -> Result<Vec<T>> {
     let mut values = Vec::new();
     values.try_reserve_exact(len).map_err(|_| error!(Memory, "cannot allocate {len} elements"))?;
-    values.resize(len, value);
+    values.extend((0..len).map(entry));
     Ok(values)
 }

@@ -1,7 +1,8 @@
 //! The kernels of a device, whichever it is.
 
+use crate::backend::Memory;
 use crate::base::{Device, Error, Result};
-use crate::cpu::Cpu;
+use crate::cpu::{Block, Cpu};
 use crate::cuda::Gpu;
 
 /// What runs a device's kernels. Call them through `kernel!`.
@@ -9,6 +10,21 @@ use crate::cuda::Gpu;
 pub enum Backend {
     Cpu(&'static Cpu),
     Cuda(&'static Gpu),
+}
+
+/// A storage's memory. The host's is not boxed, which saves every small op an allocation.
+pub enum Allocation {
+    Host(Block),
+    Other(Box<dyn Memory>),
+}
+
+impl Allocation {
+    pub fn address(&self) -> *mut u8 {
+        match self {
+            Self::Host(block) => block.address(),
+            Self::Other(memory) => memory.address(),
+        }
+    }
 }
 
 /// Calls the kernel of that name on any backend: `kernel!(backend.softmax(log, len, x, y))`.
@@ -30,6 +46,14 @@ impl Backend {
             Device::Cuda(ordinal) => Gpu::get(ordinal).map(Self::Cuda).map_err(|cause| {
                 Error::new(cause.kind(), format!("{device} is not available: {cause}"))
             }),
+        }
+    }
+
+    /// Uninitialised memory, aligned for any dtype. `bytes` may be 0.
+    pub fn allocate(self, bytes: usize) -> Result<Allocation> {
+        match self {
+            Self::Cpu(_) => Block::new(bytes).map(Allocation::Host),
+            Self::Cuda(gpu) => gpu.allocate(bytes).map(Allocation::Other),
         }
     }
 

@@ -9,9 +9,9 @@ mod launch;
 mod mirror;
 mod usage;
 
-pub use array::Array;
-pub use backend::Backend;
+pub use array::{Array, tabulate};
 pub(crate) use backend::kernel;
+pub use backend::{Allocation, Backend};
 pub use deferred::{LazyCopy, Recipe};
 pub use generator::Generator;
 pub use kept::Kept;
@@ -25,7 +25,6 @@ use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::{Mutex, RwLock};
 
-use crate::backend::Memory;
 use crate::base::{DType, Device, Layout, Result, ensure};
 
 /// Whose memory a storage wraps.
@@ -40,7 +39,7 @@ pub enum Owner {
 
 /// Bytes that never move or resize.
 pub struct Storage {
-    memory: Box<dyn Memory>,
+    memory: Allocation,
     bytes: usize,
     device: Device,
     backend: Backend,
@@ -63,7 +62,7 @@ pub struct Storage {
 
 impl Storage {
     pub fn new(
-        memory: Box<dyn Memory>,
+        memory: Allocation,
         bytes: usize,
         device: Device,
         owner: Owner,

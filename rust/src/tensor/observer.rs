@@ -61,10 +61,16 @@ pub fn observe<R>(observer: Option<Arc<dyn Observer>>, body: impl FnOnce() -> R)
     body()
 }
 
+/// Whether anybody records this thread.
+#[inline]
+pub fn is_observed() -> bool {
+    IS_OBSERVED.get()
+}
+
 /// Whoever records this thread.
 #[inline]
 pub fn current() -> Option<Arc<dyn Observer>> {
-    if IS_OBSERVED.get() { OBSERVER.with_borrow(Clone::clone) } else { None }
+    if is_observed() { OBSERVER.with_borrow(Clone::clone) } else { None }
 }
 
 impl Tensor {
@@ -88,7 +94,7 @@ impl Tensor {
     /// Code that reads a bare shape would bake it into a recording.
     #[inline]
     pub(super) fn pin_shape(&self) {
-        if IS_OBSERVED.get() {
+        if is_observed() {
             self.sizes().iter().for_each(|size| _ = size.pin("an op needs a fixed shape"));
         }
     }

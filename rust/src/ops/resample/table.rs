@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use crate::base::{DType, Device, Element, PadMode, PerProcess, ResizeMode, Result, ensure, error};
-use crate::storage::Array;
+use crate::base::{DType, Device, Element, PadMode, PerProcess, ResizeMode, Result, ensure};
+use crate::storage::{Array, tabulate};
 use crate::tensor::Tensor;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -230,13 +230,6 @@ fn pad_source(size: usize, side: [isize; 2], mode: PadMode, output: usize) -> us
         _ => place,
     };
     source.clamp(0, size - 1) as usize
-}
-
-fn tabulate<T>(len: usize, entry: impl Fn(usize) -> T) -> Result<Vec<T>> {
-    let mut values = Vec::new();
-    values.try_reserve_exact(len).map_err(|_| error!(Memory, "cannot allocate {len} elements"))?;
-    values.extend((0..len).map(entry));
-    Ok(values)
 }
 
 fn upload<T: Element>(values: &[T], dtype: DType, device: Device) -> Result<Array> {
