@@ -36,7 +36,7 @@ def pad(
             f"pad: expected a pair of amounts for each of the last dimensions of shape {shape}, "
             f"but got {tuple(pad)}"
         )
-    amounts = [whole("pad", "each amount", amount) for amount in pad]
+    amounts = [n if type(n) is int else whole("pad", "each amount", n) for n in pad]
     sides = list(zip(amounts[::2], amounts[1::2], strict=True))[::-1]
     if mode == "constant":
         return _native.constant_pad(input, sides, 0 if value is None else value)
