@@ -31,7 +31,7 @@ mod threads;
 mod tile;
 
 pub use isa::Isa;
-pub use memory::release_spare_memory;
+pub use memory::{Block, release_spare_memory};
 pub use team::{Parallel, Team};
 pub use threads::{num_threads, set_num_threads};
 

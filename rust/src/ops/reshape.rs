@@ -1,6 +1,7 @@
 //! Views that show every element: other shapes, other orders of axes, repeats.
 
 use super::prelude::*;
+use crate::tensor::observer::is_observed;
 
 /// The elements in row-major order under another shape, in which one size may be -1: a view if the
 /// strides allow, and otherwise a copy.
@@ -42,7 +43,7 @@ impl Operator for Reshape {
 
 /// Replaces a size of -1 by whatever keeps the number of elements.
 fn resolved(op: &str, present: &[usize], wanted: &[Size]) -> Result<Dims> {
-    let wanted = wanted.iter().map(Size::int).collect::<Result<SmallVec<[_; 4]>>>()?;
+    let wanted: SmallVec<[_; 8]> = wanted.iter().map(Size::int).try_collect_few()?;
     let numel: usize = present.iter().product();
     let known = wanted
         .iter()
@@ -60,7 +61,8 @@ fn resolved(op: &str, present: &[usize], wanted: &[Size]) -> Result<Dims> {
             Tuple(&wanted)
         ),
     };
-    let shape: Dims = wanted.iter().map(|&size| usize::try_from(size).unwrap_or(missing)).collect();
+    let shape: Dims =
+        wanted.iter().map(|&size| usize::try_from(size).unwrap_or(missing)).collect_few();
     Layout::check_size(&shape).map(|()| shape)
 }
 
@@ -92,7 +94,7 @@ impl Operator for Permute {
             Tuple(&self.axes)
         );
         let axes = check::distinct_axes("permute", &self.axes, rank)?;
-        self.axes = axes.iter().map(|&axis| axis as isize).collect();
+        self.axes = axes.iter().map(|&axis| axis as isize).collect_few();
         view_output(input.layout.permute(&axes))
     }
 
@@ -138,10 +140,15 @@ impl Tensor {
     #[doc(hidden)]
     pub fn reshape_to(&self, sizes: Sizes) -> Result<Self> {
         let shape = resolved("reshape", &self.layout().shape, &sizes)?;
-        match self.shares_as_pytorch(|layout| can_view(layout, &shape))? {
-            true => self.regrouped(sizes),
-            false => self.lazy_copy(None)?.regrouped(sizes),
+        if !self.shares_as_pytorch(|layout| can_view(layout, &shape))? {
+            return self.lazy_copy(None)?.regrouped(sizes);
         }
+        if is_observed() && can_view(&self.layout(), &shape) {
+            // A batch that stays an axis of its own may have any stride.
+            let keeps_batch = shape.first() == Some(&1) && sizes[0].constant() != Some(1);
+            self.note_shared(usize::from(keeps_batch)..self.rank());
+        }
+        self.regrouped(sizes)
     }
 
     /// Like [`reshape`](Self::reshape), but neither tensor ever misses a write to the other.
@@ -163,7 +170,7 @@ impl Tensor {
             return self.regrouped(sizes);
         }
         if self.is_alone() && !self.layout().may_self_overlap() {
-            self.adopt(&self.array().contiguous()?.into(), true);
+            self.adopt(&self.array().contiguous()?.into(), true)?;
             return self.regrouped(sizes);
         }
         self.rearrange()?;
@@ -188,7 +195,7 @@ impl Tensor {
         let start = resolve_axis("flatten", start, sizes.len())?;
         let end = resolve_axis("flatten", end, sizes.len())?;
         ensure!(start <= end, Value, "flatten: dimension {start} comes after dimension {end}");
-        let merged: Sizes = sizes.drain(start..sizes.len().min(end + 1)).collect();
+        let merged: Sizes = sizes.drain(start..sizes.len().min(end + 1)).collect_few();
         sizes.insert(start, Size::product(&merged));
         self.reshape_to(sizes)
     }
@@ -207,7 +214,9 @@ impl Tensor {
         let reason = "squeeze drops a dimension only if its size is 1";
         let stays =
             |(axis, size): &(usize, Size)| !(axes.contains(axis) && size.equals(1).holds(reason));
-        self.regrouped(sizes.into_iter().enumerate().filter(stays).map(|(_, size)| size).collect())
+        self.regrouped(
+            sizes.into_iter().enumerate().filter(stays).map(|(_, size)| size).collect_few(),
+        )
     }
 
     /// A view whose axis `i` is this tensor's `axes[i]`.
@@ -217,7 +226,7 @@ impl Tensor {
 
     /// A view with two axes swapped.
     pub fn transpose(&self, first: isize, second: isize) -> Result<Self> {
-        let mut axes: SmallVec<_> = (0..self.rank() as isize).collect();
+        let mut axes: SmallVec<_> = (0..self.rank() as isize).collect_few();
         let first = resolve_axis("transpose", first, axes.len())?;
         let second = resolve_axis("transpose", second, axes.len())?;
         if first != second {

@@ -38,6 +38,8 @@ pub struct Deferral {
     pending: ReentrantMutex<Cell<Option<Box<Pending>>>>,
     /// The pending storages whose recipes read this one.
     dependents: Mutex<Vec<Weak<Storage>>>,
+    /// Whether an op has been given this storage in place of a lazy copy.
+    stands_in: AtomicBool,
 }
 
 impl Storage {
@@ -46,29 +48,35 @@ impl Storage {
     }
 
     /// Computes what must be computed before it is read, or also written.
+    #[inline]
     pub(super) fn settle(self: &Arc<Self>, for_writing: bool) -> Result<()> {
         if self.is_pending() {
-            let slot = self.deferral.pending.lock();
-            if let Some(pending) = slot.take() {
-                let output = Array::new(self.clone(), pending.layout.clone(), pending.dtype);
-                if let Err(error) = pending.recipe.compute(Out(&output)) {
-                    slot.set(Some(pending));
-                    return Err(error);
-                }
-                self.deferral.is_pending.store(false, Release);
-            }
+            self.compute()?;
         }
         self.reconcile()?;
-        if for_writing {
-            // Until it was rearranged, a program could write one side and keep the other.
-            self.predecessor.get().map_or(Ok(()), |_| self.spare_kept())?;
-            let dependents = self.deferral.dependents.lock().clone();
-            dependents
-                .iter()
-                .filter_map(Weak::upgrade)
-                .try_for_each(|other| other.settle(false))?;
+        if for_writing { self.release_readers() } else { Ok(()) }
+    }
+
+    fn compute(self: &Arc<Self>) -> Result<()> {
+        let slot = self.deferral.pending.lock();
+        let Some(pending) = slot.take() else { return Ok(()) };
+        let output = Array::new(self.clone(), pending.layout.clone(), pending.dtype);
+        if let Err(error) = pending.recipe.compute(Out(&output)) {
+            slot.set(Some(pending));
+            return Err(error);
         }
+        self.deferral.is_pending.store(false, Release);
         Ok(())
+    }
+
+    /// Serves all who must not see the write that is to come.
+    fn release_readers(&self) -> Result<()> {
+        // The program may have kept a copy, or the memory from before a rearrangement.
+        if self.deferral.stands_in.load(Acquire) || self.predecessor.get().is_some() {
+            self.spare_kept()?;
+        }
+        let dependents = self.deferral.dependents.lock().clone();
+        dependents.iter().filter_map(Weak::upgrade).try_for_each(|other| other.settle(false))
     }
 }
 
@@ -122,6 +130,7 @@ impl Array {
     /// If it is part of a [`LazyCopy`], the same elements of what that copies.
     pub fn original(&self) -> Option<Self> {
         let LazyCopy(original) = &*self.pending(|_| true)?;
+        original.storage().deferral.stands_in.store(true, Release);
         let offset = original.layout.offset + self.layout.offset;
         Some(original.with_layout(Layout { offset, ..self.layout.clone() }))
     }

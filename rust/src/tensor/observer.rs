@@ -20,6 +20,9 @@ pub trait Observer: Send + Sync {
     /// `tensor` now shows the memory of `other`.
     fn alias(&self, tensor: &Tensor, other: &Tensor);
 
+    /// `tensor` is shared where one with gaps would be copied. It has gaps if these axes grow.
+    fn share(&self, tensor: &Tensor, axes: &[usize]);
+
     /// `op` is about to hand the values to code that cannot be followed.
     fn before_read(&self, op: &str, tensor: &Tensor) -> Result<()>;
 
@@ -58,10 +61,16 @@ pub fn observe<R>(observer: Option<Arc<dyn Observer>>, body: impl FnOnce() -> R)
     body()
 }
 
+/// Whether anybody records this thread.
+#[inline]
+pub fn is_observed() -> bool {
+    IS_OBSERVED.get()
+}
+
 /// Whoever records this thread.
 #[inline]
 pub fn current() -> Option<Arc<dyn Observer>> {
-    if IS_OBSERVED.get() { OBSERVER.with_borrow(Clone::clone) } else { None }
+    if is_observed() { OBSERVER.with_borrow(Clone::clone) } else { None }
 }
 
 impl Tensor {
@@ -85,9 +94,24 @@ impl Tensor {
     /// Code that reads a bare shape would bake it into a recording.
     #[inline]
     pub(super) fn pin_shape(&self) {
-        if IS_OBSERVED.get() {
+        if is_observed() {
             self.sizes().iter().for_each(|size| _ = size.pin("an op needs a fixed shape"));
         }
+    }
+
+    /// Tells a recording that it is shared because these axes, outermost first, have no gaps.
+    pub(crate) fn note_shared(&self, order: impl DoubleEndedIterator<Item = usize>) {
+        let Some(observer) = current() else { return };
+        let layout = self.layouts().map_or_else(|| self.layout(), |[_, nominal]| nominal);
+        let (mut step, mut hiding) = (1, vec![]);
+        for axis in order.rev().filter(|&axis| axis < layout.rank()) {
+            match layout.shape[axis] {
+                1 if layout.strides[axis] != step => hiding.push(axis),
+                1 => {}
+                size => step = size * layout.strides[axis],
+            }
+        }
+        observer.share(self, &hiding);
     }
 
     /// Refuses to let `op` read values out of a forward pass that is being recorded.
