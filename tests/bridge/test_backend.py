@@ -184,6 +184,13 @@ def test_an_unused_input_gets_no_gradient_and_two_gradients_share_no_memory():
     assert (b.grad.tolist(), seed.tolist(), c.grad) == ([1, 1, 1], [1, 1, 1], None)
 
 
+def test_a_hooked_activation_gets_its_whole_gradient():
+    model, x, seen = nn.Sequential(block(), nn.Conv2d(8, 2, 3)), pictures(), []
+    model[0].register_forward_hook(lambda module, inputs, output: seen.append(output))
+    losses = [loss_of(run(x)) + seen[-1].square().sum() for run in (compiled(model), model)]
+    assert_close(*map(torch.autograd.grad, losses, seen))
+
+
 def test_the_graph_is_kept_only_when_asked():
     loss = compiled(model := block())(pictures()).square().sum()
     loss.backward(retain_graph=True)

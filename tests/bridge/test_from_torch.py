@@ -418,9 +418,16 @@ def test_a_problem_of_training_alone_does_not_stop_a_model_in_eval_mode():
         converted.train()(ours(x))
 
 
+def with_a_gradient_hook():
+    model = block()
+    model[0].weight.register_hook(torch.neg)
+    return model
+
+
 @pytest.mark.parametrize(
     ("make", "error", "words"),
     [
+        (with_a_gradient_hook, NotImplementedError, "0.weight has a hook"),
         (lambda: ft.nn.ReLU(), TypeError, "expected a torch.nn.Module"),
         (lambda: block().half(), NotImplementedError, "0.weight is torch.float16"),
         (lambda: nn.LazyConv1d(2, 1), NotImplementedError, "no values yet"),

@@ -80,6 +80,8 @@ class Skeleton:
             self.problems.append(f"{path} is not a dense tensor on the CPU; call model.cpu()")
         elif dtype_of(tensor.dtype) is None:
             self.problems.append(f"{path} is {tensor.dtype}, which faltung lacks")
+        elif tensor._backward_hooks:
+            self.problems.append(f"{path} has a hook on its gradient, which is code")
         else:
             own = copied(tensor)
         self._made[id(tensor)] = nn.Parameter(own, tensor.requires_grad) if is_parameter else own

@@ -43,11 +43,18 @@ class Stretch:
     def _takes(self, number: int) -> bool:
         """PyTorch does the writes that change the history of one of its own tensors."""
         node = self._nodes[number]
-        if node.place is Place.PYTORCH:
+        if node.place is Place.PYTORCH or any(map(self._is_watched, node.reads)):
             return False
         written = [self._nodes[root].example for root in self._writes_to(number)]
         return not (
             torch.is_grad_enabled() and any(x.requires_grad for x in torch_tensors(written))
+        )
+
+    def _is_watched(self, number: int) -> bool:
+        """The user gets it, and may ask for its gradient. So PyTorch must see each of its uses."""
+        is_result = number >= self.start and self._last_use[number] == len(self._nodes)
+        return is_result and any(
+            x.requires_grad for x in torch_tensors(self._nodes[number].example)
         )
 
     def _writes_to(self, number: int) -> list[int]:
