@@ -44,7 +44,8 @@ def timings(models: dict[str, Model], turns: int) -> Iterator[harness.Timing]:
         layouts = [None, torch.channels_last] if name in VISION else [None]
         steps = [ours, *(training_step(source, layout, is_compiled=False) for layout in layouts)]
         first, *_ = (step() for step in steps)
-        rounds = [[harness.turn(step) for step in steps] for _ in range(turns)]
+        # The first step of a turn finds the cache filled by another model.
+        rounds = [[[step(), step()][1] for step in steps] for _ in range(turns)]
         own, *theirs = map(statistics.median, zip(*rounds, strict=True))
         yield harness.Timing(f"{name} (first {first:.1f} s)", own, min(theirs))
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from faltung._pytorch.nodes import Node, Place, mark_writes
+from faltung._pytorch.nodes import Node, Place, link
 from faltung._pytorch.steps import Values
 from faltung._pytorch.stretch import Stretch
 
@@ -34,7 +34,7 @@ class _Graph:
         nodes.sort(key=lambda node: node.op != "placeholder")
         self._numbers = {node: number for number, node in enumerate(nodes)}
         self._nodes = [Node(module, node, self._numbers) for node in nodes]
-        mark_writes(self._nodes)
+        link(self._nodes)
         self._calls = [
             node
             for node, source in zip(self._nodes, nodes, strict=True)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 from torch.fx import Node as FxNode
+from torch.nn import Parameter
 
 from faltung._pytorch.crossing import Allocator
 from faltung._pytorch.steps import Step, Template, Values, leaves
@@ -68,6 +69,8 @@ class Node:
         # The memory that it touches in PyTorch, and whether a later node changes any of that.
         self.memory = {storage._cdata for storage in _storages([given, self.example])}
         self.precedes_write = False
+        # False if it comes from parameters alone.
+        self.follows_input = node.op == "placeholder" and not isinstance(self.example, Parameter)
         # Why an op on tensors runs in PyTorch.
         self.obstacle: str | None = None
         self.step: Step | None = None
@@ -103,7 +106,10 @@ class Node:
         return list(map(_allocator, torch_tensors(self.example)))
 
 
-def mark_writes(nodes: Sequence[Node]) -> None:
+def link(nodes: Sequence[Node]) -> None:
+    """Tells each node what it must know of the others."""
+    for node in nodes:
+        node.follows_input |= any(nodes[number].follows_input for number in node.reads)
     changed: set[int] = set()
     for node in reversed(nodes):
         node.precedes_write = not changed.isdisjoint(node.memory)

@@ -51,8 +51,13 @@ class Stretch:
         )
 
     def _is_watched(self, number: int) -> bool:
-        """The user gets it, and may ask for its gradient. So PyTorch must see each of its uses."""
-        is_result = number >= self.start and self._last_use[number] == len(self._nodes)
+        """The user gets it, and may ask for its gradient. So PyTorch must see each of its uses.
+
+        Not so a weight that a norm stores in its layer, or each layer would be a stretch.
+        """
+        if number < self.start or not self._nodes[number].follows_input:
+            return False
+        is_result = self._last_use[number] == len(self._nodes)
         return is_result and any(
             x.requires_grad for x in torch_tensors(self._nodes[number].example)
         )
