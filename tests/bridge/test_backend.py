@@ -97,6 +97,12 @@ def test_pytorch_runs_no_convolution():
     assert not [name for name in names if "conv" in name or "batch_norm" in name]
 
 
+@pytest.mark.parametrize(("op", "is_ours"), [(torch.mul, False), (torch.matmul, True)])
+def test_a_graph_of_light_ops_alone_stays_in_pytorch(op, is_ours):
+    y = compiled(lambda x: op(x, x), fallback=True)(torch.ones(2, 2, requires_grad=True))
+    assert ("Crossing" in y.grad_fn.name()) == is_ours
+
+
 def test_training_with_pytorchs_optimiser_gives_the_same_weights():
     first, x = block(), pictures()
     models = first, copy.deepcopy(first)
@@ -140,7 +146,7 @@ def test_an_unknown_option_is_refused():
 
 
 def test_the_users_own_error_is_pytorchs():
-    run = compiled(lambda table, rows: table[rows] * 2, fallback=True)
+    run = compiled(lambda table, rows: table[rows] @ table[:1], fallback=True)
     with pytest.raises(IndexError, match="out of bounds"):
         run(torch.randn(3), torch.tensor([5]))
 

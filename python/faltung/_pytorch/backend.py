@@ -51,7 +51,9 @@ class _Graph:
         for node in upsetting:
             node.obstacle = "the whole graph goes with it"
         self._report(upsetting or [node for node in self._calls if node.obstacle])
-        if upsetting or all(node.place is not Place.FALTUNG for node in self._calls):
+        ours = [node for node in self._calls if node.place is Place.FALTUNG]
+        # A graph break often leaves a few light ops, which gain less than the copies would cost.
+        if upsetting or not any(node.is_heavy or not self._may_fall_back for node in ours):
             return self._module.forward  # type: ignore[no-any-return]
         return self._run
 

@@ -27,6 +27,8 @@ _PLAIN = (
     *("operator.", "math.", "builtins.", "torch.sym_", "torch._check", "torch._assert"),
     "torch._C._log_api_usage_once",
 )
+# In the names of the ops that faltung is worth calling for.
+_HEAVY = "attention conv einsum interpolate linear matmul mm _norm pool"
 # These change a tensor's shape or its part in autograd, or how all ops are differentiated.
 _UPSETTING_METHODS = (
     "as_strided_ backward detach_ requires_grad_ resize_ resize_as_ retain_grad set_ squeeze_ "
@@ -54,6 +56,7 @@ class Node:
         self.name, self._function, args = _call_of(module, node)
         self._node, self._numbers = node, numbers
         self.is_upsetting = self.name.startswith(_UPSETTING)
+        self.is_heavy = any(word in self.name for word in _HEAVY.split())
         self.is_checked = False
 
         given = torch_tensors([_example(source) for source in node.all_input_nodes])
