@@ -27,7 +27,8 @@ def _fill_up(make):
                 kept.append(make(kept[-1]))
         del kept
         assert (last * 2).sum().item() == 8
-        assert np.ones(20 * MIB, np.uint8).sum() == 20 * MIB
+        # In pieces, since the few blocks that malloc caches can lie anywhere in what was freed.
+        assert sum(map(np.sum, [np.ones(MIB, np.uint8) for _ in range(24)])) == 24 * MIB
 
 
 @pytest.mark.parametrize("make", ["ft.ones(100_000)", "ft.ones(100)", "last * 2", "last[:]"])

@@ -227,7 +227,7 @@ def renorm(input: Tensor, p: float, dim: int, maxnorm: float) -> Tensor:
             "renorm: needs 2 or more dimensions, p > 0 and maxnorm >= 0, "
             f"but got shape {input._shape}, {p} and {maxnorm}"
         )
-    dim = dim_index("renorm", dim, input.ndim)
+    dim = dim_index("renorm", dim, input.dim())
     norms = norm(input, p, [d for d in range(input.ndim) if d != dim], True)
     return input * (maxnorm / (norms + 1e-7)).where(norms > maxnorm, 1)
 

@@ -30,6 +30,8 @@ def scaled_dot_product_attention(
     op = "scaled_dot_product_attention"
     if not all(isinstance(x, Tensor) and x.ndim >= 2 + enable_gqa for x in (query, key, value)):
         raise ValueError(f"{op}: query, key and value need {2 + enable_gqa} or more dimensions")
+    if not isinstance(attn_mask, Tensor | None):
+        raise TypeError(f"{op}: attn_mask must be a tensor, but got {type(attn_mask).__name__}")
     if is_causal:
         if attn_mask is not None:
             raise ValueError(f"{op}: give either attn_mask or is_causal")
