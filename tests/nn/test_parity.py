@@ -42,6 +42,7 @@ def test_arguments_and_defaults(both):
     (_, ours), (_, theirs) = both
     spaces = ft.nn, ft.nn.functional, ft.nn.init, ft.nn.utils, ft.optim, ft.optim.lr_scheduler
     public = {name for space in (*spaces, ft.data) for name in space.__all__}
+    public.remove("default_convert")  # Programs may name its argument, which is `sample` here.
     # Beyond these, PyTorch has only deprecated arguments.
     lengths = {"Hardtanh": 3}
     shared = [key for key in ours.keys() & theirs.keys() if key[1] in public and theirs[key]]

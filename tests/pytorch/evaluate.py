@@ -14,7 +14,7 @@ def describe(value):
 
 
 def outcome(expression, names):
-    results = eval(f"[{expression}]", {"torch": torch, **names})
+    results = eval(f"[{expression}]", {"torch": torch, "F": torch.nn.functional, **names})
     outputs = [y for y in results if isinstance(y, torch.Tensor) and y.requires_grad]
     if outputs:
         loss = sum((y.flatten() * torch.arange(1, 1 + y.numel()).cos()).sum() for y in outputs)
