@@ -317,7 +317,9 @@ LEFT_OUT = {
         ft.set_num_threads ft.set_printoptions ft.set_rng_state ft.use_deterministic_algorithms
         ft.set_grad_enabled
     """,
-    "they take models or files": "ft.fit ft.freeze ft.from_torch ft.load ft.save ft.stream ft.summary",
+    "they take models or files": """
+        ft.fit ft.freeze ft.from_torch ft.load ft.save ft.stream ft.summary
+    """,
     "they are types, not ops": """
         ft.BFloat16Tensor ft.BoolTensor ft.ByteTensor ft.DoubleTensor ft.FloatTensor ft.LongTensor
         ft.Generator ft.GradScaler ft.Tensor ft.device ft.dtype ft.finfo ft.iinfo nn.Parameter
