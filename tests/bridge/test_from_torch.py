@@ -76,6 +76,11 @@ def ramp(length):
     return torch.linspace(0, 1, length)
 
 
+@pytest.fixture(autouse=True)
+def _empty_cache():
+    ramp.cache_clear()
+
+
 def cache_unless_symbolic(net, x):
     """As einops does."""
     try:

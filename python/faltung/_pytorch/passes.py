@@ -83,7 +83,9 @@ class Passes:
         best, aids = (self._trace(_copy(self._call), aids), aids) if aids else self._best()
         if not best.problems:
             other = self._trace(_copy(self._call, _varied), aids)
-            if not is_same(best.trace, other.trace):
+            if self._has_keys:  # The first pass may have filled a cache that later ones find.
+                best = self._trace(_copy(self._call), aids)
+            if not (best.problems or is_same(best.trace, other.trace)):
                 best.problems = ["forward does other things for other values, or uses threads"]
         return best, aids
 
