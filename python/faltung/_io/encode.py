@@ -74,14 +74,13 @@ class Encoder:
             return _scalar(value)
         if id(value) in self._seen:
             return {"type": "reference", "to": self._seen[id(value)][0]}
-        if len(path) > MAX_DEPTH:
-            raise ValueError(f"save: {dotted(path[:3])}... is nested over {MAX_DEPTH} levels deep")
+        check_depth(path)
         record: Record = {}
         if isinstance(value, _MUTABLE) or _is_plain_object(value):
             record["id"] = len(self._seen)
             self._seen[id(value)] = record["id"], value
         if isinstance(value, Tensor):
-            self._tensors[value] = dotted(path), record
+            self._tensors[value] = _dotted(path), record
         record |= _leaf(value) or self._compound(value, path)
         return record
 
@@ -172,7 +171,7 @@ class Encoder:
                 path, f"a file cannot hold a NumPy {type(value).__name__} of {value.dtype}"
             )
         if kind == "array":
-            return {"type": kind, "array": self._add_array(dotted(path), value)}
+            return {"type": kind, "array": self._add_array(_dotted(path), value)}
         return {"type": kind, "dtype": value.dtype.name, "value": self._value(value.item(), path)}
 
     def final_name(self, thing: Any) -> str:
@@ -245,9 +244,14 @@ def _is_plain_object(value: object) -> bool:
     )
 
 
-def dotted(path: Path) -> str:
+def _dotted(path: Path) -> str:
     return ".".join(map(str, path)) if path else "root"
 
 
+def check_depth(path: Path) -> None:
+    if len(path) > MAX_DEPTH:
+        raise ValueError(f"save: {_dotted(path[:3])}... is nested over {MAX_DEPTH} levels deep")
+
+
 def refusal(path: Path, reason: str) -> TypeError:
-    return TypeError(f"save: cannot save {repr(dotted(path)) if path else 'this'}: {reason}")
+    return TypeError(f"save: cannot save {repr(_dotted(path)) if path else 'this'}: {reason}")

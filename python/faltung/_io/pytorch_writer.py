@@ -18,7 +18,7 @@ from faltung import _native
 from faltung._core.memory import Place, stretches
 from faltung._core.tensor import Tensor
 from faltung._core.types import Size
-from faltung._io.encode import MAX_DEPTH, Path, dotted, refusal
+from faltung._io.encode import Path, check_depth, refusal
 from faltung._ops.interop import to_stored
 from faltung.nn import Parameter
 
@@ -75,8 +75,7 @@ class _Pickler:
         self._put_each([place.offset, tuple(place.shape), tuple(place.strides)], ())
 
     def _put(self, value: Any, path: Path = ()) -> None:
-        if len(path) > MAX_DEPTH:
-            raise ValueError(f"save: {dotted(path[:3])}... is nested over {MAX_DEPTH} levels deep")
+        check_depth(path)
         if isinstance(value, np.generic) and not isinstance(value.item(), np.generic):
             value = value.item()
         if id(value) in self._memo:

@@ -12,7 +12,7 @@ from torch.fx import Node as FxNode
 from torch.nn import Parameter
 
 from faltung._pytorch.crossing import Allocator
-from faltung._pytorch.steps import Step, Template, Values, leaves
+from faltung._pytorch.steps import Step, Template, Values
 from faltung._pytorch.table import METHOD, table, written
 from faltung._pytorch.vocabulary import (
     DTYPES,
@@ -62,15 +62,14 @@ class Node:
         given = torch_tensors([_example(source) for source in node.all_input_nodes])
         target = written(self.name, node.args, node.kwargs)
         self.target = numbers[target] if given and type(target) is FxNode else None
-        storages = {id(storage): storage for storage in _storages(self.example)}
         # The values whose memory its result shows.
         self.bases = [
             numbers[source]
             for source in node.all_input_nodes
-            if any(id(storage) in storages for storage in _storages(_example(source)))
+            if _storages(_example(source)) & _storages(self.example)
         ]
         # The memory that it touches in PyTorch, and whether a later node changes any of that.
-        self.memory = {storage._cdata for storage in _storages([given, self.example])}
+        self.memory = _storages([given, self.example])
         self.precedes_write = False
         # False if it comes from parameters alone.
         self.follows_input = node.op == "placeholder" and not isinstance(self.example, Parameter)
@@ -117,7 +116,7 @@ def link(nodes: Sequence[Node]) -> None:
     for node in reversed(nodes):
         node.precedes_write = not changed.isdisjoint(node.memory)
         if node.target is not None:
-            changed.update(storage._cdata for storage in _storages(nodes[node.target].example))
+            changed |= _storages(nodes[node.target].example)
 
 
 def _example(node: FxNode) -> Any:
@@ -147,8 +146,8 @@ def _is_plain(tensor: torch.Tensor) -> bool:
     )
 
 
-def _storages(example: Any) -> list[Any]:
-    return [x.untyped_storage() for x in leaves(example) if torch.is_tensor(x) and _is_plain(x)]
+def _storages(example: Any) -> set[int]:
+    return {x.untyped_storage()._cdata for x in torch_tensors(example) if _is_plain(x)}
 
 
 def _obstacle(tensor: torch.Tensor) -> str | None:

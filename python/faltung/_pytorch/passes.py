@@ -80,20 +80,21 @@ class Passes:
 
     def checked(self, aids: Aids | None) -> tuple[Pass, Aids]:
         """Without `aids`, it finds out which help."""
-        best, aids = (self._trace(_copy(self._call), aids), aids) if aids else self._best()
+        best, aids = (self._trace(aids), aids) if aids else self._best()
         if not best.problems:
-            other = self._trace(_copy(self._call, _varied), aids)
+            other = self._trace(aids, _varied)
             if self._has_keys:  # The first pass may have filled a cache that later ones find.
-                best = self._trace(_copy(self._call), aids)
+                best = self._trace(aids)
             if not (best.problems or is_same(best.trace, other.trace)):
                 best.problems = ["forward does other things for other values, or uses threads"]
         return best, aids
 
     def _best(self) -> tuple[Pass, Aids]:
+        self._snapshot.restore()
         aids = Aids({}, forgets_shapes=True)
         if not (self._remembered_shapes() and (best := self._aided(aids))):
             aids = Aids({}, forgets_shapes=False)
-            best = self._trace(_copy(self._call), aids)
+            best = self._trace(aids)
         if self._has_keys and (better := self._aided(more := replace(aids, allows_keys=False))):
             best, aids = better, more
         while not best.problems and self._wanted.keys() - aids.places.keys():
@@ -104,21 +105,23 @@ class Passes:
 
     def _aided(self, aids: Aids) -> Pass | None:
         try:
-            traced = self._trace(_copy(self._call), aids)
+            traced = self._trace(aids)
         except Exception:  # Code that asks for `type(n) is int` may raise anything.
             return None
         return None if traced.problems else traced
 
     def _remembered_shapes(self) -> list[tuple[dict[str, Any], str]]:
         """Those by which a layer would find a grid in its cache."""
-        self._snapshot.restore()
         spaces = [module.__dict__ for module in self._model.modules()]
         return [
             (space, name) for space in spaces for name in space if type(space[name]) is torch.Size
         ]
 
-    def _trace(self, call: Call, aids: Aids) -> Pass:
-        for space, name in self._remembered_shapes() * aids.forgets_shapes:
+    def _trace(self, aids: Aids, make: Any = torch.clone) -> Pass:
+        """From the model as it was given, on the inputs that `make` gives for the example's."""
+        self._snapshot.restore()
+        call = _copy(self._call, make)
+        for space, name in self._remembered_shapes() if aids.forgets_shapes else []:
             space[name] = torch.Size([0] * len(space[name]))
         draft = Draft(len(inputs := torch_tensors(call)), aids.allows_keys)
         values, random_state = Values(draft, self._model, inputs), outside_random_state()

@@ -12,7 +12,7 @@ from faltung._core import callers
 from faltung._core.grad_mode import no_grad
 from faltung._core.types import CPU
 from faltung._pytorch.steps import Step, Template
-from faltung._pytorch.symbols import without_symbols
+from faltung._pytorch.symbols import symbol, without_symbols
 from faltung._pytorch.table import METHOD, table, written
 from faltung._pytorch.traces import DEVICE, MODEL, ops
 from faltung._pytorch.values import Values
@@ -196,9 +196,9 @@ class Tracer(TorchFunctionMode):  # type: ignore[misc]
         if short in _RANK:
             return tensor.ndim
         if short in ("numel", "nelement"):
-            return self.values.symbol(tensor.numel(), f"{METHOD}numel", reference)
+            return symbol(self.draft, self.draft.query(f"{METHOD}numel", reference), tensor.numel())
         shape = torch.Size(
-            self.values.symbol(size, f"{METHOD}size", reference, position)
+            symbol(self.draft, self.draft.query(f"{METHOD}size", reference, position), size)
             for position, size in enumerate(tensor.shape)
         )
         return shape[0] if short == "__len__" else shape if axis is None else shape[axis]
@@ -209,7 +209,7 @@ class Tracer(TorchFunctionMode):  # type: ignore[misc]
             return result
         if short == "item":
             reference = self.draft.add(f"{METHOD}item", [self.values.template(given[0])])
-            return self.values.enter_number(result, reference, is_data)
+            return symbol(self.draft, reference, result, is_data)
         if is_data:
             deed = "branches on" if short == "__bool__" else f"reads ({short})"
             self.draft.refuse(f"forward {deed} the values of a tensor")

@@ -9,7 +9,7 @@ import torch
 
 from faltung._pytorch.draft import Draft, Reference
 from faltung._pytorch.steps import Template, leaves
-from faltung._pytorch.symbols import Symbol, symbol
+from faltung._pytorch.symbols import Symbol
 from faltung._pytorch.table import METHOD
 from faltung._pytorch.traces import DEVICE, FIRST_INPUT, MODEL
 from faltung._pytorch.vocabulary import copied, dtype_of, template_of
@@ -24,7 +24,7 @@ class Values:
         self.draft = draft
         members = [*model.named_parameters(), *model.named_buffers()]
         self._paths = {id(tensor): path for path, tensor in reversed(members)}
-        self._member_memory = {_memory(tensor): path for path, tensor in members}
+        self._member_memory = {_memory(tensor) for _, tensor in members}
         self._references: dict[int, Reference] = {}
         # By number: PyTorch's tensor or a plain number, and for a spectrum faltung's.
         self._theirs: dict[int, Any] = {}
@@ -90,12 +90,6 @@ class Values:
         )
         self._bind(tensor, reference, is_data=False)
         self._steady.add(id(tensor))
-
-    def symbol(self, value: int, op: str, *args: Template) -> Symbol:
-        return symbol(self.draft, self.draft.query(op, *args), value)
-
-    def enter_number(self, value: float, reference: Reference, is_data: bool) -> Symbol:
-        return symbol(self.draft, reference, value, is_data)
 
     def enter(self, result: Any, reference: Reference, ours: Any, is_data: bool) -> Any:
         """Gives what the model gets for an op's result. `ours` is that of the trial, if any."""
