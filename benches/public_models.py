@@ -61,6 +61,15 @@ VISION = {
     ),
 }
 
+# A check that the rules which were tuned on the models above hold for others.
+OTHER_VISION = {
+    **{n: _torchvision(n) for n in ("mobilenet_v2", "mobilenet_v3_small", "resnet50")},
+    **{n: _torchvision(n) for n in ("densenet121", "regnet_y_400mf", "squeezenet1_1")},
+    **{n: _timm(n) for n in ("ghostnet_100", "edgenext_xx_small", "fastvit_t8", "mixnet_s")},
+    **{n: _timm(n) for n in ("convnextv2_atto", "efficientnetv2_rw_t")},
+    "fpn": _segmenter("FPN"),
+}
+
 
 def _amplifier(wavenet: Any) -> Any:
     common = {"condition_size": 1, "kernel_size": 3, "activation": "Tanh"}

@@ -98,6 +98,10 @@ macro_rules! pointwise_table {
             Float Cosh: cosh(x) = cosh(x);
             Float Erf: erf(x) = erf(x);
 
+            // A norm's result, and the last step of its gradient.
+            Float Normalize: normalize(x, mean, scale, shift) = (x - mean) * scale + shift;
+            Float ScaledSub: scaled_sub(a, b, scale) = (a - b) * scale;
+
             // The keys of probabilistic pooling, from a uniform draw.
             Float GumbelKey: gumbel_key(x, u) = x - log(-log(u));
             Float ExponentialKey: exponential_key(x, u) = -x * log(u);

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::isa::vectorize;
 use super::Cpu;
 use super::host::{dense_mut, span, with_float};
 use super::number::Real;
@@ -87,32 +88,29 @@ fn blend<T: Real>(taps: [Option<Taps>; 2], input: View, output: ViewMut) -> Resu
     let rows_each = GRAIN.div_ceil(row_len.max(new_row_len));
     let scratch = if down.is_some() && along.is_some() { row_len } else { 0 };
     let task = |task: usize, rows: &mut [T], between: &mut [T]| {
-        T::vectorize(
-            #[inline(always)]
-            || {
-                let first = task * rows_each;
-                let (mut image, mut place) = (first / new_height, first % new_height);
-                for row in rows.chunks_exact_mut(new_row_len) {
-                    let mut source = &values[image * height * row_len..];
-                    match down {
-                        Some(down) if along.is_none() && row_len == 1 => {
-                            down.mix(place, source, &mut row[..1])
-                        }
-                        Some(down) if along.is_none() => down.mix(place, source, row),
-                        Some(down) => {
-                            down.mix(place, source, between);
-                            source = between;
-                        }
-                        None => source = &source[place * row_len..],
+        vectorize!(T, {
+            let first = task * rows_each;
+            let (mut image, mut place) = (first / new_height, first % new_height);
+            for row in rows.chunks_exact_mut(new_row_len) {
+                let mut source = &values[image * height * row_len..];
+                match down {
+                    Some(down) if along.is_none() && row_len == 1 => {
+                        down.mix(place, source, &mut row[..1])
                     }
-                    if let Some(along) = along {
-                        along.mix_all(source, inner, row);
+                    Some(down) if along.is_none() => down.mix(place, source, row),
+                    Some(down) => {
+                        down.mix(place, source, between);
+                        source = between;
                     }
-                    (image, place) =
-                        if place + 1 < new_height { (image, place + 1) } else { (image + 1, 0) };
+                    None => source = &source[place * row_len..],
                 }
-            },
-        );
+                if let Some(along) = along {
+                    along.mix_all(source, inner, row);
+                }
+                (image, place) =
+                    if place + 1 < new_height { (image, place + 1) } else { (image + 1, 0) };
+            }
+        });
     };
     threads::for_each_chunk_with_scratch(dense_mut(output), rows_each * new_row_len, scratch, task)
 }

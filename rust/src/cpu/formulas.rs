@@ -1,6 +1,6 @@
 //! The table of elementwise formulas, compiled to loops over slices for each compute type.
 
-use super::number::Number;
+use super::isa::vectorize;
 use crate::backend::{Pointwise, pointwise_table};
 
 /// The most inputs that a formula takes.
@@ -15,15 +15,20 @@ macro_rules! kernels {
     ($($domain:ident $variant:ident: $name:ident($($input:ident),+) = $formula:expr;)*) => {
         pub fn kernel(op: Pointwise) -> Kernel<T> {
             match op {$(
-                Pointwise::$variant => defined!($domain, |inputs, output| {
-                    T::vectorize(#[inline(always)] || {
-                        let [$($input,)+ ..] = *inputs;
-                        $(let $input = &$input[..output.len()];)+
-                        for index in 0..output.len() {
-                            $(let $input = wrap($input[index]);)+
-                            output[index] = unwrap($formula);
-                        }
-                    })
+                Pointwise::$variant => defined!($domain, {
+                    // A function with the row's name, which a profiler shows.
+                    #[allow(non_snake_case)]
+                    fn $variant(inputs: &[&[T]; MAX_INPUTS], output: &mut [T]) {
+                        vectorize!(T, {
+                            let [$($input,)+ ..] = *inputs;
+                            $(let $input = &$input[..output.len()];)+
+                            for index in 0..output.len() {
+                                $(let $input = wrap($input[index]);)+
+                                output[index] = unwrap($formula);
+                            }
+                        })
+                    }
+                    $variant
                 }),
             )*}
         }
@@ -111,12 +116,6 @@ macro_rules! float_kernels {
             select(b == 0.0, a / b, select(whole == 0.0, ZERO.copysign(a / b), whole))
         }
 
-        #[inline(always)]
-        fn sigmoid(x: T) -> T {
-            let small = exp(-x.abs());
-            select(x >= 0.0, 1.0, small) / (1.0 + small)
-        }
-
         pointwise_table!(kernels);
     };
 }
@@ -147,6 +146,7 @@ pub mod double {
         sin(x) = x.sin();
         cos(x) = x.cos();
         tanh(x) = x.tanh();
+        sigmoid(x) = select(x >= 0.0, 1.0, exp(-abs(x))) / (1.0 + exp(-abs(x)));
         erf(x) = libm::erf(x);
         normal_cdf(x) = 0.5 * libm::erfc(-x * FRAC_1_SQRT_2);
         normal_pdf(x) = exp(-0.5 * x * x) / sqrt(TAU);
@@ -204,6 +204,7 @@ pub mod integer {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::cpu::number::Number;
 
     fn binary<T: Number>(kernel: Kernel<T>, a: T, b: T) -> T {
         let mut output = [T::ZERO];

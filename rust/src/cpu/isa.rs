@@ -1,9 +1,9 @@
 //! Which instruction set the kernels use, chosen at run time.
-#![allow(unsafe_code)]
 
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 
-use crate::base::{Result, bail};
+use super::number::Number;
+use crate::base::{DType, Result, bail};
 
 /// An instruction set that the kernels are compiled for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -81,29 +81,65 @@ impl Isa {
     }
 }
 
-/// Runs `body` compiled for the current instruction set, so that its plain loops become vector
-/// code. The closure, and all that it calls, must be `#[inline(always)]`.
+/// Calls a closure compiled for one of the wide instruction sets of x86-64, if its condition holds.
+///
+/// The functions are defined on the spot, so that a profiler shows them under the kernel's name.
+macro_rules! compiled_if {
+    (avx512: $avx512:expr, avx2: $avx2:expr, $body:expr) => {{
+        #[cfg_attr(
+            target_arch = "x86_64",
+            target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx2,fma")
+        )]
+        unsafe fn avx512<R>(body: impl FnOnce() -> R) -> R {
+            body()
+        }
+        #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,fma"))]
+        unsafe fn avx2<R>(body: impl FnOnce() -> R) -> R {
+            body()
+        }
+        let body = $body;
+        if $avx512 {
+            avx512(body)
+        } else if $avx2 {
+            avx2(body)
+        } else {
+            body()
+        }
+    }};
+}
+
+/// Runs a block compiled for the current instruction set, so that its plain loops become vector
+/// code. All that it calls must be `#[inline(always)]`. Of the element types, only float32 is worth
+/// compiling several times.
+macro_rules! vectorize {
+    ($T:ty, move $body:block) => {
+        $crate::cpu::isa::vectorize!(@ $T, $crate::cpu::isa::once(#[inline(always)] move || $body))
+    };
+    ($T:ty, $body:block) => {
+        $crate::cpu::isa::vectorize!(@ $T, $crate::cpu::isa::once(#[inline(always)] || $body))
+    };
+    (@ $T:ty, $closure:expr) => {{
+        use $crate::cpu::isa::{Isa, compiled_if, has_wide_kernels};
+        let body = $closure;
+        if const { has_wide_kernels::<$T>() } {
+            let isa = Isa::current();
+            #[allow(unsafe_code)]
+            // SAFETY: the current set is always one that the processor has.
+            unsafe { compiled_if!(avx512: isa == Isa::Avx512, avx2: isa == Isa::Avx2, body) }
+        } else {
+            body()
+        }
+    }};
+}
+
+pub(super) use {compiled_if, vectorize};
+
+/// Lets a closure carry an attribute.
 #[inline(always)]
-pub fn vectorize<R>(body: impl FnOnce() -> R) -> R {
-    match Isa::current() {
-        // SAFETY: the current set is always one that the processor has.
-        #[cfg(target_arch = "x86_64")]
-        Isa::Avx512 => unsafe { with_avx512(body) },
-        // SAFETY: as above.
-        #[cfg(target_arch = "x86_64")]
-        Isa::Avx2 => unsafe { with_avx2(body) },
-        _ => body(),
-    }
+pub fn once<R>(body: impl FnOnce() -> R) -> impl FnOnce() -> R {
+    body
 }
 
-#[cfg(target_arch = "x86_64")]
-#[target_feature(enable = "avx2,fma")]
-pub(super) fn with_avx2<R>(body: impl FnOnce() -> R) -> R {
-    body()
-}
-
-#[cfg(target_arch = "x86_64")]
-#[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx2,fma")]
-pub(super) fn with_avx512<R>(body: impl FnOnce() -> R) -> R {
-    body()
+pub const fn has_wide_kernels<T: Number>() -> bool {
+    cfg!(target_arch = "x86_64") && matches!(T::DTYPE, DType::F32)
 }

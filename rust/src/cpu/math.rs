@@ -1,7 +1,7 @@
 //! Elementary functions of `f32` without branches or calls, so that loops over them vectorise.
 //!
 //! Each is within a few units in the last place, and right for NaN, infinities, zeros and
-//! subnormals. None fuses its products, so all instruction sets give the same bits.
+//! subnormals. Products are fused on every instruction set, so all give the same bits.
 
 use std::f32::consts::{LOG2_E, SQRT_2};
 
@@ -31,7 +31,7 @@ fn at_least(x: f32, limit: f32) -> f32 {
 fn polynomial<const N: usize>(x: f32, coefficients: [f32; N]) -> f32 {
     let mut sum = coefficients[N - 1];
     for power in (0..N - 1).rev() {
-        sum = sum * x + coefficients[power];
+        sum = sum.mul_add(x, coefficients[power]);
     }
     sum
 }
@@ -41,17 +41,27 @@ fn power_of_two(exponent: i32) -> f32 {
     f32::from_bits((exponent.wrapping_add(127) << 23) as u32)
 }
 
-/// `n` and `p` such that `exp(x + small) = 2^n * (1 + p)`.
+/// The integer `n` nearest to `x / ln(2)`, as a float and as an integer.
 #[inline(always)]
-fn exp_parts(x: f32, small: f32) -> (i32, f32) {
-    let shifted = (x + small) * LOG2_E + ROUNDER;
-    let n = shifted - ROUNDER;
-    let r = (x - n * LN_2[0]) + (small - n * LN_2[1]);
-    let low = polynomial(r, [1.0 / 2.0, 1.0 / 6.0]);
-    let middle = polynomial(r, [1.0 / 24.0, 1.0 / 120.0]);
-    let high = polynomial(r, [1.0 / 720.0, 1.0 / 5040.0]);
-    let exponent = shifted.to_bits().wrapping_sub(ROUNDER.to_bits()) as i32;
-    (exponent, r + r * r * polynomial(r * r, [low, middle, high]))
+fn doublings(x: f32) -> (f32, i32) {
+    let shifted = x.mul_add(LOG2_E, ROUNDER);
+    (shifted - ROUNDER, shifted.to_bits().wrapping_sub(ROUNDER.to_bits()) as i32)
+}
+
+/// `exp(r)` for `|r|` up to `ln(2) / 2`: a minimax fit, good to 2 units in the last place.
+#[inline(always)]
+fn rough_exp(r: f32) -> f32 {
+    polynomial(r, [1.0, 0.9999997, 0.4999915, 0.16667637, 0.041897975, 0.008290307])
+}
+
+/// `n` and `p` such that `exp(x) = 2^n * (1 + p)`.
+#[inline(always)]
+fn exp_parts(x: f32) -> (i32, f32) {
+    // A minimax fit of `(exp(r) - 1 - r) / r²`.
+    const FIT: [f32; 5] = [0.49999997, 0.16666545, 0.041668106, 0.008366356, 0.001381923];
+    let (n, exponent) = doublings(x);
+    let r = n.mul_add(-LN_2[1], n.mul_add(-LN_2[0], x));
+    (exponent, (r * r).mul_add(polynomial(r, FIT), r))
 }
 
 /// Scales in two steps, so that the result can overflow or be subnormal.
@@ -62,22 +72,33 @@ fn scale(x: f32, exponent: i32) -> f32 {
 
 #[inline(always)]
 pub fn exp(x: f32) -> f32 {
-    let (n, p) = exp_parts(at_most(at_least(x, -104.0), 89.0), -0.0);
+    let (n, p) = exp_parts(at_most(at_least(x, -104.0), 89.0));
     scale(1.0 + p, n)
 }
 
 #[inline(always)]
 pub fn expm1(x: f32) -> f32 {
-    let (n, p) = exp_parts(at_most(at_least(x, -20.0), 89.0), -0.0);
+    let (n, p) = exp_parts(at_most(at_least(x, -20.0), 89.0));
     let half = power_of_two(n.wrapping_sub(1));
-    select(x.abs() < 1e-10, x, 2.0 * (half * p + (half - 0.5)))
+    select(x.abs() < 1e-10, x, 2.0 * half.mul_add(p, half - 0.5))
 }
 
 #[inline(always)]
 pub fn tanh(x: f32) -> f32 {
-    let (n, p) = exp_parts(2.0 * at_most(x.abs(), 10.0), -0.0);
-    let excess = power_of_two(n) * p + (power_of_two(n) - 1.0);
+    let (n, p) = exp_parts(2.0 * at_most(x.abs(), 10.0));
+    let excess = power_of_two(n).mul_add(p, power_of_two(n) - 1.0);
     (excess / (excess + 2.0)).copysign(x)
+}
+
+#[inline(always)]
+pub fn sigmoid(x: f32) -> f32 {
+    // Both sides of the fraction are scaled by this power of two, so that `exp` cannot overflow.
+    const SHRINK: i32 = -64;
+    let x = at_most(at_least(x, -105.0), 20.0);
+    let (n, exponent) = doublings(-x);
+    let growth = rough_exp(n.mul_add(-std::f32::consts::LN_2, -x));
+    let one = power_of_two(SHRINK);
+    one / growth.mul_add(power_of_two(exponent.wrapping_add(SHRINK)), one)
 }
 
 /// `n` and `l` such that `ln(x) = n * ln(2) + l`, for a positive finite `x`.
@@ -128,13 +149,15 @@ pub fn log10(x: f32) -> f32 {
     log_edges(x, (f64::from(n) * LOG10_2 + f64::from(l) * LOG10_E) as f32)
 }
 
-/// `factor * exp(-x² / 2)`. The square is taken in two parts, since `exp` magnifies its rounding.
+/// `factor * exp(-x² / 2)`. The square is never rounded, since `exp` would magnify that.
 #[inline(always)]
 fn gaussian(x: f32, factor: f32) -> f32 {
+    // A result can be subnormal, which a power of two on its own cannot.
+    const LIFT: i32 = 64;
     let x = at_most(x.abs(), 15.0);
-    let high = f32::from_bits(x.to_bits() & !0xfff);
-    let (n, p) = exp_parts(-0.5 * high * high, -0.5 * (x - high) * (x + high));
-    scale(factor + factor * p, n)
+    let (n, exponent) = doublings(-0.5 * x * x);
+    let r = n.mul_add(-LN_2[1], (-0.5 * x).mul_add(x, n * -LN_2[0]));
+    rough_exp(r) * power_of_two(exponent.wrapping_add(LIFT)) * factor * power_of_two(-LIFT)
 }
 
 /// The chance that a standard normal exceeds `|x|`.
@@ -263,6 +286,7 @@ mod tests {
         check("exp", exp, f64::exp, 1.5);
         check("expm1", expm1, f64::exp_m1, 2.5);
         check("tanh", tanh, f64::tanh, 3.0);
+        check("sigmoid", sigmoid, |x| 1.0 / (1.0 + (-x).exp()), 6.0);
     }
 
     #[test]

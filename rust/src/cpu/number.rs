@@ -5,7 +5,7 @@ use std::cmp::Ordering;
 use std::ops::{Add, Div, Mul, Neg, Sub};
 
 use super::host::Plain;
-use super::{isa, math};
+use super::math;
 use crate::base::{Bf16, DType};
 
 /// An element of any dtype. Integer arithmetic wraps.
@@ -25,12 +25,6 @@ pub trait Number: Plain + PartialOrd {
     #[inline(always)]
     fn is_nan(self) -> bool {
         self.partial_cmp(&self).is_none()
-    }
-
-    /// `isa::vectorize` for float32. The other types are not worth compiling several times.
-    #[inline(always)]
-    fn vectorize<R>(body: impl FnOnce() -> R) -> R {
-        if const { matches!(Self::DTYPE, DType::F32) } { isa::vectorize(body) } else { body() }
     }
 }
 

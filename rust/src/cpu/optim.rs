@@ -2,6 +2,7 @@
 //!
 //! Subnormals are flushed, since the averages of a gradient that stays 0 decay into them.
 
+use super::isa::vectorize;
 use super::Cpu;
 use super::float_mode::flush_subnormals;
 use super::host::{dense_mut, span};
@@ -80,22 +81,19 @@ fn sgd<T: Real>(options: &SgdOptions, piece: &mut Piece<T, bool, 1>) {
         [lr, momentum, 1.0 - dampening, weight_decay, sign].map(T::from_f64);
     let (first, [velocity]) = (piece.extra, &mut piece.states);
     let pairs = piece.parameter.iter_mut().zip(piece.gradient);
-    T::vectorize(
-        #[inline(always)]
-        move || {
-            let Some(velocity) = velocity else {
-                for (p, &g) in pairs {
-                    *p = *p - lr * direction(g, *p, sign, decay);
-                }
-                return;
-            };
-            for ((p, &g), v) in pairs.zip(velocity.iter_mut()) {
-                let g = direction(g, *p, sign, decay);
-                *v = if first { g } else { momentum * *v + inflow * g };
-                *p = *p - lr * if nesterov { g + momentum * *v } else { *v };
+    vectorize!(T, move {
+        let Some(velocity) = velocity else {
+            for (p, &g) in pairs {
+                *p = *p - lr * direction(g, *p, sign, decay);
             }
-        },
-    );
+            return;
+        };
+        for ((p, &g), v) in pairs.zip(velocity.iter_mut()) {
+            let g = direction(g, *p, sign, decay);
+            *v = if first { g } else { momentum * *v + inflow * g };
+            *p = *p - lr * if nesterov { g + momentum * *v } else { *v };
+        }
+    });
 }
 
 fn adam<T: Real>(options: &AdamOptions, piece: &mut Piece<T, [f64; 2], 3>) {
@@ -115,21 +113,18 @@ fn adam<T: Real>(options: &AdamOptions, piece: &mut Piece<T, [f64; 2], 3>) {
         (*m, *v) = (*m + inflow1 * (g - *m), beta2 * *v + inflow2 * g * g);
     };
     let step = move |p: T, m: T, v: T| p * shrink - step_size * m / (v.sqrt() * root_scale + eps);
-    T::vectorize(
-        #[inline(always)]
-        move || {
-            let Some(peak) = peak else {
-                for ((p, &g), (m, v)) in elements {
-                    average(*p, g, m, v);
-                    *p = step(*p, *m, *v);
-                }
-                return;
-            };
-            for (((p, &g), (m, v)), peak) in elements.zip(peak.iter_mut()) {
+    vectorize!(T, move {
+        let Some(peak) = peak else {
+            for ((p, &g), (m, v)) in elements {
                 average(*p, g, m, v);
-                *peak = if *peak > *v { *peak } else { *v };
-                *p = step(*p, *m, *peak);
+                *p = step(*p, *m, *v);
             }
-        },
-    );
+            return;
+        };
+        for (((p, &g), (m, v)), peak) in elements.zip(peak.iter_mut()) {
+            average(*p, g, m, v);
+            *peak = if *peak > *v { *peak } else { *v };
+            *p = step(*p, *m, *peak);
+        }
+    });
 }

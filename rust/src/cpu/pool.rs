@@ -7,6 +7,7 @@ use std::ops::Range;
 
 use smallvec::SmallVec;
 
+use super::isa::vectorize;
 use super::Cpu;
 use super::host::{Plain, dense_mut, span, with_float};
 use super::number::Real;
@@ -300,33 +301,30 @@ fn sweep<T: Real, K: Kernel<T>, const N: usize>(
     values: &mut [T],
     winners: &mut [K::Winner],
 ) {
-    T::vectorize(
-        #[inline(always)]
-        move || {
-            for pixel in 0..values.len() / channels {
-                let place = kernel.place(at);
-                for block in 0..channels.div_ceil(N) {
-                    let (results, codes) = kernel.block::<N>(place, block * N);
-                    let start = pixel * channels + block * N;
-                    put(&mut values[start..], results);
-                    if size_of::<K::Winner>() > 0 {
-                        let mut packed = [Winner::pack(codes[0]); N];
-                        for lane in 0..N {
-                            packed[lane] = Winner::pack(codes[lane]);
-                        }
-                        put(&mut winners[start..], packed);
+    vectorize!(T, move {
+        for pixel in 0..values.len() / channels {
+            let place = kernel.place(at);
+            for block in 0..channels.div_ceil(N) {
+                let (results, codes) = kernel.block::<N>(place, block * N);
+                let start = pixel * channels + block * N;
+                put(&mut values[start..], results);
+                if size_of::<K::Winner>() > 0 {
+                    let mut packed = [Winner::pack(codes[0]); N];
+                    for lane in 0..N {
+                        packed[lane] = Winner::pack(codes[lane]);
                     }
-                }
-                at.column += 1;
-                if at.column == width {
-                    (at.row, at.column) = (at.row + 1, 0);
-                    if at.row == height {
-                        (at.image, at.row) = (at.image + 1, 0);
-                    }
+                    put(&mut winners[start..], packed);
                 }
             }
-        },
-    );
+            at.column += 1;
+            if at.column == width {
+                (at.row, at.column) = (at.row + 1, 0);
+                if at.row == height {
+                    (at.image, at.row) = (at.image + 1, 0);
+                }
+            }
+        }
+    });
 }
 
 struct Max<'a, T, W> {

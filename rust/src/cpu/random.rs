@@ -33,14 +33,11 @@ impl Cpu {
             }
             (Distribution::Uniform { low, high }, DType::F32) => {
                 fill::<f32, 1>(key, output, |_, words, values| {
-                    vectorize(
-                        #[inline(always)]
-                        move || {
-                            for (value, &word) in values.iter_mut().zip(words) {
-                                *value = between(low as f32, high as f32, fraction_24(word));
-                            }
-                        },
-                    );
+                    vectorize!(f32, move {
+                        for (value, &word) in values.iter_mut().zip(words) {
+                            *value = between(low as f32, high as f32, fraction_24(word));
+                        }
+                    });
                 });
             }
             (Distribution::Uniform { low, high }, _) => {
@@ -76,7 +73,7 @@ impl Cpu {
             let (inputs, threshold) = (span::<T>(&input), dropout_threshold(p));
             let scale = T::from_f64(1.0 / (1.0 - p));
             fill::<T, 1>(key, output, |start, words, values| {
-                T::vectorize(#[inline(always)] move || {
+                vectorize!(T, move {
                     let pairs = values.iter_mut().zip(&inputs[start..]);
                     for ((value, &input), &word) in pairs.zip(words) {
                         *value = input * if word < threshold { 0.0 } else { scale };
@@ -90,16 +87,13 @@ impl Cpu {
 
 fn normal_f32(mean: f32, std: f32, words: &[u32], values: &mut [f32]) {
     let mut pairs = [[0.0; 2]; BATCH / 2];
-    vectorize(
-        #[inline(always)]
-        || {
-            for (pair, &[a, b]) in pairs.iter_mut().zip(words.as_chunks().0) {
-                let radius = std * (-2.0 * math::log(1.0 - fraction_24(a))).sqrt();
-                let (sin, cos) = math::sin_cos_of_turns(fraction_24(b));
-                *pair = [mean + radius * cos, mean + radius * sin];
-            }
-        },
-    );
+    vectorize!(f32, {
+        for (pair, &[a, b]) in pairs.iter_mut().zip(words.as_chunks().0) {
+            let radius = std * (-2.0 * math::log(1.0 - fraction_24(a))).sqrt();
+            let (sin, cos) = math::sin_cos_of_turns(fraction_24(b));
+            *pair = [mean + radius * cos, mean + radius * sin];
+        }
+    });
     values.copy_from_slice(&pairs.as_flattened()[..values.len()]);
 }
 
@@ -123,14 +117,11 @@ fn fill<T: Number, const WORDS: usize>(
 
 #[inline(never)]
 fn draw(key: RandomKey, first: u64, blocks: &mut [[u32; 4]]) {
-    vectorize(
-        #[inline(always)]
-        move || {
-            for (index, block) in blocks.iter_mut().enumerate() {
-                *block = philox(key, first + index as u64);
-            }
-        },
-    );
+    vectorize!(f32, move {
+        for (index, block) in blocks.iter_mut().enumerate() {
+            *block = philox(key, first + index as u64);
+        }
+    });
 }
 
 fn join([low, high]: [u32; 2]) -> u64 {

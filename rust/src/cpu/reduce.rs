@@ -7,6 +7,7 @@
 use std::ops::Range;
 use std::slice::from_raw_parts;
 
+use super::isa::vectorize;
 use super::Cpu;
 use super::fold::{self, Fold, LONGEST_ROW, rows_per_group};
 use super::memory::Buffer;
@@ -224,15 +225,12 @@ unsafe fn row<'a, T>(tile: Tile, index: usize, len: usize) -> &'a [T] {
 }
 
 unsafe fn fold_rows<F: Fold, T: Number>(tile: Tile, extent: Extent, totals: &mut [T]) {
-    T::vectorize(
-        #[inline(always)]
-        || {
-            for (index, total) in totals[..extent.rows].iter_mut().enumerate() {
-                // SAFETY: a row of the tile.
-                *total = fold::row::<F, T>(unsafe { row(tile, index, extent.columns) });
-            }
-        },
-    );
+    vectorize!(T, {
+        for (index, total) in totals[..extent.rows].iter_mut().enumerate() {
+            // SAFETY: a row of the tile.
+            *total = fold::row::<F, T>(unsafe { row(tile, index, extent.columns) });
+        }
+    });
 }
 
 unsafe fn fold_columns<F: Fold, T: Number>(tile: Tile, extent: Extent, totals: &mut [T]) {
@@ -242,21 +240,18 @@ unsafe fn fold_columns<F: Fold, T: Number>(tile: Tile, extent: Extent, totals: &
     let totals = &mut totals[..group * columns];
     // SAFETY: the rows asked for are in the tile, and are grouped only if they are adjacent.
     let at = |first: usize| unsafe { row::<T>(tile, first, group.min(rows - first) * columns) };
-    T::vectorize(
-        #[inline(always)]
-        || {
-            totals.fill(F::identity());
-            let mut next = 0;
-            while next + 4 * group <= rows {
-                let four = [at(next), at(next + group), at(next + 2 * group), at(next + 3 * group)];
-                fold::add_four::<F, T>(totals, four);
-                next += 4 * group;
-            }
-            while next < rows {
-                fold::add_terms::<F, T>(totals, at(next));
-                next += group;
-            }
-        },
-    );
+    vectorize!(T, {
+        totals.fill(F::identity());
+        let mut next = 0;
+        while next + 4 * group <= rows {
+            let four = [at(next), at(next + group), at(next + 2 * group), at(next + 3 * group)];
+            fold::add_four::<F, T>(totals, four);
+            next += 4 * group;
+        }
+        while next < rows {
+            fold::add_terms::<F, T>(totals, at(next));
+            next += group;
+        }
+    });
     fold::merge_rows(totals, columns, merge::<F, T>);
 }

@@ -7,6 +7,7 @@ use std::ops::Range;
 
 use parking_lot::Mutex;
 
+use super::isa::vectorize;
 use super::Cpu;
 use super::host::{dense_mut, span, with_float};
 use super::number::Real;
@@ -56,13 +57,10 @@ impl<'a, T: Real> Lines<'a, T> {
             let lines = index * band..index * band + result.len() / self.len;
             let (squares, scratch) = scratch.split_at_mut(room);
             let (scratch, line) = scratch.split_at_mut(2 * room);
-            T::vectorize(
-                #[inline(always)]
-                || match grad_output {
-                    None => self.forward(lines, squares, line, result),
-                    Some(grads) => self.backward(lines, grads, [squares, scratch, line], result),
-                },
-            );
+            vectorize!(T, { match grad_output {
+                None => self.forward(lines, squares, line, result),
+                Some(grads) => self.backward(lines, grads, [squares, scratch, line], result),
+            } });
         })
     }
 

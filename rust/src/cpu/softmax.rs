@@ -1,5 +1,6 @@
 //! Softmax over contiguous rows. Rows go in batches, so that `exp` fills its vectors.
 
+use super::isa::vectorize;
 use super::Cpu;
 use super::fold::{self, Fold, LONGEST_ROW};
 use super::host::{dense_mut, span, with_float};
@@ -59,49 +60,43 @@ fn for_each_batch<T: Real>(len: usize, output: ViewMut, task: impl Fn(usize, &mu
 
 fn forward<T: Real>(log: bool, len: usize, input: &[T], output: &mut [T]) {
     let (mut peaks, mut sums) = ([T::ZERO; BATCH], [T::ONE; BATCH]);
-    T::vectorize(
-        #[inline(always)]
-        || {
-            for ((y, x), peak) in output.chunks_mut(len).zip(input.chunks(len)).zip(&mut peaks) {
-                *peak = fold::row::<fold::Max, T>(x);
-                for (y, &x) in y.iter_mut().zip(x) {
-                    *y = x - *peak;
-                }
+    vectorize!(T, {
+        for ((y, x), peak) in output.chunks_mut(len).zip(input.chunks(len)).zip(&mut peaks) {
+            *peak = fold::row::<fold::Max, T>(x);
+            for (y, &x) in y.iter_mut().zip(x) {
+                *y = x - *peak;
             }
-            for y in output.iter_mut() {
-                *y = y.exp();
+        }
+        for y in output.iter_mut() {
+            *y = y.exp();
+        }
+        for (sum, y) in sums.iter_mut().zip(output.chunks(len)) {
+            *sum = row_sum(y);
+        }
+        for sum in &mut sums[..output.len() / len] {
+            *sum = if log { sum.log() } else { T::ONE / *sum };
+        }
+        for (row, (y, x)) in output.chunks_mut(len).zip(input.chunks(len)).enumerate() {
+            let (peak, sum) = (peaks[row], sums[row]);
+            for (y, &x) in y.iter_mut().zip(x) {
+                *y = if log { x - peak - sum } else { *y * sum };
             }
-            for (sum, y) in sums.iter_mut().zip(output.chunks(len)) {
-                *sum = row_sum(y);
-            }
-            for sum in &mut sums[..output.len() / len] {
-                *sum = if log { sum.log() } else { T::ONE / *sum };
-            }
-            for (row, (y, x)) in output.chunks_mut(len).zip(input.chunks(len)).enumerate() {
-                let (peak, sum) = (peaks[row], sums[row]);
-                for (y, &x) in y.iter_mut().zip(x) {
-                    *y = if log { x - peak - sum } else { *y * sum };
-                }
-            }
-        },
-    );
+        }
+    });
 }
 
 fn backward<T: Real>(log: bool, len: usize, y: &[T], g: &[T], result: &mut [T]) {
-    T::vectorize(
-        #[inline(always)]
-        || {
+    vectorize!(T, {
+        for ((result, &y), &g) in result.iter_mut().zip(y).zip(g) {
+            *result = if log { y.exp() } else { y * g };
+        }
+        for ((result, y), g) in result.chunks_mut(len).zip(y.chunks(len)).zip(g.chunks(len)) {
+            let sum = row_sum(if log { g } else { result });
             for ((result, &y), &g) in result.iter_mut().zip(y).zip(g) {
-                *result = if log { y.exp() } else { y * g };
+                *result = if log { g - *result * sum } else { y * (g - sum) };
             }
-            for ((result, y), g) in result.chunks_mut(len).zip(y.chunks(len)).zip(g.chunks(len)) {
-                let sum = row_sum(if log { g } else { result });
-                for ((result, &y), &g) in result.iter_mut().zip(y).zip(g) {
-                    *result = if log { g - *result * sum } else { y * (g - sum) };
-                }
-            }
-        },
-    );
+        }
+    });
 }
 
 fn forward_short<T: Real>(log: bool, len: usize, input: &[T], output: &mut [T]) {
@@ -109,25 +104,22 @@ fn forward_short<T: Real>(log: bool, len: usize, input: &[T], output: &mut [T]) 
     let (x, y) = (&mut x[..len], &mut y[..len]);
     for (input, output) in input.chunks(LANES * len).zip(output.chunks_mut(LANES * len)) {
         to_columns(input, x);
-        T::vectorize(
-            #[inline(always)]
-            || {
-                let peaks = fold_columns::<fold::Max, T>(x);
-                update(x, peaks, |x, peak| x - peak);
-                for (y, x) in y.as_flattened_mut().iter_mut().zip(x.as_flattened()) {
-                    *y = x.exp();
+        vectorize!(T, {
+            let peaks = fold_columns::<fold::Max, T>(x);
+            update(x, peaks, |x, peak| x - peak);
+            for (y, x) in y.as_flattened_mut().iter_mut().zip(x.as_flattened()) {
+                *y = x.exp();
+            }
+            let mut sums = fold_columns::<fold::Sum, T>(y);
+            if log {
+                for sum in &mut sums {
+                    *sum = sum.log();
                 }
-                let mut sums = fold_columns::<fold::Sum, T>(y);
-                if log {
-                    for sum in &mut sums {
-                        *sum = sum.log();
-                    }
-                    update(x, sums, |x, sum| x - sum);
-                } else {
-                    update(y, sums, |y, sum| y / sum);
-                }
-            },
-        );
+                update(x, sums, |x, sum| x - sum);
+            } else {
+                update(y, sums, |y, sum| y / sum);
+            }
+        });
         to_rows(if log { x } else { y }, output);
     }
 }

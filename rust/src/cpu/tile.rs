@@ -145,10 +145,7 @@ fn cast<S: Number, D: Number>(from: &[S], to: &mut [D]) {
         }
     }
     if const { matches!(S::DTYPE, DType::F32) || matches!(D::DTYPE, DType::F32) } {
-        vectorize(
-            #[inline(always)]
-            || each(from, to),
-        );
+        vectorize!(f32, { each(from, to) });
     } else {
         each(from, to);
     }
@@ -225,25 +222,19 @@ unsafe fn relocate<T: Number>(from: Tile, to: Tile, extent: Extent) {
 
 /// Three colour planes become pixels.
 fn interleave<T: Number>([a, b, c]: [&[T]; 3], pixels: &mut [T]) {
-    vectorize(
-        #[inline(always)]
-        || {
-            for (((pixel, a), b), c) in pixels.as_chunks_mut().0.iter_mut().zip(a).zip(b).zip(c) {
-                *pixel = [*a, *b, *c];
-            }
-        },
-    );
+    vectorize!(f32, {
+        for (((pixel, a), b), c) in pixels.as_chunks_mut().0.iter_mut().zip(a).zip(b).zip(c) {
+            *pixel = [*a, *b, *c];
+        }
+    });
 }
 
 fn deinterleave<T: Number>(pixels: &[T], [a, b, c]: [&mut [T]; 3]) {
-    vectorize(
-        #[inline(always)]
-        || {
-            for (((pixel, a), b), c) in pixels.as_chunks().0.iter().zip(a).zip(b).zip(c) {
-                [*a, *b, *c] = *pixel;
-            }
-        },
-    );
+    vectorize!(f32, {
+        for (((pixel, a), b), c) in pixels.as_chunks().0.iter().zip(a).zip(b).zip(c) {
+            [*a, *b, *c] = *pixel;
+        }
+    });
 }
 
 #[cfg(target_arch = "x86_64")]

@@ -78,6 +78,8 @@ fn derivatives(op: Pointwise) -> Vec<Expr> {
         Sinh => vec![g * Cosh.of([a])],
         Cosh => vec![g * Sinh.of([a])],
         Erf => vec![g * k(FRAC_2_SQRT_PI) * Exp.of([-(a * a)])],
+        Normalize => vec![g * c, -g * c, g * (a - b), g],
+        ScaledSub => vec![g * c, -g * c, g * (a - b)],
 
         Relu => vec![ReluGrad.of([g, y])],
         ReluGrad => vec![ReluGrad.of([g, b]), zero],

@@ -1,5 +1,6 @@
 //! Group normalisation of samples with one position, as in layer norm: each group is one row.
 
+use crate::cpu::isa::vectorize;
 use super::group::Groups;
 use super::rows::{PARTS, SHORT_SUM};
 use crate::base::Result;
@@ -31,26 +32,23 @@ pub fn normalize<T: Real>(
         let ((means, inv_stds), output) = &mut parts[0];
         let x = &call.x[task * rows * len..][..output.len()];
         // A pass over all rows for each step, so that no row waits for its own sums.
-        T::vectorize(
-            #[inline(always)]
-            || {
-                for (x, center) in x.chunks_exact(len).zip(means.iter_mut()) {
-                    *center = T::from_f64(mean::<fold::Sum, T>(x));
-                }
-                for (row, y) in output.chunks_exact_mut(len).enumerate() {
-                    let (x, center) = (&x[row * len..][..len], means[row]);
-                    (0..len).for_each(|i| y[i] = x[i] - center);
-                    let variance = mean::<fold::SumSquares, T>(y);
-                    inv_stds[row] = T::from_f64(1.0 / (variance + eps).sqrt());
-                }
-                let mut first = task * rows % call.groups * len;
-                for (y, &scale) in output.chunks_exact_mut(len).zip(inv_stds.iter()) {
-                    let (weight, bias) = (&call.weight[first..][..len], &bias[first..][..len]);
-                    (0..len).for_each(|i| y[i] = y[i] * scale * weight[i] + bias[i]);
-                    first = if first + len == call.channels() { 0 } else { first + len };
-                }
-            },
-        );
+        vectorize!(T, {
+            for (x, center) in x.chunks_exact(len).zip(means.iter_mut()) {
+                *center = T::from_f64(mean::<fold::Sum, T>(x));
+            }
+            for (row, y) in output.chunks_exact_mut(len).enumerate() {
+                let (x, center) = (&x[row * len..][..len], means[row]);
+                (0..len).for_each(|i| y[i] = x[i] - center);
+                let variance = mean::<fold::SumSquares, T>(y);
+                inv_stds[row] = T::from_f64(1.0 / (variance + eps).sqrt());
+            }
+            let mut first = task * rows % call.groups * len;
+            for (y, &scale) in output.chunks_exact_mut(len).zip(inv_stds.iter()) {
+                let (weight, bias) = (&call.weight[first..][..len], &bias[first..][..len]);
+                (0..len).for_each(|i| y[i] = y[i] * scale * weight[i] + bias[i]);
+                first = if first + len == call.channels() { 0 } else { first + len };
+            }
+        });
     });
 }
 
@@ -73,20 +71,17 @@ pub fn gradients<T: Real>(
         let ((totals, output), (short, terms)) =
             (&mut parts[0], scratch.split_at_mut(2 * channels));
         let (first, end) = (task * each, samples.min((task + 1) * each));
-        T::vectorize(
-            #[inline(always)]
-            || {
-                for start in (first..end).step_by(SHORT_SUM) {
-                    short.fill(T::ZERO);
-                    for sample in start..end.min(start + SHORT_SUM) {
-                        let output =
-                            output.as_mut().map(|all| &mut all[(sample - first) * channels..]);
-                        sample_gradient(call, statistics, g, sample, short, terms, output);
-                    }
-                    totals.iter_mut().zip(&*short).for_each(|(to, sum)| *to += sum.cast::<f64>());
+        vectorize!(T, {
+            for start in (first..end).step_by(SHORT_SUM) {
+                short.fill(T::ZERO);
+                for sample in start..end.min(start + SHORT_SUM) {
+                    let output =
+                        output.as_mut().map(|all| &mut all[(sample - first) * channels..]);
+                    sample_gradient(call, statistics, g, sample, short, terms, output);
                 }
-            },
-        );
+                totals.iter_mut().zip(&*short).for_each(|(to, sum)| *to += sum.cast::<f64>());
+            }
+        });
     })?;
     Ok(affine)
 }

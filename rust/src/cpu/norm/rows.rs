@@ -3,6 +3,7 @@
 //! Narrow rows are taken in groups, with the per-channel values repeated to match, so that every
 //! loop is long whatever the number of channels.
 
+use crate::cpu::isa::vectorize;
 use crate::base::Result;
 use crate::cpu::fold::{self, rows_per_group};
 use crate::cpu::memory::Buffer;
@@ -98,21 +99,18 @@ impl Rows {
         formula: impl Fn([T; I], [T; C]) -> T + Sync,
     ) {
         threads::for_each_rows(output, self.lanes, |start, output| {
-            T::vectorize(
-                #[inline(always)]
-                || {
-                    for (group, output) in output.chunks_mut(self.lanes).enumerate() {
-                        let (first, len) = (start + group * self.lanes, output.len());
-                        let (inputs, coefficients) =
-                            (window(inputs, first, len), window(coefficients, 0, len));
-                        #[expect(clippy::needless_range_loop, reason = "drops the bounds checks")]
-                        for lane in 0..len {
-                            output[lane] =
-                                formula(column(&inputs, lane), column(&coefficients, lane));
-                        }
+            vectorize!(T, {
+                for (group, output) in output.chunks_mut(self.lanes).enumerate() {
+                    let (first, len) = (start + group * self.lanes, output.len());
+                    let (inputs, coefficients) =
+                        (window(inputs, first, len), window(coefficients, 0, len));
+                    #[expect(clippy::needless_range_loop, reason = "drops the bounds checks")]
+                    for lane in 0..len {
+                        output[lane] =
+                            formula(column(&inputs, lane), column(&coefficients, lane));
                     }
-                },
-            );
+                }
+            });
         });
     }
 }
@@ -136,28 +134,25 @@ fn accumulate<T: Real, const I: usize, const C: usize>(
     totals: &mut [f64],
 ) {
     let (len, lanes) = (inputs[0].len(), short.len() / 2);
-    T::vectorize(
-        #[inline(always)]
-        || {
-            for block in (0..len).step_by(SHORT_SUM * lanes) {
-                short.fill(T::ZERO);
-                for start in (block..len.min(block + SHORT_SUM * lanes)).step_by(lanes) {
-                    let (first, second) = short.split_at_mut(lanes);
-                    let width = lanes.min(len - start);
-                    let (inputs, coefficients) =
-                        (window(inputs, start, width), window(coefficients, 0, width));
-                    add_group(
-                        inputs,
-                        coefficients,
-                        terms,
-                        &mut first[..width],
-                        &mut second[..width],
-                    );
-                }
-                totals.iter_mut().zip(&*short).for_each(|(total, sum)| *total += sum.cast::<f64>());
+    vectorize!(T, {
+        for block in (0..len).step_by(SHORT_SUM * lanes) {
+            short.fill(T::ZERO);
+            for start in (block..len.min(block + SHORT_SUM * lanes)).step_by(lanes) {
+                let (first, second) = short.split_at_mut(lanes);
+                let width = lanes.min(len - start);
+                let (inputs, coefficients) =
+                    (window(inputs, start, width), window(coefficients, 0, width));
+                add_group(
+                    inputs,
+                    coefficients,
+                    terms,
+                    &mut first[..width],
+                    &mut second[..width],
+                );
             }
-        },
-    );
+            totals.iter_mut().zip(&*short).for_each(|(total, sum)| *total += sum.cast::<f64>());
+        }
+    });
 }
 
 #[inline(always)]

@@ -69,24 +69,20 @@ impl Float for f64 {
 /// A register of floats. Making one is unsafe, since the processor must have its instruction set;
 /// holding one proves that it does.
 ///
-/// Whatever uses these methods must be `#[inline(always)]` all the way up to [`Vector::enter`].
+/// Whatever uses these methods must be `#[inline(always)]` all the way up to `compiled_for!`.
 /// Otherwise each intrinsic silently becomes a call, at a fiftieth of the speed.
 pub trait Vector: Copy {
     type Elem: Float;
     /// The vector that transposes blocks for this instruction set.
     type Square: Square<Elem = Self::Elem>;
+    /// What its methods must be compiled for, if the target does not always have it.
+    const ISA: Isa = Isa::Portable;
     const LANES: usize;
     /// Vectors in a row of the matrix product's register tile: 2 with 16 registers, 4 with 32.
     const TILE_VECTORS: usize;
 
     /// Whether `permute_quads` beats `permute`.
     const HAS_FASTER_QUADS: bool = false;
-
-    /// Runs `body` in a function that is compiled for this instruction set.
-    #[inline(always)]
-    unsafe fn enter<R>(body: impl FnOnce() -> R) -> R {
-        body()
-    }
 
     unsafe fn splat(value: Self::Elem) -> Self;
     unsafe fn load(from: Ptr<Self::Elem>) -> Self;
@@ -167,9 +163,10 @@ pub trait Square: Vector {
 /// Runs the block in a function of its own that is compiled for the vector type.
 macro_rules! compiled_for {
     ($V:ty, $body:block) => {
-        <$V as $crate::cpu::simd::Vector>::enter(
-            #[inline(always)]
-            move || $body,
+        $crate::cpu::isa::compiled_if!(
+            avx512: const { matches!(<$V>::ISA, $crate::cpu::Isa::Avx512) },
+            avx2: const { matches!(<$V>::ISA, $crate::cpu::Isa::Avx2) },
+            $crate::cpu::isa::once(#[inline(always)] move || $body)
         )
     };
 }

@@ -4,19 +4,15 @@ use std::arch::x86_64::*;
 
 use super::portable::Portable;
 use super::{Permutation, Ptr, Square, Vector};
-use crate::cpu::isa::{with_avx2, with_avx512};
+use crate::cpu::Isa;
 
 /// The methods that are one intrinsic each.
 macro_rules! intrinsics {
     (
-        $enter:ident, $splat:ident, $load:ident, $store:ident, $fma:ident,
+        $isa:ident, $splat:ident, $load:ident, $store:ident, $fma:ident,
         $($name:ident = $op:ident),*
     ) => {
-        #[inline(always)]
-        unsafe fn enter<R>(body: impl FnOnce() -> R) -> R {
-            // SAFETY: the caller vouches for the instruction set.
-            unsafe { $enter(body) }
-        }
+        const ISA: Isa = Isa::$isa;
 
         #[inline(always)]
         unsafe fn splat(value: Self::Elem) -> Self {
@@ -69,7 +65,7 @@ impl Vector for Avx2 {
     const HAS_FASTER_QUADS: bool = true;
 
     intrinsics! {
-        with_avx2, _mm256_set1_ps, _mm256_loadu_ps, _mm256_storeu_ps, _mm256_fmadd_ps,
+        Avx2, _mm256_set1_ps, _mm256_loadu_ps, _mm256_storeu_ps, _mm256_fmadd_ps,
         add = _mm256_add_ps, sub = _mm256_sub_ps, mul = _mm256_mul_ps,
         max_or_other = _mm256_max_ps, min_or_other = _mm256_min_ps
     }
@@ -158,7 +154,7 @@ impl Vector for Avx2Double {
     const TILE_VECTORS: usize = 2;
 
     intrinsics! {
-        with_avx2, _mm256_set1_pd, _mm256_loadu_pd, _mm256_storeu_pd, _mm256_fmadd_pd,
+        Avx2, _mm256_set1_pd, _mm256_loadu_pd, _mm256_storeu_pd, _mm256_fmadd_pd,
         add = _mm256_add_pd, sub = _mm256_sub_pd, mul = _mm256_mul_pd,
         max_or_other = _mm256_max_pd, min_or_other = _mm256_min_pd
     }
@@ -204,7 +200,7 @@ impl Vector for Avx512 {
     const TILE_VECTORS: usize = 4;
 
     intrinsics! {
-        with_avx512, _mm512_set1_ps, _mm512_loadu_ps, _mm512_storeu_ps, _mm512_fmadd_ps,
+        Avx512, _mm512_set1_ps, _mm512_loadu_ps, _mm512_storeu_ps, _mm512_fmadd_ps,
         add = _mm512_add_ps, sub = _mm512_sub_ps, mul = _mm512_mul_ps,
         max_or_other = _mm512_max_ps, min_or_other = _mm512_min_ps
     }
