@@ -8,6 +8,7 @@ const LEVELS: &[&[&str]] = &[
     &["base"],
     &["backend"],
     DEVICES,
+    &["plan"],
     &["storage"],
     &["tensor"],
     &["ops"],

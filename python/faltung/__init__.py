@@ -23,6 +23,7 @@ from faltung._core.grad_mode import is_grad_enabled as is_grad_enabled
 from faltung._core.grad_mode import no_grad as no_grad
 from faltung._core.grad_mode import set_grad_enabled as set_grad_enabled
 from faltung._core.printing import set_printoptions as set_printoptions
+from faltung._core.profile import profile as profile
 from faltung._core.runtime import conv_algorithm as conv_algorithm
 from faltung._core.runtime import get_num_threads as get_num_threads
 from faltung._core.runtime import set_num_threads as set_num_threads
@@ -82,6 +83,7 @@ if _typing.TYPE_CHECKING:
     from faltung import serialization as serialization
     from faltung import train as train
     from faltung import utils as utils
+    from faltung._capture.compiled import compile as compile
     from faltung._capture.frozen import freeze as freeze
     from faltung._capture.streaming import stream as stream
     from faltung._pytorch import from_torch as from_torch
@@ -102,6 +104,7 @@ if _typing.TYPE_CHECKING:
 # Imported on first use, which keeps `import faltung` quick: modules, and names within modules.
 _MODULES = "backends data distributed linalg models nn onnx optim random serialization train utils"
 _NAMES = {
+    "_capture.compiled": "compile",
     "_capture.frozen": "freeze",
     "_capture.streaming": "stream",
     "_pytorch": "from_torch",

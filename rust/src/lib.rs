@@ -30,6 +30,7 @@ pub mod cuda;
 mod graph;
 mod ops;
 pub mod optim;
+mod plan;
 mod program;
 mod replay;
 mod storage;
@@ -55,7 +56,7 @@ pub use tensor::{HookHandle, Tensor, is_grad_enabled, no_grad, set_grad_enabled}
 #[allow(missing_docs)]
 pub mod internal {
     pub use crate::backend::{Memory, Pointwise};
-    pub use crate::base::{CollectFew, Layout, Spec};
+    pub use crate::base::{CollectFew, Layout, Spec, profile};
     pub use crate::cpu::{Isa, Parallel, Team, release_spare_memory};
     pub use crate::graph::{Recorded, Recorder, RecorderOptions};
     pub use crate::ops::{
@@ -64,6 +65,7 @@ pub mod internal {
     };
     pub use crate::replay::{Recording, situation};
     pub use crate::storage::Loan;
+    pub use crate::storage::queue::{Queueing, finish as finish_queue, switch as switch_queueing};
     pub use crate::tensor::observer::is_observed;
     pub use crate::tensor::{Arg, Arithmetic, Size, Sizes, apply, apply_all};
 }

@@ -9,7 +9,7 @@ use xxhash_rust::xxh3::Xxh3;
 
 use crate::base::{Result, bail, ensure};
 use crate::cuda::{Graph, Tape};
-use crate::storage::Usage;
+use crate::storage::{Array, Usage};
 use crate::tensor::{Listener, Tensor};
 
 enum Stage {
@@ -139,12 +139,13 @@ pub fn situation(tensors: &[Tensor]) -> (u64, bool) {
 }
 
 fn placement(tensors: &[Tensor]) -> Xxh3 {
+    let address = |array: &Array| array.materialize().ok().map(|()| array.address());
     let mut hash = Xxh3::new();
     for tensor in tensors {
         let array = tensor.array();
         let pinned = tensor.grad().filter(|_| tensor.is_grad_pinned());
-        (array.address(), array.shape(), &array.layout.strides, array.dtype).hash(&mut hash);
-        (tensor.storage_id(), pinned.map(|grad| grad.array().address())).hash(&mut hash);
+        (address(&array), array.shape(), &array.layout.strides, array.dtype).hash(&mut hash);
+        (tensor.storage_id(), pinned.map(|grad| address(&grad.array()))).hash(&mut hash);
         (tensor.requires_grad(), hook_count(tensor)).hash(&mut hash);
     }
     hash

@@ -37,6 +37,20 @@ def conv_algorithm(name: str) -> Iterator[None]:
         _native.set_conv_algorithm(previous)
 
 
+@contextmanager
+def queueing(*, shared: bool = False) -> Iterator[None]:
+    """A context in which this thread's CPU kernels wait, and run fused when a value is needed.
+
+    `shared` promises that no other library writes to memory that tensors show meanwhile.
+    """
+    previous = _native.set_queueing(2 if shared else 1)
+    try:
+        yield
+    finally:
+        _native.set_queueing(previous)
+        _native.finish_queue()
+
+
 def use_deterministic_algorithms(mode: bool, *, warn_only: bool = False) -> None:
     """Has nothing to switch: every algorithm in faltung is deterministic."""
 

@@ -72,6 +72,8 @@ class Encoder:
             return value
         if isinstance(value, int | float | str) and not isinstance(value, enum.Enum | np.generic):
             return _scalar(value)
+        if isinstance(value, Module):
+            value = getattr(value, "_uncompiled", value)
         if id(value) in self._seen:
             return {"type": "reference", "to": self._seen[id(value)][0]}
         check_depth(path)

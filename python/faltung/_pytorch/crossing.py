@@ -10,6 +10,7 @@ import torch
 
 from faltung import _native
 from faltung._core.precision import autocast_as
+from faltung._core.runtime import queueing
 from faltung._core.tensor import Tensor
 from faltung._pytorch.vocabulary import DTYPES, shared
 
@@ -151,7 +152,8 @@ class _Crossing(torch.autograd.Function):  # type: ignore[misc]
                 elif is_needed:
                     leaves[position].requires_grad = True
         with _as_guest(with_history):
-            results = compute(leaves)
+            with queueing(shared=True):
+                results = compute(leaves)
             # Always a copy, so that a write to it cannot reach what the gradients need.
             outputs = tuple(_copied(values, make(values._shape)) for values, make in results)
         ctx.set_materialize_grads(False)

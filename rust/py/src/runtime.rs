@@ -1,7 +1,7 @@
 //! Threads, instruction sets and the choice of convolution algorithm.
 
 use faltung::ConvAlgorithm;
-use faltung::internal::{Isa, Parallel, Team};
+use faltung::internal::{Isa, Parallel, Queueing, Team, profile, switch_queueing};
 use pyo3::prelude::*;
 
 use crate::args::{Int, bad_value};
@@ -25,6 +25,28 @@ fn lend_threads(size: usize, parallel: usize) {
     }
 }
 
+/// 0 runs this thread's kernels at once, 1 queues them, and 2 also those that read the memory of
+/// other libraries. Returns the number from before.
+#[pyfunction]
+#[pyo3(signature = (level, /))]
+fn set_queueing(level: usize) -> usize {
+    const LEVELS: [Option<Queueing>; 3] = [None, Some(Queueing::Own), Some(Queueing::Shared)];
+    let before = switch_queueing(LEVELS[level.min(2)]);
+    LEVELS.iter().take_while(|known| **known != before).count()
+}
+
+#[pyfunction]
+fn is_profiling() -> bool {
+    profile::is_on()
+}
+
+/// Returns the name and the seconds of each step since the last call.
+#[pyfunction]
+#[pyo3(signature = (is_on, /))]
+fn set_profiling(is_on: bool) -> Vec<profile::Entry> {
+    profile::switch(is_on)
+}
+
 #[pyfunction]
 fn get_isa() -> &'static str {
     Isa::current().name()
@@ -46,10 +68,14 @@ const ALGORITHMS: &[(&str, ConvAlgorithm)] = &[
 ];
 
 functions! {
-    others: get_num_threads, lend_threads, get_isa, available_isas;
+    others: get_num_threads, lend_threads, get_isa, available_isas, set_queueing, is_profiling, set_profiling;
 
     fn set_num_threads(count: Int) -> () {
         faltung::set_num_threads(count.size("set_num_threads", "the number")?)
+    }
+
+    fn finish_queue() -> () {
+        faltung::internal::finish_queue()
     }
 
     fn set_isa(name: &str) -> () {

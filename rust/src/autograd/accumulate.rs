@@ -1,6 +1,7 @@
 //! Adding gradients up, in memory that is already there wherever nobody can tell.
 
 use crate::base::{Layout, Result, Tuple, ensure};
+use crate::storage::Array;
 use crate::tensor::{Edge, Tensor, is_grad_enabled};
 
 /// Gives a gradient the shape, dtype and device of the value that it is the gradient of.
@@ -25,6 +26,9 @@ pub fn conform(source: &str, gradient: Tensor, edge: &Edge) -> Result<Tensor> {
 
 /// The sum of two gradients of one value.
 pub fn sum(a: Tensor, b: Tensor) -> Result<Tensor> {
+    if a.inspect(Array::is_queued) || b.inspect(Array::is_queued) {
+        return a.add(&b);
+    }
     let (total, other) = match a.into_unique() {
         Ok(a) => (a, b),
         Err(a) => match b.into_unique() {

@@ -9,6 +9,7 @@ use super::BackwardOptions;
 use super::accumulate::{collect, conform, sum};
 use crate::base::{CollectFew, Result};
 use crate::ops::Alias;
+use crate::storage::queue;
 use crate::tensor::{
     Arg, Backward, Edge, GradMode, Gradients, Inputs, Listener, Node, Operator, Tensor, apply,
     is_grad_enabled, observer,
@@ -64,11 +65,19 @@ impl Pass {
         let entries = reachable(seeds.iter().map(|(edge, _)| edge), oldest.unwrap_or(0));
         let mut pass = Self { entries, goal, retain_graph: options.retain_graph, results: vec![] };
         pass.mark_wanted();
-        for (edge, gradient) in seeds {
-            pass.deliver("the caller", gradient, &edge)?;
+        let queueing = pass.entries.iter().filter_map(|entry| entry.node.queueing).min();
+        match queueing.filter(|_| queue::current().is_none()) {
+            None => pass.visit_all(seeds)?,
+            mode => queue::in_mode(mode, || pass.visit_all(seeds)).and(queue::finish())?,
         }
-        (0..pass.entries.len()).try_for_each(|index| pass.visit(index))?;
         Ok(pass.results)
+    }
+
+    fn visit_all(&mut self, seeds: Vec<(Edge, Tensor)>) -> Result<()> {
+        for (edge, gradient) in seeds {
+            self.deliver("the caller", gradient, &edge)?;
+        }
+        (0..self.entries.len()).try_for_each(|index| self.visit(index))
     }
 
     fn find(&self, edge: &Edge) -> Option<usize> {

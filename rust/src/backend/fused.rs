@@ -1,6 +1,7 @@
 //! What a convolution can do on top of its sums.
 
 use std::any::Any;
+use std::ops::Range;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -26,7 +27,10 @@ type Packed = Arc<dyn Any + Send + Sync>;
 
 /// The forms in which a backend keeps one weight from call to call.
 #[derive(Default)]
-pub struct PackedWeights(Mutex<Vec<(Vec<usize>, Packed)>>);
+pub struct PackedWeights {
+    forms: Mutex<Vec<(Vec<usize>, Packed)>>,
+    parts: Mutex<Vec<(Range<usize>, Arc<Self>)>>,
+}
 
 impl PackedWeights {
     /// Inputs of other sizes can call for other forms, but those must not pile up.
@@ -38,14 +42,25 @@ impl PackedWeights {
         key: &[usize],
         pack: impl FnOnce() -> Result<T>,
     ) -> Result<Arc<T>> {
-        let found = self.0.lock().iter().find(|(known, _)| known == key).map(|(_, p)| p.clone());
+        let found = self.forms.lock().iter().find(|(known, _)| known == key).map(|(_, p)| p.clone());
         if let Some(packed) = found.and_then(|packed| packed.downcast().ok()) {
             return Ok(packed);
         }
-        let (packed, mut forms) = (Arc::new(pack()?), self.0.lock());
+        let (packed, mut forms) = (Arc::new(pack()?), self.forms.lock());
         forms.retain(|(known, _)| known != key);
         forms.truncate(Self::MOST - 1);
         forms.insert(0, (key.to_vec(), packed.clone()));
         Ok(packed)
+    }
+
+    /// The forms of the weights of some channels.
+    pub fn part(&self, channels: Range<usize>) -> Arc<Self> {
+        let mut parts = self.parts.lock();
+        let known = parts.iter().position(|(known, _)| *known == channels);
+        let index = known.unwrap_or_else(|| {
+            parts.push((channels, Arc::default()));
+            parts.len() - 1
+        });
+        parts[index].1.clone()
     }
 }

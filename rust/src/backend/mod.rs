@@ -16,12 +16,14 @@
 
 mod args;
 mod axes;
+mod chain;
 mod fused;
 mod pointwise;
 mod view;
 
 pub use args::*;
 pub use axes::{Axes, Axis};
+pub use chain::{Chain, Constant, Link, Term};
 pub use fused::{ConvFusion, PackedWeights};
 pub(crate) use pointwise::pointwise_table;
 pub use pointwise::{Domain, Pointwise};

@@ -83,8 +83,12 @@ pub struct ConvAxis {
 }
 
 impl ConvAxis {
-    const UNIT: Self =
+    pub(crate) const UNIT: Self =
         Self { input: 1, output: 1, kernel: 1, stride: 1, dilation: 1, padding: [0; 2] };
+
+    pub(crate) fn is_pointwise(&self) -> bool {
+        (self.kernel, self.stride, self.padding[0], self.output) == (1, 1, 0, self.input)
+    }
 }
 
 /// A convolution over `D` spatial axes whose sizes are known to fit together.
@@ -102,6 +106,15 @@ pub struct ParamsConv<const D: usize> {
 pub type ParamsConv1D = ParamsConv<1>;
 /// A checked convolution over `(N, C, H, W)`.
 pub type ParamsConv2D = ParamsConv<2>;
+
+impl ParamsConv2D {
+    /// A dense layer, as one tap on a row of pixels. No size may be 0.
+    pub(crate) fn dense(pixels: usize, in_channels: usize, out_channels: usize) -> Self {
+        let axes = [ConvAxis::UNIT, ConvAxis { input: pixels, output: pixels, ..ConvAxis::UNIT }];
+        let algorithm = ConvAlgorithm::Direct;
+        Self { batch: 1, in_channels, out_channels, groups: 1, axes, algorithm }
+    }
+}
 
 /// Why some sizes do not fit, before the op and its arguments are added to the message.
 type Checked<T> = std::result::Result<T, String>;
@@ -282,6 +295,22 @@ impl<const D: usize> ParamsConv<D> {
 
     fn shape(&self, leading: [usize; 2], size: impl Fn(&ConvAxis) -> usize) -> Dims {
         dims(D + 2, |axis| if axis < 2 { leading[axis] } else { size(&self.axes[axis - 2]) })
+    }
+
+    /// The same with other sizes along the batch and one axis, which the caller has made to fit.
+    pub(crate) fn resized(mut self, batch: usize, index: usize, axis: ConvAxis) -> Self {
+        (self.batch, self.axes[index]) = (batch, axis);
+        self
+    }
+
+    /// The same for other numbers of input channels, output channels and groups.
+    pub(crate) fn with_channels(self, [in_channels, out_channels, groups]: [usize; 3]) -> Self {
+        Self { in_channels, out_channels, groups, ..self }
+    }
+
+    /// Whether each output pixel comes from its own input pixel alone.
+    pub(crate) fn is_pointwise(&self) -> bool {
+        self.axes.iter().all(ConvAxis::is_pointwise)
     }
 
     /// The form that kernels take, in which 1-D is 2-D of height one.

@@ -54,7 +54,7 @@ pub fn broadcast_shapes(op: &str, a: &[usize], b: &[usize]) -> Result<Dims> {
 }
 
 /// Element `i` lies at `offset + Σ i[axis] * strides[axis]`, counted in elements.
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Debug, PartialEq, Eq, Hash)]
 #[allow(missing_docs)]
 pub struct Layout {
     pub shape: Dims,

@@ -10,6 +10,7 @@ mod layout;
 mod philox;
 mod pool;
 mod process;
+pub mod profile;
 mod resample;
 mod spec;
 

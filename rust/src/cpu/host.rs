@@ -33,6 +33,16 @@ pub fn dense_mut<'a, T: Plain>(view: ViewMut<'a>) -> &'a mut [T] {
     unsafe { std::slice::from_raw_parts_mut(view.address().cast(), view.numel()) }
 }
 
+/// The rows of an output `(2, len)`, each of which is dense.
+pub fn two_rows<'a, T: Plain>(view: ViewMut<'a>) -> [&'a mut [T]; 2] {
+    let (&[2, len], &[step, inner]) = (view.shape(), view.strides()) else { panic!("not two rows") };
+    assert!(size_of::<T>() == view.dtype().size() && (inner == 1 || len == 1));
+    // SAFETY: the view is exclusive for `'a`, and no two of its elements share an address.
+    [0, step].map(|first| unsafe {
+        std::slice::from_raw_parts_mut(view.address().cast::<T>().add(first), len)
+    })
+}
+
 /// Evaluates `$body` with `$T` naming the float type of `$dtype`.
 macro_rules! with_float {
     ($dtype:expr, $T:ident => $body:expr) => {

@@ -20,11 +20,11 @@ use crate::backend::Memory;
 use crate::base::{PerProcess, Result, error};
 
 /// One cache line, and one AVX-512 vector.
-const ALIGN: usize = 64;
+pub(super) const ALIGN: usize = 64;
 /// Smaller blocks come from the system allocator, which keeps them mapped.
 const POOLED_FROM: usize = 16 << 10;
 const SEGMENT: usize = 64 << 20;
-const HUGE_PAGE: usize = 2 << 20;
+pub(super) const HUGE_PAGE: usize = 2 << 20;
 const KEEP_UNUSED: Duration = Duration::from_secs(10);
 
 static HEAP: PerProcess<Mutex<Heap>> = PerProcess::new(Mutex::default);
@@ -146,15 +146,21 @@ fn small(len: usize) -> Layout {
 }
 
 /// Straight from the system: a global allocator may go to lengths to avoid failing.
-fn map_segment(len: usize) -> Option<usize> {
+pub(super) fn map_segment(len: usize) -> Option<usize> {
     let layout = Layout::from_size_align(len.max(1), HUGE_PAGE).ok()?;
     // SAFETY: the size is not 0.
-    nonzero(unsafe { System.alloc(layout) })
+    let start = nonzero(unsafe { System.alloc(layout) })?;
+    #[cfg(target_os = "linux")]
+    // SAFETY: the range is ours, and the advice changes no contents.
+    unsafe {
+        libc::madvise(start as *mut _, len, libc::MADV_HUGEPAGE)
+    };
+    Some(start)
 }
 
 /// # Safety
 /// `map_segment(len)` must have returned `start`, and nothing may use it any more.
-unsafe fn unmap_segment(start: usize, len: usize) {
+pub(super) unsafe fn unmap_segment(start: usize, len: usize) {
     // SAFETY: the caller's promise; the layout was valid when it was allocated.
     unsafe {
         System.dealloc(start as *mut u8, Layout::from_size_align_unchecked(len.max(1), HUGE_PAGE));
@@ -231,11 +237,6 @@ impl Heap {
             .into_iter()
             .find_map(|len| Some((len, map_segment(len)?)))?;
         self.starved = len < SEGMENT;
-        #[cfg(target_os = "linux")]
-        // SAFETY: the range is ours, and the advice changes no contents.
-        unsafe {
-            libc::madvise(start as *mut _, len, libc::MADV_HUGEPAGE)
-        };
         self.segments.insert(start, Segment { len, unused_since: None });
         self.list(start, len);
         Some((len, start))

@@ -1,6 +1,7 @@
 //! The CPU backend.
 
 mod blend;
+mod chain;
 mod conv;
 mod exact;
 mod float_mode;
@@ -22,6 +23,7 @@ mod pool;
 mod random;
 mod reduce;
 mod response_norm;
+mod scratch;
 mod simd;
 mod softmax;
 mod team;
@@ -29,11 +31,13 @@ mod team;
 mod tests;
 mod threads;
 mod tile;
+mod tiling;
 
 pub use isa::Isa;
 pub use memory::{Block, release_spare_memory};
+pub use scratch::Scratch;
 pub use team::{Parallel, Team};
-pub use threads::{num_threads, set_num_threads};
+pub use threads::{num_threads, set_num_threads, share, try_for_each};
 
 /// The host. Each family's file adds its kernels as methods.
 pub struct Cpu;

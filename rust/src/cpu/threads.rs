@@ -10,17 +10,17 @@ use std::any::Any;
 use std::cell::Cell;
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::exact::Check;
 use super::float_mode::FloatMode;
 use super::host::Plain;
-use super::memory::{Buffer, room_for};
+use super::memory::room_for;
+use super::scratch::Scratch;
 use super::team::Team;
 use crate::base::{PerProcess, Result, ensure};
 
@@ -42,6 +42,10 @@ thread_local!(static IN_TASK: Cell<bool> = const { Cell::new(false) });
 /// How many threads an op may use, its caller's included. By default that is as many CPUs as
 /// the process may use.
 pub fn num_threads() -> usize {
+    // A kernel that runs as a task of another has its thread alone.
+    if IN_TASK.get() {
+        return 1;
+    }
     if let Some(team) = Team::lent() {
         return team.size.clamp(1, MAX_THREADS);
     }
@@ -72,7 +76,7 @@ pub fn share(len: usize, index: usize, parts: usize) -> Range<usize> {
 
 /// Runs `task(0..count)`. A single task, or a call from inside a task, runs on the spot.
 pub fn for_each(count: usize, task: impl Fn(usize) + Sync) {
-    run(count, width(count), &|index, _| task(index));
+    run(count, &task);
 }
 
 /// Runs `task(index, chunk)` on each run of `len` items.
@@ -98,24 +102,24 @@ pub fn for_each_rows<T: Send>(items: &mut [T], len: usize, task: impl Fn(usize, 
     for_each_chunk(items, len, |index, rows| task(index * len, rows));
 }
 
+/// Runs tasks that can fail, and returns one of their errors.
+pub fn try_for_each(count: usize, task: &(dyn Fn(usize) -> Result<()> + Sync)) -> Result<()> {
+    let failure = OnceLock::new();
+    run(count, &|index| {
+        if let Err(error) = task(index) {
+            _ = failure.set(error);
+        }
+    });
+    failure.into_inner().map_or(Ok(()), Err)
+}
+
 /// Like `for_each`, and lends each task `len` aligned elements that hold anything.
 pub fn for_each_with_scratch<T: Plain>(
     count: usize,
     len: usize,
     task: impl Fn(usize, &mut [T]) + Sync,
 ) -> Result<()> {
-    if Check::wanted().is_some() {
-        for_each(count, |index| task(index, &mut Buffer::new(len).expect("memory for a check")));
-        return Ok(());
-    }
-    // Whole pairs of cache lines, so that neighbours do not contend.
-    let padded = len.max(1).checked_next_multiple_of(128 / size_of::<T>()).unwrap_or(usize::MAX);
-    let threads = width(count);
-    let mut scratch = Buffer::<T>::new(threads.saturating_mul(padded))?;
-    let chunks = Chunks::new(&mut scratch, padded);
-    // SAFETY: a seat belongs to one thread, which runs one task at a time.
-    run(count, threads, &|index, seat| task(index, &mut unsafe { chunks.get(seat) }[..len]));
-    Ok(())
+    try_for_each(count, &|index| Scratch::new(len).map(|mut scratch| task(index, &mut scratch)))
 }
 
 /// `for_each_chunk` and `for_each_with_scratch` in one.
@@ -158,16 +162,12 @@ impl<'a, T> Chunks<'a, T> {
     }
 }
 
-fn width(count: usize) -> usize {
-    if count < 2 || IN_TASK.get() { 1 } else { count.min(num_threads()) }
-}
+type Task<'a> = dyn Fn(usize) + Sync + 'a;
 
-/// Takes a task's index and the seat, below the job's width, of the thread that runs it.
-type Task<'a> = dyn Fn(usize, usize) + Sync + 'a;
-
-fn run(count: usize, width: usize, task: &Task) {
+fn run(count: usize, task: &Task) {
+    let width = if count < 2 { 1 } else { count.min(num_threads()) };
     if width == 1 {
-        return (0..count).for_each(|index| task(index, 0));
+        return (0..count).for_each(task);
     }
     // SAFETY: only the lifetime changes, and `Job::work` answers for using the pointer.
     let task = unsafe { std::mem::transmute::<*const Task, *const Task<'static>>(task) };
@@ -239,7 +239,7 @@ impl Job {
             while let Some(index) = share.claim() {
                 // SAFETY: `run` keeps the task alive until every claimed index is finished.
                 let task = unsafe { &*self.task };
-                if let Err(payload) = catch_unwind(AssertUnwindSafe(|| task(index, seat))) {
+                if let Err(payload) = catch_unwind(AssertUnwindSafe(|| task(index))) {
                     *self.panic.lock() = Some(payload);
                 }
                 done += 1;

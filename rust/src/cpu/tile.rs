@@ -77,9 +77,14 @@ impl Stage {
     }
 
     #[inline(always)]
+    pub fn address(&mut self) -> *mut u8 {
+        self.0.as_mut_ptr().cast()
+    }
+
+    #[inline(always)]
     pub fn tile(&mut self, dtype: DType, extent: Extent) -> Tile {
         assert!(extent.len() <= TILE);
-        Tile::dense(self.0.as_mut_ptr().cast(), dtype, extent.columns)
+        Tile::dense(self.address(), dtype, extent.columns)
     }
 }
 

@@ -5,15 +5,19 @@ use crate::base::{
     DType, Device, Dims, ErrorKind, Layout, Result, Spec, Tuple, bail, ensure, error,
 };
 use crate::ops::Op;
-use crate::tensor::{Arg, Inputs, Measure, Output};
+use crate::tensor::{Arg, Inputs, Measure, Operator, Output};
 
 /// The op with the values that its formulas have for these shapes.
 pub fn bound(op: &Op, measure: Measure) -> Result<Op> {
     let mut op = op.clone();
+    bind(&mut *op, measure).map(|()| op)
+}
+
+pub fn bind(op: &mut dyn Operator, measure: Measure) -> Result<()> {
     for size in op.sizes() {
         *size = size.evaluate(measure)?.into();
     }
-    Ok(op)
+    Ok(())
 }
 
 /// The shape and dtype of a node's result.

@@ -6,7 +6,7 @@ mod open_axes;
 mod recorder;
 mod recording;
 
-pub use infer::bound;
+pub use infer::{bind, bound};
 pub use recorder::{Recorded, Recorder, RecorderOptions};
 
 use std::collections::BTreeMap;

@@ -84,10 +84,12 @@ impl Recorder {
             outputs.iter().map(|output| tracker.value(output)).collect::<Result<Vec<_>>>()?;
         let mut named = HashMap::<_, Vec<_>>::new();
         for (name, weight) in weights {
+            weight.array().materialize()?;
             named.entry(weight.array().address()).or_default().push((name, weight.array()));
         }
         let name = |value: usize, array: &Array| {
-            let mut alike = named.get(&array.address()).into_iter().flatten();
+            let address = array.materialize().ok().map(|()| array.address());
+            let mut alike = address.and_then(|address| named.get(&address)).into_iter().flatten();
             let found = alike.rfind(|(_, weight)| weight.coincides(array));
             found.map_or(format!("constant:{value}"), |(name, _)| (*name).clone())
         };

@@ -5,8 +5,9 @@ use std::sync::Arc;
 use super::elementwise::map;
 use super::fusion::{Affine, Masked, Normalized};
 use super::prelude::*;
+use super::queued_norm;
 use crate::backend::{NormGradients, Pointwise, RunningStatistics};
-use crate::storage::Input;
+use crate::storage::{Backend, Input};
 
 const OP: &str = "batch_norm";
 
@@ -106,7 +107,8 @@ impl BatchNorm {
             ]);
         }
         let running = history.as_ref().map(|[(_, mean), (_, variance)]| (Out(mean), Out(variance)));
-        let args = (input, Out(&affine.mean), Out(&affine.inv_std), running);
+        let (moments, count) = (queued_norm::moments(input)?, input.layout.numel() / input.shape()[1]);
+        let args = (moments.as_ref().unwrap_or(input), Out(&affine.mean), Out(&affine.inv_std), running);
         launch(OP, args, |backend, (x, mean, inv_std, running)| {
             let running = running.zip(self.momentum);
             let running = running.map(|((mean, variance), momentum)| RunningStatistics {
@@ -114,7 +116,13 @@ impl BatchNorm {
                 variance,
                 momentum,
             });
-            kernel!(backend.batch_statistics(x, self.eps, mean, inv_std, running))
+            match backend {
+                Backend::Cpu(cpu) if moments.is_some() => {
+                    cpu.statistics_of_moments(x, count, self.eps, [mean, inv_std], running);
+                    Ok(())
+                }
+                _ => kernel!(backend.batch_statistics(x, self.eps, mean, inv_std, running)),
+            }
         })?;
         history.into_iter().flatten().try_for_each(|(home, values)| home.copy_from(&values))
     }
@@ -173,6 +181,7 @@ impl Operator for BatchNorm {
     fn run(&self, inputs: &Inputs<Array>, outputs: &[Array]) -> Result<()> {
         let input = inputs.get(0)?.clone();
         let affine = self.affine(&outputs[1], input.shape()[1]);
+        outputs[1].materialize()?;
         for (index, copy) in [(1, &affine.weight), (2, &affine.bias)] {
             copy.iter().try_for_each(|copy| Out(copy).copy_from(inputs.get(index)?))?;
         }
@@ -184,6 +193,9 @@ impl Operator for BatchNorm {
             map(Pointwise::Rsqrt, dtype, &[Input::Array(sum.clone())], Out(sum))?;
         } else if !input.is_empty() {
             self.measure(inputs, &affine)?;
+        }
+        if queued_norm::normalize(&input, &affine, &outputs[0])? {
+            return Ok(());
         }
         outputs[0].defer(Normalized { input, affine: affine.into(), residual: None })
     }
@@ -253,6 +265,9 @@ impl Operator for BatchNormGrad {
         let (input, grad) = (inputs.get(0)?, inputs.get(1)?);
         if input.is_empty() {
             return outputs.iter().try_for_each(|output| Out(output).fill(0));
+        }
+        if queued_norm::gradients([input, grad], &self.affine, self.from_batch, outputs)? {
+            return Ok(());
         }
         let masked =
             grad.recipe::<Masked>().filter(|m| m.mask.affine.mean.coincides(&self.affine.mean));

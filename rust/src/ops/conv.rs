@@ -15,6 +15,10 @@ pub fn set_conv_algorithm(algorithm: ConvAlgorithm) -> ConvAlgorithm {
     ALGORITHM.replace(algorithm)
 }
 
+pub fn conv_algorithm() -> ConvAlgorithm {
+    ALGORITHM.get()
+}
+
 /// [`Padding`] for any number of axes.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]

@@ -2,8 +2,10 @@
 //! the other two.
 
 use std::borrow::Cow;
+use std::sync::Arc;
 
 use super::prelude::*;
+use super::queued::{self, Extras};
 use super::{Alias, Cast, Permute, Reshape};
 use crate::backend::{ConvFusion, PackedWeights, Role};
 use crate::base::{ParamsConv2D, dims};
@@ -31,7 +33,7 @@ pub struct Epilogue<'a> {
     /// Laid out like the output.
     pub residual: Option<&'a Array>,
     pub clamp: Option<[f64; 2]>,
-    pub packed: Option<&'a PackedWeights>,
+    pub packed: Option<&'a Arc<PackedWeights>>,
 }
 
 /// Takes the sources of its role and, unless that is the weight, perhaps a bias.
@@ -132,9 +134,14 @@ impl Pass {
             return Out(&y).fill_channels(bias, 1);
         }
         let residual = residual.map(|residual| self.for_kernel(self.role, residual));
+        let transposed = self.role == Role::Input;
+        let extras = Extras { bias, residual: residual.as_deref(), clamp, packed };
+        if queued::is_on(&y) && queued::conv(self.params, transposed, [&x, &weight, &y], extras)? {
+            return Ok(());
+        }
         let args = (&*x, &*weight, bias, residual.as_deref(), Out(&y));
         launch(self.op, args, |backend, (x, w, bias, residual, y)| {
-            let transposed = self.role == Role::Input;
+            let packed = packed.map(|forms| &**forms);
             let fusion = ConvFusion { transposed, bias, residual, clamp, packed };
             kernel!(backend.conv(&self.params, x, w, fusion, y))
         })
@@ -147,6 +154,12 @@ impl Pass {
             return outputs.iter().try_for_each(|output| Out(output).fill(0));
         }
         let weights = self.for_kernel(Role::Weight, &outputs[0]);
+        if queued::is_on(&weights) {
+            let results = [&*weights].into_iter().chain(outputs.get(1)).collect_few::<[_; 2]>();
+            if queued::weight_grad(self.params, [&x, &dy], &results)? {
+                return Ok(());
+            }
+        }
         launch(
             self.op,
             (&*x, &*dy, Out(&weights), outputs.get(1).map(Out)),

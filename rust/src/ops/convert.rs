@@ -30,7 +30,7 @@ impl Operator for Cast {
 
     fn run(&self, inputs: &Inputs<Array>, outputs: &[Array]) -> Result<()> {
         let (input, output) = (inputs.get(0)?, &outputs[0]);
-        match self.is_lazy && input.layout.matches(&output.layout) {
+        match self.is_lazy && !input.is_queued() && input.layout.matches(&output.layout) {
             true => output.defer(LazyCopy(input.clone())),
             false => Out(output).copy_from(input),
         }

@@ -2,7 +2,7 @@
 
 use super::operand::{promoted, result_order};
 use super::prelude::*;
-use super::{Operand, derivative, fusion, pool_grad};
+use super::{Operand, derivative, fusion, pool_grad, queued};
 use crate::backend::{Domain, Pointwise};
 use crate::base::broadcast_shapes;
 use crate::storage::{Input, launch_as_stored};
@@ -80,7 +80,7 @@ impl Operator for Elementwise {
 
     fn run(&self, inputs: &Inputs<Array>, outputs: &[Array]) -> Result<()> {
         let (op, output) = (self.name, &outputs[0]);
-        let is_new = inputs.optional(0).is_some_and(|first| first.address() != output.address());
+        let is_new = inputs.optional(0).is_some_and(|first| !first.starts_with(output));
         if is_new && (fusion::run(op, inputs, output)? || pool_grad::mask(op, inputs, output)?) {
             return Ok(());
         }
@@ -138,6 +138,9 @@ impl Elementwise {
 
 /// The kernel, for inputs that have the output's shape.
 pub(super) fn map(op: Pointwise, compute: DType, inputs: &[Input], output: Out) -> Result<()> {
+    if queued::is_on(output.0) && compute == DType::F32 && queued::map(op, inputs, output.0)? {
+        return Ok(());
+    }
     let args = (inputs.iter().collect_few::<[_; 4]>(), output);
     launch_as_stored(op.name(), args, |backend, (inputs, output)| {
         kernel!(backend.map(op, compute, &inputs, output))
@@ -238,7 +241,9 @@ impl Tensor {
         let mut args = [self.into()].into_iter().chain(others).collect_few();
         let op = simplified(op, &mut args);
         let name = op.name;
-        self.write(op, &args, |inputs| fusion::applies(name, inputs))
+        self.write(op, &args, |inputs| {
+            fusion::applies(name, inputs) || inputs.optional(0).is_some_and(Array::is_queued)
+        })
     }
 
     /// Adds to its values.

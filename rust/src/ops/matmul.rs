@@ -1,6 +1,7 @@
 //! Matrix products.
 
 use super::prelude::*;
+use super::queued;
 use crate::base::broadcast_shapes;
 
 /// The shape of the product of two shapes.
@@ -50,7 +51,11 @@ fn multiply(left: &Array, right: &Array, bias: Option<&Array>, output: &Array) -
         let all = array.broadcast_to("matmul", &[batch, matrix].concat())?;
         all.reshaped(&[batch.iter().product(), matrix[0], matrix[1]])
     };
-    let args = (&stack(left)?, &stack(right)?, bias, Out(&stack(output)?));
+    let (left, right, output) = (stack(left)?, stack(right)?, stack(output)?);
+    if queued::is_on(&output) && queued::matmul([&left, &right, &output], bias)? {
+        return Ok(());
+    }
+    let args = (&left, &right, bias, Out(&output));
     launch("matmul", args, |backend, (a, b, bias, y)| kernel!(backend.matmul(a, b, bias, y)))
 }
 

@@ -22,6 +22,8 @@ mod pool;
 mod pool_grad;
 mod prelude;
 mod prob_pool;
+mod queued;
+mod queued_norm;
 mod random;
 mod reduce;
 mod resample;
@@ -39,7 +41,7 @@ use std::ops::{Deref, DerefMut};
 use serde::{Deserialize, Serialize};
 
 pub use self::batch_norm::{BatchNorm, BatchNormOptions};
-pub use self::conv::{Conv, ConvPadding, set_conv_algorithm};
+pub use self::conv::{Conv, ConvPadding, conv_algorithm, set_conv_algorithm};
 pub use self::conv_pass::Epilogue;
 pub use self::convert::{Alias, Cast};
 pub use self::create::{ForeignMemory, Full};
@@ -51,9 +53,11 @@ pub use self::matmul::Linear;
 pub use self::operand::{Operand, promoted, result_type};
 pub use self::pool::{AvgPool, MaxPool, Sliding, Windows};
 pub use self::prob_pool::PoolNoise;
+pub use self::reduce::Summary;
 pub use self::resample::{Pad, Resize};
 pub use self::reshape::{Expand, Permute, Reshape};
 pub use self::response_norm::{Neighbourhood, ResponseNormOptions};
+pub use self::sample_norm::SampleNorm;
 pub use self::slice::{Overwrite, Select, Slice, Split};
 use crate::tensor::Operator;
 
@@ -127,6 +131,6 @@ recordable! {
     AvgPool(AvgPool) if |pool| pool.windows.sliding().is_some(),
     AdaptiveAvgPool(AvgPool),
     BatchNorm(BatchNorm),
-    GroupNorm(sample_norm::SampleNorm) if |norm| norm.axes.is_none(),
-    LayerNorm(sample_norm::SampleNorm),
+    GroupNorm(SampleNorm) if |norm| norm.axes.is_none(),
+    LayerNorm(SampleNorm),
 }

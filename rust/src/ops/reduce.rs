@@ -3,12 +3,13 @@
 use super::elementwise;
 use super::elementwise::map;
 use super::prelude::*;
+use super::queued;
 use crate::backend::{Pointwise, Reduction};
 use crate::storage::{Input, launch_as_stored};
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-enum Summary {
+pub enum Summary {
     Sum,
     SumSquares,
     Prod,
@@ -24,12 +25,12 @@ enum Summary {
 /// One number for all the elements along some axes.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Reduce {
-    name: Summary,
+    pub name: Summary,
     pub axes: SmallVec<[isize; 4]>,
     /// Whether those axes stay, at size 1.
     pub keep: bool,
     /// What a variance takes from the count that it divides by.
-    correction: f64,
+    pub correction: f64,
     /// The result with those axes kept.
     #[serde(skip)]
     kept: Option<Layout>,
@@ -123,6 +124,12 @@ impl Operator for Reduce {
 
     fn run(&self, inputs: &Inputs<Array>, outputs: &[Array]) -> Result<()> {
         let (input, output) = (inputs.get(0)?, outputs[0].with_layout(self.kept().clone()));
+        if let Summary::Sum | Summary::Mean = self.name {
+            let divisor = if self.name == Summary::Mean { self.count } else { 1 };
+            if queued::is_on(&output) && !input.is_empty() && queued::sums(input, &output, divisor)? {
+                return Ok(());
+            }
+        }
         let (op, last) = match self.name {
             Summary::Argmax | Summary::Argmin => return self.positions(input, &outputs[0]),
             Summary::Sum => return self.fold(Reduction::Sum, input, &output),

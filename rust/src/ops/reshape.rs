@@ -10,6 +10,12 @@ pub struct Reshape {
     pub sizes: Sizes,
 }
 
+impl Reshape {
+    pub fn shape_for(&self, present: &[usize]) -> Result<Dims> {
+        resolved("reshape", present, &self.sizes)
+    }
+}
+
 impl Operator for Reshape {
     fn name(&self) -> &str {
         "reshape"
@@ -17,19 +23,20 @@ impl Operator for Reshape {
 
     fn infer(&mut self, inputs: &Inputs<&Spec>) -> Result<Outputs> {
         let input = inputs.get(0)?;
-        let shape = resolved("reshape", input.shape(), &self.sizes)?;
+        let shape = self.shape_for(input.shape())?;
         match input.layout.reshape(&shape) {
             Some(layout) => view_output(layout),
-            None => new_output(input.sibling(&shape, &Layout::row_major(shape.len()))?),
+            None => new_output(input.sibling(&shape, &order_of_copy(&input.layout, &shape))?),
         }
     }
 
     fn run(&self, inputs: &Inputs<Array>, outputs: &[Array]) -> Result<()> {
         let (input, output) = (inputs.get(0)?, &outputs[0]);
-        if input.address() == output.address() {
+        if input.starts_with(output) {
             return Ok(());
         }
-        Out(&output.with_layout(Layout::contiguous(input.shape())?)).copy_from(input)
+        let layout = output.layout.reshape(input.shape()).expect("its order allows the way back");
+        Out(&output.with_layout(layout)).copy_from(input)
     }
 
     fn gradient(&self, back: &Backward) -> Result<Gradients> {
@@ -39,6 +46,17 @@ impl Operator for Reshape {
     fn sizes(&mut self) -> Vec<&mut Size> {
         self.sizes.iter_mut().collect()
     }
+}
+
+/// Images whose channels come from the innermost axes stay channels last, as after a shuffle.
+fn order_of_copy(input: &Layout, shape: &[usize]) -> Dims {
+    let (rank, kept) = (shape.len(), shape.len().saturating_sub(2));
+    let merged = 1..input.rank().saturating_sub(kept);
+    let merges_channels = kept > 0
+        && merged.len() > 1
+        && (input.shape[0], &input.shape[merged.end..]) == (shape[0], &shape[2..])
+        && merged.into_iter().any(|axis| input.strides[axis] == 1 && input.shape[axis] > 1);
+    if merges_channels { Layout::innermost(1, rank) } else { Layout::row_major(rank) }
 }
 
 /// Replaces a size of -1 by whatever keeps the number of elements.

@@ -1,7 +1,10 @@
 //! Normalisation within each sample: group, instance and layer norm.
 
 use super::prelude::*;
-use crate::backend::{NormGradients, Normalization};
+use super::queued;
+use crate::backend::{Constant, NormGradients, Normalization};
+use crate::plan::Kernel;
+use crate::storage::queue::submit;
 
 /// Takes the activations, weight and bias.
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -11,7 +14,7 @@ pub struct SampleNorm {
     pub axes: Option<usize>,
     /// Any other normalises this many runs of channels, or else each channel.
     #[serde(default)]
-    groups: Option<usize>,
+    pub groups: Option<usize>,
     eps: f64,
     #[serde(skip)]
     plan: Plan,
@@ -27,6 +30,12 @@ struct Plan {
     affine: Dims,
     /// The widest of the inputs', and at least float32.
     dtype: DType,
+}
+
+impl SampleNorm {
+    pub fn layer(axes: usize, eps: f64) -> Self {
+        Self { axes: Some(axes), eps, ..Default::default() }
+    }
 }
 
 impl Plan {
@@ -119,6 +128,14 @@ impl Operator for SampleNorm {
         };
         let (x, y) = (plan.grouped(input)?, plan.grouped(&unrounded)?);
         let (weight, bias) = (plan.flat(inputs.optional(1))?, plan.flat(inputs.optional(2))?);
+        if plan.sizes[1..3] == [1, 1] && plan.dtype == output.dtype && queued::is_on(output) {
+            let (x, y) = (queued::rows(&x, plan.sizes[3])?, queued::rows(&y, plan.sizes[3])?);
+            let inputs = [&x].into_iter().chain(&weight).chain(&bias).collect_few::<[_; 3]>();
+            let kernel = Kernel::LayerNorm { eps: Constant(self.eps), has_weight: weight.is_some() };
+            if submit(kernel, &inputs, &[&y, &outputs[1], &outputs[2]])? {
+                return Ok(());
+            }
+        }
         let args =
             (&x, weight.as_ref(), bias.as_ref(), (Out(&outputs[1]), Out(&outputs[2]), Out(&y)));
         launch(self.name(), args, |backend, (x, weight, bias, (mean, inv_std, y))| {
@@ -247,7 +264,6 @@ impl Tensor {
         bias: Option<&Self>,
         eps: f64,
     ) -> Result<Self> {
-        let op = SampleNorm { axes: Some(axes), eps, ..Default::default() };
-        apply(op, &[self.into(), weight.into(), bias.into()])
+        apply(SampleNorm::layer(axes, eps), &[self.into(), weight.into(), bias.into()])
     }
 }

@@ -1,6 +1,9 @@
 //! Softmax and its logarithm.
 
 use super::prelude::*;
+use super::queued;
+use crate::plan::Kernel;
+use crate::storage::queue::submit;
 
 /// `exp(x)`, scaled to add up to 1 along an axis, or the logarithm of that.
 #[derive(Clone, Serialize, Deserialize)]
@@ -41,6 +44,12 @@ impl Operator for Softmax {
     }
 
     fn run(&self, inputs: &Inputs<Array>, outputs: &[Array]) -> Result<()> {
+        if queued::is_on(&outputs[0]) {
+            let [x, y] = [inputs.get(0)?, &outputs[0]].map(|x| queued::rows(x, self.row_len(x)));
+            if submit(Kernel::Softmax { log: self.log }, &[&x?], &[&y?])? {
+                return Ok(());
+            }
+        }
         launch(self.name(), (inputs.get(0)?, Out(&outputs[0])), |backend, (x, y)| {
             kernel!(backend.softmax(self.log, self.row_len(&outputs[0]), x, y))
         })

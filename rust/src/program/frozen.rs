@@ -6,13 +6,15 @@ use std::sync::{Arc, OnceLock};
 use parking_lot::Mutex;
 
 use super::{Kernel, Program, Stream};
-use crate::base::{DType, Device, Dims, Layout, Result, Tuple, ensure, error};
+use crate::base::{ConvAlgorithm, DType, Device, Dims, Layout, Result, Tuple, ensure, error};
 use crate::graph::{Constants, Graph, file};
+use crate::ops::conv_algorithm;
 use crate::storage::Array;
+use crate::storage::queue::{self, Captured};
 use crate::tensor::Tensor;
 use crate::tensor::observer::observe;
 
-/// For how many shapes of its inputs a model remembers those of its values.
+/// For how many shapes of its inputs a model remembers its plan.
 const REMEMBERED_SHAPES: usize = 8;
 
 /// A trained model, optimised for inference. Python's `faltung.freeze` makes one and saves it.
@@ -36,8 +38,25 @@ struct Parts {
     device: Device,
     /// Folding copies weights, which a model that is only saved or streamed can do without.
     program: OnceLock<Program>,
-    /// The shapes of all values, which begin with those of the inputs, latest first.
-    shapes: Mutex<VecDeque<Arc<[Dims]>>>,
+    /// Latest first.
+    known: Mutex<VecDeque<Arc<Known>>>,
+}
+
+/// What has been worked out for some shapes of the inputs.
+pub(super) struct Known {
+    /// Those of all values, which begin with the inputs.
+    pub shapes: Vec<Dims>,
+    /// There is no plan if an op needs values in order to say what it does.
+    plans: Mutex<Vec<(Situation, Option<Arc<Captured>>)>>,
+}
+
+/// The order of each input's axes in memory, and the algorithm that was asked for.
+type Situation = (Vec<Dims>, ConvAlgorithm);
+
+impl Known {
+    fn new(shapes: Vec<Dims>) -> Arc<Self> {
+        Arc::new(Self { shapes, plans: Mutex::default() })
+    }
 }
 
 impl Frozen {
@@ -80,8 +99,8 @@ impl Frozen {
             false => Ok((name.clone(), array.converted(array.dtype, device)?)),
         };
         let constants = constants.iter().map(moved).collect::<Result<_>>()?;
-        let (program, shapes) = (OnceLock::new(), VecDeque::from([shapes.into()]).into());
-        Ok(Self(Arc::new(Parts { graph, constants, device, program, shapes })))
+        let (program, known) = (OnceLock::new(), VecDeque::from([Known::new(shapes)]).into());
+        Ok(Self(Arc::new(Parts { graph, constants, device, program, known })))
     }
 
     pub(super) fn graph(&self) -> &Graph {
@@ -89,15 +108,16 @@ impl Frozen {
     }
 
     /// A program that computes these values.
-    pub(super) fn compile(&self, wanted: Vec<usize>) -> Result<Program> {
-        observe(None, || Program::new(&self.0.graph, &self.0.constants, wanted, self.0.device))
+    pub(super) fn compile(&self, wanted: Vec<usize>, for_stream: bool) -> Result<Program> {
+        let Parts { graph, constants, device, .. } = &*self.0;
+        observe(None, || queue::in_mode(None, || Program::new(graph, constants, wanted, *device, for_stream)))
     }
 
     fn program(&self) -> Result<&Program> {
         if let Some(program) = self.0.program.get() {
             return Ok(program);
         }
-        let program = self.compile(self.0.graph.outputs.clone())?;
+        let program = self.compile(self.0.graph.outputs.clone(), false)?;
         Ok(self.0.program.get_or_init(|| program))
     }
 
@@ -128,6 +148,7 @@ impl Frozen {
         use crate::tensor::Operator;
         let names = self.program()?.steps.iter().filter_map(|step| match &step.kernel {
             Kernel::Plain(op) => Some(op.name().into()),
+            Kernel::Derived(op) => Some(op.name().into()),
             Kernel::Conv(conv) => Some(conv.name().into()),
             _ => None,
         });
@@ -147,11 +168,8 @@ impl Frozen {
     pub fn run(&self, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
         inputs.iter().try_for_each(|input| input.check_readable("a frozen model"))?;
         let inputs: Vec<_> = inputs.iter().map(Tensor::array).collect();
-        let (shapes, program) = (self.shapes(&inputs)?, self.program()?);
-        let values = observe(None, || program.run(&inputs, &shapes, false))?;
-        let output = |&index: &usize| {
-            let array =
-                values[index].tensor().ok_or_else(|| error!(Value, "an output is no tensor"))?;
+        let arrays = observe(None, || queue::in_mode(None, || self.compute(&inputs)))?;
+        let output = |array: &Array| {
             // The caller may write to it, so it must share nothing with a weight or an input.
             let own = if array.is_unique() {
                 array.clone()
@@ -160,7 +178,35 @@ impl Frozen {
             };
             Ok(Tensor::from(own).with_nominal_order(&Layout::row_major(array.rank())))
         };
-        self.0.graph.outputs.iter().map(output).collect()
+        arrays.iter().map(output).collect()
+    }
+
+    fn compute(&self, inputs: &[Array]) -> Result<Vec<Array>> {
+        let (known, program) = (self.known(inputs)?, self.program()?);
+        let run = |inputs: &[Array]| {
+            let values = program.run(inputs, &known.shapes, false)?;
+            let output = |&index: &usize| {
+                let array = values[index].tensor().cloned();
+                array.ok_or_else(|| error!(Value, "an output is no tensor"))
+            };
+            self.0.graph.outputs.iter().map(output).collect()
+        };
+        if self.0.device != Device::Cpu {
+            return run(inputs);
+        }
+        let dense = inputs.iter().map(|input| input.arranged(&input.layout.order()));
+        let inputs = dense.collect::<Result<Vec<_>>>()?;
+        let orders = inputs.iter().map(|input| input.layout.order()).collect();
+        let situation = (orders, conv_algorithm());
+        let mut plans = known.plans.lock();
+        let index = plans.iter().position(|(own, _)| *own == situation).unwrap_or(plans.len());
+        if index == plans.len() {
+            let specs = inputs.iter().map(|x| x.dense(x.dtype)).collect::<Result<Vec<_>>>()?;
+            plans.push((situation, Captured::new(&specs, run).ok().map(Arc::new)));
+        }
+        let plan = plans[index].1.clone();
+        drop(plans);
+        plan.map_or_else(|| run(&inputs), |plan| plan.run(&inputs))
     }
 
     /// Starts to run a model of one input chunk by chunk, along the given axis of that input.
@@ -169,20 +215,20 @@ impl Frozen {
     }
 
     /// Checks the inputs, and gives the shape of every value for them.
-    pub(super) fn shapes(&self, inputs: &[Array]) -> Result<Arc<[Dims]>> {
+    pub(super) fn known(&self, inputs: &[Array]) -> Result<Arc<Known>> {
         self.check_inputs(inputs)?;
-        let fits = |known: &&Arc<[Dims]>| {
-            known.iter().zip(inputs).all(|(shape, input)| *shape == input.layout.shape)
+        let fits = |known: &&Arc<Known>| {
+            known.shapes.iter().zip(inputs).all(|(shape, input)| *shape == input.layout.shape)
         };
-        if let Some(known) = self.0.shapes.lock().iter().find(fits) {
+        if let Some(known) = self.0.known.lock().iter().find(fits) {
             return Ok(known.clone());
         }
         let given: Vec<_> = inputs.iter().map(|input| input.layout.shape.clone()).collect();
-        let shapes: Arc<[Dims]> = self.0.graph.shapes(&given, self.0.device)?.into();
-        let mut known = self.0.shapes.lock();
-        known.truncate(REMEMBERED_SHAPES - 1);
-        known.push_front(shapes.clone());
-        Ok(shapes)
+        let known = Known::new(self.0.graph.shapes(&given, self.0.device)?);
+        let mut all = self.0.known.lock();
+        all.truncate(REMEMBERED_SHAPES - 1);
+        all.push_front(known.clone());
+        Ok(known)
     }
 
     fn check_inputs(&self, inputs: &[Array]) -> Result<()> {

@@ -1,6 +1,6 @@
-//! Moves the ops around a convolution into it: zero padding before it, and after it batch norm, a
-//! residual add and an activation that clamps. A dense layer counts as a convolution, and
-//! gates become one op too.
+//! Moves the ops around a convolution into it: zero padding before it, and after it a scale or a shift
+//! for each channel, a residual add and an activation that clamps. A dense layer counts as a
+//! convolution.
 
 use super::conv::Convolution;
 use super::{Kernel, Program, Step, Value};
@@ -11,7 +11,7 @@ use crate::storage::Array;
 use crate::tensor::{Arg, Size, Tensor};
 
 pub fn convolutions(program: &mut Program) -> Result<()> {
-    let readers = sole_readers(program);
+    let readers = program.sole_readers();
     // Only the CPU packs weights, and a GPU would round a convolution's operands to TF32.
     let (steps, takes_dense) = (&mut program.steps, program.device == Device::Cpu);
     for first in 0..steps.len() {
@@ -32,46 +32,6 @@ pub fn convolutions(program: &mut Program) -> Result<()> {
     Ok(())
 }
 
-/// Joins `x * sigmoid(b)`, and `tanh(x) * sigmoid(b)`.
-pub fn gates(program: &mut Program) {
-    let readers = sole_readers(program);
-    for index in 0..program.steps.len() {
-        let (steps, dtype) = (&program.steps, program.steps[index].dtype);
-        let operands = |value: usize, op: Pointwise| match &steps[value].kernel {
-            Kernel::Plain(Op::Pointwise(own)) if own.name == op => {
-                let inputs = steps[value].inputs.iter().copied();
-                inputs.map(|input| input.filter(|&input| steps[input].dtype == dtype)).collect()
-            }
-            _ => None::<Vec<usize>>,
-        };
-        let inside = |value: usize, op| {
-            operands(value, op).filter(|_| readers[value] == Some(index))?.first().copied()
-        };
-        let Some(&[a, b]) = operands(index, Pointwise::Mul).as_deref() else { continue };
-        let gated = |[x, gate]: [usize; 2]| Some((x, inside(gate, Pointwise::Sigmoid)?));
-        let Some((x, gate)) = gated([a, b]).or_else(|| gated([b, a])) else { continue };
-        let (name, x) = match inside(x, Pointwise::Tanh) {
-            Some(x) => (Pointwise::TanhGate, x),
-            None => (Pointwise::Gate, x),
-        };
-        let step = &mut program.steps[index];
-        step.kernel = Kernel::Plain(Op::Pointwise(name.into()));
-        step.inputs = vec![Some(x), Some(gate)];
-    }
-}
-
-/// For each value, the one step that reads it, if nothing else needs it.
-fn sole_readers(program: &Program) -> Vec<Option<usize>> {
-    let (mut readers, mut uses) = (vec![None; program.steps.len()], vec![0; program.steps.len()]);
-    program.wanted.iter().for_each(|&value| uses[value] += 2);
-    for (index, step) in program.steps.iter().enumerate() {
-        for &input in step.inputs.iter().flatten() {
-            (readers[input], uses[input]) = (Some(index), uses[input] + 1);
-        }
-    }
-    readers.into_iter().zip(uses).map(|(reader, uses)| reader.filter(|_| uses == 1)).collect()
-}
-
 /// The inputs of a step from the second on, if all that are given are constants.
 fn constants(steps: &[Step], step: &Step) -> Option<Vec<Value>> {
     let known =
@@ -90,17 +50,20 @@ impl Fusion {
         let step = &steps[index];
         let Kernel::Plain(op) = &step.kernel else { return Ok(None) };
         let known = constants(steps, step);
-        let (Some(&Some(input)), Some([Arg::Tensor(weight), bias])) =
+        let (Some(&Some(input)), Some([Arg::Tensor(weight), bias @ ..])) =
             (step.inputs.first(), known.as_deref())
         else {
             return Ok(None);
         };
-        let bias = bias.tensor();
+        let bias = bias.first().and_then(Arg::tensor);
         let conv = match op {
             Op::Conv(conv) | Op::ConvTranspose(conv) => {
                 Some(Convolution::new(conv.clone(), weight, bias)?)
             }
             Op::Linear(_) if takes_dense => Convolution::dense(weight, bias)?,
+            Op::Matmul(_) if takes_dense && weight.rank() == 2 && weight.dtype.is_float() => {
+                Convolution::dense(&weight.with_layout(weight.layout.permute(&[1, 0])), None)?
+            }
             _ => None,
         };
         Ok(conv.map(|conv| Self { conv, input, residual: None }))
@@ -144,7 +107,12 @@ impl Fusion {
             (Op::BatchNorm(norm), _, Some([scale, shift, mean, variance]))
                 if self.residual.is_none() && step.shape.len() == batched_rank =>
             {
-                self.fold([scale, shift, mean, variance].map(Arg::tensor), norm.eps)
+                self.fold_norm([scale, shift, mean, variance].map(Arg::tensor), norm.eps)
+            }
+            (Op::Pointwise(op), &[Some(a), Some(b)], _)
+                if self.residual.is_none() && self.fold_step(op.name, [a, b], value, steps)? =>
+            {
+                Ok(true)
             }
             (Op::Pointwise(op), &[Some(a), Some(b)], _) if op.name == Pointwise::Add => {
                 let other = if a == value { b } else { a };
@@ -164,37 +132,78 @@ impl Fusion {
         }
     }
 
-    /// Folds in a batch norm with this weight, bias, mean and variance, in double precision.
-    fn fold(&mut self, values: [Option<&Array>; 4], eps: f64) -> Result<bool> {
-        let wide = |array: &Array| Tensor::from(array.clone()).to_dtype(DType::F64);
+    /// A number, or a constant with one value for each channel of the result, as a vector.
+    fn per_channel(&self, step: &Step, result: &Step) -> Result<Option<Tensor>> {
+        let from_end = if self.conv.is_dense { 0 } else { self.conv.rank() };
+        let Some(&channels) = result.shape.iter().rev().nth(from_end) else { return Ok(None) };
+        let values = match step.known() {
+            Some(Arg::Number(number)) => Tensor::full(&[], number.value(), DType::F64, self.conv.weight.device)?,
+            Some(Arg::Tensor(array)) => wide(array)?.to_device(self.conv.weight.device)?,
+            _ => return Ok(None),
+        };
+        let shape = values.shape();
+        let fits = shape.iter().rev().enumerate().all(|(axis, &size)| size == 1 || (axis, size) == (from_end, channels));
+        let vector = || values.reshape(&[-1])?.expanded(&[channels]);
+        (fits && channels > 0).then(vector).transpose()
+    }
+
+    /// Folds in arithmetic between `value`, the result so far, and a constant.
+    fn fold_step(&mut self, op: Pointwise, [a, b]: [usize; 2], value: usize, steps: &[Step]) -> Result<bool> {
+        let other = &steps[if a == value { b } else { a }];
+        let Some(values) = self.per_channel(other, &steps[value])? else { return Ok(false) };
+        let (factor, shift) = match op {
+            Pointwise::Add => (None, Some(values)),
+            Pointwise::Sub if a == value => (None, Some(values.neg()?)),
+            Pointwise::Mul => (Some(values), None),
+            Pointwise::Div if a == value => (Some(values.pow(-1.0)?), None),
+            _ => return Ok(false),
+        };
+        // Infinite weights would give NaN where their terms differ in sign.
+        match &factor {
+            Some(factor) if !factor.to_vec::<f64>()?.into_iter().all(|x| (x as f32).is_normal()) => Ok(false),
+            _ => self.fold(factor, shift),
+        }
+    }
+
+    /// Folds in a batch norm with this weight, bias, mean and variance.
+    fn fold_norm(&mut self, values: [Option<&Array>; 4], eps: f64) -> Result<bool> {
         let [scale, shift, mean, variance] = values.map(|values| values.map(wide).transpose());
         let (Some(mean), Some(variance)) = (mean?, variance?) else { return Ok(false) };
         let mut factor = variance.add(eps)?.rsqrt()?;
         if let Some(scale) = scale? {
             factor = factor.mul(&scale)?;
         }
+        let offset = mean.neg()?.mul(&factor)?;
+        let offset = shift?.map_or(Ok(offset.clone()), |shift| offset.add(&shift))?;
+        self.fold(Some(factor), Some(offset))
+    }
+
+    /// Makes the result `result * factor + shift`, with both in double precision.
+    fn fold(&mut self, factor: Option<Tensor>, shift: Option<Tensor>) -> Result<bool> {
         let Convolution { weight, bias, op, .. } = &mut self.conv;
-        let centred = match bias {
-            Some(bias) => wide(bias)?.sub(&mean)?,
-            None => mean.neg()?,
-        };
-        let mut offset = centred.mul(&factor)?;
-        if let Some(shift) = shift? {
-            offset = offset.add(&shift)?;
-        }
         // By group, the output channels are the first axis of the weight, or if transposed the second.
         let (groups, columns) = (op.groups as isize, weight.shape()[1] as isize);
         if weight.is_empty() || groups < 1 {
             return Ok(false);
         }
-        let grouped = [groups, weight.shape()[0] as isize / groups, columns, -1];
-        let spread =
-            if op.output_padding.is_some() { [groups, 1, -1, 1] } else { [groups, -1, 1, 1] };
-        let scaled = wide(weight)?.reshape(&grouped)?.mul(&factor.reshape(&spread)?)?;
-        *bias = Some(offset.to_dtype(weight.dtype)?.array().contiguous()?);
-        *weight = scaled.to_dtype(weight.dtype)?.reshaped(weight.shape())?.array();
+        let mut offset = bias.as_ref().map(wide).transpose()?;
+        if let Some(factor) = factor {
+            let grouped = [groups, weight.shape()[0] as isize / groups, columns, -1];
+            let spread =
+                if op.output_padding.is_some() { [groups, 1, -1, 1] } else { [groups, -1, 1, 1] };
+            let scaled = wide(weight)?.reshape(&grouped)?.mul(&factor.reshape(&spread)?)?;
+            *weight = scaled.to_dtype(weight.dtype)?.reshaped(weight.shape())?.array();
+            offset = offset.map(|offset| offset.mul(&factor)).transpose()?;
+        }
+        let terms = offset.into_iter().chain(shift).map(Ok);
+        let offset = terms.reduce(|sum: Result<Tensor>, term| sum?.add(&term?)).transpose()?;
+        *bias = offset.map(|offset| offset.to_dtype(weight.dtype)?.array().contiguous()).transpose()?;
         Ok(true)
     }
+}
+
+fn wide(array: &Array) -> Result<Tensor> {
+    Tensor::from(array.clone()).to_dtype(DType::F64)
 }
 
 /// The bounds of an activation that only clamps.

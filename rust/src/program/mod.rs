@@ -4,6 +4,8 @@
 mod conv;
 mod frozen;
 mod fuse;
+mod idioms;
+mod norms;
 mod stream;
 
 pub use frozen::Frozen;
@@ -11,10 +13,10 @@ pub use stream::Stream;
 
 use self::conv::Convolution;
 use crate::base::{DType, Device, Dims, Result, error};
-use crate::graph::{Constants, Graph, Source, bound};
+use crate::graph::{Constants, Graph, Source, bind, bound};
 use crate::ops::Op;
 use crate::storage::Array;
-use crate::tensor::{Arg, Arrays, Inputs, Size, execute, execute_into};
+use crate::tensor::{Arg, Arrays, Inputs, Operator, Size, execute, execute_into};
 
 /// A tensor or a number, or nothing while it is not needed.
 type Value = Arg<Array>;
@@ -29,6 +31,8 @@ enum Kernel {
     Plain(Op),
     /// Takes the activations, and perhaps a residual.
     Conv(Box<Convolution>),
+    /// An op that stands for several of the graph, and that a stream does not know.
+    Derived(Box<dyn Operator>),
 }
 
 /// Step `i` gives value `i` of the graph.
@@ -71,6 +75,7 @@ impl Program {
         constants: &Constants,
         wanted: Vec<usize>,
         device: Device,
+        for_stream: bool,
     ) -> Result<Self> {
         let mut steps: Vec<Step> = vec![];
         for (index, node) in graph.nodes.iter().enumerate() {
@@ -107,10 +112,22 @@ impl Program {
         }
         let mut program = Self { steps, wanted, device };
         program.drop_unused();
+        idioms::recognise(&mut program, !for_stream);
         fuse::convolutions(&mut program)?;
-        fuse::gates(&mut program);
         program.drop_unused();
         Ok(program)
+    }
+
+    /// For each value, the one step that reads it, if nothing else needs it.
+    fn sole_readers(&self) -> Vec<Option<usize>> {
+        let (mut readers, mut uses) = (vec![None; self.steps.len()], vec![0; self.steps.len()]);
+        self.wanted.iter().for_each(|&value| uses[value] += 2);
+        for (index, step) in self.steps.iter().enumerate() {
+            for &input in step.inputs.iter().flatten() {
+                (readers[input], uses[input]) = (Some(index), uses[input] + 1);
+            }
+        }
+        readers.into_iter().zip(uses).map(|(reader, uses)| reader.filter(|_| uses == 1)).collect()
     }
 
     /// Also finds the last read of each value.
@@ -147,6 +164,11 @@ impl Program {
                 Kernel::Number(size) => Arg::Number(size.evaluate(&measure)?.into()),
                 Kernel::Conv(conv) => {
                     step.pick(&execute(&mut Convolution::clone(conv), &mut operands)?)?
+                }
+                Kernel::Derived(op) => {
+                    let mut op = op.boxed();
+                    bind(&mut *op, &measure)?;
+                    step.pick(&execute(&mut *op, &mut operands)?)?
                 }
                 Kernel::Plain(op) => {
                     if results.is_empty() {

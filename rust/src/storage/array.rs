@@ -1,8 +1,10 @@
 use std::ops::{Deref, Range};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
-use super::{Backend, Input, Out, Owner, Storage, kernel, launch_as_stored};
+use super::{Backend, Input, Out, Owner, Storage, kernel, launch_as_stored, queue};
+use crate::backend::Chain;
 use crate::base::{DType, Device, Element, Layout, Result, Scalar, Spec, ensure, error};
+use crate::plan::Kernel;
 
 /// Typed, strided elements in a storage: a tensor's value, without identity or history.
 #[derive(Clone)]
@@ -28,9 +30,12 @@ impl Array {
 
     /// New memory that holds anything.
     pub fn allocate(spec: Spec) -> Result<Self> {
-        let (bytes, backend) = (spec.layout.end() * spec.dtype.size(), Backend::of(spec.device)?);
-        let memory = backend.allocate(bytes)?;
-        Ok(Self { storage: Storage::new(memory, bytes, spec.device, Owner::Faltung)?, spec })
+        let (bytes, device) = (spec.layout.end() * spec.dtype.size(), spec.device);
+        let memory = match queue::current() {
+            Some(_) if device == Device::Cpu && bytes > 0 => OnceLock::new(),
+            _ => Backend::of(device)?.allocate(bytes)?.into(),
+        };
+        Ok(Self { storage: Storage::of(memory, bytes, device, Owner::Faltung)?, spec })
     }
 
     /// Other elements of the same storage.
@@ -54,25 +59,41 @@ impl Array {
         &self.storage
     }
 
-    /// The address of the first element.
+    /// The address of the first element, once it has memory.
     pub fn address(&self) -> *mut u8 {
-        self.storage.memory.address().wrapping_add(self.layout.offset * self.dtype.size())
+        self.storage.address().wrapping_add(self.layout.offset * self.dtype.size())
     }
 
-    /// Judged by address, since two imports can share bytes without sharing a storage.
     pub fn byte_range(&self) -> Range<usize> {
-        let start = self.address() as usize;
+        self.bytes_from(self.storage.address() as usize)
+    }
+
+    fn bytes_from(&self, base: usize) -> Range<usize> {
+        let start = base + self.layout.offset * self.dtype.size();
         start..start + self.layout.span() * self.dtype.size()
     }
 
+    /// The bytes of both on one scale, unless they cannot meet. Two imports can share bytes without
+    /// sharing a storage.
+    fn beside(&self, other: &Self) -> Option<[Range<usize>; 2]> {
+        if Arc::ptr_eq(&self.storage, &other.storage) {
+            return Some([self.bytes_from(0), other.bytes_from(0)]);
+        }
+        let exist = !(self.storage.is_unallocated() || other.storage.is_unallocated());
+        exist.then(|| [self.byte_range(), other.byte_range()])
+    }
+
     pub fn overlaps(&self, other: &Self) -> bool {
-        let (a, b) = (self.byte_range(), other.byte_range());
-        a.start.max(b.start) < a.end.min(b.end)
+        self.beside(other).is_some_and(|[a, b]| a.start.max(b.start) < a.end.min(b.end))
+    }
+
+    pub fn starts_with(&self, other: &Self) -> bool {
+        self.beside(other).is_some_and(|[a, b]| a.start == b.start)
     }
 
     /// Whether both are the very same elements.
     pub fn coincides(&self, other: &Self) -> bool {
-        self.address() == other.address()
+        self.starts_with(other)
             && (self.dtype, self.device) == (other.dtype, other.device)
             && self.layout.matches(&other.layout)
     }
@@ -88,6 +109,7 @@ impl Array {
     /// Checks that memory which a user can see may be written.
     pub fn writable(&self, op: &str) -> Result<Out<'_>> {
         self.storage.check_writable(op)?;
+        self.storage.seal();
         self.check_distinct(op).map(|()| Out(self))
     }
 
@@ -249,6 +271,10 @@ impl Out<'_> {
         } else {
             source.clone()
         };
+        let may_wait = queue::current().is_some() && target.dtype == DType::F32;
+        if may_wait && queue::submit(Kernel::Chain(Chain::default()), &[&source], &[target])? {
+            return Ok(());
+        }
         launch_as_stored("copy", (&Input::Array(source), self), |backend, (input, output)| {
             kernel!(backend.copy(input, output))
         })

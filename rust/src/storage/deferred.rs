@@ -36,7 +36,7 @@ pub struct Deferral {
     is_pending: AtomicBool,
     /// Other threads wait here while one computes, and its own launch finds nothing left to do.
     pending: ReentrantMutex<Cell<Option<Box<Pending>>>>,
-    /// The pending storages whose recipes read this one.
+    /// The storages whose recipes or tasks read this one.
     dependents: Mutex<Vec<Weak<Storage>>>,
     /// Whether an op has been given this storage in place of a lazy copy.
     stands_in: AtomicBool,
@@ -50,6 +50,9 @@ impl Storage {
     /// Computes what must be computed before it is read, or also written.
     #[inline]
     pub(super) fn settle(self: &Arc<Self>, for_writing: bool) -> Result<()> {
+        if self.is_unallocated() {
+            self.materialize()?;
+        }
         if self.is_pending() {
             self.compute()?;
         }
@@ -75,8 +78,19 @@ impl Storage {
         if self.deferral.stands_in.load(Acquire) || self.predecessor.get().is_some() {
             self.spare_kept()?;
         }
+        if self.is_lent() {
+            self.release_borrowers()?;
+        }
         let dependents = self.deferral.dependents.lock().clone();
         dependents.iter().filter_map(Weak::upgrade).try_for_each(|other| other.settle(false))
+    }
+
+    /// Notes that another storage's value is still to be computed from this one.
+    pub(super) fn add_dependent(&self, other: &Arc<Self>) {
+        let waits = |other: Arc<Self>| other.is_pending() || other.is_unallocated();
+        let mut dependents = self.deferral.dependents.lock();
+        dependents.retain(|other| other.upgrade().is_some_and(waits));
+        dependents.push(Arc::downgrade(other));
     }
 }
 
@@ -92,10 +106,9 @@ impl Array {
         for source in sources {
             // Recipes never wait on each other, or computing one could recurse without limit.
             source.settle(false)?;
-            let mut dependents = source.deferral.dependents.lock();
-            dependents.retain(|other| other.upgrade().is_some_and(|other| other.is_pending()));
-            dependents.push(Arc::downgrade(self.storage()));
+            source.add_dependent(self.storage());
         }
+        self.materialize()?;
         let (layout, dtype, deferral) = (self.layout.clone(), self.dtype, &self.storage().deferral);
         deferral.pending.lock().set(Some(Box::new(Pending {
             recipe: Arc::new(recipe),
@@ -108,7 +121,7 @@ impl Array {
 
     /// Whether it has not been computed yet.
     pub fn is_deferred(&self) -> bool {
-        self.storage().is_pending()
+        self.storage().is_pending() || self.is_queued()
     }
 
     /// Its recipe, if it has not been computed yet and is of this kind.

@@ -6,9 +6,9 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use smallvec::SmallVec;
 
-use super::{Array, Backend, kernel};
+use super::{Array, Backend, Storage, kernel};
 use crate::backend::{Source, View, ViewMut};
-use crate::base::{CollectFew, DType, Result, Scalar, ensure};
+use crate::base::{CollectFew, DType, Layout, Result, Scalar, Tuple, ensure, profile};
 
 /// An array to write: a new one, or one that passed `Array::writable`. It must overlap no other
 /// argument of the launch, unless the kernel allows that.
@@ -69,7 +69,8 @@ macro_rules! launchers {
             args.list(&mut uses);
             let mut kernel = Some(kernel);
             with_locks(op, Widen::$widen, &uses, &mut |backend, locked| {
-                kernel.take().map_or(Ok(()), |kernel| kernel(backend, args.views(locked)))
+                let run = || kernel.take().map_or(Ok(()), |run| run(backend, args.views(locked)));
+                profile::timed(|| format!("{op} on {}", Tuple(uses[0].0.shape())), run)
             })
         }
     )*};
@@ -83,6 +84,15 @@ launchers! {
     launch_as_stored = Never;
     /// Like `launch`, for the kernels that take bfloat16 on none.
     launch_widened = Always;
+}
+
+/// Runs `body` while nobody can write to these storages, of which there must be some.
+pub(super) fn while_reading(storages: &[&Arc<Storage>], mut body: impl FnMut() -> Result<()>) -> Result<()> {
+    let nothing = Layout::contiguous(&[0])?;
+    let of = |storage: &&Arc<Storage>| Array::new(Arc::clone(storage), nothing.clone(), DType::U8);
+    let arrays: SmallVec<[_; 8]> = storages.iter().map(of).collect_few();
+    let uses = arrays.iter().map(|array| (array, false)).collect_few();
+    with_locks("plan", Widen::Never, &uses, &mut |_, _| body())
 }
 
 type Body<'a> = dyn FnMut(Backend, &mut Locked) -> Result<()> + 'a;

@@ -99,7 +99,11 @@ impl Storage {
 
     /// Whether it is lent, or follows a storage that may be.
     pub(super) fn changes_unnoticed(&self) -> bool {
-        self.is_lent() || self.mirrors.any.load(Relaxed)
+        self.is_lent() || self.is_mirrored()
+    }
+
+    pub(super) fn is_mirrored(&self) -> bool {
+        self.mirrors.any.load(Relaxed)
     }
 
     /// Readies it for another library, for good.

@@ -7,6 +7,7 @@ mod generator;
 mod kept;
 mod launch;
 mod mirror;
+pub mod queue;
 mod usage;
 
 pub use array::{Array, tabulate};
@@ -39,7 +40,8 @@ pub enum Owner {
 
 /// Bytes that never move or resize.
 pub struct Storage {
-    memory: Allocation,
+    /// Empty until it is needed, if it was made while its thread queued.
+    memory: OnceLock<Allocation>,
     bytes: usize,
     device: Device,
     backend: Backend,
@@ -58,6 +60,7 @@ pub struct Storage {
     keepers: kept::Keepers,
     mirrors: mirror::Mirrors,
     deferral: deferred::Deferral,
+    writers: Mutex<queue::Writers>,
 }
 
 impl Storage {
@@ -67,6 +70,10 @@ impl Storage {
         device: Device,
         owner: Owner,
     ) -> Result<Arc<Self>> {
+        Self::of(memory.into(), bytes, device, owner)
+    }
+
+    fn of(memory: OnceLock<Allocation>, bytes: usize, device: Device, owner: Owner) -> Result<Arc<Self>> {
         let storage = Arc::new(Self {
             memory,
             bytes,
@@ -82,9 +89,15 @@ impl Storage {
             keepers: Default::default(),
             mirrors: Default::default(),
             deferral: Default::default(),
+            writers: Default::default(),
         });
         usage::note_new(&storage);
         Ok(storage)
+    }
+
+    /// Its first byte, once it has been settled.
+    fn address(&self) -> *mut u8 {
+        self.memory.get().expect("a storage is settled before it is used").address()
     }
 
     pub fn bytes(&self) -> usize {

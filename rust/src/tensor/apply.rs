@@ -12,7 +12,7 @@ use super::{
     Arg, Edge, Inputs, Operator, Output, Outputs, Results, Saving, Tensor, is_grad_enabled,
 };
 use crate::base::{CollectFew, ErrorKind, Layout, Result, Spec, Tuple, ensure};
-use crate::storage::Array;
+use crate::storage::{Array, queue};
 
 /// The memory of an op's outputs.
 pub type Arrays = SmallVec<[Array; 1]>;
@@ -95,8 +95,26 @@ fn launch(op: &dyn Operator, inputs: &Inputs<Array>, outputs: Outputs) -> Result
             Output::Alias(input) => inputs.get(input)?.clone(),
         });
     }
-    op.run(inputs, &arrays)?;
-    Ok(arrays)
+    match op.run(inputs, &arrays) {
+        Err(_) if queue::is_capturing() => postpone(op, inputs, &arrays),
+        outcome => outcome.map(|()| arrays),
+    }
+}
+
+/// Leaves an op that needs the values of its inputs to each run of the plan that is being captured.
+#[cold]
+fn postpone(op: &dyn Operator, inputs: &Inputs<Array>, spoilt: &[Array]) -> Result<Arrays> {
+    let outputs = spoilt.iter().map(|output| Array::allocate(output.spec().clone()));
+    let outputs = outputs.collect::<Result<Arrays>>()?;
+    let (op, forms): (_, Vec<_>) = (op.boxed(), inputs.args.iter().map(|x| x.map(drop)).collect());
+    let work = move |arrays: &[Array], outputs: &[Array]| {
+        let mut arrays = arrays.iter().cloned();
+        let filled = |form: &Arg<()>| form.map(|()| arrays.next().expect("one for each tensor"));
+        op.run(&forms.iter().map(filled).collect(), outputs)
+    };
+    let (sources, results): (Vec<_>, Vec<_>) = (inputs.tensors().collect(), outputs.iter().collect());
+    queue::submit_opaque(&sources, &results, Box::new(work))?;
+    Ok(outputs)
 }
 
 fn view(op: &dyn Operator, base: &Array, layout: Layout) -> Result<Array> {

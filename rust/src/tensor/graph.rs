@@ -12,6 +12,7 @@ use smallvec::SmallVec;
 use super::backward::Saved;
 use super::{Operator, State, Tensor};
 use crate::base::{CollectFew, DType, Device, Dims, Result, Spec, dims_of};
+use crate::storage::queue::{self, Queueing};
 
 /// One output of a node.
 #[derive(Clone)]
@@ -89,6 +90,8 @@ pub struct Node {
     pub(super) op: Option<Box<dyn Operator>>,
     /// Later nodes have larger numbers, so sorting by them orders a graph.
     pub sequence: u64,
+    /// How its thread queued when it was made, which its backward pass then does too.
+    pub queueing: Option<Queueing>,
     /// Empty for a leaf.
     pub inputs: Edges,
     pub outputs: SmallVec<[Port; 1]>,
@@ -106,7 +109,8 @@ impl Node {
     ) -> Arc<Self> {
         static NODES: AtomicU64 = AtomicU64::new(0);
         let (sequence, saved) = (NODES.fetch_add(1, Relaxed), Mutex::new(Some(saved.into())));
-        Arc::new(Self { op, sequence, inputs, outputs, saved, listeners: Mutex::default() })
+        let (queueing, listeners) = (op.as_ref().and_then(|_| queue::current()), Mutex::default());
+        Arc::new(Self { op, sequence, queueing, inputs, outputs, saved, listeners })
     }
 
     pub fn name(&self) -> &str {

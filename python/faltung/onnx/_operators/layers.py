@@ -102,8 +102,13 @@ def layer_norm(
     axis: int = -1,
     epsilon: float = 1e-5,
     stash_type: int = 1,
+    context: Context,
 ) -> Any:
     axes = range(axis % x.ndim, x.ndim)
+    shapes = {tensor._shape for tensor in (scale, bias) if tensor is not None}
+    # A size of 1 may stand for others.
+    if not any(context.outputs[1:]) and shapes == {x._shape[axes[0] :]} and 1 not in scale._shape:
+        return F.layer_norm(x, scale._shape, scale, bias, epsilon)
     mean = _native.mean(x, axes, True)
     inverse = (_native.var(x, axes, 0, True) + epsilon).rsqrt()
     y = (x - mean) * inverse * scale

@@ -129,14 +129,20 @@ pub struct Image {
     pub size: [usize; 2],
     /// Of all groups together.
     pub channels: usize,
+    /// Elements between pixels. They are more than the channels in a slice of a wider image.
+    pub step: usize,
 }
 
 impl Image {
+    pub fn dense(size: [usize; 2], channels: usize) -> Self {
+        Self { size, channels, step: channels }
+    }
+
     /// Elements between images, rows and pixels.
     #[inline(always)]
     pub fn steps(&self) -> [usize; 3] {
-        let row = self.size[1] * self.channels;
-        [self.size[0] * row, row, self.channels]
+        let row = self.size[1] * self.step;
+        [self.size[0] * row, row, self.step]
     }
 }
 
@@ -158,18 +164,15 @@ pub struct Geometry {
 impl Geometry {
     pub fn forward(params: &ParamsConv2D) -> Self {
         let (mut batch, mut axes) = (params.batch(), params.axes());
-        let is_pointwise = |axis: &ConvAxis| {
-            (axis.kernel, axis.stride, axis.padding[0], axis.output) == (1, 1, 0, axis.input)
-        };
         // Kernels like long rows, so let the axes that the kernel ignores become one.
-        if is_pointwise(&axes[0]) {
+        if axes[0].is_pointwise() {
             batch *= axes[0].input;
             (axes[0].input, axes[0].output) = (1, 1);
-            if is_pointwise(&axes[1]) {
+            if axes[1].is_pointwise() {
                 axes[1].input *= std::mem::replace(&mut batch, 1);
                 axes[1].output = axes[1].input;
             }
-        } else if is_pointwise(&axes[1]) && axes[1].input == 1 {
+        } else if axes[1].is_pointwise() && axes[1].input == 1 {
             axes.reverse();
         }
         let groups = params.groups();
@@ -179,8 +182,8 @@ impl Geometry {
             inputs: params.in_channels() / groups,
             outputs: params.out_channels() / groups,
             kernel: axes.map(|axis| axis.kernel),
-            source: Image { size: axes.map(|axis| axis.input), channels: params.in_channels() },
-            target: Image { size: axes.map(|axis| axis.output), channels: params.out_channels() },
+            source: Image::dense(axes.map(|axis| axis.input), params.in_channels()),
+            target: Image::dense(axes.map(|axis| axis.output), params.out_channels()),
             phases: axes.map(|axis| smallvec![Axis::forward(&axis)]),
         }
     }
@@ -204,6 +207,11 @@ impl Geometry {
     /// The first correlation, which for a forward pass is the only one.
     pub fn axes(&self) -> [&Axis; 2] {
         [&self.phases[0][0], &self.phases[1][0]]
+    }
+
+    /// Whether there is room between the pixels of either image.
+    pub fn has_gaps(&self) -> bool {
+        [self.source, self.target].iter().any(|image| image.step != image.channels)
     }
 
     pub fn taps(&self) -> usize {

@@ -5,12 +5,12 @@ use std::sync::Arc;
 
 use smallvec::{SmallVec, smallvec};
 
-use super::geometry::Geometry;
+use super::geometry::{Geometry, Image};
 use crate::backend::PackedWeights;
 use crate::base::Result;
-use crate::cpu::Isa;
 use crate::cpu::gemm::{Dim, Epilogue, Gemm, Stored, wanted_tasks};
 use crate::cpu::memory::Buffer;
+use crate::cpu::{Isa, Scratch};
 use crate::cpu::simd::{Float, Ptr};
 use crate::cpu::threads::{for_each, for_each_with_scratch, share};
 
@@ -144,13 +144,21 @@ impl<'a, T: Float> Job<'a, T> {
         if self.epilogue.is_none() {
             return;
         }
-        let len = self.geometry.batch * self.geometry.target.steps()[0];
-        let tasks = wanted_tasks(len.saturating_mul(MOVE_WORK));
-        for_each(tasks, |task| {
-            let part = share(len, task, tasks);
-            let stored = Stored { runs: &[self.target], offset: part.start, len: part.len() };
+        self.for_each_run(|first, len| {
+            let stored = Stored { runs: &[first], offset: 0, len };
             // SAFETY: each task has its own part of the target.
             unsafe { (self.gemm.finish)(&self.epilogue, &stored) };
+        });
+    }
+
+    /// Shares out the target in runs of whole pixels without gaps: their start, and their elements.
+    fn for_each_run(&self, visit: impl Fn(Ptr<T>, usize) + Sync) {
+        let Geometry { batch, target: Image { size, channels, step }, .. } = *self.geometry;
+        let pixels = batch * size[0] * size[1];
+        let tasks = wanted_tasks((pixels * channels).saturating_mul(MOVE_WORK));
+        for_each(tasks, |task| match share(pixels, task, tasks) {
+            all if step == channels => visit(self.target + all.start * step, all.len() * channels),
+            each => each.for_each(|pixel| visit(self.target + pixel * step, channels)),
         });
     }
 
@@ -203,18 +211,16 @@ impl<'a, T: Float> Job<'a, T> {
 
     /// Sets every pixel of the target to the bias.
     pub fn fill_target(&self) {
-        let Geometry { batch, target, .. } = *self.geometry;
-        let (pixels, channels) = (batch * target.size[0] * target.size[1], target.channels);
-        let tasks = wanted_tasks((pixels * channels).saturating_mul(MOVE_WORK));
-        for_each(tasks, |task| {
-            let pixels = share(pixels, task, tasks);
-            let to = self.target + pixels.start * channels;
-            let dims = [Dim::ONE, Dim::new(pixels.len(), 0, channels), Dim::new(channels, 1, 1)];
+        let channels = self.geometry.target.channels;
+        self.for_each_run(|to, len| {
+            let pixels = Dim::new(len / channels.max(1), 0, channels);
             // SAFETY: each task has its own pixels of the target.
             unsafe {
                 match self.bias {
-                    Some(bias) => self.gemm.rearrange(bias, to, dims),
-                    None => to.clear(pixels.len() * channels),
+                    Some(bias) => {
+                        self.gemm.rearrange(bias, to, [Dim::ONE, pixels, Dim::new(channels, 1, 1)])
+                    }
+                    None => to.clear(len),
                 }
             }
         });
@@ -231,18 +237,7 @@ pub fn run_tasks<T: Float>(
     if wanted > 1 {
         return for_each_with_scratch(count, len, task);
     }
-    let mut scratch = (len > 0).then(|| Buffer::new(len)).transpose()?;
-    (0..count).for_each(|index| task(index, scratch.as_deref_mut().unwrap_or_default()));
+    let mut scratch = Scratch::new(len)?;
+    (0..count).for_each(|index| task(index, &mut scratch));
     Ok(())
-}
-
-/// Runs tasks that can fail, and returns one of their errors.
-pub fn try_for_each(count: usize, task: &(dyn Fn(usize) -> Result<()> + Sync)) -> Result<()> {
-    let failure = std::sync::OnceLock::new();
-    for_each(count, |index| {
-        if let Err(error) = task(index) {
-            _ = failure.set(error);
-        }
-    });
-    failure.into_inner().map_or(Ok(()), Err)
 }

@@ -32,7 +32,8 @@ use crate::base::{ParamsConv2D, Result};
 
 impl Cpu {
     /// A convolution or its transpose, and what follows it. In all three passes the activations are
-    /// channels last, the weight is 4-D with any strides, and the bias is contiguous.
+    /// channels last, the weight is 4-D with any strides, and the bias is contiguous. On the CPU the
+    /// activations may also be some channels of wider ones, and of any rank from 2.
     pub fn conv(
         &self,
         params: &ParamsConv2D,
@@ -63,6 +64,12 @@ impl Cpu {
     }
 }
 
+fn pixel_step(images: &View) -> usize {
+    let (shape, strides) = (images.shape(), images.strides());
+    let innermost = (0..shape.len()).rfind(|&axis| axis != 1 && shape[axis] > 1);
+    innermost.map_or(shape[1], |axis| strides[axis])
+}
+
 /// The tensors of a pass, or their gradients, named by their place in the forward pass.
 struct Call<'a> {
     pass: Pass,
@@ -84,7 +91,9 @@ impl Call<'_> {
     fn run_as<T: Float>(&self, isa: Isa, choose: &dyn Fn(&Problem) -> Algorithm) -> Result<()> {
         let _flush = flush_subnormals();
         let (weights, _copy) = self.weights::<T>(isa)?;
-        let geometry = Geometry::forward(self.params);
+        let mut geometry = Geometry::forward(self.params);
+        (geometry.source.step, geometry.target.step) =
+            (pixel_step(&self.input), pixel_step(&self.output));
         let (images, bias) =
             ([Ptr::of(&self.input), Ptr::of(&self.output)], self.bias.as_ref().map(Ptr::of));
         // SAFETY: the views match the parameters, and those that the pass writes are exclusive.

@@ -119,16 +119,16 @@ pub fn bias_grad<T: Float>(job: &Job<T>) -> Result<()> {
     let Some(bias) = job.bias else { return Ok(()) };
     let (pixels, len) = (job.geometry.pixels(), job.geometry.target.channels);
     let parts = parts_for(pixels * len * MOVE_WORK, 1, pixels / RUN).max(pixels / PART);
-    let step = odd_lines::<T>(len);
+    let (step, pixel) = (odd_lines::<T>(len), job.geometry.target.step);
     let mut memory = Buffer::filled(parts * step, T::ZERO)?;
     let sums = Ptr::to_mut(&mut memory);
     for_each(parts, |part| {
         let mine = share(pixels, part, parts);
         for first in mine.clone().step_by(RUN) {
-            let (from, rows) = (job.target + first * len, RUN.min(mine.end - first));
+            let (from, rows) = (job.target + first * pixel, RUN.min(mine.end - first));
             // SAFETY: the pixels lie within the target, and each task has its own part.
             unsafe {
-                (job.gemm.add_rows)(&RowSum { from, rows, step: len, len, to: sums + part * step })
+                (job.gemm.add_rows)(&RowSum { from, rows, step: pixel, len, to: sums + part * step })
             };
         }
     });

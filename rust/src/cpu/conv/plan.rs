@@ -53,10 +53,13 @@ const TINY: f64 = 2500.0;
 const SMALL: f64 = 50e3;
 
 /// The most choices that a thread remembers.
-const REMEMBERED: usize = 400;
+const REMEMBERED: usize = 2000;
+
+/// All that a choice depends on. The flag says whether the images have gaps.
+type Question = (ParamsConv2D, Pass, Machine, bool);
 
 thread_local! {
-    static CHOICES: RefCell<HashMap<(ParamsConv2D, Pass, Machine), Algorithm>> = RefCell::default();
+    static CHOICES: RefCell<HashMap<Question, Algorithm>> = RefCell::default();
 }
 
 /// One pass of a convolution on one machine.
@@ -78,14 +81,15 @@ impl Problem<'_> {
     /// microseconds, for which all other threads wait, so its outcome is remembered.
     pub fn choose_for(&self, params: &ParamsConv2D) -> Algorithm {
         let choose = || self.choose(params.algorithm());
-        if params.algorithm() == ConvAlgorithm::Direct || self.geometry.work() < SMALL as usize {
+        let has_windows = self.forward.taps() > 1;
+        if params.algorithm() == ConvAlgorithm::Direct || !has_windows || self.geometry.work() < SMALL as usize {
             return choose();
         }
         CHOICES.with_borrow_mut(|choices| {
             if choices.len() >= REMEMBERED {
                 choices.clear();
             }
-            *choices.entry((*params, self.pass, self.machine)).or_insert_with(choose)
+            *choices.entry((*params, self.pass, self.machine, self.forward.has_gaps())).or_insert_with(choose)
         })
     }
 
@@ -157,7 +161,7 @@ impl Problem<'_> {
     /// Float64 is for checking results, so it keeps to plain sums.
     fn fast(&self, may_fold: bool, offer: &mut dyn FnMut(Algorithm, f64)) {
         let Self { machine, pass, forward, geometry } = *self;
-        if !machine.is_single_precision {
+        if !machine.is_single_precision || forward.taps() == 1 {
             return;
         }
         winograd::cost::plans(&machine, geometry, pass == Pass::WeightGrad, &mut |plan, cycles| {

@@ -23,7 +23,7 @@ const CANVAS: usize = 64 << 10;
 /// Whether a geometry of one correlation can be run backwards.
 pub fn accepts(geometry: &Geometry) -> bool {
     let is_compact = |axis: &Axis| axis.dilation == 1 && axis.stride <= axis.taps;
-    geometry.groups == 1 && geometry.axes().into_iter().all(is_compact)
+    geometry.groups == 1 && !geometry.has_gaps() && geometry.axes().into_iter().all(is_compact)
 }
 
 /// Reads the job's target and writes its source, which the bias is for.

@@ -21,7 +21,7 @@ use crate::cpu::threads::{for_each, share};
 /// the target, and 1, which only turns the stride into channels.
 pub fn cells(forward: &Geometry, lanes: usize, tile_columns: usize) -> impl Iterator<Item = usize> {
     let [_, x] = forward.axes();
-    let accepts = x.dilation == 1 && x.stride < x.taps && forward.inputs < lanes;
+    let accepts = x.dilation == 1 && x.stride < x.taps && forward.inputs < lanes && !forward.has_gaps();
     let (inputs, outputs) = (x.stride * forward.inputs, forward.outputs);
     let mut cells = vec![
         1,
@@ -45,11 +45,8 @@ pub fn folded(forward: &Geometry, cell: usize) -> Geometry {
         inputs,
         outputs,
         kernel: [y.taps, taps],
-        source: Image {
-            size: [forward.source.size[0], cells + taps - 1],
-            channels: forward.groups * inputs,
-        },
-        target: Image { size: [y.outputs, cells], channels: forward.groups * outputs },
+        source: Image::dense([forward.source.size[0], cells + taps - 1], forward.groups * inputs),
+        target: Image::dense([y.outputs, cells], forward.groups * outputs),
         phases: [smallvec![*y], smallvec![Axis { outputs: cells, taps, ..Axis::UNIT }]],
         ..*forward
     }

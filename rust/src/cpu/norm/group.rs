@@ -56,8 +56,8 @@ impl<'a, T: Real> Groups<'a, T> {
 }
 
 /// The values for each channel, or `absent` for all.
-fn per_channel<T: Real>(values: Option<View>, input: &View, absent: T) -> Result<Buffer<T>> {
-    let mut copy = Buffer::filled(input.shape()[2] * input.shape()[3], absent)?;
+fn per_channel<T: Real>(values: Option<View>, channels: usize, absent: T) -> Result<Buffer<T>> {
+    let mut copy = Buffer::filled(channels, absent)?;
     values.iter().for_each(|values| copy.copy_from_slice(span(values)));
     Ok(copy)
 }
@@ -75,8 +75,9 @@ impl Cpu {
         output: ViewMut,
     ) -> Result<()> {
         with_float!(input.dtype(), T => {
+            let channels = input.shape()[2] * input.shape()[3];
             let (weight, bias) =
-                (per_channel(weight, &input, T::ONE)?, per_channel(bias, &input, T::ZERO)?);
+                (per_channel(weight, channels, T::ONE)?, per_channel(bias, channels, T::ZERO)?);
             let call @ Groups { x, positions, groups, members, .. } = Groups::new(&input, &weight);
             let ([means, inv_stds], output) =
                 (statistics.map(dense_mut::<T>), dense_mut::<T>(output));
@@ -116,6 +117,22 @@ impl Cpu {
         })
     }
 
+    /// `group_norm` in float32 for `(rows, members)`, where each row is a sample of one group.
+    pub fn layer_norm(
+        &self,
+        input: View,
+        eps: f64,
+        [weight, bias]: [Option<View>; 2],
+        statistics: [ViewMut; 2],
+        output: ViewMut,
+    ) -> Result<()> {
+        let members = input.shape()[1];
+        let (weight, bias) = (per_channel(weight, members, 1.0)?, per_channel(bias, members, 0.0)?);
+        let call = Groups { x: span::<f32>(&input), positions: 1, groups: 1, members, weight: &weight };
+        layer::normalize(call, eps, &bias, statistics.map(dense_mut), dense_mut(output));
+        Ok(())
+    }
+
     /// The gradients of `group_norm`, given its statistics and weight.
     pub fn group_norm_grad(
         &self,
@@ -125,7 +142,7 @@ impl Cpu {
         gradients: NormGradients,
     ) -> Result<()> {
         with_float!(input.dtype(), T => {
-            let weight = per_channel(norm.weight, &input, T::ONE)?;
+            let weight = per_channel(norm.weight, input.shape()[2] * input.shape()[3], T::ONE)?;
             let (call, g) = (Groups::new(&input, &weight), span::<T>(&grad_output));
             let statistics = [norm.mean, norm.inv_std].map(|view| span::<T>(&view));
             let sum = if call.positions == 1 { layer::gradients } else { sample_gradients };

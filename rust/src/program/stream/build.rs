@@ -29,7 +29,7 @@ impl Plan {
     pub fn new(model: &Frozen, program: &Program, shape: &[usize], axis: usize) -> Result<Self> {
         let dtype = program.steps[0].dtype;
         let zeros = [Tensor::zeros(shape, dtype, program.device)?.array()];
-        let shapes = &model.shapes(&zeros)?;
+        let shapes = &model.known(&zeros)?.shapes;
         let values = program.run(&zeros, shapes, true)?;
         let trials = (LONG..LONG + PHASES).chain([ENDLESS]).map(|length| vec![length]).collect();
         let mut builder = Builder {

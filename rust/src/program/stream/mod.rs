@@ -56,7 +56,7 @@ impl Stream {
         let guarded = graph.guards.iter().flat_map(|guard| guard.holds.dims());
         let measured = graph.nodes.iter().flat_map(|node| node.source.dims()).chain(guarded);
         let wanted = measured.map(|(value, _)| value).chain(graph.outputs.iter().copied());
-        let program = model.compile(wanted.collect())?.into();
+        let program = model.compile(wanted.collect(), true)?.into();
         Self::for_shape(model, program, shape, axis)
     }
 

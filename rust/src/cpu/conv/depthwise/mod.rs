@@ -313,7 +313,7 @@ impl<'a, T: Float> Depthwise<'a, T> {
         };
         // Phases share their rows.
         if x.first_output == 0 {
-            add(target, x.output_step, geometry.target.channels, geometry.outputs);
+            add(target, x.output_step, geometry.target.step, geometry.outputs);
         }
         let column = x.position(at[2], x.taps - 1).max(0) as usize;
         for slot in y.taps.saturating_sub(y.stride.min(2))..y.taps {

@@ -18,12 +18,12 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 pub use scheme::Scheme;
 
 use self::engine::{Engine, spare_len};
-use super::job::{Job, Slab, try_for_each};
+use super::job::{Job, Slab};
 use super::partial_sums::PartialSums;
 use crate::base::Result;
 use crate::cpu::memory::Buffer;
 use crate::cpu::simd::{Float, Ptr, odd_lines};
-use crate::cpu::threads::num_threads;
+use crate::cpu::threads::{num_threads, try_for_each};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Plan {

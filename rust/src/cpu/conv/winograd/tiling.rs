@@ -246,7 +246,7 @@ impl<'a> Tiling<'a> {
         let x = &self.axes[1];
         let outputs = if x.output_gap == 1 { x.scheme.outputs } else { 1 };
         let Geometry { source, target, .. } = self.geometry;
-        [outputs * x.axis.stride * source.channels, outputs * x.axis.output_step * target.channels]
+        [outputs * x.axis.stride * source.step, outputs * x.axis.output_step * target.step]
     }
 }
 

@@ -1,0 +1,163 @@
+//! Chooses how to cut a segment, by the cycles that all cores together are expected to spend.
+//!
+//! Arithmetic that every choice has is left out. Nothing here knows the number of threads, since a
+//! cut decides the order of sums.
+
+use smallvec::SmallVec;
+
+use super::bands::{Bands, Role};
+use super::segment::Segment;
+use super::slices::{self, Slices};
+use super::task::{Kernel, Place, Task};
+
+pub fn tune(name: &str, default: f64) -> f64 {
+    static ALL: std::sync::LazyLock<Vec<(String, f64)>> = std::sync::LazyLock::new(|| {
+        std::env::vars().filter_map(|(k, v)| Some((k.strip_prefix("FT_")?.into(), v.parse().ok()?))).collect()
+    });
+    ALL.iter().find(|x| x.0 == name).map_or(default, |x| x.1)
+}
+
+/// Starting the threads on a step, and waiting for the last.
+const STEP: f64 = 10e3;
+/// The elements that one stage of a tile should touch, to stay in the second-level cache.
+const TILE: f64 = 96e3;
+/// Moving an element: within a tile, through the shared cache, and through memory.
+const NEAR: f64 = 0.08;
+const SHARED: f64 = 0.35;
+const FAR: f64 = 1.0;
+/// The elements from which a value is unlikely to stay in the shared cache.
+const LARGE: usize = 2 << 20;
+
+/// Setting up its kernel.
+fn call(task: &Task) -> f64 {
+    if task.params().is_some() { tune("CALL", 4000.0) } else { 1200.0 }
+}
+
+/// Whether Winograd's method is likely, which enlarges weights and likes tall bands.
+fn is_dense_window(task: &Task) -> bool {
+    task.params().is_some_and(|params| {
+        let taps: usize = params.axes().iter().map(|axis| axis.kernel).product();
+        taps > 1 && params.in_channels() / params.groups() >= 16
+    })
+}
+
+fn weights(task: &Task) -> f64 {
+    task.params().map_or(0.0, |params| params.weight_shape().iter().product::<usize>() as f64)
+}
+
+fn arithmetic(task: &Task) -> f64 {
+    let elements = task.inputs[0].layout.numel() as f64;
+    match (&task.kernel, task.params()) {
+        (_, Some(params)) => {
+            let pixels = params.batch() * params.axes().iter().map(|x| x.output).product::<usize>();
+            pixels as f64 * weights(task) / if params.groups() == 1 { 14.0 } else { 9.0 }
+        }
+        (Kernel::Chain(chain), _) => 0.15 * elements * chain.weight() as f64,
+        (Kernel::Matmul, _) => elements * task.outputs[0].layout.shape[2] as f64 / 12.0,
+        _ => elements,
+    }
+}
+
+fn moving(place: &Place) -> f64 {
+    place.distinct() as f64 * if place.distinct() < LARGE { tune("SHARED", SHARED) } else { FAR }
+}
+
+/// A task as a step of its own.
+pub fn alone(task: &Task) -> f64 {
+    tune("STEP", STEP) + call(task) + task.places().map(moving).sum::<f64>()
+}
+
+/// What all cuts into `tiles` share. `load` is the most elements that a stage touches.
+fn together(segment: &Segment, is_kept: impl Fn(usize) -> bool, tiles: usize, load: f64) -> f64 {
+    let near = NEAR * (load / tiles as f64 / tune("TILE", TILE)).clamp(1.0, 4.0);
+    let (mut seen, mut cycles) = (SmallVec::<[_; 16]>::new(), tune("STEP", STEP));
+    for task in segment.tasks {
+        // With an odd number of tiles, one of two cores waits for the last.
+        cycles += tiles as f64 * call(task) + (tiles % 2) as f64 / tiles as f64 * arithmetic(task);
+        for place in task.places() {
+            let key = (place.buffer, place.layout.offset);
+            let is_near = is_kept(place.buffer) || seen.contains(&key);
+            cycles += if is_near { near * place.distinct() as f64 } else { moving(place) };
+            seen.push(key);
+        }
+    }
+    cycles
+}
+
+/// Numbers of tiles that are worth a look.
+fn counts(load: f64) -> impl Iterator<Item = usize> {
+    [1.0, 2.0, 4.0].into_iter().map(move |size| {
+        ((load / (size * tune("TILE", TILE))).ceil() as usize).next_multiple_of(2)
+    })
+}
+
+/// The cheapest numbers of groups of images and of bands, with their cost.
+pub fn of_bands(segment: &Segment, bands: &Bands) -> Option<(f64, [usize; 2])> {
+    let touched = |task: &Task, roles: &[Role]| {
+        let cut = task.places().zip(roles).filter(|(_, role)| matches!(role, Role::Rows { .. }));
+        cut.map(|(place, _)| place.distinct()).sum::<usize>()
+    };
+    let load = bands.stages.iter().map(|stage| touched(&stage.task, &stage.roles)).max()? as f64;
+    let all_weights: f64 = segment.tasks.iter().map(weights).sum();
+    let cost = |[groups, count]: [usize; 2]| {
+        let tiles = groups * count;
+        let mut cycles = together(segment, |buffer| bands.is_kept(buffer), tiles, load);
+        let uneven = (bands.images.div_ceil(groups) * groups) as f64 / bands.images as f64 - 1.0;
+        let [middle, whole] = [bands.spans(count / 2, count), bands.spans(0, 1)];
+        for ((task, [_, rows]), [_, all]) in segment.tasks.iter().zip(middle).zip(whole) {
+            let waste = if is_dense_window(task) && count > 1 { 2 } else { 0 };
+            let extra = (rows.len() + waste).saturating_sub(all.len().div_ceil(count));
+            let repeated = (extra * (count - 1)) as f64 / all.len() as f64;
+            let ragged = (all.len().div_ceil(count) * count) as f64 / all.len() as f64 - 1.0;
+            cycles += (repeated + (uneven + ragged) / tiles as f64) * arithmetic(task);
+            // Each tile reads all weights, or adds to all their gradients.
+            let each = match task.kernel {
+                Kernel::WeightGrad(_) => tune("WG", 1.5),
+                _ if all_weights < TILE => NEAR,
+                _ => tune("W", SHARED),
+            };
+            let enlarged = if is_dense_window(task) { 4.0 } else { 1.0 };
+            cycles += (tiles - 1) as f64 * each * enlarged * weights(task);
+            let shape = &task.inputs[0].layout.shape;
+            if task.params().is_some() && shape[0] < 64 * tiles {
+                cycles += tune("FEW", FAR) * enlarged * weights(task);
+            }
+        }
+        (cycles, [groups, count])
+    };
+    let cuts = counts(load).map(|tiles| match tiles.div_ceil(bands.images) {
+        1 => [bands.images.div_ceil(bands.images / tiles), 1],
+        count => [bands.images, count.min(bands.most_bands)],
+    });
+    cuts.filter(|[groups, count]| groups * count > 1).map(cost).min_by(|a, b| a.0.total_cmp(&b.0))
+}
+
+/// The cheapest number of tiles, with its cost.
+pub fn of_slices(segment: &Segment, slices: &Slices) -> Option<(f64, usize)> {
+    let (mut load, mut sliced, mut uncut) = (0, 0.0, 0.0);
+    for stage in &slices.stages {
+        let mut touched = 0;
+        for (place, axis) in stage.task.places().zip(&stage.axes) {
+            match axis {
+                None => uncut += place.distinct() as f64,
+                Some(axis) if axis + 1 == place.layout.rank() => {
+                    touched += place.distinct();
+                    sliced += if slices.is_kept(place.buffer) { 0.0 } else { moving(place) };
+                }
+                Some(_) => {}
+            }
+        }
+        load = load.max(touched);
+    }
+    let units = slices.channels.div_ceil(slices::UNIT);
+    let work: f64 = segment.tasks.iter().map(arithmetic).sum();
+    let cost = |tiles: usize| {
+        let cycles = together(segment, |buffer| slices.is_kept(buffer), tiles, load as f64);
+        let uneven = (units.div_ceil(2) * 2 * slices::UNIT) as f64 / slices.channels as f64 - 1.0;
+        // Short runs of memory are not fetched ahead, and narrow products load more for each sum.
+        let narrow = 2.0 * tiles as f64 / units as f64;
+        let again = (tiles - 1) as f64 * uncut * if uncut < TILE { 2.0 * NEAR } else { SHARED };
+        (cycles + again + tune("NARROW", 2.0) * narrow * sliced + (uneven + 0.05 * narrow) * work, tiles)
+    };
+    counts(load as f64).map(|tiles| cost(tiles.min(units / 2))).min_by(|a, b| a.0.total_cmp(&b.0))
+}

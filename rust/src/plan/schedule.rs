@@ -1,0 +1,94 @@
+//! Divides the tasks into steps, each a task alone or a segment that runs tile by tile.
+
+use std::ops::Range;
+
+use super::bands::Bands;
+use super::cost;
+use super::segment::Segment;
+use super::slices::Slices;
+use super::step::{Cut, Step};
+use super::task::{Buffer, Task};
+
+/// The most tasks of a segment.
+const LONGEST: usize = 12;
+/// The elements below which a task is not worth cutting.
+const SMALLEST: usize = 2 << 10;
+
+/// How the last step of the cheapest way to run some first tasks is made.
+struct Choice {
+    cycles: f64,
+    first: usize,
+    cut: Tiles,
+}
+
+#[derive(Clone, Copy)]
+enum Tiles {
+    None,
+    Bands([usize; 2]),
+    Slices(usize),
+}
+
+pub fn steps(tasks: &[Task], buffers: &[Buffer]) -> Vec<Step> {
+    let mut uses = vec![Range { start: usize::MAX, end: 0 }; buffers.len()];
+    for (index, task) in tasks.iter().enumerate() {
+        task.places().for_each(|x| uses[x.buffer] = uses[x.buffer].start.min(index)..index + 1);
+    }
+    let segment =
+        |range: Range<usize>| Segment { first: range.start, tasks: &tasks[range], buffers, uses: &uses };
+    let is_large = |task: &Task| {
+        task.inputs.iter().take(1).chain(&task.outputs).any(|x| x.layout.numel() >= SMALLEST)
+    };
+    let unknown = |_| Choice { cycles: f64::INFINITY, first: 0, cut: Tiles::None };
+    let mut best: Vec<_> = (0..=tasks.len()).map(unknown).collect();
+    best[0].cycles = 0.0;
+    for first in 0..tasks.len() {
+        let before = best[first].cycles;
+        let mut offer = |end: usize, cycles: f64, cut| {
+            if before + cycles < best[end].cycles {
+                best[end] = Choice { cycles: before + cycles, first, cut };
+            }
+        };
+        offer(first + 1, cost::alone(&tasks[first]), Tiles::None);
+        let large = tasks[first..].iter().take(LONGEST).take_while(|task| is_large(task)).count();
+        let mut is_open = [cost::tune("BANDS", 1.0) > 0.0, cost::tune("SLICES", 1.0) > 0.0];
+        for end in first + 2..=first + large {
+            let segment = segment(first..end);
+            // Chains take their cuts from the other tasks.
+            if segment.tasks.iter().all(|task| task.chain().is_some()) {
+                continue;
+            }
+            let bands = is_open[0].then(|| Bands::new(&segment)).flatten();
+            let slices = is_open[1].then(|| Slices::new(&segment)).flatten();
+            is_open = [bands.is_some(), slices.is_some()];
+            if let Some((cycles, counts)) = bands.and_then(|own| cost::of_bands(&segment, &own)) {
+                offer(end, cycles, Tiles::Bands(counts));
+            }
+            if let Some((cycles, tiles)) = slices.and_then(|own| cost::of_slices(&segment, &own)) {
+                offer(end, cycles, Tiles::Slices(tiles));
+            }
+        }
+    }
+
+    let (mut steps, mut end) = (vec![], tasks.len());
+    while end > 0 {
+        let Choice { first, cut, .. } = best[end];
+        let segment = segment(first..end);
+        let cut = match cut {
+            Tiles::None => Cut::Whole(Box::new(tasks[first].clone())),
+            Tiles::Bands([groups, count]) => {
+                let mut bands = Bands::new(&segment).expect("it was offered");
+                bands.cut_into(groups, count);
+                Cut::Bands(bands)
+            }
+            Tiles::Slices(tiles) => {
+                let mut slices = Slices::new(&segment).expect("it was offered");
+                slices.tiles = tiles;
+                Cut::Slices(slices)
+            }
+        };
+        steps.push(Step::new(cut, buffers));
+        end = first;
+    }
+    steps.reverse();
+    steps
+}

@@ -1,0 +1,174 @@
+//! What runs between two meetings of the threads.
+#![allow(unsafe_code)]
+
+use smallvec::SmallVec;
+
+use super::arena::{self, Lifetime};
+use super::bands::{Bands, Role};
+use super::kernels::{self, view};
+use super::segment::Part;
+use super::slices::Slices;
+use super::task::{Buffer, Kernel, Place, Task};
+use crate::backend::{Memory, PackedWeights, Reduction, ViewMut};
+use crate::base::{Layout, Result, Tuple};
+use crate::cpu::{Block, Cpu, Scratch, num_threads, try_for_each};
+
+pub enum Cut {
+    Whole(Box<Task>),
+    Bands(Bands),
+    Slices(Slices),
+}
+
+/// A result of which each tile gives a term.
+struct Partial {
+    stage: usize,
+    sum: Place,
+    terms: usize,
+    /// Where its terms start, among those of all.
+    offset: usize,
+}
+
+pub struct Step {
+    cut: Cut,
+    /// The buffers of which each tile has its own part, and where in its scratch memory.
+    kept: Vec<(usize, usize)>,
+    scratch_bytes: usize,
+    partials: Vec<Partial>,
+    partial_bytes: usize,
+}
+
+impl Step {
+    pub fn new(cut: Cut, buffers: &[Buffer]) -> Self {
+        let mut step = Self { cut, kept: vec![], scratch_bytes: 0, partials: vec![], partial_bytes: 0 };
+        let (mut kept, mut lifetimes) = (vec![], Vec::<Lifetime>::new());
+        for (index, task) in step.tasks().enumerate() {
+            for &Place { buffer, .. } in task.places() {
+                let bytes = match &step.cut {
+                    _ if kept.contains(&buffer) => {
+                        let steps = &mut lifetimes[kept.iter().take_while(|b| **b != buffer).count()].1;
+                        *steps = *steps.start()..=index;
+                        continue;
+                    }
+                    Cut::Bands(own) if own.is_kept(buffer) => own.held_bytes(buffer, buffers[buffer].bytes),
+                    Cut::Slices(own) if own.is_kept(buffer) => own.held_bytes(buffers[buffer].bytes),
+                    _ => continue,
+                };
+                kept.push(buffer);
+                lifetimes.push((bytes, index..=index));
+            }
+        }
+        let (offsets, bytes) = arena::place(&lifetimes);
+        (step.kept, step.scratch_bytes) = (kept.into_iter().zip(offsets).collect(), bytes);
+        if let Cut::Bands(bands) = &step.cut {
+            for (index, stage) in bands.stages.iter().enumerate() {
+                let places = stage.task.places().zip(&stage.roles);
+                for (sum, _) in places.filter(|(_, role)| **role == Role::Partial) {
+                    let (terms, offset) = (bands.terms(index), step.partial_bytes);
+                    step.partial_bytes += (terms * buffers[sum.buffer].bytes).next_multiple_of(64);
+                    step.partials.push(Partial { stage: index, sum: sum.clone(), terms, offset });
+                }
+            }
+        }
+        step
+    }
+
+    pub fn tasks(&self) -> impl Iterator<Item = &Task> {
+        (0..).map_while(|index| self.task(index))
+    }
+
+    fn task(&self, index: usize) -> Option<&Task> {
+        match &self.cut {
+            Cut::Whole(task) => (index == 0).then_some(task),
+            Cut::Bands(bands) => bands.stages.get(index).map(|stage| &stage.task),
+            Cut::Slices(slices) => slices.stages.get(index).map(|stage| &stage.task),
+        }
+    }
+
+    /// The buffers that it needs whole, some of them more than once.
+    pub fn buffers(&self) -> impl Iterator<Item = usize> {
+        let all = self.tasks().flat_map(Task::places).map(|place| place.buffer);
+        all.filter(|buffer| self.kept.iter().all(|(kept, _)| kept != buffer))
+    }
+
+    fn tiles(&self) -> usize {
+        match &self.cut {
+            Cut::Whole(_) => 1,
+            Cut::Bands(bands) => bands.tiles(),
+            Cut::Slices(slices) => slices.tiles,
+        }
+    }
+
+    /// What a profile calls it.
+    pub fn label(&self) -> String {
+        let names: Vec<_> = self.tasks().map(Task::label).collect();
+        let first = self.tasks().find(|task| task.chain().is_none()).or(self.task(0));
+        let shape = first.map_or(&[][..], |task| &task.inputs[0].layout.shape);
+        let tiles = match self.cut {
+            Cut::Whole(_) => String::new(),
+            Cut::Bands(_) => format!(" in {} bands", self.tiles()),
+            Cut::Slices(_) => format!(" in {} slices", self.tiles()),
+        };
+        format!("{} on {}{tiles}", names.join(", "), Tuple(shape))
+    }
+
+    /// # Safety
+    /// `addresses` must have the memory of each buffer that it needs: readable, and writable by it
+    /// alone if it writes there.
+    pub unsafe fn run(&self, addresses: &[usize], buffers: &[Buffer]) -> Result<()> {
+        let elements = |place: &Place| buffers[place.buffer].bytes / place.dtype.size();
+        if let Cut::Whole(task) = &self.cut {
+            let part = Part::whole(task);
+            let views: SmallVec<[_; 5]> =
+                // SAFETY: the caller's promise.
+                part.places.iter().map(|x| unsafe { view(addresses[x.buffer], x) }).collect();
+            // SAFETY: as above.
+            return unsafe { kernels::run(task, &part, &views, None, false) };
+        }
+        let terms = Block::new(self.partial_bytes)?;
+        // Weights that change from run to run are still packed only once for all bands.
+        let packed: SmallVec<[_; 4]> = self.tasks().map(|_| PackedWeights::default()).collect();
+        let run_tile = |tile: usize| {
+            let mut scratch = Scratch::<u8>::new(self.scratch_bytes)?;
+            let scratch = scratch.as_mut_ptr() as usize;
+            let address = |buffer: usize| {
+                let kept = self.kept.iter().find(|(kept, _)| *kept == buffer).map(|x| scratch + x.1);
+                let partial = self.partials.iter().find(|partial| partial.sum.buffer == buffer);
+                let partial = partial.map(|partial| terms.address() as usize + partial.offset);
+                kept.or(partial).unwrap_or(addresses[buffer])
+            };
+            self.tasks().enumerate().try_for_each(|(index, task)| {
+                let (part, packed) = match &self.cut {
+                    Cut::Bands(bands) => (bands.part(index, tile, elements), Some(&packed[index])),
+                    Cut::Slices(slices) => (slices.part(index, tile), None),
+                    Cut::Whole(_) => unreachable!("it has run"),
+                };
+                // SAFETY: a part lies within its buffers or the room that `new` has made, and no
+                // other tile writes what it uses.
+                unsafe {
+                    let views: SmallVec<[_; 5]> =
+                        part.places.iter().map(|place| view(address(place.buffer), place)).collect();
+                    kernels::run(task, &part, &views, packed, matches!(self.cut, Cut::Bands(_)))
+                }
+            })
+        };
+        // With too few tiles for the threads, those share each kernel. The bits are the same.
+        match self.tiles() {
+            tiles if 2 * tiles <= num_threads() => (0..tiles).try_for_each(run_tile)?,
+            tiles => try_for_each(tiles, &run_tile)?,
+        }
+        for Partial { stage, sum, terms: count, offset } in &self.partials {
+            let shaped = |rows| Layout::contiguous(&[rows, elements(sum)]).map(|x| sum.with_layout(x));
+            let (all, total) = (shaped(*count)?, shaped(1)?);
+            // SAFETY: the tiles have written all terms, and the sum is a whole buffer.
+            unsafe {
+                let total = view(addresses[sum.buffer], &total);
+                let all = view(terms.address() as usize + offset, &all);
+                Cpu.reduce(Reduction::Sum, all, ViewMut::new(total))?;
+                if let Some(Kernel::Sums { divisor }) = self.task(*stage).map(|task| &task.kernel) {
+                    kernels::divide(total, *divisor)?;
+                }
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,148 @@
+//! Runs the queue: decides which values reach memory, and finds the plan for that.
+#![allow(unsafe_code)]
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use parking_lot::ReentrantMutex;
+use xxhash_rust::xxh3::Xxh3DefaultBuilder;
+
+use super::web::{Web, Work};
+use super::{LOG, Queued, SMALLEST, in_mode};
+use crate::backend::Memory;
+use crate::base::{PerProcess, Result};
+use crate::cpu::Block;
+use crate::plan::{Buffer, Kernel, Origin, Plan, Task, distinct};
+use crate::storage::launch::while_reading;
+use crate::storage::{Allocation, Storage};
+
+/// The most plans that are remembered. A training step has two for each batch norm.
+const REMEMBERED: usize = 4000;
+/// The most tasks in a row that are run again rather than kept.
+const DEEPEST: usize = 6;
+
+type Plans = HashMap<(Vec<Task>, Vec<Buffer>), Arc<Plan>, Xxh3DefaultBuilder>;
+
+/// One thread at a time runs a queue, since any thread can ask for any value.
+static PLANS: PerProcess<ReentrantMutex<RefCell<Plans>>> = PerProcess::new(ReentrantMutex::default);
+
+/// Computes what this thread has queued, and `demanded`. If it `is_last`, also all that a tensor
+/// shows.
+pub fn run(demanded: Option<&Arc<Storage>>, is_last: bool) -> Result<()> {
+    let log = LOG.try_with(RefCell::take).unwrap_or_default();
+    // They outlive the lock: freeing another library's memory can run its code.
+    let (web, plans);
+    plans = PLANS.get().lock();
+    let roots = log.outputs.iter().filter_map(std::sync::Weak::upgrade);
+    web = Web::new(demanded.cloned().into_iter().chain(roots));
+    let is_demanded = |index: usize| {
+        let is_shown = || web.storages[index].shown_by() > 0;
+        (index == 0 && demanded.is_some()) || (is_last && is_shown())
+    };
+    let work = web.work(&wanted(&web, is_demanded));
+    if work.tasks.is_empty() {
+        return Ok(());
+    }
+    let Work { tasks, buffers, storages } = work;
+    let key = (tasks, buffers);
+    let known = plans.borrow().get(&key).cloned();
+    let plan = known.unwrap_or_else(|| {
+        let (plan, mut plans) = (Arc::new(Plan::new(&key.0, &key.1)), plans.borrow_mut());
+        if plans.len() >= REMEMBERED {
+            plans.clear();
+        }
+        plans.insert(key, plan.clone());
+        plan
+    });
+    let storages: Vec<_> = storages.iter().map(|number| number.map(|n| &web.storages[n])).collect();
+    in_mode(None, || execute(&plan, &storages))
+}
+
+fn execute(plan: &Plan, storages: &[Option<&Arc<Storage>>]) -> Result<()> {
+    let (mut addresses, mut given, mut results) = (vec![0; storages.len()], vec![], vec![]);
+    for ((buffer, storage), address) in plan.buffers().iter().zip(storages).zip(&mut addresses) {
+        match (buffer.origin, storage) {
+            (Origin::Given, Some(storage)) => {
+                *address = storage.address() as usize;
+                given.push(*storage);
+            }
+            (Origin::Wanted, Some(storage)) => {
+                let block = Block::new(buffer.bytes)?;
+                *address = block.address() as usize;
+                results.push((storage, block));
+            }
+            _ => {}
+        }
+    }
+    let arena = Block::new(plan.arena_bytes)?;
+    plan.place(arena.address() as usize, &mut addresses);
+    // SAFETY: what is given is locked, and nobody else knows the rest yet.
+    while_reading(&given, || (0..plan.len()).try_for_each(|step| unsafe { plan.run(step, &addresses) }))?;
+    for (storage, block) in results {
+        _ = storage.memory.set(Allocation::Host(block));
+        storage.writers().tasks.clear();
+    }
+    Ok(())
+}
+
+/// Which storages get their values: those that somebody holds, unless they can wait at no cost.
+fn wanted(web: &Web, is_demanded: impl Fn(usize) -> bool) -> Vec<bool> {
+    // The web has one reference to each, and each task one for each of its inputs.
+    let mut known = vec![1; web.storages.len()];
+    web.tasks.iter().flat_map(|task| web.inputs(task)).for_each(|input| known[input] += 1);
+    let is_held = |(index, storage)| Arc::strong_count(storage) > known[index] || is_demanded(index);
+    let mut is_held: Vec<_> = web.storages.iter().enumerate().map(is_held).collect();
+
+    let mut waits = vec![None; web.storages.len()];
+    for task in &web.tasks {
+        if let Some(output) = web.outputs(task).find(|&output| !is_demanded(output)) {
+            waits[output] = recipe(web, task, output, &waits, &is_held);
+        }
+    }
+    for task in web.tasks.iter().rev() {
+        if web.outputs(task).any(|output| is_held[output] && waits[output].is_some()) {
+            web.inputs(task).for_each(|input| is_held[input] = true);
+        }
+    }
+    (0..is_held.len()).map(|i| web.is_queued[i] && is_held[i] && waits[i].is_none()).collect()
+}
+
+/// How a value is computed again whenever it is needed.
+#[derive(Clone, Copy)]
+struct Recipe {
+    /// The one large storage that it comes from.
+    source: Option<usize>,
+    depth: usize,
+}
+
+/// A large value can wait if it is an elementwise function of one that exists anyway. That is how
+/// a training step keeps the result of each convolution, but not of the norm and the activation.
+fn recipe(
+    web: &Web,
+    task: &Queued,
+    output: usize,
+    waits: &[Option<Recipe>],
+    is_held: &[bool],
+) -> Option<Recipe> {
+    let (Kernel::Chain(_), [(_, spec)]) = (&task.kernel, &task.outputs[..]) else { return None };
+    let len = spec.layout.numel();
+    (len >= SMALLEST && len * spec.dtype.size() == web.storages[output].bytes).then_some(())?;
+    let mut recipe = Recipe { source: None, depth: 1 };
+    for (input, array) in web.inputs(task).zip(&task.inputs) {
+        (!array.storage().changes_unnoticed()).then_some(())?;
+        let source = match waits[input] {
+            Some(Recipe { source, depth }) => {
+                recipe.depth = recipe.depth.max(depth + 1);
+                source
+            }
+            None if 8 * distinct(&array.layout) <= len => None,
+            None if is_held[input] || !web.is_queued[input] => Some(input),
+            None => return None,
+        };
+        if source.is_some() && std::mem::replace(&mut recipe.source, source).is_some_and(|s| Some(s) != source) {
+            return None;
+        }
+    }
+    (recipe.depth <= DEEPEST).then_some(recipe)
+}

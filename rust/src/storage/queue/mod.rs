@@ -1,0 +1,224 @@
+//! Kernels that wait until their results are needed, so that a plan can fuse them.
+//!
+//! While a thread queues, its new arrays have no memory. A kernel that plans know leaves a task in
+//! its outputs instead of running. Whatever else touches such an array runs the queue first, and so
+//! does a write to anything that a task reads. So no program can tell, apart from rounding.
+
+mod capture;
+mod flush;
+mod web;
+
+pub use capture::{Captured, is_capturing, submit_opaque};
+
+use std::cell::{Cell, RefCell};
+use std::ops::Range;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
+
+use smallvec::SmallVec;
+
+use super::{Array, Storage};
+use crate::base::{DType, Device, Result, Spec, error};
+use crate::plan::Kernel;
+
+/// The elements below which a kernel might as well run at once.
+const SMALLEST: usize = 8 << 10;
+/// The tasks from which the queue is run before the next convolution, and before any task. They
+/// hold on to their inputs.
+const LONG: usize = 24;
+const LONGEST: usize = 96;
+
+/// How a thread queues.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Queueing {
+    /// Another library may write its memory at any time, so what reads that runs at once.
+    Own,
+    /// No other library writes to its memory until the scope ends.
+    Shared,
+    /// Nothing runs: the inputs have no values yet.
+    Capture,
+}
+
+/// The task that gives some storages their values.
+struct Queued {
+    /// Later tasks have larger numbers.
+    sequence: u64,
+    kernel: Kernel,
+    inputs: SmallVec<[Array; 3]>,
+    /// Weak, so that a result which nobody holds is never computed.
+    outputs: SmallVec<[(Weak<Storage>, Spec); 1]>,
+}
+
+/// The tasks that write a storage which has no memory yet.
+#[derive(Default)]
+pub struct Writers {
+    tasks: Vec<Arc<Queued>>,
+    /// Whether its value is complete. Until then the op that made it may queue more parts.
+    is_sealed: bool,
+}
+
+/// What this thread has queued since the queue last ran.
+#[derive(Default)]
+struct Log {
+    outputs: Vec<Weak<Storage>>,
+    /// The bytes of other libraries that the tasks read.
+    borrowed: Vec<Range<usize>>,
+}
+
+thread_local! {
+    static QUEUEING: Cell<Option<Queueing>> = const { Cell::new(None) };
+    static LOG: RefCell<Log> = RefCell::default();
+}
+
+/// How this thread queues, if it does.
+#[inline]
+pub fn current() -> Option<Queueing> {
+    QUEUEING.get()
+}
+
+/// Runs `body` in a mode, and leaves the queue as it is.
+pub fn in_mode<R>(mode: Option<Queueing>, body: impl FnOnce() -> R) -> R {
+    struct Outer(Option<Queueing>);
+    impl Drop for Outer {
+        fn drop(&mut self) {
+            QUEUEING.set(self.0);
+        }
+    }
+    let _outer = Outer(QUEUEING.replace(mode));
+    body()
+}
+
+/// Makes this thread queue, or not, and returns how it did before.
+pub fn switch(mode: Option<Queueing>) -> Option<Queueing> {
+    QUEUEING.replace(mode)
+}
+
+/// Runs what this thread has queued.
+pub fn finish() -> Result<()> {
+    flush::run(None, true)
+}
+
+/// Queues a kernel whose operands are as [`Kernel`] describes them. `false` if it must run now.
+pub fn submit(kernel: Kernel, inputs: &[&Array], outputs: &[&Array]) -> Result<bool> {
+    let Some(mode) = current() else { return Ok(false) };
+    let is_plain = |x: &&Array| x.device == Device::Cpu && !x.is_empty() && !x.storage().is_pending();
+    let can_wait = |input: &&Array| {
+        let storage = input.storage();
+        input.dtype == DType::F32
+            && (!storage.changes_unnoticed() || (mode != Queueing::Own && !storage.is_mirrored()))
+            && outputs.iter().all(|output| !Arc::ptr_eq(storage, output.storage()))
+    };
+    let is_open = |output: &&Array| output.storage().is_unallocated() && !output.storage().writers().is_sealed;
+    let all = || inputs.iter().chain(outputs);
+    let is_part = |output: &&Array| output.layout.numel() * output.dtype.size() < output.storage().bytes;
+    let pays = all().any(|x| x.is_queued())
+        || match mode {
+            Queueing::Capture => outputs.iter().any(is_part),
+            _ => all().any(|x| x.layout.numel() >= SMALLEST),
+        };
+    if !(pays && all().all(is_plain) && inputs.iter().all(can_wait) && outputs.iter().all(is_open)) {
+        return Ok(false);
+    }
+    let most = if matches!(kernel, Kernel::Conv(_)) { LONG } else { LONGEST };
+    if mode != Queueing::Capture && LOG.with_borrow(|log| log.outputs.len()) >= most {
+        flush::run(None, false)?;
+        if !outputs.iter().all(is_open) {
+            return Ok(false);
+        }
+    }
+    push(kernel, inputs, outputs).map(|()| true)
+}
+
+fn push(kernel: Kernel, inputs: &[&Array], outputs: &[&Array]) -> Result<()> {
+    static TASKS: AtomicU64 = AtomicU64::new(0);
+    for input in inputs {
+        let storage = input.storage();
+        if input.is_queued() {
+            storage.writers().is_sealed = true;
+        } else {
+            storage.settle(false)?;
+        }
+        if !is_capturing() {
+            outputs.iter().for_each(|output| storage.add_dependent(output.storage()));
+            if storage.is_lent() {
+                LOG.with_borrow_mut(|log| log.borrowed.push(input.byte_range()));
+            }
+        }
+    }
+    let task = Arc::new(Queued {
+        sequence: TASKS.fetch_add(1, Relaxed),
+        kernel,
+        inputs: inputs.iter().copied().cloned().collect(),
+        outputs: outputs.iter().map(|x| (Arc::downgrade(x.storage()), x.spec().clone())).collect(),
+    });
+    for storage in outputs.iter().map(|output| output.storage()) {
+        storage.writers().tasks.push(task.clone());
+        storage.version.fetch_add(1, Relaxed);
+        LOG.with_borrow_mut(|log| log.outputs.push(Arc::downgrade(storage)));
+    }
+    Ok(())
+}
+
+impl Storage {
+    #[inline]
+    pub(super) fn is_unallocated(&self) -> bool {
+        self.memory.get().is_none()
+    }
+
+    fn writers(&self) -> parking_lot::MutexGuard<'_, Writers> {
+        self.writers.lock()
+    }
+
+    fn is_queued(&self) -> bool {
+        self.is_unallocated() && {
+            let writers = self.writers();
+            // The input of a captured plan has a value to come, and no task.
+            !writers.tasks.is_empty() || (writers.is_sealed && is_capturing())
+        }
+    }
+
+    /// Later writes to it run at once.
+    pub(super) fn seal(&self) {
+        if self.is_unallocated() {
+            self.writers().is_sealed = true;
+        }
+    }
+
+    /// Gives it memory, and its value if that is queued.
+    #[cold]
+    pub(super) fn materialize(self: &Arc<Self>) -> Result<()> {
+        match self.is_queued() {
+            true if is_capturing() => Err(error!(Unsupported, "a value is read before its plan runs")),
+            true => flush::run(Some(self), false),
+            false if self.is_unallocated() => {
+                _ = self.memory.set(self.backend.allocate(self.bytes)?);
+                Ok(())
+            }
+            false => Ok(()),
+        }
+    }
+
+    /// Before a write to another library's memory, which other storages may show too.
+    #[cold]
+    pub(super) fn release_borrowers(&self) -> Result<()> {
+        let start = self.address() as usize;
+        let meets = |bytes: &Range<usize>| bytes.start < start + self.bytes && start < bytes.end;
+        match LOG.try_with(|log| log.borrow().borrowed.iter().any(meets)) {
+            Ok(true) => flush::run(None, false),
+            _ => Ok(()),
+        }
+    }
+}
+
+impl Array {
+    /// Whether a task is yet to give it its value.
+    pub fn is_queued(&self) -> bool {
+        self.storage().is_queued()
+    }
+
+    /// Makes sure that it has memory, so that kernels which write it run at once.
+    pub fn materialize(&self) -> Result<()> {
+        self.storage().settle(false)
+    }
+}

@@ -1,0 +1,107 @@
+//! The tasks that some storages wait for, and all the storages that those touch.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use super::Queued;
+use crate::base::Spec;
+use crate::plan::{Buffer, Origin, Place, Task};
+use crate::storage::Storage;
+
+#[derive(Default)]
+pub struct Web {
+    /// Each once.
+    pub storages: Vec<Arc<Storage>>,
+    /// For each, whether it has a task.
+    pub is_queued: Vec<bool>,
+    numbers: HashMap<usize, usize>,
+    /// In the order in which they were queued.
+    pub tasks: Vec<Arc<Queued>>,
+}
+
+/// What a plan is made from, with the web's number for each buffer that is a storage.
+pub struct Work {
+    pub tasks: Vec<Task>,
+    pub buffers: Vec<Buffer>,
+    pub storages: Vec<Option<usize>>,
+}
+
+impl Web {
+    pub fn new(roots: impl IntoIterator<Item = Arc<Storage>>) -> Self {
+        let mut web = Self::default();
+        roots.into_iter().for_each(|root| web.add(&root));
+        while let Some(storage) = web.storages.get(web.is_queued.len()) {
+            let tasks = storage.writers().tasks.clone();
+            web.is_queued.push(!tasks.is_empty());
+            for task in tasks {
+                task.inputs.iter().for_each(|input| web.add(input.storage()));
+                task.outputs.iter().filter_map(|(x, _)| x.upgrade()).for_each(|output| web.add(&output));
+                web.tasks.push(task);
+            }
+        }
+        web.tasks.sort_by_key(|task| task.sequence);
+        web.tasks.dedup_by_key(|task| task.sequence);
+        web
+    }
+
+    fn add(&mut self, storage: &Arc<Storage>) {
+        self.numbers.entry(Arc::as_ptr(storage) as usize).or_insert_with(|| {
+            self.storages.push(storage.clone());
+            self.storages.len() - 1
+        });
+    }
+
+    pub fn number(&self, storage: *const Storage) -> Option<usize> {
+        self.numbers.get(&(storage as usize)).copied()
+    }
+
+    pub fn inputs<'a>(&'a self, task: &'a Queued) -> impl Iterator<Item = usize> + 'a {
+        task.inputs.iter().filter_map(|input| self.number(Arc::as_ptr(input.storage())))
+    }
+
+    /// Those that still wait for it.
+    pub fn outputs<'a>(&'a self, task: &'a Queued) -> impl Iterator<Item = usize> + 'a {
+        let alive = task.outputs.iter().filter_map(|(output, _)| self.number(output.as_ptr()));
+        alive.filter(|&output| self.is_queued[output])
+    }
+
+    /// The tasks that the wanted storages need. Buffers are numbered as they turn up, so that the
+    /// same work on other storages looks the same.
+    pub fn work(&self, is_wanted: &[bool]) -> Work {
+        let (mut is_needed, mut needed) = (is_wanted.to_vec(), vec![]);
+        for task in self.tasks.iter().rev() {
+            if self.outputs(task).any(|output| is_needed[output]) {
+                self.inputs(task).for_each(|input| is_needed[input] = true);
+                needed.push(task);
+            }
+        }
+        let (mut buffers, mut storages) = (vec![], vec![]);
+        let mut known = vec![None; self.storages.len()];
+        let mut place = |storage: Option<usize>, spec: &Spec| {
+            let buffer = storage.and_then(|storage| known[storage]).unwrap_or_else(|| {
+                let origin = match storage {
+                    Some(storage) if !self.is_queued[storage] => Origin::Given,
+                    Some(storage) if is_wanted[storage] => Origin::Wanted,
+                    _ => Origin::Internal,
+                };
+                let alone = spec.layout.end() * spec.dtype.size();
+                let bytes = storage.map_or(alone, |storage| self.storages[storage].bytes);
+                storage.inspect(|&storage| known[storage] = Some(buffers.len()));
+                buffers.push(Buffer { bytes, origin });
+                storages.push(storage);
+                buffers.len() - 1
+            });
+            Place { buffer, layout: spec.layout.clone(), dtype: spec.dtype }
+        };
+        let mut tasks = Vec::with_capacity(needed.len());
+        for task in needed.into_iter().rev() {
+            let inputs = self.inputs(task).zip(&task.inputs);
+            let inputs = inputs.map(|(number, input)| place(Some(number), input)).collect();
+            let outputs = task.outputs.iter().map(|(output, spec)| {
+                place(self.number(output.as_ptr()).filter(|&output| self.is_queued[output]), spec)
+            });
+            tasks.push(Task { kernel: task.kernel.clone(), inputs, outputs: outputs.collect() });
+        }
+        Work { tasks, buffers, storages }
+    }
+}
