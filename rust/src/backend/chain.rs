@@ -66,17 +66,22 @@ impl Chain {
         numbers
     }
 
+    pub fn weight(&self) -> usize {
+        self.links.iter().map(Link::weight).sum::<usize>().max(1)
+    }
+}
+
+impl Link {
     /// The time for an element, where an addition takes 1.
     pub fn weight(&self) -> usize {
         use Pointwise::*;
-        let weight = |link: &Link| match link.op {
+        match self.op {
             Add | AddScaled | Sub | Mul | Addcmul | Neg | Abs | Square | Maximum | Minimum
             | ClampMin | ClampMax | Clamp | Normalize | ScaledSub | Relu | ReluGrad | Hardtanh
             | HardtanhGrad | LeakyRelu | LeakyReluGrad | SigmoidGrad | TanhGrad => 1,
             Div | Sqrt | Hardsigmoid | HardsigmoidGrad | Hardswish | HardswishGrad => 3,
             Gelu | GeluGrad | Erf | TanhGate => 12,
             _ => 6,
-        };
-        self.links.iter().map(weight).sum::<usize>().max(1)
+        }
     }
 }

@@ -42,7 +42,8 @@ impl PackedWeights {
         key: &[usize],
         pack: impl FnOnce() -> Result<T>,
     ) -> Result<Arc<T>> {
-        let found = self.forms.lock().iter().find(|(known, _)| known == key).map(|(_, p)| p.clone());
+        let found =
+            self.forms.lock().iter().find(|(known, _)| known == key).map(|(_, p)| p.clone());
         if let Some(packed) = found.and_then(|packed| packed.downcast().ok()) {
             return Ok(packed);
         }

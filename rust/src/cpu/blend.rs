@@ -2,9 +2,10 @@
 
 use std::ops::Range;
 
-use super::isa::vectorize;
 use super::Cpu;
 use super::host::{dense_mut, span, with_float};
+use super::isa::vectorize;
+use super::memory::Buffer;
 use super::number::Real;
 use super::threads::{self, GRAIN};
 use crate::backend::{Taps, View, ViewMut};
@@ -72,19 +73,42 @@ impl Cpu {
     /// Applies a matrix to the rows of contiguous `(outer, rows, columns, inner)`, and one to the
     /// columns. At least one is given.
     pub fn blend(&self, taps: [Option<Taps>; 2], input: View, output: ViewMut) -> Result<()> {
-        with_float!(input.dtype(), T => blend::<T>(taps, input, output))
+        with_float!(input.dtype(), T => {
+            let shapes = [input.shape(), output.shape()].map(|shape| shape.try_into().expect("four axes"));
+            let tables = taps.map(|taps| taps.map(Table::<T>::new));
+            blend_in_best_order(tables, shapes, span(&input), dense_mut(output))
+        })
+    }
+}
+
+type Shape = [usize; 4];
+
+/// Mixing along a row takes short runs, and so is done on whichever side has far fewer rows.
+fn blend_in_best_order<T: Real>(
+    tables: [Option<Table<T>>; 2],
+    [from, to]: [Shape; 2],
+    values: &[T],
+    output: &mut [T],
+) -> Result<()> {
+    match tables {
+        [down @ Some(_), along @ Some(_)] if to[1] > 2 * from[1] => {
+            let widened = [from[0], from[1], to[2], from[3]];
+            let mut between = Buffer::new(widened.iter().product())?;
+            blend([None, along], [from, widened], values, &mut between)?;
+            blend([down, None], [widened, to], &between, output)
+        }
+        _ => blend(tables, [from, to], values, output),
     }
 }
 
 /// Each row of the output is mixed from rows of the input, and then along itself while it is cached.
-fn blend<T: Real>(taps: [Option<Taps>; 2], input: View, output: ViewMut) -> Result<()> {
-    let [down, along] = taps.map(|taps| taps.map(Table::<T>::new));
-    let (&[_, height, width, inner], &[_, new_height, new_width, _]) =
-        (input.shape(), output.shape())
-    else {
-        unreachable!("both have four axes")
-    };
-    let (values, row_len, new_row_len) = (span::<T>(&input), width * inner, new_width * inner);
+fn blend<T: Real>(
+    [down, along]: [Option<Table<T>>; 2],
+    [[_, height, width, inner], [_, new_height, new_width, _]]: [Shape; 2],
+    values: &[T],
+    output: &mut [T],
+) -> Result<()> {
+    let (row_len, new_row_len) = (width * inner, new_width * inner);
     let rows_each = GRAIN.div_ceil(row_len.max(new_row_len));
     let scratch = if down.is_some() && along.is_some() { row_len } else { 0 };
     let task = |task: usize, rows: &mut [T], between: &mut [T]| {
@@ -112,5 +136,5 @@ fn blend<T: Real>(taps: [Option<Taps>; 2], input: View, output: ViewMut) -> Resu
             }
         });
     };
-    threads::for_each_chunk_with_scratch(dense_mut(output), rows_each * new_row_len, scratch, task)
+    threads::for_each_chunk_with_scratch(output, rows_each * new_row_len, scratch, task)
 }

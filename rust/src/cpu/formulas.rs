@@ -1,4 +1,5 @@
-//! The table of elementwise formulas, compiled to loops over slices for each compute type.
+//! The table of elementwise formulas, compiled to loops for each compute type.
+#![allow(unsafe_code)]
 
 use super::isa::vectorize;
 use crate::backend::{Pointwise, pointwise_table};
@@ -6,8 +7,19 @@ use crate::backend::{Pointwise, pointwise_table};
 /// The most inputs that a formula takes.
 pub const MAX_INPUTS: usize = 4;
 
-/// Applies a formula to slices that are as long as the output.
-pub type Kernel<T> = fn(&[&[T]; MAX_INPUTS], &mut [T]);
+/// Matrices of one size with dense rows, each as its first element and the step between its rows.
+///
+/// To use it, the inputs that the formula takes must be readable and the output writable, and no
+/// element of the output may be one of an input.
+pub struct Grid<T> {
+    pub inputs: [(*const T, usize); MAX_INPUTS],
+    pub output: (*mut T, usize),
+    pub rows: usize,
+    pub columns: usize,
+}
+
+/// Applies a formula.
+pub type Kernel<T> = unsafe fn(&Grid<T>);
 
 /// Defines `kernel` in a module that has the formulas' functions, `T`, `Value`, `wrap`, `unwrap`,
 /// and a macro `defined!` that drops the domains which `T` does not belong to.
@@ -18,13 +30,19 @@ macro_rules! kernels {
                 Pointwise::$variant => defined!($domain, {
                     // A function with the row's name, which a profiler shows.
                     #[allow(non_snake_case)]
-                    fn $variant(inputs: &[&[T]; MAX_INPUTS], output: &mut [T]) {
+                    unsafe fn $variant(grid: &Grid<T>) {
                         vectorize!(T, {
-                            let [$($input,)+ ..] = *inputs;
-                            $(let $input = &$input[..output.len()];)+
-                            for index in 0..output.len() {
-                                $(let $input = wrap($input[index]);)+
-                                output[index] = unwrap($formula);
+                            let Grid { inputs: [$($input,)+ ..], output, rows, columns } = *grid;
+                            for row in 0..rows {
+                                $(let $input = $input.0.wrapping_add(row * $input.1);)+
+                                let output = output.0.wrapping_add(row * output.1);
+                                for index in 0..columns {
+                                    // SAFETY: an element of the caller's grid.
+                                    unsafe {
+                                        $(let $input = wrap($input.add(index).read());)+
+                                        output.add(index).write(unwrap($formula));
+                                    }
+                                }
                             }
                         })
                     }
@@ -208,7 +226,9 @@ mod tests {
 
     fn binary<T: Number>(kernel: Kernel<T>, a: T, b: T) -> T {
         let mut output = [T::ZERO];
-        kernel(&[&[a], &[b], &[], &[]], &mut output);
+        let inputs = [&a, &b, &b, &b].map(|value| (std::ptr::from_ref(value), 0));
+        // SAFETY: each has its one element.
+        unsafe { kernel(&Grid { inputs, output: (output.as_mut_ptr(), 0), rows: 1, columns: 1 }) };
         output[0]
     }
 

@@ -35,7 +35,9 @@ pub fn dense_mut<'a, T: Plain>(view: ViewMut<'a>) -> &'a mut [T] {
 
 /// The rows of an output `(2, len)`, each of which is dense.
 pub fn two_rows<'a, T: Plain>(view: ViewMut<'a>) -> [&'a mut [T]; 2] {
-    let (&[2, len], &[step, inner]) = (view.shape(), view.strides()) else { panic!("not two rows") };
+    let (&[2, len], &[step, inner]) = (view.shape(), view.strides()) else {
+        panic!("not two rows")
+    };
     assert!(size_of::<T>() == view.dtype().size() && (inner == 1 || len == 1));
     // SAFETY: the view is exclusive for `'a`, and no two of its elements share an address.
     [0, step].map(|first| unsafe {

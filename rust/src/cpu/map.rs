@@ -4,7 +4,7 @@
 use std::slice::{from_raw_parts, from_raw_parts_mut};
 
 use super::Cpu;
-use super::formulas::{self, Kernel, MAX_INPUTS};
+use super::formulas::{self, Grid, Kernel, MAX_INPUTS};
 use super::number::Number;
 use super::threads::{self, GRAIN};
 use super::tile::{Stage, TILE, transfer};
@@ -74,18 +74,23 @@ fn apply<T: Number>(kernel: Kernel<T>, arity: usize, tiling: &Tiling<{ MAX_INPUT
         let mut stages = [const { Stage::new() }; MAX_INPUTS];
         let mut operands = stages.each_mut().map(|stage| Operand::new(stage.address()));
         tiling.for_each(range, |[to, from @ ..], extent| {
-            let mut inputs: [&[T]; MAX_INPUTS] = [&[]; MAX_INPUTS];
+            let mut inputs = [(std::ptr::null::<T>(), 0); MAX_INPUTS];
             // SAFETY: the tiles lie within the views, and each goes to one task. An input that is
-            // the output gets staged, so no slice that the kernel reads overlaps the one it writes.
+            // the output gets staged, so the kernel reads nothing that it writes.
             unsafe {
                 for ((input, operand), from) in
                     inputs.iter_mut().zip(&mut operands).zip(&from[..arity])
                 {
-                    *input = operand.read(*from, extent, from.address == to.address);
+                    input.0 = operand.read::<T>(*from, extent, from.address == to.address).as_ptr();
                 }
                 let direct = to.dtype == T::DTYPE && to.is_dense(extent);
                 let dense = if direct { to } else { result.tile(T::DTYPE, extent) };
-                kernel(&inputs, from_raw_parts_mut(dense.address.cast(), extent.len()));
+                kernel(&Grid {
+                    inputs,
+                    output: (dense.address.cast(), 0),
+                    rows: 1,
+                    columns: extent.len(),
+                });
                 if !direct {
                     transfer(dense, to, extent);
                 }

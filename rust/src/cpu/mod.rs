@@ -12,6 +12,7 @@ mod host;
 mod index;
 mod isa;
 mod local;
+pub mod lookahead;
 mod map;
 mod math;
 mod memory;

@@ -2,10 +2,10 @@
 //!
 //! Subnormals are flushed, since the averages of a gradient that stays 0 decay into them.
 
-use super::isa::vectorize;
 use super::Cpu;
 use super::float_mode::flush_subnormals;
 use super::host::{dense_mut, span};
+use super::isa::vectorize;
 use super::number::Real;
 use super::threads::{self, GRAIN};
 use crate::backend::{AdamOptions, AdamSlot, SgdOptions, SgdSlot, View, ViewMut};

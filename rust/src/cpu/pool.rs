@@ -7,9 +7,9 @@ use std::ops::Range;
 
 use smallvec::SmallVec;
 
-use super::isa::vectorize;
 use super::Cpu;
 use super::host::{Plain, dense_mut, span, with_float};
+use super::isa::vectorize;
 use super::number::Real;
 use super::simd::prefetch;
 use super::threads::{self, GRAIN};

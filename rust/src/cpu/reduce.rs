@@ -7,9 +7,9 @@
 use std::ops::Range;
 use std::slice::from_raw_parts;
 
-use super::isa::vectorize;
 use super::Cpu;
 use super::fold::{self, Fold, LONGEST_ROW, rows_per_group};
+use super::isa::vectorize;
 use super::memory::Buffer;
 use super::number::Number;
 use super::threads::{self, GRAIN, share};

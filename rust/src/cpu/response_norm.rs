@@ -7,9 +7,9 @@ use std::ops::Range;
 
 use parking_lot::Mutex;
 
-use super::isa::vectorize;
 use super::Cpu;
 use super::host::{dense_mut, span, with_float};
+use super::isa::vectorize;
 use super::number::Real;
 use super::threads::{GRAIN, for_each_with_scratch};
 use crate::backend::{ResponseNorm, View, ViewMut};
@@ -57,10 +57,12 @@ impl<'a, T: Real> Lines<'a, T> {
             let lines = index * band..index * band + result.len() / self.len;
             let (squares, scratch) = scratch.split_at_mut(room);
             let (scratch, line) = scratch.split_at_mut(2 * room);
-            vectorize!(T, { match grad_output {
-                None => self.forward(lines, squares, line, result),
-                Some(grads) => self.backward(lines, grads, [squares, scratch, line], result),
-            } });
+            vectorize!(T, {
+                match grad_output {
+                    None => self.forward(lines, squares, line, result),
+                    Some(grads) => self.backward(lines, grads, [squares, scratch, line], result),
+                }
+            });
         })
     }
 

@@ -1,9 +1,9 @@
 //! Softmax over contiguous rows. Rows go in batches, so that `exp` fills its vectors.
 
-use super::isa::vectorize;
 use super::Cpu;
 use super::fold::{self, Fold, LONGEST_ROW};
 use super::host::{dense_mut, span, with_float};
+use super::isa::vectorize;
 use super::number::Real;
 use super::threads;
 use super::tile::{Extent, transpose};

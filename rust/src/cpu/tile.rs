@@ -7,9 +7,10 @@
 use std::mem::MaybeUninit;
 use std::slice::{from_raw_parts, from_raw_parts_mut};
 
-use super::isa::vectorize;
+use super::gemm::{Dim, Gemm};
+use super::isa::{Isa, vectorize};
 use super::number::{Number, with_number, with_size};
-use super::simd::prefetch;
+use super::simd::{Float, Ptr};
 use crate::base::DType;
 
 /// The elements that a `Stage` holds.
@@ -171,20 +172,11 @@ unsafe fn relocate<T: Number>(from: Tile, to: Tile, extent: Extent) {
             }
             (0, 0, _) if packed => target(0, extent.len()).fill(*from.at(0, 0)),
             (_, 0, 1) => (0..rows).for_each(|row| target(row, columns).fill(*from.at(row, 0))),
-            // Short rows are not worth a call each. A last piece overlaps the one before it. Rows
-            // with gaps defeat the processor's look-ahead, so those of the next tile are fetched.
-            (_, 1, 1) if (8..=128).contains(&columns) => {
-                for row in 0..rows {
-                    let spread = if packed { from } else { to };
-                    for line in 0..(columns * size_of::<T>()).div_ceil(64) {
-                        prefetch(spread.at::<T>(rows + row, line * 64 / size_of::<T>()));
-                    }
-                    let piece = |column| {
-                        let values = from.at::<T>(row, column).cast::<[T; 8]>().read();
-                        to.at::<T>(row, column).cast::<[T; 8]>().write(values);
-                    };
-                    (0..columns.div_ceil(8)).for_each(|index| piece((8 * index).min(columns - 8)));
-                }
+            // Short rows are not worth a call each.
+            (_, 1, 1) if size_of::<T>() == 4 && (2..=256).contains(&columns) => {
+                let [rows, columns] =
+                    [Dim::new(rows, from.row_stride, to.row_stride), Dim::new(columns, 1, 1)];
+                words().rearrange(word(from), word(to), [Dim::ONE, rows, columns]);
             }
             (_, 1, 1) if columns >= 8 => {
                 for row in 0..rows {
@@ -197,22 +189,16 @@ unsafe fn relocate<T: Number>(from: Tile, to: Tile, extent: Extent) {
             (1, 3, 1) if rows == 3 => {
                 deinterleave(source(0, 0, 3 * columns), [0, 1, 2].map(|row| target(row, columns)));
             }
-            #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+            (1, _, 1) if packed && columns == 2 => {
+                interleave([0, 1].map(|column| source(0, column, rows)), target(0, 2 * rows));
+            }
+            (1, 2, 1) if rows == 2 => {
+                deinterleave(source(0, 0, 2 * columns), [0, 1].map(|row| target(row, columns)));
+            }
             (1, _, 1) if size_of::<T>() == 4 && rows >= 4 && columns >= 4 => {
-                // A last block that does not fit overlaps the one before it.
-                let blocks = |len: usize| (0..len.div_ceil(4)).map(move |i| (4 * i).min(len - 4));
-                let block = |row, column| {
-                    let (source, target) = (from.at(row, column), to.at(row, column));
-                    transpose_4x4(source, from.column_stride, target, to.row_stride);
-                };
-                // Lines that lie far apart may share a cache set, so those are finished first.
-                if from.column_stride > to.row_stride {
-                    blocks(columns)
-                        .for_each(|column| blocks(rows).for_each(|row| block(row, column)));
-                } else {
-                    blocks(rows)
-                        .for_each(|row| blocks(columns).for_each(|column| block(row, column)));
-                }
+                let [rows, columns] =
+                    [Dim::new(rows, 1, to.row_stride), Dim::new(columns, from.column_stride, 1)];
+                words().rearrange(word(from), word(to), [Dim::ONE, rows, columns]);
             }
             _ => {
                 for row in 0..rows {
@@ -225,49 +211,36 @@ unsafe fn relocate<T: Number>(from: Tile, to: Tile, extent: Extent) {
     }
 }
 
-/// Three colour planes become pixels.
-fn interleave<T: Number>([a, b, c]: [&[T]; 3], pixels: &mut [T]) {
+/// The kernels that move floats, which leave the bits of any four bytes alone.
+fn words() -> Gemm<f32> {
+    f32::kernels(Isa::current())
+}
+
+fn word(tile: Tile) -> Ptr<f32> {
+    Ptr::NULL.elsewhere(tile.address.expose_provenance())
+}
+
+/// Planes, such as those of three colours, become pixels.
+fn interleave<T: Number, const N: usize>(planes: [&[T]; N], pixels: &mut [T]) {
     vectorize!(f32, {
-        for (((pixel, a), b), c) in pixels.as_chunks_mut().0.iter_mut().zip(a).zip(b).zip(c) {
-            *pixel = [*a, *b, *c];
+        let pixels = pixels.as_chunks_mut::<N>().0;
+        let planes = planes.map(|plane| &plane[..pixels.len()]);
+        for index in 0..pixels.len() {
+            for plane in 0..N {
+                pixels[index][plane] = planes[plane][index];
+            }
         }
     });
 }
 
-fn deinterleave<T: Number>(pixels: &[T], [a, b, c]: [&mut [T]; 3]) {
+fn deinterleave<T: Number, const N: usize>(pixels: &[T], planes: [&mut [T]; N]) {
     vectorize!(f32, {
-        for (((pixel, a), b), c) in pixels.as_chunks().0.iter().zip(a).zip(b).zip(c) {
-            [*a, *b, *c] = *pixel;
+        let pixels = pixels.as_chunks::<N>().0;
+        let planes = planes.map(|plane| &mut plane[..pixels.len()]);
+        for index in 0..pixels.len() {
+            for plane in 0..N {
+                planes[plane][index] = pixels[index][plane];
+            }
         }
     });
-}
-
-#[cfg(target_arch = "x86_64")]
-#[inline(always)]
-unsafe fn transpose_4x4(from: *const f32, from_stride: usize, to: *mut f32, to_stride: usize) {
-    use std::arch::x86_64::{_MM_TRANSPOSE4_PS, _mm_loadu_ps, _mm_storeu_ps};
-    // SAFETY: every x86-64 has SSE, and the caller has both blocks.
-    unsafe {
-        let [mut a, mut b, mut c, mut d] =
-            [0, 1, 2, 3].map(|row| _mm_loadu_ps(from.add(row * from_stride)));
-        _MM_TRANSPOSE4_PS(&mut a, &mut b, &mut c, &mut d);
-        for (row, values) in [a, b, c, d].into_iter().enumerate() {
-            _mm_storeu_ps(to.add(row * to_stride), values);
-        }
-    }
-}
-
-#[cfg(target_arch = "aarch64")]
-#[inline(always)]
-unsafe fn transpose_4x4(from: *const f32, from_stride: usize, to: *mut f32, to_stride: usize) {
-    use std::arch::aarch64::{vld1q_f32, vst1q_f32, vzipq_f32};
-    // SAFETY: every 64-bit Arm has NEON, and the caller has both blocks.
-    unsafe {
-        let [a, b, c, d] = [0, 1, 2, 3].map(|row| vld1q_f32(from.add(row * from_stride)));
-        let (ac, bd) = (vzipq_f32(a, c), vzipq_f32(b, d));
-        let (low, high) = (vzipq_f32(ac.0, bd.0), vzipq_f32(ac.1, bd.1));
-        for (row, values) in [low.0, low.1, high.0, high.1].into_iter().enumerate() {
-            vst1q_f32(to.add(row * to_stride), values);
-        }
-    }
 }

@@ -10,9 +10,6 @@ use super::tile::{Extent, Tile, transfer};
 use crate::backend::{Axes, Axis, Source, View};
 use crate::base::{DType, Scalar};
 
-/// Rows of this many elements are worth a tile each, if that spares a copy.
-const LONG_ROW: usize = 128;
-
 /// An input's stage. It remembers what it holds, so a broadcast tile is expanded only once.
 pub struct Operand {
     stage: *mut u8,
@@ -29,7 +26,12 @@ impl Operand {
     /// The tile must be readable, have the same strides on every call, and not change while the
     /// result lives, unless it is `overwritten`. The stage must have room for it.
     #[inline(always)]
-    pub unsafe fn read<T: Number>(&mut self, from: Tile, extent: Extent, overwritten: bool) -> &[T] {
+    pub unsafe fn read<T: Number>(
+        &mut self,
+        from: Tile,
+        extent: Extent,
+        overwritten: bool,
+    ) -> &[T] {
         let mut dense = from;
         if overwritten || from.dtype != T::DTYPE || !from.is_dense(extent) {
             dense = Tile::dense(self.stage, T::DTYPE, extent.columns);
@@ -52,17 +54,23 @@ impl Operand {
 /// The tiles of an output, which is view 0, and of its inputs.
 pub struct Tiling<const N: usize> {
     origins: [Tile; N],
-    columns: Axis<N>,
-    rows: Axis<N>,
+    pub columns: Axis<N>,
+    pub rows: Axis<N>,
     outer: Axes<N>,
-    tile: Extent,
+    pub tile: Extent,
 }
 
 impl<const N: usize> Tiling<N> {
     /// Scalars are stored in `constants` as `dtype`, and become views with strides of 0. No
     /// tile has more than `most` elements, a multiple of 256.
     #[inline(always)]
-    pub fn new(output: &View, inputs: &[Source], dtype: DType, constants: &mut [u64], most: usize) -> Self {
+    pub fn new(
+        output: &View,
+        inputs: &[Source],
+        dtype: DType,
+        constants: &mut [u64],
+        most: usize,
+    ) -> Self {
         let mut origins = [Tile::dense(output.address(), output.dtype(), 0); N];
         let mut strides: [&[usize]; N] = [&[]; N];
         strides[0] = output.strides();
@@ -93,10 +101,6 @@ impl<const N: usize> Tiling<N> {
             // Whole vectors, so that no loop ends in single elements.
             let unit = 16 >> tile.columns.trailing_zeros().min(4);
             tile.rows -= if tile.rows > unit { tile.rows % unit } else { 0 };
-            let has_gaps = |view: usize| rows.strides[view] > columns.size;
-            if crossing.is_none() && columns.size >= LONG_ROW && (0..N).any(has_gaps) {
-                tile.rows = 1;
-            }
         }
         for (view, origin) in origins.iter_mut().enumerate() {
             (origin.row_stride, origin.column_stride) = (rows.strides[view], columns.strides[view]);

@@ -107,8 +107,10 @@ impl BatchNorm {
             ]);
         }
         let running = history.as_ref().map(|[(_, mean), (_, variance)]| (Out(mean), Out(variance)));
-        let (moments, count) = (queued_norm::moments(input)?, input.layout.numel() / input.shape()[1]);
-        let args = (moments.as_ref().unwrap_or(input), Out(&affine.mean), Out(&affine.inv_std), running);
+        let (moments, count) =
+            (queued_norm::moments(input)?, input.layout.numel() / input.shape()[1]);
+        let args =
+            (moments.as_ref().unwrap_or(input), Out(&affine.mean), Out(&affine.inv_std), running);
         launch(OP, args, |backend, (x, mean, inv_std, running)| {
             let running = running.zip(self.momentum);
             let running = running.map(|((mean, variance), momentum)| RunningStatistics {

@@ -63,7 +63,8 @@ pub fn conv(
     Extras { bias, residual, clamp, packed }: Extras,
 ) -> Result<bool> {
     let Some((source, output)) = pixels(source, 1).zip(pixels(output, 1)) else { return Ok(false) };
-    let like_output = |x: &Array| x.with_layout(Layout { offset: x.layout.offset, ..output.layout.clone() });
+    let like_output =
+        |x: &Array| x.with_layout(Layout { offset: x.layout.offset, ..output.layout.clone() });
     let residual = residual.map(like_output);
     let groups = params.groups();
     if params.is_pointwise() && [params.in_channels(), params.out_channels()] == [groups; 2] {
@@ -90,18 +91,31 @@ fn scale_channels(
     output: &Array,
 ) -> Result<bool> {
     let operands = factors.into_iter().chain(terms.into_iter().flatten());
-    let inputs = operands.map(|x| x.broadcast_to("conv", output.shape())).collect::<Result<Vec<_>>>()?;
-    let mut links = vec![Link { op: Pointwise::Mul, terms: smallvec![Term::Input(0), Term::Input(1)] }];
+    let inputs =
+        operands.map(|x| x.broadcast_to("conv", output.shape())).collect::<Result<Vec<_>>>()?;
+    let mut links =
+        vec![Link { op: Pointwise::Mul, terms: smallvec![Term::Input(0), Term::Input(1)] }];
     for input in 2..inputs.len() {
-        links.push(Link { op: Pointwise::Add, terms: smallvec![Term::Link(input - 2), Term::Input(input)] });
+        links.push(Link {
+            op: Pointwise::Add,
+            terms: smallvec![Term::Link(input - 2), Term::Input(input)],
+        });
     }
-    if let Some([low, high]) = clamp.map(|bounds| bounds.map(|bound| Term::Number(Constant(bound)))) {
-        links.push(Link { op: Pointwise::Clamp, terms: smallvec![Term::Link(links.len() - 1), low, high] });
+    if let Some([low, high]) = clamp.map(|bounds| bounds.map(|bound| Term::Number(Constant(bound))))
+    {
+        links.push(Link {
+            op: Pointwise::Clamp,
+            terms: smallvec![Term::Link(links.len() - 1), low, high],
+        });
     }
     submit(Kernel::Chain(Chain { links }), &inputs.iter().collect::<Vec<_>>(), &[output])
 }
 
-pub fn weight_grad(params: ParamsConv2D, [input, grad]: [&Array; 2], outputs: &[&Array]) -> Result<bool> {
+pub fn weight_grad(
+    params: ParamsConv2D,
+    [input, grad]: [&Array; 2],
+    outputs: &[&Array],
+) -> Result<bool> {
     match pixels(input, 1).zip(pixels(grad, 1)) {
         Some((input, grad)) => submit(Kernel::WeightGrad(params), &[&input, &grad], outputs),
         None => Ok(false),
@@ -115,10 +129,14 @@ pub fn matmul([left, right, output]: [&Array; 3], bias: Option<&Array>) -> Resul
     let (&[batch, rows, depth], columns) = (left.shape(), output.shape()[2]) else {
         unreachable!("stacks have three axes")
     };
-    if batch > 1 || rows.min(depth) < FEW_ROWS {
+    if batch == 1 && rows.min(depth) < FEW_ROWS {
+        return Ok(false);
+    }
+    if batch > 1 {
         return Ok(bias.is_none() && submit(Kernel::Matmul, &[left, right], &[output])?);
     }
-    let [left, right, output] = [left, right, output].map(|x| x.with_layout(x.layout.without(&[0])));
+    let [left, right, output] =
+        [left, right, output].map(|x| x.with_layout(x.layout.without(&[0])));
     let flipped = |matrix: &Array| matrix.with_layout(matrix.layout.permute(&[1, 0]));
     let as_weight = |matrix: &Array| matrix.with_layout(matrix.layout.unsqueeze(2).unsqueeze(3));
     if is_pixels(&left.layout) {

@@ -43,7 +43,8 @@ fn per_channel(affine: &Affine) -> Result<Array> {
 
 fn scale(affine: &Affine) -> Result<Array> {
     let Some(weight) = &affine.weight else { return Ok(affine.inv_std.clone()) };
-    let (scale, factors) = (per_channel(affine)?, [&affine.inv_std, weight].map(|x| Input::Array(x.clone())));
+    let (scale, factors) =
+        (per_channel(affine)?, [&affine.inv_std, weight].map(|x| Input::Array(x.clone())));
     map(Pointwise::Mul, DType::F32, &factors, Out(&scale)).map(|()| scale)
 }
 
@@ -78,11 +79,15 @@ pub fn gradients(
     };
     let (level, slope) = (per_channel(affine)?, per_channel(affine)?);
     let results = (Out(&outputs[0]), Out(&outputs[1]), Out(&level), Out(&slope));
-    launch("batch_norm", (&sums, &affine.inv_std, results), |backend, (sums, inv_std, results)| {
-        let Backend::Cpu(cpu) = backend else { unreachable!("only the CPU queues") };
-        cpu.gradients_of_sums(sums, of_input.shape()[0], inv_std, results.into());
-        Ok(())
-    })?;
+    launch(
+        "batch_norm",
+        (&sums, &affine.inv_std, results),
+        |backend, (sums, inv_std, results)| {
+            let Backend::Cpu(cpu) = backend else { unreachable!("only the CPU queues") };
+            cpu.gradients_of_sums(sums, of_input.shape()[0], inv_std, results.into());
+            Ok(())
+        },
+    )?;
     match outputs.get(2) {
         None => {}
         Some(output) if from_batch => {

@@ -126,7 +126,8 @@ impl Operator for Reduce {
         let (input, output) = (inputs.get(0)?, outputs[0].with_layout(self.kept().clone()));
         if let Summary::Sum | Summary::Mean = self.name {
             let divisor = if self.name == Summary::Mean { self.count } else { 1 };
-            if queued::is_on(&output) && !input.is_empty() && queued::sums(input, &output, divisor)? {
+            if queued::is_on(&output) && !input.is_empty() && queued::sums(input, &output, divisor)?
+            {
                 return Ok(());
             }
         }

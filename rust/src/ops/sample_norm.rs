@@ -131,7 +131,8 @@ impl Operator for SampleNorm {
         if plan.sizes[1..3] == [1, 1] && plan.dtype == output.dtype && queued::is_on(output) {
             let (x, y) = (queued::rows(&x, plan.sizes[3])?, queued::rows(&y, plan.sizes[3])?);
             let inputs = [&x].into_iter().chain(&weight).chain(&bias).collect_few::<[_; 3]>();
-            let kernel = Kernel::LayerNorm { eps: Constant(self.eps), has_weight: weight.is_some() };
+            let kernel =
+                Kernel::LayerNorm { eps: Constant(self.eps), has_weight: weight.is_some() };
             if submit(kernel, &inputs, &[&y, &outputs[1], &outputs[2]])? {
                 return Ok(());
             }

@@ -50,7 +50,8 @@ mod tests {
             assert!(offsets[a].is_multiple_of(ALIGN) && offsets[a] + bytes <= total);
             for (b, (other_bytes, other)) in values[..a].iter().enumerate() {
                 let meet = steps.start() <= other.end() && other.start() <= steps.end();
-                let apart = offsets[a] + bytes <= offsets[b] || offsets[b] + other_bytes <= offsets[a];
+                let apart =
+                    offsets[a] + bytes <= offsets[b] || offsets[b] + other_bytes <= offsets[a];
                 assert!(apart || !meet);
             }
         }

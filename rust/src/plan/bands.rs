@@ -12,6 +12,7 @@ use super::draft::reshaped;
 use super::segment::{Part, Segment};
 use super::task::{Kernel, Place, Task};
 use crate::base::{ConvAxis, Dims, Layout};
+use crate::cpu::lookahead::Runs;
 use crate::cpu::share;
 
 /// What a tile takes of an operand.
@@ -21,7 +22,10 @@ pub enum Role {
     /// Its images, along the first axis.
     Images,
     /// The rows that its windows read, or else its own.
-    Rows { is_source: bool, axes: RowAxes },
+    Rows {
+        is_source: bool,
+        axes: RowAxes,
+    },
     /// It gives a term of a sum.
     Partial,
 }
@@ -107,7 +111,9 @@ fn count_rows(tasks: &[Task], images: usize) -> Option<SmallVec<[[usize; 2]; 8]>
         }
     };
     spread(&mut rows);
-    while let Some(index) = (0..tasks.len()).find(|&i| rows[i].is_none() && tasks[i].chain().is_none()) {
+    while let Some(index) =
+        (0..tasks.len()).find(|&i| rows[i].is_none() && tasks[i].chain().is_none())
+    {
         let shape = &tasks[index].inputs[0].layout.shape;
         let pixels: usize = shape[..shape.len() - 1].iter().product();
         rows[index] = Some([(pixels / images).max(1); 2]);
@@ -207,7 +213,12 @@ impl Stage {
 }
 
 /// Some rows of some images, of which each has `total` rows. They are whole, or of one image.
-fn cut(layout: &Layout, axes: RowAxes, [images, rows]: [&Range<usize>; 2], total: [usize; 2]) -> Layout {
+fn cut(
+    layout: &Layout,
+    axes: RowAxes,
+    [images, rows]: [&Range<usize>; 2],
+    total: [usize; 2],
+) -> Layout {
     match axes {
         RowAxes::Flat(axis) => {
             let unit = layout.shape[axis] / (total[0] * total[1]);
@@ -215,7 +226,8 @@ fn cut(layout: &Layout, axes: RowAxes, [images, rows]: [&Range<usize>; 2], total
             layout.slice(axis, first, images.len() * rows.len() * unit, 1)
         }
         RowAxes::Nested => {
-            let (unit, some) = (layout.shape[1] / total[1], layout.slice(0, images.start, images.len(), 1));
+            let (unit, some) =
+                (layout.shape[1] / total[1], layout.slice(0, images.start, images.len(), 1));
             some.slice(1, rows.start * unit, rows.len() * unit, 1)
         }
     }
@@ -230,13 +242,15 @@ impl Bands {
             let shape = &task.outputs[0].layout.shape;
             task.chain().filter(|_| shape.len() > 2).map(|_| shape[0])
         };
-        let images = tasks.iter().find_map(fixed_images).or_else(|| tasks.iter().find_map(of_chain));
+        let images =
+            tasks.iter().find_map(fixed_images).or_else(|| tasks.iter().find_map(of_chain));
         let images = images.unwrap_or(1);
         tasks.iter().filter_map(fixed_images).all(|own| own == images).then_some(())?;
         let stages = tasks.iter().zip(count_rows(tasks, images)?);
         let stages = stages.map(|(task, rows)| Stage::new(task, images, rows));
         let (stages, kept) = (stages.collect::<Option<_>>()?, smallvec![]);
-        let mut bands = Self { stages, images, most_bands: usize::MAX, kept, groups: 1, spans: vec![] };
+        let mut bands =
+            Self { stages, images, most_bands: usize::MAX, kept, groups: 1, spans: vec![] };
         bands.check_buffers(segment)?;
         bands.limit_bands();
         Some(bands)
@@ -247,13 +261,15 @@ impl Bands {
         let mut heights = SmallVec::<[(usize, usize); 8]>::new();
         for stage in &mut self.stages {
             for (index, (place, role)) in stage.task.places().zip(&stage.roles).enumerate() {
-                let (is_output, is_kept) = (index >= stage.task.inputs.len(), segment.keeps(place.buffer));
+                let (is_output, is_kept) =
+                    (index >= stage.task.inputs.len(), segment.keeps(place.buffer));
                 stage.owns |= is_output && (!is_kept || *role == Role::Partial);
                 let Role::Rows { is_source, axes } = *role else {
                     (is_output || !segment.writes(place.buffer)).then_some(())?;
                     // A sum is not there until all tiles have run.
                     let mut inputs = segment.tasks.iter().flat_map(|task| &task.inputs);
-                    (!is_output || inputs.all(|input| input.buffer != place.buffer)).then_some(())?;
+                    (!is_output || inputs.all(|input| input.buffer != place.buffer))
+                        .then_some(())?;
                     continue;
                 };
                 if !segment.passes_on(place.buffer) {
@@ -262,14 +278,16 @@ impl Bands {
                 let total = [self.images, stage.rows[usize::from(!is_source)]];
                 let row = |image: usize, row: usize| {
                     let (image, row) = (image.min(total[0] - 1), row.min(total[1] - 1));
-                    let layout = cut(&place.layout, axes, [&(image..image + 1), &(row..row + 1)], total);
+                    let layout =
+                        cut(&place.layout, axes, [&(image..image + 1), &(row..row + 1)], total);
                     let (len, index) = (segment.elements(place), image * total[1] + row);
                     let row_len = len / (total[0] * total[1]);
                     len.is_multiple_of(total[0] * total[1])
                         && layout.offset == place.layout.offset + index * row_len
                         && layout.end() <= (index + 1) * row_len
                 };
-                let other = |&(buffer, rows): &(usize, usize)| buffer == place.buffer && rows != total[1];
+                let other =
+                    |&(buffer, rows): &(usize, usize)| buffer == place.buffer && rows != total[1];
                 (row(0, 1) && row(1, 0) && !heights.iter().any(other)).then_some(())?;
                 heights.push((place.buffer, total[1]));
                 if is_kept && !self.kept.contains(&place.buffer) {
@@ -314,7 +332,8 @@ impl Bands {
     /// Only a group of one image can have several bands.
     pub fn cut_into(&mut self, groups: usize, bands: usize) {
         assert!(bands <= self.most_bands && (bands == 1 || groups == self.images));
-        (self.groups, self.spans) = (groups, (0..bands).map(|band| self.spans(band, bands)).collect());
+        (self.groups, self.spans) =
+            (groups, (0..bands).map(|band| self.spans(band, bands)).collect());
     }
 
     pub fn tiles(&self) -> usize {
@@ -354,10 +373,43 @@ impl Bands {
         matches!(task.kernel, Kernel::Sums { .. }) && fixed_images(task).is_some()
     }
 
+    /// The bytes of whole buffers that a tile reads or writes, without those that have wide gaps.
+    pub fn memory_of(&self, tile: usize, addresses: &[usize]) -> Runs {
+        let (images, spans) = (
+            share(self.images, tile / self.spans.len(), self.groups),
+            &self.spans[tile % self.spans.len()],
+        );
+        let (mut runs, mut seen) = (Runs::new(), SmallVec::<[usize; 8]>::new());
+        for (stage, span) in self.stages.iter().zip(spans) {
+            for (place, is_source, axes) in stage.cut_places() {
+                let is_large =
+                    place.distinct() == place.layout.numel() && !self.is_kept(place.buffer);
+                if !is_large || seen.contains(&place.buffer) {
+                    continue;
+                }
+                let side = usize::from(!is_source);
+                let layout = cut(
+                    &place.layout,
+                    axes,
+                    [&images, &span[side]],
+                    [self.images, stage.rows[side]],
+                );
+                if layout.span() < 2 * layout.numel() {
+                    let [start, end] =
+                        [layout.offset, layout.end()].map(|at| at * place.dtype.size());
+                    runs.push(addresses[place.buffer] + start..addresses[place.buffer] + end);
+                }
+                seen.push(place.buffer);
+            }
+        }
+        runs
+    }
+
     /// The terms of a partial sum follow each other, each as long as the sum's buffer.
     pub fn part(&self, index: usize, tile: usize, elements: impl Fn(&Place) -> usize) -> Part {
         let (stage, bands) = (&self.stages[index], self.spans.len());
-        let (images, spans) = (share(self.images, tile / bands, self.groups), &self.spans[tile % bands]);
+        let (images, spans) =
+            (share(self.images, tile / bands, self.groups), &self.spans[tile % bands]);
         let mut part = Part::whole(&stage.task);
         for (place, role) in part.places.iter_mut().zip(&stage.roles) {
             match *role {
@@ -373,7 +425,8 @@ impl Bands {
                     let (rows, total) = (&spans[index][side], [self.images, stage.rows[side]]);
                     place.layout = cut(&place.layout, axes, [&images, rows], total);
                     if self.is_kept(place.buffer) {
-                        let first = images.start * total[1] + self.held(place.buffer, spans).0.start;
+                        let first =
+                            images.start * total[1] + self.held(place.buffer, spans).0.start;
                         place.layout.offset -= first * (elements(place) / (total[0] * total[1]));
                     }
                 }
@@ -388,9 +441,11 @@ impl Bands {
             }
             Some((along, axis)) => {
                 let [source, own] = &spans[index];
-                let [input, output] = if is_transposed(&stage.task) { [own, source] } else { [source, own] };
+                let [input, output] =
+                    if is_transposed(&stage.task) { [own, source] } else { [source, own] };
                 let before = axis.padding[0] + input.start - output.start * axis.stride;
-                let (input, output, padding) = (input.len(), output.len(), [before, axis.padding[1]]);
+                let (input, output, padding) =
+                    (input.len(), output.len(), [before, axis.padding[1]]);
                 params.resized(images.len(), along, ConvAxis { input, output, padding, ..axis })
             }
         });

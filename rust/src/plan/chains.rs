@@ -62,7 +62,8 @@ fn inlined(reader: &Task, input: usize, maker: &Task) -> Option<Task> {
     let sources = sources.collect::<Option<Vec<_>>>()?;
     let result = first.links.len().checked_sub(1).map_or_else(|| sources[0], Term::Link);
     let own = reader.inputs.iter().enumerate();
-    let own: Vec<_> = own.map(|(i, place)| if i == input { result } else { add(place.clone()) }).collect();
+    let own: Vec<_> =
+        own.map(|(i, place)| if i == input { result } else { add(place.clone()) }).collect();
 
     let rewired = |link: &Link, inputs: &[Term], shift: usize| {
         let term = |term: &Term| match *term {

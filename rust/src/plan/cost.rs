@@ -10,13 +10,6 @@ use super::segment::Segment;
 use super::slices::{self, Slices};
 use super::task::{Kernel, Place, Task};
 
-pub fn tune(name: &str, default: f64) -> f64 {
-    static ALL: std::sync::LazyLock<Vec<(String, f64)>> = std::sync::LazyLock::new(|| {
-        std::env::vars().filter_map(|(k, v)| Some((k.strip_prefix("FT_")?.into(), v.parse().ok()?))).collect()
-    });
-    ALL.iter().find(|x| x.0 == name).map_or(default, |x| x.1)
-}
-
 /// Starting the threads on a step, and waiting for the last.
 const STEP: f64 = 10e3;
 /// The elements that one stage of a tile should touch, to stay in the second-level cache.
@@ -26,11 +19,11 @@ const NEAR: f64 = 0.08;
 const SHARED: f64 = 0.35;
 const FAR: f64 = 1.0;
 /// The elements from which a value is unlikely to stay in the shared cache.
-const LARGE: usize = 2 << 20;
+pub const LARGE: usize = 2 << 20;
 
 /// Setting up its kernel.
 fn call(task: &Task) -> f64 {
-    if task.params().is_some() { tune("CALL", 4000.0) } else { 1200.0 }
+    if task.params().is_some() { 4000.0 } else { 1200.0 }
 }
 
 /// Whether Winograd's method is likely, which enlarges weights and likes tall bands.
@@ -59,18 +52,18 @@ fn arithmetic(task: &Task) -> f64 {
 }
 
 fn moving(place: &Place) -> f64 {
-    place.distinct() as f64 * if place.distinct() < LARGE { tune("SHARED", SHARED) } else { FAR }
+    place.distinct() as f64 * if place.distinct() < LARGE { SHARED } else { FAR }
 }
 
 /// A task as a step of its own.
 pub fn alone(task: &Task) -> f64 {
-    tune("STEP", STEP) + call(task) + task.places().map(moving).sum::<f64>()
+    STEP + call(task) + task.places().map(moving).sum::<f64>()
 }
 
 /// What all cuts into `tiles` share. `load` is the most elements that a stage touches.
 fn together(segment: &Segment, is_kept: impl Fn(usize) -> bool, tiles: usize, load: f64) -> f64 {
-    let near = NEAR * (load / tiles as f64 / tune("TILE", TILE)).clamp(1.0, 4.0);
-    let (mut seen, mut cycles) = (SmallVec::<[_; 16]>::new(), tune("STEP", STEP));
+    let near = NEAR * (load / tiles as f64 / TILE).clamp(1.0, 4.0);
+    let (mut seen, mut cycles) = (SmallVec::<[_; 16]>::new(), STEP);
     for task in segment.tasks {
         // With an odd number of tiles, one of two cores waits for the last.
         cycles += tiles as f64 * call(task) + (tiles % 2) as f64 / tiles as f64 * arithmetic(task);
@@ -86,9 +79,9 @@ fn together(segment: &Segment, is_kept: impl Fn(usize) -> bool, tiles: usize, lo
 
 /// Numbers of tiles that are worth a look.
 fn counts(load: f64) -> impl Iterator<Item = usize> {
-    [1.0, 2.0, 4.0].into_iter().map(move |size| {
-        ((load / (size * tune("TILE", TILE))).ceil() as usize).next_multiple_of(2)
-    })
+    [1.0, 2.0, 4.0]
+        .into_iter()
+        .map(move |size| ((load / (size * TILE)).ceil() as usize).next_multiple_of(2))
 }
 
 /// The cheapest numbers of groups of images and of bands, with their cost.
@@ -112,15 +105,15 @@ pub fn of_bands(segment: &Segment, bands: &Bands) -> Option<(f64, [usize; 2])> {
             cycles += (repeated + (uneven + ragged) / tiles as f64) * arithmetic(task);
             // Each tile reads all weights, or adds to all their gradients.
             let each = match task.kernel {
-                Kernel::WeightGrad(_) => tune("WG", 1.5),
+                Kernel::WeightGrad(_) => 1.5,
                 _ if all_weights < TILE => NEAR,
-                _ => tune("W", SHARED),
+                _ => SHARED,
             };
             let enlarged = if is_dense_window(task) { 4.0 } else { 1.0 };
             cycles += (tiles - 1) as f64 * each * enlarged * weights(task);
             let shape = &task.inputs[0].layout.shape;
             if task.params().is_some() && shape[0] < 64 * tiles {
-                cycles += tune("FEW", FAR) * enlarged * weights(task);
+                cycles += FAR * enlarged * weights(task);
             }
         }
         (cycles, [groups, count])
@@ -157,7 +150,7 @@ pub fn of_slices(segment: &Segment, slices: &Slices) -> Option<(f64, usize)> {
         // Short runs of memory are not fetched ahead, and narrow products load more for each sum.
         let narrow = 2.0 * tiles as f64 / units as f64;
         let again = (tiles - 1) as f64 * uncut * if uncut < TILE { 2.0 * NEAR } else { SHARED };
-        (cycles + again + tune("NARROW", 2.0) * narrow * sliced + (uneven + 0.05 * narrow) * work, tiles)
+        (cycles + again + 2.0 * narrow * sliced + (uneven + 0.05 * narrow) * work, tiles)
     };
     counts(load as f64).map(|tiles| cost(tiles.min(units / 2))).min_by(|a, b| a.0.total_cmp(&b.0))
 }

@@ -61,7 +61,8 @@ impl<'a> Draft<'a> {
         let old = std::mem::replace(&mut self.tasks[index], task);
         for (task, is_new) in [(&old, false), (&self.tasks[index], true)] {
             let Some(Task { inputs, outputs, .. }) = task else { continue };
-            for (places, users) in [(&inputs[..], &mut self.readers), (outputs, &mut self.writers)] {
+            for (places, users) in [(&inputs[..], &mut self.readers), (outputs, &mut self.writers)]
+            {
                 for place in places {
                     let users = &mut users[place.buffer];
                     match users.binary_search(&index) {
@@ -114,7 +115,9 @@ fn with_fewest_axes(mut task: Task) -> Task {
             task.places().all(|x| x.layout.strides[outer] == size * x.layout.strides[axis])
         };
         match kept.last_mut().zip(shape.last_mut()) {
-            Some((outer, merged)) if continues(*outer) => (*outer, *merged) = (axis, *merged * size),
+            Some((outer, merged)) if continues(*outer) => {
+                (*outer, *merged) = (axis, *merged * size)
+            }
             _ => {
                 kept.push(axis);
                 shape.push(size);

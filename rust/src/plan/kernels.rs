@@ -34,7 +34,8 @@ pub unsafe fn run(
         Kernel::Chain(chain) => Cpu.chain(chain, inputs, output(0)),
         Kernel::Conv(conv) => {
             let own = conv.packed.as_ref().map(|Packed(forms)| forms);
-            let sliced = own.zip(part.channels.clone()).map(|(forms, channels)| forms.part(channels));
+            let sliced =
+                own.zip(part.channels.clone()).map(|(forms, channels)| forms.part(channels));
             let fusion = ConvFusion {
                 transposed: conv.transposed,
                 bias: conv.has_bias.then(|| inputs[2]),

@@ -42,7 +42,9 @@ impl Plan {
 
         let mut lifetimes: Vec<Option<Lifetime>> = vec![None; buffers.len()];
         for (index, step) in steps.iter().enumerate() {
-            for buffer in step.buffers().filter(|&buffer| buffers[buffer].origin == Origin::Internal) {
+            for buffer in
+                step.buffers().filter(|&buffer| buffers[buffer].origin == Origin::Internal)
+            {
                 let first = lifetimes[buffer].as_ref().map_or(index, |(_, steps)| *steps.start());
                 lifetimes[buffer] = Some((buffers[buffer].bytes, first..=index));
             }

@@ -33,8 +33,12 @@ pub fn steps(tasks: &[Task], buffers: &[Buffer]) -> Vec<Step> {
     for (index, task) in tasks.iter().enumerate() {
         task.places().for_each(|x| uses[x.buffer] = uses[x.buffer].start.min(index)..index + 1);
     }
-    let segment =
-        |range: Range<usize>| Segment { first: range.start, tasks: &tasks[range], buffers, uses: &uses };
+    let segment = |range: Range<usize>| Segment {
+        first: range.start,
+        tasks: &tasks[range],
+        buffers,
+        uses: &uses,
+    };
     let is_large = |task: &Task| {
         task.inputs.iter().take(1).chain(&task.outputs).any(|x| x.layout.numel() >= SMALLEST)
     };
@@ -50,7 +54,7 @@ pub fn steps(tasks: &[Task], buffers: &[Buffer]) -> Vec<Step> {
         };
         offer(first + 1, cost::alone(&tasks[first]), Tiles::None);
         let large = tasks[first..].iter().take(LONGEST).take_while(|task| is_large(task)).count();
-        let mut is_open = [cost::tune("BANDS", 1.0) > 0.0, cost::tune("SLICES", 1.0) > 0.0];
+        let mut is_open = [true; 2];
         for end in first + 2..=first + large {
             let segment = segment(first..end);
             // Chains take their cuts from the other tasks.

@@ -5,7 +5,7 @@ use std::ops::Range;
 use smallvec::SmallVec;
 
 use super::task::{Buffer, Origin, Place, Task};
-use crate::base::ParamsConv2D;
+use crate::base::{CollectFew, ParamsConv2D};
 
 /// What one task does in one tile.
 pub struct Part {
@@ -18,7 +18,7 @@ pub struct Part {
 
 impl Part {
     pub fn whole(task: &Task) -> Self {
-        let places = task.places().cloned().collect();
+        let places = task.places().cloned().collect_few();
         Self { params: task.params().copied(), places, channels: None }
     }
 }

@@ -53,13 +53,15 @@ impl Stage {
                 let mut axes = smallvec![Some(0); count];
                 (axes[0], axes[count - 1]) = (is_depthwise.then_some(1), Some(1));
                 if !is_depthwise {
-                    (axes[1], sides) = (Some(conv.transposed.into()), [conv.transposed, !conv.transposed]);
+                    (axes[1], sides) =
+                        (Some(conv.transposed.into()), [conv.transposed, !conv.transposed]);
                 }
                 axes
             }
             Kernel::WeightGrad(_) if is_depthwise => [1, 1, 0, 0].map(Some)[..count].into(),
             Kernel::WeightGrad(params) => {
-                let by_outputs = params.out_channels() == channels && !segment.writes(task.inputs[0].buffer);
+                let by_outputs =
+                    params.out_channels() == channels && !segment.writes(task.inputs[0].buffer);
                 sides = [!by_outputs, by_outputs];
                 let axes = [[Some(1), None, Some(1), None], [None, Some(1), Some(0), Some(0)]];
                 axes[usize::from(by_outputs)][..count].into()
@@ -128,7 +130,8 @@ impl Slices {
     }
 
     pub fn part(&self, index: usize, tile: usize) -> Part {
-        let (stage, units) = (&self.stages[index], share(self.channels.div_ceil(UNIT), tile, self.tiles));
+        let (stage, units) =
+            (&self.stages[index], share(self.channels.div_ceil(UNIT), tile, self.tiles));
         let channels = units.start * UNIT..self.channels.min(units.end * UNIT);
         let mut part = Part::whole(&stage.task);
         for (place, axis) in part.places.iter_mut().zip(&stage.axes) {

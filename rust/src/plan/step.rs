@@ -5,12 +5,14 @@ use smallvec::SmallVec;
 
 use super::arena::{self, Lifetime};
 use super::bands::{Bands, Role};
+use super::cost::LARGE;
 use super::kernels::{self, view};
 use super::segment::Part;
 use super::slices::Slices;
 use super::task::{Buffer, Kernel, Place, Task};
 use crate::backend::{Memory, PackedWeights, Reduction, ViewMut};
-use crate::base::{Layout, Result, Tuple};
+use crate::base::{CollectFew, Layout, Result, Tuple};
+use crate::cpu::lookahead::{self, Runs};
 use crate::cpu::{Block, Cpu, Scratch, num_threads, try_for_each};
 
 pub enum Cut {
@@ -35,22 +37,36 @@ pub struct Step {
     scratch_bytes: usize,
     partials: Vec<Partial>,
     partial_bytes: usize,
+    /// Whether its operands are too large for the caches, so that a tile should fetch the next.
+    looks_ahead: bool,
 }
 
 impl Step {
     pub fn new(cut: Cut, buffers: &[Buffer]) -> Self {
-        let mut step = Self { cut, kept: vec![], scratch_bytes: 0, partials: vec![], partial_bytes: 0 };
+        let mut step = Self {
+            cut,
+            kept: vec![],
+            scratch_bytes: 0,
+            partials: vec![],
+            partial_bytes: 0,
+            looks_ahead: false,
+        };
         let (mut kept, mut lifetimes) = (vec![], Vec::<Lifetime>::new());
         for (index, task) in step.tasks().enumerate() {
             for &Place { buffer, .. } in task.places() {
                 let bytes = match &step.cut {
                     _ if kept.contains(&buffer) => {
-                        let steps = &mut lifetimes[kept.iter().take_while(|b| **b != buffer).count()].1;
+                        let steps =
+                            &mut lifetimes[kept.iter().take_while(|b| **b != buffer).count()].1;
                         *steps = *steps.start()..=index;
                         continue;
                     }
-                    Cut::Bands(own) if own.is_kept(buffer) => own.held_bytes(buffer, buffers[buffer].bytes),
-                    Cut::Slices(own) if own.is_kept(buffer) => own.held_bytes(buffers[buffer].bytes),
+                    Cut::Bands(own) if own.is_kept(buffer) => {
+                        own.held_bytes(buffer, buffers[buffer].bytes)
+                    }
+                    Cut::Slices(own) if own.is_kept(buffer) => {
+                        own.held_bytes(buffers[buffer].bytes)
+                    }
                     _ => continue,
                 };
                 kept.push(buffer);
@@ -59,6 +75,11 @@ impl Step {
         }
         let (offsets, bytes) = arena::place(&lifetimes);
         (step.kept, step.scratch_bytes) = (kept.into_iter().zip(offsets).collect(), bytes);
+        let mut whole: Vec<_> = step.buffers().collect();
+        whole.sort_unstable();
+        whole.dedup();
+        step.looks_ahead =
+            whole.iter().map(|&buffer| buffers[buffer].bytes / 4).sum::<usize>() >= LARGE;
         if let Cut::Bands(bands) = &step.cut {
             for (index, stage) in bands.stages.iter().enumerate() {
                 let places = stage.task.places().zip(&stage.roles);
@@ -120,7 +141,7 @@ impl Step {
             let part = Part::whole(task);
             let views: SmallVec<[_; 5]> =
                 // SAFETY: the caller's promise.
-                part.places.iter().map(|x| unsafe { view(addresses[x.buffer], x) }).collect();
+                part.places.iter().map(|x| unsafe { view(addresses[x.buffer], x) }).collect_few();
             // SAFETY: as above.
             return unsafe { kernels::run(task, &part, &views, None, false) };
         }
@@ -131,12 +152,13 @@ impl Step {
             let mut scratch = Scratch::<u8>::new(self.scratch_bytes)?;
             let scratch = scratch.as_mut_ptr() as usize;
             let address = |buffer: usize| {
-                let kept = self.kept.iter().find(|(kept, _)| *kept == buffer).map(|x| scratch + x.1);
+                let kept =
+                    self.kept.iter().find(|(kept, _)| *kept == buffer).map(|x| scratch + x.1);
                 let partial = self.partials.iter().find(|partial| partial.sum.buffer == buffer);
                 let partial = partial.map(|partial| terms.address() as usize + partial.offset);
                 kept.or(partial).unwrap_or(addresses[buffer])
             };
-            self.tasks().enumerate().try_for_each(|(index, task)| {
+            let run_stage = |(index, task)| {
                 let (part, packed) = match &self.cut {
                     Cut::Bands(bands) => (bands.part(index, tile, elements), Some(&packed[index])),
                     Cut::Slices(slices) => (slices.part(index, tile), None),
@@ -145,11 +167,22 @@ impl Step {
                 // SAFETY: a part lies within its buffers or the room that `new` has made, and no
                 // other tile writes what it uses.
                 unsafe {
-                    let views: SmallVec<[_; 5]> =
-                        part.places.iter().map(|place| view(address(place.buffer), place)).collect();
+                    let views: SmallVec<[_; 5]> = part
+                        .places
+                        .iter()
+                        .map(|place| view(address(place.buffer), place))
+                        .collect_few();
                     kernels::run(task, &part, &views, packed, matches!(self.cut, Cut::Bands(_)))
                 }
-            })
+            };
+            // A thread as a rule goes on with the next tile.
+            let next = match &self.cut {
+                Cut::Bands(bands) if tile + 1 < bands.tiles() && self.looks_ahead => {
+                    bands.memory_of(tile + 1, addresses)
+                }
+                _ => Runs::new(),
+            };
+            lookahead::during(next, || self.tasks().enumerate().try_for_each(run_stage))
         };
         // With too few tiles for the threads, those share each kernel. The bits are the same.
         match self.tiles() {
@@ -157,7 +190,8 @@ impl Step {
             tiles => try_for_each(tiles, &run_tile)?,
         }
         for Partial { stage, sum, terms: count, offset } in &self.partials {
-            let shaped = |rows| Layout::contiguous(&[rows, elements(sum)]).map(|x| sum.with_layout(x));
+            let shaped =
+                |rows| Layout::contiguous(&[rows, elements(sum)]).map(|x| sum.with_layout(x));
             let (all, total) = (shaped(*count)?, shaped(1)?);
             // SAFETY: the tiles have written all terms, and the sum is a whole buffer.
             unsafe {

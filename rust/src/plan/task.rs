@@ -165,7 +165,9 @@ impl Task {
             let stride = if x.stride > 1 { format!("/{}", x.stride) } else { String::new() };
             let channels = match (params.in_channels(), params.out_channels()) {
                 (inputs, outputs) if groups == 1 => format!("{inputs}>{outputs}"),
-                (inputs, outputs) if [inputs, outputs] == [groups; 2] => format!("depthwise {groups}"),
+                (inputs, outputs) if [inputs, outputs] == [groups; 2] => {
+                    format!("depthwise {groups}")
+                }
                 (inputs, outputs) => format!("{inputs}>{outputs} in {groups} groups"),
             };
             format!("{name} {}x{}{stride} {channels}", y.kernel, x.kernel)
@@ -176,7 +178,8 @@ impl Task {
                 chain.links.iter().map(|link| link.op.name()).collect::<Vec<_>>().join("+")
             }
             Kernel::Conv(own) => {
-                let name = conv(if own.transposed { "conv_transpose" } else { "conv" }, &own.params);
+                let name =
+                    conv(if own.transposed { "conv_transpose" } else { "conv" }, &own.params);
                 let add = if own.has_residual { "+add" } else { "" };
                 format!("{name}{add}{}", if own.clamp.is_some() { "+clamp" } else { "" })
             }

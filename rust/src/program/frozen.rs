@@ -110,7 +110,9 @@ impl Frozen {
     /// A program that computes these values.
     pub(super) fn compile(&self, wanted: Vec<usize>, for_stream: bool) -> Result<Program> {
         let Parts { graph, constants, device, .. } = &*self.0;
-        observe(None, || queue::in_mode(None, || Program::new(graph, constants, wanted, *device, for_stream)))
+        observe(None, || {
+            queue::in_mode(None, || Program::new(graph, constants, wanted, *device, for_stream))
+        })
     }
 
     fn program(&self) -> Result<&Program> {

@@ -137,18 +137,30 @@ impl Fusion {
         let from_end = if self.conv.is_dense { 0 } else { self.conv.rank() };
         let Some(&channels) = result.shape.iter().rev().nth(from_end) else { return Ok(None) };
         let values = match step.known() {
-            Some(Arg::Number(number)) => Tensor::full(&[], number.value(), DType::F64, self.conv.weight.device)?,
+            Some(Arg::Number(number)) => {
+                Tensor::full(&[], number.value(), DType::F64, self.conv.weight.device)?
+            }
             Some(Arg::Tensor(array)) => wide(array)?.to_device(self.conv.weight.device)?,
             _ => return Ok(None),
         };
         let shape = values.shape();
-        let fits = shape.iter().rev().enumerate().all(|(axis, &size)| size == 1 || (axis, size) == (from_end, channels));
+        let fits = shape
+            .iter()
+            .rev()
+            .enumerate()
+            .all(|(axis, &size)| size == 1 || (axis, size) == (from_end, channels));
         let vector = || values.reshape(&[-1])?.expanded(&[channels]);
         (fits && channels > 0).then(vector).transpose()
     }
 
     /// Folds in arithmetic between `value`, the result so far, and a constant.
-    fn fold_step(&mut self, op: Pointwise, [a, b]: [usize; 2], value: usize, steps: &[Step]) -> Result<bool> {
+    fn fold_step(
+        &mut self,
+        op: Pointwise,
+        [a, b]: [usize; 2],
+        value: usize,
+        steps: &[Step],
+    ) -> Result<bool> {
         let other = &steps[if a == value { b } else { a }];
         let Some(values) = self.per_channel(other, &steps[value])? else { return Ok(false) };
         let (factor, shift) = match op {
@@ -160,7 +172,11 @@ impl Fusion {
         };
         // Infinite weights would give NaN where their terms differ in sign.
         match &factor {
-            Some(factor) if !factor.to_vec::<f64>()?.into_iter().all(|x| (x as f32).is_normal()) => Ok(false),
+            Some(factor)
+                if !factor.to_vec::<f64>()?.into_iter().all(|x| (x as f32).is_normal()) =>
+            {
+                Ok(false)
+            }
             _ => self.fold(factor, shift),
         }
     }
@@ -197,7 +213,8 @@ impl Fusion {
         }
         let terms = offset.into_iter().chain(shift).map(Ok);
         let offset = terms.reduce(|sum: Result<Tensor>, term| sum?.add(&term?)).transpose()?;
-        *bias = offset.map(|offset| offset.to_dtype(weight.dtype)?.array().contiguous()).transpose()?;
+        *bias =
+            offset.map(|offset| offset.to_dtype(weight.dtype)?.array().contiguous()).transpose()?;
         Ok(true)
     }
 }

@@ -73,7 +73,9 @@ impl Reader<'_> {
     fn number(&self, value: usize) -> Option<f64> {
         match self.steps[value].known()? {
             Arg::Number(number) => Some(number.value().to_f64()),
-            Arg::Tensor(array) if array.layout.numel() == 1 => array.item().ok().map(|x| x.to_f64()),
+            Arg::Tensor(array) if array.layout.numel() == 1 => {
+                array.item().ok().map(|x| x.to_f64())
+            }
             _ => None,
         }
     }
@@ -126,7 +128,8 @@ impl Reader<'_> {
         let gated = |[x, gate]: [usize; 2]| {
             // The gate of a whole channel is not worth computing for each of its pixels.
             let is_small = self.steps[gate].shape != self.steps[self.root].shape;
-            let is_tensor = self.steps[x].dtype == self.steps[self.root].dtype && self.number(x).is_none();
+            let is_tensor =
+                self.steps[x].dtype == self.steps[self.root].dtype && self.number(x).is_none();
             Some((x, inside(gate, Pointwise::Sigmoid).filter(|_| is_tensor && !is_small)?))
         };
         let (x, gate) = self.either(self.root, Pointwise::Mul).find_map(gated)?;
@@ -155,18 +158,24 @@ impl Reader<'_> {
     fn variance(&self, value: usize) -> Option<(usize, Vec<isize>)> {
         self.reduced(value, Summary::Var).or_else(|| {
             let (squares, axes) = self.reduced(value, Summary::Mean)?;
-            let power = self.operands(squares, Pointwise::Pow).filter(|[_, n]| self.number(*n) == Some(2.0));
+            let power = self
+                .operands(squares, Pointwise::Pow)
+                .filter(|[_, n]| self.number(*n) == Some(2.0));
             let product = self.operands(squares, Pointwise::Mul).filter(|[a, b]| a == b);
-            let [root] = self.operands(squares, Pointwise::Square).or(power.or(product).map(|[x, _]| [x]))?;
+            let [root] = self
+                .operands(squares, Pointwise::Square)
+                .or(power.or(product).map(|[x, _]| [x]))?;
             self.centred(root).filter(|(_, own)| *own == axes)
         })
     }
 
     /// `(x - mean(x)) / sqrt(var(x) + eps)`.
     fn layer_norm(&self, beyond_files: bool) -> Option<Rewrite> {
-        let under = |op| move |[top, root]: [usize; 2]| Some((top, self.operands::<1>(root, op)?[0]));
+        let under =
+            |op| move |[top, root]: [usize; 2]| Some((top, self.operands::<1>(root, op)?[0]));
         let divided = self.operands(self.root, Pointwise::Div).and_then(under(Pointwise::Sqrt));
-        let (top, sum) = divided.or_else(|| self.either(self.root, Pointwise::Mul).find_map(under(Pointwise::Rsqrt)))?;
+        let (top, sum) = divided
+            .or_else(|| self.either(self.root, Pointwise::Mul).find_map(under(Pointwise::Rsqrt)))?;
         let with_eps = |[variance, eps]: [usize; 2]| self.variance(variance).zip(self.number(eps));
         let (of, eps) = self.either(sum, Pointwise::Add).find_map(with_eps)?;
         let (x, axes) = self.centred(top).filter(|own| *own == of && self.is_like_root(own.0))?;
@@ -185,10 +194,12 @@ impl Reader<'_> {
     fn affine_norm(&self) -> Option<Rewrite> {
         [(Pointwise::Mul, 1), (Pointwise::Add, 2)].into_iter().find_map(|(op, place)| {
             self.either(self.root, op).find_map(|[norm, values]| {
-                let own @ Op::LayerNorm(SampleNorm { axes: Some(axes), .. }) = self.op(norm)? else {
+                let own @ Op::LayerNorm(SampleNorm { axes: Some(axes), .. }) = self.op(norm)?
+                else {
                     return None;
                 };
-                let (Step { shape, inputs, .. }, known) = (&self.steps[norm], self.steps[values].known()?);
+                let (Step { shape, inputs, .. }, known) =
+                    (&self.steps[norm], self.steps[values].known()?);
                 // A size of 1 might broadcast to others.
                 let last = &shape[shape.len() - axes..];
                 let fits = known.tensor()?.shape() == last && !last.contains(&1);
@@ -196,7 +207,8 @@ impl Reader<'_> {
                 inputs.resize(3, None);
                 let is_free = inputs[place..].iter().all(Option::is_none);
                 inputs[place] = Some(values);
-                (fits && is_free && self.is_like_root(inputs[0]?)).then(|| (Kernel::Plain(own.clone()), inputs))
+                (fits && is_free && self.is_like_root(inputs[0]?))
+                    .then(|| (Kernel::Plain(own.clone()), inputs))
             })
         })
     }
@@ -210,7 +222,8 @@ impl Reader<'_> {
         else {
             return None;
         };
-        let derived = RegroupedNorm { before: before.clone(), norm: op.clone(), after: after.clone() };
+        let derived =
+            RegroupedNorm { before: before.clone(), norm: op.clone(), after: after.clone() };
         let mut inputs = self.steps[norm].inputs.clone();
         inputs[0] = first_input(rows);
         Some((Kernel::Derived(Box::new(derived)), inputs))

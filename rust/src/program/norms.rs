@@ -2,7 +2,9 @@
 
 use crate::base::{Result, Spec};
 use crate::ops::{Reshape, SampleNorm};
-use crate::tensor::{Arg, Inputs, Operator, Outputs, Results, Size, Tensor, apply, new_output, one};
+use crate::tensor::{
+    Arg, Inputs, Operator, Outputs, Results, Size, Tensor, apply, new_output, one,
+};
 
 /// A layer norm of one axis that is not the last.
 #[derive(Clone)]

@@ -12,6 +12,7 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::{Arc, Weak};
 
 use parking_lot::{Mutex, ReentrantMutex};
+use smallvec::SmallVec;
 
 use super::{Array, Out, Storage};
 use crate::base::{DType, Layout, Result};
@@ -37,7 +38,7 @@ pub struct Deferral {
     /// Other threads wait here while one computes, and its own launch finds nothing left to do.
     pending: ReentrantMutex<Cell<Option<Box<Pending>>>>,
     /// The storages whose recipes or tasks read this one.
-    dependents: Mutex<Vec<Weak<Storage>>>,
+    dependents: Mutex<SmallVec<[Weak<Storage>; 2]>>,
     /// Whether an op has been given this storage in place of a lazy copy.
     stands_in: AtomicBool,
 }

@@ -87,7 +87,10 @@ launchers! {
 }
 
 /// Runs `body` while nobody can write to these storages, of which there must be some.
-pub(super) fn while_reading(storages: &[&Arc<Storage>], mut body: impl FnMut() -> Result<()>) -> Result<()> {
+pub(super) fn while_reading(
+    storages: &[&Arc<Storage>],
+    mut body: impl FnMut() -> Result<()>,
+) -> Result<()> {
     let nothing = Layout::contiguous(&[0])?;
     let of = |storage: &&Arc<Storage>| Array::new(Arc::clone(storage), nothing.clone(), DType::U8);
     let arrays: SmallVec<[_; 8]> = storages.iter().map(of).collect_few();

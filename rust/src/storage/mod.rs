@@ -73,7 +73,12 @@ impl Storage {
         Self::of(memory.into(), bytes, device, owner)
     }
 
-    fn of(memory: OnceLock<Allocation>, bytes: usize, device: Device, owner: Owner) -> Result<Arc<Self>> {
+    fn of(
+        memory: OnceLock<Allocation>,
+        bytes: usize,
+        device: Device,
+        owner: Owner,
+    ) -> Result<Arc<Self>> {
         let storage = Arc::new(Self {
             memory,
             bytes,

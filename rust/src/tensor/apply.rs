@@ -112,7 +112,8 @@ fn postpone(op: &dyn Operator, inputs: &Inputs<Array>, spoilt: &[Array]) -> Resu
         let filled = |form: &Arg<()>| form.map(|()| arrays.next().expect("one for each tensor"));
         op.run(&forms.iter().map(filled).collect(), outputs)
     };
-    let (sources, results): (Vec<_>, Vec<_>) = (inputs.tensors().collect(), outputs.iter().collect());
+    let (sources, results): (Vec<_>, Vec<_>) =
+        (inputs.tensors().collect(), outputs.iter().collect());
     queue::submit_opaque(&sources, &results, Box::new(work))?;
     Ok(outputs)
 }

@@ -3,6 +3,7 @@
 
 use super::depthwise::groups_per_vector;
 use super::geometry::Geometry;
+use super::pointwise_grad::BLOCK_PIXELS;
 
 /// What the costs depend on of an instruction set and a dtype.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -51,6 +52,12 @@ impl Machine {
         let copies = pixels * 4.0 * (self.vectors(inputs) + self.vectors(outputs));
         groups as f64 * (1.06 * rows as f64 * self.row(pixels, 128.0, outputs) + copies + 300.0)
             + PACK * geometry.weights() as f64
+    }
+
+    pub fn pointwise_grad(&self, geometry: &Geometry) -> f64 {
+        let Geometry { groups, inputs, outputs, .. } = *geometry;
+        let (pixels, rows) = (geometry.pixels() as f64, outputs.max(4) as f64);
+        groups as f64 * (0.95 * rows * self.row(pixels, BLOCK_PIXELS as f64, inputs) + 300.0)
     }
 
     pub fn depthwise(&self, geometry: &Geometry) -> f64 {

@@ -12,6 +12,7 @@ use crate::cpu::gemm::{
     Ahead, Epilogue, MAX_DEPTH, MAX_ROWS, Offsets, Product, Start, TILE_ROWS, even_blocks,
     wanted_tasks,
 };
+use crate::cpu::lookahead::Lookahead;
 use crate::cpu::memory::Buffer;
 use crate::cpu::simd::{Float, Ptr};
 use crate::cpu::threads::{for_each_with_scratch, num_threads, share};
@@ -29,7 +30,8 @@ pub fn run<T: Float>(job: &Job<T>) -> Result<()> {
     let (groups, grid) = (geometry.groups, geometry.grid());
     let packing = Packing::new(job);
     let panel_len = packing.panel_len;
-    let wanted = wanted_tasks(geometry.pixels().saturating_mul(groups * panels * panel_len));
+    let wanted =
+        wanted_tasks((geometry.pixels() + MOVE_WORK).saturating_mul(groups * panels * panel_len));
 
     // With few pixels each task packs the weights that it uses, which then never leave its cache.
     // If they are packed already, and the lesser part, a thread rather keeps to its own pixels from
@@ -39,8 +41,11 @@ pub fn run<T: Float>(job: &Job<T>) -> Result<()> {
         && pixels <= MAX_ROWS
         && weights <= pixels * (geometry.inputs + geometry.outputs);
     let wanted = if stays_local { wanted.min(num_threads()) } else { wanted };
-    let few_pixels =
-        pixels <= MAX_ROWS && (wanted == 1 || (groups * panels >= wanted / 2 && !stays_local));
+    let is_uneven = job.kept.is_some()
+        && pixels >= MAX_ROWS / 2
+        && 8 * (groups * panels).next_multiple_of(num_threads()) > 9 * groups * panels;
+    let shares_panels = groups * panels >= wanted / 2 && !stays_local && !is_uneven;
+    let few_pixels = pixels <= MAX_ROWS && (wanted == 1 || shares_panels);
     // Little work for each pixel takes more pixels to repay the setting up of a block.
     let most = if weights <= SMALL_WEIGHTS { 2 * BLOCK_PIXELS } else { BLOCK_PIXELS };
     let blocks = if few_pixels {
@@ -197,6 +202,8 @@ impl<T: Float> Task<'_, T> {
         block.list_offsets(window.output_steps, &mut a_rows);
         block.list_offsets(target_steps, &mut c_rows);
 
+        // In a tile of a plan, the operands are in the cache already.
+        let is_fetched = Lookahead::new().is_open();
         let total = y.taps * x.taps * geometry.inputs;
         for depth in even_blocks(total, MAX_DEPTH) {
             self.list_depth(&window, depth.clone(), &mut offsets);
@@ -231,7 +238,7 @@ impl<T: Float> Task<'_, T> {
                         after(target, c_rows, target_steps[2]),
                         after(newest, a_rows, window.output_steps[2]),
                     ];
-                    let count = if outputs.len() == target_steps[2] {
+                    let count = if outputs.len() == target_steps[2] && !is_fetched {
                         1 + usize::from(in_place.is_some())
                     } else {
                         0

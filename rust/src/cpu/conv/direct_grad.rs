@@ -11,7 +11,7 @@ use crate::base::Result;
 use crate::cpu::gemm::{
     Dim, Epilogue, Offsets, Product, RowSum, Start, busy_threads, share_in_units, wanted_tasks,
 };
-
+use crate::cpu::lookahead::Lookahead;
 use crate::cpu::simd::{Float, Ptr, odd_lines};
 use crate::cpu::threads::share;
 
@@ -115,7 +115,7 @@ impl<T: Float> Task<'_, T> {
         let (mut blocks, mut ahead) = (blocks.enumerate().peekable(), Runs::new());
         while let Some((index, block)) = blocks.next() {
             ahead.clear();
-            if let Some((_, next)) = blocks.peek() {
+            if let Some((_, next)) = blocks.peek().filter(|_| !Lookahead::new().is_open()) {
                 self.list_ahead(next, &mut ahead);
             }
             // SAFETY: the channels exist, and `staged` has room for any block.

@@ -4,7 +4,7 @@ use super::cost::Machine;
 use super::job::Job;
 use super::partial_sums::bias_grad;
 use super::plan::{Algorithm, Pass, Problem};
-use super::{depthwise, direct, direct_grad, scatter, toeplitz, winograd};
+use super::{depthwise, direct, direct_grad, pointwise_grad, scatter, toeplitz, winograd};
 use crate::base::{ConvAlgorithm, DType, Result};
 use crate::cpu::simd::Float;
 
@@ -74,6 +74,10 @@ fn attempt<T: Float>(
     match algorithm {
         Algorithm::Direct if is_weight_grad => direct_grad::run(job).map(|_| true),
         Algorithm::Direct => direct::run(job).map(|()| true),
+        Algorithm::Pointwise if job.weights.input_step == 1 => {
+            pointwise_grad::run(job).map(|()| true)
+        }
+        Algorithm::Pointwise => direct_grad::run(job).map(|_| true),
         Algorithm::Depthwise if is_weight_grad => depthwise::run_grad(job),
         Algorithm::Depthwise => depthwise::run(job).map(|()| true),
         Algorithm::Scatter if pass == Pass::InputGrad => scatter::run(forward).map(|()| true),

@@ -10,9 +10,9 @@ use crate::backend::PackedWeights;
 use crate::base::Result;
 use crate::cpu::gemm::{Dim, Epilogue, Gemm, Stored, wanted_tasks};
 use crate::cpu::memory::Buffer;
-use crate::cpu::{Isa, Scratch};
 use crate::cpu::simd::{Float, Ptr};
 use crate::cpu::threads::{for_each, for_each_with_scratch, share};
+use crate::cpu::{Isa, Scratch};
 
 /// Moving an element takes about as long as this many multiply-adds.
 pub const MOVE_WORK: usize = 8;

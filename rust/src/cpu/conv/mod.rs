@@ -11,6 +11,7 @@ mod geometry;
 mod job;
 mod partial_sums;
 mod plan;
+mod pointwise_grad;
 mod scatter;
 #[cfg(test)]
 mod tests;

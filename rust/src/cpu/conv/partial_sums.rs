@@ -128,7 +128,13 @@ pub fn bias_grad<T: Float>(job: &Job<T>) -> Result<()> {
             let (from, rows) = (job.target + first * pixel, RUN.min(mine.end - first));
             // SAFETY: the pixels lie within the target, and each task has its own part.
             unsafe {
-                (job.gemm.add_rows)(&RowSum { from, rows, step: pixel, len, to: sums + part * step })
+                (job.gemm.add_rows)(&RowSum {
+                    from,
+                    rows,
+                    step: pixel,
+                    len,
+                    to: sums + part * step,
+                })
             };
         }
     });

@@ -1,12 +1,13 @@
 //! Chooses an algorithm: a pure function of the shape and the instruction set.
 
 use std::cell::RefCell;
-use std::collections::HashMap;
+
+use rustc_hash::FxHashMap;
 
 use super::cost::Machine;
 use super::depthwise::groups_per_vector;
 use super::geometry::Geometry;
-use super::{scatter, toeplitz, winograd};
+use super::{pointwise_grad, scatter, toeplitz, winograd};
 use crate::base::{ConvAlgorithm, ParamsConv2D};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -23,6 +24,8 @@ pub enum Algorithm {
     Scatter,
     /// The direct weight gradient of the transposed convolution, whose lanes are input channels.
     Mirrored,
+    /// The weight gradient of a layer with one tap for each pixel.
+    Pointwise,
     Winograd(winograd::Plan),
     Toeplitz {
         cell: usize,
@@ -32,7 +35,7 @@ pub enum Algorithm {
 impl Algorithm {
     pub fn family(self) -> ConvAlgorithm {
         match self {
-            Self::Direct => ConvAlgorithm::Gemm,
+            Self::Direct | Self::Pointwise => ConvAlgorithm::Gemm,
             Self::Depthwise => ConvAlgorithm::Depthwise,
             Self::Scatter | Self::Mirrored => ConvAlgorithm::Thin,
             Self::Winograd(_) => ConvAlgorithm::Winograd,
@@ -59,7 +62,7 @@ const REMEMBERED: usize = 2000;
 type Question = (ParamsConv2D, Pass, Machine, bool);
 
 thread_local! {
-    static CHOICES: RefCell<HashMap<Question, Algorithm>> = RefCell::default();
+    static CHOICES: RefCell<FxHashMap<Question, Algorithm>> = RefCell::default();
 }
 
 /// One pass of a convolution on one machine.
@@ -82,14 +85,19 @@ impl Problem<'_> {
     pub fn choose_for(&self, params: &ParamsConv2D) -> Algorithm {
         let choose = || self.choose(params.algorithm());
         let has_windows = self.forward.taps() > 1;
-        if params.algorithm() == ConvAlgorithm::Direct || !has_windows || self.geometry.work() < SMALL as usize {
+        if params.algorithm() == ConvAlgorithm::Direct
+            || !has_windows
+            || self.geometry.work() < SMALL as usize
+        {
             return choose();
         }
         CHOICES.with_borrow_mut(|choices| {
             if choices.len() >= REMEMBERED {
                 choices.clear();
             }
-            *choices.entry((*params, self.pass, self.machine, self.forward.has_gaps())).or_insert_with(choose)
+            *choices
+                .entry((*params, self.pass, self.machine, self.forward.has_gaps()))
+                .or_insert_with(choose)
         })
     }
 
@@ -140,6 +148,9 @@ impl Problem<'_> {
         let Self { machine, pass, forward, geometry } = *self;
         if groups_per_vector(geometry, machine.lanes) > 0 {
             offer(Algorithm::Depthwise, machine.depthwise(geometry));
+        }
+        if pass == Pass::WeightGrad && pointwise_grad::accepts(geometry) {
+            offer(Algorithm::Pointwise, machine.pointwise_grad(geometry));
         }
         if geometry.outputs >= 2 * machine.lanes {
             return;

@@ -21,7 +21,8 @@ use crate::cpu::threads::{for_each, share};
 /// the target, and 1, which only turns the stride into channels.
 pub fn cells(forward: &Geometry, lanes: usize, tile_columns: usize) -> impl Iterator<Item = usize> {
     let [_, x] = forward.axes();
-    let accepts = x.dilation == 1 && x.stride < x.taps && forward.inputs < lanes && !forward.has_gaps();
+    let accepts =
+        x.dilation == 1 && x.stride < x.taps && forward.inputs < lanes && !forward.has_gaps();
     let (inputs, outputs) = (x.stride * forward.inputs, forward.outputs);
     let mut cells = vec![
         1,

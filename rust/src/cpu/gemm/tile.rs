@@ -12,6 +12,16 @@ const SHORT_ROWS: usize = 4;
 /// Steps of depth in each turn of the inner loop.
 const UNROLL: usize = 4;
 
+/// The kinds of tile: any, one whose operands lie without gaps, and one that ends in half a vector.
+const PLAIN: u8 = 0;
+const DENSE: u8 = 1;
+const HALF: u8 = 2;
+
+/// The lines that a turn fetches ahead, which is about what memory delivers in that time.
+const fn lines_ahead<V: Vector>(vectors: usize) -> usize {
+    if vectors * V::LANES > 2 * V::Elem::LINE { vectors } else { 2 }
+}
+
 /// What the sums of a product are added to.
 #[derive(Clone, Copy)]
 pub enum Start<T> {
@@ -71,20 +81,28 @@ pub unsafe fn multiply<V: Vector>(product: &Product<V::Elem>) {
     let is_dense = panel.in_fours && panel.b_step == width;
     for index in 0..panels {
         panel.columns = width.min(product.columns - index * width);
+        let is_half = (1..=V::LANES / 2).contains(&(panel.columns % V::LANES));
         // SAFETY: the panel is a part of the caller's product.
         unsafe {
+            macro_rules! with_vectors {
+                ($count:literal) => {
+                    if const { V::HAS_FASTER_HALF } && is_half {
+                        multiply_panel::<V, $count, HALF>(&panel, &mut ahead)
+                    } else {
+                        multiply_panel::<V, $count, PLAIN>(&panel, &mut ahead)
+                    }
+                };
+            }
             match panel.columns.div_ceil(V::LANES) {
                 2 if const { V::TILE_VECTORS == 2 } && is_dense => {
-                    multiply_panel::<V, 2, true>(&panel, &mut ahead)
+                    multiply_panel::<V, 2, DENSE>(&panel, &mut ahead)
                 }
-                1 => multiply_panel::<V, 1, false>(&panel, &mut ahead),
-                3 if const { V::TILE_VECTORS > 2 } => {
-                    multiply_panel::<V, 3, false>(&panel, &mut ahead)
-                }
+                1 => multiply_panel::<V, 1, PLAIN>(&panel, &mut ahead),
+                3 if const { V::TILE_VECTORS > 2 } => with_vectors!(3),
                 4 if const { V::TILE_VECTORS > 2 } => {
-                    multiply_panel::<V, 4, false>(&panel, &mut ahead)
+                    multiply_panel::<V, 4, PLAIN>(&panel, &mut ahead)
                 }
-                _ => multiply_panel::<V, 2, false>(&panel, &mut ahead),
+                _ => with_vectors!(2),
             }
         }
         (panel.b, panel.c) = (panel.b + panel.b_panel_step, panel.c + panel.c_panel_step);
@@ -95,7 +113,7 @@ pub unsafe fn multiply<V: Vector>(product: &Product<V::Elem>) {
 }
 
 #[inline(never)]
-unsafe fn multiply_panel<V: Vector, const VECTORS: usize, const DENSE: bool>(
+unsafe fn multiply_panel<V: Vector, const VECTORS: usize, const KIND: u8>(
     panel: &Product<V::Elem>,
     ahead: &mut Prefetcher<V::Elem>,
 ) {
@@ -104,13 +122,14 @@ unsafe fn multiply_panel<V: Vector, const VECTORS: usize, const DENSE: bool>(
     unsafe {
         compiled_for!(V, {
             let (panel, rows, mut first) = (&{ *panel }, panel.a_rows.len(), 0);
+            let most = lines_ahead::<V>(VECTORS) * V::Elem::LINE;
             while first < rows {
-                let ahead = ahead.next_tile(panel.depth.len() / UNROLL);
+                let ahead = ahead.next_tile(panel.depth.len() / UNROLL, most);
                 if matches!(rows - first, 1..=4 | 7 | 8) {
-                    tile::<V, SHORT_ROWS, VECTORS, DENSE>(panel, first, ahead);
+                    tile::<V, SHORT_ROWS, VECTORS, KIND>(panel, first, ahead);
                     first += SHORT_ROWS;
                 } else {
-                    tile::<V, TILE_ROWS, VECTORS, DENSE>(panel, first, ahead);
+                    tile::<V, TILE_ROWS, VECTORS, KIND>(panel, first, ahead);
                     first += TILE_ROWS;
                 }
             }
@@ -120,13 +139,14 @@ unsafe fn multiply_panel<V: Vector, const VECTORS: usize, const DENSE: bool>(
 
 /// The rows from `first` on. Where they run out, the last is repeated.
 #[inline(always)]
-unsafe fn tile<V: Vector, const ROWS: usize, const VECTORS: usize, const DENSE: bool>(
+unsafe fn tile<V: Vector, const ROWS: usize, const VECTORS: usize, const KIND: u8>(
     panel: &Product<V::Elem>,
     first: usize,
     (mut ahead, pace): (Ptr<V::Elem>, usize),
 ) {
     let Product { a_rows, depth, mut b, b_step, c_rows, .. } = *panel;
-    let (last, b_step) = (a_rows.len() - 1, if DENSE { VECTORS * V::LANES } else { b_step });
+    let (last, b_step) =
+        (a_rows.len() - 1, if KIND == DENSE { VECTORS * V::LANES } else { b_step });
     let row = |r: usize| {
         if ROWS == TILE_ROWS && r < SHORT_ROWS { first + r } else { last.min(first + r) }
     };
@@ -141,16 +161,22 @@ unsafe fn tile<V: Vector, const ROWS: usize, const VECTORS: usize, const DENSE: 
         let mut sums = [[V::zero(); VECTORS]; ROWS];
         let (groups, rest) = depth.as_chunks::<UNROLL>();
         for group in groups {
-            ahead.prefetch();
-            (ahead + V::Elem::LINE).prefetch();
+            unroll!(line < lines_ahead::<V>(VECTORS), {
+                (ahead + line * V::Elem::LINE).prefetch();
+            });
             ahead = ahead + pace;
             unroll!(k < UNROLL, {
-                step(&mut sums, &a, if DENSE { group[0] + k } else { group[k] }, b);
+                step::<V, ROWS, VECTORS, KIND>(
+                    &mut sums,
+                    &a,
+                    if KIND == DENSE { group[0] + k } else { group[k] },
+                    b,
+                );
                 b = b + b_step;
             });
         }
         for &offset in rest {
-            step(&mut sums, &a, offset, b);
+            step::<V, ROWS, VECTORS, KIND>(&mut sums, &a, offset, b);
             b = b + b_step;
         }
 
@@ -167,7 +193,7 @@ unsafe fn tile<V: Vector, const ROWS: usize, const VECTORS: usize, const DENSE: 
 }
 
 #[inline(always)]
-unsafe fn step<V: Vector, const ROWS: usize, const VECTORS: usize>(
+unsafe fn step<V: Vector, const ROWS: usize, const VECTORS: usize, const KIND: u8>(
     sums: &mut [[V; VECTORS]; ROWS],
     a: &[Ptr<V::Elem>; ROWS],
     offset: usize,
@@ -180,20 +206,23 @@ unsafe fn step<V: Vector, const ROWS: usize, const VECTORS: usize>(
             row[v] = V::load(b + v * V::LANES);
         });
         unroll!(r < ROWS, {
-            add_multiple(&mut sums[r], V::splat((a[r] + offset).read()), &row);
+            add_multiple::<V, VECTORS, KIND>(&mut sums[r], V::splat((a[r] + offset).read()), &row);
         });
     }
 }
 
 #[inline(always)]
-fn add_multiple<V: Vector, const VECTORS: usize>(
+fn add_multiple<V: Vector, const VECTORS: usize, const KIND: u8>(
     sums: &mut [V; VECTORS],
     factor: V,
     row: &[V; VECTORS],
 ) {
     let mut v = 0;
     while v < VECTORS {
-        sums[v] = sums[v].add_product(factor, row[v]);
+        sums[v] = match KIND == HALF && v + 1 == VECTORS {
+            true => sums[v].add_low_product(factor, row[v]),
+            false => sums[v].add_product(factor, row[v]),
+        };
         v += 1;
     }
 }

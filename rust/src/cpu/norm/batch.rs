@@ -4,7 +4,7 @@ use super::rows::Rows;
 use crate::backend::{Bounds, NormGradients, Normalization, RunningStatistics, View, ViewMut};
 use crate::base::Result;
 use crate::cpu::Cpu;
-use crate::cpu::host::{dense_mut, span, two_rows, with_float};
+use crate::cpu::host::{dense_mut, span, with_float};
 use crate::cpu::memory::Buffer;
 use crate::cpu::number::{Number, Real};
 
@@ -70,13 +70,6 @@ fn store_statistics<T: Real>(
     }
 }
 
-fn store_pairs(pairs: impl Iterator<Item = [f64; 2]>, output: ViewMut) {
-    let [first, second] = two_rows::<f64>(output);
-    for (slots, [a, b]) in first.iter_mut().zip(second).zip(pairs) {
-        (*slots.0, *slots.1) = (a, b);
-    }
-}
-
 impl Cpu {
     /// Each channel's mean and `1 / sqrt(variance + eps)`, accurate even if the mean dwarfs the
     /// spread. In the batch norm kernels activations are channels last, of any rank from 2, and
@@ -97,16 +90,6 @@ impl Cpu {
         })
     }
 
-    /// The sums of each column of float32 `(rows, columns)`, and of its squares, as the two rows of
-    /// a float64 output. The rows of both may have gaps between them.
-    pub fn moments(&self, input: View, output: ViewMut) -> Result<()> {
-        let rows = Rows::strided(input.shape()[0], input.shape()[1], [input.strides()[0]; 2]);
-        let count = rows.count as f64;
-        let raw = |[mean, spread]: [f64; 2]| [count * mean, spread + count * mean * mean];
-        store_pairs(rows.moments(span::<f32>(&input))?.into_iter().map(raw), output);
-        Ok(())
-    }
-
     /// Like `batch_statistics` in float32, from the dense `moments` of `count` rows.
     pub fn statistics_of_moments(
         &self,
@@ -121,23 +104,24 @@ impl Cpu {
             let mean = sum / count as f64;
             [mean, (squares - sum * mean).clamp(0.0, f64::INFINITY)]
         };
-        store_statistics::<f32>(sums.iter().zip(squares).map(central), count, eps, results, running);
-    }
-
-    /// Like `moments`, for the sums of `grad` and of `grad * (input - mean)`.
-    pub fn gradient_sums(&self, [grad, input, mean]: [View; 3], output: ViewMut) -> Result<()> {
-        let steps = [grad, input].map(|rows| rows.strides()[0]);
-        let rows = Rows::strided(input.shape()[0], input.shape()[1], steps);
-        let mean = span::<f32>(&mean);
-        let (inputs, mean) = ([grad, input].map(|x| span::<f32>(&x)), rows.repeat(|i| mean[i])?);
-        let sums = rows.sums(inputs, [&mean], |[g, x], [mean]| [g, x - mean])?;
-        store_pairs(sums.into_iter(), output);
-        Ok(())
+        store_statistics::<f32>(
+            sums.iter().zip(squares).map(central),
+            count,
+            eps,
+            results,
+            running,
+        );
     }
 
     /// From the dense `gradient_sums` of `count` rows: the gradients of the weight and the bias, and
     /// the `level` and `slope` that make the input's `(grad - level - (x - mean) * slope) * scale`.
-    pub fn gradients_of_sums(&self, sums: View, count: usize, inv_std: View, results: [ViewMut; 4]) {
+    pub fn gradients_of_sums(
+        &self,
+        sums: View,
+        count: usize,
+        inv_std: View,
+        results: [ViewMut; 4],
+    ) {
         let (sums, products) = span::<f64>(&sums).split_at(sums.shape()[1]);
         let [weight, bias, level, slope] = results.map(dense_mut::<f32>);
         for (channel, &inv_std) in span::<f32>(&inv_std).iter().enumerate() {

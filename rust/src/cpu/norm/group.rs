@@ -128,7 +128,8 @@ impl Cpu {
     ) -> Result<()> {
         let members = input.shape()[1];
         let (weight, bias) = (per_channel(weight, members, 1.0)?, per_channel(bias, members, 0.0)?);
-        let call = Groups { x: span::<f32>(&input), positions: 1, groups: 1, members, weight: &weight };
+        let call =
+            Groups { x: span::<f32>(&input), positions: 1, groups: 1, members, weight: &weight };
         layer::normalize(call, eps, &bias, statistics.map(dense_mut), dense_mut(output));
         Ok(())
     }

@@ -1,10 +1,10 @@
 //! Group normalisation of samples with one position, as in layer norm: each group is one row.
 
-use crate::cpu::isa::vectorize;
 use super::group::Groups;
 use super::rows::{PARTS, SHORT_SUM};
 use crate::base::Result;
 use crate::cpu::fold::{self, LONGEST_ROW};
+use crate::cpu::isa::vectorize;
 use crate::cpu::memory::Buffer;
 use crate::cpu::number::Real;
 use crate::cpu::threads::{self, GRAIN};
@@ -75,8 +75,7 @@ pub fn gradients<T: Real>(
             for start in (first..end).step_by(SHORT_SUM) {
                 short.fill(T::ZERO);
                 for sample in start..end.min(start + SHORT_SUM) {
-                    let output =
-                        output.as_mut().map(|all| &mut all[(sample - first) * channels..]);
+                    let output = output.as_mut().map(|all| &mut all[(sample - first) * channels..]);
                     sample_gradient(call, statistics, g, sample, short, terms, output);
                 }
                 totals.iter_mut().zip(&*short).for_each(|(to, sum)| *to += sum.cast::<f64>());

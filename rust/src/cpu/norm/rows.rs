@@ -3,11 +3,9 @@
 //! Narrow rows are taken in groups, with the per-channel values repeated to match, so that every
 //! loop is long whatever the number of channels.
 
-use crate::cpu::isa::vectorize;
-use std::ops::Range;
-
 use crate::base::Result;
 use crate::cpu::fold::{self, rows_per_group};
+use crate::cpu::isa::vectorize;
 use crate::cpu::memory::Buffer;
 use crate::cpu::number::Real;
 use crate::cpu::threads::{self, GRAIN, share};
@@ -23,22 +21,11 @@ pub struct Rows {
     channels: usize,
     /// The elements in a group of rows.
     lanes: usize,
-    /// The elements between the groups of each input of a sum.
-    steps: [usize; 2],
 }
 
 impl Rows {
     pub fn new(count: usize, channels: usize) -> Self {
-        let lanes = channels * rows_per_group(channels).min(count.div_ceil(4));
-        Self { count, channels, lanes, steps: [lanes; 2] }
-    }
-
-    /// For sums alone, whose inputs have so many elements between their rows.
-    pub fn strided(count: usize, channels: usize, steps: [usize; 2]) -> Self {
-        match count == 1 || steps == [channels; 2] {
-            true => Self::new(count, channels),
-            false => Self { count, channels, lanes: channels, steps },
-        }
+        Self { count, channels, lanes: channels * rows_per_group(channels).min(count.div_ceil(4)) }
     }
 
     /// A value per channel, repeated over a group.
@@ -57,9 +44,9 @@ impl Rows {
         coefficients: [&[T]; C],
         terms: impl Fn([T; I], [T; C]) -> [T; 2] + Sync,
     ) -> Result<Vec<[f64; 2]>> {
-        let (lanes, len) = (self.lanes, self.count * self.channels);
-        let groups = len.div_ceil(lanes);
-        let parts = (len / GRAIN.max(64 * lanes)).clamp(1, PARTS);
+        let x = inputs[0];
+        let (lanes, groups) = (self.lanes, x.len().div_ceil(self.lanes));
+        let parts = (x.len() / GRAIN.max(64 * lanes)).clamp(1, PARTS);
         let part_len = (2 * lanes).next_multiple_of(16);
         let mut partial = Buffer::<f64>::new(parts * part_len)?;
         let mut short = Buffer::<T>::new(parts * part_len)?;
@@ -69,9 +56,11 @@ impl Rows {
             // Last part first: the previous kernel has left the end in the cache, and the next one
             // will want the start.
             let groups = share(groups, parts - 1 - task, parts);
-            let (totals, short) = &mut sums[0];
+            let range = groups.start * lanes..x.len().min(groups.end * lanes);
+            let (inputs, (totals, short)) =
+                (window(inputs, range.start, range.len()), &mut sums[0]);
             totals.fill(0.0);
-            self.accumulate(groups, inputs, coefficients, &terms, &mut short[..2 * lanes], totals);
+            accumulate(inputs, coefficients, &terms, &mut short[..2 * lanes], totals);
         });
         fold::merge_rows(&mut partial, part_len, fold::merge::<fold::Sum, f64>);
         for sums in partial[..2 * lanes].chunks_mut(lanes) {
@@ -80,40 +69,11 @@ impl Rows {
         Ok((0..self.channels).map(|channel| [partial[channel], partial[lanes + channel]]).collect())
     }
 
-    /// Adds some groups in the input's precision, in `short`, and then their total to `totals` in
-    /// double precision. Going through memory in one line is twice as fast as several rows at a time.
-    fn accumulate<T: Real, const I: usize, const C: usize>(
-        self,
-        groups: Range<usize>,
-        inputs: [&[T]; I],
-        coefficients: [&[T]; C],
-        terms: &impl Fn([T; I], [T; C]) -> [T; 2],
-        short: &mut [T],
-        totals: &mut [f64],
-    ) {
-        let (len, lanes) = (self.count * self.channels, self.lanes);
-        vectorize!(T, {
-            for block in groups.clone().step_by(SHORT_SUM) {
-                short.fill(T::ZERO);
-                for group in block..groups.end.min(block + SHORT_SUM) {
-                    let (first, second) = short.split_at_mut(lanes);
-                    let (mut inputs, width) = (inputs, lanes.min(len - group * lanes));
-                    for (input, step) in inputs.iter_mut().zip(self.steps) {
-                        *input = &input[group * step..][..width];
-                    }
-                    let coefficients = window(coefficients, 0, width);
-                    add_group(inputs, coefficients, terms, &mut first[..width], &mut second[..width]);
-                }
-                totals.iter_mut().zip(&*short).for_each(|(total, sum)| *total += sum.cast::<f64>());
-            }
-        });
-    }
-
     /// Each channel's mean, and the sum of its squared deviations.
     pub fn moments<T: Real>(self, x: &[T]) -> Result<Vec<[f64; 2]>> {
-        let (count, step) = (self.count as f64, self.steps[0] / (self.lanes / self.channels));
+        let count = self.count as f64;
         // Sums about a point near the mean keep their digits. A few rows nearly always give one.
-        let samples = [0, 1, 2, 3].map(|i| (2 * i + 1) * self.count / 9 * step);
+        let samples = [0, 1, 2, 3].map(|i| (2 * i + 1) * self.count / 9 * self.channels);
         let guess =
             |channel: usize| samples.map(|row| x[row + channel].cast::<f64>() / 4.0).iter().sum();
         let mut center = self.repeat(|channel| T::from_f64(guess(channel)))?;
@@ -146,8 +106,7 @@ impl Rows {
                         (window(inputs, first, len), window(coefficients, 0, len));
                     #[expect(clippy::needless_range_loop, reason = "drops the bounds checks")]
                     for lane in 0..len {
-                        output[lane] =
-                            formula(column(&inputs, lane), column(&coefficients, lane));
+                        output[lane] = formula(column(&inputs, lane), column(&coefficients, lane));
                     }
                 }
             });
@@ -162,6 +121,31 @@ fn column<T: Real, const N: usize>(rows: &[&[T]; N], lane: usize) -> [T; N] {
         values[row] = rows[row][lane];
     }
     values
+}
+
+/// Adds some groups in the input's precision, in `short`, and then their total to `totals` in
+/// double precision. Going through memory in one line is twice as fast as several rows at a time.
+fn accumulate<T: Real, const I: usize, const C: usize>(
+    inputs: [&[T]; I],
+    coefficients: [&[T]; C],
+    terms: &impl Fn([T; I], [T; C]) -> [T; 2],
+    short: &mut [T],
+    totals: &mut [f64],
+) {
+    let (len, lanes) = (inputs[0].len(), short.len() / 2);
+    vectorize!(T, {
+        for block in (0..len).step_by(SHORT_SUM * lanes) {
+            short.fill(T::ZERO);
+            for start in (block..len.min(block + SHORT_SUM * lanes)).step_by(lanes) {
+                let (first, second) = short.split_at_mut(lanes);
+                let width = lanes.min(len - start);
+                let (inputs, coefficients) =
+                    (window(inputs, start, width), window(coefficients, 0, width));
+                add_group(inputs, coefficients, terms, &mut first[..width], &mut second[..width]);
+            }
+            totals.iter_mut().zip(&*short).for_each(|(total, sum)| *total += sum.cast::<f64>());
+        }
+    });
 }
 
 #[inline(always)]

@@ -13,7 +13,7 @@ pub mod testing;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
-pub use pointer::{Ptr, prefetch};
+pub use pointer::{Ptr, prefetch, prefetch_far};
 use portable::Portable;
 
 use super::Isa;
@@ -81,6 +81,8 @@ pub trait Vector: Copy {
     /// Vectors in a row of the matrix product's register tile: 2 with 16 registers, 4 with 32.
     const TILE_VECTORS: usize;
 
+    /// Whether `add_low_product` can beat `add_product`.
+    const HAS_FASTER_HALF: bool = false;
     /// Whether `permute_quads` beats `permute`.
     const HAS_FASTER_QUADS: bool = false;
 
@@ -96,6 +98,12 @@ pub trait Vector: Copy {
     fn min_or_other(self, other: Self) -> Self;
     /// `self + a * b`.
     fn add_product(self, a: Self, b: Self) -> Self;
+
+    /// Like `add_product`, for the lower half of the lanes. The others then hold anything.
+    #[inline(always)]
+    fn add_low_product(self, a: Self, b: Self) -> Self {
+        self.add_product(a, b)
+    }
 
     #[inline(always)]
     unsafe fn zero() -> Self {

@@ -94,6 +94,18 @@ pub fn prefetch<T>(address: *const T) {
     }
 }
 
+/// Like `prefetch`, for a line that is not needed soon, and should stay out of the first cache.
+#[inline(always)]
+pub fn prefetch_far(address: usize) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address as *const i8);
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    prefetch(address as *const u8);
+}
+
 impl<T> Add<usize> for Ptr<T> {
     type Output = Self;
 

@@ -198,11 +198,22 @@ impl Vector for Avx512 {
     type Square = Avx2;
     const LANES: usize = 16;
     const TILE_VECTORS: usize = 4;
+    /// Some processors take two turns for a whole vector.
+    const HAS_FASTER_HALF: bool = true;
 
     intrinsics! {
         Avx512, _mm512_set1_ps, _mm512_loadu_ps, _mm512_storeu_ps, _mm512_fmadd_ps,
         add = _mm512_add_ps, sub = _mm512_sub_ps, mul = _mm512_mul_ps,
         max_or_other = _mm512_max_ps, min_or_other = _mm512_min_ps
+    }
+
+    #[inline(always)]
+    fn add_low_product(self, a: Self, b: Self) -> Self {
+        // SAFETY: `self` proves the instruction set.
+        unsafe {
+            let (a, b) = (_mm512_castps512_ps256(a.0), _mm512_castps512_ps256(b.0));
+            Self(_mm512_zextps256_ps512(_mm256_fmadd_ps(a, b, _mm512_castps512_ps256(self.0))))
+        }
     }
 
     #[inline(always)]

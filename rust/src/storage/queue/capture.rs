@@ -79,7 +79,8 @@ impl Captured {
             web.storages.iter().for_each(|storage| storage.writers().tasks.clear());
             Ok(captured)
         });
-        let made: Vec<_> = LOG.replace(outer_log).outputs.iter().filter_map(|x| x.upgrade()).collect();
+        let made: Vec<_> =
+            LOG.replace(outer_log).outputs.iter().filter_map(|x| x.upgrade()).collect();
         made.iter().for_each(|storage| storage.writers().tasks.clear());
         OPAQUE.set(outer_opaque);
         captured
@@ -99,8 +100,10 @@ impl Captured {
             storage.and_then(outside).unwrap_or(Source::Computed(buffer))
         };
         let of_output = |output: &Array| {
-            let buffer = || storages.iter().take_while(|storage| **storage != number(output)).count();
-            let source = number(output).and_then(outside).unwrap_or_else(|| Source::Computed(buffer()));
+            let buffer =
+                || storages.iter().take_while(|storage| **storage != number(output)).count();
+            let source =
+                number(output).and_then(outside).unwrap_or_else(|| Source::Computed(buffer()));
             (source, output.spec().clone())
         };
         Self {
@@ -133,18 +136,33 @@ impl Captured {
         plan.place(arena.address() as usize, &mut addresses);
         let array = |source: &Source, layout: &Layout, dtype| -> Result<Array> {
             let (storage, offset) = match source {
-                Source::Input(input) => (inputs[*input].storage().clone(), inputs[*input].layout.offset),
+                Source::Input(input) => {
+                    (inputs[*input].storage().clone(), inputs[*input].layout.offset)
+                }
                 Source::Constant(storage) => (storage.clone(), 0),
                 &Source::Computed(buffer) => match results.iter().find(|(own, _)| *own == buffer) {
                     Some((_, storage)) => (storage.clone(), 0),
                     None => {
-                        let piece = Box::new(Piece { address: addresses[buffer], _arena: arena.clone() });
+                        let piece =
+                            Box::new(Piece { address: addresses[buffer], _arena: arena.clone() });
                         let bytes = plan.buffers()[buffer].bytes;
-                        (Storage::new(Allocation::Other(piece), bytes, Device::Cpu, Owner::Faltung)?, 0)
+                        (
+                            Storage::new(
+                                Allocation::Other(piece),
+                                bytes,
+                                Device::Cpu,
+                                Owner::Faltung,
+                            )?,
+                            0,
+                        )
                     }
                 },
             };
-            Ok(Array::new(storage, Layout { offset: layout.offset + offset, ..layout.clone() }, dtype))
+            Ok(Array::new(
+                storage,
+                Layout { offset: layout.offset + offset, ..layout.clone() },
+                dtype,
+            ))
         };
         let arrays = |places: &[Place]| {
             let of_place = |x: &Place| array(&self.sources[x.buffer], &x.layout, x.dtype);
@@ -161,10 +179,14 @@ impl Captured {
                 step += 1;
                 continue;
             }
-            let steps = step..(step..plan.len()).find(|&next| plan.opaque(next).is_some()).unwrap_or(plan.len());
+            let steps = step..(step..plan.len())
+                .find(|&next| plan.opaque(next).is_some())
+                .unwrap_or(plan.len());
             step = steps.end;
             // SAFETY: the inputs are locked, constants never change, and the rest is this run's.
-            while_reading(&given, || steps.clone().try_for_each(|step| unsafe { plan.run(step, &addresses) }))?;
+            while_reading(&given, || {
+                steps.clone().try_for_each(|step| unsafe { plan.run(step, &addresses) })
+            })?;
         }
         self.outputs.iter().map(|(source, spec)| array(source, &spec.layout, spec.dtype)).collect()
     }

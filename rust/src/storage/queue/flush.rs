@@ -2,11 +2,10 @@
 #![allow(unsafe_code)]
 
 use std::cell::RefCell;
-use std::collections::HashMap;
 use std::sync::Arc;
 
 use parking_lot::ReentrantMutex;
-use xxhash_rust::xxh3::Xxh3DefaultBuilder;
+use rustc_hash::FxHashMap;
 
 use super::web::{Web, Work};
 use super::{LOG, Queued, SMALLEST, in_mode};
@@ -22,7 +21,7 @@ const REMEMBERED: usize = 4000;
 /// The most tasks in a row that are run again rather than kept.
 const DEEPEST: usize = 6;
 
-type Plans = HashMap<(Vec<Task>, Vec<Buffer>), Arc<Plan>, Xxh3DefaultBuilder>;
+type Plans = FxHashMap<(Vec<Task>, Vec<Buffer>), Arc<Plan>>;
 
 /// One thread at a time runs a queue, since any thread can ask for any value.
 static PLANS: PerProcess<ReentrantMutex<RefCell<Plans>>> = PerProcess::new(ReentrantMutex::default);
@@ -78,7 +77,9 @@ fn execute(plan: &Plan, storages: &[Option<&Arc<Storage>>]) -> Result<()> {
     let arena = Block::new(plan.arena_bytes)?;
     plan.place(arena.address() as usize, &mut addresses);
     // SAFETY: what is given is locked, and nobody else knows the rest yet.
-    while_reading(&given, || (0..plan.len()).try_for_each(|step| unsafe { plan.run(step, &addresses) }))?;
+    while_reading(&given, || {
+        (0..plan.len()).try_for_each(|step| unsafe { plan.run(step, &addresses) })
+    })?;
     for (storage, block) in results {
         _ = storage.memory.set(Allocation::Host(block));
         storage.writers().tasks.clear();
@@ -91,7 +92,8 @@ fn wanted(web: &Web, is_demanded: impl Fn(usize) -> bool) -> Vec<bool> {
     // The web has one reference to each, and each task one for each of its inputs.
     let mut known = vec![1; web.storages.len()];
     web.tasks.iter().flat_map(|task| web.inputs(task)).for_each(|input| known[input] += 1);
-    let is_held = |(index, storage)| Arc::strong_count(storage) > known[index] || is_demanded(index);
+    let is_held =
+        |(index, storage)| Arc::strong_count(storage) > known[index] || is_demanded(index);
     let mut is_held: Vec<_> = web.storages.iter().enumerate().map(is_held).collect();
 
     let mut waits = vec![None; web.storages.len()];
@@ -140,7 +142,9 @@ fn recipe(
             None if is_held[input] || !web.is_queued[input] => Some(input),
             None => return None,
         };
-        if source.is_some() && std::mem::replace(&mut recipe.source, source).is_some_and(|s| Some(s) != source) {
+        if source.is_some()
+            && std::mem::replace(&mut recipe.source, source).is_some_and(|s| Some(s) != source)
+        {
             return None;
         }
     }

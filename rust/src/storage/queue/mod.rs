@@ -53,7 +53,7 @@ struct Queued {
 /// The tasks that write a storage which has no memory yet.
 #[derive(Default)]
 pub struct Writers {
-    tasks: Vec<Arc<Queued>>,
+    tasks: SmallVec<[Arc<Queued>; 1]>,
     /// Whether its value is complete. Until then the op that made it may queue more parts.
     is_sealed: bool,
 }
@@ -102,22 +102,27 @@ pub fn finish() -> Result<()> {
 /// Queues a kernel whose operands are as [`Kernel`] describes them. `false` if it must run now.
 pub fn submit(kernel: Kernel, inputs: &[&Array], outputs: &[&Array]) -> Result<bool> {
     let Some(mode) = current() else { return Ok(false) };
-    let is_plain = |x: &&Array| x.device == Device::Cpu && !x.is_empty() && !x.storage().is_pending();
+    let is_plain =
+        |x: &&Array| x.device == Device::Cpu && !x.is_empty() && !x.storage().is_pending();
     let can_wait = |input: &&Array| {
         let storage = input.storage();
         input.dtype == DType::F32
             && (!storage.changes_unnoticed() || (mode != Queueing::Own && !storage.is_mirrored()))
             && outputs.iter().all(|output| !Arc::ptr_eq(storage, output.storage()))
     };
-    let is_open = |output: &&Array| output.storage().is_unallocated() && !output.storage().writers().is_sealed;
+    let is_open = |output: &&Array| {
+        output.storage().is_unallocated() && !output.storage().writers().is_sealed
+    };
     let all = || inputs.iter().chain(outputs);
-    let is_part = |output: &&Array| output.layout.numel() * output.dtype.size() < output.storage().bytes;
+    let is_part =
+        |output: &&Array| output.layout.numel() * output.dtype.size() < output.storage().bytes;
     let pays = all().any(|x| x.is_queued())
         || match mode {
             Queueing::Capture => outputs.iter().any(is_part),
             _ => all().any(|x| x.layout.numel() >= SMALLEST),
         };
-    if !(pays && all().all(is_plain) && inputs.iter().all(can_wait) && outputs.iter().all(is_open)) {
+    if !(pays && all().all(is_plain) && inputs.iter().all(can_wait) && outputs.iter().all(is_open))
+    {
         return Ok(false);
     }
     let most = if matches!(kernel, Kernel::Conv(_)) { LONG } else { LONGEST };
@@ -189,7 +194,9 @@ impl Storage {
     #[cold]
     pub(super) fn materialize(self: &Arc<Self>) -> Result<()> {
         match self.is_queued() {
-            true if is_capturing() => Err(error!(Unsupported, "a value is read before its plan runs")),
+            true if is_capturing() => {
+                Err(error!(Unsupported, "a value is read before its plan runs"))
+            }
             true => flush::run(Some(self), false),
             false if self.is_unallocated() => {
                 _ = self.memory.set(self.backend.allocate(self.bytes)?);

@@ -1,7 +1,8 @@
 //! The tasks that some storages wait for, and all the storages that those touch.
 
-use std::collections::HashMap;
 use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
 
 use super::Queued;
 use crate::base::Spec;
@@ -14,7 +15,7 @@ pub struct Web {
     pub storages: Vec<Arc<Storage>>,
     /// For each, whether it has a task.
     pub is_queued: Vec<bool>,
-    numbers: HashMap<usize, usize>,
+    numbers: FxHashMap<usize, usize>,
     /// In the order in which they were queued.
     pub tasks: Vec<Arc<Queued>>,
 }
@@ -35,7 +36,10 @@ impl Web {
             web.is_queued.push(!tasks.is_empty());
             for task in tasks {
                 task.inputs.iter().for_each(|input| web.add(input.storage()));
-                task.outputs.iter().filter_map(|(x, _)| x.upgrade()).for_each(|output| web.add(&output));
+                task.outputs
+                    .iter()
+                    .filter_map(|(x, _)| x.upgrade())
+                    .for_each(|output| web.add(&output));
                 web.tasks.push(task);
             }
         }

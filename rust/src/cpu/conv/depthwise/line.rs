@@ -2,6 +2,7 @@
 //! vector of channels. An input is loaded once for up to 4 neighbouring taps.
 
 use crate::cpu::gemm::Epilogue;
+use crate::cpu::lookahead::Lookahead;
 use crate::cpu::simd::{Float, Kernels, Permutation, Ptr, Vector, compiled_for, unroll};
 
 pub const TILE_PIXELS: usize = 8;
@@ -27,6 +28,8 @@ pub const ALIKE: usize = 0;
 /// Whole vectors, whose groups lie within runs of four lanes.
 pub const QUADS: usize = 1;
 pub const MIXED: usize = 2;
+/// Alike, in a part of a vector.
+pub const SOME: usize = 3;
 
 /// To use it, `sources` must be valid for whole tiles, the target for `count` pixels, both in the
 /// channels of all vectors, and the weights and bias for whole vectors.
@@ -54,19 +57,20 @@ pub struct Line<'a, T> {
 #[derive(Clone, Copy)]
 pub struct LineKernels<T> {
     /// Writes the target.
-    pub forward: [unsafe fn(&Line<T>); 3],
+    pub forward: [unsafe fn(&Line<T>); 4],
     /// Reads the target, and adds to the weights and the bias.
-    pub gradient: [unsafe fn(&Line<T>); 3],
+    pub gradient: [unsafe fn(&Line<T>); 4],
 }
 
 impl<T: Float> Kernels<T> for LineKernels<T> {
     fn compiled_for<V: Vector<Elem = T>>() -> Self {
-        const fn all<V: Vector, const GRADIENT: bool>() -> [unsafe fn(&Line<V::Elem>); 3] {
+        const fn all<V: Vector, const GRADIENT: bool>() -> [unsafe fn(&Line<V::Elem>); 4] {
             let mixed = line::<V, GRADIENT, MIXED>;
             [
                 line::<V, GRADIENT, ALIKE>,
                 if const { V::HAS_FASTER_QUADS } { line::<V, GRADIENT, QUADS> } else { mixed },
                 mixed,
+                line::<V, GRADIENT, SOME>,
             ]
         }
         Self { forward: all::<V, false>(), gradient: all::<V, true>() }
@@ -79,12 +83,15 @@ unsafe fn line<V: Vector, const GRADIENT: bool, const MAP: usize>(line: &Line<V:
         compiled_for!(V, {
             let Line { target_step, count, vectors: [first, vectors], channels, .. } = *line;
             let [[source_width, _], [target_width, used]] =
-                if MAP == MIXED { channels } else { [[V::LANES; 2]; 2] };
-            let mut step = 0;
+                if MAP >= MIXED { channels } else { [[V::LANES; 2]; 2] };
+            let (mut step, mut ahead) = (0, Lookahead::new());
+            let streams = if ahead.is_open() { &[] } else { line.streams };
+            let cycles = line.runs.len() * RUN_TAPS * TILE_PIXELS;
             for pixel in (0..count).step_by(TILE_PIXELS) {
                 let pixels = count - pixel;
                 for vector in first..first + vectors {
-                    for &(start, pace) in line.streams {
+                    ahead.fetch(cycles);
+                    for &(start, pace) in streams {
                         unroll!(i < TILE_PIXELS * V::LANES / V::Elem::LINE, {
                             (start + step * pace + i * V::Elem::LINE).prefetch();
                         });
@@ -183,6 +190,7 @@ unsafe fn input<V: Vector, const MAP: usize>(
     unsafe {
         match MAP {
             ALIKE => V::load(from),
+            SOME => V::load_first(from, line.channels[0][1]),
             QUADS => V::load(from).permute_quads(line.lanes.get_unchecked(run.input)),
             _ => V::load_first(from, line.channels[0][1])
                 .permute(line.lanes.get_unchecked(run.input)),

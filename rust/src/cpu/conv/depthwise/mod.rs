@@ -7,7 +7,9 @@ use std::sync::Arc;
 
 use smallvec::{SmallVec, smallvec};
 
-use self::line::{ALIKE, Line, LineKernels, MIXED, QUADS, RUN_TAPS, Run, Stream, TILE_PIXELS};
+use self::line::{
+    ALIKE, Line, LineKernels, MIXED, QUADS, RUN_TAPS, Run, SOME, Stream, TILE_PIXELS,
+};
 use super::geometry::{Axis, Geometry, inside};
 use super::job::{Form, Job, MOVE_WORK, run_tasks};
 use super::partial_sums::parts_for;
@@ -210,7 +212,7 @@ impl<'a, T: Float> Depthwise<'a, T> {
 
     /// # Safety
     /// What the kernels write, of those units or of the packed weights, must be the caller's alone.
-    unsafe fn run(&self, units: Range<usize>, packed: Ptr<T>, kernels: [unsafe fn(&Line<T>); 3]) {
+    unsafe fn run(&self, units: Range<usize>, packed: Ptr<T>, kernels: [unsafe fn(&Line<T>); 4]) {
         let (job, geometry) = (self.job, self.job.geometry);
         let ([_, rows, columns], per_vector) = (geometry.grid(), self.per_vector);
         let segments = columns.div_ceil(SEGMENT);
@@ -256,7 +258,7 @@ impl<'a, T: Float> Depthwise<'a, T> {
                 unsafe {
                     kernels[map](&line);
                     if rest > 0 {
-                        kernels[MIXED](&Line {
+                        kernels[if map == ALIKE { SOME } else { MIXED }](&Line {
                             vectors: [whole, 1],
                             channels: channels(rest),
                             streams: &[],

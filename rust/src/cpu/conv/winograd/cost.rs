@@ -9,6 +9,7 @@ use super::weight_grad::BLOCK_TILES;
 use super::{Plan, Scheme};
 use crate::cpu::conv::cost::Machine;
 use crate::cpu::conv::geometry::{Axis, Geometry};
+use crate::cpu::gemm::TILE_ROWS;
 
 /// The largest error on normal noise, as a share of the largest result, is about this much times
 /// the schemes' error growth and the root of the number of roundings in a row.
@@ -152,7 +153,10 @@ pub fn plans(
                     + (parts - 1.0) * pack / groups;
                 let shared =
                     batch * y.data * x.data * input_vectors * 2.0 + points * output_vectors;
-                offer(Plan { few_tiles: true, ..plan }, cycles + shared);
+                // A single task would leave all other cores idle.
+                let is_alone = outputs <= machine.tile_columns && tiles < 2.0 * TILE_ROWS as f64;
+                let idling = if is_alone { 1.5 } else { 1.0 };
+                offer(Plan { few_tiles: true, ..plan }, idling * cycles + shared);
             }
         }
     }
