@@ -41,16 +41,17 @@ def print_table(layers: Pairs) -> None:
         print(f"| {name} | {' | '.join(cells)} |")
 
 
-def draw(layers: Pairs, path: Path) -> None:
-    figure = Figure(figsize=(8, 8), layout="constrained")
-    axes, places = figure.subplots(), np.arange(len(layers))
-    for index, label in enumerate(("forward", "forward and backward")):
-        ratios = [rows[index]["theirs"] / rows[index]["ours"] for rows in layers.values()]
-        axes.barh(places + 0.4 * index - 0.2, ratios, 0.4, label=label)
+def draw(ratios: dict[str, dict[str, float]], caption: str, path: Path) -> None:
+    """Bars for each name, one from each of two series of ratios."""
+    names = list(dict.fromkeys(name for series in ratios.values() for name in series))
+    figure = Figure(figsize=(8, 1 + len(names) / 4), layout="constrained")
+    axes, places = figure.subplots(), np.arange(len(names))
+    for index, (label, series) in enumerate(ratios.items()):
+        lengths = [series.get(name, 0) for name in names]
+        axes.barh(places + 0.4 * index - 0.2, lengths, 0.4, label=label)
     axes.axvline(1, color="black", linewidth=0.8)
-    axes.set(yticks=places, yticklabels=layers, ylim=(len(layers), -1))
-    axes.set_xlabel("PyTorch's time over faltung's")
-    axes.legend()
+    axes.set(yticks=places, yticklabels=names, ylim=(len(names), -1), xlabel=caption)
+    figure.legend(loc="outside upper center")
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "faltung"}):
         figure.savefig(path, metadata={"Date": None})
 
@@ -64,7 +65,12 @@ def main() -> None:
     names = dict.fromkeys(name.split()[0] for name in rows)
     layers = {name: [rows[f"{name} {which}"] for which in PASSES] for name in names}
     print_table(layers)
-    draw({name: rows for name, rows in layers.items() if not name.startswith("fir.")}, args.chart)
+    shown = {name: rows for name, rows in layers.items() if not name.startswith("fir.")}
+    ratios = {
+        label: {name: rows[index]["theirs"] / rows[index]["ours"] for name, rows in shown.items()}
+        for index, label in enumerate(("forward", "forward and backward"))
+    }
+    draw(ratios, "PyTorch's time over faltung's", args.chart)
 
 
 if __name__ == "__main__":

@@ -56,11 +56,39 @@ def _faltung(path: Path, x: np.ndarray, threads: int) -> Run:
     return lambda: frozen(x)
 
 
-def _onnx_runtime(path: Path, x: np.ndarray, threads: int) -> Run:
-    onnx, runtime = map(importlib.import_module, ["onnx", "onnxruntime"])
-    model = onnx.load(path)
-    for dim, size in zip(model.graph.input[0].type.tensor_type.shape.dim, x.shape, strict=True):
+def _with_sizes(path: Path, shape: tuple[int, ...]) -> Any:
+    model = importlib.import_module("onnx").load(path)
+    for dim, size in zip(model.graph.input[0].type.tensor_type.shape.dim, shape, strict=True):
         dim.dim_value = size
+    return model
+
+
+def flops(path: Path, shape: tuple[int, ...]) -> int:
+    """Of the convolutions and matrix products, from the shapes that a run gives their operands."""
+    onnx, runtime = map(importlib.import_module, ["onnx", "onnxruntime"])
+    model = _with_sizes(path, shape)
+    nodes = [
+        n for n in model.graph.node if n.op_type in ("Conv", "ConvTranspose", "MatMul", "Gemm")
+    ]
+    names = list({name for node in nodes for name in (*node.input[:2], node.output[0])})
+    del model.graph.output[:]
+    model.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, names))
+    session = runtime.InferenceSession(model.SerializeToString())
+    values = dict(
+        zip(names, session.run(None, {session.get_inputs()[0].name: noise(*shape)}), strict=True)
+    )
+
+    def products(node: Any) -> int:
+        x, weight, y = (values[name] for name in (*node.input[:2], node.output[0]))
+        if node.op_type in ("MatMul", "Gemm"):
+            return int(y.size * x.shape[-1])
+        return int((y if node.op_type == "Conv" else x).size * weight[0].size)
+
+    return 2 * sum(map(products, nodes))
+
+
+def _onnx_runtime(path: Path, x: np.ndarray, threads: int) -> Run:
+    runtime, model = importlib.import_module("onnxruntime"), _with_sizes(path, x.shape)
     options = runtime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 3
     session = runtime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
@@ -116,21 +144,22 @@ def files(args: Any, folder: Path) -> Iterator[tuple[str, Path, tuple[int, ...]]
             yield name, Path(package.origin).parent / "models" / f"{name}.onnx", shape
 
 
-def timings(args: Any, folder: Path, threads: int) -> Iterator[Timing]:
+def timings(
+    cases: dict[str, tuple[Path, tuple[int, ...]]], turns: int, threads: int
+) -> Iterator[Timing]:
     with ExitStack() as stack:
         workers = {
             runtime: stack.enter_context(ProcessPoolExecutor(1, get_context("spawn")))
             for runtime in RUNTIMES
         }
-        for name, path, shape in files(args, folder):
+        for name, (path, shape) in cases.items():
             got, expected, _ = (
                 worker.submit(_load, runtime, path, shape, threads).result()
                 for runtime, worker in workers.items()
             )
             harness.check(name, got, expected, 1e-3)
             rounds = [
-                [worker.submit(_turn).result() for worker in workers.values()]
-                for _ in range(args.turns)
+                [worker.submit(_turn).result() for worker in workers.values()] for _ in range(turns)
             ]
             times = list(map(statistics.median, zip(*rounds, strict=True)))
             timing = Timing(name, times[0], min(times[1:]))
@@ -143,12 +172,20 @@ def main() -> None:
     options = harness.parser(__doc__)
     options.add_argument("--folder", type=Path, help="keeps the exported files for later runs")
     options.add_argument("--others", action="store_true", help="a second set of models")
+    options.add_argument(
+        "--json", type=Path, help="also write the timings here, for chart_models.py"
+    )
     args = options.parse_args()
     threads = args.threads or importlib.import_module("faltung").get_num_threads()
     versions = (importlib.import_module(name).__version__ for name in ("onnxruntime", "openvino"))
     print("ONNX Runtime {}, OpenVINO {}, {} threads".format(*versions, threads))
     with tempfile.TemporaryDirectory() as folder:
-        print(harness.summary(list(timings(args, args.folder or Path(folder), threads))))
+        cases = {
+            name: (path, shape) for name, path, shape in files(args, args.folder or Path(folder))
+        }
+        seen = list(timings(cases, args.turns, threads))
+        print(harness.summary(seen))
+        harness.save(seen, lambda name: flops(*cases[name]), args.json)
 
 
 if __name__ == "__main__":

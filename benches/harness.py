@@ -21,7 +21,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -68,6 +68,10 @@ class Library:
         if self.is_peer and self.channels_last:
             model = model.to(memory_format=self.module.channels_last)
         return model.to(self.device)
+
+    def compiled(self, model: Any) -> Any:
+        """PyTorch is always timed eagerly."""
+        return model if self.is_peer else self.module.compile(model)
 
     def wait(self) -> None:
         if self.device != "cpu":
@@ -188,6 +192,13 @@ def summary(timings: Sequence[Timing]) -> str:
     worst = min(timings, key=lambda timing: timing.ratio)
     mean = statistics.geometric_mean(timing.ratio for timing in timings)
     return f"geometric mean {mean:.2f}x of {len(timings)}, least {worst.ratio:.2f}x ({worst.name})"
+
+
+def save(timings: Sequence[Timing], flops: Callable[[str], int], path: Path | None) -> None:
+    """Writes what chart_models.py reads. `flops` counts the plain sums of a case."""
+    if path:
+        rows = {timing.name: asdict(timing) | {"flops": flops(timing.name)} for timing in timings}
+        path.write_text(json.dumps(rows, indent=1), "utf-8")
 
 
 def check(name: str, got: np.ndarray, expected: np.ndarray, tolerance: float) -> None:

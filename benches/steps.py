@@ -6,6 +6,7 @@ with `from_torch`, and uses nothing of PyTorch after that.
 
 import importlib
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import harness
@@ -21,17 +22,22 @@ def tensors_in(nest: Any) -> list[Any]:
     return [nest] if hasattr(nest, "requires_grad") else []
 
 
-def training_step(source: Model, is_compiled: bool, lib: Library) -> Work:
-    """Forward, the mean square of all results, backward, and SGD with momentum."""
-    torch, values = importlib.import_module("torch"), noise(*source.shape)
+def converted(source: Model) -> Any:
+    torch, ft = map(importlib.import_module, ["torch", "faltung"])
     torch.manual_seed(0)
+    return ft.from_torch(source.build(), torch.tensor(noise(*source.shape)))
+
+
+def original(source: Model, lib: Library) -> Any:
+    lib.module.manual_seed(0)
     model = source.build()
-    if not lib.is_peer:
-        model = lib.module.from_torch(model, torch.tensor(values))
-        model = lib.module.compile(model) if is_compiled else model
-    elif lib.channels_last and values.ndim == 4:
-        model = model.to(memory_format=torch.channels_last)
-    x = lib.tensor(values) if values.ndim == 4 else lib.module.tensor(values)
+    is_changed = lib.channels_last and len(source.shape) == 4
+    return model.to(memory_format=lib.module.channels_last) if is_changed else model
+
+
+def step_of(model: Any, shape: tuple[int, ...], lib: Library) -> Work:
+    """Forward, the mean square of all results, backward, and SGD with momentum."""
+    x = lib.tensor(noise(*shape)) if len(shape) == 4 else lib.module.tensor(noise(*shape))
     optimizer = lib.module.optim.SGD(model.parameters(), lr=1e-6, momentum=0.9)
     # What is compared comes from eval mode, since the libraries draw different random numbers.
     with lib.module.no_grad():
@@ -47,18 +53,36 @@ def training_step(source: Model, is_compiled: bool, lib: Library) -> Work:
     return step
 
 
+def training_step(source: Model, is_compiled: bool, lib: Library) -> Work:
+    model = original(source, lib) if lib.is_peer else converted(source)
+    return step_of(lib.compiled(model) if is_compiled else model, source.shape, lib)
+
+
+def flops(source: Model) -> int:
+    """Of the convolutions and matrix products: three times those of the forward pass."""
+    torch, counting = map(importlib.import_module, ["torch", "torch.utils.flop_counter"])
+    with counting.FlopCounterMode(display=False) as counter:
+        source.build()(torch.zeros(source.shape))
+    return 3 * int(counter.get_total_flops())
+
+
 def main() -> None:
     options = harness.parser(__doc__)
     sets = {"vision": VISION, "others": OTHER_VISION, "audio": AUDIO}
     options.add_argument("--models", choices=sets, default="vision")
     options.add_argument("--eager", action="store_true", help="leaves out faltung.compile")
+    options.add_argument(
+        "--json", type=Path, help="also write the timings here, for chart_models.py"
+    )
     args = options.parse_args()
     cases: dict[str, harness.Case] = {
         name: partial(training_step, source, not args.eager)
         for name, source in sets[args.models].items()
         if source.is_installed
     }
-    print(harness.summary(harness.report(harness.run(cases, args, 1e-3))))
+    seen = harness.report(harness.run(cases, args, 1e-3))
+    print(harness.summary(seen))
+    harness.save(seen, lambda name: flops(sets[args.models][name]), args.json)
 
 
 if __name__ == "__main__":

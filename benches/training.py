@@ -19,9 +19,12 @@ STEPS = {
 }
 
 
-def training_step(network: Callable[[Any], Any], shape: tuple[int, ...], lib: Library) -> Work:
+def training_step(
+    network: Callable[[Any], Any], shape: tuple[int, ...], lib: Library, is_compiled: bool = False
+) -> Work:
     """Forward, cross-entropy, backward, and SGD with momentum."""
     model = lib.model(network(lib.module))
+    model = lib.compiled(model) if is_compiled else model
     optimizer = lib.module.optim.SGD(model.parameters(), lr=1e-4, momentum=0.9)
     x = lib.tensor(noise(*shape))
     with lib.module.no_grad():
@@ -55,9 +58,12 @@ def tiny_convolution(training: bool, lib: Library) -> Work:
 
 
 def main() -> None:
-    args = harness.parser(__doc__).parse_args()
+    options = harness.parser(__doc__)
+    options.add_argument("--eager", action="store_true", help="leaves out faltung.compile")
+    args = options.parse_args()
     cases: dict[str, harness.Case] = {
-        f"{name} step": partial(training_step, *setup) for name, setup in STEPS.items()
+        f"{name} step": partial(training_step, *setup, is_compiled=not args.eager)
+        for name, setup in STEPS.items()
     }
     cases["tiny_conv1d forward"] = partial(tiny_convolution, False)
     cases["tiny_conv1d training"] = partial(tiny_convolution, True)

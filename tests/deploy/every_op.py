@@ -315,10 +315,10 @@ LEFT_OUT = {
         ft.get_num_threads ft.get_rng_state ft.inference_mode ft.initial_seed ft.is_autocast_enabled
         ft.is_grad_enabled ft.manual_seed ft.no_grad ft.seed ft.set_default_dtype
         ft.set_num_threads ft.set_printoptions ft.set_rng_state ft.use_deterministic_algorithms
-        ft.set_grad_enabled
+        ft.set_grad_enabled ft.profile
     """,
     "they take models or files": """
-        ft.fit ft.freeze ft.from_torch ft.load ft.save ft.stream ft.summary
+        ft.compile ft.fit ft.freeze ft.from_torch ft.load ft.save ft.stream ft.summary
     """,
     "they are types, not ops": """
         ft.BFloat16Tensor ft.BoolTensor ft.ByteTensor ft.DoubleTensor ft.FloatTensor ft.LongTensor

@@ -86,7 +86,7 @@ def test_a_dense_layer_keeps_to_the_last_axis():
     [
         (lambda a, b: a.tanh() * b.sigmoid(), ["tanh_gate"]),
         (lambda a, b: b.sigmoid() * a[:, :1], ["slice", "gate"]),
-        (lambda a, b: a * a.sigmoid() + b, ["gate", "add"]),
+        (lambda a, b: a * a.sigmoid() + b, ["silu", "add"]),
         (lambda a, b: (s := b.sigmoid()) * a + s, ["sigmoid", "mul", "add"]),
         (lambda a, b: (t := a.tanh()) * b.sigmoid() + t, ["tanh", "gate", "add"]),
         (lambda a, b: a.double() * b.sigmoid(), ["cast", "sigmoid", "mul"]),

@@ -4,6 +4,7 @@ import copy
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -11,6 +12,8 @@ from typing import Any, Literal
 from faltung import _native
 from faltung._capture.replay.graphed import Graphed
 from faltung._core.grad_mode import enable_grad
+from faltung._core.nests import tensors_in
+from faltung._core.runtime import queueing
 from faltung.nn._arguments import one_of, whole
 from faltung.nn._module import Module
 from faltung.nn.utils import clip_grad_norm_
@@ -21,6 +24,9 @@ from faltung.train._evaluate import Gauge, Measure, Meter, Metrics, Reading, mea
 from faltung.train._history import History
 from faltung.train._progress import Progress
 from faltung.train._team import Team
+
+# The elements of an activation from which fusion saves time, and not only memory.
+_LARGE = 1 << 23
 
 
 def fit(
@@ -49,7 +55,7 @@ def fit(
     A batch is `(input, target)`, several inputs and then the target, or a dict of them, and is
     moved to the model's device. Each takes one optimiser step on `loss(model(input), target)`. If
     the model is a `distributed.DataParallel`, the history covers the samples of all ranks, and rank
-    0 alone reports and holds the checkpoint.
+    0 alone reports and holds the checkpoint. Large batches on the CPU run as under `compile`.
 
     Args:
         validation: batches to measure the model on after each epoch, in `eval()` mode.
@@ -157,12 +163,22 @@ def _train(
 
 def _step(gauge: Gauge, optimizer: Optimizer, max_grad_norm: float | None, *batch: Any) -> Reading:
     optimizer.zero_grad()
-    values, shares = gauge.read(*batch)
+    with queueing() if _outgrows_caches(gauge.model, batch[:-1]) else nullcontext():
+        values, shares = gauge.read(*batch)
     values["loss"].backward()
     if max_grad_norm is not None:
         clip_grad_norm_(optimizer._parameters(), max_grad_norm)
     optimizer.step()
     return values, shares
+
+
+def _outgrows_caches(model: Module, inputs: Sequence[Any]) -> bool:
+    """Whether a step gains from `compile`, judging by the first convolution without its stride."""
+    weight = next((parameter for parameter in model.parameters() if parameter.ndim > 2), None)
+    if weight is None or weight.device.type != "cpu":
+        return False
+    positions = (x.numel() // max(x._shape[1], 1) for x in tensors_in(list(inputs)) if x.ndim > 1)
+    return max(positions, default=0) * weight._shape[0] >= _LARGE
 
 
 def _sign(monitor: str, mode: str | None) -> int:

@@ -1,0 +1,45 @@
+"""Turns the timings of `frozen.py --json` and `steps.py --json` into a table and a chart."""
+
+import argparse
+import json
+import statistics
+from pathlib import Path
+
+from chart import ceilings, draw
+
+LABELS = (
+    "frozen, beside the faster of ONNX Runtime and OpenVINO",
+    "compiled training step, beside PyTorch",
+)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("frozen", type=Path)
+    parser.add_argument("steps", type=Path)
+    parser.add_argument("chart", type=Path, help="an SVG file to write")
+    args = parser.parse_args()
+    runs = [json.loads(path.read_text("utf-8")) for path in (args.frozen, args.steps)]
+    rate, _ = ceilings()
+    ratios = [{name: row["theirs"] / row["ours"] for name, row in run.items()} for run in runs]
+    limits = [
+        {name: row["theirs"] * rate / row["flops"] for name, row in run.items()} for run in runs
+    ]
+
+    print(f"{rate / 1e9:.0f} GFLOP/s\n")
+    print("| Model | Frozen, ms | Ratio | Limit | Step, ms | Ratio | Limit |")
+    print("| --- |" + " ---: |" * 6)
+    for name in runs[0] | runs[1]:
+        cells = [
+            f"{run[name]['ours'] * 1e3:.1f} | {ratio[name]:.2f} | {limit[name]:.1f}"
+            for run, ratio, limit in zip(runs, ratios, limits, strict=True)
+            if name in run
+        ]
+        print(f"| `{name}` | {' | '.join(cells)} |{' | | |' * (2 - len(cells))}")
+    means = (statistics.geometric_mean(ratio.values()) for ratio in ratios)
+    print("| **Geometric mean** | | **{:.2f}** | | | **{:.2f}** | |".format(*means))
+    draw(dict(zip(LABELS, ratios, strict=True)), "The peer's time over faltung's", args.chart)
+
+
+if __name__ == "__main__":
+    main()
