@@ -12,7 +12,9 @@ use crate::storage::queue::{self, submit};
 /// Whether a task that gives this array might be queued.
 #[inline]
 pub fn is_on(output: &Array) -> bool {
-    queue::current().is_some() && output.dtype == DType::F32 && !output.is_empty()
+    queue::current().is_some()
+        && (output.dtype, output.device) == (DType::F32, Device::Cpu)
+        && !output.is_empty()
 }
 
 /// The array as a matrix whose columns are this axis, if it lies as [`Kernel`] needs its pixels.

@@ -7,7 +7,7 @@ use super::prelude::*;
 use super::queued::{is_on, pixels};
 use crate::backend::Pointwise;
 use crate::plan::Kernel;
-use crate::storage::queue::{is_capturing, submit};
+use crate::storage::queue::submit;
 use crate::storage::{Backend, Input};
 
 /// Queues a kernel that gives two rows of sums.
@@ -48,13 +48,8 @@ fn scale(affine: &Affine) -> Result<Array> {
     map(Pointwise::Mul, DType::F32, &factors, Out(&scale)).map(|()| scale)
 }
 
-/// Whether the activations are worth a chain rather than the kernel that does all at once.
-fn suits(activations: &Array) -> bool {
-    is_on(activations) && activations.device == Device::Cpu
-}
-
 pub fn normalize(input: &Array, affine: &Affine, output: &Array) -> Result<bool> {
-    if !suits(input) {
+    if !is_on(input) {
         return Ok(false);
     }
     let (mean, scale) = (&affine.mean, &scale(affine)?);
@@ -72,7 +67,7 @@ pub fn gradients(
     from_batch: bool,
     outputs: &[Array],
 ) -> Result<bool> {
-    let rows = (suits(input) && !is_capturing()).then(|| pixels(grad, 1).zip(pixels(input, 1)));
+    let rows = is_on(input).then(|| pixels(grad, 1).zip(pixels(input, 1)));
     let Some((of_grad, of_input)) = rows.flatten() else { return Ok(false) };
     let Some(sums) = sums(Kernel::GradientSums, &[&of_grad, &of_input, &affine.mean])? else {
         return Ok(false);

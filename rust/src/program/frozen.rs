@@ -94,9 +94,13 @@ impl Frozen {
         as_recorded
             .then_some(())
             .ok_or_else(|| file::damaged("a value does not have its recorded shape"))?;
-        let moved = |(name, array): (&String, &Array)| match array.device == device {
-            true => Ok((name.clone(), array.clone())),
-            false => Ok((name.clone(), array.converted(array.dtype, device)?)),
+        let moved = |(name, array): (&String, &Array)| {
+            let array = match array.device == device {
+                true => array.clone(),
+                false => array.converted(array.dtype, device)?,
+            };
+            // Or a plan would take the tasks that it waits for as its own.
+            array.materialize().map(|()| (name.clone(), array))
         };
         let constants = constants.iter().map(moved).collect::<Result<_>>()?;
         let (program, known) = (OnceLock::new(), VecDeque::from([Known::new(shapes)]).into());

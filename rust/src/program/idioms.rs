@@ -5,6 +5,7 @@ use std::f64::consts::FRAC_1_SQRT_2;
 use super::norms::{NormAlong, RegroupedNorm};
 use super::{Kernel, Program, Step};
 use crate::backend::Pointwise;
+use crate::base::DType;
 use crate::ops::{Op, SampleNorm, Summary};
 use crate::tensor::Arg;
 
@@ -35,11 +36,6 @@ pub fn recognise(program: &mut Program, beyond_files: bool) {
 
 fn pointwise(op: Pointwise, inputs: &[usize]) -> Rewrite {
     (Kernel::Plain(Op::Pointwise(op.into())), inputs.iter().copied().map(Some).collect())
-}
-
-/// Whether a number of a model is this one, as far as float32 can tell.
-fn is_about(number: f64, meant: f64) -> bool {
-    (number / meant - 1.0).abs() < 2e-7
 }
 
 /// Looks back from one step, through values of its dtype.
@@ -80,6 +76,12 @@ impl Reader<'_> {
         }
     }
 
+    /// Whether a number is this one, apart from the rounding of the root's dtype.
+    fn is_about(&self, number: f64, meant: f64) -> bool {
+        let is_wide = self.steps[self.root].dtype == DType::F64;
+        (number / meant - 1.0).abs() < if is_wide { 1e-15 } else { 2e-7 }
+    }
+
     /// Whether a value is a tensor that could stand for the root, for inputs of any size.
     fn is_like_root(&self, value: usize) -> bool {
         let [own, root] = [value, self.root].map(|value| &self.steps[value]);
@@ -111,7 +113,7 @@ impl Reader<'_> {
             let [_, erf] = self.either(sum, Pointwise::Add).find(is_one)?;
             let [scaled] = self.operands(erf, Pointwise::Erf)?;
             let (factor, x) = self.factors(scaled, 1);
-            (is_about(factor, FRAC_1_SQRT_2) && x.len() == 1).then(|| x[0])
+            (self.is_about(factor, FRAC_1_SQRT_2) && x.len() == 1).then(|| x[0])
         };
         let (0.5, factors) = self.factors(self.root, 2) else { return None };
         let &[a, b] = &factors[..] else { return None };
@@ -145,7 +147,9 @@ impl Reader<'_> {
         let Op::Reduce(op) = self.op(value)? else { return None };
         let mut axes = op.axes.to_vec();
         axes.sort();
-        let fits = op.name == summary && op.keep && op.correction == 0.0;
+        // A file may count them from the end, and a lone number has an axis 0.
+        let are_plain = axes.iter().all(|&axis| (axis as usize) < self.steps[value].shape.len());
+        let fits = op.name == summary && op.keep && op.correction == 0.0 && are_plain;
         self.steps[value].inputs[0].filter(|_| fits).zip(Some(axes))
     }
 
@@ -217,8 +221,11 @@ impl Reader<'_> {
     fn group_norm(&self) -> Option<Rewrite> {
         let first_input = |value: usize| self.steps[value].inputs.first().copied().flatten();
         let (norm, rows) = (first_input(self.root)?, first_input(first_input(self.root)?)?);
-        let (Op::Reshape(after), Op::GroupNorm(op), Op::Reshape(before)) =
-            (self.op(self.root)?, self.op(norm)?, self.op(rows)?)
+        let (
+            Op::Reshape(after),
+            Op::GroupNorm(op @ SampleNorm { axes: None, .. }),
+            Op::Reshape(before),
+        ) = (self.op(self.root)?, self.op(norm)?, self.op(rows)?)
         else {
             return None;
         };

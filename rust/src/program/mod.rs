@@ -15,7 +15,7 @@ use self::conv::Convolution;
 use crate::base::{DType, Device, Dims, Result, error};
 use crate::graph::{Constants, Graph, Source, bind, bound};
 use crate::ops::Op;
-use crate::storage::Array;
+use crate::storage::{Array, queue};
 use crate::tensor::{Arg, Arrays, Inputs, Operator, Size, execute, execute_into};
 
 /// A tensor or a number, or nothing while it is not needed.
@@ -192,10 +192,14 @@ impl Program {
     }
 }
 
-/// An elementwise result takes the memory of its first operand, if nothing else needs that.
+/// An elementwise result takes the memory of its first operand, if nothing else needs that. A plan
+/// places its values itself.
 fn run_op(mut op: Op, operands: &mut Inputs<Array>, result: (&[usize], DType)) -> Result<Arrays> {
     let is_spare = |first: &&Array| {
-        first.is_unique() && !first.is_deferred() && (first.shape(), first.dtype) == result
+        !queue::is_capturing()
+            && first.is_unique()
+            && !first.is_deferred()
+            && (first.shape(), first.dtype) == result
     };
     match (&mut op, operands.optional(0).filter(is_spare).cloned()) {
         (Op::Pointwise(op), Some(first)) => {

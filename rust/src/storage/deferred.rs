@@ -90,7 +90,9 @@ impl Storage {
     pub(super) fn add_dependent(&self, other: &Arc<Self>) {
         let waits = |other: Arc<Self>| other.is_pending() || other.is_unallocated();
         let mut dependents = self.deferral.dependents.lock();
-        dependents.retain(|other| other.upgrade().is_some_and(waits));
+        if dependents.len() == dependents.capacity() {
+            dependents.retain(|other| other.upgrade().is_some_and(waits));
+        }
         dependents.push(Arc::downgrade(other));
     }
 }

@@ -86,11 +86,14 @@ launchers! {
     launch_widened = Always;
 }
 
-/// Runs `body` while nobody can write to these storages, of which there must be some.
+/// Runs `body` while nobody can write to these storages.
 pub(super) fn while_reading(
     storages: &[&Arc<Storage>],
     mut body: impl FnMut() -> Result<()>,
 ) -> Result<()> {
+    if storages.is_empty() {
+        return body();
+    }
     let nothing = Layout::contiguous(&[0])?;
     let of = |storage: &&Arc<Storage>| Array::new(Arc::clone(storage), nothing.clone(), DType::U8);
     let arrays: SmallVec<[_; 8]> = storages.iter().map(of).collect_few();
@@ -164,6 +167,7 @@ fn in_float32(backend: Backend, listed: &Uses, body: &mut Body) -> Result<()> {
     let widen = |&(array, _): &(&Array, bool)| match array.dtype {
         DType::BF16 => {
             let wide = Array::allocate(array.dense(DType::F32)?)?;
+            wide.materialize()?;
             copy(array, &wide).map(|()| wide)
         }
         _ => Ok(array.clone()),

@@ -18,7 +18,7 @@ use timing::{Timing, whole};
 use super::{Frozen, Program};
 use crate::base::{Dims, Layout, Result, Tuple, ensure};
 use crate::graph::Guard;
-use crate::storage::{Array, Out};
+use crate::storage::{Array, Out, queue};
 use crate::tensor::Tensor;
 use crate::tensor::observer::observe;
 
@@ -37,6 +37,11 @@ pub struct Stream {
     lengths: Vec<i64>,
     /// For each output, how many frames have been handed out.
     emitted: Vec<i64>,
+}
+
+/// A stream writes its frames over and over, which no plan can follow.
+fn at_once<R>(body: impl FnOnce() -> R) -> R {
+    queue::in_mode(None, body)
 }
 
 impl Stream {
@@ -66,7 +71,7 @@ impl Stream {
         shape: &[usize],
         axis: usize,
     ) -> Result<Self> {
-        let plan = observe(None, || Plan::new(&model, &program, shape, axis))?;
+        let plan = observe(None, || at_once(|| Plan::new(&model, &program, shape, axis)))?;
         let (lengths, emitted) = (vec![0; plan.signals.len()], vec![0; plan.outputs.len()]);
         Ok(Self { model, program, plan, lengths, emitted })
     }
@@ -76,8 +81,11 @@ impl Stream {
     /// The first chunk of a signal decides the batch size.
     pub fn push(&mut self, chunk: &Tensor) -> Result<Vec<Tensor>> {
         chunk.check_readable("a stream")?;
-        let chunk = chunk.array();
-        self.accept(&chunk)?;
+        at_once(|| self.take(&chunk.array()))
+    }
+
+    fn take(&mut self, chunk: &Array) -> Result<Vec<Tensor>> {
+        self.accept(chunk)?;
         let axis = self.plan.signals[0].port.axis;
         let len = chunk.shape()[axis];
         for first in (0..len).step_by(MOST_FRAMES) {
@@ -96,7 +104,7 @@ impl Stream {
 
     /// Ends the signal, gives the frames that waited for its end, and resets the stream.
     pub fn flush(&mut self) -> Result<Vec<Tensor>> {
-        let rest = self.finish().and_then(|()| self.emit());
+        let rest = at_once(|| self.finish().and_then(|()| self.emit()));
         self.reset();
         rest
     }

@@ -7,9 +7,9 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::web::{Web, Work};
-use super::{LOG, Queueing, current, in_mode, push};
+use super::{LOG, Log, Queueing, current, in_mode, push};
 use crate::backend::Memory;
-use crate::base::{Device, Layout, Result, Spec};
+use crate::base::{DType, Device, Layout, Result, Spec};
 use crate::cpu::Block;
 use crate::plan::{Kernel, Origin, Place, Plan};
 use crate::storage::launch::while_reading;
@@ -30,7 +30,7 @@ pub fn submit_opaque(inputs: &[&Array], outputs: &[&Array], work: Opaque) -> Res
         all.push(work);
         all.len() - 1
     });
-    push(Kernel::Opaque(number), inputs, outputs)
+    push(Kernel::Opaque(number), inputs, outputs).map(drop)
 }
 
 /// Where a run finds a storage.
@@ -62,28 +62,31 @@ impl Memory for Piece {
     }
 }
 
+/// What the thread had queued before a capture, which it gets back on drop.
+struct Outer(Log, Vec<Opaque>);
+
+impl Drop for Outer {
+    fn drop(&mut self) {
+        let log = LOG.replace(std::mem::take(&mut self.0));
+        log.held.iter().for_each(|storage| storage.writers().tasks.clear());
+        OPAQUE.set(std::mem::take(&mut self.1));
+    }
+}
+
 impl Captured {
     /// Follows `body` on inputs that are dense, at offset 0 and on the CPU. It fails if that reads a
-    /// value which depends on them. All other arrays that it uses must never change.
+    /// value which depends on them. All other arrays that it uses must have their values, for good.
     pub fn new(inputs: &[Spec], body: impl FnOnce(&[Array]) -> Result<Vec<Array>>) -> Result<Self> {
-        let (outer_log, outer_opaque) = (LOG.take(), OPAQUE.take());
-        let captured = in_mode(Some(Queueing::Capture), || {
+        let _outer = Outer(LOG.take(), OPAQUE.take());
+        in_mode(Some(Queueing::Capture), || {
             let inputs = inputs.iter().cloned().map(Array::allocate).collect::<Result<Vec<_>>>()?;
             inputs.iter().for_each(|input| input.storage().seal());
             let outputs = body(&inputs)?;
             let mut unwritten = outputs.iter().filter(|output| !output.is_queued());
             unwritten.try_for_each(Array::materialize)?;
             let web = Web::new(outputs.iter().map(|output| output.storage().clone()));
-            let captured = Self::of_web(&web, &inputs, &outputs);
-            // One by one, or freeing a long chain of tasks would overflow the stack.
-            web.storages.iter().for_each(|storage| storage.writers().tasks.clear());
-            Ok(captured)
-        });
-        let made: Vec<_> =
-            LOG.replace(outer_log).outputs.iter().filter_map(|x| x.upgrade()).collect();
-        made.iter().for_each(|storage| storage.writers().tasks.clear());
-        OPAQUE.set(outer_opaque);
-        captured
+            Ok(Self::of_web(&web, &inputs, &outputs))
+        })
     }
 
     fn of_web(web: &Web, inputs: &[Array], outputs: &[Array]) -> Self {
@@ -116,78 +119,88 @@ impl Captured {
 
     /// The inputs must be laid out as they were captured, with any offset.
     pub fn run(&self, inputs: &[Array]) -> Result<Vec<Array>> {
-        let (plan, arena) = (&self.plan, Arc::new(Block::new(self.plan.arena_bytes)?));
+        let (plan, run) = (&self.plan, Run::new(self, inputs)?);
+        let given: Vec<_> = inputs.iter().map(Array::storage).collect();
+        let mut step = 0;
+        while step < plan.len() {
+            if let Some((number, task)) = plan.opaque(step) {
+                let outputs = run.arrays(&task.outputs)?;
+                self.opaque[number](&run.arrays(&task.inputs)?, &outputs)?;
+                // A recipe would read its sources after other values have taken their place.
+                outputs.iter().try_for_each(Array::materialize)?;
+                step += 1;
+                continue;
+            }
+            let end = (step..plan.len()).find(|&next| plan.opaque(next).is_some());
+            let end = end.unwrap_or(plan.len());
+            // SAFETY: the inputs are locked, constants never change, and the rest is this run's.
+            while_reading(&given, || {
+                (step..end).try_for_each(|step| unsafe { plan.run(step, &run.addresses) })
+            })?;
+            step = end;
+        }
+        self.outputs.iter().map(|(source, x)| run.array(source, &x.layout, x.dtype)).collect()
+    }
+}
+
+/// The memory of one run.
+struct Run<'a> {
+    captured: &'a Captured,
+    inputs: &'a [Array],
+    arena: Arc<Block>,
+    /// By buffer.
+    addresses: Vec<usize>,
+    /// The buffers that outlive the arena.
+    results: SmallVec<[(usize, Arc<Storage>); 2]>,
+}
+
+impl<'a> Run<'a> {
+    fn new(captured: &'a Captured, inputs: &'a [Array]) -> Result<Self> {
+        let Captured { plan, sources, .. } = captured;
         inputs.iter().try_for_each(Array::materialize)?;
-        let mut addresses = vec![0; self.sources.len()];
-        let mut results = SmallVec::<[(usize, Arc<Storage>); 2]>::new();
-        for (index, (source, buffer)) in self.sources.iter().zip(plan.buffers()).enumerate() {
+        let (mut addresses, mut results) = (vec![0; sources.len()], SmallVec::new());
+        for (index, (source, buffer)) in sources.iter().zip(plan.buffers()).enumerate() {
             addresses[index] = match source {
                 Source::Input(input) => inputs[*input].address() as usize,
                 Source::Constant(storage) => storage.address() as usize,
                 Source::Computed(_) if buffer.origin == Origin::Wanted => {
-                    let memory = Allocation::Host(Block::new(buffer.bytes)?);
-                    let storage = Storage::new(memory, buffer.bytes, Device::Cpu, Owner::Faltung)?;
+                    let storage = own(Allocation::Host(Block::new(buffer.bytes)?), buffer.bytes)?;
                     results.push((index, storage.clone()));
                     storage.address() as usize
                 }
                 Source::Computed(_) => continue,
             };
         }
+        let arena = Arc::new(Block::new(plan.arena_bytes)?);
         plan.place(arena.address() as usize, &mut addresses);
-        let array = |source: &Source, layout: &Layout, dtype| -> Result<Array> {
-            let (storage, offset) = match source {
-                Source::Input(input) => {
-                    (inputs[*input].storage().clone(), inputs[*input].layout.offset)
-                }
-                Source::Constant(storage) => (storage.clone(), 0),
-                &Source::Computed(buffer) => match results.iter().find(|(own, _)| *own == buffer) {
-                    Some((_, storage)) => (storage.clone(), 0),
-                    None => {
-                        let piece =
-                            Box::new(Piece { address: addresses[buffer], _arena: arena.clone() });
-                        let bytes = plan.buffers()[buffer].bytes;
-                        (
-                            Storage::new(
-                                Allocation::Other(piece),
-                                bytes,
-                                Device::Cpu,
-                                Owner::Faltung,
-                            )?,
-                            0,
-                        )
-                    }
-                },
-            };
-            Ok(Array::new(
-                storage,
-                Layout { offset: layout.offset + offset, ..layout.clone() },
-                dtype,
-            ))
-        };
-        let arrays = |places: &[Place]| {
-            let of_place = |x: &Place| array(&self.sources[x.buffer], &x.layout, x.dtype);
-            places.iter().map(of_place).collect::<Result<Vec<_>>>()
-        };
-
-        let (given, mut step): (Vec<_>, _) = (inputs.iter().map(Array::storage).collect(), 0);
-        while step < plan.len() {
-            if let Some((number, task)) = plan.opaque(step) {
-                let outputs = arrays(&task.outputs)?;
-                self.opaque[number](&arrays(&task.inputs)?, &outputs)?;
-                // A recipe would read its sources after other values have taken their place.
-                outputs.iter().try_for_each(Array::materialize)?;
-                step += 1;
-                continue;
-            }
-            let steps = step..(step..plan.len())
-                .find(|&next| plan.opaque(next).is_some())
-                .unwrap_or(plan.len());
-            step = steps.end;
-            // SAFETY: the inputs are locked, constants never change, and the rest is this run's.
-            while_reading(&given, || {
-                steps.clone().try_for_each(|step| unsafe { plan.run(step, &addresses) })
-            })?;
-        }
-        self.outputs.iter().map(|(source, spec)| array(source, &spec.layout, spec.dtype)).collect()
+        Ok(Self { captured, inputs, arena, addresses, results })
     }
+
+    fn computed(&self, buffer: usize) -> Result<Arc<Storage>> {
+        if let Some((_, storage)) = self.results.iter().find(|(own, _)| *own == buffer) {
+            return Ok(storage.clone());
+        }
+        let piece = Piece { address: self.addresses[buffer], _arena: self.arena.clone() };
+        own(Allocation::Other(Box::new(piece)), self.captured.plan.buffers()[buffer].bytes)
+    }
+
+    fn array(&self, source: &Source, layout: &Layout, dtype: DType) -> Result<Array> {
+        let (storage, offset) = match *source {
+            Source::Input(input) => {
+                (self.inputs[input].storage().clone(), self.inputs[input].layout.offset)
+            }
+            Source::Constant(ref storage) => (storage.clone(), 0),
+            Source::Computed(buffer) => (self.computed(buffer)?, 0),
+        };
+        Ok(Array::new(storage, Layout { offset: layout.offset + offset, ..layout.clone() }, dtype))
+    }
+
+    fn arrays(&self, places: &[Place]) -> Result<Vec<Array>> {
+        let array = |x: &Place| self.array(&self.captured.sources[x.buffer], &x.layout, x.dtype);
+        places.iter().map(array).collect()
+    }
+}
+
+fn own(memory: Allocation, bytes: usize) -> Result<Arc<Storage>> {
+    Storage::new(memory, bytes, Device::Cpu, Owner::Faltung)
 }

@@ -30,6 +30,9 @@ static PLANS: PerProcess<ReentrantMutex<RefCell<Plans>>> = PerProcess::new(Reent
 /// shows.
 pub fn run(demanded: Option<&Arc<Storage>>, is_last: bool) -> Result<()> {
     let log = LOG.try_with(RefCell::take).unwrap_or_default();
+    if demanded.is_none() && log.outputs.is_empty() {
+        return Ok(());
+    }
     // They outlive the lock: freeing another library's memory can run its code.
     let (web, plans);
     plans = PLANS.get().lock();

@@ -56,6 +56,8 @@ pub struct Writers {
     tasks: SmallVec<[Arc<Queued>; 1]>,
     /// Whether its value is complete. Until then the op that made it may queue more parts.
     is_sealed: bool,
+    /// How many of its bytes they write.
+    covered: usize,
 }
 
 /// What this thread has queued since the queue last ran.
@@ -64,6 +66,8 @@ struct Log {
     outputs: Vec<Weak<Storage>>,
     /// The bytes of other libraries that the tasks read.
     borrowed: Vec<Range<usize>>,
+    /// The outputs while capturing. Freeing a chain of that length would overflow the stack.
+    held: Vec<Arc<Storage>>,
 }
 
 thread_local! {
@@ -110,46 +114,30 @@ pub fn submit(kernel: Kernel, inputs: &[&Array], outputs: &[&Array]) -> Result<b
             && (!storage.changes_unnoticed() || (mode != Queueing::Own && !storage.is_mirrored()))
             && outputs.iter().all(|output| !Arc::ptr_eq(storage, output.storage()))
     };
-    let is_open = |output: &&Array| {
-        output.storage().is_unallocated() && !output.storage().writers().is_sealed
-    };
     let all = || inputs.iter().chain(outputs);
-    let is_part =
-        |output: &&Array| output.layout.numel() * output.dtype.size() < output.storage().bytes;
     let pays = all().any(|x| x.is_queued())
         || match mode {
-            Queueing::Capture => outputs.iter().any(is_part),
+            // A later part may be queued, and then this one must be too.
+            Queueing::Capture => outputs.iter().any(|x| x.own_bytes() < x.storage().bytes),
             _ => all().any(|x| x.layout.numel() >= SMALLEST),
         };
-    if !(pays && all().all(is_plain) && inputs.iter().all(can_wait) && outputs.iter().all(is_open))
-    {
+    let are_open = || outputs.iter().all(|output| output.takes_task());
+    if !(pays && all().all(is_plain) && inputs.iter().all(can_wait) && are_open()) {
         return Ok(false);
     }
     let most = if matches!(kernel, Kernel::Conv(_)) { LONG } else { LONGEST };
     if mode != Queueing::Capture && LOG.with_borrow(|log| log.outputs.len()) >= most {
         flush::run(None, false)?;
-        if !outputs.iter().all(is_open) {
-            return Ok(false);
-        }
     }
-    push(kernel, inputs, outputs).map(|()| true)
+    push(kernel, inputs, outputs)
 }
 
-fn push(kernel: Kernel, inputs: &[&Array], outputs: &[&Array]) -> Result<()> {
+/// `false` if the queue has run the earlier parts of the output meanwhile, perhaps on another
+/// thread. Several outputs must all be new.
+fn push(kernel: Kernel, inputs: &[&Array], outputs: &[&Array]) -> Result<bool> {
     static TASKS: AtomicU64 = AtomicU64::new(0);
     for input in inputs {
-        let storage = input.storage();
-        if input.is_queued() {
-            storage.writers().is_sealed = true;
-        } else {
-            storage.settle(false)?;
-        }
-        if !is_capturing() {
-            outputs.iter().for_each(|output| storage.add_dependent(output.storage()));
-            if storage.is_lent() {
-                LOG.with_borrow_mut(|log| log.borrowed.push(input.byte_range()));
-            }
-        }
+        if input.is_queued() { input.storage().seal() } else { input.materialize()? }
     }
     let task = Arc::new(Queued {
         sequence: TASKS.fetch_add(1, Relaxed),
@@ -157,12 +145,30 @@ fn push(kernel: Kernel, inputs: &[&Array], outputs: &[&Array]) -> Result<()> {
         inputs: inputs.iter().copied().cloned().collect(),
         outputs: outputs.iter().map(|x| (Arc::downgrade(x.storage()), x.spec().clone())).collect(),
     });
-    for storage in outputs.iter().map(|output| output.storage()) {
-        storage.writers().tasks.push(task.clone());
-        storage.version.fetch_add(1, Relaxed);
-        LOG.with_borrow_mut(|log| log.outputs.push(Arc::downgrade(storage)));
+    for output in outputs {
+        let mut writers = output.storage().writers();
+        if writers.is_sealed {
+            return Ok(false);
+        }
+        writers.tasks.push(task.clone());
+        writers.covered += output.own_bytes();
+        output.storage().version.fetch_add(1, Relaxed);
     }
-    Ok(())
+    let results = || outputs.iter().map(|output| output.storage());
+    if is_capturing() {
+        LOG.with_borrow_mut(|log| log.held.extend(results().cloned()));
+        return Ok(true);
+    }
+    LOG.with_borrow_mut(|log| {
+        log.outputs.extend(results().map(Arc::downgrade));
+        let lent = inputs.iter().filter(|input| input.storage().is_lent());
+        log.borrowed.extend(lent.map(|input| input.byte_range()));
+    });
+    // Last, since from here on another thread's write to an input finds the outputs.
+    for input in inputs {
+        results().for_each(|result| input.storage().add_dependent(result));
+    }
+    Ok(true)
 }
 
 impl Storage {
@@ -181,6 +187,13 @@ impl Storage {
             // The input of a captured plan has a value to come, and no task.
             !writers.tasks.is_empty() || (writers.is_sealed && is_capturing())
         }
+    }
+
+    /// Its tasks. Since they may now run, it takes no more.
+    fn sealed_tasks(&self) -> SmallVec<[Arc<Queued>; 1]> {
+        let mut writers = self.writers();
+        writers.is_sealed |= !writers.tasks.is_empty();
+        writers.tasks.clone()
     }
 
     /// Later writes to it run at once.
@@ -219,6 +232,20 @@ impl Storage {
 }
 
 impl Array {
+    fn own_bytes(&self) -> usize {
+        self.layout.numel() * self.dtype.size()
+    }
+
+    /// Whether a task may write it. A plan has no order among the writers of one storage, so an op
+    /// that overwrites a part of its result must do that at once.
+    fn takes_task(&self) -> bool {
+        let storage = self.storage();
+        storage.is_unallocated() && {
+            let writers = storage.writers();
+            !writers.is_sealed && writers.covered + self.own_bytes() <= storage.bytes
+        }
+    }
+
     /// Whether a task is yet to give it its value.
     pub fn is_queued(&self) -> bool {
         self.storage().is_queued()

@@ -32,7 +32,7 @@ impl Web {
         let mut web = Self::default();
         roots.into_iter().for_each(|root| web.add(&root));
         while let Some(storage) = web.storages.get(web.is_queued.len()) {
-            let tasks = storage.writers().tasks.clone();
+            let tasks = storage.sealed_tasks();
             web.is_queued.push(!tasks.is_empty());
             for task in tasks {
                 task.inputs.iter().for_each(|input| web.add(input.storage()));
