@@ -3,6 +3,7 @@
 import copy
 import functools
 from collections.abc import Callable
+from types import MemberDescriptorType
 from typing import Any, TypeVar, cast
 
 from faltung._core.runtime import queueing
@@ -25,7 +26,7 @@ def compile(model: Model) -> Model:
     True
     """
     if isinstance(model, Module):
-        return cast(Model, _twin(getattr(model, "_uncompiled", model)))
+        return cast(Model, _twin(uncompiled(model)))
     if not callable(model):
         raise TypeError(f"compile: expected a module or a function, but got {type(model).__name__}")
 
@@ -37,20 +38,42 @@ def compile(model: Model) -> Model:
     return cast(Model, compiled)
 
 
-class _Compiled:
+def uncompiled(module: Module) -> Module:
+    """The module that this one is the compiled form of, or else itself."""
+    return module._uncompiled if isinstance(module, Compiled) else module
+
+
+class _Forward:
+    """`forward` with the model's own signature, unless the model has one in its attributes."""
+
+    def __get__(self, twin: "Compiled | None", cls: type) -> Any:
+        model: Any = cls.__bases__[1] if twin is None else twin._uncompiled
+        return compile(model.forward)
+
+
+class Compiled:
+    """The first base of a compiled module's class. The second is the class of the model."""
+
     __slots__ = ()
     _uncompiled: Module
+    forward = _Forward()
+
+    def __init_subclass__(cls) -> None:
+        """Keeps the model's class from taking this one for another of its kind."""
+
+    def __new__(cls, /, *args: Any, **kwargs: Any) -> Any:
+        """What the model's methods make with `type(self)`, such as a slice, is compiled too."""
+        return _twin(cls.__bases__[1](*args, **kwargs))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         with queueing():
             return self._uncompiled(*args, **kwargs)
 
-    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
-        with queueing():
-            return self._uncompiled.forward(*args, **kwargs)
-
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         return compile, (self._uncompiled,)
+
+    def __copy__(self) -> Module:
+        return compile(copy.copy(self._uncompiled))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Module:
         return compile(copy.deepcopy(self._uncompiled, memo))
@@ -58,8 +81,19 @@ class _Compiled:
 
 def _twin(model: Module) -> Module:
     """An instance of a subclass that has the very same dictionary of attributes."""
-    namespace = {"__slots__": ("_uncompiled",), "__module__": __name__}
-    twin: Module = object.__new__(type(type(model).__name__, (_Compiled, type(model)), namespace))
+    cls = type(model)
+    members = (item for base in cls.__mro__ for item in vars(base).items())
+    slots = {name: _shared(name) for name, x in members if isinstance(x, MemberDescriptorType)}
+    namespace = {**slots, "__slots__": ("_uncompiled",), "__module__": __name__}
+    twin: Module = object.__new__(type(cls.__name__, (Compiled, cls), namespace))
     object.__setattr__(twin, "__dict__", vars(model))
     object.__setattr__(twin, "_uncompiled", model)
     return twin
+
+
+def _shared(slot: str) -> property:
+    return property(
+        lambda twin: getattr(twin._uncompiled, slot),
+        lambda twin, value: setattr(twin._uncompiled, slot, value),
+        lambda twin: delattr(twin._uncompiled, slot),
+    )

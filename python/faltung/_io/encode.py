@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from faltung import _native
+from faltung._capture.compiled import uncompiled
 from faltung._core import copying
 from faltung._core.tensor import Tensor
 from faltung._core.types import Size
@@ -73,7 +74,7 @@ class Encoder:
         if isinstance(value, int | float | str) and not isinstance(value, enum.Enum | np.generic):
             return _scalar(value)
         if isinstance(value, Module):
-            value = getattr(value, "_uncompiled", value)
+            value = uncompiled(value)
         if id(value) in self._seen:
             return {"type": "reference", "to": self._seen[id(value)][0]}
         check_depth(path)
