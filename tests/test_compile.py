@@ -146,6 +146,24 @@ def test_training_steps(training, dtype):
     assert_alike(scenario)
 
 
+@pytest.mark.parametrize("rule", [ft.optim.SGD, ft.optim.Adam])
+def test_a_whole_step_can_be_compiled(rule):
+    def scenario(wrap):
+        weight = nn.Parameter(images())
+        optimizer = rule([weight], 0.1, weight_decay=0.1)
+
+        def step(x):
+            optimizer.zero_grad()
+            y = (weight * x).tanh()
+            y.sum().backward()
+            optimizer.step()
+            return y * weight
+
+        return [wrap(step)(images(seed)) for seed in (1, 2, 3)]
+
+    assert_alike(scenario)
+
+
 def test_the_bits_do_not_depend_on_the_threads():
     def compute():
         model, x = stack(), ft.randn(8, 8, 56, 56, requires_grad=True)
@@ -445,6 +463,15 @@ def test_a_stream_runs_inside():
         return ft.cat([stream(chunk * 1) for chunk in x.split(150, 2)], 2)
 
     assert_close(ft.compile(forward)(x), model(x))
+
+
+def test_too_large_a_tensor_is_refused_where_it_is_asked_for():
+    def forward(x):
+        with pytest.raises(MemoryError):
+            x[0, 0, 0, 0].expand(2**29, 2**29) + 1
+        return x + 1
+
+    assert_equal(ft.compile(forward)(images()), images() + 1)
 
 
 def test_only_what_can_be_called_is_compiled():

@@ -159,7 +159,7 @@ impl Operator for Descent {
         let updates = updates.collect::<Result<Vec<_>>>()?;
         let arrays =
             updates.iter().flat_map(|update| update.written.iter().chain([&update.gradient]));
-        let mut ranges: Vec<_> = arrays.map(Array::byte_range).collect();
+        let mut ranges = arrays.map(Array::byte_range).collect::<Result<Vec<_>>>()?;
         ranges.sort_unstable_by_key(|range| range.start);
         let independent = ranges.windows(2).all(|pair| pair[0].end <= pair[1].start);
         let together = |a: &Update, b: &Update| {

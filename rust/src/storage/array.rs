@@ -31,9 +31,9 @@ impl Array {
     /// New memory that holds anything.
     pub fn allocate(spec: Spec) -> Result<Self> {
         let (bytes, device) = (spec.layout.end() * spec.dtype.size(), spec.device);
-        let memory = match queue::current() {
-            Some(_) if device == Device::Cpu && bytes > 0 => OnceLock::new(),
-            _ => Backend::of(device)?.allocate(bytes)?.into(),
+        let memory = match device == Device::Cpu && queue::puts_off(bytes) {
+            true => OnceLock::new(),
+            false => Backend::of(device)?.allocate(bytes)?.into(),
         };
         Ok(Self { storage: Storage::of(memory, bytes, device, Owner::Faltung)?, spec })
     }
@@ -64,7 +64,12 @@ impl Array {
         self.storage.address().wrapping_add(self.layout.offset * self.dtype.size())
     }
 
-    pub fn byte_range(&self) -> Range<usize> {
+    /// Gives it memory first, if it has none.
+    pub fn byte_range(&self) -> Result<Range<usize>> {
+        self.materialize().map(|()| self.allocated_range())
+    }
+
+    pub(super) fn allocated_range(&self) -> Range<usize> {
         self.bytes_from(self.storage.address() as usize)
     }
 
@@ -80,7 +85,7 @@ impl Array {
             return Some([self.bytes_from(0), other.bytes_from(0)]);
         }
         let exist = !(self.storage.is_unallocated() || other.storage.is_unallocated());
-        exist.then(|| [self.byte_range(), other.byte_range()])
+        exist.then(|| [self, other].map(Self::allocated_range))
     }
 
     pub fn overlaps(&self, other: &Self) -> bool {

@@ -81,6 +81,15 @@ pub fn current() -> Option<Queueing> {
     QUEUEING.get()
 }
 
+/// Whether a new storage of this size goes without memory until that is needed.
+#[inline]
+pub(super) fn puts_off(bytes: usize) -> bool {
+    /// What no machine may have is refused by the op that asks for it.
+    const DOUBTFUL: u64 = 64 << 30;
+    bytes > 0
+        && current().is_some_and(|mode| mode == Queueing::Capture || (bytes as u64) < DOUBTFUL)
+}
+
 /// Runs `body` in a mode, and leaves the queue as it is.
 pub fn in_mode<R>(mode: Option<Queueing>, body: impl FnOnce() -> R) -> R {
     struct Outer(Option<Queueing>);
@@ -162,7 +171,7 @@ fn push(kernel: Kernel, inputs: &[&Array], outputs: &[&Array]) -> Result<bool> {
     LOG.with_borrow_mut(|log| {
         log.outputs.extend(results().map(Arc::downgrade));
         let lent = inputs.iter().filter(|input| input.storage().is_lent());
-        log.borrowed.extend(lent.map(|input| input.byte_range()));
+        log.borrowed.extend(lent.map(|input| input.allocated_range()));
     });
     // Last, since from here on another thread's write to an input finds the outputs.
     for input in inputs {
