@@ -477,3 +477,10 @@ def test_too_large_a_tensor_is_refused_where_it_is_asked_for():
 def test_only_what_can_be_called_is_compiled():
     with pytest.raises(TypeError, match="expected a module or a function, but got int"):
         ft.compile(3)
+
+
+def test_it_takes_the_options_of_pytorch():
+    assert ft.compile(mode="max-autotune", dynamic=True)(ft.neg)(ft.ones(1)).item() == -1
+    assert ft.compile(ft.neg, disable=True) is ft.neg
+    with pytest.raises(TypeError, match="fulgraph"):
+        ft.compile(ft.neg, fulgraph=True)

@@ -4,20 +4,29 @@ import copy
 import functools
 from collections.abc import Callable
 from types import MemberDescriptorType
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar, overload
 
 from faltung._core.runtime import queueing
 from faltung.nn import Module
 
 Model = TypeVar("Model", bound=Callable[..., Any])
 
+_PYTORCH_OPTIONS = {"backend", "disable", "dynamic", "fullgraph", "mode", "options"}
 
-def compile(model: Model) -> Model:
+
+@overload
+def compile(model: Model, **options: Any) -> Model: ...
+@overload
+def compile(model: None = None, **options: Any) -> Callable[[Model], Model]: ...
+def compile(model: Any = None, **options: Any) -> Any:
     """The same model, with its work on the CPU fused, in the backward pass too.
 
     `model` is a module or any function. Its Python runs on every call, so it may branch on data,
     keep state or be changed between calls. The results are the plain model's, apart from rounding.
     A module and its compiled form share all attributes, parameters, buffers and the mode.
+
+    Of the options of `torch.compile`, `disable=True` returns the plain model, and the others are
+    accepted and change nothing. Without a model it returns a decorator.
 
     >>> model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU())
     >>> compiled = ft.compile(model)
@@ -25,8 +34,14 @@ def compile(model: Model) -> Model:
     >>> compiled.state_dict().keys() == model.state_dict().keys()
     True
     """
+    if unknown := options.keys() - _PYTORCH_OPTIONS:
+        raise TypeError(f"compile: got unknown options {sorted(unknown)}")
+    if model is None:
+        return functools.partial(compile, **options)
+    if options.get("disable"):
+        return model
     if isinstance(model, Module):
-        return cast(Model, _twin(uncompiled(model)))
+        return _twin(uncompiled(model))
     if not callable(model):
         raise TypeError(f"compile: expected a module or a function, but got {type(model).__name__}")
 
@@ -35,7 +50,7 @@ def compile(model: Model) -> Model:
         with queueing():
             return model(*args, **kwargs)
 
-    return cast(Model, compiled)
+    return compiled
 
 
 def uncompiled(module: Module) -> Module:
