@@ -74,6 +74,7 @@ if _typing.TYPE_CHECKING:
     from faltung import backends as backends
     from faltung import data as data
     from faltung import distributed as distributed
+    from faltung import jit as jit
     from faltung import linalg as linalg
     from faltung import models as models
     from faltung import nn as nn
@@ -102,7 +103,9 @@ if _typing.TYPE_CHECKING:
     from faltung.train import summary as summary
 
 # Imported on first use, which keeps `import faltung` quick: modules, and names within modules.
-_MODULES = "backends data distributed linalg models nn onnx optim random serialization train utils"
+_MODULES = (
+    "backends data distributed jit linalg models nn onnx optim random serialization train utils"
+)
 _NAMES = {
     "_capture.compiled": "compile",
     "_capture.frozen": "freeze",

@@ -51,3 +51,24 @@ def test_a_causal_mask_excludes_another():
     x = ft.ones(2, 2)
     with pytest.raises(ValueError, match="either"):
         F.scaled_dot_product_attention(x, x, x, x, is_causal=True)
+
+
+def test_each_head_attends_to_its_own_features(device):
+    def ours(x, weight, out):
+        layer = ft.nn.MultiheadAttention(10, 2, bias=False, batch_first=True)
+        del layer.in_proj_weight, layer.out_proj.weight
+        layer.in_proj_weight, layer.out_proj.weight = weight, out
+        return layer(x, x, x)[0]
+
+    def expected(x, weight, out):
+        heads = (x @ weight.T).reshape(2, 3, 3, 2, 5).transpose(2, 0, 3, 1, 4)
+        return attention(*heads).swapaxes(1, 2).reshape(2, 3, 10) @ out.T
+
+    check_op(ours, expected, sample(2, 3, 10), sample(30, 10) / 3, sample(10, 10), device=device)
+
+
+def test_a_transformer_is_saved_whole(tmp_path):
+    model = ft.nn.TransformerEncoder(ft.nn.TransformerEncoderLayer(4, 2, 8, activation="gelu"), 2)
+    ft.save(model.eval(), tmp_path / "model")
+    x = ft.randn(5, 2, 4)
+    assert ft.equal(ft.load(tmp_path / "model")(x), model(x))

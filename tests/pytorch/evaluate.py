@@ -3,7 +3,7 @@
 import json
 
 import torch
-from prelude import draw
+from prelude import draw, initialise
 
 
 def describe(value):
@@ -11,6 +11,10 @@ def describe(value):
         kind = f"{value.dtype} {tuple(value.shape)} requires_grad={value.requires_grad}"
         return {"kind": kind, "values": value.detach().double().flatten().tolist()}
     return {"kind": repr(value), "values": []}
+
+
+def layer(name, *args, **kwargs):
+    return initialise(getattr(torch.nn, name)(*args, **kwargs))
 
 
 def outcome(expression, names):
@@ -32,6 +36,7 @@ def report(expressions):
         names["u"] = torch.tensor([[0, 7, 200, 255]], dtype=torch.uint8)
         names["m"] = values["y"] > 0
         names["c"] = values["x"].clone()
+        names["layer"] = layer
         try:
             outcomes[expression] = outcome(expression, names)
         except Exception as error:

@@ -1,6 +1,6 @@
 """Layers, losses and the `Module` that networks are built from."""
 
-from faltung.nn import functional, init, utils
+from faltung.nn import functional, init, modules, utils
 from faltung.nn._layers.activations import (
     ELU,
     GELU,
@@ -22,6 +22,7 @@ from faltung.nn._layers.activations import (
     Softplus,
     Tanh,
 )
+from faltung.nn._layers.attention import MultiheadAttention
 from faltung.nn._layers.containers import (
     ModuleDict,
     ModuleList,
@@ -58,6 +59,7 @@ from faltung.nn._layers.normalization import (
     InstanceNorm1d,
     InstanceNorm2d,
     LayerNorm,
+    RMSNorm,
 )
 from faltung.nn._layers.pooling import (
     AdaptiveAvgPool1d,
@@ -68,6 +70,8 @@ from faltung.nn._layers.pooling import (
     AvgPool2d,
     MaxPool1d,
     MaxPool2d,
+    MaxUnpool1d,
+    MaxUnpool2d,
 )
 from faltung.nn._layers.reinforce import (
     BinaryClassReward,
@@ -79,6 +83,7 @@ from faltung.nn._layers.reinforce import (
 )
 from faltung.nn._layers.serial import Serial
 from faltung.nn._layers.shaping import (
+    ChannelShuffle,
     CircularPad1d,
     CircularPad2d,
     ConstantPad1d,
@@ -114,6 +119,7 @@ from faltung.nn._layers.torch7_tables import (
     TemporalMaxPooling,
     View,
 )
+from faltung.nn._layers.transformer import TransformerEncoder, TransformerEncoderLayer
 from faltung.nn._layers.windows import Fold, Unfold
 from faltung.nn._module import Module
 from faltung.nn.parameter import Parameter
@@ -135,6 +141,7 @@ __all__ = [
     "BatchNorm2d",
     "BinaryClassReward",
     "CAddTable",
+    "ChannelShuffle",
     "CircularPad1d",
     "CircularPad2d",
     "ConcatTable",
@@ -174,11 +181,14 @@ __all__ = [
     "MSELoss",
     "MaxPool1d",
     "MaxPool2d",
+    "MaxUnpool1d",
+    "MaxUnpool2d",
     "Mish",
     "Module",
     "ModuleDict",
     "ModuleList",
     "MulConstant",
+    "MultiheadAttention",
     "NLLLoss",
     "PReLU",
     "ParallelTable",
@@ -188,6 +198,7 @@ __all__ = [
     "PixelShuffle",
     "PixelUnshuffle",
     "ProbMaxPool2d",
+    "RMSNorm",
     "ReLU",
     "ReLU6",
     "ReflectionPad1d",
@@ -213,6 +224,8 @@ __all__ = [
     "Tanh",
     "TemporalConvolution",
     "TemporalMaxPooling",
+    "TransformerEncoder",
+    "TransformerEncoderLayer",
     "Unflatten",
     "Unfold",
     "Upsample",
@@ -224,5 +237,6 @@ __all__ = [
     "ZeroPad2d",
     "functional",
     "init",
+    "modules",
     "utils",
 ]

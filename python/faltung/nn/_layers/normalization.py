@@ -215,6 +215,11 @@ class GroupNorm(_Norm):
         )
 
 
+def _last_sizes(op: str, normalized_shape: Ints) -> tuple[int, ...]:
+    sizes = normalized_shape if isinstance(normalized_shape, Iterable) else [normalized_shape]
+    return tuple(whole(op, "normalized_shape", size, 0) for size in sizes)
+
+
 class LayerNorm(_Norm):
     """Normalises over the last dimensions, which must be `normalized_shape`."""
 
@@ -227,8 +232,7 @@ class LayerNorm(_Norm):
         device: DeviceLike | None = None,
         dtype: _native.dtype | None = None,
     ) -> None:
-        sizes = normalized_shape if isinstance(normalized_shape, Iterable) else [normalized_shape]
-        shape = tuple(whole("LayerNorm", "normalized_shape", size, 0) for size in sizes)
+        shape = _last_sizes("LayerNorm", normalized_shape)
         super().__init__(shape, eps, elementwise_affine, bias, device, dtype)
         self.normalized_shape = shape
         self.elementwise_affine = elementwise_affine
@@ -242,6 +246,36 @@ class LayerNorm(_Norm):
             f"{self.normalized_shape}, eps={self.eps}, "
             f"elementwise_affine={self.elementwise_affine}, bias={self.bias is not None}"
         )
+
+
+class RMSNorm(Layer):
+    """Divides by the root of the mean square over the last dimensions, and scales the result."""
+
+    _shown = ("normalized_shape", "eps", "elementwise_affine")
+    weight: Parameter | None
+
+    def __init__(
+        self,
+        normalized_shape: Ints,
+        eps: float | None = None,
+        elementwise_affine: bool = True,
+        device: DeviceLike | None = None,
+        dtype: _native.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        shape = self.normalized_shape = _last_sizes("RMSNorm", normalized_shape)
+        self.eps = eps
+        self.elementwise_affine = elementwise_affine
+        self.register_parameter("weight", new_parameter(shape, device, dtype, elementwise_affine))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Sets the scale to 1."""
+        if self.weight is not None:
+            init.ones_(self.weight)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.rms_norm(input, self.normalized_shape, self.weight, self.eps)
 
 
 class CosineSimilarity(Layer):

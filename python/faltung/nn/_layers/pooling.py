@@ -1,5 +1,6 @@
 """Pooling layers. The stride of a sliding pool defaults to its kernel size."""
 
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from faltung import _native
@@ -7,7 +8,7 @@ from faltung._core.tensor import Tensor
 from faltung.nn import functional as F
 from faltung.nn._arguments import Ints, each_axis
 from faltung.nn._layers.base import Layer
-from faltung.nn.functional._pooling import OutputSize
+from faltung.nn.functional._pooling import OutputSize, max_unpool
 
 
 class _MaxPool(Layer):
@@ -45,6 +46,36 @@ class MaxPool1d(_MaxPool):
 
 class MaxPool2d(_MaxPool):
     """The largest value in each window of `(N, C, H, W)` or `(C, H, W)`."""
+
+    _rank = 2
+
+
+class _MaxUnpool(Layer):
+    _rank: ClassVar[int]
+    _shown = ("kernel_size", "stride", "padding")
+
+    def __init__(self, kernel_size: Ints, stride: Ints | None = None, padding: Ints = 0) -> None:
+        super().__init__()
+        op, stride = type(self).__name__, kernel_size if stride is None else stride
+        self.kernel_size = each_axis(op, "kernel_size", kernel_size, self._rank)
+        self.stride = each_axis(op, "stride", stride, self._rank)
+        self.padding = each_axis(op, "padding", padding, self._rank)
+
+    def forward(
+        self, input: Tensor, indices: Tensor, output_size: Sequence[int] | None = None
+    ) -> Tensor:
+        window = self.kernel_size, self.stride, self.padding
+        return max_unpool(self._rank, input, indices, window, output_size)
+
+
+class MaxUnpool1d(_MaxUnpool):
+    """Puts the maxima of `MaxPool1d` back where its indices say, among zeros."""
+
+    _rank = 1
+
+
+class MaxUnpool2d(_MaxUnpool):
+    """Puts the maxima of `MaxPool2d` back where its indices say, among zeros."""
 
     _rank = 2
 

@@ -48,6 +48,19 @@ class Unflatten(Layer):
         return _ops.unflatten(input, self.dim, self.unflattened_size)
 
 
+class ChannelShuffle(Layer):
+    """Interleaves `groups` equal runs of the channels of `(N, C, ...)`."""
+
+    _shown = ("groups",)
+
+    def __init__(self, groups: int) -> None:
+        super().__init__()
+        self.groups = groups
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.channel_shuffle(input, self.groups)
+
+
 class PixelShuffle(Layer):
     """Turns `(..., C * r * r, H, W)` into `(..., C, H * r, W * r)`."""
 

@@ -32,6 +32,7 @@ from faltung.nn.functional._deepnet import (
     response_norm,
 )
 from faltung.nn.functional._dropout import dropout, dropout1d, dropout2d
+from faltung.nn.functional._grids import affine_grid, grid_sample
 from faltung.nn.functional._linear import (
     conv1d,
     conv2d,
@@ -59,6 +60,7 @@ from faltung.nn.functional._normalization import (
     instance_norm,
     layer_norm,
     normalize,
+    rms_norm,
 )
 from faltung.nn.functional._pooling import (
     adaptive_avg_pool1d,
@@ -69,8 +71,16 @@ from faltung.nn.functional._pooling import (
     avg_pool2d,
     max_pool1d,
     max_pool2d,
+    max_unpool1d,
+    max_unpool2d,
 )
-from faltung.nn.functional._resampling import interpolate, pad, pixel_shuffle, pixel_unshuffle
+from faltung.nn.functional._resampling import (
+    channel_shuffle,
+    interpolate,
+    pad,
+    pixel_shuffle,
+    pixel_unshuffle,
+)
 from faltung.nn.functional._windows import fold, unfold
 
 __all__ = [
@@ -78,11 +88,13 @@ __all__ = [
     "adaptive_avg_pool2d",
     "adaptive_max_pool1d",
     "adaptive_max_pool2d",
+    "affine_grid",
     "avg_pool1d",
     "avg_pool2d",
     "batch_norm",
     "binary_cross_entropy",
     "binary_cross_entropy_with_logits",
+    "channel_shuffle",
     "conv1d",
     "conv2d",
     "conv_transpose1d",
@@ -98,6 +110,7 @@ __all__ = [
     "fold",
     "gelu",
     "glu",
+    "grid_sample",
     "group_norm",
     "hardsigmoid",
     "hardswish",
@@ -117,6 +130,8 @@ __all__ = [
     "logsigmoid",
     "max_pool1d",
     "max_pool2d",
+    "max_unpool1d",
+    "max_unpool2d",
     "mish",
     "mse_loss",
     "nll_loss",
@@ -131,6 +146,7 @@ __all__ = [
     "relu6",
     "relu_",
     "response_norm",
+    "rms_norm",
     "scaled_dot_product_attention",
     "selu",
     "sigmoid",

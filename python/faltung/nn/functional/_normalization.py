@@ -4,8 +4,9 @@ import math
 from collections.abc import Sequence
 
 from faltung import _native, _ops
-from faltung._core.precision import full_on_gpu, raised, widened
+from faltung._core.precision import full_on_gpu, raised, rounded_once, widened
 from faltung._core.tensor import Tensor
+from faltung._core.types import finfo
 from faltung._native import Pointwise
 from faltung.nn._arguments import refuse, shape_of, whole
 
@@ -90,6 +91,26 @@ def layer_norm(
     if not last or shape[-len(last) :] != last:
         raise ValueError(f"layer_norm: expected a shape that ends in {last}, but got {shape}")
     return _native.layer_norm(raised(input, "cuda"), len(last), weight, bias, eps)
+
+
+@rounded_once
+def rms_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    eps: float | None = None,
+) -> Tensor:
+    """Divides by the root of the mean square over the last dimensions, `normalized_shape`.
+
+    `eps` is added to that mean, and defaults to the precision of float32, or of float64 for that.
+    """
+    shape, last = shape_of("rms_norm", input), tuple(normalized_shape)
+    if not last or shape[-len(last) :] != last:
+        raise ValueError(f"rms_norm: expected a shape that ends in {last}, but got {shape}")
+    _check_shapes("rms_norm", last, weight=weight)
+    power = input.square().mean(tuple(range(-len(last), 0)), keepdim=True)
+    output = input * (power + (finfo(input.dtype).eps if eps is None else eps)).rsqrt()
+    return output if weight is None else output * weight
 
 
 def normalize(

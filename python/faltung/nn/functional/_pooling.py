@@ -1,11 +1,12 @@
 """Max and average pooling, over sliding or adaptive windows."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from faltung import _native
 from faltung._core.tensor import Tensor
-from faltung.nn._arguments import Ints, each_axis, shape_of
+from faltung.nn._arguments import Ints, each_axis, per_axis, shape_of
 
 # None keeps the size of that axis.
 OutputSize: TypeAlias = int | Sequence[int | None] | None
@@ -112,3 +113,55 @@ def adaptive_avg_pool2d(input: Tensor, output_size: OutputSize) -> Tensor:
     return _native.adaptive_avg_pool(
         2, input, _planar_size("adaptive_avg_pool2d", input, output_size)
     )
+
+
+def max_unpool(
+    rank: int,
+    input: Tensor,
+    indices: Tensor,
+    window: tuple[Ints, Ints | None, Ints],
+    output_size: Sequence[int] | None,
+) -> Tensor:
+    op, (kernel, stride, padding) = f"max_unpool{rank}d", window
+    if shape_of(op, input, rank + 1, rank + 2) != shape_of(op, indices):
+        raise ValueError(f"{op}: input {input._shape} and indices {indices._shape} do not match")
+    strides = per_axis(op, "stride", kernel if stride is None else stride, rank, 1)
+    axes = per_axis(op, "kernel_size", kernel, rank, 1), per_axis(op, "padding", padding, rank, 0)
+    sizes = [
+        (count - 1) * step + taps - 2 * side
+        for count, step, taps, side in zip(input.shape[-rank:], strides, *axes, strict=True)
+    ]
+    if output_size is not None:
+        usual, sizes = sizes, list(output_size[-rank:])
+        if len(output_size) not in (rank, input.ndim) or any(
+            abs(size - near) >= step for size, near, step in zip(sizes, usual, strides, strict=True)
+        ):
+            raise ValueError(
+                f"{op}: output_size {tuple(output_size)} is not within a stride of {usual}"
+            )
+    zeros = input.new_zeros(*input.shape[:-rank], math.prod(sizes))
+    return zeros.scatter(-1, indices.flatten(-rank), input.flatten(-rank)).unflatten(-1, sizes)
+
+
+def max_unpool1d(
+    input: Tensor,
+    indices: Tensor,
+    kernel_size: Ints,
+    stride: Ints | None = None,
+    padding: Ints = 0,
+    output_size: Sequence[int] | None = None,
+) -> Tensor:
+    """Puts the maxima of `max_pool1d` back where its `indices` say, among zeros."""
+    return max_unpool(1, input, indices, (kernel_size, stride, padding), output_size)
+
+
+def max_unpool2d(
+    input: Tensor,
+    indices: Tensor,
+    kernel_size: Ints,
+    stride: Ints | None = None,
+    padding: Ints = 0,
+    output_size: Sequence[int] | None = None,
+) -> Tensor:
+    """Puts the maxima of `max_pool2d` back where its `indices` say, among zeros."""
+    return max_unpool(2, input, indices, (kernel_size, stride, padding), output_size)

@@ -128,3 +128,12 @@ def pixel_unshuffle(input: Tensor, downscale_factor: int) -> Tensor:
     blocks = input.reshape(math.prod(leading), channels, height // r, r, width // r, r)
     shape = (*leading, channels * r * r, height // r, width // r)
     return _merge_channels_last(blocks, (0, 2, 4, 1, 3, 5), shape)
+
+
+def channel_shuffle(input: Tensor, groups: int) -> Tensor:
+    """Interleaves `groups` equal runs of the channels of `(N, C, ...)`."""
+    shape, count = shape_of("channel_shuffle", input), whole("channel_shuffle", "groups", groups, 1)
+    if len(shape) < 3 or shape[1] % count:
+        raise ValueError(f"channel_shuffle: the channels of {shape} do not form {count} groups")
+    runs = input.unflatten(1, (count, input.size(1) // count)).transpose(1, 2).flatten(1, 2)
+    return runs.clone() if runs._storage_id == input._storage_id else runs

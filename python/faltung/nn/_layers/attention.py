@@ -1,0 +1,164 @@
+"""Attention with several heads."""
+
+import math
+
+from faltung import _native, _ops
+from faltung._core.tensor import Tensor
+from faltung._core.types import DeviceLike
+from faltung.nn import functional as F
+from faltung.nn import init
+from faltung.nn._arguments import shape_of, whole
+from faltung.nn._layers.base import new_parameter
+from faltung.nn._layers.linear import Linear
+from faltung.nn._module import Module
+from faltung.nn.functional._dropout import check_probability
+from faltung.nn.parameter import Parameter
+
+_OP = "MultiheadAttention"
+
+
+def _additive(name: str, mask: Tensor, shapes: list[tuple[int, ...]], like: Tensor) -> Tensor:
+    """What a mask adds to the scores."""
+    if shape_of(_OP, mask) not in shapes:
+        expected = " or ".join(map(str, shapes))
+        raise ValueError(f"{_OP}: {name} must have shape {expected}, but has {mask._shape}")
+    if mask.dtype is _native.bool_:
+        return _ops.where(mask, -math.inf, 0.0).to(like.dtype)
+    if not mask.is_floating_point():
+        raise TypeError(f"{_OP}: {name} must hold bools or floats, but got {mask.dtype}")
+    return mask
+
+
+class MultiheadAttention(Module):
+    """Projects queries, keys and values, lets `num_heads` parts attend, and projects the result.
+
+    Sequences are `(L, N, E)`, or `(N, L, E)` with `batch_first`, or `(L, E)`. Keys and values may
+    have `kdim` and `vdim` features. `add_bias_kv` appends a learned key and value, and
+    `add_zero_attn` one of zeros.
+    """
+
+    in_proj_weight: Parameter | None
+    in_proj_bias: Parameter | None
+
+    def __init__(
+        self,
+        embed_dim: int,
+        num_heads: int,
+        dropout: float = 0.0,
+        bias: bool = True,
+        add_bias_kv: bool = False,
+        add_zero_attn: bool = False,
+        kdim: int | None = None,
+        vdim: int | None = None,
+        batch_first: bool = False,
+        device: DeviceLike | None = None,
+        dtype: _native.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        if whole(_OP, "embed_dim", embed_dim, 1) % whole(_OP, "num_heads", num_heads, 1):
+            raise ValueError(f"{_OP}: {embed_dim} features do not divide into {num_heads} heads")
+        check_probability(_OP, dropout)
+        self.embed_dim, self.num_heads, self.head_dim = embed_dim, num_heads, embed_dim // num_heads
+        self.kdim = embed_dim if kdim is None else whole(_OP, "kdim", kdim, 1)
+        self.vdim = embed_dim if vdim is None else whole(_OP, "vdim", vdim, 1)
+        self.dropout, self.batch_first, self.add_zero_attn = dropout, batch_first, add_zero_attn
+        are_alike = self.kdim == self.vdim == embed_dim
+        parameters = {
+            "in_proj_weight": ((3 * embed_dim, embed_dim), are_alike),
+            "q_proj_weight": ((embed_dim, embed_dim), not are_alike),
+            "k_proj_weight": ((embed_dim, self.kdim), not are_alike),
+            "v_proj_weight": ((embed_dim, self.vdim), not are_alike),
+            "in_proj_bias": ((3 * embed_dim,), bias),
+            "bias_k": ((1, 1, embed_dim), add_bias_kv),
+            "bias_v": ((1, 1, embed_dim), add_bias_kv),
+        }
+        for name, (shape, wanted) in parameters.items():
+            self.register_parameter(name, new_parameter(shape, device, dtype, wanted))
+        self.out_proj = Linear(embed_dim, embed_dim, bias, device, dtype)
+        self._reset_parameters()
+
+    def _reset_parameters(self) -> None:
+        for name, parameter in self.named_parameters():
+            if name.endswith("proj_weight"):
+                init.xavier_uniform_(parameter)
+            elif name.startswith("bias_"):
+                init.xavier_normal_(parameter)
+            elif name.endswith("bias"):
+                init.zeros_(parameter)
+
+    def forward(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        key_padding_mask: Tensor | None = None,
+        need_weights: bool = True,
+        attn_mask: Tensor | None = None,
+        average_attn_weights: bool = True,
+        is_causal: bool = False,
+    ) -> tuple[Tensor, Tensor | None]:
+        """The result, and with `need_weights` the weights `(N, L, S)`, or those of each head.
+
+        `key_padding_mask` is `(N, S)`, and `attn_mask` is `(L, S)` or `(N * num_heads, L, S)`. True
+        hides a key, and a float is added to its score. `is_causal` only describes `attn_mask`.
+        """
+        rank = len(shape_of(_OP, query, 2, 3))
+        if shape_of(_OP, key, rank)[:-1] != shape_of(_OP, value, rank)[:-1]:
+            raise ValueError(f"{_OP}: key {key._shape} and value {value._shape} do not match")
+        if is_causal and attn_mask is None:
+            raise ValueError(f"{_OP}: is_causal describes attn_mask, and so needs one")
+        q, k, v = map(self._batch_first, self._projected(query, key, value))
+        if q._shape[0] != k._shape[0]:
+            raise ValueError(f"{_OP}: query {query._shape} and key {key._shape} differ in batch")
+        mask = self._mask(q, k, attn_mask, key_padding_mask, is_batched=rank == 3)
+        q, k, v = self._heads(q), self._heads(k, self.bias_k), self._heads(v, self.bias_v)
+        if self.add_zero_attn:
+            k, v = (F.pad(x, (0, 0, 0, 1)) for x in (k, v))
+        dropout, weights = self.dropout if self.training else 0.0, None
+        if need_weights:
+            scores = (q * self.head_dim**-0.5) @ k.transpose(-2, -1)
+            weights = F.dropout(F.softmax(scores if mask is None else scores + mask, -1), dropout)
+            mixed, weights = weights @ v, weights.mean(1) if average_attn_weights else weights
+        else:
+            mixed = F.scaled_dot_product_attention(q, k, v, mask, dropout)
+        order = (0, 2, 1, 3) if self.batch_first or rank == 2 else (2, 0, 1, 3)
+        output = F.linear(mixed.permute(order).flatten(2), self.out_proj.weight, self.out_proj.bias)
+        if rank == 2:
+            return output.squeeze(0), None if weights is None else weights.squeeze(0)
+        return output, weights
+
+    def _projected(self, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
+        weight, bias = self.in_proj_weight, self.in_proj_bias
+        if weight is not None and query is key is value:
+            return list(F.linear(query, weight, bias).chunk(3, -1))
+        separate = self.q_proj_weight, self.k_proj_weight, self.v_proj_weight
+        weights = separate if weight is None else weight.chunk(3)
+        biases = [None] * 3 if bias is None else bias.chunk(3)
+        return list(map(F.linear, (query, key, value), weights, biases))
+
+    def _batch_first(self, sequence: Tensor) -> Tensor:
+        if sequence.ndim == 2:
+            return sequence.unsqueeze(0)
+        return sequence if self.batch_first else sequence.transpose(0, 1)
+
+    def _heads(self, sequence: Tensor, last: Tensor | None = None) -> Tensor:
+        """From `(N, L, E)` to `(N, heads, L, E / heads)`."""
+        if last is not None:
+            sequence = _ops.cat([sequence, last.expand(sequence.size(0), 1, -1)], 1)
+        return sequence.unflatten(2, (self.num_heads, self.head_dim)).transpose(1, 2)
+
+    def _mask(
+        self, q: Tensor, k: Tensor, pairs: Tensor | None, keys: Tensor | None, is_batched: bool
+    ) -> Tensor | None:
+        """What both masks add to the scores `(N, heads, L, S)`."""
+        (batch, rows, _), columns, total = q._shape, k._shape[1], None
+        if pairs is not None:
+            shapes = [(rows, columns), (batch * self.num_heads, rows, columns)]
+            total = _additive("attn_mask", pairs, shapes, q)
+            total = total.unflatten(0, (-1, self.num_heads)) if total.ndim == 3 else total
+        if keys is not None:
+            shapes = [(batch, columns) if is_batched else (columns,)]
+            hidden = _additive("key_padding_mask", keys, shapes, q).unsqueeze(-2).unsqueeze(-2)
+            total = hidden if total is None else total + hidden
+        appended = (self.bias_k is not None) + bool(self.add_zero_attn)
+        return F.pad(total, (0, appended)) if total is not None and appended else total

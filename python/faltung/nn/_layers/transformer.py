@@ -1,0 +1,119 @@
+"""The encoder of a transformer."""
+
+import copy
+from collections.abc import Callable
+
+from faltung import _native
+from faltung._core.tensor import Tensor
+from faltung._core.types import DeviceLike
+from faltung.nn import functional as F
+from faltung.nn._arguments import one_of, whole
+from faltung.nn._layers.attention import MultiheadAttention
+from faltung.nn._layers.containers import ModuleList
+from faltung.nn._layers.dropout import Dropout
+from faltung.nn._layers.linear import Linear
+from faltung.nn._layers.normalization import LayerNorm
+from faltung.nn._module import Module
+
+
+class TransformerEncoderLayer(Module):
+    """Self-attention and two dense layers, each part with a residual and a layer norm.
+
+    The norms follow the sums, or with `norm_first` precede the parts. `activation` is `"relu"`,
+    `"gelu"` or a function. Shapes and masks are those of `MultiheadAttention`.
+    """
+
+    def __init__(
+        self,
+        d_model: int,
+        nhead: int,
+        dim_feedforward: int = 2048,
+        dropout: float = 0.1,
+        activation: str | Callable[[Tensor], Tensor] = F.relu,
+        layer_norm_eps: float = 1e-5,
+        batch_first: bool = False,
+        norm_first: bool = False,
+        bias: bool = True,
+        device: DeviceLike | None = None,
+        dtype: _native.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        if isinstance(activation, str):
+            one_of("TransformerEncoderLayer", "activation", activation, ("relu", "gelu"))
+            activation = F.relu if activation == "relu" else F.gelu
+        self.self_attn = MultiheadAttention(
+            d_model, nhead, dropout, bias, batch_first=batch_first, device=device, dtype=dtype
+        )
+        self.linear1 = Linear(d_model, dim_feedforward, bias, device, dtype)
+        self.dropout = Dropout(dropout)
+        self.linear2 = Linear(dim_feedforward, d_model, bias, device, dtype)
+        self.norm_first = norm_first
+        self.norm1 = LayerNorm(d_model, layer_norm_eps, True, bias, device, dtype)
+        self.norm2 = LayerNorm(d_model, layer_norm_eps, True, bias, device, dtype)
+        self.dropout1, self.dropout2 = Dropout(dropout), Dropout(dropout)
+        self.activation = activation
+
+    def forward(
+        self,
+        src: Tensor,
+        src_mask: Tensor | None = None,
+        src_key_padding_mask: Tensor | None = None,
+        is_causal: bool = False,
+    ) -> Tensor:
+        masks = src_mask, src_key_padding_mask, is_causal
+        if self.norm_first:
+            attended = src + self._sa_block(self.norm1(src), *masks)
+            return attended + self._ff_block(self.norm2(attended))
+        attended = self.norm1(src + self._sa_block(src, *masks))
+        output: Tensor = self.norm2(attended + self._ff_block(attended))
+        return output
+
+    # Subclasses that were written for PyTorch call these two by name.
+    def _sa_block(
+        self,
+        x: Tensor,
+        attn_mask: Tensor | None,
+        key_padding_mask: Tensor | None,
+        is_causal: bool = False,
+    ) -> Tensor:
+        masks = {"attn_mask": attn_mask, "key_padding_mask": key_padding_mask}
+        attended, _ = self.self_attn(x, x, x, need_weights=False, is_causal=is_causal, **masks)
+        output: Tensor = self.dropout1(attended)
+        return output
+
+    def _ff_block(self, x: Tensor) -> Tensor:
+        output: Tensor = self.dropout2(self.linear2(self.dropout(self.activation(self.linear1(x)))))
+        return output
+
+
+class TransformerEncoder(Module):
+    """`num_layers` copies of a layer in a row, and then perhaps a norm.
+
+    `enable_nested_tensor` and `mask_check` change nothing: padded positions are always computed.
+    """
+
+    def __init__(
+        self,
+        encoder_layer: Module,
+        num_layers: int,
+        norm: Module | None = None,
+        enable_nested_tensor: bool = True,
+        mask_check: bool = True,
+    ) -> None:
+        super().__init__()
+        count = whole("TransformerEncoder", "num_layers", num_layers, 0)
+        self.layers = ModuleList(copy.deepcopy(encoder_layer) for _ in range(count))
+        self.num_layers = count
+        self.norm = norm
+
+    def forward(
+        self,
+        src: Tensor,
+        mask: Tensor | None = None,
+        src_key_padding_mask: Tensor | None = None,
+        is_causal: bool | None = None,
+    ) -> Tensor:
+        masks = {"src_mask": mask, "src_key_padding_mask": src_key_padding_mask}
+        for layer in self.layers:
+            src = layer(src, is_causal=bool(is_causal), **masks)
+        return src if self.norm is None else self.norm(src)

@@ -1,0 +1,66 @@
+"""Folding a batch norm into the layer before it. `freeze` does this by itself."""
+
+import copy
+
+from faltung._core.grad_mode import no_grad
+from faltung._core.tensor import Tensor
+from faltung.nn._module import Module
+from faltung.nn.parameter import Parameter
+from faltung.nn.utils._weight_norm import M
+
+__all__ = [
+    "fuse_conv_bn_eval",
+    "fuse_conv_bn_weights",
+    "fuse_linear_bn_eval",
+    "fuse_linear_bn_weights",
+]
+
+
+def fuse_conv_bn_weights(
+    conv_w: Tensor,
+    conv_b: Tensor | None,
+    bn_rm: Tensor,
+    bn_rv: Tensor,
+    bn_eps: float,
+    bn_w: Tensor | None,
+    bn_b: Tensor | None,
+    transpose: bool = False,
+) -> tuple[Parameter, Parameter]:
+    """The weight and the bias of one convolution that does the work of both layers."""
+    with no_grad():
+        scale = (bn_rv + bn_eps).rsqrt() * (1 if bn_w is None else bn_w)
+        weight = conv_w * scale.reshape(-1, *[1] * (conv_w.ndim - 1 - transpose))
+        bias = ((0 if conv_b is None else conv_b) - bn_rm) * scale + (0 if bn_b is None else bn_b)
+    learns = conv_b is not None and conv_b.requires_grad
+    return (
+        Parameter(weight.to(conv_w.dtype), conv_w.requires_grad),
+        Parameter(bias.to((conv_w if conv_b is None else conv_b).dtype), learns),
+    )
+
+
+def fuse_linear_bn_weights(
+    linear_w: Tensor,
+    linear_b: Tensor | None,
+    bn_rm: Tensor,
+    bn_rv: Tensor,
+    bn_eps: float,
+    bn_w: Tensor | None,
+    bn_b: Tensor | None,
+) -> tuple[Parameter, Parameter]:
+    """Like `fuse_conv_bn_weights`, for a dense layer."""
+    return fuse_conv_bn_weights(linear_w, linear_b, bn_rm, bn_rv, bn_eps, bn_w, bn_b)
+
+
+def fuse_conv_bn_eval(conv: M, bn: Module, transpose: bool = False) -> M:
+    """A copy of `conv` that gives what `bn(conv(x))` does. Both must be in `eval()` mode."""
+    if conv.training or bn.training or bn.running_mean is None:
+        raise ValueError("a batch norm is folded only in eval() mode, and with running statistics")
+    norm = bn.running_mean, bn.running_var, bn.eps, bn.weight, bn.bias
+    fused = copy.deepcopy(conv)
+    fused.weight, fused.bias = fuse_conv_bn_weights(conv.weight, conv.bias, *norm, transpose)
+    return fused
+
+
+def fuse_linear_bn_eval(linear: M, bn: Module) -> M:
+    """Like `fuse_conv_bn_eval`, for a dense layer."""
+    return fuse_conv_bn_eval(linear, bn)
