@@ -158,6 +158,8 @@ REDUCTIONS = [
         F.softmax(x, 1); F.log_softmax(x, 3); nn.Softmax(1)(x); nn.LogSoftmax(2)(x)
         F.normalize(x); F.cosine_similarity(x, y); nn.CosineSimilarity(3)(x, y)
         F.scaled_dot_product_attention(x, y, y)
+        nn.RNN(8, 2)(s); nn.GRU(8, 2, 2, bidirectional=True)(s); nn.LSTM(8, 3, proj_size=2)(s)
+        nn.RNNCell(8, 2)(m); nn.GRUCell(8, 2)(m); nn.LSTMCell(8, 2)(m); nn.RNNBase("GRU", 8, 2)(m)
         nn.MultiheadAttention(8, 2)(s, s, s); nn.TransformerEncoderLayer(8, 2, 4)(s)
         nn.MultiheadAttention(8, 2, batch_first=True, add_bias_kv=True)(s, s, s * 2, s[..., 0] > 9)
         nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 4, norm_first=True), 2)(m)
@@ -302,6 +304,7 @@ UNRECORDABLE = [
         z.random_(5); p.bernoulli(); p[0, 0].multinomial(1); F.dropout(x); x * x.equal(y)
         x * x.allclose(y); x * x.__contains__(1); x * i[0, 0, 0, 0].__index__(); b.nonzero()
         b.argwhere(); x[b]; x.masked_select(b); i.unique(); i.flatten().bincount(); F.one_hot(i)
+        F.ctc_loss(m, i[0, 0, 0, :2], [2], [2]); nn.CTCLoss()(m, i[0, 0, 0, :2], [2], [2])
         ft.from_numpy(x.numpy()); ft.tensor(x.__array__()); ft.from_dlpack(x)
     """),
 ]

@@ -140,3 +140,13 @@ def test_clipping_by_value_and_of_bad_gradients():
         nn.utils.clip_grad_norm_(parameter, 1, error_if_nonfinite=True)
     nn.utils.clip_grad_value_(parameter, 1)
     assert_equal(parameter.grad, [1, -1, 0.5, 1])
+
+
+@pytest.mark.parametrize("owner", [nn.utils, nn.utils.parametrizations])
+def test_spectral_norm_brings_the_largest_singular_value_to_one(owner, tmp_path):
+    layer, x = owner.spectral_norm(nn.Conv1d(3, 4, 2), n_power_iterations=200), ft.randn(2, 3, 5)
+    layer(x)
+    assert np.linalg.norm(layer.eval().weight.detach().flatten(1), 2) == pytest.approx(1, abs=1e-4)
+    ft.save(layer, tmp_path / "layer")
+    for other in ft.load(tmp_path / "layer"), ft.freeze(layer, x):
+        assert_close(other(x), layer(x))

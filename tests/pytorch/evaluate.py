@@ -17,6 +17,11 @@ def layer(name, *args, **kwargs):
     return initialise(getattr(torch.nn, name)(*args, **kwargs))
 
 
+def flat(*nest):
+    for part in nest:
+        yield from flat(*part) if isinstance(part, tuple | list) else [part]
+
+
 def outcome(expression, names):
     results = eval(f"[{expression}]", {"torch": torch, "F": torch.nn.functional, **names})
     outputs = [y for y in results if isinstance(y, torch.Tensor) and y.requires_grad]
@@ -36,7 +41,7 @@ def report(expressions):
         names["u"] = torch.tensor([[0, 7, 200, 255]], dtype=torch.uint8)
         names["m"] = values["y"] > 0
         names["c"] = values["x"].clone()
-        names["layer"] = layer
+        names |= {"layer": layer, "rnn": torch.nn.utils.rnn, "flat": flat}
         try:
             outcomes[expression] = outcome(expression, names)
         except Exception as error:

@@ -13,6 +13,7 @@ from faltung.nn import Module, Parameter
 _SETTINGS = {
     "training": "training",
     "serial_mode": "_serial_mode",
+    "spectral_norm": "_spectral_norm",
     "weight_norm_dim": "_weight_norm_dim",
 }
 _MEMBERS = {

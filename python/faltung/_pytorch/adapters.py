@@ -12,6 +12,7 @@ from faltung._ops.complex_pair import ComplexPair
 from faltung._ops.spectral import centred_window
 from faltung.nn import functional as F
 from faltung.nn._module.weight_norm import lengths
+from faltung.nn.functional._recurrent import GATES, Weights, recur
 
 ADAPTERS: dict[str, Callable[..., Any]] = {}
 
@@ -141,30 +142,10 @@ def _waves(length: int, dtype: Any, device: Any) -> Tensor:
     return _ops.tensor(waves, dtype=dtype, device=device)
 
 
-@_adapts("torch.lstm")
-def _lstm(input: Tensor, states: Sequence[Tensor], *rest: Any) -> tuple[Tensor, ...]:
-    def step(given: Tensor, fed_back: Tensor, _: Tensor, cell: Tensor) -> list[Tensor]:
-        enter, keep, new, leave = (given + fed_back).chunk(4, -1)
-        cell = keep.sigmoid() * cell + enter.sigmoid() * new.tanh()
-        return [leave.sigmoid() * cell.tanh(), cell]
-
-    return _recur(step, input, states, *rest)
-
-
-@_adapts("torch.gru")
-def _gru(input: Tensor, state: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    def step(given: Tensor, fed_back: Tensor, hidden: Tensor) -> list[Tensor]:
-        (r, z, n), (r_back, z_back, n_back) = given.chunk(3, -1), fed_back.chunk(3, -1)
-        new = (n + (r + r_back).sigmoid() * n_back).tanh()
-        return [new.lerp(hidden, (z + z_back).sigmoid())]
-
-    return _recur(step, input, [state], *rest)
-
-
-def _recur(
-    step: Callable[..., list[Tensor]],
+def _recurrent(
+    mode: str,
     input: Tensor,
-    first_states: Sequence[Tensor],
+    states: Tensor | Sequence[Tensor],
     parameters: Sequence[Tensor],
     has_biases: bool,
     layers: int,
@@ -173,21 +154,18 @@ def _recur(
     bidirectional: bool,
     batch_first: bool,
 ) -> tuple[Tensor, ...]:
-    """The output of a recurrent network, and each kind of its last states."""
-    directions, each = 1 + bidirectional, 4 if has_biases else 2
-    if len(parameters) != layers * directions * each:
-        raise NotImplementedError("proj_size and packed sequences are not supported")
-    sequence, last_states = input.transpose(0, 1) if batch_first else input, []
-    for layer in range(layers):
-        sequence, outputs = F.dropout(sequence, dropout, train and layer > 0), []
-        for unit in range(layer * directions, (layer + 1) * directions):
-            own, order = parameters[unit * each : (unit + 1) * each], -1 if unit % directions else 1
-            states, hidden = [state[unit] for state in first_states], []
-            for given in F.linear(sequence, *own[::2]).unbind()[::order]:
-                states = step(given, F.linear(states[0], *own[1::2]), *states)
-                hidden.append(states[0])
-            outputs.append(_ops.stack(hidden[::order]))
-            last_states.append(states)
-        sequence = _ops.cat(outputs, -1)
-    output = sequence.transpose(0, 1) if batch_first else sequence
-    return output, *(_ops.stack(kind) for kind in zip(*last_states, strict=True))
+    if isinstance(parameters, Tensor) or not isinstance(has_biases, bool):
+        raise NotImplementedError("packed sequences are not supported")
+    directions = 1 + bidirectional
+    each = len(parameters) // (layers * directions)
+    absent = [] if has_biases else [None, None]
+    own = (parameters[first : first + each] for first in range(0, len(parameters), each))
+    units = (Weights(unit[0], unit[1], *absent, *unit[2:]) for unit in own)
+    weights = [[next(units) for _ in range(directions)] for _ in range(layers)]
+    sequence = input.transpose(0, 1) if batch_first else input
+    first_states = [states] if isinstance(states, Tensor) else states
+    output, *last_states = recur(mode, sequence, None, first_states, weights, dropout * train)
+    return output.transpose(0, 1) if batch_first else output, *last_states
+
+
+ADAPTERS.update({f"torch.{mode.lower()}": functools.partial(_recurrent, mode) for mode in GATES})

@@ -89,7 +89,7 @@ class AveragedModel(Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.module(*args, **kwargs)
 
-    def update_parameters(self, model: Module) -> None:
+    def update_parameters(self, model: Module) -> None:  # type: ignore[override]
         """Takes the model's present weights into the average."""
         averaged: list[tuple[Tensor, Tensor]] = [
             *zip(self.module.parameters(), model.parameters(), strict=True)

@@ -4,6 +4,7 @@ from faltung._core.tensor import Tensor
 from faltung._torch7.protocol import Criterion
 from faltung.nn import functional as F
 from faltung.nn._module import Module
+from faltung.nn.functional._ctc import Lengths
 from faltung.nn.functional._losses import reduction_name
 
 
@@ -162,3 +163,20 @@ class SmoothL1Loss(_Loss):
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
         return F.smooth_l1_loss(input, target, reduction=self.reduction, beta=self.beta)
+
+
+class CTCLoss(_Loss):
+    """The loss for sequences of labels whose places among the frames are unknown."""
+
+    def __init__(
+        self, blank: int = 0, reduction: str = "mean", zero_infinity: bool = False
+    ) -> None:
+        super().__init__(reduction=reduction)
+        self.blank = blank
+        self.zero_infinity = zero_infinity
+
+    def forward(
+        self, log_probs: Tensor, targets: Tensor, input_lengths: Lengths, target_lengths: Lengths
+    ) -> Tensor:
+        settings = self.blank, self.reduction, self.zero_infinity
+        return F.ctc_loss(log_probs, targets, input_lengths, target_lengths, *settings)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from faltung import _native
 from faltung._core.tensor import Tensor
+from faltung.nn._module.spectral_norm import is_nested, normalized
 from faltung.nn._module.state import State
 
 FLAT_NAMES = ("weight_g", "weight_v")
@@ -30,6 +31,9 @@ class _ComputedWeight:
     def __get__(self, module: WeightNorm | None, owner: type) -> Any:
         if module is None:
             return self
+        if module._spectral_norm is not None:
+            iterations, dim, eps = module._spectral_norm
+            return normalized(module, iterations * module.training, dim, eps)
         if module._weight_norm_dim is None:
             raise AttributeError(f"'{owner.__name__}' object has no attribute 'weight'")
         length, direction = map(module.get_parameter, module._weight_norm_names())
@@ -37,10 +41,12 @@ class _ComputedWeight:
 
 
 class WeightNorm(State):
-    """What a module needs once `nn.utils.weight_norm` has been applied to it."""
+    """What a module needs once `nn.utils.weight_norm` or `spectral_norm` has been applied to it."""
 
     _gives_way = True
     _weight_norm_dim: int | None = None
+    # The steps of the power iteration, the dimension of the rows, and eps.
+    _spectral_norm: tuple[int, int, float] | None = None
     if not TYPE_CHECKING:
         weight = _ComputedWeight()
 
@@ -48,6 +54,8 @@ class WeightNorm(State):
         return FLAT_NAMES if FLAT_NAMES[0] in self._parameter_names else NESTED_NAMES
 
     def _has_nested_weight(self) -> bool:
+        if self._spectral_norm is not None:
+            return is_nested(self)
         return self._weight_norm_dim is not None and self._weight_norm_names() is NESTED_NAMES
 
     def _get_name(self) -> str:

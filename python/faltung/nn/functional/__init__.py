@@ -24,6 +24,7 @@ from faltung.nn.functional._activations import (
     tanh,
 )
 from faltung.nn.functional._attention import scaled_dot_product_attention
+from faltung.nn.functional._ctc import ctc_loss
 from faltung.nn.functional._deepnet import (
     convolve_up,
     local_conv2d,
@@ -102,6 +103,7 @@ __all__ = [
     "convolve_up",
     "cosine_similarity",
     "cross_entropy",
+    "ctc_loss",
     "dropout",
     "dropout1d",
     "dropout2d",

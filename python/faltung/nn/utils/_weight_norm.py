@@ -11,20 +11,26 @@ M = TypeVar("M", bound=Module)
 
 
 class ParametrizationList(ModuleList):
-    """Holds the length and direction of a weight, under the names that PyTorch saves."""
+    """Holds what a weight is computed from, under the names that PyTorch saves."""
+
+
+def plain_weight(op: str, module: Module, name: str, dim: int | None) -> Parameter:
+    """The parameter that is to be normalised along `dim`."""
+    if name != "weight":
+        raise NotImplementedError(f"{op}: only 'weight' can be normalised, not '{name}'")
+    if module._weight_norm_dim is not None or module._spectral_norm is not None:
+        raise ValueError(f"{op}: this {type(module).__name__} is already normalised")
+    weight = module._parameters.get(name)
+    if weight is None:
+        raise ValueError(f"{op}: {type(module).__name__} has no parameter 'weight'")
+    if dim is not None and not -weight.ndim <= dim < weight.ndim:
+        raise IndexError(f"{op}: dim {dim} is out of range for shape {weight._shape}")
+    return weight
 
 
 def split_weight(module: Module, name: str, dim: int | None) -> tuple[Parameter, Parameter]:
     """Removes the layer's weight, and returns the length and direction that stand for it."""
-    if name != "weight":
-        raise NotImplementedError(f"weight_norm: only 'weight' can be normalised, not '{name}'")
-    if module._weight_norm_dim is not None:
-        raise ValueError(f"weight_norm: this {type(module).__name__} is already normalised")
-    weight = module._parameters.get(name)
-    if weight is None:
-        raise ValueError(f"weight_norm: {type(module).__name__} has no parameter 'weight'")
-    if dim is not None and not -weight.ndim <= dim < weight.ndim:
-        raise IndexError(f"weight_norm: dim {dim} is out of range for shape {weight._shape}")
+    weight = plain_weight("weight_norm", module, name, dim)
     dim = -1 if dim is None or dim == -1 else dim % weight.ndim
     length = Parameter(lengths(weight.detach(), dim), weight.requires_grad)
     del module.weight

@@ -1,8 +1,9 @@
 """Weights that are computed from other parameters."""
 
+from faltung.nn.utils._spectral_norm import apply_spectral_norm
 from faltung.nn.utils._weight_norm import M, nested_weight_norm
 
-__all__ = ["weight_norm"]
+__all__ = ["spectral_norm", "weight_norm"]
 
 
 def weight_norm(module: M, name: str = "weight", dim: int | None = 0) -> M:
@@ -11,3 +12,17 @@ def weight_norm(module: M, name: str = "weight", dim: int | None = 0) -> M:
     The length is `parametrizations.weight.original0` and the direction is `original1`.
     """
     return nested_weight_norm(module, name, dim)
+
+
+def spectral_norm(
+    module: M,
+    name: str = "weight",
+    n_power_iterations: int = 1,
+    eps: float = 1e-12,
+    dim: int | None = None,
+) -> M:
+    """Like `nn.utils.spectral_norm`, with the names that newer PyTorch gives the tensors.
+
+    The plain weight is `parametrizations.weight.original`.
+    """
+    return apply_spectral_norm(module, name, n_power_iterations, eps, dim, is_nested=True)

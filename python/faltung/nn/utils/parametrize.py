@@ -1,18 +1,24 @@
 """Finding and removing what `parametrizations` put on a layer."""
 
 from faltung.nn._module import Module
+from faltung.nn.utils._spectral_norm import remove_spectral_norm
 from faltung.nn.utils._weight_norm import M, remove_weight_norm
 
 __all__ = ["is_parametrized", "remove_parametrizations"]
 
 
 def is_parametrized(module: Module, tensor_name: str | None = None) -> bool:
-    """Whether `parametrizations.weight_norm` was applied to the layer."""
+    """Whether a function of `parametrizations` was applied to the layer."""
     return tensor_name in (None, "weight") and module._has_nested_weight()
 
 
 def remove_parametrizations(module: M, tensor_name: str, leave_parametrized: bool = True) -> M:
     """Makes the current weight a plain parameter again."""
+    if module._spectral_norm is not None and is_parametrized(module, tensor_name):
+        original = module.parametrizations.weight.original
+        remove_spectral_norm(module)
+        module.weight = module.weight if leave_parametrized else original
+        return module
     if not leave_parametrized:
         raise ValueError("remove_parametrizations: a normalised weight has no single original")
     return remove_weight_norm(module, tensor_name)

@@ -1,0 +1,81 @@
+"""Recurrent layers, packed sequences and the CTC loss."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+import faltung as ft
+import faltung.nn.functional as F
+from faltung import nn
+from faltung.nn.utils import rnn
+from support import assert_close, check_op, sample
+
+
+def sigmoid(x):
+    return 1 / (1 + np.exp(-x))
+
+
+def lstm(given, fed_back, _, cell):
+    enter, keep, new, leave = np.split(given + fed_back, 4, -1)
+    cell = sigmoid(keep) * cell + sigmoid(enter) * np.tanh(new)
+    return sigmoid(leave) * np.tanh(cell), cell
+
+
+def gru(given, fed_back, hidden, _):
+    reset, update = np.split(sigmoid(given + fed_back)[:, :4], 2, -1)
+    return update * hidden + (1 - update) * np.tanh(given[:, 4:] + reset * fed_back[:, 4:]), None
+
+
+def plain(given, fed_back, *_):
+    return np.tanh(given + fed_back), None
+
+
+@pytest.mark.parametrize(
+    ("kind", "rows", "step"), [(nn.LSTM, 8, lstm), (nn.GRU, 6, gru), (nn.RNN, 2, plain)]
+)
+def test_a_layer_follows_its_recurrence(kind, rows, step, device):
+    def ours(x, weight_ih, weight_hh):
+        layer = kind(3, 2, bias=False)
+        del layer.weight_ih_l0, layer.weight_hh_l0
+        layer.weight_ih_l0, layer.weight_hh_l0 = weight_ih, weight_hh
+        return layer(x)[0]
+
+    def expected(x, weight_ih, weight_hh):
+        hidden, cell, outputs = np.zeros((2, 2)), 0, []
+        for frame in x:
+            hidden, cell = step(frame @ weight_ih.T, hidden @ weight_hh.T, hidden, cell)
+            outputs.append(hidden)
+        return np.stack(outputs)
+
+    check_op(ours, expected, sample(4, 2, 3), sample(rows, 3), sample(rows, 2), device=device)
+
+
+def test_a_packed_batch_gives_what_each_sequence_gives_alone(device):
+    layer = nn.GRU(3, 4, 2, bidirectional=True).to(device)
+    sequences = [ft.randn(length, 3, device=device) for length in (2, 5, 1, 5)]
+    outputs, states = layer(rnn.pack_sequence(sequences, enforce_sorted=False))
+    for x, y, state in zip(sequences, rnn.unpack_sequence(outputs), states.unbind(1), strict=True):
+        assert_close(y, layer(x)[0])
+        assert_close(state, layer(x)[1])
+
+
+def test_a_state_of_the_wrong_shape_is_not_broadcast():
+    with pytest.raises(ValueError, match=r"states of the shapes \[\(1, 2, 4\)\]"):
+        nn.GRU(3, 4)(ft.ones(5, 2, 3), ft.ones(1, 1, 4))
+
+
+@pytest.mark.parametrize("target", [[], [1], [2, 2], [1, 2, 1]])
+def test_the_ctc_loss_sums_over_all_paths_that_spell_the_target(target, device):
+    def ours(x):
+        labels = ft.tensor(target, dtype=ft.int64)
+        return F.ctc_loss(x.log_softmax(1), labels, [4], [len(target)], reduction="sum")
+
+    def expected(x):
+        chances, total = np.exp(x) / np.exp(x).sum(1, keepdims=True), 0
+        for path in itertools.product(range(3), repeat=4):
+            if [label for label, _ in itertools.groupby(path) if label] == target:
+                total += chances[range(4), path].prod()
+        return -np.log(total)
+
+    check_op(ours, expected, sample(4, 3), device=device)
