@@ -21,6 +21,13 @@ def whole(op: str, name: str, value: Any, least: int | None = None) -> int:
     return number
 
 
+def layer_count(op: str, value: Any, least: int) -> int:
+    """Like `whole`. More layers than any network has would fill the memory, and slowly."""
+    if (count := whole(op, "num_layers", value, least)) > 10_000:
+        raise ValueError(f"{op}: num_layers must be at most 10000, but got {count}")
+    return count
+
+
 def is_several(value: Any) -> bool:
     """False for a number, also in the form of a tensor or array without dimensions."""
     if type(value) in (int, float, tuple):  # Asking an abstract class is slow.

@@ -8,7 +8,7 @@ from faltung._core.tensor import Tensor
 from faltung._core.types import DeviceLike
 from faltung.nn import functional as F
 from faltung.nn import init
-from faltung.nn._arguments import one_of, shape_of, whole
+from faltung.nn._arguments import layer_count, one_of, shape_of, whole
 from faltung.nn._layers.base import new_parameter
 from faltung.nn._module import Module
 from faltung.nn._packed import PackedSequence, in_given_order, in_sorted_order
@@ -108,7 +108,7 @@ class RNNBase(_Recurrent):
         check_probability(op, dropout)
         if whole(op, "proj_size", proj_size, 0) and (mode != "LSTM" or proj_size >= hidden_size):
             raise ValueError(f"{op}: proj_size is for an LSTM, and must be below hidden_size")
-        self.mode, self.num_layers = mode, whole(op, "num_layers", num_layers, 1)
+        self.mode, self.num_layers = mode, layer_count(op, num_layers, 1)
         self.batch_first, self.dropout = batch_first, float(dropout)
         self.bidirectional, self.proj_size = bidirectional, proj_size
         inputs = input_size
@@ -169,29 +169,49 @@ class RNN(RNNBase):
         hidden_size: int,
         num_layers: int = 1,
         nonlinearity: str = "tanh",
-        *args: Any,
-        **kwargs: Any,
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        device: DeviceLike | None = None,
+        dtype: _native.dtype | None = None,
     ) -> None:
-        mode = _plain_mode("RNN", nonlinearity)
-        super().__init__(mode, input_size, hidden_size, num_layers, *args, **kwargs)
+        sizes, mode = (input_size, hidden_size, num_layers), _plain_mode("RNN", nonlinearity)
+        super().__init__(mode, *sizes, bias, batch_first, dropout, bidirectional, 0, device, dtype)
         self.nonlinearity = nonlinearity
 
 
-class GRU(RNNBase):
-    """Layers of gated recurrent units. The arguments are those of `RNNBase`, without the mode."""
+class _Gated(RNNBase):
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        proj_size: int = 0,
+        device: DeviceLike | None = None,
+        dtype: _native.dtype | None = None,
+    ) -> None:
+        settings = bias, batch_first, dropout, bidirectional, proj_size, device, dtype
+        super().__init__(self.mode, input_size, hidden_size, num_layers, *settings)
 
-    def __init__(self, input_size: int, hidden_size: int, *args: Any, **kwargs: Any) -> None:
-        super().__init__("GRU", input_size, hidden_size, *args, **kwargs)
+
+class GRU(_Gated):
+    """Layers of gated recurrent units, with `dropout` between them."""
+
+    mode = "GRU"
 
 
-class LSTM(RNNBase):
-    """Layers of long short-term memory. The arguments are those of `RNNBase`, without the mode.
+class LSTM(_Gated):
+    """Layers of long short-term memory, with `dropout` between them.
 
     A state is the pair of the hidden state, which `proj_size` can make narrower, and the cell.
     """
 
-    def __init__(self, input_size: int, hidden_size: int, *args: Any, **kwargs: Any) -> None:
-        super().__init__("LSTM", input_size, hidden_size, *args, **kwargs)
+    mode = "LSTM"
 
 
 class _Cell(_Recurrent):

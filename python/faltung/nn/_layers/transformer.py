@@ -7,7 +7,7 @@ from faltung import _native
 from faltung._core.tensor import Tensor
 from faltung._core.types import DeviceLike
 from faltung.nn import functional as F
-from faltung.nn._arguments import one_of, whole
+from faltung.nn._arguments import layer_count, one_of
 from faltung.nn._layers.attention import MultiheadAttention
 from faltung.nn._layers.containers import ModuleList
 from faltung.nn._layers.dropout import Dropout
@@ -101,7 +101,7 @@ class TransformerEncoder(Module):
         mask_check: bool = True,
     ) -> None:
         super().__init__()
-        count = whole("TransformerEncoder", "num_layers", num_layers, 0)
+        count = layer_count("TransformerEncoder", num_layers, 0)
         self.layers = ModuleList(copy.deepcopy(encoder_layer) for _ in range(count))
         self.num_layers = count
         self.norm = norm

@@ -4,6 +4,7 @@ import copy
 
 from faltung._core.grad_mode import no_grad
 from faltung._core.tensor import Tensor
+from faltung.nn._arguments import shape_of
 from faltung.nn._module import Module
 from faltung.nn.parameter import Parameter
 from faltung.nn.utils._weight_norm import M
@@ -27,9 +28,14 @@ def fuse_conv_bn_weights(
     transpose: bool = False,
 ) -> tuple[Parameter, Parameter]:
     """The weight and the bias of one convolution that does the work of both layers."""
+    op, axis = "fuse_conv_bn_weights", 1 if transpose else 0
+    channels = shape_of(op, conv_w, 2, 3, 4)[axis]
+    for values in bn_rm, bn_rv, *(x for x in (conv_b, bn_w, bn_b) if x is not None):
+        if shape_of(op, values) != (channels,):
+            raise ValueError(f"{op}: expected {channels} values, but got shape {values._shape}")
     with no_grad():
         scale = (bn_rv + bn_eps).rsqrt() * (1 if bn_w is None else bn_w)
-        weight = conv_w * scale.reshape(-1, *[1] * (conv_w.ndim - 1 - transpose))
+        weight = conv_w * scale.reshape(-1, *[1] * (conv_w.ndim - 1 - axis))
         bias = ((0 if conv_b is None else conv_b) - bn_rm) * scale + (0 if bn_b is None else bn_b)
     learns = conv_b is not None and conv_b.requires_grad
     return (
