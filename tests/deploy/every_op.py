@@ -158,6 +158,11 @@ REDUCTIONS = [
         F.softmax(x, 1); F.log_softmax(x, 3); nn.Softmax(1)(x); nn.LogSoftmax(2)(x)
         F.normalize(x); F.cosine_similarity(x, y); nn.CosineSimilarity(3)(x, y)
         F.scaled_dot_product_attention(x, y, y)
+        nn.RNN(8, 2)(s); nn.GRU(8, 2, 2, bidirectional=True)(s); nn.LSTM(8, 3, proj_size=2)(s)
+        nn.RNNCell(8, 2)(m); nn.GRUCell(8, 2)(m); nn.LSTMCell(8, 2)(m); nn.RNNBase("GRU", 8, 2)(m)
+        nn.MultiheadAttention(8, 2)(s, s, s); nn.TransformerEncoderLayer(8, 2, 4)(s)
+        nn.MultiheadAttention(8, 2, batch_first=True, add_bias_kv=True)(s, s, s * 2, s[..., 0] > 9)
+        nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 4, norm_first=True), 2)(m)
         F.scaled_dot_product_attention(x, y, x, is_causal=True)
         ft.cdist(m, y[0, 0]); ft.cdist(s, s, 1); ft.bucketize(x, w(5).sort()[0])
         ft.searchsorted(v.sort()[0], y); ft.isin(i, i[0, 0, 0, :2]); x.histc(4, -2, 2)
@@ -233,11 +238,16 @@ POOLS = [
         F.max_pool2d(x, 2, 1, 0, (1, 2), return_indices=True); F.adaptive_max_pool2d(x, 2, True)
         F.max_pool1d(s, 2, return_indices=True); F.avg_pool2d(x, 3, 2, 1, True, False)
         F.avg_pool2d(x, 2, divisor_override=3); F.prob_max_pool2d(x, 2, training=False)
+        F.max_unpool1d(*F.max_pool1d(s, 2, return_indices=True), 2)
+        F.max_unpool2d(*F.max_pool2d(x, 2, return_indices=True), 2, output_size=x.shape)
+        nn.MaxUnpool1d(2)(*F.max_pool1d(s, 2, return_indices=True))
+        nn.MaxUnpool2d(2)(*F.max_pool2d(x, 2, return_indices=True))
         F.prob_max_pool2d(x, 2, noise=y); nn.TemporalMaxPooling(2)(s)
     """),
 ]
 NORMS = lines("""
     F.batch_norm(x, w(4), w(4).exp(), w(4), w(4)); F.batch_norm(x, None, None, training=True)
+    F.rms_norm(x, (8,)); nn.RMSNorm(8)(x)
     F.group_norm(x, 2); F.group_norm(x, 1, w(4), w(4)); F.instance_norm(x)
     F.layer_norm(x, x.shape[2:]); F.layer_norm(x, (8,), w(8), w(8)); nn.BatchNorm1d(4)(s)
     nn.BatchNorm2d(4)(x); nn.GroupNorm(2, 4)(x); nn.InstanceNorm1d(4)(s); nn.LayerNorm(8)(x)
@@ -261,7 +271,10 @@ RESAMPLING = [
         F.interpolate(x, scale_factor=0.6, mode="bilinear", recompute_scale_factor=True)
         nn.Upsample(scale_factor=3)(s); nn.UpsamplingBilinear2d(scale_factor=2)(x)
         nn.UpsamplingNearest2d(scale_factor=2)(x); F.pixel_shuffle(x, 2); nn.PixelShuffle(2)(x)
-        F.pixel_unshuffle(x, 2); nn.PixelUnshuffle(2)(x)
+        F.pixel_unshuffle(x, 2); nn.PixelUnshuffle(2)(x); F.channel_shuffle(x, 2)
+        nn.ChannelShuffle(2)(s); F.affine_grid(x[:, :2, 0, :3], x.shape, True)
+        F.grid_sample(x, y[..., :2]); F.grid_sample(x, y[..., :2], "bicubic", "reflection", True)
+        F.grid_sample(x, y[..., :2], "nearest", "border")
         ft.view_as_real(x.flatten(1).stft(8, return_complex=True))
         ft.stft(m, 4, 1, pad_mode="constant", return_complex=True).abs()
         ft.stft(m, 4, 2, window=w(4), center=False, normalized=True, return_complex=False)
@@ -291,6 +304,7 @@ UNRECORDABLE = [
         z.random_(5); p.bernoulli(); p[0, 0].multinomial(1); F.dropout(x); x * x.equal(y)
         x * x.allclose(y); x * x.__contains__(1); x * i[0, 0, 0, 0].__index__(); b.nonzero()
         b.argwhere(); x[b]; x.masked_select(b); i.unique(); i.flatten().bincount(); F.one_hot(i)
+        F.ctc_loss(m, i[0, 0, 0, :2], [2], [2]); nn.CTCLoss()(m, i[0, 0, 0, :2], [2], [2])
         ft.from_numpy(x.numpy()); ft.tensor(x.__array__()); ft.from_dlpack(x)
     """),
 ]

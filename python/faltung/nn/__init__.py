@@ -1,6 +1,6 @@
 """Layers, losses and the `Module` that networks are built from."""
 
-from faltung.nn import functional, init, utils
+from faltung.nn import functional, init, modules, utils
 from faltung.nn._layers.activations import (
     ELU,
     GELU,
@@ -22,6 +22,7 @@ from faltung.nn._layers.activations import (
     Softplus,
     Tanh,
 )
+from faltung.nn._layers.attention import MultiheadAttention
 from faltung.nn._layers.containers import (
     ModuleDict,
     ModuleList,
@@ -43,6 +44,7 @@ from faltung.nn._layers.losses import (
     BCELoss,
     BCEWithLogitsLoss,
     CrossEntropyLoss,
+    CTCLoss,
     HuberLoss,
     KLDivLoss,
     L1Loss,
@@ -58,6 +60,7 @@ from faltung.nn._layers.normalization import (
     InstanceNorm1d,
     InstanceNorm2d,
     LayerNorm,
+    RMSNorm,
 )
 from faltung.nn._layers.pooling import (
     AdaptiveAvgPool1d,
@@ -68,7 +71,10 @@ from faltung.nn._layers.pooling import (
     AvgPool2d,
     MaxPool1d,
     MaxPool2d,
+    MaxUnpool1d,
+    MaxUnpool2d,
 )
+from faltung.nn._layers.recurrent import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNBase, RNNCell
 from faltung.nn._layers.reinforce import (
     BinaryClassReward,
     ReinforceBernoulli,
@@ -79,6 +85,7 @@ from faltung.nn._layers.reinforce import (
 )
 from faltung.nn._layers.serial import Serial
 from faltung.nn._layers.shaping import (
+    ChannelShuffle,
     CircularPad1d,
     CircularPad2d,
     ConstantPad1d,
@@ -114,6 +121,7 @@ from faltung.nn._layers.torch7_tables import (
     TemporalMaxPooling,
     View,
 )
+from faltung.nn._layers.transformer import TransformerEncoder, TransformerEncoderLayer
 from faltung.nn._layers.windows import Fold, Unfold
 from faltung.nn._module import Module
 from faltung.nn.parameter import Parameter
@@ -122,6 +130,9 @@ __all__ = [
     "ELU",
     "GELU",
     "GLU",
+    "GRU",
+    "LSTM",
+    "RNN",
     "SELU",
     "AdaptiveAvgPool1d",
     "AdaptiveAvgPool2d",
@@ -135,6 +146,8 @@ __all__ = [
     "BatchNorm2d",
     "BinaryClassReward",
     "CAddTable",
+    "CTCLoss",
+    "ChannelShuffle",
     "CircularPad1d",
     "CircularPad2d",
     "ConcatTable",
@@ -153,6 +166,7 @@ __all__ = [
     "Embedding",
     "Flatten",
     "Fold",
+    "GRUCell",
     "GroupNorm",
     "Hardsigmoid",
     "Hardswish",
@@ -164,6 +178,7 @@ __all__ = [
     "JoinTable",
     "KLDivLoss",
     "L1Loss",
+    "LSTMCell",
     "LayerNorm",
     "LeakyReLU",
     "Linear",
@@ -174,11 +189,14 @@ __all__ = [
     "MSELoss",
     "MaxPool1d",
     "MaxPool2d",
+    "MaxUnpool1d",
+    "MaxUnpool2d",
     "Mish",
     "Module",
     "ModuleDict",
     "ModuleList",
     "MulConstant",
+    "MultiheadAttention",
     "NLLLoss",
     "PReLU",
     "ParallelTable",
@@ -188,6 +206,9 @@ __all__ = [
     "PixelShuffle",
     "PixelUnshuffle",
     "ProbMaxPool2d",
+    "RMSNorm",
+    "RNNBase",
+    "RNNCell",
     "ReLU",
     "ReLU6",
     "ReflectionPad1d",
@@ -213,6 +234,8 @@ __all__ = [
     "Tanh",
     "TemporalConvolution",
     "TemporalMaxPooling",
+    "TransformerEncoder",
+    "TransformerEncoderLayer",
     "Unflatten",
     "Unfold",
     "Upsample",
@@ -224,5 +247,6 @@ __all__ = [
     "ZeroPad2d",
     "functional",
     "init",
+    "modules",
     "utils",
 ]
