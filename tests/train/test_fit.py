@@ -14,7 +14,7 @@ import faltung.nn.functional as F
 from faltung import nn, optim
 from faltung.data import DataLoader, TensorDataset
 from faltung.train import _progress, accuracy, evaluate
-from support import assert_equal
+from support import assert_close, assert_equal
 
 
 def problem(count=50):
@@ -241,3 +241,16 @@ def test_the_plot_has_a_panel_for_each_quantity(tmp_path):
 def test_bad_arguments(error, message, options):
     with pytest.raises(error, match=message):
         fit(network(), **{"loader": problem(), "epochs": 2} | options)
+
+
+@pytest.mark.parametrize(("length", "is_fused"), [(1 << 12, False), (1 << 17, True)])
+def test_a_large_batch_runs_fused_and_learns_the_same(length, is_fused):
+    model = nn.Sequential(nn.Conv1d(1, 32, 3, padding=1), nn.BatchNorm1d(32), nn.Conv1d(32, 1, 1))
+    plain, x = copy.deepcopy(model), ft.randn(2, 1, length)
+    with ft.profile() as times:
+        ft.fit(model, [(x, x)], F.mse_loss, optim.SGD(model.parameters(), 0.1), progress=False)
+    assert any(step.name.endswith(("bands", "slices")) for step in times.steps) == is_fused
+    F.mse_loss(plain(x), x).backward()
+    optim.SGD(plain.parameters(), 0.1).step()
+    for got, expected in zip(model.parameters(), plain.parameters(), strict=True):
+        assert_close(got, expected)
