@@ -57,11 +57,33 @@ impl PackedWeights {
     /// The forms of the weights of some channels.
     pub fn part(&self, channels: Range<usize>) -> Arc<Self> {
         let mut parts = self.parts.lock();
-        let known = parts.iter().position(|(known, _)| *known == channels);
-        let index = known.unwrap_or_else(|| {
-            parts.push((channels, Arc::default()));
-            parts.len() - 1
-        });
-        parts[index].1.clone()
+        if let Some((_, forms)) = parts.iter().find(|(known, _)| *known == channels) {
+            return forms.clone();
+        }
+        // Inputs of other sizes cut the channels elsewhere, and each cut is a copy of all weights.
+        let cuts = parts.iter().filter(|(known, _)| known.contains(&channels.start)).count();
+        if cuts >= Self::MOST {
+            parts.clear();
+        }
+        let forms = Arc::<Self>::default();
+        parts.push((channels, forms.clone()));
+        forms
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_parts_of_many_cuts_do_not_pile_up() {
+        let (weights, channels) = (PackedWeights::default(), 720);
+        for width in (1..=channels).rev().filter(|width| channels % width == 0) {
+            let cut = || (0..channels / width).map(|i| weights.part(i * width..(i + 1) * width));
+            let parts: Vec<_> = cut().collect();
+            assert!(cut().zip(&parts).all(|(again, part)| Arc::ptr_eq(&again, part)));
+            let held: usize = weights.parts.lock().iter().map(|(known, _)| known.len()).sum();
+            assert!(held <= PackedWeights::MOST * channels);
+        }
     }
 }

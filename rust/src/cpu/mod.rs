@@ -37,6 +37,8 @@ mod tiling;
 pub use isa::Isa;
 pub use memory::{Block, release_spare_memory};
 pub use scratch::Scratch;
+#[cfg(test)]
+pub use simd::testing;
 pub use team::{Parallel, Team};
 pub use threads::{num_threads, set_num_threads, share, try_for_each};
 

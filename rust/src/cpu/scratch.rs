@@ -105,3 +105,27 @@ impl<T: Plain> DerefMut for Scratch<T> {
         unsafe { std::slice::from_raw_parts_mut(self.first, self.len) }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn pieces_stay_apart_in_whatever_order_they_are_freed() {
+        let mut pieces = Vec::<(u32, Scratch<u32>)>::new();
+        for turn in 0..200 {
+            let mut piece =
+                Scratch::<u32>::new([0, 1, 1000, ROOM / 9, ROOM / 4][turn * 7 % 11 % 5]).unwrap();
+            assert!(piece.as_ptr().addr().is_multiple_of(ALIGN) || Check::wanted().is_some());
+            piece.fill(turn as u32);
+            pieces.push((turn as u32, piece));
+            while pieces.len() > turn * 5 % 7 {
+                let (mark, piece) = pieces.remove(turn % pieces.len());
+                assert!(piece.iter().all(|value| *value == mark));
+            }
+        }
+        drop(pieces);
+        assert_eq!(STACK.with(|stack| stack.used.get()), 0);
+        assert!(Scratch::<u32>::new(usize::MAX / 2).is_err());
+    }
+}

@@ -4,6 +4,7 @@
 use super::Cpu;
 use super::memory::Buffer;
 use super::number::{Number, with_number};
+use super::testing::Random;
 use crate::backend::*;
 use crate::base::{
     DType, Dims, ErrorKind, Layout, ParamsPool, PoolOptions, RandomKey, Scalar, philox,
@@ -128,6 +129,98 @@ fn copies_and_maps_take_any_strides_and_dtypes() {
                     assert_close(&output.values(), &tripled, 0.0);
                 }
             }
+        }
+    }
+}
+
+#[test]
+fn a_chain_gives_the_bits_of_its_links_one_by_one() {
+    use Pointwise::{Add, Addcmul, Clamp, Mul, Normalize, Relu, Sigmoid, Sub, Tanh};
+    let mut random = Random(1);
+    let more = [[1, 256, 1, 7], [1, 16, 33, 3], [1, 600, 2, 2], [2, 40, 1, 32]];
+    for shape in SHAPES.into_iter().chain(more).flat_map(|shape| [shape; 8]) {
+        let sliced = || {
+            let wider = [shape[0], shape[1] + 5, shape[2], shape[3]];
+            Array::new(DType::F32, &wider, &NHWC).relaid(|layout| layout.slice(1, 0, shape[1], 1))
+        };
+        let arrays =
+            || layouts(DType::F32, shape).into_iter().chain([sliced()]).collect::<Vec<_>>();
+        let (all, outputs) = (arrays(), arrays());
+        // Only without operands that cross them are rows joined.
+        let (inputs, output) = match random.between(0, 2) {
+            0 => (&[0, 1, 2, 3, 4, 5][..], random.pick(&[0, 1, 2, 5])),
+            _ => (&[1, 1, 3, 4, 5][..], random.pick(&[1, 5])),
+        };
+        let inputs: Vec<_> =
+            (0..random.between(1, 9)).map(|_| all[random.pick(inputs)].view()).collect();
+        let (mut chain, mut results) = (Chain::default(), Vec::<Array>::new());
+        for index in 0..random.between(1, Chain::MOST_LINKS) {
+            let (op, arity) = random.pick(&[
+                (Add, 2),
+                (Sub, 2),
+                (Mul, 2),
+                (Tanh, 1),
+                (Relu, 1),
+                (Sigmoid, 1),
+                (Clamp, 3),
+                (Addcmul, 4),
+                (Normalize, 4),
+            ]);
+            let term = |place: usize| match random.between(0, 3) {
+                _ if place == 0 && index > 0 => Term::Link(index - 1),
+                0 if index > 0 => Term::Link(random.between(0, index - 1)),
+                1 => Term::Number(Constant(random.pick(&[0.3, -2.0]))),
+                _ => Term::Input(random.between(0, inputs.len() - 1)),
+            };
+            let link = Link { op, terms: (0..arity).map(term).collect() };
+            let source = |term: &Term| match *term {
+                Term::Input(input) => Source::View(inputs[input]),
+                Term::Number(number) => Source::Scalar(number.0.into()),
+                Term::Link(earlier) => Source::View(results[earlier].view()),
+            };
+            let result = Array::new(DType::F32, &shape, &NHWC);
+            let sources: Vec<_> = link.terms.iter().map(source).collect();
+            Cpu.map(op, DType::F32, &sources, result.out()).unwrap();
+            results.push(result);
+            chain.links.push(link);
+        }
+        Cpu.chain(&chain, &inputs, outputs[output].out()).unwrap();
+        let bits = |array: &Array| {
+            array.values().iter().map(|x| (!x.is_nan()).then(|| x.to_bits())).collect::<Vec<_>>()
+        };
+        assert!(
+            bits(&outputs[output]) == bits(&results[results.len() - 1]),
+            "{shape:?}: {chain:?}"
+        );
+    }
+}
+
+#[test]
+fn moments_keep_the_spread_beside_a_large_mean() {
+    for (rows, columns, gap) in [(1, 1, 0), (7, 33, 2), (1025, 16, 0), (9000, 40, 24)] {
+        for mean in [0.0, -3e4] {
+            let input = Array::new(DType::F32, &[rows, columns + gap], &[0, 1])
+                .with(|place| mean + f64::from(philox(KEY, place as u64)[0] % 1000) / 300.0)
+                .relaid(|layout| layout.slice(1, 0, columns, 1));
+            let sums = Array::new(DType::F64, &[2, columns], &[0, 1]);
+            Cpu.moments(input.view(), sums.out()).unwrap();
+            let results = [(); 2].map(|()| Array::vector(columns));
+            Cpu.statistics_of_moments(
+                sums.view(),
+                rows,
+                0.01,
+                results.each_ref().map(Array::out),
+                None,
+            );
+            let of_column = |column| {
+                let values = || (0..rows).map(|row| input.at(&[row, column]));
+                let mean = values().sum::<f64>() / rows as f64;
+                let variance = values().map(|x| (x - mean).powi(2)).sum::<f64>() / rows as f64;
+                (mean, (variance + 0.01).powf(-0.5))
+            };
+            let (means, inv_stds): (Vec<_>, Vec<_>) = (0..columns).map(of_column).unzip();
+            assert_close(&results[0].values(), &means, 1e-6);
+            assert_close(&results[1].values(), &inv_stds, 1e-6);
         }
     }
 }

@@ -13,28 +13,68 @@ pub type Lifetime = (usize, RangeInclusive<usize>);
 pub fn place(values: &[Lifetime]) -> (Vec<usize>, usize) {
     let mut by_size: Vec<_> = (0..values.len()).collect();
     by_size.sort_by_key(|&value| std::cmp::Reverse(values[value].0));
-    // An odd number of lines keeps equal values from starting in the same cache set.
-    let room = |value: usize| values[value].0.next_multiple_of(ALIGN) | ALIGN;
-    let steps = values.iter().map(|(_, steps)| steps.end() + 1).max().unwrap_or(0);
-    let mut alive = vec![Vec::new(); steps];
+    let mut placed =
+        Placed::new(values.iter().map(|(_, steps)| steps.end() + 1).max().unwrap_or(0));
     let (mut offsets, mut total, mut taken) = (vec![0; values.len()], 0, Vec::new());
     for value in by_size {
-        let alive = &mut alive[values[value].1.clone()];
+        let (bytes, steps) = &values[value];
+        // An odd number of lines keeps equal values from starting in the same cache set.
+        let room = bytes.next_multiple_of(ALIGN) | ALIGN;
         taken.clear();
-        taken.extend(alive.iter().flatten().copied());
+        taken.extend(placed.during(steps));
         taken.sort_unstable();
         let mut offset = 0usize;
         for &(start, end) in &taken {
-            if offset.saturating_add(room(value)) <= start {
+            if offset.saturating_add(room) <= start {
                 break;
             }
             offset = offset.max(end);
         }
-        let end = offset.saturating_add(room(value));
-        alive.iter_mut().for_each(|step| step.push((offset, end)));
+        let end = offset.saturating_add(room);
+        placed.add((offset, end), steps);
         (offsets[value], total) = (offset, total.max(end));
     }
     (offsets, total)
+}
+
+/// The start and the end of a value's bytes.
+type Room = (usize, usize);
+
+/// Rooms by the steps in which they are taken. Listing each under every step would take cubic time
+/// where many values live long, as the parts of a long stack do.
+struct Placed {
+    /// By their first step.
+    starting: Vec<Vec<Room>>,
+    /// A binary tree whose second half is the steps. A room is at the fewest nodes that cover all of
+    /// its steps but the first.
+    lasting: Vec<Vec<Room>>,
+}
+
+impl Placed {
+    fn new(steps: usize) -> Self {
+        Self { starting: vec![vec![]; steps], lasting: vec![vec![]; 2 * steps] }
+    }
+
+    fn add(&mut self, room: Room, steps: &RangeInclusive<usize>) {
+        self.starting[*steps.start()].push(room);
+        let [mut low, mut high] = [steps.start(), steps.end()].map(|x| self.starting.len() + x + 1);
+        while low < high {
+            if low % 2 == 1 {
+                self.lasting[low].push(room);
+            }
+            if high % 2 == 1 {
+                self.lasting[high - 1].push(room);
+            }
+            (low, high) = (low.div_ceil(2), high / 2);
+        }
+    }
+
+    /// Each room once.
+    fn during(&self, steps: &RangeInclusive<usize>) -> impl Iterator<Item = Room> {
+        let leaf = self.starting.len() + steps.start();
+        let earlier = (0..=leaf.ilog2()).map(move |level| &self.lasting[leaf >> level]);
+        earlier.chain(&self.starting[steps.clone()]).flatten().copied()
+    }
 }
 
 #[cfg(test)]
@@ -43,8 +83,8 @@ mod tests {
 
     #[test]
     fn values_share_memory_only_if_they_never_meet() {
-        let values: Vec<Lifetime> =
-            (0..60).map(|i| (1 + i * 7919 % 3000, i / 2..=i / 2 + i * 31 % 5)).collect();
+        let lifetime = |i: usize| i / 2..=i / 2 + if i % 17 == 3 { i % 41 } else { i * 31 % 5 };
+        let values: Vec<Lifetime> = (0..200).map(|i| (1 + i * 7919 % 3000, lifetime(i))).collect();
         let (offsets, total) = place(&values);
         for (a, (bytes, steps)) in values.iter().enumerate() {
             assert!(offsets[a].is_multiple_of(ALIGN) && offsets[a] + bytes <= total);
@@ -56,5 +96,18 @@ mod tests {
             }
         }
         assert!(total < values.iter().map(|(bytes, _)| bytes).sum::<usize>() / 3);
+    }
+
+    #[test]
+    fn a_room_is_listed_once_however_long_it_is_taken() {
+        let all = || (0..13).flat_map(|first| (first..13).map(move |last| first..=last));
+        for own in all() {
+            let mut placed = Placed::new(13);
+            placed.add((0, 1), &own);
+            for other in all() {
+                let meet = own.start() <= other.end() && other.start() <= own.end();
+                assert_eq!(placed.during(&other).count(), usize::from(meet));
+            }
+        }
     }
 }

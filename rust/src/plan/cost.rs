@@ -5,7 +5,7 @@
 
 use smallvec::SmallVec;
 
-use super::bands::{Bands, Role};
+use super::bands::{Bands, OWN};
 use super::segment::Segment;
 use super::slices::{self, Slices};
 use super::task::{Kernel, Place, Task};
@@ -86,47 +86,54 @@ fn counts(load: f64) -> impl Iterator<Item = usize> {
 
 /// The cheapest numbers of groups of images and of bands, with their cost.
 pub fn of_bands(segment: &Segment, bands: &Bands) -> Option<(f64, [usize; 2])> {
-    let touched = |task: &Task, roles: &[Role]| {
-        let cut = task.places().zip(roles).filter(|(_, role)| matches!(role, Role::Rows { .. }));
-        cut.map(|(place, _)| place.distinct()).sum::<usize>()
-    };
-    let load = bands.stages.iter().map(|stage| touched(&stage.task, &stage.roles)).max()? as f64;
+    let touched = bands.stages.iter().map(|x| x.in_rows().map(|(place, _)| place.distinct()).sum());
+    let (load, images) = (touched.fold(0, usize::max) as f64, bands.images);
     let all_weights: f64 = segment.tasks.iter().map(weights).sum();
     let cost = |[groups, count]: [usize; 2]| {
         let tiles = groups * count;
         let mut cycles = together(segment, |buffer| bands.is_kept(buffer), tiles, load);
-        let uneven = (bands.images.div_ceil(groups) * groups) as f64 / bands.images as f64 - 1.0;
-        let [middle, whole] = [bands.spans(count / 2, count), bands.spans(0, 1)];
-        for ((task, [_, rows]), [_, all]) in segment.tasks.iter().zip(middle).zip(whole) {
+        for (stage, span) in bands.stages.iter().zip(bands.spans(count / 2, count)) {
+            let (task, height) = (&stage.task, stage.heights[OWN]);
+            // The rows that a band in the middle computes beyond its share.
             let waste = if is_dense_window(task) && count > 1 { 2 } else { 0 };
-            let extra = (rows.len() + waste).saturating_sub(all.len().div_ceil(count));
-            let repeated = (extra * (count - 1)) as f64 / all.len() as f64;
-            let ragged = (all.len().div_ceil(count) * count) as f64 / all.len() as f64 - 1.0;
-            cycles += (repeated + (uneven + ragged) / tiles as f64) * arithmetic(task);
-            // Each tile reads all weights, or adds to all their gradients.
-            let each = match task.kernel {
-                Kernel::WeightGrad(_) => 1.5,
-                _ if all_weights < TILE => NEAR,
-                _ => SHARED,
-            };
-            let enlarged = if is_dense_window(task) { 4.0 } else { 1.0 };
-            cycles += (tiles - 1) as f64 * each * enlarged * weights(task);
-            let shape = &task.inputs[0].layout.shape;
-            if task.params().is_some() && shape[0] < 64 * tiles {
-                cycles += FAR * enlarged * weights(task);
-            }
+            let extra = (span[OWN].len() + waste).saturating_sub(height.div_ceil(count));
+            let repeated = (extra * (count - 1)) as f64 / height as f64;
+            let idle = (unevenness(images, groups) + unevenness(height, count)) / tiles as f64;
+            cycles += (repeated + idle) * arithmetic(task);
+            cycles += rereading(task, tiles, all_weights);
         }
         (cycles, [groups, count])
     };
-    let cuts = counts(load).map(|tiles| match tiles.div_ceil(bands.images) {
-        1 => [bands.images.div_ceil(bands.images / tiles), 1],
-        count => [bands.images, count.min(bands.most_bands)],
+    let most_bands = bands.most_bands();
+    let cuts = counts(load).map(|tiles| match tiles.div_ceil(images) {
+        1 => [images.div_ceil(images / tiles), 1],
+        count => [images, count.min(most_bands)],
     });
     cuts.filter(|[groups, count]| groups * count > 1).map(cost).min_by(|a, b| a.0.total_cmp(&b.0))
 }
 
+/// By what share the largest of some parts exceeds their mean.
+fn unevenness(len: usize, parts: usize) -> f64 {
+    len.next_multiple_of(parts) as f64 / len as f64 - 1.0
+}
+
+/// Each band reads all weights of a task, or adds to all their gradients.
+fn rereading(task: &Task, tiles: usize, all_weights: f64) -> f64 {
+    let each = match task.kernel {
+        Kernel::WeightGrad(_) => 1.5,
+        _ if all_weights < TILE => NEAR,
+        _ => SHARED,
+    };
+    // Few pixels do not hide the time that the weights take to arrive.
+    let waiting = if task.inputs[0].layout.shape[0] < 64 * tiles { FAR } else { 0.0 };
+    let enlarged = if is_dense_window(task) { 4.0 } else { 1.0 };
+    ((tiles - 1) as f64 * each + waiting) * enlarged * weights(task)
+}
+
 /// The cheapest number of tiles, with its cost.
 pub fn of_slices(segment: &Segment, slices: &Slices) -> Option<(f64, usize)> {
+    // The most elements that a stage touches, the cycles to move all slices of whole buffers, and the
+    // elements that every tile reads.
     let (mut load, mut sliced, mut uncut) = (0, 0.0, 0.0);
     for stage in &slices.stages {
         let mut touched = 0;
@@ -146,7 +153,7 @@ pub fn of_slices(segment: &Segment, slices: &Slices) -> Option<(f64, usize)> {
     let work: f64 = segment.tasks.iter().map(arithmetic).sum();
     let cost = |tiles: usize| {
         let cycles = together(segment, |buffer| slices.is_kept(buffer), tiles, load as f64);
-        let uneven = (units.div_ceil(2) * 2 * slices::UNIT) as f64 / slices.channels as f64 - 1.0;
+        let uneven = unevenness(slices.channels, 2 * slices::UNIT);
         // Short runs of memory are not fetched ahead, and narrow products load more for each sum.
         let narrow = 2.0 * tiles as f64 / units as f64;
         let again = (tiles - 1) as f64 * uncut * if uncut < TILE { 2.0 * NEAR } else { SHARED };

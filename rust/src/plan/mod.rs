@@ -16,6 +16,8 @@ mod segment;
 mod slices;
 mod step;
 mod task;
+#[cfg(test)]
+mod tests;
 
 pub use task::{Buffer, Conv, Kernel, Origin, Packed, Place, Task, distinct, is_pixels};
 

@@ -2,12 +2,12 @@
 
 use std::ops::Range;
 
-use super::bands::Bands;
+use super::bands::{BandTiles, Bands};
 use super::cost;
-use super::segment::Segment;
+use super::segment::{Segment, uses};
 use super::slices::Slices;
 use super::step::{Cut, Step};
-use super::task::{Buffer, Task};
+use super::task::{Buffer, Kernel, Task};
 
 /// The most tasks of a segment.
 const LONGEST: usize = 12;
@@ -28,19 +28,19 @@ enum Tiles {
     Slices(usize),
 }
 
+/// Opaque work never is, and it alone may have inputs of any rank, or none.
+fn is_worth_cutting(task: &Task) -> bool {
+    let mut places = task.inputs.iter().take(1).chain(&task.outputs);
+    !matches!(task.kernel, Kernel::Opaque(_)) && places.any(|x| x.layout.numel() >= SMALLEST)
+}
+
 pub fn steps(tasks: &[Task], buffers: &[Buffer]) -> Vec<Step> {
-    let mut uses = vec![Range { start: usize::MAX, end: 0 }; buffers.len()];
-    for (index, task) in tasks.iter().enumerate() {
-        task.places().for_each(|x| uses[x.buffer] = uses[x.buffer].start.min(index)..index + 1);
-    }
+    let uses = uses(tasks, buffers);
     let segment = |range: Range<usize>| Segment {
         first: range.start,
         tasks: &tasks[range],
         buffers,
         uses: &uses,
-    };
-    let is_large = |task: &Task| {
-        task.inputs.iter().take(1).chain(&task.outputs).any(|x| x.layout.numel() >= SMALLEST)
     };
     let unknown = |_| Choice { cycles: f64::INFINITY, first: 0, cut: Tiles::None };
     let mut best: Vec<_> = (0..=tasks.len()).map(unknown).collect();
@@ -53,7 +53,8 @@ pub fn steps(tasks: &[Task], buffers: &[Buffer]) -> Vec<Step> {
             }
         };
         offer(first + 1, cost::alone(&tasks[first]), Tiles::None);
-        let large = tasks[first..].iter().take(LONGEST).take_while(|task| is_large(task)).count();
+        let large =
+            tasks[first..].iter().take(LONGEST).take_while(|task| is_worth_cutting(task)).count();
         let mut is_open = [true; 2];
         for end in first + 2..=first + large {
             let segment = segment(first..end);
@@ -79,10 +80,8 @@ pub fn steps(tasks: &[Task], buffers: &[Buffer]) -> Vec<Step> {
         let segment = segment(first..end);
         let cut = match cut {
             Tiles::None => Cut::Whole(Box::new(tasks[first].clone())),
-            Tiles::Bands([groups, count]) => {
-                let mut bands = Bands::new(&segment).expect("it was offered");
-                bands.cut_into(groups, count);
-                Cut::Bands(bands)
+            Tiles::Bands(counts) => {
+                Cut::Bands(BandTiles::new(Bands::new(&segment).expect("it was offered"), counts))
             }
             Tiles::Slices(tiles) => {
                 let mut slices = Slices::new(&segment).expect("it was offered");

@@ -23,13 +23,22 @@ impl Part {
     }
 }
 
+/// By buffer, from the first task that uses it to the last.
+pub fn uses(tasks: &[Task], buffers: &[Buffer]) -> Vec<Range<usize>> {
+    let mut uses = vec![Range { start: usize::MAX, end: 0 }; buffers.len()];
+    for (index, task) in tasks.iter().enumerate() {
+        task.places().for_each(|x| uses[x.buffer] = uses[x.buffer].start.min(index)..index + 1);
+    }
+    uses
+}
+
 #[derive(Clone, Copy)]
 pub struct Segment<'a> {
     pub tasks: &'a [Task],
     /// The number of its first task among all.
     pub first: usize,
     pub buffers: &'a [Buffer],
-    /// By buffer, from the first task that uses it to the last.
+    /// The [`uses`] of all tasks.
     pub uses: &'a [Range<usize>],
 }
 
@@ -42,14 +51,17 @@ impl Segment<'_> {
             && uses.end <= self.first + self.tasks.len()
     }
 
+    pub fn reads(&self, buffer: usize) -> bool {
+        self.tasks.iter().flat_map(|task| &task.inputs).any(|input| input.buffer == buffer)
+    }
+
     pub fn writes(&self, buffer: usize) -> bool {
-        self.tasks.iter().flat_map(|task| &task.outputs).any(|output| output.buffer == buffer)
+        self.tasks.iter().any(|task| task.writes(buffer))
     }
 
     /// Whether one of the tasks may read what one of them has written there.
     pub fn passes_on(&self, buffer: usize) -> bool {
-        let mut inputs = self.tasks.iter().flat_map(|task| &task.inputs);
-        self.keeps(buffer) || (self.writes(buffer) && inputs.any(|input| input.buffer == buffer))
+        self.keeps(buffer) || (self.writes(buffer) && self.reads(buffer))
     }
 
     pub fn elements(&self, place: &Place) -> usize {

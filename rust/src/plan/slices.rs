@@ -101,8 +101,7 @@ impl Slices {
         let (mut kept, mut seen) = (SmallVec::new(), SmallVec::<[(usize, Layout); 8]>::new());
         for (place, axis) in stages.iter().flat_map(|stage| stage.task.places().zip(&stage.axes)) {
             let Place { buffer, layout, .. } = place;
-            let mut inputs = segment.tasks.iter().flat_map(|task| &task.inputs);
-            if !segment.writes(*buffer) || inputs.all(|input| input.buffer != *buffer) {
+            if !(segment.writes(*buffer) && segment.reads(*buffer)) {
                 continue;
             }
             (*axis == Some(layout.rank() - 1)).then_some(())?;

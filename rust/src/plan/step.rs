@@ -4,7 +4,7 @@
 use smallvec::SmallVec;
 
 use super::arena::{self, Lifetime};
-use super::bands::{Bands, Role};
+use super::bands::BandTiles;
 use super::cost::LARGE;
 use super::kernels::{self, view};
 use super::segment::Part;
@@ -17,7 +17,7 @@ use crate::cpu::{Block, Cpu, Scratch, num_threads, try_for_each};
 
 pub enum Cut {
     Whole(Box<Task>),
-    Bands(Bands),
+    Bands(BandTiles),
     Slices(Slices),
 }
 
@@ -51,46 +51,49 @@ impl Step {
             partial_bytes: 0,
             looks_ahead: false,
         };
-        let (mut kept, mut lifetimes) = (vec![], Vec::<Lifetime>::new());
-        for (index, task) in step.tasks().enumerate() {
-            for &Place { buffer, .. } in task.places() {
-                let bytes = match &step.cut {
-                    _ if kept.contains(&buffer) => {
-                        let steps =
-                            &mut lifetimes[kept.iter().take_while(|b| **b != buffer).count()].1;
-                        *steps = *steps.start()..=index;
-                        continue;
-                    }
-                    Cut::Bands(own) if own.is_kept(buffer) => {
-                        own.held_bytes(buffer, buffers[buffer].bytes)
-                    }
-                    Cut::Slices(own) if own.is_kept(buffer) => {
-                        own.held_bytes(buffers[buffer].bytes)
-                    }
-                    _ => continue,
-                };
-                kept.push(buffer);
-                lifetimes.push((bytes, index..=index));
-            }
-        }
-        let (offsets, bytes) = arena::place(&lifetimes);
-        (step.kept, step.scratch_bytes) = (kept.into_iter().zip(offsets).collect(), bytes);
+        step.place_kept(buffers);
+        step.place_partials(buffers);
         let mut whole: Vec<_> = step.buffers().collect();
         whole.sort_unstable();
         whole.dedup();
         step.looks_ahead =
             whole.iter().map(|&buffer| buffers[buffer].bytes / 4).sum::<usize>() >= LARGE;
-        if let Cut::Bands(bands) = &step.cut {
-            for (index, stage) in bands.stages.iter().enumerate() {
-                let places = stage.task.places().zip(&stage.roles);
-                for (sum, _) in places.filter(|(_, role)| **role == Role::Partial) {
-                    let (terms, offset) = (bands.terms(index), step.partial_bytes);
-                    step.partial_bytes += (terms * buffers[sum.buffer].bytes).next_multiple_of(64);
-                    step.partials.push(Partial { stage: index, sum: sum.clone(), terms, offset });
+        step
+    }
+
+    fn place_kept(&mut self, buffers: &[Buffer]) {
+        let held_bytes = |buffer: usize| match (&self.cut, buffers[buffer].bytes) {
+            (Cut::Bands(own), all) if own.bands.is_kept(buffer) => {
+                Some(own.held_bytes(buffer, all))
+            }
+            (Cut::Slices(own), all) if own.is_kept(buffer) => Some(own.held_bytes(all)),
+            _ => None,
+        };
+        let (mut kept, mut lifetimes) = (vec![], Vec::<Lifetime>::new());
+        for (index, task) in self.tasks().enumerate() {
+            for &Place { buffer, .. } in task.places() {
+                if let Some(known) = kept.iter().position(|&known| known == buffer) {
+                    let (_, stages) = &mut lifetimes[known];
+                    *stages = *stages.start()..=index;
+                } else if let Some(bytes) = held_bytes(buffer) {
+                    kept.push(buffer);
+                    lifetimes.push((bytes, index..=index));
                 }
             }
         }
-        step
+        let (offsets, bytes) = arena::place(&lifetimes);
+        (self.kept, self.scratch_bytes) = (kept.into_iter().zip(offsets).collect(), bytes);
+    }
+
+    fn place_partials(&mut self, buffers: &[Buffer]) {
+        let Cut::Bands(tiles) = &self.cut else { return };
+        for (index, stage) in tiles.bands.stages.iter().enumerate() {
+            for sum in stage.partials() {
+                let (terms, offset) = (tiles.terms(index), self.partial_bytes);
+                self.partial_bytes += (terms * buffers[sum.buffer].bytes).next_multiple_of(64);
+                self.partials.push(Partial { stage: index, sum: sum.clone(), terms, offset });
+            }
+        }
     }
 
     pub fn tasks(&self) -> impl Iterator<Item = &Task> {
@@ -100,7 +103,7 @@ impl Step {
     fn task(&self, index: usize) -> Option<&Task> {
         match &self.cut {
             Cut::Whole(task) => (index == 0).then_some(task),
-            Cut::Bands(bands) => bands.stages.get(index).map(|stage| &stage.task),
+            Cut::Bands(tiles) => tiles.bands.stages.get(index).map(|stage| &stage.task),
             Cut::Slices(slices) => slices.stages.get(index).map(|stage| &stage.task),
         }
     }
@@ -114,7 +117,7 @@ impl Step {
     fn tiles(&self) -> usize {
         match &self.cut {
             Cut::Whole(_) => 1,
-            Cut::Bands(bands) => bands.tiles(),
+            Cut::Bands(tiles) => tiles.count(),
             Cut::Slices(slices) => slices.tiles,
         }
     }
@@ -177,7 +180,7 @@ impl Step {
             };
             // A thread as a rule goes on with the next tile.
             let next = match &self.cut {
-                Cut::Bands(bands) if tile + 1 < bands.tiles() && self.looks_ahead => {
+                Cut::Bands(bands) if tile + 1 < bands.count() && self.looks_ahead => {
                     bands.memory_of(tile + 1, addresses)
                 }
                 _ => Runs::new(),

@@ -142,6 +142,10 @@ impl Task {
         self.inputs.iter_mut().chain(&mut self.outputs)
     }
 
+    pub fn writes(&self, buffer: usize) -> bool {
+        self.outputs.iter().any(|output| output.buffer == buffer)
+    }
+
     pub fn chain(&self) -> Option<&Chain> {
         if let Kernel::Chain(chain) = &self.kernel { Some(chain) } else { None }
     }

@@ -88,20 +88,23 @@ pub struct Case {
     bias: Option<Vec<f64>>,
     /// Bounds for the results of a forward pass or an input gradient, applied as they are stored.
     pub clamp: Option<[f64; 2]>,
+    /// The unused elements after each pixel of the input, and of the output.
+    pub gaps: [usize; 2],
     weight_layout: Layout,
     gradient_layout: Layout,
     fence_in_front: bool,
 }
 
-fn channels_last(shape: &[usize]) -> Layout {
-    Layout::dense(shape, &[0, 2, 3, 1]).unwrap()
+fn channels_last(shape: &[usize], gap: usize) -> Layout {
+    let wider = [shape[0], shape[1] + gap, shape[2], shape[3]];
+    Layout::dense(&wider, &[0, 2, 3, 1]).unwrap().slice(1, 0, shape[1], 1)
 }
 
 impl Case {
     pub fn new(params: ParamsConv2D, random: &mut Random) -> Self {
         let shape = params.weight_shape();
         let layouts =
-            [Layout::contiguous(&shape).unwrap(), channels_last(&shape), random.layout(&shape)];
+            [Layout::contiguous(&shape).unwrap(), channels_last(&shape, 0), random.layout(&shape)];
         let channels = params.in_channels().max(params.out_channels());
         Self {
             params,
@@ -110,6 +113,7 @@ impl Case {
             weight: random.noise(shape.iter().product()),
             bias: random.pick(&[true, true, false]).then(|| random.noise(channels)),
             clamp: None,
+            gaps: [0; 2],
             weight_layout: layouts[random.between(0, 2)].clone(),
             gradient_layout: layouts[random.between(0, 1)].clone(),
             fence_in_front: random.pick(&[true, false, false]),
@@ -202,8 +206,10 @@ impl Case {
                 self.fence_in_front,
             )
         };
-        let input = array(channels_last(&params.input_shape()), &self.input, Pass::InputGrad);
-        let output = array(channels_last(&params.output_shape()), &self.output, Pass::Forward);
+        let input =
+            array(channels_last(&params.input_shape(), self.gaps[0]), &self.input, Pass::InputGrad);
+        let output =
+            array(channels_last(&params.output_shape(), self.gaps[1]), &self.output, Pass::Forward);
         let layout =
             if pass == Pass::WeightGrad { &self.gradient_layout } else { &self.weight_layout };
         let weight = array(layout.clone(), &self.weight, Pass::WeightGrad);

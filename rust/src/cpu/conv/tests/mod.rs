@@ -82,12 +82,53 @@ fn every_algorithm_matches_the_reference_across_blocks() {
     }
 }
 
+/// The gaps hold NaN, which must neither be read nor be replaced.
+#[test]
+fn every_algorithm_takes_pixels_with_gaps() {
+    let mut random = Random(10);
+    let ragged: Vec<_> = (0..100).map(|_| random_params(&mut random)).collect();
+    for params in ragged.into_iter().chain([
+        params([2, 1, 20, 40], [17, 21], [3, 3], [1, 1]),
+        params([2, 37, 1, 1], [9, 75], [3, 3], [2, 1]),
+        params([1, 1, 32, 70], [21, 21], [1, 1], [1, 1]),
+    ]) {
+        let mut case = Case::new(params, &mut random);
+        case.gaps = random.pick(&[[0, 1], [1, 0], [3, 16], [16, 5], [0, 70], [70, 0]]);
+        check::<f32>(&case, &mut random);
+    }
+}
+
+#[test]
+fn the_pointwise_gradient_matches_the_reference_across_its_slabs_and_parts() {
+    let (mut random, pass) = (Random(11), Pass::WeightGrad);
+    for (channels, pixels, gaps) in [
+        ([1, 1, 1, 1], 1, [0, 0]),
+        ([1, 1, 16, 7], 193, [0, 0]),
+        ([1, 1, 32, 200], 800, [0, 9]),
+        ([1, 1, 270, 50], 1201, [2, 0]),
+        ([2, 3, 17, 33], 1000, [1, 1]),
+    ] {
+        let mut case = Case::new(params(channels, [1, pixels], [1, 1], [1, 1]), &mut random);
+        case.gaps = gaps;
+        let expected = case.expected(pass);
+        for isa in isas() {
+            assert!(
+                algorithms::<f32>(&case, pass, isa, &mut random, 0).contains(&Algorithm::Pointwise)
+            );
+            let actual = case.run::<f32>(pass, isa, &|_| Algorithm::Pointwise);
+            let error = case.error(pass, &actual, &expected);
+            assert!(error <= f32::TOLERANCE, "{isa:?} is off by {error}: {:?}", case.params);
+        }
+    }
+}
+
 #[test]
 fn every_algorithm_clamps_each_of_its_results() {
     let (mut random, isa) = (Random(9), Isa::current());
-    for _ in 0..60 {
+    for index in 0..90 {
         let mut case = Case::new(random_params(&mut random), &mut random);
         case.clamp = Some([0.0, f64::INFINITY]);
+        case.gaps = [index % 2 * 3; 2];
         for pass in [Pass::Forward, Pass::InputGrad] {
             let expected: Vec<_> = case.expected(pass).iter().map(|x| x.max(0.0)).collect();
             for algorithm in algorithms::<f32>(&case, pass, isa, &mut random, 3) {
