@@ -1,0 +1,167 @@
+"""Frozen and compiled models, whose kernels run fused and tile by tile, against the plain ones."""
+
+import copy
+import hashlib
+
+import numpy as np
+import pytest
+
+import faltung as ft
+import faltung.nn.functional as F
+from faltung import _native, nn
+from hard_use.limits import is_thorough, linux, run_alone
+from support import as_array, assert_close, assert_equal, threads
+from support.networks import Network
+
+ALGORITHMS = ["auto", "direct", "auto", "gemm", "depthwise", "thin", "winograd", "toeplitz"]
+
+
+def infer(model, x):
+    with ft.no_grad():
+        return [as_array(y) for y in model(x)]
+
+
+def train(model, x, prepare=ft.compile):
+    """One step of a copy: its outputs, the input's gradient, and all else as one vector."""
+    model, x = copy.deepcopy(model).to(x.dtype).train(), x.clone().requires_grad_()
+    outputs, rng = prepare(model)(x), np.random.default_rng(0)
+    grads = [ft.tensor(rng.standard_normal(y.shape, np.float32), dtype=x.dtype) for y in outputs]
+    ft.autograd.backward(outputs, grads)
+    # The gradient of a bias before a norm is all rounding, so it has no scale of its own.
+    of_weights = [p.grad.flatten() for p in model.parameters() if p.grad is not None]
+    together = [ft.cat(of_weights)] if of_weights else []
+    return [as_array(value) for value in (*outputs, x.grad, *together, *model.buffers())]
+
+
+def check(model, x, *, is_training, algorithm="auto", thread_counts=(5,)):
+    """Compares with float64 and between threads, and returns the names of the steps."""
+    if is_training:
+        expected = train(model, x.double(), lambda plain: plain)
+    else:
+        expected, model = infer(copy.deepcopy(model).double().eval(), x.double()), model.eval()
+        model = ft.freeze(model, x)
+    run = train if is_training else infer
+    with ft.conv_algorithm(algorithm):
+        with threads(1), ft.profile() as profile:
+            actual = run(model, x)
+        for got, wanted in zip(actual, expected, strict=True):
+            assert_close(got, wanted)
+        for count in thread_counts:
+            with threads(count):
+                assert [y.tobytes() for y in run(model, x)] == [y.tobytes() for y in actual]
+    return [step.name for step in profile.steps]
+
+
+in_both_modes = pytest.mark.parametrize("is_training", [False, True], ids=["frozen", "compiled"])
+
+
+@in_both_modes
+def test_random_networks(is_training, isa):
+    count, names = 100 if is_thorough() else 12, []
+    first = count * _native.available_isas().index(isa)
+    for seed in range(first, first + count):
+        model = Network(seed, smooth=is_training, elements=40_000)
+        options = {"algorithm": ALGORITHMS[seed % 8], "thread_counts": [(2, 5, 16)[seed % 3]]}
+        names += check(model, model.example, is_training=is_training, **options)
+    assert any(name.endswith("bands") for name in names)
+
+
+class Inverted(nn.Sequential):
+    """A block of MobileNet."""
+
+    def __init__(self, channels, wide):
+        super().__init__(
+            *(nn.Conv2d(channels, wide, 1), nn.BatchNorm2d(wide), nn.SiLU()),
+            *(nn.Conv2d(wide, wide, 3, padding=1, groups=wide), nn.SiLU()),
+            nn.Conv2d(wide, channels, 1),
+        )
+
+    def forward(self, x):
+        return (x + super().forward(x),)
+
+
+# Channels, widened channels, and the shape of a batch that is cut in that way.
+CUTS = {"bands": (4, 50, (1, 161, 31)), "slices": (160, 970, (2, 7, 9))}
+
+
+def block_for(cut):
+    channels, wide, (batch, *size) = CUTS[cut]
+    return Inverted(channels, wide), ft.randn(batch, channels, *size)
+
+
+@in_both_modes
+@pytest.mark.parametrize("cut", CUTS)
+def test_large_images_are_cut_into_bands_and_large_weights_into_slices(cut, is_training):
+    names = check(*block_for(cut), is_training=is_training, thread_counts=(2, 5, 16))
+    assert any(name.endswith(cut) and "depthwise" in name for name in names), names
+
+
+@pytest.mark.parametrize("cut", CUTS)
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_a_bad_value_stays_in_its_windows(cut, bad):
+    model, x = block_for(cut)
+    frozen, middle = ft.freeze(model.eval(), x), x.shape[2] // 2
+    x[0, 1, middle, 4] = bad
+    spoilt = np.zeros(x.shape, bool)
+    spoilt[0, :, middle - 1 : middle + 2, 3:6] = True
+    assert_equal(~np.isfinite(infer(frozen, x)[0]), spoilt)
+
+
+class Branches(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem, self.left = nn.Conv2d(8, 40, 1), nn.Conv2d(17, 24, 3, padding=1)
+        self.right, self.head = nn.Conv2d(23, 23, 3, padding=1, groups=23), nn.Conv2d(47, 8, 1)
+
+    def forward(self, x):
+        left, right = F.silu(self.stem(x)).split([17, 23], 1)
+        return (self.head(ft.cat([F.silu(self.left(left)), self.right(right)], 1)),)
+
+
+def test_splitting_and_joining_channels_cost_no_copy():
+    model, x = Branches(), ft.randn(2, 40, 50, 8).movedim(-1, 1)
+    frozen, compiled = ft.freeze(model.eval(), x), ft.compile(model)
+    for fused in (frozen, compiled):
+        fused(x)
+        with ft.no_grad(), ft.profile() as profile:
+            fused(x)
+        names = " ".join(step.name for step in profile.steps)
+        assert (names.count("conv"), names.count("copy"), names.count("cat")) == (4, 0, 0), names
+    check(model, x, is_training=False)
+    check(model, x, is_training=True)
+
+
+class Switch(nn.Conv1d):
+    def forward(self, x):
+        return (super().forward(ft.where(x.sum() > 0, x, 2 * x)),)
+
+
+def test_a_large_value_may_come_from_a_single_number():
+    check(Switch(16, 16, 3), ft.randn(1, 16, 2560), is_training=False)
+
+
+def test_statistics_keep_the_spread_beside_a_large_mean():
+    x = ft.randn(4, 64, 64, 24).movedim(-1, 1) + 1e4
+    norm = nn.BatchNorm2d(24, momentum=1.0)
+    with ft.profile() as profile:
+        ft.compile(lambda x: norm(x.abs()))(x)
+    assert any("statistics" in step.name for step in profile.steps)
+    assert_close(norm.running_var, as_array(x).astype(float).var((0, 2, 3), ddof=1))
+
+
+def print_digests(count):
+    ft.manual_seed(0)
+    cases = [block_for(cut) for cut in CUTS]
+    networks = (Network(1000 + seed, smooth=False, elements=40_000) for seed in range(count))
+    for model, x in cases + [(network, network.example) for network in networks]:
+        results = train(model, x) + infer(ft.freeze(model.eval(), x), x)
+        print(hashlib.sha256(b"".join(y.tobytes() for y in results)).hexdigest(), flush=True)
+
+
+@linux
+def test_plans_between_fences_give_the_usual_bits():
+    count = 200 if is_thorough() else 5
+    usual = run_alone(print_digests, count).splitlines()
+    assert len(set(usual)) == count + len(CUTS)
+    for side in ["start", "end"]:
+        assert run_alone(print_digests, count, FALTUNG_CHECK_MEMORY=side).splitlines() == usual
