@@ -96,6 +96,11 @@ def test_large_images_are_cut_into_bands_and_large_weights_into_slices(cut, is_t
     assert any(name.endswith(cut) and "depthwise" in name for name in names), names
 
 
+def test_bands_reach_from_a_window_across_activations():
+    names = check(Inverted(8, 50), ft.randn(1, 8, 97, 83), is_training=False)
+    assert any(name.count("conv") == 3 and name.endswith("bands") for name in names), names
+
+
 @pytest.mark.parametrize("cut", CUTS)
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
 def test_a_bad_value_stays_in_its_windows(cut, bad):

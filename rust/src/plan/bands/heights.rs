@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 
 use super::stage::side_of;
 use super::window::Window;
-use crate::plan::task::{Kernel, Task};
+use crate::plan::task::{Kernel, Place, Task};
 
 /// The images that a task must take one by one.
 pub fn fixed_images(task: &Task) -> Option<usize> {
@@ -53,17 +53,15 @@ fn spread(tasks: &[Task], rows: &mut [Option<[usize; 2]>]) {
     let (mut known, all) = (SmallVec::<[(usize, usize); 16]>::new(), 0..tasks.len());
     for index in all.clone().chain(all.clone().rev()).chain(all) {
         let task = &tasks[index];
-        let mut unrepeated = task.places().enumerate().filter(|(_, place)| {
+        let unrepeated = task.places().enumerate().filter(|(_, place)| {
             task.chain().is_none() || place.distinct() == place.layout.numel()
         });
-        match rows[index] {
-            Some(own) => known.extend(unrepeated.map(|(i, place)| (place.buffer, own[side_of(i)]))),
-            None => {
-                let shared = unrepeated.find_map(|(_, place)| {
-                    known.iter().find(|(buffer, _)| *buffer == place.buffer)
-                });
-                rows[index] = shared.map(|&(_, count)| [count; 2]);
-            }
+        rows[index] = rows[index].or_else(|| {
+            let find = |(_, place): (_, &Place)| known.iter().find(|x| x.0 == place.buffer);
+            unrepeated.clone().find_map(find).map(|&(_, count)| [count; 2])
+        });
+        if let Some(own) = rows[index] {
+            known.extend(unrepeated.map(|(i, place)| (place.buffer, own[side_of(i)])));
         }
     }
 }
