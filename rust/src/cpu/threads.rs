@@ -273,6 +273,9 @@ impl Pool {
             // A thread that gets its stack and then no memory at all aborts the process.
             let workers = Some(room_for(wanted, STACK + 2 * ARENA)).filter(|&count| count > 0)?;
             let builder = rayon::ThreadPoolBuilder::new().num_threads(workers).stack_size(STACK);
+            // Its scratch memory is there from the start, and not a late step in a long run.
+            let builder =
+                builder.start_handler(|_| _ = Scratch::<u8>::new(1).map(|mut all| all.fill(0)));
             *pool = Some(Arc::new(Self {
                 wanted,
                 workers: builder.thread_name(|index| format!("faltung-{index}")).build().ok()?,

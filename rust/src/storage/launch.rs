@@ -126,7 +126,8 @@ fn with_locks(op: &str, widen: Widen, listed: &Uses, body: &mut Body) -> Result<
     uses.sort_unstable_by_key(|&(array, written)| (Arc::as_ptr(array.storage()), !written));
     uses.dedup_by_key(|(array, _)| Arc::as_ptr(array.storage()));
     super::usage::note_launch(&uses);
-    uses.iter().try_for_each(|(array, written)| array.storage().settle(*written))?;
+    // Not in the order of addresses, since what is asked for first decides the plan, and so the bits.
+    listed.iter().try_for_each(|(array, written)| array.storage().settle(*written))?;
     let (mut reading, mut writing) = (SmallVec::<[_; 8]>::new(), SmallVec::<[_; 8]>::new());
     for &(array, written) in &uses {
         let storage = array.storage();

@@ -56,7 +56,7 @@ const TINY: f64 = 2500.0;
 const SMALL: f64 = 50e3;
 
 /// The most choices that a thread remembers.
-const REMEMBERED: usize = 2000;
+const REMEMBERED: usize = 850;
 
 /// All that a choice depends on. The flag says whether the images have gaps.
 type Question = (ParamsConv2D, Pass, Machine, bool);

@@ -133,8 +133,8 @@ impl Captured {
             }
             let end = (step..plan.len()).find(|&next| plan.opaque(next).is_some());
             let end = end.unwrap_or(plan.len());
-            // SAFETY: the inputs are locked, constants never change, and the rest is this run's.
             while_reading(&given, || {
+                // SAFETY: the inputs are locked, constants never change, and the rest is this run's.
                 (step..end).try_for_each(|step| unsafe { plan.run(step, &run.addresses) })
             })?;
             step = end;

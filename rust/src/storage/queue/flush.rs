@@ -79,8 +79,8 @@ fn execute(plan: &Plan, storages: &[Option<&Arc<Storage>>]) -> Result<()> {
     }
     let arena = Block::new(plan.arena_bytes)?;
     plan.place(arena.address() as usize, &mut addresses);
-    // SAFETY: what is given is locked, and nobody else knows the rest yet.
     while_reading(&given, || {
+        // SAFETY: what is given is locked, and nobody else knows the rest yet.
         (0..plan.len()).try_for_each(|step| unsafe { plan.run(step, &addresses) })
     })?;
     for (storage, block) in results {
