@@ -41,18 +41,20 @@ fn power_of_two(exponent: i32) -> f32 {
     f32::from_bits((exponent.wrapping_add(127) << 23) as u32)
 }
 
-/// The integer `n` nearest to `x / ln(2)`, as a float and as an integer.
+/// The integer to which `ROUNDER` was added, as a float and as an integer.
 #[inline(always)]
-fn doublings(x: f32) -> (f32, i32) {
-    let shifted = x.mul_add(LOG2_E, ROUNDER);
+fn whole(shifted: f32) -> (f32, i32) {
     (shifted - ROUNDER, shifted.to_bits().wrapping_sub(ROUNDER.to_bits()) as i32)
 }
 
-/// `exp(r)` for `|r|` up to `ln(2) / 2`: a minimax fit, good to 2 units in the last place.
+/// The integer nearest to `x / ln(2)`.
 #[inline(always)]
-fn rough_exp(r: f32) -> f32 {
-    polynomial(r, [1.0, 0.9999997, 0.4999915, 0.16667637, 0.041897975, 0.008290307])
+fn doublings(x: f32) -> (f32, i32) {
+    whole(x.mul_add(LOG2_E, ROUNDER))
 }
+
+/// `exp(r)` for `|r|` up to `ln(2) / 2`: a minimax fit, good to 2 units in the last place.
+const ROUGH_EXP: [f32; 6] = [1.0, 0.9999997, 0.4999915, 0.16667637, 0.041897975, 0.008290307];
 
 /// `n` and `p` such that `exp(x) = 2^n * (1 + p)`.
 #[inline(always)]
@@ -96,7 +98,7 @@ pub fn sigmoid(x: f32) -> f32 {
     const SHRINK: i32 = -64;
     let x = at_most(at_least(x, -105.0), 20.0);
     let (n, exponent) = doublings(-x);
-    let growth = rough_exp(n.mul_add(-std::f32::consts::LN_2, -x));
+    let growth = polynomial(n.mul_add(-std::f32::consts::LN_2, -x), ROUGH_EXP);
     let one = power_of_two(SHRINK);
     one / growth.mul_add(power_of_two(exponent.wrapping_add(SHRINK)), one)
 }
@@ -149,40 +151,37 @@ pub fn log10(x: f32) -> f32 {
     log_edges(x, (f64::from(n) * LOG10_2 + f64::from(l) * LOG10_E) as f32)
 }
 
-/// `factor * exp(-x² / 2)`. The square is never rounded, since `exp` would magnify that.
+/// A result can be subnormal, which a power of two on its own cannot. So that is raised by this many
+/// doublings, and the factor beside it is lowered.
+const LIFT: i32 = 64;
+/// Beyond it, the density and the tail are 0.
+const FARTHEST: f32 = 15.0;
+
+/// `2^LIFT * factor * exp(-x² / 2)`. The square is never rounded, since `exp` would magnify that.
 #[inline(always)]
 fn gaussian(x: f32, factor: f32) -> f32 {
-    // A result can be subnormal, which a power of two on its own cannot.
-    const LIFT: i32 = 64;
-    let x = at_most(x.abs(), 15.0);
-    let (n, exponent) = doublings(-0.5 * x * x);
-    let r = n.mul_add(-LN_2[1], (-0.5 * x).mul_add(x, n * -LN_2[0]));
-    rough_exp(r) * power_of_two(exponent.wrapping_add(LIFT)) * factor * power_of_two(-LIFT)
+    let (n, exponent) = whole((x * x).mul_add(-0.5 * LOG2_E, ROUNDER));
+    // This is `-2r`, for which the coefficients are scaled.
+    let rest = n.mul_add(2.0 * LN_2[1], x.mul_add(x, n * (2.0 * LN_2[0])));
+    let [a, b, c, d, e, f] = ROUGH_EXP;
+    let fit = [a, b / -2.0, c / 4.0, d / -8.0, e / 16.0, f / -32.0];
+    polynomial(rest, fit) * (power_of_two(exponent.wrapping_add(LIFT)) * factor)
 }
 
 /// The chance that a standard normal exceeds `|x|`.
 #[inline(always)]
 fn normal_tail(x: f32) -> f32 {
-    // A least-squares fit of the tail over `t * exp(-x² / 2)`, for `|x|` up to 15.
-    const FIT: [f32; 10] = [
-        0.099_744_06,
-        0.099_564_83,
-        0.094_932_68,
-        0.074_649_77,
-        0.079_166_22,
-        0.026_382_929,
-        0.012_295_804,
-        0.063_560_046,
-        -0.067_783_095,
-        0.017_486_757,
-    ];
-    let t = 4.0 / (4.0 + x.abs());
-    gaussian(x, t * polynomial(t, FIT))
+    // A minimax fit of the tail over `exp(-x² / 2)`. The three polynomials do not wait for each other.
+    const ABOVE: [f32; 5] = [0.5, 0.438_578_8, 0.183_418_94, 0.040_687_44, 0.004_122_03];
+    const BELOW: [f32; 6] =
+        [1.0, 1.675_042_5, 1.203_324_3, 0.469_948_83, 0.101_994_54, 0.010_332_283];
+    let (x, [a, b, c, d, e], low) = (at_most(x.abs(), FARTHEST), ABOVE, power_of_two(-LIFT));
+    gaussian(x, polynomial(x, [a * low, b * low, c * low, d * low, e * low]) / polynomial(x, BELOW))
 }
 
 #[inline(always)]
 pub fn normal_pdf(x: f32) -> f32 {
-    gaussian(x, 0.398_942_3)
+    gaussian(at_most(x.abs(), FARTHEST), 0.398_942_3 * power_of_two(-LIFT))
 }
 
 #[inline(always)]

@@ -115,6 +115,8 @@ pub fn plans(
             let weights = weights + 2.0 * enlarged;
             let (products, points) = (batch * y.products * x.products, batch * y.points * x.points);
             let images = images + tiles * pieces * 100.0;
+            // Beside wide vectors, the bookkeeping of a sweep weighs less.
+            let images = if machine.lanes >= 16 { 0.8 * images } else { images };
             // A transform along one axis does too little to hide the reads of a long signal.
             let images = if machine.keeps_weights && y.is_plain { 2.0 * images } else { images };
             let mut offer =
