@@ -1,4 +1,4 @@
-"""Sampling at the positions of a grid."""
+"""Sampling at the positions of a grid, and unpooling."""
 
 import numpy as np
 import pytest
@@ -39,3 +39,10 @@ def test_an_affine_grid_can_mirror_an_image(mode, align_corners, device):
 def test_an_infinite_pixel_stays_out_of_the_zero_padding():
     image = ft.full((1, 1, 2, 2), ft.inf)
     assert F.grid_sample(image, ft.full((1, 1, 1, 2), 5.0)).item() == 0
+
+
+def test_each_window_that_shares_a_maximum_gets_its_gradient_from_unpooling(device):
+    maxima = ft.tensor([[5, 5, -ft.inf]], device=device, requires_grad=True)
+    y = F.max_unpool1d(maxima, ft.tensor([[1, 1, 3]], device=device), 2, 1)
+    (y[:, :3] * 2).sum().backward()
+    assert (y.tolist(), maxima.grad.tolist()) == ([[0, 5, 0, -ft.inf]], [[2, 2, 0]])

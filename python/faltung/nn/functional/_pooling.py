@@ -140,7 +140,12 @@ def max_unpool(
                 f"{op}: output_size {tuple(output_size)} is not within a stride of {usual}"
             )
     zeros = input.new_zeros(*input.shape[:-rank], math.prod(sizes))
-    return zeros.scatter(-1, indices.flatten(-rank), input.flatten(-rank)).unflatten(-1, sizes)
+    places, values = indices.flatten(-rank), input.flatten(-rank)
+    output = zeros.scatter(-1, places, values.detach())
+    if values.requires_grad:
+        # Windows that overlap can share a maximum. PyTorch gives each of them its whole gradient.
+        output = output.scatter_add(-1, places, (values - values.detach()).nan_to_num())
+    return output.unflatten(-1, sizes)
 
 
 def max_unpool1d(
