@@ -172,6 +172,12 @@ LAYERS = {
         block=block(),
         layer=nn.TransformerEncoderLayer(4, 2, 8, 0, batch_first=True),
     ),
+    "a cell": lambda: Net(lambda net, x: net.cell(x.mean(2)), cell=nn.LSTMCell(2, 3)),
+    "unpooling": lambda: net(
+        lambda net, x: F.max_unpool1d(*F.max_pool1d(net.block(x), 3, 1, return_indices=True), 3, 1)
+    ),
+    "places of maxima": lambda: net(lambda net, x: F.adaptive_max_pool2d(net.block(x), 2, True)),
+    "RMS norm": lambda: net(lambda net, x: torch.rms_norm(net.block(x).mT, (4,))),
     "a compiled part": lambda: nn.Sequential(compiled(block())),
     "a scripted function": lambda: net(
         lambda net, x: net.f(net.block(x)), f=torch.jit.script(snake)
@@ -182,6 +188,11 @@ LAYERS = {
 @pytest.mark.parametrize("make", LAYERS.values(), ids=LAYERS)
 def test_layers(make):
     check_converted(make(), signals(), signals(3, 20))
+
+
+def test_a_cell_keeps_its_settings():
+    model = Net(lambda net, x: net.cell(x.mean(2)), cell=nn.GRUCell(2, 3, bias=False))
+    assert repr(ft.from_torch(model, signals()).cell) == "GRUCell(2, 3, bias=False)"
 
 
 @pytest.mark.parametrize("length", [None, 30, 64])

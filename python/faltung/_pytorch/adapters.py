@@ -1,6 +1,7 @@
 """PyTorch's ops that faltung has under other names or with other arguments."""
 
 import functools
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -69,6 +70,17 @@ def _log_softmax(
     input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: Any = None
 ) -> Any:
     return F.log_softmax(input, dim, dtype=dtype)
+
+
+def _with_indices(pool: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    given = inspect.signature(pool).bind(*args, **kwargs).arguments
+    return pool(**given | {"return_indices": True})
+
+
+ADAPTERS.update(
+    (f"torch.nn.functional.{pool.__name__}_with_indices", functools.partial(_with_indices, pool))
+    for pool in (F.max_pool1d, F.max_pool2d, F.adaptive_max_pool1d, F.adaptive_max_pool2d)
+)
 
 
 @_adapts("torch.rsub")

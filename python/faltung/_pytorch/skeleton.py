@@ -110,7 +110,7 @@ def _settings_of(module: torch.nn.Module) -> dict[str, Any] | None:
         if is_named and hasattr(module, setting):
             value = getattr(module, setting)
             if setting == "bias":
-                settings[setting] = value is not None
+                settings[setting] = value is not None and value is not False
             elif torch.is_tensor(value):
                 return None
             else:
