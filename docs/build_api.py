@@ -36,7 +36,7 @@ def public_modules(package: ModuleType) -> Iterator[ModuleType]:
 
 
 def exports(module: ModuleType) -> dict[str, Any]:
-    names = getattr(module, "__all__", None) or [n for n in dir(module) if not n.startswith("_")]
+    names = getattr(module, "__all__", [n for n in dir(module) if not n.startswith("_")])
     found = {name: getattr(module, name) for name in sorted(names, key=lambda n: (n.lower(), n))}
     return {name: member for name, member in found.items() if not inspect.ismodule(member)}
 

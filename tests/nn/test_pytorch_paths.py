@@ -1,7 +1,7 @@
 """What model files that were written for PyTorch import."""
 
 from faltung.nn.modules.conv import _ConvNd
-from faltung.nn.modules.utils import _pair
+from faltung.nn.modules.utils import _ntuple, _pair
 
 import faltung as ft
 from faltung import nn
@@ -12,7 +12,8 @@ def test_the_longer_paths_lead_to_the_same_layers():
     assert nn.modules.module.Module is nn.Module
     assert isinstance(nn.ConvTranspose1d(1, 1, 1), _ConvNd)
     assert not isinstance(nn.InstanceNorm1d(1), nn.modules.batchnorm._BatchNorm)
-    assert (_pair(3), _pair([1, 2])) == ((3, 3), (1, 2))
+    assert nn.modules.normalization.LocalResponseNorm is nn.LocalResponseNorm
+    assert (_pair(3), _pair(range(1, 3)), _ntuple(4)(0)) == ((3, 3), (1, 2), (0, 0, 0, 0))
 
 
 def test_torchscript_decorators_change_nothing():

@@ -60,6 +60,20 @@ def test_a_packed_batch_gives_what_each_sequence_gives_alone(device):
         assert_close(state, layer(x)[1])
 
 
+def test_a_packed_batch_moves_with_its_order(device):
+    packed = rnn.pack_sequence([ft.ones(1), ft.zeros(2)], enforce_sorted=False).to(device).cpu()
+    assert [x.tolist() for x in packed] == [[0, 1, 0], [2, 1], [1, 0], [1, 0]]
+    assert {x.device.type for x in packed} == {"cpu"}
+
+
+def test_the_weights_are_listed_by_layer_and_direction():
+    layer = nn.LSTM(3, 4, 2, bias=False, bidirectional=True, proj_size=2)
+    own = [*map(id, layer.parameters())]
+    assert [[*map(id, unit)] for unit in layer.all_weights] == [
+        own[i : i + 3] for i in (0, 3, 6, 9)
+    ]
+
+
 def test_a_state_of_the_wrong_shape_is_not_broadcast():
     with pytest.raises(ValueError, match=r"states of the shapes \[\(1, 2, 4\)\]"):
         nn.GRU(3, 4)(ft.ones(5, 2, 3), ft.ones(1, 1, 4))

@@ -150,3 +150,13 @@ def test_spectral_norm_brings_the_largest_singular_value_to_one(owner, tmp_path)
     ft.save(layer, tmp_path / "layer")
     for other in ft.load(tmp_path / "layer"), ft.freeze(layer, x):
         assert_close(other(x), layer(x))
+
+
+@pytest.mark.parametrize("leave_parametrized", [False, True])
+def test_removing_spectral_norm_keeps_the_parameter(leave_parametrized):
+    layer = nn.Linear(3, 2)
+    weight, before = layer.weight, layer.weight.detach().clone()
+    normalised = parametrizations.spectral_norm(layer).eval().weight.detach()
+    parametrize.remove_parametrizations(layer, "weight", leave_parametrized)
+    assert layer.weight is weight
+    assert_equal(weight, normalised if leave_parametrized else before)

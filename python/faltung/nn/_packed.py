@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple, Self
 
 from faltung._core.tensor import Tensor
+from faltung._core.types import DeviceLike
 
 
 class PackedSequence(NamedTuple):
@@ -25,6 +26,14 @@ class PackedSequence(NamedTuple):
         data = self.data.to(*args, **kwargs)
         indices = (None if order is None else order.to(data.device) for order in self[2:])
         return type(self)(data, self.batch_sizes, *indices)
+
+    def cpu(self) -> Self:
+        """With its data on the CPU."""
+        return self.to("cpu")
+
+    def cuda(self, device: DeviceLike | None = None) -> Self:
+        """With its data on a GPU."""
+        return self._replace(data=(data := self.data.cuda(device))).to(data.device)
 
 
 def in_sorted_order(batch: Tensor, dim: int, packed: PackedSequence) -> Tensor:

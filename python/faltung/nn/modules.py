@@ -5,6 +5,7 @@ and `_WeightedLoss` are here too. Those of convolutions serve `isinstance` alone
 """
 
 import sys
+from collections.abc import Iterable
 from types import ModuleType
 from typing import Any
 
@@ -15,6 +16,7 @@ from faltung.nn._layers import (
     attention,
     containers,
     conv,
+    deepnet,
     dropout,
     linear,
     losses,
@@ -43,12 +45,13 @@ def _layers(*sources: ModuleType) -> dict[str, Any]:
 
 def _tuple_of(count: int) -> Any:
     def repeated(value: Ints) -> tuple[Any, ...]:
-        return tuple(value) if isinstance(value, list | tuple) else (value,) * count
+        return tuple(value) if isinstance(value, Iterable) else (value,) * count
 
     return repeated
 
 
 _NORMS = _layers(normalization) | {
+    "LocalResponseNorm": deepnet.LocalResponseNorm,
     "_BatchNorm": normalization._BatchNorm,
     "_InstanceNorm": normalization._InstanceNorm,
     "_NormBase": normalization._RunningNorm,
@@ -64,7 +67,13 @@ _PARTS = {
     "pooling": _layers(pooling),
     "rnn": _layers(recurrent),
     "transformer": _layers(transformer),
-    "utils": {"_single": _tuple_of(1), "_pair": _tuple_of(2), "_triple": _tuple_of(3)},
+    "utils": {
+        "_single": _tuple_of(1),
+        "_pair": _tuple_of(2),
+        "_triple": _tuple_of(3),
+        "_quadruple": _tuple_of(4),
+        "_ntuple": _tuple_of,
+    },
     **dict.fromkeys(["batchnorm", "distance", "instancenorm", "normalization"], _NORMS),
     **dict.fromkeys(["linear", "sparse"], _layers(linear, shaping)),
     **dict.fromkeys(
@@ -73,8 +82,7 @@ _PARTS = {
 }
 
 for _name, _members in _PARTS.items():
-    _part = globals()[_name] = sys.modules[f"{__name__}.{_name}"] = ModuleType(
-        f"{__name__}.{_name}"
-    )
+    _part = ModuleType(f"{__name__}.{_name}")
+    globals()[_name] = sys.modules[_part.__name__] = _part
     vars(_part).update(_members)
     globals().update({name: layer for name, layer in _members.items() if name[0] != "_"})

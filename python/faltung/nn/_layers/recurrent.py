@@ -122,6 +122,12 @@ class RNNBase(_Recurrent):
         directions = ["", "_reverse"] if self.bidirectional else [""]
         return [[f"_l{layer}{way}" for way in directions] for layer in range(self.num_layers)]
 
+    @property
+    def all_weights(self) -> list[list[Tensor]]:
+        """The parameters of each layer and direction."""
+        units = (self._weights(suffix) for layer in self._suffixes() for suffix in layer)
+        return [[weight for weight in unit if weight is not None] for unit in units]
+
     def flatten_parameters(self) -> None:
         """Does nothing, since no kernel needs the weights in one block."""
 
@@ -135,20 +141,17 @@ class RNNBase(_Recurrent):
         if isinstance(input, PackedSequence):
             counts = input.batch_sizes.tolist()
             first = self._states(input.data, hx, (units, counts[0]))
-            data, *last = self._recur(
-                input.data, counts, [in_sorted_order(s, 1, input) for s in first]
-            )
-            return input._replace(data=data), self._joined(
-                [in_given_order(s, 1, input) for s in last]
-            )
+            first = [in_sorted_order(state, 1, input) for state in first]
+            data, *last = self._recur(input.data, counts, first)
+            last = [in_given_order(state, 1, input) for state in last]
+            return input._replace(data=data), self._joined(last)
         if len(shape_of(type(self).__name__, input, 2, 3)) == 2:
             first = [state.unsqueeze(1) for state in self._states(input, hx, (units,))]
             output, *last = (x.squeeze(1) for x in self._recur(input.unsqueeze(1), None, first))
             return output, self._joined(last)
         sequence = input.transpose(0, 1) if self.batch_first else input
-        output, *last = self._recur(
-            sequence, None, self._states(input, hx, (units, sequence.size(1)))
-        )
+        first = self._states(input, hx, (units, sequence.size(1)))
+        output, *last = self._recur(sequence, None, first)
         return output.transpose(0, 1) if self.batch_first else output, self._joined(last)
 
     def _recur(

@@ -133,7 +133,9 @@ def pixel_unshuffle(input: Tensor, downscale_factor: int) -> Tensor:
 def channel_shuffle(input: Tensor, groups: int) -> Tensor:
     """Interleaves `groups` equal runs of the channels of `(N, C, ...)`."""
     shape, count = shape_of("channel_shuffle", input), whole("channel_shuffle", "groups", groups, 1)
-    if len(shape) < 3 or shape[1] % count:
+    if len(shape) < 3:
+        raise ValueError(f"channel_shuffle: expected at least 3 dimensions, but got shape {shape}")
+    if shape[1] % count:
         raise ValueError(f"channel_shuffle: the channels of {shape} do not form {count} groups")
     runs = input.unflatten(1, (count, input.size(1) // count)).transpose(1, 2).flatten(1, 2)
     return runs.clone() if runs._storage_id == input._storage_id else runs

@@ -48,6 +48,7 @@ def spectral_norm(
 
     The weight counts as a matrix with a row for each slice along `dim`, by default each output. In
     training, each use moves the estimates `weight_u` and `weight_v` of the singular vectors.
+    Writing to `weight` changes nothing from then on, so initialise it first, or `weight_orig`.
     """
     return apply_spectral_norm(module, name, n_power_iterations, eps, dim, is_nested=False)
 

@@ -17,7 +17,9 @@ def remove_parametrizations(module: M, tensor_name: str, leave_parametrized: boo
     if module._spectral_norm is not None and is_parametrized(module, tensor_name):
         original = module.parametrizations.weight.original
         remove_spectral_norm(module)
-        module.weight = module.weight if leave_parametrized else original
+        if leave_parametrized:
+            original.detach().copy_(module.weight.detach())
+        module.weight = original  # An optimiser may hold it.
         return module
     if not leave_parametrized:
         raise ValueError("remove_parametrizations: a normalised weight has no single original")

@@ -93,9 +93,8 @@ def pad_packed_sequence(
     padded[_places(counts, batch).to(data.device)] = data
     padded = in_given_order(padded.unflatten(0, (steps, batch)), 1, sequence)
     lengths = (_ops.arange(batch) < counts.unsqueeze(1)).sum(0).to(data.device)
-    return padded.transpose(0, 1) if batch_first else padded, in_given_order(
-        lengths, 0, sequence
-    ).cpu()
+    lengths = in_given_order(lengths, 0, sequence).cpu()
+    return padded.transpose(0, 1) if batch_first else padded, lengths
 
 
 def pack_sequence(sequences: Sequence[Tensor], enforce_sorted: bool = True) -> PackedSequence:
