@@ -9,7 +9,7 @@ from chart import ceilings, draw
 
 LABELS = (
     "frozen, beside the faster of ONNX Runtime and OpenVINO",
-    "compiled training step, beside PyTorch",
+    "compiled training step, beside eager PyTorch",
 )
 
 
@@ -32,10 +32,11 @@ def main() -> None:
     for name in runs[0] | runs[1]:
         cells = [
             f"{run[name]['ours'] * 1e3:.1f} | {ratio[name]:.2f} | {limit[name]:.1f}"
-            for run, ratio, limit in zip(runs, ratios, limits, strict=True)
             if name in run
+            else "| |"
+            for run, ratio, limit in zip(runs, ratios, limits, strict=True)
         ]
-        print(f"| `{name}` | {' | '.join(cells)} |{' | | |' * (2 - len(cells))}")
+        print(f"| `{name}` | {' | '.join(cells)} |")
     means = (statistics.geometric_mean(ratio.values()) for ratio in ratios)
     print("| **Geometric mean** | | **{:.2f}** | | | **{:.2f}** | |".format(*means))
     draw(dict(zip(LABELS, ratios, strict=True)), "The peer's time over faltung's", args.chart)

@@ -4,6 +4,7 @@ Run it in a Python that has faltung, PyTorch and the models' packages. Each meas
 process, and counts all but the imports: the weights, their gradients and the momentum too.
 """
 
+import argparse
 import importlib
 import re
 import resource
@@ -46,7 +47,8 @@ def measure(
 
 
 def main() -> None:
-    options = harness.parser(__doc__)
+    options = argparse.ArgumentParser(description=__doc__)
+    options.add_argument("only", nargs="*", help="run the models whose names contain any of these")
     options.add_argument("--shape", type=int, nargs=4, default=(16, 3, 224, 224))
     args = options.parse_args()
     with (

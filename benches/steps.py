@@ -60,8 +60,11 @@ def training_step(source: Model, is_compiled: bool, lib: Library) -> Work:
 
 def flops(source: Model) -> int:
     """Of the convolutions and matrix products: three times those of the forward pass."""
-    torch, counting = map(importlib.import_module, ["torch", "torch.utils.flop_counter"])
-    with counting.FlopCounterMode(display=False) as counter:
+    names = "torch", "torch.nn.attention", "torch.utils.flop_counter"
+    torch, attention, counting = map(importlib.import_module, names)
+    # The counter does not see into the fused attention of the CPU.
+    plainly = attention.sdpa_kernel(attention.SDPBackend.MATH)
+    with plainly, counting.FlopCounterMode(display=False) as counter:
         source.build()(torch.zeros(source.shape))
     return 3 * int(counter.get_total_flops())
 

@@ -190,6 +190,9 @@ _GIVEN = {
     "nn.MultiheadAttention": dict.fromkeys(["query", "key", "value"], "floats(4, 4, 4)"),
     "nn.TransformerEncoderLayer": {"dim_feedforward": "4"},
     "nn.utils.fuse_conv_bn_eval|nn.utils.fuse_linear_bn_eval": {"bn": "nn.BatchNorm1d(4).eval()"},
+    "nn.utils.fuse_conv_bn_weights|nn.utils.fuse_linear_bn_weights": dict.fromkeys(
+        ["bn_rm", "bn_rv", "bn_w", "bn_b"], "floats(4)"
+    ),
     "nn.utils.fuse_conv_bn_eval": {"conv": "nn.Conv1d(4, 4, 3).eval()"},
     "nn.utils.fuse_linear_bn_eval": {"linear": "nn.Linear(4, 4).eval()"},
     "nn.utils.remove_spectral_norm": {"module": "nn.utils.spectral_norm(nn.Conv1d(4, 4, 3))"},

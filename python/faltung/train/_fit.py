@@ -174,7 +174,8 @@ def _step(gauge: Gauge, optimizer: Optimizer, max_grad_norm: float | None, *batc
 
 def _outgrows_caches(model: Module, inputs: Sequence[Any]) -> bool:
     """Whether a step gains from `compile`, judging by the first convolution without its stride."""
-    weight = next((parameter for parameter in model.parameters() if parameter.ndim > 2), None)
+    weights = (x for name, x in model.named_parameters() if x.ndim > 2 and "weight" in name)
+    weight = next(weights, None)
     if weight is None or weight.device.type != "cpu":
         return False
     positions = (x.numel() // max(x._shape[1], 1) for x in tensors_in(list(inputs)) if x.ndim > 1)

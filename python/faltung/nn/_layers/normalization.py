@@ -248,10 +248,9 @@ class LayerNorm(_Norm):
         )
 
 
-class RMSNorm(Layer):
+class RMSNorm(Module):
     """Divides by the root of the mean square over the last dimensions, and scales the result."""
 
-    _shown = ("normalized_shape", "eps", "elementwise_affine")
     weight: Parameter | None
 
     def __init__(
@@ -276,6 +275,10 @@ class RMSNorm(Layer):
 
     def forward(self, input: Tensor) -> Tensor:
         return F.rms_norm(input, self.normalized_shape, self.weight, self.eps)
+
+    def extra_repr(self) -> str:
+        affine = f"elementwise_affine={self.elementwise_affine}"
+        return f"{self.normalized_shape}, eps={self.eps}, {affine}"
 
 
 class CosineSimilarity(Layer):
