@@ -130,7 +130,7 @@ class _Reader:
         self._storages[key] = _Storage(element, values, count)
         return self._storages[key]
 
-    def _resolver(self, prepare: Callable[[str, _Storage], None]) -> Callable[[Any], Any]:
+    def _resolver(self, prepare: Callable[[str, _Storage], object]) -> Callable[[Any], Any]:
         """Turns the pickle's references into vectors, and has each new one prepared."""
 
         def resolve(reference: Any) -> Tensor | Record:

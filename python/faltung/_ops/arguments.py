@@ -31,9 +31,13 @@ def public_op(op: Op) -> Op:
         try:
             return _call_with_keywords(op, args, kwargs) if kwargs else op(*args)
         except AttributeError as error:
-            if not _lacks_tensor_attribute(error, [*args, *kwargs.values()]):
+            arguments = [*args, *kwargs.values()]
+            if _lacks_tensor_attribute(error, arguments):
+                got = type(error.obj).__name__
+            elif any(isinstance(value, np.ndarray) for value in arguments):
+                got = "ndarray"  # It has enough of a tensor's attributes to fail further on.
+            else:
                 raise
-            got = type(error.obj).__name__
             raise TypeError(f"{op.__name__}: expected a tensor, but got {got}") from error
         except OverflowError as error:
             raise ValueError(f"{op.__name__}: an argument is too large ({error})") from error

@@ -4,6 +4,7 @@ import math
 
 from faltung import _native, _ops
 from faltung._core.precision import lowered, rounded_once
+from faltung._core.sizes import maximum
 from faltung._core.tensor import Tensor
 from faltung.nn.functional._activations import softmax
 from faltung.nn.functional._dropout import dropout
@@ -39,7 +40,7 @@ def scaled_dot_product_attention(
         attn_mask = rows.unsqueeze(1) >= columns
     if enable_gqa:
         key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
-    scale = query.shape[-1] ** -0.5 if scale is None else scale
+    scale = maximum(query.shape[-1], 1) ** -0.5 if scale is None else scale
     return _attend(lowered(query), lowered(key), lowered(value), attn_mask, dropout_p, scale)
 
 
