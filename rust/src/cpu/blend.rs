@@ -1,5 +1,6 @@
 //! Weighted sums of rows and of columns, which resize and pad images.
 
+use std::iter::zip;
 use std::ops::Range;
 
 use super::Cpu;
@@ -39,18 +40,18 @@ impl<'a, T: Real> Table<'a, T> {
             0 => sums.fill(T::ZERO),
             count if count % 2 == 1 => {
                 let (a, u) = tap(taps.start);
-                (0..len).for_each(|i| sums[i] = a[i] * u);
+                zip(&mut *sums, a).for_each(|(sum, &a)| *sum = a * u);
                 taps.start += 1;
             }
             _ => {
                 let ((a, u), (b, v)) = (tap(taps.start), tap(taps.start + 1));
-                (0..len).for_each(|i| sums[i] = a[i] * u + b[i] * v);
+                zip(&mut *sums, zip(a, b)).for_each(|(sum, (&a, &b))| *sum = a * u + b * v);
                 taps.start += 2;
             }
         }
         for first in taps.step_by(2) {
             let ((a, u), (b, v)) = (tap(first), tap(first + 1));
-            (0..len).for_each(|i| sums[i] = sums[i] + (a[i] * u + b[i] * v));
+            zip(&mut *sums, zip(a, b)).for_each(|(sum, (&a, &b))| *sum = *sum + (a * u + b * v));
         }
     }
 
