@@ -1,5 +1,7 @@
 //! Group normalisation of samples with one position, as in layer norm: each group is one row.
 
+use std::iter::zip;
+
 use super::group::Groups;
 use super::rows::{PARTS, SHORT_SUM};
 use crate::base::Result;
@@ -38,14 +40,14 @@ pub fn normalize<T: Real>(
             }
             for (row, y) in output.chunks_exact_mut(len).enumerate() {
                 let (x, center) = (&x[row * len..][..len], means[row]);
-                (0..len).for_each(|i| y[i] = x[i] - center);
+                zip(&mut *y, x).for_each(|(y, &x)| *y = x - center);
                 let variance = mean::<fold::SumSquares, T>(y);
                 inv_stds[row] = T::from_f64(1.0 / (variance + eps).sqrt());
             }
             let mut first = task * rows % call.groups * len;
             for (y, &scale) in output.chunks_exact_mut(len).zip(inv_stds.iter()) {
                 let (weight, bias) = (&call.weight[first..][..len], &bias[first..][..len]);
-                (0..len).for_each(|i| y[i] = y[i] * scale * weight[i] + bias[i]);
+                zip(y, zip(weight, bias)).for_each(|(y, (&w, &b))| *y = *y * scale * w + b);
                 first = if first + len == call.channels() { 0 } else { first + len };
             }
         });
