@@ -200,10 +200,8 @@ class _Reader:
             raise BadFile("it is corrupt: it starts like a file of PyTorch, of no known version")
         self._load(source)  # a description of the machine; the data is little-endian on any
         # The first reading converts values that are yet to come, and must not stumble over them.
-        start, resolve = (
-            self._file.tell(),
-            self._resolver(lambda _, storage: storage.values.zero_()),
-        )
+        resolve = self._resolver(lambda _, storage: storage.values.zero_())
+        start = self._file.tell()
         self._load(source, resolve)
         keys = self._load(source)
         if not all(isinstance(key, str) for key in keys) or sorted(keys) != sorted(self._storages):

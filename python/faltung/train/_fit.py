@@ -148,7 +148,8 @@ def _train(
 ) -> dict[str, float]:
     """One epoch. Returns the means of the loss and the metrics."""
     meter = Meter(gauge.model)
-    step: Callable[..., Reading] = partial(_step, gauge, run.optimizer, max_grad_norm)
+    width = _first_width(gauge.model)
+    step: Callable[..., Reading] = partial(_step, gauge, run.optimizer, max_grad_norm, width)
     if meter.device.type == "cuda" and run.team.size == 1 and _native.cuda_experimental():
         # One graph, for one epoch: other shapes and the validation get its memory.
         step = Graphed(step, capacity=1, cautious=True)
@@ -161,9 +162,11 @@ def _train(
     return meter.result("fit", run.team)
 
 
-def _step(gauge: Gauge, optimizer: Optimizer, max_grad_norm: float | None, *batch: Any) -> Reading:
+def _step(
+    gauge: Gauge, optimizer: Optimizer, max_grad_norm: float | None, width: int, *batch: Any
+) -> Reading:
     optimizer.zero_grad()
-    with queueing() if _outgrows_caches(gauge.model, batch[:-1]) else nullcontext():
+    with queueing() if _outgrows_caches(width, batch[:-1]) else nullcontext():
         values, shares = gauge.read(*batch)
     values["loss"].backward()
     if max_grad_norm is not None:
@@ -172,14 +175,17 @@ def _step(gauge: Gauge, optimizer: Optimizer, max_grad_norm: float | None, *batc
     return values, shares
 
 
-def _outgrows_caches(model: Module, inputs: Sequence[Any]) -> bool:
-    """Whether a step gains from `compile`, judging by the first convolution without its stride."""
+def _first_width(model: Module) -> int:
+    """The channels of the first convolution, or 0 if there is none on the CPU."""
     weights = (x for name, x in model.named_parameters() if x.ndim > 2 and "weight" in name)
     weight = next(weights, None)
-    if weight is None or weight.device.type != "cpu":
-        return False
+    return weight._shape[0] if weight is not None and weight.device.type == "cpu" else 0
+
+
+def _outgrows_caches(width: int, inputs: Sequence[Any]) -> bool:
+    """Whether a step gains from `compile`, judging by the first convolution without its stride."""
     positions = (x.numel() // max(x._shape[1], 1) for x in tensors_in(list(inputs)) if x.ndim > 1)
-    return max(positions, default=0) * weight._shape[0] >= _LARGE
+    return width > 0 and max(positions, default=0) * width >= _LARGE
 
 
 def _sign(monitor: str, mode: str | None) -> int:

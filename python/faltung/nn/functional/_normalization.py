@@ -78,6 +78,15 @@ def instance_norm(
     return output
 
 
+def _ending(op: str, input: Tensor, normalized_shape: Sequence[int]) -> tuple[int, ...]:
+    """The sizes as a tuple, which must be the input's last."""
+    shape_of(op, input)
+    shape, last = tuple(input.shape), tuple(normalized_shape)
+    if not last or shape[-len(last) :] != last:
+        raise ValueError(f"{op}: expected a shape that ends in {last}, but got {shape}")
+    return last
+
+
 def layer_norm(
     input: Tensor,
     normalized_shape: Sequence[int],
@@ -86,10 +95,7 @@ def layer_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     """Normalises over the last dimensions, which must be `normalized_shape`."""
-    shape_of("layer_norm", input)
-    shape, last = tuple(input.shape), tuple(normalized_shape)
-    if not last or shape[-len(last) :] != last:
-        raise ValueError(f"layer_norm: expected a shape that ends in {last}, but got {shape}")
+    last = _ending("layer_norm", input, normalized_shape)
     return _native.layer_norm(raised(input, "cuda"), len(last), weight, bias, eps)
 
 
@@ -104,9 +110,7 @@ def rms_norm(
 
     `eps` is added to that mean, and defaults to the precision of float32, or of float64 for that.
     """
-    shape, last = shape_of("rms_norm", input), tuple(normalized_shape)
-    if not last or shape[-len(last) :] != last:
-        raise ValueError(f"rms_norm: expected a shape that ends in {last}, but got {shape}")
+    last = _ending("rms_norm", input, normalized_shape)
     _check_shapes("rms_norm", last, weight=weight)
     power = input.square().mean(tuple(range(-len(last), 0)), keepdim=True)
     output = input * (power + (finfo(input.dtype).eps if eps is None else eps)).rsqrt()

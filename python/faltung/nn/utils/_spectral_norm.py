@@ -7,7 +7,7 @@ from faltung.nn._layers.conv import _ConvTranspose
 from faltung.nn._module import Module
 from faltung.nn._module.spectral_norm import names_in, normalized, unit
 from faltung.nn.parameter import Parameter
-from faltung.nn.utils._weight_norm import M, ParametrizationList, plain_weight
+from faltung.nn.utils._weight_norm import M, ParametrizationList, plain_weight, remove_parts
 
 # The steps that the newer spelling takes at once, so that its first weight is normalised too.
 _FIRST_ITERATIONS = 15
@@ -63,8 +63,7 @@ def remove_spectral_norm(module: M, name: str = "weight") -> M:
     weight = Parameter(
         normalized(module, 0, dim, eps), module.get_parameter(names[0]).requires_grad
     )
-    for member in {path.partition(".")[0] for path in names}:
-        delattr(module, member)
+    remove_parts(module, names)
     del module._spectral_norm
     module.weight = weight
     return module

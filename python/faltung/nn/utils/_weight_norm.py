@@ -1,5 +1,6 @@
 """Putting weight normalisation on a layer, and taking it off."""
 
+from collections.abc import Iterable
 from typing import TypeVar
 
 from faltung.nn._layers.containers import ModuleDict, ModuleList
@@ -55,14 +56,19 @@ def nested_weight_norm(module: M, name: str, dim: int | None) -> M:
     return module
 
 
+def remove_parts(module: Module, names: Iterable[str]) -> None:
+    """Deletes the members that hold the tensors of these names."""
+    for member in {path.partition(".")[0] for path in names}:
+        delattr(module, member)
+
+
 def remove_weight_norm(module: M, name: str = "weight") -> M:
     """Makes the current weight a plain parameter again, after either form of `weight_norm`."""
     if name != "weight" or module._weight_norm_dim is None:
         raise ValueError(f"remove_weight_norm: '{name}' of {module._get_name()} is not normalised")
     names = module._weight_norm_names()
     weight = Parameter(module.weight, module.get_parameter(names[1]).requires_grad)
-    for member in {path.partition(".")[0] for path in names}:
-        delattr(module, member)
+    remove_parts(module, names)
     del module._weight_norm_dim
     module.weight = weight
     return module
