@@ -136,6 +136,8 @@ fn fold_columns<F: Fold, T: Real>(columns: &[[T; LANES]]) -> [T; LANES] {
 #[inline(always)]
 fn update<T: Real>(columns: &mut [[T; LANES]], others: [T; LANES], change: impl Fn(T, T) -> T) {
     for values in columns {
+        // Hidden from the optimiser, or under AVX-512 it makes vectors across columns, by gathers.
+        let values = std::hint::black_box(values);
         for lane in 0..LANES {
             values[lane] = change(values[lane], others[lane]);
         }
