@@ -150,7 +150,8 @@ fn cast<S: Number, D: Number>(from: &[S], to: &mut [D]) {
             *to = from.cast();
         }
     }
-    if const { matches!(S::DTYPE, DType::F32) || matches!(D::DTYPE, DType::F32) } {
+    // Equal dtypes never get here, so float32 to float32 needs no kernels.
+    if const { matches!(S::DTYPE, DType::F32) != matches!(D::DTYPE, DType::F32) } {
         vectorize!(f32, { each(from, to) });
     } else {
         each(from, to);
