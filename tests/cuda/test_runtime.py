@@ -2,6 +2,7 @@
 
 import threading
 
+import numpy as np
 import pytest
 
 import faltung as ft
@@ -112,8 +113,17 @@ def test_dlpack_shares_device_memory():
         x.__dlpack__(stream=0)
 
 
+def test_dlpack_offers_a_copy_on_the_cpu():
+    x = ft.arange(3.0, device="cuda")
+    assert np.from_dlpack(x, device="cpu").tolist() == [0, 1, 2]
+    with pytest.raises(BufferError, match="is on cuda:0"):
+        np.from_dlpack(x, device="cpu", copy=False)
+
+
 def test_dlpack_keeps_in_order_with_a_stream_of_pytorch():
     torch = pytest.importorskip("torch")
+    if not torch.cuda.is_available():
+        pytest.skip("this PyTorch has no GPU")
     with torch.cuda.stream(torch.cuda.Stream()):
         check_round_trip(torch.zeros(1 << 26, device="cuda"), torch.from_dlpack)
 

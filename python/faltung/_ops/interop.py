@@ -224,13 +224,17 @@ def to_dlpack(
     if input.requires_grad:
         raise BufferError("__dlpack__: the tensor requires a gradient; export its .detach()")
     if dl_device is not None and tuple(dl_device) != dlpack_device(input):
-        raise BufferError(f"__dlpack__: the tensor is on {input.device}, not on {dl_device}")
+        if tuple(dl_device) != (_DLPACK_DEVICE_TYPES["cpu"], 0) or copy is False:
+            raise BufferError(f"__dlpack__: the tensor is on {input.device}, not on {dl_device}")
+        input, copy = input.cpu(), True
     if stream not in (None, -1) and input.device == CPU:
         raise ValueError(f"__dlpack__: a CPU tensor has no stream, but got {stream}")
     if stream is not None and (stream == 0 or stream < -1):
         raise ValueError(f"__dlpack__: {stream} is no CUDA stream; the default one is 1")
     shared = _native.clone(input) if copy else input
     _native.rearrange_unless_known(shared)
+    # Making the capsule launches the kernel of a deferred value, so it comes first.
+    capsule = _native.to_dlpack(shared, max_version is not None and max_version[0] >= 1, bool(copy))
     if input.device != CPU and stream != -1:
         _native.cuda_hand_over(input.device.index or 0, 1 if stream is None else stream)
-    return _native.to_dlpack(shared, max_version is not None and max_version[0] >= 1)
+    return capsule

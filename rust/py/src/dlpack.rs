@@ -19,6 +19,7 @@ use crate::tensor::T;
 const CPU: i32 = 1;
 const CUDA: i32 = 2;
 const READ_ONLY: u64 = 1;
+const COPIED: u64 = 2;
 
 /// DLPack's code for each dtype's kind of number.
 const CODES: [(DType, u8); 6] = [
@@ -68,7 +69,7 @@ trait Managed: Sized + 'static {
     /// The name of a capsule whose contents have been taken.
     const USED: &CStr;
 
-    fn new(tensor: DlTensor, read_only: bool, deleter: Deleter<Self>) -> PyResult<Self>;
+    fn new(tensor: DlTensor, flags: u64, deleter: Deleter<Self>) -> PyResult<Self>;
     /// The description, and whether it is read-only.
     fn contents(&self) -> PyResult<(&DlTensor, bool)>;
     fn deleter(&self) -> Deleter<Self>;
@@ -78,8 +79,8 @@ impl Managed for Legacy {
     const NAME: &CStr = c"dltensor";
     const USED: &CStr = c"used_dltensor";
 
-    fn new(tensor: DlTensor, read_only: bool, deleter: Deleter<Self>) -> PyResult<Self> {
-        if read_only {
+    fn new(tensor: DlTensor, flags: u64, deleter: Deleter<Self>) -> PyResult<Self> {
+        if flags & READ_ONLY != 0 {
             return Err(PyBufferError::new_err("a read-only tensor needs DLPack 1.0 or later"));
         }
         Ok(Self { tensor, context: std::ptr::null_mut(), deleter })
@@ -98,8 +99,7 @@ impl Managed for Versioned {
     const NAME: &CStr = c"dltensor_versioned";
     const USED: &CStr = c"used_dltensor_versioned";
 
-    fn new(tensor: DlTensor, read_only: bool, deleter: Deleter<Self>) -> PyResult<Self> {
-        let flags = if read_only { READ_ONLY } else { 0 };
+    fn new(tensor: DlTensor, flags: u64, deleter: Deleter<Self>) -> PyResult<Self> {
         Ok(Self { version: [1, 0], context: std::ptr::null_mut(), deleter, flags, tensor })
     }
 
@@ -139,9 +139,18 @@ unsafe extern "C" fn destroy_capsule<M: Managed>(capsule: *mut ffi::PyObject) {
     }
 }
 
-fn export<M: Managed>(py: Python<'_>, tensor: Tensor) -> PyResult<Bound<'_, PyAny>> {
+/// The other side orders its work by our stream, so no work may be held back from it.
+fn share_stream(py: Python<'_>, device: Device) -> PyResult<()> {
+    match device {
+        Device::Cuda(ordinal) => run(py, || faltung::cuda::stream(ordinal).map(drop)),
+        _ => Ok(()),
+    }
+}
+
+fn export<M: Managed>(py: Python<'_>, tensor: Tensor, is_copy: bool) -> PyResult<Bound<'_, PyAny>> {
     let loan =
         run(py, || tensor.check_readable("numpy() or tolist()").and_then(|()| tensor.lend()))?;
+    share_stream(py, loan.spec().device)?;
     let (layout, rank, dtype) = (&loan.spec().layout, loan.spec().rank(), loan.spec().dtype);
     let dims: Vec<_> = layout.shape.iter().chain(&layout.strides).map(|&n| n as i64).collect();
     let (device_type, device_id) = match loan.spec().device {
@@ -162,7 +171,8 @@ fn export<M: Managed>(py: Python<'_>, tensor: Tensor) -> PyResult<Bound<'_, PyAn
         strides: dims[rank..].as_ptr(),
         byte_offset: 0,
     };
-    let header = M::new(description, loan.is_read_only(), Some(delete_export::<M>))?;
+    let flags = u64::from(loan.is_read_only()) * READ_ONLY + u64::from(is_copy) * COPIED;
+    let header = M::new(description, flags, Some(delete_export::<M>))?;
     let export = Box::into_raw(Box::new(Export { header, dims, loan }));
     // SAFETY: the name is static, and the capsule owns the export from here on.
     unsafe {
@@ -288,6 +298,7 @@ fn import<M: Managed>(capsule: &Bound<PyAny>) -> PyResult<Option<Tensor>> {
     if address.is_null() || !(address as usize).is_multiple_of(dtype.size()) {
         return Err(PyBufferError::new_err("cannot share misaligned data; copy it"));
     }
+    share_stream(capsule.py(), device)?;
     // SAFETY: the name is static. From here on the header is ours to delete.
     unsafe { ffi::PyCapsule_SetName(capsule.as_ptr(), M::USED.as_ptr()) };
     let memory = Box::new(Import { header, address });
@@ -309,9 +320,18 @@ fn from_dlpack(capsule: &Bound<PyAny>) -> PyResult<T> {
 }
 
 #[pyfunction]
-#[pyo3(signature = (input, versioned, /))]
-fn to_dlpack(py: Python<'_>, input: T, versioned: bool) -> PyResult<Bound<'_, PyAny>> {
-    if versioned { export::<Versioned>(py, input.0) } else { export::<Legacy>(py, input.0) }
+#[pyo3(signature = (input, versioned, is_copy = false, /))]
+fn to_dlpack(
+    py: Python<'_>,
+    input: T,
+    versioned: bool,
+    is_copy: bool,
+) -> PyResult<Bound<'_, PyAny>> {
+    if versioned {
+        export::<Versioned>(py, input.0, is_copy)
+    } else {
+        export::<Legacy>(py, input.0, is_copy)
+    }
 }
 
 pub fn register(module: &Bound<PyModule>) -> PyResult<()> {
