@@ -15,7 +15,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 
 use super::float_mode::FloatMode;
 use super::host::Plain;
@@ -210,7 +210,9 @@ impl Share {
     }
 
     fn claim(&self) -> Option<usize> {
-        Some(self.next.fetch_add(1, Relaxed)).filter(|&index| index < self.end)
+        // Every thread tries every share, and only reading a spent one keeps its line shared.
+        let has_some = self.next.load(Relaxed) < self.end;
+        has_some.then(|| self.next.fetch_add(1, Relaxed)).filter(|&index| index < self.end)
     }
 }
 
@@ -290,7 +292,7 @@ impl Pool {
     }
 
     fn post(&self, job: &Arc<Job>) {
-        *self.board.job.lock() = Some(job.clone());
+        *self.board.lock() = Some(job.clone());
         self.board.posted.fetch_add(1, Release);
         for (seat, seated) in (1..job.shares.len()).zip(&self.board.seated) {
             if !seated.load(Relaxed) && !seated.swap(true, Acquire) {
@@ -302,13 +304,24 @@ impl Pool {
 }
 
 impl Board {
+    /// All workers come at once, and one that slept on the lock would miss a short job.
+    fn lock(&self) -> MutexGuard<'_, Option<Arc<Job>>> {
+        let mut spins = 0;
+        loop {
+            match self.job.try_lock() {
+                Some(job) => return job,
+                None => pause(&mut spins),
+            }
+        }
+    }
+
     fn serve(&self, seat: usize) {
         let (mut seen, mut idle_since, mut spins) = (0, Instant::now(), 0);
         loop {
             let posted = self.posted.load(Acquire);
             if posted != seen {
                 seen = posted;
-                let job = self.job.lock().clone();
+                let job = self.lock().clone();
                 if let Some(job) = job.filter(|job| seat < job.shares.len()) {
                     job.work(seat);
                     idle_since = Instant::now();
