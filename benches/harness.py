@@ -28,7 +28,11 @@ from typing import Any
 
 import numpy as np
 
-TURN = 0.05
+# In seconds. A GPU's times hardly vary.
+TURN, GPU_TURN = 0.05, 0.01
+# Primes, which no shape keeps in step with. Noise repeats after MANY values, and of a larger result
+# on a GPU one value in _SPARSELY is compared.
+MANY, _SPARSELY = 4_000_037, 37
 # The replays of a graph between two waits, and what its timing's name ends in.
 REPLAYS = 4
 GRAPH = ", graph"
@@ -122,7 +126,8 @@ class Timing:
 
 
 def noise(*shape: int, seed: int = 0) -> np.ndarray:
-    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+    values = np.random.default_rng(seed).standard_normal(min(math.prod(shape), MANY), np.float32)
+    return np.resize(values, shape)
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:
@@ -207,10 +212,10 @@ def check(name: str, got: np.ndarray, expected: np.ndarray, tolerance: float) ->
         sys.exit(f"{name}: the results differ by {error:.1e} of the largest value")
 
 
-def turn(call: Callable[[], float]) -> float:
+def turn(call: Callable[[], float], length: float = TURN) -> float:
     """The median of the seconds that `call` reports, over one turn."""
     times, start = [call()], time.perf_counter()
-    while time.perf_counter() - start < TURN - times[0]:
+    while time.perf_counter() - start < length - times[0]:
         times.append(call())
     return statistics.median_low(times)
 
@@ -286,7 +291,7 @@ def _serve(cases: Mapping[str, Case], args: argparse.Namespace) -> None:
                 libraries = [Library(module, args.device, layout, bfloat16) for layout in layouts]
                 works = [(library, cases[name](library)) for library in libraries]
                 first_results = [work() for _, work in works][-1]
-                np.savez(path, *(result.detach().float().cpu().numpy() for result in first_results))
+                np.savez(path, *map(_sample, first_results))
                 del first_results
                 timers = [partial(_seconds, library, work) for library, work in works]
             case ["graph", repeats]:
@@ -295,9 +300,18 @@ def _serve(cases: Mapping[str, Case], args: argparse.Namespace) -> None:
                     for library, work in works
                 ]
             case _:
-                answer = [turn(timer) for timer in timers]
+                answer = [
+                    turn(timer, TURN if args.device == "cpu" else GPU_TURN) for timer in timers
+                ]
         fall_asleep()
         print(json.dumps(answer), flush=True)
+
+
+def _sample(result: Any) -> Any:
+    values = result.detach().flatten()
+    if values.device.type != "cpu":
+        values = values[:: _SPARSELY if len(values) > MANY else 1]
+    return values.float().cpu().numpy()
 
 
 def _seconds(library: Library, work: Callable[[], object], calls: int = 1, each: int = 1) -> float:
