@@ -25,7 +25,7 @@ struct bf16 {
   u16 bits;
 
   bf16() = default;
-  DEV explicit bf16(float value) : bits(round_to_bf16(value)) {}
+  DEV explicit bf16(float value) : bits(u16(round_to_bf16(value, 0))) {}
   DEV operator float() const { return from_bits<float>(u32(bits) << 16); }
 };
 
@@ -39,7 +39,9 @@ constexpr bool is_float = same<A, float> || same<A, double>;
 // Floats become integers by rounding towards zero and saturating; integers narrow by wrapping.
 template <class To, class From>
 DEV To convert(From value) {
-  if constexpr (same<From, Truth>) {
+  if constexpr (same<To, From> && !same<To, Truth>) {
+    return value;
+  } else if constexpr (same<From, Truth>) {
     return convert<To>(u8(value.byte != 0));
   } else if constexpr (same<From, bf16>) {
     return convert<To>(float(value));
@@ -95,19 +97,27 @@ DEV void store(A* to, const Pack<A, N>& pack) {
   *reinterpret_cast<Pack<A, N>*>(to) = pack;
 }
 
+template <class To, class From, int N>
+DEV Pack<To, N> convert_all(const Pack<From, N>& values) {
+  if constexpr (same<To, bf16> && same<From, float> && N % 2 == 0) {
+    Pack<u32, N / 2> pairs;
+    UNROLL for (int i = 0; i < N / 2; ++i) pairs[i] = round_to_bf16(values[2 * i], values[2 * i + 1]);
+    return from_bits<Pack<To, N>>(pairs);
+  } else {
+    Pack<To, N> results;
+    UNROLL for (int lane = 0; lane < N; ++lane) results[lane] = convert<To>(values[lane]);
+    return results;
+  }
+}
+
 // Loads and stores that convert between the type in memory and the one that is computed in.
 template <class To, int N, class From>
 DEV Pack<To, N> load_as(const From* from) {
-  const Pack<From, N> stored = load<N>(from);
-  Pack<To, N> values;
-  UNROLL for (int lane = 0; lane < N; ++lane) values[lane] = convert<To>(stored[lane]);
-  return values;
+  return convert_all<To>(load<N>(from));
 }
 template <int N, class To, class From>
 DEV void store_as(To* to, const Pack<From, N>& values) {
-  Pack<To, N> stored;
-  UNROLL for (int lane = 0; lane < N; ++lane) stored[lane] = convert<To>(values[lane]);
-  store(to, stored);
+  store(to, convert_all<To>(values));
 }
 
 DEV i64 thread_index() { return i64(blockIdx.x) * THREADS + threadIdx.x; }

@@ -87,15 +87,6 @@ DEV T floor_divide(T a, T b) {
   return b == 0 ? a / b : whole == 0 ? copysign(T(0), a / b) : whole;
 }
 
-// Batch norm and the activation after it. A missing bound is NaN, which no value reaches. The
-// value in between is rounded as if it had been stored, so that fusing the two changes no bit.
-template <class Stored>
-DEV T normalized(T x, T mean, T inv_std, T weight, T bias) {
-  return T(Stored((x - mean) * (inv_std * weight) + bias));
-}
-DEV T bounded(T y, T low, T high) { return y <= low ? low : y >= high ? high : y; }
-DEV T gated(T g, T y, T low, T high) { return y <= low || y >= high ? 0 : g; }
-
 DEV T sigmoid(T x) {
   const T small = exp(-abs(x));
   return select(x >= 0, 1, small) / (1 + small);

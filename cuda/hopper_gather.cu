@@ -88,12 +88,12 @@ DEV void store_rows(const HopperArgs& args, const float (&sums)[BN / 2], char* l
       if (BIASED && (TARGET % BN == 0 || column < TARGET))
         shift[0] = bias[column], shift[1] = bias[column + 1];
       UNROLL for (int half = 0; half < 2; ++half) {
-        Pack<OUT, 2> pair;
+        Pack<float, 2> pair;
         UNROLL for (int i = 0; i < 2; ++i) {
           const float sum = sums[start / 2 + 4 * j + 2 * half + i];
-          pair[i] = convert<OUT>(BIASED ? sum + shift[i] : sum);
+          pair[i] = BIASED ? sum + shift[i] : sum;
         }
-        store(reinterpret_cast<OUT*>(lines + swizzled(g + 8 * half, byte / 16) + byte % 16), pair);
+        store_as(reinterpret_cast<OUT*>(lines + swizzled(g + 8 * half, byte / 16) + byte % 16), pair);
       }
     }
     __syncwarp();

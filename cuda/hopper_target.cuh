@@ -3,13 +3,6 @@
 #pragma once
 #include "common.cuh"
 
-// Warps can only trade registers if the compiler knows how many each starts with.
-#undef KERNEL
-#define KERNEL(name, function, Args)                                                             \
-  extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) name(const IN_PLACE Args args) { \
-    function(args);                                                                              \
-  }
-
 // Aligned to a whole period of the swizzle.
 DEV char* tile_memory() {
   extern __shared__ __align__(1024) char tiles[];
@@ -24,7 +17,8 @@ struct alignas(64) TensorMap {
 // The shuffle tells the compiler that all lanes have the same value.
 DEV int warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
 
-// A whole warpgroup gives up registers, or waits until it can have more.
+// A whole warpgroup gives up registers, or waits until it can have more. The compiler must know
+// how many each starts with, which BLOCKS tells it.
 template <int REGISTERS>
 DEV void keep_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(REGISTERS));

@@ -12,22 +12,19 @@ DEV T formula(PARAMETERS) { return FORMULA; }
 struct MapArgs {
   Loops<ARITY + 1> loops;
   OUT* output;
-  struct {
-    const void* address;
-    u64 constant;
-  } inputs[ARITY];
+  const void* inputs[ARITY];
+  u64 constants[ARITY];
 };
 
 template <class In>
 DEV Pack<T, VEC> read(const MapArgs& args, const Offsets<ARITY + 1>& offsets, int input) {
-  const In* address = static_cast<const In*>(args.inputs[input].address);
+  const In* address = static_cast<const In*>(args.inputs[input]);
   const i64 offset = offsets.of[input + 1];
   Pack<T, VEC> values;
   if (address && (VEC == 1 || args.loops.axes[0].strides[input + 1] != 0)) {
     values = load_as<T, VEC>(address + offset);
   } else {
-    const T value =
-        address ? convert<T>(address[offset]) : from_bits<T>(args.inputs[input].constant);
+    const T value = address ? convert<T>(address[offset]) : from_bits<T>(args.constants[input]);
     UNROLL for (int lane = 0; lane < VEC; ++lane) values[lane] = value;
   }
   return values;

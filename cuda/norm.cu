@@ -1,113 +1,160 @@
-// The per-channel sums of batch normalisation, over channels-last rows. Defines: T; the type that
-// activations are STORED in; VEC channels per output of the fold.
-//
-// They are taken in double precision about a center, so that a large mean costs no digits.
-#include "fold.cuh"
-#include "formulas.cuh"
+// Batch normalisation of channels-last rows. Defines: T; the type that activations are STORED in;
+// VEC; and EXTRA, which adds a residual to the output, or the batch's share to the gradient.
+#include "channels.cuh"
 
 typedef Pack<T, VEC> Vector;
-
-struct ChannelSums {
-  struct State {
-    double plain[VEC], product[VEC];
-  };
-  static DEV State identity() { return {}; }
-  static DEV State combine(State a, const State& b) {
-    UNROLL for (int i = 0; i < VEC; ++i) a.plain[i] += b.plain[i], a.product[i] += b.product[i];
-    return a;
-  }
-
-  const i64 channel, channels;
-
-  DEV ChannelSums(const FoldPlan& plan, i64 output)
-      : channel(output * VEC), channels(plan.outputs * VEC) {}
-
-  DEV i64 locate(i64 row) const { return row * channels + channel; }
-};
+typedef Pack<STORED, VEC> Stored;
 
 struct StatisticsArgs {
-  FoldPlan plan;
+  ChannelPlan plan;
   const STORED* input;
   T *mean, *inv_std, *running_mean, *running_variance;
-  double count, eps, momentum;
+  double eps, momentum;
 };
 
-struct Statistics : ChannelSums {
-  const StatisticsArgs& args;
-  const Pack<double, VEC> center = load_as<double, VEC>(args.input + channel);
+// Sums are taken about a center, so that a large mean costs no digits. A run's is its own first
+// value, which makes an outlier spoil no other run. The totals' is the first row.
+struct Statistics {
+  static constexpr int SUMS = 2;
+  const STORED* input;
+  const Stored first_row, center;
+  Vector plain = {}, squares = {};
+  int count = 0;
 
-  DEV Statistics(const StatisticsArgs& args, i64 output)
-      : ChannelSums(args.plan, output), args(args) {}
+  DEV Statistics(const StatisticsArgs& args, const Column& column)
+      : input(args.input), first_row(fetch(column.channel)), center(fetch(column.first_offset<true>())) {}
 
-  DEV State read(i64 at, i64) const {
-    const Vector x = load_as<T, VEC>(args.input + at);
-    State terms;
+  DEV Stored fetch(i64 at) const { return load<VEC>(input + at); }
+
+  DEV void add(const Stored& x) {
     UNROLL for (int i = 0; i < VEC; ++i) {
-      terms.plain[i] = x[i] - center[i];
-      terms.product[i] = terms.plain[i] * terms.plain[i];
+      const T distance = T(x[i]) - T(center[i]);
+      plain[i] += distance, squares[i] = fma(distance, distance, squares[i]);
     }
-    return terms;
+    ++count;
   }
 
-  DEV void blend(T* running, int i, double value) const {
-    if (running)
-      running[channel + i] = T((1 - args.momentum) * running[channel + i] + args.momentum * value);
+  DEV Totals<2> totals(int i) const {
+    const double shift = double(T(center[i])) - T(first_row[i]), sum = plain[i] + count * shift;
+    return {{sum, squares[i] + shift * (plain[i] + sum)}};
   }
 
-  DEV void finish(const State& sums) const {
-    UNROLL for (int i = 0; i < VEC; ++i) {
-      const double shift = sums.plain[i] / args.count;
-      const double excess = sums.product[i] - sums.plain[i] * shift;
-      const double spread = excess < 0 ? 0 : excess;
-      args.mean[channel + i] = T(center[i] + shift);
-      args.inv_std[channel + i] = T(1 / sqrt(spread / args.count + args.eps));
-      blend(args.running_mean, i, center[i] + shift);
-      blend(args.running_variance, i, spread / (args.count - 1));
-    }
+  static DEV void finish(const StatisticsArgs& args, i64 channel, const Totals<2>& sums) {
+    const double count = double(args.plan.rows), shift = sums.of[0] / count;
+    const double mean = T(args.input[channel]) + shift, excess = sums.of[1] - sums.of[0] * shift;
+    const double spread = excess < 0 ? 0 : excess;
+    const auto blend = [&](T* running, double value) {
+      if (running) running[channel] = T((1 - args.momentum) * running[channel] + args.momentum * value);
+    };
+    args.mean[channel] = T(mean);
+    args.inv_std[channel] = T(1 / sqrt(spread / count + args.eps));
+    blend(args.running_mean, mean);
+    blend(args.running_variance, spread / (count - 1));
   }
 };
 
-DEV void batch_statistics(const StatisticsArgs& args) { fold<Statistics, 16 * VEC>(args); }
+DEV void batch_statistics(const StatisticsArgs& args) { sum_channels<Statistics>(args); }
 
-struct NormSumsArgs {
-  FoldPlan plan;
-  const STORED *input, *grad_output;
+// `other` is the residual or the output's gradient. A missing bound is NaN, which no value reaches.
+struct NormArgs {
+  ChannelPlan plan;
+  const STORED *input, *other;
+  STORED* output;
   const T *mean, *inv_std, *weight, *bias;
   T *grad_weight, *grad_bias;
   double low, high;
 };
 
-struct NormSums : ChannelSums {
-  const NormSumsArgs& args;
-  const Vector mean = own(args.mean, 0), inv_std = own(args.inv_std, 1);
-  const Vector weight = own(args.weight, 1), bias = own(args.bias, 0);
+struct Operands {
+  Stored input, other;
+};
 
-  DEV NormSums(const NormSumsArgs& args, i64 output) : ChannelSums(args.plan, output), args(args) {}
+// The norm and the clamp after it, for one thread's channels.
+struct Norm {
+  const NormArgs& args;
+  const Vector mean, bias;
+  Vector scale;
+  const T low = T(args.low), high = T(args.high);
 
-  DEV Vector own(const T* per_channel, T absent) const {
-    Vector values;
-    UNROLL for (int i = 0; i < VEC; ++i)
-      values[i] = per_channel ? per_channel[channel + i] : absent;
-    return values;
+  DEV Norm(const NormArgs& args, const Column& column)
+      : args(args), mean(column.own(args.mean)), bias(column.own(args.bias)),
+        scale(column.own(args.inv_std)) {
+    const Vector weight = column.own(args.weight, T(1));
+    UNROLL for (int i = 0; i < VEC; ++i) scale[i] *= weight[i];
   }
 
-  DEV State read(i64 at, i64) const {
-    const Vector x = load_as<T, VEC>(args.input + at), g = load_as<T, VEC>(args.grad_output + at);
-    State terms;
-    UNROLL for (int i = 0; i < VEC; ++i) {
-      const T y = formulas::normalized<STORED>(x[i], mean[i], inv_std[i], weight[i], bias[i]);
-      terms.plain[i] = formulas::gated(g[i], y, T(args.low), T(args.high));
-      terms.product[i] = terms.plain[i] * (x[i] - double(mean[i]));
-    }
-    return terms;
+  DEV Operands fetch(i64 at) const { return {load<VEC>(args.input + at), load<VEC>(args.other + at)}; }
+
+  // It is rounded as if it had been stored, so that fusing what follows changes no bit.
+  DEV Vector normalized(const Stored& x) const {
+    Vector y;
+    UNROLL for (int i = 0; i < VEC; ++i) y[i] = (T(x[i]) - mean[i]) * scale[i] + bias[i];
+    return convert_all<T>(convert_all<STORED>(y));
   }
 
-  DEV void finish(const State& sums) const {
-    UNROLL for (int i = 0; i < VEC; ++i) {
-      args.grad_weight[channel + i] = T(sums.product[i] * inv_std[i]);
-      args.grad_bias[channel + i] = T(sums.plain[i]);
-    }
+  // Nested conditions would become branches.
+  DEV T clamped(T y) const {
+    y = y <= low ? low : y;
+    return y >= high ? high : y;
+  }
+
+  DEV Vector gated_gradient(const Operands& row) const {
+    const Vector y = normalized(row.input);
+    Vector gradient = convert_all<T>(row.other);
+    UNROLL for (int i = 0; i < VEC; ++i) gradient[i] = (y[i] <= low) | (y[i] >= high) ? 0 : gradient[i];
+    return gradient;
   }
 };
 
-DEV void batch_norm_sums(const NormSumsArgs& args) { fold<NormSums, 16 * VEC>(args); }
+DEV void batch_norm(const NormArgs& args) {
+  const Column column(args.plan);
+  const Norm norm(args, column);
+  column.for_each_row<false>(
+      [&](i64 at) { return EXTRA ? norm.fetch(at) : Operands{load<VEC>(args.input + at)}; },
+      [&](const Operands& row, i64 at) {
+        Vector y = norm.normalized(row.input);
+        UNROLL for (int i = 0; i < VEC; ++i) y[i] = norm.clamped(EXTRA ? y[i] + T(row.other[i]) : y[i]);
+        store_as(args.output + at, y);
+      });
+}
+
+struct GradientSums : Norm {
+  static constexpr int SUMS = 2;
+  Vector plain = {}, products = {};
+
+  DEV GradientSums(const NormArgs& args, const Column& column) : Norm(args, column) {}
+
+  DEV void add(const Operands& row) {
+    const Vector gradient = gated_gradient(row);
+    UNROLL for (int i = 0; i < VEC; ++i)
+      plain[i] += gradient[i], products[i] = fma(gradient[i], T(row.input[i]) - mean[i], products[i]);
+  }
+
+  DEV Totals<2> totals(int i) const { return {{plain[i], products[i]}}; }
+
+  static DEV void finish(const NormArgs& args, i64 channel, const Totals<2>& sums) {
+    args.grad_bias[channel] = T(sums.of[0]);
+    args.grad_weight[channel] = T(sums.of[1] * args.inv_std[channel]);
+  }
+};
+
+DEV void batch_norm_sums(const NormArgs& args) { sum_channels<GradientSums>(args); }
+
+DEV void batch_norm_grad(const NormArgs& args) {
+  const Column column(args.plan);
+  const Norm norm(args, column);
+  const Vector inv_std = column.own(args.inv_std);
+  const T share = 1 / T(args.plan.rows);
+  Vector level = column.own<T>(args.grad_bias), slope = column.own<T>(args.grad_weight);
+  UNROLL for (int i = 0; i < VEC; ++i) level[i] *= share, slope[i] *= inv_std[i] * share;
+  column.for_each_row<false>(
+      [&](i64 at) { return norm.fetch(at); },
+      [&](const Operands& row, i64 at) {
+        Vector results = norm.gated_gradient(row);
+        UNROLL for (int i = 0; i < VEC; ++i) {
+          const T absorbed = EXTRA ? fma(T(row.input[i]) - norm.mean[i], slope[i], level[i]) : 0;
+          results[i] = (results[i] - absorbed) * norm.scale[i];
+        }
+        store_as(args.output + at, results);
+      });
+}

@@ -11,10 +11,26 @@
 #define IN_PLACE
 #endif
 
+// From sm_90 on a kernel is launched while the one ahead of it runs, which hides the time that
+// takes. It must touch no memory until that one has ended.
+DEV void await_turn() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+#ifdef BLOCKS
+#define BOUNDS __launch_bounds__(THREADS, BLOCKS)
+#else
+#define BOUNDS __launch_bounds__(THREADS)
+#endif
+
 // Makes a kernel of a function that takes one struct.
-#define KERNEL(name, function, Args)                                                     \
-  extern "C" __global__ void __launch_bounds__(THREADS) name(const IN_PLACE Args args) { \
-    function(args);                                                                      \
+#define KERNEL(name, function, Args)                                \
+  extern "C" __global__ void BOUNDS name(const IN_PLACE Args args) { \
+    await_turn();                                                   \
+    function(args);                                                 \
   }
 
 DEV char* dynamic_shared() {
@@ -22,15 +38,19 @@ DEV char* dynamic_shared() {
   return memory;
 }
 
-// To nearest, with ties to even.
-DEV unsigned short round_to_bf16(float value) {
+// Two floats as the halves of a word: to nearest, with ties to even. Even for one of them, the
+// instruction for a pair is several times as fast as the one for a single float.
+DEV unsigned round_to_bf16(float low, float high) {
 #if __CUDA_ARCH__ >= 800
-  unsigned short bits;
-  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(value));
-  return bits;
+  unsigned halves;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(halves) : "f"(high), "f"(low));
+  return halves;
 #else
-  const unsigned bits = __float_as_uint(value);
-  return (value != value ? bits | 0x400000 : bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  const auto round = [](float value) {
+    const unsigned bits = __float_as_uint(value);
+    return (value != value ? bits | 0x400000 : bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  };
+  return round(low) | round(high) << 16;
 #endif
 }
 

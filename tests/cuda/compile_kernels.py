@@ -25,7 +25,7 @@ from faltung import _native
 
 ROOT = Path(__file__).parents[2]
 CAPABILITIES = [75, 80, 90]
-HOPPER_KERNELS = ["hopper_gather", "hopper_weight_grad", "widen", "add_overlaps"]
+HOPPER_KERNELS = ["hopper_gather", "hopper_weight_grad", "unfold", "add_overlaps"]
 FLOATS = [ft.float32, ft.float64]
 
 
@@ -70,6 +70,7 @@ def float_ops(dtype):
     norm = ft.nn.BatchNorm2d(8).to("cuda", dtype)
     for layer in (norm, ft.nn.MaxPool2d(2), ft.nn.AvgPool2d(2), ft.nn.Dropout(), ft.nn.Softmax(1)):
         differentiate(layer(x))
+    differentiate(ft.compile(lambda: (x * x + 1).sigmoid())())
     differentiate(F.max_pool2d(x[:, :3], 2, return_indices=True)[0])
     differentiate(norm.eval()(x).log_softmax(1))
     differentiate(F.layer_norm(F.group_norm(x, 2, norm.weight, norm.bias), [10]))

@@ -351,3 +351,19 @@ def test_bad_arguments():
         step(np.ones(1))
     with pytest.raises(TypeError, match="expected a function"):
         ft.cuda.graph(3)
+
+
+def test_a_number_that_looks_like_an_address_is_a_number():
+    """It lies in the memory of the first recording, which the second cannot have."""
+    unseen = np.array([0, None, 0], object)
+
+    @ft.cuda.graph
+    def step():
+        block = ft.zeros(1 << 19, dtype=ft.int64, device="cuda")
+        unseen[0] += 1
+        if unseen[0] == 2:
+            unseen[1], unseen[2] = block, block.data_ptr()
+        return block[:1] + unseen[2]
+
+    assert [step().item() for _ in range(5)][1:] == [unseen[2]] * 4
+    assert step.replays == 2

@@ -28,6 +28,11 @@ LAYERS = {
     "widest_reach": ((2, 40, 1, 150), (16, 40, 1, 2), {"dilation": 128, "padding": (0, 64)}),
     "thin": ((3, 3, 19, 27), (24, 3, 5, 7), {"stride": (2, 3), "padding": (1, 2)}),
     "one_channel": ((2, 1, 1, 500), (32, 1, 1, 10), {"stride": (1, 13), "padding": (0, 25)}),
+    "small_window": (
+        (2, 3, 11, 14),
+        (24, 3, 3, 2),
+        {"stride": (2, 3), "padding": [(1, 2), (3, 0)], "dilation": (1, 2)},
+    ),
     "whole_thin_chunks": ((2, 8, 9, 8), (16, 8, 3, 3), {"padding": 1, "dilation": (2, 1)}),
 }
 BEYOND_LIMITS = {
@@ -35,7 +40,7 @@ BEYOND_LIMITS = {
     "padding": ((1, 40, 1, 30), (16, 40, 1, 3), {"padding": (0, 129)}),
     "reach": ((1, 40, 1, 200), (16, 40, 1, 2), {"dilation": 129}),
     "output_channels": ((1, 40, 1, 30), (18, 40, 1, 3), {}),
-    "dilated_thin": ((1, 3, 1, 30), (16, 3, 1, 3), {"dilation": 2}),
+    "dilated_thin": ((1, 3, 1, 60), (16, 3, 1, 23), {"dilation": 2}),
     "groups": ((1, 64, 1, 30), (32, 32, 1, 3), {"groups": 2}),
 }
 
@@ -102,7 +107,7 @@ def test_an_input_that_is_not_aligned():
     check_exactly(op, ft.float32, whole(361), whole(16, 40, 3, 3), whole(16))
 
 
-@pytest.mark.parametrize("name", ["uneven_strides", "thin"])
+@pytest.mark.parametrize("name", ["uneven_strides", "thin", "small_window"])
 def test_nan_stays_within_its_windows(name):
     shape, weight_shape, options = LAYERS[name]
     x = whole(*shape)

@@ -34,6 +34,15 @@ def test_reductions_over_any_axes(dims, layout):
     check_against_cpu(lambda x: (x.sum(dims), x.amax(dims or ())), x, backward=False)
 
 
+@pytest.mark.parametrize("shape", [(2, 2, 64), (3, 9, 500), (2, 700, 3), (1, 33, 65)])
+@pytest.mark.parametrize("dtype", [ft.float32, ft.float64, ft.bfloat16])
+def test_transposed_copies_fit_their_tiles_to_a_short_axis(shape, dtype):
+    def op(x):
+        return x.new_empty(x.mT.shape, dtype=dtype).copy_(x.mT).double()
+
+    check_against_cpu(op, sample(*shape), backward=False, tolerance=0)
+
+
 def test_a_long_sum_keeps_its_digits():
     assert_close(ft.full((3_000_001,), 0.1, device="cuda").sum(), 300_000.1, 1e-6)
 
@@ -113,6 +122,15 @@ def test_batch_norm(shape, training, dtype):
         return F.batch_norm(x, mean, variance, weight, bias, training), mean, variance
 
     check_against_cpu(op, sample(*shape, dtype=dtype), *sample(2, shape[1], dtype=dtype))
+
+
+@pytest.mark.parametrize("outlier", [0, -1])
+def test_batch_statistics_keep_their_digits_beside_a_large_mean_or_an_outlier(outlier):
+    x = sample(20_000, 4) + np.float32([1e6, 0, 0.1, 0])
+    x[:, 2], x[outlier, 2:] = 0.1, 1e4
+    mean, variance = ft.zeros(2, 4, device="cuda")
+    F.batch_norm(ft.tensor(x, device="cuda"), mean.clone(), variance, training=True, momentum=1.0)
+    assert_close(variance.cpu().numpy() / x.var(0, np.float64, ddof=1), [1] * 4, 1e-5)
 
 
 @pytest.mark.parametrize("shape", [(300, 1), (67, 10), (5, 100), (2, 5000)])

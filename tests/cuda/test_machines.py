@@ -42,6 +42,7 @@ def test_without_a_driver():
     ("machine", "reason"),
     [
         ({"EMULATED_DRIVER": "11080"}, "supports CUDA 11.8, but 12.0 is needed"),
+        ({"EMULATED_DRIVER": "0"}, "is the toolkit's stub"),
         ({"EMULATED_DEVICES": "0"}, "finds no GPU"),
         ({"FALTUNG_NVRTC": "/no/such/file"}, "FALTUNG_NVRTC names /no/such/file"),
         ({"FALTUNG_NVRTC": __file__}, "pip install 'faltung[cuda]'"),
@@ -120,6 +121,38 @@ def test_ops_run_ahead_of_the_compiler_and_a_long_wait_is_explained(tmp_path):
     assert process.stdout == "[7.0, 15.0, 23.0]\n"
     assert process.stderr.count("compiling GPU kernels") == 1
     assert len(list((tmp_path / "kernels").iterdir())) == 3
+
+
+def test_the_taker_of_a_deferred_value_waits_for_its_kernel():
+    code = """
+        import ctypes
+        import faltung as ft
+
+        driver, norm = ctypes.CDLL("libcuda.so"), ft.nn.BatchNorm1d(2).cuda()
+        with ft.no_grad():
+            norm(ft.ones(3, 2, device="cuda")).__dlpack__(stream=2)
+        print(driver.emulated_launches_handed_over(), driver.emulated_launches())
+    """
+    handed_over, launches = run(code)[0].split()
+    assert handed_over == launches != "0"
+
+
+@pytest.mark.parametrize("exchange", ["x.__dlpack__(stream=-1)", "ft.from_dlpack(capsule)"])
+def test_no_work_is_held_back_once_memory_is_exchanged(tmp_path, exchange):
+    """The capsule is a CPU tensor's, made to describe the memory of `x`."""
+    code = f"""
+        import ctypes, struct
+        import faltung as ft
+
+        driver, x = ctypes.CDLL("libcuda.so"), ft.ones(3).cuda()
+        capsule, find = ft.ones(3).__dlpack__(), ctypes.pythonapi.PyCapsule_GetPointer
+        find.restype, find.argtypes = ctypes.c_void_p, [ctypes.py_object, ctypes.c_char_p]
+        ctypes.memmove(find(capsule, b"dltensor"), struct.pack("Pii", x.data_ptr(), 2, 0), 16)
+        {exchange}
+        x.exp()
+        print(driver.emulated_launches())
+    """
+    assert run(code, FALTUNG_CACHE_DIR=str(tmp_path)) == ["1"]
 
 
 def test_nothing_runs_after_a_kernel_that_failed_to_compile(tmp_path):

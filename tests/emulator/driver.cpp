@@ -24,7 +24,7 @@
 
 namespace {
 
-enum Status { SUCCESS, INVALID_VALUE, OUT_OF_MEMORY, NO_DEVICE = 100, NOT_READY = 600 };
+enum Status { SUCCESS, INVALID_VALUE, OUT_OF_MEMORY, STUB = 34, NO_DEVICE = 100, NOT_READY = 600 };
 
 long setting(const char* name, long otherwise) {
   const char* value = getenv(name);
@@ -56,7 +56,7 @@ struct Device {
 struct Event {
   Device* device;
   bool recorded, on_side;
-  long copies;
+  long copies, launches;
 };
 
 struct Function {
@@ -71,6 +71,15 @@ struct KernelParameters {
   unsigned grid[3], block[3], shared_bytes;
   void **arguments, **extra, *kernel, *context;
 };
+
+// CUlaunchConfig, and the number that an attribute starts with.
+struct LaunchConfig {
+  unsigned grid[3], block[3], shared_bytes;
+  Device* stream;
+  const int* attributes;
+  unsigned attribute_count;
+};
+const int EARLY_START = 6;
 
 struct Node {
   KernelParameters kernel;
@@ -89,7 +98,7 @@ struct Executable {
 
 std::mutex mutex;
 pid_t owner;
-long waits, launches, graph_launches, side_bytes;
+long waits, launches, graph_launches, side_bytes, launches_handed_over;
 std::map<const char*, size_t> pinned;
 std::set<const Graph*> graphs;
 thread_local std::vector<Device*> contexts;
@@ -206,10 +215,11 @@ extern "C" {
 long emulated_waits() { return waits; }
 long emulated_launches() { return launches; }
 long emulated_graph_launches() { return graph_launches; }
+long emulated_launches_handed_over() { return launches_handed_over; }
 long emulated_side_bytes() { return side_bytes; }
 
 int cuDriverGetVersion(int* version) {
-  return *version = setting("EMULATED_DRIVER", 13000), SUCCESS;
+  return (*version = setting("EMULATED_DRIVER", 13000)) ? SUCCESS : STUB;
 }
 
 int cuInit(unsigned) {
@@ -264,7 +274,7 @@ int cuEventDestroy_v2(Event* event) { return delete event, SUCCESS; }
 int cuEventRecord(Event* event, void* stream) {
   const Call call(event->device);
   require(stream == call.device || stream == &call.device->side, "a stream must be the context's");
-  return *event = {call.device, true, stream != call.device, call.device->copies}, SUCCESS;
+  return *event = {call.device, true, stream != call.device, call.device->copies, launches}, SUCCESS;
 }
 
 int cuEventQuery(Event* event) {
@@ -283,6 +293,7 @@ int cuStreamWaitEvent(Device* stream, Event* event, unsigned) {
   const Call call(size_t(stream) > 2 ? stream : nullptr);
   require(event->recorded, "an event must be recorded before it is waited for");
   if (event->on_side) run_side_stream(event->device);
+  else launches_handed_over = event->launches;
   return SUCCESS;
 }
 
@@ -420,12 +431,14 @@ int cuFuncSetAttribute(Function* function, int attribute, int value) {
                                            : INVALID_VALUE;
 }
 
-int cuLaunchKernel(Function* function, unsigned x, unsigned y, unsigned z, unsigned width,
-                   unsigned height, unsigned depth, unsigned shared_bytes, Device* stream,
-                   void** arguments, void** extra) {
-  const Call call(stream);
-  const KernelParameters kernel = {function,     {x, y, z}, {width, height, depth},
-                                   shared_bytes, arguments, extra};
+int cuLaunchKernelEx(const LaunchConfig* config, Function* function, void** arguments, void** extra) {
+  const Call call(config->stream);
+  KernelParameters kernel = {function, {}, {}, config->shared_bytes, arguments, extra};
+  memcpy(kernel.grid, config->grid, sizeof kernel.grid);
+  memcpy(kernel.block, config->block, sizeof kernel.block);
+  require(config->attribute_count == 0 ||
+              (config->attribute_count == 1 && *config->attributes == EARLY_START && CAPABILITY >= 90),
+          "the only attribute is an early start, which needs sm_90");
   if (!is_valid(call, kernel)) return INVALID_VALUE;
   return run(make_node(kernel)), ++launches, SUCCESS;
 }
@@ -448,6 +461,20 @@ int cuGraphAddKernelNode_v2(const Node** node, Graph* graph, const Node* const* 
   graph->push_back(make_node(*kernel));
   graph->back().dependencies.assign(dependencies, dependencies + count);
   return *node = &graph->back(), SUCCESS;
+}
+
+int cuGraphAddDependencies(Graph* graph, const Node* const* from, Node* const* to, size_t count) {
+  const Call call;
+  if (!graphs.count(graph)) return INVALID_VALUE;
+  for (size_t i = 0; i < count; ++i) to[i]->dependencies.push_back(from[i]);
+  return SUCCESS;
+}
+
+int cuGraphAddDependencies_v2(Graph* graph, const Node* const* from, Node* const* to,
+                              const char* edges, size_t count) {
+  require(count == 1 && !memcmp(edges, "\1\0\1\0\0\0\0", 8) && CAPABILITY >= 90,
+          "the only special edge is an early start, which needs sm_90");
+  return cuGraphAddDependencies(graph, from, to, count);
 }
 
 // The nodes are put in the most contrary order that their dependencies allow.

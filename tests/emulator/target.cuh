@@ -88,9 +88,12 @@ DEV double fma(double a, double b, double c) { return __builtin_fma(a, b, c); }
 DEV float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 #define fmaf __builtin_fmaf
 
-DEV unsigned short round_to_bf16(float value) {
-  const unsigned bits = __builtin_bit_cast(unsigned, value);
-  return (value != value ? bits | 0x400000 : bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+DEV unsigned round_to_bf16(float low, float high) {
+  const auto round = [](float value) {
+    const unsigned bits = __builtin_bit_cast(unsigned, value);
+    return (value != value ? bits | 0x400000 : bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  };
+  return round(low) | round(high) << 16;
 }
 
 #if __CUDA_ARCH__ >= 800

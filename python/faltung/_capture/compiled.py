@@ -19,7 +19,7 @@ def compile(model: Model, **options: Any) -> Model: ...
 @overload
 def compile(model: None = None, **options: Any) -> Callable[[Model], Model]: ...
 def compile(model: Any = None, **options: Any) -> Any:
-    """The same model, with its work on the CPU fused, in the backward pass too.
+    """The same model, with its work fused, in the backward pass too.
 
     `model` is a module or any function. Its Python runs on every call, so it may branch on data,
     keep state or be changed between calls. The results are the plain model's, apart from rounding.

@@ -1,7 +1,8 @@
 //! Adding gradients up, in memory that is already there wherever nobody can tell.
 
-use crate::base::{Layout, Result, Tuple, ensure};
+use crate::base::{Device, Layout, Result, Tuple, ensure};
 use crate::storage::Array;
+use crate::storage::queue::{self, Queueing};
 use crate::tensor::{Edge, Tensor, is_grad_enabled};
 
 /// Gives a gradient the shape, dtype and device of the value that it is the gradient of.
@@ -28,6 +29,11 @@ pub fn conform(source: &str, gradient: Tensor, edge: &Edge) -> Result<Tensor> {
 pub fn sum(a: Tensor, b: Tensor) -> Result<Tensor> {
     if a.inspect(Array::is_queued) || b.inspect(Array::is_queued) {
         return a.add(&b);
+    }
+    // On a GPU the sum waits, so that an activation's gradient can form it on the way.
+    let is_plain = |x: &Array| x.device != Device::Cpu && !x.is_deferred();
+    if a.inspect(is_plain) && b.inspect(is_plain) {
+        return queue::in_mode(queue::current().or(Some(Queueing::Own)), || a.add(&b));
     }
     let (total, other) = match a.into_unique() {
         Ok(a) => (a, b),

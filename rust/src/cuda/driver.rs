@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
 
-use crate::base::{Error, PerProcess, Result, bail, ensure, error};
+use crate::base::{Error, PerProcess, Result, bail, ensure};
 
 /// CUDA 12.0, which came with driver 525.
 const OLDEST_VERSION: i32 = 12_000;
@@ -128,12 +128,20 @@ pub struct Properties {
 /// Turns a status of the driver into an error that says what was being done.
 pub fn check(doing: &str, status: CUresult) -> Result<()> {
     let Err(failure) = status.result() else { return Ok(()) };
-    let [name, text] = [failure.error_name(), failure.error_string()]
-        .map(|text| text.unwrap_or(c"?").to_string_lossy());
-    if status == CUresult::CUDA_ERROR_OUT_OF_MEMORY {
-        bail!(Memory, "the GPU ran out of memory while {doing}");
+    match (status, failure.error_string()) {
+        (CUresult::CUDA_ERROR_OUT_OF_MEMORY, _) => {
+            bail!(Memory, "the GPU ran out of memory while {doing}")
+        }
+        (CUresult::CUDA_ERROR_STUB_LIBRARY, _) => bail!(
+            Device,
+            "the libcuda.so that was loaded is the toolkit's stub, not the driver; take its \
+             folder, 'stubs', out of LD_LIBRARY_PATH"
+        ),
+        (_, text) => {
+            let text = text.unwrap_or(c"an unknown error").to_string_lossy();
+            bail!(Device, "CUDA failed while {doing}: {text} (error {})", status as u32)
+        }
     }
-    Err(error!(Device, "CUDA failed while {doing}: {text} ({name})"))
 }
 
 /// A device's primary context, which other libraries share, and the stream of all our work on it.

@@ -8,6 +8,7 @@ use std::sync::OnceLock;
 use cudarc::driver::sys;
 
 use super::driver::Context;
+use super::switch::experimental;
 use crate::base::Result;
 
 /// It lives as long as the process.
@@ -15,6 +16,8 @@ pub struct Function {
     pub name: &'static str,
     pub threads: u32,
     pub shared_bytes: u32,
+    /// It waits by itself for the kernel ahead of it to end.
+    pub awaits_turn: bool,
     /// The driver's handle as a number, once the kernel has been compiled.
     pub handle: OnceLock<Result<usize>>,
 }
@@ -22,6 +25,11 @@ pub struct Function {
 impl Function {
     pub fn is_ready(&self) -> bool {
         self.handle.get().is_some()
+    }
+
+    /// Whether it is launched while the kernel ahead of it still runs.
+    pub fn starts_early(&self) -> bool {
+        self.awaits_turn && experimental()
     }
 }
 
@@ -44,7 +52,7 @@ impl<Bytes: AsRef<[u8]>> Launch<Bytes> {
         context: &Context,
         call: impl FnOnce(&sys::CUDA_KERNEL_NODE_PARAMS) -> sys::CUresult,
     ) -> Result<()> {
-        let Function { name, threads, shared_bytes, handle } = self.function;
+        let Function { name, threads, shared_bytes, handle, .. } = self.function;
         let mut parameters = [self.args.as_ref().as_ptr().cast_mut().cast::<c_void>()];
         let description = sys::CUDA_KERNEL_NODE_PARAMS {
             func: handle.wait().clone()? as sys::CUfunction,
@@ -64,21 +72,26 @@ impl<Bytes: AsRef<[u8]>> Launch<Bytes> {
     }
 
     pub fn start(&self, context: &Context) -> Result<()> {
-        // SAFETY: the description is whole, and the driver copies the argument before it returns.
-        self.describe(context, |kernel| unsafe {
-            sys::cuLaunchKernel(
-                kernel.func,
-                kernel.gridDimX,
-                1,
-                1,
-                kernel.blockDimX,
-                1,
-                1,
-                kernel.sharedMemBytes,
-                context.stream,
-                kernel.kernelParams,
-                null_mut(),
-            )
+        let mut early = sys::CUlaunchAttribute {
+            id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+            pad: [0; 4],
+            value: sys::CUlaunchAttributeValue { programmaticStreamSerializationAllowed: 1 },
+        };
+        self.describe(context, |kernel| {
+            let config = sys::CUlaunchConfig {
+                gridDimX: kernel.gridDimX,
+                gridDimY: 1,
+                gridDimZ: 1,
+                blockDimX: kernel.blockDimX,
+                blockDimY: 1,
+                blockDimZ: 1,
+                sharedMemBytes: kernel.sharedMemBytes,
+                hStream: context.stream,
+                attrs: &raw mut early,
+                numAttrs: self.function.starts_early().into(),
+            };
+            // SAFETY: the description is whole, and the driver copies the argument before it returns.
+            unsafe { sys::cuLaunchKernelEx(&config, kernel.func, kernel.kernelParams, null_mut()) }
         })
     }
 }

@@ -1,7 +1,8 @@
 //! A tape as CUDA graphs: one for each part, in which every kernel follows the one before.
 #![allow(unsafe_code)]
 
-use std::ptr::null_mut;
+use std::ptr::{null, null_mut};
+use std::sync::LazyLock;
 
 use cudarc::driver::sys;
 
@@ -46,6 +47,19 @@ impl Graph {
     }
 }
 
+type Nodes = *const sys::CUgraphNode;
+type AddEdges =
+    unsafe extern "C" fn(sys::CUgraph, Nodes, Nodes, *const [u8; 8], usize) -> sys::CUresult;
+
+/// The `CUgraphEdgeData` that lets a kernel start early: the ports of both ends, and the type.
+const PROGRAMMATIC_EDGE: [u8; 8] = [1, 0, 1, 0, 0, 0, 0, 0];
+
+/// It came with CUDA 12.3, and cudarc is built for 12.0.
+static ADD_EDGES: LazyLock<Option<AddEdges>> = LazyLock::new(|| {
+    // SAFETY: the driver has started, stays loaded, and has this signature.
+    unsafe { sys::culib().get("cuGraphAddDependencies_v2").ok().map(|function| *function) }
+});
+
 struct Executable {
     gpu: &'static Gpu,
     /// Its nodes name those of `executable`, so it must live as long.
@@ -73,12 +87,14 @@ impl Executable {
         context.call(doing, || unsafe { sys::cuGraphCreate(&mut graph.template, 0) })?;
         let mut previous: Option<sys::CUgraphNode> = None;
         for Noted { launch, key } in launches {
-            let (mut node, count) = (null_mut(), previous.iter().len());
-            let before = previous.as_ref().map_or(std::ptr::null(), std::ptr::from_ref);
+            let mut node = null_mut();
             // SAFETY: the handles are live, and the driver copies the description and the argument.
             launch.describe(context, |kernel| unsafe {
-                sys::cuGraphAddKernelNode_v2(&mut node, graph.template, before, count, kernel)
+                sys::cuGraphAddKernelNode_v2(&mut node, graph.template, null(), 0, kernel)
             })?;
+            if let Some(previous) = previous {
+                graph.order([previous, node], launch.function.starts_early())?;
+            }
             graph.random_nodes.extend(key.map(|(word, draw)| RandomNode {
                 node,
                 launch,
@@ -92,6 +108,17 @@ impl Executable {
             sys::cuGraphInstantiateWithFlags(&mut graph.executable, graph.template, 0)
         })?;
         Ok(graph)
+    }
+
+    /// Makes the second node follow the first.
+    fn order(&self, [from, to]: [sys::CUgraphNode; 2], starts_early: bool) -> Result<()> {
+        // SAFETY: the graph and its two nodes are live, and each list has one entry.
+        self.gpu.context.call("building a graph", || unsafe {
+            match ADD_EDGES.filter(|_| starts_early) {
+                Some(add) => add(self.template, &from, &to, &PROGRAMMATIC_EDGE, 1),
+                None => sys::cuGraphAddDependencies(self.template, &from, &to, 1),
+            }
+        })
     }
 
     fn launch(&mut self, keys: &[RandomKey]) -> Result<()> {

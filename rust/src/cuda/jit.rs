@@ -17,7 +17,7 @@ use super::compilers;
 use super::driver::{Context, Properties};
 use super::function::{Function, Launch};
 use super::nvrtc::{Nvrtc, Target};
-use super::tape::Words;
+use super::words::Words;
 use crate::base::{DType, Result, ensure};
 
 macro_rules! embed {
@@ -28,6 +28,8 @@ macro_rules! embed {
 
 const FILES: &[(&str, &str)] = embed![
     "blend.cu",
+    "channels.cuh",
+    "column_sums.cu",
     "common.cuh",
     "conv.cu",
     "depthwise.cu",
@@ -80,14 +82,15 @@ pub fn compile_in_background() {
 pub trait Args {
     /// The file in `cuda/` that has the same struct, and its name there.
     const DECLARED: (&str, &str);
-    const WORDS: Words = Words { opaque: 0, key: None };
+    const WORDS: Words;
 }
 
-/// Implements `Args` for a struct that has the same name in the file.
+/// Implements `Args` for a struct that has the same name in the file, and addresses in these fields.
 macro_rules! declared_in {
-    ($file:literal: $($name:ident),+) => {$(
+    ($file:literal: $($name:ident $fields:tt),+) => {$(
         impl $crate::cuda::jit::Args for $name {
             const DECLARED: (&str, &str) = ($file, stringify!($name));
+            const WORDS: $crate::cuda::words::Words = $crate::cuda::words::addresses_in!($name $fields);
         }
     )+};
 }
@@ -126,6 +129,11 @@ impl Kernel {
 
     pub fn threads(self, threads: usize) -> Self {
         Self { threads, ..self }
+    }
+
+    /// Limits the registers, so that this many blocks fit on a multiprocessor.
+    pub fn resident(self, blocks: usize) -> Self {
+        self.define("BLOCKS", blocks)
     }
 
     pub fn shared_bytes(self, shared_bytes: usize) -> Self {
@@ -221,6 +229,7 @@ impl Jit {
             name: kernel.function,
             threads: kernel.threads as u32,
             shared_bytes: kernel.shared_bytes as u32,
+            awaits_turn: self.target.architecture() >= 90,
             handle: OnceLock::new(),
         }));
         functions.insert(kernel.clone(), function);

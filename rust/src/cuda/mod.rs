@@ -19,6 +19,7 @@ mod queue;
 mod staging;
 mod switch;
 pub(crate) mod tape;
+mod words;
 
 pub use driver::Properties;
 pub(crate) use gpu::Gpu;

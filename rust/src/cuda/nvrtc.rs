@@ -58,6 +58,11 @@ pub enum Target {
 }
 
 impl Target {
+    pub fn architecture(&self) -> c_int {
+        let (Self::Machine(architecture) | Self::Ptx(architecture)) = self;
+        *architecture
+    }
+
     pub fn option(&self) -> String {
         match self {
             // Hopper's own instructions need the suffix.

@@ -12,6 +12,7 @@ use xxhash_rust::xxh3::Xxh3;
 use super::arena::{Arena, Block};
 use super::function::Launch;
 use super::memory::Pool;
+use super::words::Words;
 use crate::base::{Device, ErrorKind, RandomKey, Result, ensure};
 
 thread_local! {
@@ -20,15 +21,6 @@ thread_local! {
 
 /// The state of a generator.
 pub type KeySource = Arc<Mutex<RandomKey>>;
-
-/// What the tape must know of a kernel's argument, in words of 8 bytes.
-#[derive(Clone, Copy)]
-pub struct Words {
-    /// How many at its start only the driver understands.
-    pub opaque: usize,
-    /// Where it has a `RandomKey`.
-    pub key: Option<usize>,
-}
 
 pub(super) struct Noted {
     pub launch: Launch,
@@ -115,7 +107,8 @@ impl Tape {
         for at in words.opaque..whole.len() {
             add(match key {
                 Some((start, draw)) if (start..start + 2).contains(&at) => [u64::MAX, draw as u64],
-                _ => self.arena.locate(word(at)).unwrap_or([0, word(at)]),
+                _ if words.is_address(at) => self.arena.locate(word(at)).unwrap_or([0, word(at)]),
+                _ => [0, word(at)],
             });
         }
         self.digest.update(rest);

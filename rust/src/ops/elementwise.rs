@@ -2,10 +2,10 @@
 
 use super::operand::{promoted, result_order};
 use super::prelude::*;
-use super::{Operand, derivative, fusion, pool_grad, queued};
+use super::{Operand, chained, derivative, fusion, pool_grad, queued};
 use crate::backend::{Domain, Pointwise};
 use crate::base::broadcast_shapes;
-use crate::storage::{Input, launch_as_stored};
+use crate::storage::{Input, launch_as_stored, queue};
 use crate::tensor::execute;
 
 type Args<'a> = SmallVec<[Arg<&'a Tensor>; 4]>;
@@ -103,6 +103,10 @@ impl Operator for Elementwise {
                 *array = array.broadcast_to(op.name(), output.shape())?;
             }
             sources.push(source);
+        }
+        let is_chainable = is_new && output.device != Device::Cpu && self.compute == output.dtype;
+        if is_chainable && chained::map(op, &sources, output)? {
+            return Ok(());
         }
         map(op, self.compute, &sources, Out(output))
     }
@@ -242,7 +246,9 @@ impl Tensor {
         let op = simplified(op, &mut args);
         let name = op.name;
         self.write(op, &args, |inputs| {
-            fusion::applies(name, inputs) || inputs.optional(0).is_some_and(Array::is_queued)
+            let waits =
+                |x: &Array| x.is_queued() || (queue::current().is_some() && chained::is_chained(x));
+            fusion::applies(name, inputs) || inputs.optional(0).is_some_and(waits)
         })
     }
 

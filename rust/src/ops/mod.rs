@@ -2,6 +2,7 @@
 //! which device it is on.
 
 mod batch_norm;
+mod chained;
 mod check;
 mod conv;
 mod conv_pass;

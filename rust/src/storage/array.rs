@@ -31,7 +31,7 @@ impl Array {
     /// New memory that holds anything.
     pub fn allocate(spec: Spec) -> Result<Self> {
         let (bytes, device) = (spec.layout.end() * spec.dtype.size(), spec.device);
-        let memory = match device == Device::Cpu && queue::puts_off(bytes) {
+        let memory = match queue::puts_off(bytes, device) {
             true => OnceLock::new(),
             false => Backend::of(device)?.allocate(bytes)?.into(),
         };

@@ -15,7 +15,7 @@ use parking_lot::{Mutex, ReentrantMutex};
 use smallvec::SmallVec;
 
 use super::{Array, Out, Storage};
-use crate::base::{DType, Layout, Result};
+use crate::base::{DType, Device, Layout, Result};
 
 /// How to compute a value.
 pub trait Recipe: Any + Send + Sync {
@@ -111,7 +111,10 @@ impl Array {
             source.settle(false)?;
             source.add_dependent(self.storage());
         }
-        self.materialize()?;
+        // On the CPU, a task could claim a storage that has no memory.
+        if self.device == Device::Cpu {
+            self.materialize()?;
+        }
         let (layout, dtype, deferral) = (self.layout.clone(), self.dtype, &self.storage().deferral);
         deferral.pending.lock().set(Some(Box::new(Pending {
             recipe: Arc::new(recipe),

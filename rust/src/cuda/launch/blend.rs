@@ -17,12 +17,13 @@ struct Taps {
 struct BlendArgs {
     input: u64,
     output: u64,
-    axes: [Taps; 2],
+    down: Taps,
+    along: Taps,
     packs: Divider,
     count: usize,
 }
 
-declared_in!("blend.cu": BlendArgs);
+declared_in!("blend.cu": BlendArgs { input, output, down.tables, along.tables });
 
 impl Gpu {
     pub fn blend(
@@ -39,14 +40,16 @@ impl Gpu {
         let lanes = longest_pack(dtype, fits);
         let tables =
             |taps: backend::Taps| [taps.starts, taps.sources, taps.weights].map(|t| address(&t));
+        let [down, along] = [0, 1].map(|axis| Taps {
+            tables: taps[axis].map_or([0; 3], tables),
+            outputs: Divider::new(output.shape()[1 + axis]),
+            inputs: input.shape()[1 + axis],
+        });
         let args = BlendArgs {
             input: address(&input),
             output: address(&output),
-            axes: [0, 1].map(|axis| Taps {
-                tables: taps[axis].map_or([0; 3], tables),
-                outputs: Divider::new(output.shape()[1 + axis]),
-                inputs: input.shape()[1 + axis],
-            }),
+            down,
+            along,
             packs: Divider::new(inner / lanes),
             count: output.numel() / lanes,
         };

@@ -16,8 +16,8 @@ pub struct FoldPlan {
     span: usize,
     lanes: u32,
     gap: u32,
-    from: u64,
-    to: u64,
+    /// Those to read, and those to write.
+    pub states: [u64; 2],
 }
 
 /// Folds `length` items into each output. If they are `adjacent` in memory, neighbouring threads
@@ -41,9 +41,10 @@ pub fn fold<A: Args>(
         let states = (splits > 1)
             .then(|| gpu.scratch(DType::U8, &[outputs, splits, state_bytes]))
             .transpose()?;
-        let [from, to] = [&partial, &states].map(|states| states.as_ref().map_or(0, |s| s.address));
+        let addresses = [&partial, &states].map(|states| states.as_ref().map_or(0, |s| s.address));
         let (span, gap) = (runs.div_ceil(splits) * lanes, if adjacent { 1 } else { width as u32 });
-        let plan = FoldPlan { outputs, length, splits, span, lanes: lanes as u32, gap, from, to };
+        let plan =
+            FoldPlan { outputs, length, splits, span, lanes: lanes as u32, gap, states: addresses };
         gpu.launch(kernel, tiles * splits, &args(plan))?;
         if states.is_none() {
             return Ok(());

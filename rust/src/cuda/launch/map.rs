@@ -6,6 +6,7 @@ use crate::base::{DType, Result, Scalar};
 use crate::cuda::array::{Array, Loops, float_bits, is_aligned, longest_pack};
 use crate::cuda::gpu::{Gpu, Scratch};
 use crate::cuda::jit::{Args, Kernel, c_type};
+use crate::cuda::words::{Words, addresses_in};
 
 /// An input, with the output's shape.
 pub enum Input {
@@ -24,9 +25,9 @@ impl From<Source<'_>> for Input {
 
 /// An expression in the language of the pointwise table.
 #[derive(Clone, Copy)]
-pub struct Formula {
-    pub inputs: &'static [&'static str],
-    pub text: &'static str,
+pub struct Formula<'a> {
+    pub inputs: &'a [&'a str],
+    pub text: &'a str,
 }
 
 /// `N` counts the output too.
@@ -34,11 +35,13 @@ pub struct Formula {
 struct MapArgs<const ARITY: usize, const N: usize> {
     loops: Loops<N>,
     output: u64,
-    inputs: [[u64; 2]; ARITY],
+    inputs: [u64; ARITY],
+    constants: [u64; ARITY],
 }
 
 impl<const ARITY: usize, const N: usize> Args for MapArgs<ARITY, N> {
     const DECLARED: (&str, &str) = ("map.cu", "MapArgs");
+    const WORDS: Words = addresses_in!(Self { output, inputs });
 }
 
 impl Gpu {
@@ -69,7 +72,7 @@ impl Gpu {
 
 pub fn copy(gpu: &Gpu, input: Input, output: &Array) -> Result<()> {
     let dtype = match &input {
-        Input::Array(array) if transpose::try_copy(gpu, array, output)? => return Ok(()),
+        Input::Array(array) if transpose::try_copy(gpu, array, 1, output)? => return Ok(()),
         Input::Array(array) => array.dtype,
         Input::Scalar(Scalar::Float(_)) => DType::F64,
         Input::Scalar(_) => DType::I64,
@@ -137,12 +140,13 @@ pub fn apply<const ARITY: usize, const N: usize>(
         .define("PARAMETERS", format_args!("T {}", formula.inputs.join(", T ")))
         .define("FORMULA", in_cuda(formula.text))
         .define("VEC", lanes);
-    let inputs = inputs.each_ref().map(|input| match input {
-        Input::Array(array) => [array.address, 0],
-        Input::Scalar(value) if compute.is_float() => [0, float_bits(value.to_f64(), compute)],
-        Input::Scalar(value) => [0, value.to_i64() as u64],
+    let constants = inputs.each_ref().map(|input| match input {
+        Input::Array(_) => 0,
+        Input::Scalar(value) if compute.is_float() => float_bits(value.to_f64(), compute),
+        Input::Scalar(value) => value.to_i64() as u64,
     });
-    let args = MapArgs { loops: Loops::new(&axes)?, output: output.address, inputs };
+    let inputs = std::array::from_fn(|index| arrays[index + 1].map_or(0, |array| array.address));
+    let args = MapArgs { loops: Loops::new(&axes)?, output: output.address, inputs, constants };
     gpu.launch_over(&kernel, axes.count(), &args)
 }
 

@@ -3,6 +3,8 @@
 //! A method of `Gpu` here keeps the contract of the CPU's method of the same name.
 
 mod blend;
+mod chain;
+mod channels;
 mod conv;
 mod depthwise;
 mod fold;

@@ -41,7 +41,7 @@ struct StepArgs {
     settings: [f64; 5],
 }
 
-declared_in!("optim.cu": StepArgs);
+declared_in!("optim.cu": StepArgs { slots, table });
 
 fn slot(
     parameter: &View,

@@ -27,7 +27,7 @@ struct PoolArgs {
     with_padding: u64,
 }
 
-declared_in!("pool.cu": PoolArgs);
+declared_in!("pool.cu": PoolArgs { source, target, winners });
 
 impl Gpu {
     pub fn max_pool(
@@ -88,8 +88,17 @@ fn pool(
             && views.all(|view| is_aligned(address(&view), view.dtype(), lanes))
     };
     let lanes = longest_pack(source.dtype(), fits);
+    // Small windows are compiled in, since the arithmetic of any window costs more than its loads.
+    let [height, width] = params.axes.map(|axis| match axis.stride {
+        Some(stride) if axis.kernel.max(stride) <= 4 && axis.dilation == 1 => [axis.kernel, stride],
+        _ => [0; 2],
+    });
+    let is_narrow = height[0].min(width[0]) > 0 && source.numel().max(target.numel()) < 1 << 30;
     let kernel = Kernel::new(functions[usize::from(backward)])
         .storing(source.dtype())
+        .define("INDEX", if is_narrow { "int" } else { "i64" })
+        .define("HEIGHT", format_args!("{}, {}", height[0], height[1]))
+        .define("WIDTH", format_args!("{}, {}", width[0], width[1]))
         .define("VEC", lanes)
         .define("WINNER", c_type(winners.map_or(DType::U8, |winners| winners.dtype())));
     let args = PoolArgs {

@@ -5,7 +5,7 @@ use crate::base::{RandomKey, Result};
 use crate::cuda::array::{address, float_bits};
 use crate::cuda::gpu::Gpu;
 use crate::cuda::jit::{Args, Kernel};
-use crate::cuda::tape::Words;
+use crate::cuda::words::{Words, addresses_in};
 
 #[repr(C)]
 struct RandomArgs {
@@ -19,7 +19,10 @@ struct RandomArgs {
 
 impl Args for RandomArgs {
     const DECLARED: (&str, &str) = ("random.cu", "RandomArgs");
-    const WORDS: Words = Words { opaque: 0, key: Some(std::mem::offset_of!(Self, seed) / 8) };
+    const WORDS: Words = Words {
+        key: Some(std::mem::offset_of!(Self, seed) / 8),
+        ..addresses_in!(Self { output, input })
+    };
 }
 
 impl RandomArgs {

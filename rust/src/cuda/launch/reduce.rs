@@ -1,6 +1,9 @@
 //! Reductions.
 
+use super::channels::{ChannelPlan, Pass};
 use super::fold::{FoldPlan, fold};
+use super::map::{Input, copy};
+use super::transpose;
 use crate::backend::{Axes, Axis, Reduction, View, ViewMut};
 use crate::base::{DType, Result};
 use crate::cuda::array::{Array, Loops};
@@ -16,7 +19,20 @@ struct ReduceArgs {
     output: u64,
 }
 
-declared_in!("reduce.cu": ReduceArgs);
+declared_in!("reduce.cu": ReduceArgs { plan.states, input, output });
+
+#[repr(C)]
+struct ColumnSumsArgs {
+    plan: ChannelPlan,
+    places: Loops<1>,
+    input: u64,
+    output: u64,
+}
+
+declared_in!("column_sums.cu": ColumnSumsArgs { plan.partial, input, output });
+
+/// So few partial sums are added one after the other, on their way into another layout.
+const FEW_SPLITS: usize = 16;
 
 impl Gpu {
     pub fn reduce(&self, op: Reduction, input: View, output: ViewMut) -> Result<()> {
@@ -65,6 +81,13 @@ pub fn sum_splits(
     }
     let partial = gpu.scratch(dtype, &[&[splits], &*output.shape].concat())?;
     write(partial.address)?;
+    let first = partial.strided(&output.shape, &partial.strides[1..]);
+    if splits == 1 {
+        return copy(gpu, Input::Array(first), output);
+    }
+    if splits <= FEW_SPLITS && transpose::try_copy(gpu, &first, splits, output)? {
+        return Ok(());
+    }
     let total =
         output.strided(&[&[1], &*output.shape].concat(), &[&[0], &*output.strides].concat());
     reduce(gpu, Reduction::Sum, &partial, &total)
@@ -80,6 +103,9 @@ fn run(gpu: &Gpu, rule: &str, input: &Array, output: &Array) -> Result<()> {
     let reduced = Axes::merged(
         axes(false).map(|i| Axis { size: input.shape[i], strides: [input.strides[i]] }),
     );
+    if rule == "Sum" && input.dtype.is_float() && is_matrix(&kept, &reduced) {
+        return column_sums(gpu, input, &kept, output);
+    }
     let adjacent = match (kept.first(), reduced.first()) {
         (Some(kept), Some(reduced)) => reduced.strides[0] < kept.strides[0],
         _ => true,
@@ -96,6 +122,30 @@ fn run(gpu: &Gpu, rule: &str, input: &Array, output: &Array) -> Result<()> {
         plan,
         kept,
         reduced,
+        input,
+        output,
+    })
+}
+
+/// Whether the input is a dense matrix, with a column for each of several outputs.
+fn is_matrix(kept: &Axes<2>, reduced: &Axes<1>) -> bool {
+    let columns = kept
+        .iter()
+        .try_fold(1, |count, axis| (axis.strides[0] == count).then(|| count * axis.size));
+    matches!((columns, &**reduced), (Some(columns @ 2..), [rows]) if rows.strides == [columns])
+}
+
+fn column_sums(gpu: &Gpu, input: &Array, kept: &Axes<2>, output: &Array) -> Result<()> {
+    let mut places = Axes::default();
+    for axis in kept.iter().rev() {
+        places.nest(Axis { size: axis.size, strides: [axis.strides[1]] });
+    }
+    let (places, shape) = (Loops::new(&places)?, [input.numel() / kept.count(), kept.count()]);
+    let kernel = Kernel::new("column_sums").define("OUT", c_type(output.dtype));
+    let (matrix, input, output) = ((input.dtype, shape), input.address, output.address);
+    Pass::new(gpu, kernel, matrix, 1, &[input]).sum(1, |plan| ColumnSumsArgs {
+        plan,
+        places,
         input,
         output,
     })

@@ -21,7 +21,7 @@ struct ResponseNormArgs {
     constants: [f64; 3],
 }
 
-declared_in!("response_norm.cu": ResponseNormArgs);
+declared_in!("response_norm.cu": ResponseNormArgs { input, gradient, terms, result });
 
 impl Gpu {
     pub fn response_norm(

@@ -83,11 +83,14 @@ pub fn current() -> Option<Queueing> {
 
 /// Whether a new storage of this size goes without memory until that is needed.
 #[inline]
-pub(super) fn puts_off(bytes: usize) -> bool {
+pub(super) fn puts_off(bytes: usize, device: Device) -> bool {
     /// What no machine may have is refused by the op that asks for it.
     const DOUBTFUL: u64 = 64 << 30;
-    bytes > 0
-        && current().is_some_and(|mode| mode == Queueing::Capture || (bytes as u64) < DOUBTFUL)
+    let suits = |mode| match mode {
+        Queueing::Capture => device == Device::Cpu,
+        _ => (bytes as u64) < DOUBTFUL,
+    };
+    bytes > 0 && current().is_some_and(suits)
 }
 
 /// Runs `body` in a mode, and leaves the queue as it is.
@@ -253,6 +256,13 @@ impl Array {
             let writers = storage.writers();
             !writers.is_sealed && writers.covered + self.own_bytes() <= storage.bytes
         }
+    }
+
+    /// Whether it is all of a storage that has neither memory nor a value to come.
+    pub fn is_whole_and_unallocated(&self) -> bool {
+        self.takes_task()
+            && self.own_bytes() == self.storage().bytes
+            && !self.storage().is_pending()
     }
 
     /// Whether a task is yet to give it its value.

@@ -7,7 +7,7 @@ use crate::cuda::array::{Array, Divider};
 use crate::cuda::gpu::Gpu;
 use crate::cuda::jit::{Args, Kernel, c_type};
 use crate::cuda::launch::reduce::sum_splits;
-use crate::cuda::tape::Words;
+use crate::cuda::words::{Words, addresses_in};
 
 #[repr(C)]
 struct HopperArgs {
@@ -32,7 +32,10 @@ struct GatherArgs(HopperArgs);
 #[repr(transparent)]
 struct WeightGradArgs(HopperArgs);
 
-const WORDS: Words = Words { opaque: 2 * size_of::<TensorMap>() / 8, key: None };
+const WORDS: Words = Words {
+    opaque: 2 * size_of::<TensorMap>() / 8,
+    ..addresses_in!(HopperArgs { mapped, bias, output })
+};
 
 impl Args for GatherArgs {
     const DECLARED: (&str, &str) = ("hopper_gather.cu", "HopperArgs");

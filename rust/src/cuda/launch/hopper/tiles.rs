@@ -69,7 +69,7 @@ impl Tile {
             .define("BM", self.rows)
             .define("BN", self.columns)
             .define("GROUPS", self.groups)
-            .define("BLOCKS", self.blocks)
+            .resident(self.blocks)
             .define("STAGES", stages)
     }
 }
