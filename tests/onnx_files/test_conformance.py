@@ -14,6 +14,7 @@ from onnx.backend.test.case import node as node_cases
 
 import faltung as ft
 from faltung.onnx._operators import OPERATORS
+from faltung.onnx._operators.random import RANDOM as RANDOM_OPERATORS
 from support import as_array
 
 LIGHT = Path(onnx.__file__).parent / "backend/test/data/light"
@@ -21,7 +22,7 @@ NETWORKS = [
     *("bvlc_alexnet", "densenet121", "inception_v1", "inception_v2", "resnet50", "shufflenet"),
     *("squeezenet", "vgg19", "zfnet512"),
 ]
-DTYPES = {"float32", "float64", "bool", "uint8", "int32", "int64"}
+DTYPES = {"float32", "float64", "bool", "uint8", "int8", "int16", "int32", "int64"}
 # What the names of refused cases have in them, and what the error must mention.
 REFUSED = {
     "test_(maxpool|averagepool|lppool|convtranspose)_3d": "3-D",
@@ -33,6 +34,8 @@ REFUSED = {
 RANDOM = {
     f"test_training_dropout{kind}{mask}" for kind in ("", "_default") for mask in ("", "_mask")
 }
+# ONNX has no cases for these, or none but with NumPy's random numbers.
+WITHOUT_CASES = {"GlobalLpPool", *RANDOM_OPERATORS}
 
 
 def cases_of(op):
@@ -42,11 +45,12 @@ def cases_of(op):
     with warnings.catch_warnings(), np.errstate(all="ignore"):
         warnings.simplefilter("ignore")
         importlib.import_module(f"{node_cases.__name__}.{stem}")
+    dtypes = DTYPES | {"uint16"} if op.lower().endswith("quantizelinear") else DTYPES
     for case in node_cases._NodeTestCases:
         arrays = [x for part in case.data_sets[0] for x in part]
         plain = all(isinstance(x, np.ndarray | np.generic | onnx.TensorProto) for x in arrays)
         is_single = [node.op_type for node in case.model.graph.node] == [op]
-        if is_single and plain and {as_numpy(x).dtype.name for x in arrays} <= DTYPES:
+        if is_single and plain and {as_numpy(x).dtype.name for x in arrays} <= dtypes:
             yield case
 
 
@@ -67,13 +71,14 @@ def check(case, path, device, constant_from):
     outputs = ft.onnx.load(path).to(device)(*tensors)
     for output, values in zip(outputs if len(expected) > 1 else [outputs], expected, strict=True):
         actual, values = as_array(output), as_numpy(values)
-        assert (actual.shape, actual.dtype.kind) == (values.shape, values.dtype.kind), case.name
+        kind = "i" if values.dtype == np.uint16 else values.dtype.kind  # which int64 holds
+        assert (actual.shape, actual.dtype.kind) == (values.shape, kind), case.name
         np.testing.assert_allclose(
             actual, values, case.rtol, max(case.atol, 1e-6), err_msg=case.name
         )
 
 
-@pytest.mark.parametrize("op", sorted({*OPERATORS, "Constant"} - {"GlobalLpPool"}))
+@pytest.mark.parametrize("op", sorted({*OPERATORS, "Constant"} - WITHOUT_CASES))
 def test_operator(op, device, tmp_path):
     cases = [case for case in cases_of(op) if case.name not in RANDOM]
     assert cases

@@ -244,10 +244,11 @@ def test_wrong_arguments_and_the_node_that_fails_are_named(classifier):
 
 
 def test_one_error_lists_all_that_is_unsupported(tmp_path):
-    branch = helper.make_graph([node("Det", ["x"], ["d"])], "branch", [], [])
+    result = helper.make_empty_tensor_value_info("d")
+    branch = helper.make_graph([node("Det", ["x"], ["d"])], "branch", [], [result])
     nodes = [
-        node("LSTM", ["x"], ["a"]),
-        node("LSTM", ["a"], ["b"]),
+        node("Unique", ["x"], ["a"]),
+        node("Unique", ["a"], ["b"]),
         node("Magic", ["b"], ["c"], domain="custom"),
         node("MaxPool", ["c"], ["e"], kernel_shape=[2, 2, 2]),
         node("Relu", ["e"], ["r"], leak=1),
@@ -258,7 +259,7 @@ def test_one_error_lists_all_that_is_unsupported(tmp_path):
     with pytest.raises(NotImplementedError) as caught:
         ft.onnx.load(path)
     assert str(caught.value).split("support: ")[1] == (
-        "Det, If, LSTM, MaxPool (3-D), Relu (attribute leak), custom.Magic, tensors of complex64"
+        "Det, MaxPool (3-D), Relu (attribute leak), Unique, custom.Magic, tensors of complex64"
     )
 
 

@@ -3,11 +3,14 @@
 from collections import Counter
 from typing import Any, TypedDict
 
+import numpy as np
+
 from faltung import nn
+from faltung._core.sizes import is_recording
 from faltung._core.tensor import Tensor
 from faltung._core.types import CPU
-from faltung.onnx._run import Node, as_tensor, run
-from faltung.onnx._size_operators import LONGEST, holds_floats
+from faltung.onnx._run import Node, Runner, with_nested
+from faltung.onnx._values import as_tensor
 
 
 class Graph(TypedDict):
@@ -28,7 +31,8 @@ class Model(nn.Module):
     """A network from `faltung.onnx.load`.
 
     It takes the graph's inputs as tensors, in order or by name, and returns its output, or a tuple
-    if there are several. Parameters and buffers have the names of the file's initialisers.
+    if there are several. A scalar may be an int or a bool, which `freeze` takes as a constant.
+    Parameters and buffers have the names of the file's initialisers.
     """
 
     def __init__(self, graph: Graph) -> None:
@@ -45,28 +49,17 @@ class Model(nn.Module):
         """The names of the results."""
         return list(self._onnx["outputs"])
 
-    def forward(self, /, *inputs: Tensor, **named: Tensor) -> Any:
-        graph = self._onnx
-        values: dict[str, Any] = self._bind(inputs, named)
-        values |= {name: self._at(path) for name, path in graph["members"].items()}
-        device = next((tensor.device for tensor in values.values()), CPU)
-        values |= graph["constants"] | {"": None}
-        uses = Counter(name for node in graph["nodes"] for name in node["inputs"])
-        uses.update(["", *graph["outputs"]])
-        for node in graph["nodes"]:
-            arguments = [values[name] for name in node["inputs"]]
-            if any(map(holds_floats, arguments)):  # so their factors must be on the host too
-                arguments = [
-                    x.numpy(force=True) if name in graph["members"] and x.numel() <= LONGEST else x
-                    for name, x in zip(node["inputs"], arguments, strict=True)
-                ]
-            for name in node["inputs"]:
-                uses[name] -= 1
-                if not uses[name]:  # so that inference holds only the live activations
-                    del values[name]
-            results = run(node, arguments, graph["opset"], device, self.training)
-            values.update(pair for pair in zip(node["outputs"], results, strict=False) if pair[0])
-        outputs = tuple(as_tensor(values[name], device) for name in graph["outputs"])
+    def forward(self, /, *inputs: Tensor | int, **named: Tensor | int) -> Any:
+        graph, values = self._onnx, self._bind(inputs, named)
+        given = {name: x for name, x in values.items() if isinstance(x, Tensor)}
+        members = {name: self._at(path) for name, path in graph["members"].items()}
+        device = next((tensor.device for tensor in (given | members).values()), CPU)
+        varying = set(given if is_recording() else ())
+        runner = Runner(
+            graph["opset"], device, self.training, members | graph["constants"], varying
+        )
+        results = runner.run(graph["nodes"], values, graph["outputs"])
+        outputs = tuple(as_tensor(result, device) for result in results)
         return outputs[0] if len(outputs) == 1 else outputs
 
     def _at(self, path: str) -> Any:
@@ -75,7 +68,7 @@ class Model(nn.Module):
             member = vars(member)[name]
         return member
 
-    def _bind(self, inputs: tuple[Tensor, ...], named: dict[str, Tensor]) -> dict[str, Tensor]:
+    def _bind(self, inputs: tuple[Any, ...], named: dict[str, Any]) -> dict[str, Any]:
         ranks = self._onnx["inputs"]
         bound = dict(zip(ranks, inputs, strict=False)) | named
         if len(inputs) + len(named) != len(ranks) or bound.keys() != ranks.keys():
@@ -83,18 +76,21 @@ class Model(nn.Module):
                 f"the model takes the inputs {list(ranks)}, but got {len(inputs)} by position "
                 f"and {list(named)} by name"
             )
-        for name, tensor in bound.items():
-            if not isinstance(tensor, Tensor):
-                raise TypeError(f"input {name!r} must be a tensor, not a {type(tensor).__name__}")
-            if ranks[name] not in (None, tensor.ndim):
+        for name, value in bound.items():
+            if type(value) in (int, bool):
+                value = bound[name] = np.array(value, bool if type(value) is bool else np.int64)
+            elif not isinstance(value, Tensor):
+                kind = type(value).__name__
+                raise TypeError(f"input {name!r} must be a tensor, an int or a bool, not a {kind}")
+            if ranks[name] not in (None, value.ndim):
                 raise ValueError(
                     f"input {name!r} must have {ranks[name]} dimensions, but has shape "
-                    f"{tensor._shape}"
+                    f"{tuple(value.shape)}"
                 )
         return bound
 
     def extra_repr(self) -> str:
-        counts = Counter(node["op"] for node in self._onnx["nodes"])
+        counts = Counter(node["op"] for node in with_nested(self._onnx["nodes"]))
         nodes = ", ".join(f"{count} {op}" for op, count in counts.most_common())
         return f"{', '.join(self.input_names)} -> {', '.join(self.output_names)}: {nodes}"
 

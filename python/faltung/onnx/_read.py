@@ -1,6 +1,5 @@
 """From the protobuf messages of a file to Python values."""
 
-import graphlib
 import os
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -17,6 +16,15 @@ from faltung.onnx._operators.elementwise import DTYPES
 Stored: TypeAlias = onnx.TensorProto | onnx.SparseTensorProto
 
 STANDARD_DOMAINS = ("", "ai.onnx")
+# The attributes that can hold the value of a Constant.
+CONSTANT_DTYPES = {
+    "value": None,
+    "sparse_value": None,
+    "value_float": "f4",
+    "value_floats": "f4",
+    "value_int": "i8",
+    "value_ints": "i8",
+}
 # Hints and switches of the first opsets, which the inputs' shapes and the module's mode replace.
 _OBSOLETE = ("consumed_inputs", "broadcast", "is_test", "spatial")
 _RENAMED = {("Pad", "paddings"): "pads", ("Reshape", "shape"): "sizes"}
@@ -54,30 +62,6 @@ def read_model(source: Any, path: Path | None, format: str | None) -> onnx.Model
         return inliner.inline_local_functions(model) if model.functions else model
     except (RuntimeError, onnx.checker.ValidationError) as error:
         raise BadFile(f"its functions are corrupt: {error}") from error
-
-
-def needed_nodes(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
-    """Those that the outputs depend on, in an order in which they can run."""
-    nodes, makers = list(graph.node), dict[str, list[int]]()
-    for place, node in enumerate(nodes):
-        for name in filter(None, node.output):
-            makers.setdefault(name, []).append(place)
-    earlier: dict[int, list[int]] = {}
-    pending = [place for value in graph.output for place in makers.get(value.name, ())]
-    while pending:
-        if (place := pending.pop()) not in earlier:
-            earlier[place] = [
-                other for name in nodes[place].input for other in makers.get(name, ())
-            ]
-            pending += earlier[place]
-    order = sorted(earlier)
-    if any(other >= place for place in order for other in earlier[place]):
-        try:
-            order = list(graphlib.TopologicalSorter(earlier).static_order())
-        except graphlib.CycleError as error:
-            name = nodes[error.args[1][0]].output[0]
-            raise BadFile(f"it is not valid ONNX: {name!r} depends on itself") from None
-    return [nodes[place] for place in order]
 
 
 def type_name(element_type: int) -> str:
@@ -169,9 +153,21 @@ def check_node(node: onnx.NodeProto, model: onnx.ModelProto, opset: int) -> None
     context = onnx.checker.C.CheckerContext()
     context.ir_version, context.opset_imports = model.ir_version, {"": opset}
     node.domain = ""
+    if any(attribute.type == attribute.GRAPH for attribute in node.attribute):
+        node = _without_bodies(node)
     try:
         onnx.checker.check_node(node, context)
     except onnx.checker.ValidationError as error:
         # Runtimes still run what the checker calls deprecated.
         if "is deprecated" not in str(error):
             raise BadFile(f"it is not valid ONNX: {' '.join(str(error).split())}") from None
+
+
+def _without_bodies(node: onnx.NodeProto) -> onnx.NodeProto:
+    """The checker would hold them to its rules for a model, and miss the values around them."""
+    bare = onnx.helper.make_node(node.op_type, node.input, node.output, node.name)
+    for attribute in node.attribute:
+        if attribute.type == attribute.GRAPH:
+            attribute = onnx.helper.make_attribute(attribute.name, onnx.GraphProto(name="empty"))
+        bare.attribute.append(attribute)
+    return bare

@@ -1,18 +1,18 @@
-"""Running one node.
+"""Running nodes."""
 
-A value is a tensor, or a NumPy array that stays on the host. Integer constants and sizes are
-arrays, so that working out a shape neither waits for a GPU nor hides the sizes from a trace.
-"""
-
-from collections.abc import Sequence
-from typing import Any, TypedDict
+import functools
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NotRequired, TypedDict
 
 import numpy as np
 
-from faltung import _native, _ops
+from faltung import _native
 from faltung._core.tensor import Tensor
 from faltung.onnx._operators import OPERATORS, Context, Role
-from faltung.onnx._size_operators import holds_floats, on_host
+from faltung.onnx._size_operators import LONGEST, on_host
+from faltung.onnx._values import as_tensor, holds_floats
 
 
 class Node(TypedDict):
@@ -25,52 +25,120 @@ class Node(TypedDict):
     attributes: dict[str, Any]
     # Whether the module's `training` decides what it does.
     follows_mode: bool
+    # The attributes that are graphs, and the values from outside that those use, weights apart.
+    bodies: NotRequired[dict[str, "Body"]]
+    captured: NotRequired[list[str]]
 
 
-def run(
-    node: Node, inputs: Sequence[Any], opset: int, device: _native.device, training: bool
-) -> Sequence[Any]:
-    """The node's outputs, perhaps without trailing ones that are not used."""
-    try:
-        results = on_host(node["op"], inputs, node["attributes"])
-        if results is None:
-            mode = training if node["follows_mode"] else None
-            results = _on_device(node, inputs, Context(opset, device, node["outputs"], mode))
-        results = results if isinstance(results, tuple) else (results,)
-        if any(node["outputs"][len(results) :]):
-            raise NotImplementedError(f"only {len(results)} outputs are supported")
-    except Exception as error:
-        error.add_note(f"in the {node['op']} node {node['name'] or node['outputs'][0]!r}")
-        raise
-    return results
+class Body(TypedDict):
+    """A branch, or what a loop repeats. Its names occur nowhere else in the model."""
+
+    inputs: list[str]
+    outputs: list[str]
+    nodes: list[Node]
 
 
-def as_tensor(value: Any, device: _native.device) -> Tensor:
-    if isinstance(value, Tensor):
-        return value
-    if value.dtype != object:
-        return _ops.tensor(value, device=device)
-    if all(type(size) is int for size in value.flat):
-        return _ops.tensor(value.astype(np.int64), device=device)
-    # A recording follows sizes into `full`, and would take any other tensor of them as constant.
-    dtype = _native.float32 if holds_floats(value) else _native.int64
-    sizes = [_ops.full((), size, dtype=dtype, device=device) for size in value.flat]
-    return _ops.stack(sizes).reshape(value.shape)
+def operands(node: Node) -> list[str]:
+    return [*node["inputs"], *node.get("captured", ())]
 
 
-def _on_device(node: Node, inputs: Sequence[Any], context: Context) -> Any:
-    operator = OPERATORS[node["op"]]
-    arguments: list[Any] = []
-    for position, value in enumerate(inputs):
-        role = operator.role(position)
-        if value is None:
-            arguments.append(None)
-        elif role is Role.SETTING or (role is Role.OPERAND and _is_number(value)):
-            arguments.append(value.tolist())
-        else:
-            arguments.append(as_tensor(value, context.device))
-    extra = {"context": context} if operator.wants_context else {}
-    return operator.function(*arguments, **node["attributes"], **extra)
+def with_nested(nodes: Sequence[Node]) -> Iterator[Node]:
+    for node in nodes:
+        yield node
+        for body in node.get("bodies", {}).values():
+            yield from with_nested(body["nodes"])
+
+
+@dataclass
+class Runner:
+    """One pass through a model."""
+
+    opset: int
+    device: _native.device
+    training: bool = False
+    # The parameters, buffers and constants, which nodes at any depth may use.
+    stored: Mapping[str, Any] = field(default_factory=dict)
+    # While a pass is recorded, the names of the tensors that depend on what the inputs hold.
+    varying: set[str] = field(default_factory=set)
+
+    def run(
+        self, nodes: Sequence[Node], values: dict[str, Any], outputs: Sequence[str]
+    ) -> list[Any]:
+        """`values` starts with the inputs, and is used up."""
+        uses = Counter(name for node in nodes for name in operands(node))
+        uses.update(outputs)
+        for node in nodes:
+            arguments = self._arguments(node["inputs"], values)
+            bodies = self._bodies(node, values) if "bodies" in node else {}
+            for name in operands(node):
+                uses[name] -= 1
+                if not uses[name]:  # so that inference holds only the live activations
+                    values.pop(name, None)
+            results = self.run_node(node, arguments, **bodies)
+            made = {name: x for name, x in zip(node["outputs"], results, strict=False) if name}
+            if self._varies(operands(node)):
+                self.varying.update(name for name, x in made.items() if isinstance(x, Tensor))
+            values |= made
+        return [self._find(name, values) for name in outputs]
+
+    def run_node(self, node: Node, inputs: Sequence[Any], **bodies: Any) -> Sequence[Any]:
+        """The node's outputs, perhaps without trailing ones that are not used."""
+        try:
+            results = on_host(node["op"], inputs, node["attributes"])
+            if results is None:
+                results = self._on_device(node, inputs, bodies)
+            results = results if isinstance(results, tuple) else (results,)
+            if any(node["outputs"][len(results) :]):
+                raise NotImplementedError(f"only {len(results)} outputs are supported")
+        except Exception as error:
+            error.add_note(f"in the {node['op']} node {node['name'] or node['outputs'][0]!r}")
+            raise
+        return results
+
+    def _find(self, name: str, values: Mapping[str, Any]) -> Any:
+        return values[name] if name in values else self.stored[name]
+
+    def _varies(self, names: Sequence[str]) -> bool:
+        return not self.varying.isdisjoint(names)
+
+    def _arguments(self, names: Sequence[str], values: Mapping[str, Any]) -> list[Any]:
+        arguments: list[Any] = [self._find(name, values) if name else None for name in names]
+        if any(map(holds_floats, arguments)):  # so their factors must be on the host too
+            for position, x in enumerate(arguments):
+                is_member = isinstance(x, Tensor) and names[position] in self.stored
+                if is_member and x.numel() <= LONGEST:
+                    arguments[position] = x.numpy(force=True)
+        return arguments
+
+    def _bodies(self, node: Node, values: Mapping[str, Any]) -> dict[str, Callable[..., list[Any]]]:
+        """Each as a function from its inputs to its outputs."""
+        captured = {name: values[name] for name in node["captured"]}
+
+        def call(body: Body, *inputs: Any) -> list[Any]:
+            given = dict(zip(body["inputs"], inputs, strict=True))
+            if self._varies(operands(node)):
+                self.varying.update(name for name, x in given.items() if isinstance(x, Tensor))
+            return self.run(body["nodes"], captured | given, body["outputs"])
+
+        return {name: functools.partial(call, body) for name, body in node["bodies"].items()}
+
+    def _on_device(self, node: Node, inputs: Sequence[Any], bodies: Mapping[str, Any]) -> Any:
+        operator = OPERATORS[node["op"]]
+        arguments: list[Any] = []
+        for position, value in enumerate(inputs):
+            role = operator.role(position)
+            if value is None or role is Role.PASSED:
+                arguments.append(value)
+            elif role is Role.SETTING or (role is Role.OPERAND and _is_number(value)):
+                arguments.append(value.tolist())
+            else:
+                arguments.append(as_tensor(value, self.device))
+        extra = {"context": self._context(node)} if operator.wants_context else {}
+        return operator.function(*arguments, **node["attributes"], **bodies, **extra)
+
+    def _context(self, node: Node) -> Context:
+        mode = self.training if node["follows_mode"] else None
+        return Context(self.opset, self.device, node["outputs"], mode, self._varies(node["inputs"]))
 
 
 def _is_number(value: Any) -> bool:

@@ -1,7 +1,7 @@
 """Arithmetic on sizes, in arrays of Python numbers that keep the formulas of a recording.
 
 Integers are always computed here. Floats, which stand for float32, are only while they follow a
-size of a recording.
+size of a recording. Comparisons are too, so that a branch on one leaves a guard and pins no size.
 """
 
 import functools
@@ -16,15 +16,11 @@ from faltung import _native
 from faltung._core import sizes
 from faltung.onnx._operators.elementwise import DTYPES
 from faltung.onnx._operators.shapes import slices
+from faltung.onnx._values import Comparison, as_number, holds_comparisons, holds_floats
 
-_FLOAT = 1
+_FLOAT, _BOOL = 1, 9
 # No vector of sizes or paddings is longer.
 LONGEST = 16
-
-
-def holds_floats(value: Any) -> bool:
-    is_on_host = isinstance(value, np.ndarray) and value.dtype == object
-    return is_on_host and any(isinstance(number, float) for number in value.flat)
 
 
 def on_host(op: str, inputs: Sequence[Any], attributes: Mapping[str, Any]) -> Any:
@@ -32,15 +28,28 @@ def on_host(op: str, inputs: Sequence[Any], attributes: Mapping[str, Any]) -> An
     given = [value for value in inputs if value is not None]
     if op not in _OPERATORS or not all(isinstance(value, np.ndarray) for value in given):
         return None
+    if op not in _TAKE_COMPARISONS and any(map(holds_comparisons, given)):
+        return None
     has_floats = any(map(holds_floats, given))
-    kinds = "iO" + "f" * has_floats + "b" * (op == "Where")
+    kinds = "iO" + "f" * has_floats + "b" * (op in _TAKE_BOOLS)
     if not all(x.dtype.kind in kinds and (x.dtype.kind != "f" or x.size <= LONGEST) for x in given):
         return None
     operands = (None if value is None else value.astype(object) for value in inputs)
     result = _OPERATORS[op](*operands, **attributes)
-    if result is None or op == "Equal":
-        return result
-    return np.asarray(_each(_rounded)(result) if has_floats else result, object)
+    if result is None:
+        return None
+    result = np.asarray(_each(_rounded)(result) if has_floats else result, object)
+    return result.astype(bool) if _is_settled(op, attributes, result) else result
+
+
+def _is_settled(op: str, attributes: Mapping[str, Any], result: Any) -> bool:
+    """Whether it consists of bools that follow no size."""
+    if not result.size:
+        return op in _LOGIC or attributes.get("to") == _BOOL
+    return all(
+        type(x) is bool or (type(x) is Comparison and not sizes.is_traced(x.outcome))
+        for x in result.flat
+    )
 
 
 def _each(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -58,6 +67,9 @@ def _is_traced(x: Any) -> bool:
 
 
 def _cast(x: Any, to: int, **_: Any) -> Any:
+    x = np.asarray(_each(as_number)(x), object)
+    if to == _BOOL:
+        return _logic(lambda a: 1 - _equal(a, 0))(x)
     if DTYPES[to] == _native.int64:
         return _each(sizes.truncated)(x)
     return _each(sizes.as_float32)(x) if to == _FLOAT and _is_traced(x) else None
@@ -84,8 +96,33 @@ def _clip(x: Any, min: Any = None, max: Any = None) -> Any:
 
 
 def _equal(a: Any, b: Any) -> Any:
-    """Only with the -1 that stands for any size, since any other comparison leaves a guard."""
-    return np.array(a == b, bool) if not _is_traced(b) and (b == -1).all() else None
+    return sizes.derive("eq", lambda a, b: int(a == b), a, b)
+
+
+def _less(a: Any, b: Any) -> Any:
+    return sizes.derive("lt", lambda a, b: int(a < b), a, b)
+
+
+def _at_most(a: Any, b: Any) -> Any:
+    return sizes.maximum(_less(a, b), _equal(a, b))
+
+
+def _logic(outcome: Callable[..., Any]) -> Callable[..., Any]:
+    """The operator on arrays, from a function of numbers that gives 0 or 1."""
+
+    def compare(*arrays: Any, axis: int | None = None) -> Any:
+        if axis is not None or any(array.size > LONGEST for array in arrays):
+            return None
+        return _each(lambda *items: Comparison(outcome(*map(as_number, items))))(*arrays)
+
+    return compare
+
+
+def _equal_arrays(a: Any, b: Any, **attributes: Any) -> Any:
+    """The -1 that stands for any size is compared at once, so that a Where stays on the host."""
+    if not attributes and not _is_traced(b) and (b == -1).all():
+        return np.array(a == b, bool)
+    return _logic(_equal)(a, b, **attributes)
 
 
 def _filled(shape: Any, value: Any = None) -> Any:
@@ -102,7 +139,23 @@ def _slice(x: Any, starts: Any, ends: Any, axes: Any = None, steps: Any = None) 
     return x[tuple(key)]
 
 
+_CONNECTIVES = {
+    "Not": _logic(lambda a: 1 - a),
+    "And": _logic(lambda a, b: a * b),
+    "Or": _logic(lambda a, b: a + b - a * b),
+}
+_LOGIC = {
+    **_CONNECTIVES,
+    "Equal": _equal_arrays,
+    "Less": _logic(_less),
+    "Greater": _logic(lambda a, b: _less(b, a)),
+    "LessOrEqual": _logic(_at_most),
+    "GreaterOrEqual": _logic(lambda a, b: _at_most(b, a)),
+}
+_TAKE_BOOLS = {*_CONNECTIVES, "Where"}
+_TAKE_COMPARISONS = {*_CONNECTIVES, "Cast", "Identity", "Squeeze", "Unsqueeze", "Reshape", "Gather"}
 _OPERATORS: dict[str, Callable[..., Any]] = {
+    **_LOGIC,
     "Add": _each(operator.add),
     "Sub": _each(operator.sub),
     "Mul": _each(operator.mul),
@@ -116,7 +169,6 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
     "Floor": _rounding(math.floor),
     "Ceil": _rounding(math.ceil),
     "Round": _rounding(round),
-    "Equal": _equal,
     "Where": np.where,
     "Identity": lambda x: x,
     "Cast": _cast,

@@ -131,38 +131,6 @@ def slice_(
     return x
 
 
-def _from_start(indices: Tensor, length: Any) -> Tensor:
-    return _ops.where(indices < 0, indices + length, indices)
-
-
-@operator("Gather")
-def gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
-    axis = range(x.ndim)[axis]
-    picked = x.index_select(axis, _from_start(indices, x.shape[axis]).flatten())
-    return picked.reshape([*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]])
-
-
-@operator("GatherElements")
-def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
-    return x.gather(axis, _from_start(indices, x.shape[axis]))
-
-
-@operator("ScatterElements", reduction=["none", "add"])
-def scatter_elements(
-    x: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: str = "none"
-) -> Tensor:
-    return _native.scatter(
-        x, axis, _from_start(indices, x.shape[axis]), updates, reduction == "add"
-    )
-
-
-@operator("ScatterND", reduction=["none"])
-def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none") -> Tensor:
-    y = x.clone()
-    y[tuple(indices.unbind(-1))] = updates
-    return y
-
-
 def _may_pad(amount: int) -> bool:
     return is_traced(amount) or amount != 0
 

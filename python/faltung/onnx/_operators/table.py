@@ -7,7 +7,7 @@ input. An attribute without a parameter makes a node unsupported, and is never i
 
 import enum
 import inspect
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, TypeAlias, TypeVar, get_args
 
@@ -25,6 +25,10 @@ class Role(enum.Enum):
     WEIGHT = enum.auto()
     # Updated in training, but not by a gradient.
     STATISTIC = enum.auto()
+    # A tensor that is never trained, such as the scale of a quantisation.
+    FIXED = enum.auto()
+    # Data as it comes: a tensor, or an array on the host.
+    PASSED = enum.auto()
     # A number if it is constant, and otherwise a tensor.
     OPERAND = enum.auto()
     # Python numbers or lists of them: any parameter that is not annotated as a tensor.
@@ -34,6 +38,9 @@ class Role(enum.Enum):
 Weight: TypeAlias = Annotated[Tensor, Role.WEIGHT]
 Bias: TypeAlias = Annotated[Tensor | None, Role.WEIGHT]
 Statistic: TypeAlias = Annotated[Tensor, Role.STATISTIC]
+Fixed: TypeAlias = Annotated[Tensor, Role.FIXED]
+OptionalFixed: TypeAlias = Annotated[Tensor | None, Role.FIXED]
+Passed: TypeAlias = Annotated[Any, Role.PASSED]
 Operand: TypeAlias = Annotated[Any, Role.OPERAND]
 Ints: TypeAlias = Sequence[int]
 
@@ -48,12 +55,12 @@ class Context:
     outputs: Sequence[str]
     # The module's mode, or None if the graph's inputs decide this node's.
     training: bool | None
+    # Whether a pass is being recorded, and the node's inputs depend on what the model's hold.
+    is_recording_values: bool
 
 
 class Operator:
-    def __init__(
-        self, function: Callable[..., Any], choices: Mapping[str, Collection[Any]]
-    ) -> None:
+    def __init__(self, function: Callable[..., Any], choices: Mapping[str, Container[Any]]) -> None:
         self.function, self._choices = function, choices
         self._parameters = inspect.signature(function).parameters
         self.wants_context = "context" in self._parameters
@@ -83,7 +90,7 @@ def _role(annotation: Any) -> Role:
 OPERATORS: dict[str, Operator] = {}
 
 
-def operator(name: str, **choices: Collection[Any]) -> Callable[[_Function], _Function]:
+def operator(name: str, **choices: Container[Any]) -> Callable[[_Function], _Function]:
     """Enters a function in the table. `choices` limit the values of attributes."""
 
     def enter(function: _Function) -> _Function:

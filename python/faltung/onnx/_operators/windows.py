@@ -10,7 +10,7 @@ from faltung._core.sizes import maximum
 from faltung._core.tensor import Tensor
 from faltung.onnx._operators.table import Bias, Context, Ints, Weight, operator
 
-_AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
+AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
 
 
 def ceil_padding(after: int, span: int, stride: int) -> int:
@@ -92,7 +92,7 @@ class _Window:
         )
 
 
-@operator("Conv", auto_pad=_AUTO_PADS)
+@operator("Conv", auto_pad=AUTO_PADS)
 def conv(
     x: Tensor,
     weight: Weight,
@@ -110,7 +110,7 @@ def conv(
     return _native.conv(w.rank, x, weight, bias, w.strides, padding, w.dilations, group)
 
 
-@operator("ConvTranspose", auto_pad=_AUTO_PADS)
+@operator("ConvTranspose", auto_pad=AUTO_PADS)
 def conv_transpose(
     x: Tensor,
     weight: Weight,
@@ -149,7 +149,7 @@ def conv_transpose(
     return y if bias is None else y + bias.reshape(-1, *[1] * w.rank)
 
 
-@operator("MaxPool", auto_pad=_AUTO_PADS)
+@operator("MaxPool", auto_pad=AUTO_PADS)
 def max_pool(
     x: Tensor,
     *,
@@ -184,7 +184,7 @@ def max_pool(
     return y.to(x.dtype), planes * math.prod(sizes) + places
 
 
-@operator("AveragePool", auto_pad=_AUTO_PADS)
+@operator("AveragePool", auto_pad=AUTO_PADS)
 def average_pool(
     x: Tensor,
     *,
@@ -208,7 +208,7 @@ def average_pool(
     return w.sums(x, sides) / w.sums(counted, overhangs)
 
 
-@operator("LpPool", auto_pad=_AUTO_PADS)
+@operator("LpPool", auto_pad=AUTO_PADS)
 def lp_pool(
     x: Tensor,
     *,
