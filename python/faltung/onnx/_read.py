@@ -136,13 +136,17 @@ def read_attributes(node: onnx.NodeProto) -> dict[str, Any]:
     if values.get("auto_pad") == b"":
         del values["auto_pad"]
     return {
-        _RENAMED.get((node.op_type, name), name): (
-            value.decode(errors="replace") if isinstance(value, bytes) else value
-        )
+        _RENAMED.get((node.op_type, name), name): _decoded(value)
         for name, value in values.items()
         # Two underscores mark an exporter's own notes.
         if name not in _OBSOLETE and not name.startswith("__")
     }
+
+
+def _decoded(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_decoded, value))
+    return value.decode(errors="replace") if isinstance(value, bytes) else value
 
 
 def check_node(node: onnx.NodeProto, model: onnx.ModelProto, opset: int) -> None:

@@ -55,7 +55,7 @@ def activations_of(
 
 
 @dataclass
-class Cell:
+class RecurrentCell:
     op: str
     # With the gates in PyTorch's order.
     weights: Weights

@@ -37,7 +37,7 @@ def conditional(
 ) -> Any:
     if not context.is_recording_values:
         return tuple(then_branch() if _is_true(condition) else else_branch())
-    condition = _scalar(condition, "a condition")
+    condition = as_tensor(_scalar(condition, "a condition"), context.device)
     try:
         pairs = list(zip(then_branch(), else_branch(), strict=True))
     except (ValueError, IndexError) as error:

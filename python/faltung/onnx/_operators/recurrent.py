@@ -8,7 +8,12 @@ import numpy as np
 from faltung import _ops
 from faltung._core.tensor import Tensor
 from faltung.nn.functional._recurrent import Weights
-from faltung.onnx._operators.cells import USUAL_ACTIVATIONS, Cell, KnownActivations, activations_of
+from faltung.onnx._operators.cells import (
+    USUAL_ACTIVATIONS,
+    KnownActivations,
+    RecurrentCell,
+    activations_of,
+)
 from faltung.onnx._operators.table import Bias, Ints, Weight, operator
 
 # For each of PyTorch's gates, its place among ONNX's.
@@ -26,13 +31,15 @@ def _weights(op: str, direction: int, w: Tensor, r: Tensor, bias: Tensor | None)
     return Weights(*map(reordered, (w[direction], r[direction], *biases)))
 
 
-def _sweep(cell: Cell, x: Tensor, states: Sequence[Tensor], backwards: bool) -> Sequence[Tensor]:
+def _sweep(
+    cell: RecurrentCell, x: Tensor, states: Sequence[Tensor], backwards: bool
+) -> Sequence[Tensor]:
     output, *last = cell.run(x.flip(0) if backwards else x, None, states)
     return output.flip(0) if backwards else output, *last
 
 
 def _ragged_sweep(
-    cell: Cell, x: Tensor, states: Sequence[Tensor], backwards: bool, lengths: Ints
+    cell: RecurrentCell, x: Tensor, states: Sequence[Tensor], backwards: bool, lengths: Ints
 ) -> Sequence[Tensor]:
     """Outputs past a sequence's end are zeros, and so are the last states of an empty one."""
     (steps, batch, _), size = x.shape, states[0].shape[1]
@@ -111,7 +118,7 @@ def _recurrent(op: str) -> Callable[..., Any]:
         functions = list(activations_of(names, activation_alpha, activation_beta))
         results = []
         for index, backwards in enumerate(_DIRECTIONS[direction]):
-            cell = Cell(
+            cell = RecurrentCell(
                 op,
                 _weights(op, index, w, r, bias),
                 functions[index * each :][:each],

@@ -3,6 +3,7 @@
 import math
 
 from faltung import _native, _ops
+from faltung._core.sizes import pin
 from faltung._core.tensor import Tensor
 from faltung.onnx._operators.table import Context, operator, single
 
@@ -10,6 +11,7 @@ from faltung.onnx._operators.table import Context, operator, single
 def _real_transform(x: Tensor, onesided: bool) -> Tensor:
     """The spectra `(..., bins, 2)` of real signals `(..., length)`."""
     *leading, length = x.shape
+    length = pin(length, "takes a Fourier transform of this length")
     rows = x.reshape(math.prod(leading), length)
     spectra: Tensor = _ops.stft(
         rows, length, length, center=False, onesided=onesided, return_complex=False
