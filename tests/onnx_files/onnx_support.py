@@ -5,6 +5,9 @@ import onnx
 import onnxruntime
 from onnx import helper, numpy_helper
 
+import faltung as ft
+from support import assert_close
+
 
 def save(path, nodes, inputs, weights=None, outputs=("y",), opset=19, **fields):
     """`inputs` and `weights` are arrays by name. The outputs' types are left to the runtime."""
@@ -25,12 +28,32 @@ def save(path, nodes, inputs, weights=None, outputs=("y",), opset=19, **fields):
     return path
 
 
+def single(path, opset, op, x, constants, attributes):
+    """A file of one node. None among `constants` leaves an input out."""
+    weights = {f"c{n}": value for n, value in enumerate(constants) if value is not None}
+    names = [f"c{n}" * (value is not None) for n, value in enumerate(constants)]
+    return save(
+        path,
+        [helper.make_node(op, ["x", *names], ["y"], **attributes)],
+        {"x": x},
+        weights,
+        opset=opset,
+    )
+
+
 def run_in_runtime(path, *arrays):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
     session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
     names = [argument.name for argument in session.get_inputs()]
     return session.run(None, dict(zip(names, arrays, strict=True)))
+
+
+def assert_as_in_runtime(path, *arrays, device="cpu"):
+    outputs = ft.onnx.load(path).to(device)(*(ft.tensor(x, device=device) for x in arrays))
+    outputs = outputs if isinstance(outputs, tuple) else [outputs]
+    for output, expected in zip(outputs, run_in_runtime(path, *arrays), strict=True):
+        assert_close(output, expected)
 
 
 def noise(*shape, seed=0):

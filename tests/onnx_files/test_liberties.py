@@ -11,21 +11,12 @@ from onnx import helper, numpy_helper
 from onnx.helper import make_node as node
 
 import faltung as ft
-from onnx_files.onnx_support import noise, run_in_runtime, save
-from onnx_files.test_load import assert_as_in_runtime
+from onnx_files.onnx_support import assert_as_in_runtime, noise, run_in_runtime, save, single
 from support import assert_close, assert_equal
 
 IMAGE, ROW, WHOLE = noise(2, 2, 3, 4), noise(3), np.int32([[3, 5, -1], [1, 2, 7]])
 ONE, LARGEST = np.float32([1]), 2**63 - 1
 STATISTICS = [noise(2, 3, 4), noise(2, 3, 4, seed=1), noise(2, 3, 4, seed=2), noise(2, 3, 4) ** 2]
-
-
-def single(path, opset, op, x, constants, attributes):
-    weights = {f"c{n}": value for n, value in enumerate(constants) if value is not None}
-    names = [f"c{n}" * (value is not None) for n, value in enumerate(constants)]
-    return save(
-        path, [node(op, ["x", *names], ["y"], **attributes)], {"x": x}, weights, opset=opset
-    )
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import copy
 import io
 import sys
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -14,17 +15,10 @@ from onnx.helper import make_node as node
 
 import faltung as ft
 from faltung import nn
-from onnx_files.onnx_support import noise, run_in_runtime, save
+from onnx_files.onnx_support import assert_as_in_runtime, noise, run_in_runtime, save
 from support import assert_close, assert_equal, run_python
 
 more_examples = settings(max_examples=3 * settings.default.max_examples)
-
-
-def assert_as_in_runtime(path, *arrays, device="cpu"):
-    outputs = ft.onnx.load(path).to(device)(*(ft.tensor(x, device=device) for x in arrays))
-    outputs = outputs if isinstance(outputs, tuple) else [outputs]
-    for output, expected in zip(outputs, run_in_runtime(path, *arrays), strict=True):
-        assert_close(output, expected)
 
 
 @st.composite
@@ -197,6 +191,12 @@ def test_a_loaded_model_can_be_copied_converted_and_saved(classifier, tmp_path):
         assert ft.equal(saved["model"](saved["x"]), saved["y"])
     """
     run_python(without_onnx)
+
+
+def test_a_model_that_the_first_release_saved_still_runs():
+    saved = ft.load(Path(__file__).parent / "loaded_v1.safetensors")
+    assert_close(saved["model"](saved["x"]), saved["y"])
+    assert_close(ft.freeze(saved["model"], saved["x"][:1])(saved["x"]), saved["y"])
 
 
 @pytest.mark.parametrize("exported_in_training", [False, True])
