@@ -3,6 +3,7 @@
 import copy
 import io
 import sys
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -14,17 +15,10 @@ from onnx.helper import make_node as node
 
 import faltung as ft
 from faltung import nn
-from onnx_files.onnx_support import noise, run_in_runtime, save
+from onnx_files.onnx_support import assert_as_in_runtime, noise, run_in_runtime, save
 from support import assert_close, assert_equal, run_python
 
 more_examples = settings(max_examples=3 * settings.default.max_examples)
-
-
-def assert_as_in_runtime(path, *arrays, device="cpu"):
-    outputs = ft.onnx.load(path).to(device)(*(ft.tensor(x, device=device) for x in arrays))
-    outputs = outputs if isinstance(outputs, tuple) else [outputs]
-    for output, expected in zip(outputs, run_in_runtime(path, *arrays), strict=True):
-        assert_close(output, expected)
 
 
 @st.composite
@@ -199,6 +193,12 @@ def test_a_loaded_model_can_be_copied_converted_and_saved(classifier, tmp_path):
     run_python(without_onnx)
 
 
+def test_a_model_that_the_first_release_saved_still_runs():
+    saved = ft.load(Path(__file__).parent / "loaded_v1.safetensors")
+    assert_close(saved["model"](saved["x"]), saved["y"])
+    assert_close(ft.freeze(saved["model"], saved["x"][:1])(saved["x"]), saved["y"])
+
+
 @pytest.mark.parametrize("exported_in_training", [False, True])
 def test_dropout_follows_the_mode(tmp_path, exported_in_training):
     weights = {"p": np.float32(0.75), "on": np.bool_(exported_in_training)}
@@ -244,10 +244,11 @@ def test_wrong_arguments_and_the_node_that_fails_are_named(classifier):
 
 
 def test_one_error_lists_all_that_is_unsupported(tmp_path):
-    branch = helper.make_graph([node("Det", ["x"], ["d"])], "branch", [], [])
+    result = helper.make_empty_tensor_value_info("d")
+    branch = helper.make_graph([node("Det", ["x"], ["d"])], "branch", [], [result])
     nodes = [
-        node("LSTM", ["x"], ["a"]),
-        node("LSTM", ["a"], ["b"]),
+        node("Unique", ["x"], ["a"]),
+        node("Unique", ["a"], ["b"]),
         node("Magic", ["b"], ["c"], domain="custom"),
         node("MaxPool", ["c"], ["e"], kernel_shape=[2, 2, 2]),
         node("Relu", ["e"], ["r"], leak=1),
@@ -258,7 +259,7 @@ def test_one_error_lists_all_that_is_unsupported(tmp_path):
     with pytest.raises(NotImplementedError) as caught:
         ft.onnx.load(path)
     assert str(caught.value).split("support: ")[1] == (
-        "Det, If, LSTM, MaxPool (3-D), Relu (attribute leak), custom.Magic, tensors of complex64"
+        "Det, MaxPool (3-D), Relu (attribute leak), Unique, custom.Magic, tensors of complex64"
     )
 
 
