@@ -57,6 +57,29 @@ def tiny_convolution(training: bool, lib: Library) -> Work:
     return step if training else lambda: [module(x)]
 
 
+def spectral_loss(lib: Library) -> Work:
+    """The usual loss of vocoders, at three resolutions, with its gradient."""
+    module = lib.module
+    guess, target = (lib.tensor(noise(8, 32768, seed=seed)) for seed in (0, 1))
+    guess.requires_grad_()
+
+    def distance(size: int, hop: int, span: int) -> Any:
+        window = module.hann_window(span, device=lib.device)
+        spectra = (
+            module.stft(x, size, hop, span, window, return_complex=True) for x in (guess, target)
+        )
+        ours, wanted = ((z.real**2 + z.imag**2).clamp(min=1e-8).sqrt() for z in spectra)
+        return (wanted - ours).norm() / wanted.norm() + (wanted.log() - ours.log()).abs().mean()
+
+    def step() -> list[Any]:
+        guess.grad = None
+        loss = distance(1024, 120, 600) + distance(2048, 240, 1200) + distance(512, 50, 240)
+        loss.backward()
+        return [loss]
+
+    return step
+
+
 def main() -> None:
     options = harness.parser(__doc__)
     options.add_argument("--eager", action="store_true", help="leaves out faltung.compile")
@@ -65,6 +88,7 @@ def main() -> None:
         f"{name} step": partial(training_step, *setup, is_compiled=not args.eager)
         for name, setup in STEPS.items()
     }
+    cases["spectral_loss step"] = spectral_loss
     cases["tiny_conv1d forward"] = partial(tiny_convolution, False)
     cases["tiny_conv1d training"] = partial(tiny_convolution, True)
     harness.report(harness.run(cases, args, 1e-3 if args.device == "cpu" else 5e-2))

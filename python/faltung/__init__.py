@@ -55,7 +55,7 @@ from faltung._native import dtype as dtype
 from faltung._ops.arithmetic import *
 from faltung._ops.assemble import *
 from faltung._ops.compare import *
-from faltung._ops.complex_pair import *
+from faltung._ops.complex_parts import *
 from faltung._ops.convert import *
 from faltung._ops.distances import *
 from faltung._ops.factories import *
@@ -71,9 +71,11 @@ from faltung._ops.views import *
 from faltung.amp import GradScaler as GradScaler
 
 if _typing.TYPE_CHECKING:
+    from faltung import audio as audio
     from faltung import backends as backends
     from faltung import data as data
     from faltung import distributed as distributed
+    from faltung import fft as fft
     from faltung import jit as jit
     from faltung import linalg as linalg
     from faltung import models as models
@@ -104,7 +106,8 @@ if _typing.TYPE_CHECKING:
 
 # Imported on first use, which keeps `import faltung` quick: modules, and names within modules.
 _MODULES = (
-    "backends data distributed jit linalg models nn onnx optim random serialization train utils"
+    "audio backends data distributed fft jit linalg models nn onnx optim random serialization "
+    "train utils"
 )
 _NAMES = {
     "_capture.compiled": "compile",
@@ -138,6 +141,8 @@ short = int16
 half = float16
 float = float32
 double = float64
+cfloat = complex64
+cdouble = complex128
 
 _sys.meta_path.append(_moved.Finder())
 _runtime.apply_environment()

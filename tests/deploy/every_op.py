@@ -276,6 +276,9 @@ RESAMPLING = [
         F.grid_sample(x, y[..., :2]); F.grid_sample(x, y[..., :2], "bicubic", "reflection", True)
         F.grid_sample(x, y[..., :2], "nearest", "border")
         ft.view_as_real(x.flatten(1).stft(8, return_complex=True))
+        ft.istft(ft.stft(m, 4, 1, pad_mode="constant", return_complex=True) * 1j, 4, 1)
+        ft.fft.irfft(ft.fft.rfft(m, 6).conj()) + ft.fft.ifft(ft.polar(m, m), 6).imag
+        (ft.complex(m, m.cos()) ** 2).angle() + m.conj().angle() + m.real
         ft.stft(m, 4, 1, pad_mode="constant", return_complex=True).abs()
         ft.stft(m, 4, 2, window=w(4), center=False, normalized=True, return_complex=False)
         ft.angle(ft.view_as_complex(ft.stack([x, y], 4)))
@@ -340,7 +343,7 @@ LEFT_OUT = {
     """,
     "they depend on no size and no value": """
         ft.is_tensor ft.result_type Tensor.device Tensor.dtype Tensor.is_complex Tensor.is_cuda
-        Tensor.is_sparse Tensor.data_ptr
+        Tensor.is_sparse Tensor.data_ptr ft.is_complex
     """,
     "a graph has no gradients": """
         Tensor.backward Tensor.grad Tensor.grad_fn Tensor.is_leaf Tensor.register_hook
@@ -359,6 +362,12 @@ _OPERATOR = re.compile(
 )
 
 
+def _bare(op):
+    """Some methods are a function without its wrapper."""
+    inner = getattr(op, "__wrapped__", None)
+    return inner if inner and inner is getattr(ft.Tensor, inner.__name__, None) else op
+
+
 def public_ops():
     """Each by its name. An alias, or a method that is also a function, is the same object."""
     for path, owner in _OWNERS.items():
@@ -366,10 +375,10 @@ def public_ops():
             member = getattr(owner, name)
             is_op = path == "Tensor" or (callable(member) and not inspect.ismodule(member))
             if is_op and (not name.startswith("_") or _OPERATOR.fullmatch(name)):
-                yield f"{path}.{name}", member
+                yield f"{path}.{name}", _bare(member)
 
 
 def ops_in(expression):
     for node in ast.walk(ast.parse(expression)):
         if isinstance(node, ast.Attribute):
-            yield getattr(_OWNERS.get(ast.unparse(node.value), ft.Tensor), node.attr, None)
+            yield _bare(getattr(_OWNERS.get(ast.unparse(node.value), ft.Tensor), node.attr, None))

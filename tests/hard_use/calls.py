@@ -161,6 +161,7 @@ _GIVEN = {
     "ft.scatter|Tensor.scatter|Tensor.scatter_": {"src": "floats(4, 4, 4, 4)"},
     "ft.set_rng_state": {"new_state": "ft.get_rng_state()"},
     "ft.stft|Tensor.stft": _STFT,
+    "ft.istft": {"input": "ft.view_as_complex(floats(5, 4, 2))", "n_fft": "8"},
     "ft.view_as_complex": {"input": "floats(4, 2)"},
     "ft.where": {"input": "floats(4)", "other": "0.5"},
     "Tensor.view|Tensor.reshape|ft.reshape": {"sizes": "(4, -1)"},

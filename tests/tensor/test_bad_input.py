@@ -70,7 +70,7 @@ REFUSED = {
         "ft.cat(X)": "list or tuple",
         "ft.flip([1, 2], [0])": "flip.*list",
         "ft.tensor('text')": "holds",
-        "ft.tensor([1j])": "complex",
+        "ft.tensor([1j], dtype=ft.float32)": "stays complex",
         "ft.from_numpy([1])": "NumPy array",
         "ft.zeros(1, dtype='float32')": "dtype",
         "ft.rand(1, generator=3)": "Generator",

@@ -90,8 +90,38 @@ def test_a_spectrum_acts_like_a_complex_tensor():
         ft.abs(spectrum[..., :-1].transpose(1, 2)), np.abs(expected[..., :-1].swapaxes(1, 2))
     )
     assert_close(ft.angle(spectrum).cos() * abs(spectrum), expected.real)
-    with pytest.raises(AttributeError, match="no complex tensors"):
-        spectrum.sum()
+    with pytest.raises(AttributeError, match="a complex tensor has no 'relu'"):
+        spectrum.relu()
+
+
+@pytest.mark.parametrize(("n_fft", "hop", "length"), [(8, 2, None), (9, 4, 30), (12, 12, 50)])
+@pytest.mark.parametrize("center", [False, True])
+def test_istft_and_its_gradients_match_numpy(n_fft, hop, length, center, device):
+    def signal(real, imag, window):
+        spectrum = ft.complex(real, imag)
+        return ft.istft(spectrum, n_fft, hop, None, window, center, length=length)
+
+    def reference(real, imag, window):
+        frames = np.fft.irfft(real + 1j * imag, n_fft, axis=1) * window[:, None]
+        total, weights = np.zeros((2, 3 * hop + n_fft)), np.zeros(3 * hop + n_fft)
+        for frame in range(4):
+            total[:, frame * hop :][:, :n_fft] += frames[..., frame]
+            weights[frame * hop :][:n_fft] += window**2
+        start = n_fft // 2 * center
+        kept = (total / weights)[:, start : start + length if length else -start or None]
+        return np.pad(kept, [(0, 0), (0, length - kept.shape[1] if length else 0)])
+
+    window = sample(n_fft, low=0.5, high=1)
+    check_op(signal, reference, *sample(2, 2, n_fft // 2 + 1, 4), window, device=device)
+
+
+@pytest.mark.parametrize("return_complex", [False, True])
+def test_istft_undoes_a_two_sided_stft(return_complex):
+    x, options = ft.randn(40), {"win_length": 6, "window": ft.hann_window(6), "normalized": True}
+    spectrum = ft.stft(x, 8, **options, onesided=False, return_complex=True)
+    assert_close(ft.istft(spectrum, 8, **options, return_complex=return_complex).real, x)
+    with pytest.raises(ValueError, match="lie in no window"):
+        ft.istft(spectrum, 8, 6, **options)
 
 
 def test_windows_are_periodic_unless_asked():

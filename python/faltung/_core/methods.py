@@ -6,6 +6,7 @@ from faltung._ops import (
     arithmetic,
     assemble,
     compare,
+    complex_parts,
     convert,
     factories,
     interop,
@@ -19,7 +20,7 @@ from faltung._ops import (
     unary,
     views,
 )
-from faltung._ops.arguments import factor_first, in_place, unary_in_place
+from faltung._ops.arguments import bare, factor_first, in_place, unary_in_place
 from faltung._ops.operators import augmented, forward, reflected
 
 
@@ -255,30 +256,32 @@ class Methods(_native.TensorBase):
     baddbmm = products.baddbmm
     trace = products.trace
     stft = spectral.stft
+    angle = complex_parts.angle
+    conj = complex_parts.conj
 
     # Views
     view = views.view
     view_as = views.view_as
-    reshape = views.reshape
+    reshape = bare(views.reshape)
     reshape_as = views.reshape_as
-    flatten = views.flatten
+    flatten = bare(views.flatten)
     ravel = views.ravel
     unflatten = views.unflatten
     squeeze = views.squeeze
     squeeze_ = views.squeeze_
     unsqueeze = views.unsqueeze
     unsqueeze_ = views.unsqueeze_
-    permute = views.permute
-    transpose = swapaxes = views.transpose
+    permute = bare(views.permute)
+    transpose = swapaxes = bare(views.transpose)
     transpose_ = views.transpose_
     t = views.t
     t_ = views.t_
     movedim = moveaxis = views.movedim
     expand = views.expand
     expand_as = views.expand_as
-    broadcast_to = views.broadcast_to
-    narrow = views.narrow
-    select = views.select
+    broadcast_to = bare(views.broadcast_to)
+    narrow = bare(views.narrow)
+    select = bare(views.select)
     split = views.split_method
     chunk = views.chunk
     tensor_split = views.tensor_split
@@ -348,8 +351,8 @@ class Methods(_native.TensorBase):
     # Copies and conversions. They come last because some hide the names of Python's types.
     numpy = interop.numpy
     tolist = interop.tolist
-    clone = convert.clone
-    detach = convert.detach
+    clone = bare(convert.clone)
+    detach = bare(convert.detach)
     detach_ = convert.detach_
     pin_memory = convert.pin_memory
     copy_ = convert.copy_

@@ -89,8 +89,13 @@ class Tensor(Methods):
         return False
 
     def is_complex(self) -> bool:
-        """False: there is no complex dtype."""
+        """False: a complex tensor is of another class."""
         return False
+
+    @property
+    def real(self) -> Tensor:
+        """The tensor itself."""
+        return self
 
     @property
     def T(self) -> Tensor:

@@ -29,6 +29,10 @@ class MissingDType:
     name: str
     substitute: _native.dtype
 
+    @property
+    def is_complex(self) -> bool:
+        return self in COMPLEX_PARTS
+
     def __repr__(self) -> str:
         return f"faltung.{self.name}"
 
@@ -47,6 +51,7 @@ int32 = MissingDType("int32", int64)
 float16 = MissingDType("float16", float32)
 complex64 = MissingDType("complex64", float32)
 complex128 = MissingDType("complex128", float64)
+COMPLEX_PARTS: dict[object, _native.dtype] = {complex64: float32, complex128: float64}
 
 _PYTHON_DTYPES: dict[object, _native.dtype] = {bool: bool_, int: int64, float: float64}
 _default_dtype = float32

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar, cast
 import numpy as np
 
 from faltung import _native
+from faltung._ops.complex_pair import ComplexPair, is_complex_value
 
 if TYPE_CHECKING:
     from faltung._core.tensor import Tensor
@@ -24,25 +25,39 @@ def public_op(op: Op) -> Op:
 
     It takes `out=`, and NumPy's `axis=` and `keepdims=` for `dim=` and `keepdim=`. If an argument
     turns out to be no tensor, that is a `TypeError`, and if a number is too large, a `ValueError`.
+    If it fails on a complex argument, `ComplexPair` takes over.
     """
 
     @functools.wraps(op)
     def call(*args: Any, **kwargs: Any) -> Any:
         try:
-            return _call_with_keywords(op, args, kwargs) if kwargs else op(*args)
-        except AttributeError as error:
-            arguments = [*args, *kwargs.values()]
-            if _lacks_tensor_attribute(error, arguments):
-                got = type(error.obj).__name__
-            elif any(isinstance(value, np.ndarray) for value in arguments):
-                got = "ndarray"  # It has enough of a tensor's attributes to fail further on.
-            else:
-                raise
-            raise TypeError(f"{op.__name__}: expected a tensor, but got {got}") from error
-        except OverflowError as error:
-            raise ValueError(f"{op.__name__}: an argument is too large ({error})") from error
+            return _call_with_keywords(op, args, dict(kwargs)) if kwargs else op(*args)
+        except (AttributeError, OverflowError, TypeError, ValueError) as error:
+            items = (item for x in args for item in (x if isinstance(x, list | tuple) else [x]))
+            if "out" not in kwargs and any(map(is_complex_value, items)):
+                return ComplexPair._call(op, args, kwargs)
+            _explain(op.__name__, error, [*args, *kwargs.values()])
+            raise
 
     return cast("Op", call)
+
+
+def bare(op: Op) -> Op:
+    """A `public_op` without those conventions, for a method that must be quick."""
+    return cast("Op", vars(op)["__wrapped__"])
+
+
+def _explain(op: str, error: Exception, arguments: list[Any]) -> None:
+    """Raises a clearer error, if there is one."""
+    if isinstance(error, OverflowError):
+        raise ValueError(f"{op}: an argument is too large ({error})") from error
+    if not isinstance(error, AttributeError):
+        return
+    if _lacks_tensor_attribute(error, arguments):
+        raise TypeError(f"{op}: expected a tensor, but got {type(error.obj).__name__}") from error
+    # An array has enough of a tensor's attributes to fail further on.
+    if any(isinstance(value, np.ndarray) for value in arguments):
+        raise TypeError(f"{op}: expected a tensor, but got ndarray") from error
 
 
 def _lacks_tensor_attribute(error: AttributeError, arguments: list[Any]) -> bool:

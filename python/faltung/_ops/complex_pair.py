@@ -1,102 +1,338 @@
-"""Complex values, kept as pairs of floats since there is no complex dtype."""
+"""Complex tensors, kept as pairs of float tensors."""
 
 from __future__ import annotations
 
+import builtins
+import operator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from faltung import _native
-from faltung._ops.arguments import public_op
+from faltung._core.types import (
+    COMPLEX_PARTS,
+    MissingDType,
+    bfloat16,
+    complex64,
+    complex128,
+    float32,
+    float64,
+)
 
 if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
     from faltung._core.tensor import Tensor
-    from faltung._core.types import Size
 
-__all__ = ["angle", "imag", "real", "view_as_complex", "view_as_real"]
-
-# Tensor methods that only move elements about, and so apply to each part by itself.
-_REARRANGEMENTS = frozenset(
-    "clone contiguous cpu cuda detach flatten movedim narrow permute reshape squeeze "  # noqa: SIM905
-    "transpose unflatten unsqueeze view".split()
+# Methods that move or add up elements, and so apply to each part by itself.
+PARTWISE = frozenset(
+    "broadcast_to chunk clone contiguous cpu cuda cumsum detach diagonal expand flatten flip "  # noqa: SIM905
+    "gather index_select masked_select mean movedim narrow neg permute repeat repeat_interleave "
+    "reshape roll select split squeeze sum swapaxes t tile transpose unbind unflatten unfold "
+    "unsqueeze view".split()
 )
+# What both parts agree on.
+_SHARED = ("device", "dim", "is_cuda", "is_leaf", "ndim", "numel", "shape", "size")
+_NUMBERS = (int, float, builtins.complex, np.number)
+
+
+def _arithmetic(function: Callable[[Any, Any], Any]) -> tuple[Any, Any, Any]:
+    """The operator, its reflected form, and its form in place."""
+
+    def forward(first: Any, second: Any) -> Any:
+        kinds = (ComplexPair, _native.TensorBase, *_NUMBERS)
+        is_known = isinstance(first, kinds) and isinstance(second, kinds)
+        return function(first, second) if is_known else NotImplemented
+
+    def in_place(pair: ComplexPair, other: Any) -> ComplexPair:
+        return pair.copy_(function(pair, other))
+
+    return forward, lambda pair, other: forward(other, pair), in_place
+
+
+def is_complex_value(value: object) -> bool:
+    return isinstance(value, (ComplexPair, builtins.complex, np.complexfloating))
+
+
+def parts(value: Any) -> tuple[Any, Any]:
+    """The real and the imaginary part of any tensor or number."""
+    if is_complex_value(value):
+        return value.real, value.imag
+    return value, 0.0 if isinstance(value, _NUMBERS) else value.new_zeros(value._shape)
+
+
+def as_pair(value: ComplexPair | Tensor) -> ComplexPair:
+    """A real tensor becomes complex64, or complex128 if it is float64."""
+    if isinstance(value, ComplexPair):
+        return value
+    dtype = float64 if value.dtype is float64 else float32
+    return ComplexPair(*parts(_native.to(value, dtype, value.device)))
+
+
+def _add(first: Any, second: Any) -> ComplexPair:
+    return ComplexPair(*map(operator.add, parts(first), parts(second)))
+
+
+def _sub(first: Any, second: Any) -> ComplexPair:
+    return ComplexPair(*map(operator.sub, parts(first), parts(second)))
+
+
+def _product(first: Any, second: Any, times: Callable[[Any, Any], Any]) -> ComplexPair:
+    if not is_complex_value(first):
+        return ComplexPair(*(times(first, part) for part in parts(second)))
+    if not is_complex_value(second):
+        return ComplexPair(*(times(part, second) for part in parts(first)))
+    (a, b), (c, d) = parts(first), parts(second)
+    return ComplexPair(times(a, c) - times(b, d), times(a, d) + times(b, c))
+
+
+def _mul(first: Any, second: Any) -> ComplexPair:
+    return _product(first, second, operator.mul)
+
+
+def _div(first: Any, second: Any) -> ComplexPair:
+    if not is_complex_value(second):
+        return ComplexPair(*(part / second for part in parts(first)))
+    if not isinstance(second, ComplexPair):
+        return _mul(first, 1 / second)
+    # Without the scale, the squares would leave the range of floats long before the result does.
+    scale = second.real.detach().abs().maximum(second.imag.detach().abs())
+    unit = _div(second, scale)
+    return _div(_mul(first, unit.conj()), (unit.real.square() + unit.imag.square()) * scale)
+
+
+def _pow(base: Any, exponent: Any) -> ComplexPair:
+    if isinstance(base, _NUMBERS):
+        return _mul(exponent, builtins.complex(np.log(builtins.complex(base)))).exp()
+    base = as_pair(base)
+    if is_complex_value(exponent):
+        return _mul(base.log(), exponent).exp()
+    if isinstance(exponent, _NUMBERS) and exponent == 2:
+        return _mul(base, base)
+    return from_polar(base.abs() ** exponent, base.angle() * exponent)
+
+
+def from_polar(magnitude: Tensor, angle: Tensor) -> ComplexPair:
+    return ComplexPair(magnitude * angle.cos(), magnitude * angle.sin())
 
 
 class ComplexPair:
-    """What `stft` returns: `real` and `imag` tensors that act as one complex tensor.
+    """A complex tensor: `real` and `imag` tensors of one shape, dtype and device.
 
-    It has `abs`, `angle`, `shape`, indexing, and the methods that change the shape.
+    It has arithmetic, indexing, gradients, and the methods of a tensor that move or add up
+    elements. A view of it is a view of each part.
     """
 
     __slots__ = ("imag", "real")
+    # Makes NumPy leave `scalar * pair` to the pair.
+    __array_ufunc__ = None
 
     def __init__(self, real: Tensor, imag: Tensor) -> None:
         self.real = real
         self.imag = imag
 
     @property
-    def shape(self) -> Size:
-        """The shape of either part."""
-        return self.real.shape
+    def dtype(self) -> MissingDType:
+        return complex128 if self.real.dtype is float64 else complex64
+
+    def is_complex(self) -> bool:
+        return True
+
+    def is_floating_point(self) -> bool:
+        return False
+
+    def _each(self, function: Callable[[Tensor], Any]) -> Any:
+        real, imag = function(self.real), function(self.imag)
+        if isinstance(real, tuple):
+            return tuple(map(ComplexPair, real, imag))
+        if real.dtype is not self.real.dtype:
+            raise TypeError(f"a complex tensor cannot become {real.dtype}; take its real part")
+        return ComplexPair(real, imag)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _SHARED:
+            return getattr(self.real, name)
+        if name in ("T", "mT", "data"):
+            return self._each(operator.attrgetter(name))
+        if name in PARTWISE:
+            return lambda *args, **kwargs: self._each(operator.methodcaller(name, *args, **kwargs))
+        raise AttributeError(
+            f"a complex tensor has no {name!r}; take its .abs(), .angle(), .real or .imag first"
+        )
+
+    # Arithmetic
+
+    __add__, __radd__, __iadd__ = _arithmetic(_add)
+    __sub__, __rsub__, __isub__ = _arithmetic(_sub)
+    __mul__, __rmul__, __imul__ = _arithmetic(_mul)
+    __truediv__, __rtruediv__, __itruediv__ = _arithmetic(_div)
+    __pow__, __rpow__, __ipow__ = _arithmetic(_pow)
+    __matmul__, __rmatmul__, _ = _arithmetic(lambda a, b: _product(a, b, operator.matmul))
+    add, sub, mul, div, pow, matmul = _add, _sub, _mul, _div, _pow, __matmul__
+    add_, sub_, mul_, div_ = __iadd__, __isub__, __imul__, __itruediv__
+    del _
+
+    def __neg__(self) -> ComplexPair:
+        return ComplexPair(-self.real, -self.imag)
+
+    def __eq__(self, other: Any) -> Any:
+        real, imag = parts(other)
+        return (self.real == real) & (self.imag == imag)
+
+    def __ne__(self, other: Any) -> Any:
+        return ~(self == other)
+
+    __hash__ = object.__hash__
 
     def abs(self) -> Tensor:
         """The magnitude. Its gradient at zero is zero."""
-        return _native.l2_norm(view_as_real(self), -1, False)
+        return _native.l2_norm(_native.cat([self.real[None], self.imag[None]], 0), 0, False)
+
+    __abs__ = abs
 
     def angle(self) -> Tensor:
         """The phase, from -pi to pi."""
         silent = (self.real == 0) & (self.imag == 0)
         return self.imag.masked_fill(silent, 0).atan2(self.real.masked_fill(silent, 1))
 
-    __abs__ = abs
+    def conj(self) -> ComplexPair:
+        """The conjugate, in new memory."""
+        return ComplexPair(self.real.clone(), -self.imag)
+
+    def exp(self) -> ComplexPair:
+        return from_polar(self.real.exp(), self.imag)
+
+    def log(self) -> ComplexPair:
+        return ComplexPair(self.abs().log(), self.angle())
+
+    def sqrt(self) -> ComplexPair:
+        return _pow(self, 0.5)
+
+    def square(self) -> ComplexPair:
+        return _mul(self, self)
+
+    def reciprocal(self) -> ComplexPair:
+        return _div(1, self)
+
+    def isnan(self) -> Tensor:
+        return self.real.isnan() | self.imag.isnan()
+
+    def isfinite(self) -> Tensor:
+        return self.real.isfinite() & self.imag.isfinite()
+
+    # Elements
+
+    def __len__(self) -> int:
+        return len(self.real)
+
+    def __bool__(self) -> bool:
+        return bool(self != 0)
+
+    def __iter__(self) -> Iterator[ComplexPair]:
+        return map(ComplexPair, self.real, self.imag)
 
     def __getitem__(self, key: Any) -> ComplexPair:
         return ComplexPair(self.real[key], self.imag[key])
 
-    def __getattr__(self, name: str) -> Any:
-        if name in ("device", "dim", "ndim", "numel", "requires_grad", "size"):
-            return getattr(self.real, name)
-        if name not in _REARRANGEMENTS:
-            raise AttributeError(
-                f"faltung has no complex tensors, so a spectrum has no {name!r}; "
-                "take its .abs(), .angle(), .real or .imag first"
-            )
-        return lambda *args, **kwargs: ComplexPair(
-            *(getattr(part, name)(*args, **kwargs) for part in (self.real, self.imag))
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self.real[key], self.imag[key] = parts(value)
+
+    def copy_(self, source: Any) -> ComplexPair:
+        for own, part in zip((self.real, self.imag), parts(source), strict=True):
+            _native.copy_(own, part)
+        return self
+
+    def to(self, *args: Any, **kwargs: Any) -> Any:
+        """As `Tensor.to`, for a complex dtype."""
+
+        def of_parts(argument: Any) -> Any:
+            if isinstance(argument, _native.dtype | _native.TensorBase):
+                raise TypeError("to: a complex tensor stays complex; take its .real or .abs()")
+            if isinstance(argument, ComplexPair):
+                return argument.real
+            return COMPLEX_PARTS.get(argument, argument)
+
+        given, named = [*map(of_parts, args)], {k: of_parts(v) for k, v in kwargs.items()}
+        return ComplexPair(self.real.to(*given, **named), self.imag.to(*given, **named))
+
+    def numpy(self, *, force: bool = False) -> NDArray[Any]:
+        """A copy of the values."""
+        array = np.empty(self.real._shape, self.dtype.name)
+        array.real, array.imag = (
+            (part.float() if part.dtype is bfloat16 else part).numpy(force=force)
+            for part in (self.real, self.imag)
         )
+        return array
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        if copy is False:
+            raise ValueError("a complex tensor cannot share its memory with NumPy")
+        return np.asarray(self.numpy(), dtype)
+
+    def tolist(self) -> Any:
+        return self.numpy(force=True).tolist()
+
+    def item(self) -> builtins.complex:
+        return builtins.complex(self.real.item(), self.imag.item())
+
+    __complex__ = item
 
     def __repr__(self) -> str:
         return f"ComplexPair(\nreal={self.real!r},\nimag={self.imag!r})"
 
+    # Autograd
 
-def _spectrum(op: str, input: object) -> ComplexPair:
-    if not isinstance(input, ComplexPair):
-        raise TypeError(f"{op}: takes a spectrum from stft, but got {type(input).__name__}")
-    return input
+    @property
+    def requires_grad(self) -> bool:
+        return self.real.requires_grad or self.imag.requires_grad
+
+    def requires_grad_(self, requires_grad: bool = True) -> ComplexPair:
+        self.real.requires_grad = self.imag.requires_grad = requires_grad
+        return self
+
+    @property
+    def grad(self) -> ComplexPair | None:
+        """The gradients of the two parts, as one complex tensor."""
+        if self.real.grad is None and self.imag.grad is None:
+            return None
+        real, imag = (
+            part.new_zeros(part._shape) if part.grad is None else part.grad
+            for part in (self.real, self.imag)
+        )
+        return ComplexPair(real, imag)
+
+    @grad.setter
+    def grad(self, grad: ComplexPair | None) -> None:
+        self.real.grad, self.imag.grad = (None, None) if grad is None else parts(grad)
+
+    @staticmethod
+    def _call(op: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """A function of real tensors, some of whose arguments are complex."""
+        name, (first, *rest) = op.__name__, args
+        if name in ("cat", "stack"):
+            columns = zip(*(parts(as_pair(tensor)) for tensor in first), strict=True)
+            return ComplexPair(*(op(column, *rest, **kwargs) for column in columns))
+        if name == "where":
+            return ComplexPair(*(op(first, *both) for both in zip(*map(parts, rest), strict=True)))
+        if name == "einsum" and len(rest) == 2:
+            return _product(rest[0], rest[1], lambda a, b: op(first, a, b))
+        if name in ("allclose", "equal") and not kwargs.keys() - {"rtol", "atol", "equal_nan"}:
+            return _compare(name, as_pair(first), as_pair(rest[0]), *rest[1:], **kwargs)
+        if isinstance(first, ComplexPair | _native.TensorBase):
+            pair = as_pair(first)  # type: ignore[arg-type]
+            if name in PARTWISE or callable(getattr(ComplexPair, name, None)):
+                return getattr(pair, name)(*rest, **kwargs)
+        raise TypeError(f"{name}: takes no complex tensor; give it .abs(), .real or .imag")
 
 
-def real(input: ComplexPair | Tensor) -> Tensor:
-    """The real part of a spectrum."""
-    return input.real if isinstance(input, ComplexPair) else input
-
-
-def imag(input: ComplexPair) -> Tensor:
-    """The imaginary part of a spectrum."""
-    return _spectrum("imag", input).imag
-
-
-def angle(input: ComplexPair) -> Tensor:
-    """The phase of a spectrum, from -pi to pi."""
-    return _spectrum("angle", input).angle()
-
-
-def view_as_real(input: ComplexPair) -> Tensor:
-    """A copy of a spectrum with the real and imaginary parts in a last dimension of size 2."""
-    pair = _spectrum("view_as_real", input)
-    return _native.cat([pair.real[None], pair.imag[None]], 0).movedim(0, -1)
-
-
-@public_op
-def view_as_complex(input: Tensor) -> ComplexPair:
-    """The spectrum whose real and imaginary parts are in the last dimension."""
-    if input._shape[-1:] != (2,):
-        raise ValueError(f"view_as_complex: the last size must be 2, but got {input._shape}")
-    return ComplexPair(*input.unbind(-1))
+def _compare(
+    name: str,
+    first: ComplexPair,
+    second: ComplexPair,
+    rtol: float = 1e-5,
+    atol: float = 1e-8,
+    equal_nan: bool = False,
+) -> bool:
+    a, b = first.numpy(force=True), second.numpy(force=True)
+    return np.array_equal(a, b) if name == "equal" else np.allclose(a, b, rtol, atol, equal_nan)

@@ -13,6 +13,8 @@ from faltung._core.types import (
     bfloat16,
     bool_,
     channels_last,
+    complex64,
+    complex128,
     contiguous_format,
     float16,
     float32,
@@ -23,6 +25,7 @@ from faltung._core.types import (
     uint8,
 )
 from faltung._ops.arguments import public_op
+from faltung._ops.complex_pair import ComplexPair, as_pair
 
 if TYPE_CHECKING:
     from faltung._core.tensor import Tensor
@@ -66,12 +69,18 @@ def to(
     device: _native.device | None
     if len(args) == 1 and type(args[0]) is _native.device and not kwargs:
         device, dtype = args[0], None  # Every batch of a training loop comes this way.
+    elif any(map(_names_complex, (*args, kwargs.get("dtype")))):
+        return as_pair(input).to(*args, copy=copy, **kwargs)  # type: ignore[no-any-return]
     else:
         device, dtype = parse_to(*args, **kwargs)
     result = _native.to(input, dtype or input.dtype, device or input.device)
     if memory_format is not preserve_format:
         result = contiguous(result, memory_format)
     return _native.clone(input) if copy and result is input else result
+
+
+def _names_complex(argument: object) -> bool:
+    return isinstance(argument, ComplexPair) or argument is complex64 or argument is complex128
 
 
 def cast(input: Tensor, dtype: DTypeLike | None) -> Tensor:
@@ -151,6 +160,7 @@ def is_contiguous(input: Tensor, memory_format: MemoryFormat = contiguous_format
     return input._is_contiguous(_is_channels_last("is_contiguous", memory_format))
 
 
+@public_op
 def clone(input: Tensor, *, memory_format: MemoryFormat = preserve_format) -> Tensor:
     """A copy in new memory, through which gradients flow."""
     if memory_format is preserve_format:
@@ -158,6 +168,7 @@ def clone(input: Tensor, *, memory_format: MemoryFormat = preserve_format) -> Te
     return to(input, copy=True, memory_format=memory_format)
 
 
+@public_op
 def detach(input: Tensor) -> Tensor:
     """A tensor that shares the memory but has no history, and needs no gradient."""
     return _native.detach(input)

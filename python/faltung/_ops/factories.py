@@ -12,6 +12,7 @@ import numpy as np
 from faltung import _native
 from faltung._core.sizes import as_index, maximum, present, truncated
 from faltung._core.types import (
+    COMPLEX_PARTS,
     DeviceLike,
     DTypeLike,
     MemoryFormat,
@@ -26,6 +27,7 @@ from faltung._core.types import (
     preserve_format,
 )
 from faltung._ops.arguments import int_list, public_op
+from faltung._ops.complex_pair import ComplexPair, is_complex_value
 from faltung._ops.convert import contiguous
 from faltung._ops.interop import as_tensor, tensor
 from faltung._ops.picking import masked_fill
@@ -110,6 +112,9 @@ def full(
 ) -> Tensor:
     """A tensor filled with `fill_value`, whose type decides the dtype unless one is given."""
     value = _number(fill_value)
+    if dtype in COMPLEX_PARTS or is_complex_value(value):
+        values = as_tensor(value, dtype, device).expand(size).clone()
+        return values.requires_grad_(requires_grad)
     natural = bool_ if isinstance(value, bool) else int64 if isinstance(value, int) else None
     result = _native.full(size, value, as_dtype(dtype, natural), as_device(device))
     return _finish(result, requires_grad)
@@ -145,17 +150,21 @@ def empty_like(
 
 def full_like(input: Tensor, fill_value: Operand, **options: Unpack[LikeOptions]) -> Tensor:
     """`full` with the shape, layout, dtype and device of `input`."""
+    if isinstance(input, ComplexPair):
+        return full(
+            input.shape, fill_value, **{"dtype": input.dtype, "device": input.device} | options
+        )
     return overwrite(empty_like(input, **options), fill_value)
 
 
 def zeros_like(input: Tensor, **options: Unpack[LikeOptions]) -> Tensor:
     """`zeros` with the shape, layout, dtype and device of `input`."""
-    return overwrite(empty_like(input, **options), 0)
+    return full_like(input, 0, **options)
 
 
 def ones_like(input: Tensor, **options: Unpack[LikeOptions]) -> Tensor:
     """`ones` with the shape, layout, dtype and device of `input`."""
-    return overwrite(empty_like(input, **options), 1)
+    return full_like(input, 1, **options)
 
 
 def _inherit(input: Tensor, options: Options) -> Options:

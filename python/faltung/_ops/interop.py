@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
@@ -10,15 +10,18 @@ from faltung import _native
 from faltung._core.precision import widened
 from faltung._core.sizes import pin
 from faltung._core.types import (
+    COMPLEX_PARTS,
     CPU,
     as_device,
     as_dtype,
     bfloat16,
+    complex64,
     float64,
     get_default_dtype,
     int64,
     uint8,
 )
+from faltung._ops.complex_pair import ComplexPair, as_pair
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -47,7 +50,7 @@ _HOLDERS = {
 
 def is_tensor(obj: object, /) -> bool:
     """Whether `obj` is a tensor."""
-    return isinstance(obj, _native.TensorBase)
+    return isinstance(obj, (_native.TensorBase, ComplexPair))
 
 
 def from_numpy(array: NDArray[Any], /) -> Tensor:
@@ -58,6 +61,8 @@ def from_numpy(array: NDArray[Any], /) -> Tensor:
     """
     if not isinstance(array, np.ndarray):
         raise TypeError(f"from_numpy: takes a NumPy array, but got {type(array).__name__}")
+    if array.dtype.kind == "c":
+        return cast("Tensor", ComplexPair(from_numpy(array.real), from_numpy(array.imag)))
     try:
         return _native.from_dlpack(array.__dlpack__(max_version=_DLPACK_VERSION))
     except (BufferError, TypeError):
@@ -67,7 +72,9 @@ def from_numpy(array: NDArray[Any], /) -> Tensor:
 def _shareable_copy(array: NDArray[Any]) -> NDArray[Any]:
     code = f"{array.dtype.kind}{array.itemsize}"
     if code not in _HOLDERS:
-        raise TypeError(f"a tensor holds bools, integers or real floats, but got {array.dtype}")
+        raise TypeError(
+            f"a tensor holds bools, integers, floats or complex numbers, but got {array.dtype}"
+        )
     if code == "u8" and array.max(initial=0) > np.iinfo(np.int64).max:
         raise ValueError(f"{array.max()} is too large for int64, the widest integer dtype")
     return array.astype(_HOLDERS[code])
@@ -100,24 +107,27 @@ def tensor(
 
     Python floats become the default dtype. Arrays keep theirs, widened as `from_numpy` says.
     """
-    source = _native.detach(data) if is_tensor(data) else data
+    source = data.detach() if is_tensor(data) else data
     result = as_tensor(source, dtype, device)
     if not isinstance(data, (list, tuple, int, float)):
-        result = _native.clone(result)
-    if requires_grad:
-        result.requires_grad = True
-    return result
+        result = result.clone()
+    return result.requires_grad_() if requires_grad else result
 
 
 def as_tensor(
     data: Any, dtype: DTypeLike | None = None, device: DeviceLike | None = None
 ) -> Tensor:
     """Like `tensor`, but shares an array's memory and keeps a tensor's history where it can."""
+    if isinstance(data, ComplexPair) or dtype in COMPLEX_PARTS:
+        return _complex(data, dtype, device)
     if isinstance(data, _native.TensorBase):
         return _native.to(data, as_dtype(dtype, data.dtype), as_device(device, data.device))
     array_dtypes: set[str] = set()
     array = np.asarray(_without_tensors(data, array_dtypes))
     source = from_numpy(array)
+    if array.dtype.kind == "c":
+        is_double = array_dtypes & {"float64", "complex128"} or get_default_dtype() is float64
+        return _complex(source, dtype or (None if is_double else complex64), device)
     natural = source.dtype
     if natural == float64 and "float64" not in array_dtypes:
         natural = get_default_dtype()
@@ -131,6 +141,11 @@ def as_tensor(
     return _native.to(source, target, as_device(device))
 
 
+def _complex(data: Any, dtype: DTypeLike | None, device: DeviceLike | None) -> Tensor:
+    source = data if is_tensor(data) else from_numpy(np.asarray(data, np.complex128))
+    return cast("Tensor", as_pair(source).to(device=device, dtype=dtype))
+
+
 def _without_tensors(data: Any, array_dtypes: set[str]) -> Any:
     """`data` with arrays for tensors. Notes the dtypes of all parts that have one of their own."""
     if isinstance(data, (list, tuple)):
@@ -142,7 +157,7 @@ def _without_tensors(data: Any, array_dtypes: set[str]) -> Any:
         array_dtypes.add(data.dtype.name)
         return exported(data).reshape(() if data.numel() == 1 else data._shape)
     data = pin(data, "makes a size a constant")
-    if type(data) not in _PYTHON_NUMBERS:
+    if type(data) not in _PYTHON_NUMBERS | {complex}:
         data = np.asarray(data)
         array_dtypes.add(data.dtype.name)
     return data

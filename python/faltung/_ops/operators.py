@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from faltung import _native
+from faltung._ops.complex_pair import ComplexPair, is_complex_value
 from faltung._ops.interop import tensor
 
 if TYPE_CHECKING:
@@ -27,6 +28,22 @@ def _refused(retry: Operator, input: Tensor, other: object, error: TypeError) ->
     return NotImplemented
 
 
+def _with_complex(kernel: object, first: Any, second: Any) -> Any:
+    """The operator for a real tensor and a complex value."""
+    names: dict[object, str] = {
+        "add": "add",
+        "sub": "sub",
+        "mul": "mul",
+        "div": "truediv",
+        "pow": "pow",
+    }
+    return (
+        getattr(ComplexPair, f"__{names[kernel]}__")(first, second)
+        if kernel in names
+        else NotImplemented
+    )
+
+
 def forward(kernel: Callable[[Any, Any], Tensor] | str) -> Operator:
     """`input op other`, for a function or the name of an elementwise kernel."""
     run = _native.Pointwise(kernel) if isinstance(kernel, str) else kernel
@@ -35,6 +52,8 @@ def forward(kernel: Callable[[Any, Any], Tensor] | str) -> Operator:
         try:
             return run(input, other)
         except TypeError as error:
+            if is_complex_value(other):
+                return _with_complex(kernel, input, other)
             return _refused(method, input, other, error)
 
     return method
@@ -48,6 +67,8 @@ def reflected(kernel: Callable[[Any, Any], Tensor] | str) -> Operator:
         try:
             return run(other, input)
         except TypeError as error:
+            if is_complex_value(other):
+                return _with_complex(kernel, other, input)
             return _refused(method, input, other, error)
 
     return method

@@ -1,8 +1,7 @@
-"""The short-time Fourier transform and its windows."""
+"""The short-time Fourier transform, its inverse and their windows."""
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Unpack
@@ -11,11 +10,10 @@ import numpy as np
 
 from faltung import _native
 from faltung._core.precision import full
-from faltung._core.sizes import present
+from faltung._core.sizes import is_recording, present
 from faltung._ops.arguments import public_op, require_room
 from faltung._ops.complex_pair import ComplexPair
 from faltung._ops.factories import Options, from_doubles
-from faltung._ops.interop import tensor
 
 if TYPE_CHECKING:
     from faltung._core.tensor import Tensor
@@ -25,6 +23,7 @@ __all__ = [
     "blackman_window",
     "hamming_window",
     "hann_window",
+    "istft",
     "kaiser_window",
     "stft",
 ]
@@ -98,9 +97,8 @@ def stft(
 ) -> Any:
     """The differentiable short-time Fourier transform of `(L)` or `(N, L)` samples.
 
-    The result has the shape `(..., frequencies, frames)`. With `return_complex=True` it is a
-    spectrum with `.abs()`, `.angle()`, `.real` and `.imag`; with `False`, a tensor that has the
-    real and imaginary parts in a further dimension.
+    The result has the shape `(..., frequencies, frames)`. With `return_complex=True` it is
+    complex; with `False`, it has the real and imaginary parts in a further dimension.
     """
     hop = n_fft // 4 if hop_length is None else hop_length
     if return_complex is None:
@@ -115,12 +113,14 @@ def stft(
     signal = _pad(input, n_fft // 2, pad_mode) if center else input
     if present(signal._shape[-1]) < n_fft:
         raise ValueError(f"stft: n_fft is {n_fft}, but there are {signal._shape[-1]} samples")
-    weights = centred_window(input, window, n_fft if win_length is None else win_length, n_fft)
-    frames = signal.unfold(-1, n_fft, hop) * (weights / math.sqrt(n_fft) if normalized else weights)
-    bins = n_fft if onesided is False else n_fft // 2 + 1
-    parts = (
-        _dft(frames.flatten(0, -2).t(), n_fft, bins).unflatten(2, frames._shape[:-1]).movedim(1, -2)
+    weights = _centred_window(
+        "stft", input, window, n_fft if win_length is None else win_length, n_fft
     )
+    frames = signal.unfold(-1, n_fft, hop) * (weights / math.sqrt(n_fft) if normalized else weights)
+    imag = frames.new_zeros(frames._shape) if onesided is False else None
+    parts = _native.fourier(
+        "from_real" if imag is None else "forward", frames, imag, n_fft, False
+    ).mT
     return ComplexPair(*parts.unbind(0)) if return_complex else parts.movedim(0, -1)
 
 
@@ -135,41 +135,80 @@ def _pad(input: Tensor, amount: int, mode: str) -> Tensor:
     return _native.pad_with(input, [(amount, amount)], mode)
 
 
-def centred_window(input: Tensor, window: Tensor | None, length: int, n_fft: int) -> Tensor:
+def _centred_window(
+    op: str, input: Tensor, window: Tensor | None, length: int, n_fft: int
+) -> Tensor:
     if not 0 < length <= n_fft:
-        raise ValueError(f"stft: win_length is {length}, but must be from 1 to n_fft, {n_fft}")
+        raise ValueError(f"{op}: win_length is {length}, but must be from 1 to n_fft, {n_fft}")
     if window is None:
         window = input.new_ones(length)
     if window._shape != (length,):
-        raise ValueError(f"stft: the window has shape {window._shape}, but win_length is {length}")
+        raise ValueError(f"{op}: the window has shape {window._shape}, but win_length is {length}")
     before = (n_fft - length) // 2
     return _native.constant_pad(window, [(before, n_fft - length - before)], 0)
 
 
-def _dft(columns: Tensor, length: int, bins: int) -> Tensor:
-    """The first `bins` frequencies of each real column, in the shape `(2, bins, columns)`.
+def istft(
+    input: ComplexPair,
+    n_fft: int,
+    hop_length: int | None = None,
+    win_length: int | None = None,
+    window: Tensor | None = None,
+    center: bool = True,
+    normalized: bool = False,
+    onesided: bool | None = None,
+    length: int | None = None,
+    return_complex: bool = False,
+) -> Any:
+    """The inverse of `stft` with the same arguments, for `(..., frequencies, frames)`.
 
-    One Cooley-Tukey step, `length = outer * inner`, turns the transform into two matrix products
-    that cost `outer + inner` per sample instead of `length`, on any device.
+    The windows must leave out no sample. `length` cuts the result, or fills it up with zeros.
+
+    >>> x, window = ft.randn(100), ft.hann_window(16)
+    >>> spectrum = ft.stft(x, 16, window=window, return_complex=True)
+    >>> ft.allclose(ft.istft(spectrum, 16, window=window, length=100), x, atol=1e-5)
+    True
     """
-    count = columns._shape[1]
-    first, second = _dft_matrices(length, bins, columns.dtype, columns.device)
-    outer, runs = len(second), second._shape[1] // 2
-    inner = length // outer
-    partial = (first @ columns.reshape(outer, inner * count)).reshape(outer, 2 * inner, count)
-    spectrum = (second @ partial).reshape(outer, 2, runs, count).permute(1, 2, 0, 3)
-    return spectrum.reshape(2, runs * outer, count)[:, :bins]
+    if not isinstance(input, ComplexPair):
+        raise TypeError(f"istft: takes a complex tensor, but got {type(input).__name__}")
+    hop, span = (n_fft // 4 if hop_length is None else hop_length), win_length or n_fft
+    if input.ndim not in (2, 3) or not 0 < hop <= span:
+        raise ValueError(
+            "istft: takes 2-D or 3-D input, and a hop_length from 1 to win_length, "
+            f"but got shape {input.real._shape}, {hop} and {span}"
+        )
+    bins = present(input.shape[-2])
+    onesided = bins != n_fft if onesided is None else onesided
+    if bins != (n_fft // 2 + 1 if onesided else n_fft) or (onesided and return_complex):
+        raise ValueError(
+            f"istft: {bins} frequencies do not go with n_fft {n_fft}, onesided={onesided} and "
+            f"return_complex={return_complex}"
+        )
+    weights = _centred_window("istft", input.real, window, span, n_fft)
+    if return_complex:
+        frames = _native.fourier("inverse", input.real.mT, input.imag.mT, n_fft, False)
+    else:
+        half = input[..., : n_fft // 2 + 1, :].mT
+        frames = _native.fourier("to_real", half.real, half.imag, n_fft, True)
+    start = n_fft // 2 if center else 0
+    kept = slice(start, (-start or None) if length is None else start + length)
+    envelope = _overlap_add(weights.square().expand(frames._shape[-2], n_fft), hop)[kept]
+    if not is_recording() and envelope.numel() and envelope.min().item() < 1e-11:
+        raise ValueError("istft: some samples lie in no window, or only where it is zero")
+    signal = _overlap_add(frames * (weights * n_fft ** (-0.5 if normalized else -1)), hop)
+    signal = signal[..., kept] / envelope
+    if length is not None:
+        signal = _native.constant_pad(signal, [(0, length - signal._shape[-1])], 0)
+    return ComplexPair(*signal.unbind(0)) if return_complex else signal
 
 
-@functools.lru_cache(maxsize=16)
-def _dft_matrices(
-    length: int, bins: int, dtype: _native.dtype, device: _native.device
-) -> tuple[Tensor, Tensor]:
-    """Sample `a * inner + b` and frequency `k + outer * run` meet first by `a`, then by `b`."""
-    outer = max(d for d in range(1, math.isqrt(length) + 1) if length % d == 0)
-    k, run, b = np.ogrid[:outer, : -(-bins // outer), : length // outer]
-    coarse = np.exp(-2j * np.pi * (k[..., 0] * np.arange(outer) % outer) / outer)
-    fine = np.exp(-2j * np.pi * ((k + outer * run) * b % length) / length)
-    first = np.stack([coarse.real, coarse.imag], axis=1).reshape(2 * outer, outer)
-    second = np.block([[fine.real, -fine.imag], [fine.imag, fine.real]])
-    return tensor(first, dtype=dtype, device=device), tensor(second, dtype=dtype, device=device)
+def _overlap_add(frames: Tensor, hop: int) -> Tensor:
+    """Sums the rows of `(..., frames, size)`, each `hop` later than the one before."""
+    count, size = frames._shape[-2:]
+    pieces = -(-size // hop)
+    # Piece `k` of every frame goes into row `k`. Reading rows one piece short delays that by `k`.
+    whole = _native.constant_pad(frames, [(0, pieces * hop - size)], 0) if size % hop else frames
+    rows = whole.unflatten(-1, (pieces, hop)).transpose(-2, -3)
+    flat = _native.constant_pad(rows, [(0, pieces), (0, 0)], 0).flatten(-3)
+    delayed = flat[..., : -pieces * hop].unflatten(-1, (pieces, (count + pieces - 1) * hop))
+    return delayed.sum(-2)[..., : (count - 1) * hop + size]

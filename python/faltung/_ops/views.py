@@ -59,6 +59,7 @@ def view(input: Tensor, *sizes: Dims, size: Sequence[int] | None = None) -> Tens
     return _native.view(input, int_list(sizes, size))
 
 
+@public_op
 def reshape(input: Tensor, *sizes: Dims, shape: Sequence[int] | None = None) -> Tensor:
     """The same elements in another shape: a view if possible, and otherwise a copy."""
     return _native.reshape(input, int_list(sizes, shape))
@@ -76,6 +77,7 @@ def reshape_as(input: Tensor, other: Tensor) -> Tensor:
     return _native.reshape(input, other._shape)
 
 
+@public_op
 def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
     """Merges the dimensions from `start_dim` to `end_dim` into one."""
     return _native.flatten(input, start_dim, end_dim)
@@ -152,11 +154,13 @@ def atleast_2d(input: Tensor) -> Tensor:
     return input if input.ndim > 1 else _native.unsqueeze(atleast_1d(input), 0)
 
 
+@public_op
 def permute(input: Tensor, *order: Dims, dims: Sequence[int] | None = None) -> Tensor:
     """Puts the dimensions in the given order."""
     return _native.permute(input, int_list(order, dims))
 
 
+@public_op
 def transpose(input: Tensor, dim0: int, dim1: int) -> Tensor:
     """Swaps two dimensions."""
     return _native.transpose(input, dim0, dim1)
@@ -194,6 +198,7 @@ def expand_as(input: Tensor, other: Tensor) -> Tensor:
     return _native.expand(input, other._shape)
 
 
+@public_op
 def broadcast_to(input: Tensor, size: Sequence[int]) -> Tensor:
     """`expand` to the shape `size`."""
     return _native.expand(input, size)
@@ -238,11 +243,13 @@ def meshgrid(*tensors: Tensor | Sequence[Tensor], indexing: str = "ij") -> tuple
     return tuple(_native.transpose(grid, 0, 1) for grid in grids) if swap else grids
 
 
+@public_op
 def narrow(input: Tensor, dim: int, start: int, length: int) -> Tensor:
     """`length` slices along `dim`, from `start` on."""
     return _native.narrow(input, dim, start, length, 1)
 
 
+@public_op
 def select(input: Tensor, dim: int, index: int) -> Tensor:
     """The slice at `index` along `dim`, without that dimension."""
     return _native.select(input, dim, index)

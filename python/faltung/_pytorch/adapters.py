@@ -5,12 +5,8 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
 from faltung import _ops
 from faltung._core.tensor import Tensor
-from faltung._ops.complex_pair import ComplexPair
-from faltung._ops.spectral import centred_window
 from faltung.nn import functional as F
 from faltung.nn._module.weight_norm import lengths
 from faltung.nn.functional._recurrent import GATES, Weights, recur
@@ -98,60 +94,9 @@ def _item(input: Tensor) -> Any:
     return input.item()
 
 
-@_adapts("torch.nn.functional.pad")
-def _pad(input: Any, *args: Any, **kwargs: Any) -> Any:
-    if isinstance(input, ComplexPair):
-        return ComplexPair(*(F.pad(part, *args, **kwargs) for part in (input.real, input.imag)))
-    return F.pad(input, *args, **kwargs)
-
-
-@_adapts("torch.Tensor.div_")
-def _div_(input: Any, *args: Any, **kwargs: Any) -> Any:
-    """torchaudio normalises a spectrum so."""
-    if isinstance(input, ComplexPair):
-        input.real, input.imag = (part.div(*args, **kwargs) for part in (input.real, input.imag))
-        return input
-    return input.div_(*args, **kwargs)
-
-
-@_adapts("torch.istft")
-def _istft(
-    input: ComplexPair,
-    n_fft: int,
-    hop_length: int | None = None,
-    win_length: int | None = None,
-    window: Tensor | None = None,
-    center: bool = True,
-    normalized: bool = False,
-    onesided: bool | None = None,
-    length: int | None = None,
-    return_complex: bool = False,
-) -> Tensor:
-    """The inverse transforms and their overlapping sum are one transposed convolution."""
-    if return_complex or input.shape[-2] != n_fft // 2 + 1:
-        raise NotImplementedError("only one-sided spectra are supported")
-    parts, hop = _ops.cat([input.real, input.imag], -2), hop_length or n_fft // 4
-    weights = centred_window(parts, window, win_length or n_fft, n_fft)
-    waves = _waves(n_fft, parts.dtype, parts.device) * (
-        weights * n_fft ** (-0.5 if normalized else -1)
-    )
-    summed = F.conv_transpose1d(parts, waves.unsqueeze(1), stride=hop).squeeze(-2)
-    frames = parts.new_ones(1, parts.shape[-1])
-    envelope = F.conv_transpose1d(frames, weights.square().view(1, 1, -1), stride=hop)[0]
-    start = n_fft // 2 if center else 0
-    kept = slice(start, (-start or None) if length is None else start + length)
-    signal = summed[..., kept] / envelope[kept]
-    return signal if length is None else F.pad(signal, (0, length - signal.shape[-1]))
-
-
-@functools.lru_cache(maxsize=4)
-def _waves(length: int, dtype: Any, device: Any) -> Tensor:
-    """The signal of each real part of a one-sided spectrum, and then of each imaginary part."""
-    bins, times = np.ogrid[: length // 2 + 1, :length]
-    angles = 2 * np.pi * (bins * times % length) / length
-    counts = np.where(2 * bins % length, 2, 1)
-    waves = np.concatenate([counts * np.cos(angles), -counts * np.sin(angles)])
-    return _ops.tensor(waves, dtype=dtype, device=device)
+@_adapts("torch.Tensor.H", "torch.Tensor.mH")
+def _adjoint(input: Tensor) -> Tensor:
+    return (input.mT if input.ndim else input).conj()
 
 
 def _recurrent(

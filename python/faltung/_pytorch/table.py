@@ -9,7 +9,7 @@ import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from faltung import _ops, linalg
+from faltung import _ops, fft, linalg
 from faltung._core.methods import Methods
 from faltung._core.tensor import Tensor
 from faltung._pytorch import adapters
@@ -48,8 +48,6 @@ _ALIASES = {
     "torch.split_with_sizes": "torch.split",
     "torch.unsafe_chunk": "torch.chunk",
     "torch._C._autograd._get_data_attr": "torch.detach",
-    f"{METHOD}H": f"{METHOD}T",
-    f"{METHOD}mH": f"{METHOD}mT",
     f"{METHOD}__rdiv__": f"{METHOD}__rtruediv__",
     f"{METHOD}split_with_sizes": "torch.split",
     f"{METHOD}unsafe_chunk": "torch.chunk",
@@ -57,7 +55,7 @@ _ALIASES = {
 
 
 def _method(name: str) -> Function:
-    """It is looked up on each call, since a spectrum has methods of its own."""
+    """It is looked up on each call, since a complex tensor has methods of its own."""
     return lambda input, /, *args, **kwargs: getattr(input, name)(*args, **kwargs)
 
 
@@ -71,6 +69,7 @@ def table() -> Mapping[str, Function]:
         **{f"torch.{name}": getattr(F, name) for name in _SHARED.split()},
         **{FUNCTIONAL + name: getattr(F, name) for name in F.__all__},
         **{f"torch.linalg.{name}": getattr(linalg, name) for name in linalg.__all__},
+        **{f"torch.fft.{name}": getattr(fft, name) for name in fft.__all__},
         **{METHOD + n: _method(n) for n in methods + _MORE_METHODS.split() if n not in left_out},
         **{METHOD + name: operator.attrgetter(name) for name in _PROPERTIES.split()},
         **{f"operator.{name}": getattr(operator, name) for name in _OPERATORS.split()},

@@ -49,7 +49,7 @@ def per_axis(op: str, name: str, value: Any, count: int, least: int | None) -> t
     return tuple(whole(op, name, item, least) for item in each_axis(op, name, value, count))
 
 
-def one_of(op: str, name: str, value: object, choices: Sequence[str]) -> None:
+def one_of(op: str, name: str, value: object, choices: Sequence[object]) -> None:
     if value not in choices:
         listed = ", ".join(map(repr, choices))
         raise ValueError(f"{op}: {name} must be one of {listed}, but got {value!r}")

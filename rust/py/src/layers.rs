@@ -1,13 +1,13 @@
 //! Convolution, pooling, normalisation and losses.
 
-use faltung::internal::{AvgPool, MaxPool, Sliding, Windows, apply, apply_all};
+use faltung::internal::{AvgPool, Fourier, MaxPool, Sliding, Transform, Windows, apply, apply_all};
 use faltung::{
     BatchNormOptions, ClassLossOptions, ConvOptions, Dims, Divisor, LossReduction, Neighbourhood,
     PoolNoise, ResponseNormOptions,
 };
 use smallvec::smallvec;
 
-use crate::args::{Extents, Float, Int, Ints, PaddingArg, bad_value};
+use crate::args::{Extent, Extents, Float, Int, Ints, PaddingArg, bad_value};
 use crate::autocast::{Full, FullOnGpu, Low};
 use crate::call::functions;
 use crate::tensor::T;
@@ -62,6 +62,16 @@ functions! {
     }
     fn softmax(input: FullOnGpu, dim: Int) -> T { input.softmax(dim.0) }
     fn log_softmax(input: FullOnGpu, dim: Int) -> T { input.log_softmax(dim.0) }
+    fn fourier(kind: &str, real: Full, imag: Option<Full>, length: Extent, mirrored: bool) -> T {
+        let transform = match kind {
+            "forward" => Transform::Forward,
+            "inverse" => Transform::Inverse,
+            "from_real" => Transform::FromReal,
+            "to_real" => Transform::ToReal,
+            _ => return Err(bad_value(format!("fft: there is no transform '{kind}'"))),
+        };
+        apply(Fourier { transform, length: length.0, mirrored }, &[(&*real).into(), imag.as_deref().into()])
+    }
     fn dropout(input: T, p: Float) -> T { input.dropout(p.0) }
 
     fn conv(

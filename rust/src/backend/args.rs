@@ -233,3 +233,17 @@ impl ResponseNorm {
         [self.size / 2, (self.size - 1) / 2].map(|reach| reach.min(side - 1))
     }
 }
+
+/// A discrete Fourier transform, without any division by its length.
+#[derive(Clone, Copy, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Transform {
+    /// From complex samples to all their frequencies.
+    Forward,
+    /// The same with the other sign in the exponent.
+    Inverse,
+    /// From real samples to the frequencies from zero to half the rate.
+    FromReal,
+    /// The real part of `Inverse`, where those are the only frequencies.
+    ToReal,
+}

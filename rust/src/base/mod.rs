@@ -11,6 +11,7 @@ mod philox;
 mod pool;
 mod process;
 pub mod profile;
+mod recent;
 mod resample;
 mod spec;
 
@@ -29,5 +30,6 @@ pub use philox::RandomKey;
 pub(crate) use philox::philox;
 pub use pool::{ParamsPool, PoolAxis, PoolOptions};
 pub(crate) use process::PerProcess;
+pub(crate) use recent::{RECENT_BYTES, Recent};
 pub use resample::{PadMode, ResizeMode, ResizeOptions};
 pub use spec::Spec;

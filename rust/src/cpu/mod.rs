@@ -7,6 +7,7 @@ mod exact;
 mod float_mode;
 mod fold;
 mod formulas;
+mod fourier;
 mod gemm;
 mod host;
 mod index;

@@ -11,6 +11,7 @@ mod create;
 mod derivative;
 mod descent;
 mod elementwise;
+mod fourier;
 mod fusion;
 mod in_place;
 mod index;
@@ -48,6 +49,7 @@ pub use self::convert::{Alias, Cast};
 pub use self::create::{ForeignMemory, Full};
 pub use self::descent::{AdamState, adam_step, sgd_step};
 pub use self::elementwise::{Elementwise, elementwise, pointwise};
+pub use self::fourier::Fourier;
 pub use self::join::Cat;
 pub use self::loss::{ClassLossOptions, LossReduction};
 pub use self::matmul::Linear;
@@ -108,6 +110,7 @@ recordable! {
     Cumsum(scan::Cumsum),
     Argsort(scan::Argsort),
     Softmax(softmax::Softmax),
+    Fourier(Fourier),
 
     Reshape(Reshape),
     Permute(Permute),

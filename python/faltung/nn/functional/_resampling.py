@@ -7,6 +7,7 @@ from faltung import _native
 from faltung._core.precision import raised
 from faltung._core.sizes import present, truncated
 from faltung._core.tensor import Tensor
+from faltung._ops.complex_pair import ComplexPair, parts
 from faltung.nn._arguments import Ints, each_axis, one_of, per_axis, refuse, shape_of, whole
 
 _PAD_MODES = ("constant", "reflect", "replicate", "circular")
@@ -29,6 +30,12 @@ def pad(
     `mode` says with what: `"constant"` (`value`, or 0), `"reflect"` (the mirror image, without the
     edge), `"replicate"` (the edge) or `"circular"` (the other end).
     """
+    if isinstance(input, ComplexPair):
+        return ComplexPair(*map(_pad, parts(input), [pad] * 2, [mode] * 2, parts(value or 0)))
+    return _pad(input, pad, mode, value)
+
+
+def _pad(input: Tensor, pad: Sequence[int], mode: str, value: float | None) -> Tensor:
     shape = shape_of("pad", input)
     one_of("pad", "mode", mode, _PAD_MODES)
     if len(pad) % 2 or len(pad) > 2 * len(shape):

@@ -1,12 +1,11 @@
 //! Which input positions each output position reads, and with what weights.
 
-use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
 
-use parking_lot::Mutex;
-
-use crate::base::{DType, Device, Element, PadMode, PerProcess, ResizeMode, Result, ensure};
+use crate::base::{
+    DType, Device, Element, PadMode, RECENT_BYTES, Recent, ResizeMode, Result, ensure,
+};
 use crate::storage::{Array, tabulate};
 use crate::tensor::Tensor;
 
@@ -24,13 +23,9 @@ enum Form {
 
 /// Where each row of a sparse matrix starts, and the column and weight of each entry.
 type Rows = (Vec<i64>, Vec<(usize, f64)>);
-type Recent = VecDeque<((Table, Form, Device), Arc<[Array]>)>;
 
 /// On a GPU, making a table again would cost an upload for every call.
-static RECENT: PerProcess<Mutex<Recent>> = PerProcess::new(Mutex::default);
-const KEPT_TABLES: usize = 64;
-/// A table is as long as its output, and recordings come in any length.
-const KEPT_BYTES: usize = 32 << 20;
+static RECENT: Recent<(Table, Form, Device), Arc<[Array]>> = Recent::new();
 
 impl Table {
     /// The lengths of the input and of the output.
@@ -58,7 +53,7 @@ impl Table {
 
     /// Whether its rows are too many to keep, and can be made a part at a time.
     pub fn is_long(self) -> bool {
-        matches!(self, Self::Resize { old, new, .. } if old.max(new) > KEPT_BYTES / 128)
+        matches!(self, Self::Resize { old, new, .. } if old.max(new) > RECENT_BYTES / 128)
     }
 
     /// The position that each output copies, for a table without weights.
@@ -139,19 +134,11 @@ impl Table {
         device: Device,
         make: impl FnOnce() -> Result<Vec<Array>>,
     ) -> Result<Arc<[Array]>> {
-        let key = (self, form, device);
-        if let Some((_, arrays)) = RECENT.get().lock().iter().find(|(known, _)| *known == key) {
-            return Ok(arrays.clone());
-        }
-        let arrays: Arc<[Array]> = make()?.into();
-        let (mut recent, mut room) = (RECENT.get().lock(), KEPT_BYTES);
-        recent.truncate(KEPT_TABLES - 1);
-        recent.push_front((key, arrays.clone()));
-        recent.retain(|(_, arrays)| {
+        RECENT.get_or_make((self, form, device), || {
+            let arrays = make()?;
             let bytes = arrays.iter().map(|array| array.storage().bytes()).sum();
-            room.checked_sub(bytes).inspect(|&left| room = left).is_some()
-        });
-        Ok(arrays)
+            Ok((arrays.into(), bytes))
+        })
     }
 
     /// The source and the weight of one of an output's taps.

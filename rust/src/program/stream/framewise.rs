@@ -144,6 +144,11 @@ impl Builder<'_> {
             Op::Slice(op) => across(op.axis),
             Op::Overwrite(op) => across(op.0.axis),
             Op::Softmax(op) => across(op.axis),
+            Op::Fourier(_) => aligned.filter(|_| {
+                time + 1 < rank
+                    && sources.len() == inputs.iter().flatten().count()
+                    && sources.iter().all(|source| source.axis == time)
+            }),
             Op::Cumsum(op) => across(op.axis),
             Op::Argsort(op) => across(op.axis),
             Op::Unfold(op) => across(op.axis),

@@ -1,0 +1,97 @@
+"""Each expression means the same for faltung's complex tensors as for NumPy's arrays."""
+
+import numpy as np
+import pytest
+
+import faltung as ft
+import faltung.nn.functional as F
+from support import assert_close, assert_equal, check_op, sample
+
+EXPRESSIONS = """
+    z + w - 2, x - z, 1.5 + z, x + 1j, (2 - 1j) * x, -z * w, z * x, np.float32(2) * z
+    z / w, x / z, z / x, 1j / z, z / (1 + 2j), x / 2j
+    z**2, z**-1.5, z**w, 2**z, lib.exp(1j * x), lib.log(z), lib.sqrt(z), lib.square(z)
+    z @ w.T, x @ z.T, lib.matmul(z, x.T), lib.einsum("ab,cb->ac", z, w.conj())
+    z.sum(0), lib.mean(z, 1), lib.cumsum(z, 1), lib.reshape(z, (3, 2)), lib.swapaxes(z, 0, 1)
+    lib.stack([z, w]), lib.roll(z, 1, 1), lib.where(x > 0, z, w), z[[1, 0], 1:]
+    abs(z) + lib.angle(z) * 1j, lib.conj(z), lib.reciprocal(z), lib.multiply(x, z)
+    lib.zeros_like(z) + w, lib.ones_like(z) * w
+"""
+
+
+@pytest.mark.parametrize("line", EXPRESSIONS.strip().splitlines())
+def test_values_and_gradients(line, device):
+    def evaluate(lib, make, a, b, c, d, x):
+        names = {"np": np, "lib": lib, "z": make(a, b), "w": make(c, d), "x": x}
+        results = eval(line.strip(), names)
+        return tuple(part for result in results for part in (result.real, result.imag))
+
+    check_op(
+        lambda *parts: evaluate(ft, ft.complex, *parts),
+        lambda *parts: evaluate(np, lambda real, imag: real + 1j * imag, *parts),
+        *sample(5, 2, 3, dtype=np.float64),
+        device=device,
+    )
+
+
+def test_dtypes_follow_the_parts():
+    z = ft.tensor([1 + 2j, 3])
+    assert (z.dtype, z.tolist(), ft.is_complex(z), ft.is_tensor(z)) == (
+        ft.cfloat,
+        [1 + 2j, 3],
+        1,
+        1,
+    )
+    assert (z + ft.ones(2, dtype=ft.float64)).imag.dtype is ft.float64
+    assert z.to(ft.complex128).dtype is ft.ones(2).to(ft.cdouble).dtype is ft.complex128
+    assert ft.cat([z, ft.ones(1)]).tolist() == [1 + 2j, 3, 1]
+    assert ft.zeros(2, dtype=ft.complex64).tolist() == [0, 0]
+    assert ft.full((1,), 2j).tolist() == [2j]
+    assert_equal(z == ft.tensor([1 + 2j, 3j]), [True, False])
+    assert_close(ft.angle(ft.tensor([-1.0, 0, 2])), [np.pi, 0, 0])
+
+
+def test_division_does_not_overflow_before_its_result():
+    assert abs((ft.tensor(3e30j) / ft.tensor(1e30 + 1e30j)).item() - (1.5 + 1.5j)) < 1e-6
+
+
+def test_views_and_numpy_share_memory():
+    array = np.zeros(4, np.complex128)
+    z = ft.from_numpy(array)
+    z.view(2, 2)[0] = 1j
+    z[2:] += 2
+    z *= 1j
+    assert array.tolist() == np.asarray(z).tolist() == [-1, -1, 2j, 2j]
+    pairs = ft.zeros(2, 2)
+    ft.view_as_complex(pairs)[1] = 1 + 2j
+    assert pairs.tolist() == [[0, 0], [1, 2]]
+
+
+def test_a_leaf_gets_the_gradient_of_both_parts():
+    z = ft.tensor([3 + 4j], requires_grad=True)
+    (z * z.conj()).real.sum().backward()
+    assert z.grad.tolist() == [6 + 8j]
+
+
+def test_writing_in_place_keeps_the_gradient():
+    def scaled(x, y):
+        z = ft.complex(x, y)
+        z *= ft.complex(y, x)
+        z /= 2
+        return z.real, z.imag
+
+    check_op(scaled, lambda x, y: (0 * x, (x * x + y * y) / 2), *sample(2, 3))
+
+
+def test_padding():
+    z = ft.polar(ft.ones(1, 2), ft.zeros(1, 2)) * 1j
+    assert F.pad(z, (1, 0), value=2).tolist() == [[2, 1j, 1j]]
+    assert F.pad(z, (0, 1), "replicate").tolist() == [[1j, 1j, 1j]]
+
+
+@pytest.mark.parametrize(
+    "call", [ft.relu, ft.max, ft.var, lambda z: z.to(ft.float32), lambda z: z < 1]
+)
+def test_what_has_no_complex_form_says_so(call):
+    with pytest.raises(TypeError, match="omplex"):
+        call(ft.tensor([1j, 2]))
