@@ -3,6 +3,7 @@
 #include "target.cuh"
 
 typedef unsigned char u8;
+typedef signed char i8;
 typedef unsigned short u16;
 typedef unsigned u32;
 typedef unsigned long long u64;
@@ -29,6 +30,15 @@ struct bf16 {
   DEV operator float() const { return from_bits<float>(u32(bits) << 16); }
 };
 
+// IEEE's float of 16 bits, likewise.
+struct f16 {
+  u16 bits;
+
+  f16() = default;
+  DEV explicit f16(float value) : bits(round_to_f16(value)) {}
+  DEV operator float() const { return widen_f16(bits); }
+};
+
 template <class A, class B>
 constexpr bool same = false;
 template <class A>
@@ -43,10 +53,10 @@ DEV To convert(From value) {
     return value;
   } else if constexpr (same<From, Truth>) {
     return convert<To>(u8(value.byte != 0));
-  } else if constexpr (same<From, bf16>) {
+  } else if constexpr (same<From, bf16> || same<From, f16>) {
     return convert<To>(float(value));
-  } else if constexpr (same<To, bf16>) {
-    return bf16(float(value));
+  } else if constexpr (same<To, bf16> || same<To, f16>) {
+    return To(float(value));
   } else if constexpr (same<To, Truth>) {
     return {value != From(0)};
   } else if constexpr (is_float<From> && !is_float<To>) {

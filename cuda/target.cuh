@@ -54,6 +54,18 @@ DEV unsigned round_to_bf16(float low, float high) {
 #endif
 }
 
+DEV unsigned short round_to_f16(float value) {
+  unsigned short bits;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+  return bits;
+}
+
+DEV float widen_f16(unsigned short bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+
 #if __CUDA_ARCH__ >= 800
 
 DEV unsigned shared_address(const void* pointer) {

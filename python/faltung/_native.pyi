@@ -31,6 +31,10 @@ class dtype:
 bool_: dtype
 uint8: dtype
 int64: dtype
+int8: dtype
+int16: dtype
+int32: dtype
+float16: dtype
 bfloat16: dtype
 float32: dtype
 float64: dtype

@@ -106,7 +106,9 @@ def jobs(thorough):
     """Every kernel; if `thorough`, with every formula, dtype and benchmark layer."""
     layers = json.loads((ROOT / "benches/layers.json").read_text())
     yield from list(formulas())[:: 1 if thorough else 29]
-    for dtype in [*FLOATS, ft.int64, ft.uint8, ft.bool] if thorough else [ft.float32]:
+    for dtype in (
+        [*FLOATS, ft.float16, ft.int64, ft.int16, ft.uint8, ft.bool] if thorough else [ft.float32]
+    ):
         yield other_ops, dtype
     for dtype in FLOATS if thorough else [ft.float32]:
         yield float_ops, dtype

@@ -123,6 +123,7 @@ CONVERSIONS = [
     *each("x.@@()", "bool clone contiguous cpu detach double float int long pin_memory"),
     *each("x * x.@@()", "numel nelement dim ndimension element_size is_floating_point"),
     *lines("""
+        x.half().float(); (i.short() * i.char()).long(); i.to(ft.int32).long() + 1
         x.bfloat16().float(); i.byte(); x.to(ft.float64); x.type(ft.int64); i.type_as(x); x.data
         z.detach_(); x.contiguous(memory_format=ft.channels_last); ft.as_tensor(x); ft.tensor(x)
         x * ft.numel(x); x * x.size(2); x * x.shape[3]; x * x.ndim; x * x.nbytes; x * len(x)
@@ -339,6 +340,7 @@ LEFT_OUT = {
     """,
     "they are types, not ops": """
         ft.BFloat16Tensor ft.BoolTensor ft.ByteTensor ft.DoubleTensor ft.FloatTensor ft.LongTensor
+        ft.CharTensor ft.HalfTensor ft.IntTensor ft.ShortTensor
         ft.Generator ft.GradScaler ft.Tensor ft.device ft.dtype ft.finfo ft.iinfo nn.Parameter
     """,
     "they depend on no size and no value": """
@@ -353,7 +355,7 @@ LEFT_OUT = {
         nn.Module nn.ModuleDict nn.ModuleList nn.ParameterDict nn.ParameterList
     """,
     "they reward the modules of another network": "nn.BinaryClassReward nn.VRClassReward",
-    "they refuse everything, or need a GPU": "Tensor.half Tensor.short Tensor.cuda",
+    "it needs a GPU": "Tensor.cuda",
 }
 _OWNERS = {"ft.linalg": ft.linalg, "ft": ft, "F": F, "nn": nn, "Tensor": ft.Tensor}
 _OPERATOR = re.compile(

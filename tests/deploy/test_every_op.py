@@ -70,6 +70,7 @@ MAY_NOT_FREEZE = UNRECORDABLE + lines("""
     F.binary_cross_entropy(p, b.float()); nn.BCELoss()(p, b.float())
 """)
 MAY_NOT_EXPORT = MAY_NOT_FREEZE + lines("""
+    x.half().float(); (i.short() * i.char()).long()
     x.bfloat16().float(); x[:, [0, -1]]; x[:, :, [0, -1], [-1, 0]]; w(4, 3)[i]; x.take(order)
     (z.__setitem__((..., [0, -1]), 3), z)[1]; z.index_put_((ft.tensor([-1]),), y[:1])
     F.adaptive_max_pool2d(x, 2, True); x.index_fill(3, last, 2); z.index_fill_(3, last, 2)

@@ -96,6 +96,9 @@ DEV unsigned round_to_bf16(float low, float high) {
   return round(low) | round(high) << 16;
 }
 
+DEV unsigned short round_to_f16(float value) { return __builtin_bit_cast(unsigned short, _Float16(value)); }
+DEV float widen_f16(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }
+
 #if __CUDA_ARCH__ >= 800
 
 // A copy spoils its target at once, and lands only when it is waited for.

@@ -36,6 +36,10 @@ def test_values(contents):
         *(ft.Size([2, 3]), ft.float64, ft.float16, ft.device("cpu"), ft.channels_last),
         *(ft.FloatTensor, ft.finfo(ft.float32)),
     ]
+    # float16 was a placeholder then, which stands for the dtype.
+    half = contents["values"].pop(6)
+    assert half == expected.pop(6) == ft.ones(1, dtype=half).dtype
+    assert {ft.float16: True}[half]
     assert [(type(v), repr(v)) for v in contents["values"]] == [
         (type(v), repr(v)) for v in expected
     ]

@@ -107,17 +107,6 @@ def test_limits_are_python_numbers():
     assert (ft.iinfo(ft.uint8).max, ft.iinfo(ft.int16).min) == (255, -32768)
 
 
-def test_a_missing_dtype_can_be_compared_with_but_not_used():
-    assert ft.ones(1).dtype not in (ft.float16, ft.int32)
-    for use in (
-        ft.ones(1).half,
-        lambda: ft.zeros(1, dtype=ft.int32),
-        lambda: ft.ones(1).to(ft.int16),
-    ):
-        with pytest.raises(NotImplementedError, match=r"use faltung\.(float32|int64)"):
-            use()
-
-
 @pytest.mark.parametrize(
     ("code", "expected"),
     [

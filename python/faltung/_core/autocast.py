@@ -46,7 +46,7 @@ class autocast:
     ) -> None:
         self._device_type = check_device_type("autocast", device_type)
         if enabled and dtype is float16:
-            raise NotImplementedError("autocast: there is no float16; use dtype=faltung.bfloat16")
+            raise NotImplementedError("autocast: float16 is no faster; use dtype=faltung.bfloat16")
         self._dtype = as_dtype(dtype, bfloat16) if enabled else None
         if self._dtype not in (None, bfloat16, float32):
             raise TypeError(f"autocast: the dtype must be faltung.bfloat16, but got {self._dtype}")

@@ -367,6 +367,7 @@ class Methods(_native.TensorBase):
     cuda = convert.cuda
     float = convert.to_float
     double = convert.to_double
+    char = convert.to_char
     half = convert.to_half
     bfloat16 = convert.to_bfloat16
     long = int = convert.to_long

@@ -1,4 +1,4 @@
-"""What bfloat16 and autocast ask of the ops that are composed in Python."""
+"""What 16-bit floats and autocast ask of the ops that are composed in Python."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from faltung import _native
+from faltung._core.types import HALVES
 from faltung._native import TensorBase, bfloat16, float32
 
 if TYPE_CHECKING:
@@ -39,12 +40,12 @@ def autocast_as(targets: tuple[_native.dtype | None, _native.dtype | None]) -> I
 def lowered(input: Tensor) -> Tensor:
     """An operand of an op that autocast runs in its own dtype."""
     dtype = autocast_dtype(input.device.type)
-    return input.to(dtype) if dtype and input.dtype in (bfloat16, float32) else input
+    return input.to(dtype) if dtype and input.dtype in (*HALVES, float32) else input
 
 
 def raised(input: Tensor, device_type: str) -> Tensor:
     """An operand of an op that autocast runs in float32 on one type of device."""
-    applies = input.dtype is bfloat16 and input.device.type == device_type
+    applies = input.dtype in HALVES and input.device.type == device_type
     return widened(input) if applies and autocast_dtype(device_type) else input
 
 
@@ -55,22 +56,22 @@ def promoted(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def widened(value: Any) -> Any:
-    """A bfloat16 tensor as float32, and anything else as it is."""
-    return _native.to(value, float32, value.device) if _has(value, bfloat16) else value
+    """A tensor of 16-bit floats as float32, and anything else as it is."""
+    return _native.to(value, float32, value.device) if _has(value, *HALVES) else value
 
 
-def _has(value: object, dtype: _native.dtype) -> bool:
-    return isinstance(value, TensorBase) and value.dtype is dtype
+def _has(value: object, *dtypes: _native.dtype) -> bool:
+    return isinstance(value, TensorBase) and value.dtype in dtypes
 
 
-def _rounded(result: Any) -> Any:
+def _rounded(result: Any, half: _native.dtype) -> Any:
     if isinstance(result, tuple):
-        return tuple(map(_rounded, result))
-    return _native.to(result, bfloat16, result.device) if _has(result, float32) else result
+        return tuple(_rounded(part, half) for part in result)
+    return _native.to(result, half, result.device) if _has(result, float32) else result
 
 
 def rounded_once(op: Op) -> Op:
-    """Has an op of several steps take them all in float32, and only round its result to bfloat16.
+    """Has an op of several steps take them all in float32, and only round its result to 16 bits.
 
     Autocast is off within the op. A float32 argument keeps the result in float32.
     """
@@ -97,7 +98,7 @@ def _in_float32(op: Op, full_on: tuple[str, ...] = ()) -> Op:
     def call(*args: Any, **kwargs: Any) -> Any:
         values = (*args, *kwargs.values()) if kwargs else args
         for narrow in values:
-            if isinstance(narrow, TensorBase) and narrow.dtype is bfloat16:
+            if isinstance(narrow, TensorBase) and narrow.dtype in HALVES:
                 break
         else:
             if _native.get_autocast() == _OFF:
@@ -107,8 +108,9 @@ def _in_float32(op: Op, full_on: tuple[str, ...] = ()) -> Op:
             result = op(*map(widened, args), **{k: widened(v) for k, v in kwargs.items()})
         if narrow is None or (narrow.device.type in full_on and autocast_dtype(narrow.device.type)):
             return result
-        is_wide = any(_has(value, float32) and _outranks(value, narrow) for value in values)
-        return result if is_wide else _rounded(result)
+        others = {float32, *HALVES} - {narrow.dtype}
+        is_wide = any(_has(value, *others) and _outranks(value, narrow) for value in values)
+        return result if is_wide else _rounded(result, narrow.dtype)
 
     return cast("Op", call)
 

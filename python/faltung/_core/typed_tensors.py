@@ -5,7 +5,19 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from faltung import _native
-from faltung._core.types import CPU, bfloat16, bool_, float32, float64, int64, uint8
+from faltung._core.types import (
+    CPU,
+    bfloat16,
+    bool_,
+    float16,
+    float32,
+    float64,
+    int8,
+    int16,
+    int32,
+    int64,
+    uint8,
+)
 from faltung._ops.convert import cast
 from faltung._ops.factories import legacy_new
 
@@ -17,9 +29,13 @@ __all__ = [
     "BFloat16Tensor",
     "BoolTensor",
     "ByteTensor",
+    "CharTensor",
     "DoubleTensor",
     "FloatTensor",
+    "HalfTensor",
+    "IntTensor",
     "LongTensor",
+    "ShortTensor",
 ]
 
 
@@ -44,11 +60,15 @@ class _TensorType:
 
 BoolTensor = _TensorType("BoolTensor", bool_)
 ByteTensor = _TensorType("ByteTensor", uint8)
+CharTensor = _TensorType("CharTensor", int8)
+ShortTensor = _TensorType("ShortTensor", int16)
+IntTensor = _TensorType("IntTensor", int32)
 LongTensor = _TensorType("LongTensor", int64)
+HalfTensor = _TensorType("HalfTensor", float16)
 BFloat16Tensor = _TensorType("BFloat16Tensor", bfloat16)
 FloatTensor = _TensorType("FloatTensor", float32)
 DoubleTensor = _TensorType("DoubleTensor", float64)
-_TYPES = BoolTensor, ByteTensor, LongTensor, BFloat16Tensor, FloatTensor, DoubleTensor
+_TYPES: list[_TensorType] = [globals()[name] for name in __all__]
 
 
 def tensor_type(

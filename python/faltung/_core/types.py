@@ -13,8 +13,12 @@ import numpy as np
 from faltung import _native
 from faltung._native import bfloat16 as bfloat16
 from faltung._native import bool_ as bool_
+from faltung._native import float16 as float16
 from faltung._native import float32 as float32
 from faltung._native import float64 as float64
+from faltung._native import int8 as int8
+from faltung._native import int16 as int16
+from faltung._native import int32 as int32
 from faltung._native import int64 as int64
 from faltung._native import uint8 as uint8
 
@@ -22,12 +26,18 @@ if TYPE_CHECKING:
     from faltung._core.tensor import Tensor
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True, repr=False, eq=False)
 class MissingDType:
-    """A dtype of PyTorch that no tensor has here. Scripts may compare with it, but not use it."""
+    """A dtype that no `Tensor` has. Old pickles hold some that the core now has, and mean those."""
 
     name: str
     substitute: _native.dtype
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, MissingDType | _native.dtype) and other.name == self.name
+
+    def __hash__(self) -> int:
+        return hash(getattr(_native, self.name, self.name))
 
     @property
     def is_complex(self) -> bool:
@@ -44,11 +54,9 @@ DeviceLike: TypeAlias = _native.device | str | int
 DTypeLike: TypeAlias = _native.dtype | MissingDType | type[bool] | type[int] | type[float]
 
 CPU = _native.device("cpu")
+# The floats of 16 bits, which are computed in float32.
+HALVES = (bfloat16, float16)
 
-int8 = MissingDType("int8", int64)
-int16 = MissingDType("int16", int64)
-int32 = MissingDType("int32", int64)
-float16 = MissingDType("float16", float32)
 complex64 = MissingDType("complex64", float32)
 complex128 = MissingDType("complex128", float64)
 COMPLEX_PARTS: dict[object, _native.dtype] = {complex64: float32, complex128: float64}
@@ -64,7 +72,11 @@ def as_dtype(dtype: DTypeLike | None, default: _native.dtype | None = None) -> _
     if isinstance(dtype, _native.dtype):
         return dtype
     if isinstance(dtype, MissingDType):
-        raise NotImplementedError(f"faltung has no {dtype.name} tensors; use {dtype.substitute}")
+        if dtype.is_complex:
+            raise NotImplementedError(
+                f"this call makes no {dtype.name} tensors; use faltung.complex"
+            )
+        return as_dtype(getattr(_native, dtype.name))
     if isinstance(dtype, type) and dtype in _PYTHON_DTYPES:
         return _PYTHON_DTYPES[dtype]
     raise TypeError(f"expected a dtype such as faltung.float32, but got {dtype!r}")

@@ -24,14 +24,7 @@ T = TypeVar("T")
 
 TOO_DEEP = f"its values are nested deeper than the limit of {MAX_DEPTH} levels"
 
-_DTYPES = (
-    _native.bool_,
-    _native.uint8,
-    _native.int64,
-    _native.bfloat16,
-    _native.float32,
-    _native.float64,
-)
+_DTYPES = [dtype for dtype in vars(_native).values() if isinstance(dtype, _native.dtype)]
 _LEAVES: dict[str, Callable[[Record], object]] = {
     "float": lambda record: float(record["text"]),
     "int": lambda record: int(record["hex"], 16),

@@ -25,7 +25,11 @@ from faltung.nn import Parameter
 _STORAGES = {
     _native.bool_: "Bool",
     _native.uint8: "Byte",
+    _native.int8: "Char",
+    _native.int16: "Short",
+    _native.int32: "Int",
     _native.int64: "Long",
+    _native.float16: "Half",
     _native.bfloat16: "BFloat16",
     _native.float32: "Float",
     _native.float64: "Double",

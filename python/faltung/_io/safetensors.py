@@ -142,10 +142,10 @@ class Reader:
             return np.asarray(array.astype(np.uint32) << 16).view(np.float32)
         return array
 
-    def tensor(self, name: str, keep_bfloat16: bool = False) -> Tensor:
-        """An entry as a CPU tensor, widened if it has 16 bits or no tensor has its dtype."""
+    def tensor(self, name: str, exact: bool = False) -> Tensor:
+        """An entry as a CPU tensor, widened as by `from_numpy` unless it must be `exact`."""
         entry = self.entries[name]
-        if entry.dtype == "BF16" and keep_bfloat16:
+        if exact and entry.dtype not in _TENSOR_DTYPES:
             return from_stored(self._fill(name, np.empty(entry.shape, _DTYPES[entry.dtype])))
         if entry.dtype not in _TENSOR_DTYPES:
             return _native.clone(from_numpy(self.array(name)))

@@ -84,7 +84,7 @@ def read(reader: Reader, record: Record, options: Options) -> Tensor:
         raise BadFile(f"it is corrupt: a storage claims {size} elements, more than its parts have")
     memory = None
     for part, shape in zip(parts, shapes, strict=True):
-        values = reader.tensor(part["array"], keep_bfloat16=True)
+        values = reader.tensor(part["array"], exact=True)
         place = Place(shape, tuple(part["strides"]), part["offset"])
         if memory is None and values.numel() == size and (place == Place.of(values) or not size):
             memory = _native.view(values, [size])

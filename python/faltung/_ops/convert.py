@@ -19,6 +19,7 @@ from faltung._core.types import (
     float16,
     float32,
     float64,
+    int8,
     int16,
     int64,
     preserve_format,
@@ -115,7 +116,7 @@ def to_double(input: Tensor) -> Tensor:
 
 
 def to_long(input: Tensor) -> Tensor:
-    """The tensor as int64, the only signed integer dtype. Fractions are cut off."""
+    """The tensor as int64. Fractions are cut off."""
     return _native.to(input, int64, input.device)
 
 
@@ -129,13 +130,18 @@ def to_bool(input: Tensor) -> Tensor:
     return _native.to(input, bool_, input.device)
 
 
+def to_char(input: Tensor) -> Tensor:
+    """The tensor as int8."""
+    return cast(input, int8)
+
+
 def to_short(input: Tensor) -> Tensor:
-    """Raises `NotImplementedError`: there are no int16 tensors."""
+    """The tensor as int16."""
     return cast(input, int16)
 
 
 def to_half(input: Tensor) -> Tensor:
-    """Raises `NotImplementedError`: there are no float16 tensors."""
+    """The tensor as float16, rounded to nearest with ties to even."""
     return cast(input, float16)
 
 

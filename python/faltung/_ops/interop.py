@@ -18,8 +18,7 @@ from faltung._core.types import (
     complex64,
     float64,
     get_default_dtype,
-    int64,
-    uint8,
+    iinfo,
 )
 from faltung._ops.complex_pair import ComplexPair, as_pair
 
@@ -34,9 +33,10 @@ __all__ = ["as_tensor", "from_dlpack", "from_numpy", "is_tensor", "tensor"]
 
 _DLPACK_VERSION = (1, 0)
 _DLPACK_DEVICE_TYPES = {"cpu": 1, "cuda": 2}
-_LIMITS = {uint8: (0, 2**8), int64: (-(2.0**63), 2.0**63)}
 _PYTHON_NUMBERS = {bool, int, float}
 _WIDER_FLOATS = ("float16", "float32", "float64")
+# Tensors have these too, but arrays of them have always been widened.
+_WIDENED = frozenset(map(np.dtype, ["int8", "int16", "int32", "float16"]))
 # By NumPy's kind and size: the dtype here that holds every such value.
 _HOLDERS = {
     "b1": "bool",
@@ -56,13 +56,17 @@ def is_tensor(obj: object, /) -> bool:
 def from_numpy(array: NDArray[Any], /) -> Tensor:
     """A tensor that shares the array's memory, and is read-only if the array is.
 
-    What cannot be shared is copied: reversed, misaligned and byte-swapped arrays, float16 (as
-    float32), and integers other than uint8 and int64 (as int64).
+    Reversed, misaligned and byte-swapped arrays are copied. So are float16, as float32, and
+    integers other than uint8 and int64, as int64.
     """
     if not isinstance(array, np.ndarray):
         raise TypeError(f"from_numpy: takes a NumPy array, but got {type(array).__name__}")
     if array.dtype.kind == "c":
         return cast("Tensor", ComplexPair(from_numpy(array.real), from_numpy(array.imag)))
+    return _shared(_shareable_copy(array) if array.dtype in _WIDENED else array)
+
+
+def _shared(array: NDArray[Any]) -> Tensor:
     try:
         return _native.from_dlpack(array.__dlpack__(max_version=_DLPACK_VERSION))
     except (BufferError, TypeError):
@@ -134,8 +138,8 @@ def as_tensor(
     if "bfloat16" in array_dtypes and array_dtypes.isdisjoint(_WIDER_FLOATS):
         natural = bfloat16
     target = as_dtype(dtype, natural)
-    if target != natural and target in _LIMITS and not array_dtypes:
-        low, high = _LIMITS[target]
+    if target != natural and "int" in target.name and not array_dtypes:
+        low, high = float(iinfo(target).min), iinfo(target).max + 1.0
         if (wrong := array[~((array >= low) & (array < high))]).size:
             raise ValueError(f"tensor: {wrong[0]} does not fit in {target.name}")
     return _native.to(source, target, as_device(device))
@@ -189,7 +193,7 @@ def to_stored(input: _native.TensorBase) -> NDArray[Any]:
 def from_stored(array: NDArray[Any]) -> Tensor:
     """The inverse of `to_stored`. It shares the array's memory where it can."""
     if array.dtype != np.uint16:
-        return from_numpy(array)
+        return _shared(array)
     singles = np.asarray(array.astype(np.uint32) << 16).view(np.float32)
     return _native.to(from_numpy(singles), bfloat16, CPU)
 

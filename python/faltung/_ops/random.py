@@ -12,7 +12,17 @@ from typing import TYPE_CHECKING, Any, Self, Unpack
 import numpy as np
 
 from faltung import _native
-from faltung._core.types import as_device, as_dtype, bfloat16, bool_, float32, float64, int64, uint8
+from faltung._core.types import (
+    HALVES,
+    as_device,
+    as_dtype,
+    bfloat16,
+    bool_,
+    float32,
+    float64,
+    int64,
+    uint8,
+)
 from faltung._ops.arguments import public_op
 from faltung._ops.factories import LikeOptions, Options, empty, empty_like
 from faltung._ops.interop import tensor
@@ -48,6 +58,10 @@ _STATE = struct.Struct("<QQ")
 _INTEGER_LIMITS = {
     bool_: 2,
     uint8: 2**8,
+    _native.int8: 2**7,
+    _native.int16: 2**15,
+    _native.int32: 2**31,
+    _native.float16: 2**11,
     bfloat16: 2**8,
     float32: 2**24,
     float64: 2**53,
@@ -170,7 +184,7 @@ def exponential_(input: Tensor, lambd: float = 1, *, generator: Generator | None
     """Fills the tensor with exponentially distributed numbers of rate `lambd`."""
     if not lambd > 0:
         raise ValueError(f"exponential_: got the rate {lambd}, but it must be positive")
-    dtype = float32 if input.dtype is bfloat16 else input.dtype
+    dtype = float32 if input.dtype in HALVES else input.dtype
     return input.copy_(
         rand_like(input, dtype=dtype, generator=generator).neg_().log1p_().div_(-lambd)
     )

@@ -170,8 +170,8 @@ def _parse(item: Any, input: Tensor) -> Tensor | int:
             "an index is an integer, a slice, None, `...`, or a tensor or list of integers or "
             f"bools, but got {type(item).__name__}"
         )
-    if index.dtype == int64:
-        return index if index.ndim else int(index)
+    if index.dtype in (int64, _native.int32):
+        return index.long() if index.ndim else int(index)
     if index.dtype in (bool_, uint8):
         return index.bool()
     if index.numel() == 0 and isinstance(item, list | tuple):

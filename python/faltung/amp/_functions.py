@@ -7,7 +7,7 @@ from typing import Any
 from faltung._core.autocast import autocast, check_device_type
 from faltung._core.precision import autocast_dtype
 from faltung._core.tensor import Tensor
-from faltung._core.types import DTypeLike, as_dtype, bfloat16, float32
+from faltung._core.types import HALVES, DTypeLike, as_dtype, float32
 
 
 def custom_fwd(
@@ -27,7 +27,7 @@ def custom_fwd(
             return type(value)(map(cast, value))
         if type(value) is dict:
             return {key: cast(item) for key, item in value.items()}
-        applies = isinstance(value, Tensor) and value.dtype in (bfloat16, float32)
+        applies = isinstance(value, Tensor) and value.dtype in (*HALVES, float32)
         return value.to(as_dtype(cast_inputs)) if applies and value.device.type == kind else value
 
     @functools.wraps(fwd)

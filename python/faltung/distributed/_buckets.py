@@ -10,8 +10,8 @@ DEFAULT_BYTES = 16 << 20
 
 
 def _sent_as(tensor: Tensor) -> _native.dtype:
-    """MPI has no bfloat16, and a sum over many ranks would lose its few digits."""
-    return _native.float32 if tensor.dtype is _native.bfloat16 else tensor.dtype
+    """MPI has no 16-bit floats, and a sum over many ranks would lose their few digits."""
+    return _native.float32 if tensor.dtype in (_native.bfloat16, _native.float16) else tensor.dtype
 
 
 class Bucket:

@@ -24,7 +24,7 @@ thread_local! {
 #[inline]
 fn cast(py: Python, tensor: Tensor, choose: fn(DType, bool) -> Option<DType>) -> PyResult<Tensor> {
     let targets = TARGETS.get();
-    if targets == [None; 2] || !matches!(tensor.dtype(), DType::BF16 | DType::F32) {
+    if targets == [None; 2] || !matches!(tensor.dtype(), DType::F16 | DType::BF16 | DType::F32) {
         return Ok(tensor);
     }
     let on_gpu = tensor.device() != Device::Cpu;

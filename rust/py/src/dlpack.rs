@@ -22,9 +22,13 @@ const READ_ONLY: u64 = 1;
 const COPIED: u64 = 2;
 
 /// DLPack's code for each dtype's kind of number.
-const CODES: [(DType, u8); 6] = [
+const CODES: [(DType, u8); DType::ALL.len()] = [
+    (DType::I8, 0),
+    (DType::I16, 0),
+    (DType::I32, 0),
     (DType::I64, 0),
     (DType::U8, 1),
+    (DType::F16, 2),
     (DType::F32, 2),
     (DType::F64, 2),
     (DType::BF16, 4),
@@ -240,8 +244,7 @@ impl DlTensor {
             let kinds = ["int", "uint", "float", "opaque", "bfloat", "complex"];
             let kind = kinds.get(usize::from(self.code)).unwrap_or(&"unknown");
             PyTypeError::new_err(format!(
-                "cannot share {kind}{} data; convert it to float32, float64, bfloat16, int64, uint8 \
-                 or bool",
+                "cannot share {kind}{} data; convert it to a real float, a signed integer, uint8 or bool",
                 self.bits
             ))
         })

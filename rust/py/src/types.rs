@@ -8,9 +8,6 @@ use pyo3::types::{PyString, PyType};
 
 use crate::args::{Int, from_python, wrong_type};
 
-const DTYPES: [DType; 6] =
-    [DType::Bool, DType::U8, DType::I64, DType::BF16, DType::F32, DType::F64];
-
 /// The type of a tensor's elements.
 #[pyclass(frozen, name = "dtype", module = "faltung")]
 pub struct PyDType(DType);
@@ -57,7 +54,8 @@ impl<'py> IntoPyObject<'py> for Dt {
     type Error = PyErr;
 
     fn into_pyobject(self, py: Python<'py>) -> PyResult<Self::Output> {
-        static OBJECTS: [PyOnceLock<Py<PyDType>>; DTYPES.len()] = [const { PyOnceLock::new() }; _];
+        static OBJECTS: [PyOnceLock<Py<PyDType>>; DType::ALL.len()] =
+            [const { PyOnceLock::new() }; _];
         let object =
             OBJECTS[self.0 as usize].get_or_try_init(py, || Py::new(py, PyDType(self.0)))?;
         Ok(object.bind(py).clone())
@@ -143,7 +141,7 @@ impl PyDevice {
 pub fn register(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_class::<PyDType>()?;
     module.add_class::<PyDevice>()?;
-    DTYPES.into_iter().try_for_each(|dtype| {
+    DType::ALL.iter().try_for_each(|&dtype| {
         module.add(if dtype == DType::Bool { "bool_" } else { dtype.name() }, Dt(dtype))
     })
 }

@@ -6,8 +6,8 @@
 //! - its views share one dtype, which is a float in all but the *general* kernels: `upload`,
 //!   `download`, `copy`, `map`, `reduce`, `arg_extreme`, `cumsum`, `arg_sort`, `gather`, `scatter`
 //!   and `random`;
-//! - none is `BF16`, but in the general kernels (apart from `cumsum`, `random` and a `scatter` that
-//!   accumulates), or as `Backend::computes_bfloat16` says;
+//! - none is `F16` or `BF16`, but in the general kernels (apart from `cumsum`, `random` and a `scatter` that
+//!   accumulates), or as `Backend::widens` says;
 //! - an output overlaps no input, holds anything on entry, and is written in full;
 //! - it gives the same bits on every run, for any number of threads.
 //!

@@ -15,12 +15,6 @@ impl Bf16 {
         Self((if value.is_nan() { bits | 0x40_0000 } else { rounded } >> 16) as u16)
     }
 
-    /// The greatest value that is not above `value`.
-    pub fn floor(value: f32) -> Self {
-        let towards_zero = Self((value.to_bits() >> 16) as u16);
-        Self(towards_zero.0 + u16::from(towards_zero.widen() > value))
-    }
-
     #[inline(always)]
     pub const fn widen(self) -> f32 {
         f32::from_bits((self.0 as u32) << 16)

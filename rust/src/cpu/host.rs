@@ -16,7 +16,7 @@ macro_rules! plain {
     )*};
 }
 
-plain!(u8, u32, u64, usize, isize, i64, f32, f64);
+plain!(u8, u32, u64, usize, isize, i8, i16, i32, i64, f32, f64);
 
 /// The memory of a view, from its first element to its last. The gaps of a strided view may
 /// belong to a kernel's output, and must not be read.

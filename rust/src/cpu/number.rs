@@ -4,6 +4,8 @@
 use std::cmp::Ordering;
 use std::ops::{Add, Div, Mul, Neg, Sub};
 
+use half::f16;
+
 use super::host::Plain;
 use super::math;
 use crate::base::{Bf16, DType};
@@ -106,42 +108,40 @@ macro_rules! integers {
 
 integers! {
     u8: U8;
+    i8: I8;
+    i16: I16;
+    i32: I32;
     i64: I64;
 }
 
-// SAFETY: 16 bits.
-unsafe impl Plain for Bf16 {}
+macro_rules! halves {
+    ($($type:ident: $dtype:ident, $nearest:path, $widen:path;)*) => {$(
+        // SAFETY: 16 bits.
+        unsafe impl Plain for $type {}
 
-/// For the kernels that move, convert and compare elements. The others get float32.
-impl Number for Bf16 {
-    const DTYPE: DType = DType::BF16;
-    const ZERO: Self = Self::nearest(0.0);
-    const ONE: Self = Self::nearest(1.0);
-    const LOWEST: Self = Self::nearest(f32::NEG_INFINITY);
-    const HIGHEST: Self = Self::nearest(f32::INFINITY);
+        /// For the kernels that move, convert and compare elements. The others get float32.
+        impl Number for $type {
+            const DTYPE: DType = DType::$dtype;
+            const ZERO: Self = $nearest(0.0);
+            const ONE: Self = $nearest(1.0);
+            const LOWEST: Self = $nearest(f32::NEG_INFINITY);
+            const HIGHEST: Self = $nearest(f32::INFINITY);
 
-    fn plus(self, other: Self) -> Self {
-        Self::nearest(self.widen() + other.widen())
-    }
+            fn plus(self, other: Self) -> Self { $nearest($widen(self) + $widen(other)) }
+            fn times(self, other: Self) -> Self { $nearest($widen(self) * $widen(other)) }
+            #[inline(always)]
+            fn from_i64(value: i64) -> Self { $nearest(value as f32) }
+            #[inline(always)]
+            fn from_f64(value: f64) -> Self { $nearest(value as f32) }
+            #[inline(always)]
+            fn cast<T: Number>(self) -> T { $widen(self).cast() }
+        }
+    )*};
+}
 
-    fn times(self, other: Self) -> Self {
-        Self::nearest(self.widen() * other.widen())
-    }
-
-    #[inline(always)]
-    fn from_i64(value: i64) -> Self {
-        Self::nearest(value as f32)
-    }
-
-    #[inline(always)]
-    fn from_f64(value: f64) -> Self {
-        Self::nearest(value as f32)
-    }
-
-    #[inline(always)]
-    fn cast<T: Number>(self) -> T {
-        self.widen().cast()
-    }
+halves! {
+    f16: F16, f16::from_f32_const, f16::to_f32_const;
+    Bf16: BF16, Bf16::nearest, Bf16::widen;
 }
 
 /// A bool as a tensor holds it: any byte but 0 is true.
@@ -207,8 +207,8 @@ macro_rules! with_number {
     ($dtype:expr, $T:ident => $body:expr) => {
         $crate::cpu::number::with_number!(
             $dtype, $T => $body;
-            Bool: $crate::cpu::number::Truth, U8: u8, I64: i64, BF16: $crate::base::Bf16,
-            F32: f32, F64: f64
+            Bool: $crate::cpu::number::Truth, U8: u8, I8: i8, I16: i16, I32: i32, I64: i64,
+            F16: half::f16, BF16: $crate::base::Bf16, F32: f32, F64: f64
         )
     };
     ($dtype:expr, $T:ident => $body:expr; $($variant:ident: $type:ty),*) => {
@@ -227,7 +227,8 @@ macro_rules! with_size {
     ($dtype:expr, $T:ident => $body:expr) => {
         $crate::cpu::number::with_number!(
             $dtype, $T => $body;
-            Bool: u8, U8: u8, I64: i64, BF16: $crate::base::Bf16, F32: f32, F64: i64
+            Bool: u8, U8: u8, I8: u8, I16: i16, F16: i16, BF16: i16, I32: f32, F32: f32, I64: i64,
+            F64: i64
         )
     };
 }

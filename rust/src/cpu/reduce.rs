@@ -24,8 +24,8 @@ const TASKS: usize = 64;
 
 impl Cpu {
     /// Reduces the axes on which the dense output, of the same rank, has size 1. Any dtype and
-    /// input strides. `Bool` and `U8` are summed or multiplied into an `I64` output, and that of
-    /// `BF16` may be `F32`. The error of a float sum grows no faster than the logarithm of its
+    /// input strides. Bools and integers are summed or multiplied into an `I64` output, and that of
+    /// 16-bit floats may be `F32`. The error of a float sum grows no faster than the logarithm of its
     /// length.
     pub fn reduce(&self, op: Reduction, input: View, output: ViewMut) -> Result<()> {
         match input.dtype().widened() {

@@ -150,8 +150,15 @@ fn cast<S: Number, D: Number>(from: &[S], to: &mut [D]) {
             *to = from.cast();
         }
     }
-    // Equal dtypes never get here, so float32 to float32 needs no kernels.
-    if const { matches!(S::DTYPE, DType::F32) != matches!(D::DTYPE, DType::F32) } {
+    const fn is_worth_vectors(from: DType, to: DType) -> bool {
+        // Equal dtypes never get here, and the rarer ones are not worth the room.
+        use DType::{BF16, Bool, F32, F64, I64, U8};
+        matches!(
+            (from, to),
+            (F32, Bool | U8 | I64 | BF16 | F64) | (Bool | U8 | I64 | BF16 | F64, F32)
+        )
+    }
+    if const { is_worth_vectors(S::DTYPE, D::DTYPE) } {
         vectorize!(f32, { each(from, to) });
     } else {
         each(from, to);

@@ -160,7 +160,11 @@ pub fn c_type(dtype: DType) -> &'static str {
     match dtype {
         DType::Bool => "Truth",
         DType::U8 => "u8",
+        DType::I8 => "i8",
+        DType::I16 => "short",
+        DType::I32 => "int",
         DType::I64 => "i64",
+        DType::F16 => "f16",
         DType::BF16 => "bf16",
         DType::F32 => "float",
         DType::F64 => "double",

@@ -14,10 +14,14 @@ const GRAPH_KEY: &str = "faltung.graph";
 const CHECKSUM_KEY: &str = "faltung.checksum";
 const VERSION: &str = "1";
 
-const DTYPES: [(DType, Dtype); 6] = [
+const DTYPES: [(DType, Dtype); DType::ALL.len()] = [
     (DType::Bool, Dtype::BOOL),
     (DType::U8, Dtype::U8),
+    (DType::I8, Dtype::I8),
+    (DType::I16, Dtype::I16),
+    (DType::I32, Dtype::I32),
     (DType::I64, Dtype::I64),
+    (DType::F16, Dtype::F16),
     (DType::BF16, Dtype::BF16),
     (DType::F32, Dtype::F32),
     (DType::F64, Dtype::F64),

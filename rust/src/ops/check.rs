@@ -77,6 +77,9 @@ pub fn fits(op: &str, value: Scalar, dtype: DType) -> Result<()> {
     let fits = match (dtype, value) {
         (DType::U8, _) => value.to_f64().abs() < 256.0,
         (DType::I64, Scalar::Float(value)) => (i64::MIN as f64..i64::MAX as f64).contains(&value),
+        (DType::I8 | DType::I16 | DType::I32, _) => {
+            !value.to_f64().is_nan() && dtype.range().contains(&value.to_i64())
+        }
         _ => true,
     };
     ensure!(fits, Value, "{op}: {} does not fit in {dtype}", value.to_f64());

@@ -99,11 +99,11 @@ impl Tensor {
         self.to(dtype, self.device())
     }
 
-    /// For an op of several steps, so that bfloat16 is rounded once: runs `body` on the values in
+    /// For an op of several steps, so that a 16-bit float is rounded once: runs `body` on the values in
     /// the dtype that they are computed in, and converts its result back.
     pub(super) fn in_widened(&self, body: impl FnOnce(&Self) -> Result<Self>) -> Result<Self> {
         match self.dtype() {
-            DType::BF16 => body(&self.to_dtype(DType::F32)?)?.to_dtype(DType::BF16),
+            half if half.is_half() => body(&self.to_dtype(DType::F32)?)?.to_dtype(half),
             _ => body(self),
         }
     }

@@ -85,7 +85,7 @@ impl Operator for Elementwise {
             return Ok(());
         }
         self.check_divisor(inputs)?;
-        let rounds = self.compute == DType::BF16 && op.domain() == Domain::Test;
+        let rounds = self.compute.is_half() && op.domain() == Domain::Test;
         let mut sources = SmallVec::<[Input; 4]>::new();
         for arg in &inputs.args {
             let mut source = match arg {
@@ -95,7 +95,7 @@ impl Operator for Elementwise {
                 Arg::Absent => continue,
             };
             if rounds {
-                round_to_bfloat16(&mut source)?;
+                round_to(self.compute, &mut source)?;
             }
             if let Input::Array(array) = &mut source
                 && array.shape() != output.shape()
@@ -151,13 +151,13 @@ pub(super) fn map(op: Pointwise, compute: DType, inputs: &[Input], output: Out) 
     })
 }
 
-/// What is compared with bfloat16 is rounded like it, so that `full(0.1) == 0.1`.
+/// What is compared with a 16-bit float is rounded like it, so that `full(0.1) == 0.1`.
 #[cold]
-fn round_to_bfloat16(input: &mut Input) -> Result<()> {
+fn round_to(half: DType, input: &mut Input) -> Result<()> {
     match input {
-        Input::Scalar(value) => *value = DType::BF16.comparable(value.to_f64()).into(),
-        Input::Array(array) if array.dtype == DType::BF16 => {}
-        Input::Array(array) => *array = array.converted(DType::BF16, array.device)?,
+        Input::Scalar(value) => *value = half.comparable(value.to_f64()).into(),
+        Input::Array(array) if array.dtype == half => {}
+        Input::Array(array) => *array = array.converted(half, array.device)?,
     }
     Ok(())
 }
@@ -207,11 +207,11 @@ fn simplified(op: Pointwise, args: &mut Args) -> Elementwise {
         }
         // Its gradient looks for outputs that equal a bound, so the bounds are rounded as they are.
         (Pointwise::Hardtanh, [Arg::Tensor(input), Arg::Number(low), Arg::Number(high)])
-            if input.dtype() == DType::BF16 =>
+            if input.dtype().is_half() =>
         {
             for bound in [low, high] {
                 *bound =
-                    DType::BF16.comparable(bound.pin("hardtanh rounds a size").to_f64()).into();
+                    input.dtype().comparable(bound.pin("hardtanh rounds a size").to_f64()).into();
             }
             None
         }

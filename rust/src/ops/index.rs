@@ -8,7 +8,12 @@ use crate::storage::{Backend, launch_as_stored, launch_widened};
 
 /// Checks an index that has the shape of what is read or written along `axis`.
 fn check_index(op: &str, whole: &Spec, axis: usize, index: &Spec) -> Result<()> {
-    ensure!(index.dtype == DType::I64, Type, "{op}: the index must be int64, not {}", index.dtype);
+    ensure!(
+        matches!(index.dtype, DType::I32 | DType::I64),
+        Type,
+        "{op}: the index must be int64 or int32, not {}",
+        index.dtype
+    );
     let fits = |other| other == axis || index.shape()[other] <= whole.shape()[other];
     ensure!(
         index.rank() == whole.rank() && (0..whole.rank()).all(fits),
@@ -33,8 +38,16 @@ fn corner(array: &Array, index: &Spec, whole_axis: Option<usize>) -> Array {
     array.with_layout(axes.fold(array.layout.clone(), narrow))
 }
 
+fn as_int64(index: &Array) -> Result<Array> {
+    if index.dtype == DType::I64 {
+        Ok(index.clone())
+    } else {
+        index.converted(DType::I64, index.device)
+    }
+}
+
 pub(super) fn gather(input: &Array, axis: usize, index: &Array, output: &Array) -> Result<()> {
-    let args = (&corner(input, index, Some(axis)), index, Out(output));
+    let args = (&corner(input, index, Some(axis)), &as_int64(index)?, Out(output));
     launch_as_stored("gather", args, |backend, (x, index, y)| {
         kernel!(backend.gather(x, axis, index, y))
     })
@@ -215,7 +228,7 @@ impl Operator for Scatter {
             true => array.copied(&array.layout.order()),
             false => Ok(array.clone()),
         };
-        let (index, source) = (apart(inputs.get(1)?)?, apart(inputs.get(2)?)?);
+        let (index, source) = (apart(&as_int64(inputs.get(1)?)?)?, apart(inputs.get(2)?)?);
         if index.is_empty() {
             return Ok(());
         }

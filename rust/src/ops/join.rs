@@ -34,7 +34,7 @@ impl Operator for Cat {
             let (here, there) = (first.device, part.device);
             ensure!(here == there, Device, "cat: got tensors on {here} and {there}");
             (shape[along], dtype) =
-                (shape[along].saturating_add(part.shape()[along]), dtype.max(part.dtype));
+                (shape[along].saturating_add(part.shape()[along]), dtype.promoted(part.dtype));
             self.starts.push(shape[along]);
         }
         let order = result_order(shape.len(), inputs.tensors().map(|part| &part.layout));
@@ -68,7 +68,7 @@ impl Operator for Cat {
 impl Tensor {
     /// Joins tensors along an axis. Their other sizes must agree; their dtypes are promoted.
     pub fn cat(inputs: &[Self], axis: isize) -> Result<Self> {
-        let Some(dtype) = inputs.iter().map(Self::dtype).max() else {
+        let Some(dtype) = inputs.iter().map(Self::dtype).reduce(DType::promoted) else {
             bail!(Value, "cat: got no tensors, but needs at least one");
         };
         // A tensor of shape (0,) joins any others, which lets a loop start from nothing.

@@ -1,6 +1,7 @@
 //! Tensors or numbers as arguments, and what their results look like.
 
 use std::borrow::Borrow;
+use std::cmp::Ordering;
 
 use crate::base::{DType, Dims, Layout, Scalar};
 use crate::tensor::{Arg, Tensor};
@@ -49,7 +50,12 @@ pub fn promoted<T>(operands: &[Arg<T>], describe: impl Fn(&T) -> (DType, usize))
         Arg::Number(number) => Some((number.value().default_dtype(), 0)),
         Arg::Absent => None,
     });
-    let winner = claims.max_by_key(|&(dtype, standing)| (dtype.category(), standing, dtype));
+    let rank = |(dtype, standing): (DType, usize)| (dtype.category(), standing);
+    let winner = claims.reduce(|a, b| match rank(a).cmp(&rank(b)) {
+        Ordering::Less => b,
+        Ordering::Equal => (a.0.promoted(b.0), a.1),
+        Ordering::Greater => a,
+    });
     winner.map_or(DType::F32, |(dtype, _)| dtype)
 }
 

@@ -2,7 +2,7 @@
 
 use super::prelude::*;
 use crate::backend::Distribution;
-use crate::base::{Bf16, RandomKey};
+use crate::base::RandomKey;
 use crate::storage::Generator;
 
 /// Independent draws, in the dtype that the kernel draws in.
@@ -90,10 +90,12 @@ impl Tensor {
         let drawn = drawn_dtype(distribution, dtype)?;
         let result = Spec { layout: Layout::contiguous(shape)?, dtype: drawn, device };
         let draws = apply(Draw { distribution, key: generator.next_key(device)?, result }, &[])?;
-        if let (Distribution::Uniform { low, high }, DType::BF16) = (distribution, dtype) {
+        if let Distribution::Uniform { low, high } = distribution
+            && dtype.is_half()
+        {
             // Rounding must not carry a draw out of the range.
-            let first = -Bf16::floor(-low as f32).widen();
-            let last = Bf16::floor((high as f32).next_down()).widen();
+            let first = -dtype.floor(-low as f32);
+            let last = dtype.floor((high as f32).next_down());
             if first <= last {
                 return draws.clamp(first, last)?.to_dtype(dtype);
             }
@@ -146,9 +148,8 @@ fn drawn_dtype(distribution: Distribution, dtype: DType) -> Result<DType> {
         }
         Distribution::Integer { low, high } => {
             ensure!(low < high, Value, "randint: there is no integer from {low} to below {high}");
-            let limit = if dtype == DType::Bool { 2 } else { 256 };
             ensure!(
-                dtype.size() > 1 || (low >= 0 && high <= limit),
+                dtype.is_float() || [low, high - 1].iter().all(|end| dtype.range().contains(end)),
                 Value,
                 "randint: {low} to below {high} does not fit {dtype}"
             );

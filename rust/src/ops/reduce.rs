@@ -141,9 +141,9 @@ impl Operator for Reduce {
             Summary::Mean => (Reduction::Sum, Pointwise::Div),
             Summary::Norm | Summary::Var => (Reduction::SumSquares, Pointwise::Sqrt),
         };
-        // The sums are only a step, and so are not rounded to bfloat16.
+        // The sums are only a step, and so are not rounded to 16 bits.
         let sums = match output.dtype {
-            DType::BF16 => Array::allocate(output.spec().clone().of(DType::F32))?,
+            dtype if dtype.is_half() => Array::allocate(output.spec().clone().of(DType::F32))?,
             _ => output.clone(),
         };
         self.fold(op, input, &sums)?;

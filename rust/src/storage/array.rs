@@ -203,8 +203,8 @@ impl Array {
     pub fn item(&self) -> Result<Scalar> {
         Ok(match self.dtype {
             DType::Bool => self.to_values::<bool>()?[0].into(),
-            DType::U8 | DType::I64 => self.to_values::<i64>()?[0].into(),
-            DType::BF16 | DType::F32 | DType::F64 => self.to_values::<f64>()?[0].into(),
+            dtype if dtype.is_float() => self.to_values::<f64>()?[0].into(),
+            _ => self.to_values::<i64>()?[0].into(),
         })
     }
 

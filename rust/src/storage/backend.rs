@@ -1,7 +1,7 @@
 //! The kernels of a device, whichever it is.
 
 use crate::backend::Memory;
-use crate::base::{Device, Error, Result};
+use crate::base::{DType, Device, Error, Result};
 use crate::cpu::{Block, Cpu};
 use crate::cuda::Gpu;
 
@@ -57,10 +57,11 @@ impl Backend {
         }
     }
 
-    /// Whether all kernels take `BF16`, short of those that ops always widen. They compute in
-    /// float32 and round each result once. A batch norm's per-channel values are `F32`, and it
-    /// rounds before a residual or a clamp just as separate kernels would.
-    pub fn computes_bfloat16(self) -> bool {
-        matches!(self, Self::Cuda(_))
+    /// Whether most kernels need float32 copies of such arrays. A GPU's take `BF16`, short of those
+    /// that ops always widen. They compute in float32 and round each result once. A batch norm's
+    /// per-channel values are `F32`, and it rounds before a residual or a clamp just as separate
+    /// kernels would.
+    pub fn widens(self, dtype: DType) -> bool {
+        dtype.is_half() && !matches!((self, dtype), (Self::Cuda(_), DType::BF16))
     }
 }

@@ -102,7 +102,7 @@ impl Array {
     pub fn defer(&self, recipe: impl Recipe) -> Result<()> {
         let sources: Vec<_> = recipe.sources().into_iter().map(Array::storage).collect();
         // One kernel on widened copies would skip the rounding of the value in between.
-        let is_widened = self.dtype == DType::BF16 && !self.storage().backend.computes_bfloat16();
+        let is_widened = self.storage().backend.widens(self.dtype);
         if is_widened || sources.iter().any(|source| source.changes_unnoticed()) {
             return recipe.compute(Out(self));
         }

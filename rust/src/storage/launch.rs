@@ -78,11 +78,11 @@ macro_rules! launchers {
 
 launchers! {
     /// Runs `kernel` on the device of `args`, unless there are outputs and all are empty. If the
-    /// backend does not compute in bfloat16, the kernel sees such arrays as float32.
+    /// backend does not compute in a 16-bit float, the kernel sees such arrays as float32.
     launch = UnlessComputed;
-    /// Like `launch`, for the kernels that take bfloat16 on every backend.
+    /// Like `launch`, for the kernels that take those on every backend.
     launch_as_stored = Never;
-    /// Like `launch`, for the kernels that take bfloat16 on none.
+    /// Like `launch`, for the kernels that take them on none.
     launch_widened = Always;
 }
 
@@ -140,11 +140,11 @@ fn with_locks(op: &str, widen: Widen, listed: &Uses, body: &mut Body) -> Result<
         }
     }
     let backend = first.storage().backend;
-    let is_narrow = || listed.iter().any(|(array, _)| array.dtype == DType::BF16);
+    let mut dtypes = listed.iter().map(|(array, _)| array.dtype);
     let widens = match widen {
         Widen::Never => false,
-        Widen::UnlessComputed => is_narrow() && !backend.computes_bfloat16(),
-        Widen::Always => is_narrow(),
+        Widen::UnlessComputed => dtypes.any(|dtype| backend.widens(dtype)),
+        Widen::Always => dtypes.any(DType::is_half),
     };
     match widens {
         true => in_float32(backend, listed, body)?,
@@ -156,7 +156,7 @@ fn with_locks(op: &str, widen: Widen, listed: &Uses, body: &mut Body) -> Result<
         .try_for_each(|(array, _)| array.storage().reconcile())
 }
 
-/// Runs `body` on float32 copies of the locked arrays that are bfloat16, and rounds those that it
+/// Runs `body` on float32 copies of the locked arrays of 16-bit floats, and rounds those that it
 /// writes back into place. Outputs are widened too, since some kernels update theirs.
 #[cold]
 fn in_float32(backend: Backend, listed: &Uses, body: &mut Body) -> Result<()> {
@@ -166,7 +166,7 @@ fn in_float32(backend: Backend, listed: &Uses, body: &mut Body) -> Result<()> {
         false => kernel!(backend.copy(Source::View(view(from)), unsafe { ViewMut::new(view(to)) })),
     };
     let widen = |&(array, _): &(&Array, bool)| match array.dtype {
-        DType::BF16 => {
+        dtype if dtype.is_half() => {
             let wide = Array::allocate(array.dense(DType::F32)?)?;
             wide.materialize()?;
             copy(array, &wide).map(|()| wide)
@@ -177,7 +177,7 @@ fn in_float32(backend: Backend, listed: &Uses, body: &mut Body) -> Result<()> {
     let uses: Uses = copies.iter().zip(listed).map(|(wide, use_)| (wide, use_.1)).collect();
     body(backend, &mut Locked(uses.iter()))?;
     for (wide, &(array, written)) in copies.iter().zip(listed) {
-        if written && array.dtype == DType::BF16 {
+        if written && array.dtype.is_half() {
             copy(wide, array)?;
         }
     }

@@ -58,8 +58,8 @@ class Conversion(Tree):
         return self.to(_native.bfloat16)
 
     def half(self) -> Self:
-        """Not supported: there is no float16."""
-        raise NotImplementedError("Module.half: float16 is not supported")
+        """Converts floating-point tensors to float16, which saves memory but no time."""
+        return self.to(_native.float16)
 
     def type(self, dst_type: Any) -> Self:
         """Converts floating-point tensors to a dtype, or to a class such as `DoubleTensor`."""

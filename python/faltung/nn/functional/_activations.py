@@ -5,7 +5,7 @@ import math
 from faltung import _native
 from faltung._core.precision import lowered, rounded_once
 from faltung._core.tensor import Tensor
-from faltung._core.types import iinfo, int64, uint8
+from faltung._core.types import iinfo, uint8
 from faltung._native import Pointwise
 from faltung._ops.convert import cast
 from faltung.nn._arguments import one_of, shape_of
@@ -52,7 +52,7 @@ def hardtanh(
     if min_val > max_val:
         raise ValueError(f"hardtanh: min_val {min_val} is greater than max_val {max_val}")
     if isinstance(input, Tensor) and not input.dtype.is_floating_point:
-        limits = iinfo(int64 if input.dtype is int64 else uint8)
+        limits = iinfo(uint8 if input.dtype is _native.bool_ else input.dtype)
         min_val, max_val = (int(min(max(x, limits.min), limits.max)) for x in (min_val, max_val))
     return _activate(_HARDTANH, inplace, input, min_val, max_val)
 

@@ -83,7 +83,7 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def _check_indices(op: str, tensor: Tensor) -> None:
-    if tensor.dtype is not _native.int64:
+    if tensor.dtype not in (_native.int64, _native.int32):
         raise TypeError(f"{op}: expected int64 indices, but got {tensor.dtype}; use long()")
 
 

@@ -61,10 +61,13 @@ def _translate(
         raise ValueError(f"the names {inputs} and {outputs} must all differ")
     if sum(tensor.nbytes for tensor in graph.constants.values()) > _MAX_BYTES:
         raise NotImplementedError("weights of more than 2 GB are not supported")
-    if any(node.dtype == "bfloat16" for node in recorded):
+    dtypes = {node.dtype for node in recorded}
+    for half in dtypes & {"bfloat16", "float16"}:
         raise NotImplementedError(
-            "bfloat16 is not supported; export model.float(), outside autocast"
+            f"{half} is not supported; export model.float(), outside autocast"
         )
+    for narrow in dtypes & {"int8", "int16"}:  # for which runtimes have few kernels
+        raise NotImplementedError(f"{narrow} is not supported; use int32 or int64")
     builder = Builder([*inputs, *outputs, *graph.constants])
     translation = Translation(recorded, builder, all(axis == 0 for _, axis in axes))
     values, weights = translation.values, []
