@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from faltung import _native
 from faltung._core import exchange
+from faltung._ops import passes
 
 if TYPE_CHECKING:
     from faltung._core.tensor import Tensor
@@ -53,7 +54,7 @@ def backward(
     leaves = [] if inputs is None else _inputs("backward", inputs)
     retain = create_graph if retain_graph is None else retain_graph
     with exchange.current.accumulating():
-        _native.backward(roots, seeds, leaves, retain, create_graph)
+        passes.backward(roots, seeds, leaves, retain, create_graph)
 
 
 def grad(
@@ -77,7 +78,7 @@ def grad(
     roots, seeds = _roots("grad", outputs, grad_outputs)
     leaves = _inputs("grad", inputs)
     retain = create_graph if retain_graph is None else retain_graph
-    grads = _native.grad(roots, seeds, leaves, retain, create_graph)
+    grads = passes.grad(roots, seeds, leaves, retain, create_graph)
     for position, leaf in enumerate(leaves):
         if grads[position] is None and materialize_grads:
             grads[position] = leaf.new_zeros(leaf._shape, requires_grad=create_graph)

@@ -8,6 +8,7 @@ from faltung import _native
 from faltung._core import exchange
 from faltung._core.nests import map_tensors, tensors_in, with_tensors
 from faltung._core.tensor import Tensor
+from faltung._ops import passes
 from faltung._ops.factories import zeros_like
 from faltung._ops.random import Generator, default_generator
 from faltung.nn._module.hooks import Hook, Hooks
@@ -80,7 +81,7 @@ class _Graph(Transient):
         used = [(y, seed) for y, seed in pairs if seed is not None and y.requires_grad]
         if not (used and of):
             return [None] * len(of)
-        return _native.grad([y for y, _ in used], [seed for _, seed in used], of, True, False)
+        return passes.grad([y for y, _ in used], [seed for _, seed in used], of, True, False)
 
 
 def _fingerprint(inputs: Any, parameters: Sequence[Tensor]) -> tuple[Any, ...]:

@@ -1,5 +1,5 @@
-"""Holds `data`, where scripts written for PyTorch look for it."""
+"""Holds `checkpoint` and `data`, where scripts written for PyTorch look for them."""
 
-from faltung.utils import data
+from faltung.utils import checkpoint, data
 
-__all__ = ["data"]
+__all__ = ["checkpoint", "data"]
