@@ -133,3 +133,8 @@ def test_a_missing_dtype_can_be_compared_with_but_not_used():
 def test_integer_results_are_pytorchs(code, expected):
     result = eval(code)
     assert (result.dtype, result.tolist()) == (ft.int64, expected)
+
+
+def test_arange_of_bytes_steps_by_the_whole_part():
+    assert_equal(ft.arange(-0.9, 2.1, 2.0, dtype=ft.uint8), [0, 2])
+    assert_equal(ft.arange(1, 6, 1.5, dtype=ft.uint8), [1, 2, 3, 4])

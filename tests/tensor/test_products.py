@@ -165,3 +165,10 @@ def test_cdist_that_counts_differences_has_no_gradient():
     x = ft.tensor([[1.0, 2.0], [1.0, 3.0]], requires_grad=True)
     assert not ft.cdist(x, x, 0).requires_grad
     assert_equal(ft.cdist(x, x, 0), [[0, 1], [1, 0]])
+
+
+def test_the_factors_of_an_integer_product_are_truncated():
+    x = ft.tensor([[1, 2], [3, 4]])
+    for result in x.addmm(x, x, beta=1.5, alpha=2.5), x.baddbmm(x[None], x[None], alpha=2.5)[0]:
+        assert result.dtype is ft.int64
+        assert_equal(result, [[15, 22], [33, 48]])

@@ -318,3 +318,21 @@ def test_renorm_scales_only_the_long_slices(device):
 
 def test_numpy_reductions_accept_a_tensor():
     assert np.mean(ft.tensor([1.0, 2.0])) == 1.5
+
+
+def test_a_zero_leaves_a_norm_of_negative_order_without_a_gradient():
+    x = ft.tensor([[0.0, 2.0], [1.0, 1.0]], requires_grad=True)
+    norms = x.norm(-1, 1)
+    norms.sum().backward()
+    assert_close(norms, [0, 0.5])
+    assert_close(x.grad, [[0, 0], [0.25, 0.25]])
+
+
+def test_searchsorted_with_a_sorter():
+    edges, values = sample(9), sample(5, seed=1)
+    found = ft.searchsorted(ft.tensor(edges), ft.tensor(values), sorter=ft.tensor(edges.argsort()))
+    assert_equal(found, np.searchsorted(edges, values, sorter=edges.argsort()))
+    with pytest.raises(ValueError, match="sorter"):
+        ft.searchsorted(ft.tensor(edges), 0.0, sorter=ft.arange(3))
+    with pytest.raises(NotImplementedError, match="int32"):
+        ft.bucketize(0.0, ft.arange(3), out_int32=True)

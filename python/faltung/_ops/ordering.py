@@ -200,9 +200,27 @@ def quantile(
 
 @public_op
 def searchsorted(
-    sorted_sequence: Tensor, input: Operand, *, right: bool = False, side: str | None = None
+    sorted_sequence: Tensor,
+    input: Operand,
+    *,
+    out_int32: bool = False,
+    right: bool = False,
+    side: str | None = None,
+    sorter: Tensor | None = None,
 ) -> Tensor:
-    """Where each value would go in a sorted vector, or in its row: before equals, or `right`."""
+    """Where each value would go in a sorted vector, or in its row: before equals, or `right`.
+
+    If the sequence is not sorted, `sorter` has the indices that sort it.
+    """
+    if out_int32:
+        raise NotImplementedError("searchsorted: there is no int32; leave out `out_int32`")
+    if sorter is not None:
+        if sorter._shape != sorted_sequence._shape:
+            raise ValueError(
+                f"searchsorted: the sequence has shape {sorted_sequence._shape}, "
+                f"but `sorter` {sorter._shape}"
+            )
+        sorted_sequence = _native.gather(sorted_sequence, -1, sorter)
     if side not in (None, "left", "right"):
         raise ValueError(f"searchsorted: got side {side!r}; use 'left' or 'right'")
     edges, after = sorted_sequence.detach(), right or side == "right"
@@ -222,10 +240,12 @@ def searchsorted(
 
 
 @public_op
-def bucketize(input: Operand, boundaries: Tensor, *, right: bool = False) -> Tensor:
+def bucketize(
+    input: Operand, boundaries: Tensor, *, out_int32: bool = False, right: bool = False
+) -> Tensor:
     """For each value, the index of its bucket between the sorted `boundaries`."""
     require_ndim("bucketize", 1, boundaries)
-    return searchsorted(boundaries, input, right=right)
+    return searchsorted(boundaries, input, out_int32=out_int32, right=right)
 
 
 @public_op

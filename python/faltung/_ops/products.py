@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, TypeAlias
 
 from faltung import _native
 from faltung._core.precision import full_on_cpu, lowered, rounded_once
+from faltung._core.sizes import truncated
 from faltung._ops.arguments import dim_indices, public_op, require_ndim
 from faltung._ops.views import broadcast_shapes
 
@@ -83,6 +84,8 @@ def outer(input: Tensor, vec2: Tensor) -> Tensor:
 
 def _scaled_sum(input: Tensor, product: Tensor, beta: Number, alpha: Number) -> Tensor:
     base = lowered(input).expand(product._shape)
+    if not product.dtype.is_floating_point:
+        beta, alpha = truncated(beta), truncated(alpha)
     return product * alpha if beta == 0 else (base * beta).add(product, alpha=alpha)
 
 

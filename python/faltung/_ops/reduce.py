@@ -207,7 +207,11 @@ def _p_norm(input: Tensor, p: float, dim: Dims | None, keepdim: bool) -> Tensor:
     if p == 1:
         return _native.sum(input.abs(), dim, keepdim)
     if p < 0:
-        return _native.sum(input.abs() ** p, dim, keepdim) ** (1 / p)
+        # One zero makes the norm zero, but would fill the gradient with NaN on the way.
+        zero = input == 0
+        powers = input.abs().masked_fill(zero, 1) ** p
+        others = _native.sum(powers, dim, keepdim) ** (1 / p)
+        return others.masked_fill(_native.any(zero, dim, keepdim) & ~others.isnan(), 0)
     return root(_native.sum(root(input.abs(), 1 / p), dim, keepdim), p)
 
 

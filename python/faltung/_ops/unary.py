@@ -265,6 +265,11 @@ def round(input: Tensor, *, decimals: int = 0) -> Tensor:
     """Rounds to `decimals` places. Halves go to the even neighbour."""
     if decimals == 0:
         return _round(input)
+    return _round_to(input, decimals)
+
+
+@rounded_once
+def _round_to(input: Tensor, decimals: int) -> Tensor:
     scale = math.pow(10, math.fabs(decimals))
     return _round(input * scale) / scale if decimals > 0 else _round(input / scale) * scale
 
@@ -287,9 +292,12 @@ def sinc(input: Tensor) -> Tensor:
     """`sin(pi * input) / (pi * input)`, and 1 at zero."""
     angle = input * math.pi
     # Near zero the quotient's gradient cancels to noise, so a series stands in.
-    near = _abs(angle) < 0.05
+    near = _abs(angle) < 0.5
     far, s = _where(near, 1.0, angle), _square(_where(near, angle, 0.0))
-    return _where(near, 1 - s / 6 * (1 - s / 20 * (1 - s / 42)), _sin(far) / far)
+    series = 1 - s / (14 * 15)
+    for n in range(12, 0, -2):
+        series = 1 - s / (n * (n + 1)) * series
+    return _where(near, series, _sin(far) / far)
 
 
 @public_op
@@ -297,7 +305,7 @@ def sinc(input: Tensor) -> Tensor:
 def logit(input: Tensor, eps: float | None = None) -> Tensor:
     """The inverse of `sigmoid`, after clamping to `[eps, 1 - eps]` if `eps` is given."""
     p = input if eps is None else input.clamp(eps, 1 - eps)
-    return _log(p / (1 - p))
+    return _log(p / (1.0 - p))
 
 
 @public_op

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from faltung import _native
 from faltung._core.sizes import as_index, is_traced, maximum, minimum, pin, present
@@ -295,15 +295,19 @@ def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
 
 
 @public_op
-def tensor_split(input: Tensor, indices_or_sections: Dims, dim: int = 0) -> tuple[Tensor, ...]:
+def tensor_split(
+    input: Tensor, indices_or_sections: Dims | Tensor, dim: int = 0
+) -> tuple[Tensor, ...]:
     """Cuts `dim` at the listed indices, or into exactly that many nearly equal pieces."""
     length = _length("tensor_split", input, dim)
-    if isinstance(indices_or_sections, Sequence):
-        edges = itertools.pairwise([0, *indices_or_sections, length])
+    given: Any = indices_or_sections
+    cuts = given.tolist() if isinstance(indices_or_sections, _native.TensorBase) else given
+    if isinstance(cuts, Sequence):
+        edges = itertools.pairwise([0, *cuts, length])
         return tuple(_native.slice(input, dim, start, stop, 1) for start, stop in edges)
-    if indices_or_sections < 1:
-        raise ValueError(f"tensor_split: got {indices_or_sections} sections; needs at least one")
-    count = _pieces("tensor_split", indices_or_sections)
+    if cuts < 1:
+        raise ValueError(f"tensor_split: got {cuts} sections; needs at least one")
+    count = _pieces("tensor_split", cuts)
     return split(input, [(length + count - 1 - i) // count for i in range(count)], dim)
 
 

@@ -85,7 +85,9 @@ def ctc_loss(
     is_frame = _ops.arange(count, device=device).view(-1, 1, 1) < frames
     log_probs = _ops.where(is_frame, log_probs, _NEVER).clamp(min=_NEVER)
     scores = log_probs.gather(2, symbols.expand(count, -1, -1))
-    losses = -_log_likelihoods(scores, symbols, frames, lengths.unsqueeze(1))
+    # The gradient is made of differences of these long sums, of which float32 leaves four digits.
+    likelihoods = _log_likelihoods(scores.double(), symbols, frames, lengths.unsqueeze(1))
+    losses = -likelihoods.to(scores.dtype)
     # PyTorch's gradient has this term, which that of `log_softmax` takes out again.
     mass = log_probs.exp().sum((0, 2))
     is_impossible = losses.detach() > -_NEVER / 2
