@@ -22,7 +22,7 @@ LEVELS = [
     "_core.methods",
     "_core.tensor",
     "_core.memory _core.nests",
-    "amp autograd jit linalg random nn._arguments nn._gamma nn._packed nn.parameter",
+    "amp autograd compiler fx jit linalg random nn._arguments nn._gamma nn._packed nn.parameter",
     "nn.functional nn.init nn._module.tree",
     "nn._module.conversion nn._module.hooks nn._module.nested nn._module.state",
     "_torch7",

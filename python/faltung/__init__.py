@@ -60,6 +60,7 @@ from faltung._ops.convert import *
 from faltung._ops.distances import *
 from faltung._ops.factories import *
 from faltung._ops.interop import *
+from faltung._ops.inverse_erf import *
 from faltung._ops.ordering import *
 from faltung._ops.picking import *
 from faltung._ops.products import *
@@ -72,8 +73,10 @@ from faltung.amp import GradScaler as GradScaler
 
 if _typing.TYPE_CHECKING:
     from faltung import backends as backends
+    from faltung import compiler as compiler
     from faltung import data as data
     from faltung import distributed as distributed
+    from faltung import fx as fx
     from faltung import jit as jit
     from faltung import linalg as linalg
     from faltung import models as models
@@ -104,7 +107,8 @@ if _typing.TYPE_CHECKING:
 
 # Imported on first use, which keeps `import faltung` quick: modules, and names within modules.
 _MODULES = (
-    "backends data distributed jit linalg models nn onnx optim random serialization train utils"
+    "backends compiler data distributed fx jit linalg models nn onnx optim random serialization "
+    "train utils"
 )
 _NAMES = {
     "_capture.compiled": "compile",

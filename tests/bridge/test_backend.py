@@ -118,7 +118,7 @@ def test_training_with_pytorchs_optimiser_gives_the_same_weights():
 LACKING = {
     "an op": (lambda y: torch.special.i0(y), "i0"),
     "a dtype": (lambda y: (y * 4).to(torch.int16).float() + y, "int16"),
-    "an argument": (lambda y: F.interpolate(y, 5, mode="bicubic", antialias=True), "interpolate"),
+    "an argument": (lambda y: y / torch.linalg.norm(y + 1, 1, (2, 3), True), "linalg.norm"),
     "a spectrum": (lambda y: torch.fft.rfft(y).abs(), "rfft"),
 }
 

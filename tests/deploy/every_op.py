@@ -91,8 +91,8 @@ _POOLS = ["2", "3, 2, 1", "3, 2, 1, ceil_mode=True"]
 ELEMENTWISE = [
     *each("x.@@()", f"{_UNARY} deg2rad rad2deg exp2 sinc isfinite isinf isnan __abs__ __neg__"),
     *each("z.@@_()", _UNARY),
-    *each("p.@@()", f"{_POSITIVE} atanh logit"),
-    *each("q.@@_()", _POSITIVE),
+    *each("p.@@()", f"{_POSITIVE} atanh erfinv logit"),
+    *each("q.@@_()", f"{_POSITIVE} erfinv"),
     *each("x.@@(y)", f"{_BINARY} atan2 maximum minimum max min logaddexp isclose"),
     *each("z.@@_(y)", f"{_BINARY} clamp_min clamp_max"),
     *each("x.@@(p)", "div floor_divide fmod remainder xlogy clamp_min clamp_max"),
@@ -105,9 +105,9 @@ ELEMENTWISE = [
     *each("b.clone().@@(c)", "logical_and_ logical_or_ logical_xor_ __iand__ __ior__ __ixor__"),
     *each("i.@@(6)", "bitwise_and bitwise_or bitwise_xor __rand__ __ror__ __rxor__"),
     *each("F.@@(x)", "elu gelu hardsigmoid hardswish hardtanh leaky_relu logsigmoid mish relu"),
-    *each("F.@@(x)", "relu6 selu sigmoid silu softplus tanh"),
+    *each("F.@@(x)", "celu relu6 selu sigmoid silu softplus tanh"),
     *each("nn.@@()(x)", "ELU GELU SELU Hardsigmoid Hardswish Hardtanh Identity LeakyReLU Mish"),
-    *each("nn.@@()(x)", "LogSigmoid PReLU ReLU ReLU6 SiLU Sigmoid Softplus Tanh"),
+    *each("nn.@@()(x)", "CELU LogSigmoid PReLU ReLU ReLU6 SiLU Sigmoid Softplus Tanh"),
     *lines("""
         x.__pos__(); b.__invert__(); b.logical_not(); b.clone().logical_not_(); i.bitwise_not()
         p.pow(x); q.pow_(x); p.__pow__(x); q.__ipow__(x); x.round(decimals=1); x.add(y, alpha=2)
@@ -186,6 +186,7 @@ SHAPES = [
         x.narrow(3, 1, 2); x.narrow(3, -2, 2); x.select(2, -1); x.select(3, 1); x.unfold(3, 2, 2)
         x.diagonal(1, 2, 3); m.diag(); v.diag(); s.diag_embed(); z.tril_(-1); z.triu_(1)
         z[0, 0].fill_diagonal_(5); x.as_strided((1, 1), (1, 1))
+        ft.cartesian_prod(v, m[:, 0]); ft.combinations(v)
         nn.Flatten()(x); nn.Unflatten(3, (-1, 2))(x); nn.View(-1, num_input_dims=3)(x)
         nn.Reshape(4, 48)(x); nn.JoinTable(1)([x, y]); nn.CAddTable()([x, y])
         nn.Sequential(nn.ReLU(), nn.Flatten(2))(x); nn.ConcatTable(nn.ReLU(), nn.Tanh())(x)
@@ -269,6 +270,8 @@ RESAMPLING = [
         F.pad(x, (-1, 2, 1, -1)); nn.ConstantPad1d(1, 2.0)(s); nn.ConstantPad2d(1, 2.0)(x)
         F.interpolate(x[..., ::2], x.shape[2:], mode="bilinear", align_corners=True)
         F.interpolate(x, scale_factor=0.6, mode="bilinear", recompute_scale_factor=True)
+        F.interpolate(x, (2, 11), mode="bilinear", antialias=True)
+        F.interpolate(x, scale_factor=0.6, mode="bicubic", antialias=True)
         nn.Upsample(scale_factor=3)(s); nn.UpsamplingBilinear2d(scale_factor=2)(x)
         nn.UpsamplingNearest2d(scale_factor=2)(x); F.pixel_shuffle(x, 2); nn.PixelShuffle(2)(x)
         F.pixel_unshuffle(x, 2); nn.PixelUnshuffle(2)(x); F.channel_shuffle(x, 2)
@@ -306,6 +309,7 @@ UNRECORDABLE = [
         b.argwhere(); x[b]; x.masked_select(b); i.unique(); i.flatten().bincount(); F.one_hot(i)
         F.ctc_loss(m, i[0, 0, 0, :2], [2], [2]); nn.CTCLoss()(m, i[0, 0, 0, :2], [2], [2])
         ft.from_numpy(x.numpy()); ft.tensor(x.__array__()); ft.from_dlpack(x)
+        ft.frombuffer(x.numpy(), dtype=ft.float32)
     """),
 ]
 EXPRESSIONS = [
@@ -340,7 +344,8 @@ LEFT_OUT = {
     """,
     "they depend on no size and no value": """
         ft.is_tensor ft.result_type Tensor.device Tensor.dtype Tensor.is_complex Tensor.is_cuda
-        Tensor.is_sparse Tensor.data_ptr
+        Tensor.is_sparse Tensor.data_ptr ft.is_complex Tensor.is_cpu Tensor.is_meta
+        Tensor.is_quantized
     """,
     "a graph has no gradients": """
         Tensor.backward Tensor.grad Tensor.grad_fn Tensor.is_leaf Tensor.register_hook

@@ -38,6 +38,7 @@ MAY_REFUSE = {
     "W": [
         *each("v * ft.@@_window(v.shape[0])", "bartlett blackman hamming hann kaiser"),
         "ft.searchsorted(v.sort()[0], y)",
+        "ft.combinations(v)",
     ],
     "CHW": ["x * x.stride(1)"],
     "NCHW": [

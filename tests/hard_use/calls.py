@@ -155,6 +155,7 @@ _GIVEN = {
     "ft.fit": {"loader": "ft.data.DataLoader(samples(), 2)", "loss": "F.mse_loss"},
     "ft.freeze|ft.stream": {"example": "ft.ones(1, 4, 9)", "()": "ft.ones(1, 4, 5)"},
     "ft.from_dlpack": {"source": "ft.ones(2)"},
+    "ft.frombuffer": {"buffer": "bytearray(16)", "dtype": "ft.float32"},
     "ft.linspace|ft.logspace": {"start": "0", "end": "1"},
     "ft.normal|ft.randint": {"size": "(2, 3)"},
     "ft.randint|ft.randint_like": {"low": "0", "high": "5"},

@@ -150,3 +150,15 @@ def test_dropout_at_its_limits_and_in_evaluation():
 def test_dropout_repeats_by_seed_on_any_threads():
     assert_same_bits_on_any_threads(lambda: [F.dropout(ft.ones(300_000), 0.3)])
     assert not ft.equal(F.dropout(ft.ones(99)), F.dropout(ft.ones(99)))
+
+
+@pytest.mark.parametrize("alpha", [0.7, -2.0])
+def test_celu(alpha):
+    def reference(x):
+        return np.maximum(x, 0) + np.minimum(alpha * np.expm1(x / alpha), 0)
+
+    x = np.linspace(-3, 3, 10)
+    check_op(nn.CELU(alpha), reference, x, order=2)
+    check_op(lambda x: F.celu(x.clone(), alpha, inplace=True), reference, x)
+    with pytest.raises(ValueError, match="alpha"):
+        F.celu(ft.ones(1), 0)

@@ -99,7 +99,6 @@ CASES = {
         ("padding_idx", lambda: nn.Embedding(3, 2, padding_idx=3)),
     ],
     NotImplementedError: [
-        ("antialias", lambda: F.interpolate(IMAGES, 3, mode="bilinear", antialias=True)),
         ("sparse", lambda: nn.Embedding(3, 2, sparse=True)),
         ("max_norm", lambda: nn.Embedding(3, 2, max_norm=1)),
         ("forward", lambda: nn.Module()(SCORES)),

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 
 import faltung as ft
 import faltung.nn.functional as F
@@ -138,3 +139,30 @@ def test_a_long_signal_is_resized_in_parts(old, new, align_corners):
     wanted = values[..., left] * (1 - share) + values[..., left + 1] * share
     np.testing.assert_allclose(y.detach(), wanted, atol=1e-8)
     np.testing.assert_allclose(x.grad, sums, atol=1e-8)
+
+
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
+@pytest.mark.parametrize("size", [(4, 3), (13, 20), (5, 1), (1, 9)])
+def test_antialiasing_gives_what_pillow_does(mode, size):
+    def matrix(old, new):
+        identity = Image.fromarray(np.eye(old, dtype=np.float32))
+        return np.asarray(identity.resize((old, new), Image.Resampling[mode.upper()]), float)
+
+    check_op(
+        lambda x: F.interpolate(x, size, mode=mode, antialias=True),
+        lambda x: matrix(13, size[0]) @ x @ matrix(9, size[1]).T,
+        sample(2, 3, 13, 9),
+        order=2,
+    )
+
+
+def test_antialiasing_keeps_an_infinity_in_its_windows(device):
+    x = ft.zeros(1, 1, 2, 8, device=device)
+    x[0, 0, 0, 0] = ft.inf
+    result = F.interpolate(x, scale_factor=(1, 0.5), mode="bilinear", antialias=True)
+    assert_equal(result[0, 0], [[np.inf, 0, 0, 0], [0, 0, 0, 0]])
+
+
+def test_only_two_modes_antialias():
+    with pytest.raises(ValueError, match="antialias"):
+        F.interpolate(ft.ones(1, 1, 4, 4), 2, antialias=True)

@@ -1,5 +1,6 @@
 import math
 import operator
+from statistics import NormalDist
 
 import numpy as np
 import pytest
@@ -380,3 +381,49 @@ def test_out_receives_the_result():
     values, indices = ft.zeros(()), ft.tensor(0)
     ft.max(x, 0, out=(values, indices))
     assert (values.item(), indices.item()) == (4, 1)
+
+
+def test_logit_of_bytes_does_not_wrap_round():
+    assert_equal(ft.tensor([0, 1, 2], dtype=ft.uint8).logit(), [-math.inf, math.inf, math.nan])
+
+
+def test_round_to_decimals_rounds_bfloat16_once():
+    x = ft.tensor([0.03662109375]).bfloat16()
+    assert x.round(decimals=3).item() == ft.tensor(0.037).bfloat16().item()
+
+
+def test_sinc_has_an_exact_gradient_near_zero():
+    x = ft.linspace(0.001, 0.3, 500, requires_grad=True)
+    x.sinc().sum().backward()
+    wide = x.detach().double().numpy()
+    assert_close(x.grad, (np.cos(np.pi * wide) - np.sinc(wide)) / wide, 2e-6)
+    assert_close(ft.tensor(wide).sinc(), np.sinc(wide), 3e-16)
+
+
+@np.vectorize
+def inverse_erf(x):
+    return math.copysign(NormalDist().inv_cdf((1 - abs(x)) / 2) / math.sqrt(2), x)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_erfinv(dtype):
+    x = np.linspace(-0.95, 0.95, 12, dtype=dtype)
+    check_op(ft.erfinv, inverse_erf, x, order=2)
+    check_op(lambda x: x.clone().erfinv_(), inverse_erf, x)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_erfinv_keeps_its_digits_at_both_ends(dtype):
+    eps = np.finfo(dtype).eps
+    large = (1 - np.geomspace(eps / 2, 0.5, 200)).astype(dtype)
+    np.testing.assert_allclose(ft.tensor(large).erfinv(), inverse_erf(large.astype(float)), 5 * eps)
+    small = np.geomspace(1e-30, 1e-9, 50).astype(dtype)
+    np.testing.assert_allclose(ft.tensor(small).erfinv(), small * (math.sqrt(math.pi) / 2), 2 * eps)
+
+
+def test_erfinv_at_and_beyond_its_limits():
+    result = ft.tensor([-2, -1, 0, 1, 2]).erfinv()
+    assert result.dtype is ft.float32
+    assert_equal(result, [math.nan, -math.inf, 0, math.inf, math.nan])
+    with pytest.raises(TypeError, match="cannot hold"):
+        ft.tensor([0]).erfinv_()

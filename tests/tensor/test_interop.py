@@ -176,3 +176,35 @@ def test_a_long_chain_of_round_trips_is_freed():
         del x
         assert first() is None
     """)
+
+
+@pytest.mark.parametrize("name", ["uint8", "int64", "float32", "float64"])
+def test_frombuffer_shares_the_memory(name):
+    values = np.arange(6).astype(name)
+    x = ft.frombuffer(values.data, dtype=getattr(ft, name), count=3, offset=values.itemsize)
+    assert x.dtype.name == name
+    assert_equal(x.add_(10), [11, 12, 13])
+    assert_equal(values, [0, 11, 12, 13, 4, 5])
+
+
+def test_frombuffer_of_bytes_is_read_only():
+    x = ft.frombuffer(b"\x01\x02", dtype=ft.uint8)
+    with pytest.raises(ValueError, match="read-only"):
+        x.zero_()
+
+
+def test_frombuffer_copies_what_it_cannot_share():
+    assert_equal(
+        ft.frombuffer(b"\0" + np.float32(1.5).tobytes(), dtype=ft.float32, offset=1), [1.5]
+    )
+    assert ft.frombuffer(np.uint16(0x3FC0).tobytes(), dtype=ft.bfloat16).tolist() == [1.5]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"dtype": ft.float32}, {"dtype": ft.bool}, {"dtype": ft.uint8, "count": 4}],
+    ids=["a part of an element", "no bools", "too few"],
+)
+def test_frombuffer_refuses_bytes_that_do_not_fit(options):
+    with pytest.raises(ValueError, match="frombuffer"):
+        ft.frombuffer(bytes([0, 1, 2]), **options)

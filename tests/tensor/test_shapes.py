@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -239,3 +241,35 @@ def test_one_element_acts_as_a_number():
     assert 2 in x
     assert reversed(ft.arange(3)).tolist() == [2, 1, 0]
     assert len({x, x, x.clone()}) == 2
+
+
+def test_tensor_split_takes_its_cuts_from_a_tensor():
+    assert [len(part) for part in ft.arange(7).tensor_split(ft.tensor([1, 5]))] == [1, 4, 2]
+    assert [len(part) for part in ft.arange(7).tensor_split(ft.tensor(2))] == [4, 3]
+
+
+def test_cartesian_prod():
+    def reference(*vectors):
+        return np.array(list(itertools.product(*vectors)))
+
+    check_op(ft.cartesian_prod, reference, sample(2), sample(3, seed=1), sample(2, seed=2))
+    assert ft.cartesian_prod(ft.ones(3)).shape == (3,)
+    assert ft.cartesian_prod(ft.ones(3), ft.ones(0)).shape == (0, 2)
+    with pytest.raises(TypeError, match="one dtype"):
+        ft.cartesian_prod(ft.ones(3), ft.arange(3))
+
+
+@pytest.mark.parametrize("r", [1, 3, 5])
+@pytest.mark.parametrize("repeats", [False, True])
+def test_combinations(r, repeats):
+    choose = itertools.combinations_with_replacement if repeats else itertools.combinations
+    check_op(
+        lambda x: ft.combinations(x, r, repeats),
+        lambda x: np.array(list(choose(x, r))).reshape(-1, r),
+        sample(4),
+    )
+
+
+def test_too_many_combinations_are_refused_at_once():
+    with pytest.raises(MemoryError, match="combinations"):
+        ft.combinations(ft.ones(1000), 20)

@@ -9,6 +9,7 @@ from faltung._ops import (
     convert,
     factories,
     interop,
+    inverse_erf,
     ordering,
     picking,
     products,
@@ -151,6 +152,8 @@ class Methods(_native.TensorBase):
     tanh_ = unary.tanh_
     erf = unary.erf
     erf_ = unary_in_place("erf")
+    erfinv = inverse_erf.erfinv
+    erfinv_ = inverse_erf.erfinv_
     sigmoid = unary.sigmoid
     sigmoid_ = unary.sigmoid_
     relu = unary.relu

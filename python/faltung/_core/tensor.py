@@ -84,6 +84,21 @@ class Tensor(Methods):
         return self.device != CPU
 
     @property
+    def is_cpu(self) -> bool:
+        """Whether the tensor is in the host's memory."""
+        return self.device == CPU
+
+    @property
+    def is_meta(self) -> bool:
+        """False: all tensors have values."""
+        return False
+
+    @property
+    def is_quantized(self) -> bool:
+        """False: there is no quantised dtype."""
+        return False
+
+    @property
     def is_sparse(self) -> bool:
         """False: all tensors are dense."""
         return False

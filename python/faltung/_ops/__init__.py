@@ -8,6 +8,7 @@ from faltung._ops.convert import *
 from faltung._ops.distances import *
 from faltung._ops.factories import *
 from faltung._ops.interop import *
+from faltung._ops.inverse_erf import *
 from faltung._ops.ordering import *
 from faltung._ops.picking import *
 from faltung._ops.products import *

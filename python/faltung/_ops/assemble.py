@@ -2,24 +2,38 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+import operator
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
+
+import numpy as np
 
 from faltung import _native
 from faltung._core.sizes import as_index, is_traced, maximum
 from faltung._core.types import bool_
-from faltung._ops.arguments import dim_index, dim_indices, int_list, public_op, require_ndim
+from faltung._ops.arguments import (
+    dim_index,
+    dim_indices,
+    int_list,
+    public_op,
+    require_ndim,
+    require_room,
+)
 from faltung._ops.factories import arange
+from faltung._ops.interop import as_tensor
 from faltung._ops.ordering import searchsorted
-from faltung._ops.views import atleast_1d, atleast_2d
+from faltung._ops.views import atleast_1d, atleast_2d, meshgrid
 
 if TYPE_CHECKING:
     from faltung._core.tensor import Tensor
     from faltung._core.types import Dims
 
 __all__ = [
+    "cartesian_prod",
     "cat",
+    "combinations",
     "concat",
     "concatenate",
     "diag",
@@ -70,6 +84,36 @@ def hstack(tensors: Sequence[Tensor]) -> Tensor:
 def vstack(tensors: Sequence[Tensor]) -> Tensor:
     """Joins tensors along dimension 0, with vectors as rows."""
     return cat([atleast_2d(tensor) for tensor in tensors])
+
+
+@public_op
+def cartesian_prod(*tensors: Tensor) -> Tensor:
+    """A row for each way to take one element from each vector. One vector stays as it is."""
+    require_ndim("cartesian_prod", 1, *tensors)
+    if len({tensor.dtype for tensor in tensors}) != 1:
+        dtypes = [tensor.dtype for tensor in tensors]
+        raise TypeError(f"cartesian_prod: takes vectors of one dtype, but got {dtypes}")
+    return tensors[0] if len(tensors) == 1 else stack(meshgrid(*tensors), -1).flatten(0, -2)
+
+
+@public_op
+def combinations(input: Tensor, r: int = 2, with_replacement: bool = False) -> Tensor:
+    """A row for each way to choose `r` elements of a vector, in the order of `itertools`."""
+    require_ndim("combinations", 1, input)
+    if (r := operator.index(r)) < 0:
+        raise ValueError(f"combinations: cannot choose {r} elements")
+    if r == 0:
+        return input.new_empty(0)
+    length = len(input)
+    count = math.comb(length + r - 1 if with_replacement else length, r)
+    require_room("combinations", count, "rows", 8 * r)
+    if not count:
+        return input[:0].unsqueeze(1).expand(0, r).clone()
+    choose = itertools.combinations_with_replacement if with_replacement else itertools.combinations
+    places = np.fromiter(
+        itertools.chain.from_iterable(choose(range(length), r)), np.int64, count * r
+    )
+    return input.index_select(0, as_tensor(places, device=input.device)).reshape(count, r)
 
 
 def _reshaped_copy(input: Tensor, shape: Sequence[int]) -> Tensor:

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from faltung._core.types import Operand
 
 __all__ = [
+    "_assert",
     "allclose",
     "bitwise_and",
     "bitwise_not",
@@ -181,3 +182,9 @@ def allclose(
 def equal(input: Tensor, other: Tensor) -> bool:
     """Whether two tensors have the same shape and values."""
     return input._shape == other._shape and bool(_native.all(_eq(input, other), None, False))
+
+
+def _assert(condition: object, message: str) -> None:
+    """Raises `AssertionError(message)` unless `condition` is true, also under `python -O`."""
+    if not condition:
+        raise AssertionError(message)

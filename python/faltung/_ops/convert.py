@@ -23,12 +23,13 @@ from faltung._core.types import (
     uint8,
 )
 from faltung._ops.arguments import public_op
+from faltung._ops.complex_pair import ComplexPair
 
 if TYPE_CHECKING:
     from faltung._core.tensor import Tensor
     from faltung._core.types import DeviceLike, DTypeLike, Operand
 
-__all__ = ["clone", "detach", "is_floating_point", "numel", "result_type"]
+__all__ = ["clone", "detach", "is_complex", "is_floating_point", "numel", "result_type"]
 
 
 def parse_to(
@@ -205,6 +206,12 @@ def numel(input: Tensor) -> int:
 def is_floating_point(input: Tensor) -> bool:
     """Whether the dtype is a float."""
     return input.dtype.is_floating_point
+
+
+@public_op
+def is_complex(input: Tensor | ComplexPair) -> bool:
+    """Whether it is a spectrum. No tensor is complex."""
+    return isinstance(input, ComplexPair) or input.is_complex()
 
 
 def result_type(tensor1: Operand, tensor2: Operand) -> _native.dtype:

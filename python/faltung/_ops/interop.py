@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from faltung._core.tensor import Tensor
     from faltung._core.types import DeviceLike, DTypeLike
 
-__all__ = ["as_tensor", "from_dlpack", "from_numpy", "is_tensor", "tensor"]
+__all__ = ["as_tensor", "from_dlpack", "from_numpy", "frombuffer", "is_tensor", "tensor"]
 
 _DLPACK_VERSION = (1, 0)
 _DLPACK_DEVICE_TYPES = {"cpu": 1, "cuda": 2}
@@ -71,6 +71,24 @@ def _shareable_copy(array: NDArray[Any]) -> NDArray[Any]:
     if code == "u8" and array.max(initial=0) > np.iinfo(np.int64).max:
         raise ValueError(f"{array.max()} is too large for int64, the widest integer dtype")
     return array.astype(_HOLDERS[code])
+
+
+def frombuffer(
+    buffer: Any, *, dtype: DTypeLike, count: int = -1, offset: int = 0, requires_grad: bool = False
+) -> Tensor:
+    """A vector of `count` elements, or of all, that start `offset` bytes into a buffer.
+
+    It shares the buffer's memory, and is read-only if that is, as `bytes` are. Misaligned elements
+    and those of bfloat16 are copied.
+    """
+    dtype = as_dtype(dtype)
+    try:
+        array = np.frombuffer(buffer, "uint16" if dtype is bfloat16 else dtype.name, count, offset)
+    except (ValueError, OverflowError) as error:
+        raise ValueError(f"frombuffer: {error}") from None
+    if array.dtype == bool and array.view(np.uint8).max(initial=0) > 1:
+        raise ValueError("frombuffer: the byte of a bool must be 0 or 1; read uint8, and compare")
+    return from_stored(array).requires_grad_(requires_grad)
 
 
 def from_dlpack(source: Any, /) -> Tensor:

@@ -20,8 +20,8 @@ Function = Callable[..., Any]
 METHOD, FUNCTIONAL = "torch.Tensor.", "torch.nn.functional."
 # Their results depend on the memory or the random state of one library, and not on values.
 _NO_COUNTERPARTS = (
-    "as_strided cuda default_generator from_dlpack from_numpy get_rng_state initial_seed "
-    "is_contiguous manual_seed numpy pin_memory seed set_rng_state"
+    "as_strided cuda default_generator from_dlpack from_numpy frombuffer get_rng_state "
+    "initial_seed is_contiguous manual_seed numpy pin_memory seed set_rng_state"
 )
 _OPERATORS = (
     "abs add and_ eq floordiv ge getitem gt iadd iand ifloordiv imod imul invert ior ipow isub "

@@ -2,6 +2,7 @@
 
 from faltung.nn import functional, init, modules, utils
 from faltung.nn._layers.activations import (
+    CELU,
     ELU,
     GELU,
     GLU,
@@ -127,6 +128,7 @@ from faltung.nn._module import Module
 from faltung.nn.parameter import Parameter
 
 __all__ = [
+    "CELU",
     "ELU",
     "GELU",
     "GLU",

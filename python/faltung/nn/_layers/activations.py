@@ -100,6 +100,19 @@ class ELU(_InPlace):
         return F.elu(input, self.alpha, self.inplace)
 
 
+class CELU(_InPlace):
+    """`x` where it is positive, else `alpha * (exp(x / alpha) - 1)`."""
+
+    _shown = ("alpha",)
+
+    def __init__(self, alpha: float = 1.0, inplace: bool = False) -> None:
+        super().__init__(inplace)
+        self.alpha = alpha
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.celu(input, self.alpha, self.inplace)
+
+
 class SELU(_InPlace):
     """An ELU scaled so that it keeps a mean of 0 and a variance of 1."""
 

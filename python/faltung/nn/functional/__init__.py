@@ -1,6 +1,7 @@
 """The layers and losses as functions, usually imported as `F`."""
 
 from faltung.nn.functional._activations import (
+    celu,
     elu,
     gelu,
     glu,
@@ -95,6 +96,7 @@ __all__ = [
     "batch_norm",
     "binary_cross_entropy",
     "binary_cross_entropy_with_logits",
+    "celu",
     "channel_shuffle",
     "conv1d",
     "conv2d",

@@ -88,6 +88,22 @@ def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
     return _activate(_ELU, inplace, input, alpha)
 
 
+def celu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
+    """`x` where it is positive, else `alpha * (exp(x / alpha) - 1)`: an `elu` without a kink."""
+    shape_of("celu", input)
+    if alpha == 0:
+        raise ValueError("celu: alpha cannot be 0")
+    if not input.dtype.is_floating_point:
+        raise TypeError(f"celu: takes floats, but got {input.dtype}")
+    return input.copy_(_celu(input.clone(), alpha)) if inplace else _celu(input, alpha)
+
+
+@rounded_once
+def _celu(input: Tensor, alpha: float) -> Tensor:
+    positive = input > 0
+    return input.where(positive, (input.masked_fill(positive, 0) / alpha).expm1() * alpha)
+
+
 def selu(input: Tensor, inplace: bool = False) -> Tensor:
     """`elu`, scaled so that it keeps a mean of 0 and a variance of 1."""
     output = _activate(_ELU, inplace, input, _SELU_ALPHA)

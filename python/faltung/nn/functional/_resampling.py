@@ -7,7 +7,8 @@ from faltung import _native
 from faltung._core.precision import raised
 from faltung._core.sizes import present, truncated
 from faltung._core.tensor import Tensor
-from faltung.nn._arguments import Ints, each_axis, one_of, per_axis, refuse, shape_of, whole
+from faltung.nn._arguments import Ints, each_axis, one_of, per_axis, shape_of, whole
+from faltung.nn.functional._antialiasing import FILTERS, antialiased
 
 _PAD_MODES = ("constant", "reflect", "replicate", "circular")
 # The number of spatial axes that a mode is for, where it matters.
@@ -58,12 +59,12 @@ def interpolate(
 
     `mode` is `"nearest"`, `"nearest-exact"`, `"area"`, `"linear"` (1-D), `"bilinear"` or
     `"bicubic"`. With `align_corners` the centres of the corner pixels coincide, and without it
-    their outer edges.
+    their outer edges. With `antialias`, the last two modes average over all the pixels that a new
+    one covers, as Pillow does.
     """
     op = "interpolate"
     if mode == "trilinear":
         raise NotImplementedError(f"{op}: mode 'trilinear' is not supported")
-    refuse(op, antialias=antialias)
     one_of(op, "mode", mode, tuple(_RESIZE_MODES))
     rank = _RESIZE_MODES[mode]
     sizes = shape_of(f"{op} ({mode})", input, *([rank + 2] if rank else [3, 4]))[2:]
@@ -71,6 +72,8 @@ def interpolate(
         raise ValueError(f"{op}: align_corners does not apply to mode '{mode}'")
     if rank and not input.dtype.is_floating_point:
         raise TypeError(f"{op}: mode '{mode}' needs a floating-point input, but got {input.dtype}")
+    if antialias and mode not in FILTERS:
+        raise ValueError(f"{op}: antialias is for the modes 'bilinear' and 'bicubic', not '{mode}'")
     if (size is None) == (scale_factor is None):
         raise ValueError(f"{op}: give either size or scale_factor")
 
@@ -81,13 +84,24 @@ def interpolate(
             raise ValueError(f"{op}: scale_factor must be finite, but got {scale_factor}")
     else:
         to = per_axis(op, "size", size, len(sizes), None)
-    if mode == "area":
+    if mode == "area" or antialias:
         to = to or tuple(truncated(n * factor) for n, factor in zip(sizes, by or (), strict=True))
         if min(map(present, (*sizes, *to))) < 1:
             raise ValueError(f"{op}: cannot resize {sizes} to {to}; sizes must be positive")
-        return _native.adaptive_avg_pool(len(sizes), input, to)
+        if mode == "area":
+            return _native.adaptive_avg_pool(len(sizes), input, to)
+        scales = [None] * 2 if by is None or recompute_scale_factor else by
+        steps = [_step(*axis, align_corners) for axis in zip(sizes, to, scales, strict=True)]
+        return _native.as_row_major_result(antialiased(raised(input, "cuda"), to, steps, mode))
     input = raised(input, "cuda")
     return _native.resize(input, to, by, mode, bool(recompute_scale_factor), bool(align_corners))
+
+
+def _step(old: int, new: int, scale: float | None, align_corners: bool | None) -> float:
+    """How many old pixels lie between two new ones."""
+    if align_corners:
+        return (old - 1) / (new - 1) if new > 1 else 0.0
+    return old / new if scale is None or old == new else 1 / scale
 
 
 def _last_three(op: str, input: Tensor) -> tuple[tuple[int, ...], int, int, int]:
