@@ -93,3 +93,11 @@ def test_the_ctc_loss_sums_over_all_paths_that_spell_the_target(target, device):
         return -np.log(total)
 
     check_op(ours, expected, sample(4, 3), device=device)
+
+
+def test_ctc_keeps_the_digits_of_its_gradient_over_many_frames():
+    scores, targets = ft.randn(200, 1, 15).log_softmax(2), ft.randint(1, 15, (1, 30))
+    narrow, wide = (scores.clone().to(d).requires_grad_() for d in (ft.float32, ft.float64))
+    for x in narrow, wide:
+        F.ctc_loss(x, targets, [200], [30], reduction="sum").backward()
+    assert_close(narrow.grad, wide.grad, 1e-6)
