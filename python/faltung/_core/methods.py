@@ -10,6 +10,7 @@ from faltung._ops import (
     convert,
     factories,
     interop,
+    inverse_erf,
     ordering,
     picking,
     products,
@@ -152,6 +153,8 @@ class Methods(_native.TensorBase):
     tanh_ = unary.tanh_
     erf = unary.erf
     erf_ = unary_in_place("erf")
+    erfinv = inverse_erf.erfinv
+    erfinv_ = inverse_erf.erfinv_
     sigmoid = unary.sigmoid
     sigmoid_ = unary.sigmoid_
     relu = unary.relu
