@@ -78,7 +78,7 @@ def main() -> None:
     args.out.parent.mkdir(parents=True, exist_ok=True)
     with wave.open(str(args.out), "wb") as file:
         file.setparams((1, 2, rate, 0, "NONE", ""))
-        file.writeframes((samples * 32767).round().astype("i2").tobytes())
+        file.writeframes((samples.clip(-1, 1) * 32767).round().astype("i2").tobytes())
     print(f"wrote {len(samples) / rate:.1f} s of /{phonemes}/ to {args.out}")
 
 

@@ -10,8 +10,11 @@ import torch
 import faltung as ft
 from faltung._ops.complex_pair import ComplexPair
 
-DTYPES = [torch.float64, torch.float32, torch.bfloat16, torch.int64, torch.uint8, torch.bool]
-TOLERANCES = {"float64": 1e-9, "float32": 1e-5, "bfloat16": 2**-6}
+DTYPES = [
+    *(torch.float64, torch.float32, torch.bfloat16, torch.float16, torch.complex128),
+    *(torch.int64, torch.int32, torch.int8, torch.uint8, torch.bool),
+]
+TOLERANCES = {"float64": 1e-9, "complex128": 1e-9, "float32": 1e-5, "bfloat16": 2**-6, "float16": 2**-8}
 
 
 class NotOfferedError(Exception):
@@ -49,7 +52,7 @@ def leaves(value):
 
 
 def is_tensor(value):
-    return isinstance(value, torch.Tensor | ft.Tensor)
+    return isinstance(value, torch.Tensor | ft.Tensor | ComplexPair)
 
 
 def array(tensor):
@@ -85,6 +88,9 @@ class Side:
         """It keeps its strides and the memory around it, which `as_strided` can reach."""
         if value.dtype not in DTYPES or value.layout != torch.strided:
             raise NotOfferedError(value.dtype, value.layout)
+        if value.is_complex():
+            pairs = self._tensor(torch.view_as_real(value.detach().resolve_conj()))
+            return self.library.view_as_complex(pairs)
         count = value.untyped_storage().nbytes() // value.element_size()
         memory = self.library.tensor(array(value.detach().as_strided((count,), (1,), 0)))
         memory = memory.to(self._leaf(value.dtype))
@@ -92,11 +98,11 @@ class Side:
         return view.detach().requires_grad_(value.requires_grad)
 
     def real(self, result):
-        """Each spectrum as the pairs of its parts."""
+        """Each complex tensor as the pairs of its parts."""
 
         def parts(y):
-            is_spectrum = isinstance(y, ComplexPair) or (is_tensor(y) and y.is_complex())
-            return self.library.view_as_real(y) if is_spectrum else y
+            is_complex = is_tensor(y) and y.is_complex()
+            return self.library.view_as_real(y.clone()) if is_complex else y
 
         return mapped(parts, result)
 
@@ -155,7 +161,7 @@ class Tally:
             ours, theirs = array(ours), array(theirs)
             # A sum is only as exact as its terms. The largest result stands in for them, and in a
             # gradient the seeds too.
-            largest = np.abs(theirs[np.isfinite(theirs)].astype(float)).max(initial=0.1)
+            largest = np.abs(theirs[np.isfinite(theirs)] * 1.0).max(initial=0.1)
             scale = max(0.01 if self.is_elementwise else largest, part == "gradient")
             wrong = _apart(ours, theirs, tolerance, scale)
             if part == "gradient":  # With NaN, PyTorch says that there is no derivative.

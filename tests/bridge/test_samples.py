@@ -137,7 +137,8 @@ def sweep_op(op):
             if any(is_tensor(x) and x.numel() > MOST_ELEMENTS for x in leaves(given)):
                 continue
             for path in paths:
-                if path.startswith("Tensor.") and not is_tensor(sample.input):
+                is_method = path.startswith("Tensor.")
+                if is_method and (not is_tensor(sample.input) or sample.input.is_complex()):
                     continue
                 run = functools.partial(call, op, path, sample)
                 tally.compare(f"{path} {dtype} #{number}", given, run, undefined_parts(op, sample))

@@ -25,7 +25,6 @@ from faltung._core.types import (
     get_default_dtype,
     int64,
     preserve_format,
-    uint8,
 )
 from faltung._ops.arguments import int_list, public_op
 from faltung._ops.complex_pair import ComplexPair, is_complex_value
@@ -235,11 +234,11 @@ def arange(
     dtype = as_dtype(dtype, int64 if whole else get_default_dtype())
     if dtype is int64 and not whole:
         first, last, gap = map(_truncated, (first, last, gap))
-    elif dtype is uint8 and not whole:
+    elif "int" in dtype.name and not whole:
         # The fractions decide how many there are, and the whole parts what they are.
         count = _native.arange(first, last, gap, float64, None).size(0)
         values = arange(count, device=device) * truncated(gap) + truncated(first)
-        return _finish(values.to(uint8), requires_grad)
+        return _finish(values.to(dtype), requires_grad)
     return _finish(_native.arange(first, last, gap, dtype, as_device(device)), requires_grad)
 
 

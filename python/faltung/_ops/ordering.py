@@ -212,8 +212,6 @@ def searchsorted(
 
     If the sequence is not sorted, `sorter` has the indices that sort it.
     """
-    if out_int32:
-        raise NotImplementedError("searchsorted: there is no int32; leave out `out_int32`")
     if sorter is not None:
         if sorter._shape != sorted_sequence._shape:
             raise ValueError(
@@ -236,7 +234,7 @@ def searchsorted(
         trial = (passed + 2**bit).clamp_max(length)
         edge = _native.gather(edges, -1, trial - 1)
         passed = passed.where(edge > values if after else edge >= values, trial)
-    return passed.reshape(input._shape)
+    return passed.reshape(input._shape).to(_native.int32 if out_int32 else int64)
 
 
 @public_op
