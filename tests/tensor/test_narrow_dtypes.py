@@ -97,17 +97,18 @@ def test_numbers_must_fit():
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_files_pickles_and_dlpack_keep_them(name):
+def test_files_pickles_and_dlpack_keep_them(name, device):
     array = np.arange(-3, 3).astype(name)
-    x, files = narrow(array), [io.BytesIO(), io.BytesIO()]
+    x, files = narrow(array, device), [io.BytesIO(), io.BytesIO()]
     ft.save({"x": x, "dtype": x.dtype}, files[0])
-    ft.save(ft.freeze(lambda y: y.to(x.dtype) + x, ft.ones(6)), files[1])
+    ft.save(ft.freeze(lambda y: y.to(x.dtype) + x, ft.ones(6, device=device)), files[1])
     loaded, frozen = (ft.load(io.BytesIO(file.getvalue())) for file in files)
     for copy in (
         loaded["x"],
-        frozen(ft.zeros(6)),
+        frozen.to(device)(ft.zeros(6, device=device)),
         pickle.loads(pickle.dumps(x)),
         ft.from_dlpack(x),
     ):
         check(copy, array)
     assert loaded["dtype"] is x.dtype
+    assert x.numpy(force=True).dtype == name

@@ -180,7 +180,8 @@ class _Offer:
 def exported(input: _native.TensorBase) -> NDArray[Any]:
     """The values of any tensor. Those of bfloat16 come as float32, in a copy."""
     if input.device != CPU or input.dtype is bfloat16:
-        input = widened(_native.to(_native.detach(input), input.dtype, CPU))
+        input = _native.to(_native.detach(input), input.dtype, CPU)
+        input = widened(input) if input.dtype is bfloat16 else input
     return np.from_dlpack(_Offer(_native.to_dlpack(input, True)))
 
 
