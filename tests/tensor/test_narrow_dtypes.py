@@ -112,3 +112,11 @@ def test_files_pickles_and_dlpack_keep_them(name, device):
         check(copy, array)
     assert loaded["dtype"] is x.dtype
     assert x.numpy(force=True).dtype == name
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_frozen_model_takes_them_as_tensors_and_as_arrays(name):
+    array = np.arange(-3, 3).astype(name)
+    frozen = ft.freeze(lambda x: x * 2, narrow(array))
+    check(frozen(narrow(array)), array * 2)
+    np.testing.assert_array_equal(frozen(array), array * 2, strict=True)

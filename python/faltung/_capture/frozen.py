@@ -64,7 +64,8 @@ def from_array(array: Any, dtype: _native.dtype, device: _native.device) -> Tens
     if tensor.dtype is dtype and device == CPU:
         return tensor
     both_floats = dtype.is_floating_point and tensor.dtype.is_floating_point
-    return _native.to(tensor, dtype if both_floats else tensor.dtype, device)
+    suits = both_floats or array.dtype.name == dtype.name  # `from_numpy` widens narrow integers.
+    return _native.to(tensor, dtype if suits else tensor.dtype, device)
 
 
 def from_bytes(data: bytes, device: DeviceLike) -> "Frozen":

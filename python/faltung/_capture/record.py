@@ -169,5 +169,5 @@ def _varied(tensor: Tensor, seed: int) -> Tensor:
     random = np.random.default_rng(seed)
     values = random.permutation(exported(tensor).ravel())
     if tensor.dtype.is_floating_point:
-        values += random.random(len(values), values.dtype) / 64
+        values += random.random(len(values), np.promote_types(values.dtype, "float32")) / 64
     return tensor.clone().copy_(_ops.from_numpy(values.reshape(tensor._shape)))
