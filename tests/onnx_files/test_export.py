@@ -259,3 +259,15 @@ def test_what_is_not_supported_is_named(tmp_path, options, error, message):
     with pytest.raises(error, match=message):
         ft.onnx.export(nn.Softmax(1), ft.ones(2, 3, 4), tmp_path / "m", **options)
     assert not (tmp_path / "m").exists()
+
+
+def test_int32_is_summed_and_compared_as_int64(tmp_path):
+    class Model(nn.Module):
+        def forward(self, x):
+            return x.sum(0), x > 2**32 + 1, x + 1, x.amax(0)
+
+    x, path = np.int32([[2**31 - 1, 5], [2**31 - 2, -7]]), tmp_path / "model.onnx"
+    ft.onnx.export(Model(), ft.tensor(x, dtype=ft.int32), path)
+    expected = x.sum(0, np.int64), np.zeros((2, 2), bool), x + 1, x.max(0)
+    for result, wanted in zip(run_in_runtime(path, x), expected, strict=True):
+        np.testing.assert_array_equal(result, wanted, strict=True)

@@ -120,7 +120,7 @@ def pointwise(call: Call, *operands: Any) -> Any:
         name, dtype = name.replace("bitwise", "logical"), "bool"
     elif name in ("isnan", "isinf", "isfinite"):
         dtype = dtype if dtype.startswith("float") else "float32"
-    elif dtype in ("bool", "uint8"):  # for which runtimes have few kernels
+    elif not dtype.startswith("float"):  # as in our kernels
         dtype = "int64"
     dtypes = ["bool" if name == "where" else dtype, *[dtype] * (len(operands) - 1)]
     x, *others = map(call.typed, operands, dtypes)
@@ -142,7 +142,7 @@ def variance(x: Value, axes: list[int], keep: bool) -> tuple[Value, Value]:
 def reduce(call: Call, x: Value) -> Any:
     axes = call.axes or list(range(len(x.shape)))
     dtype = call.node.dtype if call.node.dtype.startswith("float") else x.dtype
-    x = x.to("int64" if dtype in ("bool", "uint8") else dtype)
+    x = x.to(dtype if dtype.startswith("float") else "int64")
     if call.name in ("argmax", "argmin"):
         op = "ArgMax" if call.name == "argmax" else "ArgMin"
         if len(axes) == 1:
