@@ -89,10 +89,13 @@ def test_numbers_must_fit():
         lambda: ft.tensor([128], dtype=ft.int8),
         lambda: ft.full((1,), 2**15, dtype=ft.int16),
         lambda: ft.randint(2**31 + 1, (1,), dtype=ft.int32),
+        lambda: ft.randperm(129, dtype=ft.int8),
+        lambda: ft.randperm(2050, dtype=ft.float16),
     ):
         with pytest.raises(ValueError, match="does not fit"):
             make()
     assert ft.randint(-128, 128, (2000,), dtype=ft.int8).unique().numel() == 256
+    assert ft.randperm(2049, dtype=ft.float16).sort().values.tolist() == [*range(2049)]
     assert ft.rand(50_000, dtype=ft.float16).max() < 1
 
 
@@ -120,3 +123,24 @@ def test_a_frozen_model_takes_them_as_tensors_and_as_arrays(name):
     frozen = ft.freeze(lambda x: x * 2, narrow(array))
     check(frozen(narrow(array)), array * 2)
     np.testing.assert_array_equal(frozen(array), array * 2, strict=True)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_list_of_such_tensors_keeps_their_dtype(name):
+    array = np.array([3, -4], name)
+    check(ft.tensor(list(narrow(array))), array)
+
+
+def test_autocast_widens_float16_that_meets_float32():
+    with ft.autocast("cpu"):
+        sums = ft.ones(2).scatter_add(0, ft.tensor([1]), ft.ones(1).half())
+    check(sums, np.float32([1, 2]))
+
+
+def test_images_of_narrow_integers_saturate():
+    transforms = ft.data.transforms.functional
+    edge = narrow(np.int8([[[-128, -128, 127, 127]]]))
+    expected = transforms.resize(edge.float(), [1, 9], "bicubic").round().clamp(-128, 127)
+    assert_equal(transforms.resize(edge, [1, 9], "bicubic").float(), expected)
+    levels = narrow(np.int16([[[100, 30_000]]]))
+    check(transforms.adjust_brightness(levels, 2), np.int16([[[200, 32_767]]]))

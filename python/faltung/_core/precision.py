@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from faltung import _native
 from faltung._core.types import HALVES
-from faltung._native import TensorBase, bfloat16, float32
+from faltung._native import TensorBase, float32
 
 if TYPE_CHECKING:
     from faltung._core.tensor import Tensor
@@ -51,7 +51,7 @@ def raised(input: Tensor, device_type: str) -> Tensor:
 
 def promoted(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     """The operands of an op that needs one dtype, and that autocast gives the wider of the two."""
-    mixed = (_has(a, bfloat16) and _has(b, float32)) or (_has(a, float32) and _has(b, bfloat16))
+    mixed = _has(a, *HALVES, float32) and _has(b, *HALVES, float32) and a.dtype is not b.dtype
     return (widened(a), widened(b)) if mixed and autocast_dtype(a.device.type) else (a, b)
 
 

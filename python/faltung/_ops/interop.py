@@ -137,6 +137,8 @@ def as_tensor(
         natural = get_default_dtype()
     if "bfloat16" in array_dtypes and array_dtypes.isdisjoint(_WIDER_FLOATS):
         natural = bfloat16
+    elif f"faltung.{array.dtype}" in array_dtypes and array.dtype in _WIDENED:
+        natural = getattr(_native, array.dtype.name)  # Only arrays are widened, not tensors.
     target = as_dtype(dtype, natural)
     if target != natural and "int" in target.name and not array_dtypes:
         low, high = float(iinfo(target).min), iinfo(target).max + 1.0
@@ -158,7 +160,7 @@ def _without_tensors(data: Any, array_dtypes: set[str]) -> Any:
         return [_without_tensors(item, array_dtypes) for item in data]
     if isinstance(data, _native.TensorBase):
         # PyTorch reads a tensor of one element as a number, whatever its shape.
-        array_dtypes.add(data.dtype.name)
+        array_dtypes.update((data.dtype.name, str(data.dtype)))
         return exported(data).reshape(() if data.numel() == 1 else data._shape)
     data = pin(data, "makes a size a constant")
     if type(data) not in _PYTHON_NUMBERS | {complex}:

@@ -291,8 +291,12 @@ def randperm(
     device: DeviceLike | None = None,
 ) -> Tensor:
     """The integers from 0 to `n - 1` in random order."""
+    dtype = as_dtype(dtype, int64)
+    # A float holds its limit too.
+    if dtype is not int64 and n > _INTEGER_LIMITS[dtype] + dtype.is_floating_point:
+        raise ValueError(f"randperm: {n - 1} does not fit in {dtype.name}")
     order = _native.randperm(n, as_device(device), _core(generator))
-    return _native.to(order, as_dtype(dtype, int64), order.device)
+    return _native.to(order, dtype, order.device)
 
 
 def normal(

@@ -8,7 +8,7 @@ import numpy as np
 from faltung import _ops
 from faltung._core.precision import rounded_once
 from faltung._core.tensor import Tensor
-from faltung._core.types import float32, uint8
+from faltung._core.types import float32
 from faltung.data.transforms._convert import (
     Picture,
     convert_image_dtype,
@@ -17,6 +17,7 @@ from faltung.data.transforms._convert import (
     is_pillow,
     pil_to_tensor,
     rounded_to,
+    saturated,
     to_pil_image,
 )
 from faltung.data.transforms._modes import (
@@ -80,7 +81,9 @@ def _enhance(op: str, enhancer: str, img: Picture, factor: float) -> Picture:
         plain = _luma(op, img) * 1.0
         plain = plain.mean((-3, -2, -1), keepdim=True) if enhancer == "Contrast" else plain
     blend = float(factor) * img + (1 - factor) * plain
-    return blend.clamp(0, 255 if img.dtype == uint8 else 1).to(img.dtype)
+    if img.dtype.is_floating_point:
+        return blend.clamp(0, 1).to(img.dtype)
+    return saturated(blend.clamp(min=0), img.dtype)
 
 
 @delegating

@@ -13,7 +13,7 @@ from faltung import _native, _ops
 from faltung._core.extras import require
 from faltung._core.precision import widened
 from faltung._core.tensor import Tensor
-from faltung._core.types import DTypeLike, as_dtype, float32, get_default_dtype, uint8
+from faltung._core.types import DTypeLike, as_dtype, bool_, float32, get_default_dtype, iinfo, uint8
 from faltung._ops.interop import exported
 
 if TYPE_CHECKING:
@@ -169,9 +169,16 @@ def normalize(
 
 def rounded_to(values: Tensor, dtype: _native.dtype) -> Tensor:
     """Takes the float result of filtering an image back to the image's dtype."""
-    if not dtype.is_floating_point:
-        values = values.round().clamp(0, 255) if dtype == uint8 else values.round()
-    return values.to(dtype)
+    return values.to(dtype) if dtype.is_floating_point else saturated(values.round(), dtype)
+
+
+def saturated(values: Tensor, dtype: _native.dtype) -> Tensor:
+    """Floats in an integer dtype, without wrapping around."""
+    if dtype is bool_:
+        return values.bool()
+    # float32 does not hold the greatest int32.
+    exact = values.double() if dtype.itemsize > 2 else values
+    return exact.clamp(iinfo(dtype).min, iinfo(dtype).max).to(dtype)
 
 
 def map_planes(op: str, img: Tensor, change: Callable[[Image, int], Image]) -> Tensor:
