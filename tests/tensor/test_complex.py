@@ -1,5 +1,7 @@
 """Each expression means the same for faltung's complex tensors as for NumPy's arrays."""
 
+import copy
+
 import numpy as np
 import pytest
 
@@ -90,8 +92,30 @@ def test_padding():
 
 
 @pytest.mark.parametrize(
-    "call", [ft.relu, ft.max, ft.var, lambda z: z.to(ft.float32), lambda z: z < 1]
+    "call",
+    [
+        *(ft.relu, ft.max, ft.var, lambda z: z.to(ft.float32), lambda z: z < 1),
+        *(lambda z: z.real.index_select(0, z), lambda z: z.sum(1j)),
+    ],
 )
 def test_what_has_no_complex_form_says_so(call):
     with pytest.raises(TypeError, match="omplex"):
         call(ft.tensor([1j, 2]))
+
+
+def test_it_equals_nothing_but_tensors_and_numbers():
+    z = ft.tensor([1j, 2])
+    assert z not in (None, "auto")
+    assert (z != "auto") is True
+
+
+def test_abs_takes_keywords():
+    z, out = ft.tensor([3 + 4j]), ft.zeros(1)
+    assert ft.abs(input=z).tolist() == ft.abs(z, out=out).tolist() == out.tolist() == [5]
+
+
+def test_a_copy_of_a_dtype_serves_too():
+    z = ft.ones(1).to(copy.deepcopy(ft.complex64))
+    z.requires_grad = True
+    z.imag.sum().backward()
+    assert z.grad.tolist() == [1j]

@@ -37,12 +37,15 @@ _SHARED = ("device", "dim", "is_cuda", "is_leaf", "ndim", "numel", "shape", "siz
 _NUMBERS = (int, float, builtins.complex, np.number)
 
 
+def _is_operand(value: object) -> bool:
+    return isinstance(value, (ComplexPair, _native.TensorBase, *_NUMBERS))
+
+
 def _arithmetic(function: Callable[[Any, Any], Any]) -> tuple[Any, Any, Any]:
     """The operator, its reflected form, and its form in place."""
 
     def forward(first: Any, second: Any) -> Any:
-        kinds = (ComplexPair, _native.TensorBase, *_NUMBERS)
-        is_known = isinstance(first, kinds) and isinstance(second, kinds)
+        is_known = _is_operand(first) and _is_operand(second)
         return function(first, second) if is_known else NotImplemented
 
     def in_place(pair: ComplexPair, other: Any) -> ComplexPair:
@@ -177,11 +180,13 @@ class ComplexPair:
         return ComplexPair(-self.real, -self.imag)
 
     def __eq__(self, other: Any) -> Any:
+        if not _is_operand(other):
+            return NotImplemented
         real, imag = parts(other)
         return (self.real == real) & (self.imag == imag)
 
     def __ne__(self, other: Any) -> Any:
-        return ~(self == other)
+        return ~(self == other) if _is_operand(other) else NotImplemented
 
     __hash__ = object.__hash__
 
@@ -287,8 +292,12 @@ class ComplexPair:
     def requires_grad(self) -> bool:
         return self.real.requires_grad or self.imag.requires_grad
 
-    def requires_grad_(self, requires_grad: bool = True) -> ComplexPair:
+    @requires_grad.setter
+    def requires_grad(self, requires_grad: bool) -> None:
         self.real.requires_grad = self.imag.requires_grad = requires_grad
+
+    def requires_grad_(self, requires_grad: bool = True) -> ComplexPair:
+        self.requires_grad = requires_grad
         return self
 
     @property
@@ -321,7 +330,8 @@ class ComplexPair:
             return _compare(name, as_pair(first), as_pair(rest[0]), *rest[1:], **kwargs)
         if isinstance(first, ComplexPair | _native.TensorBase):
             pair = as_pair(first)  # type: ignore[arg-type]
-            if name in PARTWISE or callable(getattr(ComplexPair, name, None)):
+            is_partwise = name in PARTWISE and not any(map(is_complex_value, rest))
+            if is_partwise or callable(getattr(ComplexPair, name, None)):
                 return getattr(pair, name)(*rest, **kwargs)
         raise TypeError(f"{name}: takes no complex tensor; give it .abs(), .real or .imag")
 

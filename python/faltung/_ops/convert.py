@@ -8,13 +8,12 @@ from faltung import _native
 from faltung._core.types import (
     CPU,
     MemoryFormat,
+    MissingDType,
     as_device,
     as_dtype,
     bfloat16,
     bool_,
     channels_last,
-    complex64,
-    complex128,
     contiguous_format,
     float16,
     float32,
@@ -81,7 +80,8 @@ def to(
 
 
 def _names_complex(argument: object) -> bool:
-    return isinstance(argument, ComplexPair) or argument is complex64 or argument is complex128
+    is_dtype = isinstance(argument, MissingDType) and argument.is_complex
+    return is_dtype or isinstance(argument, ComplexPair)
 
 
 def cast(input: Tensor, dtype: DTypeLike | None) -> Tensor:

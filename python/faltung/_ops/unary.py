@@ -10,6 +10,7 @@ from faltung._core.precision import rounded_once
 from faltung._core.types import bool_, finfo
 from faltung._native import Pointwise
 from faltung._ops.arguments import public_op, unary_in_place
+from faltung._ops.complex_pair import ComplexPair
 
 if TYPE_CHECKING:
     from faltung._core.tensor import Tensor
@@ -92,9 +93,9 @@ _isnan = Pointwise("isnan")
 
 
 @public_op
-def abs(input: Tensor) -> Tensor:
+def abs(input: Tensor | ComplexPair) -> Tensor:
     """The absolute value, or the magnitude of a complex tensor."""
-    return _abs(input)
+    return input.abs() if isinstance(input, ComplexPair) else _abs(input)
 
 
 @public_op
