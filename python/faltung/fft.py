@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, Unpack
 
 from faltung import _native, _ops
+from faltung._core.precision import widened
 from faltung._core.sizes import as_index, present
 from faltung._core.tensor import Tensor
 from faltung._core.types import Dims, float64, get_default_dtype
@@ -55,7 +56,7 @@ def _transform(op: str, kind: str, input: Any, n: int | None, dim: int, norm: st
     elif isinstance(input, ComplexPair):
         raise TypeError(f"{op}: takes a real tensor, but got {input.dtype}")
     else:
-        parts = [input if input.dtype.is_floating_point else input.to(get_default_dtype())]
+        parts = [widened(input) if input.dtype.is_floating_point else input.to(get_default_dtype())]
     dim = dim_index(op, dim, input.ndim)
     size = parts[0]._shape[dim]
     length = as_index(n) if n is not None else 2 * (size - 1) if kind == "to_real" else size
@@ -176,14 +177,21 @@ def ifftshift(input: _Signal, dim: Dims | None = None) -> Any:
     return _shifted("ifftshift", input, dim, -1)
 
 
+def _samples(op: str, n: int) -> int:
+    if present(as_index(n)) < 0:
+        raise ValueError(f"{op}: got {n} samples, but the number cannot be negative")
+    return as_index(n)
+
+
 @public_op
 def fftfreq(n: int, d: float = 1.0, **options: Unpack[Options]) -> Tensor:
     """The frequencies of `fft`, for `n` samples that are `d` apart."""
-    counts = _ops.arange(as_index(n), dtype=float64)
+    counts = _ops.arange(_samples("fftfreq", n), dtype=float64)
     return from_doubles(counts.where(2 * counts < n, counts - n) / (n * d), options)
 
 
 @public_op
 def rfftfreq(n: int, d: float = 1.0, **options: Unpack[Options]) -> Tensor:
     """The frequencies of `rfft`."""
-    return from_doubles(_ops.arange(as_index(n) // 2 + 1, dtype=float64) / (n * d), options)
+    counts = _ops.arange(_samples("rfftfreq", n) // 2 + 1, dtype=float64)
+    return from_doubles(counts / (n * d), options)

@@ -88,6 +88,9 @@ def test_integers_become_floats_and_an_empty_batch_stays_empty():
         (lambda x: ft.fft.fft(x.numpy()), "expected a tensor"),
         (lambda x: ft.fft.fftn(x, (2,), (0, 1)), "got the sizes"),
         (lambda x: ft.fft.fft2(x, dim=(1, -1)), "twice"),
+        (lambda x: ft.fft.rfftfreq(-1), "cannot be negative"),
+        (lambda x: ft.istft(x.T * 1j, 6, length=-1), "cannot be negative"),
+        (lambda x: ft.istft(x.T * 1j, 6, win_length=0), "from 1 to win_length"),
     ],
 )
 def test_bad_arguments(call, message):
@@ -102,3 +105,7 @@ def test_a_frozen_transform_takes_any_length(tmp_path):
     ft.save(ft.freeze(smooth, ft.ones(2, 10)), tmp_path / "model")
     x = ft.randn(3, 25)
     assert_close(ft.load(tmp_path / "model")(x), smooth(x))
+
+
+def test_the_spectrum_of_float16_is_complex64():
+    assert ft.fft.rfft(ft.full((4,), 60_000, dtype=ft.float16)).tolist() == [240_000, 0, 0]

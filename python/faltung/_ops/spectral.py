@@ -171,7 +171,10 @@ def istft(
     """
     if not isinstance(input, ComplexPair):
         raise TypeError(f"istft: takes a complex tensor, but got {type(input).__name__}")
-    hop, span = (n_fft // 4 if hop_length is None else hop_length), win_length or n_fft
+    if length is not None and present(length) < 0:
+        raise ValueError(f"istft: got the length {length}, but it cannot be negative")
+    hop = n_fft // 4 if hop_length is None else hop_length
+    span = n_fft if win_length is None else win_length
     if input.ndim not in (2, 3) or not 0 < hop <= span:
         raise ValueError(
             "istft: takes 2-D or 3-D input, and a hop_length from 1 to win_length, "
