@@ -61,3 +61,11 @@ def test_a_graph_replays_them():
     for _ in range(5):
         assert_equal(step(x.normal_(), x, x), gate(x, x, x))
     assert step.replays == 2
+
+
+def test_the_gradient_of_a_leaf_keeps_none_of_its_terms():
+    x = ft.ones(1024, device="cuda", requires_grad=True)
+    before = ft.cuda.memory_allocated()
+    (x * 2 + x * 3).sum().backward()
+    assert ft.cuda.memory_allocated() - before == x.nbytes
+    assert x.grad.tolist() == [5] * 1024

@@ -65,6 +65,10 @@ pub fn collect(tensor: &Tensor, gradient: Tensor) -> Result<()> {
             let own = gradient
                 .into_unique()
                 .map_or_else(|shared| shared.copied(&order), |own| own.arranged(&order))?;
+            if value.device != Device::Cpu {
+                // A sum that still waited would hold on to its terms for as long as `grad` lives.
+                own.array().materialize()?;
+            }
             tensor.offer_grad(own.with_nominal_order(&tensor.nominal_order()))
         }
     };
