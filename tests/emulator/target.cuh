@@ -97,7 +97,12 @@ DEV unsigned round_to_bf16(float low, float high) {
 }
 
 DEV unsigned short round_to_f16(float value) { return __builtin_bit_cast(unsigned short, _Float16(value)); }
-DEV float widen_f16(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }
+
+DEV float widen_f16(unsigned short bits) {
+  // Or g++ would compare the halves themselves, by a function of libgcc, which is not linked.
+  const volatile float value = __builtin_bit_cast(_Float16, bits);
+  return value;
+}
 
 #if __CUDA_ARCH__ >= 800
 

@@ -144,3 +144,13 @@ def test_images_of_narrow_integers_saturate():
     assert_equal(transforms.resize(edge, [1, 9], "bicubic").float(), expected)
     levels = narrow(np.int16([[[100, 30_000]]]))
     check(transforms.adjust_brightness(levels, 2), np.int16([[[200, 32_767]]]))
+
+
+def test_float16_is_ordered_and_summed(device):
+    array = np.float16([[0.5, -3, 2], [np.inf, 0.25, -1]])
+    x = narrow(array, device)
+    check(x.sort(1).values, np.sort(array, 1))
+    check(x.argmax(1), array.argmax(1))
+    check(x.amin(0), array.min(0))
+    check(x.sum(0), array.sum(0))
+    check(x.cumsum(1), array.cumsum(1))
