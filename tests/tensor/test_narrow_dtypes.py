@@ -89,25 +89,68 @@ def test_numbers_must_fit():
         lambda: ft.tensor([128], dtype=ft.int8),
         lambda: ft.full((1,), 2**15, dtype=ft.int16),
         lambda: ft.randint(2**31 + 1, (1,), dtype=ft.int32),
+        lambda: ft.randperm(129, dtype=ft.int8),
+        lambda: ft.randperm(2050, dtype=ft.float16),
     ):
         with pytest.raises(ValueError, match="does not fit"):
             make()
     assert ft.randint(-128, 128, (2000,), dtype=ft.int8).unique().numel() == 256
+    assert ft.randperm(2049, dtype=ft.float16).sort().values.tolist() == [*range(2049)]
     assert ft.rand(50_000, dtype=ft.float16).max() < 1
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_files_pickles_and_dlpack_keep_them(name):
+def test_files_pickles_and_dlpack_keep_them(name, device):
     array = np.arange(-3, 3).astype(name)
-    x, files = narrow(array), [io.BytesIO(), io.BytesIO()]
+    x, files = narrow(array, device), [io.BytesIO(), io.BytesIO()]
     ft.save({"x": x, "dtype": x.dtype}, files[0])
-    ft.save(ft.freeze(lambda y: y.to(x.dtype) + x, ft.ones(6)), files[1])
+    ft.save(ft.freeze(lambda y: y.to(x.dtype) + x, ft.ones(6, device=device)), files[1])
     loaded, frozen = (ft.load(io.BytesIO(file.getvalue())) for file in files)
     for copy in (
         loaded["x"],
-        frozen(ft.zeros(6)),
+        frozen.to(device)(ft.zeros(6, device=device)),
         pickle.loads(pickle.dumps(x)),
         ft.from_dlpack(x),
     ):
         check(copy, array)
     assert loaded["dtype"] is x.dtype
+    assert x.numpy(force=True).dtype == name
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_frozen_model_takes_them_as_tensors_and_as_arrays(name):
+    array = np.arange(-3, 3).astype(name)
+    frozen = ft.freeze(lambda x: x * 2, narrow(array))
+    check(frozen(narrow(array)), array * 2)
+    np.testing.assert_array_equal(frozen(array), array * 2, strict=True)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_list_of_such_tensors_keeps_their_dtype(name):
+    array = np.array([3, -4], name)
+    check(ft.tensor(list(narrow(array))), array)
+
+
+def test_autocast_widens_float16_that_meets_float32():
+    with ft.autocast("cpu"):
+        sums = ft.ones(2).scatter_add(0, ft.tensor([1]), ft.ones(1).half())
+    check(sums, np.float32([1, 2]))
+
+
+def test_images_of_narrow_integers_saturate():
+    transforms = ft.data.transforms.functional
+    edge = narrow(np.int8([[[-128, -128, 127, 127]]]))
+    expected = transforms.resize(edge.float(), [1, 9], "bicubic").round().clamp(-128, 127)
+    assert_equal(transforms.resize(edge, [1, 9], "bicubic").float(), expected)
+    levels = narrow(np.int16([[[100, 30_000]]]))
+    check(transforms.adjust_brightness(levels, 2), np.int16([[[200, 32_767]]]))
+
+
+def test_float16_is_ordered_and_summed(device):
+    array = np.float16([[0.5, -3, 2], [np.inf, 0.25, -1]])
+    x = narrow(array, device)
+    check(x.sort(1).values, np.sort(array, 1))
+    check(x.argmax(1), array.argmax(1))
+    check(x.amin(0), array.min(0))
+    check(x.sum(0), array.sum(0))
+    check(x.cumsum(1), array.cumsum(1))

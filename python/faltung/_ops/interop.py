@@ -155,6 +155,8 @@ def as_tensor(
         natural = get_default_dtype()
     if "bfloat16" in array_dtypes and array_dtypes.isdisjoint(_WIDER_FLOATS):
         natural = bfloat16
+    elif f"faltung.{array.dtype}" in array_dtypes and array.dtype in _WIDENED:
+        natural = getattr(_native, array.dtype.name)  # Only arrays are widened, not tensors.
     target = as_dtype(dtype, natural)
     if target != natural and "int" in target.name and not array_dtypes:
         low, high = float(iinfo(target).min), iinfo(target).max + 1.0
@@ -176,7 +178,7 @@ def _without_tensors(data: Any, array_dtypes: set[str]) -> Any:
         return [_without_tensors(item, array_dtypes) for item in data]
     if isinstance(data, _native.TensorBase):
         # PyTorch reads a tensor of one element as a number, whatever its shape.
-        array_dtypes.add(data.dtype.name)
+        array_dtypes.update((data.dtype.name, str(data.dtype)))
         return exported(data).reshape(() if data.numel() == 1 else data._shape)
     data = pin(data, "makes a size a constant")
     if type(data) not in _PYTHON_NUMBERS | {complex}:
@@ -198,7 +200,8 @@ class _Offer:
 def exported(input: _native.TensorBase) -> NDArray[Any]:
     """The values of any tensor. Those of bfloat16 come as float32, in a copy."""
     if input.device != CPU or input.dtype is bfloat16:
-        input = widened(_native.to(_native.detach(input), input.dtype, CPU))
+        input = _native.to(_native.detach(input), input.dtype, CPU)
+        input = widened(input) if input.dtype is bfloat16 else input
     return np.from_dlpack(_Offer(_native.to_dlpack(input, True)))
 
 
