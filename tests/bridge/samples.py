@@ -14,7 +14,8 @@ DTYPES = [
     *(torch.float64, torch.float32, torch.bfloat16, torch.float16, torch.complex128),
     *(torch.int64, torch.int32, torch.int8, torch.uint8, torch.bool),
 ]
-TOLERANCES = {"float64": 1e-9, "complex128": 1e-9, "float32": 1e-5, "bfloat16": 2**-6, "float16": 2**-8}
+TOLERANCES = {"float64": 1e-9, "float32": 1e-5, "bfloat16": 2**-6, "float16": 2**-8}
+TOLERANCES |= {"complex128": TOLERANCES["float64"], "complex64": TOLERANCES["float32"]}
 
 
 class NotOfferedError(Exception):
@@ -56,7 +57,7 @@ def is_tensor(value):
 
 
 def array(tensor):
-    tensor = tensor.detach()
+    tensor = tensor.detach().clone()  # which carries out a conjugation that PyTorch has put off
     return (tensor.float() if name_of(tensor.dtype) == "bfloat16" else tensor).numpy()
 
 

@@ -30,11 +30,8 @@ REORDERED = {
     "normal.number_mean": lambda std, mean: (mean, std),
     "where": lambda input, condition, other: (condition, input, other),
 }
-# Every sample needs what faltung lacks: complex tensors, float16, int16, 3-D or singular values.
-ALL_REFUSED = """
-    angle half imag nn.functional.interpolate.trilinear nn.functional.silu.complex norm.nuc short
-    view_as_real
-"""
+# Every sample needs what faltung lacks: a complex activation, or singular values.
+ALL_REFUSED = "nn.functional.interpolate.trilinear nn.functional.silu.complex norm.nuc"
 UNSET = "empty empty_like new_empty"
 # A seed gives other numbers than in PyTorch.
 RANDOM = """
@@ -45,15 +42,26 @@ SINGLE_SLOPES = "nn.functional.celu", "nn.functional.hardsigmoid"
 EVERYTHING = "result", "input", "gradient"
 
 
+def has_singular_complex_values(arguments):
+    """Whether complex arithmetic meets a value that is not finite. docs/from-pytorch.md has it."""
+    kinds = torch.Tensor | complex | float
+    values = [torch.as_tensor(x) for x in leaves(arguments) if isinstance(x, kinds)]
+    return any(x.is_complex() for x in values) and not all(x.isfinite().all() for x in values)
+
+
 def undefined_parts(op, sample):
     """The parts of the outcome whose values PyTorch leaves open for this sample."""
     x, options = sample.input, sample.kwargs
     drops = "dropout" in op.name and options.get("training", True) and options.get("p") != 0
     if op.name in f"{UNSET} {RANDOM}".split() or drops or options.get("dropout_p"):
         return EVERYTHING
-    if op.name in ("byte", "int", "long") and x.is_floating_point():
+    if op.name in ("byte", "char", "short", "int", "long") and x.is_floating_point():
         limits = torch.iinfo(getattr(x, op.name)().dtype)
         return () if ((x > limits.min - 1.0) & (x < limits.max + 1.0)).all() else EVERYTHING
+    if has_singular_complex_values([x, sample.args]):
+        return EVERYTHING
+    if op.name == "polar" and (x <= 0).any():
+        return ("gradient",)  # PyTorch's takes the magnitude to be that of the result.
     if op.name == "index_copy" and sample.args[1].unique().numel() < sample.args[1].numel():
         return EVERYTHING  # Any of the sources may be the last to write.
     if op.name in ("kthvalue", "sort", "topk") and x.unique().numel() < x.numel():
@@ -65,6 +73,8 @@ def comparable(op, args, kwargs, result):
     """The result, but for the differences that docs/from-pytorch.md records."""
     if op.name in ("all", "any"):
         return result.bool() if isinstance(result, torch.Tensor) else result
+    if isinstance(result, torch.Tensor) and result.dtype is torch.complex32:
+        return result.to(torch.complex64)
     if op.name == "int":
         return result.long() if isinstance(result, torch.Tensor) else result
     if op.name in ("argsort", "kthvalue", "sort", "topk") and not kwargs.get("stable"):
@@ -120,12 +130,10 @@ def call(op, path, sample, side):
     if path.endswith("_") and not path.endswith("__") and args[0].requires_grad:
         args = (args[0].clone(), *args[1:])
     function = find(side.library, path)
-    result = side.real(
-        (function if callable(function) else operator.attrgetter(op.name))(*args, **kwargs)
-    )
+    result = (function if callable(function) else operator.attrgetter(op.name))(*args, **kwargs)
     yield "result", comparable(op, args, kwargs, result)
     yield "input", inputs
-    grads = side.gradients(result, inputs)
+    grads = side.gradients(side.real(result), inputs)
     yield "gradient", [grad.float() for grad in grads] if op.name in SINGLE_SLOPES else grads
 
 

@@ -334,5 +334,4 @@ def test_searchsorted_with_a_sorter():
     assert_equal(found, np.searchsorted(edges, values, sorter=edges.argsort()))
     with pytest.raises(ValueError, match="sorter"):
         ft.searchsorted(ft.tensor(edges), 0.0, sorter=ft.arange(3))
-    with pytest.raises(NotImplementedError, match="int32"):
-        ft.bucketize(0.0, ft.arange(3), out_int32=True)
+    assert ft.bucketize(0.0, ft.arange(3), out_int32=True).dtype is ft.int32

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from faltung import _native
+from faltung._core.precision import widened
 from faltung._core.types import (
     COMPLEX_PARTS,
     MissingDType,
@@ -132,8 +133,8 @@ class ComplexPair:
     __array_ufunc__ = None
 
     def __init__(self, real: Tensor, imag: Tensor) -> None:
-        self.real = real
-        self.imag = imag
+        self.real = widened(real)
+        self.imag = widened(imag)
 
     @property
     def dtype(self) -> MissingDType:

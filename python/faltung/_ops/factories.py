@@ -272,6 +272,6 @@ def logspace(
 def eye(n: int, m: int | None = None, **options: Unpack[Options]) -> Tensor:
     """An `n` by `m` matrix with ones on the diagonal. It is square by default."""
     result = zeros(n, n if m is None else m, **options)
-    rows, columns = (arange(size, device=result.device) for size in result._shape)
-    _native.copy_(result.detach(), rows.unsqueeze(1) == columns)
+    rows, columns = (arange(size, device=result.device) for size in result.shape)
+    result.detach().copy_(rows.unsqueeze(1) == columns)
     return result

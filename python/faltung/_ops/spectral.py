@@ -142,6 +142,8 @@ def _centred_window(
         raise ValueError(f"{op}: win_length is {length}, but must be from 1 to n_fft, {n_fft}")
     if window is None:
         window = input.new_ones(length)
+    if isinstance(window, ComplexPair):
+        raise TypeError(f"{op}: the window must be real")
     if window._shape != (length,):
         raise ValueError(f"{op}: the window has shape {window._shape}, but win_length is {length}")
     before = (n_fft - length) // 2
