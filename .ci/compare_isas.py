@@ -130,6 +130,17 @@ def products() -> Results:
         )
 
 
+def recurrences() -> Results:
+    layers = [nn.LSTM(5, 19), nn.LSTM(5, 70, proj_size=21), nn.GRU(5, 19)]
+    layers += [nn.RNN(5, 19), nn.RNN(5, 37, nonlinearity="relu")]
+    for layer, batch in itertools.product(layers, [1, 7]):
+        x = noise(4, batch, 5).requires_grad_()
+        output = layer(x)[0]
+        gradients = ft.autograd.grad(output, [x, *layer.parameters()], noise(*output.shape))
+        for index, result in enumerate([output, *gradients]):
+            yield f"{layer} on {batch}, result {index}", result
+
+
 def convolutions() -> Results:
     layers = [
         ("gemm", nn.Conv2d(19, 70, 1)),
@@ -194,5 +205,5 @@ if __name__ == "__main__":
         compare(family, EXACT)
     for family in [reductions, softmaxes, pools, resampling, norms, optimizers]:
         compare(family, ROUNDING)
-    for family in [products, convolutions, plans]:
+    for family in [products, recurrences, convolutions, plans]:
         compare(family, ROUNDING)

@@ -398,6 +398,21 @@ def softmax(input: TensorBase, dim: int, /) -> Tensor: ...
 def log_softmax(input: TensorBase, dim: int, /) -> Tensor: ...
 def dropout(input: TensorBase, p: float, /) -> Tensor: ...
 
+# One direction of a recurrent layer: the output, and the last states. `given` is the input's share
+# of the gates, `(L, N, C)` or with `counts` the rows of one step after the other.
+def sweep(
+    mode: str,
+    reverse: bool,
+    counts: Sequence[int] | None,
+    given: TensorBase,
+    hidden: TensorBase,
+    cell: TensorBase | None,
+    weight: TensorBase,
+    bias: TensorBase | None,
+    projection: TensorBase | None,
+    /,
+) -> list[Tensor]: ...
+
 # Class indices against `(C)` or `(N, C, ...)`: scores if `logits`, else log-probabilities.
 def class_loss(
     logits: bool,

@@ -55,13 +55,13 @@ pub use tensor::{HookHandle, Tensor, is_grad_enabled, no_grad, set_grad_enabled}
 #[doc(hidden)]
 #[allow(missing_docs)]
 pub mod internal {
-    pub use crate::backend::{Memory, Pointwise};
+    pub use crate::backend::{Cell, Memory, Pointwise};
     pub use crate::base::{CollectFew, Layout, Spec, profile};
     pub use crate::cpu::{Isa, Parallel, Team, release_spare_memory};
     pub use crate::graph::{Recorded, Recorder, RecorderOptions};
     pub use crate::ops::{
-        AvgPool, ForeignMemory, MaxPool, Pad, Resize, Select, Slice, Sliding, Split, Windows,
-        elementwise, pointwise, promoted,
+        AvgPool, ForeignMemory, MaxPool, Pad, Resize, Select, Slice, Sliding, Split, Sweep,
+        Windows, elementwise, pointwise, promoted,
     };
     pub use crate::replay::{Recording, situation};
     pub use crate::storage::Loan;

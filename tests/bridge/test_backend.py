@@ -70,6 +70,19 @@ def test_results_gradients_buffers_and_strides_are_pytorchs(forward):
     check_compiled(Net(forward, block=block(), level=torch.zeros(8)), pictures())
 
 
+@pytest.mark.parametrize("settings", [{}, {"batch_first": True, "bidirectional": True}])
+@pytest.mark.parametrize("kind", [nn.RNN, nn.GRU, nn.LSTM])
+def test_recurrent_layers_run_in_faltung_once_pytorch_traces_them(kind, settings):
+    model, x = Net(lambda net, x: net.rnn(x), rnn=kind(2, 5, 2, **settings)), torch.randn(4, 3, 2)
+    with torch._dynamo.config.patch(allow_rnn=True):
+        check_compiled(model, x)
+        with torch.profiler.profile(acc_events=True) as profile:
+            step(compiled(model), model, x)
+    names = " ".join(event.name for event in profile.events())
+    assert "Crossing" in names
+    assert not [op for op in ("lstm", "gru", "rnn") if f"aten::{op}" in names]
+
+
 def test_channels_last_stays_channels_last():
     last = {"memory_format": torch.channels_last}
     check_compiled(block().to(**last), pictures().contiguous(**last))

@@ -31,10 +31,7 @@ SHAPES = [EXAMPLE, (2, 4, 3, 8), (2, 4, 4, 2), (5, 4, 9, 13), (2, 2, 3, 5), (4, 
 # The axes on which an op may refuse any size but the example's.
 MAY_REFUSE = {
     "C": ["F.response_norm(x, 3, cross_map=True, blocked=True)"],
-    "H": ["x.cumprod(2)", 'nn.RNNBase("GRU", 8, 2)(m)'],
-    "N": lines(
-        "nn.RNN(8, 2)(s); nn.GRU(8, 2, 2, bidirectional=True)(s); nn.LSTM(8, 3, proj_size=2)(s)"
-    ),
+    "H": ["x.cumprod(2)"],
     "W": [
         *each("v * ft.@@_window(v.shape[0])", "bartlett blackman hamming hann kaiser"),
         "ft.searchsorted(v.sort()[0], y)",

@@ -1,6 +1,7 @@
 """`stream`, and the object that it makes."""
 
 import json
+import sys
 from typing import Any
 
 from faltung import _native
@@ -43,7 +44,10 @@ class Stream:
 
     @property
     def receptive_field(self) -> int:
-        """The most input samples that one output frame depends on, from its first to its last."""
+        """The most input samples that one output frame depends on, from its first to its last.
+
+        After a recurrent layer there is no limit, and it is `sys.maxsize`.
+        """
         return self._native.receptive_field
 
     @property
@@ -72,4 +76,5 @@ class Stream:
         return nest(self._nesting, outputs)
 
     def __repr__(self) -> str:
-        return f"<stream with receptive field {self.receptive_field} and delay {self.delay}>"
+        reach = "unlimited" if self.receptive_field == sys.maxsize else self.receptive_field
+        return f"<stream with receptive field {reach} and delay {self.delay}>"

@@ -28,7 +28,7 @@ _PLAIN = (
     "torch._C._log_api_usage_once",
 )
 # In the names of the ops that faltung is worth calling for.
-_HEAVY = "attention conv einsum interpolate linear matmul mm _norm pool"
+_HEAVY = "attention conv einsum gru interpolate linear lstm matmul mm _norm pool rnn"
 # These change a tensor's shape or its part in autograd, or how all ops are differentiated.
 _UPSETTING_METHODS = (
     "as_strided_ backward detach_ requires_grad_ resize_ resize_as_ retain_grad set_ squeeze_ "

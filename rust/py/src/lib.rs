@@ -15,6 +15,7 @@ mod graph;
 mod layers;
 mod maths;
 mod optim;
+mod recurrent;
 mod reserve;
 mod runtime;
 mod size;
@@ -40,6 +41,7 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     views::register(module)?;
     maths::register(module)?;
     layers::register(module)?;
+    recurrent::register(module)?;
     autograd::register(module)?;
     graph::register(module)?;
     optim::register(module)

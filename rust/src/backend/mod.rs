@@ -19,6 +19,7 @@ mod axes;
 mod chain;
 mod fused;
 mod pointwise;
+mod recurrence;
 mod view;
 
 pub use args::*;
@@ -27,6 +28,7 @@ pub use chain::{Chain, Constant, Link, Term};
 pub use fused::{ConvFusion, PackedWeights};
 pub(crate) use pointwise::pointwise_table;
 pub use pointwise::{Domain, Pointwise};
+pub use recurrence::{Cell, Recurrence, RecurrentSizes};
 pub use view::{Source, View, ViewMut};
 
 /// Memory on some device, given back when this is dropped.

@@ -22,6 +22,7 @@ mod optim;
 mod order;
 mod pool;
 mod random;
+mod recurrent;
 mod reduce;
 mod response_norm;
 mod scratch;
@@ -36,6 +37,7 @@ mod tiling;
 
 pub use isa::Isa;
 pub use memory::{Block, release_spare_memory};
+pub use recurrent::{SweepGradViews, SweepViews};
 pub use scratch::Scratch;
 #[cfg(test)]
 pub use simd::testing;

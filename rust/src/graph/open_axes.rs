@@ -57,6 +57,9 @@ fn is_fixed(op: &Op, is_plain: bool, inputs: &[&FixedSizes], axis: usize, rank: 
                 first(axis)
             }
         }
+        // The weights decide the features, which come last.
+        Op::Sweep(_) if axis + 1 == rank => inputs[2..].iter().all(|x| x.last() != Some(&None)),
+        Op::Sweep(_) => first(axis + 3 - rank),
         Op::Reduce(reduce) if reduce.keep => reduce.axes.contains(&(axis as isize)) || first(axis),
         Op::Permute(permute) => first(permute.axes[axis] as usize),
         Op::Reshape(reshape) => given(&reshape.sizes),

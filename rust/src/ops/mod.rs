@@ -25,6 +25,7 @@ mod prob_pool;
 mod queued;
 mod queued_norm;
 mod random;
+mod recurrent;
 mod reduce;
 mod resample;
 mod reshape;
@@ -53,6 +54,7 @@ pub use self::matmul::Linear;
 pub use self::operand::{Operand, promoted, result_type};
 pub use self::pool::{AvgPool, MaxPool, Sliding, Windows};
 pub use self::prob_pool::PoolNoise;
+pub use self::recurrent::Sweep;
 pub use self::reduce::Summary;
 pub use self::resample::{Pad, Resize};
 pub use self::reshape::{Expand, Permute, Reshape};
@@ -133,4 +135,5 @@ recordable! {
     BatchNorm(BatchNorm),
     GroupNorm(SampleNorm) if |norm| norm.axes.is_none(),
     LayerNorm(SampleNorm),
+    Sweep(Sweep) if |sweep| !sweep.is_packed(),
 }

@@ -14,7 +14,7 @@ pub use stream::Stream;
 use self::conv::Convolution;
 use crate::base::{DType, Device, Dims, Result, error};
 use crate::graph::{Constants, Graph, Source, bind, bound};
-use crate::ops::Op;
+use crate::ops::{Op, Sweep};
 use crate::storage::{Array, queue};
 use crate::tensor::{Arg, Arrays, Inputs, Operator, Size, execute, execute_into};
 
@@ -105,7 +105,13 @@ impl Program {
                 }
                 (Source::Op(op), None) => {
                     step.inputs.clone_from(&node.inputs);
-                    Kernel::Plain(op.clone())
+                    let mut op = op.clone();
+                    if let Op::Sweep(sweep) = &mut op
+                        && node.inputs.iter().skip(Sweep::FIRST_WEIGHT).all(|x| known(x).is_some())
+                    {
+                        sweep.keep_weights();
+                    }
+                    Kernel::Plain(op)
                 }
             };
             steps.push(step);

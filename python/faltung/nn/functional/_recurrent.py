@@ -1,9 +1,9 @@
-"""Recurrent networks, as one step after the other."""
+"""Recurrent networks: single steps for cells, and whole sequences for layers."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from faltung import _ops
+from faltung import _native, _ops
 from faltung._core.tensor import Tensor
 from faltung.nn.functional._dropout import dropout
 from faltung.nn.functional._linear import linear
@@ -46,15 +46,11 @@ def _sweep(
     order: int,
 ) -> tuple[Tensor, list[Tensor]]:
     """One direction of one layer: its outputs, and its last states."""
-    gates, outputs = linear(sequence, weights.weight_ih, weights.bias_ih), []
-    for given in (gates.unbind() if counts is None else gates.split(counts))[::order]:
-        if (count := given._shape[0]) == states[0]._shape[0]:
-            states = active = step(mode, given, states, weights)
-        else:
-            active = step(mode, given, [state[:count] for state in states], weights)
-            states = [_ops.cat([new, old[count:]]) for new, old in zip(active, states, strict=True)]
-        outputs.append(active[0])
-    return (_ops.stack if counts is None else _ops.cat)(outputs[::order]), states
+    given = linear(sequence, weights.weight_ih, weights.bias_ih)
+    hidden, cell = states if mode == "LSTM" else (states[0], None)
+    recurrent = weights.weight_hh, weights.bias_hh, weights.weight_hr
+    output, *last = _native.sweep(mode, order < 0, counts, given, hidden, cell, *recurrent)
+    return output, last
 
 
 def recur(

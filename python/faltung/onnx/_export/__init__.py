@@ -11,7 +11,7 @@ from faltung import _native
 from faltung._capture.graph import Axis, Graph
 from faltung._capture.record import Model, all_axes, example_inputs, record
 from faltung._core.tensor import Tensor
-from faltung.onnx._export import arithmetic, movement, windows  # noqa: F401 (they fill RULES)
+from faltung.onnx._export import arithmetic, movement, recurrent, windows  # noqa: F401 (RULES)
 from faltung.onnx._export.builder import OPSET, Builder, Dim, Value
 from faltung.onnx._export.call import RULES, Call, Node, Translation
 

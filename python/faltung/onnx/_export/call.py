@@ -34,6 +34,8 @@ class Translation:
     only_batch_varies: bool
     # For each node so far, its value. A Python number stays one until its dtype is known.
     values: list[Any] = field(default_factory=list)
+    # All results of the ops that have several, by settings and inputs.
+    shared: dict[tuple[Any, ...], list[Value]] = field(default_factory=dict)
     # Sizes that must be 1 when the graph runs, each with the reason.
     checks: list[tuple[Value, str]] = field(default_factory=list)
 

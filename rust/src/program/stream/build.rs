@@ -68,6 +68,9 @@ impl Plan {
         spans[output.signal] = [frame; 2];
         for (index, signal) in self.signals.iter().enumerate().rev() {
             let [first, last] = spans[index];
+            if first <= last && matches!(signal.work, Work::Recur(_)) {
+                return isize::MAX as i64;
+            }
             for port in signal.sources.iter().filter(|_| first <= last) {
                 let span = &mut spans[port.signal];
                 span[0] = span[0].min(signal.timing.sources(first)[0]);

@@ -6,6 +6,7 @@
 mod build;
 mod frames;
 mod framewise;
+mod recurrent;
 mod stage;
 mod temporal;
 mod timing;
@@ -116,6 +117,7 @@ impl Stream {
     }
 
     /// The most input samples that one output frame can depend on, from its first to its last.
+    /// After a recurrent layer, which forgets nothing, it is `isize::MAX`.
     pub fn receptive_field(&self) -> usize {
         self.plan.receptive_field
     }

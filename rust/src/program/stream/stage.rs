@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use super::frames::{Frames, Port};
+use super::recurrent::Recurrent;
 use super::timing::{Timing, div_ceil};
 use crate::backend::Divisor;
 use crate::base::{PadMode, PoolOptions, Result};
@@ -49,6 +50,7 @@ pub enum Work {
         dilation: i64,
         divisor: Option<Divisor>,
     },
+    Recur(Box<Recurrent>),
     /// One result of an op that keeps to its own frame. It allocates unless it writes anywhere.
     Apply(Op, usize, Vec<Operand>),
 }
@@ -104,6 +106,7 @@ impl Signal {
             Work::Unpack(step) => self.unpack(from(), new, *step)?,
             Work::Edges(_) | Work::Extend(_) => self.pad(from(), new)?,
             Work::Conv(_) => self.convolve(earlier, new)?,
+            Work::Recur(_) => self.recur(source(0, new.clone()), new)?,
             Work::Pool { dilation, divisor } => self.pool(from(), new, *dilation, *divisor)?,
             Work::Apply(op, _, inputs) if op.writes_anywhere() => {
                 execute_into(&mut *op.clone(), &mut operands(inputs), &output())?
@@ -188,6 +191,12 @@ impl Signal {
         let mut inputs =
             [input].into_iter().chain(self.sources.get(1).map(image)).map(Arg::Tensor).collect();
         execute_into(&mut **conv, &mut inputs, &self.frames.image(new, channels[1]))
+    }
+
+    fn recur(&mut self, source: Array, new: Range<i64>) -> Result<()> {
+        let Work::Recur(layer) = &mut self.work else { unreachable!("the caller has matched it") };
+        let results = layer.advance(source, new.start == 0)?;
+        Out(&self.frames.view(&self.port, new)).copy_from(&results)
     }
 
     fn pool(

@@ -94,6 +94,7 @@ impl Builder<'_> {
                 let conv = Convolution::new(conv.clone(), &weight, fixed(2).tensor())?;
                 self.convolve(&port, conv, &self.shape(index))?
             }
+            Op::Sweep(sweep) => self.recur(index, sweep)?,
             Op::Cumsum(cumsum) if is_time(cumsum.axis) => {
                 return Err(needs_all("cumsum, or the arange or flip that is made of it,"));
             }

@@ -1,0 +1,12 @@
+//! Recurrent layers. Each step is a product with weights that were packed once, and a cell.
+#![allow(unsafe_code)]
+
+mod backward;
+mod cells;
+mod forward;
+mod matrix;
+mod panels;
+mod sharing;
+
+pub use backward::SweepGradViews;
+pub use forward::SweepViews;
