@@ -190,6 +190,13 @@ def test_layers(make):
     check_converted(make(), signals(), signals(3, 20))
 
 
+@pytest.mark.parametrize("kind", ["LSTM", "GRU"])
+def test_a_frozen_recurrent_layer_takes_other_lengths(kind, tmp_path):
+    model, x = LAYERS[kind](), signals(3, 20)
+    ft.save(ft.freeze(ft.from_torch(model, signals()), ours(signals())), tmp_path / "model")
+    assert_close(ft.load(tmp_path / "model")(ours(x)), model(x))
+
+
 def test_a_cell_keeps_its_settings():
     model = Net(lambda net, x: net.cell(x.mean(2)), cell=nn.GRUCell(2, 3, bias=False))
     assert repr(ft.from_torch(model, signals()).cell) == "GRUCell(2, 3, bias=False)"

@@ -157,6 +157,11 @@ def test_a_nan_stays_in_its_sequence_and_an_empty_batch_has_zero_gradients():
     assert not any(gradient.any() for gradient in gradients)
 
 
+def test_a_sequence_without_steps_is_refused():
+    with pytest.raises(ValueError, match="gru: a sequence needs at least one step"):
+        nn.GRU(2, 4)(ft.ones(0, 3, 2))
+
+
 def test_a_compiled_layer_gives_the_same():
     layer, x = nn.LSTM(16, 40, 2, batch_first=True), ft.randn(8, 30, 16)
     for got, expected in zip(both_passes(ft.compile(layer), x), both_passes(layer, x), strict=True):

@@ -157,8 +157,6 @@ class RNNBase(_Recurrent):
     def _recur(
         self, sequence: Tensor, counts: list[int] | None, states: list[Tensor]
     ) -> tuple[Tensor, ...]:
-        if not sequence._shape[0]:
-            raise ValueError(f"{type(self).__name__}: a sequence needs at least one step")
         layers = [[self._weights(suffix) for suffix in layer] for layer in self._suffixes()]
         return recur(self.mode, sequence, counts, states, layers, self.dropout * self.training)
 

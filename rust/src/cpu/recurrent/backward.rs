@@ -84,7 +84,12 @@ impl<T: Gating> Pass<'_, T> {
             if let Some(last) = &views.last_memory {
                 (cells.copy)([count, units], own(last), memory);
             }
-            for rows in recurrence.rows(sequences.clone()).rev() {
+            let mut steps = recurrence.rows(sequences.clone()).rev().peekable();
+            while let Some(rows) = steps.next() {
+                if let Some(next) = steps.peek() {
+                    tape.prefetch(next);
+                    output.inspect(|output| output.prefetch(next));
+                }
                 let [tape, given, fed_back] = [tape, given, fed_back].map(|x| x.at(rows.start, 0));
                 let active = rows.len();
                 if let Some(output) = output {

@@ -116,31 +116,36 @@ unsafe fn map_vectors<V: Vector, const FROM: usize, const TO: usize>(
 ) {
     let mut inputs = [[V::Elem::ZERO; MAX_LANES]; FROM];
     let mut outputs = [[V::Elem::ZERO; MAX_LANES]; TO];
-    for row in 0..rows {
-        let mut column = 0;
-        while column < columns {
-            let count = columns - column;
-            // SAFETY: loads and stores end with the caller's row, and the arrays hold any vector.
-            unsafe {
-                unroll!(i < FROM, {
-                    V::load_up_to(from[i].at(row, column).first, count)
-                        .store(Ptr::to_mut(&mut inputs[i]));
-                });
-                for lane in 0..V::LANES {
-                    let mut operands = [V::Elem::ZERO; FROM];
+    // The ends come last. Their vectors reach into the next gate, and would wait for its stores.
+    let whole = columns - columns % V::LANES;
+    for (start, end) in [(0, whole), (whole, columns)] {
+        for row in 0..rows {
+            let mut column = start;
+            while column < end {
+                let count = columns - column;
+                // SAFETY: loads and stores end with the caller's row, and the arrays hold any vector.
+                unsafe {
                     unroll!(i < FROM, {
-                        operands[i] = inputs[i][lane];
+                        V::load_up_to(from[i].at(row, column).first, count)
+                            .store(Ptr::to_mut(&mut inputs[i]));
                     });
-                    let results = formula(operands);
+                    for lane in 0..V::LANES {
+                        let mut operands = [V::Elem::ZERO; FROM];
+                        unroll!(i < FROM, {
+                            operands[i] = inputs[i][lane];
+                        });
+                        let results = formula(operands);
+                        unroll!(i < TO, {
+                            outputs[i][lane] = results[i];
+                        });
+                    }
                     unroll!(i < TO, {
-                        outputs[i][lane] = results[i];
+                        V::load(Ptr::to(&outputs[i]))
+                            .store_up_to(to[i].at(row, column).first, count);
                     });
                 }
-                unroll!(i < TO, {
-                    V::load(Ptr::to(&outputs[i])).store_up_to(to[i].at(row, column).first, count);
-                });
+                column += V::LANES;
             }
-            column += V::LANES;
         }
     }
 }

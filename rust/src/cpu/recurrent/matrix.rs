@@ -1,7 +1,12 @@
 //! The operands of a step.
 
+use std::ops::Range;
+
 use crate::backend::View;
 use crate::cpu::simd::{Float, Ptr};
+
+/// Half of the smallest first-level cache.
+const PREFETCHED_BYTES: usize = 16 << 10;
 
 /// Rows whose elements are neighbours. It knows no bounds, so using it is unsafe.
 #[derive(Clone, Copy)]
@@ -30,6 +35,15 @@ impl<T: Float> Matrix<T> {
     /// The elements that `carve` needs.
     pub fn room(rows: usize, widths: &[usize]) -> usize {
         widths.iter().map(|width| (rows * width).next_multiple_of(T::LINE)).sum()
+    }
+
+    /// Asks for these rows, if they are so short that the processor would not foresee their use.
+    #[inline]
+    pub fn prefetch(self, rows: &Range<usize>) {
+        let (first, len) = (self.at(rows.start, 0).first, rows.len() * self.row_step);
+        if len * size_of::<T>() <= PREFETCHED_BYTES {
+            (0..len.div_ceil(T::LINE)).for_each(|line| (first + line * T::LINE).prefetch());
+        }
     }
 
     /// The part that begins at this element.
