@@ -22,7 +22,8 @@ def sweep(call: Call, _given: Value, *operands: Any) -> Value:
     key, known = (call.cell, call.reverse, *call.node.inputs), call.translation.shared
     if key not in known:
         known[key] = _results(call, *operands)
-    return known[key][call.node.attrs.get("result", 0)]
+    result: int = call.node.attrs.get("result", 0)
+    return known[key][result]
 
 
 def _results(

@@ -5,6 +5,7 @@ mod backward;
 mod cells;
 mod forward;
 mod matrix;
+mod one_row;
 mod panels;
 mod sharing;
 

@@ -3,21 +3,20 @@
 use std::ops::Range;
 
 use super::matrix::Matrix;
+use super::one_row::OneRow;
 use super::sharing::COLUMN_UNIT;
 use crate::backend::View;
 use crate::base::Result;
 use crate::cpu::Isa;
 use crate::cpu::gemm::{Dim, Epilogue, Gemm, MAX_DEPTH, Product, Start, TILE_ROWS};
 use crate::cpu::memory::Buffer;
-use crate::cpu::simd::{Float, Kernels, Ptr, Vector, compiled_for, odd_lines, unroll};
+use crate::cpu::simd::{Float, Ptr, odd_lines};
 use crate::cpu::threads::for_each_range;
 
 /// Up to this many rows go one by one, since a register tile would mostly repeat them.
 pub const FEW_ROWS: usize = 2;
 /// Rows that meet each panel together.
 const BLOCK_ROWS: usize = 12 * TILE_ROWS;
-/// The most vectors of one row that are summed side by side. They make whole panels.
-const ROW_VECTORS: usize = 8;
 
 static NEIGHBOURS: [usize; MAX_DEPTH] = {
     let (mut offsets, mut index) = ([0; MAX_DEPTH], 0);
@@ -36,9 +35,9 @@ pub struct Panels<T> {
     depth: usize,
     /// The depth that is summed in registers.
     block_depth: usize,
-    /// Groups too narrow for threads to share are packed as one, which fills the vectors.
     groups: usize,
     group_width: usize,
+    /// Groups too narrow for threads to share are packed as one, which fills the vectors.
     is_joined: bool,
     depth_step: usize,
     panel_step: usize,
@@ -153,68 +152,5 @@ impl<T: Float> Panels<T> {
             run(self.gemm.multiply, first, &a_rows[..count], &c_rows[..count]);
             first += count;
         }
-    }
-}
-
-/// Like `Gemm::multiply`, and with the same bits, for one row whose operands have no gaps.
-struct OneRow<T>(unsafe fn(&Product<T>));
-
-impl<T: Float> Kernels<T> for OneRow<T> {
-    fn compiled_for<V: Vector<Elem = T>>() -> Self {
-        Self(multiply_row::<V>)
-    }
-}
-
-unsafe fn multiply_row<V: Vector>(product: &Product<V::Elem>) {
-    // SAFETY: the runs of vectors cover the caller's columns once.
-    unsafe {
-        compiled_for!(V, {
-            let (vectors, mut first) = (product.columns.div_ceil(V::LANES), 0);
-            while first < vectors {
-                match vectors - first {
-                    ..=2 => sum_vectors::<V, 2>(product, first),
-                    3..=4 => sum_vectors::<V, 4>(product, first),
-                    5..=6 => sum_vectors::<V, 6>(product, first),
-                    _ => sum_vectors::<V, ROW_VECTORS>(product, first),
-                }
-                first += ROW_VECTORS;
-            }
-        })
-    }
-}
-
-/// The vectors from `first` on. Where they run out, the last is repeated and not stored.
-#[inline(always)]
-unsafe fn sum_vectors<V: Vector, const VECTORS: usize>(product: &Product<V::Elem>, first: usize) {
-    let Product { a, depth, b, b_step, b_panel_step, columns, c, start, .. } = *product;
-    let last = (columns - 1) / V::LANES;
-    // SAFETY: vectors are clamped to the caller's columns, and only those columns are written.
-    unsafe {
-        let (mut weights, mut sums) = ([b; VECTORS], [V::zero(); VECTORS]);
-        unroll!(v < VECTORS, {
-            let vector = last.min(first + v);
-            weights[v] =
-                b + vector / V::TILE_VECTORS * b_panel_step + vector % V::TILE_VECTORS * V::LANES;
-        });
-        for k in 0..depth.len() {
-            let factor = V::splat((a + k).read());
-            unroll!(v < VECTORS, {
-                sums[v] = sums[v].add_product(factor, V::load(weights[v] + k * b_step));
-            });
-        }
-        let start = match start {
-            Start::Zero => None,
-            Start::Bias(bias) => Some(bias),
-            Start::Result => Some(c),
-        };
-        unroll!(v < VECTORS, {
-            if first + v <= last {
-                let column = (first + v) * V::LANES;
-                if let Some(start) = start {
-                    sums[v] = sums[v].add(V::load_up_to(start + column, columns - column));
-                }
-                sums[v].store_up_to(c + column, columns - column);
-            }
-        });
     }
 }
