@@ -87,6 +87,14 @@ class Cases:
         )
         return _with_gradients(a @ b + F.linear(a, w, bias), a, b, w, bias)
 
+    def recurrences(self):
+        results, units = [], self._pick(CHANNELS) + 1
+        layers = nn.RNN(2, units), nn.GRU(2, units), nn.LSTM(2, units, bidirectional=True)
+        for layer in *layers, nn.LSTM(2, units, proj_size=self._between(1, units - 1)):
+            x = self._leaf(self._between(1, 3), self._pick([1, 2, 3, 7]), 2)
+            results += _with_gradients(layer.to(self._dtype)(x)[0], x, *layer.parameters())
+        return results
+
     def local(self):
         (n, c, o), k, stride = (self._pick(CHANNELS[:-2]) for _ in range(3)), 3, self._between(1, 2)
         x, side = self._leaf(n, c, 4, 4), 3 // stride + 1

@@ -28,7 +28,7 @@ pub use chain::{Chain, Constant, Link, Term};
 pub use fused::{ConvFusion, PackedWeights};
 pub(crate) use pointwise::pointwise_table;
 pub use pointwise::{Domain, Pointwise};
-pub use recurrence::{Cell, Recurrence, RecurrentSizes};
+pub use recurrence::{Cell, Recurrence, RecurrentSizes, SweepGradViews, SweepViews};
 pub use view::{Source, View, ViewMut};
 
 /// Memory on some device, given back when this is dropped.

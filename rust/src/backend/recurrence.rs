@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use super::PackedWeights;
+use super::{PackedWeights, View, ViewMut};
 
 /// What a step of a recurrent layer computes. Gates come in PyTorch's order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -93,4 +93,41 @@ impl Recurrence<'_> {
         };
         (0..self.steps).map(of_turn).filter(|rows| !rows.is_empty())
     }
+}
+
+/// The operands of a sweep. All but the two weights are contiguous. Only an LSTM has a memory.
+pub struct SweepViews<'a> {
+    /// The input's share of the gates, by row.
+    pub given: View<'a>,
+    pub first_hidden: View<'a>,
+    pub first_memory: Option<View<'a>>,
+    /// `(gates, hidden)`
+    pub weight: View<'a>,
+    pub bias: Option<View<'a>>,
+    /// `(hidden, units)`
+    pub projection: Option<View<'a>>,
+    /// The hidden state after each step, by row.
+    pub output: ViewMut<'a>,
+    pub last_hidden: ViewMut<'a>,
+    pub last_memory: Option<ViewMut<'a>>,
+    pub tape: Option<ViewMut<'a>>,
+}
+
+/// The tape and the weights of a sweep, and the gradients of its other views. An input gradient
+/// that is absent counts as zeros. All but the two weights are contiguous.
+pub struct SweepGradViews<'a> {
+    pub tape: View<'a>,
+    pub weight: View<'a>,
+    pub projection: Option<View<'a>>,
+    pub output: Option<View<'a>>,
+    pub last_hidden: Option<View<'a>>,
+    pub last_memory: Option<View<'a>>,
+    pub given: ViewMut<'a>,
+    pub first_hidden: ViewMut<'a>,
+    /// For an LSTM.
+    pub first_memory: Option<ViewMut<'a>>,
+    /// For a GRU, that of the hidden state's share of the gates. For other cells it is `given`.
+    pub fed_back: Option<ViewMut<'a>>,
+    /// With a projection, the whole gradient of each of its results.
+    pub projected: Option<ViewMut<'a>>,
 }

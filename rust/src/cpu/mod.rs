@@ -37,7 +37,6 @@ mod tiling;
 
 pub use isa::Isa;
 pub use memory::{Block, release_spare_memory};
-pub use recurrent::{SweepGradViews, SweepViews};
 pub use scratch::Scratch;
 #[cfg(test)]
 pub use simd::testing;

@@ -6,31 +6,12 @@ use super::cells::{Backward, Cells, Gating};
 use super::matrix::Matrix;
 use super::panels::Panels;
 use super::sharing::{for_each_part_of_batch, for_each_part_of_step, threads_for_step};
-use crate::backend::{Cell, Recurrence, View, ViewMut};
+use crate::backend::{Cell, Recurrence, SweepGradViews, View};
 use crate::base::Result;
 use crate::cpu::float_mode::flush_subnormals;
 use crate::cpu::gemm::Start;
 use crate::cpu::host::with_float;
 use crate::cpu::{Cpu, Isa, Scratch};
-
-/// The tape and the weights of a sweep, and the gradients of its other views. An input gradient
-/// that is absent counts as zeros. All but the two weights are contiguous.
-pub struct SweepGradViews<'a> {
-    pub tape: View<'a>,
-    pub weight: View<'a>,
-    pub projection: Option<View<'a>>,
-    pub output: Option<View<'a>>,
-    pub last_hidden: Option<View<'a>>,
-    pub last_memory: Option<View<'a>>,
-    pub given: ViewMut<'a>,
-    pub first_hidden: ViewMut<'a>,
-    /// For an LSTM.
-    pub first_memory: Option<ViewMut<'a>>,
-    /// For a GRU, that of the hidden state's share of the gates. For other cells it is `given`.
-    pub fed_back: Option<ViewMut<'a>>,
-    /// With a projection, the whole gradient of each of its results.
-    pub projected: Option<ViewMut<'a>>,
-}
 
 impl Cpu {
     /// The gradients of `sweep`, from its tape.

@@ -7,31 +7,13 @@ use super::cells::{Cells, Forward, Gating};
 use super::matrix::Matrix;
 use super::panels::Panels;
 use super::sharing::{for_each_part_of_batch, for_each_part_of_step, threads_for_step};
-use crate::backend::{Recurrence, View, ViewMut};
+use crate::backend::{Recurrence, SweepViews, View};
 use crate::base::Result;
 use crate::cpu::float_mode::flush_subnormals;
 use crate::cpu::gemm::Start;
 use crate::cpu::host::with_float;
 use crate::cpu::simd::Ptr;
 use crate::cpu::{Cpu, Isa, Scratch};
-
-/// All but the two weights are contiguous. Only an LSTM has a memory.
-pub struct SweepViews<'a> {
-    /// The input's share of the gates, by row.
-    pub given: View<'a>,
-    pub first_hidden: View<'a>,
-    pub first_memory: Option<View<'a>>,
-    /// `(gates, hidden)`
-    pub weight: View<'a>,
-    pub bias: Option<View<'a>>,
-    /// `(hidden, units)`
-    pub projection: Option<View<'a>>,
-    /// The hidden state after each step, by row.
-    pub output: ViewMut<'a>,
-    pub last_hidden: ViewMut<'a>,
-    pub last_memory: Option<ViewMut<'a>>,
-    pub tape: Option<ViewMut<'a>>,
-}
 
 impl Cpu {
     /// Runs all steps of one direction of a recurrent layer.

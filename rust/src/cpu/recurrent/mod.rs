@@ -8,6 +8,3 @@ mod matrix;
 mod one_row;
 mod panels;
 mod sharing;
-
-pub use backward::SweepGradViews;
-pub use forward::SweepViews;

@@ -6,8 +6,8 @@ mod steps;
 use std::sync::Arc;
 
 use super::prelude::*;
-use crate::backend::{Cell, PackedWeights, Recurrence, RecurrentSizes};
-use crate::cpu::{Cpu, SweepViews};
+use crate::backend::{Cell, PackedWeights, Recurrence, RecurrentSizes, SweepViews};
+use crate::storage::Backend;
 
 /// The places of the inputs.
 const GIVEN: usize = 0;
@@ -195,7 +195,8 @@ impl Operator for Sweep {
             (inputs.get(WEIGHT)?, inputs.optional(BIAS), inputs.optional(PROJECTION)),
             (Out(&results[0]), Out(&results[1]), results.get(2).map(Out), tape.first().map(Out)),
         );
-        launch(self.name(), args, |_, (states, weights, results)| {
+        launch(self.name(), args, |backend, (states, weights, results)| {
+            let Backend::Cpu(cpu) = backend else { unreachable!("only the CPU has the kernel") };
             let ((given, first_hidden, first_memory), (weight, bias, projection)) =
                 (states, weights);
             let (output, last_hidden, last_memory, tape) = results;
@@ -211,7 +212,7 @@ impl Operator for Sweep {
                 last_memory,
                 tape,
             };
-            Cpu.sweep(&recurrence, &views)
+            cpu.sweep(&recurrence, &views)
         })
     }
 
