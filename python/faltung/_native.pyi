@@ -31,6 +31,10 @@ class dtype:
 bool_: dtype
 uint8: dtype
 int64: dtype
+int8: dtype
+int16: dtype
+int32: dtype
+float16: dtype
 bfloat16: dtype
 float32: dtype
 float64: dtype
@@ -170,7 +174,7 @@ def arange(
 
 # Both share memory. Misaligned data and negative strides raise BufferError, other dtypes TypeError.
 def from_dlpack(capsule: CapsuleType, /) -> Tensor: ...
-def to_dlpack(input: TensorBase, versioned: bool, /) -> CapsuleType: ...
+def to_dlpack(input: TensorBase, versioned: bool, is_copy: bool = False, /) -> CapsuleType: ...
 
 # Random numbers
 
@@ -395,6 +399,9 @@ def batch_norm(
     /,
 ) -> Tensor: ...
 def softmax(input: TensorBase, dim: int, /) -> Tensor: ...
+def fourier(
+    kind: str, real: TensorBase, imag: TensorBase | None, length: int, mirrored: bool, /
+) -> Tensor: ...
 def log_softmax(input: TensorBase, dim: int, /) -> Tensor: ...
 def dropout(input: TensorBase, p: float, /) -> Tensor: ...
 

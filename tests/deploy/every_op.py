@@ -123,6 +123,7 @@ CONVERSIONS = [
     *each("x.@@()", "bool clone contiguous cpu detach double float int long pin_memory"),
     *each("x * x.@@()", "numel nelement dim ndimension element_size is_floating_point"),
     *lines("""
+        x.half().float(); (i.short() * i.char()).long(); i.to(ft.int32).long() + 1
         x.bfloat16().float(); i.byte(); x.to(ft.float64); x.type(ft.int64); i.type_as(x); x.data
         z.detach_(); x.contiguous(memory_format=ft.channels_last); ft.as_tensor(x); ft.tensor(x)
         x * ft.numel(x); x * x.size(2); x * x.shape[3]; x * x.ndim; x * x.nbytes; x * len(x)
@@ -276,6 +277,9 @@ RESAMPLING = [
         F.grid_sample(x, y[..., :2]); F.grid_sample(x, y[..., :2], "bicubic", "reflection", True)
         F.grid_sample(x, y[..., :2], "nearest", "border")
         ft.view_as_real(x.flatten(1).stft(8, return_complex=True))
+        ft.istft(ft.stft(m, 4, 1, pad_mode="constant", return_complex=True) * 1j, 4, 1)
+        ft.fft.irfft(ft.fft.rfft(m, 6).conj()) + ft.fft.ifft(ft.polar(m, m), 6).imag
+        (ft.complex(m, m.cos()) ** 2).angle() + m.conj().angle() + m.real
         ft.stft(m, 4, 1, pad_mode="constant", return_complex=True).abs()
         ft.stft(m, 4, 2, window=w(4), center=False, normalized=True, return_complex=False)
         ft.angle(ft.view_as_complex(ft.stack([x, y], 4)))
@@ -336,11 +340,12 @@ LEFT_OUT = {
     """,
     "they are types, not ops": """
         ft.BFloat16Tensor ft.BoolTensor ft.ByteTensor ft.DoubleTensor ft.FloatTensor ft.LongTensor
+        ft.CharTensor ft.HalfTensor ft.IntTensor ft.ShortTensor
         ft.Generator ft.GradScaler ft.Tensor ft.device ft.dtype ft.finfo ft.iinfo nn.Parameter
     """,
     "they depend on no size and no value": """
         ft.is_tensor ft.result_type Tensor.device Tensor.dtype Tensor.is_complex Tensor.is_cuda
-        Tensor.is_sparse Tensor.data_ptr
+        Tensor.is_sparse Tensor.data_ptr ft.is_complex
     """,
     "a graph has no gradients": """
         Tensor.backward Tensor.grad Tensor.grad_fn Tensor.is_leaf Tensor.register_hook
@@ -350,13 +355,19 @@ LEFT_OUT = {
         nn.Module nn.ModuleDict nn.ModuleList nn.ParameterDict nn.ParameterList
     """,
     "they reward the modules of another network": "nn.BinaryClassReward nn.VRClassReward",
-    "they refuse everything, or need a GPU": "Tensor.half Tensor.short Tensor.cuda",
+    "it needs a GPU": "Tensor.cuda",
 }
 _OWNERS = {"ft.linalg": ft.linalg, "ft": ft, "F": F, "nn": nn, "Tensor": ft.Tensor}
 _OPERATOR = re.compile(
     "__([ri]?(add|sub|mul|matmul|truediv|floordiv|mod|pow|and|or|xor|lshift|rshift)|abs|neg|pos"
     "|invert|eq|ne|lt|le|gt|ge|[gs]etitem|contains|iter|reversed|len|bool|int|float|index|round)__"
 )
+
+
+def _bare(op):
+    """Some methods are a function without its wrapper."""
+    inner = getattr(op, "__wrapped__", None)
+    return inner if inner and inner is getattr(ft.Tensor, inner.__name__, None) else op
 
 
 def public_ops():
@@ -366,10 +377,10 @@ def public_ops():
             member = getattr(owner, name)
             is_op = path == "Tensor" or (callable(member) and not inspect.ismodule(member))
             if is_op and (not name.startswith("_") or _OPERATOR.fullmatch(name)):
-                yield f"{path}.{name}", member
+                yield f"{path}.{name}", _bare(member)
 
 
 def ops_in(expression):
     for node in ast.walk(ast.parse(expression)):
         if isinstance(node, ast.Attribute):
-            yield getattr(_OWNERS.get(ast.unparse(node.value), ft.Tensor), node.attr, None)
+            yield _bare(getattr(_OWNERS.get(ast.unparse(node.value), ft.Tensor), node.attr, None))

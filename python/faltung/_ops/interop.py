@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
@@ -10,15 +10,17 @@ from faltung import _native
 from faltung._core.precision import widened
 from faltung._core.sizes import pin
 from faltung._core.types import (
+    COMPLEX_PARTS,
     CPU,
     as_device,
     as_dtype,
     bfloat16,
+    complex64,
     float64,
     get_default_dtype,
-    int64,
-    uint8,
+    iinfo,
 )
+from faltung._ops.complex_pair import ComplexPair, as_pair
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -31,9 +33,10 @@ __all__ = ["as_tensor", "from_dlpack", "from_numpy", "is_tensor", "tensor"]
 
 _DLPACK_VERSION = (1, 0)
 _DLPACK_DEVICE_TYPES = {"cpu": 1, "cuda": 2}
-_LIMITS = {uint8: (0, 2**8), int64: (-(2.0**63), 2.0**63)}
 _PYTHON_NUMBERS = {bool, int, float}
 _WIDER_FLOATS = ("float16", "float32", "float64")
+# Tensors have these too, but arrays of them have always been widened.
+_WIDENED = frozenset(map(np.dtype, ["int8", "int16", "int32", "float16"]))
 # By NumPy's kind and size: the dtype here that holds every such value.
 _HOLDERS = {
     "b1": "bool",
@@ -47,17 +50,23 @@ _HOLDERS = {
 
 def is_tensor(obj: object, /) -> bool:
     """Whether `obj` is a tensor."""
-    return isinstance(obj, _native.TensorBase)
+    return isinstance(obj, (_native.TensorBase, ComplexPair))
 
 
 def from_numpy(array: NDArray[Any], /) -> Tensor:
     """A tensor that shares the array's memory, and is read-only if the array is.
 
-    What cannot be shared is copied: reversed, misaligned and byte-swapped arrays, float16 (as
-    float32), and integers other than uint8 and int64 (as int64).
+    Reversed, misaligned and byte-swapped arrays are copied. So are float16, as float32, and
+    integers other than uint8 and int64, as int64.
     """
     if not isinstance(array, np.ndarray):
         raise TypeError(f"from_numpy: takes a NumPy array, but got {type(array).__name__}")
+    if array.dtype.kind == "c":
+        return cast("Tensor", ComplexPair(from_numpy(array.real), from_numpy(array.imag)))
+    return _shared(_shareable_copy(array) if array.dtype in _WIDENED else array)
+
+
+def _shared(array: NDArray[Any]) -> Tensor:
     try:
         return _native.from_dlpack(array.__dlpack__(max_version=_DLPACK_VERSION))
     except (BufferError, TypeError):
@@ -67,7 +76,9 @@ def from_numpy(array: NDArray[Any], /) -> Tensor:
 def _shareable_copy(array: NDArray[Any]) -> NDArray[Any]:
     code = f"{array.dtype.kind}{array.itemsize}"
     if code not in _HOLDERS:
-        raise TypeError(f"a tensor holds bools, integers or real floats, but got {array.dtype}")
+        raise TypeError(
+            f"a tensor holds bools, integers, floats or complex numbers, but got {array.dtype}"
+        )
     if code == "u8" and array.max(initial=0) > np.iinfo(np.int64).max:
         raise ValueError(f"{array.max()} is too large for int64, the widest integer dtype")
     return array.astype(_HOLDERS[code])
@@ -100,35 +111,43 @@ def tensor(
 
     Python floats become the default dtype. Arrays keep theirs, widened as `from_numpy` says.
     """
-    source = _native.detach(data) if is_tensor(data) else data
+    source = data.detach() if is_tensor(data) else data
     result = as_tensor(source, dtype, device)
     if not isinstance(data, (list, tuple, int, float)):
-        result = _native.clone(result)
-    if requires_grad:
-        result.requires_grad = True
-    return result
+        result = result.clone()
+    return result.requires_grad_() if requires_grad else result
 
 
 def as_tensor(
     data: Any, dtype: DTypeLike | None = None, device: DeviceLike | None = None
 ) -> Tensor:
     """Like `tensor`, but shares an array's memory and keeps a tensor's history where it can."""
+    if isinstance(data, ComplexPair) or dtype in COMPLEX_PARTS:
+        return _complex(data, dtype, device)
     if isinstance(data, _native.TensorBase):
         return _native.to(data, as_dtype(dtype, data.dtype), as_device(device, data.device))
     array_dtypes: set[str] = set()
     array = np.asarray(_without_tensors(data, array_dtypes))
     source = from_numpy(array)
+    if array.dtype.kind == "c":
+        is_double = array_dtypes & {"float64", "complex128"} or get_default_dtype() is float64
+        return _complex(source, dtype or (None if is_double else complex64), device)
     natural = source.dtype
     if natural == float64 and "float64" not in array_dtypes:
         natural = get_default_dtype()
     if "bfloat16" in array_dtypes and array_dtypes.isdisjoint(_WIDER_FLOATS):
         natural = bfloat16
     target = as_dtype(dtype, natural)
-    if target != natural and target in _LIMITS and not array_dtypes:
-        low, high = _LIMITS[target]
+    if target != natural and "int" in target.name and not array_dtypes:
+        low, high = float(iinfo(target).min), iinfo(target).max + 1.0
         if (wrong := array[~((array >= low) & (array < high))]).size:
             raise ValueError(f"tensor: {wrong[0]} does not fit in {target.name}")
     return _native.to(source, target, as_device(device))
+
+
+def _complex(data: Any, dtype: DTypeLike | None, device: DeviceLike | None) -> Tensor:
+    source = data if is_tensor(data) else from_numpy(np.asarray(data, np.complex128))
+    return cast("Tensor", as_pair(source).to(device=device, dtype=dtype))
 
 
 def _without_tensors(data: Any, array_dtypes: set[str]) -> Any:
@@ -142,7 +161,7 @@ def _without_tensors(data: Any, array_dtypes: set[str]) -> Any:
         array_dtypes.add(data.dtype.name)
         return exported(data).reshape(() if data.numel() == 1 else data._shape)
     data = pin(data, "makes a size a constant")
-    if type(data) not in _PYTHON_NUMBERS:
+    if type(data) not in _PYTHON_NUMBERS | {complex}:
         data = np.asarray(data)
         array_dtypes.add(data.dtype.name)
     return data
@@ -174,7 +193,7 @@ def to_stored(input: _native.TensorBase) -> NDArray[Any]:
 def from_stored(array: NDArray[Any]) -> Tensor:
     """The inverse of `to_stored`. It shares the array's memory where it can."""
     if array.dtype != np.uint16:
-        return from_numpy(array)
+        return _shared(array)
     singles = np.asarray(array.astype(np.uint32) << 16).view(np.float32)
     return _native.to(from_numpy(singles), bfloat16, CPU)
 
@@ -224,13 +243,17 @@ def to_dlpack(
     if input.requires_grad:
         raise BufferError("__dlpack__: the tensor requires a gradient; export its .detach()")
     if dl_device is not None and tuple(dl_device) != dlpack_device(input):
-        raise BufferError(f"__dlpack__: the tensor is on {input.device}, not on {dl_device}")
+        if tuple(dl_device) != (_DLPACK_DEVICE_TYPES["cpu"], 0) or copy is False:
+            raise BufferError(f"__dlpack__: the tensor is on {input.device}, not on {dl_device}")
+        input, copy = input.cpu(), True
     if stream not in (None, -1) and input.device == CPU:
         raise ValueError(f"__dlpack__: a CPU tensor has no stream, but got {stream}")
     if stream is not None and (stream == 0 or stream < -1):
         raise ValueError(f"__dlpack__: {stream} is no CUDA stream; the default one is 1")
     shared = _native.clone(input) if copy else input
     _native.rearrange_unless_known(shared)
+    # Making the capsule launches the kernel of a deferred value, so it comes first.
+    capsule = _native.to_dlpack(shared, max_version is not None and max_version[0] >= 1, bool(copy))
     if input.device != CPU and stream != -1:
         _native.cuda_hand_over(input.device.index or 0, 1 if stream is None else stream)
-    return _native.to_dlpack(shared, max_version is not None and max_version[0] >= 1)
+    return capsule

@@ -2,10 +2,10 @@
 
 use super::operand::{promoted, result_order};
 use super::prelude::*;
-use super::{Operand, derivative, fusion, pool_grad, queued};
+use super::{Operand, chained, derivative, fusion, pool_grad, queued};
 use crate::backend::{Domain, Pointwise};
 use crate::base::broadcast_shapes;
-use crate::storage::{Input, launch_as_stored};
+use crate::storage::{Input, launch_as_stored, queue};
 use crate::tensor::execute;
 
 type Args<'a> = SmallVec<[Arg<&'a Tensor>; 4]>;
@@ -85,7 +85,7 @@ impl Operator for Elementwise {
             return Ok(());
         }
         self.check_divisor(inputs)?;
-        let rounds = self.compute == DType::BF16 && op.domain() == Domain::Test;
+        let rounds = self.compute.is_half() && op.domain() == Domain::Test;
         let mut sources = SmallVec::<[Input; 4]>::new();
         for arg in &inputs.args {
             let mut source = match arg {
@@ -95,7 +95,7 @@ impl Operator for Elementwise {
                 Arg::Absent => continue,
             };
             if rounds {
-                round_to_bfloat16(&mut source)?;
+                round_to(self.compute, &mut source)?;
             }
             if let Input::Array(array) = &mut source
                 && array.shape() != output.shape()
@@ -103,6 +103,10 @@ impl Operator for Elementwise {
                 *array = array.broadcast_to(op.name(), output.shape())?;
             }
             sources.push(source);
+        }
+        let is_chainable = is_new && output.device != Device::Cpu && self.compute == output.dtype;
+        if is_chainable && chained::map(op, &sources, output)? {
+            return Ok(());
         }
         map(op, self.compute, &sources, Out(output))
     }
@@ -147,13 +151,13 @@ pub(super) fn map(op: Pointwise, compute: DType, inputs: &[Input], output: Out) 
     })
 }
 
-/// What is compared with bfloat16 is rounded like it, so that `full(0.1) == 0.1`.
+/// What is compared with a 16-bit float is rounded like it, so that `full(0.1) == 0.1`.
 #[cold]
-fn round_to_bfloat16(input: &mut Input) -> Result<()> {
+fn round_to(half: DType, input: &mut Input) -> Result<()> {
     match input {
-        Input::Scalar(value) => *value = DType::BF16.comparable(value.to_f64()).into(),
-        Input::Array(array) if array.dtype == DType::BF16 => {}
-        Input::Array(array) => *array = array.converted(DType::BF16, array.device)?,
+        Input::Scalar(value) => *value = half.comparable(value.to_f64()).into(),
+        Input::Array(array) if array.dtype == half => {}
+        Input::Array(array) => *array = array.converted(half, array.device)?,
     }
     Ok(())
 }
@@ -203,11 +207,11 @@ fn simplified(op: Pointwise, args: &mut Args) -> Elementwise {
         }
         // Its gradient looks for outputs that equal a bound, so the bounds are rounded as they are.
         (Pointwise::Hardtanh, [Arg::Tensor(input), Arg::Number(low), Arg::Number(high)])
-            if input.dtype() == DType::BF16 =>
+            if input.dtype().is_half() =>
         {
             for bound in [low, high] {
                 *bound =
-                    DType::BF16.comparable(bound.pin("hardtanh rounds a size").to_f64()).into();
+                    input.dtype().comparable(bound.pin("hardtanh rounds a size").to_f64()).into();
             }
             None
         }
@@ -242,7 +246,9 @@ impl Tensor {
         let op = simplified(op, &mut args);
         let name = op.name;
         self.write(op, &args, |inputs| {
-            fusion::applies(name, inputs) || inputs.optional(0).is_some_and(Array::is_queued)
+            let waits =
+                |x: &Array| x.is_queued() || (queue::current().is_some() && chained::is_chained(x));
+            fusion::applies(name, inputs) || inputs.optional(0).is_some_and(waits)
         })
     }
 

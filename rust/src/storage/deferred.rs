@@ -15,7 +15,7 @@ use parking_lot::{Mutex, ReentrantMutex};
 use smallvec::SmallVec;
 
 use super::{Array, Out, Storage};
-use crate::base::{DType, Layout, Result};
+use crate::base::{DType, Device, Layout, Result};
 
 /// How to compute a value.
 pub trait Recipe: Any + Send + Sync {
@@ -102,7 +102,7 @@ impl Array {
     pub fn defer(&self, recipe: impl Recipe) -> Result<()> {
         let sources: Vec<_> = recipe.sources().into_iter().map(Array::storage).collect();
         // One kernel on widened copies would skip the rounding of the value in between.
-        let is_widened = self.dtype == DType::BF16 && !self.storage().backend.computes_bfloat16();
+        let is_widened = self.storage().backend.widens(self.dtype);
         if is_widened || sources.iter().any(|source| source.changes_unnoticed()) {
             return recipe.compute(Out(self));
         }
@@ -111,7 +111,10 @@ impl Array {
             source.settle(false)?;
             source.add_dependent(self.storage());
         }
-        self.materialize()?;
+        // On the CPU, a task could claim a storage that has no memory.
+        if self.device == Device::Cpu {
+            self.materialize()?;
+        }
         let (layout, dtype, deferral) = (self.layout.clone(), self.dtype, &self.storage().deferral);
         deferral.pending.lock().set(Some(Box::new(Pending {
             recipe: Arc::new(recipe),
