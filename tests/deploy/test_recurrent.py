@@ -52,6 +52,13 @@ def test_onnx_has_one_operator_for_each_layer(op, opset):
     assert (kinds.count(op), kinds.count("MatMul")) == (2, 0)
 
 
+@each_layer
+def test_an_exported_layer_loads_and_freezes_for_any_length(make, tmp_path):
+    layer, example, x = make(bidirectional=True), ft.randn(4, 2, 3), ft.randn(9, 3, 3)
+    ft.onnx.export(layer, example, tmp_path / "model.onnx", dynamic_axes={"input": [0, 1]})
+    assert_same(frozen_file(ft.onnx.load(tmp_path / "model.onnx"), example)(x), eager(layer, x))
+
+
 def test_a_frozen_layer_keeps_the_weights_that_it_found(device):
     layer, x = nn.LSTM(3, 5).to(device), ft.randn(3, 2, 3, device=device)
     frozen, expected = ft.freeze(layer, x[:2]), layer(x)[0]

@@ -147,6 +147,14 @@ def test_bfloat16_is_rounded_only_at_the_end(kind):
     assert (output.dtype, gradient.dtype) == (ft.bfloat16, ft.float32)
 
 
+def test_float16_follows_float32():
+    layer, x = nn.LSTM(2, 5).half(), ft.randn(9, 3, 2).half()
+    narrow = [result.clone() for result in both_passes(layer, x)]
+    for got, expected in zip(narrow, both_passes(layer.float(), x.float()), strict=True):
+        assert got.dtype is ft.float16
+        assert_close(got.float(), expected, 4 * ft.finfo(ft.float16).eps)
+
+
 def test_a_nan_stays_in_its_sequence_and_an_empty_batch_has_zero_gradients():
     layer, x = nn.LSTM(2, 5), ft.randn(4, 3, 2)
     x[2, 1, 0] = np.nan
