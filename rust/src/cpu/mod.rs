@@ -23,6 +23,7 @@ mod optim;
 mod order;
 mod pool;
 mod random;
+mod recurrent;
 mod reduce;
 mod response_norm;
 mod scratch;
