@@ -71,6 +71,25 @@ OTHER_VISION = {
 }
 
 
+def _video(name: str, *shape: int) -> Model:
+    return Model("torchvision.models", lambda models: models.get_model(name), shape)
+
+
+def _medical(make: Callable[[Any], Any]) -> Model:
+    return Model("monai.networks.nets", make, (2, 1, 64, 64, 64))
+
+
+VOLUMES = {
+    **{n: _video(n, 2, 3, 16, 112, 112) for n in ("r2plus1d_18", "r3d_18", "mc3_18")},
+    "s3d": _video("s3d", 1, 3, 16, 224, 224),
+    "unet_3d": _medical(lambda nets: nets.BasicUNet(3, 1, 2)),
+    "residual_unet_3d": _medical(
+        lambda nets: nets.UNet(3, 1, 2, (16, 32, 64, 128, 256), (2, 2, 2, 2), num_res_units=2)
+    ),
+    "seg_res_net": _medical(lambda nets: nets.SegResNet(3, 16, 1, 2)),
+}
+
+
 def _amplifier(wavenet: Any) -> Any:
     common = {"condition_size": 1, "kernel_size": 3, "activation": "Tanh"}
     stacks = [

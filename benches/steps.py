@@ -11,7 +11,7 @@ from typing import Any
 
 import harness
 from harness import Library, Work, noise
-from public_models import AUDIO, OTHER_VISION, VISION, Model
+from public_models import AUDIO, OTHER_VISION, VISION, VOLUMES, Model
 
 
 def tensors_in(nest: Any) -> list[Any]:
@@ -31,13 +31,15 @@ def converted(source: Model) -> Any:
 def original(source: Model, lib: Library) -> Any:
     lib.module.manual_seed(0)
     model = source.build()
-    is_changed = lib.channels_last and len(source.shape) == 4
-    return model.to(memory_format=lib.module.channels_last) if is_changed else model
+    if not lib.channels_last or len(source.shape) < 4:
+        return model
+    layouts = {4: lib.module.channels_last, 5: lib.module.channels_last_3d}
+    return model.to(memory_format=layouts[len(source.shape)])
 
 
 def step_of(model: Any, shape: tuple[int, ...], lib: Library) -> Work:
     """Forward, the mean square of all results, backward, and SGD with momentum."""
-    x = lib.tensor(noise(*shape)) if len(shape) == 4 else lib.module.tensor(noise(*shape))
+    x = lib.tensor(noise(*shape)) if len(shape) >= 4 else lib.module.tensor(noise(*shape))
     optimizer = lib.module.optim.SGD(model.parameters(), lr=1e-6, momentum=0.9)
     # What is compared comes from eval mode, since the libraries draw different random numbers.
     with lib.module.no_grad():
@@ -71,7 +73,7 @@ def flops(source: Model) -> int:
 
 def main() -> None:
     options = harness.parser(__doc__)
-    sets = {"vision": VISION, "others": OTHER_VISION, "audio": AUDIO}
+    sets = {"vision": VISION, "others": OTHER_VISION, "audio": AUDIO, "volumes": VOLUMES}
     options.add_argument("--models", choices=sets, default="vision")
     options.add_argument("--eager", action="store_true", help="leaves out faltung.compile")
     options.add_argument(

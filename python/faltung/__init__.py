@@ -1,4 +1,4 @@
-"""Train and run 1-D and 2-D convolutional networks, with PyTorch's API."""
+"""Train and run 1-D, 2-D and 3-D convolutional networks, with PyTorch's API."""
 
 import importlib as _importlib
 import sys as _sys
@@ -33,6 +33,7 @@ from faltung._core.typed_tensors import *
 from faltung._core.types import Size as Size
 from faltung._core.types import bfloat16 as bfloat16
 from faltung._core.types import channels_last as channels_last
+from faltung._core.types import channels_last_3d as channels_last_3d
 from faltung._core.types import complex64 as complex64
 from faltung._core.types import complex128 as complex128
 from faltung._core.types import contiguous_format as contiguous_format
@@ -91,11 +92,14 @@ if _typing.TYPE_CHECKING:
     from faltung.nn.functional import avg_pool1d as avg_pool1d
     from faltung.nn.functional import conv1d as conv1d
     from faltung.nn.functional import conv2d as conv2d
+    from faltung.nn.functional import conv3d as conv3d
     from faltung.nn.functional import conv_transpose1d as conv_transpose1d
     from faltung.nn.functional import conv_transpose2d as conv_transpose2d
+    from faltung.nn.functional import conv_transpose3d as conv_transpose3d
     from faltung.nn.functional import cosine_similarity as cosine_similarity
     from faltung.nn.functional import max_pool1d as max_pool1d
     from faltung.nn.functional import max_pool2d as max_pool2d
+    from faltung.nn.functional import max_pool3d as max_pool3d
     from faltung.nn.functional import pixel_shuffle as pixel_shuffle
     from faltung.serialization import load as load
     from faltung.serialization import save as save
@@ -111,8 +115,8 @@ _NAMES = {
     "_capture.frozen": "freeze",
     "_capture.streaming": "stream",
     "_pytorch": "from_torch",
-    "nn.functional": "avg_pool1d conv1d conv2d conv_transpose1d conv_transpose2d "
-    "cosine_similarity max_pool1d max_pool2d pixel_shuffle",
+    "nn.functional": "avg_pool1d conv1d conv2d conv3d conv_transpose1d conv_transpose2d "
+    "conv_transpose3d cosine_similarity max_pool1d max_pool2d max_pool3d pixel_shuffle",
     "serialization": "load save",
     "train": "fit summary",
 }

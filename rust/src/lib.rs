@@ -1,4 +1,4 @@
-//! Train and run 1-D and 2-D convolutional networks.
+//! Train and run 1-D, 2-D and 3-D convolutional networks.
 //!
 //! Shapes, arguments and results follow PyTorch. Bad input is an [`Error`], never a panic.
 //!

@@ -36,6 +36,7 @@ DERIVED = {
     "z": "x * 1",  # to write to
     "q": "p * 1",
     "s": "x[:, :, 0]",  # a signal
+    "vol": "x[:, :, None] * y[0, 0, :, 0, None, None]",  # a volume, as deep as it is high
     "m": "x[0, 0]",  # a matrix
     "v": "x[0, 0, 0]",
     "order": "y.argsort(3)",
@@ -282,6 +283,23 @@ RESAMPLING = [
         ft.imag(ft.view_as_complex(ft.stack([x, y], 4)))
     """),
 ]
+VOLUMES = [
+    *each("F.@@_pool3d(vol, 3, 2, 1, ceil_mode=True)", "avg max"),
+    *each("F.adaptive_@@_pool3d(vol, (1, None, 1))", "avg max"),
+    *each("nn.@@(2)(vol)", "AvgPool3d MaxPool3d"),
+    *each("nn.Adaptive@@Pool3d(1)(vol)", "Avg Max"),
+    *each("nn.@@Pad3d(1)(vol)", "Circular Reflection Replication Zero"),
+    *each('F.interpolate(vol, scale_factor=2, mode="@@")', "nearest trilinear"),
+    *lines("""
+        F.conv3d(vol, w(3, 4, 3, 2, 1), w(3), 2, "same"); nn.Conv3d(4, 2, (1, 3, 3), 1, 1)(vol)
+        F.conv3d(vol[0], w(4, 1, 2, 1, 1), groups=4); nn.ConvTranspose3d(4, 2, 2, 2)(vol)
+        F.conv_transpose3d(vol, w(4, 2, 3, 1, 2), None, (2, 1, 1)); nn.BatchNorm3d(4)(vol)
+        nn.InstanceNorm3d(4)(vol); F.dropout3d(vol, training=False); nn.Dropout3d()(vol)
+        F.max_pool3d(vol, 2, 3, 1, (1, 1, 2), True, True); nn.ConstantPad3d(1, 2.0)(vol)
+        F.max_unpool3d(*F.max_pool3d(vol, 2, return_indices=True), 2)
+        nn.MaxUnpool3d(2)(*F.max_pool3d(vol, 2, return_indices=True))
+    """),
+]
 LOSSES = [
     *each("F.@@_loss(x, y)", "huber l1 mse smooth_l1"),
     *each("nn.@@Loss()(x, p)", "Huber L1 MSE SmoothL1 BCEWithLogits"),
@@ -320,6 +338,7 @@ EXPRESSIONS = [
     *POOLS,
     *NORMS,
     *RESAMPLING,
+    *VOLUMES,
     *LOSSES,
 ]
 

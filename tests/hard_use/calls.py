@@ -131,6 +131,7 @@ _BY_NAME = {name: values for names, values in _BY_NAME.items() for name in names
 _BY_ANNOTATION = {"Tensor|Operand|_T|Any": _TENSORS, "float": ["0.5", "2.0"], "bool": ["True"]}
 
 _PAIR = "[floats(4, 4), floats(4, 1)]"
+_VOLUME = "floats(4, 4, 4, 4, 4)"
 _SPECTRUM = {"input": "ft.view_as_complex(floats(4, 2))"}
 _STFT = {"input": "floats(2, 16)", "n_fft": "8", "return_complex": "False"}
 _UP = {"max_pool": "True", "pool_size": "2", "prob": "True", "rnorm": "True", "norm_size": "2"}
@@ -140,6 +141,9 @@ _GIVEN = {
     | dict.fromkeys(["running_mean", "running_var"], "ft.ones(4)"),
     "F.convolve_up": {"input": "floats(4, 4, 4, 4)", "weight": "floats(2, 4)", **_UP}
     | {"num_colors": "4", "num_filters": "2", "size": "1"},
+    "F.conv3d|F.conv_transpose3d": {"input": _VOLUME, "weight": "floats(4, 4, 2, 2, 2)"},
+    "nn.BatchNorm3d|nn.Conv3d|nn.ConvTranspose3d": {"input": _VOLUME},
+    "F.max_unpool3d|nn.MaxUnpool3d": {"input": _VOLUME, "indices": "indices(4, 4, 4, 4, 4)"},
     "F.fold|nn.Fold": {"input": "floats(4, 4)", "output_size": "3", "kernel_size": "2"},
     "F.interpolate|nn.UpsamplingBilinear2d": {"scale_factor": "2"},
     "nn.Upsample|nn.UpsamplingNearest2d": {"size": "6"},

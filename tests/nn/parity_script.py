@@ -63,6 +63,20 @@ def image_layers():
                 yield nn.Upsample(None, factors, mode, corners)
 
 
+def volume_layers():
+    yield nn.Conv3d(4, 6, (3, 2, 3), (2, 1, 2), (2, 1, 0), (2, 1, 1), 2, False, "reflect")
+    yield from (nn.Conv3d(4, 4, 2, padding="same", groups=4), nn.Conv3d(4, 3, 1, 2))
+    yield nn.ConvTranspose3d(4, 3, (4, 2, 3), (3, 2, 1), 1, (2, 1, 0))
+    yield from (nn.BatchNorm3d(4), nn.InstanceNorm3d(4, 0.1, 0.2, True, True), nn.GroupNorm(2, 4))
+    yield from (nn.MaxPool3d(3, 2, 1, ceil_mode=True), nn.AvgPool3d(3, 2, 1, True), nn.Dropout3d(1))
+    yield from (nn.AdaptiveAvgPool3d((3, None, 3)), nn.AdaptiveMaxPool3d((2, 4, 3)))
+    yield from (nn.ZeroPad3d(1), nn.ConstantPad3d(1, 2.0), nn.ReplicationPad3d((1, 2, 3, 0, -1, 2)))
+    yield from (nn.ReflectionPad3d(2), nn.CircularPad3d(2))
+    for mode in "nearest", "nearest-exact", "area", "trilinear":
+        yield nn.Upsample(None, (1.7, 0.6, 2), mode)
+    yield nn.Upsample((3, 9, 4), None, "trilinear", True)
+
+
 def run_layer(layer, shape):
     keys = list(layer.state_dict())
     layer.load_state_dict({name: noise(*p.shape) for name, p in layer.named_parameters()}, False)
@@ -153,6 +167,7 @@ def signatures():
 results = [
     *(run_layer(layer, (3, 4, 9)) for layer in series_layers()),
     *(run_layer(layer, (2, 4, 6, 8)) for layer in image_layers()),
+    *(run_layer(layer, (2, 4, 5, 6, 7)) for layer in volume_layers()),
     *run_losses(),
     *run_optimizers(),
 ]

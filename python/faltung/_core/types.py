@@ -163,6 +163,7 @@ class MemoryFormat(enum.Enum):
     contiguous_format = enum.auto()
     channels_last = enum.auto()
     preserve_format = enum.auto()
+    channels_last_3d = enum.auto()
 
     def __repr__(self) -> str:
         return f"faltung.{self.name}"
@@ -170,4 +171,5 @@ class MemoryFormat(enum.Enum):
 
 contiguous_format = MemoryFormat.contiguous_format
 channels_last = MemoryFormat.channels_last
+channels_last_3d = MemoryFormat.channels_last_3d
 preserve_format = MemoryFormat.preserve_format

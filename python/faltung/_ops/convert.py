@@ -13,6 +13,7 @@ from faltung._core.types import (
     bfloat16,
     bool_,
     channels_last,
+    channels_last_3d,
     contiguous_format,
     float16,
     float32,
@@ -136,18 +137,24 @@ def to_bfloat16(input: Tensor) -> Tensor:
 
 
 def _is_channels_last(op: str, memory_format: MemoryFormat) -> bool:
-    if memory_format not in (contiguous_format, channels_last):
-        raise ValueError(f"{op}: got {memory_format!r}; use contiguous_format or channels_last")
-    return memory_format is channels_last
+    if memory_format not in (contiguous_format, channels_last, channels_last_3d):
+        raise ValueError(
+            f"{op}: got {memory_format!r}; use contiguous_format, channels_last or channels_last_3d"
+        )
+    return memory_format is not contiguous_format
 
 
 def contiguous(input: Tensor, memory_format: MemoryFormat = contiguous_format) -> Tensor:
     """The tensor itself if its elements lie densely in that order, and else such a copy."""
+    if memory_format is channels_last_3d and input.ndim != 5:
+        raise ValueError(f"contiguous: channels_last_3d needs 5 dimensions, but got {input._shape}")
     return _native.contiguous(input, _is_channels_last("contiguous", memory_format))
 
 
 def is_contiguous(input: Tensor, memory_format: MemoryFormat = contiguous_format) -> bool:
     """Whether the elements lie densely in that order."""
+    if memory_format is channels_last_3d and input.ndim != 5:
+        return False
     return input._is_contiguous(_is_channels_last("is_contiguous", memory_format))
 
 

@@ -78,8 +78,9 @@ def _with_indices(pool: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 
 ADAPTERS.update(
-    (f"torch.nn.functional.{pool.__name__}_with_indices", functools.partial(_with_indices, pool))
-    for pool in (F.max_pool1d, F.max_pool2d, F.adaptive_max_pool1d, F.adaptive_max_pool2d)
+    (f"torch.nn.functional.{name}_with_indices", functools.partial(_with_indices, getattr(F, name)))
+    for name in F.__all__
+    if name.startswith(("max_pool", "adaptive_max_pool"))
 )
 
 

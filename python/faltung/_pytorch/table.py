@@ -32,8 +32,9 @@ _MORE_METHODS = "__getitem__ __setitem__ __reversed__ dim nelement numel size"
 _PROPERTIES = "T data dtype imag mT ndim real shape"
 # PyTorch has these in both namespaces, with the same arguments.
 _SHARED = (
-    "adaptive_avg_pool1d avg_pool1d conv1d conv2d conv_transpose1d conv_transpose2d "
-    "cosine_similarity max_pool1d max_pool2d pixel_shuffle pixel_unshuffle prelu rms_norm selu"
+    "adaptive_avg_pool1d avg_pool1d conv1d conv2d conv3d conv_transpose1d conv_transpose2d "
+    "conv_transpose3d cosine_similarity max_pool1d max_pool2d max_pool3d pixel_shuffle "
+    "pixel_unshuffle prelu rms_norm selu"
 )
 _ALIASES = {
     "torch.absolute": "torch.abs",

@@ -27,6 +27,11 @@ fn conv_options<const D: usize>(
     })
 }
 
+/// The name of an op over `rank` axes.
+fn named(rank: usize, names: [&'static str; 3]) -> &'static str {
+    names[rank.clamp(1, 3) - 1]
+}
+
 /// Windows over `rank` axes. Without a stride they lie side by side.
 fn sliding(
     op: &str,
@@ -38,7 +43,8 @@ fn sliding(
     let stride = stride.as_ref().filter(|stride| !stride.0.is_empty()).unwrap_or(kernel);
     let each = |values: &Ints, name| match rank {
         1 => values.per_axis::<1>(op, name).map(|all| Dims::from_slice(&all)),
-        _ => values.per_axis::<2>(op, name).map(|all| Dims::from_slice(&all)),
+        2 => values.per_axis::<2>(op, name).map(|all| Dims::from_slice(&all)),
+        _ => values.per_axis::<3>(op, name).map(|all| Dims::from_slice(&all)),
     };
     Ok(Windows::Sliding(Sliding {
         kernel: kernel.per_axis(rank, op, "kernel_size")?,
@@ -71,8 +77,10 @@ functions! {
         let bias = bias.as_deref();
         if rank == 1 {
             input.conv1d(&weight, bias, &conv_options("conv1d", &stride, &padding, &dilation, groups)?)
-        } else {
+        } else if rank == 2 {
             input.conv2d(&weight, bias, &conv_options("conv2d", &stride, &padding, &dilation, groups)?)
+        } else {
+            input.conv3d(&weight, bias, &conv_options("conv3d", &stride, &padding, &dilation, groups)?)
         }
     }
 
@@ -85,10 +93,14 @@ functions! {
             let op = "conv_transpose1d";
             let options = conv_options(op, &stride, &padding, &dilation, groups)?;
             input.conv_transpose1d(&weight, bias, &options, output_padding.per_axis(op, extra)?)
-        } else {
+        } else if rank == 2 {
             let op = "conv_transpose2d";
             let options = conv_options(op, &stride, &padding, &dilation, groups)?;
             input.conv_transpose2d(&weight, bias, &options, output_padding.per_axis(op, extra)?)
+        } else {
+            let op = "conv_transpose3d";
+            let options = conv_options(op, &stride, &padding, &dilation, groups)?;
+            input.conv_transpose3d(&weight, bias, &options, output_padding.per_axis(op, extra)?)
         }
     }
 
@@ -96,7 +108,7 @@ functions! {
         rank: usize, input: T, kernel: Extents, stride: Option<Extents>, padding: Ints, dilation: Ints,
         ceil_mode: bool, return_indices: bool
     ) -> (T, Option<T>) {
-        let op = if rank == 1 { "max_pool1d" } else { "max_pool2d" };
+        let op = named(rank, ["max_pool1d", "max_pool2d", "max_pool3d"]);
         maxima(&input, sliding(op, rank, (&kernel, &stride), [&padding, &dilation], ceil_mode)?, return_indices)
     }
 
@@ -109,7 +121,7 @@ functions! {
             None if count_include_pad => Divisor::Padded,
             None => Divisor::Inside,
         };
-        let op = if rank == 1 { "avg_pool1d" } else { "avg_pool2d" };
+        let op = named(rank, ["avg_pool1d", "avg_pool2d", "avg_pool3d"]);
         let windows = sliding(op, rank, (&kernel, &stride), [&padding, &Ints(smallvec![1])], ceil_mode)?;
         apply(AvgPool::new(windows, Some(divisor)), &[(&*input).into()])
     }
@@ -143,12 +155,12 @@ functions! {
     }
 
     fn adaptive_max_pool(rank: usize, input: T, size: Extents, return_indices: bool) -> (T, Option<T>) {
-        let op = if rank == 1 { "adaptive_max_pool1d" } else { "adaptive_max_pool2d" };
+        let op = named(rank, ["adaptive_max_pool1d", "adaptive_max_pool2d", "adaptive_max_pool3d"]);
         maxima(&input, Windows::Adaptive { sizes: size.per_axis(rank, op, "output_size")? }, return_indices)
     }
 
     fn adaptive_avg_pool(rank: usize, input: T, size: Extents) -> T {
-        let op = if rank == 1 { "adaptive_avg_pool1d" } else { "adaptive_avg_pool2d" };
+        let op = named(rank, ["adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d"]);
         let windows = Windows::Adaptive { sizes: size.per_axis(rank, op, "output_size")? };
         apply(AvgPool::new(windows, None), &[(&*input).into()])
     }

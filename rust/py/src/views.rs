@@ -114,7 +114,7 @@ functions! {
         let mode = match mode {
             "nearest" => ResizeMode::Nearest,
             "nearest-exact" => ResizeMode::NearestExact,
-            "linear" | "bilinear" => ResizeMode::Linear,
+            "linear" | "bilinear" | "trilinear" => ResizeMode::Linear,
             "bicubic" => ResizeMode::Cubic,
             _ => return Err(bad_value(format!("interpolate: there is no mode '{mode}'"))),
         };

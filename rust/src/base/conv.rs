@@ -271,7 +271,7 @@ impl<const D: usize> ParamsConv<D> {
         self.groups
     }
 
-    /// The spatial axes, height before width.
+    /// The spatial axes, in the order of depth, height and width.
     pub fn axes(&self) -> [ConvAxis; D] {
         self.axes
     }
@@ -303,6 +303,10 @@ impl<const D: usize> ParamsConv<D> {
         self
     }
 
+    pub(crate) fn with_batch(self, batch: usize) -> Self {
+        Self { batch, ..self }
+    }
+
     /// The same for other numbers of input channels, output channels and groups.
     pub(crate) fn with_channels(self, [in_channels, out_channels, groups]: [usize; 3]) -> Self {
         Self { in_channels, out_channels, groups, ..self }
@@ -313,11 +317,11 @@ impl<const D: usize> ParamsConv<D> {
         self.axes.iter().all(ConvAxis::is_pointwise)
     }
 
-    /// The form that kernels take, in which 1-D is 2-D of height one.
+    /// The form that kernels take, in which 1-D is 2-D of height one. Of 3-D it is one slice.
     pub(crate) fn planar(&self) -> ParamsConv2D {
-        const { assert!(D == 1 || D == 2) };
+        const { assert!(1 <= D && D <= 3) };
         let Self { batch, in_channels, out_channels, groups, axes, algorithm } = *self;
-        let axes = [if D == 2 { axes[0] } else { ConvAxis::UNIT }, axes[D - 1]];
+        let axes = [D.checked_sub(2).map_or(ConvAxis::UNIT, |rows| axes[rows]), axes[D - 1]];
         ParamsConv { batch, in_channels, out_channels, groups, axes, algorithm }
     }
 }

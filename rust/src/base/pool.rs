@@ -87,6 +87,8 @@ impl PoolAxis {
 pub struct ParamsPool {
     pub batch: usize,
     pub channels: usize,
+    /// That of a 3-D pool, which no kernel takes.
+    depth: PoolAxis,
     /// Height, then width.
     pub axes: [PoolAxis; 2],
     /// How many spatial axes the tensors have.
@@ -155,12 +157,13 @@ impl ParamsPool {
             Tuple(input)
         );
         let (leading, sizes) = input.split_at(input.len() - D);
-        let mut axes = [PoolAxis::UNIT; 2];
+        let mut axes = [PoolAxis::UNIT; 3];
         for (index, &size) in sizes.iter().enumerate() {
-            axes[2 - D + index] = axis(index, size)?;
+            axes[3 - D + index] = axis(index, size)?;
         }
         let batch = if leading.len() == 2 { leading[0] } else { 1 };
-        Ok(Self { batch, channels: leading[leading.len() - 1], axes, rank: D })
+        let [depth, axes @ ..] = axes;
+        Ok(Self { batch, channels: leading[leading.len() - 1], depth, axes, rank: D })
     }
 
     pub fn input_shape(&self) -> Dims {
@@ -175,6 +178,7 @@ impl ParamsPool {
         dims(2 + self.rank, |axis| match axis {
             0 => self.batch,
             1 => self.channels,
+            2 if self.rank == 3 => size(&self.depth),
             _ => size(&self.axes[axis - self.rank]),
         })
     }

@@ -31,7 +31,7 @@ fn is_fixed(op: &Op, is_plain: bool, inputs: &[&FixedSizes], axis: usize, rank: 
         inputs.iter().filter_map(|input| Some(input[(axis + input.len()).checked_sub(rank)?]));
     let pooled = |windows: &Windows| match windows {
         Windows::Adaptive { sizes } if axis + sizes.len() >= rank => given(sizes),
-        _ => first(axis) && (is_plain || axis + 2 < rank),
+        _ => first(axis) && (is_plain || axis + windows.rank() < rank),
     };
     match op {
         Op::Pointwise(_) => {

@@ -2,10 +2,11 @@
 
 use std::cell::Cell;
 
-use super::conv_pass::{Epilogue, Pass};
+use super::conv_pass::Pass;
+use super::conv_planar::Epilogue;
 use super::prelude::*;
 use crate::backend::Role;
-use crate::base::{ConvAlgorithm, ConvOptions, Padding, ParamsConv, ParamsConv2D};
+use crate::base::{ConvAlgorithm, ConvOptions, Padding, ParamsConv};
 
 thread_local!(static ALGORITHM: Cell<ConvAlgorithm> = const { Cell::new(ConvAlgorithm::Auto) });
 
@@ -66,7 +67,7 @@ impl Conv {
         Self { stride, padding, dilation, groups, direct, output_padding, pass: None }
     }
 
-    fn params<const D: usize>(&self, input: &[usize], weight: &[usize]) -> Result<ParamsConv2D> {
+    fn checked<const D: usize>(&self, input: &Spec, weight: &Spec) -> Result<Pass> {
         let padding = match &self.padding {
             ConvPadding::Sides(sides) => Padding::Sides(per_axis(sides)?),
             ConvPadding::Same => Padding::Same,
@@ -74,12 +75,15 @@ impl Conv {
         };
         let (stride, dilation) = (per_axis(&self.stride)?, per_axis(&self.dilation)?);
         let options = ConvOptions::<D> { stride, padding, dilation, groups: self.groups };
-        let params = match &self.output_padding {
-            None => ParamsConv::new(input, weight, &options)?,
-            Some(extra) => ParamsConv::transposed(input, weight, &options, per_axis(extra)?)?,
+        let (sizes, filters) = (input.shape(), weight.shape());
+        let (params, role) = match &self.output_padding {
+            None => (ParamsConv::new(sizes, filters, &options)?, Role::Output),
+            Some(extra) => {
+                (ParamsConv::transposed(sizes, filters, &options, per_axis(extra)?)?, Role::Input)
+            }
         };
         let algorithm = if self.direct { ConvAlgorithm::Direct } else { ALGORITHM.get() };
-        Ok(params.with_algorithm(algorithm).planar())
+        Ok(Pass::new(self.label(), params.with_algorithm(algorithm), role, input, weight))
     }
 
     fn pass(&self) -> &Pass {
@@ -87,8 +91,11 @@ impl Conv {
     }
 
     fn label(&self) -> &'static str {
-        let names = [["conv1d", "conv2d"], ["conv_transpose1d", "conv_transpose2d"]];
-        names[usize::from(self.output_padding.is_some())][usize::from(self.stride.len() > 1)]
+        let names = [
+            ["conv1d", "conv2d", "conv3d"],
+            ["conv_transpose1d", "conv_transpose2d", "conv_transpose3d"],
+        ];
+        names[usize::from(self.output_padding.is_some())][self.stride.len().clamp(1, 3) - 1]
     }
 
     /// Like `run`, for a weight that never changes, and with what follows the sums.
@@ -110,14 +117,14 @@ impl Operator for Conv {
 
     fn infer(&mut self, inputs: &Inputs<&Spec>) -> Result<Outputs> {
         let (op, input, weight) = (self.label(), inputs.get(0)?, inputs.get(1)?);
-        let params = match self.stride.len() {
-            1 => self.params::<1>(input.shape(), weight.shape())?,
-            _ => self.params::<2>(input.shape(), weight.shape())?,
+        let pass = match self.stride.len() {
+            1 => self.checked::<1>(input, weight)?,
+            2 => self.checked::<2>(input, weight)?,
+            _ => self.checked::<3>(input, weight)?,
         };
         check::float(op, input)?;
         check::same_dtype(op, input, "weight", weight)?;
-        let role = if self.output_padding.is_some() { Role::Input } else { Role::Output };
-        let pass = self.pass.insert(Pass::new(op, params, role, input, weight));
+        let pass = self.pass.insert(pass);
         if let Some(bias) = inputs.optional(2) {
             check::per_channel(op, input, "bias", bias, pass.channels())?;
         }
@@ -166,6 +173,17 @@ impl Tensor {
         apply(Conv::new(options, None), &[self.into(), weight.into(), bias.into()])
     }
 
+    /// Cross-correlates `(N, C, D, H, W)` or `(C, D, H, W)` with a weight
+    /// `(O, C / groups, KD, KH, KW)`.
+    pub fn conv3d(
+        &self,
+        weight: &Self,
+        bias: Option<&Self>,
+        options: &ConvOptions<3>,
+    ) -> Result<Self> {
+        apply(Conv::new(options, None), &[self.into(), weight.into(), bias.into()])
+    }
+
     /// The transpose of [`conv1d`](Self::conv1d), with a weight `(C, O / groups, K)`.
     /// `output_padding` lengthens the output at its end.
     pub fn conv_transpose1d(
@@ -186,6 +204,18 @@ impl Tensor {
         bias: Option<&Self>,
         options: &ConvOptions<2>,
         output_padding: [usize; 2],
+    ) -> Result<Self> {
+        apply(Conv::new(options, Some(output_padding)), &[self.into(), weight.into(), bias.into()])
+    }
+
+    /// The transpose of [`conv3d`](Self::conv3d), with a weight `(C, O / groups, KD, KH, KW)`.
+    /// `output_padding` lengthens each axis of the output at its end.
+    pub fn conv_transpose3d(
+        &self,
+        weight: &Self,
+        bias: Option<&Self>,
+        options: &ConvOptions<3>,
+        output_padding: [usize; 3],
     ) -> Result<Self> {
         apply(Conv::new(options, Some(output_padding)), &[self.into(), weight.into(), bias.into()])
     }

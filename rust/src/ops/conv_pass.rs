@@ -2,13 +2,13 @@
 //! the other two.
 
 use std::borrow::Cow;
-use std::sync::Arc;
 
+use super::conv_planar::{Epilogue, Planar};
+use super::conv_volume::Volumetric;
 use super::prelude::*;
-use super::queued::{self, Extras};
 use super::{Alias, Cast, Permute, Reshape};
-use crate::backend::{ConvFusion, PackedWeights, Role};
-use crate::base::{ParamsConv2D, dims};
+use crate::backend::Role;
+use crate::base::{ConvAxis, ParamsConv, ParamsConv2D, dims};
 use crate::storage::Recipe;
 use crate::tensor::Edge;
 
@@ -27,20 +27,13 @@ impl Role {
     }
 }
 
-/// What a convolution with a fixed weight does to its sums: it adds the residual, then clamps.
-#[derive(Default)]
-pub struct Epilogue<'a> {
-    /// Laid out like the output.
-    pub residual: Option<&'a Array>,
-    pub clamp: Option<[f64; 2]>,
-    pub packed: Option<&'a Arc<PackedWeights>>,
-}
-
 /// Takes the sources of its role and, unless that is the weight, perhaps a bias.
 #[derive(Clone, Copy)]
 pub struct Pass {
     op: &'static str,
     params: ParamsConv2D,
+    /// The axis before those of `params`, in 3-D.
+    depth: Option<ConvAxis>,
     role: Role,
     /// The number of spatial axes.
     rank: usize,
@@ -54,9 +47,9 @@ pub struct Pass {
 }
 
 impl Pass {
-    pub fn new(
+    pub fn new<const D: usize>(
         op: &'static str,
-        params: ParamsConv2D,
+        params: ParamsConv<D>,
         role: Role,
         input: &Spec,
         weight: &Spec,
@@ -65,7 +58,8 @@ impl Pass {
         let is_row_major = weight.layout.is_contiguous();
         Self {
             op,
-            params,
+            params: params.planar(),
+            depth: (D == 3).then(|| params.axes()[0]),
             role,
             rank,
             is_batched,
@@ -91,9 +85,14 @@ impl Pass {
             Role::Weight => self.params.weight_shape(),
         };
         let first = usize::from(!self.is_batched && role != Role::Weight);
-        dims(self.rank + 2 - first, |axis| match first + axis {
-            leading @ 0..2 => planar[leading],
-            spatial => planar[spatial + 2 - self.rank],
+        dims(self.rank + 2 - first, |axis| match (first + axis, &self.depth) {
+            (leading @ 0..2, _) => planar[leading],
+            (2, Some(depth)) => match role {
+                Role::Input => depth.input,
+                Role::Output => depth.output,
+                Role::Weight => depth.kernel,
+            },
+            (spatial, _) => planar[spatial + 2 - self.rank],
         })
     }
 
@@ -125,7 +124,7 @@ impl Pass {
         &self,
         [source, weight]: [&Array; 2],
         bias: Option<&Array>,
-        Epilogue { residual, clamp, packed }: Epilogue,
+        epilogue: Epilogue,
         output: Out,
     ) -> Result<()> {
         let weight = self.for_kernel(Role::Weight, weight);
@@ -133,18 +132,18 @@ impl Pass {
         if weight.is_empty() {
             return Out(&y).fill_channels(bias, 1);
         }
-        let residual = residual.map(|residual| self.for_kernel(self.role, residual));
-        let transposed = self.role == Role::Input;
-        let extras = Extras { bias, residual: residual.as_deref(), clamp, packed };
-        if queued::is_on(&y) && queued::conv(self.params, transposed, [&x, &weight, &y], extras)? {
-            return Ok(());
+        let residual = epilogue.residual.map(|residual| self.for_kernel(self.role, residual));
+        let epilogue = Epilogue { residual: residual.as_deref(), ..epilogue };
+        let (Self { op, params, .. }, transposed) = (*self, self.role == Role::Input);
+        match self.depth {
+            None => {
+                Planar { op, params }.activations(transposed, [&x, &weight], bias, epilogue, &y)
+            }
+            Some(depth) => {
+                let volumetric = Volumetric { op, plane: params, depth };
+                volumetric.activations(transposed, [&x, &weight], bias, epilogue, &y)
+            }
         }
-        let args = (&*x, &*weight, bias, residual.as_deref(), Out(&y));
-        launch(self.op, args, |backend, (x, w, bias, residual, y)| {
-            let packed = packed.map(|forms| &**forms);
-            let fusion = ConvFusion { transposed, bias, residual, clamp, packed };
-            kernel!(backend.conv(&self.params, x, w, fusion, y))
-        })
     }
 
     fn compute_weights(&self, inputs: &Inputs<Array>, outputs: &[Array]) -> Result<()> {
@@ -154,19 +153,14 @@ impl Pass {
             return outputs.iter().try_for_each(|output| Out(output).fill(0));
         }
         let weights = self.for_kernel(Role::Weight, &outputs[0]);
-        if queued::is_on(&weights) {
-            let results = [&*weights].into_iter().chain(outputs.get(1)).collect_few::<[_; 2]>();
-            if queued::weight_grad(self.params, [&x, &dy], &results)? {
-                return Ok(());
+        let Self { op, params, .. } = *self;
+        match self.depth {
+            None => Planar { op, params }.weight_grad([&x, &dy], &weights, outputs.get(1)),
+            Some(depth) => {
+                let volumetric = Volumetric { op, plane: params, depth };
+                volumetric.weight_grad([&x, &dy], &weights, outputs.get(1))
             }
         }
-        launch(
-            self.op,
-            (&*x, &*dy, Out(&weights), outputs.get(1).map(Out)),
-            |backend, (x, dy, dw, db)| {
-                kernel!(backend.conv_weight_grad(&self.params, x, dy, dw, db))
-            },
-        )
     }
 }
 
@@ -228,8 +222,7 @@ impl Operator for Pass {
             gradients[1..].iter_mut().zip(results).for_each(|(slot, result)| *slot = Some(result));
         }
         if needs_bias && gradients[2].is_none() {
-            let axes =
-                if self.is_batched { &[-1, 0, -2][..=self.rank] } else { &[-1, -2][..self.rank] };
+            let axes = &[0, -1, -2, -3][usize::from(!self.is_batched)..=self.rank];
             gradients[2] = Some(grad.sum(axes, false)?);
         }
         if back.needed[0] {

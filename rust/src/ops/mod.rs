@@ -4,7 +4,10 @@
 mod batch_norm;
 mod check;
 mod conv;
+mod conv_depth;
 mod conv_pass;
+mod conv_planar;
+mod conv_volume;
 mod convert;
 mod create;
 mod derivative;
@@ -20,6 +23,7 @@ mod matmul;
 mod operand;
 mod pool;
 mod pool_grad;
+mod pool_volume;
 mod prelude;
 mod prob_pool;
 mod queued;
@@ -42,7 +46,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::batch_norm::{BatchNorm, BatchNormOptions};
 pub use self::conv::{Conv, ConvPadding, conv_algorithm, set_conv_algorithm};
-pub use self::conv_pass::Epilogue;
+pub use self::conv_planar::Epilogue;
 pub use self::convert::{Alias, Cast};
 pub use self::create::{ForeignMemory, Full};
 pub use self::descent::{AdamState, adam_step, sgd_step};

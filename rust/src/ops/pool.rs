@@ -2,6 +2,7 @@
 
 use super::conv::per_axis;
 use super::pool_grad::{AvgPoolGrad, Spread, note_activation};
+use super::pool_volume::{ACROSS, Stages, WITHIN};
 use super::prelude::*;
 use crate::backend::Divisor;
 use crate::base::{ParamsPool, PoolOptions};
@@ -44,12 +45,13 @@ impl Windows {
         if let Self::Sliding(sliding) = self { Some(sliding) } else { None }
     }
 
-    /// One of four names: sliding in 1-D and 2-D, and then adaptive.
-    fn name(&self, names: [&'static str; 4]) -> &'static str {
-        names[2 * usize::from(self.sliding().is_none()) + usize::from(self.rank() > 1)]
+    /// One of six names: sliding for each rank, and then adaptive.
+    fn name(&self, names: [[&'static str; 3]; 2]) -> &'static str {
+        names[usize::from(self.sliding().is_none())][self.rank().clamp(1, 3) - 1]
     }
 
-    fn rank(&self) -> usize {
+    /// The number of axes that they move along.
+    pub fn rank(&self) -> usize {
         let (Self::Sliding(Sliding { kernel: sizes, .. }) | Self::Adaptive { sizes }) = self;
         sizes.len()
     }
@@ -57,7 +59,8 @@ impl Windows {
     pub(super) fn geometry(&self, op: &str, input: &Spec) -> Result<Geometry> {
         let params = match self.rank() {
             1 => self.params::<1>(op, input.shape())?,
-            _ => self.params::<2>(op, input.shape())?,
+            2 => self.params::<2>(op, input.shape())?,
+            _ => self.params::<3>(op, input.shape())?,
         };
         check::float(op, input)?;
         Ok(Geometry { params, is_batched: input.rank() == params.rank + 2 })
@@ -81,6 +84,25 @@ impl Windows {
                     &PoolOptions { kernel, stride, padding, dilation, ceil_mode },
                 )
             }
+        }
+    }
+
+    /// Those of one stage of a 3-D pool.
+    fn stage(&self, axes: [Option<usize>; 2], stages: &Stages) -> Self {
+        fn pick<T: Clone>(all: &[T], axes: [Option<usize>; 2], plain: T) -> SmallVec<[T; 4]> {
+            axes.iter().map(|axis| axis.map_or(&plain, |axis| &all[axis]).clone()).collect()
+        }
+        match self {
+            Self::Adaptive { sizes } => {
+                Self::Adaptive { sizes: pick(sizes, axes, stages.pixels().into()) }
+            }
+            Self::Sliding(sliding) => Self::Sliding(Sliding {
+                kernel: pick(&sliding.kernel, axes, 1.into()),
+                stride: pick(&sliding.stride, axes, 1.into()),
+                padding: pick(&sliding.padding, axes, 0),
+                dilation: pick(&sliding.dilation, axes, 1),
+                ceil_mode: sliding.ceil_mode,
+            }),
         }
     }
 
@@ -116,6 +138,10 @@ impl Geometry {
 
     pub fn maps(&self, pooled: bool, like: &Spec) -> Result<Spec> {
         like.sibling(&self.shape(pooled), &self.order())
+    }
+
+    fn stages(&self) -> Stages {
+        Stages::new(&self.shape(false), &self.shape(true))
     }
 
     pub fn maxima(
@@ -159,10 +185,8 @@ impl MaxPool {
 impl Operator for MaxPool {
     fn name(&self) -> &str {
         self.windows.name([
-            "max_pool1d",
-            "max_pool2d",
-            "adaptive_max_pool1d",
-            "adaptive_max_pool2d",
+            ["max_pool1d", "max_pool2d", "max_pool3d"],
+            ["adaptive_max_pool1d", "adaptive_max_pool2d", "adaptive_max_pool3d"],
         ])
     }
 
@@ -177,6 +201,10 @@ impl Operator for MaxPool {
         let positions = self.indices.then(|| Output::New(winners()));
         let saved = inputs.is_differentiated.then(|| Output::Saved(winners()));
         Ok([positions, Some(Output::New(values)), saved].into_iter().flatten().collect_few())
+    }
+
+    fn has_kernel(&self, _: &Inputs<&Spec>) -> bool {
+        self.windows.rank() < 3
     }
 
     fn arrange(&self, inputs: &mut Inputs<Array>) -> Result<()> {
@@ -199,6 +227,25 @@ impl Operator for MaxPool {
 
     fn gradient(&self, back: &Backward) -> Result<Gradients> {
         back.each(|_| Spread::gradient_of(self.geometry(), back, back.note()))
+    }
+
+    /// That of a 3-D pool. The first of equals in the first of equal slices is the first of all.
+    fn decompose(&self, inputs: &Inputs<Tensor>) -> Result<Results> {
+        let stages = self.geometry().stages();
+        let pool = |axes, images: Tensor| {
+            let mut op = Self::new(self.windows.stage(axes, &stages), self.indices);
+            apply_all(&mut op, &[(&images).into()])
+        };
+        let values = usize::from(self.indices);
+        if stages.pixels() == 0 {
+            let empty = stages.nothing(inputs.get(0)?)?;
+            let positions = self.indices.then(|| empty.to_dtype(DType::I64));
+            return positions.into_iter().chain([Ok(empty)]).collect();
+        }
+        let within = pool(WITHIN, stages.slices(inputs.get(0)?)?)?;
+        let across = pool(ACROSS, stages.columns(&within[values])?)?;
+        let positions = self.indices.then(|| stages.positions(&within[0], &across[0]));
+        positions.into_iter().chain([stages.volumes(&across[values])]).collect()
     }
 
     fn nominal_order(&self) -> NominalOrder {
@@ -228,6 +275,11 @@ impl AvgPool {
         Self { windows, divisor, geometry: None }
     }
 
+    fn is_global(&self) -> bool {
+        let is_one = |size: &Size| size.value().to_i64() == 1;
+        matches!(&self.windows, Windows::Adaptive { sizes } if sizes.iter().all(is_one))
+    }
+
     fn transpose(&self) -> AvgPoolGrad {
         let divisor = self.divisor.unwrap_or(Divisor::Inside);
         AvgPoolGrad { geometry: self.geometry.expect("infer has run"), divisor, transposed: true }
@@ -237,10 +289,8 @@ impl AvgPool {
 impl Operator for AvgPool {
     fn name(&self) -> &str {
         self.windows.name([
-            "avg_pool1d",
-            "avg_pool2d",
-            "adaptive_avg_pool1d",
-            "adaptive_avg_pool2d",
+            ["avg_pool1d", "avg_pool2d", "avg_pool3d"],
+            ["adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d"],
         ])
     }
 
@@ -262,8 +312,7 @@ impl Operator for AvgPool {
 
     /// One window for the whole map is a plain mean, whose kernel is faster.
     fn has_kernel(&self, _: &Inputs<&Spec>) -> bool {
-        let axes = self.transpose().geometry.params.axes;
-        self.windows.sliding().is_some() || axes.iter().any(|axis| axis.output != 1)
+        !self.is_global() && self.windows.rank() < 3
     }
 
     fn arrange(&self, inputs: &mut Inputs<Array>) -> Result<()> {
@@ -279,7 +328,25 @@ impl Operator for AvgPool {
     }
 
     fn decompose(&self, inputs: &Inputs<Tensor>) -> Result<Results> {
-        one(inputs.get(0)?.mean(&[-1, -2][..self.windows.rank()], true))
+        let input = inputs.get(0)?;
+        if self.is_global() {
+            return one(input.mean(&[-1, -2, -3][..self.windows.rank()], true));
+        }
+        let stages = self.transpose().geometry.stages();
+        if stages.pixels() == 0 {
+            return one(stages.nothing(input));
+        }
+        let pool = |axes, divisor, images: Tensor| {
+            apply(Self::new(self.windows.stage(axes, &stages), divisor), &[(&images).into()])
+        };
+        let divided_once = |divisor| match divisor {
+            Divisor::Fixed(_) => Divisor::Fixed(1),
+            counted => counted,
+        };
+        one(input.in_widened(|input| {
+            let within = pool(WITHIN, self.divisor.map(divided_once), stages.slices(input)?)?;
+            stages.volumes(&pool(ACROSS, self.divisor, stages.columns(&within)?)?)
+        }))
     }
 
     fn nominal_order(&self) -> NominalOrder {

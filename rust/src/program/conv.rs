@@ -31,7 +31,7 @@ impl Convolution {
     pub fn new(op: Conv, weight: &Array, bias: Option<&Array>) -> Result<Self> {
         let rank = weight.rank();
         ensure!(
-            rank == op.stride.len() + 2 && matches!(rank, 3 | 4),
+            rank == op.stride.len() + 2 && matches!(rank, 3..=5),
             Value,
             "{}: the weight has {rank} dimensions",
             op.name()

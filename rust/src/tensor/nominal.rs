@@ -82,9 +82,11 @@ impl Nominal {
                 .map(Layout::order),
             NominalOrder::LikeImages => inputs
                 .next()
-                .filter(|first| rank == 4 && first.rank() == 4 && !first.is_contiguous())
+                .filter(|first| {
+                    matches!(rank, 4 | 5) && first.rank() == rank && !first.is_contiguous()
+                })
                 .map(Layout::order)
-                .filter(|order| order[..] == [0, 2, 3, 1]),
+                .filter(|order| *order == Layout::innermost(1, rank)),
         };
         Self::new(stored, &order.unwrap_or_else(|| Layout::row_major(rank)))
     }

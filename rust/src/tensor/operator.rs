@@ -98,7 +98,7 @@ pub enum NominalOrder {
     RowMajor,
     /// That of the inputs.
     LikeInputs,
-    /// Channels last if the first input is a batch of such images, and else row-major.
+    /// Channels last if the first input is a batch of such images or volumes, and else row-major.
     LikeImages,
     /// The one that it has here too.
     AsStored,

@@ -174,6 +174,15 @@ class Conv2d(_Conv):
     _rank = 2
 
 
+class Conv3d(_Conv):
+    """A convolution over `(N, C, D, H, W)` or `(C, D, H, W)`. See `functional.conv3d`.
+
+    `padding_mode` is `"zeros"`, `"reflect"`, `"replicate"` or `"circular"`.
+    """
+
+    _rank = 3
+
+
 class _ConvTranspose(_ConvBase):
     transposed = True
     max_norm_dims = (1, 0)
@@ -234,3 +243,9 @@ class ConvTranspose2d(_ConvTranspose):
     """A transposed convolution over `(N, C, H, W)` or `(C, H, W)`; it upsamples by its stride."""
 
     _rank = 2
+
+
+class ConvTranspose3d(_ConvTranspose):
+    """A transposed convolution over `(N, C, D, H, W)` or `(C, D, H, W)`; a stride upsamples."""
+
+    _rank = 3

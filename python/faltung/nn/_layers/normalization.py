@@ -139,6 +139,12 @@ class BatchNorm2d(_BatchNorm):
     _ranks = (4,)
 
 
+class BatchNorm3d(_BatchNorm):
+    """Normalises each channel of `(N, C, D, H, W)` over the batch. See `BatchNorm1d`."""
+
+    _ranks = (5,)
+
+
 class _InstanceNorm(_RunningNorm):
     def __init__(
         self,
@@ -178,6 +184,12 @@ class InstanceNorm2d(_InstanceNorm):
     """Normalises each channel of each sample of `(N, C, H, W)` or `(C, H, W)` on its own."""
 
     _ranks = (3, 4)
+
+
+class InstanceNorm3d(_InstanceNorm):
+    """Normalises each channel of each sample of `(N, C, D, H, W)` or `(C, D, H, W)` on its own."""
+
+    _ranks = (4, 5)
 
 
 class GroupNorm(_Norm):

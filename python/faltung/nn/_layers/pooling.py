@@ -50,6 +50,12 @@ class MaxPool2d(_MaxPool):
     _rank = 2
 
 
+class MaxPool3d(_MaxPool):
+    """The largest value in each window of `(N, C, D, H, W)` or `(C, D, H, W)`."""
+
+    _rank = 3
+
+
 class _MaxUnpool(Layer):
     _rank: ClassVar[int]
     _shown = ("kernel_size", "stride", "padding")
@@ -78,6 +84,12 @@ class MaxUnpool2d(_MaxUnpool):
     """Puts the maxima of `MaxPool2d` back where its indices say, among zeros."""
 
     _rank = 2
+
+
+class MaxUnpool3d(_MaxUnpool):
+    """Puts the maxima of `MaxPool3d` back where its indices say, among zeros."""
+
+    _rank = 3
 
 
 class _AvgPool(Layer):
@@ -136,6 +148,12 @@ class AvgPool2d(_AvgPool):
     _rank = 2
 
 
+class AvgPool3d(_AvgPool):
+    """The mean of each window of `(N, C, D, H, W)` or `(C, D, H, W)`."""
+
+    _rank = 3
+
+
 class _AdaptivePool(Layer):
     _shown = ("output_size",)
 
@@ -158,6 +176,13 @@ class AdaptiveAvgPool2d(_AdaptivePool):
         return F.adaptive_avg_pool2d(input, self.output_size)
 
 
+class AdaptiveAvgPool3d(_AdaptivePool):
+    """Averages a volume of any size down to `output_size`. With 1 it is global average pooling."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.adaptive_avg_pool3d(input, self.output_size)
+
+
 class _AdaptiveMaxPool(_AdaptivePool):
     def __init__(self, output_size: OutputSize, return_indices: bool = False) -> None:
         super().__init__(output_size)
@@ -176,3 +201,10 @@ class AdaptiveMaxPool2d(_AdaptiveMaxPool):
 
     def forward(self, input: Tensor) -> Any:
         return F.adaptive_max_pool2d(input, self.output_size, self.return_indices)
+
+
+class AdaptiveMaxPool3d(_AdaptiveMaxPool):
+    """Max-pools a volume of any size down to `output_size`."""
+
+    def forward(self, input: Tensor) -> Any:
+        return F.adaptive_max_pool3d(input, self.output_size, self.return_indices)

@@ -173,6 +173,12 @@ class ZeroPad2d(_Pad):
     _rank = 2
 
 
+class ZeroPad3d(_Pad):
+    """Pads `(left, right, top, bottom, front, back)` with zeros."""
+
+    _rank = 3
+
+
 class ConstantPad1d(_ConstantPad):
     """Pads `(left, right)` with `value`."""
 
@@ -183,6 +189,12 @@ class ConstantPad2d(_ConstantPad):
     """Pads `(left, right, top, bottom)` with `value`."""
 
     _rank = 2
+
+
+class ConstantPad3d(_ConstantPad):
+    """Pads `(left, right, top, bottom, front, back)` with `value`."""
+
+    _rank = 3
 
 
 class ReflectionPad1d(_Pad):
@@ -196,6 +208,13 @@ class ReflectionPad2d(_Pad):
     """Pads `(left, right, top, bottom)` with the mirror image."""
 
     _rank = 2
+    _mode = "reflect"
+
+
+class ReflectionPad3d(_Pad):
+    """Pads `(left, right, top, bottom, front, back)` with the mirror image."""
+
+    _rank = 3
     _mode = "reflect"
 
 
@@ -213,6 +232,13 @@ class ReplicationPad2d(_Pad):
     _mode = "replicate"
 
 
+class ReplicationPad3d(_Pad):
+    """Pads `(left, right, top, bottom, front, back)` by repeating the edge."""
+
+    _rank = 3
+    _mode = "replicate"
+
+
 class CircularPad1d(_Pad):
     """Pads `(left, right)` by wrapping around."""
 
@@ -224,4 +250,11 @@ class CircularPad2d(_Pad):
     """Pads `(left, right, top, bottom)` by wrapping around."""
 
     _rank = 2
+    _mode = "circular"
+
+
+class CircularPad3d(_Pad):
+    """Pads `(left, right, top, bottom, front, back)` by wrapping around."""
+
+    _rank = 3
     _mode = "circular"

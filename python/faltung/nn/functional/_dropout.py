@@ -44,3 +44,11 @@ def dropout2d(
     """Dropout of whole channels. The first two dimensions are always batch and channels."""
     shape_of("dropout2d", input, 2, 3, 4)
     return _drop_channels("dropout2d", input, 2, p, training, inplace)
+
+
+def dropout3d(
+    input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
+) -> Tensor:
+    """Dropout of whole channels of `(N, C, D, H, W)` or `(C, D, H, W)`."""
+    leading = len(shape_of("dropout3d", input, 4, 5)) - 3
+    return _drop_channels("dropout3d", input, leading, p, training, inplace)

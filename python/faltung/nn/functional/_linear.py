@@ -39,6 +39,23 @@ def conv2d(
     return _native.conv(2, input, weight, bias, stride, padding, dilation, groups)
 
 
+def conv3d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Ints = 1,
+    padding: Padding = 0,
+    dilation: Ints = 1,
+    groups: int = 1,
+) -> Tensor:
+    """Slides filters `(O, C / groups, KD, KH, KW)` through `(N, C, D, H, W)` or `(C, D, H, W)`.
+
+    `padding` is a number of zeros, one per axis, a pair `(before, after)` per axis, `"valid"` for
+    none, or `"same"` for `ceil(size / stride)` outputs.
+    """
+    return _native.conv(3, input, weight, bias, stride, padding, dilation, groups)
+
+
 def conv_transpose1d(
     input: Tensor,
     weight: Tensor,
@@ -74,6 +91,25 @@ def conv_transpose2d(
     """
     return _native.conv_transpose(
         2, input, weight, bias, stride, padding, output_padding, dilation, groups
+    )
+
+
+def conv_transpose3d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Ints = 1,
+    padding: Padding = 0,
+    output_padding: Ints = 0,
+    groups: int = 1,
+    dilation: Ints = 1,
+) -> Tensor:
+    """The adjoint of `conv3d`, with a weight `(C, O / groups, KD, KH, KW)`. A stride upsamples.
+
+    `padding` crops the output, and `output_padding` lengthens the end of each axis.
+    """
+    return _native.conv_transpose(
+        3, input, weight, bias, stride, padding, output_padding, dilation, groups
     )
 
 

@@ -52,6 +52,25 @@ def max_pool2d(
     return pair if return_indices else pair[0]
 
 
+def max_pool3d(
+    input: Tensor,
+    kernel_size: Ints,
+    stride: Ints | None = None,
+    padding: Ints = 0,
+    dilation: Ints = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Any:
+    """The largest value in each window of `(N, C, D, H, W)` or `(C, D, H, W)`.
+
+    NaN wins, and so does the first of equals. `return_indices` adds the winners' flat positions.
+    """
+    pair = _native.max_pool(
+        3, input, kernel_size, stride, padding, dilation, ceil_mode, return_indices
+    )
+    return pair if return_indices else pair[0]
+
+
 def avg_pool1d(
     input: Tensor,
     kernel_size: Ints,
@@ -81,10 +100,26 @@ def avg_pool2d(
     )
 
 
-def _planar_size(op: str, input: Tensor, output_size: OutputSize) -> Ints:
+def avg_pool3d(
+    input: Tensor,
+    kernel_size: Ints,
+    stride: Ints | None = None,
+    padding: Ints = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Tensor:
+    """The mean of each window of `(N, C, D, H, W)` or `(C, D, H, W)`."""
+    return _native.avg_pool(
+        3, input, kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override
+    )
+
+
+def _grid_size(op: str, rank: int, input: Tensor, output_size: OutputSize) -> Ints:
     if isinstance(output_size, int):
         return output_size
-    wanted, sizes = each_axis(op, "output_size", output_size, 2), shape_of(op, input, 3, 4)[-2:]
+    wanted = each_axis(op, "output_size", output_size, rank)
+    sizes = shape_of(op, input, rank + 1, rank + 2)[-rank:]
     return [size if new is None else new for new, size in zip(wanted, sizes, strict=True)]
 
 
@@ -98,8 +133,17 @@ def adaptive_max_pool2d(
     input: Tensor, output_size: OutputSize, return_indices: bool = False
 ) -> Any:
     """The maxima of a grid of `output_size` windows spread evenly over the input."""
-    size = _planar_size("adaptive_max_pool2d", input, output_size)
+    size = _grid_size("adaptive_max_pool2d", 2, input, output_size)
     pair = _native.adaptive_max_pool(2, input, size, return_indices)
+    return pair if return_indices else pair[0]
+
+
+def adaptive_max_pool3d(
+    input: Tensor, output_size: OutputSize, return_indices: bool = False
+) -> Any:
+    """The maxima of a grid of `output_size` windows spread evenly through the volume."""
+    size = _grid_size("adaptive_max_pool3d", 3, input, output_size)
+    pair = _native.adaptive_max_pool(3, input, size, return_indices)
     return pair if return_indices else pair[0]
 
 
@@ -111,7 +155,14 @@ def adaptive_avg_pool1d(input: Tensor, output_size: Ints) -> Tensor:
 def adaptive_avg_pool2d(input: Tensor, output_size: OutputSize) -> Tensor:
     """The means of a grid of `output_size` windows spread evenly over the input."""
     return _native.adaptive_avg_pool(
-        2, input, _planar_size("adaptive_avg_pool2d", input, output_size)
+        2, input, _grid_size("adaptive_avg_pool2d", 2, input, output_size)
+    )
+
+
+def adaptive_avg_pool3d(input: Tensor, output_size: OutputSize) -> Tensor:
+    """The means of a grid of `output_size` windows spread evenly through the volume."""
+    return _native.adaptive_avg_pool(
+        3, input, _grid_size("adaptive_avg_pool3d", 3, input, output_size)
     )
 
 
@@ -170,3 +221,15 @@ def max_unpool2d(
 ) -> Tensor:
     """Puts the maxima of `max_pool2d` back where its `indices` say, among zeros."""
     return max_unpool(2, input, indices, (kernel_size, stride, padding), output_size)
+
+
+def max_unpool3d(
+    input: Tensor,
+    indices: Tensor,
+    kernel_size: Ints,
+    stride: Ints | None = None,
+    padding: Ints = 0,
+    output_size: Sequence[int] | None = None,
+) -> Tensor:
+    """Puts the maxima of `max_pool3d` back where its `indices` say, among zeros."""
+    return max_unpool(3, input, indices, (kernel_size, stride, padding), output_size)

@@ -18,6 +18,7 @@ _RESIZE_MODES = {
     "linear": 1,
     "bilinear": 2,
     "bicubic": 2,
+    "trilinear": 3,
 }
 
 
@@ -54,19 +55,17 @@ def interpolate(
     recompute_scale_factor: bool | None = None,
     antialias: bool = False,
 ) -> Tensor:
-    """Resizes `(N, C, L)` or `(N, C, H, W)` to `size`, or by `scale_factor`.
+    """Resizes `(N, C, L)`, `(N, C, H, W)` or `(N, C, D, H, W)` to `size`, or by `scale_factor`.
 
-    `mode` is `"nearest"`, `"nearest-exact"`, `"area"`, `"linear"` (1-D), `"bilinear"` or
-    `"bicubic"`. With `align_corners` the centres of the corner pixels coincide, and without it
-    their outer edges.
+    `mode` is `"nearest"`, `"nearest-exact"`, `"area"`, `"linear"` (1-D), `"bilinear"`,
+    `"bicubic"` or `"trilinear"`. With `align_corners` the centres of the corner pixels coincide,
+    and without it their outer edges.
     """
     op = "interpolate"
-    if mode == "trilinear":
-        raise NotImplementedError(f"{op}: mode 'trilinear' is not supported")
     refuse(op, antialias=antialias)
     one_of(op, "mode", mode, tuple(_RESIZE_MODES))
     rank = _RESIZE_MODES[mode]
-    sizes = shape_of(f"{op} ({mode})", input, *([rank + 2] if rank else [3, 4]))[2:]
+    sizes = shape_of(f"{op} ({mode})", input, *([rank + 2] if rank else [3, 4, 5]))[2:]
     if align_corners is not None and rank is None:
         raise ValueError(f"{op}: align_corners does not apply to mode '{mode}'")
     if rank and not input.dtype.is_floating_point:

@@ -114,9 +114,17 @@ def max_pool(call: Call, x: Value) -> Value:
     winners = source.then("MaxPool", output=1, count=2, **settings)
     places: Value = winners % product(source.sizes()[2:])
     if added.any():
-        rows, columns = places // source.size(-1), places % source.size(-1) - added[-1, 0]
-        places = columns if len(sides) == 1 else (rows - added[0, 0]) * x.size(-1) + columns
+        return _without_padding(places, source.sizes()[2:], x.sizes()[2:], added[:, 0].tolist())
     return places
+
+
+def _without_padding(places: Value, wider: list[Any], sizes: list[Any], before: list[int]) -> Any:
+    """Turns flat positions in a padded map into those in the map itself."""
+    last = places % wider[-1] - before[-1]
+    if len(sizes) == 1:
+        return last
+    outer = _without_padding(places // wider[-1], wider[:-1], sizes[:-1], before[:-1])
+    return outer * sizes[-1] + last
 
 
 @rule

@@ -8,6 +8,11 @@ const ROWS_AT_ONCE: usize = 1 << 15;
 
 /// Applies a table, if there is one, to each of the last axes. The result is never the input.
 pub fn resample(op: &'static str, input: &Tensor, tables: &[Option<Table>]) -> Result<Tensor> {
+    // More than two axes take several passes, of which only the last may round.
+    let is_rounded_early = tables.len() > 2 && input.dtype() == DType::BF16;
+    if is_rounded_early && tables.iter().flatten().any(|table| table.has_weights()) {
+        return input.in_widened(|input| resample(op, input, tables));
+    }
     let (rank, mut output) = (input.rank(), input.clone());
     let in_pixels = tables.len() + 2 <= rank && input.is_channels_last();
     let order = if in_pixels { Layout::innermost(1, rank) } else { Layout::row_major(rank) };
