@@ -295,7 +295,7 @@ VOLUMES = [
         F.conv3d(vol[0], w(4, 1, 2, 1, 1), groups=4); nn.ConvTranspose3d(4, 2, 2, 2)(vol)
         F.conv_transpose3d(vol, w(4, 2, 3, 1, 2), None, (2, 1, 1)); nn.BatchNorm3d(4)(vol)
         nn.InstanceNorm3d(4)(vol); F.dropout3d(vol, training=False); nn.Dropout3d()(vol)
-        F.max_pool3d(vol, 2, 3, 1, (1, 1, 2), True, True); nn.ConstantPad3d(1, 2.0)(vol)
+        F.max_pool3d(vol, 2, 3, (1, 1, 0), (1, 1, 2), True, True); nn.ConstantPad3d(1, 2.0)(vol)
         F.max_unpool3d(*F.max_pool3d(vol, 2, return_indices=True), 2)
         nn.MaxUnpool3d(2)(*F.max_pool3d(vol, 2, return_indices=True))
     """),
