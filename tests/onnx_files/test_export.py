@@ -259,3 +259,19 @@ def test_what_is_not_supported_is_named(tmp_path, options, error, message):
     with pytest.raises(error, match=message):
         ft.onnx.export(nn.Softmax(1), ft.ones(2, 3, 4), tmp_path / "m", **options)
     assert not (tmp_path / "m").exists()
+
+
+def test_volumes_come_back_at_any_size(tmp_path):
+    model = nn.Sequential(
+        nn.Conv3d(2, 4, 3, (2, 1, 1), 1),
+        nn.BatchNorm3d(4),
+        nn.MaxPool3d(2, ceil_mode=True),
+        nn.ConvTranspose3d(4, 2, 3, 2, 1, 1),
+        nn.AvgPool3d(3, 1, 1),
+        nn.Upsample(scale_factor=2, mode="trilinear"),
+    )
+    shapes = (2, 2, 6, 6, 8), (1, 2, 9, 5, 4)
+    model, axes = with_statistics(model, *shapes[0]), {"input": [0, 2, 3, 4]}
+    loaded = check(model, tmp_path / "model.onnx", *shapes, dynamic_axes=axes)
+    example, other = (ft.tensor(noise(*shape)) for shape in shapes)
+    assert_close(ft.freeze(loaded, example)(other), model(other))

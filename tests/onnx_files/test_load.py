@@ -249,7 +249,7 @@ def test_one_error_lists_all_that_is_unsupported(tmp_path):
         node("LSTM", ["x"], ["a"]),
         node("LSTM", ["a"], ["b"]),
         node("Magic", ["b"], ["c"], domain="custom"),
-        node("MaxPool", ["c"], ["e"], kernel_shape=[2, 2, 2]),
+        node("MaxPool", ["c"], ["e"], kernel_shape=[2, 2, 2, 2]),
         node("Relu", ["e"], ["r"], leak=1),
         node("Add", ["r", "z"], ["f"]),
         node("If", ["f"], ["y"], then_branch=branch, else_branch=branch),
@@ -258,7 +258,7 @@ def test_one_error_lists_all_that_is_unsupported(tmp_path):
     with pytest.raises(NotImplementedError) as caught:
         ft.onnx.load(path)
     assert str(caught.value).split("support: ")[1] == (
-        "Det, If, LSTM, MaxPool (3-D), Relu (attribute leak), custom.Magic, tensors of complex64"
+        "Det, If, LSTM, MaxPool (4-D), Relu (attribute leak), custom.Magic, tensors of complex64"
     )
 
 

@@ -66,17 +66,13 @@ def _unsupported(
 ) -> Iterator[str]:
     stored, used = _stored(graph), _used(graph, nodes)
     element_types = {dense_part(stored[name]).data_type for name in used & stored.keys()}
-    ranks = {name: len(tensor.dims) for name, tensor in stored.items()}
     for value in (value for value in graph.input if value.name not in stored):
-        ranks[value.name] = len(value.type.tensor_type.shape.dim)
         if value.type.HasField("tensor_type"):
             element_types.add(value.type.tensor_type.elem_type)
         else:
             yield f"an input of {value.type.WhichOneof('value')}"
     for node in nodes:
         op, attributes = node.op_type, read_attributes(node)
-        if op.startswith("Conv") and any(ranks.get(name, 0) > 4 for name in node.input):
-            yield f"{op} (3-D)"
         for value in attributes.values():
             if isinstance(value, Stored):
                 element_types.add(dense_part(value).data_type)

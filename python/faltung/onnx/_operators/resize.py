@@ -54,10 +54,10 @@ class _Method:
         if self.exclude_outside or self.antialias or self.cubic_a != -0.75:
             return None
         for (mode, aligned), terms in INTERPOLATIONS.items():
-            if terms == (self.mode, self.coordinates, rounding) and (mode, rank) != ("cubic", 1):
+            if terms == (self.mode, self.coordinates, rounding) and (mode != "cubic" or rank == 2):
                 if self.mode == "nearest":
                     return {"mode": mode}
-                return {"mode": "bi" * (rank - 1) + mode, "align_corners": aligned}
+                return {"mode": ("", "bi", "tri")[rank - 1] + mode, "align_corners": aligned}
         return None
 
     def along(self, x: Tensor, axis: int, new: int, scale: float | None) -> Tensor:
@@ -122,7 +122,7 @@ def _resize(
         for axis, n in enumerate(x.shape[:2])
         if scales.get(axis, 1) == 1 and sizes.get(axis, n) == n
     ]
-    options = method.interpolation(x.ndim - 2) if x.ndim in (3, 4) and kept == [0, 1] else None
+    options = method.interpolation(x.ndim - 2) if x.ndim in (3, 4, 5) and kept == [0, 1] else None
     if options is not None and not (sizes and scales):
         spatial = range(2, x.ndim)
         # From sizes, PyTorch's nearest sample is now and then the one before ONNX's.

@@ -70,7 +70,7 @@ class Operator:
                 yield f"attribute {name}"
             elif name in self._choices and value not in self._choices[name]:
                 yield f"{name}={value}"
-            elif name == "kernel_shape" and len(value) > 2:
+            elif name == "kernel_shape" and len(value) > 3:
                 yield f"{len(value)}-D"
 
 

@@ -40,7 +40,7 @@ class _Window:
         cls, kernel: Ints, strides: Ints | None, dilations: Ints | None, pads: Ints | None
     ) -> "_Window":
         rank = len(kernel)
-        if rank not in (1, 2):
+        if rank not in (1, 2, 3):
             raise NotImplementedError(f"windows of {rank} dimensions are not supported")
         pads = pads or [0] * 2 * rank
         sides = list(zip(pads[:rank], pads[rank:], strict=True))
@@ -176,10 +176,10 @@ def max_pool(
         return y.to(x.dtype)
     # ONNX counts through the whole input, where faltung counts within each padded plane.
     batch, channels, *sizes = x.shape
-    places = winners % source.shape[-1] - added[-1][0]
-    if w.rank == 2:
-        rows = winners // source.shape[-1] - added[0][0]
-        places = places * sizes[0] + rows if storage_order else rows * sizes[1] + places
+    places: Any = 0
+    for axis in range(w.rank)[:: -1 if storage_order else 1]:
+        own = winners // math.prod(source.shape[3 + axis :]) % source.shape[2 + axis]
+        places = places * sizes[axis] + own - added[axis][0]
     planes = _ops.arange(batch * channels, device=x.device).reshape(batch, channels, *[1] * w.rank)
     return y.to(x.dtype), planes * math.prod(sizes) + places
 
