@@ -114,7 +114,7 @@ def max_pool(call: Call, x: Value) -> Value:
     winners = source.then("MaxPool", output=1, count=2, **settings)
     places: Value = winners % product(source.sizes()[2:])
     if added.any():
-        return _without_padding(places, source.sizes()[2:], x.sizes()[2:], added[:, 0].tolist())
+        places = _without_padding(places, source.sizes()[2:], x.sizes()[2:], added[:, 0].tolist())
     return places
 
 
