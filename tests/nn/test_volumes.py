@@ -94,13 +94,16 @@ def test_a_volume_of_several_slabs(shape, stride, groups):
     x, weight = sample(*shape), sample(16, shape[1] // groups, 3, 2, 1) / 4
     check_op(F.conv3d, reference.conv, x, weight, sample(16), (stride, 1, 1), ONES, ONES, groups)
 
+
+def test_slabs_give_the_same_bits_on_any_number_of_threads():
+    x, weight = sample(1, 8, 83, 48, 48), sample(16, 8, 3, 2, 1)
+
     def compute():
         inputs = as_tensor(x, requires_grad=True), as_tensor(weight, requires_grad=True)
-        y = F.conv3d(*inputs, None, (stride, 1, 1), 1, 1, groups)
+        y = F.conv3d(*inputs, None, (2, 1, 1), 1)
         return [y, *ft.autograd.grad(y, inputs, y.detach())]
 
-    if stride > 1:
-        assert_same_bits_on_any_threads(compute)
+    assert_same_bits_on_any_threads(compute)
 
 
 @pytest.mark.parametrize("algorithm", ["winograd", "direct"])
