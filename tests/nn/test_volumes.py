@@ -84,10 +84,10 @@ def test_second_derivatives(plain, transposed):
 @pytest.mark.parametrize(
     ("shape", "stride", "groups"),
     [
-        ((2, 8, 41, 48, 48), 1, 1),
-        ((1, 8, 83, 48, 48), 2, 1),
-        ((5, 8, 16, 48, 48), 1, 1),
-        ((1, 16, 59, 48, 48), 1, 16),
+        ((2, 8, 13, 32, 32), 1, 1),
+        ((1, 8, 27, 32, 32), 2, 1),
+        ((5, 8, 4, 32, 32), 1, 1),
+        ((1, 16, 15, 32, 32), 1, 16),
     ],
 )
 def test_a_volume_of_several_slabs(shape, stride, groups):
@@ -96,7 +96,7 @@ def test_a_volume_of_several_slabs(shape, stride, groups):
 
 
 def test_slabs_give_the_same_bits_on_any_number_of_threads():
-    x, weight = sample(1, 8, 83, 48, 48), sample(16, 8, 3, 2, 1)
+    x, weight = sample(1, 8, 27, 32, 32), sample(16, 8, 3, 2, 1)
 
     def compute():
         inputs = as_tensor(x, requires_grad=True), as_tensor(weight, requires_grad=True)

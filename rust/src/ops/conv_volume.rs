@@ -14,12 +14,12 @@ use crate::backend::Pointwise;
 use crate::base::{ConvAxis, ParamsConv2D};
 use crate::storage::{Input, queue};
 
-/// The elements of a slab that stays in the last cache.
-const CACHED_SLAB: usize = 2 << 20;
+/// The elements of a slab that stays in the second-level cache.
+const CACHED_SLAB: usize = 256 << 10;
 /// The elements of a slab where that only bounds the memory.
 const LARGE_SLAB: usize = 1 << 28;
 /// The fewest pixels that pay for packing the weights again.
-const FEWEST_PIXELS: usize = 8 << 10;
+const FEWEST_PIXELS: usize = 4 << 10;
 /// Groups up to this width would lose their own kernels if they were stacked.
 const NARROW_GROUP: usize = 4;
 

@@ -17,7 +17,11 @@ pub fn resample(op: &'static str, input: &Tensor, tables: &[Option<Table>]) -> R
     let in_pixels = tables.len() + 2 <= rank && input.is_channels_last();
     let order = if in_pixels { Layout::innermost(1, rank) } else { Layout::row_major(rank) };
     let has_runs = in_pixels && input.shape()[1] > 1;
-    for (axis, pair) in (rank - tables.len()..).step_by(2).zip(tables.chunks(2)) {
+    // An odd axis out is the outermost, whose runs are the longest.
+    let mut next = rank - tables.len();
+    for pair in tables.rchunks(2).rev() {
+        let axis = next;
+        next += pair.len();
         let tables = [pair[0], pair.get(1).copied().flatten()];
         let mut given = (axis..).zip(tables).filter_map(|(axis, table)| Some((axis, table?)));
         let blends = given.clone().any(|(_, table)| has_runs || table.has_weights());
