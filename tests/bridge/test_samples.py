@@ -31,7 +31,7 @@ REORDERED = {
     "where": lambda input, condition, other: (condition, input, other),
 }
 # Every sample needs what faltung lacks: a complex activation, or singular values.
-ALL_REFUSED = "nn.functional.interpolate.trilinear nn.functional.silu.complex norm.nuc"
+ALL_REFUSED = "nn.functional.silu.complex norm.nuc"
 UNSET = "empty empty_like new_empty"
 # A seed gives other numbers than in PyTorch.
 RANDOM = """

@@ -250,7 +250,7 @@ def test_one_error_lists_all_that_is_unsupported(tmp_path):
         node("Unique", ["x"], ["a"]),
         node("Unique", ["a"], ["b"]),
         node("Magic", ["b"], ["c"], domain="custom"),
-        node("MaxPool", ["c"], ["e"], kernel_shape=[2, 2, 2]),
+        node("MaxPool", ["c"], ["e"], kernel_shape=[2, 2, 2, 2]),
         node("Relu", ["e"], ["r"], leak=1),
         node("Add", ["r", "z"], ["f"]),
         node("If", ["f"], ["y"], then_branch=branch, else_branch=branch),
@@ -259,7 +259,7 @@ def test_one_error_lists_all_that_is_unsupported(tmp_path):
     with pytest.raises(NotImplementedError) as caught:
         ft.onnx.load(path)
     assert str(caught.value).split("support: ")[1] == (
-        "Det, MaxPool (3-D), Relu (attribute leak), Unique, custom.Magic, tensors of complex64"
+        "Det, MaxPool (4-D), Relu (attribute leak), Unique, custom.Magic, tensors of complex64"
     )
 
 

@@ -6,6 +6,7 @@ import math
 from typing import TYPE_CHECKING, TypeVar
 
 from faltung import _native
+from faltung._core.types import float32, float64
 from faltung._ops.arguments import public_op
 from faltung._ops.complex_pair import ComplexPair, from_polar
 
@@ -35,9 +36,9 @@ def _pair(op: str, input: object) -> ComplexPair:
 
 def _require_floats(op: str, *tensors: Tensor) -> None:
     first = tensors[0]
-    if not first.dtype.is_floating_point or any(x.dtype is not first.dtype for x in tensors):
+    if first.dtype not in (float32, float64) or any(x.dtype is not first.dtype for x in tensors):
         dtypes = " and ".join(str(tensor.dtype) for tensor in tensors)
-        raise TypeError(f"{op}: takes floats of one dtype, but got {dtypes}")
+        raise TypeError(f"{op}: takes float32 or float64, all of one dtype, but got {dtypes}")
 
 
 @public_op
@@ -100,4 +101,5 @@ def view_as_complex(input: Tensor) -> ComplexPair:
     """A complex view of a tensor whose last dimension has the real and imaginary parts."""
     if input._shape[-1:] != (2,):
         raise ValueError(f"view_as_complex: the last size must be 2, but got {input._shape}")
+    _require_floats("view_as_complex", input)
     return ComplexPair(*input.unbind(-1))

@@ -21,14 +21,12 @@ _OPSETS = range(1, 30)
 
 
 def unsupported(outermost: Scope, opset: int) -> Iterator[str]:
-    used, ranks, element_types = outermost.used, dict[str, int](), set[int]()
+    used, element_types = outermost.used, set[int]()
     for scope in outermost.with_nested():
         for name, tensor in scope.stored.items():
-            ranks[name] = len(tensor.dims)
             if name in used:
                 element_types.add(dense_part(tensor).data_type)
         for value in scope.inputs:
-            ranks[value.name] = len(value.type.tensor_type.shape.dim)
             # The inputs of a loop's body need not declare their types.
             if value.type.tensor_type.elem_type or (
                 scope is outermost and value.type.HasField("tensor_type")
@@ -37,8 +35,6 @@ def unsupported(outermost: Scope, opset: int) -> Iterator[str]:
             elif scope is outermost:
                 yield f"an input of {value.type.WhichOneof('value')}"
         for node, *_ in scope.steps:
-            if "Conv" in node.op_type and any(ranks.get(name, 0) > 4 for name in node.input):
-                yield f"{node.op_type} (3-D)"
             tensors = (x for x in read_attributes(node).values() if isinstance(x, Stored))
             element_types.update(dense_part(tensor).data_type for tensor in tensors)
             yield from _objections(node, opset)

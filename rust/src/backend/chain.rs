@@ -48,6 +48,8 @@ pub struct Chain {
 impl Chain {
     /// The most inputs and distinct numbers, together.
     pub const MOST_SOURCES: usize = 11;
+    /// The same in a GPU's kernel, where each use of a number counts.
+    pub const MOST_GPU_SOURCES: usize = 8;
     pub const MOST_LINKS: usize = 16;
 
     pub fn terms(&self) -> impl Iterator<Item = &Term> {

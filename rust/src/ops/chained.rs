@@ -8,7 +8,6 @@ use std::sync::Arc;
 
 use super::prelude::*;
 use crate::backend::{Chain, Constant, Link, Pointwise, Term};
-use crate::cuda::Gpu;
 use crate::storage::{Backend, Input, Recipe, launch_as_stored};
 
 /// More would cost more to read than the values in between do.
@@ -63,7 +62,7 @@ impl Chained {
     fn fits_a_kernel(&self) -> bool {
         let numbers = self.chain.terms().filter(|term| matches!(term, Term::Number(_))).count();
         self.arrays.len() <= MOST_ARRAYS
-            && self.arrays.len() + numbers <= Gpu::MOST_SOURCES
+            && self.arrays.len() + numbers <= Chain::MOST_GPU_SOURCES
             && self.chain.links.len() <= Chain::MOST_LINKS
     }
 }

@@ -7,12 +7,9 @@ use crate::backend::{Chain, Link, Term, View, ViewMut};
 use crate::base::Result;
 use crate::cuda::gpu::Gpu;
 
-const SOURCES: [&str; 8] = ["s0", "s1", "s2", "s3", "s4", "s5", "s6", "s7"];
+const SOURCES: [&str; Chain::MOST_GPU_SOURCES] = ["s0", "s1", "s2", "s3", "s4", "s5", "s6", "s7"];
 
 impl Gpu {
-    /// The most inputs and numbers that a chain has, together.
-    pub const MOST_SOURCES: usize = SOURCES.len();
-
     /// The inputs have the output's shape and dtype, to which each link rounds its result. Numbers
     /// are arguments, so that a new value needs no new kernel.
     pub fn chain(&self, chain: &Chain, inputs: &[View], output: ViewMut) -> Result<()> {

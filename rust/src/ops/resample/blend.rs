@@ -8,11 +8,20 @@ const ROWS_AT_ONCE: usize = 1 << 15;
 
 /// Applies a table, if there is one, to each of the last axes. The result is never the input.
 pub fn resample(op: &'static str, input: &Tensor, tables: &[Option<Table>]) -> Result<Tensor> {
+    // More than two axes take several passes, of which only the last may round.
+    let is_rounded_early = tables.len() > 2 && input.dtype() == DType::BF16;
+    if is_rounded_early && tables.iter().flatten().any(|table| table.has_weights()) {
+        return input.in_widened(|input| resample(op, input, tables));
+    }
     let (rank, mut output) = (input.rank(), input.clone());
     let in_pixels = tables.len() + 2 <= rank && input.is_channels_last();
     let order = if in_pixels { Layout::innermost(1, rank) } else { Layout::row_major(rank) };
     let has_runs = in_pixels && input.shape()[1] > 1;
-    for (axis, pair) in (rank - tables.len()..).step_by(2).zip(tables.chunks(2)) {
+    // An odd axis out is the outermost, whose runs are the longest.
+    let mut next = rank - tables.len();
+    for pair in tables.rchunks(2).rev() {
+        let axis = next;
+        next += pair.len();
         let tables = [pair[0], pair.get(1).copied().flatten()];
         let mut given = (axis..).zip(tables).filter_map(|(axis, table)| Some((axis, table?)));
         let blends = given.clone().any(|(_, table)| has_runs || table.has_weights());

@@ -25,7 +25,7 @@ const FEWEST_OUTPUT_CHANNELS: usize = 16;
 /// A layer that the kernels can take, as it is or rearranged.
 pub enum Hopper {
     Dense(Dense),
-    Thin(Thin),
+    Thin(Box<Thin>),
 }
 
 impl Hopper {
@@ -43,7 +43,8 @@ impl Hopper {
         }
         let channels = [params.in_channels(), params.out_channels()];
         let layer = Dense { dtype, batch: params.batch(), channels, axes: params.axes() };
-        Thin::new(layer).map(Self::Thin).or_else(|| layer.fits().then_some(Self::Dense(layer)))
+        let thin = Thin::new(layer).map(Box::new).map(Self::Thin);
+        thin.or_else(|| layer.fits().then_some(Self::Dense(layer)))
     }
 
     /// The forward pass, or if `backward` the input gradient.
