@@ -84,3 +84,9 @@ def test_pytorch_goes_on_from_a_checkpoint(through, name, settings):
     ):
         part.load_state_dict(state)
     assert_close(train(torch, *second), train(ft, *first))
+
+
+def test_the_versions_of_modules_go_both_ways(through, tmp_path):
+    torch.save(torch.nn.Sequential(torch.nn.BatchNorm1d(2)).state_dict(), tmp_path / "theirs.pt")
+    state = through(ft.load(tmp_path / "theirs.pt"))
+    assert state._metadata == {"": {"version": 1}, "0": {"version": 2}}

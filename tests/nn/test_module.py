@@ -3,6 +3,7 @@
 import copy
 import gc
 import pickle
+import typing
 import weakref
 from collections import OrderedDict
 
@@ -258,3 +259,31 @@ def test_a_residual_block_trains_the_same_in_place(device):
         return np.concatenate([as_array(t.grad).ravel() for t in (x, *block.parameters())])
 
     assert_equal(gradients(True), gradients(False))
+
+
+class Versioned(nn.Linear):
+    _version = 2
+
+    def _load_from_state_dict(self, state_dict, prefix, local_metadata, *rest):
+        self.told = local_metadata
+        super()._load_from_state_dict(state_dict, prefix, local_metadata, *rest)
+
+
+@pytest.mark.parametrize("options", [None, {}, {"format": "torch"}], ids=["memory", "own", "torch"])
+def test_a_module_is_told_the_version_that_wrote_its_state(options, tmp_path):
+    old, new = (nn.Sequential(Versioned(1, 1), nn.Sequential(Versioned(1, 1))) for _ in range(2))
+    old[0]._version = 1
+    state = old.state_dict()
+    if options is not None:
+        ft.save({"model": state}, tmp_path / "file", **options)
+        state = ft.load(tmp_path / "file")["model"]
+    new.load_state_dict(state)
+    assert [new[0].told, new[1][0].told] == [{"version": 1}, {"version": 2}]
+    new.load_state_dict(dict(state))
+    assert new[0].told == {}
+
+
+def test_the_annotations_of_a_layer_resolve_in_any_namespace():
+    """fastai asks for those of each loss that it wraps."""
+    for layer in nn.Module(), nn.MSELoss(), nn.CrossEntropyLoss(), nn.Conv2d(1, 1, 1):
+        assert typing.get_type_hints(layer, {}, {})

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from faltung import _native
+from faltung._core import versions
 from faltung._core.memory import Place
 from faltung._core.tensor import Tensor
 from faltung._io import modules, names, plain, safetensors, storages
@@ -78,6 +79,7 @@ class Decoder:
             for pair in record["items"]:
                 key, value = map(self._value, pair)
                 mapping[key] = value
+            versions.add(mapping, of_kind(dict, record.get("versions", {})))
             return mapping
         if kind in COLLECTIONS or kind == "deque":
             return self._collection(kind, record)

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from faltung import _native
 from faltung._capture.compiled import uncompiled
-from faltung._core import copying
+from faltung._core import copying, versions
 from faltung._core.tensor import Tensor
 from faltung._core.types import Size
 from faltung._io import modules, names, plain, safetensors, storages
@@ -129,7 +129,8 @@ class Encoder:
         for kind, cls in MAPPINGS.items():
             if isinstance(value, cls) and isinstance(value, dict):
                 pairs = [[self._value(x, (*path, pair[0])) for x in pair] for pair in value.items()]
-                return {"type": kind, "items": pairs}
+                numbers = versions.of(value)
+                return {"type": kind, "items": pairs, **({"versions": numbers} if numbers else {})}
         for kind, cls in COLLECTIONS.items():
             if isinstance(value, cls) and isinstance(value, Iterable):
                 # Sorted, so that equal sets give equal files.

@@ -18,6 +18,7 @@ from zoneinfo import ZoneInfo
 
 import numpy as np
 
+from faltung._core import versions
 from faltung._core.tensor import Tensor
 from faltung._io.reading import BadFile, of_kind
 
@@ -124,7 +125,8 @@ def with_state(target: Any, state: Any) -> Any:
     """
     match target, state:
         case OrderedDict() | datetime.timezone(), dict():
-            return target  # the version numbers of a state dict's modules
+            versions.add(target, versions.parse(state.get(versions.ATTRIBUTE)))
+            return target
         case argparse.Namespace() | types.SimpleNamespace(), dict():
             vars(target).update(state)
             return target

@@ -15,6 +15,7 @@ from typing import IO, Any
 import numpy as np
 
 from faltung import _native
+from faltung._core import versions
 from faltung._core.memory import Place, stretches
 from faltung._core.tensor import Tensor
 from faltung._core.types import Size
@@ -130,6 +131,9 @@ class _Pickler:
             self._put(key, (*path, key))
             self._put(item, (*path, key))
         self._pieces.append(pickle.SETITEMS)
+        if isinstance(value, OrderedDict) and (numbers := versions.of(value)):
+            metadata = {name: {"version": number} for name, number in numbers.items()}
+            self._put_each([{versions.ATTRIBUTE: metadata}], path, b"", pickle.BUILD)
 
     def _put_tensor(self, tensor: Tensor) -> None:
         needs_grad, is_parameter = tensor.requires_grad, isinstance(tensor, Parameter)

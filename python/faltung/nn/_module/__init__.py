@@ -39,3 +39,7 @@ class Module(
     ...     def forward(self, x):
     ...         return x + self.conv(x).relu()
     """
+
+    # Declared again since `get_type_hints(layer)` reads only the first annotations that it finds,
+    # and in the namespace of its caller, where those of the classes above do not resolve.
+    training: bool

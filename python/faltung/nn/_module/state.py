@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from faltung import _native
+from faltung._core import versions
 from faltung._core.tensor import Tensor
 from faltung.nn._module.tree import Tree
 
@@ -45,6 +46,8 @@ class State(Tree):
         A module that defines `get_extra_state()` and `set_extra_state(state)` adds that state too.
         """
         state = OrderedDict[str, Any]() if destination is None else destination
+        if (version := getattr(self, "_version", None)) is not None:
+            versions.add(state, {prefix[:-1]: version})
         for name, tensor in self._saved_tensors():
             state[prefix + name] = tensor if keep_vars else _native.detach(tensor)
         if hasattr(self, "get_extra_state"):
@@ -67,13 +70,14 @@ class State(Tree):
             raise TypeError(
                 f"load_state_dict: expected a dict of tensors, but got {type(state_dict).__name__}"
             )
-        state = dict(state_dict)
+        state, numbers = dict(state_dict), versions.of(state_dict)
         keys = IncompatibleKeys([], [])
         faults: list[str] = []
         targets: dict[str, Tensor | State] = {}
         for path, module in self.named_modules(remove_duplicate=False):
             prefix = f"{path}." if path else ""
-            module._load_from_state_dict(state, prefix, {}, strict, *keys, faults)
+            metadata = {"version": numbers[path]} if path in numbers else {}
+            module._load_from_state_dict(state, prefix, metadata, strict, *keys, faults)
             targets.update((prefix + name, tensor) for name, tensor in module._saved_tensors())
             if hasattr(module, "set_extra_state"):
                 targets[prefix + _EXTRA] = module
