@@ -49,6 +49,7 @@ from faltung._core.types import int32 as int32
 from faltung._core.types import int64 as int64
 from faltung._core.types import preserve_format as preserve_format
 from faltung._core.types import set_default_dtype as set_default_dtype
+from faltung._core.types import strided as strided
 from faltung._core.types import uint8 as uint8
 from faltung._native import __version__ as __version__
 from faltung._native import device as device

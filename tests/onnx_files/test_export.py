@@ -287,3 +287,15 @@ def test_volumes_come_back_at_any_size(tmp_path):
     loaded = check(model, tmp_path / "model.onnx", *shapes, dynamic_axes=axes)
     example, other = (ft.tensor(noise(*shape)) for shape in shapes)
     assert_close(ft.freeze(loaded, example)(other), model(other))
+
+
+def test_a_model_can_ask_whether_it_is_being_exported(tmp_path):
+    def model(x):
+        return x + 1 if ft.onnx.is_in_onnx_export() else x - 1
+
+    x = noise(2, 3)
+    ft.onnx.export(model, ft.tensor(x), tmp_path / "model.onnx")
+    assert_close(run_in_runtime(tmp_path / "model.onnx", x)[0], x + 1)
+    with pytest.raises(ZeroDivisionError):
+        ft.onnx.export(lambda _: 1 / 0, ft.tensor(x))
+    assert not ft.onnx.is_in_onnx_export()

@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -127,3 +129,29 @@ def test_integer_results_are_pytorchs(code, expected):
 def test_arange_of_bytes_steps_by_the_whole_part():
     assert_equal(ft.arange(-0.9, 2.1, 2.0, dtype=ft.uint8), [0, 2])
     assert_equal(ft.arange(1, 6, 1.5, dtype=ft.uint8), [1, 2, 3, 4])
+
+
+def test_factories_take_the_one_layout():
+    x = ft.ones(2)
+    makers = [
+        *(
+            partial(f, 2)
+            for f in (ft.empty, ft.zeros, ft.ones, ft.eye, ft.arange, ft.rand, ft.randn)
+        ),
+        *(partial(f, 2) for f in (ft.randperm, ft.hann_window, ft.fft.fftfreq, x.new_zeros)),
+        *(partial(f, x) for f in (ft.empty_like, ft.zeros_like, ft.ones_like, ft.randn_like)),
+        partial(ft.full, (2,), 3),
+        partial(ft.full_like, x, 3),
+        partial(ft.randint, 3, (2,)),
+        partial(ft.linspace, 0, 1, 2),
+        partial(x.new_tensor, [1, 2]),
+    ]
+    for make in makers:
+        result = make(layout=x.layout)
+        assert (result.layout, result.shape, result.dtype) == (
+            ft.strided,
+            make().shape,
+            make().dtype,
+        )
+        with pytest.raises(TypeError, match="only layout"):
+            make(layout="sparse")

@@ -273,3 +273,19 @@ def test_combinations(r, repeats):
 def test_too_many_combinations_are_refused_at_once():
     with pytest.raises(MemoryError, match="combinations"):
         ft.combinations(ft.ones(1000), 20)
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["float", "double", "half", "bfloat16", "long", "int", "short", "char", "byte", "bool", "cpu"],
+)
+def test_shorthand_conversions_take_a_memory_format(name):
+    x = ft.arange(24.0).reshape(1, 2, 3, 4)
+    plain, last = getattr(x, name)(), getattr(x, name)(memory_format=ft.channels_last)
+    assert (last.dtype, last.stride()[1:], last.tolist()) == (
+        plain.dtype,
+        (1, 8, 2),
+        plain.tolist(),
+    )
+    assert getattr(last, name)(memory_format=ft.preserve_format) is last
+    assert getattr(last, name)(memory_format=ft.contiguous_format).is_contiguous()

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Self, overload
 from faltung import _native
 from faltung._core import copying, printing
 from faltung._core.methods import Methods
-from faltung._core.types import CPU, DeviceLike, Size, get_default_dtype
+from faltung._core.types import CPU, DeviceLike, Layout, Size, get_default_dtype, strided
 from faltung._ops import assemble, compare, convert, factories, gradients, interop, subscript, views
 
 
@@ -97,6 +97,11 @@ class Tensor(Methods):
     def is_quantized(self) -> bool:
         """False: there is no quantised dtype."""
         return False
+
+    @property
+    def layout(self) -> Layout:
+        """`strided`: all tensors are dense."""
+        return strided
 
     @property
     def is_sparse(self) -> bool:

@@ -190,3 +190,20 @@ contiguous_format = MemoryFormat.contiguous_format
 channels_last = MemoryFormat.channels_last
 channels_last_3d = MemoryFormat.channels_last_3d
 preserve_format = MemoryFormat.preserve_format
+
+
+class Layout(enum.Enum):
+    """How a tensor is stored. All are dense, which PyTorch calls strided."""
+
+    strided = enum.auto()
+
+    def __repr__(self) -> str:
+        return f"faltung.{self.name}"
+
+
+strided = Layout.strided
+
+
+def check_layout(layout: Layout | None) -> None:
+    if layout is not None and layout is not strided:
+        raise TypeError(f"the only layout is faltung.strided, but got {layout!r}")

@@ -96,59 +96,72 @@ def type_as(input: Tensor, other: Tensor) -> Tensor:
     return _native.to(input, other.dtype, other.device)
 
 
-def cpu(input: Tensor) -> Tensor:
+def _in_format(input: Tensor, memory_format: MemoryFormat) -> Tensor:
+    return input if memory_format is preserve_format else contiguous(input, memory_format)
+
+
+def cpu(input: Tensor, *, memory_format: MemoryFormat = preserve_format) -> Tensor:
     """The tensor on the CPU."""
-    return _native.to(input, input.dtype, CPU)
+    return _in_format(_native.to(input, input.dtype, CPU), memory_format)
 
 
-def cuda(input: Tensor, device: DeviceLike | None = None, non_blocking: bool = False) -> Tensor:
+def cuda(
+    input: Tensor,
+    device: DeviceLike | None = None,
+    non_blocking: bool = False,
+    *,
+    memory_format: MemoryFormat = preserve_format,
+) -> Tensor:
     """The tensor on a GPU."""
-    return _native.to(input, input.dtype, as_device("cuda" if device is None else device))
+    return _in_format(
+        _native.to(input, input.dtype, as_device("cuda" if device is None else device)),
+        memory_format,
+    )
 
 
-def to_float(input: Tensor) -> Tensor:
+def to_float(input: Tensor, *, memory_format: MemoryFormat = preserve_format) -> Tensor:
     """The tensor as float32."""
-    return _native.to(input, float32, input.device)
+    return _in_format(_native.to(input, float32, input.device), memory_format)
 
 
-def to_double(input: Tensor) -> Tensor:
+def to_double(input: Tensor, *, memory_format: MemoryFormat = preserve_format) -> Tensor:
     """The tensor as float64."""
-    return _native.to(input, float64, input.device)
+    return _in_format(_native.to(input, float64, input.device), memory_format)
 
 
-def to_long(input: Tensor) -> Tensor:
+def to_long(input: Tensor, *, memory_format: MemoryFormat = preserve_format) -> Tensor:
     """The tensor as int64. Fractions are cut off."""
-    return _native.to(input, int64, input.device)
+    return _in_format(_native.to(input, int64, input.device), memory_format)
 
 
-def to_byte(input: Tensor) -> Tensor:
+def to_byte(input: Tensor, *, memory_format: MemoryFormat = preserve_format) -> Tensor:
     """The tensor as uint8."""
-    return _native.to(input, uint8, input.device)
+    return _in_format(_native.to(input, uint8, input.device), memory_format)
 
 
-def to_bool(input: Tensor) -> Tensor:
+def to_bool(input: Tensor, *, memory_format: MemoryFormat = preserve_format) -> Tensor:
     """The tensor as bools, true wherever it is not zero."""
-    return _native.to(input, bool_, input.device)
+    return _in_format(_native.to(input, bool_, input.device), memory_format)
 
 
-def to_char(input: Tensor) -> Tensor:
+def to_char(input: Tensor, *, memory_format: MemoryFormat = preserve_format) -> Tensor:
     """The tensor as int8."""
-    return cast(input, int8)
+    return _in_format(cast(input, int8), memory_format)
 
 
-def to_short(input: Tensor) -> Tensor:
+def to_short(input: Tensor, *, memory_format: MemoryFormat = preserve_format) -> Tensor:
     """The tensor as int16."""
-    return cast(input, int16)
+    return _in_format(cast(input, int16), memory_format)
 
 
-def to_half(input: Tensor) -> Tensor:
+def to_half(input: Tensor, *, memory_format: MemoryFormat = preserve_format) -> Tensor:
     """The tensor as float16, rounded to nearest with ties to even."""
-    return cast(input, float16)
+    return _in_format(cast(input, float16), memory_format)
 
 
-def to_bfloat16(input: Tensor) -> Tensor:
+def to_bfloat16(input: Tensor, *, memory_format: MemoryFormat = preserve_format) -> Tensor:
     """The tensor as bfloat16, rounded to nearest with ties to even."""
-    return _native.to(input, bfloat16, input.device)
+    return _in_format(_native.to(input, bfloat16, input.device), memory_format)
 
 
 def _is_channels_last(op: str, memory_format: MemoryFormat) -> bool:

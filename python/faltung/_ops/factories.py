@@ -15,11 +15,13 @@ from faltung._core.types import (
     COMPLEX_PARTS,
     DeviceLike,
     DTypeLike,
+    Layout,
     MemoryFormat,
     Size,
     as_device,
     as_dtype,
     bool_,
+    check_layout,
     contiguous_format,
     float64,
     get_default_dtype,
@@ -58,6 +60,7 @@ class Options(TypedDict, total=False):
     """The keywords that every factory takes."""
 
     dtype: DTypeLike | None
+    layout: Layout | None
     device: DeviceLike | None
     requires_grad: bool
 
@@ -84,18 +87,26 @@ def overwrite(out: Tensor, value: Operand) -> Tensor:
 
 def from_doubles(values: Tensor | NDArray[np.float64], options: Options) -> Tensor:
     """A tensor of values computed in float64, in the default dtype unless `options` name one."""
-    return tensor(values, **options | {"dtype": as_dtype(options.get("dtype"))})
+    return _from_data(values, options | {"dtype": as_dtype(options.get("dtype"))})
+
+
+def _from_data(data: Any, options: Options) -> Tensor:
+    rest: dict[str, Any] = {**options}
+    check_layout(rest.pop("layout", None))
+    return tensor(data, **rest)
 
 
 def empty(
     *sizes: Dims,
     size: Sequence[int] | None = None,
     dtype: DTypeLike | None = None,
+    layout: Layout | None = None,
     device: DeviceLike | None = None,
     requires_grad: bool = False,
     memory_format: MemoryFormat = contiguous_format,
 ) -> Tensor:
     """A tensor whose values are not set. Sizes come one by one or as a sequence."""
+    check_layout(layout)
     result = _native.empty(int_list(sizes, size), as_dtype(dtype), as_device(device))
     if memory_format is not contiguous_format:
         result = contiguous(result, memory_format)
@@ -107,10 +118,12 @@ def full(
     fill_value: Operand,
     *,
     dtype: DTypeLike | None = None,
+    layout: Layout | None = None,
     device: DeviceLike | None = None,
     requires_grad: bool = False,
 ) -> Tensor:
     """A tensor filled with `fill_value`, whose type decides the dtype unless one is given."""
+    check_layout(layout)
     value = _number(fill_value)
     if dtype in COMPLEX_PARTS or is_complex_value(value):
         values = as_tensor(value, dtype, device).expand(size).clone()
@@ -135,11 +148,13 @@ def empty_like(
     input: Tensor,
     *,
     dtype: DTypeLike | None = None,
+    layout: Layout | None = None,
     device: DeviceLike | None = None,
     requires_grad: bool = False,
     memory_format: MemoryFormat = preserve_format,
 ) -> Tensor:
     """`empty` with the shape, layout, dtype and device of `input`."""
+    check_layout(layout)
     result = _native.empty_like(
         input, as_dtype(dtype, input.dtype), as_device(device, input.device)
     )
@@ -202,7 +217,7 @@ def new_full(
 
 def new_tensor(input: Tensor, data: Any, **options: Unpack[Options]) -> Tensor:
     """`tensor` with this tensor's dtype and device."""
-    return tensor(data, **_inherit(input, options))
+    return _from_data(data, _inherit(input, options))
 
 
 def legacy_new(args: tuple[Any, ...], dtype: _native.dtype, device: DeviceLike | None) -> Tensor:
@@ -225,10 +240,12 @@ def arange(
     step: Operand = 1,
     *,
     dtype: DTypeLike | None = None,
+    layout: Layout | None = None,
     device: DeviceLike | None = None,
     requires_grad: bool = False,
 ) -> Tensor:
     """The numbers from `start` up to but without `end`. `arange(n)` counts from 0."""
+    check_layout(layout)
     first, last, gap = map(_number, (0, start, step) if end is None else (start, end, step))
     whole = all(isinstance(number, int) for number in (first, last, gap))
     dtype = as_dtype(dtype, int64 if whole else get_default_dtype())

@@ -14,10 +14,12 @@ import numpy as np
 from faltung import _native
 from faltung._core.types import (
     HALVES,
+    Layout,
     as_device,
     as_dtype,
     bfloat16,
     bool_,
+    check_layout,
     float32,
     float64,
     int64,
@@ -288,9 +290,11 @@ def randperm(
     *,
     generator: Generator | None = None,
     dtype: DTypeLike | None = None,
+    layout: Layout | None = None,
     device: DeviceLike | None = None,
 ) -> Tensor:
     """The integers from 0 to `n - 1` in random order."""
+    check_layout(layout)
     dtype = as_dtype(dtype, int64)
     # A float holds its limit too.
     if dtype is not int64 and n > _INTEGER_LIMITS[dtype] + dtype.is_floating_point:

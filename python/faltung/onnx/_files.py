@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,6 +15,8 @@ from faltung.onnx._model import Model
 
 if TYPE_CHECKING:
     from onnx import ModelProto
+
+_exporting = ContextVar("exporting", default=False)
 
 
 def load(
@@ -62,6 +65,11 @@ class ONNXProgram:
             file.write(self.model_proto.SerializeToString())
 
 
+def is_in_onnx_export() -> bool:
+    """Whether `export` is running the model, on this thread."""
+    return _exporting.get()
+
+
 def export(
     model: Callable[..., Any],
     example: Any = None,
@@ -105,7 +113,11 @@ def export(
         _options.either("onnx.export", dynamic_axes=dynamic_axes, dynamic_shapes=dynamic_shapes)
         dynamic_axes = _options.as_axes(dynamic_shapes, model, example, kwargs, input_names)
     model, example = _options.over_tensors(model, example, kwargs)
-    proto = export_model(model, example, input_names, output_names, dynamic_axes)
+    token = _exporting.set(True)
+    try:
+        proto = export_model(model, example, input_names, output_names, dynamic_axes)
+    finally:
+        _exporting.reset(token)
     if opset_version is not None:
         proto = in_opset(proto, opset_version)
     if keep_initializers_as_inputs:
