@@ -133,8 +133,8 @@ class ComplexPair:
     __array_ufunc__ = None
 
     def __init__(self, real: Tensor, imag: Tensor) -> None:
-        self.real = widened(real)
-        self.imag = widened(imag)
+        self.real: Tensor = widened(real)
+        self.imag: Tensor = widened(imag)
 
     @property
     def dtype(self) -> MissingDType:
