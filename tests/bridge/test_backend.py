@@ -132,7 +132,7 @@ LACKING = {
     "an op": (lambda y: torch.special.i0(y), "i0"),
     "a dtype": (lambda y: (y * 4).to(torch.int16).float() + y, "int16"),
     "an argument": (lambda y: y / torch.linalg.norm(y + 1, 1, (2, 3), True), "linalg.norm"),
-    "a spectrum": (lambda y: torch.fft.rfft(y).abs(), "rfft"),
+    "a spectrum": (lambda y: torch.fft.ihfft(y).abs(), "ihfft"),
 }
 
 
@@ -156,6 +156,16 @@ def test_tensors_on_another_device_stay_with_pytorch():
 def test_an_unknown_option_is_refused():
     with pytest.raises(Exception, match="only option"):
         torch.compile(block(), backend="faltung", options={"fall_back": False})(pictures())
+
+
+def test_an_assertion_on_values_holds_or_raises():
+    def forward(net, x):
+        assert (x < 9).all(), "too large"
+        return net.block(x)
+
+    check_compiled(model := Net(forward, block=block()), pictures())
+    with pytest.raises(RuntimeError, match="too large"):
+        compiled(model)(pictures() + 20)
 
 
 def test_the_users_own_error_is_pytorchs():

@@ -38,7 +38,7 @@ def test_compiled(case):
     name, model, x = case
     twin = MODELS[name].build().double() if name in AUDIO else copy.deepcopy(model)
     twin.load_state_dict(model.state_dict())
-    run = compiled(twin, fallback=name in AUDIO)
+    run = compiled(twin)
     assert_same_step(step(run, twin, x), step(model, model, x), 1e-6)
     with torch.no_grad():
         assert_close(run.eval()(x), model.eval()(x), 1e-6)

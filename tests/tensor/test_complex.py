@@ -119,3 +119,12 @@ def test_a_copy_of_a_dtype_serves_too():
     z.requires_grad = True
     z.imag.sum().backward()
     assert z.grad.tolist() == [1j]
+
+
+def test_a_product_in_place_has_a_gradient():
+    x = ft.tensor([3.0], requires_grad=True)
+    z = x * (1 + 2j)
+    z *= z
+    z *= x
+    z.imag.sum().backward()
+    assert x.grad.tolist() == [4 * 3 * 3**2]

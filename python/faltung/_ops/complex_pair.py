@@ -50,7 +50,8 @@ def _arithmetic(function: Callable[[Any, Any], Any]) -> tuple[Any, Any, Any]:
         return function(first, second) if is_known else NotImplemented
 
     def in_place(pair: ComplexPair, other: Any) -> ComplexPair:
-        return pair.copy_(function(pair, other))
+        old = pair.clone()  # The gradient may need it.
+        return pair.copy_(function(old, old if other is pair else other))
 
     return forward, lambda pair, other: forward(other, pair), in_place
 

@@ -68,6 +68,12 @@ def _log_softmax(
     return F.log_softmax(input, dim, dtype=dtype)
 
 
+@_adapts("torch._assert_async")
+def _assert(condition: Tensor, assert_msg: str = "assertion failed") -> None:
+    if not condition:
+        raise RuntimeError(assert_msg)
+
+
 def _with_indices(pool: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     given = inspect.signature(pool).bind(*args, **kwargs).arguments
     return pool(**given | {"return_indices": True})

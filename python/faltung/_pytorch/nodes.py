@@ -15,6 +15,7 @@ from faltung._pytorch.crossing import Allocator
 from faltung._pytorch.steps import Step, Template, Values
 from faltung._pytorch.table import METHOD, table, written
 from faltung._pytorch.vocabulary import (
+    COMPLEX,
     DTYPES,
     keyword_templates,
     name_of,
@@ -71,6 +72,7 @@ class Node:
         # The memory that it touches in PyTorch, and whether a later node changes any of that.
         self.memory = _storages([given, self.example])
         self.precedes_write = False
+        self.has_conjugate = any(x.is_conj() for x in torch_tensors([given, self.example]))
         # False if it comes from parameters alone.
         self.follows_input = node.op == "placeholder" and not isinstance(self.example, Parameter)
         # Why an op on tensors runs in PyTorch.
@@ -117,6 +119,9 @@ def link(nodes: Sequence[Node]) -> None:
         node.precedes_write = not changed.isdisjoint(node.memory)
         if node.target is not None:
             changed |= _storages(nodes[node.target].example)
+        # PyTorch's conjugate is a view, and ours is not.
+        if node.has_conjugate and (node.precedes_write or node.target is not None):
+            node.place, node.obstacle = Place.PYTORCH, "a write in place meets a conjugate"
 
 
 def _example(node: FxNode) -> Any:
@@ -153,12 +158,20 @@ def _storages(example: Any) -> set[int]:
 def _obstacle(tensor: torch.Tensor) -> str | None:
     if tensor.device.type != "cpu":
         return f"a tensor is on {tensor.device}"
-    if tensor.dtype not in DTYPES:
+    if tensor.dtype not in DTYPES and tensor.dtype not in COMPLEX:
         return f"faltung lacks {tensor.dtype}"
     return None if _is_plain(tensor) else "a tensor is sparse, nested or of a subclass"
 
 
 def _allocator(example: torch.Tensor) -> Allocator:
+    make = _with_strides_of(example)
+    if example.is_complex():
+        # Autograd would forbid writes to a result that is a view.
+        return lambda shape: torch.view_as_real(make(shape[:-1])).detach()
+    return make
+
+
+def _with_strides_of(example: torch.Tensor) -> Allocator:
     shape, strides = tuple(example.shape), example.stride()
     options = {"dtype": example.dtype, "device": "cpu"}
     if all(type(number) is int for number in (*shape, *strides)):

@@ -1,10 +1,10 @@
 """A run of consecutive nodes that faltung computes in one go.
 
 Only tensors with memory of their own leave it. PyTorch takes views of them again, so that what
-would share memory there still does.
+would share memory there still does. A complex tensor crosses as a real one of pairs.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,10 +12,14 @@ import torch
 
 from faltung._core.tensor import Tensor
 from faltung._core.types import Size
+from faltung._ops.complex_pair import ComplexPair
+from faltung._ops.complex_parts import view_as_complex, view_as_real
 from faltung._pytorch.crossing import Allocator, cross
 from faltung._pytorch.nodes import Node, Place
 from faltung._pytorch.steps import Values, last_reads, leaves
 from faltung._pytorch.vocabulary import misfit, torch_tensors
+
+_OURS = Tensor, ComplexPair
 
 
 @dataclass
@@ -96,22 +100,26 @@ class Stretch:
             nonlocal failure, exports
             remaining = iter(tensors)
             for number in self._imports:
-                ours[number] = _replaced(values[number], torch.Tensor, remaining)
+                ours[number] = _replaced(values[number], remaining, view_as_complex)
             if failure := self._compute(ours):
                 exports = self._needed_after(failure.position)
             for number, root in self._written:
                 if failure is None or number < failure.position:
                     torch.autograd.graph.increment_version(torch_tensors(values[root]))
             owners = [number for number in exports if not self._nodes[number].bases]
-            results = [x for n in owners for x in leaves(ours[n]) if isinstance(x, Tensor)]
+            found = [x for n in owners for x in leaves(ours[n]) if isinstance(x, _OURS)]
+            results = [view_as_real(x) if isinstance(x, ComplexPair) else x for x in found]
             allocators = [make for number in owners for make in self._nodes[number].allocators]
             return list(zip(results, allocators, strict=True))
 
-        outputs = iter(cross(compute, torch_tensors([values[number] for number in self._imports])))
+        given = torch_tensors([values[number] for number in self._imports])
+        inputs = [torch.view_as_real(x.resolve_conj()) if x.is_complex() else x for x in given]
+        outputs = iter(cross(compute, inputs))
         for number in exports:
             node = self._nodes[number]
             if not node.bases:
-                values[number] = _like(node.example, _replaced(ours[number], Tensor, outputs))
+                value = _replaced(ours[number], outputs, torch.view_as_complex)
+                values[number] = _like(node.example, value)
             elif node.target is not None:
                 values[number] = values[node.target]
             else:
@@ -147,14 +155,16 @@ def _difference(node: Node, result: Any, ours: Values) -> str | None:
 
 
 def _memory(value: Any) -> set[int]:
-    return {leaf._storage_id for leaf in leaves(value) if isinstance(leaf, Tensor)}
+    found = leaves([(x.real, x.imag) if isinstance(x, ComplexPair) else x for x in leaves(value)])
+    return {leaf._storage_id for leaf in found if isinstance(leaf, Tensor)}
 
 
-def _replaced(value: Any, kind: type, tensors: Iterator[Any]) -> Any:
-    if isinstance(value, kind):
-        return next(tensors)
+def _replaced(value: Any, tensors: Iterator[Any], as_complex: Callable[[Any], Any]) -> Any:
+    """`value` with the other library's tensors."""
+    if isinstance(value, (torch.Tensor, *_OURS)):
+        return as_complex(next(tensors)) if value.is_complex() else next(tensors)
     if isinstance(value, tuple | list) and not isinstance(value, Size | torch.Size):
-        return tuple(_replaced(item, kind, tensors) for item in value)
+        return tuple(_replaced(item, tensors, as_complex) for item in value)
     return value
 
 

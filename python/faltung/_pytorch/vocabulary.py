@@ -9,6 +9,7 @@ import torch
 
 from faltung import _native
 from faltung._core.tensor import Tensor
+from faltung._core.types import complex64, complex128
 from faltung._pytorch.steps import NAMED, Template, leaves
 from faltung._pytorch.table import FUNCTIONAL, METHOD
 
@@ -20,6 +21,7 @@ DTYPES = {
     torch.float32: _native.float32,
     torch.float64: _native.float64,
 }
+COMPLEX = {torch.complex64: complex64, torch.complex128: complex128}
 # Keywords that change nothing with these values.
 _IDLE = {
     "layout": (None, torch.strided),
@@ -57,7 +59,7 @@ def template_of(value: Any, known: Callable[[Any], Template | None]) -> Template
         return slice(*template_of((value.start, value.stop, value.step), known))
     if isinstance(value, np.ndarray | np.generic):
         return value.copy() if isinstance(value, np.ndarray) else value.item()
-    if value is None or isinstance(value, bool | int | float | str):
+    if value is None or isinstance(value, bool | int | float | complex | str):
         return value
     if value is Ellipsis:
         return {"name": "ellipsis"}
@@ -109,6 +111,6 @@ def misfit(ours: Any, theirs: Any) -> str | None:
             for size, own in zip(tensor.shape, result.shape, strict=True)
         ):
             return f"faltung gives the shape {tuple(result.shape)}, not {tuple(tensor.shape)}"
-        if tensor.dtype in DTYPES and getattr(result, "dtype", None) is not DTYPES[tensor.dtype]:
-            return f"faltung gives {getattr(result, 'dtype', 'a spectrum')}, not {tensor.dtype}"
+        if result.dtype is not (DTYPES | COMPLEX).get(tensor.dtype, result.dtype):
+            return f"faltung gives {result.dtype}, not {tensor.dtype}"
     return None
