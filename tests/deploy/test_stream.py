@@ -310,3 +310,24 @@ def test_a_size_that_settles_only_for_long_signals_is_right_or_refused(forward):
         streamed(stream, short, [7])
     with contextlib.suppress(NotImplementedError):
         assert_close(streamed(ft.stream(forward, short, dim=2), long, [7]), forward(long))
+
+
+def test_a_saved_model_streams_several_signals_at_once(tmp_path):
+    model = nn.Sequential(nn.Conv1d(1, 4, 3, padding="causal"), nn.Tanh(), nn.Conv1d(4, 1, 5))
+    ft.freeze(model, ft.zeros(1, 1, 16)).save(tmp_path / "model")
+    frozen, x = ft.load(tmp_path / "model"), ft.randn(2, 1, 50)
+    first, second = ft.stream(frozen), ft.stream(frozen, x)
+    start = first(x[..., :20])
+    assert_close(streamed(second, -x, [7]), offline(model, -x))
+    assert_close(ft.cat([start, streamed(first, x[..., 20:], [3])], -1), offline(model, x))
+
+
+def test_a_model_that_is_frozen_for_one_length_does_not_stream():
+    frozen = ft.freeze(nn.Conv1d(1, 1, 3), ft.zeros(1, 1, 16), dynamic=False)
+    with pytest.raises(NotImplementedError, match="stream"):
+        ft.stream(frozen)
+
+
+def test_a_module_needs_an_example():
+    with pytest.raises(TypeError, match="example"):
+        ft.stream(nn.Conv1d(1, 1, 3))

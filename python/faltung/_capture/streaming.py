@@ -5,7 +5,7 @@ import sys
 from typing import Any
 
 from faltung import _native
-from faltung._capture.frozen import from_array
+from faltung._capture.frozen import Frozen, from_array
 from faltung._capture.nesting import nest
 from faltung._capture.record import Model, example_inputs, record
 from faltung._core.tensor import Tensor
@@ -13,16 +13,20 @@ from faltung._ops.arguments import dim_index
 from faltung._ops.interop import exported
 
 
-def stream(model: Model, example: Any, *, dim: int | None = None) -> "Stream":
+def stream(model: Model | Frozen, example: Any = None, *, dim: int | None = None) -> "Stream":
     """A snapshot of a 1-D model that takes its input chunk by chunk, and keeps its state.
 
-    `example` is an input that the model takes as a whole. `dim` is its time dimension: by default
-    the last one whose size the model leaves open, so `(N, C, L)` and `(N, L, C)` both work.
+    `example` is an input that the model takes as a whole. A frozen model needs none. `dim` is the
+    time dimension: by default the last one whose size the model leaves open, so `(N, C, L)` and
+    `(N, L, C)` both work.
 
     Raises `NotImplementedError`, naming the op, if the model needs the whole signal.
     """
-    inputs = example_inputs(model, example, "stream")
-    frozen, rank = record(model, inputs, "stream").compiled(), inputs[0].ndim
+    if isinstance(model, Frozen):
+        frozen = model._native
+    else:
+        frozen = record(model, example_inputs(model, example, "stream"), "stream").compiled()
+    rank = len(frozen.shapes[0])
     if dim is None:
         axes = reversed(range(rank > 2, rank))
         dim = next((axis for axis in axes if frozen.obstacle([(0, axis)]) is None), -1)

@@ -101,6 +101,11 @@ impl Frozen {
     }
 
     #[getter]
+    fn shapes(&self) -> Vec<Vec<usize>> {
+        self.0.inputs().into_iter().map(|(_, shape)| shape.to_vec()).collect()
+    }
+
+    #[getter]
     fn nesting(&self) -> String {
         self.0.nesting()
     }
