@@ -143,7 +143,7 @@ DEV void avg_pool(const PoolArgs& args) {
   NO_UNROLL for (Index i = rows.taps.start; i < rows.taps.end; ++i) {
     NO_UNROLL for (Index start = columns.taps.start; start < columns.taps.end; start += PIECE) {
       Pack<T, VEC> sums = {};
-      for (Index j = start; j < least(start + PIECE, columns.taps.end); ++j) {
+      NO_UNROLL for (Index j = start; j < least(start + PIECE, columns.taps.end); ++j) {
         const auto values =
             load_as<T, VEC>(args.source + pixel.source(rows.origin + i, columns.origin + j));
         UNROLL for (int lane = 0; lane < VEC; ++lane) sums[lane] += values[lane];

@@ -369,7 +369,7 @@ LEFT_OUT = {
     "they depend on no size and no value": """
         ft.is_tensor ft.result_type Tensor.device Tensor.dtype Tensor.is_complex Tensor.is_cuda
         Tensor.is_sparse Tensor.data_ptr ft.is_complex Tensor.is_cpu Tensor.is_meta
-        Tensor.is_quantized
+        Tensor.is_quantized Tensor.layout
     """,
     "a graph has no gradients": """
         Tensor.backward Tensor.grad Tensor.grad_fn Tensor.is_leaf Tensor.register_hook
