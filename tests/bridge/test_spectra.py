@@ -99,3 +99,79 @@ def test_an_input_and_a_result_that_the_caller_writes_to():
     (strides, got), (wanted_strides, wanted) = outcome(compiled(model)), outcome(model)
     assert strides == wanted_strides
     assert_close(got, wanted)
+
+
+def reading_a_conjugate_after_a_write(z):
+    mirrored = z.conj()
+    z *= 1j
+    return mirrored * 2
+
+
+def reading_a_negative_view_after_a_write(z):
+    negative = z.conj().imag
+    z *= 1j
+    return negative * 2
+
+
+def writing_through_a_negative_view(z):
+    z.conj().imag.mul_(3)
+    return z * 2
+
+
+@torch.no_grad()
+@pytest.mark.parametrize(
+    "function",
+    [
+        reading_a_conjugate_after_a_write,
+        reading_a_negative_view_after_a_write,
+        writing_through_a_negative_view,
+    ],
+)
+def test_a_conjugate_stays_a_view(function):
+    model, x = model_of(lambda net, x: function(spectrum(net, x))), signals()
+    torch.testing.assert_close(compiled(model, fallback=True)(x), model(x))
+
+
+def test_a_conjugate_after_the_last_write_needs_no_fallback():
+    check_compiled(model_of(lambda net, x: spectrum(net, x).mul_(2).conj().imag * 2), signals())
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
+def test_a_result_is_no_view(mode):
+    with mode():
+        z = compiled(model_of(spectrum))(signals())
+    z *= torch.ones((), requires_grad=True)
+    assert z._base is None
+    assert not z.detach_().requires_grad
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda z, y: z @ z.mT,
+        lambda z, y: torch.einsum("abc,adc->abd", z, z),
+        lambda z, y: y * 0.3j,
+        lambda z, y: y + 0.3j,
+        lambda z, y: y / (3 + 1j),
+        lambda z, y: z[0, 0, 0] / y,
+        lambda z, y: z[0, 0, 0] * y,
+        lambda z, y: z[0, 0, 0] ** y,
+    ],
+)
+def test_complex_arithmetic_is_never_in_16_bits(function):
+    z, y = torch.randn(2, 3, 4, dtype=torch.complex64), torch.rand(5).bfloat16() + 1
+    with torch.autocast("cpu", torch.bfloat16):
+        torch.testing.assert_close(compiled(function)(z, y), function(z, y))
+
+
+@pytest.mark.parametrize("exponent", [0, 1, 2, 3])
+def test_a_whole_power_has_derivatives_at_zero(exponent):
+    def derivatives(run):
+        x = torch.tensor([0.0, 1.5], requires_grad=True)
+        (first,) = torch.autograd.grad(run(x).sum(), x, create_graph=True)
+        return first, torch.autograd.grad((first * x + first).sum(), x)
+
+    def function(x):
+        return ((x * (1 + 2j)) ** exponent).real + x * x
+
+    torch.testing.assert_close(derivatives(compiled(function)), derivatives(function))

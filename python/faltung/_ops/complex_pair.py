@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from faltung import _native
-from faltung._core.precision import widened
+from faltung._core.precision import autocast_as, widened
 from faltung._core.types import (
     COMPLEX_PARTS,
     MissingDType,
@@ -64,6 +64,7 @@ def parts(value: Any) -> tuple[Any, Any]:
     """The real and the imaginary part of any tensor or number."""
     if is_complex_value(value):
         return value.real, value.imag
+    value = widened(value)
     return value, 0.0 if isinstance(value, _NUMBERS) else value.new_zeros(value._shape)
 
 
@@ -85,9 +86,9 @@ def _sub(first: Any, second: Any) -> ComplexPair:
 
 def _product(first: Any, second: Any, times: Callable[[Any, Any], Any]) -> ComplexPair:
     if not is_complex_value(first):
-        return ComplexPair(*(times(first, part) for part in parts(second)))
+        return ComplexPair(*(times(widened(first), part) for part in parts(second)))
     if not is_complex_value(second):
-        return ComplexPair(*(times(part, second) for part in parts(first)))
+        return ComplexPair(*(times(part, widened(second)) for part in parts(first)))
     (a, b), (c, d) = parts(first), parts(second)
     return ComplexPair(times(a, c) - times(b, d), times(a, d) + times(b, c))
 
@@ -96,9 +97,14 @@ def _mul(first: Any, second: Any) -> ComplexPair:
     return _product(first, second, operator.mul)
 
 
+def _contraction(first: Any, second: Any, times: Callable[[Any, Any], Any]) -> ComplexPair:
+    with autocast_as((None, None)):
+        return _product(first, second, times)
+
+
 def _div(first: Any, second: Any) -> ComplexPair:
     if not is_complex_value(second):
-        return ComplexPair(*(part / second for part in parts(first)))
+        return ComplexPair(*(part / widened(second) for part in parts(first)))
     if not isinstance(second, ComplexPair):
         return _mul(first, 1 / second)
     # Without the scale, the squares would leave the range of floats long before the result does.
@@ -113,8 +119,12 @@ def _pow(base: Any, exponent: Any) -> ComplexPair:
     base = as_pair(base)
     if is_complex_value(exponent):
         return _mul(base.log(), exponent).exp()
-    if isinstance(exponent, _NUMBERS) and exponent == 2:
-        return _mul(base, base)
+    # The polar form would lose their derivatives at zero.
+    if isinstance(exponent, _NUMBERS) and exponent in (0, 1, 2):
+        if exponent == 0:
+            return _add(_mul(base, 0), 1)
+        return _mul(base, base if exponent == 2 else 1)
+    exponent = widened(exponent)
     return from_polar(base.abs() ** exponent, base.angle() * exponent)
 
 
@@ -173,7 +183,7 @@ class ComplexPair:
     __mul__, __rmul__, __imul__ = _arithmetic(_mul)
     __truediv__, __rtruediv__, __itruediv__ = _arithmetic(_div)
     __pow__, __rpow__, __ipow__ = _arithmetic(_pow)
-    __matmul__, __rmatmul__, _ = _arithmetic(lambda a, b: _product(a, b, operator.matmul))
+    __matmul__, __rmatmul__, _ = _arithmetic(lambda a, b: _contraction(a, b, operator.matmul))
     add, sub, mul, div, pow, matmul = _add, _sub, _mul, _div, _pow, __matmul__
     add_, sub_, mul_, div_ = __iadd__, __isub__, __imul__, __itruediv__
     del _
@@ -327,7 +337,7 @@ class ComplexPair:
         if name == "where":
             return ComplexPair(*(op(first, *both) for both in zip(*map(parts, rest), strict=True)))
         if name == "einsum" and len(rest) == 2:
-            return _product(rest[0], rest[1], lambda a, b: op(first, a, b))
+            return _contraction(rest[0], rest[1], lambda a, b: op(first, a, b))
         if name in ("allclose", "equal") and not kwargs.keys() - {"rtol", "atol", "equal_nan"}:
             return _compare(name, as_pair(first), as_pair(rest[0]), *rest[1:], **kwargs)
         if isinstance(first, ComplexPair | _native.TensorBase):

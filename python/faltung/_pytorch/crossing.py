@@ -76,6 +76,11 @@ class _Alias(torch.autograd.Function):  # type: ignore[misc]
         return grad
 
 
+def from_pairs(pairs: torch.Tensor) -> torch.Tensor:
+    """A complex result. As a view, it would refuse `detach_` and, after `no_grad`, some writes."""
+    return _Alias.apply(torch.view_as_complex(pairs))
+
+
 def _as_it_is(input: torch.Tensor) -> torch.Tensor:
     """Its memory, version and present history. After `input += output`, a tape that held the
     input itself would hold itself too, where no garbage collector can see.

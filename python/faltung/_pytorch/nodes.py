@@ -72,15 +72,17 @@ class Node:
         # The memory that it touches in PyTorch, and whether a later node changes any of that.
         self.memory = _storages([given, self.example])
         self.precedes_write = False
-        self.has_conjugate = any(x.is_conj() for x in torch_tensors([given, self.example]))
+        # The memory that it sees through a conjugate or a negative view.
+        tensors = [*given, *torch_tensors(self.example)]
+        self.mirrored = _storages([x for x in tensors if x.is_conj() or x.is_neg()])
         # False if it comes from parameters alone.
         self.follows_input = node.op == "placeholder" and not isinstance(self.example, Parameter)
         # Why an op on tensors runs in PyTorch.
         self.obstacle: str | None = None
         self.step: Step | None = None
         self.place = Place.PYTORCH
-        if given or torch_tensors(self.example):
-            self._choose(args, [*given, *torch_tensors(self.example)])
+        if tensors:
+            self._choose(args, tensors)
         elif self.name.startswith(_PLAIN):
             self.place = Place.EITHER
 
@@ -119,8 +121,19 @@ def link(nodes: Sequence[Node]) -> None:
         node.precedes_write = not changed.isdisjoint(node.memory)
         if node.target is not None:
             changed |= _storages(nodes[node.target].example)
-        # PyTorch's conjugate is a view, and ours is not.
-        if node.has_conjugate and (node.precedes_write or node.target is not None):
+    _leave_changing_mirrors(nodes)
+
+
+def _leave_changing_mirrors(nodes: Sequence[Node]) -> None:
+    """faltung has copies for PyTorch's conjugate and negative views, which no write would reach."""
+    mirrored: set[int] = set()
+    changed: set[int] = set()
+    for node in nodes:
+        mirrored |= node.mirrored
+        if node.target is not None:
+            changed |= mirrored & _storages(nodes[node.target].example)
+    for node in nodes:
+        if node.mirrored & changed:
             node.place, node.obstacle = Place.PYTORCH, "a write in place meets a conjugate"
 
 

@@ -14,7 +14,7 @@ from faltung._core.tensor import Tensor
 from faltung._core.types import Size
 from faltung._ops.complex_pair import ComplexPair
 from faltung._ops.complex_parts import view_as_complex, view_as_real
-from faltung._pytorch.crossing import Allocator, cross
+from faltung._pytorch.crossing import Allocator, cross, from_pairs
 from faltung._pytorch.nodes import Node, Place
 from faltung._pytorch.steps import Values, last_reads, leaves
 from faltung._pytorch.vocabulary import misfit, torch_tensors
@@ -118,7 +118,7 @@ class Stretch:
         for number in exports:
             node = self._nodes[number]
             if not node.bases:
-                value = _replaced(ours[number], outputs, torch.view_as_complex)
+                value = _replaced(ours[number], outputs, from_pairs)
                 values[number] = _like(node.example, value)
             elif node.target is not None:
                 values[number] = values[node.target]
