@@ -1,8 +1,7 @@
 """Training steps of public models through `torch.compile(backend="faltung")`, beside eager PyTorch.
 
 Run it in a Python that has PyTorch, faltung and the models' packages. Both sides use PyTorch's
-loss and optimiser, and eager PyTorch gets the faster of its two layouts. PyTorch is told to trace
-recurrent layers, which it would otherwise keep to itself.
+loss and optimiser, and eager PyTorch gets the faster of its two layouts.
 """
 
 import os
@@ -52,11 +51,13 @@ def timings(models: dict[str, Model], turns: int) -> Iterator[harness.Timing]:
 
 
 def main() -> None:
-    args = harness.parser(__doc__).parse_args()
+    options = harness.parser(__doc__)
+    options.add_argument("--allow-rnn", action="store_true", help="PyTorch traces recurrent layers")
+    args = options.parse_args()
     if harness.KEEP_MEMORY.keys() - os.environ.keys():
         os.execve(sys.executable, sys.orig_argv, os.environ | harness.KEEP_MEMORY)
     torch.set_num_threads(args.threads or torch.get_num_threads())
-    torch._dynamo.config.allow_rnn = True
+    torch._dynamo.config.allow_rnn = args.allow_rnn
     print(f"PyTorch {torch.__version__}, {torch.get_num_threads()} threads")
     for group in VISION, AUDIO:
         models = {n: x for n, x in group.items() if x.is_installed and harness.is_chosen(n, args)}
