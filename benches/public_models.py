@@ -22,6 +22,8 @@ class Model:
     shape: tuple[int, ...] = PICTURES
     # Modules that its package imports, and that the model does not need.
     unneeded: tuple[str, ...] = ()
+    # A smaller batch to convert it on, since `from_torch` runs it many times.
+    example: tuple[int, ...] | None = None
 
     @property
     def is_installed(self) -> bool:
@@ -71,17 +73,18 @@ OTHER_VISION = {
 }
 
 
-def _video(name: str, *shape: int) -> Model:
-    return Model("torchvision.models", lambda models: models.get_model(name), shape)
+def _video(name: str) -> Model:
+    clips, example = (2, 3, 16, 112, 112), (2, 3, 8, 32, 32)
+    return Model("torchvision.models", lambda m: m.get_model(name), clips, example=example)
 
 
 def _medical(make: Callable[[Any], Any]) -> Model:
-    return Model("monai.networks.nets", make, (2, 1, 64, 64, 64))
+    return Model("monai.networks.nets", make, (2, 1, 64, 64, 64), example=(2, 1, 32, 32, 32))
 
 
 VOLUMES = {
-    **{n: _video(n, 2, 3, 16, 112, 112) for n in ("r2plus1d_18", "r3d_18", "mc3_18")},
-    "s3d": _video("s3d", 1, 3, 16, 224, 224),
+    **{name: _video(name) for name in ("r2plus1d_18", "r3d_18", "mc3_18")},
+    "s3d": Model("torchvision.models", lambda m: m.get_model("s3d"), (1, 3, 16, 224, 224)),
     "unet_3d": _medical(lambda nets: nets.BasicUNet(3, 1, 2)),
     "residual_unet_3d": _medical(
         lambda nets: nets.UNet(3, 1, 2, (16, 32, 64, 128, 256), (2, 2, 2, 2), num_res_units=2)

@@ -25,7 +25,7 @@ def tensors_in(nest: Any) -> list[Any]:
 def converted(source: Model) -> Any:
     torch, ft = map(importlib.import_module, ["torch", "faltung"])
     torch.manual_seed(0)
-    return ft.from_torch(source.build(), torch.tensor(noise(*source.shape)))
+    return ft.from_torch(source.build(), torch.tensor(noise(*source.example or source.shape)))
 
 
 def original(source: Model, lib: Library) -> Any:
