@@ -212,6 +212,12 @@ def check(name: str, got: np.ndarray, expected: np.ndarray, tolerance: float) ->
         sys.exit(f"{name}: the results differ by {error:.1e} of the largest value")
 
 
+def seconds(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
 def turn(call: Callable[[], float], length: float = TURN) -> float:
     """The median of the seconds that `call` reports, over one turn."""
     times, start = [call()], time.perf_counter()

@@ -8,7 +8,6 @@ import json
 import statistics
 import subprocess
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -27,16 +26,10 @@ CANDLE = Path(__file__).parent / "candle/target/release/candle-peer"
 Peer = tuple[np.ndarray, Callable[[], float]]
 
 
-def seconds(work: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    work()
-    return time.perf_counter() - start
-
-
 @contextmanager
 def scipy_peer(_: Layer, x: np.ndarray, weight: np.ndarray, bias: np.ndarray) -> Iterator[Peer]:
     work = partial(oaconvolve, x, weight[..., ::-1].copy(), "same", axes=-1)
-    yield work() + bias, partial(seconds, work)
+    yield work() + bias, partial(harness.seconds, work)
 
 
 @contextmanager
@@ -63,7 +56,7 @@ def race(layer: Layer, peer: Callable[..., Any], turns: int) -> harness.Timing:
     bias = module.bias.numpy().reshape(-1, *[1] * len(layer["size"]))
     with peer(layer, x.numpy(), module.weight.numpy(), bias) as (expected, theirs):
         harness.check(layer["name"], module(x).numpy(), expected, 1e-4)
-        calls = (partial(seconds, partial(module, x)), theirs)
+        calls = (partial(harness.seconds, partial(module, x)), theirs)
         times = []
         for _ in range(turns):
             for call in calls:

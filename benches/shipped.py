@@ -5,7 +5,6 @@ It needs the packages silero-vad and magika, of which it reads only the files.
 
 import importlib.util
 import statistics
-import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -37,15 +36,9 @@ FILES: dict[str, tuple[str, str, list[np.ndarray]]] = {
 }
 
 
-def seconds(run: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    run()
-    return time.perf_counter() - start
-
-
 def turn(run: Callable[[], object]) -> float:
     harness.fall_asleep()
-    return harness.turn(partial(seconds, run))
+    return harness.turn(partial(harness.seconds, run))
 
 
 def timing(name: str, turns: int) -> Timing:
