@@ -42,7 +42,7 @@ pub use scratch::Scratch;
 #[cfg(test)]
 pub use simd::testing;
 pub use team::{Parallel, Team};
-pub use threads::{num_threads, set_num_threads, share, try_for_each};
+pub use threads::{for_each_large, num_threads, set_num_threads, share};
 
 /// The host. Each family's file adds its kernels as methods.
 pub struct Cpu;

@@ -113,6 +113,16 @@ pub fn try_for_each(count: usize, task: &(dyn Fn(usize) -> Result<()> + Sync)) -
     failure.into_inner().map_or(Ok(()), Err)
 }
 
+/// Like `try_for_each`, for tasks whose kernels can use the threads themselves. They do if there are
+/// too few tasks to go round.
+pub fn for_each_large(count: usize, task: &(dyn Fn(usize) -> Result<()> + Sync)) -> Result<()> {
+    if 2 * count <= num_threads() {
+        (0..count).try_for_each(task)
+    } else {
+        try_for_each(count, task)
+    }
+}
+
 /// Like `for_each`, and lends each task `len` aligned elements that hold anything.
 pub fn for_each_with_scratch<T: Plain>(
     count: usize,

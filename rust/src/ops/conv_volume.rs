@@ -1,10 +1,11 @@
 //! A 3-D convolution as 2-D ones, for which a volume that is channels last is a batch of images.
 //!
 //! The slices that a slice of the result reads are stacked as its input channels. That copy is made
-//! a slab at a time, so it stays in the cache and is never kept for the gradient.
+//! a slab at a time, so it stays in the cache and is never kept for the gradient. Each
+//! thread takes whole slabs.
 
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use super::conv_depth::Phase;
 use super::conv_planar::{Epilogue, Planar};
@@ -12,7 +13,7 @@ use super::elementwise::map;
 use super::prelude::*;
 use crate::backend::Pointwise;
 use crate::base::{ConvAxis, ParamsConv2D};
-use crate::storage::{Input, queue};
+use crate::storage::{Input, launch_parts, queue};
 
 /// The elements of a slab that stays in the second-level cache.
 const CACHED_SLAB: usize = 256 << 10;
@@ -20,6 +21,11 @@ const CACHED_SLAB: usize = 256 << 10;
 const LARGE_SLAB: usize = 1 << 28;
 /// The fewest pixels that pay for packing the weights again.
 const FEWEST_PIXELS: usize = 4 << 10;
+/// The slabs from which the weights are packed once for all.
+const MANY_SLABS: usize = 4;
+/// The most parts in which a weight's gradient is summed, and the elements that all may take.
+const MOST_PARTS: usize = 32;
+const ALL_PARTS: usize = 4 << 20;
 /// Groups up to this width would lose their own kernels if they were stacked.
 const NARROW_GROUP: usize = 4;
 
@@ -80,40 +86,49 @@ impl Volumetric {
         Epilogue { residual, clamp, packed }: Epilogue,
         output: &Array,
     ) -> Result<()> {
+        let slabs = self.slabs(phase, source, output);
+        // Weights that change from call to call are still packed only once for many slabs.
+        let for_this_call = (slabs.len() >= MANY_SLABS).then(Arc::default);
         let prepare = |stack: Phase| {
             let stacked = || self.stacked_weight(transposed, weight, &stack);
-            let forms = packed.map(|all| all.part(stack.first_tap..stack.first_tap + 1));
+            let forms = packed.or(for_this_call.as_ref());
+            let forms = forms.map(|all| all.part(stack.first_tap..stack.first_tap + 1));
             let weight = match &forms {
                 Some(forms) => forms.get(&[], stacked)?,
                 None => Arc::new(stacked()?),
             };
-            Ok((weight, forms))
+            Ok((Array::clone(&weight), forms))
         };
-        let weights = self.stacks(phase, source).map(prepare).collect::<Result<Vec<_>>>()?;
-        for slab in self.slabs(phase, source, output) {
-            let target = slab.of(output);
-            let order = Layout::innermost(1, 5);
+        let (weights, forms): (Vec<_>, Vec<_>) =
+            self.stacks(phase, source).map(prepare).collect::<Result<_>>()?;
+        let others = [source].into_iter().chain(bias).chain(residual).cloned();
+        let inputs: Vec<_> = weights.into_iter().chain(others).collect();
+        let arrays = [&inputs[..], std::slice::from_ref(output)];
+        launch_parts(self.op, arrays, slabs.len(), &|index, inputs, outputs| {
+            let ((weights, others), slab) = (inputs.split_at(forms.len()), &slabs[index]);
+            let (source, bias) = (&others[0], bias.and(others.get(1)));
+            let (target, order) = (slab.of(&outputs[0]), Layout::innermost(1, 5));
+            let residual = residual.and(others.last());
             let mut sum = residual.map(|all| slab.of(all).arranged(&order)).transpose()?;
             for (index, stack) in self.stacks(&slab.phase, source).enumerate() {
-                let ((weight, forms), is_last) = (&weights[index], index + 1 == weights.len());
+                let is_last = index + 1 == weights.len();
                 let result = match is_last && target.layout.is_dense_in(&order) {
                     true => target.clone(),
                     false => Array::allocate(target.sibling(target.shape(), &order)?)?,
                 };
                 let earlier = sum.as_ref().map(images).transpose()?;
                 let clamp = clamp.filter(|_| is_last);
-                self.planar(transposed, &slab, &stack).activations(
+                self.planar(transposed, slab, &stack).activations(
                     transposed,
-                    [&self.stacked(source, &slab.samples, &stack)?, weight],
+                    [&self.stacked(source, &slab.samples, &stack)?, &weights[index]],
                     bias.filter(|_| index == 0),
-                    Epilogue { residual: earlier.as_ref(), clamp, packed: forms.as_ref() },
+                    Epilogue { residual: earlier.as_ref(), clamp, packed: forms[index].as_ref() },
                     &images(&result)?,
                 )?;
                 sum = Some(result);
             }
-            Out(&target).copy_from(&sum.expect("a phase has taps"))?;
-        }
-        Ok(())
+            Out(&target).copy_from(&sum.expect("a phase has taps"))
+        })
     }
 
     pub fn weight_grad(
@@ -130,28 +145,51 @@ impl Volumetric {
             return planar.weight_grad(sources, &without(of_weight, unit_axis), of_bias);
         }
         unqueued([input, grad], || {
-            let (phase, order) = (Phase::forward(&self.depth), Layout::row_major(4));
-            let (mut totals, mut bias_total) = (vec![None; self.stacks(&phase, input).len()], None);
-            for slab in self.slabs(&phase, input, grad) {
-                for (index, stack) in self.stacks(&slab.phase, input).enumerate() {
-                    let planar = self.planar(false, &slab, &stack);
-                    let term =
-                        Array::allocate(grad.sibling(&planar.params.weight_shape(), &order)?)?;
-                    let bias_term = of_bias.filter(|_| index == 0).map(|all| all.spec().clone());
-                    let bias_term = bias_term.map(Array::allocate).transpose()?;
-                    let sources =
-                        [&self.stacked(input, &slab.samples, &stack)?, &images(&slab.of(grad))?];
-                    planar.weight_grad(sources, &term, bias_term.as_ref())?;
-                    accumulate(&mut totals[index], term)?;
-                    bias_term.map_or(Ok(()), |term| accumulate(&mut bias_total, term))?;
+            let phase = Phase::forward(&self.depth);
+            let slabs = self.slabs(&phase, input, grad);
+            let most = (ALL_PARTS / of_weight.layout.numel()).clamp(1, MOST_PARTS);
+            let parts: Vec<_> = even_parts(slabs.len(), slabs.len().div_ceil(most)).collect();
+            let sums = vec![OnceLock::new(); parts.len()];
+            let sources = [input.clone(), grad.clone()];
+            launch_parts(self.op, [&sources, &[]], parts.len(), &|index, sources, _| {
+                let (slabs, mut sum) = (&slabs[parts[index].clone()], vec![]);
+                for slab in slabs {
+                    accumulate(&mut sum, self.terms(slab, [&sources[0], &sources[1]], of_bias)?)?;
                 }
+                _ = sums[index].set(sum);
+                Ok(())
+            })?;
+            let mut totals = vec![];
+            for sum in sums.into_iter().filter_map(OnceLock::into_inner) {
+                accumulate(&mut totals, sum)?;
             }
-            for (stack, total) in self.stacks(&phase, input).zip(totals.iter().flatten()) {
+            for (stack, total) in self.stacks(&phase, input).zip(&totals) {
                 let target = self.taps_of(false, of_weight, &stack);
                 Out(&target).copy_from(&total.reshaped(target.shape())?)?;
             }
-            of_bias.zip(bias_total).map_or(Ok(()), |(target, total)| Out(target).copy_from(&total))
+            of_bias.zip(totals.last()).map_or(Ok(()), |(bias, total)| Out(bias).copy_from(total))
         })
+    }
+
+    /// What a slab adds to the gradient of each stacked weight, and then to that of a `bias`.
+    fn terms(
+        &self,
+        slab: &Slab,
+        [input, grad]: [&Array; 2],
+        bias: Option<&Array>,
+    ) -> Result<Vec<Array>> {
+        let of_bias = bias.map(|bias| Array::allocate(bias.spec().clone())).transpose()?;
+        let mut terms = vec![];
+        for stack in self.stacks(&slab.phase, input) {
+            let planar = self.planar(false, slab, &stack);
+            let shape = planar.params.weight_shape();
+            let term = Array::allocate(grad.sibling(&shape, &Layout::row_major(4))?)?;
+            let sources = [&self.stacked(input, &slab.samples, &stack)?, &images(&slab.of(grad))?];
+            planar.weight_grad(sources, &term, of_bias.as_ref().filter(|_| terms.is_empty()))?;
+            terms.push(term);
+        }
+        terms.extend(of_bias);
+        Ok(terms)
     }
 
     /// The one 2-D convolution that it is, if its kernel leaves the depth or the slices alone, and
@@ -298,14 +336,16 @@ fn add_to(total: &Array, term: &Array) -> Result<()> {
     map(Pointwise::Add, total.dtype, &terms, Out(total))
 }
 
-/// The total has at least single precision.
-fn accumulate(total: &mut Option<Array>, mut term: Array) -> Result<()> {
-    if term.dtype != term.dtype.widened() {
-        term = term.converted(term.dtype.widened(), term.device)?;
-    }
-    match total {
-        Some(total) => add_to(total, &term)?,
-        None => *total = Some(term),
+/// Adds each term to its total, or starts the totals. They have at least single precision.
+fn accumulate(totals: &mut Vec<Array>, terms: Vec<Array>) -> Result<()> {
+    for (index, mut term) in terms.into_iter().enumerate() {
+        if term.dtype != term.dtype.widened() {
+            term = term.converted(term.dtype.widened(), term.device)?;
+        }
+        match totals.get(index) {
+            Some(total) => add_to(total, &term)?,
+            None => totals.push(term),
+        }
     }
     Ok(())
 }

@@ -13,7 +13,7 @@ use super::task::{Buffer, Kernel, Place, Task};
 use crate::backend::{Memory, PackedWeights, Reduction, ViewMut};
 use crate::base::{CollectFew, Layout, Result, Tuple};
 use crate::cpu::lookahead::{self, Runs};
-use crate::cpu::{Block, Cpu, Scratch, num_threads, try_for_each};
+use crate::cpu::{Block, Cpu, Scratch, for_each_large};
 
 pub enum Cut {
     Whole(Box<Task>),
@@ -187,11 +187,7 @@ impl Step {
             };
             lookahead::during(next, || self.tasks().enumerate().try_for_each(run_stage))
         };
-        // With too few tiles for the threads, those share each kernel. The bits are the same.
-        match self.tiles() {
-            tiles if 2 * tiles <= num_threads() => (0..tiles).try_for_each(run_tile)?,
-            tiles => try_for_each(tiles, &run_tile)?,
-        }
+        for_each_large(self.tiles(), &run_tile)?;
         for Partial { stage, sum, terms: count, offset } in &self.partials {
             let shaped =
                 |rows| Layout::contiguous(&[rows, elements(sum)]).map(|x| sum.with_layout(x));

@@ -70,7 +70,7 @@ macro_rules! launchers {
             let mut kernel = Some(kernel);
             with_locks(op, Widen::$widen, &uses, &mut |backend, locked| {
                 let run = || kernel.take().map_or(Ok(()), |run| run(backend, args.views(locked)));
-                profile::timed(|| format!("{op} on {}", Tuple(uses[0].0.shape())), run)
+                profile::timed(|| label(op, &uses), run)
             })
         }
     )*};
@@ -99,6 +99,15 @@ pub(super) fn while_reading(
     let arrays: SmallVec<[_; 8]> = storages.iter().map(of).collect_few();
     let uses = arrays.iter().map(|array| (array, false)).collect_few();
     with_locks("plan", Widen::Never, &uses, &mut |_, _| body())
+}
+
+/// Runs `body` as one entry of a profile, under the locks that a kernel on these arrays would hold.
+pub(super) fn while_locked(op: &str, uses: &Uses, body: impl Fn() -> Result<()>) -> Result<()> {
+    with_locks(op, Widen::Never, uses, &mut |_, _| profile::timed(|| label(op, uses), &body))
+}
+
+fn label(op: &str, uses: &Uses) -> String {
+    format!("{op} on {}", Tuple(uses[0].0.shape()))
 }
 
 type Body<'a> = dyn FnMut(Backend, &mut Locked) -> Result<()> + 'a;

@@ -7,6 +7,7 @@ mod generator;
 mod kept;
 mod launch;
 mod mirror;
+mod parts;
 pub mod queue;
 mod usage;
 
@@ -18,6 +19,7 @@ pub use generator::Generator;
 pub use kept::Kept;
 pub use launch::{Input, Out, launch, launch_as_stored, launch_widened};
 pub use mirror::Loan;
+pub use parts::launch_parts;
 pub use usage::Usage;
 
 use std::sync::atomic::Ordering::Relaxed;

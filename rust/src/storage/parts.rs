@@ -1,0 +1,45 @@
+//! An op whose parts, each a few launches, run on different threads.
+
+use super::launch::{Uses, while_locked};
+use super::{Allocation, Array, Owner, Storage};
+use crate::backend::Memory;
+use crate::base::{Device, Result};
+use crate::cpu::for_each_large;
+
+/// What is done for one part, given its number and arrays that show the inputs and the outputs.
+pub type Part<'a> = dyn Fn(usize, &[Array], &[Array]) -> Result<()> + Sync + 'a;
+
+/// Runs `count` parts in any order. No part may write an element that another uses, or let its
+/// arrays outlive it.
+pub fn launch_parts(
+    op: &str,
+    [inputs, outputs]: [&[Array]; 2],
+    count: usize,
+    part: &Part,
+) -> Result<()> {
+    if count == 1 || inputs[0].device != Device::Cpu {
+        return (0..count).try_for_each(|index| part(index, inputs, outputs));
+    }
+    let reads = inputs.iter().map(|array| (array, false));
+    let uses: Uses = reads.chain(outputs.iter().map(|array| (array, true))).collect();
+    let unlocked = |arrays: &[Array]| arrays.iter().map(with_own_lock).collect::<Result<Vec<_>>>();
+    while_locked(op, &uses, || {
+        for_each_large(count, &|index| part(index, &unlocked(inputs)?, &unlocked(outputs)?))
+    })
+}
+
+/// The memory of a storage that is locked meanwhile.
+struct Borrowed(usize);
+
+impl Memory for Borrowed {
+    fn address(&self) -> *mut u8 {
+        self.0 as *mut u8
+    }
+}
+
+fn with_own_lock(array: &Array) -> Result<Array> {
+    let storage = array.storage();
+    let memory = Allocation::Other(Box::new(Borrowed(storage.address() as usize)));
+    let storage = Storage::new(memory, storage.bytes, Device::Cpu, Owner::Faltung)?;
+    Ok(Array::new(storage, array.layout.clone(), array.dtype))
+}
