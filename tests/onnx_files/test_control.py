@@ -90,6 +90,30 @@ def test_a_branch_on_values_is_recorded_for_either_outcome(by_rate, record):
         assert_same(run(ft.tensor(x), ft.tensor(rate)), run_in_runtime(by_rate, x, np.array(rate)))
 
 
+def test_a_frozen_model_runs_only_the_branch_that_a_single_input_picks(by_rate):
+    run, x = ft.freeze(ft.onnx.load(by_rate), (ft.ones(4, 3), ft.tensor(16))), noise(4, 3)
+    for rate in 8, 16, 9, 16:
+        assert_close(run(x, np.array(rate)), run_in_runtime(by_rate, x, np.array(rate))[0])
+        with ft.profile() as times:
+            run(x, np.array(rate))
+        names = " ".join(step.name for step in times.steps)
+        assert "where" not in names
+        assert names.count("conv") == 1
+
+
+def test_a_condition_that_is_single_only_in_the_example_still_picks_for_each_sample():
+    def model(x, level):
+        return ft.where(level > 0, x, x.sum(1, keepdim=True)), ft.where(level > 1, x * 2, -1)
+
+    run = ft.freeze(model, (ft.ones(1, 3), ft.ones(1, 1)))
+    for levels in [2], [0], [1], [0, 2, 1]:
+        x, level = ft.tensor(noise(len(levels), 3)), ft.tensor(levels).float()[:, None]
+        results = run(x, level)
+        for result, expected in zip(results, model(x, level), strict=True):
+            assert_close(result, expected)
+            assert result.data_ptr() != x.data_ptr()
+
+
 def test_the_branch_not_taken_may_give_nan(tmp_path):
     nodes = [
         node("ReduceMin", ["x"], ["least"]),

@@ -5,6 +5,7 @@ use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 
+use super::branches::{Conditions, Outcomes};
 use super::{Kernel, Program, Stream};
 use crate::base::{ConvAlgorithm, DType, Device, Dims, Layout, Result, Tuple, ensure, error};
 use crate::graph::{Constants, Graph, file};
@@ -38,6 +39,7 @@ struct Parts {
     device: Device,
     /// Folding copies weights, which a model that is only saved or streamed can do without.
     program: OnceLock<Program>,
+    conditions: OnceLock<Conditions>,
     /// Latest first.
     known: Mutex<VecDeque<Arc<Known>>>,
 }
@@ -50,8 +52,8 @@ pub(super) struct Known {
     plans: Mutex<Vec<(Situation, Option<Arc<Captured>>)>>,
 }
 
-/// The order of each input's axes in memory, and the algorithm that was asked for.
-type Situation = (Vec<Dims>, ConvAlgorithm);
+/// The order of each input's axes in memory, the algorithm that was asked for, and the branches.
+type Situation = (Vec<Dims>, ConvAlgorithm, Outcomes);
 
 impl Known {
     fn new(shapes: Vec<Dims>) -> Arc<Self> {
@@ -104,7 +106,8 @@ impl Frozen {
         };
         let constants = constants.iter().map(moved).collect::<Result<_>>()?;
         let (program, known) = (OnceLock::new(), VecDeque::from([Known::new(shapes)]).into());
-        Ok(Self(Arc::new(Parts { graph, constants, device, program, known })))
+        let conditions = OnceLock::new();
+        Ok(Self(Arc::new(Parts { graph, constants, device, program, conditions, known })))
     }
 
     pub(super) fn graph(&self) -> &Graph {
@@ -189,8 +192,8 @@ impl Frozen {
 
     fn compute(&self, inputs: &[Array]) -> Result<Vec<Array>> {
         let (known, program) = (self.known(inputs)?, self.program()?);
-        let run = |inputs: &[Array]| {
-            let values = program.run(inputs, &known.shapes, false)?;
+        let run = |inputs: &[Array], outcomes: &[(usize, bool)]| {
+            let values = program.run_decided(inputs, &known.shapes, false, outcomes)?;
             let output = |&index: &usize| {
                 let array = values[index].tensor().cloned();
                 array.ok_or_else(|| error!(Value, "an output is no tensor"))
@@ -198,21 +201,23 @@ impl Frozen {
             self.0.graph.outputs.iter().map(output).collect()
         };
         if self.0.device != Device::Cpu {
-            return run(inputs);
+            return run(inputs, &[]);
         }
         let dense = inputs.iter().map(|input| input.arranged(&input.layout.order()));
         let inputs = dense.collect::<Result<Vec<_>>>()?;
         let orders = inputs.iter().map(|input| input.layout.order()).collect();
-        let situation = (orders, conv_algorithm());
+        let conditions = self.0.conditions.get_or_init(|| Conditions::of(program));
+        let situation = (orders, conv_algorithm(), conditions.decide(&inputs, &known.shapes)?);
         let mut plans = known.plans.lock();
         let index = plans.iter().position(|(own, _)| *own == situation).unwrap_or(plans.len());
         if index == plans.len() {
             let specs = inputs.iter().map(|x| x.dense(x.dtype)).collect::<Result<Vec<_>>>()?;
-            plans.push((situation, Captured::new(&specs, run).ok().map(Arc::new)));
+            let plan = Captured::new(&specs, |inputs| run(inputs, &situation.2));
+            plans.push((situation, plan.ok().map(Arc::new)));
         }
         let plan = plans[index].1.clone();
         drop(plans);
-        plan.map_or_else(|| run(&inputs), |plan| plan.run(&inputs))
+        plan.map_or_else(|| run(&inputs, &[]), |plan| plan.run(&inputs))
     }
 
     /// Starts to run a model of one input chunk by chunk, along the given axis of that input.

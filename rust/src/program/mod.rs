@@ -1,6 +1,7 @@
 //! A graph made ready to run: what is constant is computed, ops are fused, and each value has a
 //! planned lifetime.
 
+mod branches;
 mod conv;
 mod frozen;
 mod fuse;
@@ -153,6 +154,17 @@ impl Program {
     /// Gives the wanted values and, if `keep_all`, every other one, each in its place. `shapes` is
     /// what the graph has inferred for these inputs.
     fn run(&self, inputs: &[Array], shapes: &[Dims], keep_all: bool) -> Result<Vec<Value>> {
+        self.run_decided(inputs, shapes, keep_all, &[])
+    }
+
+    /// Like `run`, given the outcomes of some conditions.
+    fn run_decided(
+        &self,
+        inputs: &[Array],
+        shapes: &[Dims],
+        keep_all: bool,
+        outcomes: &[(usize, bool)],
+    ) -> Result<Vec<Value>> {
         let measure = |value: usize, axis: usize| shapes[value][axis] as i64;
         let (mut values, mut results) =
             (Vec::<Value>::with_capacity(self.steps.len()), Arrays::new());
@@ -162,6 +174,13 @@ impl Program {
             let mut operands: Inputs<Array> = step.inputs.iter().map(operand).collect();
             if !keep_all {
                 step.last_reads.iter().for_each(|&value| values[value] = Arg::Absent);
+            }
+            let taken = step.branch_taken(outcomes).and_then(|branch| operands.optional(branch));
+            if let Some(taken) =
+                taken.filter(|x| (x.shape(), x.dtype) == (&shapes[index], step.dtype))
+            {
+                values.push(Arg::Tensor(taken.clone()));
+                continue;
             }
             values.push(match &step.kernel {
                 Kernel::Unused => Arg::Absent,
