@@ -427,3 +427,11 @@ def test_erfinv_at_and_beyond_its_limits():
     assert_equal(result, [math.nan, -math.inf, 0, math.inf, math.nan])
     with pytest.raises(TypeError, match="cannot hold"):
         ft.tensor([0]).erfinv_()
+
+
+@pytest.mark.parametrize("name", ["sin", "cos"])
+def test_a_huge_argument_of_a_wave_leaves_its_neighbours_bits_alone(isa, name):
+    wave, x = getattr(ft, name), (sample(300) * 40).astype(np.float32)
+    mixed = np.append(x, np.float32([65537, -1e9, 3e38]))
+    assert_equal(wave(ft.tensor(mixed))[:300], wave(ft.tensor(x)))
+    assert_close(wave(ft.tensor(mixed)), getattr(np, name)(mixed.astype(np.float64)))

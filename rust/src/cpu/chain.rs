@@ -6,11 +6,11 @@ use std::mem::MaybeUninit;
 
 use smallvec::SmallVec;
 
-use super::Cpu;
-use super::formulas::{self, Grid, Kernel, MAX_INPUTS};
+use super::formulas::{Grid, Kernel, MAX_INPUTS};
 use super::lookahead::Lookahead;
 use super::tile::{Extent, Tile, transfer};
 use super::tiling::{Operand, Tiling};
+use super::{Cpu, waves};
 use crate::backend::{Chain, Source, Term, View, ViewMut};
 use crate::base::{CollectFew, DType, Result};
 
@@ -60,7 +60,7 @@ fn assemble(chain: &Chain, inputs: usize) -> (SmallVec<[Instruction; 4]>, usize)
             }
         }
         program.push(Instruction {
-            kernel: formulas::single::kernel(link.op),
+            kernel: waves::kernel(link.op),
             weight: link.weight(),
             operands,
             result,

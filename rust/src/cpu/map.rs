@@ -55,7 +55,7 @@ impl Cpu {
         let mut constants = [0; MAX_INPUTS];
         let tiling = Tiling::new(&output, inputs, compute, &mut constants, TILE);
         match compute {
-            DType::F32 => apply(formulas::single::kernel(op), inputs.len(), &tiling),
+            DType::F32 => apply(super::waves::kernel(op), inputs.len(), &tiling),
             DType::F64 => apply(formulas::double::kernel(op), inputs.len(), &tiling),
             _ => apply(formulas::integer::kernel(op), inputs.len(), &tiling),
         }

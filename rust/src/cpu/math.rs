@@ -3,7 +3,7 @@
 //! Each is within a few units in the last place, and right for NaN, infinities, zeros and
 //! subnormals. Products are fused on every instruction set, so all give the same bits.
 
-use std::f32::consts::{LOG2_E, SQRT_2};
+use std::f32::consts::{FRAC_1_PI, LOG2_E, SQRT_2};
 
 /// ln 2 in two parts. The first is short enough that its product with an exponent is exact.
 const LN_2: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];
@@ -240,16 +240,48 @@ fn turns(x: f32) -> f64 {
     sum - sum.round_ties_even()
 }
 
+/// Whether single precision can take the multiples of π from it.
+#[inline(always)]
+pub fn is_near(x: f32) -> bool {
+    x.abs() <= 65536.0
+}
+
+/// `sin(x - half_turns * π)`, negated if `flips` is odd. That difference is within a quarter turn.
+#[inline(always)]
+fn shifted_sin(x: f32, half_turns: f32, flips: i32) -> f32 {
+    const PI: [f32; 3] = [std::f32::consts::PI, -8.742_278e-8, -3.430_249e-15];
+    // A minimax fit of `(sin(r) - r) / r³` in `r²`.
+    const FIT: [f32; 5] =
+        [-0.166_666_67, 0.008_333_331, -0.000_198_408_54, 2.752_462_5e-6, -2.387_527e-8];
+    let r = half_turns.mul_add(-PI[1], half_turns.mul_add(-PI[0], x));
+    let r = half_turns.mul_add(-PI[2], r);
+    let y = at_least(at_most((r * r * r).mul_add(polynomial(r * r, FIT), r), 1.0), -1.0);
+    f32::from_bits(y.to_bits() ^ (flips << 31) as u32)
+}
+
+#[inline(always)]
+pub fn near_sin(x: f32) -> f32 {
+    let (half_turns, count) = whole(x.mul_add(FRAC_1_PI, ROUNDER));
+    select(x.abs() < 1e-4, x, shifted_sin(x, half_turns, count))
+}
+
+#[inline(always)]
+pub fn near_cos(x: f32) -> f32 {
+    let (half_turns, count) = whole(x.abs().mul_add(FRAC_1_PI, -0.5) + ROUNDER);
+    select(x.abs() < 2e-4, 1.0, shifted_sin(x.abs(), half_turns + 0.5, !count))
+}
+
 #[inline(always)]
 pub fn sin(x: f32) -> f32 {
     let t = turns(x);
     let folded = if t.abs() > 0.25 { 0.5f64.copysign(t) - t } else { t };
-    select(x.abs() < 1e-4, x, quarter_wave(folded as f32).clamp(-1.0, 1.0))
+    select(is_near(x), near_sin(x), quarter_wave(folded as f32).clamp(-1.0, 1.0))
 }
 
 #[inline(always)]
 pub fn cos(x: f32) -> f32 {
-    select(x.abs() < 2e-4, 1.0, quarter_wave((0.25 - turns(x).abs()) as f32).clamp(-1.0, 1.0))
+    let far = quarter_wave((0.25 - turns(x).abs()) as f32).clamp(-1.0, 1.0);
+    select(is_near(x), near_cos(x), far)
 }
 
 #[cfg(test)]
@@ -310,6 +342,19 @@ mod tests {
         for t in (0..64u8).map(|step| f32::from(step) / 64.0) {
             let (got, want) = (sin_cos_of_turns(t), (TAU * f64::from(t)).sin_cos());
             assert!((f64::from(got.0) - want.0).abs() + (f64::from(got.1) - want.1).abs() < 4e-7);
+        }
+    }
+
+    #[test]
+    fn waves_keep_their_digits_beside_every_zero() {
+        for quarter in 1..50_000 {
+            let x = (f64::from(quarter) * TAU / 4.0) as f32;
+            for x in [x.next_down(), x, x.next_up()] {
+                let (sine, cosine) = f64::from(x).sin_cos();
+                for (got, want) in [(sin(x), sine), (cos(x), cosine)] {
+                    assert!((f64::from(got) / want - 1.0).abs() < 3e-7, "{got:e} at {x}");
+                }
+            }
         }
     }
 

@@ -35,6 +35,7 @@ mod tests;
 mod threads;
 mod tile;
 mod tiling;
+mod waves;
 
 pub use isa::Isa;
 pub use memory::{Block, release_spare_memory};
