@@ -39,6 +39,20 @@ def test_pad(device, mode, numpy_mode, x, data):
 
 
 @pytest.mark.parametrize(
+    ("mode", "numpy_mode"), [("reflect", "reflect"), ("replicate", "edge"), ("circular", "wrap")]
+)
+@pytest.mark.parametrize("shape", [(2, 5, 9001), (2, 3, 4001, 3)])
+def test_padding_many_long_lines(mode, numpy_mode, shape):
+    x, amounts = ft.tensor(sample(*shape), requires_grad=True), [0, 0] * (len(shape) - 3) + [5, 2]
+    sources = np.pad(np.arange(shape[2]), (5, 2), numpy_mode)
+    y = F.pad(x, amounts, mode)
+    y.backward(ft.tensor(grad := sample(*y.shape)))
+    np.add.at(expected := np.zeros(shape), np.s_[:, :, sources], grad)
+    assert_equal(y, x.detach().numpy()[:, :, sources])
+    assert_close(x.grad, expected)
+
+
+@pytest.mark.parametrize(
     ("layer", "expected"),
     [
         (nn.ZeroPad1d((-1, 2)), [2, 3, 4, 0, 0]),

@@ -17,12 +17,28 @@ struct Table<'a, T> {
     starts: &'a [i64],
     sources: &'a [i64],
     weights: &'a [T],
+    /// The first and the end of some outputs that copy neighbouring items, as most of a padding's do.
+    copies: [usize; 2],
 }
 
 impl<'a, T: Real> Table<'a, T> {
     fn new(taps: Taps<'a>) -> Self {
         let Taps { starts, sources, weights } = taps;
-        Self { starts: span(&starts), sources: span(&sources), weights: span(&weights) }
+        let (starts, sources, weights) = (span(&starts), span(&sources), span(&weights));
+        let table = Self { starts, sources, weights, copies: [0; 2] };
+        let middle = (starts.len() - 1) / 2;
+        let shift = |output: usize| Some(table.copied(output)?.wrapping_sub(output));
+        let is_alike = |&output: &usize| shift(output).is_some() && shift(output) == shift(middle);
+        let before = (0..middle).rev().take_while(is_alike).count();
+        let after = (middle..starts.len() - 1).take_while(is_alike).count();
+        Self { copies: [middle - before, middle + after], ..table }
+    }
+
+    /// The item that an output is a copy of, if it is one.
+    fn copied(&self, output: usize) -> Option<usize> {
+        let taps = self.taps(output);
+        let is_copy = taps.len() == 1 && self.weights[taps.start] == T::ONE;
+        is_copy.then(|| self.sources[taps.start] as usize)
     }
 
     #[inline(always)]
@@ -55,17 +71,25 @@ impl<'a, T: Real> Table<'a, T> {
         }
     }
 
-    /// Computes all outputs, for items of `len` elements.
+    /// Computes the outputs from `first` on, for items of `len` elements.
     #[inline(always)]
-    fn mix_all(&self, items: &[T], len: usize, outputs: &mut [T]) {
-        if len == 1 {
-            for (output, sum) in outputs.iter_mut().enumerate() {
-                self.mix(output, items, std::slice::from_mut(sum));
-            }
-            return;
+    fn mix_from(&self, first: usize, items: &[T], len: usize, outputs: &mut [T]) {
+        let [start, end] = self.copies.map(|at| at.clamp(first, first + outputs.len() / len));
+        let (before, rest) = outputs.split_at_mut((start - first) * len);
+        let (copies, after) = rest.split_at_mut((end - start) * len);
+        if let Some(source) = (start < end).then(|| self.copied(start)).flatten() {
+            copies.copy_from_slice(&items[source * len..][..copies.len()]);
         }
-        for (output, sums) in outputs.chunks_exact_mut(len).enumerate() {
-            self.mix(output, items, sums);
+        for (first, outputs) in [(first, before), (end, after)] {
+            if len == 1 {
+                for (output, sum) in (first..).zip(outputs) {
+                    self.mix(output, items, std::slice::from_mut(sum));
+                }
+                continue;
+            }
+            for (output, sums) in (first..).zip(outputs.chunks_exact_mut(len)) {
+                self.mix(output, items, sums);
+            }
         }
     }
 }
@@ -114,15 +138,15 @@ fn blend<T: Real>(
     let scratch = if down.is_some() && along.is_some() { row_len } else { 0 };
     let task = |task: usize, rows: &mut [T], between: &mut [T]| {
         vectorize!(T, {
-            let first = task * rows_each;
-            let (mut image, mut place) = (first / new_height, first % new_height);
-            for row in rows.chunks_exact_mut(new_row_len) {
+            let (mut next, mut rows) = (task * rows_each, rows);
+            while !rows.is_empty() {
+                let (image, place) = (next / new_height, next % new_height);
+                let most = if along.is_some() { 1 } else { new_height - place };
+                let count = most.min(rows.len() / new_row_len);
+                let (results, rest) = rows.split_at_mut(count * new_row_len);
                 let mut source = &values[image * height * row_len..];
                 match down {
-                    Some(down) if along.is_none() && row_len == 1 => {
-                        down.mix(place, source, &mut row[..1])
-                    }
-                    Some(down) if along.is_none() => down.mix(place, source, row),
+                    Some(down) if along.is_none() => down.mix_from(place, source, row_len, results),
                     Some(down) => {
                         down.mix(place, source, between);
                         source = between;
@@ -130,10 +154,9 @@ fn blend<T: Real>(
                     None => source = &source[place * row_len..],
                 }
                 if let Some(along) = along {
-                    along.mix_all(source, inner, row);
+                    along.mix_from(0, source, inner, results);
                 }
-                (image, place) =
-                    if place + 1 < new_height { (image, place + 1) } else { (image + 1, 0) };
+                (next, rows) = (next + count, rest);
             }
         });
     };

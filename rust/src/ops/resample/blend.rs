@@ -5,6 +5,7 @@ use crate::backend::Taps;
 use crate::ops::prelude::*;
 
 const ROWS_AT_ONCE: usize = 1 << 15;
+const MANY_LINES: usize = 8;
 
 /// Applies a table, if there is one, to each of the last axes. The result is never the input.
 pub fn resample(op: &'static str, input: &Tensor, tables: &[Option<Table>]) -> Result<Tensor> {
@@ -24,7 +25,9 @@ pub fn resample(op: &'static str, input: &Tensor, tables: &[Option<Table>]) -> R
         next += pair.len();
         let tables = [pair[0], pair.get(1).copied().flatten()];
         let mut given = (axis..).zip(tables).filter_map(|(axis, table)| Some((axis, table?)));
-        let blends = given.clone().any(|(_, table)| has_runs || table.has_weights());
+        // Padding copies runs along its own axis, which pays for the larger table if there are many.
+        let copies_runs = |table: Table| matches!(table, Table::Pad { size, .. } if input.numel() >= MANY_LINES * size);
+        let blends = given.clone().any(|(_, x)| has_runs || x.has_weights() || copies_runs(x));
         output = if blends && input.dtype().is_float() {
             apply(
                 Blend { op, axis, tables, order: order.clone(), transposed: false },
