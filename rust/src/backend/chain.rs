@@ -81,7 +81,8 @@ impl Link {
             Add | AddScaled | Sub | Mul | Addcmul | Neg | Abs | Square | Maximum | Minimum
             | ClampMin | ClampMax | Clamp | Normalize | ScaledSub | Relu | ReluGrad | Hardtanh
             | HardtanhGrad | LeakyRelu | LeakyReluGrad | SigmoidGrad | TanhGrad => 1,
-            Div | Sqrt | Hardsigmoid | HardsigmoidGrad | Hardswish | HardswishGrad => 3,
+            Hardsigmoid | HardsigmoidGrad | Hardswish | HardswishGrad => 2,
+            Div | Sqrt => 3,
             Gelu | GeluGrad | Erf | TanhGate => 12,
             _ => 6,
         }

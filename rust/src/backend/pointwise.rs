@@ -134,11 +134,12 @@ macro_rules! pointwise_table {
                 select(x * beta > threshold, x, log1p(exp(x * beta)) / beta);
             Float SoftplusGrad: softplus_grad(g, x, beta, threshold) =
                 select(x * beta > threshold, g, g * sigmoid(x * beta));
-            Float Hardsigmoid: hardsigmoid(x) = clamp(x + 3.0, 0.0, 6.0) / 6.0;
-            Float HardsigmoidGrad: hardsigmoid_grad(g, x) = select(abs(x) < 3.0, g / 6.0, 0.0);
-            Float Hardswish: hardswish(x) = x * clamp(x + 3.0, 0.0, 6.0) / 6.0;
+            Float Hardsigmoid: hardsigmoid(x) = clamp(x + 3.0, 0.0, 6.0) * (1.0 / 6.0);
+            Float HardsigmoidGrad: hardsigmoid_grad(g, x) =
+                select(abs(x) < 3.0, g * (1.0 / 6.0), 0.0);
+            Float Hardswish: hardswish(x) = x * (clamp(x + 3.0, 0.0, 6.0) * (1.0 / 6.0));
             Float HardswishGrad: hardswish_grad(g, x) =
-                select(x <= -3.0, 0.0, select(x < 3.0, g * (x / 3.0 + 0.5), g));
+                select(x <= -3.0, 0.0, select(x < 3.0, g * (x * (1.0 / 3.0) + 0.5), g));
         }
     };
 }

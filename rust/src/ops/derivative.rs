@@ -85,7 +85,8 @@ fn derivatives(op: Pointwise) -> Vec<Expr> {
         ReluGrad => vec![ReluGrad.of([g, b]), zero],
         Hardtanh => vec![HardtanhGrad.of([g, y, b, c]), of_bounds[0], of_bounds[1]],
         HardtanhGrad => vec![HardtanhGrad.of([g, b, c, d]), zero, zero, zero],
-        LeakyRelu => vec![LeakyReluGrad.of([g, a, b]), unless(Gt.of([a, zero]), g * a)],
+        // Without a mask of bools, the gradient of a learned slope can join a chain.
+        LeakyRelu => vec![LeakyReluGrad.of([g, a, b]), ReluGrad.of([g * a, -a])],
         LeakyReluGrad => vec![LeakyReluGrad.of([g, b, c]), zero, unless(Gt.of([b, zero]), g * a)],
         Sigmoid => vec![SigmoidGrad.of([g, y])],
         SigmoidGrad => vec![SigmoidGrad.of([g, b]), g * a * (one - two * b)],
