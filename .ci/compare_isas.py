@@ -105,6 +105,7 @@ def norms() -> Results:
     for index, layer in enumerate([*layers, nn.LocalResponseNorm(5)]):
         yield from both_passes(f"{index}: {layer}", layer, x)
     yield from both_passes("layer norm", nn.LayerNorm(83), noise(7, 83))
+    yield from both_passes("weight norm", _native.weight_norm, noise(7, 83), noise(7, 1))
     yield from both_passes("residual", lambda x, skip: F.relu(layers[0](x) + skip), x, x.flip(0))
 
 

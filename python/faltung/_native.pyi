@@ -362,6 +362,7 @@ def local_conv2d(
 def prob_max_pool2d(
     input: TensorBase, kernel: _Ints, stride: _Ints, gumbel: bool, draws: TensorBase | None, /
 ) -> Tensor: ...
+def weight_norm(direction: TensorBase, length: TensorBase) -> Tensor: ...
 def response_norm(
     input: TensorBase,
     cross_map: bool,

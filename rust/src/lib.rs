@@ -61,7 +61,7 @@ pub mod internal {
     pub use crate::graph::{Recorded, Recorder, RecorderOptions};
     pub use crate::ops::{
         AvgPool, ForeignMemory, Fourier, MaxPool, Pad, Resize, Select, Slice, Sliding, Split,
-        Sweep, Windows, elementwise, pointwise, promoted,
+        Sweep, WeightNorm, Windows, elementwise, pointwise, promoted,
     };
     pub use crate::replay::{Recording, situation};
     pub use crate::storage::Loan;

@@ -11,7 +11,7 @@ import faltung as ft
 from faltung import nn
 from faltung.nn import init
 from faltung.nn.utils import parametrizations, parametrize
-from support import as_array, assert_close, assert_equal
+from support import as_array, assert_close, assert_equal, check_op, sample
 
 FAN_IN, FAN_OUT = 40 * 15, 90 * 15
 
@@ -88,6 +88,20 @@ def test_weight_norm_splits_length_from_direction(device, normalize, dim, axes):
     assert_close(direction.grad, grad - along * weight / norm)
     length.detach().mul_(2)
     assert_close(layer.weight, 2 * weight)
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2), (0, 2, 1), (2, 1, 0)])
+@pytest.mark.parametrize("shape", [(3, 4, 5), (1, 2, 3), (4, 1, 1), (40, 300, 7)])
+def test_a_normalised_weight_of_any_layout(isa, device, shape, order):
+    direction = np.ascontiguousarray(sample(*shape).transpose(order)).transpose(np.argsort(order))
+    check_op(
+        ft._native.weight_norm,
+        lambda v, g: v * g / np.sqrt(np.square(v).sum((1, 2), keepdims=True)),
+        direction,
+        sample(shape[0], 1, 1),
+        device=device,
+        order=2,
+    )
 
 
 @spellings

@@ -8,7 +8,7 @@ from typing import Any
 from faltung import _ops
 from faltung._core.tensor import Tensor
 from faltung.nn import functional as F
-from faltung.nn._module.weight_norm import lengths
+from faltung.nn._module.weight_norm import scaled_to
 from faltung.nn.functional._recurrent import GATES, Weights, recur
 
 ADAPTERS: dict[str, Callable[..., Any]] = {}
@@ -24,7 +24,7 @@ def _adapts(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
 
 @_adapts("torch._weight_norm")
 def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
-    return v * (g / lengths(v, dim if dim == -1 else dim % v.ndim))
+    return scaled_to(v, g, dim if dim == -1 else dim % v.ndim)
 
 
 @_adapts("torch.batch_norm")

@@ -1,6 +1,8 @@
 //! Convolution, pooling, normalisation and losses.
 
-use faltung::internal::{AvgPool, Fourier, MaxPool, Sliding, Transform, Windows, apply, apply_all};
+use faltung::internal::{
+    AvgPool, Fourier, MaxPool, Sliding, Transform, WeightNorm, Windows, apply, apply_all,
+};
 use faltung::{
     BatchNormOptions, ClassLossOptions, ConvOptions, Dims, Divisor, LossReduction, Neighbourhood,
     PoolNoise, ResponseNormOptions,
@@ -150,6 +152,10 @@ functions! {
         let (kernel, stride) = (kernel.per_axis(op, "kernel_size")?, stride.per_axis(op, "stride")?);
         let noise = if gumbel { PoolNoise::Gumbel } else { PoolNoise::Exponential };
         input.prob_max_pool2d(kernel, stride, noise, draws.as_deref())
+    }
+
+    fn weight_norm(direction: T, length: T) -> T {
+        apply(WeightNorm, &[(&*direction).into(), (&*length).into()])
     }
 
     fn response_norm(

@@ -74,6 +74,16 @@ pub fn row<F: Fold, T: Number>(values: &[T]) -> T {
     total
 }
 
+/// Adds up the terms of a row of any length. Call it under `vectorize`.
+#[inline(always)]
+pub fn long_row<F: Fold, T: Number>(values: &[T]) -> f64 {
+    let mut total = 0.0;
+    for part in values.chunks(LONGEST_ROW) {
+        total += row::<F, T>(part).cast::<f64>();
+    }
+    total
+}
+
 /// Folds each element into its own total.
 #[inline(always)]
 pub fn add_terms<F: Fold, T: Number>(totals: &mut [T], values: &[T]) {

@@ -1,7 +1,7 @@
 //! Softmax over contiguous rows. Rows go in batches, so that `exp` fills its vectors.
 
 use super::Cpu;
-use super::fold::{self, Fold, LONGEST_ROW};
+use super::fold::{self, Fold};
 use super::host::{dense_mut, span, with_float};
 use super::isa::vectorize;
 use super::number::Real;
@@ -162,9 +162,5 @@ fn to_rows<T: Real>(columns: &[[T; LANES]], rows: &mut [T]) {
 
 #[inline(always)]
 fn row_sum<T: Real>(row: &[T]) -> T {
-    let mut total = 0.0;
-    for part in row.chunks(LONGEST_ROW) {
-        total += fold::row::<fold::Sum, T>(part).cast::<f64>();
-    }
-    T::from_f64(total)
+    T::from_f64(fold::long_row::<fold::Sum, T>(row))
 }

@@ -41,6 +41,7 @@ mod scan;
 mod slice;
 mod softmax;
 mod strided;
+mod weight_norm;
 
 use std::any::Any;
 use std::ops::{Deref, DerefMut};
@@ -68,6 +69,7 @@ pub use self::reshape::{Expand, Permute, Reshape};
 pub use self::response_norm::{Neighbourhood, ResponseNormOptions};
 pub use self::sample_norm::SampleNorm;
 pub use self::slice::{Overwrite, Select, Slice, Split};
+pub use self::weight_norm::WeightNorm;
 use crate::tensor::Operator;
 
 macro_rules! recordable {

@@ -25,6 +25,14 @@ def lengths(direction: Tensor, dim: int) -> Tensor:
     return _native.l2_norm(direction, others, True) if others else direction.abs()
 
 
+def scaled_to(direction: Tensor, length: Tensor, dim: int) -> Tensor:
+    """The weight, whose slices along `dim` have these lengths."""
+    is_alike = length.dtype is direction.dtype and length.ndim == direction.ndim > 1
+    if dim == 0 and is_alike and length.size(0) == length.numel() == direction.size(0):
+        return _native.weight_norm(direction, length)
+    return direction * (length / lengths(direction, dim))
+
+
 class _ComputedWeight:
     """Has no `__set__`, so a stored weight hides it. The layer keeps its class, and so pickles."""
 
@@ -37,7 +45,7 @@ class _ComputedWeight:
         if module._weight_norm_dim is None:
             raise AttributeError(f"'{owner.__name__}' object has no attribute 'weight'")
         length, direction = map(module.get_parameter, module._weight_norm_names())
-        return direction * (length / lengths(direction, module._weight_norm_dim))
+        return scaled_to(direction, length, module._weight_norm_dim)
 
 
 class WeightNorm(State):

@@ -5,7 +5,7 @@ use std::iter::zip;
 use super::group::Groups;
 use super::rows::{PARTS, SHORT_SUM};
 use crate::base::Result;
-use crate::cpu::fold::{self, LONGEST_ROW};
+use crate::cpu::fold;
 use crate::cpu::isa::vectorize;
 use crate::cpu::memory::Buffer;
 use crate::cpu::number::Real;
@@ -13,11 +13,7 @@ use crate::cpu::threads::{self, GRAIN};
 
 #[inline(always)]
 fn mean<F: fold::Fold, T: Real>(row: &[T]) -> f64 {
-    let mut total = 0.0;
-    for piece in row.chunks(LONGEST_ROW) {
-        total += fold::row::<F, T>(piece).cast::<f64>();
-    }
-    total / row.len() as f64
+    fold::long_row::<F, T>(row) / row.len() as f64
 }
 
 pub fn normalize<T: Real>(
