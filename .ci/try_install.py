@@ -33,7 +33,7 @@ for module in pkgutil.walk_packages(ft.__path__, "faltung."):
 try:
     ft.distributed.init()
 except ImportError as error:
-    assert "faltung[mpi]" in str(error), error
+    assert "pip install 'mpi4py" in str(error), error
 else:
     sys.exit("found an MPI")
 

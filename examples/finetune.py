@@ -1,6 +1,6 @@
 """Fine-tunes a pretrained ResNet on a folder of images, and prints its test accuracy.
 
-    pip install 'faltung[vision,hub]'
+    pip install pillow huggingface_hub
     python examples/finetune.py FOLDER
 
 FOLDER has a subfolder for each class, and a fifth of its images is held out for the test. Or it has

@@ -2,8 +2,8 @@
 
     python examples/speak.py "Hello, world." [--voice VOICE.onnx] [--out out/speech.wav]
 
-It needs `faltung[onnx]`, and the program espeak-ng unless the text is given as --phonemes.
-Without --voice it downloads en_US-ljspeech-medium (64 MB), which needs `faltung[hub]`.
+It needs `pip install onnx`, and the program espeak-ng unless the text is given as --phonemes.
+Without --voice it downloads en_US-ljspeech-medium (64 MB), with `huggingface_hub`.
 """
 
 import argparse

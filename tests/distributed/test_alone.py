@@ -103,6 +103,6 @@ def test_a_launcher_that_mpi_does_not_know_is_noticed():
     assert "4 processes were started, but MPI sees each" in run_python(code, check=False).stderr
 
 
-def test_the_extra_is_named():
+def test_the_missing_package_is_named():
     code = "import sys, faltung; sys.modules['mpi4py'] = None; faltung.distributed.init()"
-    assert "faltung[mpi]" in run_python(code, check=False).stderr
+    assert "pip install 'mpi4py" in run_python(code, check=False).stderr

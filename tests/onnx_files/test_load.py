@@ -367,5 +367,5 @@ def test_external_data_needs_a_path(external):
 
 def test_a_missing_package_names_the_extra(classifier, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnx", None)
-    with pytest.raises(ImportError, match=r"faltung\[onnx\]"):
+    with pytest.raises(ImportError, match="pip install 'onnx"):
         ft.onnx.load(classifier)

@@ -215,7 +215,7 @@ def test_an_image_that_a_transform_refuses_is_named(tmp_path):
 def test_a_missing_pillow_names_the_extra(tmp_path, monkeypatch):
     make_folder(tmp_path, "a/1.png")
     monkeypatch.setitem(sys.modules, "PIL.Image", None)
-    with pytest.raises(ImportError, match=r"faltung\[vision\]"):
+    with pytest.raises(ImportError, match="pip install 'pillow"):
         ImageFolder(tmp_path)
     assert T.ToTensor()(RGB).shape == (3, 6, 8)
 

@@ -154,7 +154,7 @@ def test_weights_from_a_repository_that_has_only_the_older_file(trained, tmp_pat
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
-        ({"weights": "timm/resnet18.a1_in1k"}, ImportError, r"faltung\[hub\]"),
+        ({"weights": "timm/resnet18.a1_in1k"}, ImportError, "pip install 'huggingface_hub"),
         ({"weights": "runs/best.pth"}, FileNotFoundError, "best.pth"),
         ({"weights": "IMAGENET1K_V1"}, NotImplementedError, "timm/resnet18"),
         ({"pretrained": True}, NotImplementedError, "timm/resnet18"),
