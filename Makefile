@@ -26,6 +26,11 @@ lint: build .venv/lint.installed .venv/test.installed
 	$(BIN)/mypy
 	$(BIN)/stubtest --mypy-config-file pyproject.toml --allowlist .ci/stubtest-allowlist faltung._native
 
+## Builds the manual and the API reference into out/site. Any warning fails the build.
+.PHONY: docs
+docs: build .venv/docs.installed
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
+
 ## Compares with the PyTorch of $FALTUNG_TEST_PYTORCH, or else of .venv.
 bench: build
 	$(BIN)/python benches/layers.py $(ARGS)

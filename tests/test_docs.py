@@ -1,24 +1,25 @@
-"""The Python in the docs runs, and the API reference is that of the code."""
+"""The Python in the docs runs, and what they say of missing names and packages is true."""
 
-import importlib.util
 import operator
 import re
+import tomllib
 from pathlib import Path
 
 import pytest
 
 import faltung as ft
+from faltung._core.extras import REQUIREMENTS
 from support import run_python
 
 ROOT = Path(__file__).parents[1]
 # A block that needs a GPU, a download or the reader's files follows `<!-- not run: why -->`.
 # One that follows `<!-- needs PyTorch -->` is run by bridge/test_docs.py.
 BLOCK = re.compile(r"^(<!-- .+ -->\n+)?```python\n((?s:.*?))^```$", re.MULTILINE)
-PAGES = {
-    page.name: blocks
-    for page in [*ROOT.glob("README.md"), *sorted(ROOT.glob("docs/*.md"))]
-    if (blocks := BLOCK.findall(page.read_text(encoding="utf-8")))
+TEXTS = {
+    page.relative_to(ROOT).as_posix(): page.read_text(encoding="utf-8")
+    for page in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
 }
+PAGES = {name: blocks for name, text in TEXTS.items() if (blocks := BLOCK.findall(text))}
 
 
 @pytest.mark.parametrize("page", PAGES)
@@ -30,7 +31,7 @@ def test_the_code_of_a_page_runs_from_top_to_bottom(page, tmp_path):
 
 
 def test_what_is_listed_as_missing_is_missing():
-    section = (ROOT / "docs" / "from-pytorch.md").read_text(encoding="utf-8").split("## Missing")[1]
+    section = TEXTS["docs/from-pytorch.md"].split("## Missing")[1]
     owners = {"ft": ft, "nn": ft.nn, "F": ft.nn.functional, "optim": ft.optim, "Tensor": ft.Tensor}
     names = re.findall(rf"`({'|'.join(owners)})\.([\w.]+)`", section)
     assert len(names) > 50
@@ -39,13 +40,17 @@ def test_what_is_listed_as_missing_is_missing():
             operator.attrgetter(path)(owners[owner])
 
 
-def test_the_api_reference_is_current():
-    spec = importlib.util.spec_from_file_location("build_api", ROOT / "docs" / "build_api.py")
-    build_api = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(build_api)
-    built = build_api.pages()
-    written = {
-        page.name: page.read_text(encoding="utf-8") for page in build_api.DIRECTORY.iterdir()
-    }
-    stale = [name for name in built | written if built.get(name) != written.get(name)]
-    assert not stale, "run `python docs/build_api.py`"
+def test_no_page_installs_faltung_by_name():
+    """The package is not on PyPI, so that would fail or fetch a stranger's."""
+    by_name = re.compile(r"""pip install ['"]?faltung""")
+    assert [name for name, text in TEXTS.items() if by_name.search(text)] == []
+
+
+def test_errors_and_the_manual_name_the_packages_of_the_extras():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    extras = project["optional-dependencies"]
+    for extra, requirement in REQUIREMENTS.items():
+        assert extras[extra] == [requirement]
+    for extra, (requirement,) in extras.items():
+        package = re.match(r"[\w-]+", requirement)[0]
+        assert f"| `pip install {package}` | `{extra}` |" in TEXTS["docs/install.md"]

@@ -1,4 +1,4 @@
-"""From the description in a file back to Python objects. docs/files.md specifies it."""
+"""From the description in a file back to Python objects. See docs/internals/file-formats.md."""
 
 import base64
 import enum

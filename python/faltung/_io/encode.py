@@ -1,4 +1,4 @@
-"""From Python objects to the description in a file. docs/files.md specifies it."""
+"""From Python objects to the description in a file. See docs/internals/file-formats.md."""
 
 import argparse
 import base64

@@ -1,4 +1,4 @@
-"""The module that a PyTorch model becomes. docs/with-pytorch.md specifies what it saves."""
+"""The module that a PyTorch model becomes. docs/internals/file-formats.md says what it saves."""
 
 from typing import Any, Self, TypedDict
 
