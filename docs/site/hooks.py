@@ -53,7 +53,7 @@ def on_config(config: MkDocsConfig) -> None:
     paths = [path for path, module in public_api.modules().items() if _has_own_names(path, module)]
     for path in LARGE_CLASSES:
         paths.insert(paths.index(path.rpartition(".")[0]) + 1, path)
-    section = next(item["Reference"] for item in config.nav if "Reference" in item)
+    section = next(item["Reference"] for item in config.nav or () if "Reference" in item)
     section += [{_title(path): f"reference/{path}.md"} for path in paths]
 
 

@@ -114,7 +114,8 @@ def _default(value: Any) -> str | None:
 
 
 def _add_constructor(described: griffe.Class, cls: type) -> None:
-    written = next(filter(inspect.isfunction, (cls.__init__, cls.__new__)), None)
+    constructors = (getattr(cls, name) for name in ("__init__", "__new__"))
+    written = next((each for each in constructors if inspect.isfunction(each)), None)
     if written or cls.__text_signature__:
         constructor = _function("__init__", written or cls, skip_first=written is not None)
         described.set_member("__init__", constructor)
@@ -123,7 +124,8 @@ def _add_constructor(described: griffe.Class, cls: type) -> None:
 def _add_members(described: griffe.Class, cls: type) -> None:
     """Adds the methods and properties of a class, but for those that a public base describes."""
     bases = [base for base in cls.__mro__[1:] if home(base)]
-    described.bases = [griffe.ExprName(home(base)) for base in bases[:1]]
+    if bases and described.docstring:
+        described.docstring.value += f"\n\nIt is a subclass of {_link(home(bases[0]))}."
     for name in sorted(dir(cls), key=str.lower):
         owner = next((base for base in cls.__mro__ if name in vars(base)), object)
         is_ours = owner.__module__.startswith("faltung")
@@ -143,10 +145,14 @@ def _add_members(described: griffe.Class, cls: type) -> None:
         described.set_member(name, member)
 
 
-def _description(value: Any, path: str) -> str | None:
+def _description(value: object, path: str) -> str | None:
     if (first := home(value)) and first != path:
-        return f"{summary(value)} See [`{first}`][{first}]."
+        return f"{summary(value)} See {_link(first)}."
     return value.__doc__
+
+
+def _link(path: str | None) -> str:
+    return f"[`{path}`][{path}]"
 
 
 def _add(module: griffe.Module, name: str, value: Any) -> None:

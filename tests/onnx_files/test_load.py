@@ -365,7 +365,7 @@ def test_external_data_needs_a_path(external):
             ft.onnx.load(*arguments)
 
 
-def test_a_missing_package_names_the_extra(classifier, monkeypatch):
+def test_a_missing_package_is_named(classifier, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnx", None)
     with pytest.raises(ImportError, match="pip install 'onnx"):
         ft.onnx.load(classifier)

@@ -212,7 +212,7 @@ def test_an_image_that_a_transform_refuses_is_named(tmp_path):
         ImageFolder(make_folder(tmp_path, "a/small.png"), T.RandomCrop(20))[0]
 
 
-def test_a_missing_pillow_names_the_extra(tmp_path, monkeypatch):
+def test_a_missing_pillow_is_named(tmp_path, monkeypatch):
     make_folder(tmp_path, "a/1.png")
     monkeypatch.setitem(sys.modules, "PIL.Image", None)
     with pytest.raises(ImportError, match="pip install 'pillow"):
