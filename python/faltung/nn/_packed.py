@@ -22,7 +22,7 @@ class PackedSequence(NamedTuple):
     unsorted_indices: Tensor | None = None
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
-        """With its data converted as by `Tensor.to`."""
+        """A copy whose data is `data.to(*args, **kwargs)`."""
         data = self.data.to(*args, **kwargs)
         indices = (None if order is None else order.to(data.device) for order in self[2:])
         return type(self)(data, self.batch_sizes, *indices)

@@ -34,7 +34,10 @@ _GAINS = {**dict.fromkeys(_LINEAR, 1.0), "tanh": 5 / 3, "relu": math.sqrt(2), "s
 def calculate_gain(nonlinearity: str, param: float | None = None) -> float:
     """The factor on the weights that keeps the variance through an activation.
 
-    `param` is the slope of `"leaky_relu"`.
+    Args:
+        nonlinearity: `"relu"`, `"leaky_relu"`, `"tanh"`, `"selu"`, `"sigmoid"`, `"linear"`, or the
+            name of a convolution such as `"conv2d"`.
+        param: the slope of `"leaky_relu"`, which defaults to 0.01.
     """
     one_of("calculate_gain", "nonlinearity", nonlinearity, (*_GAINS, "leaky_relu"))
     if nonlinearity == "leaky_relu":
@@ -76,7 +79,7 @@ def uniform_(tensor: _T, a: float = 0.0, b: float = 1.0, generator: Generator | 
 def normal_(
     tensor: _T, mean: float = 0.0, std: float = 1.0, generator: Generator | None = None
 ) -> _T:
-    """Draws from a normal distribution."""
+    """Draws from the normal distribution with this `mean` and standard deviation `std`."""
     _native.detach(tensor).normal_(mean, std, generator=generator)
     return tensor
 
@@ -89,7 +92,7 @@ def trunc_normal_(
     b: float = 2.0,
     generator: Generator | None = None,
 ) -> _T:
-    """Draws from the part of a normal distribution that lies from `a` to `b`."""
+    """Draws from the normal distribution of `mean` and `std`, but only from `a` to `b`."""
     if not (a < b and std > 0):
         raise ValueError(f"trunc_normal_: expected a < b and std > 0, but got {a}, {b} and {std}")
     shape = shape_of("trunc_normal_", tensor)
@@ -146,7 +149,10 @@ def kaiming_uniform_(
     nonlinearity: str = "leaky_relu",
     generator: Generator | None = None,
 ) -> _T:
-    """He's rule: uniform, with a variance of `calculate_gain(nonlinearity, a)**2 / fan`."""
+    """He's initialisation with a uniform distribution.
+
+    The arguments and the variance are those of `kaiming_normal_`.
+    """
     bound = math.sqrt(3) * _kaiming_std(tensor, a, mode, nonlinearity)
     return uniform_(tensor, -bound, bound, generator)
 
@@ -158,7 +164,20 @@ def kaiming_normal_(
     nonlinearity: str = "leaky_relu",
     generator: Generator | None = None,
 ) -> _T:
-    """He's rule: normal, with a variance of `calculate_gain(nonlinearity, a)**2 / fan`."""
+    """He's initialisation, which draws normally with a variance of `gain**2 / fan`.
+
+    Args:
+        tensor: a weight `(outputs, inputs, ...)`.
+        a: the slope of the leaky ReLU that follows the layer.
+        mode: `"fan_in"` keeps the variance of the forward pass, and `"fan_out"` that of the
+            backward pass.
+        nonlinearity: the activation that follows, from which `calculate_gain` finds the gain.
+
+    Examples:
+        >>> weight = nn.init.kaiming_normal_(ft.empty(1000, 200), nonlinearity="relu")
+        >>> round(weight.std().item(), 2)
+        0.1
+    """
     return normal_(tensor, 0.0, _kaiming_std(tensor, a, mode, nonlinearity), generator)
 
 
@@ -183,7 +202,10 @@ def eye_(tensor: _T) -> _T:
 
 
 def dirac_(tensor: _T, groups: int = 1) -> _T:
-    """Makes a convolution's weight pass on as many channels unchanged as it can."""
+    """Makes a convolution's weight pass on as many channels unchanged as it can.
+
+    With `groups`, each group of filters does so.
+    """
     filters, channels, *kernel = shape_of("dirac_", tensor, 3, 4)
     per_group, left_over = divmod(filters, whole("dirac_", "groups", groups, 1))
     if left_over:

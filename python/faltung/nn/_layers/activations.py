@@ -20,7 +20,12 @@ class _InPlace(Layer):
 
 
 class ReLU(_InPlace):
-    """`max(x, 0)`."""
+    """Sets negative elements to zero. `inplace` writes the result into the input.
+
+    Examples:
+        >>> nn.ReLU()(ft.tensor([-1.0, 0.0, 2.0]))
+        tensor([0., 0., 2.])
+    """
 
     def forward(self, input: Tensor) -> Tensor:
         return F.relu(input, self.inplace)
@@ -61,7 +66,14 @@ class LeakyReLU(_InPlace):
 
 
 class PReLU(Layer):
-    """A leaky ReLU that learns its slope: one in all, or one per channel."""
+    """A leaky ReLU that learns its slope for negative inputs.
+
+    Args:
+        num_parameters: 1 for a single slope, or the number of channels (dimension 1) for one each.
+        init: the value at which the slopes start.
+        device: where the parameters are made.
+        dtype: the dtype of the parameters.
+    """
 
     _shown = ("num_parameters",)
     weight: Parameter
@@ -222,7 +234,15 @@ class _AlongDim(Layer):
 
 
 class Softmax(_AlongDim):
-    """Turns scores into probabilities that sum to 1 along `dim`."""
+    """Turns scores into probabilities that sum to 1 along `dim`.
+
+    Always give `dim`. The default follows old PyTorch scripts: 0 for inputs of up to one dimension
+    or of three, and otherwise 1.
+
+    Examples:
+        >>> nn.Softmax(dim=1)(ft.zeros(1, 4))
+        tensor([[0.2500, 0.2500, 0.2500, 0.2500]])
+    """
 
     def forward(self, input: Tensor) -> Tensor:
         return F.softmax(input, self.dim)

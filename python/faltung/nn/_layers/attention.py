@@ -30,11 +30,31 @@ def _additive(name: str, mask: Tensor, shapes: list[tuple[int, ...]], like: Tens
 
 
 class MultiheadAttention(Module):
-    """Projects queries, keys and values, lets `num_heads` parts attend, and projects the result.
+    """Attention with several heads, between learned projections.
 
-    Sequences are `(L, N, E)`, or `(N, L, E)` with `batch_first`, or `(L, E)`. Keys and values may
-    have `kdim` and `vdim` features. `add_bias_kv` appends a learned key and value, and
-    `add_zero_attn` one of zeros.
+    Queries, keys and values are projected and split into heads. Each head attends by itself, and
+    the joined results are projected again.
+
+    Args:
+        embed_dim: the number of features `E` of the queries and of the output.
+        num_heads: the number of heads, which must divide `embed_dim`.
+        dropout: the probability of dropping an attention weight in training.
+        bias: whether the projections have biases.
+        add_bias_kv: appends a learned key and value to each sequence.
+        add_zero_attn: appends a key and a value of zeros to each sequence.
+        kdim: the number of features of the keys, if that is not `embed_dim`.
+        vdim: the number of features of the values, if that is not `embed_dim`.
+        batch_first: whether sequences are `(N, L, E)` instead of `(L, N, E)`. One without a batch
+            is `(L, E)`.
+        device: where the parameters are made.
+        dtype: the dtype of the parameters.
+
+    Examples:
+        >>> attention = nn.MultiheadAttention(32, num_heads=4, batch_first=True)
+        >>> x = ft.randn(2, 10, 32)
+        >>> output, weights = attention(x, x, x)
+        >>> output.shape, weights.shape
+        (faltung.Size([2, 10, 32]), faltung.Size([2, 10, 10]))
     """
 
     in_proj_weight: Parameter | None
@@ -97,10 +117,23 @@ class MultiheadAttention(Module):
         average_attn_weights: bool = True,
         is_causal: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
-        """The result, and with `need_weights` the weights `(N, L, S)`, or those of each head.
+        """Lets each of `L` queries attend to `S` keys.
 
-        `key_padding_mask` is `(N, S)`, and `attn_mask` is `(L, S)` or `(N * num_heads, L, S)`. True
-        hides a key, and a float is added to its score. `is_causal` only describes `attn_mask`.
+        In either mask, True hides a key, and a float is added to the key's score.
+
+        Args:
+            query: `(L, N, E)`, or `(N, L, E)` with `batch_first`.
+            key: `(S, N, kdim)`, or `(N, S, kdim)` with `batch_first`.
+            value: shaped like `key`, with `vdim` features.
+            key_padding_mask: a mask `(N, S)` for all queries of a sample.
+            need_weights: whether to return the attention weights.
+            attn_mask: a mask `(L, S)` or `(N * num_heads, L, S)` for pairs of query and key.
+            average_attn_weights: whether the returned weights are the mean over the heads.
+            is_causal: declares that `attn_mask` is causal. It makes no mask itself.
+
+        Returns:
+            The output, shaped like `query`, and the weights. Those are `(N, L, S)`,
+            `(N, num_heads, L, S)` or None.
         """
         rank = len(shape_of(_OP, query, 2, 3))
         if shape_of(_OP, key, rank)[:-1] != shape_of(_OP, value, rank)[:-1]:

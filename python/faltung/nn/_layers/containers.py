@@ -87,7 +87,7 @@ class _List(_Holder[T]):
         return self
 
     def insert(self, index: int, item: T, /) -> Self:
-        """Puts an item before position `index`, and numbers all items afresh."""
+        """Puts `item` before position `index`, and numbers all items afresh."""
         index = operator.index(index)
         *items, item = self.append(item)
         items.insert(index, item)
@@ -187,7 +187,13 @@ class Chain(_List[Module]):
 class Sequential(Chain):
     """Runs its children in order, each on the output of the one before.
 
-    Takes the modules themselves, or one dict that names them.
+    Args:
+        *args: the modules, or one dict that names them.
+
+    Examples:
+        >>> model = nn.Sequential(nn.Conv2d(1, 4, 3), nn.ReLU(), nn.Flatten(), nn.Linear(144, 10))
+        >>> model(ft.randn(2, 1, 8, 8)).shape
+        faltung.Size([2, 10])
     """
 
     def forward(self, input: Any) -> Any:
@@ -198,7 +204,13 @@ class Sequential(Chain):
 
 
 class ModuleList(_List[Module]):
-    """A list whose modules count as children."""
+    """A list of `modules` that count as children, so that they are trained, moved and saved.
+
+    Examples:
+        >>> layers = nn.ModuleList(nn.Linear(4, 4) for _ in range(3))
+        >>> len(list(layers.parameters()))
+        6
+    """
 
     def __init__(self, modules: Iterable[Module] | None = None) -> None:
         super().__init__()
@@ -215,7 +227,7 @@ class ModuleList(_List[Module]):
 
 
 class ModuleDict(_Dict[Module]):
-    """A dict whose modules count as children."""
+    """A dict of `modules` that count as children, so that they are trained, moved and saved."""
 
     def __init__(
         self, modules: Mapping[str, Module] | Iterable[tuple[str, Module]] | None = None
@@ -225,7 +237,7 @@ class ModuleDict(_Dict[Module]):
 
 
 class ParameterList(_OfParameters, _List[Parameter]):
-    """A list whose tensors count as parameters."""
+    """A list of tensors, `values`, that count as the module's parameters."""
 
     def __init__(self, values: Iterable[Any] | None = None) -> None:
         super().__init__()
@@ -233,7 +245,10 @@ class ParameterList(_OfParameters, _List[Parameter]):
 
 
 class ParameterDict(_OfParameters, _Dict[Parameter]):
-    """A dict whose tensors count as parameters."""
+    """A dict of tensors, `parameters`, that count as the module's parameters.
+
+    The keys of a plain `dict` are sorted first, as in PyTorch.
+    """
 
     def __init__(
         self, parameters: Mapping[str, Any] | Iterable[tuple[str, Any]] | None = None

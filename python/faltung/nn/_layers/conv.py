@@ -157,27 +157,89 @@ class _Conv(_ConvBase):
 
 
 class Conv1d(_Conv):
-    """A convolution along `(N, C, L)` or `(C, L)`. See `functional.conv1d` for `padding`.
+    """A convolution along sequences, with learned filters.
 
-    `padding_mode` is `"zeros"`, `"reflect"`, `"replicate"` or `"circular"`.
+    The arguments are those of `Conv2d`, for one axis. Only `padding` has more to offer.
+
+    Args:
+        padding: how much is added to both ends, `[(before, after)]`, `"valid"` for none, or
+            `"same"` for `ceil(L / stride)` outputs. `"causal"` pads only the start, so that no
+            output depends on a later input.
+        device: where the parameters are made.
+        dtype: the dtype of the parameters.
+
+    Shape:
+        - Input: `(N, in_channels, L)`. The batch dimension `N` may be left out.
+        - Output: `(N, out_channels, L_out)`, where `L_out = (L + 2 * padding - dilation *
+          (kernel_size - 1) - 1) // stride + 1`.
+        - Weight: `(out_channels, in_channels / groups, kernel_size)`.
+
+    Examples:
+        >>> conv = nn.Conv1d(2, 8, kernel_size=3, dilation=4, padding="causal")
+        >>> conv(ft.randn(1, 2, 100)).shape
+        faltung.Size([1, 8, 100])
     """
 
     _rank = 1
 
 
 class Conv2d(_Conv):
-    """A convolution over `(N, C, H, W)` or `(C, H, W)`. See `functional.conv2d` for `padding`.
+    """A convolution over images, with learned filters.
 
-    `padding_mode` is `"zeros"`, `"reflect"`, `"replicate"` or `"circular"`.
+    Each output channel is the sum, over the input channels of its group, of a filter that slides
+    over the image without being flipped. Arguments with a value for each axis take one number for
+    both, or `(height, width)`.
+
+    Args:
+        in_channels: the number of channels of the input.
+        out_channels: the number of filters, each of which makes one channel of the output.
+        kernel_size: the size of a filter.
+        stride: how far a filter moves from one output to the next.
+        padding: how much is added to both ends of each axis. `[(top, bottom), (left, right)]` pads
+            the ends differently, `"valid"` adds nothing, and `"same"` adds what gives
+            `ceil(size / stride)` outputs.
+        dilation: the distance between neighbouring taps of a filter.
+        groups: splits the channels into this many groups, each with filters of its own. It must
+            divide both channel counts. With `groups=in_channels` the convolution is depthwise.
+        bias: whether to add a learned number to each output channel.
+        padding_mode: what the padding holds. It is `"zeros"`, `"reflect"` (a mirror image),
+            `"replicate"` (the edge) or `"circular"` (the other end).
+        device: where the parameters are made.
+        dtype: the dtype of the parameters.
+
+    Attributes:
+        weight: the filters, `(out_channels, in_channels / groups, KH, KW)`. They start uniform
+            within `1 / sqrt(fan_in)` of zero, where `fan_in` is the size of one filter.
+        bias: `(out_channels,)`, drawn like the weight, or None.
+
+    Shape:
+        - Input: `(N, in_channels, H, W)`. The batch dimension `N` may be left out.
+        - Output: `(N, out_channels, H_out, W_out)`, where `H_out = (H + 2 * padding - dilation *
+          (KH - 1) - 1) // stride + 1`, and likewise `W_out`.
+
+    Examples:
+        >>> conv = nn.Conv2d(3, 16, kernel_size=3, stride=2, padding=1)
+        >>> conv(ft.randn(8, 3, 32, 32)).shape
+        faltung.Size([8, 16, 16, 16])
     """
 
     _rank = 2
 
 
 class Conv3d(_Conv):
-    """A convolution over `(N, C, D, H, W)` or `(C, D, H, W)`. See `functional.conv3d`.
+    """A convolution through volumes or video, with learned filters.
 
-    `padding_mode` is `"zeros"`, `"reflect"`, `"replicate"` or `"circular"`.
+    The arguments are those of `Conv2d`. Those with a value for each axis take one number, or
+    `(depth, height, width)`.
+
+    Shape:
+        - Input: `(N, in_channels, D, H, W)`. The batch dimension `N` may be left out.
+        - Output: `(N, out_channels, D_out, H_out, W_out)`, with each size as for `Conv2d`.
+        - Weight: `(out_channels, in_channels / groups, KD, KH, KW)`.
+
+    Examples:
+        >>> nn.Conv3d(1, 4, 3, stride=(1, 2, 2), padding=1)(ft.randn(2, 1, 8, 16, 16)).shape
+        faltung.Size([2, 4, 8, 8, 8])
     """
 
     _rank = 3
@@ -210,7 +272,7 @@ class _ConvTranspose(_ConvBase):
         self.output_padding = per_axis(op, "output_padding", output_padding, self._rank, 0)
 
     def forward(self, input: Tensor, output_size: Sequence[int] | None = None) -> Tensor:
-        """`output_size` picks one of the sizes that a stride leaves open."""
+        """Applies the layer. `output_size` asks for a size, in place of `output_padding`."""
         extra = self.output_padding if output_size is None else self._extra(input, output_size)
         geometry = self.stride, self.padding, extra, self.dilation
         return conv_transpose(self._rank, input, self.weight, self.bias, *geometry, self.groups)
@@ -234,18 +296,56 @@ class _ConvTranspose(_ConvBase):
 
 
 class ConvTranspose1d(_ConvTranspose):
-    """A transposed convolution along `(N, C, L)` or `(C, L)`, which upsamples by its stride."""
+    """A transposed convolution along `(N, C, L)` or `(C, L)`, which lengthens it by its stride.
+
+    The arguments and the size of the output are those of `ConvTranspose2d`, for one axis.
+    """
 
     _rank = 1
 
 
 class ConvTranspose2d(_ConvTranspose):
-    """A transposed convolution over `(N, C, H, W)` or `(C, H, W)`; it upsamples by its stride."""
+    """A transposed convolution over images, which enlarges them by its stride.
+
+    Each input pixel adds a scaled copy of a filter to the output. That is the gradient of `Conv2d`
+    with the same settings. Arguments with a value for each axis take one number for both, or
+    `(height, width)`.
+
+    Args:
+        in_channels: the number of channels of the input.
+        out_channels: the number of channels of the output.
+        kernel_size: the size of a filter.
+        stride: how far apart the copies of neighbouring input pixels land.
+        padding: how much is cut from both ends of each axis of the output.
+        output_padding: how much is added to the bottom and the right of the output. With a stride,
+            `Conv2d` shrinks several sizes to the same one, and this chooses among them.
+        groups: splits the channels into this many groups, each with filters of its own. It must
+            divide both channel counts. With `groups=in_channels` the convolution is depthwise.
+        bias: whether to add a learned number to each output channel.
+        dilation: the distance between neighbouring taps of a filter.
+        padding_mode: must be `"zeros"`.
+        device: where the parameters are made.
+        dtype: the dtype of the parameters.
+
+    Shape:
+        - Input: `(N, in_channels, H, W)`. The batch dimension `N` may be left out.
+        - Output: `(N, out_channels, H_out, W_out)`, where `H_out = (H - 1) * stride - 2 * padding +
+          dilation * (KH - 1) + output_padding + 1`, and likewise `W_out`.
+        - Weight: `(in_channels, out_channels / groups, KH, KW)`.
+
+    Examples:
+        >>> up = nn.ConvTranspose2d(16, 8, kernel_size=4, stride=2, padding=1)
+        >>> up(ft.randn(1, 16, 7, 7)).shape
+        faltung.Size([1, 8, 14, 14])
+    """
 
     _rank = 2
 
 
 class ConvTranspose3d(_ConvTranspose):
-    """A transposed convolution over `(N, C, D, H, W)` or `(C, D, H, W)`; a stride upsamples."""
+    """A transposed convolution through `(N, C, D, H, W)` or `(C, D, H, W)`.
+
+    The arguments and the size of the output are those of `ConvTranspose2d`, for three axes.
+    """
 
     _rank = 3

@@ -19,9 +19,18 @@ _OPTIONS = {field.name: field.default for field in fields(Stages)}
 
 
 class ConvolveUp(Module):
-    """Filters, then pools and normalises if asked. `functional.convolve_up` lists the options.
+    """deepnet's layer that filters, and then pools and normalises if asked.
 
-    Local filters also need the `image_size`: a side, or height and width.
+    Args:
+        num_colors: the number of input channels.
+        num_filters: the number of output channels.
+        size: the side of a square filter.
+        stride: how far a filter moves from one output to the next.
+        padding: the number of zeros around the image.
+        image_size: the side of the input, or its height and width. Only local filters need it.
+        device: where the parameters are made.
+        dtype: the dtype of the parameters.
+        **options: the settings of the stages, which `functional.convolve_up` lists.
     """
 
     _takes_stdv = True
@@ -60,6 +69,7 @@ class ConvolveUp(Module):
         self.reset(1 / math.sqrt(3 * self._fan_in()))
 
     def forward(self, input: Tensor, noise: Tensor | None = None) -> Tensor:
+        """Applies the layer. `noise` replaces the random numbers that the pool would draw."""
         options = {name: getattr(self, name) for name in _OPTIONS}
         return F.convolve_up(input, self.weight, noise=noise, training=self.training, **options)
 
@@ -69,7 +79,11 @@ class ConvolveUp(Module):
 
 
 class LocalConv2d(SpatialConvolutionLocal):
-    """`SpatialConvolutionLocal` with arguments like `Conv2d`'s: height before width."""
+    """A convolution with filters and biases of its own at each output position.
+
+    Every input must have the `input_size`, which is one number or `(height, width)`. `padding` is a
+    number of zeros. The other arguments are those of `Conv2d`.
+    """
 
     def __init__(
         self,
@@ -92,9 +106,10 @@ class LocalConv2d(SpatialConvolutionLocal):
 
 
 class ProbMaxPool2d(Layer):
-    """Pools by a random choice that favours large values. See `functional.prob_max_pool2d`.
+    """Pools by a random choice in each window, which favours large values.
 
-    In evaluation it is plain max pooling, unless `stochastic`.
+    The arguments are those of `functional.prob_max_pool2d`. In `eval()` mode it is plain max
+    pooling, unless `stochastic` is set.
     """
 
     _shown = ("kernel_size", "stride", "mode", "stochastic")
@@ -114,13 +129,17 @@ class ProbMaxPool2d(Layer):
         self.stochastic = stochastic
 
     def forward(self, input: Tensor, noise: Tensor | None = None) -> Tensor:
+        """Applies the layer. `noise` replaces the random numbers that the pool would draw."""
         samples = self.training or self.stochastic
         window = self.kernel_size, self.stride
         return F.prob_max_pool2d(input, *window, mode=self.mode, noise=noise, training=samples)
 
 
 class ResponseNorm(Layer):
-    """Damps values by the squares around them, in a map or across maps. See `F.response_norm`."""
+    """Damps each value by the squares of its neighbours, within a channel or across channels.
+
+    The arguments are those of `functional.response_norm`.
+    """
 
     _shown = ("norm_size", "add_scale", "pow_scale", "cross_map", "blocked")
 
@@ -144,7 +163,11 @@ class ResponseNorm(Layer):
 
 
 class LocalResponseNorm(Module):
-    """AlexNet's normalisation over neighbouring channels. See `functional.local_response_norm`."""
+    """AlexNet's normalisation, `x * (k + alpha * mean(x ** 2)) ** -beta`.
+
+    The mean is over `size` neighbouring channels of `(N, C, ...)`. Channels beyond the ends count
+    as zeros.
+    """
 
     def __init__(self, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0) -> None:
         super().__init__()

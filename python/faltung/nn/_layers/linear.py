@@ -15,7 +15,24 @@ from faltung.nn.parameter import Parameter
 
 
 class Linear(Module):
-    """`x @ weight.T + bias` on the last dimension."""
+    """A dense layer, which computes `input @ weight.T + bias`.
+
+    Args:
+        in_features: the size of the input's last dimension.
+        out_features: the size of the output's last dimension.
+        bias: whether to add a learned number to each output.
+        device: where the parameters are made.
+        dtype: the dtype of the parameters.
+
+    Attributes:
+        weight: `(out_features, in_features)`. It starts uniform within `1 / sqrt(in_features)` of
+            zero.
+        bias: `(out_features,)`, drawn like the weight, or None.
+
+    Examples:
+        >>> nn.Linear(64, 10)(ft.randn(8, 64)).shape
+        faltung.Size([8, 10])
+    """
 
     _takes_stdv = True
     weight: Parameter
@@ -54,7 +71,27 @@ class Linear(Module):
 
 
 class Embedding(Module):
-    """A learned vector for each index. That of `padding_idx` starts as zeros and is not trained."""
+    """A table with a learned vector for each index. The vectors start as standard normal noise.
+
+    Args:
+        num_embeddings: the number of rows. Indices run from 0 to one less.
+        embedding_dim: the length of each vector.
+        padding_idx: a row that starts as zeros and gets no gradient.
+        max_norm: is not supported, and must be None.
+        norm_type: has no effect, since it belongs to `max_norm`.
+        scale_grad_by_freq: is not supported, and must be False.
+        sparse: is not supported, and must be False.
+        device: where the parameters are made.
+        dtype: the dtype of the parameters.
+
+    Shape:
+        - Input: int64 or int32 indices of any shape `(...)`.
+        - Output: `(..., embedding_dim)`.
+
+    Examples:
+        >>> nn.Embedding(100, 16)(ft.tensor([[4, 7, 7]])).shape
+        faltung.Size([1, 3, 16])
+    """
 
     max_norm_dims = (1, 0)
     weight: Parameter
@@ -95,7 +132,10 @@ class Embedding(Module):
     def from_pretrained(
         cls, embeddings: Tensor, freeze: bool = True, padding_idx: int | None = None, **options: Any
     ) -> Self:
-        """A table that uses the rows of `embeddings`."""
+        """A table that uses the rows of `embeddings`, and with `freeze` does not train them.
+
+        `padding_idx` and `options` are arguments of `Embedding`.
+        """
         count, width = shape_of("Embedding", embeddings, 2)
         return cls(count, width, padding_idx, _weight=embeddings, _freeze=freeze, **options)
 

@@ -31,7 +31,27 @@ class _WeightedLoss(_Loss):
 
 
 class CrossEntropyLoss(_WeightedLoss):
-    """The loss for classification, from raw scores and class indices or probabilities."""
+    """The loss for classification, computed from raw scores. Put no softmax before it.
+
+    Args:
+        weight: a factor for each class, `(C,)`. With class indices, the mean divides by the sum of
+            the targets' weights.
+        size_average: an older way to set `reduction`, which it overrides. False means `"sum"`.
+        ignore_index: a class index whose targets count for nothing.
+        reduce: an older way to set `reduction`, which it overrides. False means `"none"`.
+        reduction: `"mean"` or `"sum"` for one number, or `"none"` for each loss by itself.
+        label_smoothing: the share of each target that is spread evenly over all classes.
+
+    Shape:
+        - `input`: scores `(N, C)`, `(N, C, ...)` or `(C,)`, for `C` classes.
+        - `target`: class indices in the input's shape without `C`, or probabilities in the input's
+          shape.
+
+    Examples:
+        >>> scores, labels = ft.zeros(2, 10), ft.tensor([3, 7])
+        >>> nn.CrossEntropyLoss()(scores, labels)  # log(10), for a guess among ten
+        tensor(2.3026)
+    """
 
     def __init__(
         self,
@@ -58,7 +78,10 @@ class CrossEntropyLoss(_WeightedLoss):
 
 
 class NLLLoss(_WeightedLoss):
-    """The loss for classification, from log-probabilities and class indices."""
+    """The loss for classification, from log-probabilities such as those of `LogSoftmax`.
+
+    The arguments and shapes are those of `CrossEntropyLoss`, but `target` must hold class indices.
+    """
 
     def __init__(
         self,
@@ -78,14 +101,32 @@ class NLLLoss(_WeightedLoss):
 
 
 class BCELoss(_WeightedLoss):
-    """The loss for yes-or-no targets, from probabilities."""
+    """The loss for yes-or-no targets, from probabilities. Logarithms are floored at -100.
+
+    The arguments and `target` are as for `BCEWithLogitsLoss`, which is more accurate than a sigmoid
+    followed by this loss.
+    """
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
         return F.binary_cross_entropy(input, target, self.weight, reduction=self.reduction)
 
 
 class BCEWithLogitsLoss(_WeightedLoss):
-    """The loss for yes-or-no targets, from raw scores."""
+    """The loss for yes-or-no targets, computed from raw scores. Put no sigmoid before it.
+
+    `target` has the shape of `input`, and values from 0 to 1.
+
+    Args:
+        weight: a factor for each element's loss, which broadcasts to the input.
+        size_average: an older way to set `reduction`, which it overrides. False means `"sum"`.
+        reduce: an older way to set `reduction`, which it overrides. False means `"none"`.
+        reduction: `"mean"` or `"sum"` for one number, or `"none"` for each loss by itself.
+        pos_weight: a factor for the loss of positive targets, which broadcasts to the input.
+
+    Examples:
+        >>> nn.BCEWithLogitsLoss()(ft.zeros(2), ft.tensor([0.0, 1.0]))
+        tensor(0.6931)
+    """
 
     pos_weight: Tensor | None
 
@@ -107,7 +148,17 @@ class BCEWithLogitsLoss(_WeightedLoss):
 
 
 class KLDivLoss(_Loss):
-    """The Kullback-Leibler divergence, from log-probabilities."""
+    """The Kullback-Leibler divergence, `target * (log(target) - input)`.
+
+    `input` holds log-probabilities, and `target` holds probabilities.
+
+    Args:
+        size_average: an older way to set `reduction`, which it overrides. False means `"sum"`.
+        reduce: an older way to set `reduction`, which it overrides. False means `"none"`.
+        reduction: `"batchmean"` gives the divergence per sample. `"mean"`, `"sum"` and `"none"`
+            treat each element as a loss of its own.
+        log_target: whether the target holds log-probabilities too.
+    """
 
     def __init__(
         self,
@@ -124,21 +175,39 @@ class KLDivLoss(_Loss):
 
 
 class MSELoss(_Loss):
-    """The squared error."""
+    """The squared difference between `input` and `target`, which should have the same shape.
+
+    Args:
+        size_average: an older way to set `reduction`, which it overrides. False means `"sum"`.
+        reduce: an older way to set `reduction`, which it overrides. False means `"none"`.
+        reduction: `"mean"` or `"sum"` for one number, or `"none"` for each loss by itself.
+
+    Examples:
+        >>> nn.MSELoss()(ft.tensor([1.0, 2.0]), ft.tensor([1.0, 4.0]))
+        tensor(2.)
+    """
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
         return F.mse_loss(input, target, reduction=self.reduction)
 
 
 class L1Loss(_Loss):
-    """The absolute error."""
+    """The absolute difference between `input` and `target`.
+
+    The arguments are those of `MSELoss`.
+    """
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
         return F.l1_loss(input, target, reduction=self.reduction)
 
 
 class HuberLoss(_Loss):
-    """Half the squared error up to an error of `delta`, and a straight line beyond."""
+    """Half the squared difference between `input` and `target`, but linear for large ones.
+
+    Args:
+        reduction: `"mean"` or `"sum"` for one number, or `"none"` for each loss by itself.
+        delta: the difference from which the loss grows in a straight line.
+    """
 
     def __init__(self, reduction: str = "mean", delta: float = 1.0) -> None:
         super().__init__(reduction=reduction)
@@ -149,7 +218,10 @@ class HuberLoss(_Loss):
 
 
 class SmoothL1Loss(_Loss):
-    """The Huber loss with `delta=beta`, divided by `beta`."""
+    """`HuberLoss` of `input` and `target` with `delta=beta`, divided by `beta`.
+
+    With `beta=0` it is `L1Loss`. The other arguments are those of `MSELoss`.
+    """
 
     def __init__(
         self,
@@ -166,7 +238,20 @@ class SmoothL1Loss(_Loss):
 
 
 class CTCLoss(_Loss):
-    """The loss for sequences of labels whose places among the frames are unknown."""
+    """The loss for sequences of labels whose places among the frames are unknown.
+
+    Args:
+        blank: the class that stands for no label.
+        reduction: `"mean"`, `"sum"` or `"none"`. The mean first divides each loss by the length of
+            its target.
+        zero_infinity: gives 0 instead of infinity for a target that is too long for its frames.
+
+    Shape:
+        - `log_probs`: `(T, N, C)` from a log-softmax, for `T` frames and `C` classes.
+        - `targets`: `(N, S)` with padding, or all targets joined in one vector.
+        - `input_lengths` and `target_lengths`: the frames and the labels that count, for each of
+          the `N` samples.
+    """
 
     def __init__(
         self, blank: int = 0, reduction: str = "mean", zero_infinity: bool = False

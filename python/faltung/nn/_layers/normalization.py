@@ -126,21 +126,51 @@ class _BatchNorm(_RunningNorm):
 class BatchNorm1d(_BatchNorm):
     """Normalises each channel of `(N, C)` or `(N, C, L)` over the batch.
 
-    Training keeps running statistics for `eval()` to use. They move by `momentum` per batch, or
-    with None are the plain average of all batches.
+    The arguments are those of `BatchNorm2d`.
     """
 
     _ranks = (2, 3)
 
 
 class BatchNorm2d(_BatchNorm):
-    """Normalises each channel of `(N, C, H, W)` over the batch. See `BatchNorm1d`."""
+    """Normalises each channel of `(N, C, H, W)` over the batch, then scales and shifts it.
+
+    In training it uses the mean and variance of the batch, and keeps running averages of both. In
+    `eval()` mode it uses those averages.
+
+    Args:
+        num_features: the number of channels `C`.
+        eps: what is added to the variance before its root is taken.
+        momentum: the share by which each batch moves the running averages. With None they are the
+            plain mean of all batches.
+        affine: whether to learn a scale and a shift for each channel.
+        track_running_stats: whether to keep the running averages. Without them, `eval()` mode uses
+            the batch's statistics too.
+        device: where the parameters are made.
+        dtype: the dtype of the parameters.
+        bias: with False, `affine` learns only the scale.
+
+    Attributes:
+        weight: the scale `(C,)`, which starts at 1.
+        bias: the shift `(C,)`, which starts at 0.
+        running_mean: the running average of the mean, `(C,)`.
+        running_var: the running average of the unbiased variance, `(C,)`.
+
+    Examples:
+        >>> norm = nn.BatchNorm2d(2)
+        >>> output = norm(ft.full((8, 2, 4, 4), 5.0))
+        >>> norm.running_mean
+        tensor([0.5000, 0.5000])
+    """
 
     _ranks = (4,)
 
 
 class BatchNorm3d(_BatchNorm):
-    """Normalises each channel of `(N, C, D, H, W)` over the batch. See `BatchNorm1d`."""
+    """Normalises each channel of `(N, C, D, H, W)` over the batch.
+
+    The arguments are those of `BatchNorm2d`.
+    """
 
     _ranks = (5,)
 
@@ -175,25 +205,59 @@ class _InstanceNorm(_RunningNorm):
 
 
 class InstanceNorm1d(_InstanceNorm):
-    """Normalises each channel of each sample of `(N, C, L)` or `(C, L)` on its own."""
+    """Normalises each channel of each sample of `(N, C, L)` or `(C, L)` on its own.
+
+    The arguments are those of `InstanceNorm2d`.
+    """
 
     _ranks = (2, 3)
 
 
 class InstanceNorm2d(_InstanceNorm):
-    """Normalises each channel of each sample of `(N, C, H, W)` or `(C, H, W)` on its own."""
+    """Normalises each channel of each sample of `(N, C, H, W)` or `(C, H, W)` on its own.
+
+    Args:
+        num_features: the number of channels `C`.
+        eps: what is added to the variance before its root is taken.
+        momentum: the share by which each batch moves the running averages. None counts as 0.
+        affine: whether to learn a scale and a shift for each channel.
+        track_running_stats: whether to keep running averages of the samples' means and variances,
+            which `eval()` mode then uses.
+        device: where the parameters are made.
+        dtype: the dtype of the parameters.
+        bias: with False, `affine` learns only the scale.
+    """
 
     _ranks = (3, 4)
 
 
 class InstanceNorm3d(_InstanceNorm):
-    """Normalises each channel of each sample of `(N, C, D, H, W)` or `(C, D, H, W)` on its own."""
+    """Normalises each channel of each sample of `(N, C, D, H, W)` or `(C, D, H, W)` on its own.
+
+    The arguments are those of `InstanceNorm2d`.
+    """
 
     _ranks = (4, 5)
 
 
 class GroupNorm(_Norm):
-    """Normalises each sample of `(N, C, ...)` within each of `num_groups` runs of channels."""
+    """Normalises each sample of `(N, C, ...)` within groups of neighbouring channels.
+
+    It does the same in training and in `eval()` mode, and for any size of batch.
+
+    Args:
+        num_groups: the number of groups, which must divide `num_channels`.
+        num_channels: the number of channels `C`.
+        eps: what is added to the variance before its root is taken.
+        affine: whether to learn a scale and a shift for each channel.
+        device: where the parameters are made.
+        dtype: the dtype of the parameters.
+        bias: with False, `affine` learns only the scale.
+
+    Examples:
+        >>> nn.GroupNorm(4, 32)(ft.randn(1, 32, 8, 8)).shape
+        faltung.Size([1, 32, 8, 8])
+    """
 
     def __init__(
         self,
@@ -233,7 +297,20 @@ def _last_sizes(op: str, normalized_shape: Ints) -> tuple[int, ...]:
 
 
 class LayerNorm(_Norm):
-    """Normalises over the last dimensions, which must be `normalized_shape`."""
+    """Normalises over the last dimensions, then scales and shifts each element.
+
+    Args:
+        normalized_shape: the sizes of those dimensions, or one number for the last alone.
+        eps: what is added to the variance before its root is taken.
+        elementwise_affine: whether to learn a scale and a shift of that shape.
+        bias: with False, only the scale is learned.
+        device: where the parameters are made.
+        dtype: the dtype of the parameters.
+
+    Examples:
+        >>> nn.LayerNorm(2)(ft.tensor([[1.0, 3.0]])).detach()
+        tensor([[-1.0000,  1.0000]])
+    """
 
     def __init__(
         self,
@@ -261,7 +338,16 @@ class LayerNorm(_Norm):
 
 
 class RMSNorm(Module):
-    """Divides by the root of the mean square over the last dimensions, and scales the result."""
+    """Divides by the root of the mean square over the last dimensions, and scales the result.
+
+    Args:
+        normalized_shape: the sizes of those dimensions, or one number for the last alone.
+        eps: what is added to the mean square. It defaults to the precision of float32, or of
+            float64 for such an input.
+        elementwise_affine: whether to learn a scale of that shape.
+        device: where the parameters are made.
+        dtype: the dtype of the parameters.
+    """
 
     weight: Parameter | None
 
@@ -294,7 +380,10 @@ class RMSNorm(Module):
 
 
 class CosineSimilarity(Layer):
-    """The cosine of the angle between two inputs along `dim`."""
+    """The cosine of the angle between the vectors along `dim` of `x1` and `x2`, which broadcast.
+
+    A vector's length counts as at least `eps`.
+    """
 
     def __init__(self, dim: int = 1, eps: float = 1e-8) -> None:
         super().__init__()

@@ -39,19 +39,48 @@ class _MaxPool(Layer):
 
 
 class MaxPool1d(_MaxPool):
-    """The largest value in each window of `(N, C, L)` or `(C, L)`."""
+    """The largest value in each window of `(N, C, L)` or `(C, L)`.
+
+    The arguments and the size of the output are those of `MaxPool2d`.
+    """
 
     _rank = 1
 
 
 class MaxPool2d(_MaxPool):
-    """The largest value in each window of `(N, C, H, W)` or `(C, H, W)`."""
+    """The largest value in each window of an image.
+
+    NaN wins over any number, and the first of equal values wins over the others. Arguments with a
+    value for each axis take one number for both, or `(height, width)`.
+
+    Args:
+        kernel_size: the size of a window.
+        stride: how far a window moves from one output to the next. It defaults to `kernel_size`.
+        padding: how far windows may reach beyond both ends of each axis. Padding never wins.
+        dilation: the distance between the elements of a window.
+        return_indices: whether to return a pair of the maxima and their positions in the flattened
+            image, which `MaxUnpool2d` takes.
+        ceil_mode: whether to keep a last window that reaches beyond the end.
+
+    Shape:
+        - Input: `(N, C, H, W)` or `(C, H, W)`.
+        - Output: `(N, C, H_out, W_out)`, where `H_out = (H + 2 * padding - dilation * (KH - 1) - 1)
+          // stride + 1`, and likewise `W_out`. `ceil_mode` rounds the division up.
+
+    Examples:
+        >>> nn.MaxPool2d(2)(ft.arange(16.0).reshape(1, 4, 4))
+        tensor([[[ 5.,  7.],
+                 [13., 15.]]])
+    """
 
     _rank = 2
 
 
 class MaxPool3d(_MaxPool):
-    """The largest value in each window of `(N, C, D, H, W)` or `(C, D, H, W)`."""
+    """The largest value in each window of `(N, C, D, H, W)` or `(C, D, H, W)`.
+
+    The arguments and the size of the output are those of `MaxPool2d`.
+    """
 
     _rank = 3
 
@@ -75,19 +104,34 @@ class _MaxUnpool(Layer):
 
 
 class MaxUnpool1d(_MaxUnpool):
-    """Puts the maxima of `MaxPool1d` back where its indices say, among zeros."""
+    """Puts the maxima of `MaxPool1d` back where its indices say, among zeros.
+
+    The arguments are those of `MaxUnpool2d`.
+    """
 
     _rank = 1
 
 
 class MaxUnpool2d(_MaxUnpool):
-    """Puts the maxima of `MaxPool2d` back where its indices say, among zeros."""
+    """Puts the maxima of `MaxPool2d` back where its indices say, among zeros.
+
+    Call it with the maxima and their `indices`. A stride shrinks several sizes to the same one, so
+    the call may also name the `output_size`.
+
+    Args:
+        kernel_size: that of the pool.
+        stride: that of the pool, which defaults to `kernel_size`.
+        padding: that of the pool.
+    """
 
     _rank = 2
 
 
 class MaxUnpool3d(_MaxUnpool):
-    """Puts the maxima of `MaxPool3d` back where its indices say, among zeros."""
+    """Puts the maxima of `MaxPool3d` back where its indices say, among zeros.
+
+    The arguments are those of `MaxUnpool2d`.
+    """
 
     _rank = 3
 
@@ -121,7 +165,10 @@ class _AvgPool(Layer):
 
 
 class AvgPool1d(_AvgPool):
-    """The mean of each window of `(N, C, L)` or `(C, L)`."""
+    """The mean of each window of `(N, C, L)` or `(C, L)`.
+
+    The arguments and the size of the output are those of `AvgPool2d`.
+    """
 
     _rank = 1
 
@@ -143,13 +190,33 @@ class AvgPool1d(_AvgPool):
 
 
 class AvgPool2d(_AvgPool):
-    """The mean of each window of `(N, C, H, W)` or `(C, H, W)`."""
+    """The mean of each window of `(N, C, H, W)` or `(C, H, W)`.
+
+    Args:
+        kernel_size: the size of a window.
+        stride: how far a window moves from one output to the next. It defaults to `kernel_size`.
+        padding: the number of zeros that are added to both ends of each axis.
+        ceil_mode: whether to keep a last window that reaches beyond the end.
+        count_include_pad: whether those zeros count towards the divisor.
+        divisor_override: a number to divide each window's sum by, in place of its size.
+
+    Shape:
+        - Output: `(N, C, H_out, W_out)`, where `H_out = (H + 2 * padding - KH) // stride + 1`, and
+          likewise `W_out`.
+
+    Examples:
+        >>> nn.AvgPool2d(2)(ft.tensor([[[1.0, 2.0], [3.0, 6.0]]]))
+        tensor([[[3.]]])
+    """
 
     _rank = 2
 
 
 class AvgPool3d(_AvgPool):
-    """The mean of each window of `(N, C, D, H, W)` or `(C, D, H, W)`."""
+    """The mean of each window of `(N, C, D, H, W)` or `(C, D, H, W)`.
+
+    The arguments and the size of the output are those of `AvgPool2d`.
+    """
 
     _rank = 3
 
@@ -170,7 +237,16 @@ class AdaptiveAvgPool1d(_AdaptivePool):
 
 
 class AdaptiveAvgPool2d(_AdaptivePool):
-    """Averages an input of any size down to `output_size`. With 1 it is global average pooling."""
+    """Averages `(N, C, H, W)` or `(C, H, W)` down to a fixed size, whatever the size of the input.
+
+    Args:
+        output_size: one number or `(height, width)`, where None keeps that axis as it is. 1 gives
+            global average pooling.
+
+    Examples:
+        >>> nn.AdaptiveAvgPool2d(1)(ft.randn(8, 64, 7, 5)).shape
+        faltung.Size([8, 64, 1, 1])
+    """
 
     def forward(self, input: Tensor) -> Tensor:
         return F.adaptive_avg_pool2d(input, self.output_size)
@@ -190,21 +266,30 @@ class _AdaptiveMaxPool(_AdaptivePool):
 
 
 class AdaptiveMaxPool1d(_AdaptiveMaxPool):
-    """Max-pools an input of any length down to `output_size`."""
+    """Max-pools an input of any length down to `output_size`.
+
+    With `return_indices` the result is a pair of the maxima and their flat positions.
+    """
 
     def forward(self, input: Tensor) -> Any:
         return F.adaptive_max_pool1d(input, self.output_size, self.return_indices)
 
 
 class AdaptiveMaxPool2d(_AdaptiveMaxPool):
-    """Max-pools an input of any size down to `output_size`."""
+    """Max-pools an input of any size down to `output_size`.
+
+    With `return_indices` the result is a pair of the maxima and their flat positions.
+    """
 
     def forward(self, input: Tensor) -> Any:
         return F.adaptive_max_pool2d(input, self.output_size, self.return_indices)
 
 
 class AdaptiveMaxPool3d(_AdaptiveMaxPool):
-    """Max-pools a volume of any size down to `output_size`."""
+    """Max-pools a volume of any size down to `output_size`.
+
+    With `return_indices` the result is a pair of the maxima and their flat positions.
+    """
 
     def forward(self, input: Tensor) -> Any:
         return F.adaptive_max_pool3d(input, self.output_size, self.return_indices)

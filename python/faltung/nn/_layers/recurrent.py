@@ -77,7 +77,11 @@ class _Recurrent(Module):
 
 
 class RNNBase(_Recurrent):
-    """What `RNN`, `GRU` and `LSTM` share."""
+    """The base of the three recurrent layers.
+
+    `mode` is `"RNN_TANH"`, `"RNN_RELU"`, `"GRU"` or `"LSTM"`. The other arguments are those of
+    `LSTM`.
+    """
 
     _defaults: ClassVar = {
         "proj_size": 0,
@@ -162,7 +166,11 @@ class RNNBase(_Recurrent):
 
 
 class RNN(RNNBase):
-    """Layers of `h = tanh(W x + b + U h + c)`, or with `nonlinearity="relu"` of that."""
+    """Plain recurrent layers, which compute `h = tanh(W x + b + U h + c)` at each step.
+
+    `nonlinearity="relu"` replaces the `tanh`. The other arguments and the shapes are those of
+    `LSTM`, but the state is the one tensor `h`.
+    """
 
     def __init__(
         self,
@@ -201,15 +209,50 @@ class _Gated(RNNBase):
 
 
 class GRU(_Gated):
-    """Layers of gated recurrent units, with `dropout` between them."""
+    """Layers of gated recurrent units, which run over whole sequences.
+
+    The arguments and shapes are those of `LSTM`. The state is the one tensor `h`, and `proj_size`
+    must be 0.
+
+    Examples:
+        >>> output, h = nn.GRU(8, 16, bidirectional=True)(ft.randn(50, 4, 8))
+        >>> output.shape, h.shape
+        (faltung.Size([50, 4, 32]), faltung.Size([2, 4, 16]))
+    """
 
     mode = "GRU"
 
 
 class LSTM(_Gated):
-    """Layers of long short-term memory, with `dropout` between them.
+    """Layers of long short-term memory, which run over whole sequences.
 
-    A state is the pair of the hidden state, which `proj_size` can make narrower, and the cell.
+    Calling it gives the last layer's output at each step, and the final state. A state is the pair
+    `(h, c)` of the hidden state and the cell. The first one is zeros, unless the call passes it as
+    `hx`.
+
+    Args:
+        input_size: the number of features of each step of the input.
+        hidden_size: the number of features of the state.
+        num_layers: the number of layers. Each reads the outputs of the one before.
+        bias: whether the gates have biases.
+        batch_first: whether the input and the output are `(N, L, ...)` instead of `(L, N, ...)`.
+            States keep their shape.
+        dropout: the probability of dropout between the layers, in training.
+        bidirectional: whether each layer also reads the sequence backwards, and joins both outputs.
+        proj_size: if not 0, a learned projection narrows `h` and the output to this many features.
+        device: where the parameters are made.
+        dtype: the dtype of the parameters.
+
+    Shape:
+        - Input: `(L, N, input_size)`, `(L, input_size)` or a `PackedSequence`.
+        - Output: `(L, N, directions * hidden_size)`.
+        - `h` and `c`: `(num_layers * directions, N, hidden_size)`.
+
+    Examples:
+        >>> lstm = nn.LSTM(8, 16, num_layers=2, batch_first=True)
+        >>> output, (h, c) = lstm(ft.randn(4, 50, 8))
+        >>> output.shape, h.shape
+        (faltung.Size([4, 50, 16]), faltung.Size([2, 4, 16]))
     """
 
     mode = "LSTM"
@@ -242,7 +285,10 @@ class _Cell(_Recurrent):
 
 
 class RNNCell(_Cell):
-    """One step of `RNN`."""
+    """One step of `RNN`, whose `nonlinearity` is `"tanh"` or `"relu"`.
+
+    The other arguments and the shapes are those of `LSTMCell`, with `h` as the state.
+    """
 
     def __init__(
         self,
@@ -258,12 +304,27 @@ class RNNCell(_Cell):
 
 
 class GRUCell(_Cell):
-    """One step of `GRU`."""
+    """One step of `GRU`.
+
+    The arguments and shapes are those of `LSTMCell`, with `h` as the state.
+    """
 
     mode = "GRU"
 
 
 class LSTMCell(_Cell):
-    """One step of `LSTM`."""
+    """One step of `LSTM`, from an input and a state `(h, c)` to the next state.
+
+    Args:
+        input_size: the number of features of each step of the input.
+        hidden_size: the number of features of the state.
+        bias: whether the gates have biases.
+        device: where the parameters are made.
+        dtype: the dtype of the parameters.
+
+    Shape:
+        - Input: `(N, input_size)` or `(input_size,)`.
+        - `h` and `c`: `(N, hidden_size)` or `(hidden_size,)`.
+    """
 
     mode = "LSTM"

@@ -78,7 +78,11 @@ def _weighted(op: str, score: Tensor, reward: Tensor | None) -> Tensor:
 
 
 class ReinforceBernoulli(_Reinforce):
-    """Samples 1 with the probability in its input, and else 0. In evaluation it passes that on."""
+    """Samples 1 with the probability in its input, and otherwise 0.
+
+    In `eval()` mode it passes the probability on, unless `stochastic` is set. The backward pass
+    ignores the gradient that arrives, and uses the reward that `reinforce` gave.
+    """
 
     def _sample(self, p: Tensor) -> Tensor:
         return _ops.bernoulli(p)
@@ -90,7 +94,10 @@ class ReinforceBernoulli(_Reinforce):
 
 
 class ReinforceCategorical(_Reinforce):
-    """Samples a one-hot row for each row of probabilities `(N, K)`; evaluation gives those."""
+    """Samples a one-hot row for each row of probabilities `(N, K)`.
+
+    In `eval()` mode it passes the probabilities on, unless `stochastic` is set.
+    """
 
     def _sample(self, p: Tensor) -> Tensor:
         shape_of("ReinforceCategorical", p, 1, 2)
@@ -122,9 +129,11 @@ class _TwoParameters(_Reinforce):
 
 
 class ReinforceNormal(_TwoParameters):
-    """Samples around the mean in its input, which it passes on in evaluation.
+    """Samples from a normal distribution around the mean in its input.
 
-    The input is `[mean, stdev]` if no `stdev` is given here, and both are learned.
+    Args:
+        stdev: the standard deviation. With None the input is `[mean, stdev]`, and both are learned.
+        stochastic: whether to sample in `eval()` mode too, which otherwise gives the mean.
     """
 
     _shown = ("stdev", "stochastic")
@@ -142,9 +151,11 @@ class ReinforceNormal(_TwoParameters):
 
 
 class ReinforceGamma(_TwoParameters):
-    """Samples from the gamma distribution of the shape in its input; in evaluation gives its mean.
+    """Samples from the gamma distribution whose shape parameter is its input.
 
-    The input is `[shape, scale]` if no `scale` is given here, and both are learned.
+    Args:
+        scale: the scale parameter. With None the input is `[shape, scale]`, and both are learned.
+        stochastic: whether to sample in `eval()` mode too, which otherwise gives the mean.
     """
 
     _shown = ("scale", "stochastic")
@@ -213,11 +224,17 @@ class _Reward(Criterion, Module):
 
 
 class VRClassReward(_Reward):
-    """Rewards `module` with `scale` for each right class, less a learned baseline.
+    """A loss that rewards a network's stochastic layers for each right class.
 
-    Takes `[scores (N, K), baseline (N, 1)]` and class indices `(N,)`. Its value is minus the mean
-    reward, or the sum unless `size_average`. It calls `module.reinforce`, and gives the baseline
-    the gradient of `criterion(baseline, reward)`, by default of the mean squared error.
+    Its input is `[scores (N, K), baseline (N, 1)]`, and its `target` holds class indices `(N,)`. It
+    hands the reward less the baseline to `module.reinforce`. Its value is minus the reward.
+
+    Args:
+        module: the network that holds the `Reinforce*` layers.
+        scale: the reward for a right class.
+        criterion: the loss that teaches the baseline to predict the reward. It defaults to
+            `MSELoss`.
+        size_average: whether the reward is the mean over the batch, instead of the sum.
     """
 
     def _predictions(self, scores: Tensor) -> Tensor:
@@ -226,7 +243,10 @@ class VRClassReward(_Reward):
 
 
 class BinaryClassReward(_Reward):
-    """`VRClassReward` for scores `(N,)`, which predict class 1 where they are above 0.5."""
+    """A reward for scores `(N,)`, which predict class 1 where they are above 0.5.
+
+    The arguments and the `target` are those of `VRClassReward`.
+    """
 
     def _predictions(self, scores: Tensor) -> Tensor:
         return (scores > 0.5).reshape(-1)

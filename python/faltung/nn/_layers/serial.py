@@ -24,6 +24,7 @@ class Serial(Module):
             raise TypeError(f"Serial: expected a floating-point dtype, but got {dtype}")
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Calls `module(*args, **kwargs)`."""
         return self.module(*args, **kwargs)
 
     def __getstate__(self) -> dict[str, Any]:

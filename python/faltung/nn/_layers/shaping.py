@@ -11,7 +11,7 @@ from faltung.nn._layers.base import Layer
 
 
 class Identity(Layer):
-    """Passes its input on. It takes any arguments, so that it can stand in for any layer."""
+    """Passes its input on. It ignores `args` and `kwargs`, so it can stand in for any layer."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__()
@@ -21,7 +21,12 @@ class Identity(Layer):
 
 
 class Flatten(Layer):
-    """Merges the dimensions from `start_dim` to `end_dim`: by default, all but the batch."""
+    """Merges the dimensions from `start_dim` to `end_dim`: by default, all but the batch.
+
+    Examples:
+        >>> nn.Flatten()(ft.randn(8, 3, 4, 4)).shape
+        faltung.Size([8, 48])
+    """
 
     _shown = ("start_dim", "end_dim")
 
@@ -62,7 +67,7 @@ class ChannelShuffle(Layer):
 
 
 class PixelShuffle(Layer):
-    """Turns `(..., C * r * r, H, W)` into `(..., C, H * r, W * r)`."""
+    """Turns `(..., C * r * r, H, W)` into `(..., C, H * r, W * r)`. `r` is `upscale_factor`."""
 
     _shown = ("upscale_factor",)
 
@@ -75,7 +80,7 @@ class PixelShuffle(Layer):
 
 
 class PixelUnshuffle(Layer):
-    """Turns `(..., C, H * r, W * r)` into `(..., C * r * r, H, W)`."""
+    """Turns `(..., C, H * r, W * r)` into `(..., C * r * r, H, W)`. `r` is `downscale_factor`."""
 
     _shown = ("downscale_factor",)
 
@@ -91,7 +96,23 @@ Scale = float | Sequence[float] | None
 
 
 class Upsample(Layer):
-    """Resizes to `size` or by `scale_factor`. See `functional.interpolate`."""
+    """Resizes `(N, C, L)`, `(N, C, H, W)` or `(N, C, D, H, W)` along its spatial axes.
+
+    Args:
+        size: the new size, as one number or one for each axis. Give either this or `scale_factor`.
+        scale_factor: the factor on the size, as one number or one for each axis. The new size is
+            rounded down.
+        mode: `"nearest"`, `"nearest-exact"` or `"area"` for any input, `"linear"` for one axis,
+            `"bilinear"` or `"bicubic"` for two, and `"trilinear"` for three.
+        align_corners: for the linear and cubic modes, whether the centres of the old and new corner
+            pixels coincide. Otherwise their outer edges do.
+        recompute_scale_factor: whether pixels are placed by the ratio of the rounded sizes, instead
+            of by `scale_factor` itself.
+
+    Examples:
+        >>> nn.Upsample(scale_factor=2, mode="bilinear")(ft.randn(1, 3, 8, 8)).shape
+        faltung.Size([1, 3, 16, 16])
+    """
 
     def __init__(
         self,
@@ -122,14 +143,14 @@ class Upsample(Layer):
 
 
 class UpsamplingNearest2d(Upsample):
-    """`Upsample` with `mode="nearest"`."""
+    """`Upsample` to `size` or by `scale_factor`, with `mode="nearest"`."""
 
     def __init__(self, size: Ints | None = None, scale_factor: Scale = None) -> None:
         super().__init__(size, scale_factor, "nearest")
 
 
 class UpsamplingBilinear2d(Upsample):
-    """`Upsample` with `mode="bilinear"` and `align_corners=True`."""
+    """`Upsample` to `size` or by `scale_factor`, bilinear and with `align_corners=True`."""
 
     def __init__(self, size: Ints | None = None, scale_factor: Scale = None) -> None:
         super().__init__(size, scale_factor, "bilinear", True)
@@ -162,99 +183,123 @@ class _ConstantPad(_Pad):
 
 
 class ZeroPad1d(_Pad):
-    """Pads `(left, right)` with zeros."""
+    """Pads the input with zeros. `padding` is one amount, or `(left, right)`."""
 
     _rank = 1
 
 
 class ZeroPad2d(_Pad):
-    """Pads `(left, right, top, bottom)` with zeros."""
+    """Pads the input with zeros. `padding` is one amount, or `(left, right, top, bottom)`."""
 
     _rank = 2
 
 
 class ZeroPad3d(_Pad):
-    """Pads `(left, right, top, bottom, front, back)` with zeros."""
+    """Pads the input with zeros.
+
+    `padding` is one amount, or `(left, right, top, bottom, front, back)`.
+    """
 
     _rank = 3
 
 
 class ConstantPad1d(_ConstantPad):
-    """Pads `(left, right)` with `value`."""
+    """Pads the input with `value`. `padding` is one amount, or `(left, right)`."""
 
     _rank = 1
 
 
 class ConstantPad2d(_ConstantPad):
-    """Pads `(left, right, top, bottom)` with `value`."""
+    """Pads the input with `value`. `padding` is one amount, or `(left, right, top, bottom)`."""
 
     _rank = 2
 
 
 class ConstantPad3d(_ConstantPad):
-    """Pads `(left, right, top, bottom, front, back)` with `value`."""
+    """Pads the input with `value`.
+
+    `padding` is one amount, or `(left, right, top, bottom, front, back)`.
+    """
 
     _rank = 3
 
 
 class ReflectionPad1d(_Pad):
-    """Pads `(left, right)` with the mirror image."""
+    """Pads the input with its mirror image. `padding` is one amount, or `(left, right)`."""
 
     _rank = 1
     _mode = "reflect"
 
 
 class ReflectionPad2d(_Pad):
-    """Pads `(left, right, top, bottom)` with the mirror image."""
+    """Pads the input with its mirror image.
+
+    `padding` is one amount, or `(left, right, top, bottom)`.
+    """
 
     _rank = 2
     _mode = "reflect"
 
 
 class ReflectionPad3d(_Pad):
-    """Pads `(left, right, top, bottom, front, back)` with the mirror image."""
+    """Pads the input with its mirror image.
+
+    `padding` is one amount, or `(left, right, top, bottom, front, back)`.
+    """
 
     _rank = 3
     _mode = "reflect"
 
 
 class ReplicationPad1d(_Pad):
-    """Pads `(left, right)` by repeating the edge."""
+    """Pads the input by repeating its edge. `padding` is one amount, or `(left, right)`."""
 
     _rank = 1
     _mode = "replicate"
 
 
 class ReplicationPad2d(_Pad):
-    """Pads `(left, right, top, bottom)` by repeating the edge."""
+    """Pads the input by repeating its edge.
+
+    `padding` is one amount, or `(left, right, top, bottom)`.
+    """
 
     _rank = 2
     _mode = "replicate"
 
 
 class ReplicationPad3d(_Pad):
-    """Pads `(left, right, top, bottom, front, back)` by repeating the edge."""
+    """Pads the input by repeating its edge.
+
+    `padding` is one amount, or `(left, right, top, bottom, front, back)`.
+    """
 
     _rank = 3
     _mode = "replicate"
 
 
 class CircularPad1d(_Pad):
-    """Pads `(left, right)` by wrapping around."""
+    """Pads the input with its other end. `padding` is one amount, or `(left, right)`."""
 
     _rank = 1
     _mode = "circular"
 
 
 class CircularPad2d(_Pad):
-    """Pads `(left, right, top, bottom)` by wrapping around."""
+    """Pads the input with its other end.
+
+    `padding` is one amount, or `(left, right, top, bottom)`.
+    """
 
     _rank = 2
     _mode = "circular"
 
 
 class CircularPad3d(_Pad):
-    """Pads `(left, right, top, bottom, front, back)` by wrapping around."""
+    """Pads the input with its other end.
+
+    `padding` is one amount, or `(left, right, top, bottom, front, back)`.
+    """
 
     _rank = 3
     _mode = "circular"

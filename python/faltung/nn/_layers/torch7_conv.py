@@ -51,10 +51,20 @@ class _Filters(Layer):
 
 
 class TemporalConvolution(_Filters):
-    """A convolution along a sequence of frames, `(T, I)` or `(N, T, I)`, without padding.
+    """Torch7's convolution along a sequence of frames, without padding.
 
-    It gives `(T - kw) // dw + 1` frames of `output_frame_size`. Each row of the weight
-    `(O, kw * I)` lists its window frame by frame.
+    Args:
+        input_frame_size: the number of features `I` of an input frame.
+        output_frame_size: the number of features `O` of an output frame.
+        kw: the number of frames in a window.
+        dw: the stride, in frames.
+        device: where the parameters are made.
+        dtype: the dtype of the parameters.
+
+    Shape:
+        - Input: `(N, T, I)` or `(T, I)`.
+        - Output: `(N, (T - kw) // dw + 1, O)`.
+        - Weight: `(O, kw * I)`. Each row lists its window frame by frame.
     """
 
     _shown = ("input_frame_size", "output_frame_size", "kw", "dw")
@@ -94,7 +104,8 @@ class TemporalConvolution(_Filters):
 class SpatialConvolutionFast(_Filters):
     """A convolution over `(C, H, W)` or `(N, C, H, W)`, without padding.
 
-    Each row of the weight `(O, C * kh * kw)` lists its window channel by channel.
+    Each row of the weight `(O, C * kh * kw)` lists its window channel by channel. The arguments are
+    those of `SpatialConvolution`.
     """
 
     _shown: ClassVar[tuple[str, ...]] = ("n_input_plane", "n_output_plane", "kw", "kh", "dw", "dh")
@@ -125,9 +136,19 @@ class SpatialConvolutionFast(_Filters):
 
 
 class SpatialConvolution(_Filters):
-    """A convolution over `(C, H, W)` or `(N, C, H, W)`, with a weight `(O, C, kh, kw)`.
+    """Torch7's convolution over `(C, H, W)` or `(N, C, H, W)`, with a weight `(O, C, kh, kw)`.
 
-    `pad_h` defaults to `pad_w`.
+    Args:
+        n_input_plane: the number of input channels `C`.
+        n_output_plane: the number of output channels `O`.
+        kw: the width of a filter.
+        kh: the height of a filter.
+        dw: the stride along the width.
+        dh: the stride along the height.
+        pad_w: the number of zeros that are added to the left and to the right.
+        pad_h: the number of zeros that are added above and below. It defaults to `pad_w`.
+        device: where the parameters are made.
+        dtype: the dtype of the parameters.
     """
 
     _shown = (*SpatialConvolutionFast._shown, "pad_w", "pad_h")
@@ -157,9 +178,11 @@ class SpatialConvolution(_Filters):
 
 
 class SpatialConvolutionLocal(_Filters):
-    """Like `SpatialConvolution`, with filters and biases of its own at each output position.
+    """A convolution with filters and biases of its own at each output position.
 
-    The input must be `ih` by `iw`. The weight is `(oh, ow, O, C, kh, kw)`, the bias `(O, oh, ow)`.
+    The input must be `ih` high and `iw` wide. The other arguments are those of
+    `SpatialConvolution`. For an output of `oh` by `ow`, the weight is `(oh, ow, O, C, kh, kw)` and
+    the bias is `(O, oh, ow)`.
     """
 
     _shown = (*SpatialConvolution._shown[:2], "iw", "ih", *SpatialConvolution._shown[2:])

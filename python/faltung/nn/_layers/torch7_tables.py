@@ -16,14 +16,14 @@ from faltung.nn._module import Module
 
 
 class ConcatTable(Chain):
-    """Gives the list of its children's outputs for one input."""
+    """Gives one input to each of the modules `args`, and returns the list of their outputs."""
 
     def forward(self, input: Any) -> list[Any]:
         return [child(input) for child in self]
 
 
 class ParallelTable(Chain):
-    """Applies each child to the matching entry of a list."""
+    """Applies each of the modules `args` to the matching entry of a list."""
 
     def forward(self, input: Sequence[Any]) -> list[Any]:
         if len(input) != len(self):
@@ -60,7 +60,7 @@ class JoinTable(Layer):
 
 
 class MulConstant(Layer):
-    """Multiplies by a number."""
+    """Multiplies its input by the number `constant`."""
 
     _shown = ("constant",)
 
@@ -124,7 +124,10 @@ class Reshape(Layer):
 
 
 class TemporalMaxPooling(Layer):
-    """The largest value of each feature in windows of `kw` frames of `(T, I)` or `(N, T, I)`."""
+    """The largest value of each feature in windows of frames, for `(T, I)` or `(N, T, I)`.
+
+    A window has `kw` frames. One starts every `dw` frames, which defaults to `kw`.
+    """
 
     _shown = ("kw", "dw")
 

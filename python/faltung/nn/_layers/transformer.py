@@ -17,10 +17,22 @@ from faltung.nn._module import Module
 
 
 class TransformerEncoderLayer(Module):
-    """Self-attention and two dense layers, each part with a residual and a layer norm.
+    """Self-attention and then two dense layers, each part with a shortcut and a layer norm.
 
-    The norms follow the sums, or with `norm_first` precede the parts. `activation` is `"relu"`,
-    `"gelu"` or a function. Shapes and masks are those of `MultiheadAttention`.
+    Args:
+        d_model: the number of features of the input and of the output.
+        nhead: the number of attention heads, which must divide `d_model`.
+        dim_feedforward: the number of features between the two dense layers.
+        dropout: the probability of each of the layer's dropouts.
+        activation: what follows the first dense layer, as `"relu"`, `"gelu"` or a function.
+        layer_norm_eps: the `eps` of both layer norms.
+        batch_first: whether sequences are `(N, L, E)` instead of `(L, N, E)`. One without a batch
+            is `(L, E)`.
+        norm_first: whether each norm comes before its part, instead of after the sum with the
+            shortcut.
+        bias: whether the dense layers and the norms have biases.
+        device: where the parameters are made.
+        dtype: the dtype of the parameters.
     """
 
     def __init__(
@@ -60,6 +72,11 @@ class TransformerEncoderLayer(Module):
         src_key_padding_mask: Tensor | None = None,
         is_causal: bool = False,
     ) -> Tensor:
+        """Encodes the sequences `src`, and returns a tensor of the same shape.
+
+        `src_mask`, `src_key_padding_mask` and `is_causal` are what `MultiheadAttention` calls
+        `attn_mask`, `key_padding_mask` and `is_causal`.
+        """
         masks = src_mask, src_key_padding_mask, is_causal
         if self.norm_first:
             attended = src + self._sa_block(self.norm1(src), *masks)
@@ -87,9 +104,14 @@ class TransformerEncoderLayer(Module):
 
 
 class TransformerEncoder(Module):
-    """`num_layers` copies of a layer in a row, and then perhaps a norm.
+    """A stack of encoder layers.
 
-    `enable_nested_tensor` and `mask_check` change nothing: padded positions are always computed.
+    Args:
+        encoder_layer: the layer to copy. All copies start with its weights.
+        num_layers: the number of copies.
+        norm: a module to apply after the last layer.
+        enable_nested_tensor: has no effect. Padded positions are always computed.
+        mask_check: has no effect.
     """
 
     def __init__(
@@ -113,6 +135,7 @@ class TransformerEncoder(Module):
         src_key_padding_mask: Tensor | None = None,
         is_causal: bool | None = None,
     ) -> Tensor:
+        """Encodes `src`. Each layer gets `mask`, `src_key_padding_mask` and `is_causal`."""
         masks = {"src_mask": mask, "src_key_padding_mask": src_key_padding_mask}
         for layer in self.layers:
             src = layer(src, is_causal=bool(is_causal), **masks)

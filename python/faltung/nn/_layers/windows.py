@@ -17,7 +17,16 @@ class _Windows(Layer):
 
 
 class Unfold(_Windows):
-    """The `L` sliding windows of `(N, C, H, W)` as the columns of `(N, C * KH * KW, L)`."""
+    """The `L` sliding windows of `(N, C, H, W)` as the columns of `(N, C * KH * KW, L)`.
+
+    Each argument is one number for both axes, or `(height, width)`.
+
+    Args:
+        kernel_size: the size `(KH, KW)` of a window.
+        dilation: the distance between the elements of a window.
+        padding: the number of zeros that are added to both ends of each axis.
+        stride: how far apart the windows are.
+    """
 
     _shown = _WINDOW
 
@@ -26,7 +35,10 @@ class Unfold(_Windows):
 
 
 class Fold(_Windows):
-    """Adds the columns of `(N, C * KH * KW, L)` into the windows of `(N, C, *output_size)`."""
+    """Adds the columns of `(N, C * KH * KW, L)` into the windows of `(N, C, *output_size)`.
+
+    Where windows overlap, their values add up. The other arguments are those of `Unfold`.
+    """
 
     _shown = ("output_size", *_WINDOW)
 

@@ -31,13 +31,14 @@ class Module(
     A subclass calls `super().__init__()`, assigns its layers and parameters to attributes, and
     defines `forward`. Calling the module runs `forward` and any hooks.
 
-    >>> class Residual(nn.Module):
-    ...     def __init__(self, channels):
-    ...         super().__init__()
-    ...         self.conv = nn.Conv1d(channels, channels, 3, padding="same")
-    ...
-    ...     def forward(self, x):
-    ...         return x + self.conv(x).relu()
+    Examples:
+        >>> class Residual(nn.Module):
+        ...     def __init__(self, channels):
+        ...         super().__init__()
+        ...         self.conv = nn.Conv1d(channels, channels, 3, padding="same")
+        ...
+        ...     def forward(self, x):
+        ...         return x + self.conv(x).relu()
     """
 
     # Declared again since `get_type_hints(layer)` reads only the first annotations that it finds,

@@ -21,10 +21,10 @@ class Conversion(Tree):
     _owns_buffers: ClassVar[bool] = False
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
-        """Converts parameters, gradients and buffers in place. Takes what `Tensor.to` takes.
+        """Converts parameters, gradients and buffers in place, and returns the module.
 
-        Only floating-point tensors change their dtype. Parameters remain the same objects, and
-        tensors that shared memory still do.
+        The arguments are those of `Tensor.to`. Only floating-point tensors change their dtype.
+        Parameters remain the same objects, and tensors that shared memory still do.
         """
         kwargs.pop("memory_format", None)  # the library picks the strides
         device, dtype = parse_to(*args, **kwargs)

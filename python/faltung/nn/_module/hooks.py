@@ -46,6 +46,7 @@ class Hooks(Tree):
         vars(self)["_hooks"] = {}
 
     def _missing_forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Computes the output from `args` and `kwargs`. Every subclass defines its own."""
         raise NotImplementedError(f"{type(self).__name__} does not define forward()")
 
     # An attribute, so that type checkers let subclasses choose their arguments.
@@ -61,7 +62,8 @@ class Hooks(Tree):
     ) -> RemovableHandle:
         """Calls `hook(module, args)` before `forward`. What it returns replaces the arguments.
 
-        With `with_kwargs` it is `hook(module, args, kwargs)`, and returns both or None.
+        With `with_kwargs` it is `hook(module, args, kwargs)`, and returns both or None. With
+        `prepend` it runs before the hooks that are there already.
         """
         return self._add_hook(Hook("forward_pre", hook, with_kwargs), prepend)
 
@@ -75,7 +77,8 @@ class Hooks(Tree):
     ) -> RemovableHandle:
         """Calls `hook(module, args, output)` after `forward`. What it returns is the new output.
 
-        With `with_kwargs` it is `hook(module, args, kwargs, output)`.
+        With `with_kwargs` it is `hook(module, args, kwargs, output)`. With `prepend` it runs before
+        the hooks that are there already. `always_call` is not supported.
         """
         if always_call:
             raise NotImplementedError("register_forward_hook: always_call is not supported")
@@ -84,7 +87,10 @@ class Hooks(Tree):
     def register_full_backward_pre_hook(
         self, hook: Callable[..., Any], prepend: bool = False
     ) -> RemovableHandle:
-        """Calls `hook(module, grad_output)` in backward. What it returns replaces that tuple."""
+        """Calls `hook(module, grad_output)` in backward. What it returns replaces that tuple.
+
+        With `prepend` it runs before the hooks that are there already.
+        """
         return self._add_hook(Hook("backward_pre", hook), prepend)
 
     def register_full_backward_hook(
@@ -93,7 +99,7 @@ class Hooks(Tree):
         """Calls `hook(module, grad_input, grad_output)` in backward.
 
         Both are tuples, with an entry per positional argument or output. What the hook returns
-        replaces `grad_input`.
+        replaces `grad_input`. With `prepend` it runs before the hooks that are there already.
         """
         return self._add_hook(Hook("backward", hook), prepend)
 

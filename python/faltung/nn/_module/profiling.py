@@ -79,7 +79,10 @@ class Profiling(Hooks):
     _timer: _Timer | None = None
 
     def profile(self, enabled: bool = True) -> Self:
-        """Starts to time every module of this tree from zero, or stops. See `profile_stats`."""
+        """Starts to time every module of this tree from zero, or with `enabled=False` stops.
+
+        `profile_stats` gives the times.
+        """
         for module in self.modules():
             if module._timer is not None:
                 module._timer.stop(module)

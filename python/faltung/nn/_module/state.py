@@ -44,6 +44,15 @@ class State(Tree):
         """The parameters and persistent buffers by dotted path. They share the module's memory.
 
         A module that defines `get_extra_state()` and `set_extra_state(state)` adds that state too.
+
+        Args:
+            destination: a dict to add the entries to, in place of a new one.
+            prefix: text to put before each key.
+            keep_vars: whether to give the parameters themselves, instead of detached tensors.
+
+        Examples:
+            >>> list(nn.Conv2d(3, 8, 3).state_dict())
+            ['weight', 'bias']
         """
         state = OrderedDict[str, Any]() if destination is None else destination
         if (version := getattr(self, "_version", None)) is not None:
@@ -61,8 +70,16 @@ class State(Tree):
     ) -> IncompatibleKeys:
         """Copies the values of `state_dict` into this module, converting dtype and device.
 
-        Mis-shaped values are an error, and so are missing and unexpected keys if `strict`. The
-        error lists them all, and leaves the module as it was.
+        A value of the wrong shape is an error. The error lists every problem, and leaves the module
+        as it was.
+
+        Args:
+            state_dict: tensors by dotted path, as `state_dict()` gives them.
+            strict: whether missing and unexpected keys are errors too.
+            assign: is not supported, and must be False.
+
+        Returns:
+            A named tuple of `missing_keys` and `unexpected_keys`.
         """
         if assign:
             raise NotImplementedError("load_state_dict: assign=True is not supported")

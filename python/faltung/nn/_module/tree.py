@@ -148,13 +148,13 @@ class Tree:
         )
 
     def register_parameter(self, name: str, param: Parameter | None) -> None:
-        """Adds a parameter, or with None reserves its name."""
+        """Adds the parameter `param` as the attribute `name`. None only reserves the name."""
         self._register("_parameter_names", Parameter, name, param)
 
     def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
-        """Adds a tensor that moves with the module and is not trained.
+        """Adds `tensor` as the attribute `name`. It moves with the module, and is not trained.
 
-        It is part of `state_dict()` if `persistent`.
+        It is part of `state_dict()` if it is `persistent`.
         """
         self._register("_buffer_names", Tensor, name, tensor)
         if persistent:
@@ -176,7 +176,7 @@ class Tree:
         return module
 
     def set_submodule(self, target: str, module: Module, strict: bool = False) -> None:
-        """Puts `module` at a dotted path. If `strict`, there must be one to replace."""
+        """Puts `module` at the dotted path `target`. If `strict`, there must be one to replace."""
         if strict:
             self.get_submodule(target)
         path, _, name = target.rpartition(".")
@@ -215,7 +215,13 @@ class Tree:
     def named_modules(
         self, memo: set[Module] | None = None, prefix: str = "", remove_duplicate: bool = True
     ) -> Iterator[tuple[str, Module]]:
-        """This module and all below it, parents first, with their dotted paths."""
+        """Yields this module and all below it with their dotted paths, parents first.
+
+        Args:
+            memo: modules to skip, along with what is below them.
+            prefix: a path to put before each name.
+            remove_duplicate: whether a module that is used twice comes only once.
+        """
         module = cast("Module", self)
         memo = set() if memo is None else memo
         if module in memo:
@@ -233,21 +239,37 @@ class Tree:
     def named_parameters(
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
     ) -> Iterator[tuple[str, Parameter]]:
-        """The parameters with their dotted paths. A tied one comes once, under its first name."""
+        """Yields each parameter with its dotted path.
+
+        Args:
+            prefix: a path to put before each name.
+            recurse: whether to include the parameters of the children.
+            remove_duplicate: whether a tied parameter comes only once, under its first name.
+
+        Examples:
+            >>> [name for name, _ in nn.Sequential(nn.Linear(2, 2)).named_parameters()]
+            ['0.weight', '0.bias']
+        """
         return self._named_tensors("_parameter_names", prefix, recurse, remove_duplicate)
 
     def parameters(self, recurse: bool = True) -> Iterator[Parameter]:
-        """Each parameter once, depth first."""
+        """Yields each parameter once, depth first.
+
+        Without `recurse` it leaves out the children's.
+        """
         return (parameter for _, parameter in self.named_parameters(recurse=recurse))
 
     def named_buffers(
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
     ) -> Iterator[tuple[str, Tensor]]:
-        """The buffers with their dotted paths."""
+        """Yields each buffer with its dotted path.
+
+        The arguments are those of `named_parameters`.
+        """
         return self._named_tensors("_buffer_names", prefix, recurse, remove_duplicate)
 
     def buffers(self, recurse: bool = True) -> Iterator[Tensor]:
-        """Each buffer once, depth first."""
+        """Yields each buffer once, depth first. Without `recurse` it leaves out the children's."""
         return (buffer for _, buffer in self.named_buffers(recurse=recurse))
 
     def _present(self, registry: str) -> list[tuple[str, Any]]:
@@ -274,7 +296,7 @@ class Tree:
         return self
 
     def train(self, mode: bool = True) -> Self:
-        """Sets `training` on the whole tree. Dropout and batch norm depend on it."""
+        """Sets `training` to `mode` on the whole tree. Dropout and batch norm depend on it."""
         if not isinstance(mode, bool):
             raise ValueError(f"train: mode must be True or False, but got {mode!r}")
         self.training = mode
@@ -293,7 +315,10 @@ class Tree:
         return self
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Drops the gradients, or zeroes them. Shared and flattened ones are always zeroed."""
+        """Clears the gradients: to None with `set_to_none`, and otherwise to zeros.
+
+        Gradients that `shared_clone` or `get_parameters` has tied to some memory are always zeroed.
+        """
         clear_gradients(self.parameters(), set_to_none)
 
     def extra_repr(self) -> str:

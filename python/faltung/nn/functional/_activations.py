@@ -73,7 +73,7 @@ def leaky_relu_(input: Tensor, negative_slope: float = 0.01) -> Tensor:
 
 
 def prelu(input: Tensor, weight: Tensor) -> Tensor:
-    """`leaky_relu` with a learned slope: one in all, or one per channel (dimension 1)."""
+    """`leaky_relu` whose slopes are in `weight`: one in all, or one per channel (dimension 1)."""
     shape, slopes = shape_of("prelu", input), math.prod(shape_of("prelu", weight, 0, 1))
     input, weight = lowered(input), lowered(weight)
     if slopes == 1:
@@ -199,5 +199,5 @@ def softmax(
 def log_softmax(
     input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: _native.dtype | None = None
 ) -> Tensor:
-    """The logarithm of `softmax`, without its underflow."""
+    """The logarithm of `softmax` along `dim`, computed without underflow."""
     return cast(_native.log_softmax(*_softmax_arguments("log_softmax", input, dim, dtype)), dtype)

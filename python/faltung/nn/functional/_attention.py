@@ -21,12 +21,23 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """For each query `(..., L, E)`, a mean of the values `(..., S, V)`, weighted by their keys.
+    """Computes `softmax(query @ key.mT * scale + attn_mask) @ value`.
 
-    The weights are the softmax of the products with the keys `(..., S, E)`, times `scale`, which
-    defaults to `E ** -0.5`. `attn_mask` is added to those, or if it is bool says which keys count.
-    With `is_causal`, query `i` sees the keys up to `i`. A query that sees none gives zeros. With
-    `enable_gqa`, dimension -3 of the keys and values is repeated to match the queries'.
+    A query that may see no key gives zeros.
+
+    Args:
+        query: `(..., L, E)`.
+        key: `(..., S, E)`.
+        value: `(..., S, V)`.
+        attn_mask: floats to add to the scores `(..., L, S)`, or bools that are True for the keys
+            that count.
+        dropout_p: the probability of dropping a weight. Pass 0 outside training.
+        is_causal: lets query `i` see only the keys up to `i`. It excludes `attn_mask`.
+        scale: the factor on the scores, which defaults to `E ** -0.5`.
+        enable_gqa: repeats the heads (dimension -3) of the keys and values to match the queries'.
+
+    Returns:
+        A tensor `(..., L, V)`.
     """
     op = "scaled_dot_product_attention"
     if not all(isinstance(x, Tensor) and x.ndim >= 2 + enable_gqa for x in (query, key, value)):

@@ -64,11 +64,10 @@ def ctc_loss(
     reduction: str = "mean",
     zero_infinity: bool = False,
 ) -> Tensor:
-    """Minus the logarithm of the chance that the frames `(T, N, C)` spell their targets.
+    """Minus the logarithm of the probability that the frames spell their targets.
 
-    `log_probs` must come from `log_softmax`. `targets` is `(N, S)` with padding, or all in a row.
-    `"mean"` divides each loss by the length of its target first. A target that is too long for its
-    frames gives infinity, or with `zero_infinity` 0, and no gradient.
+    The arguments and shapes are those of `nn.CTCLoss`. A target that is too long for its frames
+    gives no gradient.
     """
     one_of("ctc_loss", "reduction", reduction, ("none", "mean", "sum"))
     is_single = len(shape_of("ctc_loss", log_probs, 2, 3)) == 2

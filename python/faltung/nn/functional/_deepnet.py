@@ -19,10 +19,10 @@ def local_conv2d(
     stride: Ints = 1,
     padding: Padding = 0,
 ) -> Tensor:
-    """Like `conv2d`, with filters of its own at each of the `OH` by `OW` output positions.
+    """A convolution with filters of its own at each of the `OH` by `OW` output positions.
 
-    The input is `(N, C, H, W)` or `(C, H, W)`, the weight `(OH, OW, O, C, KH, KW)` and the bias
-    `(O, OH, OW)`.
+    `input` is `(N, C, H, W)` or `(C, H, W)`, `weight` is `(OH, OW, O, C, KH, KW)` and `bias` is
+    `(O, OH, OW)`. `stride` and `padding` are as for `conv2d`.
     """
     return _native.local_conv2d(input, weight, bias, stride, padding)
 
@@ -39,9 +39,15 @@ def prob_max_pool2d(
 ) -> Tensor:
     """The value at a random position of each window, which is also where its gradient goes.
 
-    With `mode="gumbel"` the largest `x + G` wins, so that the odds are the window's softmax. With
-    `"exponential"` the largest `x * E` wins. There is one draw per input element; `noise` can
-    supply them. Unless `training` or `stochastic`, this is plain max pooling.
+    Args:
+        kernel_size: the size of a window, as one number or `(height, width)`.
+        stride: how far apart the windows are. It defaults to `kernel_size`.
+        mode: with `"gumbel"` the largest `x + noise` wins, so that the odds are the window's
+            softmax. With `"exponential"` the largest `x * noise` wins.
+        noise: a number for each element of the input, in place of random draws from that
+            distribution.
+        training: with False this is plain max pooling, unless `stochastic` is set.
+        stochastic: whether to choose at random outside training too.
     """
     one_of("prob_max_pool2d", "mode", mode, PROB_MODES)
     if not (training or stochastic):
@@ -184,13 +190,21 @@ def convolve_up(
 ) -> Tensor:
     """Filters, then pools and normalises if asked. There is no bias and no activation.
 
-    The input is `(N, C, H, W)`, or square images as rows `(N, C * S * S)`, which give rows. The
-    options are, by stage:
+    The `options` are keywords, which are listed here by stage:
 
-    - `num_colors`, `num_filters`, `size`, `stride=1`, `padding=0`, `local=False`. The weight is
-      `(F, C * size * size)`; a local one has such a run of columns for each output position.
-    - `max_pool=False`, `pool_size`, `pool_stride=pool_size`; and for `prob_max_pool2d`, which also
-      gets `noise` and `training`: `prob=False`, `prob_mode="gumbel"`, `stochastic=False`.
-    - `rnorm=False`, `norm_size`, `add_scale=0.001`, `pow_scale=0.75`, as for `response_norm`.
+    - Filters: `num_colors` channels become `num_filters`, by square filters of side `size`, with
+      `stride=1` and `padding=0`. With `local=True` each output position has filters of its own.
+    - Pooling, with `max_pool=True`: windows of side `pool_size` lie `pool_stride` apart, by
+      default without overlap. `prob=True` makes it `prob_max_pool2d`, with `prob_mode="gumbel"`
+      and `stochastic=False`.
+    - Normalisation, with `rnorm=True`: `response_norm` with `norm_size`, `add_scale=0.001` and
+      `pow_scale=0.75`.
+
+    Args:
+        input: images `(N, C, H, W)`, or square images as rows `(N, C * S * S)`, which give rows.
+        weight: `(num_filters, C * size * size)`. Local filters have such a run of columns for
+            each output position.
+        noise: is passed to `prob_max_pool2d`.
+        training: is passed to `prob_max_pool2d`.
     """
     return Stages(**options).apply(input, weight, noise, training)

@@ -11,7 +11,10 @@ def check_probability(op: str, p: float) -> None:
 
 
 def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
-    """Zeroes each element with probability `p` and scales the rest by `1 / (1 - p)`."""
+    """Zeroes each element with probability `p` and scales the rest by `1 / (1 - p)`.
+
+    Without `training` it returns the input as it is.
+    """
     check_probability("dropout", p)
     if not training or p == 0:
         return input
@@ -33,7 +36,10 @@ def _drop_channels(
 def dropout1d(
     input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
 ) -> Tensor:
-    """Dropout of whole channels of `(N, C, L)` or `(C, L)`."""
+    """Dropout of whole channels of `(N, C, L)` or `(C, L)`.
+
+    The arguments are those of `dropout`.
+    """
     leading = len(shape_of("dropout1d", input, 2, 3)) - 1
     return _drop_channels("dropout1d", input, leading, p, training, inplace)
 
@@ -41,7 +47,10 @@ def dropout1d(
 def dropout2d(
     input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
 ) -> Tensor:
-    """Dropout of whole channels. The first two dimensions are always batch and channels."""
+    """Dropout of whole channels. The first two dimensions are always batch and channels.
+
+    The arguments are those of `dropout`.
+    """
     shape_of("dropout2d", input, 2, 3, 4)
     return _drop_channels("dropout2d", input, 2, p, training, inplace)
 
@@ -49,6 +58,9 @@ def dropout2d(
 def dropout3d(
     input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
 ) -> Tensor:
-    """Dropout of whole channels of `(N, C, D, H, W)` or `(C, D, H, W)`."""
+    """Dropout of whole channels of `(N, C, D, H, W)` or `(C, D, H, W)`.
+
+    The arguments are those of `dropout`.
+    """
     leading = len(shape_of("dropout3d", input, 4, 5)) - 3
     return _drop_channels("dropout3d", input, leading, p, training, inplace)

@@ -66,12 +66,20 @@ def grid_sample(
     padding_mode: str = "zeros",
     align_corners: bool | None = None,
 ) -> Tensor:
-    """The values of `(N, C, H, W)` at the positions `(N, H', W', 2)`, as `(N, C, H', W')`.
+    """Reads images or volumes at the positions in a grid.
 
-    A position is `(x, y)`, from -1 at the top left to 1. A volume `(N, C, D, H, W)` takes
-    `(N, D', H', W', 3)`. `mode` is `"bilinear"`, `"nearest"` or, for images, `"bicubic"`. Outside
-    lie `"zeros"`, the `"border"` or a `"reflection"`. With `align_corners`, -1 and 1 are the
-    centres of the corner pixels, and without it their outer edges.
+    Args:
+        input: images `(N, C, H, W)`, or volumes `(N, C, D, H, W)`.
+        grid: positions `(N, H_out, W_out, 2)`, or `(N, D_out, H_out, W_out, 3)`. Each is `(x, y)`
+            or `(x, y, z)`, from -1 at the top left to 1 at the bottom right.
+        mode: `"bilinear"`, `"nearest"` or, for images only, `"bicubic"`.
+        padding_mode: what lies outside the input, which is `"zeros"`, the `"border"` or a
+            `"reflection"`.
+        align_corners: whether -1 and 1 are the centres of the corner pixels. Otherwise they are
+            their outer edges.
+
+    Returns:
+        A tensor `(N, C, H_out, W_out)`, or `(N, C, D_out, H_out, W_out)`.
     """
     op, shape = "grid_sample", shape_of("grid_sample", input, 4, 5)
     axes = len(shape) - 2
@@ -98,9 +106,13 @@ def grid_sample(
 
 
 def affine_grid(theta: Tensor, size: Sequence[int], align_corners: bool | None = None) -> Tensor:
-    """The grid with which `grid_sample` applies the matrices `(N, 2, 3)` to `(x, y, 1)`.
+    """The grid with which `grid_sample` applies affine maps.
 
-    `size` is the shape `(N, C, H, W)` of that result. Volumes take matrices `(N, 3, 4)`.
+    Args:
+        theta: matrices `(N, 2, 3)` that take an output position `(x, y, 1)` to an input position.
+            Volumes need `(N, 3, 4)`.
+        size: the shape of the sampled result, `(N, C, H, W)` or `(N, C, D, H, W)`.
+        align_corners: the value that `grid_sample` will get.
     """
     op, axes = "affine_grid", len(size) - 2
     if axes not in (2, 3) or shape_of(op, theta) != (size[0], axes, axes + 1):

@@ -17,7 +17,12 @@ def conv1d(
     """Slides filters `(O, C / groups, K)` along `(N, C, L)` or `(C, L)`, without flipping them.
 
     `padding` is a number of zeros for both ends, `[(before, after)]`, `"valid"` for none, `"same"`
-    for `ceil(L / stride)` outputs, or `"causal"` so that no output sees a later input.
+    for `ceil(L / stride)` outputs, or `"causal"` so that no output sees a later input. The other
+    arguments are those of `conv2d`.
+
+    Examples:
+        >>> F.conv1d(ft.tensor([[1.0, 2.0, 4.0]]), ft.tensor([[[-1.0, 1.0]]]), padding="causal")
+        tensor([[1., 1., 2.]])
     """
     return _native.conv(1, input, weight, bias, stride, padding, dilation, groups)
 
@@ -31,10 +36,26 @@ def conv2d(
     dilation: Ints = 1,
     groups: int = 1,
 ) -> Tensor:
-    """Slides filters `(O, C / groups, KH, KW)` over `(N, C, H, W)` or `(C, H, W)`.
+    """Slides filters over images, without flipping them.
 
-    `padding` is a number of zeros, one per axis, `[(top, bottom), (left, right)]`, `"valid"` for
-    none, or `"same"` for `ceil(size / stride)` outputs.
+    Args:
+        input: the images, `(N, C, H, W)` or `(C, H, W)`.
+        weight: the `O` filters, `(O, C / groups, KH, KW)`.
+        bias: a number to add to each output channel, `(O,)`.
+        stride: how far a filter moves from one output to the next, as one number or a pair.
+        padding: the number of zeros at both ends of each axis, as one number or a pair. It may also
+            be `[(top, bottom), (left, right)]`, `"valid"` for none, or `"same"` for
+            `ceil(size / stride)` outputs.
+        dilation: the distance between neighbouring taps of a filter, as one number or a pair.
+        groups: splits the channels into this many groups, each with filters of its own.
+
+    Returns:
+        A tensor `(N, O, H_out, W_out)`, with the sizes that `nn.Conv2d` gives.
+
+    Examples:
+        >>> F.conv2d(ft.ones(1, 1, 3, 3), ft.ones(1, 1, 2, 2))
+        tensor([[[[4., 4.],
+                  [4., 4.]]]])
     """
     return _native.conv(2, input, weight, bias, stride, padding, dilation, groups)
 
@@ -50,8 +71,7 @@ def conv3d(
 ) -> Tensor:
     """Slides filters `(O, C / groups, KD, KH, KW)` through `(N, C, D, H, W)` or `(C, D, H, W)`.
 
-    `padding` is a number of zeros, one per axis, a pair `(before, after)` per axis, `"valid"` for
-    none, or `"same"` for `ceil(size / stride)` outputs.
+    The arguments are those of `conv2d`, for three axes.
     """
     return _native.conv(3, input, weight, bias, stride, padding, dilation, groups)
 
@@ -66,9 +86,10 @@ def conv_transpose1d(
     groups: int = 1,
     dilation: Ints = 1,
 ) -> Tensor:
-    """The adjoint of `conv1d`, with a weight `(C, O / groups, K)`. A stride upsamples.
+    """The transposed convolution of `(N, C, L)` or `(C, L)`, which its stride lengthens.
 
-    `padding` crops the output, and `output_padding` lengthens its end.
+    `weight` is `(C, O / groups, K)` and `bias` is `(O,)`. The other arguments and the size of the
+    output are those of `nn.ConvTranspose2d`.
     """
     return _native.conv_transpose(
         1, input, weight, bias, stride, padding, output_padding, dilation, groups
@@ -85,9 +106,10 @@ def conv_transpose2d(
     groups: int = 1,
     dilation: Ints = 1,
 ) -> Tensor:
-    """The adjoint of `conv2d`, with a weight `(C, O / groups, KH, KW)`. A stride upsamples.
+    """The transposed convolution of `(N, C, H, W)` or `(C, H, W)`, which its stride enlarges.
 
-    `padding` crops the output, and `output_padding` extends its bottom and right.
+    `weight` is `(C, O / groups, KH, KW)` and `bias` is `(O,)`. The other arguments and the size of
+    the output are those of `nn.ConvTranspose2d`.
     """
     return _native.conv_transpose(
         2, input, weight, bias, stride, padding, output_padding, dilation, groups
@@ -104,9 +126,10 @@ def conv_transpose3d(
     groups: int = 1,
     dilation: Ints = 1,
 ) -> Tensor:
-    """The adjoint of `conv3d`, with a weight `(C, O / groups, KD, KH, KW)`. A stride upsamples.
+    """The transposed convolution of `(N, C, D, H, W)` or `(C, D, H, W)`.
 
-    `padding` crops the output, and `output_padding` lengthens the end of each axis.
+    `weight` is `(C, O / groups, KD, KH, KW)` and `bias` is `(O,)`. The other arguments and the size
+    of the output are those of `nn.ConvTranspose2d`.
     """
     return _native.conv_transpose(
         3, input, weight, bias, stride, padding, output_padding, dilation, groups
@@ -132,7 +155,10 @@ def embedding(
     scale_grad_by_freq: bool = False,
     sparse: bool = False,
 ) -> Tensor:
-    """The rows of `weight` at the indices in `input`. Row `padding_idx` gets no gradient."""
+    """The rows of `weight` at the indices in `input`.
+
+    The other arguments are those of `nn.Embedding`.
+    """
     refuse("embedding", max_norm=max_norm, scale_grad_by_freq=scale_grad_by_freq, sparse=sparse)
     shape, (count, width) = shape_of("embedding", input), shape_of("embedding", weight, 2)
     _check_indices("embedding", input)
@@ -153,7 +179,12 @@ def padding_row(op: str, padding_idx: int, count: int) -> int:
 def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
     """Adds a last dimension that is 1 at each class index and 0 elsewhere.
 
-    By default the largest index decides the number of classes.
+    Its size is `num_classes`, or for -1 one more than the largest index.
+
+    Examples:
+        >>> F.one_hot(ft.tensor([2, 0]), num_classes=3)
+        tensor([[0, 0, 1],
+                [1, 0, 0]])
     """
     shape = shape_of("one_hot", tensor)
     _check_indices("one_hot", tensor)

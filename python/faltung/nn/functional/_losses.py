@@ -60,11 +60,13 @@ def cross_entropy(
     reduction: str = "mean",
     label_smoothing: float = 0.0,
 ) -> Tensor:
-    """The loss for classification, from raw scores `(C)`, `(N, C)` or `(N, C, ...)`.
+    """The loss for classification, computed from raw scores.
 
-    `target` holds class indices (the input's shape without `C`) or class probabilities (the
-    input's shape). `weight` has a factor for each class. The mean over indices divides by the sum
-    of their weights, and leaves out those equal to `ignore_index`.
+    The arguments and shapes are those of `nn.CrossEntropyLoss`.
+
+    Examples:
+        >>> F.cross_entropy(ft.zeros(2, 4), ft.tensor([0, 3]), reduction="none")
+        tensor([1.3863, 1.3863])
     """
     op, reduction = "cross_entropy", reduction_name(size_average, reduce, reduction)
     shape = shape_of(op, input)
@@ -106,7 +108,10 @@ def nll_loss(
     reduce: bool | None = None,
     reduction: str = "mean",
 ) -> Tensor:
-    """`cross_entropy` with class indices, for an input of log-probabilities."""
+    """The loss for classification, from log-probabilities and class indices.
+
+    The arguments and shapes are those of `nn.CrossEntropyLoss`.
+    """
     reduction = reduction_name(size_average, reduce, reduction)
     return _native.class_loss(False, input, target, weight, ignore_index, reduction, 0.0)
 
@@ -152,7 +157,10 @@ def binary_cross_entropy(
     reduce: bool | None = None,
     reduction: str = "mean",
 ) -> Tensor:
-    """The loss for yes-or-no targets, from probabilities. Logarithms are floored at -100."""
+    """The loss for yes-or-no targets, from probabilities. Logarithms are floored at -100.
+
+    The arguments are those of `nn.BCELoss`.
+    """
     op = "binary_cross_entropy"
     _check_same_shape(op, input, target)
     for name, values in ("input", input), ("target", target):
@@ -176,7 +184,7 @@ def binary_cross_entropy_with_logits(
 ) -> Tensor:
     """`binary_cross_entropy` of `sigmoid(input)`, exact for any score.
 
-    `pos_weight` scales the loss of the positive targets.
+    The arguments are those of `nn.BCEWithLogitsLoss`.
     """
     op = "binary_cross_entropy_with_logits"
     _check_same_shape(op, input, target)
@@ -199,7 +207,7 @@ def kl_div(
 ) -> Tensor:
     """`target * (log(target) - input)`, for an input of log-probabilities.
 
-    `reduction="batchmean"` gives the Kullback-Leibler divergence per sample.
+    The arguments are those of `nn.KLDivLoss`.
     """
     shape, reduction = shape_of("kl_div", input), reduction_name(size_average, reduce, reduction)
     shape_of("kl_div", target)
@@ -219,7 +227,7 @@ def mse_loss(
     reduction: str = "mean",
     weight: Tensor | None = None,
 ) -> Tensor:
-    """The squared error."""
+    """The squared error. The arguments are those of `nn.MSELoss`, and `weight` must be None."""
     refuse("mse_loss", weight=weight)
     losses = _difference("mse_loss", input, target).square()
     return _reduced("mse_loss", losses, reduction_name(size_average, reduce, reduction))
@@ -234,7 +242,7 @@ def l1_loss(
     reduction: str = "mean",
     weight: Tensor | None = None,
 ) -> Tensor:
-    """The absolute error."""
+    """The absolute error. The arguments are those of `nn.MSELoss`, and `weight` must be None."""
     refuse("l1_loss", weight=weight)
     losses = _difference("l1_loss", input, target).abs()
     return _reduced("l1_loss", losses, reduction_name(size_average, reduce, reduction))
@@ -248,7 +256,10 @@ def huber_loss(
     delta: float = 1.0,
     weight: Tensor | None = None,
 ) -> Tensor:
-    """Half the squared error up to an error of `delta`, and a straight line beyond."""
+    """Half the squared error up to an error of `delta`, and a straight line beyond.
+
+    The arguments are those of `nn.HuberLoss`, and `weight` must be None.
+    """
     refuse("huber_loss", weight=weight)
     if not delta > 0:
         raise ValueError(f"huber_loss: delta must be positive, but got {delta}")
@@ -265,7 +276,10 @@ def smooth_l1_loss(
     reduction: str = "mean",
     beta: float = 1.0,
 ) -> Tensor:
-    """`huber_loss` with `delta=beta`, divided by `beta`. At 0 it is `l1_loss`."""
+    """`huber_loss` with `delta=beta`, divided by `beta`. At 0 it is `l1_loss`.
+
+    The other arguments are those of `nn.MSELoss`.
+    """
     if not beta >= 0:
         raise ValueError(f"smooth_l1_loss: beta must not be negative, but got {beta}")
     difference = _difference("smooth_l1_loss", input, target)

@@ -25,8 +25,15 @@ def batch_norm(
 ) -> Tensor:
     """Normalises each channel of `(N, C, ...)`, then scales and shifts it.
 
-    In training it uses the batch's statistics and moves the running ones towards them by
-    `momentum`. Otherwise it uses the running ones.
+    Args:
+        running_mean: the running average of the mean, `(C,)`. It may be None in training.
+        running_var: the running average of the variance, likewise.
+        weight: the scale of each channel, `(C,)`.
+        bias: the shift of each channel, `(C,)`.
+        training: whether to use the batch's statistics, and update the running averages in place.
+            Otherwise the running averages are used.
+        momentum: the share by which the batch moves the running averages.
+        eps: what is added to the variance before its root is taken.
     """
     return _native.batch_norm(
         input, running_mean, running_var, weight, bias, training, momentum, eps
@@ -46,7 +53,10 @@ def group_norm(
     bias: Tensor | None = None,
     eps: float = 1e-5,
 ) -> Tensor:
-    """Normalises each sample of `(N, C, ...)` within each of `num_groups` runs of channels."""
+    """Normalises each sample of `(N, C, ...)` within `num_groups` groups of neighbouring channels.
+
+    The other arguments are those of `batch_norm`.
+    """
     shape_of("group_norm", input)
     groups = whole("group_norm", "num_groups", num_groups, 1)
     return _native.group_norm(raised(input, "cuda"), groups, weight, bias, eps)
@@ -62,7 +72,11 @@ def instance_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Tensor:
-    """Normalises each channel of each sample of `(N, C, ...)` on its own."""
+    """Normalises each channel of each sample of `(N, C, ...)` on its own.
+
+    Without `use_input_stats` it uses the running averages instead. The other arguments are those of
+    `batch_norm`.
+    """
     if not use_input_stats:
         return batch_norm(input, running_mean, running_var, weight, bias, False, momentum, eps)
     op = "instance_norm"
@@ -94,7 +108,11 @@ def layer_norm(
     bias: Tensor | None = None,
     eps: float = 1e-5,
 ) -> Tensor:
-    """Normalises over the last dimensions, which must be `normalized_shape`."""
+    """Normalises over the last dimensions, which must be `normalized_shape`.
+
+    `eps` is added to the variance. The result is multiplied by `weight`, and `bias` is added to it.
+    Both have the shape `normalized_shape`.
+    """
     last = _ending("layer_norm", input, normalized_shape)
     return _native.layer_norm(raised(input, "cuda"), len(last), weight, bias, eps)
 
@@ -109,6 +127,7 @@ def rms_norm(
     """Divides by the root of the mean square over the last dimensions, `normalized_shape`.
 
     `eps` is added to that mean, and defaults to the precision of float32, or of float64 for that.
+    The result is multiplied by `weight`.
     """
     last = _ending("rms_norm", input, normalized_shape)
     _check_shapes("rms_norm", last, weight=weight)
@@ -124,7 +143,7 @@ def normalize(
     eps: float = 1e-12,
     out: Tensor | None = None,
 ) -> Tensor:
-    """Divides by the `p`-norm along `dim`, or by `eps` where that is larger."""
+    """Divides by the `p`-norm along `dim`, or by `eps` where that is larger. `out` must be None."""
     refuse("normalize", out=out)
     shape_of("normalize", input)
     return input / input.norm(p, dim, keepdim=True).clamp(min=eps)
@@ -132,7 +151,10 @@ def normalize(
 
 @full_on_gpu
 def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
-    """The cosine of the angle between vectors along `dim`. The inputs broadcast."""
+    """The cosine of the angle between the vectors along `dim` of `x1` and `x2`, which broadcast.
+
+    A vector's length counts as at least `eps`.
+    """
     shapes = shape_of("cosine_similarity", x1), shape_of("cosine_similarity", x2)
     if shapes[0] != shapes[1]:
         x1, x2 = _ops.broadcast_tensors(x1, x2)

@@ -25,7 +25,7 @@ def max_pool1d(
 ) -> Any:
     """The largest value in each window of `(N, C, L)` or `(C, L)`.
 
-    NaN wins, and so does the first of equals. `return_indices` adds the winners' flat positions.
+    The arguments and the size of the output are those of `nn.MaxPool2d`.
     """
     pair = _native.max_pool(
         1, input, kernel_size, stride, padding, dilation, ceil_mode, return_indices
@@ -44,7 +44,7 @@ def max_pool2d(
 ) -> Any:
     """The largest value in each window of `(N, C, H, W)` or `(C, H, W)`.
 
-    NaN wins, and so does the first of equals. `return_indices` adds the winners' flat positions.
+    The arguments and the size of the output are those of `nn.MaxPool2d`.
     """
     pair = _native.max_pool(
         2, input, kernel_size, stride, padding, dilation, ceil_mode, return_indices
@@ -63,7 +63,7 @@ def max_pool3d(
 ) -> Any:
     """The largest value in each window of `(N, C, D, H, W)` or `(C, D, H, W)`.
 
-    NaN wins, and so does the first of equals. `return_indices` adds the winners' flat positions.
+    The arguments and the size of the output are those of `nn.MaxPool2d`.
     """
     pair = _native.max_pool(
         3, input, kernel_size, stride, padding, dilation, ceil_mode, return_indices
@@ -79,7 +79,10 @@ def avg_pool1d(
     ceil_mode: bool = False,
     count_include_pad: bool = True,
 ) -> Tensor:
-    """The mean of each window of `(N, C, L)` or `(C, L)`."""
+    """The mean of each window of `(N, C, L)` or `(C, L)`.
+
+    The arguments and the size of the output are those of `nn.AvgPool2d`.
+    """
     return _native.avg_pool(
         1, input, kernel_size, stride, padding, ceil_mode, count_include_pad, None
     )
@@ -94,7 +97,10 @@ def avg_pool2d(
     count_include_pad: bool = True,
     divisor_override: int | None = None,
 ) -> Tensor:
-    """The mean of each window of `(N, C, H, W)` or `(C, H, W)`."""
+    """The mean of each window of `(N, C, H, W)` or `(C, H, W)`.
+
+    The arguments and the size of the output are those of `nn.AvgPool2d`.
+    """
     return _native.avg_pool(
         2, input, kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override
     )
@@ -109,7 +115,10 @@ def avg_pool3d(
     count_include_pad: bool = True,
     divisor_override: int | None = None,
 ) -> Tensor:
-    """The mean of each window of `(N, C, D, H, W)` or `(C, D, H, W)`."""
+    """The mean of each window of `(N, C, D, H, W)` or `(C, D, H, W)`.
+
+    The arguments and the size of the output are those of `nn.AvgPool2d`.
+    """
     return _native.avg_pool(
         3, input, kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override
     )
@@ -124,7 +133,10 @@ def _grid_size(op: str, rank: int, input: Tensor, output_size: OutputSize) -> In
 
 
 def adaptive_max_pool1d(input: Tensor, output_size: Ints, return_indices: bool = False) -> Any:
-    """The maxima of `output_size` windows spread evenly along the input."""
+    """The maxima of `output_size` windows spread evenly along the input.
+
+    With `return_indices` the result is a pair of the maxima and their flat positions.
+    """
     pair = _native.adaptive_max_pool(1, input, output_size, return_indices)
     return pair if return_indices else pair[0]
 
@@ -132,7 +144,10 @@ def adaptive_max_pool1d(input: Tensor, output_size: Ints, return_indices: bool =
 def adaptive_max_pool2d(
     input: Tensor, output_size: OutputSize, return_indices: bool = False
 ) -> Any:
-    """The maxima of a grid of `output_size` windows spread evenly over the input."""
+    """The maxima of a grid of `output_size` windows spread evenly over the input.
+
+    With `return_indices` the result is a pair of the maxima and their flat positions.
+    """
     size = _grid_size("adaptive_max_pool2d", 2, input, output_size)
     pair = _native.adaptive_max_pool(2, input, size, return_indices)
     return pair if return_indices else pair[0]
@@ -141,7 +156,10 @@ def adaptive_max_pool2d(
 def adaptive_max_pool3d(
     input: Tensor, output_size: OutputSize, return_indices: bool = False
 ) -> Any:
-    """The maxima of a grid of `output_size` windows spread evenly through the volume."""
+    """The maxima of a grid of `output_size` windows spread evenly through the volume.
+
+    With `return_indices` the result is a pair of the maxima and their flat positions.
+    """
     size = _grid_size("adaptive_max_pool3d", 3, input, output_size)
     pair = _native.adaptive_max_pool(3, input, size, return_indices)
     return pair if return_indices else pair[0]
@@ -207,7 +225,10 @@ def max_unpool1d(
     padding: Ints = 0,
     output_size: Sequence[int] | None = None,
 ) -> Tensor:
-    """Puts the maxima of `max_pool1d` back where its `indices` say, among zeros."""
+    """Puts the maxima of `max_pool1d` back where its `indices` say, among zeros.
+
+    The arguments are those of `nn.MaxUnpool2d`.
+    """
     return max_unpool(1, input, indices, (kernel_size, stride, padding), output_size)
 
 
@@ -219,7 +240,10 @@ def max_unpool2d(
     padding: Ints = 0,
     output_size: Sequence[int] | None = None,
 ) -> Tensor:
-    """Puts the maxima of `max_pool2d` back where its `indices` say, among zeros."""
+    """Puts the maxima of `max_pool2d` back where its `indices` say, among zeros.
+
+    The arguments are those of `nn.MaxUnpool2d`.
+    """
     return max_unpool(2, input, indices, (kernel_size, stride, padding), output_size)
 
 
@@ -231,5 +255,8 @@ def max_unpool3d(
     padding: Ints = 0,
     output_size: Sequence[int] | None = None,
 ) -> Tensor:
-    """Puts the maxima of `max_pool3d` back where its `indices` say, among zeros."""
+    """Puts the maxima of `max_pool3d` back where its `indices` say, among zeros.
+
+    The arguments are those of `nn.MaxUnpool2d`.
+    """
     return max_unpool(3, input, indices, (kernel_size, stride, padding), output_size)

@@ -27,10 +27,18 @@ _RESIZE_MODES = {
 def pad(
     input: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None
 ) -> Tensor:
-    """Extends the last dimensions by `(left, right, top, bottom, ...)`. Negative amounts crop.
+    """Extends the last dimensions of a tensor.
 
-    `mode` says with what: `"constant"` (`value`, or 0), `"reflect"` (the mirror image, without the
-    edge), `"replicate"` (the edge) or `"circular"` (the other end).
+    Args:
+        pad: the amounts `(left, right, top, bottom, ...)`, in pairs from the last dimension
+            backwards. A negative amount crops.
+        mode: what the new elements hold. It is `"constant"`, `"reflect"` (a mirror image without
+            the edge), `"replicate"` (the edge) or `"circular"` (the other end).
+        value: the constant, which defaults to 0.
+
+    Examples:
+        >>> F.pad(ft.tensor([[1.0, 2.0, 3.0]]), (2, 1), mode="reflect")
+        tensor([[3., 2., 1., 2., 3., 2.]])
     """
     if isinstance(input, ComplexPair):
         return ComplexPair(*map(_pad, parts(input), [pad] * 2, [mode] * 2, parts(value or 0)))
@@ -63,12 +71,24 @@ def interpolate(
     recompute_scale_factor: bool | None = None,
     antialias: bool = False,
 ) -> Tensor:
-    """Resizes `(N, C, L)`, `(N, C, H, W)` or `(N, C, D, H, W)` to `size`, or by `scale_factor`.
+    """Resizes `(N, C, L)`, `(N, C, H, W)` or `(N, C, D, H, W)` along its spatial axes.
 
-    `mode` is `"nearest"`, `"nearest-exact"`, `"area"`, `"linear"` (1-D), `"bilinear"`,
-    `"bicubic"` or `"trilinear"`. With `align_corners` the centres of the corner pixels coincide,
-    and without it their outer edges. With `antialias`, the bilinear and bicubic modes average over
-    all the pixels that a new one covers, as Pillow does.
+    Args:
+        size: the new size, as one number or one for each axis. Give either this or `scale_factor`.
+        scale_factor: the factor on the size, as one number or one for each axis. The new size is
+            rounded down.
+        mode: `"nearest"`, `"nearest-exact"` or `"area"` for any input, `"linear"` for one axis,
+            `"bilinear"` or `"bicubic"` for two, and `"trilinear"` for three.
+        align_corners: for the linear and cubic modes, whether the centres of the old and new corner
+            pixels coincide. Otherwise their outer edges do.
+        recompute_scale_factor: whether pixels are placed by the ratio of the rounded sizes, instead
+            of by `scale_factor` itself.
+        antialias: for `"bilinear"` and `"bicubic"`, whether a new pixel averages all the old ones
+            that it covers, as in Pillow.
+
+    Examples:
+        >>> F.interpolate(ft.tensor([[[0.0, 3.0]]]), size=4, mode="linear", align_corners=True)
+        tensor([[[0., 1., 2., 3.]]])
     """
     op = "interpolate"
     one_of(op, "mode", mode, tuple(_RESIZE_MODES))
@@ -128,7 +148,7 @@ def _merge_channels_last(blocks: Tensor, order: Sequence[int], shape: Sequence[i
 
 
 def pixel_shuffle(input: Tensor, upscale_factor: int) -> Tensor:
-    """Turns `(..., C * r * r, H, W)` into `(..., C, H * r, W * r)`."""
+    """Turns `(..., C * r * r, H, W)` into `(..., C, H * r, W * r)`. `r` is `upscale_factor`."""
     leading, channels, height, width = _last_three("pixel_shuffle", input)
     r = whole("pixel_shuffle", "upscale_factor", upscale_factor, 1)
     if present(channels) % (r * r):
@@ -140,7 +160,7 @@ def pixel_shuffle(input: Tensor, upscale_factor: int) -> Tensor:
 
 
 def pixel_unshuffle(input: Tensor, downscale_factor: int) -> Tensor:
-    """Turns `(..., C, H * r, W * r)` into `(..., C * r * r, H, W)`."""
+    """Turns `(..., C, H * r, W * r)` into `(..., C * r * r, H, W)`. `r` is `downscale_factor`."""
     leading, channels, height, width = _last_three("pixel_unshuffle", input)
     r = whole("pixel_unshuffle", "downscale_factor", downscale_factor, 1)
     if present(height) % r or present(width) % r:

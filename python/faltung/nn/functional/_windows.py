@@ -18,7 +18,8 @@ def unfold(
 ) -> Tensor:
     """The `L` windows of `(N, C, H, W)` as the columns of `(N, C * KH * KW, L)`.
 
-    The batch dimension may be missing. A convolution is a matrix product with the result.
+    The batch dimension may be missing. A convolution is a matrix product with the result. The
+    arguments are those of `nn.Unfold`.
     """
     shape = shape_of("unfold", input, 3, 4)
     return _Windows.checked("unfold", shape[-2:], kernel_size, dilation, padding, stride).cut(input)
@@ -32,7 +33,10 @@ def fold(
     padding: Ints = 0,
     stride: Ints = 1,
 ) -> Tensor:
-    """The adjoint of `unfold`: adds the columns of `(N, C * KH * KW, L)` into `(N, C, H, W)`."""
+    """The adjoint of `unfold`: adds the columns of `(N, C * KH * KW, L)` into `(N, C, H, W)`.
+
+    `output_size` is `(H, W)`. The other arguments are those of `nn.Unfold`.
+    """
     shape, size = shape_of("fold", input, 2, 3), per_axis("fold", "output_size", output_size, 2, 0)
     windows = _Windows.checked("fold", size, kernel_size, dilation, padding, stride)
     taps, count = math.prod(windows.kernel), math.prod(windows.counts)

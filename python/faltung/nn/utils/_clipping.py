@@ -26,7 +26,21 @@ def clip_grad_norm_(
 ) -> Tensor:
     """Scales all gradients by one factor, so that their joint norm is at most `max_norm`.
 
-    Returns the norm that they had before.
+    Args:
+        parameters: the tensors whose `.grad` is scaled in place.
+        max_norm: the largest norm that is left alone.
+        norm_type: the order of the norm, which may be `inf`.
+        error_if_nonfinite: whether a norm of NaN or infinity raises a `RuntimeError`.
+        foreach: has no effect.
+
+    Returns:
+        The norm that the gradients had before.
+
+    Examples:
+        >>> weight = nn.Parameter(ft.zeros(2))
+        >>> weight.grad = ft.tensor([3.0, 4.0])
+        >>> nn.utils.clip_grad_norm_([weight], max_norm=1.0), weight.grad
+        (tensor(5.), tensor([0.6000, 0.8000]))
     """
     if not max_norm >= 0:
         raise ValueError(f"clip_grad_norm_: max_norm must not be negative, but got {max_norm}")
@@ -47,7 +61,10 @@ def clip_grad_norm_(
 def clip_grad_value_(
     parameters: Tensor | Iterable[Tensor], clip_value: float, foreach: bool | None = None
 ) -> None:
-    """Clamps every element of the gradients to within `clip_value` of zero."""
+    """Clamps each element of the gradients of `parameters` to within `clip_value` of zero.
+
+    `foreach` has no effect.
+    """
     if not clip_value >= 0:
         raise ValueError(f"clip_grad_value_: clip_value must not be negative, but got {clip_value}")
     for grad in _gradients("clip_grad_value_", parameters):

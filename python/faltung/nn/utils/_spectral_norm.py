@@ -46,15 +46,26 @@ def spectral_norm(
 ) -> M:
     """Replaces a layer's weight by `weight_orig`, divided by its largest singular value.
 
-    The weight counts as a matrix with a row for each slice along `dim`, by default each output. In
-    training, each use moves the estimates `weight_u` and `weight_v` of the singular vectors.
-    Writing to `weight` changes nothing from then on, so initialise it first, or `weight_orig`.
+    Writing to `weight` changes nothing from then on, so initialise it first, or write to
+    `weight_orig`.
+
+    Args:
+        module: the layer, which is changed and returned.
+        name: must be `"weight"`.
+        n_power_iterations: the steps by which each use in training improves `weight_u` and
+            `weight_v`, the estimates of the singular vectors.
+        eps: the least length that those vectors are divided by.
+        dim: the dimension whose slices are the rows of the matrix. It defaults to that of the
+            outputs.
     """
     return apply_spectral_norm(module, name, n_power_iterations, eps, dim, is_nested=False)
 
 
 def remove_spectral_norm(module: M, name: str = "weight") -> M:
-    """Makes the current weight a plain parameter again, after either form of `spectral_norm`."""
+    """Makes the current weight a plain parameter again, after either form of `spectral_norm`.
+
+    `name` must be `"weight"`.
+    """
     if name != "weight" or module._spectral_norm is None:
         raise ValueError(
             f"remove_spectral_norm: '{name}' of {module._get_name()} is not normalised"

@@ -42,8 +42,13 @@ def split_weight(module: Module, name: str, dim: int | None) -> tuple[Parameter,
 def weight_norm(module: M, name: str = "weight", dim: int | None = 0) -> M:
     """Replaces a layer's weight by the parameters `weight_g` and `weight_v`.
 
-    `module.weight` is then `weight_g * weight_v / norm(weight_v)`, with a norm for each slice along
-    `dim`, or one for all if `dim` is None. Checkpoints of `parametrizations.weight_norm` load too.
+    `module.weight` is then `weight_g * weight_v / norm(weight_v)`. Checkpoints of
+    `parametrizations.weight_norm` load too.
+
+    Args:
+        module: the layer, which is changed and returned.
+        name: must be `"weight"`.
+        dim: each slice along this dimension has a norm of its own. None gives one norm for all.
     """
     module.weight_g, module.weight_v = split_weight(module, name, dim)
     return module
@@ -63,7 +68,10 @@ def remove_parts(module: Module, names: Iterable[str]) -> None:
 
 
 def remove_weight_norm(module: M, name: str = "weight") -> M:
-    """Makes the current weight a plain parameter again, after either form of `weight_norm`."""
+    """Makes the current weight a plain parameter again, after either form of `weight_norm`.
+
+    `name` must be `"weight"`.
+    """
     if name != "weight" or module._weight_norm_dim is None:
         raise ValueError(f"remove_weight_norm: '{name}' of {module._get_name()} is not normalised")
     names = module._weight_norm_names()

@@ -27,7 +27,18 @@ def fuse_conv_bn_weights(
     bn_b: Tensor | None,
     transpose: bool = False,
 ) -> tuple[Parameter, Parameter]:
-    """The weight and the bias of one convolution that does the work of both layers."""
+    """The weight and the bias of one convolution that also does the work of a batch norm.
+
+    Args:
+        conv_w: the convolution's weight.
+        conv_b: the convolution's bias.
+        bn_rm: the batch norm's running mean.
+        bn_rv: the batch norm's running variance.
+        bn_eps: the batch norm's `eps`.
+        bn_w: the batch norm's weight.
+        bn_b: the batch norm's bias.
+        transpose: whether the convolution is a transposed one.
+    """
     op, axis = "fuse_conv_bn_weights", 1 if transpose else 0
     channels = shape_of(op, conv_w, 2, 3, 4)[axis]
     for values in bn_rm, bn_rv, *(x for x in (conv_b, bn_w, bn_b) if x is not None):
@@ -53,12 +64,18 @@ def fuse_linear_bn_weights(
     bn_w: Tensor | None,
     bn_b: Tensor | None,
 ) -> tuple[Parameter, Parameter]:
-    """Like `fuse_conv_bn_weights`, for a dense layer."""
+    """Folds a batch norm into a dense layer's weight `linear_w` and bias `linear_b`.
+
+    The other arguments are those of `fuse_conv_bn_weights`.
+    """
     return fuse_conv_bn_weights(linear_w, linear_b, bn_rm, bn_rv, bn_eps, bn_w, bn_b)
 
 
 def fuse_conv_bn_eval(conv: M, bn: Module, transpose: bool = False) -> M:
-    """A copy of `conv` that gives what `bn(conv(x))` does. Both must be in `eval()` mode."""
+    """A copy of `conv` that gives what `bn(conv(x))` does. Both must be in `eval()` mode.
+
+    Set `transpose` for a transposed convolution.
+    """
     if conv.training or bn.training or bn.running_mean is None:
         raise ValueError("a batch norm is folded only in eval() mode, and with running statistics")
     norm = bn.running_mean, bn.running_var, bn.eps, bn.weight, bn.bias
@@ -68,5 +85,5 @@ def fuse_conv_bn_eval(conv: M, bn: Module, transpose: bool = False) -> M:
 
 
 def fuse_linear_bn_eval(linear: M, bn: Module) -> M:
-    """Like `fuse_conv_bn_eval`, for a dense layer."""
+    """A copy of `linear` that gives what `bn(linear(x))` does. Both must be in `eval()` mode."""
     return fuse_conv_bn_eval(linear, bn)

@@ -8,12 +8,19 @@ __all__ = ["is_parametrized", "remove_parametrizations"]
 
 
 def is_parametrized(module: Module, tensor_name: str | None = None) -> bool:
-    """Whether a function of `parametrizations` was applied to the layer."""
+    """Whether a function of `parametrizations` was applied to the layer.
+
+    Any `tensor_name` but `"weight"` and None gives False.
+    """
     return tensor_name in (None, "weight") and module._has_nested_weight()
 
 
 def remove_parametrizations(module: M, tensor_name: str, leave_parametrized: bool = True) -> M:
-    """Makes the current weight a plain parameter again."""
+    """Makes the weight a plain parameter again. `tensor_name` must be `"weight"`.
+
+    With `leave_parametrized` it keeps its normalised value. Otherwise it gets its original one,
+    which only a spectral norm has.
+    """
     if module._spectral_norm is not None and is_parametrized(module, tensor_name):
         original = module.parametrizations.weight.original
         remove_spectral_norm(module)

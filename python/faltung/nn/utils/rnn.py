@@ -25,7 +25,14 @@ def pad_sequence(
     padding_value: float = 0.0,
     padding_side: str = "right",
 ) -> Tensor:
-    """Stacks sequences `(L, ...)` as `(L, N, ...)` or `(N, L, ...)`, padded to the longest."""
+    """Stacks sequences of several lengths into one batch, padded to the longest.
+
+    Args:
+        sequences: tensors `(L, ...)` that differ only in `L`.
+        batch_first: whether the batch is `(N, L, ...)` instead of `(L, N, ...)`.
+        padding_value: what the padding holds.
+        padding_side: `"right"` pads after each sequence, and `"left"` before it.
+    """
     one_of("pad_sequence", "padding_side", padding_side, ("left", "right"))
     sequences = list(sequences)
     longest = max((len(sequence) for sequence in sequences), default=0)
@@ -40,7 +47,10 @@ def pad_sequence(
 def unpad_sequence(
     padded_sequences: Tensor, lengths: Tensor | Sequence[int], batch_first: bool = False
 ) -> list[Tensor]:
-    """The reverse of `pad_sequence`."""
+    """Cuts the batch `padded_sequences` back into sequences of these `lengths`.
+
+    The batch is `(L, N, ...)`, or `(N, L, ...)` with `batch_first`.
+    """
     sequences = padded_sequences.unbind(0 if batch_first else 1)
     counts = _ops.as_tensor(lengths).tolist()
     return [sequence[:count] for sequence, count in zip(sequences, counts, strict=True)]
@@ -57,7 +67,15 @@ def pack_padded_sequence(
     batch_first: bool = False,
     enforce_sorted: bool = True,
 ) -> PackedSequence:
-    """Packs `(L, N, ...)` or `(N, L, ...)`. With `enforce_sorted` the lengths must not rise."""
+    """Packs a padded batch, so that a recurrent layer skips the padding.
+
+    Args:
+        input: the padded batch.
+        lengths: the length of each sequence, at least 1.
+        batch_first: whether the batch is `(N, L, ...)` instead of `(L, N, ...)`.
+        enforce_sorted: whether the sequences must come longest first. With False they are sorted
+            here, and unpacking restores their order.
+    """
     op, sizes = "pack_padded_sequence", _ops.as_tensor(lengths).long().cpu()
     if len(shape_of(op, input)) < 2:
         raise ValueError(f"{op}: expected a batch of sequences, but got shape {input._shape}")
@@ -84,7 +102,17 @@ def pad_packed_sequence(
     padding_value: float = 0.0,
     total_length: int | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The reverse of `pack_padded_sequence`: the padded batch, and the lengths."""
+    """The reverse of `pack_padded_sequence`.
+
+    Args:
+        sequence: the packed batch.
+        batch_first: whether the batch is `(N, L, ...)` instead of `(L, N, ...)`.
+        padding_value: what the padding holds.
+        total_length: the length to pad to. It defaults to that of the longest sequence.
+
+    Returns:
+        The padded batch, and the length of each sequence.
+    """
     data, counts = sequence[:2]
     steps, batch = len(counts) if total_length is None else total_length, int(counts[0])
     if steps < len(counts):
@@ -98,7 +126,7 @@ def pad_packed_sequence(
 
 
 def pack_sequence(sequences: Sequence[Tensor], enforce_sorted: bool = True) -> PackedSequence:
-    """Packs sequences `(L, ...)`."""
+    """Packs `sequences`, each `(L, ...)`. With `enforce_sorted` they must come longest first."""
     lengths = [len(sequence) for sequence in sequences]
     return pack_padded_sequence(pad_sequence(sequences), lengths, enforce_sorted=enforce_sorted)
 
