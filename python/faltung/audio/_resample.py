@@ -16,13 +16,21 @@ _KAISER_BETA = 14.769656459379492
 
 
 class Resample(Module):
-    """Takes samples `(..., time)` from `orig_freq` to `new_freq`.
+    """Changes the sample rate of `(..., time)`, with a windowed sinc filter.
 
-    The filter passes `rolloff` times half the lower rate, and spans `lowpass_filter_width` zero
-    crossings on each side. Its window is Hann's, or Kaiser's with `"sinc_interp_kaiser"`.
+    Args:
+        orig_freq: the rate of the input, in hertz.
+        new_freq: the rate of the output.
+        resampling_method: the window, `"sinc_interp_hann"` or `"sinc_interp_kaiser"`.
+        lowpass_filter_width: the number of zero crossings on each side of the filter. More make it
+            sharper and slower.
+        rolloff: the cut-off, as a share of half the lower rate.
+        beta: the shape of Kaiser's window.
+        dtype: the dtype of the filter, which defaults to float32.
 
-    >>> ft.audio.Resample(48000, 16000)(ft.ones(2, 100)).shape
-    faltung.Size([2, 34])
+    Examples:
+        >>> ft.audio.Resample(48000, 16000)(ft.ones(2, 100)).shape
+        faltung.Size([2, 34])
     """
 
     kernel: Tensor

@@ -16,14 +16,28 @@ from faltung.nn._arguments import one_of, whole
 
 
 class Spectrogram(Module):
-    """From samples `(..., time)` to `(..., frequency, frame)`.
+    """Turns samples `(..., time)` into a spectrogram `(..., frequency, frame)`.
 
-    The magnitudes are raised to `power`, and with None the result is complex. `normalized` divides
-    by the window's norm (True or `"window"`) or by the root of `n_fft` (`"frame_length"`). `pad`
-    adds zeros to both ends. The hop is half the window by default; see also `stft`.
+    Args:
+        n_fft: the number of samples in a frame, which gives `n_fft // 2 + 1` frequencies.
+        win_length: the length of the window, which defaults to `n_fft`.
+        hop_length: the number of samples from one frame to the next. It defaults to half the
+            window.
+        pad: the number of zeros that are added to both ends of the signal.
+        window_fn: makes the window from its length.
+        power: the exponent of the magnitudes. With None the result is complex.
+        normalized: True or `"window"` divides by the window's norm, and `"frame_length"` by
+            `sqrt(n_fft)`.
+        wkwargs: further keywords for `window_fn`.
+        center: whether to pad both ends by `n_fft // 2`, so that frame `t` is centred on sample
+            `t * hop_length`.
+        pad_mode: what that padding holds, as for `nn.functional.pad`.
+        onesided: with False the result has all `n_fft` frequencies, instead of the first
+            `n_fft // 2 + 1`.
 
-    >>> ft.audio.Spectrogram(n_fft=64)(ft.ones(2, 320)).shape
-    faltung.Size([2, 33, 11])
+    Examples:
+        >>> ft.audio.Spectrogram(n_fft=64)(ft.ones(2, 320)).shape
+        faltung.Size([2, 33, 11])
     """
 
     window: Tensor
@@ -74,9 +88,16 @@ class Spectrogram(Module):
 
 
 class MelScale(Module):
-    """Sums the `n_stft` frequencies of `(..., frequency, frame)` in triangles on the mel scale.
+    """Sums the frequencies of `(..., n_stft, frame)` into bands `(..., n_mels, frame)`.
 
-    `mel_scale` is `"htk"` or `"slaney"`. `norm="slaney"` gives all triangles the same area.
+    Args:
+        n_mels: the number of bands, which are triangles evenly spaced on the mel scale.
+        sample_rate: the rate of the signal, in hertz.
+        f_min: the frequency at which the first band starts.
+        f_max: the frequency at which the last band ends. It defaults to half the sample rate.
+        n_stft: the number of frequencies in the input.
+        norm: `"slaney"` gives all triangles the same area. With None they have the same height.
+        mel_scale: the formula of the scale, `"htk"` or `"slaney"`.
     """
 
     fb: Tensor
@@ -123,7 +144,15 @@ def _evenly_in_mels(low: float, high: float, count: int, scale: str) -> NDArray[
 
 
 class MelSpectrogram(Module):
-    """`Spectrogram` and then `MelScale`: from samples `(..., time)` to `(..., n_mels, frame)`."""
+    """Turns samples `(..., time)` into a mel spectrogram `(..., n_mels, frame)`.
+
+    The arguments are those of `Spectrogram` and `MelScale`, which it applies in turn. `onesided`
+    has no effect.
+
+    Examples:
+        >>> ft.audio.MelSpectrogram(n_mels=40)(ft.randn(2, 16000)).shape
+        faltung.Size([2, 40, 81])
+    """
 
     def __init__(
         self,

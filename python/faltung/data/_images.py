@@ -104,14 +104,18 @@ class ImageFolder(Dataset[tuple[Any, Any]]):
     Hidden files and folders are left out, and so are files without an image's extension.
 
     Args:
-        transform: applied to each image, and `target_transform` to each class index.
-        loader: makes the image from a path; by default `open_image`.
+        root: the folder that has a folder for each class.
+        transform: is applied to each image.
+        target_transform: is applied to each class index.
+        loader: makes the image from a path.
         is_valid_file: decides from its path whether a file is a sample, in place of the rule above.
-        allow_empty: permits classes without images.
+        allow_empty: whether a class may have no images.
 
     Attributes:
-        classes: the folders' names in sorted order; `class_to_idx` gives each one's index.
-        samples: the path and class index of each image; `targets` has the indices alone.
+        classes: the names of the folders, in sorted order.
+        class_to_idx: the index of each name.
+        samples: the path and the class index of each image.
+        targets: the class indices alone.
     """
 
     def __init__(

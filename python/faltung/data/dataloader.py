@@ -26,17 +26,29 @@ class DataLoader(Generic[_T_co]):
 
     Args:
         dataset: anything with `__getitem__` and `__len__`, or an `IterableDataset`.
-        batch_size: samples per batch. With None the samples come one by one, as they are.
-        shuffle: visits the samples in a new order each epoch, drawn from `generator`.
-        sampler: yields the indices instead; `batch_sampler` yields whole lists of them.
-        num_workers: processes that make batches in the background, `prefetch_factor` ahead each.
-            They seed faltung, NumPy and `random` from `generator`, so a run can be repeated.
-            `worker_init_fn(number)` runs in each, and `persistent_workers` keeps them alive.
-        collate_fn: joins a list of samples into a batch.
-        drop_last: leaves out a last batch that is short.
-        timeout: seconds to wait for a worker, or 0 for no limit.
-        pin_memory: changes nothing, since every large copy to a GPU goes through pinned memory.
-        in_order: with False, takes batches from whichever worker has one, so runs do not repeat.
+        batch_size: the number of samples in a batch. With None the samples come one by one.
+        shuffle: whether to visit the samples in a new random order each epoch.
+        sampler: yields the indices of an epoch, in place of `shuffle`.
+        batch_sampler: yields the list of indices of each batch, in place of `batch_size` too.
+        num_workers: the number of processes that make batches in the background. With 0 this
+            process makes them.
+        collate_fn: joins a list of samples into a batch. It defaults to `default_collate`.
+        pin_memory: has no effect, since every large copy to a GPU goes through pinned memory.
+        drop_last: whether to leave out a last batch that is short.
+        timeout: the seconds to wait for a worker, or 0 for no limit.
+        worker_init_fn: is called in each worker as it starts, with the worker's number.
+        multiprocessing_context: how workers start, as a name such as `"spawn"` or as a context.
+        generator: decides the order, and seeds faltung, NumPy and `random` in the workers, so that
+            a run can be repeated.
+        prefetch_factor: the number of batches that each worker makes ahead. It defaults to 2.
+        persistent_workers: whether the workers stay alive from one epoch to the next.
+        pin_memory_device: has no effect.
+        in_order: with False, batches come from whichever worker has one, so runs do not repeat.
+
+    Examples:
+        >>> dataset = ft.data.TensorDataset(ft.randn(10, 3), ft.arange(10))
+        >>> [labels.tolist() for inputs, labels in ft.data.DataLoader(dataset, batch_size=4)]
+        [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9]]
     """
 
     # For loaders that were pickled without these.

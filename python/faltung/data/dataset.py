@@ -55,7 +55,7 @@ class IterableDataset(Dataset[_T_co]):
 
 
 class ChainDataset(IterableDataset[_T_co]):
-    """Several streams, one after another."""
+    """The streams `datasets`, one after another."""
 
     def __init__(self, datasets: Iterable[Dataset[_T_co]]) -> None:
         self.datasets: list[Any] = list(datasets)
@@ -69,7 +69,10 @@ class ChainDataset(IterableDataset[_T_co]):
 
 
 class TensorDataset(Dataset[tuple[Tensor, ...]]):
-    """Sample `i` is row `i` of each tensor. A `DataLoader` gathers a batch in one op per tensor."""
+    """A data set whose sample `i` is a tuple with row `i` of each of `tensors`.
+
+    A `DataLoader` gathers a whole batch from it with one op per tensor.
+    """
 
     def __init__(self, *tensors: Tensor) -> None:
         if not tensors or not all(isinstance(tensor, Tensor) for tensor in tensors):
@@ -104,7 +107,7 @@ class Subset(Dataset[_T_co]):
 
 
 class ConcatDataset(Dataset[_T_co]):
-    """Several data sets, one after another."""
+    """The samples of all `datasets`, one data set after another."""
 
     def __init__(self, datasets: Iterable[Dataset[_T_co]]) -> None:
         self.datasets: list[Any] = list(datasets)
@@ -131,7 +134,14 @@ class ConcatDataset(Dataset[_T_co]):
 def random_split(
     dataset: Any, lengths: Sequence[int | float], generator: Generator | None = None
 ) -> list[Subset[Any]]:
-    """Deals the samples at random into subsets of these `lengths`, or shares that sum to 1."""
+    """Deals the samples of `dataset` at random into subsets.
+
+    `lengths` has the number of samples of each subset, or shares that sum to 1.
+
+    Examples:
+        >>> [len(part) for part in ft.data.random_split(range(10), [0.8, 0.2])]
+        [8, 2]
+    """
     total = len(dataset)
     are_shares = math.isclose(sum(lengths), 1)
     if min(lengths, default=-1) < 0 or not (are_shares or sum(lengths) == total):

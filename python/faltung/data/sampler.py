@@ -25,7 +25,10 @@ _T_co = TypeVar("_T_co", covariant=True)
 
 
 class Sampler(Generic[_T_co]):
-    """Yields the indices of one epoch. A subclass defines `__iter__`, and `__len__` if it can."""
+    """Yields the indices of one epoch. A subclass defines `__iter__`, and `__len__` if it can.
+
+    `data_source` is accepted for the subclasses that pass it on, and is not used.
+    """
 
     def __init__(self, data_source: Sized | None = None) -> None:
         """Takes the data set that subclasses are used to passing, and needs nothing of it."""
@@ -41,7 +44,7 @@ def _as_length(count: int) -> int:
 
 
 class SequentialSampler(Sampler[int]):
-    """Every index, in order."""
+    """Yields every index of `data_source`, in order."""
 
     def __init__(self, data_source: Sized) -> None:
         self.data_source = data_source
@@ -54,7 +57,11 @@ class SequentialSampler(Sampler[int]):
 
 
 class RandomSampler(Sampler[int]):
-    """Every index in a new random order each epoch, or `num_samples` of them."""
+    """Yields the indices of `data_source` in a new random order each epoch.
+
+    An epoch has `num_samples` indices, by default one for each sample. With `replacement` each is
+    drawn by itself, so some come twice and others not at all.
+    """
 
     def __init__(
         self,
@@ -107,7 +114,10 @@ class SubsetRandomSampler(Sampler[int]):
 
 
 class WeightedRandomSampler(Sampler[int]):
-    """Draws `num_samples` indices with odds in proportion to `weights`, as to balance classes."""
+    """Draws `num_samples` indices with odds in proportion to `weights`, as to balance classes.
+
+    `weights` has an entry for each sample. Without `replacement` no index comes twice in an epoch.
+    """
 
     def __init__(
         self,
@@ -147,7 +157,10 @@ class WeightedRandomSampler(Sampler[int]):
 
 
 class BatchSampler(Sampler[list[Any]]):
-    """Groups another sampler's indices into lists. `drop_last` leaves out a short last one."""
+    """Groups the indices of `sampler` into lists of `batch_size`.
+
+    `drop_last` leaves out a last list that is short.
+    """
 
     def __init__(self, sampler: Iterable[Any], batch_size: int, drop_last: bool) -> None:
         self.sampler: Any = sampler

@@ -40,7 +40,7 @@ def all_gather(value: T) -> list[T]:
 
 
 def all_reduce(tensor: Tensor, op: ReduceOp | str = ReduceOp.SUM) -> None:
-    """Combines `tensor` over the ranks, in place and outside autograd."""
+    """Combines `tensor` over the ranks by `op`, in place and outside autograd."""
     op, described = ReduceOp(op), _describe("all_reduce", tensor)
     if tensor.dtype == _native.bool_ or (op is ReduceOp.AVG and not tensor.is_floating_point()):
         raise TypeError(f"all_reduce: cannot take the {op.value} of {tensor.dtype}; convert it")

@@ -63,6 +63,7 @@ class DataParallel(Module):
             Averaging.of(job).add(replica)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Calls `module(*args, **kwargs)`."""
         if self._replica is not None and _native.is_grad_enabled():
             self._replica.called = True
             self._replica.samples = next((len(t) for t in tensors_in([args, kwargs]) if t.ndim), 1)

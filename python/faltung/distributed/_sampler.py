@@ -17,8 +17,10 @@ class DistributedSampler(Sampler[int]):
     Call `set_epoch` before each epoch, as `fit` does, or the order stays the same.
 
     Args:
+        dataset: the data set, of which only the length is used.
         num_replicas: the number of parts; by default `world_size()`.
         rank: the part to take; by default `rank()`.
+        shuffle: whether the order is random.
         seed: decides the order, with the epoch. It must be the same on every rank.
         drop_last: makes the parts equal by leaving out the last few samples.
         pad: makes them equal by repeating the first few. With neither, each sample comes exactly

@@ -37,7 +37,16 @@ def _rounded(channels: float, multiple: int) -> int:
 
 
 class InvertedResidual(nn.Module):
-    """Widens the channels, filters each by itself and narrows them, with a shortcut if it fits."""
+    """Widens the channels, filters each by itself and narrows them, with a shortcut if it fits.
+
+    Args:
+        inp: the number of input channels.
+        oup: the number of output channels.
+        stride: the stride of the 3x3 filters.
+        expand_ratio: how many times wider than the input the block is inside.
+        norm_layer: makes the normalisation for a number of channels. It defaults to
+            `nn.BatchNorm2d`.
+    """
 
     def __init__(
         self,
@@ -70,10 +79,13 @@ class MobileNetV2(nn.Module):
     """The convolutional `features`, and a `classifier` of dropout and a linear layer.
 
     Args:
-        width_mult: scales the channels, which are then rounded to multiples of `round_nearest`.
+        num_classes: the number of scores that it gives for each image `(3, H, W)`.
+        width_mult: a factor on the number of channels of every layer.
         inverted_residual_setting: for each stage, its expansion, channels, blocks and stride.
+        round_nearest: those numbers are rounded to multiples of this.
         block: takes the place of `InvertedResidual`.
         norm_layer: makes the normalisation for a number of channels; by default `nn.BatchNorm2d`.
+        dropout: the probability of the dropout before the linear layer.
     """
 
     def __init__(

@@ -59,7 +59,11 @@ class _Block(nn.Module):
 
 
 class BasicBlock(_Block):
-    """Two 3x3 convolutions and a shortcut."""
+    """Two 3x3 convolutions and a shortcut, with `planes` output channels.
+
+    The other arguments are those of `Bottleneck`, but `groups`, `base_width` and `dilation` must
+    keep their defaults.
+    """
 
     def _convolutions(
         self, inputs: int, width: int, planes: int, stride: int, groups: int, dilation: int
@@ -76,7 +80,19 @@ class BasicBlock(_Block):
 
 
 class Bottleneck(_Block):
-    """A 3x3 convolution between 1x1 ones that narrow and widen the channels, and a shortcut."""
+    """A 3x3 convolution between 1x1 ones that narrow and widen the channels, and a shortcut.
+
+    Args:
+        inplanes: the number of input channels.
+        planes: a quarter of the number of output channels.
+        stride: the stride of the 3x3 convolution.
+        downsample: brings the shortcut to the output's shape, where that differs from the input's.
+        groups: the number of groups of the 3x3 convolution.
+        base_width: each such group has `planes * base_width // 64` channels.
+        dilation: the dilation of the 3x3 convolution.
+        norm_layer: makes the normalisation for a number of channels. It defaults to
+            `nn.BatchNorm2d`.
+    """
 
     expansion = 4
 
@@ -101,8 +117,11 @@ class ResNet(nn.Module):
     Args:
         block: `BasicBlock` or `Bottleneck`.
         layers: the number of blocks in each stage.
+        num_classes: the number of scores that it gives for each image `(3, H, W)`.
         zero_init_residual: zeroes the last scale of each branch, so blocks start as identities.
-        groups: of each bottleneck's 3x3 convolution, with `width_per_group` channels in stage one.
+        groups: the number of groups of each bottleneck's 3x3 convolution.
+        width_per_group: the channels of each such group in the first stage. Each later stage
+            doubles them.
         replace_stride_with_dilation: for stages two to four, whether to keep the resolution.
         norm_layer: makes the normalisation for a number of channels; by default `nn.BatchNorm2d`.
     """
@@ -169,6 +188,11 @@ def resnet18(weights: Weights = None, **options: Any) -> ResNet:
         weights: a file that `faltung.load` reads, a folder that holds one, or a Hugging Face
             repository such as `"timm/resnet18.a1_in1k"`, which may end in `@revision`. The number
             of classes is then that of the weights. With None the weights are random.
+
+    Examples:
+        >>> model = ft.models.resnet18(num_classes=10).eval()
+        >>> model(ft.randn(1, 3, 64, 64)).shape
+        faltung.Size([1, 10])
     """
     return build(partial(ResNet, BasicBlock, [2, 2, 2, 2]), "fc", weights, options)
 
@@ -179,7 +203,10 @@ def resnet34(weights: Weights = None, **options: Any) -> ResNet:
 
 
 def resnet50(weights: Weights = None, **options: Any) -> ResNet:
-    """ResNet-50, for weights such as `"timm/resnet50.a1_in1k"`. See `resnet18`."""
+    """ResNet-50, for weights such as `"timm/resnet50.a1_in1k"`.
+
+    The arguments are those of `resnet18`.
+    """
     return build(partial(ResNet, Bottleneck, [3, 4, 6, 3]), "fc", weights, options)
 
 

@@ -9,9 +9,29 @@ from faltung.optim.optimizer import ParamsT
 
 
 class Adam(Builtin):
-    """Steps by the running mean of the gradient over its running root mean square, in one pass.
+    """Steps by the running mean of the gradient, divided by its running root mean square.
 
-    `betas` are the decay rates of the two averages. `weight_decay` is added to the gradient.
+    Args:
+        params: the tensors to train, or dicts that each hold some under `"params"` along with
+            settings of their own.
+        lr: the learning rate.
+        betas: the shares that each step keeps of the running mean and of the running mean square.
+        eps: what is added to the divisor, so that it is never zero.
+        weight_decay: this multiple of a parameter is added to its gradient.
+        amsgrad: uses the largest running mean square so far.
+        foreach: has no effect, since there is one implementation.
+        maximize: climbs the gradient instead of descending it.
+        capturable: is not supported, and must be False. `cuda.graph` works without it.
+        differentiable: is not supported, and must be False.
+        fused: has no effect either.
+        decoupled_weight_decay: applies the decay as `AdamW` does.
+
+    Examples:
+        >>> model = nn.Linear(4, 1)
+        >>> optimizer = ft.optim.Adam(model.parameters(), lr=1e-3)
+        >>> optimizer.zero_grad()
+        >>> F.mse_loss(model(ft.randn(8, 4)), ft.randn(8, 1)).backward()
+        >>> optimizer.step()
     """
 
     _not_negative = ("eps",)
@@ -66,7 +86,16 @@ class Adam(Builtin):
 
 
 class AdamW(Adam):
-    """Adam whose weight decay shrinks the weights directly, by `lr * weight_decay` a step."""
+    """Adam whose weight decay shrinks the weights directly, instead of through the gradient.
+
+    Each step multiplies them by `1 - lr * weight_decay`. The other arguments are those of `Adam`.
+
+    Examples:
+        >>> layer = nn.Linear(4, 1)
+        >>> groups = [{"params": [layer.weight]}, {"params": [layer.bias], "weight_decay": 0}]
+        >>> [group["weight_decay"] for group in ft.optim.AdamW(groups).param_groups]
+        [0.01, 0]
+    """
 
     def __init__(
         self,

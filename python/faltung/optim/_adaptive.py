@@ -27,9 +27,14 @@ def _average_square(average: Tensor, values: Tensor, decay: float) -> Tensor:
 
 
 class RMSprop(_Adaptive):
-    """Divides by the running root mean square of the gradient, which decays by `alpha`.
+    """Divides the gradient by its running root mean square.
 
-    With `centered` it divides by the running standard deviation instead.
+    The arguments that are not listed here are those of `Adam`.
+
+    Args:
+        alpha: the share of the running mean square that each step keeps.
+        momentum: the share of the last step that is added to the next.
+        centered: divides by the running standard deviation instead.
     """
 
     _not_negative = ("alpha", "eps", "momentum")
@@ -68,7 +73,11 @@ class RMSprop(_Adaptive):
 
 
 class Adadelta(_Adaptive):
-    """Scales the gradient by the ratio of two running root mean squares: of steps to gradients."""
+    """Scales the gradient by the running root mean square of the steps over that of the gradients.
+
+    Each step keeps the share `rho` of both running means, and `eps` is added under both roots. The
+    other arguments are those of `Adam`.
+    """
 
     _not_negative = ("rho", "eps")
     _own_setting = "rho"
@@ -103,7 +112,14 @@ class Adadelta(_Adaptive):
 
 
 class Adagrad(_Adaptive):
-    """Divides by the root of the sum of all squared gradients so far."""
+    """Divides the gradient by the root of the sum of all its squares so far.
+
+    The arguments that are not listed here are those of `Adam`.
+
+    Args:
+        lr_decay: lowers the rate to `lr / (1 + steps * lr_decay)`.
+        initial_accumulator_value: the value at which the sum starts.
+    """
 
     _not_negative = ("lr_decay", "initial_accumulator_value", "eps")
     _own_setting = "lr_decay"

@@ -9,10 +9,32 @@ from faltung.optim.optimizer import ParamsT
 
 
 class SGD(Builtin):
-    """Gradient descent, with optional momentum and weight decay, in one fused pass.
+    """Stochastic gradient descent, with optional momentum and weight decay.
 
     The velocity starts as the first gradient, and then follows
-    `v = momentum * v + (1 - dampening) * gradient`.
+    `v = momentum * v + (1 - dampening) * gradient`. Each step subtracts `lr * v`.
+
+    Args:
+        params: the tensors to train, or dicts that each hold some under `"params"` along with
+            settings of their own.
+        lr: the learning rate.
+        momentum: the share of the velocity that each step keeps.
+        dampening: the share of the gradient that is left out of the velocity.
+        weight_decay: this multiple of a parameter is added to its gradient.
+        nesterov: steps along `gradient + momentum * v` instead. It needs a momentum, and no
+            dampening.
+        maximize: climbs the gradient instead of descending it.
+        foreach: has no effect, since there is one implementation.
+        differentiable: is not supported, and must be False.
+        fused: has no effect either.
+
+    Examples:
+        >>> weight = nn.Parameter(ft.tensor([1.0]))
+        >>> optimizer = ft.optim.SGD([weight], lr=0.25)
+        >>> weight.square().sum().backward()
+        >>> optimizer.step()
+        >>> weight.item()
+        0.5
     """
 
     _not_negative = ("momentum",)

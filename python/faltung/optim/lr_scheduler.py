@@ -33,7 +33,12 @@ __all__ = [
 class LRScheduler:
     """The base of schedules. A subclass defines `get_lr`, from `last_epoch` and `base_lrs`.
 
-    Creating one sets the rates of epoch `last_epoch + 1`. To resume, load its `state_dict()`.
+    Creating one sets the first rates. To resume a run, load its `state_dict()`.
+
+    Args:
+        optimizer: the optimiser whose learning rates are set.
+        last_epoch: the last epoch that is already done, or -1 for a new run. Any other value needs
+            the optimiser's state to be loaded first.
     """
 
     # Whether the constructor is taking the first step, which repeats no multiplication.
@@ -142,7 +147,11 @@ def _linear(start: float, end: float, share: float) -> float:
 
 
 class LambdaLR(LRScheduler):
-    """The initial rate times `lr_lambda(epoch)`. The functions are not part of the saved state."""
+    """Sets the rate to the initial one times `lr_lambda(epoch)`.
+
+    A list gives each group a function of its own. The functions are not part of the saved state.
+    The other arguments are those of `LRScheduler`.
+    """
 
     def __init__(
         self,
@@ -160,7 +169,23 @@ class LambdaLR(LRScheduler):
 
 
 class StepLR(LRScheduler):
-    """Multiplies the rate by `gamma` every `step_size` epochs."""
+    """Multiplies the rate by `gamma` every `step_size` epochs.
+
+    Args:
+        optimizer: the optimiser whose learning rates are set.
+        step_size: the number of calls of `step()` between two changes.
+        gamma: the factor of each change.
+        last_epoch: the last epoch that is already done, or -1 for a new run. Any other value needs
+            the optimiser's state to be loaded first.
+
+    Examples:
+        >>> optimizer = ft.optim.SGD(nn.Linear(2, 2).parameters(), lr=1.0)
+        >>> schedule = ft.optim.lr_scheduler.StepLR(optimizer, step_size=2, gamma=0.5)
+        >>> for epoch in range(4):
+        ...     schedule.step()
+        >>> schedule.get_last_lr()
+        [0.25]
+    """
 
     def __init__(
         self, optimizer: Optimizer, step_size: int, gamma: float = 0.1, last_epoch: int = -1
@@ -178,7 +203,10 @@ class StepLR(LRScheduler):
 
 
 class MultiStepLR(LRScheduler):
-    """Multiplies the rate by `gamma` at each of the epochs in `milestones`."""
+    """Multiplies the rate by `gamma` at each of the epochs in `milestones`.
+
+    The other arguments are those of `LRScheduler`.
+    """
 
     def __init__(
         self,
@@ -200,7 +228,10 @@ class MultiStepLR(LRScheduler):
 
 
 class ExponentialLR(LRScheduler):
-    """Multiplies the rate by `gamma` every epoch."""
+    """Multiplies the rate by `gamma` every epoch.
+
+    The other arguments are those of `LRScheduler`.
+    """
 
     def __init__(self, optimizer: Optimizer, gamma: float, last_epoch: int = -1) -> None:
         self.gamma = gamma
@@ -214,7 +245,10 @@ class ExponentialLR(LRScheduler):
 
 
 class ConstantLR(LRScheduler):
-    """Multiplies the rate by `factor` for the first `total_iters` epochs."""
+    """Multiplies the rate by `factor` for the first `total_iters` epochs.
+
+    The other arguments are those of `LRScheduler`.
+    """
 
     def __init__(
         self,
@@ -239,7 +273,16 @@ class ConstantLR(LRScheduler):
 
 
 class LinearLR(LRScheduler):
-    """A factor on the rate that moves from `start_factor` to `end_factor`, as for a warm-up."""
+    """Multiplies the rate by a factor that moves in a straight line, as for a warm-up.
+
+    Args:
+        optimizer: the optimiser whose learning rates are set.
+        start_factor: the first factor, above 0 and at most 1.
+        end_factor: the final factor, from 0 to 1.
+        total_iters: the number of steps from the first to the final one.
+        last_epoch: the last epoch that is already done, or -1 for a new run. Any other value needs
+            the optimiser's state to be loaded first.
+    """
 
     def __init__(
         self,
@@ -276,7 +319,22 @@ class LinearLR(LRScheduler):
 
 
 class CosineAnnealingLR(LRScheduler):
-    """Lowers the rate to `eta_min` along half a cosine wave of `T_max` steps, then raises it."""
+    """Lowers the rate along half a cosine wave. If it is stepped further, the rate rises again.
+
+    Args:
+        optimizer: the optimiser whose learning rates are set.
+        T_max: the number of steps to the lowest rate.
+        eta_min: the lowest rate.
+        last_epoch: the last epoch that is already done, or -1 for a new run. Any other value needs
+            the optimiser's state to be loaded first.
+
+    Examples:
+        >>> optimizer = ft.optim.SGD(nn.Linear(2, 2).parameters(), lr=1.0)
+        >>> schedule = ft.optim.lr_scheduler.CosineAnnealingLR(optimizer, T_max=2)
+        >>> schedule.step()
+        >>> schedule.get_last_lr()
+        [0.5]
+    """
 
     def __init__(
         self, optimizer: Optimizer, T_max: int, eta_min: float = 0.0, last_epoch: int = -1
@@ -302,7 +360,16 @@ class CosineAnnealingLR(LRScheduler):
 
 
 class CosineAnnealingWarmRestarts(LRScheduler):
-    """Cosine descents that restart: the first takes `T_0` epochs, each next `T_mult` times more."""
+    """Lowers the rate along half a cosine wave, and then starts again from the initial rate.
+
+    Args:
+        optimizer: the optimiser whose learning rates are set.
+        T_0: the number of epochs of the first descent.
+        T_mult: how many times longer each descent is than the one before.
+        eta_min: the lowest rate.
+        last_epoch: the last epoch that is already done, or -1 for a new run. Any other value needs
+            the optimiser's state to be loaded first.
+    """
 
     def __init__(
         self,
@@ -338,8 +405,23 @@ class CosineAnnealingWarmRestarts(LRScheduler):
 class OneCycleLR(LRScheduler):
     """Raises the rate to `max_lr` and then lowers it to almost nothing. Step after each batch.
 
-    The run has `total_steps`, or `epochs * steps_per_epoch`, and the rise takes the share
-    `pct_start` of it. With `cycle_momentum`, momentum (or Adam's first beta) moves the other way.
+    Args:
+        optimizer: the optimiser whose learning rates are set.
+        max_lr: the highest rate, or a list with one for each group.
+        total_steps: the number of batches in the whole run. Give this, or the next two.
+        epochs: the number of epochs.
+        steps_per_epoch: the number of batches in an epoch.
+        pct_start: the share of the run during which the rate rises.
+        anneal_strategy: the curve of each phase, `"cos"` or `"linear"`.
+        cycle_momentum: whether the momentum, or Adam's first beta, falls while the rate rises and
+            rises while it falls.
+        base_momentum: the momentum at the highest rate.
+        max_momentum: the momentum at the start and at the end.
+        div_factor: the first rate is `max_lr` divided by this.
+        final_div_factor: the last rate is the first one divided by this.
+        three_phase: whether the rate returns to its first value as fast as it rose, before it falls
+            to the last.
+        last_epoch: the last step that is already done, or -1 for a new run.
     """
 
     def __init__(
@@ -435,7 +517,14 @@ class OneCycleLR(LRScheduler):
 
 
 class SequentialLR(LRScheduler):
-    """Runs schedules one after another. Each next one starts at an epoch in `milestones`."""
+    """Runs schedules one after another.
+
+    Args:
+        optimizer: the optimiser, which all the schedules must have.
+        schedulers: the schedules, in order.
+        milestones: the epoch at which each schedule but the first takes over.
+        last_epoch: must be -1. To resume a run, load its `state_dict()`.
+    """
 
     def __init__(
         self,
@@ -488,10 +577,19 @@ class SequentialLR(LRScheduler):
 
 
 class ReduceLROnPlateau(LRScheduler):
-    """Multiplies the rate by `factor` when a metric has not improved for over `patience` epochs.
+    """Lowers the rate when a metric has stopped improving. Pass the metric to `step`.
 
-    Pass the metric to `step`. An improvement must exceed `threshold`, as a share of the best value
-    (`threshold_mode="rel"`) or as an amount (`"abs"`).
+    Args:
+        optimizer: the optimiser whose learning rates are set.
+        mode: `"min"` if the metric should fall, and `"max"` if it should rise.
+        factor: what the rate is multiplied by.
+        patience: the number of epochs without improvement that are tolerated.
+        threshold: the margin by which a value must beat the best one to count as an improvement.
+        threshold_mode: whether that margin is a share of the best value (`"rel"`) or an amount
+            (`"abs"`).
+        cooldown: the number of epochs after a change that do not count.
+        min_lr: the lowest rate, or a list with one for each group.
+        eps: a change of no more than this is not made.
     """
 
     def __init__(
@@ -526,7 +624,7 @@ class ReduceLROnPlateau(LRScheduler):
         return value > bar if self.mode == "max" else value < bar
 
     def step(self, metrics: SupportsFloat, epoch: int | None = None) -> None:  # type: ignore[override]
-        """Takes this epoch's value of the metric."""
+        """Takes `metrics`, the value in this epoch. `epoch` only sets `last_epoch`."""
         value = float(metrics)
         self.last_epoch = self.last_epoch + 1 if epoch is None else epoch
         self.num_bad_epochs += 1

@@ -96,7 +96,10 @@ class Optimizer:
         return [param for group in self.param_groups for param in group["params"]]
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Drops the gradients, or zeroes them. Shared and flattened ones are always zeroed."""
+        """Clears the gradients: to None with `set_to_none`, and otherwise to zeros.
+
+        Gradients that `shared_clone` or `get_parameters` has tied to some memory are always zeroed.
+        """
         for group in self.param_groups:
             clear_gradients(group["params"], set_to_none)
 

@@ -58,15 +58,20 @@ def get_swa_multi_avg_fn() -> Averages:
 
 
 def get_ema_multi_avg_fn(decay: float = 0.999) -> Averages:
-    """`get_ema_avg_fn` as a `multi_avg_fn`."""
+    """A `multi_avg_fn` that keeps `decay` of the average at each update."""
     return _for_lists(get_ema_avg_fn(decay))
 
 
 class AveragedModel(Module):
     """Holds a copy of `model` as `module`, whose weights `update_parameters` averages.
 
-    By default all updates weigh the same. Buffers are copied from the model, or with `use_buffers`
-    averaged too.
+    Args:
+        model: the model to copy.
+        device: where to keep the copy.
+        avg_fn: gives the next average from `(average, current, count)`. By default all updates
+            weigh the same.
+        multi_avg_fn: does the same for lists of tensors, in place. Give at most one of the two.
+        use_buffers: whether buffers are averaged too. Otherwise they are copied from the model.
     """
 
     n_averaged: Tensor
@@ -87,6 +92,7 @@ class AveragedModel(Module):
         self.avg_fn, self.multi_avg_fn, self.use_buffers = avg_fn, multi_avg_fn, use_buffers
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Calls `module(*args, **kwargs)`."""
         return self.module(*args, **kwargs)
 
     def update_parameters(self, model: Module) -> None:  # type: ignore[override]
@@ -134,7 +140,11 @@ def update_bn(loader: Iterable[Any], model: Module, device: DeviceLike | None = 
 
 
 class SWALR(LRScheduler):
-    """Moves each rate to `swa_lr` within `anneal_epochs`, along a `"cos"` or `"linear"` curve."""
+    """Moves each rate to `swa_lr` within `anneal_epochs`, and keeps it there.
+
+    `anneal_strategy` is the curve, `"cos"` or `"linear"`. The other arguments are those of
+    `optim.lr_scheduler.LRScheduler`.
+    """
 
     def __init__(
         self,

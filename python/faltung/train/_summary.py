@@ -19,7 +19,15 @@ _Input = Sequence[int] | Tensor
 
 @dataclass(frozen=True)
 class LayerSummary:
-    """One call of a layer. Parameters are counted at their first use."""
+    """One call of a layer.
+
+    Attributes:
+        name: the layer's dotted path.
+        kind: the name of its class.
+        output_shapes: the shape of each tensor that it returned.
+        parameters: the elements of those parameters that no earlier call has used.
+        multiply_adds: the work of a convolution or a linear layer, and otherwise 0.
+    """
 
     name: str
     kind: str
@@ -30,7 +38,14 @@ class LayerSummary:
 
 @dataclass(frozen=True)
 class Summary:
-    """What `summary` found. `str` gives the table."""
+    """What `summary` found. `str` gives the table.
+
+    Attributes:
+        layers: a row for each call of a layer.
+        parameters: the number of elements of all parameters.
+        trainable_parameters: the number of those that require a gradient.
+        multiply_adds: the sum over the rows.
+    """
 
     layers: list[LayerSummary] = field(repr=False)
     parameters: int

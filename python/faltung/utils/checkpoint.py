@@ -39,7 +39,7 @@ def checkpoint(
 
     Whatever `use_reentrant`, `determinism_check` and `early_stop` say, parameters get their
     gradients, `autograd.grad` works, and the second call runs whole and must give results of the
-    same shapes and dtypes. `create_graph` is refused.
+    same shapes and dtypes. `create_graph` is refused. `debug` must be False.
     """
     one_of("checkpoint", "determinism_check", determinism_check, ("default", "none"))
     refuse("checkpoint", debug=debug)
@@ -69,9 +69,10 @@ def checkpoint_sequential(
     *,
     preserve_rng_state: bool = True,
 ) -> Any:
-    """Runs a `Sequential` or a list of layers in `segments` parts, all but the last checkpointed.
+    """Runs `functions`, a `Sequential` or a list of layers, in `segments` parts.
 
-    The last part also takes the layers that are left over.
+    All parts but the last are checkpointed, and the last also takes the layers that are left over.
+    The other arguments are those of `checkpoint`.
     """
     layers = list(functions)
     length = len(layers) // whole("checkpoint_sequential", "segments", segments, 1)

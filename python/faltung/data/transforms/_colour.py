@@ -47,7 +47,7 @@ def _luma(op: str, img: Tensor) -> Tensor:
 
 @delegating
 def rgb_to_grayscale(img: Picture, num_output_channels: int = 1) -> Picture:
-    """The brightness of each pixel, in one channel or in three equal ones."""
+    """Keeps the brightness of each pixel, in `num_output_channels` equal channels: 1 or 3."""
     op = "rgb_to_grayscale"
     if num_output_channels not in (1, 3):
         raise ValueError(f"{op}: num_output_channels must be 1 or 3, not {num_output_channels}")
@@ -88,25 +88,25 @@ def _enhance(op: str, enhancer: str, img: Picture, factor: float) -> Picture:
 
 @delegating
 def adjust_brightness(img: Picture, brightness_factor: float) -> Picture:
-    """Black at factor 0, and unchanged at 1."""
+    """Scales the brightness. A `brightness_factor` of 0 gives black, and 1 changes nothing."""
     return _enhance("adjust_brightness", "Brightness", img, brightness_factor)
 
 
 @delegating
 def adjust_contrast(img: Picture, contrast_factor: float) -> Picture:
-    """The mean grey at factor 0, and unchanged at 1."""
+    """Scales the contrast. A `contrast_factor` of 0 gives the mean grey, and 1 changes nothing."""
     return _enhance("adjust_contrast", "Contrast", img, contrast_factor)
 
 
 @delegating
 def adjust_saturation(img: Picture, saturation_factor: float) -> Picture:
-    """Without colour at factor 0, and unchanged at 1."""
+    """Scales the saturation. A `saturation_factor` of 0 gives greys, and 1 changes nothing."""
     return _enhance("adjust_saturation", "Color", img, saturation_factor)
 
 
 @delegating
 def adjust_hue(img: Picture, hue_factor: float) -> Picture:
-    """Moves each colour around the colour wheel by this part of a turn, from -0.5 to 0.5."""
+    """Moves each colour round the colour wheel by `hue_factor` of a turn, from -0.5 to 0.5."""
     if not -0.5 <= hue_factor <= 0.5:
         raise ValueError(f"adjust_hue: the factor must be from -0.5 to 0.5, but got {hue_factor}")
     if not is_pillow("adjust_hue", img):
@@ -143,7 +143,11 @@ def _turn_hue(rgb: Tensor, turn: float) -> Tensor:
 def gaussian_blur(
     img: Picture, kernel_size: Ints, sigma: float | Sequence[float] | None = None
 ) -> Picture:
-    """Blurs with a kernel of odd size, mirroring the border. Pairs are `(x, y)`."""
+    """Blurs with a kernel of odd `kernel_size` and the standard deviation `sigma`.
+
+    Each is one number or `(x, y)`. `sigma` defaults to `0.15 * kernel_size + 0.35`. The border is
+    mirrored.
+    """
     op = "gaussian_blur"
     if is_pillow(op, img):
 

@@ -107,7 +107,11 @@ def to_tensor(pic: Image | NDArray[Any]) -> Tensor:
 
 @delegating
 def to_pil_image(pic: Tensor | NDArray[Any], mode: str | None = None) -> Image:
-    """A tensor `(C, H, W)` or an array `(H, W, C)` as a Pillow image. Floats run from 0 to 1."""
+    """A tensor `(C, H, W)` or an array `(H, W, C)` as a Pillow image. Floats run from 0 to 1.
+
+    `mode` is Pillow's name for what the channels mean, such as `"HSV"`. By default their number and
+    dtype decide.
+    """
     pillow = require("PIL.Image", extra="vision", needed_by="to_pil_image")
     if not isinstance(pic, Tensor | np.ndarray):
         raise TypeError(f"to_pil_image: expected a tensor or array, but got {type(pic).__name__}")

@@ -32,7 +32,13 @@ def settings(cls: type[_T]) -> type[_T]:
 
 @settings
 class Compose(Transform):
-    """Applies `transforms` in turn."""
+    """Applies `transforms` in turn.
+
+    Examples:
+        >>> steps = [transforms.CenterCrop(24), transforms.Normalize(0.5, 0.25)]
+        >>> transforms.Compose(steps)(ft.rand(3, 32, 32)).shape
+        faltung.Size([3, 24, 24])
+    """
 
     transforms: Sequence[Callable[[Any], Any]]
 
@@ -44,7 +50,7 @@ class Compose(Transform):
 
 @settings
 class Lambda(Transform):
-    """Applies a function."""
+    """Applies the function `lambd`."""
 
     lambd: Callable[[Any], Any]
 
@@ -68,7 +74,11 @@ class PILToTensor(Transform):
 
 @settings
 class ToPILImage(Transform):
-    """Makes a tensor `(C, H, W)` or an array `(H, W, C)` a Pillow image."""
+    """Makes a tensor `(C, H, W)` or an array `(H, W, C)` a Pillow image.
+
+    `mode` is Pillow's name for what the channels mean, such as `"HSV"`. By default their number and
+    dtype decide.
+    """
 
     mode: str | None = None
 
@@ -100,7 +110,20 @@ class Normalize(Transform):
 
 @settings
 class Resize(Transform):
-    """Scales to `(height, width)`, or with one number the shorter side to that, in proportion."""
+    """Scales an image.
+
+    Args:
+        size: the new `(height, width)`. One number is the new shorter side, and the longer one
+            follows in proportion.
+        interpolation: how values between pixels are found, as an `InterpolationMode`.
+        max_size: with one number as `size`, the most that the longer side may have.
+        antialias: whether shrinking averages all the pixels that a new one covers. A Pillow image
+            always does.
+
+    Examples:
+        >>> transforms.Resize(16)(ft.rand(3, 32, 64)).shape
+        faltung.Size([3, 16, 32])
+    """
 
     size: Ints
     interpolation: Interpolation = InterpolationMode.BILINEAR
@@ -113,7 +136,10 @@ class Resize(Transform):
 
 @settings
 class CenterCrop(Transform):
-    """Cuts out the middle, with zeros around it if the image is smaller."""
+    """Cuts out the middle, with zeros around it if the image is smaller.
+
+    `size` is the side of a square, or `(height, width)`.
+    """
 
     size: Ints
 
@@ -123,7 +149,15 @@ class CenterCrop(Transform):
 
 @settings
 class Pad(Transform):
-    """Adds a border, as `functional.pad` does."""
+    """Adds a border.
+
+    Args:
+        padding: one width for all sides, `(left and right, top and bottom)`, or
+            `(left, top, right, bottom)`. A negative width crops.
+        fill: the colour of a constant border, as one number or one for each channel.
+        padding_mode: what the border holds. It is `"constant"`, `"edge"`, `"reflect"` (a mirror
+            image without the edge) or `"symmetric"` (one with it).
+    """
 
     padding: Ints
     fill: Fill = 0
@@ -135,7 +169,7 @@ class Pad(Transform):
 
 @settings
 class Grayscale(Transform):
-    """Keeps the brightness, in one channel or in three equal ones."""
+    """Keeps the brightness of each pixel, in `num_output_channels` equal channels: 1 or 3."""
 
     num_output_channels: int = 1
 

@@ -67,10 +67,7 @@ def resize(
     max_size: int | None = None,
     antialias: bool | None = True,
 ) -> Picture:
-    """Scales to `(height, width)`, or with one number the shorter side to that, in proportion.
-
-    The longer side then gets at most `max_size`. Only a tensor can do without `antialias`.
-    """
+    """Scales an image. The arguments are those of `Resize`."""
     old = height_and_width("resize", img)
     height, width = _resized(old, size, max_size)
     name, number = _filter(interpolation)
@@ -102,7 +99,10 @@ def _resized(old: tuple[int, int], size: Ints, max_size: int | None) -> tuple[in
 
 @delegating
 def crop(img: Picture, top: int, left: int, height: int, width: int) -> Picture:
-    """A rectangle of the image. Where it reaches outside, it is zero."""
+    """The rectangle of `height` by `width` whose corner is at row `top` and column `left`.
+
+    Where it reaches outside the image, it is zero.
+    """
     old_height, old_width = height_and_width("crop", img)
     bottom, right = (
         top + whole("crop", "height", height, 0),
@@ -118,7 +118,10 @@ def crop(img: Picture, top: int, left: int, height: int, width: int) -> Picture:
 
 
 def center_crop(img: Picture, output_size: Ints) -> Picture:
-    """The middle of the image, with zeros around it if the image is smaller."""
+    """The middle of the image, with zeros around it if the image is smaller.
+
+    `output_size` is the side of a square, or `(height, width)`.
+    """
     new = per_axis("center_crop", "size", output_size, 2, 1)
     spares = np.subtract(height_and_width("center_crop", img), new).tolist()
     top, left = (round(spare / 2) if spare >= 0 else -(-spare // 2) for spare in spares)
@@ -135,17 +138,13 @@ def resized_crop(
     interpolation: Interpolation = InterpolationMode.BILINEAR,
     antialias: bool | None = True,
 ) -> Picture:
-    """`crop`, then `resize`."""
+    """`crop` and then `resize`, with the arguments of both."""
     return resize(crop(img, top, left, height, width), size, interpolation, antialias=antialias)
 
 
 @delegating
 def pad(img: Picture, padding: Ints, fill: Fill = 0, padding_mode: str = "constant") -> Picture:
-    """Adds a border: of one width, `(left and right, top and bottom)` or `(l, t, r, b)`.
-
-    `padding_mode` is `"constant"` (`fill`), `"edge"`, `"reflect"` (a mirror image without the edge)
-    or `"symmetric"` (one with it). Negative widths crop.
-    """
+    """Adds a border. The arguments are those of `Pad`."""
     one_of("pad", "padding_mode", padding_mode, _PAD_MODES)
     widths = [*np.ravel(padding)] * 2 if np.size(padding) == 2 else padding
     left, top, right, bottom = per_axis("pad", "padding", widths, 4, None)
@@ -217,10 +216,7 @@ def rotate(
     center: Sequence[float] | None = None,
     fill: Fill = None,
 ) -> Picture:
-    """Turns anticlockwise by `angle` degrees about `center`, `(x, y)` from the top left corner.
-
-    With `expand` the image grows so that its corners stay inside.
-    """
+    """Turns anticlockwise by `angle` degrees. The other arguments are those of `RandomRotation`."""
     _, number = _filter(interpolation)
     pivot = None if center is None else each_axis("rotate", "center", center, 2)
     return _warp(
@@ -242,9 +238,17 @@ def affine(
     fill: Fill = None,
     center: Sequence[float] | None = None,
 ) -> Picture:
-    """Shears, turns clockwise and scales about `center`, then shifts by `translate`, `(x, y)`.
+    """Shears, turns and scales an image about `center`, and then shifts it.
 
-    Angles are in degrees. `shear` is along x, or along x and y.
+    Args:
+        angle: the clockwise turn, in degrees.
+        translate: the shift `(x, y)`, in pixels.
+        scale: the factor on the size.
+        shear: the angle of a shear along x, or the angles along x and y, in degrees.
+        interpolation: how values between pixels are found, as an `InterpolationMode`.
+        fill: the colour of the background, as one number or one for each channel.
+        center: the point `(x, y)` that stays in place, from the top left corner. It defaults to the
+            middle.
     """
     if not scale > 0:
         raise ValueError(f"affine: scale must be positive, but got {scale}")

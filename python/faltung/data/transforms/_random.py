@@ -126,9 +126,16 @@ class RandomGrayscale(Transform):
 
 @settings
 class RandomCrop(Transform):
-    """Adds `padding` as `Pad` does, then cuts out `size` anywhere.
+    """Cuts out a rectangle at a random place.
 
-    An image that is still too small is an error, or with `pad_if_needed` is padded on both sides.
+    Args:
+        size: the side of a square, or `(height, width)`.
+        padding: a border to add first, as for `Pad`.
+        pad_if_needed: whether an image that is still too small is padded on both sides. Otherwise
+            that is an error.
+        fill: the colour of a constant border, as one number or one for each channel.
+        padding_mode: what the border holds. It is `"constant"`, `"edge"`, `"reflect"` (a mirror
+            image without the edge) or `"symmetric"` (one with it).
     """
 
     size: Ints
@@ -139,7 +146,7 @@ class RandomCrop(Transform):
 
     @staticmethod
     def get_params(img: Picture, output_size: Ints) -> _Box:
-        """Draws the arguments of `functional.crop`."""
+        """Draws `(top, left, height, width)` for a crop of `output_size`."""
         height, width = per_axis("RandomCrop", "size", output_size, 2, 1)
         old = height_and_width("RandomCrop", img)
         if height > old[0] or width > old[1]:
@@ -160,7 +167,16 @@ class RandomCrop(Transform):
 
 @settings
 class RandomResizedCrop(Transform):
-    """Cuts out a share `scale` of the area, with width over height in `ratio`, and resizes that."""
+    """Cuts out a rectangle of random size, shape and place, and resizes it.
+
+    Args:
+        size: the side of the square result, or its `(height, width)`.
+        scale: the range of the rectangle's share of the area.
+        ratio: the range of its width divided by its height.
+        interpolation: how values between pixels are found, as an `InterpolationMode`.
+        antialias: whether shrinking averages all the pixels that a new one covers. A Pillow image
+            always does.
+    """
 
     size: Ints
     scale: Sequence[float] = (0.08, 1.0)
@@ -170,7 +186,7 @@ class RandomResizedCrop(Transform):
 
     @staticmethod
     def get_params(img: Picture, scale: Sequence[float], ratio: Sequence[float]) -> _Box:
-        """Draws the arguments of `functional.crop`."""
+        """Draws `(top, left, height, width)` for a crop within the ranges `scale` and `ratio`."""
         rows, columns = height_and_width("RandomResizedCrop", img)
         for width, height in _rectangles(rows * columns, scale, ratio):
             if 0 < height <= rows and 0 < width <= columns:
@@ -188,7 +204,16 @@ class RandomResizedCrop(Transform):
 
 @settings
 class RandomRotation(Transform):
-    """Turns by up to `degrees` either way, or within `(low, high)`. See `functional.rotate`."""
+    """Turns an image by a random angle.
+
+    Args:
+        degrees: the largest angle either way, or a range `(low, high)`.
+        interpolation: how values between pixels are found, as an `InterpolationMode`.
+        expand: whether the image grows so that its corners stay inside.
+        center: the point `(x, y)` that stays in place, from the top left corner. It defaults to the
+            middle.
+        fill: the colour of the background, as one number or one for each channel.
+    """
 
     degrees: _Spread
     interpolation: Interpolation = InterpolationMode.NEAREST
@@ -208,13 +233,18 @@ class RandomRotation(Transform):
 
 @settings
 class RandomAffine(Transform):
-    """Turns, shifts, scales and shears.
+    """Turns, shifts, scales and shears an image by random amounts.
 
     Args:
-        degrees: the largest angle either way, or a range.
-        translate: the largest shift, as shares of the width and the height.
-        scale: a range of factors.
-        shear: like `degrees` for the x axis, or a range for x and then one for y.
+        degrees: the largest angle either way, or a range `(low, high)`.
+        translate: the largest shift, as shares of the width and of the height.
+        scale: the range of the factor on the size.
+        shear: like `degrees` for a shear along x, or four numbers for a range along x and one along
+            y.
+        interpolation: how values between pixels are found, as an `InterpolationMode`.
+        fill: the colour of the background, as one number or one for each channel.
+        center: the point `(x, y)` that stays in place, from the top left corner. It defaults to the
+            middle.
     """
 
     degrees: _Spread
@@ -243,9 +273,13 @@ class RandomAffine(Transform):
 
 @settings
 class ColorJitter(Transform):
-    """Changes brightness, contrast, saturation and hue, in random order.
+    """Changes brightness, contrast, saturation and hue by random amounts, in random order.
 
-    Each is a range of factors, or how far to stray from no change: 1, or for the hue 0.
+    Args:
+        brightness: a range of factors, or how far the factor may stray from 1.
+        contrast: likewise for the contrast.
+        saturation: likewise for the saturation.
+        hue: a range of turns of the colour wheel, or the largest turn either way, up to 0.5.
     """
 
     brightness: _Spread = 0
@@ -269,7 +303,12 @@ class ColorJitter(Transform):
 
 @settings
 class GaussianBlur(Transform):
-    """Blurs with one `sigma`, or with one from a range."""
+    """Blurs an image by a random amount.
+
+    Args:
+        kernel_size: the odd size of the kernel, as one number or `(x, y)`.
+        sigma: the range of the kernel's standard deviation, or one fixed value.
+    """
 
     kernel_size: Ints
     sigma: float | Sequence[float] = (0.1, 2.0)
@@ -281,11 +320,14 @@ class GaussianBlur(Transform):
 
 @settings
 class RandomErasing(Transform):
-    """With probability `p`, overwrites a rectangle of a tensor (Zhong et al., 2017).
+    """Overwrites a random rectangle of a tensor (Zhong et al., 2017).
 
     Args:
-        scale: its share of the area, and `ratio` its height over its width.
-        value: a number, one for each channel, or `"random"` for normal noise.
+        p: the probability of doing so.
+        scale: the range of the rectangle's share of the area.
+        ratio: the range of its height divided by its width.
+        value: what to write, as a number, one for each channel, or `"random"` for normal noise.
+        inplace: whether to change the input itself.
     """
 
     p: float = 0.5
