@@ -1,4 +1,25 @@
-"""Train and run 1-D, 2-D and 3-D convolutional networks, with PyTorch's API."""
+"""Train and run 1-D, 2-D and 3-D convolutional networks, with PyTorch's API.
+
+The examples in this reference assume `import faltung as ft`, `from faltung import nn`,
+`import faltung.nn.functional as F` and `from faltung.data import transforms`. In a shape, `N` is
+the batch, `C` the channels, `L` a length, and `D`, `H` and `W` are depth, height and width.
+
+Most functions of a tensor are also its methods, so `ft.sum(x)` is `x.sum()`. A name that ends in
+an underscore changes its tensor in place. These arguments mean the same wherever they appear:
+
+- `other`: the second operand. In elementwise functions it broadcasts against the first.
+- `dim`: a dimension, counted from 0, or from the end if it is negative. Reductions such as `sum`
+  also take several, or None for all.
+- `keepdim`: whether a reduced dimension stays in the result, with size 1.
+- `dtype`: the dtype of the result, or of a layer's parameters.
+- `device`: where the result or a layer's parameters are kept, such as `"cpu"` or `"cuda:1"`.
+- `requires_grad`: whether autograd computes a gradient for the tensor.
+- `generator`: the `Generator` that random numbers are drawn from, in place of the default one.
+- `inplace`: whether the result is written into the input.
+- `memory_format`: the order of the elements in memory. faltung picks a fast one by itself.
+- `layout`: must be `strided`, since all tensors are dense.
+- `non_blocking`: has no effect.
+"""
 
 import importlib as _importlib
 import sys as _sys

@@ -9,7 +9,7 @@ __all__ = ["disable", "is_compiling", "is_dynamo_compiling", "is_exporting"]
 def disable(
     fn: Callable[..., Any] | None = None, recursive: bool = True, *, reason: str | None = None
 ) -> Any:
-    """Returns the function as it is, as `@disable` and as `@disable()`."""
+    """Returns `fn` as it is, as `@disable` or `@disable()`. It ignores `recursive` and `reason`."""
     return disable if fn is None else fn
 
 

@@ -1,10 +1,8 @@
 """Discrete Fourier transforms, with gradients.
 
-`n` and `s` cut the input or fill it up with zeros. `norm` says which direction is divided by the
-number of samples: `"backward"` (the default) or `"forward"`, or with `"ortho"` each by its root.
-
->>> ft.fft.rfft(ft.tensor([1.0, 0, -1, 0])).abs().tolist()
-[0.0, 2.0, 0.0]
+Examples:
+    >>> ft.fft.rfft(ft.tensor([1.0, 0, -1, 0])).abs().tolist()
+    [0.0, 2.0, 0.0]
 """
 
 from collections.abc import Callable, Sequence
@@ -79,22 +77,39 @@ def _transform(op: str, kind: str, input: Any, n: int | None, dim: int, norm: st
 
 
 def fft(input: _Signal, n: int | None = None, dim: int = -1, norm: str | None = None) -> Any:
-    """All frequencies along a dimension."""
+    """The discrete Fourier transform along one dimension.
+
+    Args:
+        input: a real or complex tensor.
+        n: the length of the signal. The input is cut to it, or filled up with zeros.
+        dim: the dimension to transform.
+        norm: which direction is divided by the length. It is `"backward"` (the default) or
+            `"forward"`, or `"ortho"` to divide both by its root.
+
+    Returns:
+        A complex tensor.
+    """
     return _transform("fft", "forward", input, n, dim, norm)
 
 
 def ifft(input: _Signal, n: int | None = None, dim: int = -1, norm: str | None = None) -> Any:
-    """The inverse of `fft`."""
+    """The inverse of `fft`, with the same arguments."""
     return _transform("ifft", "inverse", input, n, dim, norm)
 
 
 def rfft(input: Tensor, n: int | None = None, dim: int = -1, norm: str | None = None) -> Any:
-    """The `n // 2 + 1` frequencies of a real signal that are not negative."""
+    """The `n // 2 + 1` frequencies of a real signal that are not negative.
+
+    The arguments are those of `fft`.
+    """
     return _transform("rfft", "from_real", input, n, dim, norm)
 
 
 def irfft(input: _Signal, n: int | None = None, dim: int = -1, norm: str | None = None) -> Any:
-    """The inverse of `rfft`. A signal of odd length needs its `n`."""
+    """The inverse of `rfft`. A signal of odd length needs its `n`.
+
+    The arguments are those of `fft`.
+    """
     return _transform("irfft", "to_real", input, n, dim, norm)
 
 
@@ -117,19 +132,31 @@ def _in_turn(transform: Callable[..., Any], input: Any, axes: list[Any], norm: s
 
 
 def fftn(input: _Signal, s: _Sizes = None, dim: Dims | None = None, norm: str | None = None) -> Any:
-    """`fft` along several dimensions: by default all, or the last that `s` has sizes for."""
+    """The discrete Fourier transform along several dimensions.
+
+    Args:
+        input: a real or complex tensor.
+        s: the length of the signal along each of them. The input is cut to it, or filled up with
+            zeros.
+        dim: the dimensions to transform. By default they are all, or the last `len(s)`.
+        norm: which direction is divided by the length. It is `"backward"` (the default) or
+            `"forward"`, or `"ortho"` to divide both by its root.
+    """
     return _in_turn(fft, input, _axes("fftn", input, s, dim), norm)
 
 
 def ifftn(
     input: _Signal, s: _Sizes = None, dim: Dims | None = None, norm: str | None = None
 ) -> Any:
-    """The inverse of `fftn`."""
+    """The inverse of `fftn`, with the same arguments."""
     return _in_turn(ifft, input, _axes("ifftn", input, s, dim), norm)
 
 
 def rfftn(input: Tensor, s: _Sizes = None, dim: Dims | None = None, norm: str | None = None) -> Any:
-    """`fftn` of a real signal, without the negative frequencies of the last dimension."""
+    """`fftn` of a real signal, without the negative frequencies of the last dimension.
+
+    The arguments are those of `fftn`.
+    """
     *others, last = _axes("rfftn", input, s, dim)
     return _in_turn(fft, rfft(input, *last, norm), others, norm)
 
@@ -137,28 +164,28 @@ def rfftn(input: Tensor, s: _Sizes = None, dim: Dims | None = None, norm: str | 
 def irfftn(
     input: _Signal, s: _Sizes = None, dim: Dims | None = None, norm: str | None = None
 ) -> Any:
-    """The inverse of `rfftn`."""
+    """The inverse of `rfftn`. The arguments are those of `fftn`."""
     *others, last = _axes("irfftn", input, s, dim)
     return irfft(_in_turn(ifft, input, others, norm), *last, norm)
 
 
 def fft2(input: _Signal, s: _Sizes = None, dim: Dims = (-2, -1), norm: str | None = None) -> Any:
-    """`fftn` of images."""
+    """`fftn` with the same arguments, but by default over the last two dimensions."""
     return fftn(input, s, dim, norm)
 
 
 def ifft2(input: _Signal, s: _Sizes = None, dim: Dims = (-2, -1), norm: str | None = None) -> Any:
-    """The inverse of `fft2`."""
+    """The inverse of `fft2`. The arguments are those of `fftn`."""
     return ifftn(input, s, dim, norm)
 
 
 def rfft2(input: Tensor, s: _Sizes = None, dim: Dims = (-2, -1), norm: str | None = None) -> Any:
-    """`rfftn` of images."""
+    """`rfftn` of images. The arguments are those of `fftn`."""
     return rfftn(input, s, dim, norm)
 
 
 def irfft2(input: _Signal, s: _Sizes = None, dim: Dims = (-2, -1), norm: str | None = None) -> Any:
-    """The inverse of `rfft2`."""
+    """The inverse of `rfft2`. The arguments are those of `fftn`."""
     return irfftn(input, s, dim, norm)
 
 
@@ -192,6 +219,6 @@ def fftfreq(n: int, d: float = 1.0, **options: Unpack[Options]) -> Tensor:
 
 @public_op
 def rfftfreq(n: int, d: float = 1.0, **options: Unpack[Options]) -> Tensor:
-    """The frequencies of `rfft`."""
+    """The frequencies of `rfft`, for `n` samples that are `d` apart."""
     counts = _ops.arange(_samples("rfftfreq", n) // 2 + 1, dtype=float64)
     return from_doubles(counts / (n * d), options)

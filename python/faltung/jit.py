@@ -28,7 +28,7 @@ class TracerWarning(Warning):
 
 
 def script(obj: T, *_args: Any, **_kwargs: Any) -> T:
-    """Returns the function, class or module as it is. To leave Python, use `freeze`."""
+    """Returns `obj`, a function, class or module, as it is. To leave Python, use `freeze`."""
     return obj
 
 
@@ -36,12 +36,12 @@ export = interface = script_if_tracing = unused = script
 
 
 def ignore(drop: Callable[..., Any] | bool = False, **_kwargs: Any) -> Any:
-    """Returns the function as it is, as `@ignore` and as `@ignore()`."""
+    """Returns the function as it is, as `@ignore` or as `@ignore(drop=True)`."""
     return drop if callable(drop) else script
 
 
 def annotate(the_type: object, the_value: T) -> T:
-    """Returns the value."""
+    """Returns `the_value`, and ignores `the_type`."""
     return the_value
 
 
@@ -56,7 +56,7 @@ def is_tracing() -> bool:
 
 
 def isinstance(obj: object, target_type: Any) -> bool:
-    """Python's `isinstance`, which also takes types such as `list[Tensor]` and `Optional[int]`."""
+    """`isinstance(obj, target_type)`, also for types such as `list[Tensor]` and `Optional[int]`."""
     origin, parts = get_origin(target_type), get_args(target_type)
     if origin in (Union, UnionType) or type(target_type) is tuple:
         return any(isinstance(obj, option) for option in parts or target_type)

@@ -30,7 +30,10 @@ def norm(
     *,
     dtype: DTypeLike | None = None,
 ) -> Tensor:
-    """A vector norm along one dimension, or the Frobenius norm over two."""
+    """The norm of `A` along one dimension, or its Frobenius norm over two.
+
+    `ord` is the order of a vector norm, and defaults to 2. The only matrix norm is `"fro"`.
+    """
     count = A.ndim if dim is None else 1 if isinstance(dim, int) else len(dim)
     if ord not in (None, "fro") and count != 1:
         raise NotImplementedError(f"linalg.norm: the only matrix norm is 'fro', but got {ord!r}")

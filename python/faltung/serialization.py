@@ -22,12 +22,21 @@ _WRITERS = {"faltung": native.writer, "torch": pytorch_writer.writer}
 def save(obj: object, f: PathOrFile, *, format: str = "faltung", **options: object) -> None:
     """Writes a tensor, a module, or any nesting of them with plain data, as a safetensors file.
 
-    `f` is a path or a binary file. A path is replaced in one step, so that a kill or a full disk
-    leaves the old file whole. Tensors that share memory still do after `load`. What cannot be
-    saved, such as a lambda, raises a `TypeError` that says where it is.
+    Tensors that share memory still do after `load`. What cannot be saved, such as a lambda, raises
+    a `TypeError` that says where it is.
 
-    `format="torch"` writes a file that `torch.load` opens with `weights_only=True`. It can hold
-    tensors and plain data, such as a `state_dict()`, but no module.
+    Args:
+        obj: what to save.
+        f: a path or a binary file. A path is replaced in one step, so that a kill or a full disk
+            leaves the old file whole.
+        format: `"torch"` writes a file that `torch.load` opens with `weights_only=True`. That can
+            hold tensors and plain data, such as a `state_dict()`, but no module.
+        **options: PyTorch's further options, none of which is supported.
+
+    Examples:
+        >>> ft.save({"epoch": 3, "weight": ft.ones(2)}, "state.safetensors")
+        >>> ft.load("state.safetensors")
+        {'epoch': 3, 'weight': tensor([1., 1.])}
     """
     _refuse("save", options)
     if format not in _WRITERS:
@@ -47,15 +56,19 @@ def load(
 ) -> Any:
     """Reads a file of `save`, plain safetensors, or a file of PyTorch or Torch7, by its content.
 
-    Tensors return to the device that they were saved from, unless `map_location` names another,
-    maps device names to others, or is a function `(values, device_name)` that moves them.
+    No code from the file runs, and nothing that it names is imported. A file that is cut short,
+    corrupt or too new raises a `ValueError` with its name and the cause.
 
-    No code from the file runs, and nothing that it names is imported. So your own classes and
-    functions must be registered, or be given as `classes`: a list, or a dict by their saved names.
-    `weights_only=False` also admits every `Module` subclass that the program has defined, and
-    gives a `Record` for whatever else a file of PyTorch names, such as a whole model.
-
-    A file that is cut short, corrupt or too new raises a `ValueError` with its name and the cause.
+    Args:
+        f: a path or a binary file.
+        map_location: where tensors go, instead of to the device that they were saved from. It is a
+            device, a dict from device names to others, or a function `(values, device_name)` that
+            moves them.
+        classes: your own classes and functions that the file names, as a list or as a dict by their
+            saved names. Those that `register` was given need not be listed.
+        weights_only: False also admits every `Module` subclass that the program has defined, and
+            gives a `Record` for whatever else a file of PyTorch names, such as a whole model.
+        **options: PyTorch's further options, none of which is supported.
     """
     _refuse("load", options)
     if not isinstance(classes, Mapping):
@@ -73,10 +86,10 @@ def load(
 
 
 def register(thing: T, name: str | None = None) -> T:
-    """Lets `load` use a class or function of yours. It also works as a decorator.
+    """Lets `load` use `thing`, a class or function of yours. It also works as a decorator.
 
-    Files know it by `name`, which defaults to its own. To rename a class, register it under the
-    old name too: the last registration is the one that `save` writes.
+    Files know it by `name`, which defaults to its own. To rename a class, register it under the old
+    name too: the last registration is the one that `save` writes.
     """
     name = _own_name("register", thing) if name is None else name
     if name.startswith(names.OWN_PREFIX):

@@ -30,11 +30,19 @@ class autocast:
     """A context manager or decorator inside which convolutions and products run in bfloat16.
 
     Their inputs and weights are cast as they are used, so parameters, their gradients and batch
-    norm's statistics stay float32. Losses run in float32. It holds for this thread, and for tensors
-    on devices of `device_type`. `enabled=False` switches it off for a part of the code.
+    norm's statistics stay float32. Losses run in float32. It holds for the current thread.
 
-    `dtype` defaults to bfloat16 on both types of device. Casts are never cached, whatever
-    `cache_enabled` allows, so an op always sees the current weights.
+    Args:
+        device_type: `"cpu"` or `"cuda"`. Only tensors on such devices are affected.
+        dtype: the dtype to compute in. It defaults to bfloat16 on both types of device.
+        enabled: with False, autocast is switched off for the block.
+        cache_enabled: has no effect. Casts are never cached, so an op always sees the current
+            weights.
+
+    Examples:
+        >>> with ft.autocast("cpu"):
+        ...     nn.Conv2d(3, 8, 3)(ft.randn(1, 3, 8, 8)).dtype
+        faltung.bfloat16
     """
 
     def __init__(
@@ -78,7 +86,7 @@ class autocast:
 
 
 def is_autocast_enabled(device_type: str = "cuda") -> bool:
-    """Whether this thread is inside `autocast` for such devices."""
+    """Whether this thread is inside `autocast` for `device_type`."""
     return autocast_dtype(check_device_type("is_autocast_enabled", device_type)) is not None
 
 

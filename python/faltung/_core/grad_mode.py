@@ -83,7 +83,14 @@ class _FixedMode(_GradMode):
 
 
 class no_grad(_FixedMode):
-    """A context manager or decorator inside which no gradients are recorded."""
+    """A context manager or decorator inside which no gradients are recorded.
+
+    Examples:
+        >>> weight = ft.ones(2, requires_grad=True)
+        >>> with ft.no_grad():
+        ...     (weight * 2).requires_grad
+        False
+    """
 
     def __init__(self) -> None:
         super().__init__(False)
@@ -97,14 +104,20 @@ class enable_grad(_FixedMode):
 
 
 class inference_mode(_FixedMode):
-    """The same as `no_grad`: its results are ordinary tensors, which autograd may use later."""
+    """The same as `no_grad`, or with `mode=False` as `enable_grad`.
+
+    Its results are ordinary tensors, which autograd may use later.
+    """
 
     def __init__(self, mode: bool = True) -> None:
         super().__init__(not mode)
 
 
 class set_grad_enabled(_GradMode):
-    """Sets the mode at once. As a context manager or decorator, it also restores the old one."""
+    """Switches the recording of gradients on or off at once, as `mode` says.
+
+    As a context manager or decorator, it also restores the old mode afterwards.
+    """
 
     def __init__(self, mode: bool) -> None:
         super().__init__(bool(mode))

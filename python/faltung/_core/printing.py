@@ -46,8 +46,14 @@ def set_printoptions(
 ) -> None:
     """Sets how tensors print.
 
-    One with more than `threshold` elements shows `edgeitems` at each end of a dimension.
-    `profile` is `"default"`, `"short"` or `"full"`, and the other arguments override it.
+    Args:
+        precision: the number of digits after the point.
+        threshold: a tensor with more elements than this is shortened.
+        edgeitems: how many elements a shortened tensor shows at each end of a dimension.
+        linewidth: the number of characters in a line.
+        profile: `"default"`, `"short"` or `"full"`, a set of all these that the other arguments
+            override.
+        sci_mode: whether to use scientific notation. With None the values decide.
     """
     global _options
     if profile is not None and profile not in _PROFILES:

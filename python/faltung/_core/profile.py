@@ -29,7 +29,7 @@ class Profile:
     seconds: float = 0.0
 
     def table(self, rows: int | None = 25) -> str:
-        """The steps that took longest. Those of one name share a row."""
+        """The `rows` kinds of step that took longest, or with None all. Each name has one row."""
         times: dict[str, list[float]] = {}
         for name, seconds in self.steps:
             times.setdefault(name, []).append(seconds)
@@ -53,13 +53,16 @@ class Profile:
 
 @contextmanager
 def profile() -> Iterator[Profile]:
-    """A context that times each kernel of this thread, and each fused step of a frozen or compiled
-    model. On a GPU it sees only the time to queue them.
+    """A context that times each kernel of this thread, and yields the `Profile` that it fills.
 
-    >>> with ft.profile() as times:
-    ...     y = ft.ones(8, 8) @ ft.ones(8, 8)
-    >>> times.steps[-1].name
-    'matmul on (1, 8, 8)'
+    A fused step of a frozen or compiled model counts as one kernel. On a GPU it sees only the time
+    that it takes to queue the kernels.
+
+    Examples:
+        >>> with ft.profile() as times:
+        ...     y = ft.ones(8, 8) @ ft.ones(8, 8)
+        >>> times.steps[-1].name
+        'matmul on (1, 8, 8)'
     """
     if _native.is_profiling():
         raise RuntimeError("profile: this thread is being profiled already")

@@ -52,7 +52,7 @@ def queueing(*, shared: bool = False) -> Iterator[None]:
 
 
 def use_deterministic_algorithms(mode: bool, *, warn_only: bool = False) -> None:
-    """Has nothing to switch: every algorithm in faltung is deterministic."""
+    """Ignores `mode` and `warn_only`, since every algorithm in faltung is deterministic."""
 
 
 def apply_environment() -> None:

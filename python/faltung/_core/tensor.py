@@ -30,8 +30,9 @@ class GradFn:
 class Tensor(Methods):
     """An array of numbers on a device, which can record how it was computed for autograd.
 
-    Make one with `tensor`, `from_numpy` or a factory such as `zeros`. `Tensor(2, 3)` gives zeros
-    of that shape, and `Tensor([1, 2])` those values, both in the default dtype.
+    Make one with `tensor`, `from_numpy` or a factory such as `zeros`. The class itself takes `args`
+    as older PyTorch scripts give them: `Tensor(2, 3)` is zeros of that shape, and `Tensor([1, 2])`
+    has those values, both in the default dtype.
     """
 
     # The object that `grad` last returned, so that asking again gives the same one.
@@ -181,7 +182,21 @@ class Tensor(Methods):
         create_graph: bool = False,
         inputs: gradients.Tensors | None = None,
     ) -> None:
-        """Adds this tensor's gradient into `.grad` of the leaves, as `autograd.backward` does."""
+        """Adds this tensor's gradient into `.grad` of the tensors that it was computed from.
+
+        Args:
+            gradient: the gradient of the loss with respect to this tensor. A tensor of one element
+                needs none.
+            retain_graph: keeps the graph for another backward pass. It defaults to `create_graph`.
+            create_graph: records the backward pass too, so that gradients can be differentiated.
+            inputs: the tensors that get a gradient. By default all leaves that require one do.
+
+        Examples:
+            >>> x = ft.tensor([1.0, 2.0], requires_grad=True)
+            >>> (x * x).sum().backward()
+            >>> x.grad
+            tensor([2., 4.])
+        """
         gradients.backward(self, gradient, retain_graph, create_graph, inputs=inputs)
 
     def register_hook(self, hook: Callable[[Tensor], Tensor | None]) -> _native.HookHandle:

@@ -107,7 +107,10 @@ def set_default_dtype(d: DTypeLike, /) -> None:
 
 
 def finfo(type: DTypeLike | None = None) -> _FloatInfo:
-    """The limits of a float dtype: `bits`, `eps`, `min`, `max`, `tiny` and `resolution`."""
+    """The limits of the float dtype `type`, or of the default one.
+
+    They are the attributes `bits`, `eps`, `min`, `max`, `tiny` and `resolution`.
+    """
     dtype = as_dtype(type)
     if not dtype.is_floating_point:
         raise TypeError(f"finfo: {dtype} is not a float dtype; use iinfo")

@@ -61,14 +61,26 @@ def _require_sequence(op: str, tensors: object) -> None:
 
 @public_op
 def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
-    """Joins tensors along an existing dimension. Those of shape `(0,)` fit anywhere."""
+    """Joins `tensors` along the existing dimension `dim`. Their other sizes must agree.
+
+    A tensor of shape `(0,)` fits anywhere.
+
+    Examples:
+        >>> ft.cat([ft.zeros(2, 3), ft.ones(2, 5)], dim=1).shape
+        faltung.Size([2, 8])
+    """
     _require_sequence("cat", tensors)
     return _native.cat(tensors, dim)
 
 
 @public_op
 def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
-    """Joins tensors of one shape along a new dimension."""
+    """Joins `tensors` of one shape along a new dimension at `dim`.
+
+    Examples:
+        >>> ft.stack([ft.zeros(3), ft.ones(3)]).shape
+        faltung.Size([2, 3])
+    """
     _require_sequence("stack", tensors)
     return _native.stack(tensors, dim)
 
@@ -98,7 +110,10 @@ def cartesian_prod(*tensors: Tensor) -> Tensor:
 
 @public_op
 def combinations(input: Tensor, r: int = 2, with_replacement: bool = False) -> Tensor:
-    """A row for each way to choose `r` elements of a vector, in the order of `itertools`."""
+    """A row for each way to choose `r` elements of a vector, in the order of `itertools`.
+
+    `with_replacement` lets an element be chosen more than once.
+    """
     require_ndim("combinations", 1, input)
     if (r := operator.index(r)) < 0:
         raise ValueError(f"combinations: cannot choose {r} elements")
@@ -122,7 +137,7 @@ def _reshaped_copy(input: Tensor, shape: Sequence[int]) -> Tensor:
 
 
 def repeat(input: Tensor, *sizes: Dims, repeats: Sequence[int] | None = None) -> Tensor:
-    """Copies the whole tensor the given number of times along each dimension."""
+    """Copies the whole tensor along each dimension, as often as `sizes` or `repeats` says."""
     counts = int_list(sizes, repeats)
     if len(counts) < input.ndim or any(count < 0 for count in counts):
         raise ValueError(
@@ -141,14 +156,17 @@ def repeat(input: Tensor, *sizes: Dims, repeats: Sequence[int] | None = None) ->
 
 @public_op
 def tile(input: Tensor, *sizes: Dims, dims: Sequence[int] | None = None) -> Tensor:
-    """Like `repeat`, but leading counts may be left out."""
+    """Copies the whole tensor along its last dimensions, as often as `sizes` or `dims` says."""
     counts = int_list(sizes, dims)
     return repeat(input, (*[1] * (input.ndim - len(counts)), *counts))
 
 
 @public_op
 def repeat_interleave(input: Tensor, repeats: Tensor | int, dim: int | None = None) -> Tensor:
-    """Repeats each slice along `dim`, or each element: all equally, or each by its own count."""
+    """Repeats each slice along `dim`, or without one each element, `repeats` times.
+
+    `repeats` is one count for all, or a vector with a count for each.
+    """
     if dim is None or input.ndim == 0:
         input, dim = input.flatten(), 0
     dim, shape = dim_index("repeat_interleave", dim, input.ndim), input._shape
@@ -168,7 +186,7 @@ def repeat_interleave(input: Tensor, repeats: Tensor | int, dim: int | None = No
 
 @public_op
 def flip(input: Tensor, *axes: Dims, dims: Dims | None = None) -> Tensor:
-    """A copy with the order along the given dimensions reversed."""
+    """A copy with the order reversed along `axes`, which may also be given as `dims`."""
     result = input
     for dim in dim_indices("flip", int_list(axes) if dims is None else dims, input.ndim):
         result = _native.flip(result, dim)
@@ -187,7 +205,7 @@ def flipud(input: Tensor) -> Tensor:
 
 @public_op
 def rot90(input: Tensor, k: int = 1, dims: Sequence[int] = (0, 1)) -> Tensor:
-    """Turns the plane of two dimensions by `k` quarters, from the first towards the second."""
+    """Turns the plane of the two `dims` by `k` quarters, from the first towards the second."""
     if len(dims) != 2:
         raise ValueError(f"rot90: takes two dimensions, but got {dims}")
     first, second = dim_indices("rot90", dims, input.ndim)
@@ -197,7 +215,10 @@ def rot90(input: Tensor, k: int = 1, dims: Sequence[int] = (0, 1)) -> Tensor:
 
 @public_op
 def roll(input: Tensor, shifts: Dims, dims: Dims | None = None) -> Tensor:
-    """Shifts elements along `dims`, or through the flattened tensor, wrapping round at the end."""
+    """Moves elements by `shifts` along `dims`, wrapping round at the end.
+
+    Without `dims` they move through the flattened tensor.
+    """
     if dims is None:
         return roll(input.flatten(), shifts, 0).reshape(input._shape)
     amounts, axes = int_list((shifts,)), int_list((dims,))
@@ -218,7 +239,10 @@ def diff(
     prepend: Tensor | None = None,
     append: Tensor | None = None,
 ) -> Tensor:
-    """The differences of neighbours along `dim`, taken `n` times."""
+    """The differences of neighbours along `dim`, taken `n` times.
+
+    `prepend` and `append` are joined to the ends first.
+    """
     if n < 0:
         raise ValueError(f"diff: got the order {n}, which is negative")
     parts = (prepend, input, append) if n else (input,)
@@ -242,19 +266,22 @@ def _diagonal_numbers(op: str, input: Tensor) -> Tensor:
 
 @public_op
 def tril(input: Tensor, diagonal: int = 0) -> Tensor:
-    """The matrices with zeros above the given diagonal."""
+    """The matrices with zeros above `diagonal`, which counts upwards from the main one."""
     return input.masked_fill(_diagonal_numbers("tril", input) > diagonal, 0)
 
 
 @public_op
 def triu(input: Tensor, diagonal: int = 0) -> Tensor:
-    """The matrices with zeros below the given diagonal."""
+    """The matrices with zeros below `diagonal`, which counts upwards from the main one."""
     return input.masked_fill(_diagonal_numbers("triu", input) < diagonal, 0)
 
 
 @public_op
 def diag(input: Tensor, diagonal: int = 0) -> Tensor:
-    """The diagonal of a matrix, or the matrix that has a vector as its diagonal."""
+    """The diagonal of a matrix, or the matrix that has a vector as its diagonal.
+
+    `diagonal` is 0 for the main diagonal, and counts upwards from there.
+    """
     if input.ndim == 2:
         return input.diagonal(diagonal).clone()
     require_ndim("diag", 1, input)
@@ -263,7 +290,10 @@ def diag(input: Tensor, diagonal: int = 0) -> Tensor:
 
 @public_op
 def diag_embed(input: Tensor, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Tensor:
-    """Matrices in `dim1` and `dim2` that have the last dimension of `input` as a diagonal."""
+    """Matrices in `dim1` and `dim2` that have the last dimension of `input` as a diagonal.
+
+    `offset` is 0 for the main diagonal, and counts upwards from there.
+    """
     size = input.size(-1) + abs(offset)
     result = input.new_zeros(*input._shape[:-1], size, size)
     result.diagonal(offset, -2, -1).copy_(input)

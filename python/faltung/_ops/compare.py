@@ -161,7 +161,10 @@ def bitwise_not(input: Tensor) -> Tensor:
 def isclose(
     input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
 ) -> Tensor:
-    """Where `abs(input - other) <= atol + rtol * abs(other)`, or both are the same infinity."""
+    """Where `abs(input - other) <= atol + rtol * abs(other)`, or both are the same infinity.
+
+    With `equal_nan`, NaN is close to NaN.
+    """
     if input.dtype != other.dtype:
         raise TypeError(f"isclose: got {input.dtype} and {other.dtype}, but needs one dtype")
     a, b = (x.detach() if x.dtype.is_floating_point else x.double() for x in (input, other))
@@ -174,7 +177,7 @@ def isclose(
 def allclose(
     input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
 ) -> bool:
-    """Whether `isclose` holds everywhere."""
+    """Whether `isclose` holds everywhere, with the same arguments."""
     return bool(_native.all(isclose(input, other, rtol, atol, equal_nan), None, False))
 
 

@@ -43,10 +43,11 @@ def _require_floats(op: str, *tensors: Tensor) -> None:
 
 @public_op
 def complex(real: Tensor, imag: Tensor) -> ComplexPair:
-    """The complex tensor with these parts, which broadcast.
+    """The complex tensor with the parts `real` and `imag`, which broadcast.
 
-    >>> (ft.complex(ft.tensor(3.0), ft.tensor(4.0)) * 1j).item()
-    (-4+3j)
+    Examples:
+        >>> (ft.complex(ft.tensor(3.0), ft.tensor(4.0)) * 1j).item()
+        (-4+3j)
     """
     _require_floats("complex", real, imag)
     # Adding -0.0 changes nothing but the shape.
@@ -57,7 +58,7 @@ def complex(real: Tensor, imag: Tensor) -> ComplexPair:
 
 @public_op
 def polar(abs: Tensor, angle: Tensor) -> ComplexPair:
-    """The complex tensor with these magnitudes and phases."""
+    """The complex tensor with the magnitudes `abs` and the phases `angle`, in radians."""
     _require_floats("polar", abs, angle)
     return from_polar(abs, angle)
 

@@ -64,8 +64,12 @@ def to(
 ) -> Tensor:
     """The tensor on a device, with a dtype, or like another tensor.
 
-    Call it as `to(device)`, `to(dtype)`, `to(device, dtype)` or `to(other)`. If nothing changes,
-    and `copy` is not set, the result is the tensor itself.
+    `args` and `kwargs` are a `device`, a `dtype`, both, or another tensor. If nothing changes, and
+    `copy` is not set, the result is the tensor itself.
+
+    Examples:
+        >>> ft.tensor([1, 2]).to("cpu", ft.float64)
+        tensor([1., 2.], dtype=faltung.float64)
     """
     device: _native.device | None
     if len(args) == 1 and type(args[0]) is _native.device and not kwargs:

@@ -105,7 +105,10 @@ def empty(
     requires_grad: bool = False,
     memory_format: MemoryFormat = contiguous_format,
 ) -> Tensor:
-    """A tensor whose values are not set. Sizes come one by one or as a sequence."""
+    """A tensor whose values are not set.
+
+    Its shape is `sizes`, one by one or as a sequence, or else the keyword `size`.
+    """
     check_layout(layout)
     result = _native.empty(int_list(sizes, size), as_dtype(dtype), as_device(device))
     if memory_format is not contiguous_format:
@@ -122,7 +125,10 @@ def full(
     device: DeviceLike | None = None,
     requires_grad: bool = False,
 ) -> Tensor:
-    """A tensor filled with `fill_value`, whose type decides the dtype unless one is given."""
+    """A tensor of shape `size` that is filled with `fill_value`.
+
+    The type of that value decides the dtype, unless one is given.
+    """
     check_layout(layout)
     value = _number(fill_value)
     if dtype in COMPLEX_PARTS or is_complex_value(value):
@@ -134,12 +140,18 @@ def full(
 
 
 def zeros(*sizes: Dims, size: Sequence[int] | None = None, **options: Unpack[Options]) -> Tensor:
-    """A tensor of zeros. Like every factory, it takes `dtype`, `device` and `requires_grad`."""
+    """A tensor of zeros. The arguments are those of `empty`.
+
+    Examples:
+        >>> ft.zeros(2, 3, dtype=ft.int64)
+        tensor([[0, 0, 0],
+                [0, 0, 0]])
+    """
     return full(int_list(sizes, size), 0.0, **options)
 
 
 def ones(*sizes: Dims, size: Sequence[int] | None = None, **options: Unpack[Options]) -> Tensor:
-    """A tensor of ones."""
+    """A tensor of ones. The arguments are those of `empty`."""
     return full(int_list(sizes, size), 1.0, **options)
 
 
@@ -164,7 +176,7 @@ def empty_like(
 
 
 def full_like(input: Tensor, fill_value: Operand, **options: Unpack[LikeOptions]) -> Tensor:
-    """`full` with the shape, layout, dtype and device of `input`."""
+    """A tensor of `fill_value` with the shape, layout, dtype and device of `input`."""
     if isinstance(input, ComplexPair):
         return full(
             input.shape, fill_value, **{"dtype": input.dtype, "device": input.device} | options
@@ -190,33 +202,33 @@ def _inherit(input: Tensor, options: Options) -> Options:
 def new_empty(
     input: Tensor, *sizes: Dims, size: Sequence[int] | None = None, **options: Unpack[Options]
 ) -> Tensor:
-    """`empty` with this tensor's dtype and device."""
+    """An uninitialised tensor with this one's dtype and device. It takes `empty`'s arguments."""
     return empty(*sizes, size=size, **_inherit(input, options))
 
 
 def new_zeros(
     input: Tensor, *sizes: Dims, size: Sequence[int] | None = None, **options: Unpack[Options]
 ) -> Tensor:
-    """`zeros` with this tensor's dtype and device."""
+    """Zeros with this tensor's dtype and device. The arguments are those of `empty`."""
     return zeros(*sizes, size=size, **_inherit(input, options))
 
 
 def new_ones(
     input: Tensor, *sizes: Dims, size: Sequence[int] | None = None, **options: Unpack[Options]
 ) -> Tensor:
-    """`ones` with this tensor's dtype and device."""
+    """Ones with this tensor's dtype and device. The arguments are those of `empty`."""
     return ones(*sizes, size=size, **_inherit(input, options))
 
 
 def new_full(
     input: Tensor, size: Sequence[int], fill_value: Operand, **options: Unpack[Options]
 ) -> Tensor:
-    """`full` with this tensor's dtype and device."""
+    """`full(size, fill_value)` with this tensor's dtype and device."""
     return full(size, fill_value, **_inherit(input, options))
 
 
 def new_tensor(input: Tensor, data: Any, **options: Unpack[Options]) -> Tensor:
-    """`tensor` with this tensor's dtype and device."""
+    """A copy of `data` with this tensor's dtype and device."""
     return _from_data(data, _inherit(input, options))
 
 
@@ -230,7 +242,7 @@ def legacy_new(args: tuple[Any, ...], dtype: _native.dtype, device: DeviceLike |
 
 
 def new(input: Tensor, *args: Any, device: DeviceLike | None = None) -> Tensor:
-    """Like `Tensor(...)`, with this tensor's dtype and device."""
+    """`Tensor(*args)` with this tensor's dtype and device."""
     return legacy_new(args, input.dtype, as_device(device, input.device))
 
 
@@ -244,7 +256,14 @@ def arange(
     device: DeviceLike | None = None,
     requires_grad: bool = False,
 ) -> Tensor:
-    """The numbers from `start` up to but without `end`. `arange(n)` counts from 0."""
+    """The numbers from `start` up to but without `end`, `step` apart. `arange(n)` counts from 0.
+
+    The dtype defaults to int64 if all three are integers.
+
+    Examples:
+        >>> ft.arange(0, 10, 3)
+        tensor([0, 3, 6, 9])
+    """
     check_layout(layout)
     first, last, gap = map(_number, (0, start, step) if end is None else (start, end, step))
     whole = all(isinstance(number, int) for number in (first, last, gap))

@@ -70,8 +70,26 @@ def grad(
 ) -> tuple[Any, ...]:
     """The gradients of `outputs` with respect to `inputs`. No `.grad` is touched.
 
-    An input that the outputs do not depend on is an error, unless `allow_unused` asks for None
-    or `materialize_grads` for zeros. The other arguments are those of `backward`.
+    Args:
+        outputs: the tensors to differentiate. Their gradients add up.
+        inputs: the tensors to differentiate by.
+        grad_outputs: the gradient of the loss with respect to each output. An output of one element
+            needs none.
+        retain_graph: keeps the graph for another backward pass. It defaults to `create_graph`.
+        create_graph: records the backward pass too, so that gradients can be differentiated.
+        only_inputs: must be True.
+        allow_unused: gives None for an input that the outputs do not depend on, which is otherwise
+            an error.
+        is_grads_batched: is not supported, and must be False.
+        materialize_grads: gives zeros for such an input.
+
+    Returns:
+        A tuple with the gradient of each input.
+
+    Examples:
+        >>> x = ft.tensor(3.0, requires_grad=True)
+        >>> ft.autograd.grad(x**2, x)
+        (tensor(6.),)
     """
     if is_grads_batched or not only_inputs:
         raise NotImplementedError("grad: `is_grads_batched` and `only_inputs` are not supported")

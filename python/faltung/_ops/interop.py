@@ -87,7 +87,7 @@ def _shareable_copy(array: NDArray[Any]) -> NDArray[Any]:
 def frombuffer(
     buffer: Any, *, dtype: DTypeLike, count: int = -1, offset: int = 0, requires_grad: bool = False
 ) -> Tensor:
-    """A vector of `count` elements, or of all, that start `offset` bytes into a buffer.
+    """A vector of `count` elements, or of all, that start `offset` bytes into `buffer`.
 
     It shares the buffer's memory, and is read-only if that is, as `bytes` are. Misaligned elements
     and those of bfloat16 are copied.
@@ -128,6 +128,11 @@ def tensor(
     """A new tensor with a copy of `data`: a number, nested sequences, an array or a tensor.
 
     Python floats become the default dtype. Arrays keep theirs, widened as `from_numpy` says.
+
+    Examples:
+        >>> ft.tensor([[1, 2], [3, 4]], dtype=ft.float32)
+        tensor([[1., 2.],
+                [3., 4.]])
     """
     source = data.detach() if is_tensor(data) else data
     result = as_tensor(source, dtype, device)
@@ -139,7 +144,11 @@ def tensor(
 def as_tensor(
     data: Any, dtype: DTypeLike | None = None, device: DeviceLike | None = None
 ) -> Tensor:
-    """Like `tensor`, but shares an array's memory and keeps a tensor's history where it can."""
+    """`data` as a tensor. Unlike `tensor`, it avoids a copy where it can.
+
+    It shares an array's memory and keeps a tensor's history, unless `dtype` or `device` rules that
+    out.
+    """
     if isinstance(data, ComplexPair) or dtype in COMPLEX_PARTS:
         return _complex(data, dtype, device)
     if isinstance(data, _native.TensorBase):

@@ -107,13 +107,16 @@ def min(
 
 @public_op
 def argsort(input: Tensor, dim: int = -1, descending: bool = False, stable: bool = False) -> Tensor:
-    """The indices that sort along `dim`. Ties always keep their order, and NaN is greatest."""
+    """The indices that sort along `dim`, in rising order or with `descending` in falling order.
+
+    NaN is the greatest value. Ties always keep their order, whatever `stable` says.
+    """
     return _native.argsort(input, dim, descending)
 
 
 @public_op
 def sort(input: Tensor, dim: int = -1, descending: bool = False, stable: bool = False) -> Selection:
-    """`(values, indices)`, sorted along `dim` as by `argsort`."""
+    """The sorted values and their indices, as a pair. The arguments are those of `argsort`."""
     return _pick(input, dim, _native.argsort(input, dim, descending))
 
 
@@ -131,7 +134,15 @@ def _ranks(op: str, input: Tensor, dim: int, first: int, count: int, descending:
 def topk(
     input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
 ) -> Selection:
-    """`(values, indices)` of the `k` greatest elements along `dim`, or the smallest, in order."""
+    """The `k` greatest elements along `dim` and their indices, as a pair `(values, indices)`.
+
+    With `largest=False` they are the smallest. They always come in order, whatever `sorted` says.
+
+    Examples:
+        >>> values, indices = ft.tensor([0.1, 0.7, 0.2]).topk(2)
+        >>> indices
+        tensor([1, 2])
+    """
     if k == 1 and largest:
         return _pick(input, dim, _native.argmax(input, dim, True))
     return _pick(input, dim, _ranks("topk", input, dim, 0, k, largest))
@@ -170,7 +181,11 @@ def quantile(
     *,
     interpolation: str = "linear",
 ) -> Tensor:
-    """The `q`-quantiles along `dim`, or of all elements. A vector `q` adds a first dimension."""
+    """The `q`-quantiles along `dim`, or of all elements. A vector `q` adds a first dimension.
+
+    `interpolation` says what a quantile between two elements is: `"linear"`, `"lower"`, `"higher"`,
+    `"nearest"` or `"midpoint"`.
+    """
     levels = as_tensor(q, float64, input.device)
     if levels.ndim > 1 or not ((levels >= 0) & (levels <= 1)).all() or input.numel() == 0:
         raise ValueError(f"quantile: needs some elements and `q` from 0 to 1, but got {q}")
@@ -208,9 +223,15 @@ def searchsorted(
     side: str | None = None,
     sorter: Tensor | None = None,
 ) -> Tensor:
-    """Where each value would go in a sorted vector, or in its row: before equals, or `right`.
+    """For each value, the index at which inserting it would keep a sequence sorted.
 
-    If the sequence is not sorted, `sorter` has the indices that sort it.
+    Args:
+        sorted_sequence: a rising vector, or one such row for each row of `input`.
+        input: the values to look for.
+        out_int32: whether the result is int32 instead of int64.
+        right: whether a value goes after its equals, instead of before them.
+        side: `"right"` is another way to say `right=True`, and `"left"` changes nothing.
+        sorter: the indices that sort the sequence, if it is not sorted.
     """
     if sorter is not None:
         if sorter._shape != sorted_sequence._shape:
@@ -241,14 +262,20 @@ def searchsorted(
 def bucketize(
     input: Operand, boundaries: Tensor, *, out_int32: bool = False, right: bool = False
 ) -> Tensor:
-    """For each value, the index of its bucket between the sorted `boundaries`."""
+    """For each value, the index of its bucket between the sorted `boundaries`.
+
+    The other arguments are those of `searchsorted`.
+    """
     require_ndim("bucketize", 1, boundaries)
     return searchsorted(boundaries, input, out_int32=out_int32, right=right)
 
 
 @public_op
 def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Tensor:
-    """How often each integer from 0 on occurs in a vector, or the sum of its `weights`."""
+    """How often each integer from 0 on occurs in a vector, or the sum of its `weights`.
+
+    The result has at least `minlength` entries.
+    """
     require_ndim("bincount", 1, input)
     if input.dtype.is_floating_point:
         raise TypeError(f"bincount: takes integers, but got {input.dtype}")
@@ -267,7 +294,10 @@ def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -
 @public_op
 @rounded_once
 def histc(input: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Tensor:
-    """Counts the elements in equal bins from `min` to `max`, by default over their own range."""
+    """Counts the elements in `bins` equal bins from `min` to `max`.
+
+    If the two are equal, as by default, the bins span the range of the elements.
+    """
     values = input.detach().flatten()
     if min == max and values.numel():
         min, max = values.min().item(), values.max().item()
@@ -299,7 +329,14 @@ def unique(
     return_counts: bool = False,
     dim: int | None = None,
 ) -> Any:
-    """The distinct values in order; if asked, also each element's index in them, and counts."""
+    """The distinct values of a tensor, in rising order.
+
+    Args:
+        sorted: has no effect.
+        return_inverse: also returns, for each element of the input, its index among those values.
+        return_counts: also returns how often each value occurs.
+        dim: is not supported, and must be None.
+    """
     if dim is not None:
         raise NotImplementedError("unique: `dim` is not supported; use numpy.unique with `axis`")
     ordered, order = sort(input.detach().flatten())

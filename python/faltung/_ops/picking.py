@@ -111,7 +111,10 @@ def gather(input: Tensor, dim: int, index: Tensor) -> Tensor:
 
 @public_op
 def take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Tensor:
-    """Like `gather`, but the other dimensions broadcast. Without `dim`, both are flattened."""
+    """Picks `indices` along `dim` like `gather`, but the other dimensions broadcast.
+
+    Without `dim`, both tensors are flattened.
+    """
     if dim is None:
         return _native.gather(input.flatten(), 0, indices.flatten())
     if input.ndim != indices.ndim:
@@ -128,14 +131,14 @@ def _resized(shape: tuple[int, ...], dim: int, size: int) -> list[int]:
 
 @public_op
 def take(input: Tensor, index: Tensor) -> Tensor:
-    """The elements at the given positions of the flattened tensor."""
+    """The elements at the positions `index` of the flattened tensor."""
     picked = input.flatten()[index]
     return picked if picked.ndim else picked.clone()  # A single position gives a view.
 
 
 @public_op
 def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
-    """The slices along `dim` that a vector of indices names."""
+    """The slices along `dim` at the positions in the vector `index`."""
     return _native.index_select(input, dim, index if index.ndim else index.reshape(1))
 
 
@@ -159,7 +162,11 @@ def scatter(
     value: Number | None = None,
     reduce: str | None = None,
 ) -> Tensor:
-    """A copy with `src` written along `dim`: for `dim=1`, `out[i][index[i][j]] = src[i][j]`."""
+    """A copy with `src` written along `dim`: for `dim=1`, `out[i][index[i][j]] = src[i][j]`.
+
+    A number to write everywhere may be given as `src` or as `value`. With `reduce="add"` the values
+    are added, also where indices repeat.
+    """
     return _native.scatter(input, dim, index, *_source_and_sum(src, value, reduce))
 
 
@@ -178,7 +185,10 @@ def scatter_(
 
 
 def scatter_add(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
-    """Like `scatter`, but adds, also where indices repeat."""
+    """A copy with `src` added at `index` along `dim`.
+
+    Like `scatter`, but repeated indices add up.
+    """
     input, src = promoted(input, src)
     return _native.scatter(input, dim, index, src, True)
 

@@ -45,14 +45,14 @@ def matmul(input: Tensor, other: Tensor) -> Tensor:
 
 @public_op
 def mm(input: Tensor, mat2: Tensor) -> Tensor:
-    """The product of two matrices."""
+    """The product of the matrices `input` and `mat2`."""
     require_ndim("mm", 2, input, mat2)
     return _native.matmul(input, mat2)
 
 
 @public_op
 def bmm(input: Tensor, mat2: Tensor) -> Tensor:
-    """The products of two equally long batches of matrices."""
+    """The products of two equally long batches of matrices, `(N, I, K)` and `mat2` `(N, K, J)`."""
     require_ndim("bmm", 3, input, mat2)
     if input.size(0) != mat2.size(0):
         raise ValueError(f"bmm: the batches of {input._shape} and {mat2._shape} differ in length")
@@ -61,7 +61,7 @@ def bmm(input: Tensor, mat2: Tensor) -> Tensor:
 
 @public_op
 def mv(input: Tensor, vec: Tensor) -> Tensor:
-    """The product of a matrix and a vector."""
+    """The product of the matrix `input` and the vector `vec`."""
     require_ndim("mv", 2, input)
     require_ndim("mv", 1, vec)
     return _native.matmul(input, vec)
@@ -77,7 +77,7 @@ def dot(input: Tensor, tensor: Tensor) -> Tensor:
 
 @public_op
 def outer(input: Tensor, vec2: Tensor) -> Tensor:
-    """The matrix of all products of two vectors' elements."""
+    """The matrix of all products of the elements of the vectors `input` and `vec2`."""
     require_ndim("outer", 1, input, vec2)
     return input.unsqueeze(1) * vec2
 
@@ -115,9 +115,14 @@ def trace(input: Tensor) -> Tensor:
 
 @public_op
 def einsum(equation: str, *operands: Tensor | Sequence[Tensor]) -> Tensor:
-    """Sums products of elements as `equation` says, such as `"bct,oc->bot"`.
+    """Sums products of the elements of `operands` as `equation` says.
 
+    The equation has a letter for each dimension, and sums over the letters that its result lacks.
     Operands are multiplied from left to right, each pair as one batched matrix product.
+
+    Examples:
+        >>> ft.einsum("nct,oc->not", ft.ones(2, 3, 5), ft.ones(4, 3)).shape
+        faltung.Size([2, 4, 5])
     """
     if not isinstance(equation, str):
         raise NotImplementedError("einsum: the equation must be a string, not lists of indices")

@@ -163,7 +163,7 @@ def uniform_(
 def normal_(
     input: Tensor, mean: float = 0, std: float = 1, *, generator: Generator | None = None
 ) -> Tensor:
-    """Fills the tensor with normally distributed numbers."""
+    """Fills the tensor from the normal distribution with this `mean` and deviation `std`."""
     _native.normal_(input, mean, std, _core(generator))
     return input
 
@@ -225,7 +225,7 @@ def rand(
     generator: Generator | None = None,
     **options: Unpack[Options],
 ) -> Tensor:
-    """A tensor of numbers drawn uniformly from `[0, 1)`."""
+    """A tensor of numbers drawn uniformly from `[0, 1)`. The arguments are those of `empty`."""
     return _uniform(empty(*sizes, size=size, **options), generator)
 
 
@@ -235,7 +235,10 @@ def randn(
     generator: Generator | None = None,
     **options: Unpack[Options],
 ) -> Tensor:
-    """A tensor of numbers from the standard normal distribution."""
+    """A tensor of numbers from the standard normal distribution.
+
+    The arguments are those of `empty`.
+    """
     return _normal(empty(*sizes, size=size, **options), generator)
 
 
@@ -279,7 +282,10 @@ def randint_like(
     generator: Generator | None = None,
     **options: Unpack[LikeOptions],
 ) -> Tensor:
-    """`randint` with the shape, layout, dtype and device of `input`."""
+    """Integers from `[low, high)`, with the shape, layout, dtype and device of `input`.
+
+    One bound alone is the upper one.
+    """
     out = empty_like(input, **options)
     random_(_native.detach(out), low, high, generator=generator)
     return out
@@ -335,7 +341,11 @@ def multinomial(
     *,
     generator: Generator | None = None,
 ) -> Tensor:
-    """Draws indices in proportion to the weights in `input`, a vector or one per row."""
+    """Draws `num_samples` indices in proportion to the weights in `input`.
+
+    The weights are a vector, or a matrix that gives a row of indices for each row. Without
+    `replacement` no index is drawn twice.
+    """
     if input.ndim not in (1, 2) or num_samples < 1:
         raise ValueError(
             "multinomial: takes 1-D or 2-D weights and at least one sample, "

@@ -119,7 +119,11 @@ def var(
     *,
     correction: float | None = None,
 ) -> Tensor:
-    """The variance. The divisor is the count less `correction`, which is 1 if `unbiased`."""
+    """The variance along `dim`, or of all elements.
+
+    The divisor is the count less `correction`. That defaults to 1 if `unbiased`, and otherwise to
+    0.
+    """
     if isinstance(dim, bool):
         return _native.var(input, None, float(dim), keepdim)
     return _native.var(input, dim, float(unbiased) if correction is None else correction, keepdim)
@@ -144,7 +148,7 @@ def std(
     *,
     correction: float | None = None,
 ) -> Tensor:
-    """The standard deviation: the square root of `var`."""
+    """The standard deviation, which is the square root of `var` with the same arguments."""
     return root(var(input, dim, unbiased, keepdim, correction=correction), 2)
 
 
@@ -158,7 +162,7 @@ def var_mean(
     *,
     correction: float | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """`var` and `mean`."""
+    """The variance and the mean, as a pair. The arguments are those of `var`."""
     variance = var(input, dim, unbiased, keepdim, correction=correction)
     return variance, _native.mean(input, None if isinstance(dim, bool) else dim, keepdim)
 
@@ -173,7 +177,7 @@ def std_mean(
     *,
     correction: float | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """`std` and `mean`."""
+    """The standard deviation and the mean, as a pair. The arguments are those of `var`."""
     variance, average = var_mean(input, dim, unbiased, keepdim, correction=correction)
     return root(variance, 2), average
 

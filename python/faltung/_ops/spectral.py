@@ -41,7 +41,11 @@ def _window(
 
 
 def hann_window(window_length: int, periodic: bool = True, **options: Unpack[Options]) -> Tensor:
-    """The Hann window. A periodic window is the symmetric one that is one longer, less its end."""
+    """The Hann window of `window_length` samples.
+
+    A `periodic` window, which suits `stft`, is the symmetric one that is a sample longer, without
+    its last sample.
+    """
     return _window(np.hanning, window_length, periodic, options)
 
 
@@ -52,7 +56,10 @@ def hamming_window(
     beta: float = 0.46,
     **options: Unpack[Options],
 ) -> Tensor:
-    """The Hamming window: `alpha` less `beta` times a period of the cosine."""
+    """The Hamming window: `alpha` less `beta` times a period of the cosine.
+
+    The other arguments are those of `hann_window`.
+    """
 
     def symmetric(length: int) -> Any:
         return np.ones(1) if length == 1 else alpha - beta * (1 - 2 * np.hanning(length))
@@ -63,21 +70,24 @@ def hamming_window(
 def blackman_window(
     window_length: int, periodic: bool = True, **options: Unpack[Options]
 ) -> Tensor:
-    """The Blackman window."""
+    """The Blackman window. The other arguments are those of `hann_window`."""
     return _window(np.blackman, window_length, periodic, options)
 
 
 def bartlett_window(
     window_length: int, periodic: bool = True, **options: Unpack[Options]
 ) -> Tensor:
-    """The triangular window."""
+    """The triangular window. The other arguments are those of `hann_window`."""
     return _window(np.bartlett, window_length, periodic, options)
 
 
 def kaiser_window(
     window_length: int, periodic: bool = True, beta: float = 12.0, **options: Unpack[Options]
 ) -> Tensor:
-    """The Kaiser window, which is narrower for a greater `beta`."""
+    """The Kaiser window, which is narrower for a greater `beta`.
+
+    The other arguments are those of `hann_window`.
+    """
     return _window(lambda length: np.kaiser(length, beta), window_length, periodic, options)
 
 
@@ -95,10 +105,31 @@ def stft(
     onesided: bool | None = None,
     return_complex: bool | None = None,
 ) -> Any:
-    """The differentiable short-time Fourier transform of `(L)` or `(N, L)` samples.
+    """The short-time Fourier transform, with gradients.
 
-    The result has the shape `(..., frequencies, frames)`. With `return_complex=True` it is
-    complex; with `False`, it has the real and imaginary parts in a further dimension.
+    Args:
+        input: the samples, `(L,)` or `(N, L)`.
+        n_fft: the number of samples in a frame.
+        hop_length: the number of samples from one frame to the next. It defaults to `n_fft // 4`.
+        win_length: the length of the window, which defaults to `n_fft`. A shorter window is centred
+            among zeros.
+        window: the `win_length` factors for each frame, such as `hann_window` gives. It defaults to
+            ones.
+        center: whether to pad both ends by `n_fft // 2`, so that frame `t` is centred on sample
+            `t * hop_length`.
+        pad_mode: what that padding holds, as for `nn.functional.pad`.
+        normalized: whether to divide the result by `sqrt(n_fft)`.
+        onesided: with False the result has all `n_fft` frequencies, instead of the first
+            `n_fft // 2 + 1`.
+        return_complex: must be given. With False the result is real, and has both parts in a last
+            dimension of size 2.
+
+    Returns:
+        A tensor `(frequencies, frames)` or `(N, frequencies, frames)`.
+
+    Examples:
+        >>> ft.stft(ft.randn(1000), 64, window=ft.hann_window(64), return_complex=True).shape
+        faltung.Size([33, 63])
     """
     hop = n_fft // 4 if hop_length is None else hop_length
     if return_complex is None:
@@ -166,10 +197,11 @@ def istft(
 
     The windows must leave out no sample. `length` cuts the result, or fills it up with zeros.
 
-    >>> x, window = ft.randn(100), ft.hann_window(16)
-    >>> spectrum = ft.stft(x, 16, window=window, return_complex=True)
-    >>> ft.allclose(ft.istft(spectrum, 16, window=window, length=100), x, atol=1e-5)
-    True
+    Examples:
+        >>> x, window = ft.randn(100), ft.hann_window(16)
+        >>> spectrum = ft.stft(x, 16, window=window, return_complex=True)
+        >>> ft.allclose(ft.istft(spectrum, 16, window=window, length=100), x, atol=1e-5)
+        True
     """
     if not isinstance(input, ComplexPair):
         raise TypeError(f"istft: takes a complex tensor, but got {type(input).__name__}")

@@ -331,7 +331,10 @@ def rad2deg(input: Tensor) -> Tensor:
 def nan_to_num(
     input: Tensor, nan: float | None = 0.0, posinf: float | None = None, neginf: float | None = None
 ) -> Tensor:
-    """Replaces NaN and infinities, the latter by default with the largest finite values."""
+    """Replaces NaN by `nan`, infinity by `posinf` and negative infinity by `neginf`.
+
+    The last two default to the greatest and the least finite value.
+    """
     if not input.dtype.is_floating_point:
         return input.clone()
     largest = finfo(input.dtype).max

@@ -50,7 +50,7 @@ _BYTES_OF_A_VIEW = 256
 
 
 def view(input: Tensor, *sizes: Dims, size: Sequence[int] | None = None) -> Tensor:
-    """The same elements in another shape, in which one size may be -1.
+    """The same elements in the shape `sizes` or `size`, in which one size may be -1.
 
     Where the library's choice of layout rules a view out, the result is a copy.
     """
@@ -61,7 +61,15 @@ def view(input: Tensor, *sizes: Dims, size: Sequence[int] | None = None) -> Tens
 
 @public_op
 def reshape(input: Tensor, *sizes: Dims, shape: Sequence[int] | None = None) -> Tensor:
-    """The same elements in another shape: a view if possible, and otherwise a copy."""
+    """The same elements in another shape: a view if possible, and otherwise a copy.
+
+    The shape is `sizes`, one by one or as a sequence, or else the keyword `shape`. One size may be
+    -1, and then takes up what is left.
+
+    Examples:
+        >>> ft.zeros(2, 3, 4).reshape(2, -1).shape
+        faltung.Size([2, 12])
+    """
     return _native.reshape(input, int_list(sizes, shape))
 
 
@@ -90,7 +98,7 @@ def ravel(input: Tensor) -> Tensor:
 
 @public_op
 def unflatten(input: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
-    """Splits a dimension into several, one of whose sizes may be -1."""
+    """Splits `dim` into dimensions of these `sizes`, one of which may be -1."""
     dim, shape = dim_index("unflatten", dim, input.ndim), input._shape
     # A stand-in for that dimension checks the sizes, even if the tensor is empty.
     _native.reshape(
@@ -102,7 +110,7 @@ def unflatten(input: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
 
 @public_op
 def squeeze(input: Tensor, *dims: Dims, dim: Dims | None = None) -> Tensor:
-    """Drops the dimensions of size 1: all of them, or those among `dim`."""
+    """Drops the dimensions of size 1: all of them, or only those among `dims` or `dim`."""
     chosen = dims if dim is None else (*dims, dim)
     return _native.squeeze(input, int_list(chosen) if chosen else None)
 
@@ -156,13 +164,18 @@ def atleast_2d(input: Tensor) -> Tensor:
 
 @public_op
 def permute(input: Tensor, *order: Dims, dims: Sequence[int] | None = None) -> Tensor:
-    """Puts the dimensions in the given order."""
+    """A view with the dimensions in the given `order`, which may also be given as `dims`.
+
+    Examples:
+        >>> ft.zeros(8, 32, 24, 3).permute(0, 3, 1, 2).shape
+        faltung.Size([8, 3, 32, 24])
+    """
     return _native.permute(input, int_list(order, dims))
 
 
 @public_op
 def transpose(input: Tensor, dim0: int, dim1: int) -> Tensor:
-    """Swaps two dimensions."""
+    """A view with the dimensions `dim0` and `dim1` swapped."""
     return _native.transpose(input, dim0, dim1)
 
 
@@ -176,7 +189,7 @@ def t(input: Tensor) -> Tensor:
 
 @public_op
 def movedim(input: Tensor, source: Dims, destination: Dims) -> Tensor:
-    """Moves dimensions to new positions. The others keep their order."""
+    """Moves the dimensions `source` to the positions `destination`. The others keep their order."""
     sources = dim_indices("movedim", source, input.ndim)
     places = dim_indices("movedim", destination, input.ndim)
     if len(sources) != len(places):
@@ -188,7 +201,10 @@ def movedim(input: Tensor, source: Dims, destination: Dims) -> Tensor:
 
 
 def expand(input: Tensor, *sizes: Dims, size: Sequence[int] | None = None) -> Tensor:
-    """Repeats dimensions of size 1 without copying. A size of -1 keeps that dimension."""
+    """A view that repeats dimensions of size 1, to the shape `sizes` or `size`.
+
+    A size of -1 keeps that dimension as it is.
+    """
     return _native.expand(input, int_list(sizes, size))
 
 
@@ -230,7 +246,10 @@ def broadcast_tensors(*tensors: Tensor) -> tuple[Tensor, ...]:
 
 @public_op
 def meshgrid(*tensors: Tensor | Sequence[Tensor], indexing: str = "ij") -> tuple[Tensor, ...]:
-    """A grid of coordinates per vector. With `indexing="xy"` the first two axes are swapped."""
+    """A grid of coordinates for each of the vectors `tensors`.
+
+    Each grid has an axis for each vector. With `indexing="xy"` the first two axes are swapped.
+    """
     if indexing not in ("ij", "xy"):
         raise ValueError(f"meshgrid: got indexing {indexing!r}; use 'ij' or 'xy'")
     vectors = [v for item in tensors for v in (item if isinstance(item, Sequence) else [item])]
@@ -270,7 +289,10 @@ def _pieces(op: str, count: int) -> int:
 
 @public_op
 def split(input: Tensor, split_size_or_sections: Dims, dim: int = 0) -> tuple[Tensor, ...]:
-    """Cuts `dim` into pieces of the listed sizes, or of one size with a shorter last piece."""
+    """Cuts `dim` into views, whose sizes `split_size_or_sections` lists.
+
+    One number is the size of every piece, except that the last may be shorter.
+    """
     if isinstance(split_size_or_sections, Sequence):
         return tuple(_native.split(input, split_size_or_sections, dim))
     size, length = as_index(split_size_or_sections), _length("split", input, dim)
@@ -286,7 +308,7 @@ def _cut(op: str, input: Tensor, dim: int, length: int, size: int) -> tuple[Tens
 
 @public_op
 def split_method(input: Tensor, split_size: Dims, dim: int = 0) -> tuple[Tensor, ...]:
-    """`faltung.split`, with the keyword that PyTorch's method has."""
+    """`faltung.split`, whose list of sizes or single size is called `split_size` here."""
     return split(input, split_size, dim)
 
 
@@ -305,7 +327,10 @@ def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
 def tensor_split(
     input: Tensor, indices_or_sections: Dims | Tensor, dim: int = 0
 ) -> tuple[Tensor, ...]:
-    """Cuts `dim` at the listed indices, or into exactly that many nearly equal pieces."""
+    """Cuts `dim` at the indices that `indices_or_sections` lists.
+
+    One number asks for exactly that many pieces of nearly equal size.
+    """
     length = _length("tensor_split", input, dim)
     given: Any = indices_or_sections
     cuts = given.tolist() if isinstance(indices_or_sections, _native.TensorBase) else given
@@ -337,13 +362,19 @@ def unfold(input: Tensor, dimension: int, size: int, step: int) -> Tensor:
 def as_strided(
     input: Tensor, size: Sequence[int], stride: Sequence[int], storage_offset: int | None = None
 ) -> Tensor:
-    """A view of the tensor's storage with any shape and strides, counted in elements."""
+    """A view of the tensor's storage with the shape `size` and any `stride`.
+
+    It starts at `storage_offset`, by default where the tensor does. Both are counted in elements.
+    """
     return _native.as_strided_as_told(input, size, stride, storage_offset)
 
 
 @public_op
 def diagonal(input: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
-    """The diagonal of two dimensions, as a new last one. A positive `offset` is above the main."""
+    """A view of the diagonal of `dim1` and `dim2`, as a new last dimension.
+
+    `offset` is 0 for the main diagonal, and counts upwards from there.
+    """
     moved = movedim(input, dim_indices("diagonal", (dim1, dim2), input.ndim), (-2, -1))
     return _native.diagonal(moved[..., maximum(-offset, 0) :, maximum(offset, 0) :], -2, -1)
 

@@ -169,26 +169,36 @@ class Protocol(Hooks):
         return self._publish_output(self._run(input))
 
     def update_grad_input(self, input: Any, grad_output: Any) -> Any:
-        """The gradient of the input, also set as `grad_input`. No `.grad` changes.
+        """The gradient of `input`, given the gradient `grad_output` of the output.
 
-        This and the other backward methods run the forward pass again if the input or a parameter
-        is not as `update_output` saw it. If that needs random numbers they raise `RuntimeError`.
+        The result is also set as `grad_input`, and no `.grad` changes. This and the other backward
+        methods run the forward pass again if the input or a parameter is not as `update_output` saw
+        it. If that needs random numbers they raise `RuntimeError`.
         """
         return self._differentiate("update_grad_input", input, grad_output, parameters=False)[0]
 
     def acc_grad_parameters(self, input: Any, grad_output: Any, scale: float = 1) -> None:
-        """Adds `scale` times each parameter's gradient, summed over the batch, to its `.grad`."""
+        """Adds `scale` times each parameter's gradient, summed over the batch, to its `.grad`.
+
+        `grad_output` is the gradient of the module's output for `input`.
+        """
         _, grads = self._differentiate("acc_grad_parameters", input, grad_output, inputs=False)
         _accumulate(grads, scale)
 
     def backward(self, input: Any, grad_output: Any, scale: float = 1) -> Any:
-        """`update_grad_input` and `acc_grad_parameters` in one pass. Returns `grad_input`."""
+        """`update_grad_input` and `acc_grad_parameters` in one pass. Returns `grad_input`.
+
+        The arguments are those of `acc_grad_parameters`.
+        """
         grad_input, grads = self._differentiate("backward", input, grad_output)
         _accumulate(grads, scale)
         return grad_input
 
     def acc_update_grad_parameters(self, input: Any, grad_output: Any, lr: float) -> None:
-        """Takes a step of `-lr` times each parameter's gradient, without using `.grad`."""
+        """Takes a step of `-lr` times each parameter's gradient, without using `.grad`.
+
+        `grad_output` is the gradient of the module's output for `input`.
+        """
         op = "acc_update_grad_parameters"
         _step(self._differentiate(op, input, grad_output, inputs=False)[1], lr)
 
@@ -196,7 +206,10 @@ class Protocol(Hooks):
     shared_acc_update_grad_parameters = acc_update_grad_parameters
 
     def backward_update(self, input: Any, grad_output: Any, lr: float) -> Any:
-        """`update_grad_input` with the old weights, and then `acc_update_grad_parameters`."""
+        """`update_grad_input` with the old weights, and then `acc_update_grad_parameters`.
+
+        The arguments are those of `acc_update_grad_parameters`.
+        """
         grad_input, grads = self._differentiate("backward_update", input, grad_output)
         _step(grads, lr)
         return grad_input

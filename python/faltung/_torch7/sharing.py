@@ -35,13 +35,16 @@ class Sharing(Tree):
     def shared_clone(
         self, share_params: bool = True, share_grad_params: bool = True, step_clone: bool = False
     ) -> Self:
-        """A deep copy that shares parameters and running statistics, gradients, or both.
+        """A deep copy that shares memory with this module. Outputs and momentum are copied.
 
-        With both it holds the very same `Parameter` objects. Outputs and momentum are copied.
+        A module that defines `custom_shared_clone()` is replaced by what that returns. Within that
+        method, `self.shared_clone(...)` does the standard thing.
 
-        With `step_clone`, a module whose `is_step_clone` is true is reused as it is. Otherwise one
-        that defines `custom_shared_clone()` is replaced by what that returns; within it,
-        `self.shared_clone(...)` does the standard thing.
+        Args:
+            share_params: whether to share the parameters' values and the running statistics.
+            share_grad_params: whether to share the gradients. With both, the copy holds the very
+                same `Parameter` objects.
+            step_clone: whether a module whose `is_step_clone` is true is reused as it is.
         """
         memo: dict[int, Any] = {WITH_GRADIENTS: True}
 

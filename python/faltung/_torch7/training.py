@@ -146,9 +146,10 @@ class Training(Tree):
     def max_param_norm(
         self, max_out_norm: float | None = None, max_in_norm: float | None = None
     ) -> None:
-        """Limits the L2 norm of each output's weights, and then that of each input's.
+        """Limits the L2 norm of each output's weights to `max_out_norm`.
 
-        `max_norm_dims` says which dimensions those are. Parameters of one dimension are spared.
+        Then it limits that of each input's weights to `max_in_norm`. `max_norm_dims` says which
+        dimensions count outputs and inputs. Parameters of one dimension are spared.
         """
         _limit_norms(self, max_out_norm, max_in_norm, _Visits())
 

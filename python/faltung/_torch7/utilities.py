@@ -88,18 +88,21 @@ class Utilities(Tree):
         return max(counts, key=counts.__getitem__, default=None)
 
     def contiguous_input(self, input: Tensor, backward: bool = False) -> Tensor:
-        """`input` itself if it is contiguous, and else a contiguous copy, in either direction."""
+        """`input` itself if it is contiguous, and else such a copy. `backward` has no effect."""
         return _native.contiguous(input, False)
 
     def to_batch(self, input: Tensor, n_dim: int, batch_dim: int = 0) -> Tensor:
-        """Makes a batch of one out of an input of `n_dim` dims, and remembers whether it did."""
+        """Makes a batch of one out of an input of `n_dim` dimensions, by adding `batch_dim`.
+
+        Any other input stays as it is. `from_batch` remembers which was the case.
+        """
         is_single = len(shape_of("to_batch", input)) == n_dim
         batch = _native.unsqueeze(input, batch_dim) if is_single else input
         self._added_batch = batch is not input
         return batch
 
     def from_batch(self, output: Tensor, batch_dim: int = 0) -> Tensor:
-        """Removes the batch dimension again, if the latest `to_batch` added one."""
+        """Removes `batch_dim` from `output`, if the latest `to_batch` added it."""
         if not self._added_batch:
             return output
         if output.size(batch_dim) != 1:

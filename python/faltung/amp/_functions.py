@@ -13,10 +13,10 @@ from faltung._core.types import HALVES, DTypeLike, as_dtype, float32
 def custom_fwd(
     fwd: Callable[..., Any] | None = None, *, device_type: str, cast_inputs: DTypeLike | None = None
 ) -> Any:
-    """Decorates a `Function.forward` that takes `ctx`, to go with `custom_bwd`.
+    """Decorates `fwd`, a `Function.forward` that takes `ctx`, to go with `custom_bwd`.
 
-    Inside `autocast`, `cast_inputs` is the dtype that its float tensors are converted to, and it
-    then runs with autocast off.
+    Inside `autocast` for `device_type`, its float tensors are converted to `cast_inputs` if that is
+    given, and it then runs with autocast off.
     """
     kind = check_device_type("custom_fwd", device_type)
     if fwd is None:
@@ -43,7 +43,10 @@ def custom_fwd(
 
 
 def custom_bwd(bwd: Callable[..., Any] | None = None, *, device_type: str) -> Any:
-    """Decorates a `Function.backward`, which then runs under the autocast that `forward` had."""
+    """Decorates `bwd`, a `Function.backward`, to run under the autocast that `forward` had.
+
+    `device_type` is the one that `custom_fwd` was given.
+    """
     kind = check_device_type("custom_bwd", device_type)
     if bwd is None:
         return functools.partial(custom_bwd, device_type=kind)

@@ -19,8 +19,16 @@ T = TypeVar("T")
 class GradScaler:
     """Multiplies the loss by a factor, and skips the steps whose gradients are not finite.
 
-    The factor shrinks after such a step, and grows after `growth_interval` good ones. bfloat16 has
-    float32's range and needs none of this: `enabled=False` saves a wait for the GPU in each step.
+    bfloat16 has the range of float32 and needs none of this, so `enabled=False` is the better
+    choice. It saves a wait for the GPU in each step.
+
+    Args:
+        device: is only checked. One scaler serves any device.
+        init_scale: the first factor.
+        growth_factor: what the factor is multiplied by after a run of good steps.
+        backoff_factor: what the factor is multiplied by after a skipped step.
+        growth_interval: the length of such a run.
+        enabled: with False, the loss stays as it is and no step is skipped.
     """
 
     def __init__(
@@ -83,7 +91,10 @@ class GradScaler:
         self._finite[id(optimizer)] = not flags or bool(_ops.stack(gathered).all())
 
     def step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
-        """Unscales the gradients if that is still to do, and steps unless one is not finite."""
+        """Calls `optimizer.step(*args, **kwargs)`, unless a gradient is not finite.
+
+        It unscales the gradients first, if that is still to do.
+        """
         if not self._enabled:
             return optimizer.step(*args, **kwargs)
         if args or "closure" in kwargs:

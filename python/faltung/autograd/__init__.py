@@ -29,6 +29,6 @@ def Variable(data: Tensor, requires_grad: bool = False) -> Tensor:
 
 
 def set_detect_anomaly(mode: bool, check_nan: bool = True) -> None:
-    """Accepts only False: there is no anomaly detection."""
+    """Accepts only `mode=False`, since there is no anomaly detection. `check_nan` is ignored."""
     if mode:
         raise NotImplementedError("set_detect_anomaly: look for NaN with Tensor.register_hook")

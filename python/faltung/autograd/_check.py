@@ -34,9 +34,15 @@ def gradcheck(
 ) -> bool:
     """Whether the Jacobian of `func(*inputs)` from autograd agrees with central differences.
 
-    It covers the inputs that require a gradient, which should be float64. A difference raises
-    `GradcheckError`, or returns False without `raise_exception`. The whole Jacobian is compared,
-    with `fast_mode` too.
+    Args:
+        func: a function that returns one or more tensors.
+        inputs: its arguments. Those that require a gradient are checked, and should be float64.
+        eps: the step of the differences.
+        atol: the absolute error that is allowed.
+        rtol: the relative error that is allowed on top of that.
+        raise_exception: whether a mismatch raises `GradcheckError`, instead of returning False.
+        nondet_tol: is added to `atol`.
+        fast_mode: has no effect. The whole Jacobian is always compared.
     """
     arguments = _as_tuple(inputs)
     variables = _variables(arguments)
@@ -68,7 +74,10 @@ def gradgradcheck(
     grad_outputs: Tensor | Sequence[Tensor] | None = None,
     **options: Any,
 ) -> bool:
-    """`gradcheck` for the gradient of `func`, as a function of `inputs` and `grad_outputs`."""
+    """`gradcheck` for the gradient of `func`, as a function of `inputs` and `grad_outputs`.
+
+    `options` are further arguments of `gradcheck`.
+    """
     arguments = _as_tuple(inputs)
     if grad_outputs is None:
         generator = _ops.Generator()

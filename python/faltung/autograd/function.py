@@ -16,6 +16,7 @@ __all__ = ["Function", "FunctionCtx", "once_differentiable"]
 class FunctionCtx:
     """What `Function.forward` leaves for `backward`. It takes any further attributes.
 
+    `Function.apply` makes one, with the `name` of the function for its error messages.
     `needs_input_grad` has a flag for each argument of `forward`.
     """
 
@@ -66,27 +67,44 @@ class Function:
     """An op with a gradient of your own. Subclass it, and call `apply`.
 
     The static method `forward(ctx, *args)` computes the result without recording anything.
-    `backward(ctx, *grads)` gets a gradient for each output, and returns one for each argument,
-    or None. If it is written in differentiable ops, gradients of gradients work too.
+    `backward(ctx, *grads)` gets a gradient for each output, and returns one for each argument, or
+    None. If it is written in differentiable ops, gradients of gradients work too.
+
+    Examples:
+        >>> class RoundStraightThrough(ft.autograd.Function):
+        ...     @staticmethod
+        ...     def forward(ctx, x):
+        ...         return x.round()
+        ...
+        ...     @staticmethod
+        ...     def backward(ctx, grad):
+        ...         return grad
+        >>> x = ft.tensor(0.7, requires_grad=True)
+        >>> RoundStraightThrough.apply(x).backward()
+        >>> x.grad
+        tensor(1.)
     """
 
     @staticmethod
     def forward(*args: Any, **kwargs: Any) -> Any:
-        """Computes the outputs. It takes no `ctx` if `setup_context` is defined."""
+        """Computes the outputs from `args` and `kwargs`.
+
+        Its first argument is the `ctx`, unless `setup_context` is defined.
+        """
         raise NotImplementedError("a Function must define the static method `forward`")
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> Any:
-        """May be defined to fill `ctx` after `forward`, instead of inside it."""
+        """May be defined to fill `ctx` from the `inputs` and the `output`, after `forward`."""
 
     @staticmethod
     def backward(ctx: Any, *grad_outputs: Any) -> Any:
-        """Computes the gradients of the inputs from those of the outputs."""
+        """Computes the inputs' gradients from `grad_outputs`, and from what `ctx` has kept."""
         raise NotImplementedError("a Function must define the static method `backward`")
 
     @classmethod
     def apply(cls, *args: Any, **kwargs: Any) -> Any:
-        """Runs `forward`, and records `backward` as its gradient."""
+        """Runs `forward` on `args` and `kwargs`, and records `backward` as its gradient."""
         separate = cls.setup_context is not Function.setup_context
         if separate or kwargs:
             hidden = () if separate else (None,)

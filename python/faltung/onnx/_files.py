@@ -95,11 +95,13 @@ def export(
         path: a path or a binary file, or `None` to only return the result.
         input_names: by default `"input"`, or with several `"input_0"` and so on; likewise
             `output_names`, for the returned tensors in order.
-        dynamic_axes: for each input by name, the axes that may have any size, as a list or with
-            a name for each. By default that is the first axis, called `"batch"`.
-        dynamic_shapes: the same for each argument, in order or by its name in `forward`.
         opset_version: 18 by default, or another from 11 on that has the operators the model needs.
-        options: PyTorch's other arguments, with `args` and `f` for `example` and `path`. A value
+        dynamic_axes: for each input by name, the axes that may have any size, as a list or with a
+            name for each. By default that is the first axis, called `"batch"`.
+        dynamic_shapes: the same for each argument, in order or by its name in `forward`.
+        keep_initializers_as_inputs: whether the weights are listed among the graph's inputs too.
+        verbose: whether to print the nodes.
+        **options: PyTorch's other arguments, with `args` and `f` for `example` and `path`. A value
             that asks for what is not supported raises a `NotImplementedError` that names it.
     """
     onnx = require("onnx", extra="onnx", needed_by="faltung.onnx.export")

@@ -32,7 +32,8 @@ class Model(nn.Module):
 
     It takes the graph's inputs as tensors, in order or by name, and returns its output, or a tuple
     if there are several. A scalar may be an int or a bool, which `freeze` takes as a constant.
-    Parameters and buffers have the names of the file's initialisers.
+    Parameters and buffers have the names of the file's initialisers. `graph` is the network as
+    plain data, which `load` makes from the file.
     """
 
     def __init__(self, graph: Graph) -> None:
@@ -50,6 +51,7 @@ class Model(nn.Module):
         return list(self._onnx["outputs"])
 
     def forward(self, /, *inputs: Tensor | int, **named: Tensor | int) -> Any:
+        """Runs the graph on `inputs` in order, and on those that are `named`."""
         graph, values = self._onnx, self._bind(inputs, named)
         given = {name: x for name, x in values.items() if isinstance(x, Tensor)}
         members = {name: self._at(path) for name, path in graph["members"].items()}
