@@ -57,6 +57,51 @@ def test_division_does_not_overflow_before_its_result():
     assert abs((ft.tensor(3e30j) / ft.tensor(1e30 + 1e30j)).item() - (1.5 + 1.5j)) < 1e-6
 
 
+@pytest.mark.parametrize(
+    ("dtype", "exponents"), [(ft.float32, range(-149, 125)), (ft.float64, range(-1074, 1021))]
+)
+def test_abs_holds_over_the_whole_range_of_floats(dtype, exponents, device):
+    units = ft.tensor([2.0**n for n in exponents], dtype=dtype, device=device)
+    z = ft.complex(3 * units, -4 * units)
+    np.testing.assert_allclose(z.abs().cpu(), 5 * units.cpu(), rtol=2 * ft.finfo(dtype).eps)
+
+
+def test_abs_of_extreme_values_has_its_gradient_and_freezes():
+    real = ft.tensor([3e30, 3e-25, 0, 3], requires_grad=True)
+    imag = ft.tensor([4e30, 4e-25, 0, 4])
+
+    def magnitude(real, imag):
+        return ft.complex(real, imag).abs()
+
+    magnitude(real, imag).sum().backward()
+    assert_close(real.grad, [0.6, 0.6, 0, 0.6])
+    frozen = ft.freeze(magnitude, (ft.ones(4), ft.ones(4)))
+    np.testing.assert_allclose(frozen(real.detach(), imag), [5e30, 5e-25, 0, 5], rtol=1e-6)
+    assert ft.tensor([complex(np.inf, 1)]).abs().item() == np.inf
+
+
+@pytest.mark.parametrize(
+    ("call", "meaning"),
+    [
+        ("ft.add(z, w, alpha=2)", "z + 2 * w"),
+        ("x.sub(z, alpha=1j)", "x - 1j * z"),
+        ("x.add(x, alpha=1j)", "x + 1j * x"),
+        ("z.clone().add_(w, alpha=3).sub_(x, alpha=2)", "z + 3 * w - 2 * x"),
+        ("ft.mul(input=x, other=z)", "x * z"),
+        ("ft.pow(2, z)", "2**z"),
+        ("ft.sub(2, z)", "2 - z"),
+        ("ft.div(1j, x)", "1j / x"),
+        ("x.where(x > 0, z)", "np.where(x > 0, x, z)"),
+        ("z.where(x > 0, 2)", "np.where(x > 0, z, 2)"),
+        ("ft.where(x > 0, z, other=x)", "np.where(x > 0, z, x)"),
+    ],
+)
+def test_functions_take_a_complex_value_in_any_place(call, meaning):
+    arrays = {"z": np.array([1 + 2j, -1j]), "w": np.array([3j, 2]), "x": np.array([-1.0, 2])}
+    result = eval(call, {"ft": ft} | {name: ft.tensor(array) for name, array in arrays.items()})
+    np.testing.assert_allclose(result.numpy(), eval(meaning, {"np": np} | arrays), rtol=1e-12)
+
+
 def test_views_and_numpy_share_memory():
     array = np.zeros(4, np.complex128)
     z = ft.from_numpy(array)
@@ -96,6 +141,7 @@ def test_padding():
     [
         *(ft.relu, ft.max, ft.var, lambda z: z.to(ft.float32), lambda z: z < 1),
         *(lambda z: z.real.index_select(0, z), lambda z: z.sum(1j)),
+        *(lambda z: ft.div(z, 2, rounding_mode="floor"), lambda z: ft.neg(z, out=z)),
     ],
 )
 def test_what_has_no_complex_form_says_so(call):

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar, cast
 import numpy as np
 
 from faltung import _native
-from faltung._ops.complex_pair import ComplexPair, is_complex_value
+from faltung._ops.complex_calls import call_with_complex, has_complex
 
 if TYPE_CHECKING:
     from faltung._core.tensor import Tensor
@@ -25,7 +25,7 @@ def public_op(op: Op) -> Op:
 
     It takes `out=`, and NumPy's `axis=` and `keepdims=` for `dim=` and `keepdim=`. If an argument
     turns out to be no tensor, that is a `TypeError`, and if a number is too large, a `ValueError`.
-    If it fails on a complex argument, `ComplexPair` takes over.
+    If it fails on a complex argument, `call_with_complex` takes over.
     """
 
     @functools.wraps(op)
@@ -33,9 +33,8 @@ def public_op(op: Op) -> Op:
         try:
             return _call_with_keywords(op, args, dict(kwargs)) if kwargs else op(*args)
         except (AttributeError, OverflowError, TypeError, ValueError) as error:
-            items = (item for x in args for item in (x if isinstance(x, list | tuple) else [x]))
-            if "out" not in kwargs and any(map(is_complex_value, items)):
-                return ComplexPair._call(op, args, kwargs)
+            if has_complex(args, kwargs):
+                return call_with_complex(op, args, kwargs)
             _explain(op.__name__, error, [*args, *kwargs.values()])
             raise
 

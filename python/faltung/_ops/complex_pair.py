@@ -11,6 +11,7 @@ import numpy as np
 
 from faltung import _native
 from faltung._core.precision import autocast_as, widened
+from faltung._core.sizes import is_recording
 from faltung._core.types import (
     COMPLEX_PARTS,
     MissingDType,
@@ -36,6 +37,11 @@ PARTWISE = frozenset(
 # What both parts agree on.
 _SHARED = ("device", "dim", "is_cuda", "is_leaf", "ndim", "numel", "shape", "size")
 _NUMBERS = (int, float, builtins.complex, np.number)
+# The magnitudes whose squares keep all their digits, and the scales that bring any other there.
+_SAFE_MAGNITUDES = {
+    float32: ((2.0**-50, 2.0**60), (2.0**-90, 2.0**70)),
+    float64: ((2.0**-480, 2.0**500), (2.0**-600, 2.0**530)),
+}
 
 
 def _is_operand(value: object) -> bool:
@@ -84,6 +90,10 @@ def _sub(first: Any, second: Any) -> ComplexPair:
     return ComplexPair(*map(operator.sub, parts(first), parts(second)))
 
 
+def _scaled(value: Any, alpha: Any) -> Any:
+    return value if alpha == 1 else alpha * value
+
+
 def _product(first: Any, second: Any, times: Callable[[Any, Any], Any]) -> ComplexPair:
     if not is_complex_value(first):
         return ComplexPair(*(times(widened(first), part) for part in parts(second)))
@@ -97,7 +107,7 @@ def _mul(first: Any, second: Any) -> ComplexPair:
     return _product(first, second, operator.mul)
 
 
-def _contraction(first: Any, second: Any, times: Callable[[Any, Any], Any]) -> ComplexPair:
+def contraction(first: Any, second: Any, times: Callable[[Any, Any], Any]) -> ComplexPair:
     with autocast_as((None, None)):
         return _product(first, second, times)
 
@@ -183,10 +193,37 @@ class ComplexPair:
     __mul__, __rmul__, __imul__ = _arithmetic(_mul)
     __truediv__, __rtruediv__, __itruediv__ = _arithmetic(_div)
     __pow__, __rpow__, __ipow__ = _arithmetic(_pow)
-    __matmul__, __rmatmul__, _ = _arithmetic(lambda a, b: _contraction(a, b, operator.matmul))
-    add, sub, mul, div, pow, matmul = _add, _sub, _mul, _div, _pow, __matmul__
-    add_, sub_, mul_, div_ = __iadd__, __isub__, __imul__, __itruediv__
+    __matmul__, __rmatmul__, _ = _arithmetic(lambda a, b: contraction(a, b, operator.matmul))
+    mul, pow, matmul = _mul, _pow, __matmul__
+    mul_, div_ = __imul__, __itruediv__
     del _
+
+    def add(self, other: Any, *, alpha: Any = 1) -> ComplexPair:
+        """`self + alpha * other`."""
+        return _add(self, _scaled(other, alpha))
+
+    def add_(self, other: Any, *, alpha: Any = 1) -> Any:
+        """`add` in place."""
+        return self.__iadd__(_scaled(other, alpha))
+
+    def sub(self, other: Any, *, alpha: Any = 1) -> ComplexPair:
+        """`self - alpha * other`."""
+        return _sub(self, _scaled(other, alpha))
+
+    def sub_(self, other: Any, *, alpha: Any = 1) -> Any:
+        """`sub` in place."""
+        return self.__isub__(_scaled(other, alpha))
+
+    def div(self, other: Any, *, rounding_mode: str | None = None) -> ComplexPair:
+        """`self / other`. There is no `rounding_mode` for complex numbers."""
+        if rounding_mode is not None:
+            raise TypeError("div: a complex quotient cannot be rounded; leave out rounding_mode")
+        return _div(self, other)
+
+    def where(self, condition: Tensor, other: Any) -> ComplexPair:
+        """This tensor where `condition` holds, and `other` elsewhere."""
+        real, imag = parts(other)
+        return ComplexPair(self.real.where(condition, real), self.imag.where(condition, imag))
 
     def __neg__(self) -> ComplexPair:
         return ComplexPair(-self.real, -self.imag)
@@ -204,7 +241,17 @@ class ComplexPair:
 
     def abs(self) -> Tensor:
         """The magnitude. Its gradient at zero is zero."""
-        return _native.l2_norm(_native.cat([self.real[None], self.imag[None]], 0), 0, False)
+        both = _native.cat([self.real[None], self.imag[None]], 0)
+        plain = _native.l2_norm(both, 0, False)
+        (low, high), scales = _SAFE_MAGNITUDES[both.dtype]
+        rough = plain.detach()
+        # Where looking is cheap, it usually spares the rest, which would give the same bits.
+        can_look = not is_recording() and rough.is_cpu and rough.numel()
+        if can_look and low <= rough.amin().item() and rough.amax().item() <= high:
+            return plain
+        # Only the elements whose squares overflow or underflow get a scale other than 1.
+        scale = (rough / rough.clamp(low, high)).clamp(*scales)
+        return _native.l2_norm(both / scale, 0, False) * scale
 
     __abs__ = abs
 
@@ -326,35 +373,3 @@ class ComplexPair:
     @grad.setter
     def grad(self, grad: ComplexPair | None) -> None:
         self.real.grad, self.imag.grad = (None, None) if grad is None else parts(grad)
-
-    @staticmethod
-    def _call(op: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """A function of real tensors, some of whose arguments are complex."""
-        name, (first, *rest) = op.__name__, args
-        if name in ("cat", "stack"):
-            columns = zip(*(parts(as_pair(tensor)) for tensor in first), strict=True)
-            return ComplexPair(*(op(column, *rest, **kwargs) for column in columns))
-        if name == "where":
-            return ComplexPair(*(op(first, *both) for both in zip(*map(parts, rest), strict=True)))
-        if name == "einsum" and len(rest) == 2:
-            return _contraction(rest[0], rest[1], lambda a, b: op(first, a, b))
-        if name in ("allclose", "equal") and not kwargs.keys() - {"rtol", "atol", "equal_nan"}:
-            return _compare(name, as_pair(first), as_pair(rest[0]), *rest[1:], **kwargs)
-        if isinstance(first, ComplexPair | _native.TensorBase):
-            pair = as_pair(first)  # type: ignore[arg-type]
-            is_partwise = name in PARTWISE and not any(map(is_complex_value, rest))
-            if is_partwise or callable(getattr(ComplexPair, name, None)):
-                return getattr(pair, name)(*rest, **kwargs)
-        raise TypeError(f"{name}: takes no complex tensor; give it .abs(), .real or .imag")
-
-
-def _compare(
-    name: str,
-    first: ComplexPair,
-    second: ComplexPair,
-    rtol: float = 1e-5,
-    atol: float = 1e-8,
-    equal_nan: bool = False,
-) -> bool:
-    a, b = first.numpy(force=True), second.numpy(force=True)
-    return np.array_equal(a, b) if name == "equal" else np.allclose(a, b, rtol, atol, equal_nan)

@@ -60,7 +60,7 @@ def where(
 
 def where_else(input: Tensor, condition: Tensor, other: Operand) -> Tensor:
     """This tensor where `condition` holds, and `other` elsewhere."""
-    return _where(_require_mask("where", condition), input, other)
+    return where(condition, input, other)
 
 
 @public_op
