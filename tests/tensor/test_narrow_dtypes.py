@@ -84,11 +84,24 @@ def test_int32_serves_as_an_index(device):
     assert_equal(x[:, 0].scatter(0, index, 9.0), [9, 2, 9])
 
 
+@pytest.mark.parametrize("dtype", [ft.float16, ft.bfloat16, ft.float32, ft.float64])
+def test_rounding_takes_no_random_integer_out_of_its_range(dtype):
+    start = int(8 / ft.finfo(dtype).eps)  # From here on, the dtype holds every eighth integer.
+    assert ft.randint(start + 1, start + 24, (500,), dtype=dtype).unique().tolist() == [
+        start + 8,
+        start + 16,
+    ]
+    assert ft.randint(-start - 15, -start, (500,), dtype=dtype).unique().tolist() == [-start - 8]
+
+
 def test_numbers_must_fit():
     for make in (
         lambda: ft.tensor([128], dtype=ft.int8),
         lambda: ft.full((1,), 2**15, dtype=ft.int16),
         lambda: ft.randint(2**31 + 1, (1,), dtype=ft.int32),
+        lambda: ft.randint(100_000, (1,), dtype=ft.float16),
+        lambda: ft.randint(-70_000, 0, (1,), dtype=ft.float16),
+        lambda: ft.randint(4097, 4099, (1,), dtype=ft.float16),
         lambda: ft.randperm(129, dtype=ft.int8),
         lambda: ft.randperm(2050, dtype=ft.float16),
     ):

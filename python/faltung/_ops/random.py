@@ -20,6 +20,7 @@ from faltung._core.types import (
     bfloat16,
     bool_,
     check_layout,
+    finfo,
     float32,
     float64,
     int64,
@@ -178,8 +179,25 @@ def random_(
     """Fills the tensor with integers from `[low, to)`. One bound alone is the upper one."""
     if to is None:
         low, to = 0, _INTEGER_LIMITS[input.dtype] if low is None else low
+    bounds = _rounded_inwards(low or 0, to - 1, input.dtype)
     _native.randint_(input, low or 0, to, _core(generator))
-    return input
+    return input if bounds is None else input.clamp_(*bounds)
+
+
+def _rounded_inwards(first: int, last: int, dtype: _native.dtype) -> tuple[float, float] | None:
+    """The ends of a range as a float dtype holds them, if rounding could take a draw outside."""
+    exact = _INTEGER_LIMITS[dtype]
+    if not dtype.is_floating_point or first > last or max(-first, last) <= exact:
+        return None
+
+    def rounded_down(number: int) -> int:
+        lost_bits = max(number.bit_length() - exact.bit_length() + 1, 0)
+        return number >> lost_bits << lost_bits
+
+    least, most = -rounded_down(-operator.index(first)), rounded_down(operator.index(last))
+    if max(-first, last) > finfo(dtype).max or least > most:
+        raise ValueError(f"randint: {first} to below {last + 1} does not fit {dtype.name}")
+    return float(least), float(most)
 
 
 def exponential_(input: Tensor, lambd: float = 1, *, generator: Generator | None = None) -> Tensor:
