@@ -46,7 +46,9 @@ def cases_of(op):
     with warnings.catch_warnings(), np.errstate(all="ignore"):
         warnings.simplefilter("ignore")
         importlib.import_module(f"{node_cases.__name__}.{stem}")
-    dtypes = DTYPES | {"uint16"} if op.lower().endswith("quantizelinear") else DTYPES
+    dtypes = (
+        DTYPES | {"uint16"} if op.lower().endswith(("quantizelinear", "bitwisenot")) else DTYPES
+    )
     for case in node_cases._NodeTestCases:
         arrays = [x for part in case.data_sets[0] for x in part]
         plain = all(isinstance(x, np.ndarray | np.generic | onnx.TensorProto) for x in arrays)

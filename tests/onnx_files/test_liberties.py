@@ -199,3 +199,15 @@ def test_a_frozen_model_follows_the_sizes(tmp_path, op, constants, attributes):
     path, x = single(tmp_path / "m", 19, op, IMAGE, constants, attributes), noise(2, 2, 8, 7)
     ft.freeze(ft.onnx.load(path), IMAGE).save(tmp_path / "frozen")
     assert_close(ft.load(tmp_path / "frozen")(x), run_in_runtime(path, x)[0])
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "uint16", "uint32", "int8", "int16", "int32"])
+def test_bitwise_not_flips_only_the_bits_of_the_files_type(dtype, tmp_path):
+    nodes = [
+        node("Split", ["x"], ["a", "b"], num_outputs=2),
+        node("BitwiseOr", ["b", "a"], ["either"]),
+        node("BitwiseNot", ["either"], ["y"]),
+    ]
+    x = np.array([0, 1, 100, 0, 6, np.iinfo(dtype).max], dtype)
+    model = ft.onnx.load(save(tmp_path / "model.onnx", nodes, {"x": x}))
+    assert model(ft.tensor(x)).tolist() == (~(x[:3] | x[3:])).tolist()

@@ -36,11 +36,13 @@ def test_the_type_of_a_zero_point_is_followed_or_refused(tmp_path):
     x, weights = np.float32([-300, 300]), {"s": np.float32(1)}
     start = node("Constant", [], ["c"], value=numpy_helper.from_array(np.int8(1)))
     end = node("QuantizeLinear", ["x", "s", "z"], ["y"])
-    for middle in node("Identity", ["c"], ["z"]), node("Cast", ["c"], ["z"], to=TensorProto.INT16):
+    cast = node("Cast", ["c"], ["z"], to=TensorProto.INT16)
+    for middle in node("Identity", ["c"], ["z"]), node("Neg", ["c"], ["z"]), cast:
         assert_as_in_runtime(
             save(tmp_path / "m", [start, middle, end], {"x": x}, weights, opset=21), x
         )
-    path = save(tmp_path / "m", [start, node("Neg", ["c"], ["z"]), end], {"x": x}, weights)
+    filled = node("ConstantOfShape", ["n"], ["z"], value=numpy_helper.from_array(np.int8([1])))
+    path = save(tmp_path / "m", [filled, end], {"x": x}, weights | {"n": np.int64([1])})
     with pytest.raises(NotImplementedError, match="must declare a zero point"):
         ft.onnx.load(path)(ft.tensor(x))
 

@@ -11,8 +11,11 @@ from faltung.onnx._scopes import Scope, Step
 
 # The position of the zero point, whose type is that of the result.
 _RESULT_ZERO_POINTS = {"QuantizeLinear": 2, "QLinearConv": 7, "QLinearMatMul": 7}
-# These give the type of their first input.
-_MOVES = ("Identity", "Reshape", "Squeeze", "Unsqueeze", "Slice", "Gather", "Expand", "Transpose")
+# The unsigned types that int64 holds with bits to spare, and their greatest values.
+_UNSIGNED_MAXIMA: dict[int, int] = {
+    onnx.TensorProto.UINT16: 2**16 - 1,
+    onnx.TensorProto.UINT32: 2**32 - 1,
+}
 
 
 class Declarations:
@@ -26,7 +29,8 @@ class Declarations:
             self._types |= {name: dense_part(x).data_type for name, x in scope.stored.items()}
             self._needed_as_integers.update(scope.outputs)
             for node, *_ in scope.steps:
-                self._types |= dict.fromkeys(node.output[:1], self._result_type(node))
+                for position, name in enumerate(node.output):
+                    self._types[name] = self._result_type(node, position) if name else 0
                 self._needed_as_integers.update(node.input[node.op_type == "DequantizeLinear" :])
 
     def attributes_for(self, step: Step) -> dict[str, Any]:
@@ -36,15 +40,22 @@ class Declarations:
             added["output_dtype"] = self._types.get("".join(node.input[position:][:1]), 0)
         if node.op_type == "QuantizeLinear":
             added["keeps_floats"] = node.output[0] not in self._needed_as_integers
+        elif node.op_type == "BitwiseNot":
+            added["all_ones"] = _UNSIGNED_MAXIMA.get(self._types.get(node.input[0], 0))
         elif node.op_type == "Loop":
             scans = step.bodies["body"].graph.output[len(node.input) - 1 :]
             added["empty_scans"] = [_none_of(value.type.tensor_type) for value in scans]
         return added
 
-    def _result_type(self, node: onnx.NodeProto) -> int:
-        """0 if it is not known."""
-        if node.op_type in _MOVES and node.input:
-            return self._types.get(node.input[0], 0)
+    def _result_type(self, node: onnx.NodeProto, position: int) -> int:
+        """The element type of one of the node's outputs, or 0 if it is not known."""
+        if not onnx.defs.has(node.op_type):  # The checker will refuse the node.
+            return 0
+        schema = onnx.defs.get_schema(node.op_type)
+        for output in schema.outputs[: position + 1][-1:]:
+            for name, input in zip(node.input, schema.inputs, strict=False):
+                if name and input.type_str == output.type_str and output.is_homogeneous:
+                    return self._types.get(name, 0)
         attributes = read_attributes(node) if node.op_type in ("Constant", "Cast") else {}
         if isinstance(value := attributes.get("value"), Stored):
             return int(dense_part(value).data_type)

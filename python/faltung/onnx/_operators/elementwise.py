@@ -70,6 +70,12 @@ operator("HardSigmoid")(lambda x, *, alpha=0.2, beta=0.5: F.hardtanh(alpha * x +
 operator("ThresholdedRelu")(lambda x, *, alpha=1.0: _ops.where(x > alpha, x, 0))
 
 
+# `all_ones` is the greatest value of an unsigned type that is held in a wider dtype here.
+@operator("BitwiseNot")
+def bitwise_not(x: Tensor, *, all_ones: int | None = None) -> Tensor:
+    return ~x if all_ones is None else x ^ all_ones
+
+
 @operator("Div")
 def div(a: Tensor, b: Tensor, *, axis: int | None = None) -> Tensor:
     b = _from_axis(axis, a, b)
