@@ -367,3 +367,17 @@ def test_channels_last_3d():
 def test_bad_input_is_named(call, message):
     with pytest.raises(ValueError, match=message):
         call(ft.ones(1, 2, 3, 4, 5))
+
+
+def test_dirac_makes_a_convolution_of_volumes_the_identity():
+    layer, x = nn.Conv3d(2, 2, 3, padding=1, bias=False), ft.randn(1, 2, 3, 4, 5)
+    nn.init.dirac_(layer.weight)
+    assert_close(layer(x), x)
+
+
+@pytest.mark.parametrize("kind", [nn.Conv3d, nn.ConvTranspose3d])
+def test_a_batch_norm_folds_into_a_convolution_of_volumes(kind):
+    conv, norm, x = kind(2, 3, 2), nn.BatchNorm3d(3), ft.randn(2, 2, 3, 4, 5)
+    norm(conv(x) * 3 + 1)
+    fused = nn.utils.fuse_conv_bn_eval(conv.eval(), norm.eval(), conv.transposed)
+    assert_close(fused(x), norm(conv(x)))

@@ -206,7 +206,7 @@ def dirac_(tensor: _T, groups: int = 1) -> _T:
 
     With `groups`, each group of filters does so.
     """
-    filters, channels, *kernel = shape_of("dirac_", tensor, 3, 4)
+    filters, channels, *kernel = shape_of("dirac_", tensor, 3, 4, 5)
     per_group, left_over = divmod(filters, whole("dirac_", "groups", groups, 1))
     if left_over:
         raise ValueError(f"dirac_: {filters} filters do not divide into {groups} groups")

@@ -40,7 +40,7 @@ def fuse_conv_bn_weights(
         transpose: whether the convolution is a transposed one.
     """
     op, axis = "fuse_conv_bn_weights", 1 if transpose else 0
-    channels = shape_of(op, conv_w, 2, 3, 4)[axis]
+    channels = shape_of(op, conv_w, 2, 3, 4, 5)[axis]
     for values in bn_rm, bn_rv, *(x for x in (conv_b, bn_w, bn_b) if x is not None):
         if shape_of(op, values) != (channels,):
             raise ValueError(f"{op}: expected {channels} values, but got shape {values._shape}")
