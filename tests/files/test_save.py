@@ -309,3 +309,29 @@ def test_map_location():
 def test_a_pickle_is_not_run():
     with pytest.raises(ValueError, match="cannot read"):
         ft.load(io.BytesIO(pickle.dumps(Small(), 0)))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: ft.audio.MelSpectrogram(n_fft=32, n_mels=4),
+        lambda: ft.audio.Resample(3, 2),
+        lambda: ft.optim.swa_utils.AveragedModel(nn.Linear(64, 2)),
+    ],
+)
+def test_modules_from_outside_nn_are_saved_whole(make, tmp_path):
+    module, x = make(), ft.randn(2, 64)
+    ft.save(module, tmp_path / "module")
+    assert_equal(ft.load(tmp_path / "module")(x), module(x))
+
+
+def test_a_file_can_name_every_module_class_of_the_package():
+    def subclasses(cls):
+        return [cls, *(other for child in cls.__subclasses__() for other in subclasses(child))]
+
+    for name in dir(ft):
+        getattr(ft, name)  # which imports the subpackages
+    own = [cls for cls in subclasses(nn.Module) if cls.__module__.startswith("faltung.")]
+    # A compiled module is saved as the plain one.
+    unnamed = [cls for cls in own if names.name_of(cls) is None and not hasattr(cls, "_uncompiled")]
+    assert unnamed == []

@@ -17,7 +17,8 @@ from faltung._io.reading import BadFile, Options
 from faltung.nn import Module, functional
 
 _PACKAGES_WITH_MODULES = tuple(
-    f"faltung.{name}" for name in ("_pytorch", "nn", "data", "distributed", "models", "onnx")
+    f"faltung.{name}"
+    for name in ("_pytorch", "audio", "data", "distributed", "models", "nn", "onnx", "optim")
 )
 OWN_PREFIX = "faltung."
 
