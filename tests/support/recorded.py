@@ -1,5 +1,7 @@
 """The two ways in which a recording leaves its model behind: a frozen file, and an ONNX file."""
 
+import contextlib
+import functools
 import io
 import tempfile
 from pathlib import Path
@@ -8,7 +10,7 @@ import onnxruntime
 from onnxruntime.capi import onnxruntime_pybind11_state as runtime
 
 import faltung as ft
-from support.arrays import as_array
+from support.arrays import as_array, sample
 from support.compare import assert_close
 
 
@@ -76,3 +78,21 @@ def onnx_file(model, *example, axes=None):
             raise RefusedError(error) from error
 
     return run
+
+
+def along(record, *axes):
+    """ONNX needs to be told which axes stay open, when weights or the model fix the others."""
+    return functools.partial(record, axes=axes) if record is onnx_file else record
+
+
+def values(*shape):
+    return ft.tensor(sample(*shape))
+
+
+def assert_right(run, model, *inputs):
+    assert_same(run(*inputs), eager(model, *inputs))
+
+
+def assert_right_or_refused(run, model, *inputs):
+    with contextlib.suppress(RefusedError):
+        assert_right(run, model, *inputs)
