@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, Unpack
 
 from faltung import _native, _ops
-from faltung._core.precision import widened
+from faltung._core.precision import upcast
 from faltung._core.sizes import as_index, present
 from faltung._core.tensor import Tensor
 from faltung._core.types import Dims, float64, get_default_dtype
@@ -54,7 +54,7 @@ def _transform(op: str, kind: str, input: Any, n: int | None, dim: int, norm: st
     elif isinstance(input, ComplexPair):
         raise TypeError(f"{op}: takes a real tensor, but got {input.dtype}")
     else:
-        parts = [widened(input) if input.dtype.is_floating_point else input.to(get_default_dtype())]
+        parts = [upcast(input) if input.dtype.is_floating_point else input.to(get_default_dtype())]
     dim = dim_index(op, dim, input.ndim)
     size = parts[0]._shape[dim]
     length = as_index(n) if n is not None else 2 * (size - 1) if kind == "to_real" else size

@@ -37,25 +37,25 @@ def autocast_as(targets: tuple[_native.dtype | None, _native.dtype | None]) -> I
         _native.set_autocast(*previous)
 
 
-def lowered(input: Tensor) -> Tensor:
-    """An operand of an op that autocast runs in its own dtype."""
+def autocast_downcast(input: Tensor) -> Tensor:
+    """An operand of an op that autocast runs in bfloat16, cast to that if autocast is on."""
     dtype = autocast_dtype(input.device.type)
     return input.to(dtype) if dtype and input.dtype in (*HALVES, float32) else input
 
 
-def raised(input: Tensor, device_type: str) -> Tensor:
+def autocast_upcast(input: Tensor, device_type: str) -> Tensor:
     """An operand of an op that autocast runs in float32 on one type of device."""
     applies = input.dtype in HALVES and input.device.type == device_type
-    return widened(input) if applies and autocast_dtype(device_type) else input
+    return upcast(input) if applies and autocast_dtype(device_type) else input
 
 
-def promoted(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+def autocast_promote(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     """The operands of an op that needs one dtype, and that autocast gives the wider of the two."""
     mixed = _has(a, *HALVES, float32) and _has(b, *HALVES, float32) and a.dtype is not b.dtype
-    return (widened(a), widened(b)) if mixed and autocast_dtype(a.device.type) else (a, b)
+    return (upcast(a), upcast(b)) if mixed and autocast_dtype(a.device.type) else (a, b)
 
 
-def widened(value: Any) -> Any:
+def upcast(value: Any) -> Any:
     """A tensor of 16-bit floats as float32, and anything else as it is."""
     return _native.to(value, float32, value.device) if _has(value, *HALVES) else value
 
@@ -64,13 +64,13 @@ def _has(value: object, *dtypes: _native.dtype) -> bool:
     return isinstance(value, TensorBase) and value.dtype in dtypes
 
 
-def _rounded(result: Any, half: _native.dtype) -> Any:
+def _downcast(result: Any, half: _native.dtype) -> Any:
     if isinstance(result, tuple):
-        return tuple(_rounded(part, half) for part in result)
+        return tuple(_downcast(part, half) for part in result)
     return _native.to(result, half, result.device) if _has(result, float32) else result
 
 
-def rounded_once(op: Op) -> Op:
+def computed_in_float32(op: Op) -> Op:
     """Has an op of several steps take them all in float32, and only round its result to 16 bits.
 
     Autocast is off within the op. A float32 argument keeps the result in float32.
@@ -78,22 +78,22 @@ def rounded_once(op: Op) -> Op:
     return _in_float32(op)
 
 
-def full(op: Op) -> Op:
-    """`rounded_once`, but under autocast the result stays float32."""
+def autocast_float32(op: Op) -> Op:
+    """`computed_in_float32`, but under autocast the result stays float32."""
     return _in_float32(op, DEVICE_TYPES)
 
 
-def full_on_gpu(op: Op) -> Op:
-    """`full` on a GPU, and `rounded_once` on the CPU."""
+def autocast_float32_on_gpu(op: Op) -> Op:
+    """`autocast_float32` on a GPU, and `computed_in_float32` on the CPU."""
     return _in_float32(op, ("cuda",))
 
 
-def full_on_cpu(op: Op) -> Op:
-    """`full` on the CPU, and `rounded_once` on a GPU."""
+def autocast_float32_on_cpu(op: Op) -> Op:
+    """`autocast_float32` on the CPU, and `computed_in_float32` on a GPU."""
     return _in_float32(op, ("cpu",))
 
 
-def _in_float32(op: Op, full_on: tuple[str, ...] = ()) -> Op:
+def _in_float32(op: Op, float32_on: tuple[str, ...] = ()) -> Op:
     @functools.wraps(op)
     def call(*args: Any, **kwargs: Any) -> Any:
         values = (*args, *kwargs.values()) if kwargs else args
@@ -105,12 +105,14 @@ def _in_float32(op: Op, full_on: tuple[str, ...] = ()) -> Op:
                 return op(*args, **kwargs)
             narrow = None
         with autocast_as(_OFF):
-            result = op(*map(widened, args), **{k: widened(v) for k, v in kwargs.items()})
-        if narrow is None or (narrow.device.type in full_on and autocast_dtype(narrow.device.type)):
+            result = op(*map(upcast, args), **{k: upcast(v) for k, v in kwargs.items()})
+        if narrow is None or (
+            narrow.device.type in float32_on and autocast_dtype(narrow.device.type)
+        ):
             return result
         others = {float32, *HALVES} - {narrow.dtype}
         is_wide = any(_has(value, *others) and _outranks(value, narrow) for value in values)
-        return result if is_wide else _rounded(result, narrow.dtype)
+        return result if is_wide else _downcast(result, narrow.dtype)
 
     return cast("Op", call)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from faltung._core.precision import rounded_once
+from faltung._core.precision import computed_in_float32
 from faltung._native import Pointwise
 from faltung._ops.arguments import public_op
 
@@ -265,7 +265,7 @@ def atan2(input: Tensor, other: Tensor) -> Tensor:
 
 
 @public_op
-@rounded_once
+@computed_in_float32
 def logaddexp(input: Tensor, other: Tensor) -> Tensor:
     """`log(exp(input) + exp(other))`, without overflow."""
     # Equal infinities have no difference, but their sum is that infinity.
@@ -275,7 +275,7 @@ def logaddexp(input: Tensor, other: Tensor) -> Tensor:
 
 
 @public_op
-@rounded_once
+@computed_in_float32
 def xlogy(input: Tensor, other: Tensor) -> Tensor:
     """`input * log(other)`, and 0 wherever `input` is."""
     undefined = (input == 0) & ((other <= 0) | other.isinf())

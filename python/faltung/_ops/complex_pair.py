@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from faltung import _native
-from faltung._core.precision import autocast_as, widened
+from faltung._core.precision import autocast_as, upcast
 from faltung._core.sizes import is_recording
 from faltung._core.types import (
     COMPLEX_PARTS,
@@ -70,7 +70,7 @@ def parts(value: Any) -> tuple[Any, Any]:
     """The real and the imaginary part of any tensor or number."""
     if is_complex_value(value):
         return value.real, value.imag
-    value = widened(value)
+    value = upcast(value)
     return value, 0.0 if isinstance(value, _NUMBERS) else value.new_zeros(value._shape)
 
 
@@ -96,9 +96,9 @@ def _scaled(value: Any, alpha: Any) -> Any:
 
 def _product(first: Any, second: Any, times: Callable[[Any, Any], Any]) -> ComplexPair:
     if not is_complex_value(first):
-        return ComplexPair(*(times(widened(first), part) for part in parts(second)))
+        return ComplexPair(*(times(upcast(first), part) for part in parts(second)))
     if not is_complex_value(second):
-        return ComplexPair(*(times(part, widened(second)) for part in parts(first)))
+        return ComplexPair(*(times(part, upcast(second)) for part in parts(first)))
     (a, b), (c, d) = parts(first), parts(second)
     return ComplexPair(times(a, c) - times(b, d), times(a, d) + times(b, c))
 
@@ -114,7 +114,7 @@ def contraction(first: Any, second: Any, times: Callable[[Any, Any], Any]) -> Co
 
 def _div(first: Any, second: Any) -> ComplexPair:
     if not is_complex_value(second):
-        return ComplexPair(*(part / widened(second) for part in parts(first)))
+        return ComplexPair(*(part / upcast(second) for part in parts(first)))
     if not isinstance(second, ComplexPair):
         return _mul(first, 1 / second)
     # Without the scale, the squares would leave the range of floats long before the result does.
@@ -134,7 +134,7 @@ def _pow(base: Any, exponent: Any) -> ComplexPair:
         if exponent == 0:
             return _add(_mul(base, 0), 1)
         return _mul(base, base if exponent == 2 else 1)
-    exponent = widened(exponent)
+    exponent = upcast(exponent)
     return from_polar(base.abs() ** exponent, base.angle() * exponent)
 
 
@@ -154,8 +154,8 @@ class ComplexPair:
     __array_ufunc__ = None
 
     def __init__(self, real: Tensor, imag: Tensor) -> None:
-        self.real: Tensor = widened(real)
-        self.imag: Tensor = widened(imag)
+        self.real: Tensor = upcast(real)
+        self.imag: Tensor = upcast(imag)
 
     @property
     def dtype(self) -> MissingDType:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from faltung import _native
 from faltung._core.grad_mode import enable_grad
-from faltung._core.precision import full
+from faltung._core.precision import autocast_float32
 from faltung._core.sizes import is_traced
 from faltung._core.types import float32
 from faltung._ops.arguments import public_op
@@ -28,7 +28,7 @@ _JUST_UNDER_ONE = 1 - 2**-48
 
 
 @public_op
-@full
+@autocast_float32
 def cdist(
     x1: Tensor,
     x2: Tensor,

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 
 from faltung import _native
-from faltung._core.precision import widened
+from faltung._core.precision import upcast
 from faltung._core.sizes import pin
 from faltung._core.types import (
     COMPLEX_PARTS,
@@ -210,7 +210,7 @@ def exported(input: _native.TensorBase) -> NDArray[Any]:
     """The values of any tensor. Those of bfloat16 come as float32, in a copy."""
     if input.device != CPU or input.dtype is bfloat16:
         input = _native.to(_native.detach(input), input.dtype, CPU)
-        input = widened(input) if input.dtype is bfloat16 else input
+        input = upcast(input) if input.dtype is bfloat16 else input
     return np.from_dlpack(_Offer(_native.to_dlpack(input, True)))
 
 

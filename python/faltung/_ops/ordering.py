@@ -6,7 +6,7 @@ import math
 from typing import TYPE_CHECKING, Any, NamedTuple, overload
 
 from faltung import _native
-from faltung._core.precision import full_on_cpu, rounded_once
+from faltung._core.precision import autocast_float32_on_cpu, computed_in_float32
 from faltung._core.types import float64, int64
 from faltung._ops.arguments import dim_index, public_op, require_ndim
 from faltung._ops.arithmetic import maximum, minimum
@@ -172,7 +172,7 @@ def median(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tens
 
 
 @public_op
-@full_on_cpu
+@autocast_float32_on_cpu
 def quantile(
     input: Tensor,
     q: Operand,
@@ -292,7 +292,7 @@ def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -
 
 
 @public_op
-@rounded_once
+@computed_in_float32
 def histc(input: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Tensor:
     """Counts the elements in `bins` equal bins from `min` to `max`.
 

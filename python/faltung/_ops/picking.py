@@ -6,7 +6,7 @@ import math
 from typing import TYPE_CHECKING, Literal, overload
 
 from faltung import _native
-from faltung._core.precision import promoted
+from faltung._core.precision import autocast_promote
 from faltung._core.types import bool_, uint8
 from faltung._ops.arguments import dim_index, public_op
 from faltung._ops.views import broadcast_shapes, broadcast_tensors
@@ -189,7 +189,7 @@ def scatter_add(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
 
     Like `scatter`, but repeated indices add up.
     """
-    input, src = promoted(input, src)
+    input, src = autocast_promote(input, src)
     return _native.scatter(input, dim, index, src, True)
 
 
@@ -200,7 +200,7 @@ def scatter_add_(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
 
 def _stored_like(input: Tensor, source: Tensor) -> Tensor:
     """`source` in the dtype of `input`, if autocast lets the two meet."""
-    wide, source = promoted(input, source)
+    wide, source = autocast_promote(input, source)
     return source.to(input.dtype) if wide is not input else source
 
 
@@ -234,7 +234,7 @@ def index_add_(
 @public_op
 def index_copy(input: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
     """A copy with the slices of `source` at `index` along `dim`."""
-    input, source = promoted(input, source)
+    input, source = autocast_promote(input, source)
     return scatter(input, dim, _slices("index_copy", input, dim, index, source), source)
 
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, TypeAlias
 
 from faltung import _native
-from faltung._core.precision import full_on_cpu, lowered, rounded_once
+from faltung._core.precision import autocast_downcast, autocast_float32_on_cpu, computed_in_float32
 from faltung._core.sizes import truncated
 from faltung._ops.arguments import dim_indices, public_op, require_ndim
 from faltung._ops.views import broadcast_shapes
@@ -68,7 +68,7 @@ def mv(input: Tensor, vec: Tensor) -> Tensor:
 
 
 @public_op
-@rounded_once
+@computed_in_float32
 def dot(input: Tensor, tensor: Tensor) -> Tensor:
     """The inner product of two vectors."""
     require_ndim("dot", 1, input, tensor)
@@ -83,7 +83,7 @@ def outer(input: Tensor, vec2: Tensor) -> Tensor:
 
 
 def _scaled_sum(input: Tensor, product: Tensor, beta: Number, alpha: Number) -> Tensor:
-    base = lowered(input).expand(product._shape)
+    base = autocast_downcast(input).expand(product._shape)
     if not product.dtype.is_floating_point:
         beta, alpha = truncated(beta), truncated(alpha)
     return product * alpha if beta == 0 else (base * beta).add(product, alpha=alpha)
@@ -106,7 +106,7 @@ def baddbmm(
 
 
 @public_op
-@full_on_cpu
+@autocast_float32_on_cpu
 def trace(input: Tensor) -> Tensor:
     """The sum of a matrix's diagonal."""
     require_ndim("trace", 2, input)

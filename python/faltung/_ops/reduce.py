@@ -6,7 +6,7 @@ import math
 from typing import TYPE_CHECKING
 
 from faltung import _native
-from faltung._core.precision import full_on_gpu, raised, rounded_once
+from faltung._core.precision import autocast_float32_on_gpu, autocast_upcast, computed_in_float32
 from faltung._core.types import int64
 from faltung._ops.arguments import dim_index, public_op
 from faltung._ops.convert import cast
@@ -74,7 +74,7 @@ def nansum(input: Tensor, dim: Dims | None = None, keepdim: bool = False) -> Ten
 
 
 @public_op
-@rounded_once
+@computed_in_float32
 def nanmean(input: Tensor, dim: Dims | None = None, keepdim: bool = False) -> Tensor:
     """The mean of the elements that are not NaN."""
     return nansum(input, dim, keepdim) / _native.sum(~input.isnan(), dim, keepdim)
@@ -139,7 +139,7 @@ def root(power: Tensor, degree: float) -> Tensor:
 
 
 @public_op
-@rounded_once
+@computed_in_float32
 def std(
     input: Tensor,
     dim: Dims | None = None,
@@ -153,7 +153,7 @@ def std(
 
 
 @public_op
-@rounded_once
+@computed_in_float32
 def var_mean(
     input: Tensor,
     dim: Dims | None = None,
@@ -168,7 +168,7 @@ def var_mean(
 
 
 @public_op
-@rounded_once
+@computed_in_float32
 def std_mean(
     input: Tensor,
     dim: Dims | None = None,
@@ -192,7 +192,7 @@ def norm(
     dtype: DTypeLike | None = None,
 ) -> Tensor:
     """The `p`-norm of the elements along `dim`. The default is the Euclidean norm."""
-    input = raised(input, "cuda") if dtype is None else cast(input, dtype)
+    input = autocast_upcast(input, "cuda") if dtype is None else cast(input, dtype)
     if not input.dtype.is_floating_point:
         raise TypeError(f"norm: takes floats, but got {input.dtype}")
     if p is None or p in ("fro", 2):
@@ -202,7 +202,7 @@ def norm(
     return _p_norm(input, float(p), dim, keepdim)
 
 
-@rounded_once
+@computed_in_float32
 def _p_norm(input: Tensor, p: float, dim: Dims | None, keepdim: bool) -> Tensor:
     if p == 0:
         return cast(_native.sum(input != 0, dim, keepdim), input.dtype)
@@ -220,14 +220,14 @@ def _p_norm(input: Tensor, p: float, dim: Dims | None, keepdim: bool) -> Tensor:
 
 
 @public_op
-@full_on_gpu
+@autocast_float32_on_gpu
 def dist(input: Tensor, other: Tensor, p: float = 2) -> Tensor:
     """The `p`-norm of `input - other`."""
     return norm(input - other, p)
 
 
 @public_op
-@full_on_gpu
+@autocast_float32_on_gpu
 def renorm(input: Tensor, p: float, dim: int, maxnorm: float) -> Tensor:
     """Scales down each slice along `dim` whose `p`-norm is over `maxnorm`, to that norm."""
     if input.ndim < 2 or p <= 0 or maxnorm < 0:
@@ -246,7 +246,7 @@ def renorm_(input: Tensor, p: float, dim: int, maxnorm: float) -> Tensor:
 
 
 @public_op
-@full_on_gpu
+@autocast_float32_on_gpu
 def logsumexp(input: Tensor, dim: Dims, keepdim: bool = False) -> Tensor:
     """`log(sum(exp(input)))` along `dim`, without overflow."""
     if input.numel() == 0:
@@ -279,11 +279,11 @@ def cumsum(input: Tensor, dim: int, *, dtype: DTypeLike | None = None) -> Tensor
 @public_op
 def cumprod(input: Tensor, dim: int, *, dtype: DTypeLike | None = None) -> Tensor:
     """The running product along `dim`."""
-    input = raised(input, "cuda") if dtype is None else cast(input, dtype)
+    input = autocast_upcast(input, "cuda") if dtype is None else cast(input, dtype)
     return cast(_running_product(input, dim_index("cumprod", dim, input.ndim)), dtype)
 
 
-@rounded_once
+@computed_in_float32
 def _running_product(input: Tensor, dim: int) -> Tensor:
     result = cast(input, None if input.dtype.is_floating_point else int64).clone()
     length = input._shape[dim] if input.ndim else 1

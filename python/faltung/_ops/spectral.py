@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 import numpy as np
 
 from faltung import _native
-from faltung._core.precision import full
+from faltung._core.precision import autocast_float32
 from faltung._core.sizes import is_recording, present
 from faltung._ops.arguments import public_op, require_room
 from faltung._ops.complex_pair import ComplexPair
@@ -92,7 +92,7 @@ def kaiser_window(
 
 
 @public_op
-@full
+@autocast_float32
 def stft(
     input: Tensor,
     n_fft: int,

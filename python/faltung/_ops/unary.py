@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from faltung._core.precision import rounded_once
+from faltung._core.precision import computed_in_float32
 from faltung._core.types import bool_, finfo
 from faltung._native import Pointwise
 from faltung._ops.arguments import public_op, unary_in_place
@@ -268,7 +268,7 @@ def round(input: Tensor, *, decimals: int = 0) -> Tensor:
     return _round_to(input, decimals)
 
 
-@rounded_once
+@computed_in_float32
 def _round_to(input: Tensor, decimals: int) -> Tensor:
     scale = math.pow(10, math.fabs(decimals))
     return _round(input * scale) / scale if decimals > 0 else _round(input / scale) * scale
@@ -287,7 +287,7 @@ def exp2(input: Tensor) -> Tensor:
 
 
 @public_op
-@rounded_once
+@computed_in_float32
 def sinc(input: Tensor) -> Tensor:
     """`sin(pi * input) / (pi * input)`, and 1 at zero."""
     angle = input * math.pi
@@ -301,7 +301,7 @@ def sinc(input: Tensor) -> Tensor:
 
 
 @public_op
-@rounded_once
+@computed_in_float32
 def logit(input: Tensor, eps: float | None = None) -> Tensor:
     """The inverse of `sigmoid`, after clamping to `[eps, 1 - eps]` if `eps` is given."""
     p = input if eps is None else input.clamp(eps, 1 - eps)
@@ -309,7 +309,7 @@ def logit(input: Tensor, eps: float | None = None) -> Tensor:
 
 
 @public_op
-@rounded_once
+@computed_in_float32
 def atanh(input: Tensor) -> Tensor:
     """The inverse of `tanh`."""
     return (_log1p(input) - _log1p(-1.0 * input)) / 2

@@ -27,8 +27,8 @@ _PARALLEL = (
 
 def cross(compute: Computation, inputs: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
     """Runs `compute` on the memory of `inputs`, in PyTorch's present modes."""
-    is_lowered = torch.is_autocast_enabled("cpu")
-    dtype = DTYPES.get(torch.get_autocast_dtype("cpu")) if is_lowered else None
+    is_autocast = torch.is_autocast_enabled("cpu")
+    dtype = DTYPES.get(torch.get_autocast_dtype("cpu")) if is_autocast else None
     with _seeded_by_pytorch(), autocast_as((dtype, None)):
         return _Crossing.apply(compute, torch.is_grad_enabled(), {}, *inputs)  # type: ignore[no-any-return]
 

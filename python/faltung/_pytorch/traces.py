@@ -82,8 +82,8 @@ def _assign(model: nn.Module, path: str, value: Tensor) -> None:
 
 def _dtype(tensor: Tensor) -> _native.dtype:
     """The dtype that it would have without autocast."""
-    is_lowered = tensor.dtype is autocast_dtype(tensor.device.type)
-    return _native.float32 if is_lowered else tensor.dtype
+    is_autocast = tensor.dtype is autocast_dtype(tensor.device.type)
+    return _native.float32 if is_autocast else tensor.dtype
 
 
 # Ops that compute sizes, by the names that `sizes.derive` gives them.

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from faltung import _ops
-from faltung._core.precision import rounded_once
+from faltung._core.precision import computed_in_float32
 from faltung._core.tensor import Tensor
 from faltung._core.types import float32
 from faltung.data.transforms._convert import (
@@ -139,7 +139,7 @@ def _turn_hue(rgb: Tensor, turn: float) -> Tensor:
 
 
 @delegating
-@rounded_once
+@computed_in_float32
 def gaussian_blur(
     img: Picture, kernel_size: Ints, sigma: float | Sequence[float] | None = None
 ) -> Picture:

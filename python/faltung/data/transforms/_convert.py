@@ -11,7 +11,7 @@ import numpy as np
 
 from faltung import _native, _ops
 from faltung._core.extras import require
-from faltung._core.precision import widened
+from faltung._core.precision import upcast
 from faltung._core.tensor import Tensor
 from faltung._core.types import DTypeLike, as_dtype, bool_, float32, get_default_dtype, iinfo, uint8
 from faltung._ops.interop import exported
@@ -143,7 +143,7 @@ def convert_image_dtype(image: Tensor, dtype: DTypeLike = float32) -> Tensor:
     if image.dtype == uint8 and target.is_floating_point:
         return image.to(target) / 255
     if image.dtype.is_floating_point and target == uint8:
-        levels: Tensor = widened(image).clamp(0, 1) * 255.999
+        levels: Tensor = upcast(image).clamp(0, 1) * 255.999
         return levels.to(uint8)
     raise NotImplementedError(f"convert_image_dtype: {image.dtype} to {target} is not supported")
 

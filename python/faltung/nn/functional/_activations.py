@@ -3,7 +3,7 @@
 import math
 
 from faltung import _native
-from faltung._core.precision import lowered, rounded_once
+from faltung._core.precision import autocast_downcast, computed_in_float32
 from faltung._core.tensor import Tensor
 from faltung._core.types import iinfo, uint8
 from faltung._native import Pointwise
@@ -75,7 +75,7 @@ def leaky_relu_(input: Tensor, negative_slope: float = 0.01) -> Tensor:
 def prelu(input: Tensor, weight: Tensor) -> Tensor:
     """`leaky_relu` whose slopes are in `weight`: one in all, or one per channel (dimension 1)."""
     shape, slopes = shape_of("prelu", input), math.prod(shape_of("prelu", weight, 0, 1))
-    input, weight = lowered(input), lowered(weight)
+    input, weight = autocast_downcast(input), autocast_downcast(weight)
     if slopes == 1:
         return _LEAKY_RELU(input, _native.reshape(weight, ()))
     if shape[1:2] != (slopes,):
@@ -98,7 +98,7 @@ def celu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
     return input.copy_(_celu(input.clone(), alpha)) if inplace else _celu(input, alpha)
 
 
-@rounded_once
+@computed_in_float32
 def _celu(input: Tensor, alpha: float) -> Tensor:
     positive = input > 0
     return input.where(positive, (input.masked_fill(positive, 0) / alpha).expm1() * alpha)
@@ -118,7 +118,7 @@ def gelu(input: Tensor, approximate: str = "none") -> Tensor:
     return _gelu_by_tanh(input)
 
 
-@rounded_once
+@computed_in_float32
 def _gelu_by_tanh(input: Tensor) -> Tensor:
     # (1 + tanh(z)) / 2 is sigmoid(2 z).
     scale = math.sqrt(8 / math.pi)
@@ -135,7 +135,7 @@ def mish(input: Tensor, inplace: bool = False) -> Tensor:
     return input.copy_(_mish(input.clone())) if inplace else _mish(input)
 
 
-@rounded_once
+@computed_in_float32
 def _mish(input: Tensor) -> Tensor:
     return input * _TANH(softplus(input))
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from faltung import _ops
-from faltung._core.precision import rounded_once
+from faltung._core.precision import computed_in_float32
 from faltung._core.sizes import maximum
 from faltung._core.tensor import Tensor
 from faltung._core.types import float64
@@ -25,7 +25,7 @@ def _cubic(distance: Tensor) -> Tensor:
 FILTERS = {"bilinear": (_triangle, 1), "bicubic": (_cubic, 2)}
 
 
-@rounded_once
+@computed_in_float32
 def antialiased(input: Tensor, sizes: Sequence[int], steps: Sequence[float], mode: str) -> Tensor:
     """`(N, C, H, W)` resized to `sizes`. `steps` is how many old pixels a new one is wide."""
     # With the channels last, the pixels that are picked are runs of memory.

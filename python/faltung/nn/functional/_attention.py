@@ -3,7 +3,7 @@
 import math
 
 from faltung import _native, _ops
-from faltung._core.precision import lowered, rounded_once
+from faltung._core.precision import autocast_downcast, computed_in_float32
 from faltung._core.sizes import maximum
 from faltung._core.tensor import Tensor
 from faltung.nn.functional._activations import softmax
@@ -52,10 +52,17 @@ def scaled_dot_product_attention(
     if enable_gqa:
         key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
     scale = maximum(query.shape[-1], 1) ** -0.5 if scale is None else scale
-    return _attend(lowered(query), lowered(key), lowered(value), attn_mask, dropout_p, scale)
+    return _attend(
+        autocast_downcast(query),
+        autocast_downcast(key),
+        autocast_downcast(value),
+        attn_mask,
+        dropout_p,
+        scale,
+    )
 
 
-@rounded_once
+@computed_in_float32
 def _attend(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout_p: float, scale: float
 ) -> Tensor:

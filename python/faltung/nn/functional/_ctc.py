@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from faltung import _ops
-from faltung._core.precision import full
+from faltung._core.precision import autocast_float32
 from faltung._core.tensor import Tensor
 from faltung.nn._arguments import one_of, shape_of
 from faltung.nn.functional._resampling import pad
@@ -54,7 +54,7 @@ def _log_likelihoods(scores: Tensor, symbols: Tensor, frames: Tensor, lengths: T
     return _ops.where(is_end, paths, _NEVER).logsumexp(1)
 
 
-@full
+@autocast_float32
 def ctc_loss(
     log_probs: Tensor,
     targets: Tensor,

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from faltung import _native
-from faltung._core.precision import raised
+from faltung._core.precision import autocast_upcast
 from faltung._core.tensor import Tensor
 from faltung.nn._arguments import Ints, Padding, one_of, shape_of, whole
 
@@ -90,7 +90,9 @@ def local_response_norm(
     if len(shape := shape_of("local_response_norm", input)) < 3:
         raise ValueError(f"local_response_norm: expected (N, C, L, ...), but got shape {shape}")
     size = whole("local_response_norm", "size", size, 1)
-    return _native.response_norm(raised(input, "cpu"), True, False, size, k, alpha / size, beta)
+    return _native.response_norm(
+        autocast_upcast(input, "cpu"), True, False, size, k, alpha / size, beta
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

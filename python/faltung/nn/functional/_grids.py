@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from faltung import _native, _ops
-from faltung._core.precision import full
+from faltung._core.precision import autocast_float32
 from faltung._core.sizes import maximum
 from faltung._core.tensor import Tensor
 from faltung.nn._arguments import one_of, shape_of, whole
@@ -58,7 +58,7 @@ def _taps(grid: Tensor, size: int, mode: str, padding: str, align_corners: bool)
     return [tap(pad(left + i), _cubic(distance, i in (-1, 2))) for i, distance in distances.items()]
 
 
-@full
+@autocast_float32
 def grid_sample(
     input: Tensor,
     grid: Tensor,

@@ -7,7 +7,7 @@ import warnings
 from typing import Any
 
 from faltung import _native
-from faltung._core.precision import full
+from faltung._core.precision import autocast_float32
 from faltung._core.tensor import Tensor
 from faltung.autograd import Function
 from faltung.nn._arguments import one_of, refuse, shape_of
@@ -82,7 +82,7 @@ def cross_entropy(
     return _soft_cross_entropy(input, target, weight, reduction, label_smoothing)
 
 
-@full
+@autocast_float32
 def _soft_cross_entropy(
     input: Tensor, target: Tensor, weight: Tensor | None, reduction: str, label_smoothing: float
 ) -> Tensor:
@@ -148,7 +148,7 @@ def _weighted(op: str, losses: Tensor, weight: Tensor | None) -> Tensor:
     return weighted
 
 
-@full
+@autocast_float32
 def binary_cross_entropy(
     input: Tensor,
     target: Tensor,
@@ -172,7 +172,7 @@ def binary_cross_entropy(
     return _reduced(op, losses, reduction_name(size_average, reduce, reduction))
 
 
-@full
+@autocast_float32
 def binary_cross_entropy_with_logits(
     input: Tensor,
     target: Tensor,
@@ -196,7 +196,7 @@ def binary_cross_entropy_with_logits(
     return _reduced(op, losses, reduction_name(size_average, reduce, reduction))
 
 
-@full
+@autocast_float32
 def kl_div(
     input: Tensor,
     target: Tensor,
@@ -218,7 +218,7 @@ def kl_div(
     return _reduced("kl_div", losses, reduction)
 
 
-@full
+@autocast_float32
 def mse_loss(
     input: Tensor,
     target: Tensor,
@@ -233,7 +233,7 @@ def mse_loss(
     return _reduced("mse_loss", losses, reduction_name(size_average, reduce, reduction))
 
 
-@full
+@autocast_float32
 def l1_loss(
     input: Tensor,
     target: Tensor,
@@ -248,7 +248,7 @@ def l1_loss(
     return _reduced("l1_loss", losses, reduction_name(size_average, reduce, reduction))
 
 
-@full
+@autocast_float32
 def huber_loss(
     input: Tensor,
     target: Tensor,
@@ -267,7 +267,7 @@ def huber_loss(
     return _reduced("huber_loss", losses, reduction)
 
 
-@full
+@autocast_float32
 def smooth_l1_loss(
     input: Tensor,
     target: Tensor,

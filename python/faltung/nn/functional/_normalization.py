@@ -4,7 +4,12 @@ import math
 from collections.abc import Sequence
 
 from faltung import _native, _ops
-from faltung._core.precision import full_on_gpu, raised, rounded_once, widened
+from faltung._core.precision import (
+    autocast_float32_on_gpu,
+    autocast_upcast,
+    computed_in_float32,
+    upcast,
+)
 from faltung._core.tensor import Tensor
 from faltung._core.types import finfo
 from faltung._native import Pointwise
@@ -59,7 +64,7 @@ def group_norm(
     """
     shape_of("group_norm", input)
     groups = whole("group_norm", "num_groups", num_groups, 1)
-    return _native.group_norm(raised(input, "cuda"), groups, weight, bias, eps)
+    return _native.group_norm(autocast_upcast(input, "cuda"), groups, weight, bias, eps)
 
 
 def instance_norm(
@@ -87,7 +92,7 @@ def instance_norm(
     output = _native.group_norm(input, None, weight, bias, eps)
     for running, measure in (running_mean, Tensor.mean), (running_var, Tensor.var):
         if running is not None and shape[0]:
-            seen = measure(widened(input.detach()), tuple(range(2, len(shape))))
+            seen = measure(upcast(input.detach()), tuple(range(2, len(shape))))
             _LERP.update(running, seen.mean(0), momentum)
     return output
 
@@ -114,10 +119,10 @@ def layer_norm(
     Both have the shape `normalized_shape`.
     """
     last = _ending("layer_norm", input, normalized_shape)
-    return _native.layer_norm(raised(input, "cuda"), len(last), weight, bias, eps)
+    return _native.layer_norm(autocast_upcast(input, "cuda"), len(last), weight, bias, eps)
 
 
-@rounded_once
+@computed_in_float32
 def rms_norm(
     input: Tensor,
     normalized_shape: Sequence[int],
@@ -149,7 +154,7 @@ def normalize(
     return input / input.norm(p, dim, keepdim=True).clamp(min=eps)
 
 
-@full_on_gpu
+@autocast_float32_on_gpu
 def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
     """The cosine of the angle between the vectors along `dim` of `x1` and `x2`, which broadcast.
 

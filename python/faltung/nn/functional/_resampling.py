@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from faltung import _native
-from faltung._core.precision import raised
+from faltung._core.precision import autocast_upcast
 from faltung._core.sizes import present, truncated
 from faltung._core.tensor import Tensor
 from faltung._ops.complex_pair import ComplexPair, parts
@@ -59,7 +59,9 @@ def _pad(input: Tensor, pad: Sequence[int], mode: str, value: float | None) -> T
         return _native.constant_pad(input, sides, 0 if value is None else value)
     if value:
         raise ValueError(f"pad: mode '{mode}' takes no value, but got {value}")
-    return _native.pad_with(input if mode == "circular" else raised(input, "cpu"), sides, mode)
+    return _native.pad_with(
+        input if mode == "circular" else autocast_upcast(input, "cpu"), sides, mode
+    )
 
 
 def interpolate(
@@ -118,8 +120,10 @@ def interpolate(
             return _native.adaptive_avg_pool(len(sizes), input, to)
         scales = [None] * 2 if by is None or recompute_scale_factor else by
         steps = [_step(*axis, align_corners) for axis in zip(sizes, to, scales, strict=True)]
-        return _native.as_row_major_result(antialiased(raised(input, "cuda"), to, steps, mode))
-    input = raised(input, "cuda")
+        return _native.as_row_major_result(
+            antialiased(autocast_upcast(input, "cuda"), to, steps, mode)
+        )
+    input = autocast_upcast(input, "cuda")
     return _native.resize(input, to, by, mode, bool(recompute_scale_factor), bool(align_corners))
 
 
