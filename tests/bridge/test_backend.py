@@ -12,7 +12,7 @@ from agreement import Net, assert_close, check_compiled, compiled, loss_of, step
 from torch import nn
 
 import faltung as ft
-from faltung._pytorch import stretch
+from faltung._pytorch import partition
 from support import run_python
 
 
@@ -322,9 +322,9 @@ def test_new_sizes_share_one_graph():
 
 
 def test_it_follows_pytorchs_number_of_threads(monkeypatch):
-    seen, misfit, before = [], stretch.misfit, (torch.get_num_threads(), ft.get_num_threads())
+    seen, mismatch, before = [], partition.mismatch, (torch.get_num_threads(), ft.get_num_threads())
     monkeypatch.setattr(
-        stretch, "misfit", lambda *a: seen.append(ft.get_num_threads()) or misfit(*a)
+        partition, "mismatch", lambda *a: seen.append(ft.get_num_threads()) or mismatch(*a)
     )
     torch.set_num_threads(3)
     try:

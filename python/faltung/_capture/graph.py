@@ -14,7 +14,7 @@ Axis: TypeAlias = tuple[int, int]
 
 
 @dataclass
-class Graph:
+class RecordedGraph:
     """`form` is that of frozen files, and `constants` share memory with the model."""
 
     text: str

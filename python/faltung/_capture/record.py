@@ -10,7 +10,7 @@ import numpy as np
 
 from faltung import _native, _ops
 from faltung._capture import stand_ins
-from faltung._capture.graph import Axis, Graph
+from faltung._capture.graph import Axis, RecordedGraph
 from faltung._capture.nesting import flatten
 from faltung._core import callers
 from faltung._core.tensor import Tensor
@@ -27,7 +27,7 @@ def record(
     feature: str,
     fixed: Sequence[Axis] = (),
     ops: Sequence[str] | None = None,
-) -> Graph:
+) -> RecordedGraph:
     """Runs `model` in eval mode two or three times, on the shapes of `inputs`.
 
     `feature` is the name in error messages. The `fixed` axes keep their size. An op whose name is
@@ -41,7 +41,7 @@ def record(
             f"{feature}: forward does something else on each call, so it keeps state, draws "
             "numbers outside faltung, or computes on another thread"
         )
-    return min(reversed(agreeing), key=Graph.restrictions)
+    return min(reversed(agreeing), key=RecordedGraph.restrictions)
 
 
 def all_axes(inputs: Sequence[Tensor]) -> list[Axis]:
@@ -102,9 +102,9 @@ class _Passes:
     ops: Sequence[str] | None
     count: int = 0
     # Where stand-ins might have kept the sizes of the passes so far from turning plain.
-    wanted: stand_ins.Places = field(default_factory=dict)
+    wanted: stand_ins.Namespaces = field(default_factory=dict)
 
-    def agreeing(self) -> list[Graph]:
+    def agreeing(self) -> list[RecordedGraph]:
         """Later passes get aids that follow more sizes, and count if a pass without them agrees."""
         first = self._run()
         places, caches = dict(self.wanted), self._remembered_shapes()
@@ -128,8 +128,8 @@ class _Passes:
         return [(space, name) for space in spaces for name in space if type(space[name]) is Size]
 
     def _aided(
-        self, places: stand_ins.Places, caches: list[tuple[dict[str, Any], str]]
-    ) -> Graph | None:
+        self, places: stand_ins.Namespaces, caches: list[tuple[dict[str, Any], str]]
+    ) -> RecordedGraph | None:
         """With stand-ins, and without the shapes by which a layer would find a grid in its cache.
 
         None if forward fails for that, or does not set a shape again, which then was no key.
@@ -152,7 +152,7 @@ class _Passes:
                 if space.get(name) is zeros:
                     space[name] = shape
 
-    def _run(self) -> Graph:
+    def _run(self) -> RecordedGraph:
         inputs = [_varied(x, self.count) if self.count else x.clone() for x in self.inputs]
         self.count += 1
         recorder = _native.Recorder(self.feature, inputs, self.fixed, self.ops, callers.place)
@@ -161,7 +161,7 @@ class _Passes:
         outputs: list[Tensor] = []
         nesting = json.dumps(flatten(self.feature, result, outputs))
         text, constants, digest = recorder.finish(outputs, nesting, _weights(self.model))
-        return Graph(text, dict(constants), digest, inputs[0].device)
+        return RecordedGraph(text, dict(constants), digest, inputs[0].device)
 
 
 def _varied(tensor: Tensor, seed: int) -> Tensor:

@@ -16,7 +16,7 @@ from faltung._core import sizes
 from faltung.nn import Module
 
 # The globals of some modules, by their identity and a name to shadow there.
-Places: TypeAlias = dict[tuple[int, str], dict[str, Any]]
+Namespaces: TypeAlias = dict[tuple[int, str], dict[str, Any]]
 
 
 def _len(item: Any, /) -> int:
@@ -78,7 +78,7 @@ _STAND_INS = {
 
 
 @contextmanager
-def noting(wanted: Places) -> Iterator[None]:
+def noting(wanted: Namespaces) -> Iterator[None]:
     """Adds to `wanted` the built-ins of each function that leaves a guard meanwhile."""
 
     def note(frame: FrameType) -> None:
@@ -92,7 +92,7 @@ def noting(wanted: Places) -> Iterator[None]:
         sizes.on_escape.reset(outer)
 
 
-def of_layers(model: Module) -> Places:
+def of_layers(model: Module) -> Namespaces:
     """All built-ins, in each module of the user's that defines a layer of `model`."""
     spaces = [getattr(part.forward, "__globals__", {}) for part in model.modules()]
     own = [space for space in spaces if not space.get("__name__", "").startswith("faltung.")]
@@ -100,7 +100,7 @@ def of_layers(model: Module) -> Places:
 
 
 @contextmanager
-def in_place(places: Places) -> Iterator[None]:
+def in_place(places: Namespaces) -> Iterator[None]:
     """Shadows the built-ins, unless a module has its own of that name."""
     with turns.lock() if places else nullcontext():
         free = [(space, name) for (_, name), space in places.items() if name not in space]

@@ -38,16 +38,16 @@ def present(size: Any) -> Any:
     return size._formula.value if is_traced(size) else size
 
 
-def _reason(deed: str) -> str:
+def _reason(action: str) -> str:
     op = callers.library_op()
     if op is None and (note := on_escape.get()) and (frame := callers.user_frame()):
         note(frame)
-    return f"{op or 'forward'} {deed}"
+    return f"{op or 'forward'} {action}"
 
 
-def pin(size: Any, deed: str) -> Any:
-    """A plain number, which the recording then holds only for. `deed` says why."""
-    return size._formula.pin(_reason(deed)) if is_traced(size) else size
+def pin(size: Any, action: str) -> Any:
+    """A plain number, which the recording then holds only for. `action` says why."""
+    return size._formula.pin(_reason(action)) if is_traced(size) else size
 
 
 def as_index(value: Any) -> int:
@@ -70,8 +70,8 @@ def derive(name: str, function: Callable[..., Any], *operands: Any) -> Any:
 
 
 def _pinned(function: Callable[..., Any], *operands: Any) -> Any:
-    deed = f"computes with a size in a way that is not followed ({function.__name__})"
-    return function(*(pin(operand, deed) for operand in operands))
+    action = f"computes with a size in a way that is not followed ({function.__name__})"
+    return function(*(pin(operand, action) for operand in operands))
 
 
 def minimum(a: N, b: N) -> N:
@@ -137,8 +137,8 @@ def _comparison(function: Any, name: str, swapped: bool = False, negated: bool =
     return compare
 
 
-def _conversion(convert: Callable[..., Any], deed: str) -> Any:
-    return lambda size, *args: convert(pin(size, deed), *args)
+def _conversion(convert: Callable[..., Any], action: str) -> Any:
+    return lambda size, *args: convert(pin(size, action), *args)
 
 
 def _text(convert: Callable[..., str]) -> Any:

@@ -16,11 +16,11 @@ from faltung._capture import turns
 from faltung._core.tensor import Tensor
 from faltung._ops.random import get_rng_state, set_rng_state
 from faltung._pytorch.converted import Converted, Program, Recording, form_of
-from faltung._pytorch.draft import graft, is_same, pruned
 from faltung._pytorch.explore import explore
-from faltung._pytorch.passes import Aids, Call, Pass, Passes
+from faltung._pytorch.passes import Arguments, Pass, Passes, TracingAids
 from faltung._pytorch.sandbox import sandbox
 from faltung._pytorch.skeleton import Skeleton
+from faltung._pytorch.trace_builder import is_same, merge_branch, pruned
 from faltung._pytorch.traces import Trace
 from faltung._pytorch.vocabulary import copied, dtype_of
 
@@ -40,8 +40,8 @@ class _Attempt:
         return all(modes[path] is self.modes[path] for path in ["", *self.asked])
 
 
-def convert(model: torch.nn.Module, examples: Sequence[Call]) -> Converted:
-    calls: list[Call] = tree_map(_for_pytorch, list(examples))
+def convert(model: torch.nn.Module, examples: Sequence[Arguments]) -> Converted:
+    calls: list[Arguments] = tree_map(_for_pytorch, list(examples))
     given, arguments = _modes(model), _forms(model, calls[0])
     for call in calls[1:]:
         # As text, since the order of a dict's keys numbers its tensors.
@@ -90,7 +90,7 @@ def _for_pytorch(leaf: Any) -> Any:
     return torch.tensor(leaf.copy()) if isinstance(leaf, np.ndarray) else leaf
 
 
-def _forms(model: torch.nn.Module, call: Call) -> dict[str, Any]:
+def _forms(model: torch.nn.Module, call: Arguments) -> dict[str, Any]:
     def ours(leaf: Any) -> Any:
         if isinstance(leaf, torch.Tensor):
             if leaf.device.type == "cpu" and dtype_of(leaf.dtype) is not None:
@@ -119,7 +119,7 @@ class _Setting:
     model: torch.nn.Module
     skeleton: Skeleton
     training: bool | None
-    aids: Aids | None = None
+    aids: TracingAids | None = None
 
     @contextmanager
     def _entered(self) -> Iterator[None]:
@@ -129,12 +129,12 @@ class _Setting:
                 self.model.train(self.training)
             yield
 
-    def _record(self, call: Call) -> Pass:
+    def _record(self, call: Arguments) -> Pass:
         with self._entered():
             traced, self.aids = Passes(self.model, self.skeleton, call).checked(self.aids)
         return traced
 
-    def _record_example(self, call: Call) -> Pass:
+    def _record_example(self, call: Arguments) -> Pass:
         try:
             return self._record(call)
         except Exception as error:
@@ -145,17 +145,17 @@ class _Setting:
                 raise
             return Pass(Trace(nodes=[], result=None), {}, [f"forward raises {error!r}"])
 
-    def attempt(self, calls: Sequence[Call]) -> _Attempt:
+    def attempt(self, calls: Sequence[Arguments]) -> _Attempt:
         first, *others = map(self._record_example, calls)
         with self._entered():
             attempt = _Attempt(first.trace, first.modes, _modes(self.model), first.problems)
         for other in others:
             attempt.asked |= other.modes
             attempt.problems += [each for each in other.problems if each not in attempt.problems]
-            if not attempt.problems and not graft(attempt.trace, other.trace):
+            if not attempt.problems and not merge_branch(attempt.trace, other.trace):
                 attempt.problems.append("forward treats the examples differently, by no size")
 
-        def record(call: Call) -> Trace | None:
+        def record(call: Arguments) -> Trace | None:
             with suppress(Exception):  # The model refuses these sizes.
                 if not (other := self._record(call)).problems:
                     attempt.asked |= other.modes

@@ -7,7 +7,7 @@ from faltung._core.nests import fold
 from faltung._core.tensor import Tensor
 from faltung._core.types import CPU
 from faltung._pytorch.part import Part, member_at
-from faltung._pytorch.traces import Runner, Trace
+from faltung._pytorch.traces import Trace, TraceRunner
 
 
 class Recording(TypedDict):
@@ -83,8 +83,8 @@ class Converted(Part):
                 )
         return _in_order(forms, given)
 
-    def _runner(self) -> Runner:
-        runners: dict[int, Runner] = vars(self).setdefault("_runners", {})
+    def _runner(self) -> TraceRunner:
+        runners: dict[int, TraceRunner] = vars(self).setdefault("_runners", {})
         for number, recording in enumerate(self._program["recordings"]):
             if all(
                 member_at(self, path).training is mode for path, mode in recording["modes"].items()
@@ -92,7 +92,7 @@ class Converted(Part):
                 if isinstance(recording["trace"], str):
                     raise NotImplementedError(recording["trace"])
                 if number not in runners:
-                    runners[number] = Runner(recording["trace"])
+                    runners[number] = TraceRunner(recording["trace"])
                 return runners[number]
         asked = {path for recording in self._program["recordings"] for path in recording["modes"]}
         others = sorted(

@@ -12,10 +12,10 @@ from torch.utils._pytree import tree_map_only
 from faltung import nn
 from faltung._core.grad_mode import no_grad
 from faltung._core.types import CPU
-from faltung._pytorch.draft import graft, pruned
-from faltung._pytorch.passes import Call
+from faltung._pytorch.passes import Arguments
 from faltung._pytorch.steps import numbers_in
-from faltung._pytorch.traces import Node, Runner, Trace, UnexpectedInput
+from faltung._pytorch.trace_builder import merge_branch, pruned
+from faltung._pytorch.traces import Trace, TraceNode, TraceRunner, UnexpectedInput
 from faltung._pytorch.vocabulary import copied, torch_tensors
 
 # Branches can multiply without end, and each try runs the model.
@@ -25,35 +25,39 @@ Shapes = tuple[tuple[int, ...], ...]
 
 
 def explore(
-    trace: Trace, model: nn.Module, call: Call, record: Callable[[Call], Trace | None]
+    trace: Trace, model: nn.Module, call: Arguments, record: Callable[[Arguments], Trace | None]
 ) -> None:
-    """Grafts onto `trace` what `record` gives for sizes near those of `call`."""
+    """Merges into `trace` what `record` gives for sizes near those of `call`."""
     if not any(map(_is_branch, _nodes(trace))):
         return
     first = tuple(tuple(tensor.shape) for tensor in torch_tensors(call))
     pending, seen, found = deque(_neighbours(first, trace)), {first}, 0
-    scratch, runner = copy.deepcopy(model), Runner(pruned(trace))
+    scratch, runner = copy.deepcopy(model), TraceRunner(pruned(trace))
     while pending and len(seen) <= _MAX_TRIES and found < _MAX_TRACES:
         if (shapes := pending.popleft()) in seen:
             continue
         seen.add(shapes)
         other = _resized(call, shapes)
-        if _lacks_branch(runner, scratch, other) and (new := record(other)) and graft(trace, new):
+        if (
+            _lacks_branch(runner, scratch, other)
+            and (new := record(other))
+            and merge_branch(trace, new)
+        ):
             pending += [*_further(first, shapes, found), *_neighbours(shapes, trace)]
-            runner, found = Runner(pruned(trace)), found + 1
+            runner, found = TraceRunner(pruned(trace)), found + 1
 
 
-def _nodes(trace: Trace) -> Iterator[Node]:
+def _nodes(trace: Trace) -> Iterator[TraceNode]:
     for node in trace["nodes"]:
         yield node
         yield from _nodes(node["otherwise"]) if "otherwise" in node else ()
 
 
-def _is_branch(node: Node) -> bool:
+def _is_branch(node: TraceNode) -> bool:
     return node["op"] == "expect" and isinstance(node["args"][1], bool)
 
 
-def _lacks_branch(runner: Runner, model: nn.Module, call: Call) -> bool:
+def _lacks_branch(runner: TraceRunner, model: nn.Module, call: Arguments) -> bool:
     try:
         with no_grad():
             runner([model, CPU, *map(copied, torch_tensors(call))])
@@ -107,7 +111,7 @@ def _constants(trace: Trace, *ops: str) -> list[int]:
     return sorted(found)
 
 
-def _resized(call: Call, shapes: Shapes) -> Call:
+def _resized(call: Arguments, shapes: Shapes) -> Arguments:
     """Its tensors are cut or repeated."""
     remaining = iter(shapes)
 

@@ -12,7 +12,7 @@ from torch.fx import Node as FxNode
 from torch.nn import Parameter
 
 from faltung._pytorch.crossing import Allocator
-from faltung._pytorch.steps import Step, Template, Values
+from faltung._pytorch.steps import BoundCall, Template, Values
 from faltung._pytorch.table import METHOD, table, written
 from faltung._pytorch.vocabulary import (
     COMPLEX,
@@ -31,24 +31,24 @@ _PLAIN = (
 # In the names of the ops that faltung is worth calling for.
 _HEAVY = "attention conv einsum gru interpolate linear lstm matmul mm _norm pool rnn"
 # These change a tensor's shape or its part in autograd, or how all ops are differentiated.
-_UPSETTING_METHODS = (
+_FORCE_FALLBACK_METHODS = (
     "as_strided_ backward detach_ requires_grad_ resize_ resize_as_ retain_grad set_ squeeze_ "
     "swapaxes_ swapdims_ t_ transpose_ unsqueeze_"
 )
-_UPSETTING = (
-    *(METHOD + name for name in _UPSETTING_METHODS.split()),
+_FORCE_FALLBACK = (
+    *(METHOD + name for name in _FORCE_FALLBACK_METHODS.split()),
     *("torch.autograd.grad", "torch._functorch.", "torch._C._functorch.", "torch._C._enter_dual"),
 )
 
 
-class Place(enum.Enum):
+class Placement(enum.Enum):
     FALTUNG = enum.auto()
     PYTORCH = enum.auto()
     # It takes and gives no tensor, and has no effect on any.
     EITHER = enum.auto()
 
 
-class Node:
+class DynamoNode:
     """A call that may run in either library, on the values that are numbered by position."""
 
     def __init__(self, module: GraphModule, node: FxNode, numbers: dict[FxNode, int]) -> None:
@@ -56,7 +56,7 @@ class Node:
         self.reads = [numbers[source] for source in node.all_input_nodes]
         self.name, self._function, args = _call_of(module, node)
         self._node, self._numbers = node, numbers
-        self.is_upsetting = self.name.startswith(_UPSETTING)
+        self.forces_fallback = self.name.startswith(_FORCE_FALLBACK)
         self.is_heavy = any(word in self.name for word in _HEAVY.split())
         self.is_checked = False
 
@@ -79,12 +79,12 @@ class Node:
         self.follows_input = node.op == "placeholder" and not isinstance(self.example, Parameter)
         # Why an op on tensors runs in PyTorch.
         self.obstacle: str | None = None
-        self.step: Step | None = None
-        self.place = Place.PYTORCH
+        self.step: BoundCall | None = None
+        self.place = Placement.PYTORCH
         if tensors:
             self._choose(args, tensors)
         elif self.name.startswith(_PLAIN):
-            self.place = Place.EITHER
+            self.place = Placement.EITHER
 
     def _choose(self, args: tuple[Any, ...], tensors: list[torch.Tensor]) -> None:
         def known(value: Any) -> Template | None:
@@ -97,7 +97,7 @@ class Node:
         if self.obstacle is None:
             try:
                 templates = template_of(args, known), keyword_templates(kwargs, known)
-                self.step, self.place = Step(table()[self.name], *templates), Place.FALTUNG
+                self.step, self.place = BoundCall(table()[self.name], *templates), Placement.FALTUNG
             except NotImplementedError as error:
                 self.obstacle = str(error)
 
@@ -112,7 +112,7 @@ class Node:
         return list(map(_allocator, torch_tensors(self.example)))
 
 
-def link(nodes: Sequence[Node]) -> None:
+def link(nodes: Sequence[DynamoNode]) -> None:
     """Tells each node what it must know of the others."""
     for node in nodes:
         node.follows_input |= any(nodes[number].follows_input for number in node.reads)
@@ -124,7 +124,7 @@ def link(nodes: Sequence[Node]) -> None:
     _leave_changing_mirrors(nodes)
 
 
-def _leave_changing_mirrors(nodes: Sequence[Node]) -> None:
+def _leave_changing_mirrors(nodes: Sequence[DynamoNode]) -> None:
     """faltung has copies for PyTorch's conjugate and negative views, which no write would reach."""
     mirrored: set[int] = set()
     changed: set[int] = set()
@@ -134,7 +134,7 @@ def _leave_changing_mirrors(nodes: Sequence[Node]) -> None:
             changed |= mirrored & _storages(nodes[node.target].example)
     for node in nodes:
         if node.mirrored & changed:
-            node.place, node.obstacle = Place.PYTORCH, "a write in place meets a conjugate"
+            node.place, node.obstacle = Placement.PYTORCH, "a write in place meets a conjugate"
 
 
 def _example(node: FxNode) -> Any:

@@ -9,18 +9,18 @@ from torch.utils._pytree import tree_map_only
 
 from faltung._capture import stand_ins
 from faltung._core.sizes import present
-from faltung._pytorch.draft import Draft, is_same
 from faltung._pytorch.sandbox import Snapshot, outside_random_state
 from faltung._pytorch.skeleton import Skeleton
 from faltung._pytorch.steps import leaves
+from faltung._pytorch.trace_builder import TraceBuilder, is_same
 from faltung._pytorch.tracer import Tracer
 from faltung._pytorch.traces import MODEL, Trace
-from faltung._pytorch.values import Values
+from faltung._pytorch.values import ValueTable
 from faltung._pytorch.vocabulary import torch_tensors
 from faltung._pytorch.watch import StandardForward, watching
 
 # The positional arguments of `forward`, and those by name.
-Call = tuple[Sequence[Any], Mapping[str, Any]]
+Arguments = tuple[Sequence[Any], Mapping[str, Any]]
 
 
 @dataclass
@@ -39,10 +39,10 @@ class Pass:
 
 
 @dataclass(frozen=True)
-class Aids:
+class TracingAids:
     """They let a pass follow more sizes, and count as long as the model does the same."""
 
-    places: stand_ins.Places
+    places: stand_ins.Namespaces
     forgets_shapes: bool
     allows_keys: bool = True
 
@@ -50,7 +50,7 @@ class Aids:
 class Passes:
     """Runs the model on one example. It leaves the model to be restored."""
 
-    def __init__(self, model: torch.nn.Module, skeleton: Skeleton, call: Call) -> None:
+    def __init__(self, model: torch.nn.Module, skeleton: Skeleton, call: Arguments) -> None:
         self._model, self._skeleton, self._call = model, skeleton, call
         self._layers = []
         for module in filter(skeleton.is_layer, model.modules()):
@@ -58,14 +58,14 @@ class Passes:
             vars(module)["forward"] = self._layers[-1]
         self._snapshot = Snapshot(model)
         # Where stand-ins might have kept the sizes of the passes so far from turning plain.
-        self._wanted: stand_ins.Places = {}
+        self._wanted: stand_ins.Namespaces = {}
         self._has_keys = False
         # After a call on other values, which shows if the model keeps anything of them.
         self._run(_copy(call, _varied))
         self._snapshot.restore_members()
         self._plain = self._outcome(self._run(_copy(call)))
 
-    def _run(self, call: Call) -> Any:
+    def _run(self, call: Arguments) -> Any:
         torch.default_generator.manual_seed(0)
         for layer in self._layers:
             layer.calls = 0
@@ -78,7 +78,7 @@ class Passes:
         plain = [x for x in found if isinstance(x, torch.Tensor | int | float)]
         return _Outcome(plain, self._snapshot.attributes())
 
-    def checked(self, aids: Aids | None) -> tuple[Pass, Aids]:
+    def checked(self, aids: TracingAids | None) -> tuple[Pass, TracingAids]:
         """Without `aids`, it finds out which help."""
         best, aids = (self._trace(aids), aids) if aids else self._best()
         if not best.problems:
@@ -89,11 +89,11 @@ class Passes:
                 best.problems = ["forward does other things for other values, or uses threads"]
         return best, aids
 
-    def _best(self) -> tuple[Pass, Aids]:
+    def _best(self) -> tuple[Pass, TracingAids]:
         self._snapshot.restore()
-        aids = Aids({}, forgets_shapes=True)
+        aids = TracingAids({}, forgets_shapes=True)
         if not (self._remembered_shapes() and (best := self._aided(aids))):
-            aids = Aids({}, forgets_shapes=False)
+            aids = TracingAids({}, forgets_shapes=False)
             best = self._trace(aids)
         if self._has_keys and (better := self._aided(more := replace(aids, allows_keys=False))):
             best, aids = better, more
@@ -103,7 +103,7 @@ class Passes:
             best, aids = better, more
         return best, aids
 
-    def _aided(self, aids: Aids) -> Pass | None:
+    def _aided(self, aids: TracingAids) -> Pass | None:
         try:
             traced = self._trace(aids)
         except Exception:  # Code that asks for `type(n) is int` may raise anything.
@@ -117,14 +117,14 @@ class Passes:
             (space, name) for space in spaces for name in space if type(space[name]) is torch.Size
         ]
 
-    def _trace(self, aids: Aids, make: Any = torch.clone) -> Pass:
+    def _trace(self, aids: TracingAids, make: Any = torch.clone) -> Pass:
         """From the model as it was given, on the inputs that `make` gives for the example's."""
         self._snapshot.restore()
         call = _copy(self._call, make)
         for space, name in self._remembered_shapes() if aids.forgets_shapes else []:
             space[name] = torch.Size([0] * len(space[name]))
-        draft = Draft(len(inputs := torch_tensors(call)), aids.allows_keys)
-        values, random_state = Values(draft, self._model, inputs), outside_random_state()
+        builder = TraceBuilder(len(inputs := torch_tensors(call)), aids.allows_keys)
+        values, random_state = ValueTable(builder, self._model, inputs), outside_random_state()
         tracer = Tracer(values, self._model, self._skeleton.root)
         try:
             with (
@@ -135,16 +135,16 @@ class Passes:
                 result = self._run(call)
             for path, name, _, tensor in self._snapshot.assigned_buffers():
                 member = f"{path}.{name}".lstrip(".")
-                draft.add("assign", [draft.first[MODEL], member, values.template(tensor)])
+                builder.add("assign", [builder.first[MODEL], member, values.template(tensor)])
             template = values.result(result)
         finally:
-            draft.is_open = False
-        self._has_keys |= draft.has_keys
-        problems = [f"{problem} ({place})" for problem, place in draft.problems.items()]
+            builder.is_open = False
+        self._has_keys |= builder.has_keys
+        problems = [f"{problem} ({place})" for problem, place in builder.problems.items()]
         if outside_random_state() != random_state:
             problems.append("forward draws random numbers from Python or NumPy")
         problems = problems or self._differences(self._outcome(result))
-        return Pass(Trace(nodes=draft.nodes, result=template), tracer.modes, problems)
+        return Pass(Trace(nodes=builder.nodes, result=template), tracer.modes, problems)
 
     def _differences(self, traced: _Outcome) -> list[str]:
         """How a first call differs from a second."""
@@ -161,7 +161,7 @@ class Passes:
         ]
 
 
-def _copy(call: Call, make: Any = torch.clone) -> Call:
+def _copy(call: Arguments, make: Any = torch.clone) -> Arguments:
     """`forward` may write to its inputs."""
     return tree_map_only(torch.Tensor, lambda tensor: make(tensor.detach()), call)  # type: ignore[no-any-return]
 

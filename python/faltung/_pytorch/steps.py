@@ -54,7 +54,7 @@ def _container(kind: str, *keys: Any) -> Callable[[list[Any]], Any]:
     return namedtuple(kind, keys)._make  # type: ignore[attr-defined, no-any-return]
 
 
-def builder(template: Template) -> Callable[[Values], Any]:
+def compile_template(template: Template) -> Callable[[Values], Any]:
     """A function that makes the described value from the results so far."""
     join: Callable[[list[Any]], Any]
     match template:
@@ -70,11 +70,11 @@ def builder(template: Template) -> Callable[[Values], Any]:
             join = tuple if isinstance(template, tuple) else list
         case _:
             return lambda _: template
-    parts = list(map(builder, _parts(template)))
+    parts = list(map(compile_template, _parts(template)))
     return lambda values: join([part(values) for part in parts])
 
 
-class Step:
+class BoundCall:
     """One call. What is constant in its arguments is built only once."""
 
     def __init__(
@@ -98,7 +98,7 @@ def _split(
     templates: Mapping[Any, Template],
 ) -> tuple[dict[Any, Any], list[tuple[Any, Callable[[Values], Any]]]]:
     """The constants, with None for the others, and what builds those."""
-    builders = {key: builder(part) for key, part in templates.items()}
+    builders = {key: compile_template(part) for key, part in templates.items()}
     unknown = {key: builders[key] for key, part in templates.items() if [*numbers_in(part)]}
     return {key: None if key in unknown else builders[key]([]) for key in builders}, [
         *unknown.items()

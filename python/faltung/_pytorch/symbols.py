@@ -8,15 +8,15 @@ from typing import Any
 import torch
 
 from faltung._core.sizes import TracedSize, present
-from faltung._pytorch.draft import Draft, Reference
+from faltung._pytorch.trace_builder import Reference, TraceBuilder
 from faltung._pytorch.traces import SIZE_OPS
 
 
 @dataclass
 class _Formula:
-    """Does for a draft what the core's formulas do for a frozen graph."""
+    """Does for a trace what the core's formulas do for a frozen graph."""
 
-    draft: Draft
+    builder: TraceBuilder
     reference: Reference
     value: Any
     # Whether it comes from the values of an input, and not only from sizes.
@@ -24,9 +24,9 @@ class _Formula:
 
     def pin(self, reason: str) -> Any:
         if self.is_data:
-            self.draft.refuse("forward turns the values of a tensor into a branch or a number")
-        elif self.draft.is_open:
-            self.draft.expect(self.reference, self.value, reason)
+            self.builder.refuse("forward turns the values of a tensor into a branch or a number")
+        elif self.builder.is_open:
+            self.builder.expect(self.reference, self.value, reason)
         return self.value
 
     holds = pin
@@ -44,18 +44,18 @@ class Symbol(TracedSize):
         if not formulas:
             return value
         args = [x.template if isinstance(x, Symbol) else x for x in operands]
-        reference = formulas[0].draft.query(f"size.{name}", *args)
-        return symbol(formulas[0].draft, reference, value, any(f.is_data for f in formulas))
+        reference = formulas[0].builder.query(f"size.{name}", *args)
+        return symbol(formulas[0].builder, reference, value, any(f.is_data for f in formulas))
 
     def __hash__(self) -> int:
-        if self.is_live and not self._formula.draft.may_hash():
+        if self.is_live and not self._formula.builder.may_hash():
             raise TypeError("unhashable type: a size that is being followed")
         return super().__hash__()  # type: ignore[no-any-return]
 
     @property
     def is_live(self) -> bool:
         """False once its pass is over. A model may have kept it."""
-        return self._formula.draft.is_open  # type: ignore[no-any-return]
+        return self._formula.builder.is_open  # type: ignore[no-any-return]
 
     @property
     def template(self) -> Any:
@@ -81,8 +81,10 @@ class _Float(Symbol, torch.SymFloat):  # type: ignore[misc]
     pass
 
 
-def symbol(draft: Draft, reference: Reference, value: float, is_data: bool = False) -> Symbol:
-    formula: Any = _Formula(draft, reference, value, is_data)
+def symbol(
+    builder: TraceBuilder, reference: Reference, value: float, is_data: bool = False
+) -> Symbol:
+    formula: Any = _Formula(builder, reference, value, is_data)
     return (_Float if isinstance(value, float) else _Int)(formula)
 
 

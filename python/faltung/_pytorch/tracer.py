@@ -11,15 +11,15 @@ from torch.overrides import TorchFunctionMode
 from faltung._core import callers
 from faltung._core.grad_mode import no_grad
 from faltung._core.types import CPU
-from faltung._pytorch.steps import Step, Template
+from faltung._pytorch.steps import BoundCall, Template
 from faltung._pytorch.symbols import symbol, without_symbols
 from faltung._pytorch.table import METHOD, table, written
 from faltung._pytorch.traces import DEVICE, MODEL, ops
-from faltung._pytorch.values import Values
+from faltung._pytorch.values import ValueTable
 from faltung._pytorch.vocabulary import (
     dtype_of,
     keyword_templates,
-    misfit,
+    mismatch,
     name_of,
     template_of,
     torch_tensors,
@@ -33,7 +33,7 @@ _DTYPE = (
     *("dtype", "type", "is_floating_point", "is_complex", "element_size", "result_type"),
     "_parse_to",
 )
-_IDLE = (
+_IGNORED = (
     *("__hash__", "_version", "_base", "data_ptr", "device", "get_device", "grad", "grad_fn"),
     *("layout", "names", "requires_grad", "_is_view", "stride", "storage_offset"),
     "_has_compatible_shallow_copy_type",
@@ -47,9 +47,9 @@ _FUNCTION_APPLY = torch.autograd.Function.apply.__func__.__code__
 class Tracer(TorchFunctionMode):  # type: ignore[misc]
     """`converted` has the layers on which it tries the calls of standard layers."""
 
-    def __init__(self, values: Values, model: torch.nn.Module, converted: Any) -> None:
+    def __init__(self, values: ValueTable, model: torch.nn.Module, converted: Any) -> None:
         super().__init__()
-        self.values, self.draft = values, values.draft
+        self.values, self.builder = values, values.builder
         self._model, self._converted = model, converted
         # By path, the modes that the trace depends on.
         self.modes: dict[str, bool] = {}
@@ -81,7 +81,7 @@ class Tracer(TorchFunctionMode):  # type: ignore[misc]
     def layer(self, path: str, forward: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Records the call of a standard layer as one node."""
         result = forward(*without_symbols(args), **without_symbols(kwargs))
-        known = [self.draft.first[MODEL], path]
+        known = [self.builder.first[MODEL], path]
         label = type(self._converted.get_submodule(path)).__name__
         return self._record("layer", label, result, args, kwargs, known, is_data=True)
 
@@ -99,7 +99,7 @@ class Tracer(TorchFunctionMode):  # type: ignore[misc]
             if args[0] is args[1]:  # `Module.to`, with nothing to do
                 return result
             name = "assign_data"
-        elif short in _IDLE or not (torch_tensors(result) or (given and result is None)):
+        elif short in _IGNORED or not (torch_tensors(result) or (given and result is None)):
             return self._answer(short, given, args, kwargs, result) if given else result
         self._has_squeezed |= short in ("squeeze", "squeeze_")
         is_random = not torch.equal(random_state, torch.get_rng_state())
@@ -124,14 +124,14 @@ class Tracer(TorchFunctionMode):  # type: ignore[misc]
                 raise NotImplementedError("faltung lacks it")
             templates = [*known, *template_of(tuple(args), self.values.template)]
             named = keyword_templates(kwargs, self.values.template)
-            reference = self.draft.add(op, templates, named, self._is_without_grad())
+            reference = self.builder.add(op, templates, named, self._is_without_grad())
             if torch.is_tensor(out):
                 copy = [self.values.template(out), reference]
-                self.draft.add(f"{METHOD}copy_", copy, no_grad=True)
-            ours = self._try(Step(ops()[op], templates, named), None if is_write else result)
+                self.builder.add(f"{METHOD}copy_", copy, no_grad=True)
+            ours = self._try(BoundCall(ops()[op], templates, named), None if is_write else result)
         except NotImplementedError as error:
-            self.draft.refuse(f"{label}: {error}")
-            reference = self.draft.add(op, [])
+            self.builder.refuse(f"{label}: {error}")
+            reference = self.builder.add(op, [])
         if is_write or torch.is_tensor(out):
             target = target if out is None else out
             self.values.note_write(target, reference if result is target else None, is_data)
@@ -145,13 +145,13 @@ class Tracer(TorchFunctionMode):  # type: ignore[misc]
         while (frame := frame and frame.f_back) and frame.f_code is not _FUNCTION_APPLY:
             pass
         if frame is not None:
-            deed = f"{frame.f_locals['cls'].__name__} computes its own gradient in Python"
+            action = f"{frame.f_locals['cls'].__name__} computes its own gradient in Python"
             if self.modes.setdefault("", self._model.training):
-                self.draft.refuse(deed)
-            self.draft.query("refuse_gradients", deed)
+                self.builder.refuse(action)
+            self.builder.query("refuse_gradients", action)
         return True
 
-    def _try(self, step: Step, result: Any) -> Any:
+    def _try(self, step: BoundCall, result: Any) -> Any:
         """Runs a node on copies of its arguments. Raises if that does not give `result`'s like."""
         fixed = {MODEL: self._converted, DEVICE: CPU}
         values: Any = {n: fixed[n] if n in fixed else self.values.ours(n) for n in step.reads}
@@ -167,7 +167,7 @@ class Tracer(TorchFunctionMode):  # type: ignore[misc]
             raise
         except Exception as error:
             raise NotImplementedError(str(error)) from None
-        if result is not None and (reason := misfit(ours, result)):
+        if result is not None and (reason := mismatch(ours, result)):
             raise NotImplementedError(reason)
         return ours
 
@@ -175,13 +175,13 @@ class Tracer(TorchFunctionMode):  # type: ignore[misc]
         self, short: str, given: list[Any], args: Sequence[Any], kwargs: Any, result: Any
     ) -> Any:
         """What the model is told about a tensor, with the conditions under which that holds."""
-        if short in _IDLE or (short.startswith("is_") and short not in (*_DTYPE, "is_nonzero")):
+        if short in _IGNORED or (short.startswith("is_") and short not in (*_DTYPE, "is_nonzero")):
             return result
         if short in _DTYPE:
             for tensor in filter(self.values.varies, given):
                 if (dtype := dtype_of(tensor.dtype)) is not None:
-                    asked = self.draft.query("dtype", self.values.template(tensor))
-                    self.draft.expect(asked, dtype, "forward reads a dtype")
+                    asked = self.builder.query("dtype", self.values.template(tensor))
+                    self.builder.expect(asked, dtype, "forward reads a dtype")
             return result
         if short in _SIZES or short in _RANK:
             axis = args[1] if len(args) > 1 else kwargs.get("dim")
@@ -191,14 +191,16 @@ class Tracer(TorchFunctionMode):  # type: ignore[misc]
     def _sizes(self, short: str, tensor: torch.Tensor, axis: int | None) -> Any:
         reference = self.values.template(tensor)
         if self._has_squeezed:
-            asked = self.draft.query(f"{METHOD}ndim", reference)
-            self.draft.expect(asked, tensor.ndim, "forward counts dimensions after a squeeze")
+            asked = self.builder.query(f"{METHOD}ndim", reference)
+            self.builder.expect(asked, tensor.ndim, "forward counts dimensions after a squeeze")
         if short in _RANK:
             return tensor.ndim
         if short in ("numel", "nelement"):
-            return symbol(self.draft, self.draft.query(f"{METHOD}numel", reference), tensor.numel())
+            return symbol(
+                self.builder, self.builder.query(f"{METHOD}numel", reference), tensor.numel()
+            )
         shape = torch.Size(
-            symbol(self.draft, self.draft.query(f"{METHOD}size", reference, position), size)
+            symbol(self.builder, self.builder.query(f"{METHOD}size", reference, position), size)
             for position, size in enumerate(tensor.shape)
         )
         return shape[0] if short == "__len__" else shape if axis is None else shape[axis]
@@ -208,15 +210,15 @@ class Tracer(TorchFunctionMode):  # type: ignore[misc]
         if (short in _TEXT and callers.only_reports()) or (is_data and _is_assertion()):
             return result
         if short == "item":
-            reference = self.draft.add(f"{METHOD}item", [self.values.template(given[0])])
-            return symbol(self.draft, reference, result, is_data)
+            reference = self.builder.add(f"{METHOD}item", [self.values.template(given[0])])
+            return symbol(self.builder, reference, result, is_data)
         if is_data:
-            deed = "branches on" if short == "__bool__" else f"reads ({short})"
-            self.draft.refuse(f"forward {deed} the values of a tensor")
+            action = "branches on" if short == "__bool__" else f"reads ({short})"
+            self.builder.refuse(f"forward {action} the values of a tensor")
             return result
         for tensor in given:
-            asked = self.draft.add(f"{METHOD}tolist", [self.values.template(tensor)])
-            self.draft.expect(asked, tensor.tolist(), "forward reads the values of a tensor")
+            asked = self.builder.add(f"{METHOD}tolist", [self.values.template(tensor)])
+            self.builder.expect(asked, tensor.tolist(), "forward reads the values of a tensor")
         return result
 
 

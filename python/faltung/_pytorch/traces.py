@@ -12,14 +12,14 @@ from faltung._core.grad_mode import no_grad
 from faltung._core.precision import autocast_dtype
 from faltung._core.tensor import Tensor
 from faltung._pytorch.part import Part, member_at
-from faltung._pytorch.steps import Step, Template, builder, last_reads, numbers_in
+from faltung._pytorch.steps import BoundCall, Template, compile_template, last_reads, numbers_in
 from faltung._pytorch.table import table
 
 # The numbers of the first values. The other input tensors follow.
 MODEL, DEVICE, FIRST_INPUT = range(3)
 
 
-class Node(TypedDict):
+class TraceNode(TypedDict):
     # Of its result.
     number: int
     op: str
@@ -31,11 +31,11 @@ class Node(TypedDict):
 
 
 class Trace(TypedDict):
-    nodes: list[Node]
+    nodes: list[TraceNode]
     result: Template
 
 
-def reads_of(node: Node) -> Iterator[int]:
+def reads_of(node: TraceNode) -> Iterator[int]:
     """The earlier values that it needs, or that its alternative does."""
     yield from numbers_in([*node["args"], *node["kwargs"].values()])
     if other := node.get("otherwise"):
@@ -117,7 +117,7 @@ def ops() -> Mapping[str, Callable[..., Any]]:
     }
 
 
-class Runner:
+class TraceRunner:
     """Called with the first values, it gives the trace's result."""
 
     def __init__(self, trace: Trace) -> None:
@@ -128,10 +128,10 @@ class Runner:
         self._steps = []
         for node, unneeded in zip(nodes, freed, strict=True):
             function = no_grad()(ops()[node["op"]]) if node["no_grad"] else ops()[node["op"]]
-            other = Runner(node["otherwise"]) if "otherwise" in node else None
-            step = Step(function, node["args"], node["kwargs"])
+            other = TraceRunner(node["otherwise"]) if "otherwise" in node else None
+            step = BoundCall(function, node["args"], node["kwargs"])
             self._steps.append((node["number"], step, unneeded, other))
-        self._result = builder(trace["result"])
+        self._result = compile_template(trace["result"])
 
     def __call__(self, first: Sequence[Any]) -> Any:
         return self._run(dict(enumerate(first)))

@@ -1,4 +1,4 @@
-"""Which value of a draft each of PyTorch's tensors and traced numbers stands for."""
+"""Which value of a trace each of PyTorch's tensors and traced numbers stands for."""
 
 import dataclasses
 from collections import OrderedDict
@@ -7,21 +7,21 @@ from typing import Any
 
 import torch
 
-from faltung._pytorch.draft import Draft, Reference
 from faltung._pytorch.steps import Template, leaves
 from faltung._pytorch.symbols import Symbol
 from faltung._pytorch.table import METHOD
+from faltung._pytorch.trace_builder import Reference, TraceBuilder
 from faltung._pytorch.traces import DEVICE, FIRST_INPUT, MODEL
 from faltung._pytorch.vocabulary import copied, dtype_of, template_of
 
 
-class Values:
+class ValueTable:
     """It keeps every tensor alive, so that identities stay unique."""
 
     def __init__(
-        self, draft: Draft, model: torch.nn.Module, inputs: Sequence[torch.Tensor]
+        self, builder: TraceBuilder, model: torch.nn.Module, inputs: Sequence[torch.Tensor]
     ) -> None:
-        self.draft = draft
+        self.builder = builder
         members = [*model.named_parameters(), *model.named_buffers()]
         self._paths = {id(tensor): path for path, tensor in reversed(members)}
         self._member_memory = {_memory(tensor) for _, tensor in members}
@@ -35,7 +35,7 @@ class Values:
         self._data: set[int] = set()
         self._before_write: tuple[Any, Any] = None, None
         self._alive: list[Any] = [members]
-        for tensor, reference in zip(inputs, self.draft.first[FIRST_INPUT:], strict=True):
+        for tensor, reference in zip(inputs, self.builder.first[FIRST_INPUT:], strict=True):
             self._bind(tensor, reference, is_data=True)
 
     def _bind(self, tensor: torch.Tensor, reference: Reference, is_data: bool) -> None:
@@ -64,13 +64,13 @@ class Values:
                 self._theirs[value.template["value"]] = value._formula.value
             return value.template
         if isinstance(value, torch.device) and value.type == "cpu":
-            return self.draft.first[DEVICE]
+            return self.builder.first[DEVICE]
         if value is torch.int32:
             return dtype_of(value)
         if not isinstance(value, torch.Tensor):
             return None
         if (path := self._paths.get(id(value))) is not None and id(value) not in self._references:
-            self._bind(value, self.draft.query("member", self.draft.first[MODEL], path), False)
+            self._bind(value, self.builder.query("member", self.builder.first[MODEL], path), False)
             self._steady.add(id(value))
         elif id(value) not in self._references:
             self.enter_constant(value, is_new=False)
@@ -80,13 +80,15 @@ class Values:
         """A constant that forward made is copied on each call, since it may be written."""
         held = None
         if tensor.requires_grad or _memory(tensor) in self._member_memory:
-            self.draft.refuse("forward uses a tensor that follows the weights, but is no parameter")
+            self.builder.refuse(
+                "forward uses a tensor that follows the weights, but is no parameter"
+            )
         elif dtype_of(tensor.dtype) is None or tensor.layout is not torch.strided:
-            self.draft.refuse(f"forward uses a constant that is sparse or {tensor.dtype}")
+            self.builder.refuse(f"forward uses a constant that is sparse or {tensor.dtype}")
         else:
             held = copied(tensor)
-        reference = self.draft.add(
-            f"{METHOD}to", [held, self.draft.first[DEVICE]], {"copy": is_new}
+        reference = self.builder.add(
+            f"{METHOD}to", [held, self.builder.first[DEVICE]], {"copy": is_new}
         )
         self._bind(tensor, reference, is_data=False)
         self._steady.add(id(tensor))
@@ -95,11 +97,11 @@ class Values:
         """Gives what the model gets for an op's result. `ours` is that of the trial, if any."""
         if isinstance(result, tuple | list):
             if not hasattr(result, "n_fields"):
-                count = self.draft.query("count", reference)
-                self.draft.expect(count, len(result), "forward splits a tensor into its parts")
+                count = self.builder.query("count", reference)
+                self.builder.expect(count, len(result), "forward splits a tensor into its parts")
             parts = [None] * len(result) if ours is None else ours
             references = (
-                self.draft.query("operator.getitem", reference, n) for n in range(len(parts))
+                self.builder.query("operator.getitem", reference, n) for n in range(len(parts))
             )
             return type(result)(
                 [self.enter(*each, is_data) for each in zip(result, references, parts, strict=True)]
@@ -154,7 +156,7 @@ class Values:
         try:
             return template_of(value, known)
         except NotImplementedError as error:
-            self.draft.refuse(f"the result of forward: {error}")
+            self.builder.refuse(f"the result of forward: {error}")
             return None
 
 

@@ -23,7 +23,7 @@ DTYPES = {
 }
 COMPLEX = {torch.complex64: complex64, torch.complex128: complex128}
 # Keywords that change nothing with these values.
-_IDLE = {
+_IGNORED = {
     "layout": (None, torch.strided),
     "pin_memory": (None, False),
     "names": (None,),
@@ -80,7 +80,9 @@ _PYTHON_DTYPES = {id(bool): torch.bool, id(int): torch.int64, id(float): torch.f
 def keyword_templates(
     kwargs: dict[str, Any], known: Callable[[Any], Template | None]
 ) -> dict[str, Template]:
-    idle = {name for name, value in kwargs.items() if any(value is x for x in _IDLE.get(name, ()))}
+    idle = {
+        name for name, value in kwargs.items() if any(value is x for x in _IGNORED.get(name, ()))
+    }
     return {name: template_of(value, known) for name, value in kwargs.items() if name not in idle}
 
 
@@ -100,7 +102,7 @@ def copied(tensor: torch.Tensor) -> Tensor:
     return shared(dense.contiguous()).clone()
 
 
-def misfit(ours: Any, theirs: Any) -> str | None:
+def mismatch(ours: Any, theirs: Any) -> str | None:
     """How a result of faltung differs from PyTorch's in its dtypes and known sizes, if it does."""
     results = [leaf for leaf in leaves(ours) if hasattr(leaf, "ndim")]
     if len(results) != len(wanted := torch_tensors(theirs)):

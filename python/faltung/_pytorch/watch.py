@@ -66,7 +66,7 @@ def watching(model: torch.nn.Module, tracer: Tracer) -> Iterator[None]:
 def _watched(path: str, forward: Forward, tracer: Tracer) -> Forward:
     def watched(*args: Any, **kwargs: Any) -> Any:
         if not isinstance(forward, StandardForward):
-            tracer.draft.query("part", tracer.draft.first[MODEL], path)
+            tracer.builder.query("part", tracer.builder.first[MODEL], path)
         elif tracer.busily(forward.is_standard):
             return tracer.busily(tracer.layer, path, forward, args, kwargs)
         return forward(*args, **kwargs)
@@ -105,7 +105,7 @@ class _Unseen(TorchDispatchMode):  # type: ignore[misc]
         if known and op is torch.ops.aten.alias.default:
             return values.enter(result, values.template(args[0]), None, False)  # type: ignore[arg-type]
         if known or torch.Tag.nondeterministic_seeded in op.tags:
-            values.draft.refuse(f"{op} is called from compiled code")
+            values.builder.refuse(f"{op} is called from compiled code")
         for tensor in torch_tensors(result):
             if not (values.knows(tensor) or tensor.requires_grad):
                 values.enter_constant(tensor.zero_() if "empty" in str(op) else tensor, is_new=True)

@@ -47,7 +47,7 @@ def lasting(table: dict[Any, Any]) -> dict[Any, Any]:
     }
 
 
-class _Graph(Transient):
+class _ForwardPass(Transient):
     """One forward pass, and what it was computed from."""
 
     def __init__(self, module: Hooks, input: Any, arguments: tuple[Any, ...]) -> None:
@@ -159,7 +159,7 @@ class Protocol(Hooks):
     """
 
     _gives_way = True
-    _graph: _Graph | None = None
+    _graph: _ForwardPass | None = None
     # The latest results of this module's own `update_output` and `update_grad_input`.
     output: Any = None
     grad_input: Any = None
@@ -219,13 +219,13 @@ class Protocol(Hooks):
         self._hooks[DONT_BACKWARD] = DONT_BACKWARD_HOOK
         return self
 
-    def _run(self, input: Any, *arguments: Any) -> _Graph:
+    def _run(self, input: Any, *arguments: Any) -> _ForwardPass:
         attributes = vars(self)
         attributes.pop("_graph", None)  # frees its memory for the new one
-        graph = attributes["_graph"] = _Graph(self, input, arguments)
+        graph = attributes["_graph"] = _ForwardPass(self, input, arguments)
         return graph
 
-    def _publish_output(self, graph: _Graph) -> Any:
+    def _publish_output(self, graph: _ForwardPass) -> Any:
         return self._publish("output", map_tensors(_native.detach, graph.output))
 
     def _publish(self, name: str, result: Any) -> Any:
@@ -239,11 +239,11 @@ class Protocol(Hooks):
             name in self._child_names or name in self._parameter_names or name in self._buffer_names
         )
 
-    def _graph_for(self, op: str, input: Any) -> _Graph:
+    def _graph_for(self, op: str, input: Any) -> _ForwardPass:
         if self._graph is not None and self._graph.serves(self, input, ()):
             return self._graph
         with undisturbed(self) as drawn_from:
-            graph = _Graph(self, input, ())
+            graph = _ForwardPass(self, input, ())
         if drawn_from:
             raise RuntimeError(
                 f"{op}: {self._get_name()} draws random numbers, so its forward pass cannot be "
@@ -262,7 +262,13 @@ class Protocol(Hooks):
         return self._gradients(op, graph, input, grad_output, inputs, parameters)
 
     def _gradients(
-        self, op: str, graph: _Graph, input: Any, grad_output: Any, inputs: bool, parameters: bool
+        self,
+        op: str,
+        graph: _ForwardPass,
+        input: Any,
+        grad_output: Any,
+        inputs: bool,
+        parameters: bool,
     ) -> _Results:
         trained: list[Tensor] = [p for p in graph.parameters if parameters and p.requires_grad]
         wanted = trained + graph.leaves if inputs else trained

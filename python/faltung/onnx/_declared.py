@@ -7,7 +7,7 @@ import onnx
 
 from faltung.onnx._operators.elementwise import DTYPES
 from faltung.onnx._read import Stored, dense_part, read_attributes
-from faltung.onnx._scopes import Scope, Step
+from faltung.onnx._scopes import Scope, ScopedNode
 
 # The position of the zero point, whose type is that of the result.
 _RESULT_ZERO_POINTS = {"QuantizeLinear": 2, "QLinearConv": 7, "QLinearMatMul": 7}
@@ -33,7 +33,7 @@ class Declarations:
                     self._types[name] = self._result_type(node, position) if name else 0
                 self._needed_as_integers.update(node.input[node.op_type == "DequantizeLinear" :])
 
-    def attributes_for(self, step: Step) -> dict[str, Any]:
+    def attributes_for(self, step: ScopedNode) -> dict[str, Any]:
         """Those to give a valid node, unless it has them."""
         node, added = step.message, dict[str, Any]()
         if position := _RESULT_ZERO_POINTS.get(node.op_type):

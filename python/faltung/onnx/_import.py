@@ -13,7 +13,7 @@ from faltung._core.tensor import Tensor
 from faltung._core.types import CPU
 from faltung._io.reading import BadFile
 from faltung.onnx._declared import Declarations
-from faltung.onnx._model import Graph, Model
+from faltung.onnx._model import ImportedGraph, Model
 from faltung.onnx._operators import OPERATORS, Role
 from faltung.onnx._operators.random import RANDOM
 from faltung.onnx._read import (
@@ -24,8 +24,8 @@ from faltung.onnx._read import (
     read_array,
     read_attributes,
 )
-from faltung.onnx._run import Body, Node, Runner, operands, with_nested
-from faltung.onnx._scopes import Scope, Step, outermost_scope
+from faltung.onnx._run import Body, ImportedNode, Interpreter, operands, with_nested
+from faltung.onnx._scopes import Scope, ScopedNode, outermost_scope
 from faltung.onnx._unsupported import unsupported
 from faltung.onnx._values import as_tensor
 
@@ -58,14 +58,14 @@ class _Importer:
         self._initialisers = set(self._known)
         # The names that the next node may use.
         self._defined = {""}
-        self._nodes: list[Node] = []
+        self._nodes: list[ImportedNode] = []
         self._training = False
 
     def model(self) -> Model:
         self._nodes = self._body(self._scope)["nodes"]
         self._separate_statistics()
         roles = self._roles()
-        graph = Graph(
+        graph = ImportedGraph(
             opset=self._opset,
             # Exporters also write a shape without dimensions where they do not know it.
             inputs={x.name: len(x.type.tensor_type.shape.dim) or None for x in self._scope.inputs},
@@ -102,7 +102,7 @@ class _Importer:
         self._defined = around
         return Body(inputs=inputs, outputs=scope.outputs, nodes=left)
 
-    def _node(self, step: Step) -> Node:
+    def _node(self, step: ScopedNode) -> ImportedNode:
         message = step.message
         attributes = {
             name: read_array(value, self._path) if isinstance(value, Stored) else value
@@ -118,7 +118,7 @@ class _Importer:
         outputs = [name if name in self._used else "" for name in message.output]
         if again := self._defined.intersection(filter(None, outputs)):
             raise BadFile(f"it is not valid ONNX: it defines {again.pop()!r} twice")
-        node = Node(
+        node = ImportedNode(
             op=message.op_type,
             name=message.name,
             inputs=list(message.input),
@@ -134,7 +134,7 @@ class _Importer:
         self._tie_to_mode(node)
         return node
 
-    def _captured(self, node: Node) -> list[str]:
+    def _captured(self, node: ImportedNode) -> list[str]:
         used: set[str] = set()
         for body in node["bodies"].values():
             used.update(body["outputs"], *map(operands, body["nodes"]))
@@ -145,7 +145,7 @@ class _Importer:
             if name not in self._defined:
                 raise BadFile(f"it is not valid ONNX: it uses {name!r} before defining it")
 
-    def _tie_to_mode(self, node: Node) -> None:
+    def _tie_to_mode(self, node: ImportedNode) -> None:
         """Has `train()` and `eval()` switch the node, unless the graph's caller keeps its state."""
         inputs, attributes = node["inputs"], node["attributes"]
         if node["op"] == "BatchNormalization":
@@ -159,7 +159,7 @@ class _Importer:
             training = self._known.get(switch, False)
         self._training |= node["follows_mode"] and bool(training)
 
-    def _fold(self, node: Node, always_runs: bool) -> bool:
+    def _fold(self, node: ImportedNode, always_runs: bool) -> bool:
         """Makes the node's results known, if they can be."""
         inputs, outputs = node["inputs"], node["outputs"]
         if node["op"] == "Constant":
@@ -174,7 +174,7 @@ class _Importer:
         elif self._is_constant(node):
             arguments = [self._known.get(name) for name in inputs]
             try:
-                results = Runner(self._opset, CPU).run_node(node, arguments)
+                results = Interpreter(self._opset, CPU).run_node(node, arguments)
             except (ValueError, IndexError):
                 if always_runs:
                     raise
@@ -187,7 +187,7 @@ class _Importer:
             return False
         return True
 
-    def _is_constant(self, node: Node) -> bool:
+    def _is_constant(self, node: ImportedNode) -> bool:
         if node["follows_mode"] or "bodies" in node or node["op"] in RANDOM:
             return False
         role = OPERATORS[node["op"]].role
@@ -205,7 +205,7 @@ class _Importer:
             and self._known[name].ndim > 0
         )
 
-    def _slots(self) -> Iterator[tuple[Node, int, Role]]:
+    def _slots(self) -> Iterator[tuple[ImportedNode, int, Role]]:
         for node in with_nested(self._nodes):
             for position, name in enumerate(node["inputs"]):
                 if name in self._known:
@@ -230,7 +230,7 @@ class _Importer:
                 taken.add(name)
 
 
-def _check_bodies(node: Node) -> None:
+def _check_bodies(node: ImportedNode) -> None:
     inputs, outputs = len(node["inputs"]), len(node["outputs"])
     # A loop's body has one more output, its condition, and carries all inputs but two.
     wanted = (inputs, outputs + 1) if node["op"] == "Loop" else (0, outputs)

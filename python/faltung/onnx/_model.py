@@ -9,18 +9,18 @@ from faltung import nn
 from faltung._core.sizes import is_recording
 from faltung._core.tensor import Tensor
 from faltung._core.types import CPU
-from faltung.onnx._run import Node, Runner, with_nested
+from faltung.onnx._run import ImportedNode, Interpreter, with_nested
 from faltung.onnx._values import as_tensor
 
 
-class Graph(TypedDict):
+class ImportedGraph(TypedDict):
     """Plain data, which `faltung.save` writes as it is."""
 
     opset: int
     # For each input its number of dimensions, if the file says.
     inputs: dict[str, int | None]
     outputs: list[str]
-    nodes: list[Node]
+    nodes: list[ImportedNode]
     # The arrays that stay on the host.
     constants: dict[str, Any]
     # For each value that is a parameter or a buffer, its dotted path.
@@ -36,7 +36,7 @@ class Model(nn.Module):
     plain data, which `load` makes from the file.
     """
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: ImportedGraph) -> None:
         super().__init__()
         self._onnx = graph
 
@@ -57,10 +57,10 @@ class Model(nn.Module):
         members = {name: self._at(path) for name, path in graph["members"].items()}
         device = next((tensor.device for tensor in (given | members).values()), CPU)
         varying = set(given if is_recording() else ())
-        runner = Runner(
+        interpreter = Interpreter(
             graph["opset"], device, self.training, members | graph["constants"], varying
         )
-        results = runner.run(graph["nodes"], values, graph["outputs"])
+        results = interpreter.run(graph["nodes"], values, graph["outputs"])
         outputs = tuple(as_tensor(result, device) for result in results)
         return outputs[0] if len(outputs) == 1 else outputs
 

@@ -15,7 +15,7 @@ from faltung.onnx._size_operators import LONGEST, on_host
 from faltung.onnx._values import as_tensor, holds_floats
 
 
-class Node(TypedDict):
+class ImportedNode(TypedDict):
     """Plain data, which `faltung.save` writes as it is. An empty name is a value left out."""
 
     op: str
@@ -35,14 +35,14 @@ class Body(TypedDict):
 
     inputs: list[str]
     outputs: list[str]
-    nodes: list[Node]
+    nodes: list[ImportedNode]
 
 
-def operands(node: Node) -> list[str]:
+def operands(node: ImportedNode) -> list[str]:
     return [*node["inputs"], *node.get("captured", ())]
 
 
-def with_nested(nodes: Sequence[Node]) -> Iterator[Node]:
+def with_nested(nodes: Sequence[ImportedNode]) -> Iterator[ImportedNode]:
     for node in nodes:
         yield node
         for body in node.get("bodies", {}).values():
@@ -50,7 +50,7 @@ def with_nested(nodes: Sequence[Node]) -> Iterator[Node]:
 
 
 @dataclass
-class Runner:
+class Interpreter:
     """One pass through a model."""
 
     opset: int
@@ -62,7 +62,7 @@ class Runner:
     varying: set[str] = field(default_factory=set)
 
     def run(
-        self, nodes: Sequence[Node], values: dict[str, Any], outputs: Sequence[str]
+        self, nodes: Sequence[ImportedNode], values: dict[str, Any], outputs: Sequence[str]
     ) -> list[Any]:
         """`values` starts with the inputs, and is used up."""
         uses = Counter(name for node in nodes for name in operands(node))
@@ -81,7 +81,7 @@ class Runner:
             values |= made
         return [self._find(name, values) for name in outputs]
 
-    def run_node(self, node: Node, inputs: Sequence[Any], **bodies: Any) -> Sequence[Any]:
+    def run_node(self, node: ImportedNode, inputs: Sequence[Any], **bodies: Any) -> Sequence[Any]:
         """The node's outputs, perhaps without trailing ones that are not used."""
         try:
             results = on_host(node["op"], inputs, node["attributes"])
@@ -110,7 +110,9 @@ class Runner:
                     arguments[position] = x.numpy(force=True)
         return arguments
 
-    def _bodies(self, node: Node, values: Mapping[str, Any]) -> dict[str, Callable[..., list[Any]]]:
+    def _bodies(
+        self, node: ImportedNode, values: Mapping[str, Any]
+    ) -> dict[str, Callable[..., list[Any]]]:
         """Each as a function from its inputs to its outputs."""
         captured = {name: values[name] for name in node["captured"]}
 
@@ -122,7 +124,9 @@ class Runner:
 
         return {name: functools.partial(call, body) for name, body in node["bodies"].items()}
 
-    def _on_device(self, node: Node, inputs: Sequence[Any], bodies: Mapping[str, Any]) -> Any:
+    def _on_device(
+        self, node: ImportedNode, inputs: Sequence[Any], bodies: Mapping[str, Any]
+    ) -> Any:
         operator = OPERATORS[node["op"]]
         arguments: list[Any] = []
         for position, value in enumerate(inputs):
@@ -136,7 +140,7 @@ class Runner:
         extra = {"context": self._context(node)} if operator.wants_context else {}
         return operator.function(*arguments, **node["attributes"], **bodies, **extra)
 
-    def _context(self, node: Node) -> Context:
+    def _context(self, node: ImportedNode) -> Context:
         mode = self.training if node["follows_mode"] else None
         return Context(self.opset, self.device, node["outputs"], mode, self._varies(node["inputs"]))
 

@@ -11,7 +11,7 @@ from faltung._io.reading import BadFile
 from faltung.onnx._read import Stored, dense_part
 
 
-class Step(NamedTuple):
+class ScopedNode(NamedTuple):
     message: onnx.NodeProto
     # Its attributes that are graphs.
     bodies: dict[str, "Scope"]
@@ -23,7 +23,7 @@ class Step(NamedTuple):
 class Scope:
     graph: onnx.GraphProto
     # The nodes that the outputs depend on, in an order in which they can run.
-    steps: list[Step]
+    steps: list[ScopedNode]
 
     @property
     def stored(self) -> dict[str, Stored]:
@@ -90,9 +90,9 @@ def _rename(graph: onnx.GraphProto, outer: Mapping[str, str], taken: set[str]) -
             _rename(body, names, taken)
 
 
-def _step(node: onnx.NodeProto) -> Step:
+def _step(node: onnx.NodeProto) -> ScopedNode:
     bodies = {name: _scope(graph) for name, graph in _subgraphs(node).items()}
-    return Step(node, bodies, set(node.input).union(*(body.used for body in bodies.values())))
+    return ScopedNode(node, bodies, set(node.input).union(*(body.used for body in bodies.values())))
 
 
 def _scope(graph: onnx.GraphProto) -> Scope:
@@ -100,7 +100,7 @@ def _scope(graph: onnx.GraphProto) -> Scope:
     for place, node in enumerate(nodes):
         for name in filter(None, node.output):
             makers.setdefault(name, []).append(place)
-    steps: dict[int, Step] = {}
+    steps: dict[int, ScopedNode] = {}
     earlier: dict[int, list[int]] = {}
     pending = [place for value in graph.output for place in makers.get(value.name, ())]
     while pending:

@@ -8,12 +8,12 @@ import onnx
 from onnx import helper, numpy_helper
 
 from faltung import _native
-from faltung._capture.graph import Axis, Graph
+from faltung._capture.graph import Axis, RecordedGraph
 from faltung._capture.record import Model, all_axes, example_inputs, record
 from faltung._core.tensor import Tensor
 from faltung.onnx._export import arithmetic, movement, recurrent, windows  # noqa: F401 (RULES)
 from faltung.onnx._export.builder import OPSET, Builder, Dim, Value
-from faltung.onnx._export.call import RULES, Call, Node, Translation
+from faltung.onnx._export.call import RULES, Call, RecordedNode, Translation
 
 DynamicAxes: TypeAlias = Mapping[str, Mapping[int, str] | Sequence[int]]
 
@@ -54,9 +54,13 @@ def _named_errors() -> Iterator[None]:
 
 
 def _translate(
-    graph: Graph, inputs: list[str], outputs: list[str], axes: dict[Axis, str], labels: DynamicAxes
+    graph: RecordedGraph,
+    inputs: list[str],
+    outputs: list[str],
+    axes: dict[Axis, str],
+    labels: DynamicAxes,
 ) -> onnx.ModelProto:
-    recorded = list(map(Node.from_json, graph.form["nodes"]))
+    recorded = list(map(RecordedNode.from_json, graph.form["nodes"]))
     if len({*inputs, *outputs}) != len(inputs) + len(outputs):
         raise ValueError(f"the names {inputs} and {outputs} must all differ")
     if sum(tensor.nbytes for tensor in graph.constants.values()) > _MAX_BYTES:
@@ -148,7 +152,7 @@ def _dynamic_axes(inputs: dict[str, Tensor], wanted: DynamicAxes | None) -> dict
     }
 
 
-def _require_open(graph: Graph, inputs: list[str], axes: dict[Axis, str]) -> None:
+def _require_open(graph: RecordedGraph, inputs: list[str], axes: dict[Axis, str]) -> None:
     """An axis may have to change together with others of its size, as a square's sides do."""
     frozen = graph.compiled(None)
     sizes = {(place, axis): graph.form["nodes"][place]["shape"][axis] for place, axis in axes}

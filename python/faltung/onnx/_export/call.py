@@ -11,7 +11,7 @@ from faltung.onnx._export.formulas import computed
 
 
 @dataclass
-class Node:
+class RecordedNode:
     """An op, the values that it reads, and the shape and dtype of its result for the example."""
 
     op: str
@@ -21,7 +21,7 @@ class Node:
     attrs: dict[str, Any]
 
     @classmethod
-    def from_json(cls, form: dict[str, Any]) -> "Node":
+    def from_json(cls, form: dict[str, Any]) -> "RecordedNode":
         return cls(form["op"], form["inputs"], form["shape"], form["dtype"], form)
 
 
@@ -29,7 +29,7 @@ class Node:
 class Translation:
     """A recorded graph on its way to ONNX."""
 
-    nodes: list[Node]
+    nodes: list[RecordedNode]
     builder: Builder
     only_batch_varies: bool
     # For each node so far, its value. A Python number stays one until its dtype is known.
@@ -68,7 +68,7 @@ class Call:
     """A node, whose settings read as attributes."""
 
     translation: Translation
-    node: Node
+    node: RecordedNode
 
     def __getattr__(self, name: str) -> Any:
         return self.node.attrs[name]

@@ -7,7 +7,7 @@ from typing import Any
 from faltung import _native, _ops
 from faltung._core.tensor import Tensor
 from faltung.nn import functional as F
-from faltung.onnx._operators.table import Context, Ints, Operand, Weight, operator, single
+from faltung.onnx._operators.table import Context, Ints, NumberOrTensor, Weight, operator, single
 
 # By ONNX's number for an element type, the dtype here that holds it.
 DTYPES = {
@@ -88,7 +88,7 @@ def mod(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
 
 
 @operator("Pow")
-def power(x: Tensor, exponent: Operand) -> Tensor:
+def power(x: Tensor, exponent: NumberOrTensor) -> Tensor:
     if not x.is_floating_point() and (isinstance(exponent, Tensor) or exponent < 0):
         exponent = _ops.as_tensor(exponent, device=x.device)
         whole = _ops.pow(x, exponent.clamp(min=0)).to(x.dtype)
@@ -102,7 +102,7 @@ def is_inf(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) -> 
 
 
 @operator("Clip")
-def clip(x: Tensor, min: Operand = None, max: Operand = None) -> Tensor:
+def clip(x: Tensor, min: NumberOrTensor = None, max: NumberOrTensor = None) -> Tensor:
     min, max = (b.reshape(()) if isinstance(b, Tensor) else b for b in (min, max))
     if isinstance(min, float) and isinstance(max, float) and min < max:
         return F.hardtanh(x, min, max)

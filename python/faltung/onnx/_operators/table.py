@@ -41,7 +41,7 @@ Statistic: TypeAlias = Annotated[Tensor, Role.STATISTIC]
 Fixed: TypeAlias = Annotated[Tensor, Role.FIXED]
 OptionalFixed: TypeAlias = Annotated[Tensor | None, Role.FIXED]
 Passed: TypeAlias = Annotated[Any, Role.PASSED]
-Operand: TypeAlias = Annotated[Any, Role.OPERAND]
+NumberOrTensor: TypeAlias = Annotated[Any, Role.OPERAND]
 Ints: TypeAlias = Sequence[int]
 
 

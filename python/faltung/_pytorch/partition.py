@@ -15,9 +15,9 @@ from faltung._core.types import Size
 from faltung._ops.complex_pair import ComplexPair
 from faltung._ops.complex_parts import view_as_complex, view_as_real
 from faltung._pytorch.crossing import Allocator, cross, from_pairs
-from faltung._pytorch.nodes import Node, Place
+from faltung._pytorch.nodes import DynamoNode, Placement
 from faltung._pytorch.steps import Values, last_reads, leaves
-from faltung._pytorch.vocabulary import misfit, torch_tensors
+from faltung._pytorch.vocabulary import mismatch, torch_tensors
 
 _OURS = Tensor, ComplexPair
 
@@ -30,10 +30,10 @@ class Failure:
     reason: str
 
 
-class Stretch:
+class Partition:
     """The nodes from `start` on, as far as faltung can go. `last_use` is by value."""
 
-    def __init__(self, nodes: Sequence[Node], start: int, last_use: Sequence[int]) -> None:
+    def __init__(self, nodes: Sequence[DynamoNode], start: int, last_use: Sequence[int]) -> None:
         self._nodes, self._last_use, self.start = nodes, last_use, start
         self.stop = next((n for n in range(start, len(nodes)) if not self._takes(n)), len(nodes))
         own = nodes[start : self.stop]
@@ -47,7 +47,7 @@ class Stretch:
     def _takes(self, number: int) -> bool:
         """PyTorch does the writes that change the history of one of its own tensors."""
         node = self._nodes[number]
-        if node.place is Place.PYTORCH or any(map(self._is_watched, node.reads)):
+        if node.place is Placement.PYTORCH or any(map(self._is_watched, node.reads)):
             return False
         written = [self._nodes[root].example for root in self._writes_to(number)]
         return not (
@@ -57,7 +57,7 @@ class Stretch:
     def _is_watched(self, number: int) -> bool:
         """The user gets it, and may ask for its gradient. So PyTorch must see each of its uses.
 
-        Not so a weight that a norm stores in its layer, or each layer would be a stretch.
+        Not so a weight that a norm stores in its layer, or each layer would be a partition.
         """
         if number < self.start or not self._nodes[number].follows_input:
             return False
@@ -67,7 +67,7 @@ class Stretch:
         )
 
     def _writes_to(self, number: int) -> list[int]:
-        """The values from before the stretch whose memory this node changes."""
+        """The values from before the partition whose memory this node changes."""
         pending, found = [self._nodes[number].target], []
         while pending:
             if (value := pending.pop()) is not None and value < self.start:
@@ -144,9 +144,9 @@ class Stretch:
         return None
 
 
-def _difference(node: Node, result: Any, ours: Values) -> str | None:
+def _difference(node: DynamoNode, result: Any, ours: Values) -> str | None:
     """Whether a `reshape` or its like copies depends on the layout, and a write would show it."""
-    if (reason := misfit(result, node.example)) or not node.precedes_write:
+    if (reason := mismatch(result, node.example)) or not node.precedes_write:
         return reason
     is_view = not _memory(result).isdisjoint(_memory([ours[number] for number in node.reads]))
     if is_view == bool(node.bases):

@@ -9,7 +9,7 @@ from faltung._core import callers
 from faltung._core.tensor import Tensor
 from faltung._pytorch.steps import Template, leaves, numbers_in
 from faltung._pytorch.table import METHOD
-from faltung._pytorch.traces import FIRST_INPUT, Node, Trace, reads_of
+from faltung._pytorch.traces import FIRST_INPUT, Trace, TraceNode, reads_of
 
 # The template `{"value": number}`.
 Reference = dict[str, int]
@@ -21,11 +21,11 @@ _QUERIES = (
 )
 
 
-class Draft:
+class TraceBuilder:
     def __init__(self, inputs: int, allows_keys: bool) -> None:
         self._allows_keys, self.has_keys = allows_keys, False
         self.first = [{"value": number} for number in range(FIRST_INPUT + inputs)]
-        self.nodes: list[Node] = []
+        self.nodes: list[TraceNode] = []
         self._queries: dict[str, Reference] = {}
         self._expected: set[int] = set()
         # What cannot be converted, and where the model first does it.
@@ -41,7 +41,7 @@ class Draft:
     ) -> Reference:
         number = len(self.first) + len(self.nodes)
         self.nodes.append(
-            Node(number=number, op=op, args=[*args], kwargs=kwargs or {}, no_grad=no_grad)
+            TraceNode(number=number, op=op, args=[*args], kwargs=kwargs or {}, no_grad=no_grad)
         )
         return {"value": number}
 
@@ -51,11 +51,11 @@ class Draft:
             self._queries[key] = self.add(op, args)
         return self._queries[key]
 
-    def expect(self, reference: Reference, value: Any, deed: str) -> None:
-        """Limits the trace to inputs that give this value. `deed` says who needs that."""
+    def expect(self, reference: Reference, value: Any, action: str) -> None:
+        """Limits the trace to inputs that give this value. `action` says who needs that."""
         if reference["value"] not in self._expected:
             self._expected.add(reference["value"])
-            self.add("expect", [reference, value, f"{deed} at {callers.place()}"])
+            self.add("expect", [reference, value, f"{action} at {callers.place()}"])
 
     def may_hash(self) -> bool:
         """Code that is ready for PyTorch's symbolic sizes, like einops, can do without a cache."""
@@ -66,7 +66,7 @@ class Draft:
         self.problems.setdefault(problem, callers.place())
 
 
-def graft(trace: Trace, other: Trace) -> bool:
+def merge_branch(trace: Trace, other: Trace) -> bool:
     """Adds what `other` does from the first condition on that it meets otherwise.
 
     False if the two part anywhere else, which no condition would tell.
@@ -75,7 +75,9 @@ def graft(trace: Trace, other: Trace) -> bool:
         if node["op"] == its["op"] == "expect" and node["args"][0] == its["args"][0]:
             if node["args"][1] != its["args"][1]:
                 rest = Trace(nodes=other["nodes"][position:], result=other["result"])
-                return node.setdefault("otherwise", rest) is rest or graft(node["otherwise"], rest)
+                return node.setdefault("otherwise", rest) is rest or merge_branch(
+                    node["otherwise"], rest
+                )
         elif not is_same(node, its):
             return False
     return len(trace["nodes"]) == len(other["nodes"]) and is_same(trace["result"], other["result"])
