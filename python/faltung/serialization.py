@@ -10,7 +10,7 @@ from faltung._core.atomic import PathOrFile, binary, replacing
 from faltung._core.types import as_device
 from faltung._io import formats, names, native, pytorch_writer
 from faltung._io.plain import Record
-from faltung._io.reading import BadFile, MapLocation, Options
+from faltung._io.reading import BadFile, LoadOptions, MapLocation
 
 __all__ = ["Record", "add_safe_globals", "load", "register", "save"]
 
@@ -78,7 +78,7 @@ def load(
             names.enter(classes, thing, _own_name("load", thing))
     if not (map_location is None or callable(map_location) or isinstance(map_location, Mapping)):
         map_location = as_device(map_location)
-    wishes = Options(map_location, classes, any_module=weights_only is False)
+    wishes = LoadOptions(map_location, classes, any_module=weights_only is False)
     if not isinstance(f, str | os.PathLike):
         return _read(binary("load", f, "read"), getattr(f, "name", "the file"), wishes)
     with Path(f).open("rb") as file:
@@ -119,7 +119,7 @@ def _own_name(op: str, thing: Any) -> str:
     return name
 
 
-def _read(file: IO[bytes], name: object, options: Options) -> Any:
+def _read(file: IO[bytes], name: object, options: LoadOptions) -> Any:
     try:
         return formats.read(file if file.seekable() else io.BytesIO(file.read()), options)
     except BadFile as error:

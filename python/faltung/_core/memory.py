@@ -9,7 +9,7 @@ from faltung import _native
 from faltung._core.tensor import Tensor
 
 
-class Place(NamedTuple):
+class ViewLayout(NamedTuple):
     """Where a tensor's elements lie in its storage."""
 
     shape: tuple[int, ...]
@@ -17,7 +17,7 @@ class Place(NamedTuple):
     offset: int
 
     @classmethod
-    def of(cls, tensor: Tensor, origin: int = 0) -> "Place":
+    def of(cls, tensor: Tensor, origin: int = 0) -> "ViewLayout":
         return cls(tensor._shape, tensor._strides, tensor.storage_offset() - origin)
 
     @property
@@ -33,7 +33,7 @@ class Place(NamedTuple):
 
 
 @dataclass
-class Stretch:
+class Span:
     """A range of one storage, and the tensors that lie in it."""
 
     start: int
@@ -47,25 +47,25 @@ class Stretch:
         """All of it as a vector."""
         return _native.as_strided(_native.detach(self.tensors[0]), [len(self)], [1], self.start)
 
-    def place(self, tensor: Tensor) -> Place:
-        return Place.of(tensor, self.start)
+    def place(self, tensor: Tensor) -> ViewLayout:
+        return ViewLayout.of(tensor, self.start)
 
 
-def stretches(tensors: Iterable[Tensor], *, join_neighbours: bool) -> list[Stretch]:
+def spans(tensors: Iterable[Tensor], *, join_neighbours: bool) -> list[Span]:
     """Groups tensors whose ranges overlap or, with `join_neighbours`, touch."""
-    found: list[Stretch] = []
+    found: list[Span] = []
     by_storage: defaultdict[int, list[Tensor]] = defaultdict(list)
     for tensor in tensors:
         if tensor.numel():
             by_storage[tensor._storage_id].append(tensor)
         else:
-            found.append(Stretch(0, 0, [tensor]))
+            found.append(Span(0, 0, [tensor]))
     for views in by_storage.values():
         last = None
         for view in sorted(views, key=Tensor.storage_offset):
-            place = Place.of(view)
+            place = ViewLayout.of(view)
             if last is None or place.offset >= last.end + join_neighbours:
-                found.append(last := Stretch(place.offset, place.end, []))
+                found.append(last := Span(place.offset, place.end, []))
             last.end = max(last.end, place.end)
             last.tensors.append(view)
     return found

@@ -11,12 +11,12 @@ import numpy as np
 
 from faltung import _native
 from faltung._core import versions
-from faltung._core.memory import Place
+from faltung._core.memory import ViewLayout
 from faltung._core.tensor import Tensor
 from faltung._io import modules, names, plain, safetensors, storages
 from faltung._io.encode import COLLECTIONS, MAPPINGS, MAX_DEPTH
-from faltung._io.reading import BadFile, Options, of_kind, view_of
-from faltung._io.storages import Record
+from faltung._io.reading import BadFile, LoadOptions, expect_type, view_of
+from faltung._io.storages import JsonObject
 from faltung._ops.random import Generator
 from faltung._torch7.serial import DroppedGradient
 from faltung.nn import Module, Parameter
@@ -26,7 +26,7 @@ T = TypeVar("T")
 TOO_DEEP = f"its values are nested deeper than the limit of {MAX_DEPTH} levels"
 
 _DTYPES = [dtype for dtype in vars(_native).values() if isinstance(dtype, _native.dtype)]
-_LEAVES: dict[str, Callable[[Record], object]] = {
+_LEAVES: dict[str, Callable[[JsonObject], object]] = {
     "float": lambda record: float(record["text"]),
     "int": lambda record: int(record["hex"], 16),
     "str": lambda record: "".join(map(chr, record["code_points"])),
@@ -41,14 +41,14 @@ _FROM_ITEMS: dict[str, Callable[..., object]] = {"complex": complex, "range": ra
 class Decoder:
     """Builds what one description describes."""
 
-    def __init__(self, reader: safetensors.Reader, options: Options) -> None:
+    def __init__(self, reader: safetensors.Reader, options: LoadOptions) -> None:
         self._reader, self._options = reader, options
         self._objects: dict[int, object] = {}
         self._storages: list[Tensor] = []
         self._classes: dict[str, Any] = {}
         self._depth = 0
 
-    def build(self, description: Record) -> Any:
+    def build(self, description: JsonObject) -> Any:
         records = description["storages"]
         parts = [part["array"] for record in records for part in record["parts"]]
         if len(set(parts)) < len(parts):
@@ -67,7 +67,7 @@ class Decoder:
         self._depth -= 1
         return value
 
-    def _typed(self, kind: str, record: Record) -> Any:
+    def _typed(self, kind: str, record: JsonObject) -> Any:
         if kind == "reference":
             return self._objects[record["to"]]
         if kind in _LEAVES:
@@ -79,7 +79,7 @@ class Decoder:
             for pair in record["items"]:
                 key, value = map(self._value, pair)
                 mapping[key] = value
-            versions.add(mapping, of_kind(dict, record.get("versions", {})))
+            versions.add(mapping, expect_type(dict, record.get("versions", {})))
             return mapping
         if kind in COLLECTIONS or kind == "deque":
             return self._collection(kind, record)
@@ -87,7 +87,7 @@ class Decoder:
             return self._tensor(record, Parameter if kind == "parameter" else Tensor)
         return self._other(kind, record)
 
-    def _other(self, kind: str, record: Record) -> Any:
+    def _other(self, kind: str, record: JsonObject) -> Any:
         match kind:
             case "module":
                 cls = self._class(record, Module)
@@ -115,27 +115,27 @@ class Decoder:
             case "array":
                 return self._keep(record, self._reader.array(record["array"]))
             case "text_array":
-                texts = np.array([of_kind(str, text) for text in self._items(record)], str)
+                texts = np.array([expect_type(str, text) for text in self._items(record)], str)
                 shape = record["shape"]
                 return self._keep(record, texts[0] if shape is None else texts.reshape(shape))
             case "numpy_scalar" if record["dtype"] in safetensors.CODES:
-                number = of_kind(int | float, self._value(record["value"]))
+                number = expect_type(int | float, self._value(record["value"]))
                 return np.dtype(record["dtype"]).type(number)
         raise BadFile(f"it holds a {kind!r}, which this version of faltung lacks; upgrade faltung")
 
-    def _keep(self, record: Record, value: T) -> T:
+    def _keep(self, record: JsonObject, value: T) -> T:
         """Makes the value known to references, its own contents' among them."""
         if "id" in record:
             self._objects[record["id"]] = value
         return value
 
-    def _items(self, record: Record) -> list[Any]:
+    def _items(self, record: JsonObject) -> list[Any]:
         return list(map(self._value, record["items"]))
 
-    def _table(self, record: Record, key: str) -> dict[str, Any]:
+    def _table(self, record: JsonObject, key: str) -> dict[str, Any]:
         return {name: self._value(value) for name, value in record.get(key, {}).items()}
 
-    def _collection(self, kind: str, record: Record) -> Any:
+    def _collection(self, kind: str, record: JsonObject) -> Any:
         if "id" not in record:
             return COLLECTIONS[kind](self._items(record))
         empty: Any = deque(maxlen=record["maxlen"]) if kind == "deque" else COLLECTIONS[kind]()
@@ -145,13 +145,13 @@ class Decoder:
         fill(self._items(record))
         return empty
 
-    def _tensor(self, record: Record, cls: type[Tensor]) -> Tensor:
-        place = Place(record["shape"], record["strides"], record["offset"])
+    def _tensor(self, record: JsonObject, cls: type[Tensor]) -> Tensor:
+        place = ViewLayout(record["shape"], record["strides"], record["offset"])
         tensor = _native.TensorBase.__new__(cls, view_of(self._storages[record["storage"]], place))
         tensor.requires_grad = record["requires_grad"]
         return self._with_attributes(record, tensor)
 
-    def _with_attributes(self, record: Record, target: T) -> T:
+    def _with_attributes(self, record: JsonObject, target: T) -> T:
         self._keep(record, target)
         for name, value in self._table(record, "attributes").items():
             if hasattr(target, "__dict__") and name not in getattr(target, "__slots__", ()):
@@ -165,7 +165,7 @@ class Decoder:
             self._classes[name] = names.look_up(name, self._options)
         return self._classes[name]
 
-    def _class(self, record: Record, base: type) -> Any:
+    def _class(self, record: JsonObject, base: type) -> Any:
         cls = self._named(record["class"])
         if not (isinstance(cls, type) and issubclass(cls, base)):
             raise BadFile(f"it needs {record['class']!r} to be a {base.__name__}, but got {cls!r}")

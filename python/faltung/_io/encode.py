@@ -21,7 +21,7 @@ from faltung._core import copying, versions
 from faltung._core.tensor import Tensor
 from faltung._core.types import Size
 from faltung._io import modules, names, plain, safetensors, storages
-from faltung._io.storages import Record
+from faltung._io.storages import JsonObject
 from faltung._ops.random import Generator
 from faltung._torch7.serial import DroppedGradient
 from faltung.nn import Module, Parameter
@@ -50,13 +50,13 @@ class Encoder:
 
     def __init__(self) -> None:
         self.arrays: dict[str, Tensor | NDArray[Any]] = {}
-        self._tensors: dict[Tensor, tuple[str, Record]] = {}
+        self._tensors: dict[Tensor, tuple[str, JsonObject]] = {}
         # By `id`: a number, and the object itself so that no other can take its address.
         self._seen: dict[int, tuple[int, object]] = {}
         # By name, the classes and functions that have it.
         self._named: dict[str, dict[str, object]] = {}
 
-    def describe(self, root: object) -> Record:
+    def describe(self, root: object) -> JsonObject:
         described = self._value(root, ())
         return {"root": described, "storages": storages.describe(self._tensors, self._add_array)}
 
@@ -78,7 +78,7 @@ class Encoder:
         if id(value) in self._seen:
             return {"type": "reference", "to": self._seen[id(value)][0]}
         check_depth(path)
-        record: Record = {}
+        record: JsonObject = {}
         if isinstance(value, _MUTABLE) or _is_plain_object(value):
             record["id"] = len(self._seen)
             self._seen[id(value)] = record["id"], value
@@ -87,7 +87,7 @@ class Encoder:
         record |= _leaf(value) or self._compound(value, path)
         return record
 
-    def _compound(self, value: Any, path: Path) -> Record:
+    def _compound(self, value: Any, path: Path) -> JsonObject:
         if isinstance(value, Tensor):
             attributes = copying.attributes_of(value)
             return {
@@ -125,7 +125,7 @@ class Encoder:
             return {"type": "object", "class": name, "attributes": table}
         return self._collection(value, path)
 
-    def _collection(self, value: Any, path: Path) -> Record:
+    def _collection(self, value: Any, path: Path) -> JsonObject:
         for kind, cls in MAPPINGS.items():
             if isinstance(value, cls) and isinstance(value, dict):
                 pairs = [[self._value(x, (*path, pair[0])) for x in pair] for pair in value.items()]
@@ -144,14 +144,14 @@ class Encoder:
         advice = "save its state_dict()" if hasattr(value, "state_dict") else "convert it to data"
         raise refusal(path, f"a file cannot hold a {type(value).__name__}; {advice}")
 
-    def _items(self, items: Iterable[Any], path: Path) -> Record:
+    def _items(self, items: Iterable[Any], path: Path) -> JsonObject:
         return {"items": [self._value(item, (*path, i)) for i, item in enumerate(items)]}
 
-    def _table(self, table: dict[str, Any], path: Path, suffix: str = "") -> Record:
+    def _table(self, table: dict[str, Any], path: Path, suffix: str = "") -> JsonObject:
         return {name: self._value(value, (*path, name + suffix)) for name, value in table.items()}
 
-    def _module(self, module: Module, path: Path) -> Record:
-        record: Record = {"type": "module", "class": self._name(type(module), path)}
+    def _module(self, module: Module, path: Path) -> JsonObject:
+        record: JsonObject = {"type": "module", "class": self._name(type(module), path)}
         try:
             sections = modules.take_apart(module)
         except TypeError as error:
@@ -161,7 +161,7 @@ class Encoder:
                 record[section] = self._table(table, path, ".grad" * (section == "gradients"))
         return record
 
-    def _numpy(self, value: Any, path: Path) -> Record:
+    def _numpy(self, value: Any, path: Path) -> JsonObject:
         kind = "array" if isinstance(value, np.ndarray) else "numpy_scalar"
         if value.dtype.kind == "U":
             items = self._items(np.ravel(value).tolist(), path)
@@ -210,7 +210,7 @@ def _scalar(value: int | float | str) -> Any:
         return {"type": "str", "code_points": list(map(ord, value))}
 
 
-def _leaf(value: object) -> Record | None:
+def _leaf(value: object) -> JsonObject | None:
     """The record of a value that holds no others."""
     match value:
         case np.generic():

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from faltung._core.tensor import Tensor
-from faltung._io.reading import BadFile, of_kind
-from faltung._torch7.protocol import DONT_BACKWARD, DONT_BACKWARD_HOOK, lasting
+from faltung._io.reading import BadFile, expect_type
+from faltung._torch7.protocol import DONT_BACKWARD, DONT_BACKWARD_HOOK, without_transients
 from faltung._torch7.serial import GRADIENTS, Gradient
 from faltung.nn import Module, Parameter
 
@@ -38,8 +38,8 @@ class Sections:
 def take_apart(module: Module) -> Sections:
     """Raises `TypeError` with the reason if the module cannot be saved."""
     # An override of `__getstate__` may have taken all of `vars(module)`.
-    state = lasting(module.__getstate__())
-    hooks = lasting(state.pop("_hooks", {}))
+    state = without_transients(module.__getstate__())
+    hooks = without_transients(state.pop("_hooks", {}))
     gradients = state.pop(GRADIENTS, {})
     sections = Sections(gradients={name: grad.values for name, grad in gradients.items()})
     for section, (registry, _) in _MEMBERS.items():
@@ -63,10 +63,10 @@ def put_together(module: Module, sections: Sections) -> None:
     settings = sections.settings
     state = {own: settings[name] for name, own in _SETTINGS.items() if name in settings}
     state["_hooks"] = {DONT_BACKWARD: DONT_BACKWARD_HOOK} if settings.get("dont_backward") else {}
-    state["_unsaved_buffers"] = set(of_kind(tuple, settings.get("non_persistent_buffers", ())))
+    state["_unsaved_buffers"] = set(expect_type(tuple, settings.get("non_persistent_buffers", ())))
     state |= {registry: dict.fromkeys(vars(sections)[s]) for s, (registry, _) in _MEMBERS.items()}
     if sections.gradients:
-        fixed = of_kind(tuple, settings.get("fixed_gradients", ()))
+        fixed = expect_type(tuple, settings.get("fixed_gradients", ()))
         state[GRADIENTS] = {n: Gradient(g, n in fixed) for n, g in sections.gradients.items()}
     kinds = {section: kind for section, (_, kind) in _MEMBERS.items()} | {"attributes": object}
     for section, kind in kinds.items():

@@ -13,7 +13,7 @@ from typing import Any
 
 from faltung import _ops
 from faltung._io.plain import Record, full_name
-from faltung._io.reading import BadFile, Options
+from faltung._io.reading import BadFile, LoadOptions
 from faltung.nn import Module, functional
 
 _PACKAGES_WITH_MODULES = tuple(
@@ -65,14 +65,14 @@ def enter(table: dict[str, Any], thing: Any, name: str) -> None:
         table[key] = thing
 
 
-def given_for_pickle(name: str, options: Options) -> Any:
+def given_for_pickle(name: str, options: LoadOptions) -> Any:
     """The user's class or function that a pickle means by `module.name`, or None."""
     parts, table = name.split(".", 16), {**registered, **options.classes}
     endings = (".".join(parts[start:]) for start in range(len(parts)))
     return next((table[ending] for ending in endings if ending in table), None)
 
 
-def look_up(name: str, options: Options) -> Any:
+def look_up(name: str, options: LoadOptions) -> Any:
     """The class or function of that name."""
     for table in (options.classes, registered, _built_in()):
         if name in table:

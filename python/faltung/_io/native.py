@@ -10,7 +10,7 @@ from faltung._capture import frozen
 from faltung._io import safetensors
 from faltung._io.decode import TOO_DEEP, Decoder
 from faltung._io.encode import Encoder
-from faltung._io.reading import BadFile, Options
+from faltung._io.reading import BadFile, LoadOptions
 
 VERSION = 1
 _KEYS = _VERSION, _DESCRIPTION, _CHECKSUMS = (
@@ -41,7 +41,7 @@ def writer(obj: object) -> Callable[[IO[bytes]], None]:
     return lambda file: safetensors.write(file, encoder.arrays, metadata)
 
 
-def read(file: IO[bytes], options: Options) -> Any:
+def read(file: IO[bytes], options: LoadOptions) -> Any:
     """What `save` wrote, or the tensors of any other safetensors file as a dict."""
     start = file.tell()
     reader = safetensors.Reader(file)

@@ -20,7 +20,7 @@ import numpy as np
 
 from faltung._core import versions
 from faltung._core.tensor import Tensor
-from faltung._io.reading import BadFile, of_kind
+from faltung._io.reading import BadFile, expect_type
 
 _MAX_KEY_ITEMS = 256
 
@@ -102,20 +102,20 @@ def _dtype(code: str, *_flags: Any) -> np.dtype[Any]:
 
 
 def _array(data: Any, kind: Any, shape: Any, order: Any = "C", axes: Any = None) -> Any:
-    shape = of_kind(tuple, shape)
-    if of_kind(np.dtype, kind).kind == "O":
+    shape = expect_type(tuple, shape)
+    if expect_type(np.dtype, kind).kind == "O":
         # NumPy frees arrays within arrays by recursion, which a list between them bounds.
-        nested = (isinstance(x, np.ndarray) and x.dtype.hasobject for x in of_kind(list, data))
+        nested = (isinstance(x, np.ndarray) and x.dtype.hasobject for x in expect_type(list, data))
         items = (x.tolist() if deep else x for x, deep in zip(data, nested, strict=True))
         return np.fromiter(items, kind, len(data)).reshape(shape)
     values = np.frombuffer(_bytes(data), kind)
     if axes is not None:
-        return values.reshape(shape).transpose(of_kind(tuple, axes)).copy()
+        return values.reshape(shape).transpose(expect_type(tuple, axes)).copy()
     return values.reshape(shape, order=order).copy()
 
 
 def _scalar(kind: Any, data: Any) -> Any:
-    return _array(data, kind, ())[()] if of_kind(np.dtype, kind).itemsize else kind.type()
+    return _array(data, kind, ())[()] if expect_type(np.dtype, kind).itemsize else kind.type()
 
 
 def with_state(target: Any, state: Any) -> Any:
@@ -135,7 +135,7 @@ def with_state(target: Any, state: Any) -> Any:
         case np.dtype(), (_, _, (np.dtype() as base, tuple(shape)), *_):
             return None if base.kind == "V" else np.dtype((base, shape))
         case np.dtype(), (_, _, _, tuple(names), dict(fields), int(size), *_):
-            formats = [of_kind(np.dtype, fields[name][0]) for name in names]
+            formats = [expect_type(np.dtype, fields[name][0]) for name in names]
             offsets = [fields[name][1] for name in names]
             layout: Any = {"names": names, "formats": formats, "offsets": offsets, "itemsize": size}
             return None if any(f.base.names or f.hasobject for f in formats) else np.dtype(layout)
@@ -161,27 +161,29 @@ VALUES: dict[type, _Maker] = {
     **{cls: _moment(cls) for cls in (datetime.date, datetime.time, datetime.datetime)},
     datetime.timedelta: datetime.timedelta,
     datetime.timezone: datetime.timezone,
-    Decimal: lambda text: Decimal(of_kind(str, text)),
+    Decimal: lambda text: Decimal(expect_type(str, text)),
     Fraction: _fraction,
     ZoneInfo: lambda name, _cached=True: ZoneInfo(name),
     UUID: lambda text="0" * 32: UUID(text),
 }
 _CLASSES: dict[type, _Maker] = {
     **VALUES,
-    OrderedDict: lambda pairs=(): OrderedDict((key(k), v) for k, v in of_kind(list | tuple, pairs)),
-    Counter: lambda counts: Counter(of_kind(dict, counts)),
+    OrderedDict: lambda pairs=(): OrderedDict(
+        (key(k), v) for k, v in expect_type(list | tuple, pairs)
+    ),
+    Counter: lambda counts: Counter(expect_type(dict, counts)),
     defaultdict: lambda factory=None: defaultdict(factory if isinstance(factory, type) else None),
-    deque: lambda items=(), maxlen=None: deque(of_kind(list | tuple, items), maxlen),
+    deque: lambda items=(), maxlen=None: deque(expect_type(list | tuple, items), maxlen),
     dict: lambda: {},
     list: lambda: [],
-    set: lambda items=None: set(map(key, of_kind(list, items or []))),
-    frozenset: lambda items: frozenset(map(key, of_kind(list, items))),
+    set: lambda items=None: set(map(key, expect_type(list, items or []))),
+    frozenset: lambda items: frozenset(map(key, expect_type(list, items))),
     bytes: lambda: b"",
     bytearray: lambda *data: bytearray(_bytes(*data)),
-    complex: lambda real, imag: complex(of_kind(float, real), of_kind(float, imag)),
+    complex: lambda real, imag: complex(expect_type(float, real), expect_type(float, imag)),
     range: range,
-    slice: lambda *bounds: slice(*(of_kind(int | np.integer | None, x) for x in bounds)),
-    time.struct_time: lambda fields, more: time.struct_time(of_kind(tuple, fields), more),
+    slice: lambda *bounds: slice(*(expect_type(int | np.integer | None, x) for x in bounds)),
+    time.struct_time: lambda fields, more: time.struct_time(expect_type(tuple, fields), more),
     argparse.Namespace: lambda: argparse.Namespace(),
     types.SimpleNamespace: lambda: types.SimpleNamespace(),
     np.dtype: _dtype,

@@ -19,11 +19,11 @@ import numpy as np
 
 from faltung import _native
 from faltung._core import types
-from faltung._core.memory import Place
+from faltung._core.memory import ViewLayout
 from faltung._core.tensor import Tensor
 from faltung._io import names
 from faltung._io.plain import Record
-from faltung._io.reading import BadFile, Options, are_counts, bytes_left, of_kind, view_of
+from faltung._io.reading import BadFile, LoadOptions, are_counts, bytes_left, expect_type, view_of
 from faltung._io.unpickle import Builder, Source, unpickle
 from faltung._ops.interop import from_numpy
 from faltung.nn import Module, Parameter
@@ -110,7 +110,7 @@ class _Storage:
 class _Reader:
     """Reads one file, and allocates no more elements than that can hold."""
 
-    def __init__(self, file: IO[bytes], options: Options) -> None:
+    def __init__(self, file: IO[bytes], options: LoadOptions) -> None:
         self._file, self._options = file, options
         self._room = bytes_left(file)
         self._storages: dict[str | int, _Storage] = {}
@@ -238,7 +238,7 @@ class _Reader:
             storage.fill(source)
             storage.values = self._options.place(storage.values, str.strip(location))
         objects: dict[Any, Tensor] = {key: found.values for key, found in self._storages.items()}
-        for key, whole, start, count in of_kind(list, self._load(source)):
+        for key, whole, start, count in expect_type(list, self._load(source)):
             objects[int(key)] = _tensor(objects[int(whole)], start, (count,), (1,))
 
         source = member("tensors")
@@ -257,7 +257,7 @@ def recognises(head: bytes) -> bool:
     return is_stream or head.startswith((_ZIP, *_TAR))
 
 
-def read(file: IO[bytes], options: Options) -> Any:
+def read(file: IO[bytes], options: LoadOptions) -> Any:
     reader, start = _Reader(file, options), file.tell()
     head = file.read(16)
     file.seek(start)
@@ -278,7 +278,7 @@ def _integers(source: Source, count: int) -> tuple[int, ...]:
     return struct.unpack(f"<{count}q", data)
 
 
-def _admit(options: Options, name: str) -> Any:
+def _admit(options: LoadOptions, name: str) -> Any:
     """The user's class or function of that name, or None if a record may stand for it."""
     own = names.given_for_pickle(name, options)
     # A module's state in PyTorch is not what a module here needs.
@@ -306,11 +306,11 @@ def _tensor(
     hooks: Any = None,
     flags: Any = None,
 ) -> Tensor:
-    if of_kind(Tensor, storage)._strides != (1,) and storage._shape != (0,):
+    if expect_type(Tensor, storage)._strides != (1,) and storage._shape != (0,):
         raise BadFile("it is corrupt: a tensor has another in place of its storage")
-    tensor = view_of(storage, Place(shape, strides, offset))
+    tensor = view_of(storage, ViewLayout(shape, strides, offset))
     if flags and flags.get("neg"):  # PyTorch negates lazily
-        tensor = view_of(-storage, Place(shape, strides, offset))
+        tensor = view_of(-storage, ViewLayout(shape, strides, offset))
     tensor.requires_grad = requires_grad is True and tensor.is_floating_point()
     return tensor
 
@@ -318,12 +318,12 @@ def _tensor(
 def _tensor_of_dtype(storage: Any, *rest: Any) -> Tensor:
     """For the dtypes that came after typed storages, whose storage is bytes."""
     layout, (dtype, *flags) = rest[:5], rest[5:]
-    data = of_kind(Tensor, storage).cpu().numpy().view(of_kind(np.dtype, dtype))
+    data = expect_type(Tensor, storage).cpu().numpy().view(expect_type(np.dtype, dtype))
     return _tensor(from_numpy(data).to(storage.device), *layout, *flags)
 
 
 def _parameter(values: Any = None, requires_grad: Any = True, *_hooks_and_state: Any) -> Parameter:
-    return Parameter(of_kind(Tensor | None, values), requires_grad is True)
+    return Parameter(expect_type(Tensor | None, values), requires_grad is True)
 
 
 def _device(kind: Any, index: Any = None) -> Any:
@@ -348,15 +348,15 @@ _CONSTANTS: dict[str, Any] = {
     "torch.storage.UntypedStorage": _ELEMENTS["Byte"],
 }
 _MAKERS: dict[str, Callable[..., Any]] = {
-    "torch.Size": lambda sizes: types.Size(of_kind(tuple, sizes)),
+    "torch.Size": lambda sizes: types.Size(expect_type(tuple, sizes)),
     "torch.device": _device,
-    "torch.torch_version.TorchVersion": lambda text: of_kind(str, text),
+    "torch.torch_version.TorchVersion": lambda text: expect_type(str, text),
     "torch._utils._rebuild_tensor": _tensor,
     "torch._utils._rebuild_tensor_v2": _tensor,
     "torch._utils._rebuild_tensor_v3": _tensor_of_dtype,
     # What was saved from a TPU and its like.
     "torch._utils._rebuild_device_tensor_from_numpy": lambda array, *_: from_numpy(array),
-    "torch._utils._rebuild_device_tensor_from_cpu_tensor": lambda t, *_: of_kind(Tensor, t),
+    "torch._utils._rebuild_device_tensor_from_cpu_tensor": lambda t, *_: expect_type(Tensor, t),
     "torch._utils._rebuild_parameter": _parameter,
     "torch._utils._rebuild_parameter_with_state": _parameter,
     "torch.nn.parameter.Parameter": _parameter,

@@ -16,7 +16,7 @@ import numpy as np
 
 from faltung import _native
 from faltung._core import versions
-from faltung._core.memory import Place, stretches
+from faltung._core.memory import ViewLayout, spans
 from faltung._core.tensor import Tensor
 from faltung._core.types import Size
 from faltung._io.encode import Path, check_depth, refusal
@@ -59,21 +59,21 @@ class _Pickler:
                 self._pieces.append(piece)
         self.pickle = b"".join([*self._pieces, pickle.STOP])  # type: ignore[list-item]
 
-    def _layouts(self, tensors: list[Tensor]) -> dict[Tensor, tuple[int, Place]]:
+    def _layouts(self, tensors: list[Tensor]) -> dict[Tensor, tuple[int, ViewLayout]]:
         """Tensors that overlap keep their places. The others become row-major, as in PyTorch."""
         layouts = {}
-        for stretch in stretches(tensors, join_neighbours=False):
-            places = list(map(stretch.place, stretch.tensors))
+        for span in spans(tensors, join_neighbours=False):
+            places = list(map(span.place, span.tensors))
             if len(set(places)) > 1:
-                self.storages.append(stretch.memory())
+                self.storages.append(span.memory())
             else:
-                self.storages.append(stretch.tensors[0])
+                self.storages.append(span.tensors[0])
                 places = [_row_major(places[0].shape)] * len(places)
-            for tensor, place in zip(stretch.tensors, places, strict=True):
+            for tensor, place in zip(span.tensors, places, strict=True):
                 layouts[tensor] = len(self.storages) - 1, place
         return layouts
 
-    def _put_layout(self, tensor: Tensor, number: int, place: Place) -> None:
+    def _put_layout(self, tensor: Tensor, number: int, place: ViewLayout) -> None:
         kind = _Name(f"torch {_STORAGES[tensor.dtype]}Storage")
         self._put(("storage", kind, str(number), str(tensor.device), self.storages[number].numel()))
         self._pieces.append(pickle.BINPERSID)
@@ -188,9 +188,9 @@ def _atom(value: object) -> bytes | None:
     return None
 
 
-def _row_major(shape: tuple[int, ...]) -> Place:
+def _row_major(shape: tuple[int, ...]) -> ViewLayout:
     strides = np.cumprod([1, *(max(size, 1) for size in reversed(shape))])[-2::-1]
-    return Place(shape, tuple(strides.tolist()), 0)
+    return ViewLayout(shape, tuple(strides.tolist()), 0)
 
 
 def writer(root: object) -> Callable[[IO[bytes]], None]:

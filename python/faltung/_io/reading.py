@@ -9,7 +9,7 @@ from reprlib import repr as brief
 from typing import IO, Any, TypeAlias
 
 from faltung import _native, cuda
-from faltung._core.memory import Place
+from faltung._core.memory import ViewLayout
 from faltung._core.tensor import Tensor
 from faltung._core.types import DeviceLike, as_device
 
@@ -60,7 +60,7 @@ class BadFile(Exception):
 
 
 @dataclass(frozen=True)
-class Options:
+class LoadOptions:
     """What the caller of `load` asked for."""
 
     map_location: MapLocation | None
@@ -86,13 +86,13 @@ class Options:
         return _native.to(values, values.dtype, as_device(saved_on if target is None else target))
 
 
-def true_kind(head: bytes) -> str | None:
+def describe_file_type(head: bytes) -> str | None:
     """Says what a file is that a reader could not use, if its first bytes tell."""
     found = (kind for mark, kind in _KINDS.items() if re.match(mark, head[:HEAD_BYTES], re.DOTALL))
     return next((f"it is {kind}" for kind in found), None)
 
 
-def of_kind(kind: Any, value: Any) -> Any:
+def expect_type(kind: Any, value: Any) -> Any:
     if not isinstance(value, kind):
         expected = getattr(kind, "__name__", kind)
         raise BadFile(f"it is corrupt: it has a {type(value).__name__} for a {expected}")
@@ -111,7 +111,7 @@ def check_shape(shape: Sequence[Any]) -> None:
         raise BadFile(f"it is corrupt: a tensor has the impossible shape {brief(shape)}")
 
 
-def view_of(storage: Tensor, place: Place) -> Tensor:
+def view_of(storage: Tensor, place: ViewLayout) -> Tensor:
     """The tensor at a place that a file claims, in a vector."""
     shape, strides, offset = place
     check_shape(shape)

@@ -9,36 +9,36 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from faltung import _native
-from faltung._core.memory import Place, Stretch, stretches
+from faltung._core.memory import Span, ViewLayout, spans
 from faltung._core.tensor import Tensor
-from faltung._io.reading import BadFile, Options, view_of
+from faltung._io.reading import BadFile, LoadOptions, view_of
 from faltung._io.safetensors import Reader
 
 # Views that overlap are written one by one until that takes this many times their memory.
 _MAX_REPEATS = 2
 
-Record = dict[str, Any]
+JsonObject = dict[str, Any]
 
 
 def describe(
-    tensors: Mapping[Tensor, tuple[str, Record]], add_array: Callable[[str, Tensor], str]
-) -> list[Record]:
+    tensors: Mapping[Tensor, tuple[str, JsonObject]], add_array: Callable[[str, Tensor], str]
+) -> list[JsonObject]:
     """Describes the storages of tensors, and adds to each tensor's record where it lies.
 
     `tensors` gives each a path and its record. `add_array` puts values into the file under a name
     like the given one, which it returns.
     """
-    storages: list[Record] = []
+    storages: list[JsonObject] = []
     order = {tensor: number for number, tensor in enumerate(tensors)}
-    for stretch in stretches(tensors, join_neighbours=True):
-        members = sorted(stretch.tensors, key=order.__getitem__)
-        size, places, parts = _lay_out(stretch, members)
+    for span in spans(tensors, join_neighbours=True):
+        members = sorted(span.tensors, key=order.__getitem__)
+        size, places, parts = _lay_out(span, members)
         for tensor, place in zip(members, places, strict=True):
             tensors[tensor][1].update(storage=len(storages), **place._asdict())
         described = []
         for place, owner in parts.items():
             path = tensors[members[0] if owner is None else owner][0]
-            values = stretch.memory() if owner is None else owner
+            values = span.memory() if owner is None else owner
             name = add_array(f"{path}.storage" if owner is None else path, values)
             described.append({"array": name, "strides": place.strides, "offset": place.offset})
         storages.append({"size": size, "device": str(members[0].device), "parts": described})
@@ -46,18 +46,18 @@ def describe(
 
 
 def _lay_out(
-    stretch: Stretch, members: list[Tensor]
-) -> tuple[int, list[Place], dict[Place, Tensor | None]]:
+    span: Span, members: list[Tensor]
+) -> tuple[int, list[ViewLayout], dict[ViewLayout, Tensor | None]]:
     """The storage's size, its tensors' places, and the parts to write. None is all its memory."""
-    size, places = len(stretch), list(map(stretch.place, members))
-    parts: dict[Place, Tensor | None] = {}
+    size, places = len(span), list(map(span.place, members))
+    parts: dict[ViewLayout, Tensor | None] = {}
     for place, tensor in zip(places, members, strict=True):
         parts.setdefault(place, tensor)
     written = sum(math.prod(place.shape) for place in parts)
-    whole = Place((size,), (1,), 0)
+    whole = ViewLayout((size,), (1,), 0)
     if len(parts) == 1 and (written < size or not size):
         # A lone slice leaves its gaps behind.
-        dense = Place.of(_native.empty_like(members[0], members[0].dtype, members[0].device))
+        dense = ViewLayout.of(_native.empty_like(members[0], members[0].dtype, members[0].device))
         return written, [dense] * len(members), {dense: members[0]}
     if written > _MAX_REPEATS * size:
         return size, places, {whole: None}
@@ -66,7 +66,7 @@ def _lay_out(
     return size, places, parts
 
 
-def _repeats_elements(place: Place) -> bool:
+def _repeats_elements(place: ViewLayout) -> bool:
     """False only if all its elements are distinct in memory."""
     reach = 0
     for stride, size in sorted(zip(place.strides, place.shape, strict=True)):
@@ -76,7 +76,7 @@ def _repeats_elements(place: Place) -> bool:
     return False
 
 
-def read(reader: Reader, record: Record, options: Options) -> Tensor:
+def read(reader: Reader, record: JsonObject, options: LoadOptions) -> Tensor:
     """The storage that `record` describes, as a vector."""
     size, parts = record["size"], record["parts"]
     shapes = [reader.entries[part["array"]].shape for part in parts]
@@ -85,8 +85,12 @@ def read(reader: Reader, record: Record, options: Options) -> Tensor:
     memory = None
     for part, shape in zip(parts, shapes, strict=True):
         values = reader.tensor(part["array"], exact=True)
-        place = Place(shape, tuple(part["strides"]), part["offset"])
-        if memory is None and values.numel() == size and (place == Place.of(values) or not size):
+        place = ViewLayout(shape, tuple(part["strides"]), part["offset"])
+        if (
+            memory is None
+            and values.numel() == size
+            and (place == ViewLayout.of(values) or not size)
+        ):
             memory = _native.view(values, [size])
         elif not _repeats_elements(place):
             if memory is None:

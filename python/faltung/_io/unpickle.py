@@ -18,7 +18,7 @@ import numpy as np
 
 from faltung._io import plain
 from faltung._io.plain import Record
-from faltung._io.reading import BadFile, bytes_left, of_kind
+from faltung._io.reading import BadFile, bytes_left, expect_type
 
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False}
 _EMPTY = {"EMPTY_LIST": list, "EMPTY_DICT": dict, "EMPTY_TUPLE": tuple, "EMPTY_SET": set}
@@ -121,7 +121,7 @@ class Builder:
         return self._things[name]
 
     def call(self, op: str, callee: Any, arguments: Any, keywords: Any = None) -> Any:
-        name, arguments = self._names.get(id(callee)), of_kind(tuple, arguments)
+        name, arguments = self._names.get(id(callee)), expect_type(tuple, arguments)
         if id(callee) in self._trusted:
             if op == "REDUCE":
                 return callee(*arguments)
@@ -223,11 +223,11 @@ def unpickle(source: Source, builder: Builder, persistent: Callable[[Any], Any])
                 stack.append(tuple(items))
             case "APPEND" | "APPENDS":
                 target = stack[-1].list_items if isinstance(stack[-1], Record) else stack[-1]
-                of_kind(list | deque, target).extend(items)
+                expect_type(list | deque, target).extend(items)
             case "SETITEM" | "SETITEMS":
                 target = stack[-1].dict_items if isinstance(stack[-1], Record) else stack[-1]
                 for key, value in zip(items[::2], items[1::2], strict=True):
-                    of_kind(dict, target)[plain.key(key)] = value
+                    expect_type(dict, target)[plain.key(key)] = value
             case "ADDITEMS":
                 set.update(stack[-1], map(plain.key, items))
             case "FROZENSET":
@@ -238,7 +238,7 @@ def unpickle(source: Source, builder: Builder, persistent: Callable[[Any], Any])
                 charge(tuple(items))
                 stack.append(builder.named(".".join(items)))
             case "REDUCE" | "NEWOBJ" | "NEWOBJ_EX":
-                charge(of_kind(tuple, items[1]))
+                charge(expect_type(tuple, items[1]))
                 stack.append(builder.call(op, *items))
             case "OBJ":  # an old-style class of Python 2
                 charge(tuple(items))

@@ -196,13 +196,13 @@ def _without_tensors(data: Any, array_dtypes: set[str]) -> Any:
     return data
 
 
-class _Offer:
+class _CapsuleExporter:
     """Hands NumPy a capsule, which spares it the checks that other takers need."""
 
     def __init__(self, capsule: CapsuleType) -> None:
         self.capsule = capsule
 
-    def __dlpack__(self, **wishes: Any) -> CapsuleType:
+    def __dlpack__(self, **options: Any) -> CapsuleType:
         return self.capsule
 
 
@@ -211,7 +211,7 @@ def exported(input: _native.TensorBase) -> NDArray[Any]:
     if input.device != CPU or input.dtype is bfloat16:
         input = _native.to(_native.detach(input), input.dtype, CPU)
         input = upcast(input) if input.dtype is bfloat16 else input
-    return np.from_dlpack(_Offer(_native.to_dlpack(input, True)))
+    return np.from_dlpack(_CapsuleExporter(_native.to_dlpack(input, True)))
 
 
 def to_stored(input: _native.TensorBase) -> NDArray[Any]:

@@ -27,14 +27,14 @@ _ARRAY_LIKE = (np.ndarray, list, tuple, range, bool, np.bool_)
 _position = _native.Pointwise("position")
 
 
-class _Pick(NamedTuple):
+class _TensorIndex(NamedTuple):
     """A tensor in a key, and the dimensions of the view that it indexes."""
 
     dims: range
     tensor: Tensor
 
 
-class _Selection(NamedTuple):
+class _AdvancedIndex(NamedTuple):
     """What the tensors in a key select: `merged()[..., positions, ...]` along `dim`."""
 
     view: Tensor
@@ -120,7 +120,7 @@ def _without_leading_ones(value: Any, ndim: int) -> Any:
     return value
 
 
-def _apply_basic(input: Tensor, key: Any) -> tuple[Tensor, list[_Pick]]:
+def _apply_basic(input: Tensor, key: Any) -> tuple[Tensor, list[_TensorIndex]]:
     """The view that the key's integers, slices and Nones make, and the tensors left to apply."""
     items: list[Any] = [x if type(x) in _BASIC else _parse(x, input) for x in _as_tuple(key)]
     spare = input.ndim - sum(map(_rank, items))
@@ -143,7 +143,7 @@ def _apply_basic(input: Tensor, key: Any) -> tuple[Tensor, list[_Pick]]:
         else:
             if item.ndim == 0:  # A lone bool keeps or drops a new dimension.
                 view, item = _native.unsqueeze(view, dim), item.reshape(1)
-            picks.append(_Pick(range(dim, dim + _rank(item)), item))
+            picks.append(_TensorIndex(range(dim, dim + _rank(item)), item))
             dim += _rank(item)
     return view, picks
 
@@ -203,7 +203,7 @@ def _bound(bound: Any, default: int) -> int:
     return bound if is_traced(bound) else max(-sys.maxsize, min(operator.index(bound), sys.maxsize))
 
 
-def _combine(view: Tensor, picks: list[_Pick]) -> _Selection:
+def _combine(view: Tensor, picks: list[_TensorIndex]) -> _AdvancedIndex:
     shape = view._shape
     positions: Any = 0
     for dims, index in picks:
@@ -219,13 +219,13 @@ def _combine(view: Tensor, picks: list[_Pick]) -> _Selection:
             raise IndexError(f"the tensors in an index must broadcast, but got {shapes}") from None
     picked = [dim for pick in picks for dim in pick.dims]
     if picked[-1] - picked[0] < len(picked):
-        return _Selection(view, picked[0], len(picked), positions)
+        return _AdvancedIndex(view, picked[0], len(picked), positions)
     # Picked dimensions that are not neighbours move to the front, as in NumPy.
     others = [dim for dim in range(len(shape)) if dim not in picked]
-    return _Selection(_native.permute(view, picked + others), 0, len(picked), positions)
+    return _AdvancedIndex(_native.permute(view, picked + others), 0, len(picked), positions)
 
 
-def _check_ranges(view: Tensor, picks: list[_Pick]) -> None:
+def _check_ranges(view: Tensor, picks: list[_TensorIndex]) -> None:
     for dims, index in picks:
         size = view._shape[dims.start]
         if index.dtype == int64 and (wrong := index[(index < -size) | (index >= size)]).numel():

@@ -40,7 +40,7 @@ class Transient:
         return type(None), ()
 
 
-def lasting(table: dict[Any, Any]) -> dict[Any, Any]:
+def without_transients(table: dict[Any, Any]) -> dict[Any, Any]:
     """A copy without the entries whose key or value is transient."""
     return {
         k: v for k, v in table.items() if not (isinstance(k, Transient) or isinstance(v, Transient))
@@ -125,7 +125,7 @@ def _seeds(op: str, output: Any, grad: Any) -> list[Tensor | None]:
 
 
 @contextmanager
-def undisturbed(root: Tree) -> Iterator[list[Generator]]:
+def preserving_state(root: Tree) -> Iterator[list[Generator]]:
     """Undoes what the block does to attributes, buffers and random streams.
 
     Afterwards the list holds the generators that the block drew from.
@@ -158,7 +158,7 @@ class Protocol(Hooks):
     All results are detached, and all methods work under `no_grad`.
     """
 
-    _gives_way = True
+    _names_may_be_shadowed = True
     _graph: _ForwardPass | None = None
     # The latest results of this module's own `update_output` and `update_grad_input`.
     output: Any = None
@@ -242,7 +242,7 @@ class Protocol(Hooks):
     def _graph_for(self, op: str, input: Any) -> _ForwardPass:
         if self._graph is not None and self._graph.serves(self, input, ()):
             return self._graph
-        with undisturbed(self) as drawn_from:
+        with preserving_state(self) as drawn_from:
             graph = _ForwardPass(self, input, ())
         if drawn_from:
             raise RuntimeError(

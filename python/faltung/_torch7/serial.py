@@ -13,7 +13,7 @@ from faltung._core import copying
 from faltung._core.memory import identity
 from faltung._core.tensor import Tensor
 from faltung._ops.factories import zeros_like
-from faltung._torch7.protocol import Protocol, lasting
+from faltung._torch7.protocol import Protocol, without_transients
 from faltung.nn._module.nested import BOOKKEEPING, held, own_parameters, reachable
 from faltung.nn._module.tree import Tree
 from faltung.nn.parameter import Parameter
@@ -69,7 +69,7 @@ class Serialization(Protocol):
     `state_dict()` or a copy. Each setter covers the whole tree, hidden modules too.
     """
 
-    _gives_way = True
+    _names_may_be_shadowed = True
     _serial_mode: str | tuple[str, ...] = "heavy"
     # What the medium and light modes leave out. A subclass adds the names of its work buffers.
     medium_empty: ClassVar[tuple[str, ...]] = ("output", "grad_input", "mom_grad_params")
@@ -145,7 +145,7 @@ class Serialization(Protocol):
         return [*names, _GRADS] if mode == "light" else names
 
     def __getstate__(self) -> dict[str, Any]:
-        state = lasting(vars(self)) | {"_hooks": lasting(self._hooks)}
+        state = without_transients(vars(self)) | {"_hooks": without_transients(self._hooks)}
         left_out = self._left_out()
         emptied = [n for n in left_out if n in state and n not in BOOKKEEPING]
         state.update((name, _emptied(state[name])) for name in emptied)

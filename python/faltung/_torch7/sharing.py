@@ -12,7 +12,7 @@ import numpy as np
 
 from faltung import _native
 from faltung._core import copying
-from faltung._core.memory import Place, Stretch, stretches
+from faltung._core.memory import Span, ViewLayout, spans
 from faltung._core.tensor import Tensor
 from faltung._core.types import get_default_dtype
 from faltung._ops.factories import zeros_like
@@ -30,7 +30,7 @@ _in_hook: ContextVar[frozenset[int]] = ContextVar("in_hook", default=frozenset()
 class Sharing(Tree):
     """`shared_clone` and `get_parameters`."""
 
-    _gives_way = True
+    _names_may_be_shadowed = True
 
     def shared_clone(
         self, share_params: bool = True, share_grad_params: bool = True, step_clone: bool = False
@@ -114,44 +114,44 @@ def _share(module: Module, memo: dict[int, Any], values: bool, gradients: bool) 
         memo[id(buffer)] = buffer
 
 
-def _flat_layout(tensors: Sequence[Tensor]) -> tuple[int, list[Place]]:
+def _flat_layout(tensors: Sequence[Tensor]) -> tuple[int, list[ViewLayout]]:
     """The size of a vector for these tensors, and the place of each in it."""
-    stretch_of = {t: s for s in stretches(tensors, join_neighbours=False) for t in s.tensors}
-    overlapping = {id(s) for s in {id(s): s for s in stretch_of.values()}.values() if _overlaps(s)}
+    span_of = {t: s for s in spans(tensors, join_neighbours=False) for t in s.tensors}
+    overlapping = {id(s) for s in {id(s): s for s in span_of.values()}.values() if _overlaps(s)}
     starts: dict[object, int] = {}
     size, places = 0, []
     for tensor in tensors:
-        stretch = stretch_of[tensor]
+        span = span_of[tensor]
         # Different views of the same elements keep their arrangement; all else becomes row-major.
-        if id(stretch) in overlapping:
-            key, length, place = (id(stretch), None), len(stretch), stretch.place(tensor)
+        if id(span) in overlapping:
+            key, length, place = (id(span), None), len(span), span.place(tensor)
         else:
             shape = tensor._shape
             strides = tuple(int(np.prod(shape[axis + 1 :])) for axis in range(len(shape)))
-            key, length = (id(stretch), stretch.place(tensor)), tensor.numel()  # type: ignore[assignment]
-            place = Place(shape, strides, 0)
+            key, length = (id(span), span.place(tensor)), tensor.numel()  # type: ignore[assignment]
+            place = ViewLayout(shape, strides, 0)
         if key not in starts:
             starts[key], size = size, size + length
         places.append(place._replace(offset=starts[key] + place.offset))
     return size, places
 
 
-def _overlaps(stretch: Stretch) -> bool:
+def _overlaps(span: Span) -> bool:
     """Whether two different views have an element in common. Interleaved ones do not."""
-    places = set(map(stretch.place, stretch.tensors))
+    places = set(map(span.place, span.tensors))
     if len(places) == 1:
         return False
-    memory = np.empty(len(stretch), np.uint8)  # never touched
+    memory = np.empty(len(span), np.uint8)  # never touched
     views = [np.ndarray(p.shape, np.uint8, memory, p.offset, p.strides) for p in places]
     return any(np.shares_memory(*pair) for pair in itertools.combinations(views, 2))
 
 
-def _flattened(tensors: Sequence[Tensor], size: int, places: Sequence[Place]) -> Tensor:
+def _flattened(tensors: Sequence[Tensor], size: int, places: Sequence[ViewLayout]) -> Tensor:
     """The vector that holds the tensors at these places: their own, if there is one."""
     first = _native.detach(tensors[0])
     pairs = list(zip(tensors, places, strict=True))
     if first._storage_len == size and all(
-        tensor._storage_id == first._storage_id and Place.of(tensor) == place
+        tensor._storage_id == first._storage_id and ViewLayout.of(tensor) == place
         for tensor, place in pairs
         if tensor.numel()
     ):

@@ -64,7 +64,7 @@ class Training(Tree):
     `update_grad_parameters`, `weight_decay`, `update_parameters` and `max_param_norm`.
     """
 
-    _gives_way = True
+    _names_may_be_shadowed = True
     # The dimensions of a weight that count outputs and inputs.
     max_norm_dims: ClassVar[tuple[int, int]] = (0, -1)
 

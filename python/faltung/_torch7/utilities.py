@@ -11,14 +11,14 @@ from faltung._core.grad_mode import no_grad
 from faltung._core.nests import map_tensors
 from faltung._core.tensor import Tensor
 from faltung._core.types import get_default_dtype
-from faltung._torch7.protocol import undisturbed
+from faltung._torch7.protocol import preserving_state
 from faltung.nn._arguments import shape_of
 from faltung.nn._module.nested import own_parameters, reachable
 from faltung.nn._module.tree import Tree
 
 
 class Utilities(Tree):
-    _gives_way = True
+    _names_may_be_shadowed = True
     # Whether `reset(stdv)` draws the layer's own parameters with that deviation.
     _takes_stdv: ClassVar[bool] = False
     _added_batch = False
@@ -67,7 +67,7 @@ class Utilities(Tree):
                 return list(map(example, size))
             return _native.full(size, 1, dtype, None if first is None else first.device)
 
-        with no_grad(), undisturbed(self):
+        with no_grad(), preserving_state(self):
             for module in reachable(self):
                 module.training = False
             return map_tensors(lambda output: output.shape, self(example(insize)))  # type: ignore[operator]

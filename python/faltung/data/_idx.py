@@ -12,7 +12,7 @@ import numpy as np
 
 from faltung import _ops
 from faltung._core.tensor import Tensor
-from faltung._io.reading import HEAD_BYTES, BadFile, bytes_left, check_shape, true_kind
+from faltung._io.reading import HEAD_BYTES, BadFile, bytes_left, check_shape, describe_file_type
 
 _GZIP_MAGIC = b"\x1f\x8b"
 # By type code: how the file stores a value, and the dtype that holds it exactly.
@@ -49,7 +49,7 @@ def read_idx(path: str | os.PathLike[str]) -> Tensor:
 def _read(stream: BufferedIOBase, most_bytes: float) -> Tensor:
     magic = stream.read(4)
     if len(magic) < 4 or magic[:2] != b"\0\0" or magic[2] not in _TYPES:
-        kind = true_kind(magic + stream.read(HEAD_BYTES))
+        kind = describe_file_type(magic + stream.read(HEAD_BYTES))
         raise ValueError(f"not an IDX file; {kind or f'it starts with {magic!r}'}")
     stored, dtype = _TYPES[magic[2]]
     sizes = stream.read(4 * magic[3])

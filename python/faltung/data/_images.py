@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from faltung._core.extras import require
-from faltung._io.reading import HEAD_BYTES, true_kind
+from faltung._io.reading import HEAD_BYTES, describe_file_type
 from faltung.data.dataset import Dataset
 from faltung.data.transforms._modes import as_8_bit, is_deep
 
@@ -59,7 +59,7 @@ def open_image(path: str | os.PathLike[str]) -> Image:
             raise
         except Exception as error:  # Pillow's decoders raise a dozen classes
             file.seek(0)
-            kind = true_kind(file.read(HEAD_BYTES))
+            kind = describe_file_type(file.read(HEAD_BYTES))
             cause = error if kind is None or "open_image" in kind else kind
             raise ValueError(f"cannot read the image {path}: {cause}") from error
 

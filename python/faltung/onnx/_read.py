@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from onnx import inliner, numpy_helper
 
 from faltung._core.atomic import binary
-from faltung._io.reading import HEAD_BYTES, BadFile, true_kind
+from faltung._io.reading import HEAD_BYTES, BadFile, describe_file_type
 from faltung.onnx._operators.elementwise import DTYPES
 
 Stored: TypeAlias = onnx.TensorProto | onnx.SparseTensorProto
@@ -44,7 +44,7 @@ def read_model(source: Any, path: Path | None, format: str | None) -> onnx.Model
         # The binary format starts with its version, whatever the file is called.
         if format is None and path is not None and not data.startswith(b"\x08"):
             format = formats.get_format_from_file_extension(path.suffix)
-        cause = None if data.startswith(b"\x08") else true_kind(data)
+        cause = None if data.startswith(b"\x08") else describe_file_type(data)
         parser = formats.get(format or "protobuf")
         try:
             model = parser.deserialize_proto(data, onnx.ModelProto())
@@ -117,7 +117,7 @@ def _external_data(tensor: onnx.TensorProto, model_path: Path | None) -> bytes:
     offset, length = map(int, numbers)
     with path.open("rb") as file:
         # Weights can start with any bytes, but hardly with the text of a pointer.
-        if "pointer" in (kind := true_kind(file.read(HEAD_BYTES)) or ""):
+        if "pointer" in (kind := describe_file_type(file.read(HEAD_BYTES)) or ""):
             raise BadFile(f"{subject} is missing: {kind}")
         if offset + length > size:
             raise BadFile(

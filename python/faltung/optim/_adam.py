@@ -4,7 +4,7 @@ from typing import Any
 
 from faltung import _native
 from faltung._core.tensor import Tensor
-from faltung.optim._builtin import Builtin, settings
+from faltung.optim._builtin import Builtin, defaults_from
 from faltung.optim.optimizer import ParamsT
 
 
@@ -54,7 +54,7 @@ class Adam(Builtin):
         fused: bool | None = None,
         decoupled_weight_decay: bool = False,
     ) -> None:
-        super().__init__(params, settings(locals()))
+        super().__init__(params, defaults_from(locals()))
 
     def _check_group(self, group: dict[str, Any]) -> None:
         super()._check_group(group)
@@ -112,7 +112,7 @@ class AdamW(Adam):
         differentiable: bool = False,
         fused: bool | None = None,
     ) -> None:
-        super().__init__(params, **settings(locals()), decoupled_weight_decay=True)
+        super().__init__(params, **defaults_from(locals()), decoupled_weight_decay=True)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

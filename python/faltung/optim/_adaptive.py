@@ -4,7 +4,7 @@ from typing import Any
 
 from faltung import _ops
 from faltung._core.tensor import Tensor
-from faltung.optim._builtin import Builtin, settings
+from faltung.optim._builtin import Builtin, defaults_from
 from faltung.optim.optimizer import ParamsT
 
 
@@ -55,7 +55,7 @@ class RMSprop(_Adaptive):
         maximize: bool = False,
         differentiable: bool = False,
     ) -> None:
-        super().__init__(params, settings(locals()))
+        super().__init__(params, defaults_from(locals()))
 
     def _descend(self, group: dict[str, Any], param: Tensor, grad: Tensor) -> None:
         square = _average_square(
@@ -96,7 +96,7 @@ class Adadelta(_Adaptive):
         maximize: bool = False,
         differentiable: bool = False,
     ) -> None:
-        super().__init__(params, settings(locals()))
+        super().__init__(params, defaults_from(locals()))
 
     def _check_group(self, group: dict[str, Any]) -> None:
         super()._check_group(group)
@@ -139,7 +139,7 @@ class Adagrad(_Adaptive):
         differentiable: bool = False,
         fused: bool | None = None,
     ) -> None:
-        super().__init__(params, settings(locals()))
+        super().__init__(params, defaults_from(locals()))
 
     def _descend(self, group: dict[str, Any], param: Tensor, grad: Tensor) -> None:
         state = self._state_of(param)

@@ -93,6 +93,6 @@ class Builtin(Optimizer):
         return restored
 
 
-def settings(arguments: Mapping[str, Any]) -> dict[str, Any]:
+def defaults_from(arguments: Mapping[str, Any]) -> dict[str, Any]:
     """The defaults of an optimiser, from the `locals()` at the start of its `__init__`."""
     return {k: v for k, v in arguments.items() if k not in ("self", "params", "__class__")}

@@ -4,7 +4,7 @@ from typing import Any
 
 from faltung import _native
 from faltung._core.tensor import Tensor
-from faltung.optim._builtin import Builtin, settings
+from faltung.optim._builtin import Builtin, defaults_from
 from faltung.optim.optimizer import ParamsT
 
 
@@ -55,7 +55,7 @@ class SGD(Builtin):
         differentiable: bool = False,
         fused: bool | None = None,
     ) -> None:
-        super().__init__(params, settings(locals()))
+        super().__init__(params, defaults_from(locals()))
 
     def _check_group(self, group: dict[str, Any]) -> None:
         super()._check_group(group)

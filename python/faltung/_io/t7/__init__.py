@@ -2,7 +2,7 @@
 
 from typing import IO, Any
 
-from faltung._io.reading import BadFile, Options, bytes_left
+from faltung._io.reading import BadFile, LoadOptions, bytes_left
 from faltung._io.t7.layers import Converter
 from faltung._io.t7.objects import TOO_DEEP, Parser
 from faltung._io.t7.streams import open_stream, recognises
@@ -10,7 +10,7 @@ from faltung._io.t7.streams import open_stream, recognises
 __all__ = ["read", "recognises"]
 
 
-def read(file: IO[bytes], options: Options) -> Any:
+def read(file: IO[bytes], options: LoadOptions) -> Any:
     """Networks become modules, tensors stay tensors, and tables become lists or dicts."""
     try:
         return Converter().convert(_parse(file, options))
@@ -18,7 +18,7 @@ def read(file: IO[bytes], options: Options) -> Any:
         raise BadFile(TOO_DEEP) from None
 
 
-def _parse(file: IO[bytes], options: Options) -> Any:
+def _parse(file: IO[bytes], options: LoadOptions) -> Any:
     """Sizes have 32 bits on Windows and on small machines, and a file does not say so."""
     start = file.tell()
     try:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from faltung import _native, nn
-from faltung._core.memory import Place
+from faltung._core.memory import ViewLayout
 from faltung._core.tensor import Tensor
 from faltung._io.reading import BadFile
 from faltung._io.t7.objects import Instance, Table
@@ -34,7 +34,7 @@ class Converter:
 
     def __init__(self) -> None:
         self._done: dict[Table | Instance, Any] = {}
-        self._parameters: dict[tuple[int, Place], nn.Parameter] = {}
+        self._parameters: dict[tuple[int, ViewLayout], nn.Parameter] = {}
 
     def convert(self, value: Any) -> Any:
         if not isinstance(value, Table | Instance):
@@ -52,7 +52,7 @@ class Converter:
 
     def parameter(self, values: Tensor) -> nn.Parameter:
         """Layers that view the same values get the same parameter."""
-        key = values._storage_id, Place.of(values)
+        key = values._storage_id, ViewLayout.of(values)
         return self._parameters.setdefault(key, nn.Parameter(values))
 
     def _module(self, instance: Instance) -> nn.Module:

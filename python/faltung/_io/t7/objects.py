@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from faltung import _native
-from faltung._core.memory import Place
+from faltung._core.memory import ViewLayout
 from faltung._core.tensor import Tensor
-from faltung._io.reading import MAX_RANK, BadFile, Options, view_of
+from faltung._io.reading import MAX_RANK, BadFile, LoadOptions, view_of
 from faltung._io.t7.streams import Stream
 from faltung._ops.interop import from_numpy
 
@@ -46,7 +46,7 @@ class Instance:
 
 
 class Parser:
-    def __init__(self, stream: Stream, options: Options) -> None:
+    def __init__(self, stream: Stream, options: LoadOptions) -> None:
         self._stream, self._options = stream, options
         self._objects: dict[int, Any] = {}
         self.has_tensors = False
@@ -124,7 +124,7 @@ class Parser:
         shape, strides = (
             tuple(self._stream.array(self._stream.long_dtype, rank).tolist()) for _ in range(2)
         )
-        place, storage = Place(shape, strides, self._stream.long() - 1), self.object(depth)
+        place, storage = ViewLayout(shape, strides, self._stream.long() - 1), self.object(depth)
         if not shape:
             return self._options.place(_native.clone(from_numpy(np.empty(0, dtype))))
         if not (isinstance(storage, Tensor) and storage._strides == (1,)):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar, dataclass_transform
+from typing import Any
 
 from faltung import nn
 from faltung._core.tensor import Tensor
@@ -12,11 +12,12 @@ from faltung.data.transforms._convert import Picture
 from faltung.data.transforms._geometry import Fill, Interpolation, InterpolationMode
 from faltung.nn._arguments import Ints
 
-_T = TypeVar("_T")
-
 
 class Transform(nn.Module):
-    """A module, so that it fits in a `Sequential`, whose settings are dataclass fields."""
+    """A module, so that it fits in a `Sequential`, whose settings are dataclass fields.
+
+    Subclasses need `eq=False`, which leaves them hashable by identity as modules must be.
+    """
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         self = super().__new__(cls)
@@ -24,13 +25,7 @@ class Transform(nn.Module):
         return self
 
 
-@dataclass_transform(eq_default=False)
-def settings(cls: type[_T]) -> type[_T]:
-    """Writes `__init__` and `__repr__`. Modules stay hashable, by identity."""
-    return dataclass(eq=False)(cls)
-
-
-@settings
+@dataclass(eq=False)
 class Compose(Transform):
     """Applies `transforms` in turn.
 
@@ -48,7 +43,7 @@ class Compose(Transform):
         return img
 
 
-@settings
+@dataclass(eq=False)
 class Lambda(Transform):
     """Applies the function `lambd`."""
 
@@ -72,7 +67,7 @@ class PILToTensor(Transform):
         return TF.pil_to_tensor(pic)
 
 
-@settings
+@dataclass(eq=False)
 class ToPILImage(Transform):
     """Makes a tensor `(C, H, W)` or an array `(H, W, C)` a Pillow image.
 
@@ -86,7 +81,7 @@ class ToPILImage(Transform):
         return TF.to_pil_image(pic, self.mode)
 
 
-@settings
+@dataclass(eq=False)
 class ConvertImageDtype(Transform):
     """Converts between uint8 from 0 to 255 and floats from 0 to 1."""
 
@@ -96,7 +91,7 @@ class ConvertImageDtype(Transform):
         return TF.convert_image_dtype(image, self.dtype)
 
 
-@settings
+@dataclass(eq=False)
 class Normalize(Transform):
     """Subtracts each channel's `mean` from a tensor, and divides by its `std`."""
 
@@ -108,7 +103,7 @@ class Normalize(Transform):
         return TF.normalize(tensor, self.mean, self.std, self.inplace)
 
 
-@settings
+@dataclass(eq=False)
 class Resize(Transform):
     """Scales an image.
 
@@ -134,7 +129,7 @@ class Resize(Transform):
         return TF.resize(img, self.size, self.interpolation, self.max_size, self.antialias)
 
 
-@settings
+@dataclass(eq=False)
 class CenterCrop(Transform):
     """Cuts out the middle, with zeros around it if the image is smaller.
 
@@ -147,7 +142,7 @@ class CenterCrop(Transform):
         return TF.center_crop(img, self.size)
 
 
-@settings
+@dataclass(eq=False)
 class Pad(Transform):
     """Adds a border.
 
@@ -167,7 +162,7 @@ class Pad(Transform):
         return TF.pad(img, self.padding, self.fill, self.padding_mode)
 
 
-@settings
+@dataclass(eq=False)
 class Grayscale(Transform):
     """Keeps the brightness of each pixel, in `num_output_channels` equal channels: 1 or 3."""
 

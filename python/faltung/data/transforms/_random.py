@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -11,7 +12,7 @@ from faltung._core.tensor import Tensor
 from faltung._core.types import float64
 from faltung.data.transforms import functional as TF
 from faltung.data.transforms._convert import Picture, height_and_width
-from faltung.data.transforms._fixed import Transform, settings
+from faltung.data.transforms._fixed import Transform
 from faltung.data.transforms._geometry import Fill, Interpolation, InterpolationMode
 from faltung.data.transforms._modes import is_deep
 from faltung.nn._arguments import Ints, each_axis, per_axis
@@ -64,7 +65,7 @@ def _rectangles(
         yield round(first), round(second)
 
 
-@settings
+@dataclass(eq=False)
 class RandomApply(Transform):
     """Applies all of `transforms` with probability `p`."""
 
@@ -77,7 +78,7 @@ class RandomApply(Transform):
         return img
 
 
-@settings
+@dataclass(eq=False)
 class RandomChoice(Transform):
     """Applies one of `transforms`, chosen with the weights `p`."""
 
@@ -89,7 +90,7 @@ class RandomChoice(Transform):
         return self.transforms[int(_ops.multinomial(_ops.tensor(weights), 1))](img)
 
 
-@settings
+@dataclass(eq=False)
 class RandomHorizontalFlip(Transform):
     """Swaps left and right with probability `p`."""
 
@@ -99,7 +100,7 @@ class RandomHorizontalFlip(Transform):
         return TF.hflip(img) if _happens(self) else img
 
 
-@settings
+@dataclass(eq=False)
 class RandomVerticalFlip(Transform):
     """Swaps top and bottom with probability `p`."""
 
@@ -109,7 +110,7 @@ class RandomVerticalFlip(Transform):
         return TF.vflip(img) if _happens(self) else img
 
 
-@settings
+@dataclass(eq=False)
 class RandomGrayscale(Transform):
     """Takes the colour out with probability `p`, and keeps the number of channels."""
 
@@ -124,7 +125,7 @@ class RandomGrayscale(Transform):
         return TF.rgb_to_grayscale(img, channels)
 
 
-@settings
+@dataclass(eq=False)
 class RandomCrop(Transform):
     """Cuts out a rectangle at a random place.
 
@@ -165,7 +166,7 @@ class RandomCrop(Transform):
         return TF.crop(img, *self.get_params(img, self.size))
 
 
-@settings
+@dataclass(eq=False)
 class RandomResizedCrop(Transform):
     """Cuts out a rectangle of random size, shape and place, and resizes it.
 
@@ -202,7 +203,7 @@ class RandomResizedCrop(Transform):
         return TF.resized_crop(img, *box, size, self.interpolation, self.antialias)
 
 
-@settings
+@dataclass(eq=False)
 class RandomRotation(Transform):
     """Turns an image by a random angle.
 
@@ -231,7 +232,7 @@ class RandomRotation(Transform):
         return TF.rotate(img, angle, self.interpolation, self.expand, self.center, self.fill)
 
 
-@settings
+@dataclass(eq=False)
 class RandomAffine(Transform):
     """Turns, shifts, scales and shears an image by random amounts.
 
@@ -271,7 +272,7 @@ class RandomAffine(Transform):
         )
 
 
-@settings
+@dataclass(eq=False)
 class ColorJitter(Transform):
     """Changes brightness, contrast, saturation and hue by random amounts, in random order.
 
@@ -301,7 +302,7 @@ class ColorJitter(Transform):
         return img
 
 
-@settings
+@dataclass(eq=False)
 class GaussianBlur(Transform):
     """Blurs an image by a random amount.
 
@@ -318,7 +319,7 @@ class GaussianBlur(Transform):
         return TF.gaussian_blur(img, self.kernel_size, _uniform(*sigmas))
 
 
-@settings
+@dataclass(eq=False)
 class RandomErasing(Transform):
     """Overwrites a random rectangle of a tensor (Zhong et al., 2017).
 

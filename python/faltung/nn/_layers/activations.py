@@ -34,7 +34,7 @@ class ReLU(_InPlace):
 class Hardtanh(_InPlace):
     """Clamps to `[min_val, max_val]`."""
 
-    _shown = ("min_val", "max_val")
+    _repr_fields = ("min_val", "max_val")
 
     def __init__(self, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> None:
         super().__init__(inplace)
@@ -55,7 +55,7 @@ class ReLU6(_InPlace):
 class LeakyReLU(_InPlace):
     """`x` where it is positive, else `negative_slope * x`."""
 
-    _shown = ("negative_slope",)
+    _repr_fields = ("negative_slope",)
 
     def __init__(self, negative_slope: float = 0.01, inplace: bool = False) -> None:
         super().__init__(inplace)
@@ -75,7 +75,7 @@ class PReLU(Layer):
         dtype: the dtype of the parameters.
     """
 
-    _shown = ("num_parameters",)
+    _repr_fields = ("num_parameters",)
     weight: Parameter
 
     def __init__(
@@ -102,7 +102,7 @@ class PReLU(Layer):
 class ELU(_InPlace):
     """`x` where it is positive, else `alpha * (exp(x) - 1)`."""
 
-    _shown = ("alpha",)
+    _repr_fields = ("alpha",)
 
     def __init__(self, alpha: float = 1.0, inplace: bool = False) -> None:
         super().__init__(inplace)
@@ -115,7 +115,7 @@ class ELU(_InPlace):
 class CELU(_InPlace):
     """`x` where it is positive, else `alpha * (exp(x / alpha) - 1)`."""
 
-    _shown = ("alpha",)
+    _repr_fields = ("alpha",)
 
     def __init__(self, alpha: float = 1.0, inplace: bool = False) -> None:
         super().__init__(inplace)
@@ -135,7 +135,7 @@ class SELU(_InPlace):
 class GELU(Layer):
     """`x` times the normal distribution function of `x`, exact or with `approximate="tanh"`."""
 
-    _shown = ("approximate",)
+    _repr_fields = ("approximate",)
 
     def __init__(self, approximate: str = "none") -> None:
         super().__init__()
@@ -201,7 +201,7 @@ class Tanh(Layer):
 class Softplus(Layer):
     """`log(1 + exp(beta * x)) / beta`, or `x` where `beta * x` exceeds `threshold`."""
 
-    _shown = ("beta", "threshold")
+    _repr_fields = ("beta", "threshold")
 
     def __init__(self, beta: float = 1.0, threshold: float = 20.0) -> None:
         super().__init__()
@@ -215,7 +215,7 @@ class Softplus(Layer):
 class GLU(Layer):
     """The first half of `dim`, gated by the sigmoid of the second half."""
 
-    _shown = ("dim",)
+    _repr_fields = ("dim",)
 
     def __init__(self, dim: int = -1) -> None:
         super().__init__()
@@ -226,7 +226,7 @@ class GLU(Layer):
 
 
 class _AlongDim(Layer):
-    _shown = ("dim",)
+    _repr_fields = ("dim",)
 
     def __init__(self, dim: int | None = None) -> None:
         super().__init__()

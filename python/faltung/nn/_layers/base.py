@@ -13,12 +13,12 @@ from faltung.nn.parameter import Parameter
 
 
 class Layer(Module):
-    """A module whose `repr` shows the attributes named in `_shown`."""
+    """A module whose `repr` shows the attributes named in `_repr_fields`."""
 
-    _shown: ClassVar[tuple[str, ...]] = ()
+    _repr_fields: ClassVar[tuple[str, ...]] = ()
 
     def extra_repr(self) -> str:
-        return ", ".join(f"{name}={getattr(self, name)!r}" for name in self._shown)
+        return ", ".join(f"{name}={getattr(self, name)!r}" for name in self._repr_fields)
 
 
 def new_parameter(

@@ -164,7 +164,7 @@ class _OfParameters(_Holder[Parameter]):
 class Chain(_List[Module]):
     """A container that runs its children, with Torch7's `add` and `get`."""
 
-    _gives_way = True
+    _names_may_be_shadowed = True
 
     def __init__(self, *args: Module | Mapping[str, Module]) -> None:
         super().__init__()

@@ -12,10 +12,10 @@ from faltung.nn._arguments import Ints, one_of, per_axis, whole
 from faltung.nn._layers.base import Layer, new_parameter
 from faltung.nn._layers.torch7_conv import SpatialConvolutionLocal
 from faltung.nn._module import Module
-from faltung.nn.functional._deepnet import PROB_MODES, Stages
+from faltung.nn.functional._deepnet import PROB_MODES, ConvolveUpOptions
 from faltung.nn.parameter import Parameter
 
-_OPTIONS = {field.name: field.default for field in fields(Stages)}
+_OPTIONS = {field.name: field.default for field in fields(ConvolveUpOptions)}
 
 
 class ConvolveUp(Module):
@@ -53,7 +53,7 @@ class ConvolveUp(Module):
         filters = dict(
             zip(_OPTIONS, (num_colors, num_filters, size, stride, padding), strict=False)
         )
-        stages = Stages(**filters, **options)  # type: ignore[arg-type]
+        stages = ConvolveUpOptions(**filters, **options)  # type: ignore[arg-type]
         vars(self).update(vars(stages))
         if stages.local and image_size is None:
             raise ValueError("ConvolveUp: local=True needs image_size, to count the filters")
@@ -112,7 +112,7 @@ class ProbMaxPool2d(Layer):
     pooling, unless `stochastic` is set.
     """
 
-    _shown = ("kernel_size", "stride", "mode", "stochastic")
+    _repr_fields = ("kernel_size", "stride", "mode", "stochastic")
 
     def __init__(
         self,
@@ -141,7 +141,7 @@ class ResponseNorm(Layer):
     The arguments are those of `functional.response_norm`.
     """
 
-    _shown = ("norm_size", "add_scale", "pow_scale", "cross_map", "blocked")
+    _repr_fields = ("norm_size", "add_scale", "pow_scale", "cross_map", "blocked")
 
     def __init__(
         self,
@@ -159,7 +159,7 @@ class ResponseNorm(Layer):
         self.blocked = blocked
 
     def forward(self, input: Tensor) -> Tensor:
-        return F.response_norm(input, **{name: getattr(self, name) for name in self._shown})
+        return F.response_norm(input, **{name: getattr(self, name) for name in self._repr_fields})
 
 
 class LocalResponseNorm(Module):

@@ -7,7 +7,7 @@ from faltung.nn.functional._dropout import check_probability
 
 
 class _Dropout(Layer):
-    _shown = ("p", "inplace")
+    _repr_fields = ("p", "inplace")
 
     def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
         super().__init__()

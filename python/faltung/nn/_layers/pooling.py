@@ -13,7 +13,7 @@ from faltung.nn.functional._pooling import OutputSize, max_unpool
 
 class _MaxPool(Layer):
     _rank: ClassVar[int]
-    _shown = ("kernel_size", "stride", "padding", "dilation", "ceil_mode")
+    _repr_fields = ("kernel_size", "stride", "padding", "dilation", "ceil_mode")
 
     def __init__(
         self,
@@ -87,7 +87,7 @@ class MaxPool3d(_MaxPool):
 
 class _MaxUnpool(Layer):
     _rank: ClassVar[int]
-    _shown = ("kernel_size", "stride", "padding")
+    _repr_fields = ("kernel_size", "stride", "padding")
 
     def __init__(self, kernel_size: Ints, stride: Ints | None = None, padding: Ints = 0) -> None:
         super().__init__()
@@ -138,7 +138,7 @@ class MaxUnpool3d(_MaxUnpool):
 
 class _AvgPool(Layer):
     _rank: ClassVar[int]
-    _shown = ("kernel_size", "stride", "padding")
+    _repr_fields = ("kernel_size", "stride", "padding")
 
     def __init__(
         self,
@@ -222,7 +222,7 @@ class AvgPool3d(_AvgPool):
 
 
 class _AdaptivePool(Layer):
-    _shown = ("output_size",)
+    _repr_fields = ("output_size",)
 
     def __init__(self, output_size: OutputSize) -> None:
         super().__init__()

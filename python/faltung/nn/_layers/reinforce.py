@@ -24,7 +24,7 @@ class _Reinforce(Layer):
     derivative of the sample's log-probability, with the reward that `reinforce` last gave.
     """
 
-    _shown: ClassVar[tuple[str, ...]] = ("stochastic",)
+    _repr_fields: ClassVar[tuple[str, ...]] = ("stochastic",)
     reward: Tensor | None = None
 
     def __init__(self, stochastic: bool = False) -> None:
@@ -112,10 +112,10 @@ class _TwoParameters(_Reinforce):
     """Its second parameter is fixed or, if that is None, the second entry of its input."""
 
     def _fixed(self) -> Any:
-        return getattr(self, self._shown[0])
+        return getattr(self, self._repr_fields[0])
 
     def _inputs(self, input: Any) -> list[Tensor]:
-        op, name, fixed = self._get_name(), self._shown[0], self._fixed()
+        op, name, fixed = self._get_name(), self._repr_fields[0], self._fixed()
         is_pair = isinstance(input, list | tuple) and len(input) == 2
         if is_pair != (fixed is None):
             expected = (
@@ -136,7 +136,7 @@ class ReinforceNormal(_TwoParameters):
         stochastic: whether to sample in `eval()` mode too, which otherwise gives the mean.
     """
 
-    _shown = ("stdev", "stochastic")
+    _repr_fields = ("stdev", "stochastic")
 
     def __init__(self, stdev: float | Tensor | None = None, stochastic: bool = False) -> None:
         super().__init__(stochastic)
@@ -158,7 +158,7 @@ class ReinforceGamma(_TwoParameters):
         stochastic: whether to sample in `eval()` mode too, which otherwise gives the mean.
     """
 
-    _shown = ("scale", "stochastic")
+    _repr_fields = ("scale", "stochastic")
 
     def __init__(self, scale: float | Tensor | None = None, stochastic: bool = False) -> None:
         super().__init__(stochastic)

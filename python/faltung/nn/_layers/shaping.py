@@ -28,7 +28,7 @@ class Flatten(Layer):
         faltung.Size([8, 48])
     """
 
-    _shown = ("start_dim", "end_dim")
+    _repr_fields = ("start_dim", "end_dim")
 
     def __init__(self, start_dim: int = 1, end_dim: int = -1) -> None:
         super().__init__()
@@ -42,7 +42,7 @@ class Flatten(Layer):
 class Unflatten(Layer):
     """Splits dimension `dim` into `unflattened_size`."""
 
-    _shown = ("dim", "unflattened_size")
+    _repr_fields = ("dim", "unflattened_size")
 
     def __init__(self, dim: int, unflattened_size: Sequence[int]) -> None:
         super().__init__()
@@ -56,7 +56,7 @@ class Unflatten(Layer):
 class ChannelShuffle(Layer):
     """Interleaves `groups` equal runs of the channels of `(N, C, ...)`."""
 
-    _shown = ("groups",)
+    _repr_fields = ("groups",)
 
     def __init__(self, groups: int) -> None:
         super().__init__()
@@ -69,7 +69,7 @@ class ChannelShuffle(Layer):
 class PixelShuffle(Layer):
     """Turns `(..., C * r * r, H, W)` into `(..., C, H * r, W * r)`. `r` is `upscale_factor`."""
 
-    _shown = ("upscale_factor",)
+    _repr_fields = ("upscale_factor",)
 
     def __init__(self, upscale_factor: int) -> None:
         super().__init__()
@@ -82,7 +82,7 @@ class PixelShuffle(Layer):
 class PixelUnshuffle(Layer):
     """Turns `(..., C, H * r, W * r)` into `(..., C * r * r, H, W)`. `r` is `downscale_factor`."""
 
-    _shown = ("downscale_factor",)
+    _repr_fields = ("downscale_factor",)
 
     def __init__(self, downscale_factor: int) -> None:
         super().__init__()

@@ -67,7 +67,7 @@ class TemporalConvolution(_Filters):
         - Weight: `(O, kw * I)`. Each row lists its window frame by frame.
     """
 
-    _shown = ("input_frame_size", "output_frame_size", "kw", "dw")
+    _repr_fields = ("input_frame_size", "output_frame_size", "kw", "dw")
 
     def __init__(
         self,
@@ -108,7 +108,14 @@ class SpatialConvolutionFast(_Filters):
     those of `SpatialConvolution`.
     """
 
-    _shown: ClassVar[tuple[str, ...]] = ("n_input_plane", "n_output_plane", "kw", "kh", "dw", "dh")
+    _repr_fields: ClassVar[tuple[str, ...]] = (
+        "n_input_plane",
+        "n_output_plane",
+        "kw",
+        "kh",
+        "dw",
+        "dh",
+    )
     # Torch7's SpatialConvolutionMM has the same weight, and padding.
     pad_w = pad_h = 0
 
@@ -151,7 +158,7 @@ class SpatialConvolution(_Filters):
         dtype: the dtype of the parameters.
     """
 
-    _shown = (*SpatialConvolutionFast._shown, "pad_w", "pad_h")
+    _repr_fields = (*SpatialConvolutionFast._repr_fields, "pad_w", "pad_h")
 
     def __init__(
         self,
@@ -169,7 +176,7 @@ class SpatialConvolution(_Filters):
     ) -> None:
         pad_h = pad_w if pad_h is None else pad_h
         sizes = n_input_plane, n_output_plane, kw, kh, dw, dh, pad_w, pad_h
-        super().__init__(**dict(zip(SpatialConvolution._shown, sizes, strict=True)))
+        super().__init__(**dict(zip(SpatialConvolution._repr_fields, sizes, strict=True)))
         self._create((n_output_plane, n_input_plane, kh, kw), (n_output_plane,), device, dtype)
 
     def forward(self, input: Tensor) -> Tensor:
@@ -185,7 +192,12 @@ class SpatialConvolutionLocal(_Filters):
     the bias is `(O, oh, ow)`.
     """
 
-    _shown = (*SpatialConvolution._shown[:2], "iw", "ih", *SpatialConvolution._shown[2:])
+    _repr_fields = (
+        *SpatialConvolution._repr_fields[:2],
+        "iw",
+        "ih",
+        *SpatialConvolution._repr_fields[2:],
+    )
     _fan_in_from = 3
 
     def __init__(
@@ -206,7 +218,7 @@ class SpatialConvolutionLocal(_Filters):
     ) -> None:
         pad_h = pad_w if pad_h is None else pad_h
         sizes = n_input_plane, n_output_plane, iw, ih, kw, kh, dw, dh, pad_w, pad_h
-        super().__init__(**dict(zip(SpatialConvolutionLocal._shown, sizes, strict=True)))
+        super().__init__(**dict(zip(SpatialConvolutionLocal._repr_fields, sizes, strict=True)))
         self.oh, self.ow = (ih + 2 * pad_h - kh) // dh + 1, (iw + 2 * pad_w - kw) // dw + 1
         if min(self.oh, self.ow) < 1:
             raise ValueError(

@@ -46,7 +46,7 @@ class JoinTable(Layer):
     For inputs of more than `num_input_dims` dimensions, `dim` does not count the batch.
     """
 
-    _shown = ("dim", "num_input_dims")
+    _repr_fields = ("dim", "num_input_dims")
 
     def __init__(self, dim: int, num_input_dims: int | None = None) -> None:
         super().__init__()
@@ -62,7 +62,7 @@ class JoinTable(Layer):
 class MulConstant(Layer):
     """Multiplies its input by the number `constant`."""
 
-    _shown = ("constant",)
+    _repr_fields = ("constant",)
 
     def __init__(self, constant: float) -> None:
         super().__init__()
@@ -84,7 +84,7 @@ class View(Layer):
     `size` takes up the rest of the last `num_input_dims` dimensions, by default of all.
     """
 
-    _shown = ("size", "num_input_dims")
+    _repr_fields = ("size", "num_input_dims")
 
     def __init__(self, *size: int | Sequence[int], num_input_dims: int | None = None) -> None:
         super().__init__()
@@ -109,7 +109,7 @@ class Reshape(Layer):
     elements of one, and a first size other than 1.
     """
 
-    _shown = ("size", "batch_mode")
+    _repr_fields = ("size", "batch_mode")
 
     def __init__(self, *size: int | Sequence[int], batch_mode: bool | None = None) -> None:
         super().__init__()
@@ -129,7 +129,7 @@ class TemporalMaxPooling(Layer):
     A window has `kw` frames. One starts every `dw` frames, which defaults to `kw`.
     """
 
-    _shown = ("kw", "dw")
+    _repr_fields = ("kw", "dw")
 
     def __init__(self, kw: int, dw: int | None = None) -> None:
         super().__init__()
@@ -145,7 +145,7 @@ class TemporalMaxPooling(Layer):
 class Torch7Dropout(Layer):
     """The dropout of older files: of elements or whole `maps`, and scaled in evaluation instead."""
 
-    _shown = ("p", "maps")
+    _repr_fields = ("p", "maps")
 
     def __init__(self, p: float, maps: bool) -> None:
         super().__init__()
@@ -161,7 +161,7 @@ class Torch7Dropout(Layer):
 class Torch7SoftMax(Layer):
     """The softmax of files, or its logarithm: over a vector's entries or an image's channels."""
 
-    _shown = ("log",)
+    _repr_fields = ("log",)
 
     def __init__(self, log: bool) -> None:
         super().__init__()

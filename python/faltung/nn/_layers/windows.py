@@ -28,7 +28,7 @@ class Unfold(_Windows):
         stride: how far apart the windows are.
     """
 
-    _shown = _WINDOW
+    _repr_fields = _WINDOW
 
     def forward(self, input: Tensor) -> Tensor:
         return F.unfold(input, self.kernel_size, self.dilation, self.padding, self.stride)
@@ -40,7 +40,7 @@ class Fold(_Windows):
     Where windows overlap, their values add up. The other arguments are those of `Unfold`.
     """
 
-    _shown = ("output_size", *_WINDOW)
+    _repr_fields = ("output_size", *_WINDOW)
 
     def __init__(
         self,
@@ -54,4 +54,4 @@ class Fold(_Windows):
         self.output_size = output_size
 
     def forward(self, input: Tensor) -> Tensor:
-        return F.fold(input, *(getattr(self, name) for name in self._shown))
+        return F.fold(input, *(getattr(self, name) for name in self._repr_fields))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, Self
 
 from faltung import _native
-from faltung._core.memory import Place
+from faltung._core.memory import ViewLayout
 from faltung._core.tensor import Tensor
 from faltung._ops.convert import parse_to
 from faltung.nn._module.tree import Tree
@@ -107,7 +107,7 @@ def _convert_together(tensors: Iterable[Tensor], fn: Convert) -> dict[int, Tenso
         start = min(view.storage_offset() for view in views)
         old = views[0]
         if len(views) > 1:
-            end = max(Place.of(view).end for view in views)
+            end = max(ViewLayout.of(view).end for view in views)
             old = _native.as_strided(old, (end - start,), (1,), start)
         new = fn(old)
         if new._is(old):

@@ -75,7 +75,7 @@ class _Timer(Transient):
 
 
 class Profiling(Hooks):
-    _gives_way = True
+    _names_may_be_shadowed = True
     _timer: _Timer | None = None
 
     def profile(self, enabled: bool = True) -> Self:

@@ -144,7 +144,7 @@ class Tree:
         # PyTorch's users call their layers `output` or `reset`, so Torch7's names give way.
         owners = (vars(cls) for cls in type(self).__mro__)
         return name in vars(self) or any(
-            name in owner and "_gives_way" not in owner for owner in owners
+            name in owner and "_names_may_be_shadowed" not in owner for owner in owners
         )
 
     def register_parameter(self, name: str, param: Parameter | None) -> None:

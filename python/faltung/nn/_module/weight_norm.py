@@ -43,7 +43,7 @@ class _ComputedWeight:
 class WeightNorm(State):
     """What a module needs once `nn.utils.weight_norm` or `spectral_norm` has been applied to it."""
 
-    _gives_way = True
+    _names_may_be_shadowed = True
     _weight_norm_dim: int | None = None
     # The steps of the power iteration, the dimension of the rows, and eps.
     _spectral_norm: tuple[int, int, float] | None = None

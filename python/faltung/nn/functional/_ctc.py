@@ -28,7 +28,7 @@ def _lengths(name: str, values: Lengths, batch: int, most: int) -> Tensor:
     return lengths.long()
 
 
-def _spelt(targets: Tensor, lengths: Tensor, blank: int) -> Tensor:
+def _with_blanks(targets: Tensor, lengths: Tensor, blank: int) -> Tensor:
     """Each target with a blank around each of its labels, and padded with blanks."""
     is_label = _ops.arange(int(lengths.max())) < lengths.unsqueeze(1)
     labels = targets if targets.ndim == 1 else targets[:, : is_label.size(1)][is_label]
@@ -77,7 +77,7 @@ def ctc_loss(
         raise ValueError(f"ctc_loss: targets {shape} do not match frames {log_probs._shape}")
     frames = _lengths("input_lengths", input_lengths, batch, count).to(device).unsqueeze(1)
     lengths = _lengths("target_lengths", target_lengths, batch, shape[-1])
-    symbols = _spelt(targets.long().cpu(), lengths, blank)
+    symbols = _with_blanks(targets.long().cpu(), lengths, blank)
     if ((symbols < 0) | (symbols >= classes)).any():
         raise ValueError(f"ctc_loss: the labels and the blank must be from 0 to {classes - 1}")
     symbols, lengths = symbols.to(device), lengths.to(device)

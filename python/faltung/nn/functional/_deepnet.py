@@ -96,7 +96,7 @@ def local_response_norm(
 
 
 @dataclass(frozen=True, kw_only=True)
-class Stages:
+class ConvolveUpOptions:
     """The options of `convolve_up`."""
 
     num_colors: int
@@ -209,4 +209,4 @@ def convolve_up(
         noise: is passed to `prob_max_pool2d`.
         training: is passed to `prob_max_pool2d`.
     """
-    return Stages(**options).apply(input, weight, noise, training)
+    return ConvolveUpOptions(**options).apply(input, weight, noise, training)
