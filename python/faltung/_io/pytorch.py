@@ -25,7 +25,7 @@ from faltung._io import names
 from faltung._io.plain import Record
 from faltung._io.reading import BadFile, LoadOptions, are_counts, bytes_left, expect_type, view_of
 from faltung._io.unpickle import Builder, Source, unpickle
-from faltung._ops.interop import from_numpy
+from faltung._ops.interop import decode_bfloat16, from_numpy
 from faltung.nn import Module, Parameter
 
 _ZIP = b"PK\x03\x04"
@@ -66,9 +66,7 @@ class _Element:
 
     def decode(self, data: bytes, byte_order: Any) -> Tensor:
         values = np.frombuffer(data, self.stored.newbyteorder(byte_order))
-        if self is _ELEMENTS["BFloat16"]:  # the upper half of a float32
-            values = (values.astype(np.uint32) << 16).view(np.float32)
-        return from_numpy(values)
+        return from_numpy(decode_bfloat16(values) if self is _ELEMENTS["BFloat16"] else values)
 
 
 _ELEMENTS = {

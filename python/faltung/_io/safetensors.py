@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from faltung import _native
 from faltung._core.tensor import Tensor
 from faltung._io.reading import BadFile, bytes_left, check_shape
-from faltung._ops.interop import from_numpy, from_stored, to_stored
+from faltung._ops.interop import decode_bfloat16, from_numpy, from_stored, to_stored
 
 # The format's own limit.
 MAX_HEADER_BYTES = 100_000_000
@@ -138,9 +138,7 @@ class Reader:
         """An entry in its own dtype, or as float32 if that is bfloat16."""
         entry = self.entries[name]
         array = self._fill(name, np.empty(entry.shape, _DTYPES[entry.dtype]))
-        if entry.dtype == "BF16":
-            return np.asarray(array.astype(np.uint32) << 16).view(np.float32)
-        return array
+        return decode_bfloat16(array) if entry.dtype == "BF16" else array
 
     def tensor(self, name: str, exact: bool = False) -> Tensor:
         """An entry as a CPU tensor, widened as by `from_numpy` unless it must be `exact`."""

@@ -224,8 +224,12 @@ def from_stored(array: NDArray[Any]) -> Tensor:
     """The inverse of `to_stored`. It shares the array's memory where it can."""
     if array.dtype != np.uint16:
         return _shared(array)
-    singles = np.asarray(array.astype(np.uint32) << 16).view(np.float32)
-    return _native.to(from_numpy(singles), bfloat16, CPU)
+    return _native.to(from_numpy(decode_bfloat16(array)), bfloat16, CPU)
+
+
+def decode_bfloat16(bits: NDArray[Any]) -> NDArray[np.float32]:
+    """The floats that these 16-bit integers stand for. Each is the upper half of a float32."""
+    return np.asarray(bits.astype(np.uint32) << 16).view(np.float32)
 
 
 def numpy(input: Tensor, *, force: bool = False) -> NDArray[Any]:

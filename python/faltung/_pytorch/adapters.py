@@ -56,18 +56,6 @@ def _normalize(*args: Any, out: Tensor | None = None, **kwargs: Any) -> Tensor:
     return result if out is None else out.copy_(result)
 
 
-@_adapts("torch.nn.functional.softmax")
-def _softmax(input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: Any = None) -> Any:
-    return F.softmax(input, dim, dtype=dtype)
-
-
-@_adapts("torch.nn.functional.log_softmax")
-def _log_softmax(
-    input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: Any = None
-) -> Any:
-    return F.log_softmax(input, dim, dtype=dtype)
-
-
 @_adapts("torch._assert_async")
 def _assert(condition: Tensor, assert_msg: str = "assertion failed") -> None:
     if not condition:

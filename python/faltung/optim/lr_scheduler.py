@@ -87,7 +87,7 @@ class LRScheduler:
 
     def _per_group(self, name: str, value: Any) -> list[Any]:
         count = len(self.optimizer.param_groups)
-        values = list(value) if isinstance(value, list | tuple) else [value] * count
+        values = list(value) if isinstance(value, Sequence) else [value] * count
         if len(values) != count:
             raise ValueError(
                 f"{type(self).__name__}: {name} has {len(values)} entries for {count} groups"

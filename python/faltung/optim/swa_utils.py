@@ -155,14 +155,11 @@ class SWALR(LRScheduler):
         last_epoch: int = -1,
     ) -> None:
         self._attach(optimizer)
-        groups = optimizer.param_groups
-        rates = list(swa_lr) if isinstance(swa_lr, Sequence) else [swa_lr] * len(groups)
-        if len(rates) != len(groups):
-            raise ValueError(f"SWALR: got {len(rates)} rates for {len(groups)} groups")
+        rates = self._per_group("swa_lr", swa_lr)
         one_of("SWALR", "anneal_strategy", anneal_strategy, ("cos", "linear"))
         self.anneal_epochs = whole("SWALR", "anneal_epochs", anneal_epochs, 0)
         self._anneal_strategy = anneal_strategy
-        for group, rate in zip(groups, rates, strict=True):
+        for group, rate in zip(optimizer.param_groups, rates, strict=True):
             group["swa_lr"] = rate
         super().__init__(optimizer, last_epoch)
 

@@ -1,28 +1,21 @@
 """Resizing with a filter that widens as the picture shrinks, so that every pixel counts."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from faltung import _ops
 from faltung._core.precision import computed_in_float32
 from faltung._core.sizes import maximum
 from faltung._core.tensor import Tensor
 from faltung._core.types import float64
+from faltung.nn.functional._filters import cubic, triangle
 
-
-def _triangle(distance: Tensor) -> Tensor:
-    return (1 - distance).clamp(min=0)
-
-
-def _cubic(distance: Tensor) -> Tensor:
-    """Keys' filter with a = -0.5, as in Pillow. Without antialiasing, `interpolate` has -0.75."""
-    near = (1.5 * distance - 2.5) * distance.square() + 1
-    far = -0.5 * (distance - 1) * (distance - 2).clamp(max=0).square()
-    return _ops.where(distance < 1, near, far)
-
-
-# Each with how far it reaches to either side.
-FILTERS = {"bilinear": (_triangle, 1), "bicubic": (_cubic, 2)}
+# Each with how far it reaches to either side. The cubic's slope is Pillow's, and not the -0.75 that
+# `interpolate` has without antialiasing.
+FILTERS: dict[str, tuple[Callable[[Tensor], Tensor], int]] = {
+    "bilinear": (triangle, 1),
+    "bicubic": (lambda distance: cubic(distance, -0.5), 2),
+}
 
 
 @computed_in_float32

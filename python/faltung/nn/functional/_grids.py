@@ -11,6 +11,7 @@ from faltung._core.precision import autocast_float32
 from faltung._core.sizes import maximum
 from faltung._core.tensor import Tensor
 from faltung.nn._arguments import one_of, shape_of, whole
+from faltung.nn.functional._filters import cubic_inner, cubic_outer
 
 # The slope of the cubic kernel at a distance of one pixel.
 _SHARPNESS = -0.75
@@ -34,12 +35,6 @@ def _padded(x: Tensor, size: int, mode: str, align_corners: bool) -> Tensor:
     return _ops.where((x > 0) & (x < size - 1), x, x.detach().clamp(0, size - 1))
 
 
-def _cubic(distance: Tensor, is_far: bool) -> Tensor:
-    if is_far:
-        return _SHARPNESS * (distance - 1) * (distance - 2).square()
-    return ((_SHARPNESS + 2) * distance - (_SHARPNESS + 3)) * distance.square() + 1
-
-
 def _taps(grid: Tensor, size: int, mode: str, padding: str, align_corners: bool) -> list[_Tap]:
     def tap(position: Tensor, weight: Tensor) -> _Tap:
         is_inside = (position >= 0) & (position <= size - 1)
@@ -54,8 +49,13 @@ def _taps(grid: Tensor, size: int, mode: str, padding: str, align_corners: bool)
     rest = x - left
     if mode == "bilinear":
         return [tap(left, 1 - rest), tap(left + 1, rest)]
-    distances = {-1: rest + 1, 0: rest, 1: 1 - rest, 2: 2 - rest}
-    return [tap(pad(left + i), _cubic(distance, i in (-1, 2))) for i, distance in distances.items()]
+    weights = (
+        cubic_outer(rest + 1, _SHARPNESS),
+        cubic_inner(rest, _SHARPNESS),
+        cubic_inner(1 - rest, _SHARPNESS),
+        cubic_outer(2 - rest, _SHARPNESS),
+    )
+    return [tap(pad(left + offset), weight) for offset, weight in enumerate(weights, -1)]
 
 
 @autocast_float32

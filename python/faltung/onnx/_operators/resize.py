@@ -9,6 +9,7 @@ from faltung import _native, _ops
 from faltung._core.sizes import as_float32, truncated
 from faltung._core.tensor import Tensor
 from faltung.nn import functional as F
+from faltung.nn.functional._filters import cubic, triangle
 from faltung.onnx._operators.table import Context, Ints, operator
 
 # The old coordinates of the new positions `i`, from the scale and the old and new lengths.
@@ -87,11 +88,7 @@ class _Method:
         return sum(terms, next(terms))
 
     def _kernel(self, distance: Tensor) -> Tensor:
-        if self.mode == "linear":
-            return (1 - distance).clamp(min=0)
-        near = ((self.cubic_a + 2) * distance - self.cubic_a - 3) * distance**2 + 1
-        far = self.cubic_a * (distance - 1) * (distance - 2).clamp(max=0) ** 2
-        return _ops.where(distance <= 1, near, far)
+        return triangle(distance) if self.mode == "linear" else cubic(distance, self.cubic_a)
 
 
 def _snapped(values: Tensor) -> Tensor:
