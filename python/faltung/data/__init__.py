@@ -2,8 +2,9 @@
 
 from faltung.data import transforms
 from faltung.data._collate import default_collate, default_convert
+from faltung.data._decode import open_image
 from faltung.data._idx import read_idx
-from faltung.data._images import ImageFolder, open_image
+from faltung.data._images import ImageFolder
 from faltung.data._workers import get_worker_info
 from faltung.data.dataloader import DataLoader
 from faltung.data.dataset import (
