@@ -46,7 +46,12 @@ def watch(job: Job) -> None:
 
 
 def _has_returned(frame: FrameType) -> bool:
-    """Tells a script that ran to its end from one that left by `SystemExit`, which no hook sees."""
+    """Tells a script that ran to its end from one that left by `SystemExit`.
+
+    The other ranks train on without the first kind, which has merely run out of batches, but must
+    stop for the second. Python shows `SystemExit` to no hook, and wrapping `sys.exit` would miss
+    `raise SystemExit`. So this looks at the instruction at which the outermost frame stopped.
+    """
     return dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN")
 
 

@@ -165,8 +165,6 @@ class Conv1d(_Conv):
         padding: how much is added to both ends, `[(before, after)]`, `"valid"` for none, or
             `"same"` for `ceil(L / stride)` outputs. `"causal"` pads only the start, so that no
             output depends on a later input.
-        device: where the parameters are made.
-        dtype: the dtype of the parameters.
 
     Shape:
         - Input: `(N, in_channels, L)`. The batch dimension `N` may be left out.
