@@ -197,5 +197,5 @@ def test_what_cannot_be_computed_again_is_refused():
         checkpoint(lambda x: x[: lengths.pop()], x).sum().backward()
     with pytest.raises(NotImplementedError, match="create_graph"):
         ft.autograd.grad(checkpoint(ft.exp, x).sum(), x, create_graph=True)
-    with pytest.raises(ValueError, match="2 layers make no 3 segments"):
+    with pytest.raises(ValueError, match="cannot split 2 layers into 3 segments"):
         checkpoint_sequential(block(), 3, x)

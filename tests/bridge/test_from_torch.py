@@ -255,7 +255,7 @@ def test_the_tensors_of_a_dict_go_by_their_keys():
     model, x = Net(lambda net, given: given["a"] - given["b"]), torch.ones(2)
     converted = ft.from_torch(model, {"a": x, "b": x})
     assert converted({"b": ft.ones(2), "a": ft.full((2,), 3.0)}).tolist() == [2, 2]
-    with pytest.raises(ValueError, match="differ in form"):
+    with pytest.raises(ValueError, match="may differ only in the sizes"):
         ft.from_torch(model, {"a": x, "b": x}, other_examples=[{"b": x, "a": x}])
 
 

@@ -74,7 +74,7 @@ _DOCUMENTED = (ValueError, TypeError, IndexError, MemoryError, NotImplementedErr
 _EXCUSED = {
     RuntimeError: r"CUDA|GPU|cuda:|grad|backward|reward|in place",
     AttributeError: r"has no (child|parameter|buffer)",
-    KeyError: r"a member's name",
+    KeyError: r"the name of a parameter, buffer or submodule",
     BufferError: r"__dlpack__",
 }
 

@@ -361,7 +361,7 @@ def test_external_data_needs_a_path(external):
     with path.open("rb") as file:
         assert_equal(ft.onnx.load(file).w, [1, 2])
     for arguments in [path.read_bytes()], [path, None, False]:
-        with pytest.raises(ValueError, match="needs the model's path and load_external_data"):
+        with pytest.raises(ValueError, match="by its path, with load_external_data"):
             ft.onnx.load(*arguments)
 
 

@@ -97,7 +97,7 @@ REFUSED = {
     MemoryError: {"ft.empty(2**58)": "", "X[0, 0].expand(2**29, 2**29).contiguous()": ""},
     NotImplementedError: {
         "X.view(ft.uint8)": "dtype",
-        "(X.clone().requires_grad_() * 2).detach_()": "history",
+        "(X.clone().requires_grad_() * 2).detach_()": "cannot be detached in place",
         "ft.autograd.set_detect_anomaly(True)": "register_hook",
         "X.norm('nuc')": "nuclear",
         "X.unique(dim=0)": "dim",

@@ -120,7 +120,7 @@ def test_istft_undoes_a_two_sided_stft(return_complex):
     x, options = ft.randn(40), {"win_length": 6, "window": ft.hann_window(6), "normalized": True}
     spectrum = ft.stft(x, 8, **options, onesided=False, return_complex=True)
     assert_close(ft.istft(spectrum, 8, **options, return_complex=return_complex).real, x)
-    with pytest.raises(ValueError, match="lie in no window"):
+    with pytest.raises(ValueError, match="no window covers"):
         ft.istft(spectrum, 8, 6, **options)
 
 

@@ -98,7 +98,7 @@ def test_flattening_views_of_one_storage():
     assert net.get_parameters()[0].tolist() == [0, 3, 1, 2, 4, 5]
 
     net.left, net.right = nn.Parameter(values), nn.Parameter(values.t())
-    with pytest.raises(ValueError, match="different patterns"):
+    with pytest.raises(ValueError, match="share memory in another way"):
         net.get_parameters()
     net.left.grad, net.right.grad = grads, grads.t()
     assert net.get_parameters()[0].neg_().shape == (6,)
@@ -109,7 +109,7 @@ def test_flattening_refuses_mixtures():
     layer = nn.Linear(1, 1)
     with pytest.raises(ValueError, match="one dtype"):
         nn.Sequential(layer, nn.Linear(1, 1).double()).get_parameters()
-    with pytest.raises(ValueError, match="different patterns"):
+    with pytest.raises(ValueError, match="share memory in another way"):
         nn.Sequential(layer, layer.shared_clone(share_grad_params=False)).get_parameters()
 
 

@@ -208,7 +208,7 @@ def test_a_broken_image_is_named(tmp_path, kept, workers):
 
 
 def test_an_image_that_a_transform_refuses_is_named(tmp_path):
-    with pytest.raises(ValueError, match=r"(?s)cannot cut.*small\.png"):
+    with pytest.raises(ValueError, match=r"(?s)larger than the image.*small\.png"):
         ImageFolder(make_folder(tmp_path, "a/small.png"), T.RandomCrop(20))[0]
 
 

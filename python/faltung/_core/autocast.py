@@ -54,12 +54,15 @@ class autocast:
     ) -> None:
         self._device_type = check_device_type("autocast", device_type)
         if enabled and dtype is float16:
-            raise NotImplementedError("autocast: float16 is no faster; use dtype=faltung.bfloat16")
+            raise NotImplementedError(
+                "autocast: float16 is not supported, since it is no faster; use "
+                "dtype=faltung.bfloat16"
+            )
         self._dtype = as_dtype(dtype, bfloat16) if enabled else None
         if self._dtype not in (None, bfloat16, float32):
             raise TypeError(f"autocast: the dtype must be faltung.bfloat16, but got {self._dtype}")
         if self._dtype is float32 and self._device_type == "cpu":
-            warnings.warn("autocast: on the CPU, float32 switches it off", stacklevel=2)
+            warnings.warn("autocast: dtype=float32 switches autocast off on the CPU", stacklevel=2)
             self._dtype = None
         # One object may be nested, and used by several threads.
         self._previous: dict[int, list[_native.dtype | None]] = {}

@@ -90,7 +90,10 @@ def shallow_copy(tensor: T) -> T:
 
 def deep_copy(tensor: T, memo: dict[int, Any]) -> T:
     if not tensor.is_leaf:
-        raise RuntimeError("deepcopy: the tensor has a history; copy its .detach() or .clone() it")
+        raise RuntimeError(
+            "deepcopy: the tensor is the result of an op that recorded its gradient; copy "
+            "tensor.detach(), or use tensor.clone()"
+        )
     storage: Any = copy.deepcopy(_Storage.of(tensor), memo)
     result = memo[id(tensor)] = rebuild_tensor(type(tensor), storage, *_layout(tensor))
     vars(result).update(copy.deepcopy(attributes_of(tensor), memo))

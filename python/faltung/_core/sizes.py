@@ -70,7 +70,7 @@ def derive(name: str, function: Callable[..., Any], *operands: Any) -> Any:
 
 
 def _pinned(function: Callable[..., Any], *operands: Any) -> Any:
-    action = f"computes with a size in a way that is not followed ({function.__name__})"
+    action = f"computes with a size in a way that cannot be recorded ({function.__name__})"
     return function(*(pin(operand, action) for operand in operands))
 
 
@@ -143,7 +143,7 @@ def _conversion(convert: Callable[..., Any], action: str) -> Any:
 
 def _text(convert: Callable[..., str]) -> Any:
     def write(size: "TracedSize", *args: str) -> str:
-        value = present(size) if callers.only_reports() else pin(size, "makes a size text")
+        value = present(size) if callers.only_reports() else pin(size, "turns a size into text")
         return convert(value, *args)
 
     return write
@@ -210,7 +210,7 @@ class TracedSize:
     def __getattr__(self, name: str) -> Any:
         """The rest of `int` and `float`, such as `bit_length`."""
         attribute = getattr(self._formula.value, name)
-        pin(self, f"computes with a size in a way that is not followed ({name})")
+        pin(self, f"computes with a size in a way that cannot be recorded ({name})")
         return attribute
 
     def __round__(self, digits: int | None = None) -> Any:

@@ -226,7 +226,9 @@ class Tensor(Methods):
 
     def __bool__(self) -> bool:
         if self.numel() != 1:
-            raise ValueError(f"the truth of shape {self._shape} is ambiguous; use any() or all()")
+            raise ValueError(
+                f"a tensor of shape {self._shape} is ambiguous as a condition; use any() or all()"
+            )
         return bool(self.item())
 
     def __int__(self) -> int:
@@ -237,7 +239,10 @@ class Tensor(Methods):
 
     def __index__(self) -> int:
         if self.dtype.is_floating_point or self.numel() != 1:
-            raise TypeError(f"an index is one integer, but got {self.dtype} of shape {self._shape}")
+            raise TypeError(
+                f"only a tensor of one integer can be used as an index, but this is {self.dtype} "
+                f"of shape {self._shape}"
+            )
         return int(self.item())
 
     def __format__(self, spec: str) -> str:
@@ -266,7 +271,9 @@ def _entry(op: str, values: tuple[int, ...], dim: int) -> int:
     try:
         return values[dim]
     except IndexError:
-        raise IndexError(f"{op}: got dimension {dim}, but the tensor has {len(values)}") from None
+        raise IndexError(
+            f"{op}: dimension {dim} is out of range for a tensor of {len(values)} dimensions"
+        ) from None
 
 
 _native.set_tensor_class(Tensor)

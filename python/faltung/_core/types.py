@@ -74,7 +74,8 @@ def as_dtype(dtype: DTypeLike | None, default: _native.dtype | None = None) -> _
     if isinstance(dtype, MissingDType):
         if dtype.is_complex:
             raise NotImplementedError(
-                f"this call makes no {dtype.name} tensors; use faltung.complex"
+                f"this function does not support dtype={dtype.name}; make the real and imaginary "
+                "parts as floats, and join them with faltung.complex"
             )
         return as_dtype(getattr(_native, dtype.name))
     if isinstance(dtype, type) and dtype in _PYTHON_DTYPES:

@@ -51,7 +51,9 @@ def take_apart(module: Module) -> Sections:
         "fixed_gradients": tuple(name for name, grad in gradients.items() if grad.pinned),
     }
     if hooks:
-        raise TypeError("it has a hook, which is code; remove that, or save the state_dict()")
+        raise TypeError(
+            "it has a hook, and a file cannot hold code; remove the hook, or save the state_dict()"
+        )
     sections.settings = {name: value for name, value in settings.items() if value}
     sections.settings |= {name: state.pop(own) for name, own in _SETTINGS.items() if own in state}
     sections.attributes = state

@@ -95,7 +95,7 @@ def describe_file_type(head: bytes) -> str | None:
 def expect_type(kind: Any, value: Any) -> Any:
     if not isinstance(value, kind):
         expected = getattr(kind, "__name__", kind)
-        raise BadFile(f"it is corrupt: it has a {type(value).__name__} for a {expected}")
+        raise BadFile(f"it is corrupt: it has a {type(value).__name__} where a {expected} belongs")
     return value
 
 

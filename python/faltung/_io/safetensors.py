@@ -75,8 +75,8 @@ def write(
         text += b" " * (-len(text) % 8)
         if len(text) > MAX_HEADER_BYTES:
             raise ValueError(
-                f"save: all but the tensors must fit in {MAX_HEADER_BYTES} bytes, but needs "
-                f"{len(text)}; make tensors of long lists of numbers"
+                f"save: the data other than tensors needs {len(text)} bytes, but a file has room "
+                f"for {MAX_HEADER_BYTES}; convert long lists of numbers to tensors"
             )
         return len(text).to_bytes(8, "little") + text
 

@@ -91,7 +91,9 @@ def _write(op: str, out: Tensor, result: Tensor) -> None:
             f"{op}: the result is {result.dtype}, which `out` of {out.dtype} cannot hold"
         )
     if out._shape != result._shape:
-        raise ValueError(f"{op}: the result has shape {result._shape}, but `out` {out._shape}")
+        raise ValueError(
+            f"{op}: the result has shape {result._shape}, but `out` has shape {out._shape}"
+        )
     _native.copy_(out, result)
 
 

@@ -207,7 +207,10 @@ def detach(input: Tensor) -> Tensor:
 def detach_(input: Tensor) -> Tensor:
     """Stops a leaf from requiring a gradient. For a tensor with history, use `detach`."""
     if not input.is_leaf:
-        raise NotImplementedError("detach_: the tensor has a history; use x = x.detach()")
+        raise NotImplementedError(
+            "detach_: the tensor is the result of an op that recorded its gradient, so it cannot "
+            "be detached in place; use x = x.detach()"
+        )
     return input.requires_grad_(False)
 
 

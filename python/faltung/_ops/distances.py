@@ -42,7 +42,10 @@ def cdist(
     `"donot_use_mm_for_euclid_dist"` never does.
     """
     if min(x1.ndim, x2.ndim) < 2 or x1._shape[-1] != x2._shape[-1]:
-        raise ValueError(f"cdist: needs rows of one length, but got {x1._shape} and {x2._shape}")
+        raise ValueError(
+            "cdist: needs two matrices, or batches of them, with the same last size, but got the "
+            f"shapes {x1._shape} and {x2._shape}"
+        )
     if compute_mode not in _FEW_ROWS:
         raise ValueError(f"cdist: compute_mode is {compute_mode!r}, not one of {[*_FEW_ROWS]}")
     few, counts = _FEW_ROWS[compute_mode], (x1._shape[-2], x2._shape[-2])

@@ -92,7 +92,9 @@ def grad(
         (tensor(6.),)
     """
     if is_grads_batched or not only_inputs:
-        raise NotImplementedError("grad: `is_grads_batched` and `only_inputs` are not supported")
+        raise NotImplementedError(
+            "grad: is_grads_batched=True and only_inputs=False are not supported"
+        )
     roots, seeds = _roots("grad", outputs, grad_outputs)
     leaves = _inputs("grad", inputs)
     retain = create_graph if retain_graph is None else retain_graph

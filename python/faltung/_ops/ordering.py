@@ -126,7 +126,9 @@ def _ranks(op: str, input: Tensor, dim: int, first: int, count: int, descending:
     order = _native.partial_argsort(rows, dim, descending, first + count)
     length = order.size(dim)
     if first < 0 or count < 0 or first + count > length:
-        raise ValueError(f"{op}: rank {first + count} is out of range for {length} elements")
+        raise ValueError(
+            f"{op}: k={first + count} is out of range for a dimension of {length} elements"
+        )
     return order.narrow(dim, first, count).contiguous()
 
 
@@ -188,7 +190,10 @@ def quantile(
     """
     levels = as_tensor(q, float64, input.device)
     if levels.ndim > 1 or not ((levels >= 0) & (levels <= 1)).all() or input.numel() == 0:
-        raise ValueError(f"quantile: needs some elements and `q` from 0 to 1, but got {q}")
+        raise ValueError(
+            "quantile: the input must not be empty, and `q` must be a number or a vector from 0 "
+            f"to 1, but got shape {input._shape} and q={q}"
+        )
     if dim is None or input.ndim == 0:
         rows = input.reshape(*[1] * (input.ndim if keepdim else 0), -1)
     else:
@@ -246,7 +251,10 @@ def searchsorted(
     if not isinstance(input, _native.TensorBase):
         input = as_tensor(input, _native.result_type(edges, input), edges.device)
     if edges.ndim == 0 or (edges.ndim > 1 and edges._shape[:-1] != input._shape[:-1]):
-        raise ValueError(f"searchsorted: cannot look for shape {input._shape} in {edges._shape}")
+        raise ValueError(
+            "searchsorted: the sequence must be a vector, or have a row for each row of the "
+            f"values, but it has shape {edges._shape} and the values have {input._shape}"
+        )
     values = input.detach().flatten() if edges.ndim == 1 else input.detach()
     length = edges._shape[-1]
     # A binary search on all values at once: `passed` gains one bit a round.
@@ -282,7 +290,10 @@ def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -
     if minlength < 0 or (input < 0).any():
         raise ValueError("bincount: neither the values nor `minlength` may be negative")
     if weights is not None and weights._shape != input._shape:
-        raise ValueError(f"bincount: got {input._shape} values but {weights._shape} weights")
+        raise ValueError(
+            f"bincount: needs one weight for each value, but the values have shape {input._shape} "
+            f"and the weights have {weights._shape}"
+        )
     if weights is not None and not weights.dtype.is_floating_point:
         weights = weights.double()
     needed = int(input.max()) + 1 if input.numel() else 0

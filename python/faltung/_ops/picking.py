@@ -118,7 +118,10 @@ def take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Te
     if dim is None:
         return _native.gather(input.flatten(), 0, indices.flatten())
     if input.ndim != indices.ndim:
-        raise ValueError(f"take_along_dim: {input._shape} and {indices._shape} differ in rank")
+        raise ValueError(
+            "take_along_dim: the input and the indices need the same number of dimensions, but "
+            f"have the shapes {input._shape} and {indices._shape}"
+        )
     dim = dim_index("take_along_dim", dim, input.ndim)
     shape = broadcast_shapes(*(_resized(x._shape, dim, 1) for x in (input, indices)))
     input, indices = (x.expand(_resized(shape, dim, -1)) for x in (input, indices))

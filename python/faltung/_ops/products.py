@@ -148,7 +148,7 @@ def tensordot(a: Tensor, b: Tensor, dims: int | Sequence[Sequence[int]] = 2) -> 
     left, right = dims if isinstance(dims, Sequence) else ([*range(-dims, 0)], [*range(dims)])
     left, right = dim_indices("tensordot", left, a.ndim), dim_indices("tensordot", right, b.ndim)
     if len(left) != len(right):
-        raise ValueError(f"tensordot: needs as many dimensions of each, but got {dims}")
+        raise ValueError(f"tensordot: the two lists in `dims` must be equally long, but got {dims}")
     partners = dict(zip(right, left, strict=True))
     a_labels: list[_Label] = [*range(a.ndim)]
     b_labels: list[_Label] = [partners.get(dim, a.ndim + dim) for dim in range(b.ndim)]
@@ -159,19 +159,28 @@ def tensordot(a: Tensor, b: Tensor, dims: int | Sequence[Sequence[int]] = 2) -> 
 def _parse(equation: str, tensors: list[Tensor]) -> tuple[list[list[_Label]], list[_Label]]:
     left, arrow, right = equation.replace(" ", "").partition("->")
     if len(left.split(",")) != len(tensors):
-        raise ValueError(f"einsum: {equation!r} does not fit {len(tensors)} operands")
+        raise ValueError(
+            f"einsum: {equation!r} needs one comma-separated term for each of the {len(tensors)} "
+            "operands"
+        )
     inputs = []
     for text, tensor in zip(left.split(","), tensors, strict=True):
         inputs.append(_labels(text, tensor.ndim - len(text.replace("...", ""))))
         if len(inputs[-1]) != tensor.ndim:
-            raise ValueError(f"einsum: {text!r} does not fit the shape {tensor._shape}")
+            raise ValueError(
+                f"einsum: the term {text!r} needs one letter for each dimension of its operand, "
+                f"which has shape {tensor._shape}"
+            )
     counts = Counter(label for labels in inputs for label in labels)
     if not arrow:
         once = [label for label, n in counts.items() if n == 1 and isinstance(label, str)]
         right = "..." + "".join(sorted(once))
     output = _labels(right, sum(isinstance(label, int) for label in counts))
     if len(set(output)) < len(output) or not set(output) <= set(counts):
-        raise ValueError(f"einsum: the output of {equation!r} needs distinct letters of the inputs")
+        raise ValueError(
+            f"einsum: each letter in the output of {equation!r} must occur there only once, and "
+            "must also occur in an input"
+        )
     return inputs, output
 
 

@@ -133,7 +133,10 @@ def stft(
     """
     hop = n_fft // 4 if hop_length is None else hop_length
     if return_complex is None:
-        raise ValueError("stft: say `return_complex=True`, or False for a last dimension of size 2")
+        raise ValueError(
+            "stft: return_complex must be given; pass True for a complex result, or False for a "
+            "real one with both parts in a last dimension of size 2"
+        )
     if not input.dtype.is_floating_point:
         raise TypeError(f"stft: takes floats, but got {input.dtype}")
     if input.ndim not in (1, 2) or n_fft < 1 or hop < 1:
@@ -231,7 +234,10 @@ def istft(
     kept = slice(start, (-start or None) if length is None else start + length)
     envelope = _overlap_add(weights.square().expand(frames._shape[-2], n_fft), hop)[kept]
     if not is_recording() and envelope.numel() and envelope.min().item() < 1e-11:
-        raise ValueError("istft: some samples lie in no window, or only where it is zero")
+        raise ValueError(
+            "istft: some samples cannot be recovered, since no window covers them or every window "
+            "is zero there; use a smaller hop_length, or center=True"
+        )
     signal = _overlap_add(frames * (weights * n_fft ** (-0.5 if normalized else -1)), hop)
     signal = signal[..., kept] / envelope
     if length is not None:

@@ -210,7 +210,10 @@ def _combine(view: Tensor, picks: list[_TensorIndex]) -> _AdvancedIndex:
         sizes = shape[dims.start : dims.stop]
         if index.dtype == bool_:
             if index._shape != sizes:
-                raise IndexError(f"a mask of shape {index._shape} cannot index the sizes {sizes}")
+                raise IndexError(
+                    f"a mask of shape {index._shape} does not match the dimensions that it "
+                    f"indexes, which have the sizes {sizes}"
+                )
             index = _native.flat_nonzero(index)
         try:
             positions = _position(positions, index, math.prod(sizes))

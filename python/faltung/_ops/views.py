@@ -123,7 +123,10 @@ def unsqueeze(input: Tensor, dim: int) -> Tensor:
 
 def _reshaped_in_place(op: str, input: Tensor, result: Tensor) -> Tensor:
     if input.requires_grad and not input.is_leaf:
-        raise NotImplementedError(f"{op}_: the tensor has a history; use x = x.{op}(...)")
+        raise NotImplementedError(
+            f"{op}_: the tensor is the result of an op that recorded its gradient, so its shape "
+            f"cannot change in place; use x = x.{op}(...)"
+        )
     if input.requires_grad and _native.is_grad_enabled():
         raise RuntimeError(f"{op}_: cannot change a leaf that requires a gradient in place")
     input._set_data(_native.detach(result))
@@ -276,7 +279,7 @@ def select(input: Tensor, dim: int, index: int) -> Tensor:
 
 def _length(op: str, input: Tensor, dim: int) -> int:
     if input.ndim == 0:
-        raise ValueError(f"{op}: the tensor has no dimension to cut")
+        raise ValueError(f"{op}: the tensor needs at least one dimension, but is a scalar")
     return input._shape[dim_index(op, dim, input.ndim)]
 
 

@@ -49,7 +49,7 @@ class _PartitionedGraph:
     def compiled(self) -> Callable[..., Any]:
         forcing = [node for node in self._calls if node.forces_fallback]
         for node in forcing:
-            node.obstacle = "the whole graph goes with it"
+            node.obstacle = "PyTorch then has to run the whole graph"
         self._report(forcing or [node for node in self._calls if node.obstacle])
         ours = [node for node in self._calls if node.place is Placement.FALTUNG]
         # A graph break often leaves a few light ops, which gain less than the copies would cost.

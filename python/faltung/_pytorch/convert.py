@@ -46,7 +46,10 @@ def convert(model: torch.nn.Module, examples: Sequence[Arguments]) -> Converted:
     for call in calls[1:]:
         # As text, since the order of a dict's keys numbers its tensors.
         if str(forms := _forms(model, call)) != str(arguments):
-            raise ValueError(f"from_torch: the examples differ in form: {arguments} and {forms}")
+            raise ValueError(
+                "from_torch: the examples may differ only in the sizes and values of their "
+                f"tensors, but got {arguments} and {forms}"
+            )
     with turns.lock(), ExitStack() as undo:
         undo.callback(set_rng_state, get_rng_state())
         if "torch._dynamo" in sys.modules:  # The model may be compiled, which would hide its ops.
@@ -153,7 +156,9 @@ class _Setting:
             attempt.asked |= other.modes
             attempt.problems += [each for each in other.problems if each not in attempt.problems]
             if not attempt.problems and not merge_branch(attempt.trace, other.trace):
-                attempt.problems.append("forward treats the examples differently, by no size")
+                attempt.problems.append(
+                    "forward runs different ops for the examples, and no size explains why"
+                )
 
         def record(call: Arguments) -> Trace | None:
             with suppress(Exception):  # The model refuses these sizes.

@@ -134,7 +134,7 @@ def _leave_changing_mirrors(nodes: Sequence[DynamoNode]) -> None:
             changed |= mirrored & _storages(nodes[node.target].example)
     for node in nodes:
         if node.mirrored & changed:
-            node.place, node.obstacle = Placement.PYTORCH, "a write in place meets a conjugate"
+            node.place, node.obstacle = Placement.PYTORCH, "a conjugate view is changed in place"
 
 
 def _example(node: FxNode) -> Any:

@@ -11,7 +11,9 @@ def member_at(model: nn.Module, path: str, kind: type = nn.Module) -> Any:
     for name in path.split(".") if path else ():
         member = vars(member).get(name) if isinstance(member, nn.Module) else None
     if not isinstance(member, kind):
-        raise AttributeError(f"forward needs a {kind.__name__} at {path!r}, which is gone")
+        raise AttributeError(
+            f"forward needs a {kind.__name__} at {path!r}, but it was removed or replaced"
+        )
     return member
 
 

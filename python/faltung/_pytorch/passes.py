@@ -86,7 +86,9 @@ class Passes:
             if self._has_keys:  # The first pass may have filled a cache that later ones find.
                 best = self._trace(aids)
             if not (best.problems or is_same(best.trace, other.trace)):
-                best.problems = ["forward does other things for other values, or uses threads"]
+                best.problems = [
+                    ("forward runs different ops for other input values, or uses threads")
+                ]
         return best, aids
 
     def _best(self) -> tuple[Pass, TracingAids]:

@@ -27,7 +27,9 @@ class Skeleton:
         if self.problems:
             return
         if odd := sorted(model.state_dict().keys() ^ self.root.state_dict().keys()):
-            self.problems.append(f"its state_dict() does more than list its tensors: {odd[:5]}")
+            self.problems.append(
+                f"its state_dict() has other keys than its parameters and buffers: {odd[:5]}"
+            )
 
     def is_layer(self, module: torch.nn.Module) -> bool:
         """Whether faltung's layer does what `module` would do now. `forward` may have set it up."""
@@ -81,7 +83,7 @@ class Skeleton:
         elif dtype_of(tensor.dtype) is None:
             self.problems.append(f"{path} is {tensor.dtype}, which faltung lacks")
         elif tensor._backward_hooks:
-            self.problems.append(f"{path} has a hook on its gradient, which is code")
+            self.problems.append(f"{path} has a hook on its gradient, which cannot be converted")
         else:
             own = copied(tensor)
         self._made[id(tensor)] = nn.Parameter(own, tensor.requires_grad) if is_parameter else own

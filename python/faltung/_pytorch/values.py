@@ -81,7 +81,8 @@ class ValueTable:
         held = None
         if tensor.requires_grad or _memory(tensor) in self._member_memory:
             self.builder.refuse(
-                "forward uses a tensor that follows the weights, but is no parameter"
+                "forward uses a tensor that is computed from the weights outside forward, or that "
+                "requires a gradient but is no parameter"
             )
         elif dtype_of(tensor.dtype) is None or tensor.layout is not torch.strided:
             self.builder.refuse(f"forward uses a constant that is sparse or {tensor.dtype}")

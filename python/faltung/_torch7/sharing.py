@@ -86,8 +86,8 @@ class Sharing(Tree):
         size, places = _flat_layout(parameters)
         if (size, places) != _flat_layout(grads):
             raise ValueError(
-                "get_parameters: values and gradients are shared in different patterns, so their "
-                "vectors would not match; share both, or neither"
+                "get_parameters: the parameters' values share memory in another way than their "
+                "gradients do, so the two flat vectors would not match; share both, or neither"
             )
         flat, flat_grad = (_flattened(t, size, places) for t in (parameters, grads))
         for parameter, place in zip(parameters, places, strict=True):

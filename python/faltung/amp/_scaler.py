@@ -114,7 +114,10 @@ class GradScaler:
         if new_scale is not None:
             state["scale"] = float(new_scale)
         elif not self._finite:
-            raise RuntimeError("update: call step() or unscale_() first")
+            raise RuntimeError(
+                "GradScaler.update: there has been no step since the last update; call step() or "
+                "unscale_() first"
+            )
         elif not all(self._finite.values()):
             state["scale"] *= state["backoff_factor"]
             state["_growth_tracker"] = 0

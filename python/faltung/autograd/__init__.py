@@ -31,4 +31,7 @@ def Variable(data: Tensor, requires_grad: bool = False) -> Tensor:
 def set_detect_anomaly(mode: bool, check_nan: bool = True) -> None:
     """Accepts only `mode=False`, since there is no anomaly detection. `check_nan` is ignored."""
     if mode:
-        raise NotImplementedError("set_detect_anomaly: look for NaN with Tensor.register_hook")
+        raise NotImplementedError(
+            "set_detect_anomaly: anomaly detection is not supported; to find where NaN enters the "
+            "gradients, inspect them with Tensor.register_hook"
+        )

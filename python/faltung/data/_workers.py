@@ -173,8 +173,8 @@ class WorkerPool:
                 return
         process.join(_SECONDS_TO_END)
         raise RuntimeError(
-            f"DataLoader: worker {number} ended with exit code {process.exitcode}. "
-            "-9 often means too little memory; num_workers=0 shows other causes"
+            f"DataLoader: worker {number} ended with exit code {process.exitcode}. The code -9 "
+            "often means that memory ran out. To see other causes, run again with num_workers=0"
         )
 
     @contextmanager

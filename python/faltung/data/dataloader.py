@@ -82,9 +82,15 @@ class DataLoader(Generic[_T_co]):
         if orders > 1:
             raise ValueError(f"{op}: give only one of shuffle, sampler and batch_sampler")
         if streams and orders:
-            raise ValueError(f"{op}: an IterableDataset has its own order; it takes no other")
+            raise ValueError(
+                f"{op}: an IterableDataset decides its own order, so shuffle, sampler and "
+                "batch_sampler cannot be used with it"
+            )
         if batch_sampler is not None and (batch_size != 1 or drop_last):
-            raise ValueError(f"{op}: a batch_sampler takes the place of batch_size and drop_last")
+            raise ValueError(
+                f"{op}: a batch_sampler forms the batches, so batch_size and drop_last cannot be "
+                "used with it"
+            )
         if batch_size is None and drop_last:
             raise ValueError(f"{op}: drop_last needs a batch_size")
         if not num_workers and (prefetch_factor is not None or persistent_workers):

@@ -39,7 +39,7 @@ class Sampler(Generic[_T_co]):
 
 def _as_length(count: int) -> int:
     if count > sys.maxsize:
-        raise TypeError(f"a sampler of {count} samples is as good as endless, and has no length")
+        raise TypeError(f"len() cannot count {count} samples; treat this sampler as endless")
     return count
 
 

@@ -55,7 +55,10 @@ class Job:
     def meet(self, purpose: str, value: Any = None) -> dict[int, Any]:
         """The values of the ranks that came for `purpose`: all of them, unless it is BACKWARD."""
         if os.getpid() != self.process:
-            raise RuntimeError(f"{purpose}: a forked child cannot take the part of its rank")
+            raise RuntimeError(
+                f"{purpose}: a forked child process cannot communicate with the other ranks; call "
+                "this in the process that mpiexec started"
+            )
         while True:
             purposes, values = zip(*self.world.gather((purpose, value)), strict=True)
             present = {rank: values[rank] for rank, p in enumerate(purposes) if p == purpose}

@@ -53,7 +53,7 @@ def build(
 
 def _locate(weights: str | os.PathLike[str]) -> Path:
     if not isinstance(weights, str | os.PathLike):
-        raise TypeError(f"got weights={weights!r}; {_HOW}")
+        raise TypeError(f"weights={weights!r} is not a path or a name; {_HOW}")
     path = Path(weights)
     if path.is_dir():
         for name in _FILE_NAMES:

@@ -102,7 +102,10 @@ def _external_data(tensor: onnx.TensorProto, model_path: Path | None) -> bytes:
     location = entries.get("location", "")
     subject = f"the data of {tensor.name!r}, {location!r},"
     if model_path is None:
-        raise BadFile(f"{subject} is apart, and needs the model's path and load_external_data=True")
+        raise BadFile(
+            f"{subject} is in a separate file; load the model by its path, with "
+            "load_external_data=True"
+        )
     # A hub's cache links both the model and its data to one other folder.
     folders = (model_path.parent.resolve(), model_path.resolve().parent)
     path: Path = (model_path.parent / location.replace("\0", "")).resolve()

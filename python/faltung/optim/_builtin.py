@@ -69,8 +69,8 @@ class Builtin(Optimizer):
     def _restore_group(self, saved: dict[str, Any], has_state: bool) -> dict[str, Any]:
         if has_state and self._own_setting not in saved:
             raise ValueError(
-                f"{type(self).__name__}.load_state_dict: the groups have no "
-                f"'{self._own_setting}'; are they another optimiser's?"
+                f"{type(self).__name__}.load_state_dict: the saved groups have no "
+                f"'{self._own_setting}', so they probably come from another optimiser"
             )
         # `capturable` says where PyTorch kept the step count, and is often paired with a tensor lr.
         group = super()._restore_group(saved, has_state)
@@ -82,13 +82,17 @@ class Builtin(Optimizer):
         restored = super()._restore(param, state)
         for name in self._state_names if restored else ():
             if name not in restored:
-                raise ValueError(f"{op}: the state has no '{name}'; is it another optimiser's?")
+                raise ValueError(
+                    f"{op}: the saved state has no '{name}', so it probably comes from another "
+                    "optimiser"
+                )
         if "step" in restored:
             restored["step"] = int(restored["step"])
         for name, value in restored.items():
             if isinstance(value, Tensor) and value._shape != param._shape:
                 raise ValueError(
-                    f"{op}: {name} has shape {value._shape}, but its parameter {param._shape}"
+                    f"{op}: the saved {name} has shape {value._shape}, but its parameter has shape "
+                    f"{param._shape}"
                 )
         return restored
 

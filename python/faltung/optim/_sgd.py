@@ -60,7 +60,7 @@ class SGD(Builtin):
     def _check_group(self, group: dict[str, Any]) -> None:
         super()._check_group(group)
         if group["nesterov"] and (group["momentum"] == 0 or group["dampening"] != 0):
-            raise ValueError("SGD: nesterov needs a momentum, and no dampening")
+            raise ValueError("SGD: nesterov=True needs a momentum above 0, and dampening=0")
 
     def _update(self, group: dict[str, Any], params: list[Tensor], grads: list[Tensor]) -> None:
         states: list[Any] = [self.state[param] if group["momentum"] else {} for param in params]

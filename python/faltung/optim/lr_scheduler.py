@@ -535,7 +535,9 @@ class SequentialLR(LRScheduler):
     ) -> None:
         self._attach(optimizer)
         if last_epoch != -1:
-            raise NotImplementedError("SequentialLR: to resume, load its state_dict()")
+            raise NotImplementedError(
+                "SequentialLR: last_epoch must be -1; to resume a run, call load_state_dict()"
+            )
         if len(milestones) != len(schedulers) - 1:
             raise ValueError(
                 f"SequentialLR: {len(schedulers)} schedules need {len(schedulers) - 1} milestones, "
@@ -544,7 +546,10 @@ class SequentialLR(LRScheduler):
         if any(
             s.optimizer is not optimizer or isinstance(s, ReduceLROnPlateau) for s in schedulers
         ):
-            raise ValueError("SequentialLR: the schedules must use its optimiser, and no metric")
+            raise ValueError(
+                "SequentialLR: every schedule must have the same optimiser as this one, and none "
+                "may be a ReduceLROnPlateau"
+            )
         self._schedulers = list(schedulers)
         self._milestones = list(milestones)
         super().__init__(optimizer)

@@ -67,7 +67,10 @@ class Optimizer:
             raise TypeError(f"{op}: a group must be a dict with the key 'params'")
         given = param_group["params"]
         if isinstance(given, set | frozenset):
-            raise TypeError(f"{op}: parameters need an order to be saved in; use a list, not a set")
+            raise TypeError(
+                f"{op}: the parameters must be a list, not a set, since state_dict() identifies "
+                "them by their order"
+            )
         params = [given] if isinstance(given, Tensor) else list(given)
         if params and all(isinstance(item, tuple) for item in params):
             names = {param: name for name, param in params}

@@ -77,7 +77,9 @@ def checkpoint_sequential(
     layers = list(functions)
     length = len(layers) // whole("checkpoint_sequential", "segments", segments, 1)
     if not length:
-        raise ValueError(f"checkpoint_sequential: {len(layers)} layers make no {segments} segments")
+        raise ValueError(
+            f"checkpoint_sequential: cannot split {len(layers)} layers into {segments} segments"
+        )
     last = length * (segments - 1)
     for start in range(0, last, length):
         part = partial(_in_turn, layers[start : start + length])

@@ -87,7 +87,10 @@ def _resized(old: tuple[int, int], size: Ints, max_size: int | None) -> tuple[in
     sizes = per_axis("resize", "size", size, 2, 1)
     if np.size(size) == 2:
         if max_size is not None:
-            raise ValueError("resize: max_size goes with one size, that of the shorter side")
+            raise ValueError(
+                "resize: max_size can be used only when size is one number, the length of the "
+                "shorter side"
+            )
         return sizes
     if min(old) == 0:
         raise ValueError(f"resize: got an empty image of size {old}")

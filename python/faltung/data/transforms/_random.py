@@ -41,7 +41,10 @@ def _range(
 ) -> tuple[float, float]:
     bounds = spread if np.ndim(spread) else (max(middle - spread, least), middle + spread)
     if len(bounds) != 2 or not least <= bounds[0] <= bounds[1] <= most:
-        raise ValueError(f"{name} must be a rising range within {least} to {most}, not {spread}")
+        raise ValueError(
+            f"{name} must give a range (low, high) with {least} <= low <= high <= {most}, but got "
+            f"{spread}"
+        )
     if not math.isfinite(bounds[1] - bounds[0]):
         raise ValueError(f"{name} must be a finite range, not {spread}")
     return bounds[0], bounds[1]
@@ -152,7 +155,8 @@ class RandomCrop(Transform):
         old = height_and_width("RandomCrop", img)
         if height > old[0] or width > old[1]:
             raise ValueError(
-                f"RandomCrop: cannot cut {height, width} from {old}; pass pad_if_needed=True"
+                f"RandomCrop: the crop {height, width} is larger than the image {old}; pass "
+                "pad_if_needed=True"
             )
         return _place(height, width, old)
 

@@ -76,7 +76,9 @@ class MultiheadAttention(Module):
     ) -> None:
         super().__init__()
         if whole(_OP, "embed_dim", embed_dim, 1) % whole(_OP, "num_heads", num_heads, 1):
-            raise ValueError(f"{_OP}: {embed_dim} features do not divide into {num_heads} heads")
+            raise ValueError(
+                f"{_OP}: embed_dim={embed_dim} must be divisible by num_heads={num_heads}"
+            )
         check_probability(_OP, dropout)
         self.embed_dim, self.num_heads, self.head_dim = embed_dim, num_heads, embed_dim // num_heads
         self.kdim = embed_dim if kdim is None else whole(_OP, "kdim", kdim, 1)
@@ -139,10 +141,16 @@ class MultiheadAttention(Module):
         if shape_of(_OP, key, rank)[:-1] != shape_of(_OP, value, rank)[:-1]:
             raise ValueError(f"{_OP}: key {key._shape} and value {value._shape} do not match")
         if is_causal and attn_mask is None:
-            raise ValueError(f"{_OP}: is_causal describes attn_mask, and so needs one")
+            raise ValueError(
+                f"{_OP}: is_causal=True only declares that attn_mask is causal, so attn_mask must "
+                "be given too"
+            )
         q, k, v = map(self._batch_first, self._projected(query, key, value))
         if q._shape[0] != k._shape[0]:
-            raise ValueError(f"{_OP}: query {query._shape} and key {key._shape} differ in batch")
+            raise ValueError(
+                f"{_OP}: query and key need the same batch size, but have the shapes "
+                f"{query._shape} and {key._shape}"
+            )
         mask = self._mask(q, k, attn_mask, key_padding_mask, is_batched=rank == 3)
         q, k, v = self._heads(q), self._heads(k, self.bias_k), self._heads(v, self.bias_v)
         if self.add_zero_attn:

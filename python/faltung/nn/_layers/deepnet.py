@@ -56,7 +56,10 @@ class ConvolveUp(Module):
         stages = ConvolveUpOptions(**filters, **options)  # type: ignore[arg-type]
         vars(self).update(vars(stages))
         if stages.local and image_size is None:
-            raise ValueError("ConvolveUp: local=True needs image_size, to count the filters")
+            raise ValueError(
+                "ConvolveUp: local=True needs image_size, since each output position has filters "
+                "of its own"
+            )
         image = () if image_size is None else per_axis("ConvolveUp", "image_size", image_size, 2, 1)
         self.register_parameter("weight", new_parameter(stages.weight_shape(image), device, dtype))
         self.reset_parameters()

@@ -58,7 +58,10 @@ class _Recurrent(Module):
         """The given ones, or zeros, with these sizes before their features."""
         op, cell = type(self).__name__, [self.hidden_size] * (self.mode == "LSTM")
         if input._shape[-1] != self.input_size:
-            raise ValueError(f"{op}: expected {self.input_size} features, but got {input._shape}")
+            raise ValueError(
+                f"{op}: expected {self.input_size} features in the last dimension, but got an "
+                f"input of shape {input._shape}"
+            )
         shapes = [(*leading, size) for size in (self.proj_size or self.hidden_size, *cell)]
         if hx is None:
             return [input.new_zeros(shape) for shape in shapes]
@@ -111,7 +114,9 @@ class RNNBase(_Recurrent):
         one_of(op, "mode", mode, tuple(GATES))
         check_probability(op, dropout)
         if whole(op, "proj_size", proj_size, 0) and (mode != "LSTM" or proj_size >= hidden_size):
-            raise ValueError(f"{op}: proj_size is for an LSTM, and must be below hidden_size")
+            raise ValueError(
+                f"{op}: only an LSTM takes proj_size, and it must be less than hidden_size"
+            )
         self.mode, self.num_layers = mode, layer_count(op, num_layers, 1)
         self.batch_first, self.dropout = batch_first, float(dropout)
         self.bidirectional, self.proj_size = bidirectional, proj_size

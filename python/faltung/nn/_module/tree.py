@@ -133,9 +133,15 @@ class Tree:
 
     def _register(self, registry: str, kind: type, name: str, value: object) -> None:
         if not isinstance(name, str):
-            raise TypeError(f"a member's name must be a string, but got {type(name).__name__}")
+            raise TypeError(
+                "the name of a parameter, buffer or submodule must be a string, but got "
+                f"{type(name).__name__}"
+            )
         if not name or "." in name:
-            raise KeyError(f"a member's name must not be empty or hold a dot, but got '{name}'")
+            raise KeyError(
+                "the name of a parameter, buffer or submodule must not be empty or contain a dot, "
+                f"but got '{name}'"
+            )
         if name not in vars(self).get(registry, ()) and self._is_taken(name):
             raise KeyError(f"attribute '{name}' already exists")
         self._set_member(registry, kind, name, value)

@@ -79,7 +79,10 @@ def prelu(input: Tensor, weight: Tensor) -> Tensor:
     if slopes == 1:
         return _LEAKY_RELU(input, _native.reshape(weight, ()))
     if shape[1:2] != (slopes,):
-        raise ValueError(f"prelu: {slopes} slopes do not match the channels of input {shape}")
+        raise ValueError(
+            f"prelu: the weight must have one slope, or one for each channel, but has {slopes} for "
+            f"an input of shape {shape}"
+        )
     return _LEAKY_RELU(input, _native.reshape(weight, (slopes, *[1] * (len(shape) - 2))))
 
 

@@ -34,7 +34,8 @@ def _with_blanks(targets: Tensor, lengths: Tensor, blank: int) -> Tensor:
     labels = targets if targets.ndim == 1 else targets[:, : is_label.size(1)][is_label]
     if len(labels) != lengths.sum():
         raise ValueError(
-            f"ctc_loss: {len(labels)} labels do not make targets of {lengths.tolist()}"
+            f"ctc_loss: target_lengths {lengths.tolist()} must add up to the number of labels in "
+            f"targets, which is {len(labels)}"
         )
     symbols = _ops.full((len(lengths), 2 * is_label.size(1) + 1), blank)
     symbols[:, 1::2][is_label] = labels
@@ -74,7 +75,10 @@ def ctc_loss(
     log_probs = log_probs.unsqueeze(1) if is_single else log_probs
     (count, batch, classes), device = log_probs._shape, log_probs.device
     if (len(shape := shape_of("ctc_loss", targets, 1, 2)) == 2 and shape[0] != batch) or not batch:
-        raise ValueError(f"ctc_loss: targets {shape} do not match frames {log_probs._shape}")
+        raise ValueError(
+            "ctc_loss: log_probs (T, N, C) and targets (N, S) need the same batch size N, of at "
+            f"least 1, but have the shapes {log_probs._shape} and {shape}"
+        )
     frames = _lengths("input_lengths", input_lengths, batch, count).to(device).unsqueeze(1)
     lengths = _lengths("target_lengths", target_lengths, batch, shape[-1])
     symbols = _with_blanks(targets.long().cpu(), lengths, blank)

@@ -74,7 +74,7 @@ def response_norm(
     shape = shape_of("response_norm", input, 3, 4)
     size = whole("response_norm", "norm_size", norm_size, 1)
     if blocked and not cross_map:
-        raise ValueError("response_norm: blocked=True is a form of cross_map=True, and needs that")
+        raise ValueError("response_norm: blocked=True needs cross_map=True")
     batch = input if len(shape) == 4 else _native.unsqueeze(input, 0)
     output = _native.response_norm(batch, cross_map, blocked, size, 1, add_scale, pow_scale)
     return output if len(shape) == 4 else _native.squeeze(output, [0])
@@ -121,11 +121,11 @@ class ConvolveUpOptions:
         needed += ["pool_size"] * bool(self.max_pool) + ["norm_size"] * bool(self.rnorm)
         for name in needed:
             if getattr(self, name) is None:
-                raise ValueError(f"convolve_up: these stages need {name}")
+                raise ValueError(f"convolve_up: the option {name} must be given")
             whole("convolve_up", name, getattr(self, name), int(name != "padding"))
         one_of("convolve_up", "prob_mode", self.prob_mode, PROB_MODES)
         if self.prob and not self.max_pool:
-            raise ValueError("convolve_up: prob=True is a form of max_pool=True, and needs that")
+            raise ValueError("convolve_up: prob=True needs max_pool=True")
 
     def weight_shape(self, image: tuple[int, ...]) -> tuple[int, int]:
         """For images of this height and width, which matter only to local filters."""

@@ -86,7 +86,11 @@ def grid_sample(
     one_of(op, "mode", mode, ("bilinear", "nearest", "bicubic")[: 5 - axes])
     one_of(op, "padding_mode", padding_mode, ("zeros", "border", "reflection"))
     if shape_of(op, grid, len(shape))[:: axes + 1] != (shape[0], axes) or 0 in shape[2:]:
-        raise ValueError(f"{op}: cannot sample an input of shape {shape} with a grid {grid._shape}")
+        raise ValueError(
+            f"{op}: cannot sample an input of shape {shape} with a grid of shape {grid._shape}; "
+            "the input must not be empty, and the grid needs its batch size and a last size of "
+            f"{axes}"
+        )
     if not input.is_floating_point() or grid.dtype is not input.dtype:
         raise TypeError(f"{op}: needs one float dtype, but got {input.dtype} and {grid.dtype}")
     sizes, positions = input.shape[2:], grid.flatten(1, -2).unsqueeze(1).unbind(-1)[::-1]
@@ -117,7 +121,8 @@ def affine_grid(theta: Tensor, size: Sequence[int], align_corners: bool | None =
     op, axes = "affine_grid", len(size) - 2
     if axes not in (2, 3) or shape_of(op, theta) != (size[0], axes, axes + 1):
         raise ValueError(
-            f"{op}: matrices {shape_of(op, theta)} do not suit a size of {tuple(size)}"
+            f"{op}: needs theta (N, 2, 3) for a size (N, C, H, W), or (N, 3, 4) for (N, C, D, H, "
+            f"W), but got theta of shape {shape_of(op, theta)} and size {tuple(size)}"
         )
     if not theta.is_floating_point():
         raise TypeError(f"{op}: needs a floating-point input, but got {theta.dtype}")

@@ -34,7 +34,8 @@ def _reduced(op: str, losses: Tensor, reduction: str) -> Tensor:
 def _check_same_shape(op: str, input: Tensor, target: Tensor) -> None:
     if shape_of(op, input) != shape_of(op, target):
         raise ValueError(
-            f"{op}: the target has shape {target._shape}, but needs the input's, {input._shape}"
+            f"{op}: the target must have the input's shape {input._shape}, but has shape "
+            f"{target._shape}"
         )
 
 

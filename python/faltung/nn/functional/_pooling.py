@@ -206,7 +206,8 @@ def max_unpool(
             abs(size - near) >= step for size, near, step in zip(sizes, usual, strides, strict=True)
         ):
             raise ValueError(
-                f"{op}: output_size {tuple(output_size)} is not within a stride of {usual}"
+                f"{op}: output_size {tuple(output_size)} must differ by less than the stride from "
+                f"the default size {usual}"
             )
     zeros = input.new_zeros(*input.shape[:-rank], math.prod(sizes))
     places, values = indices.flatten(-rank), input.flatten(-rank)

@@ -77,7 +77,10 @@ def fuse_conv_bn_eval(conv: M, bn: Module, transpose: bool = False) -> M:
     Set `transpose` for a transposed convolution.
     """
     if conv.training or bn.training or bn.running_mean is None:
-        raise ValueError("a batch norm is folded only in eval() mode, and with running statistics")
+        raise ValueError(
+            "a batch norm can be folded only if it tracks running statistics, and both layers are "
+            "in eval() mode"
+        )
     norm = bn.running_mean, bn.running_var, bn.eps, bn.weight, bn.bias
     fused = copy.deepcopy(conv)
     fused.weight, fused.bias = fuse_conv_bn_weights(conv.weight, conv.bias, *norm, transpose)

@@ -29,5 +29,8 @@ def remove_parametrizations(module: M, tensor_name: str, leave_parametrized: boo
         module.weight = original  # An optimiser may hold it.
         return module
     if not leave_parametrized:
-        raise ValueError("remove_parametrizations: a normalised weight has no single original")
+        raise ValueError(
+            "remove_parametrizations: leave_parametrized=False works only for a spectral norm, "
+            "since a weight norm does not keep the original weight"
+        )
     return remove_weight_norm(module, tensor_name)

@@ -116,7 +116,10 @@ def pad_packed_sequence(
     data, counts = sequence[:2]
     steps, batch = len(counts) if total_length is None else total_length, int(counts[0])
     if steps < len(counts):
-        raise ValueError(f"pad_packed_sequence: a length of {len(counts)} exceeds {total_length}")
+        raise ValueError(
+            f"pad_packed_sequence: total_length={total_length} is less than the longest sequence, "
+            f"which has {len(counts)} steps"
+        )
     padded = data.new_full((steps * batch, *data.shape[1:]), padding_value)
     padded[_places(counts, batch).to(data.device)] = data
     padded = in_given_order(padded.unflatten(0, (steps, batch)), 1, sequence)

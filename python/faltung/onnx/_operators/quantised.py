@@ -20,12 +20,18 @@ def _facing(x: Tensor, setting: Tensor, axis: int, block_size: int = 0) -> Tenso
     if block_size:
         blocks = _ops.arange(x.shape[axis], device=x.device) // block_size
         if setting.ndim != x.ndim or setting.shape[axis] != -(-x.shape[axis] // block_size):
-            raise ValueError(f"{setting._shape} scales do not suit blocks of {x._shape}")
+            raise ValueError(
+                f"the scales have shape {setting._shape}, but an input of shape {x._shape} needs "
+                f"one for each block of {block_size} along axis {axis}"
+            )
         return setting.index_select(axis, blocks)
     if setting.numel() == 1:
         return setting.reshape(())
     if setting.shape != (x.shape[axis],):
-        raise ValueError(f"{setting._shape} scales do not suit axis {axis} of {x._shape}")
+        raise ValueError(
+            f"the scales have shape {setting._shape}, but an input of shape {x._shape} needs one "
+            f"in all, or one for each slice along axis {axis}"
+        )
     return setting.reshape(-1, *[1] * (x.ndim - 1 - axis % x.ndim))
 
 
