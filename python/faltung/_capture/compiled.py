@@ -25,7 +25,7 @@ def compile(model: Any = None, **options: Any) -> Any:
     keep state or be changed between calls. The results are the plain model's, apart from rounding.
     A module and its compiled form share all attributes, parameters, buffers and the mode.
 
-    Of the options of `torch.compile`, `disable=True` returns the plain model, and the others are
+    Of the `options` of `torch.compile`, `disable=True` returns the plain model, and the others are
     accepted and change nothing. Without a model it returns a decorator.
 
     >>> model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU())

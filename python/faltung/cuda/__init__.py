@@ -76,7 +76,10 @@ def is_available() -> bool:
 
 
 def is_bf16_supported(including_emulation: bool = True) -> bool:
-    """Whether there is a GPU; without emulation, one whose tensor cores take bfloat16."""
+    """Whether there is a GPU.
+
+    With `including_emulation=False` its tensor cores must take bfloat16.
+    """
     return is_available() and (including_emulation or get_device_capability() >= (8, 0))
 
 

@@ -10,7 +10,7 @@ __all__ = ["GradScaler", "autocast", "custom_bwd", "custom_fwd"]
 
 
 class autocast(amp.autocast):
-    """`faltung.autocast("cuda")`."""
+    """`autocast` for the GPU. The arguments are those of `faltung.autocast`."""
 
     def __init__(
         self, enabled: bool = True, dtype: DTypeLike | None = None, cache_enabled: bool = True
@@ -19,7 +19,7 @@ class autocast(amp.autocast):
 
 
 class GradScaler(amp.GradScaler):
-    """`faltung.amp.GradScaler("cuda")`."""
+    """`faltung.amp.GradScaler("cuda", *args, **kwargs)`."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__("cuda", *args, **kwargs)
@@ -28,7 +28,7 @@ class GradScaler(amp.GradScaler):
 def custom_fwd(
     fwd: Callable[..., Any] | None = None, *, cast_inputs: DTypeLike | None = None
 ) -> Any:
-    """`faltung.amp.custom_fwd` for the GPU."""
+    """`custom_fwd` for the GPU. The arguments are those of `faltung.amp.custom_fwd`."""
     return amp.custom_fwd(fwd, device_type="cuda", cast_inputs=cast_inputs)
 
 

@@ -58,6 +58,7 @@ def fit(
     0 alone reports and holds the checkpoint. Large batches on the CPU run as under `compile`.
 
     Args:
+        optimizer: takes a step after each batch. It must hold the parameters to train.
         validation: batches to measure the model on after each epoch, in `eval()` mode.
         keys: for batches that are dicts, the keys of the inputs and then of the target. By default
             the target is `"target"`, `"label"`, their plural or `"y"`, or else the last entry, and
