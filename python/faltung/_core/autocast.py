@@ -30,11 +30,19 @@ class autocast:
     """A context manager or decorator inside which convolutions and products run in bfloat16.
 
     Their inputs and weights are cast as they are used, so parameters, their gradients and batch
-    norm's statistics stay float32. Losses run in float32. It holds for this thread, and for tensors
-    on devices of `device_type`. `enabled=False` switches it off for a part of the code.
+    norm's statistics stay float32. Losses run in float32. It holds for the current thread.
 
-    `dtype` defaults to bfloat16 on both types of device. Casts are never cached, whatever
-    `cache_enabled` allows, so an op always sees the current weights.
+    Args:
+        device_type: `"cpu"` or `"cuda"`. Only tensors on such devices are affected.
+        dtype: the dtype to compute in. It defaults to bfloat16 on both types of device.
+        enabled: with False, autocast is switched off for the block.
+        cache_enabled: has no effect. Casts are never cached, so an op always sees the current
+            weights.
+
+    Examples:
+        >>> with ft.autocast("cpu"):
+        ...     nn.Conv2d(3, 8, 3)(ft.randn(1, 3, 8, 8)).dtype
+        faltung.bfloat16
     """
 
     def __init__(
@@ -46,12 +54,15 @@ class autocast:
     ) -> None:
         self._device_type = check_device_type("autocast", device_type)
         if enabled and dtype is float16:
-            raise NotImplementedError("autocast: float16 is no faster; use dtype=faltung.bfloat16")
+            raise NotImplementedError(
+                "autocast: float16 is not supported, since it is no faster; use "
+                "dtype=faltung.bfloat16"
+            )
         self._dtype = as_dtype(dtype, bfloat16) if enabled else None
         if self._dtype not in (None, bfloat16, float32):
             raise TypeError(f"autocast: the dtype must be faltung.bfloat16, but got {self._dtype}")
         if self._dtype is float32 and self._device_type == "cpu":
-            warnings.warn("autocast: on the CPU, float32 switches it off", stacklevel=2)
+            warnings.warn("autocast: dtype=float32 switches autocast off on the CPU", stacklevel=2)
             self._dtype = None
         # One object may be nested, and used by several threads.
         self._previous: dict[int, list[_native.dtype | None]] = {}
@@ -78,7 +89,7 @@ class autocast:
 
 
 def is_autocast_enabled(device_type: str = "cuda") -> bool:
-    """Whether this thread is inside `autocast` for such devices."""
+    """Whether this thread is inside `autocast` for `device_type`."""
     return autocast_dtype(check_device_type("is_autocast_enabled", device_type)) is not None
 
 

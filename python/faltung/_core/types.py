@@ -74,7 +74,8 @@ def as_dtype(dtype: DTypeLike | None, default: _native.dtype | None = None) -> _
     if isinstance(dtype, MissingDType):
         if dtype.is_complex:
             raise NotImplementedError(
-                f"this call makes no {dtype.name} tensors; use faltung.complex"
+                f"this function does not support dtype={dtype.name}; make the real and imaginary "
+                "parts as floats, and join them with faltung.complex"
             )
         return as_dtype(getattr(_native, dtype.name))
     if isinstance(dtype, type) and dtype in _PYTHON_DTYPES:
@@ -107,7 +108,10 @@ def set_default_dtype(d: DTypeLike, /) -> None:
 
 
 def finfo(type: DTypeLike | None = None) -> _FloatInfo:
-    """The limits of a float dtype: `bits`, `eps`, `min`, `max`, `tiny` and `resolution`."""
+    """The limits of the float dtype `type`, or of the default one.
+
+    They are the attributes `bits`, `eps`, `min`, `max`, `tiny` and `resolution`.
+    """
     dtype = as_dtype(type)
     if not dtype.is_floating_point:
         raise TypeError(f"finfo: {dtype} is not a float dtype; use iinfo")

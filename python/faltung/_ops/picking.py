@@ -6,7 +6,7 @@ import math
 from typing import TYPE_CHECKING, Literal, overload
 
 from faltung import _native
-from faltung._core.precision import promoted
+from faltung._core.precision import autocast_promote
 from faltung._core.types import bool_, uint8
 from faltung._ops.arguments import dim_index, public_op
 from faltung._ops.views import broadcast_shapes, broadcast_tensors
@@ -60,7 +60,7 @@ def where(
 
 def where_else(input: Tensor, condition: Tensor, other: Operand) -> Tensor:
     """This tensor where `condition` holds, and `other` elsewhere."""
-    return _where(_require_mask("where", condition), input, other)
+    return where(condition, input, other)
 
 
 @public_op
@@ -111,11 +111,17 @@ def gather(input: Tensor, dim: int, index: Tensor) -> Tensor:
 
 @public_op
 def take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Tensor:
-    """Like `gather`, but the other dimensions broadcast. Without `dim`, both are flattened."""
+    """Picks `indices` along `dim` like `gather`, but the other dimensions broadcast.
+
+    Without `dim`, both tensors are flattened.
+    """
     if dim is None:
         return _native.gather(input.flatten(), 0, indices.flatten())
     if input.ndim != indices.ndim:
-        raise ValueError(f"take_along_dim: {input._shape} and {indices._shape} differ in rank")
+        raise ValueError(
+            "take_along_dim: the input and the indices need the same number of dimensions, but "
+            f"have the shapes {input._shape} and {indices._shape}"
+        )
     dim = dim_index("take_along_dim", dim, input.ndim)
     shape = broadcast_shapes(*(_resized(x._shape, dim, 1) for x in (input, indices)))
     input, indices = (x.expand(_resized(shape, dim, -1)) for x in (input, indices))
@@ -128,14 +134,14 @@ def _resized(shape: tuple[int, ...], dim: int, size: int) -> list[int]:
 
 @public_op
 def take(input: Tensor, index: Tensor) -> Tensor:
-    """The elements at the given positions of the flattened tensor."""
+    """The elements at the positions `index` of the flattened tensor."""
     picked = input.flatten()[index]
     return picked if picked.ndim else picked.clone()  # A single position gives a view.
 
 
 @public_op
 def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
-    """The slices along `dim` that a vector of indices names."""
+    """The slices along `dim` at the positions in the vector `index`."""
     return _native.index_select(input, dim, index if index.ndim else index.reshape(1))
 
 
@@ -159,7 +165,11 @@ def scatter(
     value: Number | None = None,
     reduce: str | None = None,
 ) -> Tensor:
-    """A copy with `src` written along `dim`: for `dim=1`, `out[i][index[i][j]] = src[i][j]`."""
+    """A copy with `src` written along `dim`: for `dim=1`, `out[i][index[i][j]] = src[i][j]`.
+
+    A number to write everywhere may be given as `src` or as `value`. With `reduce="add"` the values
+    are added, also where indices repeat.
+    """
     return _native.scatter(input, dim, index, *_source_and_sum(src, value, reduce))
 
 
@@ -178,8 +188,11 @@ def scatter_(
 
 
 def scatter_add(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
-    """Like `scatter`, but adds, also where indices repeat."""
-    input, src = promoted(input, src)
+    """A copy with `src` added at `index` along `dim`.
+
+    Like `scatter`, but repeated indices add up.
+    """
+    input, src = autocast_promote(input, src)
     return _native.scatter(input, dim, index, src, True)
 
 
@@ -190,7 +203,7 @@ def scatter_add_(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
 
 def _stored_like(input: Tensor, source: Tensor) -> Tensor:
     """`source` in the dtype of `input`, if autocast lets the two meet."""
-    wide, source = promoted(input, source)
+    wide, source = autocast_promote(input, source)
     return source.to(input.dtype) if wide is not input else source
 
 
@@ -224,7 +237,7 @@ def index_add_(
 @public_op
 def index_copy(input: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
     """A copy with the slices of `source` at `index` along `dim`."""
-    input, source = promoted(input, source)
+    input, source = autocast_promote(input, source)
     return scatter(input, dim, _slices("index_copy", input, dim, index, source), source)
 
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, TypeAlias
 
 from faltung import _native
-from faltung._core.precision import full_on_cpu, lowered, rounded_once
+from faltung._core.precision import autocast_downcast, autocast_float32_on_cpu, computed_in_float32
 from faltung._core.sizes import truncated
 from faltung._ops.arguments import dim_indices, public_op, require_ndim
 from faltung._ops.views import broadcast_shapes
@@ -45,14 +45,14 @@ def matmul(input: Tensor, other: Tensor) -> Tensor:
 
 @public_op
 def mm(input: Tensor, mat2: Tensor) -> Tensor:
-    """The product of two matrices."""
+    """The product of the matrices `input` and `mat2`."""
     require_ndim("mm", 2, input, mat2)
     return _native.matmul(input, mat2)
 
 
 @public_op
 def bmm(input: Tensor, mat2: Tensor) -> Tensor:
-    """The products of two equally long batches of matrices."""
+    """The products of two equally long batches of matrices, `(N, I, K)` and `mat2` `(N, K, J)`."""
     require_ndim("bmm", 3, input, mat2)
     if input.size(0) != mat2.size(0):
         raise ValueError(f"bmm: the batches of {input._shape} and {mat2._shape} differ in length")
@@ -61,14 +61,14 @@ def bmm(input: Tensor, mat2: Tensor) -> Tensor:
 
 @public_op
 def mv(input: Tensor, vec: Tensor) -> Tensor:
-    """The product of a matrix and a vector."""
+    """The product of the matrix `input` and the vector `vec`."""
     require_ndim("mv", 2, input)
     require_ndim("mv", 1, vec)
     return _native.matmul(input, vec)
 
 
 @public_op
-@rounded_once
+@computed_in_float32
 def dot(input: Tensor, tensor: Tensor) -> Tensor:
     """The inner product of two vectors."""
     require_ndim("dot", 1, input, tensor)
@@ -77,13 +77,13 @@ def dot(input: Tensor, tensor: Tensor) -> Tensor:
 
 @public_op
 def outer(input: Tensor, vec2: Tensor) -> Tensor:
-    """The matrix of all products of two vectors' elements."""
+    """The matrix of all products of the elements of the vectors `input` and `vec2`."""
     require_ndim("outer", 1, input, vec2)
     return input.unsqueeze(1) * vec2
 
 
 def _scaled_sum(input: Tensor, product: Tensor, beta: Number, alpha: Number) -> Tensor:
-    base = lowered(input).expand(product._shape)
+    base = autocast_downcast(input).expand(product._shape)
     if not product.dtype.is_floating_point:
         beta, alpha = truncated(beta), truncated(alpha)
     return product * alpha if beta == 0 else (base * beta).add(product, alpha=alpha)
@@ -106,7 +106,7 @@ def baddbmm(
 
 
 @public_op
-@full_on_cpu
+@autocast_float32_on_cpu
 def trace(input: Tensor) -> Tensor:
     """The sum of a matrix's diagonal."""
     require_ndim("trace", 2, input)
@@ -115,9 +115,14 @@ def trace(input: Tensor) -> Tensor:
 
 @public_op
 def einsum(equation: str, *operands: Tensor | Sequence[Tensor]) -> Tensor:
-    """Sums products of elements as `equation` says, such as `"bct,oc->bot"`.
+    """Sums products of the elements of `operands` as `equation` says.
 
+    The equation has a letter for each dimension, and sums over the letters that its result lacks.
     Operands are multiplied from left to right, each pair as one batched matrix product.
+
+    Examples:
+        >>> ft.einsum("nct,oc->not", ft.ones(2, 3, 5), ft.ones(4, 3)).shape
+        faltung.Size([2, 4, 5])
     """
     if not isinstance(equation, str):
         raise NotImplementedError("einsum: the equation must be a string, not lists of indices")
@@ -143,7 +148,7 @@ def tensordot(a: Tensor, b: Tensor, dims: int | Sequence[Sequence[int]] = 2) -> 
     left, right = dims if isinstance(dims, Sequence) else ([*range(-dims, 0)], [*range(dims)])
     left, right = dim_indices("tensordot", left, a.ndim), dim_indices("tensordot", right, b.ndim)
     if len(left) != len(right):
-        raise ValueError(f"tensordot: needs as many dimensions of each, but got {dims}")
+        raise ValueError(f"tensordot: the two lists in `dims` must be equally long, but got {dims}")
     partners = dict(zip(right, left, strict=True))
     a_labels: list[_Label] = [*range(a.ndim)]
     b_labels: list[_Label] = [partners.get(dim, a.ndim + dim) for dim in range(b.ndim)]
@@ -154,19 +159,28 @@ def tensordot(a: Tensor, b: Tensor, dims: int | Sequence[Sequence[int]] = 2) -> 
 def _parse(equation: str, tensors: list[Tensor]) -> tuple[list[list[_Label]], list[_Label]]:
     left, arrow, right = equation.replace(" ", "").partition("->")
     if len(left.split(",")) != len(tensors):
-        raise ValueError(f"einsum: {equation!r} does not fit {len(tensors)} operands")
+        raise ValueError(
+            f"einsum: {equation!r} needs one comma-separated term for each of the {len(tensors)} "
+            "operands"
+        )
     inputs = []
     for text, tensor in zip(left.split(","), tensors, strict=True):
         inputs.append(_labels(text, tensor.ndim - len(text.replace("...", ""))))
         if len(inputs[-1]) != tensor.ndim:
-            raise ValueError(f"einsum: {text!r} does not fit the shape {tensor._shape}")
+            raise ValueError(
+                f"einsum: the term {text!r} needs one letter for each dimension of its operand, "
+                f"which has shape {tensor._shape}"
+            )
     counts = Counter(label for labels in inputs for label in labels)
     if not arrow:
         once = [label for label, n in counts.items() if n == 1 and isinstance(label, str)]
         right = "..." + "".join(sorted(once))
     output = _labels(right, sum(isinstance(label, int) for label in counts))
     if len(set(output)) < len(output) or not set(output) <= set(counts):
-        raise ValueError(f"einsum: the output of {equation!r} needs distinct letters of the inputs")
+        raise ValueError(
+            f"einsum: each letter in the output of {equation!r} must occur there only once, and "
+            "must also occur in an input"
+        )
     return inputs, output
 
 

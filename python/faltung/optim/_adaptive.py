@@ -4,7 +4,7 @@ from typing import Any
 
 from faltung import _ops
 from faltung._core.tensor import Tensor
-from faltung.optim._builtin import Builtin, settings
+from faltung.optim._builtin import Builtin, defaults_from
 from faltung.optim.optimizer import ParamsT
 
 
@@ -27,9 +27,14 @@ def _average_square(average: Tensor, values: Tensor, decay: float) -> Tensor:
 
 
 class RMSprop(_Adaptive):
-    """Divides by the running root mean square of the gradient, which decays by `alpha`.
+    """Divides the gradient by its running root mean square.
 
-    With `centered` it divides by the running standard deviation instead.
+    The arguments that are not listed here are those of `Adam`.
+
+    Args:
+        alpha: the share of the running mean square that each step keeps.
+        momentum: the share of the last step that is added to the next.
+        centered: divides by the running standard deviation instead.
     """
 
     _not_negative = ("alpha", "eps", "momentum")
@@ -50,7 +55,7 @@ class RMSprop(_Adaptive):
         maximize: bool = False,
         differentiable: bool = False,
     ) -> None:
-        super().__init__(params, settings(locals()))
+        super().__init__(params, defaults_from(locals()))
 
     def _descend(self, group: dict[str, Any], param: Tensor, grad: Tensor) -> None:
         square = _average_square(
@@ -68,7 +73,11 @@ class RMSprop(_Adaptive):
 
 
 class Adadelta(_Adaptive):
-    """Scales the gradient by the ratio of two running root mean squares: of steps to gradients."""
+    """Scales the gradient by the running root mean square of the steps over that of the gradients.
+
+    Each step keeps the share `rho` of both running means, and `eps` is added under both roots. The
+    other arguments are those of `Adam`.
+    """
 
     _not_negative = ("rho", "eps")
     _own_setting = "rho"
@@ -87,7 +96,7 @@ class Adadelta(_Adaptive):
         maximize: bool = False,
         differentiable: bool = False,
     ) -> None:
-        super().__init__(params, settings(locals()))
+        super().__init__(params, defaults_from(locals()))
 
     def _check_group(self, group: dict[str, Any]) -> None:
         super()._check_group(group)
@@ -103,7 +112,14 @@ class Adadelta(_Adaptive):
 
 
 class Adagrad(_Adaptive):
-    """Divides by the root of the sum of all squared gradients so far."""
+    """Divides the gradient by the root of the sum of all its squares so far.
+
+    The arguments that are not listed here are those of `Adam`.
+
+    Args:
+        lr_decay: lowers the rate to `lr / (1 + steps * lr_decay)`.
+        initial_accumulator_value: the value at which the sum starts.
+    """
 
     _not_negative = ("lr_decay", "initial_accumulator_value", "eps")
     _own_setting = "lr_decay"
@@ -123,7 +139,7 @@ class Adagrad(_Adaptive):
         differentiable: bool = False,
         fused: bool | None = None,
     ) -> None:
-        super().__init__(params, settings(locals()))
+        super().__init__(params, defaults_from(locals()))
 
     def _descend(self, group: dict[str, Any], param: Tensor, grad: Tensor) -> None:
         state = self._state_of(param)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -11,7 +12,7 @@ from faltung._core.tensor import Tensor
 from faltung._core.types import float64
 from faltung.data.transforms import functional as TF
 from faltung.data.transforms._convert import Picture, height_and_width
-from faltung.data.transforms._fixed import Transform, settings
+from faltung.data.transforms._fixed import Transform
 from faltung.data.transforms._geometry import Fill, Interpolation, InterpolationMode
 from faltung.data.transforms._modes import is_deep
 from faltung.nn._arguments import Ints, each_axis, per_axis
@@ -40,7 +41,10 @@ def _range(
 ) -> tuple[float, float]:
     bounds = spread if np.ndim(spread) else (max(middle - spread, least), middle + spread)
     if len(bounds) != 2 or not least <= bounds[0] <= bounds[1] <= most:
-        raise ValueError(f"{name} must be a rising range within {least} to {most}, not {spread}")
+        raise ValueError(
+            f"{name} must give a range (low, high) with {least} <= low <= high <= {most}, but got "
+            f"{spread}"
+        )
     if not math.isfinite(bounds[1] - bounds[0]):
         raise ValueError(f"{name} must be a finite range, not {spread}")
     return bounds[0], bounds[1]
@@ -64,7 +68,7 @@ def _rectangles(
         yield round(first), round(second)
 
 
-@settings
+@dataclass(eq=False)
 class RandomApply(Transform):
     """Applies all of `transforms` with probability `p`."""
 
@@ -77,7 +81,7 @@ class RandomApply(Transform):
         return img
 
 
-@settings
+@dataclass(eq=False)
 class RandomChoice(Transform):
     """Applies one of `transforms`, chosen with the weights `p`."""
 
@@ -89,7 +93,7 @@ class RandomChoice(Transform):
         return self.transforms[int(_ops.multinomial(_ops.tensor(weights), 1))](img)
 
 
-@settings
+@dataclass(eq=False)
 class RandomHorizontalFlip(Transform):
     """Swaps left and right with probability `p`."""
 
@@ -99,7 +103,7 @@ class RandomHorizontalFlip(Transform):
         return TF.hflip(img) if _happens(self) else img
 
 
-@settings
+@dataclass(eq=False)
 class RandomVerticalFlip(Transform):
     """Swaps top and bottom with probability `p`."""
 
@@ -109,7 +113,7 @@ class RandomVerticalFlip(Transform):
         return TF.vflip(img) if _happens(self) else img
 
 
-@settings
+@dataclass(eq=False)
 class RandomGrayscale(Transform):
     """Takes the colour out with probability `p`, and keeps the number of channels."""
 
@@ -124,11 +128,18 @@ class RandomGrayscale(Transform):
         return TF.rgb_to_grayscale(img, channels)
 
 
-@settings
+@dataclass(eq=False)
 class RandomCrop(Transform):
-    """Adds `padding` as `Pad` does, then cuts out `size` anywhere.
+    """Cuts out a rectangle at a random place.
 
-    An image that is still too small is an error, or with `pad_if_needed` is padded on both sides.
+    Args:
+        size: the side of a square, or `(height, width)`.
+        padding: a border to add first, as for `Pad`.
+        pad_if_needed: whether an image that is still too small is padded on both sides. Otherwise
+            that is an error.
+        fill: the colour of a constant border, as one number or one for each channel.
+        padding_mode: what the border holds. It is `"constant"`, `"edge"`, `"reflect"` (a mirror
+            image without the edge) or `"symmetric"` (one with it).
     """
 
     size: Ints
@@ -139,12 +150,13 @@ class RandomCrop(Transform):
 
     @staticmethod
     def get_params(img: Picture, output_size: Ints) -> _Box:
-        """Draws the arguments of `functional.crop`."""
+        """Draws `(top, left, height, width)` for a crop of `output_size`."""
         height, width = per_axis("RandomCrop", "size", output_size, 2, 1)
         old = height_and_width("RandomCrop", img)
         if height > old[0] or width > old[1]:
             raise ValueError(
-                f"RandomCrop: cannot cut {height, width} from {old}; pass pad_if_needed=True"
+                f"RandomCrop: the crop {height, width} is larger than the image {old}; pass "
+                "pad_if_needed=True"
             )
         return _place(height, width, old)
 
@@ -158,9 +170,18 @@ class RandomCrop(Transform):
         return TF.crop(img, *self.get_params(img, self.size))
 
 
-@settings
+@dataclass(eq=False)
 class RandomResizedCrop(Transform):
-    """Cuts out a share `scale` of the area, with width over height in `ratio`, and resizes that."""
+    """Cuts out a rectangle of random size, shape and place, and resizes it.
+
+    Args:
+        size: the side of the square result, or its `(height, width)`.
+        scale: the range of the rectangle's share of the area.
+        ratio: the range of its width divided by its height.
+        interpolation: how values between pixels are found, as an `InterpolationMode`.
+        antialias: whether shrinking averages all the pixels that a new one covers. A Pillow image
+            always does.
+    """
 
     size: Ints
     scale: Sequence[float] = (0.08, 1.0)
@@ -170,7 +191,7 @@ class RandomResizedCrop(Transform):
 
     @staticmethod
     def get_params(img: Picture, scale: Sequence[float], ratio: Sequence[float]) -> _Box:
-        """Draws the arguments of `functional.crop`."""
+        """Draws `(top, left, height, width)` for a crop within the ranges `scale` and `ratio`."""
         rows, columns = height_and_width("RandomResizedCrop", img)
         for width, height in _rectangles(rows * columns, scale, ratio):
             if 0 < height <= rows and 0 < width <= columns:
@@ -186,9 +207,18 @@ class RandomResizedCrop(Transform):
         return TF.resized_crop(img, *box, size, self.interpolation, self.antialias)
 
 
-@settings
+@dataclass(eq=False)
 class RandomRotation(Transform):
-    """Turns by up to `degrees` either way, or within `(low, high)`. See `functional.rotate`."""
+    """Turns an image by a random angle.
+
+    Args:
+        degrees: the largest angle either way, or a range `(low, high)`.
+        interpolation: how values between pixels are found, as an `InterpolationMode`.
+        expand: whether the image grows so that its corners stay inside.
+        center: the point `(x, y)` that stays in place, from the top left corner. It defaults to the
+            middle.
+        fill: the colour of the background, as one number or one for each channel.
+    """
 
     degrees: _Spread
     interpolation: Interpolation = InterpolationMode.NEAREST
@@ -206,15 +236,20 @@ class RandomRotation(Transform):
         return TF.rotate(img, angle, self.interpolation, self.expand, self.center, self.fill)
 
 
-@settings
+@dataclass(eq=False)
 class RandomAffine(Transform):
-    """Turns, shifts, scales and shears.
+    """Turns, shifts, scales and shears an image by random amounts.
 
     Args:
-        degrees: the largest angle either way, or a range.
-        translate: the largest shift, as shares of the width and the height.
-        scale: a range of factors.
-        shear: like `degrees` for the x axis, or a range for x and then one for y.
+        degrees: the largest angle either way, or a range `(low, high)`.
+        translate: the largest shift, as shares of the width and of the height.
+        scale: the range of the factor on the size.
+        shear: like `degrees` for a shear along x, or four numbers for a range along x and one along
+            y.
+        interpolation: how values between pixels are found, as an `InterpolationMode`.
+        fill: the colour of the background, as one number or one for each channel.
+        center: the point `(x, y)` that stays in place, from the top left corner. It defaults to the
+            middle.
     """
 
     degrees: _Spread
@@ -241,11 +276,15 @@ class RandomAffine(Transform):
         )
 
 
-@settings
+@dataclass(eq=False)
 class ColorJitter(Transform):
-    """Changes brightness, contrast, saturation and hue, in random order.
+    """Changes brightness, contrast, saturation and hue by random amounts, in random order.
 
-    Each is a range of factors, or how far to stray from no change: 1, or for the hue 0.
+    Args:
+        brightness: a range of factors, or how far the factor may stray from 1.
+        contrast: likewise for the contrast.
+        saturation: likewise for the saturation.
+        hue: a range of turns of the colour wheel, or the largest turn either way, up to 0.5.
     """
 
     brightness: _Spread = 0
@@ -267,9 +306,14 @@ class ColorJitter(Transform):
         return img
 
 
-@settings
+@dataclass(eq=False)
 class GaussianBlur(Transform):
-    """Blurs with one `sigma`, or with one from a range."""
+    """Blurs an image by a random amount.
+
+    Args:
+        kernel_size: the odd size of the kernel, as one number or `(x, y)`.
+        sigma: the range of the kernel's standard deviation, or one fixed value.
+    """
 
     kernel_size: Ints
     sigma: float | Sequence[float] = (0.1, 2.0)
@@ -279,13 +323,16 @@ class GaussianBlur(Transform):
         return TF.gaussian_blur(img, self.kernel_size, _uniform(*sigmas))
 
 
-@settings
+@dataclass(eq=False)
 class RandomErasing(Transform):
-    """With probability `p`, overwrites a rectangle of a tensor (Zhong et al., 2017).
+    """Overwrites a random rectangle of a tensor (Zhong et al., 2017).
 
     Args:
-        scale: its share of the area, and `ratio` its height over its width.
-        value: a number, one for each channel, or `"random"` for normal noise.
+        p: the probability of doing so.
+        scale: the range of the rectangle's share of the area.
+        ratio: the range of its height divided by its width.
+        value: what to write, as a number, one for each channel, or `"random"` for normal noise.
+        inplace: whether to change the input itself.
     """
 
     p: float = 0.5

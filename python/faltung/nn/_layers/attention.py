@@ -30,11 +30,31 @@ def _additive(name: str, mask: Tensor, shapes: list[tuple[int, ...]], like: Tens
 
 
 class MultiheadAttention(Module):
-    """Projects queries, keys and values, lets `num_heads` parts attend, and projects the result.
+    """Attention with several heads, between learned projections.
 
-    Sequences are `(L, N, E)`, or `(N, L, E)` with `batch_first`, or `(L, E)`. Keys and values may
-    have `kdim` and `vdim` features. `add_bias_kv` appends a learned key and value, and
-    `add_zero_attn` one of zeros.
+    Queries, keys and values are projected and split into heads. Each head attends by itself, and
+    the joined results are projected again.
+
+    Args:
+        embed_dim: the number of features `E` of the queries and of the output.
+        num_heads: the number of heads, which must divide `embed_dim`.
+        dropout: the probability of dropping an attention weight in training.
+        bias: whether the projections have biases.
+        add_bias_kv: appends a learned key and value to each sequence.
+        add_zero_attn: appends a key and a value of zeros to each sequence.
+        kdim: the number of features of the keys, if that is not `embed_dim`.
+        vdim: the number of features of the values, if that is not `embed_dim`.
+        batch_first: whether sequences are `(N, L, E)` instead of `(L, N, E)`. One without a batch
+            is `(L, E)`.
+        device: where the parameters are made.
+        dtype: the dtype of the parameters.
+
+    Examples:
+        >>> attention = nn.MultiheadAttention(32, num_heads=4, batch_first=True)
+        >>> x = ft.randn(2, 10, 32)
+        >>> output, weights = attention(x, x, x)
+        >>> output.shape, weights.shape
+        (faltung.Size([2, 10, 32]), faltung.Size([2, 10, 10]))
     """
 
     in_proj_weight: Parameter | None
@@ -56,7 +76,9 @@ class MultiheadAttention(Module):
     ) -> None:
         super().__init__()
         if whole(_OP, "embed_dim", embed_dim, 1) % whole(_OP, "num_heads", num_heads, 1):
-            raise ValueError(f"{_OP}: {embed_dim} features do not divide into {num_heads} heads")
+            raise ValueError(
+                f"{_OP}: embed_dim={embed_dim} must be divisible by num_heads={num_heads}"
+            )
         check_probability(_OP, dropout)
         self.embed_dim, self.num_heads, self.head_dim = embed_dim, num_heads, embed_dim // num_heads
         self.kdim = embed_dim if kdim is None else whole(_OP, "kdim", kdim, 1)
@@ -97,19 +119,38 @@ class MultiheadAttention(Module):
         average_attn_weights: bool = True,
         is_causal: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
-        """The result, and with `need_weights` the weights `(N, L, S)`, or those of each head.
+        """Lets each of `L` queries attend to `S` keys.
 
-        `key_padding_mask` is `(N, S)`, and `attn_mask` is `(L, S)` or `(N * num_heads, L, S)`. True
-        hides a key, and a float is added to its score. `is_causal` only describes `attn_mask`.
+        In either mask, True hides a key, and a float is added to the key's score.
+
+        Args:
+            query: `(L, N, E)`, or `(N, L, E)` with `batch_first`.
+            key: `(S, N, kdim)`, or `(N, S, kdim)` with `batch_first`.
+            value: shaped like `key`, with `vdim` features.
+            key_padding_mask: a mask `(N, S)` for all queries of a sample.
+            need_weights: whether to return the attention weights.
+            attn_mask: a mask `(L, S)` or `(N * num_heads, L, S)` for pairs of query and key.
+            average_attn_weights: whether the returned weights are the mean over the heads.
+            is_causal: declares that `attn_mask` is causal. It makes no mask itself.
+
+        Returns:
+            The output, shaped like `query`, and the weights. Those are `(N, L, S)`,
+            `(N, num_heads, L, S)` or None.
         """
         rank = len(shape_of(_OP, query, 2, 3))
         if shape_of(_OP, key, rank)[:-1] != shape_of(_OP, value, rank)[:-1]:
             raise ValueError(f"{_OP}: key {key._shape} and value {value._shape} do not match")
         if is_causal and attn_mask is None:
-            raise ValueError(f"{_OP}: is_causal describes attn_mask, and so needs one")
+            raise ValueError(
+                f"{_OP}: is_causal=True only declares that attn_mask is causal, so attn_mask must "
+                "be given too"
+            )
         q, k, v = map(self._batch_first, self._projected(query, key, value))
         if q._shape[0] != k._shape[0]:
-            raise ValueError(f"{_OP}: query {query._shape} and key {key._shape} differ in batch")
+            raise ValueError(
+                f"{_OP}: query and key need the same batch size, but have the shapes "
+                f"{query._shape} and {key._shape}"
+            )
         mask = self._mask(q, k, attn_mask, key_padding_mask, is_batched=rank == 3)
         q, k, v = self._heads(q), self._heads(k, self.bias_k), self._heads(v, self.bias_v)
         if self.add_zero_attn:

@@ -17,18 +17,30 @@ class _Windows(Layer):
 
 
 class Unfold(_Windows):
-    """The `L` sliding windows of `(N, C, H, W)` as the columns of `(N, C * KH * KW, L)`."""
+    """The `L` sliding windows of `(N, C, H, W)` as the columns of `(N, C * KH * KW, L)`.
 
-    _shown = _WINDOW
+    Each argument is one number for both axes, or `(height, width)`.
+
+    Args:
+        kernel_size: the size `(KH, KW)` of a window.
+        dilation: the distance between the elements of a window.
+        padding: the number of zeros that are added to both ends of each axis.
+        stride: how far apart the windows are.
+    """
+
+    _repr_fields = _WINDOW
 
     def forward(self, input: Tensor) -> Tensor:
         return F.unfold(input, self.kernel_size, self.dilation, self.padding, self.stride)
 
 
 class Fold(_Windows):
-    """Adds the columns of `(N, C * KH * KW, L)` into the windows of `(N, C, *output_size)`."""
+    """Adds the columns of `(N, C * KH * KW, L)` into the windows of `(N, C, *output_size)`.
 
-    _shown = ("output_size", *_WINDOW)
+    Where windows overlap, their values add up. The other arguments are those of `Unfold`.
+    """
+
+    _repr_fields = ("output_size", *_WINDOW)
 
     def __init__(
         self,
@@ -42,4 +54,4 @@ class Fold(_Windows):
         self.output_size = output_size
 
     def forward(self, input: Tensor) -> Tensor:
-        return F.fold(input, *(getattr(self, name) for name in self._shown))
+        return F.fold(input, *(getattr(self, name) for name in self._repr_fields))

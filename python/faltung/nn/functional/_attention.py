@@ -3,7 +3,7 @@
 import math
 
 from faltung import _native, _ops
-from faltung._core.precision import lowered, rounded_once
+from faltung._core.precision import autocast_downcast, computed_in_float32
 from faltung._core.sizes import maximum
 from faltung._core.tensor import Tensor
 from faltung.nn.functional._activations import softmax
@@ -21,12 +21,23 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """For each query `(..., L, E)`, a mean of the values `(..., S, V)`, weighted by their keys.
+    """Computes `softmax(query @ key.mT * scale + attn_mask) @ value`.
 
-    The weights are the softmax of the products with the keys `(..., S, E)`, times `scale`, which
-    defaults to `E ** -0.5`. `attn_mask` is added to those, or if it is bool says which keys count.
-    With `is_causal`, query `i` sees the keys up to `i`. A query that sees none gives zeros. With
-    `enable_gqa`, dimension -3 of the keys and values is repeated to match the queries'.
+    A query that may see no key gives zeros.
+
+    Args:
+        query: `(..., L, E)`.
+        key: `(..., S, E)`.
+        value: `(..., S, V)`.
+        attn_mask: floats to add to the scores `(..., L, S)`, or bools that are True for the keys
+            that count.
+        dropout_p: the probability of dropping a weight. Pass 0 outside training.
+        is_causal: lets query `i` see only the keys up to `i`. It excludes `attn_mask`.
+        scale: the factor on the scores, which defaults to `E ** -0.5`.
+        enable_gqa: repeats the heads (dimension -3) of the keys and values to match the queries'.
+
+    Returns:
+        A tensor `(..., L, V)`.
     """
     op = "scaled_dot_product_attention"
     if not all(isinstance(x, Tensor) and x.ndim >= 2 + enable_gqa for x in (query, key, value)):
@@ -41,10 +52,17 @@ def scaled_dot_product_attention(
     if enable_gqa:
         key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
     scale = maximum(query.shape[-1], 1) ** -0.5 if scale is None else scale
-    return _attend(lowered(query), lowered(key), lowered(value), attn_mask, dropout_p, scale)
+    return _attend(
+        autocast_downcast(query),
+        autocast_downcast(key),
+        autocast_downcast(value),
+        attn_mask,
+        dropout_p,
+        scale,
+    )
 
 
-@rounded_once
+@computed_in_float32
 def _attend(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout_p: float, scale: float
 ) -> Tensor:

@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from faltung import _native, _ops
-from faltung._core.precision import full
+from faltung._core.precision import autocast_float32
 from faltung._core.sizes import maximum
 from faltung._core.tensor import Tensor
 from faltung.nn._arguments import one_of, shape_of, whole
+from faltung.nn.functional._filters import cubic_inner, cubic_outer
 
 # The slope of the cubic kernel at a distance of one pixel.
 _SHARPNESS = -0.75
@@ -34,12 +35,6 @@ def _padded(x: Tensor, size: int, mode: str, align_corners: bool) -> Tensor:
     return _ops.where((x > 0) & (x < size - 1), x, x.detach().clamp(0, size - 1))
 
 
-def _cubic(distance: Tensor, is_far: bool) -> Tensor:
-    if is_far:
-        return _SHARPNESS * (distance - 1) * (distance - 2).square()
-    return ((_SHARPNESS + 2) * distance - (_SHARPNESS + 3)) * distance.square() + 1
-
-
 def _taps(grid: Tensor, size: int, mode: str, padding: str, align_corners: bool) -> list[_Tap]:
     def tap(position: Tensor, weight: Tensor) -> _Tap:
         is_inside = (position >= 0) & (position <= size - 1)
@@ -54,11 +49,16 @@ def _taps(grid: Tensor, size: int, mode: str, padding: str, align_corners: bool)
     rest = x - left
     if mode == "bilinear":
         return [tap(left, 1 - rest), tap(left + 1, rest)]
-    distances = {-1: rest + 1, 0: rest, 1: 1 - rest, 2: 2 - rest}
-    return [tap(pad(left + i), _cubic(distance, i in (-1, 2))) for i, distance in distances.items()]
+    weights = (
+        cubic_outer(rest + 1, _SHARPNESS),
+        cubic_inner(rest, _SHARPNESS),
+        cubic_inner(1 - rest, _SHARPNESS),
+        cubic_outer(2 - rest, _SHARPNESS),
+    )
+    return [tap(pad(left + offset), weight) for offset, weight in enumerate(weights, -1)]
 
 
-@full
+@autocast_float32
 def grid_sample(
     input: Tensor,
     grid: Tensor,
@@ -66,19 +66,31 @@ def grid_sample(
     padding_mode: str = "zeros",
     align_corners: bool | None = None,
 ) -> Tensor:
-    """The values of `(N, C, H, W)` at the positions `(N, H', W', 2)`, as `(N, C, H', W')`.
+    """Reads images or volumes at the positions in a grid.
 
-    A position is `(x, y)`, from -1 at the top left to 1. A volume `(N, C, D, H, W)` takes
-    `(N, D', H', W', 3)`. `mode` is `"bilinear"`, `"nearest"` or, for images, `"bicubic"`. Outside
-    lie `"zeros"`, the `"border"` or a `"reflection"`. With `align_corners`, -1 and 1 are the
-    centres of the corner pixels, and without it their outer edges.
+    Args:
+        input: images `(N, C, H, W)`, or volumes `(N, C, D, H, W)`.
+        grid: positions `(N, H_out, W_out, 2)`, or `(N, D_out, H_out, W_out, 3)`. Each is `(x, y)`
+            or `(x, y, z)`, from -1 at the top left to 1 at the bottom right.
+        mode: `"bilinear"`, `"nearest"` or, for images only, `"bicubic"`.
+        padding_mode: what lies outside the input, which is `"zeros"`, the `"border"` or a
+            `"reflection"`.
+        align_corners: whether -1 and 1 are the centres of the corner pixels. Otherwise they are
+            their outer edges.
+
+    Returns:
+        A tensor `(N, C, H_out, W_out)`, or `(N, C, D_out, H_out, W_out)`.
     """
     op, shape = "grid_sample", shape_of("grid_sample", input, 4, 5)
     axes = len(shape) - 2
     one_of(op, "mode", mode, ("bilinear", "nearest", "bicubic")[: 5 - axes])
     one_of(op, "padding_mode", padding_mode, ("zeros", "border", "reflection"))
     if shape_of(op, grid, len(shape))[:: axes + 1] != (shape[0], axes) or 0 in shape[2:]:
-        raise ValueError(f"{op}: cannot sample an input of shape {shape} with a grid {grid._shape}")
+        raise ValueError(
+            f"{op}: cannot sample an input of shape {shape} with a grid of shape {grid._shape}; "
+            "the input must not be empty, and the grid needs its batch size and a last size of "
+            f"{axes}"
+        )
     if not input.is_floating_point() or grid.dtype is not input.dtype:
         raise TypeError(f"{op}: needs one float dtype, but got {input.dtype} and {grid.dtype}")
     sizes, positions = input.shape[2:], grid.flatten(1, -2).unsqueeze(1).unbind(-1)[::-1]
@@ -98,14 +110,19 @@ def grid_sample(
 
 
 def affine_grid(theta: Tensor, size: Sequence[int], align_corners: bool | None = None) -> Tensor:
-    """The grid with which `grid_sample` applies the matrices `(N, 2, 3)` to `(x, y, 1)`.
+    """The grid with which `grid_sample` applies affine maps.
 
-    `size` is the shape `(N, C, H, W)` of that result. Volumes take matrices `(N, 3, 4)`.
+    Args:
+        theta: matrices `(N, 2, 3)` that take an output position `(x, y, 1)` to an input position.
+            Volumes need `(N, 3, 4)`.
+        size: the shape of the sampled result, `(N, C, H, W)` or `(N, C, D, H, W)`.
+        align_corners: the value that `grid_sample` will get.
     """
     op, axes = "affine_grid", len(size) - 2
     if axes not in (2, 3) or shape_of(op, theta) != (size[0], axes, axes + 1):
         raise ValueError(
-            f"{op}: matrices {shape_of(op, theta)} do not suit a size of {tuple(size)}"
+            f"{op}: needs theta (N, 2, 3) for a size (N, C, H, W), or (N, 3, 4) for (N, C, D, H, "
+            f"W), but got theta of shape {shape_of(op, theta)} and size {tuple(size)}"
         )
     if not theta.is_floating_point():
         raise TypeError(f"{op}: needs a floating-point input, but got {theta.dtype}")

@@ -7,7 +7,7 @@ import warnings
 from typing import Any
 
 from faltung import _native
-from faltung._core.precision import full
+from faltung._core.precision import autocast_float32
 from faltung._core.tensor import Tensor
 from faltung.autograd import Function
 from faltung.nn._arguments import one_of, refuse, shape_of
@@ -34,7 +34,8 @@ def _reduced(op: str, losses: Tensor, reduction: str) -> Tensor:
 def _check_same_shape(op: str, input: Tensor, target: Tensor) -> None:
     if shape_of(op, input) != shape_of(op, target):
         raise ValueError(
-            f"{op}: the target has shape {target._shape}, but needs the input's, {input._shape}"
+            f"{op}: the target must have the input's shape {input._shape}, but has shape "
+            f"{target._shape}"
         )
 
 
@@ -60,11 +61,13 @@ def cross_entropy(
     reduction: str = "mean",
     label_smoothing: float = 0.0,
 ) -> Tensor:
-    """The loss for classification, from raw scores `(C)`, `(N, C)` or `(N, C, ...)`.
+    """The loss for classification, computed from raw scores.
 
-    `target` holds class indices (the input's shape without `C`) or class probabilities (the
-    input's shape). `weight` has a factor for each class. The mean over indices divides by the sum
-    of their weights, and leaves out those equal to `ignore_index`.
+    The arguments and shapes are those of `nn.CrossEntropyLoss`.
+
+    Examples:
+        >>> F.cross_entropy(ft.zeros(2, 4), ft.tensor([0, 3]), reduction="none")
+        tensor([1.3863, 1.3863])
     """
     op, reduction = "cross_entropy", reduction_name(size_average, reduce, reduction)
     shape = shape_of(op, input)
@@ -80,7 +83,7 @@ def cross_entropy(
     return _soft_cross_entropy(input, target, weight, reduction, label_smoothing)
 
 
-@full
+@autocast_float32
 def _soft_cross_entropy(
     input: Tensor, target: Tensor, weight: Tensor | None, reduction: str, label_smoothing: float
 ) -> Tensor:
@@ -106,7 +109,10 @@ def nll_loss(
     reduce: bool | None = None,
     reduction: str = "mean",
 ) -> Tensor:
-    """`cross_entropy` with class indices, for an input of log-probabilities."""
+    """The loss for classification, from log-probabilities and class indices.
+
+    The arguments and shapes are those of `nn.CrossEntropyLoss`.
+    """
     reduction = reduction_name(size_average, reduce, reduction)
     return _native.class_loss(False, input, target, weight, ignore_index, reduction, 0.0)
 
@@ -143,7 +149,7 @@ def _weighted(op: str, losses: Tensor, weight: Tensor | None) -> Tensor:
     return weighted
 
 
-@full
+@autocast_float32
 def binary_cross_entropy(
     input: Tensor,
     target: Tensor,
@@ -152,7 +158,10 @@ def binary_cross_entropy(
     reduce: bool | None = None,
     reduction: str = "mean",
 ) -> Tensor:
-    """The loss for yes-or-no targets, from probabilities. Logarithms are floored at -100."""
+    """The loss for yes-or-no targets, from probabilities. Logarithms are floored at -100.
+
+    The arguments are those of `nn.BCELoss`.
+    """
     op = "binary_cross_entropy"
     _check_same_shape(op, input, target)
     for name, values in ("input", input), ("target", target):
@@ -164,7 +173,7 @@ def binary_cross_entropy(
     return _reduced(op, losses, reduction_name(size_average, reduce, reduction))
 
 
-@full
+@autocast_float32
 def binary_cross_entropy_with_logits(
     input: Tensor,
     target: Tensor,
@@ -176,7 +185,7 @@ def binary_cross_entropy_with_logits(
 ) -> Tensor:
     """`binary_cross_entropy` of `sigmoid(input)`, exact for any score.
 
-    `pos_weight` scales the loss of the positive targets.
+    The arguments are those of `nn.BCEWithLogitsLoss`.
     """
     op = "binary_cross_entropy_with_logits"
     _check_same_shape(op, input, target)
@@ -188,7 +197,7 @@ def binary_cross_entropy_with_logits(
     return _reduced(op, losses, reduction_name(size_average, reduce, reduction))
 
 
-@full
+@autocast_float32
 def kl_div(
     input: Tensor,
     target: Tensor,
@@ -199,7 +208,7 @@ def kl_div(
 ) -> Tensor:
     """`target * (log(target) - input)`, for an input of log-probabilities.
 
-    `reduction="batchmean"` gives the Kullback-Leibler divergence per sample.
+    The arguments are those of `nn.KLDivLoss`.
     """
     shape, reduction = shape_of("kl_div", input), reduction_name(size_average, reduce, reduction)
     shape_of("kl_div", target)
@@ -210,7 +219,7 @@ def kl_div(
     return _reduced("kl_div", losses, reduction)
 
 
-@full
+@autocast_float32
 def mse_loss(
     input: Tensor,
     target: Tensor,
@@ -219,13 +228,13 @@ def mse_loss(
     reduction: str = "mean",
     weight: Tensor | None = None,
 ) -> Tensor:
-    """The squared error."""
+    """The squared error. The arguments are those of `nn.MSELoss`, and `weight` must be None."""
     refuse("mse_loss", weight=weight)
     losses = _difference("mse_loss", input, target).square()
     return _reduced("mse_loss", losses, reduction_name(size_average, reduce, reduction))
 
 
-@full
+@autocast_float32
 def l1_loss(
     input: Tensor,
     target: Tensor,
@@ -234,13 +243,13 @@ def l1_loss(
     reduction: str = "mean",
     weight: Tensor | None = None,
 ) -> Tensor:
-    """The absolute error."""
+    """The absolute error. The arguments are those of `nn.MSELoss`, and `weight` must be None."""
     refuse("l1_loss", weight=weight)
     losses = _difference("l1_loss", input, target).abs()
     return _reduced("l1_loss", losses, reduction_name(size_average, reduce, reduction))
 
 
-@full
+@autocast_float32
 def huber_loss(
     input: Tensor,
     target: Tensor,
@@ -248,7 +257,10 @@ def huber_loss(
     delta: float = 1.0,
     weight: Tensor | None = None,
 ) -> Tensor:
-    """Half the squared error up to an error of `delta`, and a straight line beyond."""
+    """Half the squared error up to an error of `delta`, and a straight line beyond.
+
+    The arguments are those of `nn.HuberLoss`, and `weight` must be None.
+    """
     refuse("huber_loss", weight=weight)
     if not delta > 0:
         raise ValueError(f"huber_loss: delta must be positive, but got {delta}")
@@ -256,7 +268,7 @@ def huber_loss(
     return _reduced("huber_loss", losses, reduction)
 
 
-@full
+@autocast_float32
 def smooth_l1_loss(
     input: Tensor,
     target: Tensor,
@@ -265,7 +277,10 @@ def smooth_l1_loss(
     reduction: str = "mean",
     beta: float = 1.0,
 ) -> Tensor:
-    """`huber_loss` with `delta=beta`, divided by `beta`. At 0 it is `l1_loss`."""
+    """`huber_loss` with `delta=beta`, divided by `beta`. At 0 it is `l1_loss`.
+
+    The other arguments are those of `nn.MSELoss`.
+    """
     if not beta >= 0:
         raise ValueError(f"smooth_l1_loss: beta must not be negative, but got {beta}")
     difference = _difference("smooth_l1_loss", input, target)
