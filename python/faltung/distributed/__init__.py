@@ -1,4 +1,4 @@
-"""Data-parallel training in several processes, on MPI. It needs `pip install 'faltung[mpi]'`.
+"""Data-parallel training in several processes, on MPI. It needs `pip install mpi4py`.
 
 Start a script with `mpiexec -n 4 python train.py`. Each process is a *rank*, and runs all of it.
 """

@@ -1,4 +1,4 @@
-"""Reading and writing ONNX files, which needs `faltung[onnx]`."""
+"""Reading and writing ONNX files, which needs `pip install onnx`."""
 
 from faltung.onnx._files import ONNXProgram, export, is_in_onnx_export, load
 from faltung.onnx._model import Model
