@@ -31,10 +31,10 @@ def public_op(op: Op) -> Op:
     @functools.wraps(op)
     def call(*args: Any, **kwargs: Any) -> Any:
         try:
-            return _call_with_keywords(op, args, dict(kwargs)) if kwargs else op(*args)
+            return _call_with_keywords(op, args, kwargs) if kwargs else op(*args)
         except (AttributeError, OverflowError, TypeError, ValueError) as error:
             if has_complex(args, kwargs):
-                return call_with_complex(op, args, kwargs)
+                return call_with_complex(op, args, _with_own_names(kwargs))
             _explain(op.__name__, error, [*args, *kwargs.values()])
             raise
 
@@ -66,13 +66,20 @@ def _lacks_tensor_attribute(error: AttributeError, arguments: list[Any]) -> bool
     return is_given and error.name is not None and not isinstance(error.obj, _native.TensorBase)
 
 
-def _call_with_keywords(
-    op: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Any:
+def _with_own_names(kwargs: dict[str, Any]) -> dict[str, Any]:
+    """A copy in which NumPy's keywords have PyTorch's names."""
+    kwargs = dict(kwargs)
     if "axis" in kwargs and "dim" not in kwargs:
         kwargs["dim"] = kwargs.pop("axis")
     if "keepdims" in kwargs and "keepdim" not in kwargs:
         kwargs["keepdim"] = kwargs.pop("keepdims")
+    return kwargs
+
+
+def _call_with_keywords(
+    op: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    kwargs = _with_own_names(kwargs)
     out = kwargs.pop("out", None)
     result = op(*args, **kwargs)
     if out is None:

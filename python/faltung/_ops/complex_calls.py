@@ -32,7 +32,7 @@ def has_complex(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
 def call_with_complex(op: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """What `op` means for these arguments. Raises `TypeError` if it has no complex form."""
     name = op.__name__
-    if "out" in kwargs:
+    if kwargs.pop("out", None) is not None:
         raise TypeError(f"{name}: `out` is not supported with complex arguments; use the result")
     if not args or has_complex((), kwargs):
         bound = inspect.signature(op).bind(*args, **kwargs)
@@ -47,7 +47,8 @@ def call_with_complex(op: Callable[..., Any], args: tuple[Any, ...], kwargs: dic
         return contraction(rest[0], rest[1], lambda a, b: op(first, a, b))
     if name in ("allclose", "equal") and not kwargs.keys() - {"rtol", "atol", "equal_nan"}:
         return _compare(name, as_pair(first), as_pair(rest[0]), *rest[1:], **kwargs)
-    if isinstance(first, ComplexPair | _native.TensorBase):
+    # The method `where` has its arguments in another order than the function.
+    if isinstance(first, ComplexPair | _native.TensorBase) and name != "where":
         is_partwise = name in PARTWISE and not any(map(is_complex_value, rest))
         if is_partwise or callable(getattr(ComplexPair, name, None)):
             return getattr(as_pair(first), name)(*rest, **kwargs)  # type: ignore[arg-type]

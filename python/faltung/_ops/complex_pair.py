@@ -90,8 +90,13 @@ def _sub(first: Any, second: Any) -> ComplexPair:
     return ComplexPair(*map(operator.sub, parts(first), parts(second)))
 
 
-def _scaled(value: Any, alpha: Any) -> Any:
-    return value if alpha == 1 else alpha * value
+def _scaled(value: Any, alpha: Any, partner: Any) -> Any:
+    if alpha == 1:
+        return value
+    if isinstance(value, _native.TensorBase) and value.dtype is not float64:
+        # In its own dtype the product could wrap around or overflow.
+        value = _native.to(value, partner.real.dtype, value.device)
+    return alpha * value
 
 
 def _product(first: Any, second: Any, times: Callable[[Any, Any], Any]) -> ComplexPair:
@@ -121,6 +126,11 @@ def _div(first: Any, second: Any) -> ComplexPair:
     scale = second.real.detach().abs().maximum(second.imag.detach().abs())
     unit = _div(second, scale)
     return _div(_mul(first, unit.conj()), (unit.real.square() + unit.imag.square()) * scale)
+
+
+def _refuse_rounding(mode: str | None) -> None:
+    if mode is not None:
+        raise TypeError("div: a complex quotient cannot be rounded; leave out rounding_mode")
 
 
 def _pow(base: Any, exponent: Any) -> ComplexPair:
@@ -195,30 +205,34 @@ class ComplexPair:
     __pow__, __rpow__, __ipow__ = _arithmetic(_pow)
     __matmul__, __rmatmul__, _ = _arithmetic(lambda a, b: contraction(a, b, operator.matmul))
     mul, pow, matmul = _mul, _pow, __matmul__
-    mul_, div_ = __imul__, __itruediv__
+    mul_ = __imul__
     del _
 
     def add(self, other: Any, *, alpha: Any = 1) -> ComplexPair:
         """`self + alpha * other`."""
-        return _add(self, _scaled(other, alpha))
+        return _add(self, _scaled(other, alpha, self))
 
     def add_(self, other: Any, *, alpha: Any = 1) -> Any:
         """`add` in place."""
-        return self.__iadd__(_scaled(other, alpha))
+        return self.__iadd__(_scaled(other, alpha, self))
 
     def sub(self, other: Any, *, alpha: Any = 1) -> ComplexPair:
         """`self - alpha * other`."""
-        return _sub(self, _scaled(other, alpha))
+        return _sub(self, _scaled(other, alpha, self))
 
     def sub_(self, other: Any, *, alpha: Any = 1) -> Any:
         """`sub` in place."""
-        return self.__isub__(_scaled(other, alpha))
+        return self.__isub__(_scaled(other, alpha, self))
 
     def div(self, other: Any, *, rounding_mode: str | None = None) -> ComplexPair:
         """`self / other`. There is no `rounding_mode` for complex numbers."""
-        if rounding_mode is not None:
-            raise TypeError("div: a complex quotient cannot be rounded; leave out rounding_mode")
+        _refuse_rounding(rounding_mode)
         return _div(self, other)
+
+    def div_(self, other: Any, *, rounding_mode: str | None = None) -> Any:
+        """`div` in place."""
+        _refuse_rounding(rounding_mode)
+        return self.__itruediv__(other)
 
     def where(self, condition: Tensor, other: Any) -> ComplexPair:
         """This tensor where `condition` holds, and `other` elsewhere."""
