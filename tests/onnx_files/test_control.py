@@ -319,3 +319,23 @@ def test_invalid_inner_graphs(tmp_path, step, message):
 def test_a_condition_has_one_element(by_rate):
     with pytest.raises(ValueError, match=r"one element, but has shape \(2,\)"):
         ft.onnx.load(by_rate)(ft.ones(1, 3), ft.tensor([8, 16]))
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        choice("yes", applying("Identity", "x"), applying("Identity", "x"), "a"),
+        node(
+            "Loop",
+            ["count", "yes", "x"],
+            ["a"],
+            body=graph([node("Identity", ["v"], ["w"])], ["more", "w"], ["step", "more", "v"]),
+        ),
+        node("ConstantOfShape", ["size"], ["a"], value=numpy_helper.from_array(np.uint16([5]))),
+    ],
+    ids=lambda source: source.op_type,
+)
+def test_an_unsigned_value_keeps_its_width_for_bitwise_not(source, tmp_path):
+    x, weights = np.uint16([5, 5]), {"yes": YES, "count": np.int64(2), "size": np.int64([2])}
+    path = save(tmp_path / "m", [source, node("BitwiseNot", ["a"], ["y"])], {"x": x}, weights)
+    assert ft.onnx.load(path)(ft.tensor(x)).tolist() == [65530, 65530]

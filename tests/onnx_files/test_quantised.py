@@ -41,8 +41,8 @@ def test_the_type_of_a_zero_point_is_followed_or_refused(tmp_path):
         assert_as_in_runtime(
             save(tmp_path / "m", [start, middle, end], {"x": x}, weights, opset=21), x
         )
-    filled = node("ConstantOfShape", ["n"], ["z"], value=numpy_helper.from_array(np.int8([1])))
-    path = save(tmp_path / "m", [filled, end], {"x": x}, weights | {"n": np.int64([1])})
+    unknown = node("Bernoulli", ["s"], ["z"], dtype=TensorProto.INT8)
+    path = save(tmp_path / "m", [unknown, end], {"x": x}, weights)
     with pytest.raises(NotImplementedError, match="must declare a zero point"):
         ft.onnx.load(path)(ft.tensor(x))
 
@@ -63,7 +63,7 @@ def test_integer_convolutions(tmp_path, attributes):
 
 def test_scales_must_suit_their_axis(tmp_path):
     path = single(tmp_path / "m", 19, "QuantizeLinear", noise(2, 1), [np.float32([1, 2])], {})
-    with pytest.raises(ValueError, match=r"\(2,\) scales do not suit axis 1"):
+    with pytest.raises(ValueError, match=r"scales have shape \(2,\).*along axis 1"):
         ft.onnx.load(path)(ft.ones(2, 1))
 
 
