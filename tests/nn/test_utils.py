@@ -174,3 +174,9 @@ def test_removing_spectral_norm_keeps_the_parameter(leave_parametrized):
     parametrize.remove_parametrizations(layer, "weight", leave_parametrized)
     assert layer.weight is weight
     assert_equal(weight, normalised if leave_parametrized else before)
+
+
+@pytest.mark.parametrize("leave_parametrized", [False, True])
+def test_a_plain_layer_has_no_parametrization_to_remove(leave_parametrized):
+    with pytest.raises(ValueError, match="is not normalised"):
+        parametrize.remove_parametrizations(nn.Linear(2, 2), "weight", leave_parametrized)

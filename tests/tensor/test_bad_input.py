@@ -6,6 +6,7 @@ import faltung as ft
 X, INDEX = ft.ones(2, 3), ft.tensor([[0, 3]])
 REFUSED = {
     ValueError: {
+        "ft.ones(0, 2).median(0)": "dimension 0 is empty",
         "X + ft.ones(4)": r"add.*\(2, 3\).*\(4,\)",
         "X @ X": r"matmul.*\(2, 3\)",
         "X.view(4, -1)": r"view.*\(2, 3\)",

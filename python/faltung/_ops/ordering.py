@@ -166,6 +166,8 @@ def median(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tens
     if dim is None:
         return median(input.flatten(), 0).values if input.numel() else input.mean()
     length = input.size(dim) if input.ndim else 1
+    if not length:
+        raise ValueError(f"median: dimension {dim} is empty in a tensor of shape {input._shape}")
     middle = _ranks("median", input, dim, (length - 1) // 2, 1, False)
     nan = input.isnan()
     return _pick(

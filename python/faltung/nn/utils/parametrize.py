@@ -28,7 +28,7 @@ def remove_parametrizations(module: M, tensor_name: str, leave_parametrized: boo
             original.detach().copy_(module.weight.detach())
         module.weight = original  # An optimiser may hold it.
         return module
-    if not leave_parametrized:
+    if not leave_parametrized and tensor_name == "weight" and module._weight_norm_dim is not None:
         raise ValueError(
             "remove_parametrizations: leave_parametrized=False works only for a spectral norm, "
             "since a weight norm does not keep the original weight"
