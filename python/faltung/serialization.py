@@ -78,11 +78,11 @@ def load(
             names.enter(classes, thing, _own_name("load", thing))
     if not (map_location is None or callable(map_location) or isinstance(map_location, Mapping)):
         map_location = as_device(map_location)
-    wishes = LoadOptions(map_location, classes, any_module=weights_only is False)
+    settings = LoadOptions(map_location, classes, any_module=weights_only is False)
     if not isinstance(f, str | os.PathLike):
-        return _read(binary("load", f, "read"), getattr(f, "name", "the file"), wishes)
+        return _read(binary("load", f, "read"), getattr(f, "name", "the file"), settings)
     with Path(f).open("rb") as file:
-        return _read(file, os.fspath(f), wishes)
+        return _read(file, os.fspath(f), settings)
 
 
 def register(thing: T, name: str | None = None) -> T:

@@ -140,7 +140,7 @@ def full(
 
 
 def zeros(*sizes: Dims, size: Sequence[int] | None = None, **options: Unpack[Options]) -> Tensor:
-    """A tensor of zeros. The arguments are those of `empty`.
+    """A tensor of zeros. The arguments are those of `empty`, without `memory_format`.
 
     Examples:
         >>> ft.zeros(2, 3, dtype=ft.int64)
@@ -151,7 +151,7 @@ def zeros(*sizes: Dims, size: Sequence[int] | None = None, **options: Unpack[Opt
 
 
 def ones(*sizes: Dims, size: Sequence[int] | None = None, **options: Unpack[Options]) -> Tensor:
-    """A tensor of ones. The arguments are those of `empty`."""
+    """A tensor of ones. The arguments are those of `zeros`."""
     return full(int_list(sizes, size), 1.0, **options)
 
 
@@ -209,14 +209,14 @@ def new_empty(
 def new_zeros(
     input: Tensor, *sizes: Dims, size: Sequence[int] | None = None, **options: Unpack[Options]
 ) -> Tensor:
-    """Zeros with this tensor's dtype and device. The arguments are those of `empty`."""
+    """Zeros with this tensor's dtype and device. The arguments are those of `zeros`."""
     return zeros(*sizes, size=size, **_inherit(input, options))
 
 
 def new_ones(
     input: Tensor, *sizes: Dims, size: Sequence[int] | None = None, **options: Unpack[Options]
 ) -> Tensor:
-    """Ones with this tensor's dtype and device. The arguments are those of `empty`."""
+    """Ones with this tensor's dtype and device. The arguments are those of `zeros`."""
     return ones(*sizes, size=size, **_inherit(input, options))
 
 

@@ -70,14 +70,14 @@ def hamming_window(
 def blackman_window(
     window_length: int, periodic: bool = True, **options: Unpack[Options]
 ) -> Tensor:
-    """The Blackman window. The other arguments are those of `hann_window`."""
+    """The Blackman window. The arguments are those of `hann_window`."""
     return _window(np.blackman, window_length, periodic, options)
 
 
 def bartlett_window(
     window_length: int, periodic: bool = True, **options: Unpack[Options]
 ) -> Tensor:
-    """The triangular window. The other arguments are those of `hann_window`."""
+    """The triangular window. The arguments are those of `hann_window`."""
     return _window(np.bartlett, window_length, periodic, options)
 
 

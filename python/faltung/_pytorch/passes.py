@@ -87,7 +87,7 @@ class Passes:
                 best = self._trace(aids)
             if not (best.problems or is_same(best.trace, other.trace)):
                 best.problems = [
-                    ("forward runs different ops for other input values, or uses threads")
+                    "forward runs different ops for other input values, or uses threads"
                 ]
         return best, aids
 

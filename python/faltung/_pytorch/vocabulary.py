@@ -80,10 +80,12 @@ _PYTHON_DTYPES = {id(bool): torch.bool, id(int): torch.int64, id(float): torch.f
 def keyword_templates(
     kwargs: dict[str, Any], known: Callable[[Any], Template | None]
 ) -> dict[str, Template]:
-    idle = {
+    ignored = {
         name for name, value in kwargs.items() if any(value is x for x in _IGNORED.get(name, ()))
     }
-    return {name: template_of(value, known) for name, value in kwargs.items() if name not in idle}
+    return {
+        name: template_of(value, known) for name, value in kwargs.items() if name not in ignored
+    }
 
 
 def shared(tensor: torch.Tensor) -> Tensor:

@@ -23,7 +23,7 @@ class Adam(Builtin):
         maximize: climbs the gradient instead of descending it.
         capturable: is not supported, and must be False. `cuda.graph` works without it.
         differentiable: is not supported, and must be False.
-        fused: has no effect either.
+        fused: has no effect.
         decoupled_weight_decay: applies the decay as `AdamW` does.
 
     Examples:

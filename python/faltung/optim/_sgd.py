@@ -26,7 +26,7 @@ class SGD(Builtin):
         maximize: climbs the gradient instead of descending it.
         foreach: has no effect, since there is one implementation.
         differentiable: is not supported, and must be False.
-        fused: has no effect either.
+        fused: has no effect.
 
     Examples:
         >>> weight = nn.Parameter(ft.tensor([1.0]))

@@ -169,7 +169,7 @@ class LambdaLR(LRScheduler):
 
 
 class StepLR(LRScheduler):
-    """Multiplies the rate by `gamma` every `step_size` epochs.
+    """Holds the rate for `step_size` epochs at a time, and then multiplies it by `gamma`.
 
     Args:
         optimizer: the optimiser whose learning rates are set.
@@ -582,7 +582,7 @@ class SequentialLR(LRScheduler):
 
 
 class ReduceLROnPlateau(LRScheduler):
-    """Lowers the rate when a metric has stopped improving. Pass the metric to `step`.
+    """Watches a metric that `step` is given, and cuts the rate after too long without progress.
 
     Args:
         optimizer: the optimiser whose learning rates are set.

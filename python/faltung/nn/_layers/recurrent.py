@@ -174,7 +174,7 @@ class RNN(RNNBase):
     """Plain recurrent layers, which compute `h = tanh(W x + b + U h + c)` at each step.
 
     `nonlinearity="relu"` replaces the `tanh`. The other arguments and the shapes are those of
-    `LSTM`, but the state is the one tensor `h`.
+    `LSTM`, but the state is the one tensor `h`, and there is no `proj_size`.
     """
 
     def __init__(
