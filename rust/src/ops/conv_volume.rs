@@ -3,8 +3,10 @@
 //! The slices that a slice of the result reads are stacked as its input channels. That copy is made
 //! a slab at a time, so it stays in the cache and is never kept for the gradient. Each
 //! thread takes whole slabs.
+#![allow(unsafe_code)]
 
 use std::ops::Range;
+use std::slice;
 use std::sync::{Arc, OnceLock};
 
 use super::conv_depth::Phase;
@@ -21,7 +23,7 @@ const CACHED_SLAB: usize = 256 << 10;
 const LARGE_SLAB: usize = 1 << 28;
 /// The fewest pixels that pay for packing the weights again.
 const FEWEST_PIXELS: usize = 4 << 10;
-/// The slabs from which the weights are packed once for all.
+/// The slabs from which packed weights are kept from one to the next.
 const MANY_SLABS: usize = 4;
 /// The most parts in which a weight's gradient is summed, and the elements that all may take.
 const MOST_PARTS: usize = 32;
@@ -87,7 +89,7 @@ impl Volumetric {
         output: &Array,
     ) -> Result<()> {
         let slabs = self.slabs(phase, source, output);
-        // Weights that change from call to call are still packed only once for many slabs.
+        // Weights that change from call to call are packed at most once by each thread.
         let for_this_call = (slabs.len() >= MANY_SLABS).then(Arc::default);
         let prepare = |stack: Phase| {
             let stacked = || self.stacked_weight(transposed, weight, &stack);
@@ -103,8 +105,7 @@ impl Volumetric {
             self.stacks(phase, source).map(prepare).collect::<Result<_>>()?;
         let others = [source].into_iter().chain(bias).chain(residual).cloned();
         let inputs: Vec<_> = weights.into_iter().chain(others).collect();
-        let arrays = [&inputs[..], std::slice::from_ref(output)];
-        launch_parts(self.op, arrays, slabs.len(), &|index, inputs, outputs| {
+        let run_slab = |index: usize, inputs: &[Array], outputs: &[Array]| {
             let ((weights, others), slab) = (inputs.split_at(forms.len()), &slabs[index]);
             let (source, bias) = (&others[0], bias.and(others.get(1)));
             let (target, order) = (slab.of(&outputs[0]), Layout::innermost(1, 5));
@@ -128,7 +129,9 @@ impl Volumetric {
                 sum = Some(result);
             }
             Out(&target).copy_from(&sum.expect("a phase has taps"))
-        })
+        };
+        // SAFETY: a slab writes its own slices of the output, and keeps no array.
+        unsafe { launch_parts(self.op, [&inputs, slice::from_ref(output)], slabs.len(), &run_slab) }
     }
 
     pub fn weight_grad(
@@ -150,15 +153,17 @@ impl Volumetric {
             let most = (ALL_PARTS / of_weight.layout.numel()).clamp(1, MOST_PARTS);
             let parts: Vec<_> = even_parts(slabs.len(), slabs.len().div_ceil(most)).collect();
             let sums = vec![OnceLock::new(); parts.len()];
-            let sources = [input.clone(), grad.clone()];
-            launch_parts(self.op, [&sources, &[]], parts.len(), &|index, sources, _| {
+            let sum_part = |index: usize, sources: &[Array], _: &[Array]| {
                 let (slabs, mut sum) = (&slabs[parts[index].clone()], vec![]);
                 for slab in slabs {
                     accumulate(&mut sum, self.terms(slab, [&sources[0], &sources[1]], of_bias)?)?;
                 }
                 _ = sums[index].set(sum);
                 Ok(())
-            })?;
+            };
+            let sources = [input.clone(), grad.clone()];
+            // SAFETY: a part writes and keeps only sums of its own.
+            unsafe { launch_parts(self.op, [&sources, &[]], parts.len(), &sum_part)? };
             let mut totals = vec![];
             for sum in sums.into_iter().filter_map(OnceLock::into_inner) {
                 accumulate(&mut totals, sum)?;

@@ -1,4 +1,5 @@
 //! An op whose parts, each a few launches, run on different threads.
+#![allow(unsafe_code)]
 
 use super::launch::{Uses, while_locked};
 use super::{Allocation, Array, Owner, Storage};
@@ -9,9 +10,11 @@ use crate::cpu::for_each_large;
 /// What is done for one part, given its number and arrays that show the inputs and the outputs.
 pub type Part<'a> = dyn Fn(usize, &[Array], &[Array]) -> Result<()> + Sync + 'a;
 
-/// Runs `count` parts in any order. No part may write an element that another uses, or let its
-/// arrays outlive it.
-pub fn launch_parts(
+/// Runs `count` parts in any order.
+///
+/// # Safety
+/// No part may write an input or an element that another uses, or let its arrays outlive it.
+pub unsafe fn launch_parts(
     op: &str,
     [inputs, outputs]: [&[Array]; 2],
     count: usize,

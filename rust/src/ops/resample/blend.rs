@@ -5,6 +5,7 @@ use crate::backend::Taps;
 use crate::ops::prelude::*;
 
 const ROWS_AT_ONCE: usize = 1 << 15;
+/// With this many lines, copying the inside of each as one run repays a padding's larger table.
 const MANY_LINES: usize = 8;
 
 /// Applies a table, if there is one, to each of the last axes. The result is never the input.
@@ -25,8 +26,10 @@ pub fn resample(op: &'static str, input: &Tensor, tables: &[Option<Table>]) -> R
         next += pair.len();
         let tables = [pair[0], pair.get(1).copied().flatten()];
         let mut given = (axis..).zip(tables).filter_map(|(axis, table)| Some((axis, table?)));
-        // Padding copies runs along its own axis, which pays for the larger table if there are many.
-        let copies_runs = |table: Table| matches!(table, Table::Pad { size, .. } if input.numel() >= MANY_LINES * size);
+        let copies_runs = |table| match table {
+            Table::Pad { size, .. } => input.numel() >= MANY_LINES * size,
+            Table::Resize { .. } => false,
+        };
         let blends = given.clone().any(|(_, x)| has_runs || x.has_weights() || copies_runs(x));
         output = if blends && input.dtype().is_float() {
             apply(
