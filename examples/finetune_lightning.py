@@ -61,7 +61,7 @@ def main() -> None:
         accelerator="cpu", max_epochs=args.epochs, logger=False, enable_checkpointing=False
     )
     start = time.perf_counter()
-    trainer.fit(model, DataLoader(train, 32, shuffle=True, drop_last=True))
+    trainer.fit(model, DataLoader(train, min(32, len(train)), shuffle=True, drop_last=True))
     print(f"trained in {time.perf_counter() - start:.0f} s")
     trainer.test(model, DataLoader(test, 64))
 
