@@ -75,6 +75,7 @@ UNARY(erfc)
 BINARY(fmod)
 BINARY(pow)
 BINARY(atan2)
+BINARY(hypot)
 BINARY(copysign)
 
 #define DERIVED(name, value)                  \

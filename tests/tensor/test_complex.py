@@ -161,6 +161,11 @@ def test_it_equals_nothing_but_tensors_and_numbers():
     assert (z != "auto") is True
 
 
+def test_a_complex_power_of_zero_is_zero():
+    z = ft.tensor([1 + 2j, 3 + 0j])
+    assert ft.pow(0, z).tolist() == ft.pow(z * 0, z).tolist() == [0, 0]
+
+
 def test_abs_takes_keywords():
     z, out = ft.tensor([3 + 4j]), ft.zeros(1)
     assert ft.abs(input=z).tolist() == ft.abs(z, out=out).tolist() == out.tolist() == [5]

@@ -435,3 +435,10 @@ def test_a_huge_argument_of_a_wave_leaves_its_neighbours_bits_alone(isa, name):
     mixed = np.append(x, np.float32([65537, -1e9, 3e38]))
     assert_equal(wave(ft.tensor(mixed))[:300], wave(ft.tensor(x)))
     assert_close(wave(ft.tensor(mixed)), getattr(np, name)(mixed.astype(np.float64)))
+
+
+@pytest.mark.parametrize("exponent", [0, ft.zeros(2)])
+def test_the_zeroth_power_has_no_curvature_at_zero(exponent):
+    x = ft.tensor([0.0, 2.0], requires_grad=True)
+    (slope,) = ft.autograd.grad((x**exponent + x * x).sum(), x, create_graph=True)
+    assert_equal(ft.autograd.grad(slope.sum(), x)[0], [2, 2])

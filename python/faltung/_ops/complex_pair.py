@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import cmath
 import operator
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
@@ -11,7 +12,6 @@ import numpy as np
 
 from faltung import _native
 from faltung._core.precision import autocast_as, upcast
-from faltung._core.sizes import is_recording
 from faltung._core.types import (
     COMPLEX_PARTS,
     MissingDType,
@@ -37,11 +37,7 @@ PARTWISE = frozenset(
 # What both parts agree on.
 _SHARED = ("device", "dim", "is_cuda", "is_leaf", "ndim", "numel", "shape", "size")
 _NUMBERS = (int, float, builtins.complex, np.number)
-# The magnitudes whose squares keep all their digits, and the scales that bring any other there.
-_SAFE_MAGNITUDES = {
-    float32: ((2.0**-50, 2.0**60), (2.0**-90, 2.0**70)),
-    float64: ((2.0**-480, 2.0**500), (2.0**-600, 2.0**530)),
-}
+_HYPOT = _native.Pointwise("hypot")
 
 
 def _is_operand(value: object) -> bool:
@@ -135,10 +131,10 @@ def _refuse_rounding(mode: str | None) -> None:
 
 def _pow(base: Any, exponent: Any) -> ComplexPair:
     if isinstance(base, _NUMBERS):
-        return _mul(exponent, builtins.complex(np.log(builtins.complex(base)))).exp()
+        return _exp_of_log(_mul(exponent, cmath.log(base) if base else -cmath.inf))
     base = as_pair(base)
     if is_complex_value(exponent):
-        return _mul(base.log(), exponent).exp()
+        return _exp_of_log(_mul(base.log(), exponent))
     # The polar form would lose their derivatives at zero.
     if isinstance(exponent, _NUMBERS) and exponent in (0, 1, 2):
         if exponent == 0:
@@ -146,6 +142,11 @@ def _pow(base: Any, exponent: Any) -> ComplexPair:
         return _mul(base, base if exponent == 2 else 1)
     exponent = upcast(exponent)
     return from_polar(base.abs() ** exponent, base.angle() * exponent)
+
+
+def _exp_of_log(log: ComplexPair) -> ComplexPair:
+    """A power of zero has no phase."""
+    return from_polar(log.real.exp(), log.imag.masked_fill(log.real == -cmath.inf, 0))
 
 
 def from_polar(magnitude: Tensor, angle: Tensor) -> ComplexPair:
@@ -255,17 +256,7 @@ class ComplexPair:
 
     def abs(self) -> Tensor:
         """The magnitude. Its gradient at zero is zero."""
-        both = _native.cat([self.real[None], self.imag[None]], 0)
-        plain = _native.l2_norm(both, 0, False)
-        (low, high), scales = _SAFE_MAGNITUDES[both.dtype]
-        rough = plain.detach()
-        # Where looking is cheap, it usually spares the rest, which would give the same bits.
-        can_look = not is_recording() and rough.is_cpu and rough.numel()
-        if can_look and low <= rough.amin().item() and rough.amax().item() <= high:
-            return plain
-        # Only the elements whose squares overflow or underflow get a scale other than 1.
-        scale = (rough / rough.clamp(low, high)).clamp(*scales)
-        return _native.l2_norm(both / scale, 0, False) * scale
+        return _HYPOT(self.real, self.imag)
 
     __abs__ = abs
 

@@ -94,6 +94,7 @@ macro_rules! pointwise_table {
             Float Acos: acos(x) = acos(x);
             Float Atan: atan(x) = atan(x);
             Float Atan2: atan2(y, x) = atan2(y, x);
+            Float Hypot: hypot(a, b) = hypot(a, b);
             Float Sinh: sinh(x) = sinh(x);
             Float Cosh: cosh(x) = cosh(x);
             Float Erf: erf(x) = erf(x);

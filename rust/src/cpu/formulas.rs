@@ -163,6 +163,7 @@ pub mod double {
         log10(x) = x.log10();
         sin(x) = x.sin();
         cos(x) = x.cos();
+        hypot(a, b) = a.hypot(b);
         tanh(x) = x.tanh();
         sigmoid(x) = select(x >= 0.0, 1.0, exp(-abs(x))) / (1.0 + exp(-abs(x)));
         erf(x) = libm::erf(x);

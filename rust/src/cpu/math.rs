@@ -206,6 +206,13 @@ pub fn erf(x: f32) -> f32 {
     select(x.abs() < 1.0, x * polynomial(x * x, FIT), far)
 }
 
+/// In double precision, where the squares can neither overflow nor underflow.
+#[inline(always)]
+pub fn hypot(a: f32, b: f32) -> f32 {
+    let squares = f64::from(a).mul_add(a.into(), f64::from(b) * f64::from(b));
+    select(a.is_infinite() | b.is_infinite(), f32::INFINITY, squares.sqrt() as f32)
+}
+
 /// `sin(2πt)` for `|t|` up to a quarter.
 #[inline(always)]
 fn quarter_wave(t: f32) -> f32 {

@@ -42,7 +42,8 @@ fn derivatives(op: Pointwise) -> Vec<Expr> {
         Remainder => vec![g, -g * FloorDivide.of([a, b])],
         Fmod => vec![g, -g * TruncDivide.of([a, b])],
         Pow => vec![
-            unless(Eq.of([b, zero]), g * b * Pow.of([a, b - one])),
+            // An exponent of 0 stays, or the next derivative at 0 would multiply infinity by 0.
+            unless(Eq.of([b, zero]), g * b * Pow.of([a, b - one + Eq.of([b, zero])])),
             unless(LogicalAnd.of([Eq.of([a, zero]), Ge.of([b, zero])]), g * y * Log.of([a])),
         ],
         Neg => vec![-g],
@@ -74,6 +75,10 @@ fn derivatives(op: Pointwise) -> Vec<Expr> {
         Atan2 => {
             let scaled = unless(Eq.of([a * a + b * b, zero]), g / (a * a + b * b));
             vec![scaled * b, -scaled * a]
+        }
+        Hypot => {
+            let divisor = Where.of([Eq.of([y, zero]), k(f64::INFINITY), y]);
+            vec![g * (a / divisor), g * (b / divisor)]
         }
         Sinh => vec![g * Cosh.of([a])],
         Cosh => vec![g * Sinh.of([a])],

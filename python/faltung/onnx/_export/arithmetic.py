@@ -61,6 +61,13 @@ def _atan2(y: Value, x: Value) -> Value:
     return _where(beyond_origin, _where(x < 0, angle + half_turn, angle), 0)
 
 
+def _hypot(a: Value, b: Value) -> Value:
+    larger = a.then("Abs").then("Max", b.then("Abs"))
+    scale = _where(larger > 0, _where(larger < math.inf, larger, 1), 1)
+    a, b = a / scale, b / scale
+    return (a * a + b * b).then("Sqrt") * scale
+
+
 _FORMULAS: dict[str, Callable[..., Any]] = {
     "add_scaled": lambda a, b, alpha: a + alpha * b,
     "addcmul": lambda x, a, b, value: x + (a * b if np.all(value.known == 1) else value * a * b),
@@ -83,6 +90,7 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
     "log2": lambda x: x.then("Log") / math.log(2),
     "log10": lambda x: x.then("Log") / math.log(10),
     "atan2": _atan2,
+    "hypot": _hypot,
     "leaky_relu": _leaky_relu,
     "log_sigmoid": lambda x: x.then("Neg").then("Softplus").then("Neg"),
     "elu": _elu,
