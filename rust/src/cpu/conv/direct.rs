@@ -12,7 +12,7 @@ use crate::cpu::gemm::{
     Ahead, Epilogue, MAX_DEPTH, MAX_ROWS, Offsets, Product, Start, TILE_ROWS, even_blocks,
     wanted_tasks,
 };
-use crate::cpu::lookahead::Lookahead;
+use crate::cpu::lookahead::{self, Lookahead};
 use crate::cpu::memory::Buffer;
 use crate::cpu::simd::{Float, Ptr};
 use crate::cpu::threads::{for_each_with_scratch, num_threads, share};
@@ -91,13 +91,21 @@ pub fn run<T: Float>(job: &Job<T>) -> Result<()> {
                 Ptr::to(own)
             }
         };
+        // A thread as a rule goes on with the next part.
+        let later = (packs_its_own && mine.end < panels).then(|| {
+            let outputs = job.outputs_of(share(panels, task % parts + 1, parts));
+            job.memory_of(&Slab { group, outputs, inputs: 0..geometry.inputs })
+        });
         let outputs = job.outputs_of(mine);
-        for axes in geometry.correlations() {
-            if let Some(block) = block.clip(axes) {
-                Task { job, axes, group, outputs: &outputs, packed, panel_len }.run(&block, work);
+        lookahead::during(later.unwrap_or_default(), || {
+            for axes in geometry.correlations() {
+                if let Some(block) = block.clip(axes) {
+                    Task { job, axes, group, outputs: &outputs, packed, panel_len }
+                        .run(&block, work);
+                }
+                packed = packed + axes[0].taps * axes[1].taps * geometry.inputs * job.panel_width();
             }
-            packed = packed + axes[0].taps * axes[1].taps * geometry.inputs * job.panel_width();
-        }
+        });
     };
     run_tasks(wanted, tasks, own_len.saturating_add(work_len), &run_task)
 }

@@ -9,6 +9,7 @@ use super::geometry::{Geometry, Image};
 use crate::backend::PackedWeights;
 use crate::base::Result;
 use crate::cpu::gemm::{Dim, Epilogue, Gemm, Stored, wanted_tasks};
+use crate::cpu::lookahead::Runs;
 use crate::cpu::memory::Buffer;
 use crate::cpu::simd::{Float, Ptr};
 use crate::cpu::threads::{for_each, for_each_with_scratch, share};
@@ -187,6 +188,21 @@ impl<'a, T: Float> Job<'a, T> {
         ];
         let offset = slab.outputs.start * output_step + slab.inputs.start * input_step;
         (first + slab.group * group_step + offset, dims)
+    }
+
+    /// The memory of a slab, to look ahead to. There is none unless it lies in long runs.
+    pub fn memory_of(&self, slab: &Slab) -> Runs {
+        let (first, [taps, mut inner, mut outer]) = self.locate(slab, [0; 2]);
+        if inner.from > outer.from {
+            std::mem::swap(&mut inner, &mut outer);
+        }
+        let len = taps.len * inner.len;
+        if (taps.len > 1 && taps.from != 1) || inner.from != taps.len || len < 2 * T::LINE {
+            return Runs::new();
+        }
+        let (count, len) = if outer.from == len { (1, outer.len * len) } else { (outer.len, len) };
+        let starts = (0..count).map(|run| (first + run * outer.from).raw().addr());
+        starts.map(|start| start..start + len * size_of::<T>()).collect()
     }
 
     /// Copies weights to `[tap][input][output]`, given the steps of the first two axes.

@@ -79,18 +79,9 @@ impl<'a, T: Float> PartialSums<'a, T> {
                     }
                 }
                 let slab = Slab { group, outputs: job.outputs_of(panel..panel + 1), inputs };
-                let taps = Dim::new(geometry.taps(), self.tap_step, 0);
-                let dims = [
-                    taps,
-                    Dim::new(slab.inputs.len(), width, 0),
-                    Dim::new(slab.outputs.len(), 1, 0),
-                ];
-                // SAFETY: each index has its own slab, which the sums hold with these steps.
-                unsafe {
-                    job.scatter_weights(&slab, sums, [self.tap_step, width]);
-                    if !(job.gemm.is_finite)(sums, &dims) {
-                        finite.store(false, Relaxed);
-                    }
+                // SAFETY: each index has its own slab, which the sums hold with this step.
+                if !unsafe { store_slab(job, &slab, (sums, self.tap_step)) } {
+                    finite.store(false, Relaxed);
                 }
             }
         });
@@ -108,6 +99,28 @@ impl<'a, T: Float> PartialSums<'a, T> {
         let sum = RowSum { from: to + step, rows: self.parts - 1, step, len, to };
         // SAFETY: every part has these elements, and `finish` gives them to one task.
         unsafe { (self.job.gemm.add_rows)(&sum) };
+    }
+}
+
+/// Writes a slab of the gradient from `[tap][input][panel width]`, given with the step between its
+/// taps. Returns whether it is finite.
+///
+/// # Safety
+/// As for `Job::scatter_weights`.
+pub unsafe fn store_slab<T: Float>(
+    job: &Job<T>,
+    slab: &Slab,
+    (sums, tap_step): (Ptr<T>, usize),
+) -> bool {
+    let dims = [
+        Dim::new(job.geometry.taps(), tap_step, 0),
+        Dim::new(slab.inputs.len(), job.panel_width(), 0),
+        Dim::new(slab.outputs.len(), 1, 0),
+    ];
+    // SAFETY: the caller's promise.
+    unsafe {
+        job.scatter_weights(slab, sums, [tap_step, job.panel_width()]);
+        (job.gemm.is_finite)(sums, &dims)
     }
 }
 

@@ -50,11 +50,8 @@ impl<T: Float> Gemm<T> {
                     (self.copy)(from, to, &dims);
                 }
                 (Some(read), Some(written)) => {
-                    (self.transpose)(
-                        from,
-                        to,
-                        &[dims[3 - read - written], dims[read], dims[written]],
-                    );
+                    let dims = [dims[3 - read - written], dims[read], dims[written]];
+                    self.transpose_in_strips(from, to, dims);
                 }
                 _ => {
                     let [outer, rows, columns] = dims;
@@ -63,6 +60,22 @@ impl<T: Float> Gemm<T> {
                     }
                 }
             }
+        }
+    }
+
+    /// Long rows of the source, such as a weight's, are read a few at a time from end to end. The
+    /// processor fetches ahead for only so many, and more would crowd its cache sets.
+    unsafe fn transpose_in_strips(&self, from: Ptr<T>, to: Ptr<T>, dims: [Dim; 3]) {
+        const STRIP: usize = 8;
+        let [outer, read, rows] = dims;
+        let is_along_rows = outer.len == 1 || outer.from < rows.from;
+        let are_long =
+            is_along_rows && rows.from >= 4 * T::LINE && outer.len * read.len >= 2 * T::LINE;
+        let strip = if are_long { STRIP } else { rows.len };
+        for first in (0..rows.len).step_by(strip) {
+            let dims = [outer, read, Dim { len: strip.min(rows.len - first), ..rows }];
+            // SAFETY: a part of the caller's block.
+            unsafe { (self.transpose)(from + first * rows.from, to + first, &dims) };
         }
     }
 }

@@ -10,6 +10,7 @@ use crate::cpu::conv::job::{Form, Job, Slab, run_tasks};
 use crate::cpu::gemm::{
     Ahead, Epilogue, Offsets, Product, Start, TILE_ROWS, share_in_units, strided, wanted_tasks,
 };
+use crate::cpu::lookahead::{self, Runs};
 use crate::cpu::memory::Buffer;
 use crate::cpu::simd::{Float, Ptr, odd_lines};
 use crate::cpu::threads::{num_threads, share};
@@ -81,16 +82,13 @@ pub fn run<T: Float>(engines: &[Engine<T>], report: &(dyn Fn(bool) + Sync)) -> R
                     } else {
                         gather(job, &Slab { group: 0, outputs: outputs.clone(), inputs }, gathered);
                     }
-                    for (correlation, tiles, products) in shares() {
-                        correlation.multiply(
-                            &bench,
-                            tiles,
-                            (chunk, depth),
-                            weights,
-                            products,
-                            next,
-                        );
-                    }
+                    let later =
+                        slab(job, panel * chunk_count + chunk + 1).filter(|_| kept.is_none());
+                    lookahead::during(later.map_or_else(Runs::new, |x| job.memory_of(&x)), || {
+                        for (each, tiles, products) in shares() {
+                            each.multiply(&bench, tiles, (chunk, depth), weights, products, next);
+                        }
+                    });
                 }
                 for (correlation, tiles, products) in shares() {
                     let steps = [correlation.products_step, width];
@@ -107,19 +105,22 @@ pub fn run<T: Float>(engines: &[Engine<T>], report: &(dyn Fn(bool) + Sync)) -> R
     )
 }
 
+/// The weights of a chunk, counted through all panels.
+fn slab<T: Float>(job: &Job<T>, index: usize) -> Option<Slab> {
+    let mut inputs = chunks(job.geometry.inputs);
+    let (panel, inputs) = (index / inputs.len(), inputs.nth(index % inputs.len())?);
+    (panel < job.panels()).then(|| Slab {
+        group: 0,
+        outputs: job.outputs_of(panel..panel + 1),
+        inputs,
+    })
+}
+
 /// Every chunk of every panel, as `gather` lays it out.
 fn gather_all<T: Float>(job: &Job<T>) -> Result<Buffer<T>> {
-    let (inputs, chunk_len) =
-        (chunks(job.geometry.inputs), job.geometry.taps() * gathered_step(job));
-    let mut all = Buffer::new(job.panels() * inputs.len() * chunk_len)?;
-    let slabs = (0..job.panels()).flat_map(|panel| {
-        inputs.clone().map(move |inputs| Slab {
-            group: 0,
-            outputs: job.outputs_of(panel..panel + 1),
-            inputs,
-        })
-    });
-    for (slab, to) in slabs.zip(all.chunks_mut(chunk_len)) {
+    let chunk_len = job.geometry.taps() * gathered_step(job);
+    let mut all = Buffer::new(job.panels() * chunks(job.geometry.inputs).len() * chunk_len)?;
+    for (slab, to) in (0..).map_while(|index| slab(job, index)).zip(all.chunks_mut(chunk_len)) {
         // SAFETY: the slab exists, and each has its own room.
         unsafe { gather(job, &slab, Ptr::to_mut(to)) };
     }

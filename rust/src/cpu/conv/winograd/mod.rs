@@ -64,12 +64,15 @@ pub fn run<T: Float>(job: &Job<T>, plan: &Plan) -> Result<bool> {
 pub fn run_grad<T: Float>(job: &Job<T>, plan: &Plan) -> Result<bool> {
     let zeros = Buffer::filled(spare_len(job), T::ZERO)?;
     let schedule = weight_grad::Schedule::new(job.geometry, plan);
-    let sums = PartialSums::new(job, schedule.parts)?;
+    let sums =
+        (!schedule.is_one_pass).then(|| PartialSums::new(job, schedule.parts)).transpose()?;
+    let finite = AtomicBool::new(true);
+    let report = |is_finite: bool| _ = finite.fetch_and(is_finite, Relaxed);
     let run_part = |task: usize| {
         let (group, part) = (task / schedule.parts, task % schedule.parts);
         let job = job.group(group);
         let engine = Engine::new(&job, job.geometry.axes(), plan.schemes, &zeros);
-        weight_grad::run(&engine, &schedule, &sums, group, part)
+        weight_grad::run(&engine, &schedule, sums.as_ref(), [group, part], &report)
     };
     let tasks = job.geometry.groups * schedule.parts;
     if tasks >= num_threads() * 2 || schedule.parts > 1 {
@@ -77,7 +80,7 @@ pub fn run_grad<T: Float>(job: &Job<T>, plan: &Plan) -> Result<bool> {
     } else {
         (0..tasks).try_for_each(run_part)?;
     }
-    Ok(sums.finish())
+    Ok(sums.map_or(finite.into_inner(), PartialSums::finish))
 }
 
 /// Elements between the taps of a gathered chunk of weights.

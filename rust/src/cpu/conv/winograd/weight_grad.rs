@@ -8,8 +8,8 @@ use super::engine::{Bench, CHUNK, DataLayout, Engine, chunks};
 use super::tiling::TiledAxis;
 use crate::base::Result;
 use crate::cpu::conv::geometry::Geometry;
-use crate::cpu::conv::job::run_tasks;
-use crate::cpu::conv::partial_sums::{PartialSums, parts_for};
+use crate::cpu::conv::job::{Slab, run_tasks};
+use crate::cpu::conv::partial_sums::{PartialSums, parts_for, store_slab};
 use crate::cpu::gemm::{Ahead, Epilogue, Product, Start, even_blocks, strided, wanted_tasks};
 use crate::cpu::memory::Buffer;
 use crate::cpu::simd::{Float, Ptr, odd_lines};
@@ -28,6 +28,8 @@ pub struct Schedule {
     /// threads share each block of tiles.
     pub parts: usize,
     pub block_tiles: usize,
+    /// Whether each task finds whole sums for all taps, and so can write the gradient itself.
+    pub is_one_pass: bool,
 }
 
 impl Schedule {
@@ -38,7 +40,9 @@ impl Schedule {
         let tiles = geometry.batch * y.tiles * x.tiles;
         let most = (tiles / PART_TILES).min(ALL_PARTS / geometry.weights());
         let parts = 1 << parts_for(geometry.work(), geometry.groups, most).ilog2();
-        Self { parts: if parts * geometry.groups >= 8 { parts } else { 1 }, block_tiles }
+        let parts = if parts * geometry.groups >= 8 { parts } else { 1 };
+        let pieces = y.pieces().count() * x.pieces().count();
+        Self { parts, block_tiles, is_one_pass: parts * pieces == 1 && tiles <= block_tiles }
     }
 }
 
@@ -58,13 +62,14 @@ fn slices(inputs: usize, count: usize, chunk_step: usize) -> Vec<(Range<usize>, 
     slices
 }
 
-/// Fills one part of one group's sums.
+/// Fills one part of one group's sums. Without sums it writes the gradient, and reports whether each
+/// slab of that is finite.
 pub fn run<T: Float>(
     engine: &Engine<T>,
     schedule: &Schedule,
-    sums: &PartialSums<T>,
-    group: usize,
-    part: usize,
+    sums: Option<&PartialSums<T>>,
+    [group, part]: [usize; 2],
+    report: &(dyn Fn(bool) + Sync),
 ) -> Result<()> {
     let (job, tiling) = (engine.job, &engine.tiling);
     let (geometry, panels, width) = (job.geometry, job.panels(), job.panel_width());
@@ -86,6 +91,8 @@ pub fn run<T: Float>(
     let (a_rows, c_rows) = (strided(CHUNK, 1), strided(CHUNK, width));
     let depth = strided(most_tiles, layout.tile_step);
     let products_step = odd_lines::<T>(geometry.inputs.min(CHUNK) * width);
+    let products_len = tiling.points * products_step;
+    let taps_len = if sums.is_none() { geometry.taps() * products_step } else { 0 };
     for (index, block) in blocks.enumerate() {
         let shares = wanted.min(block.len());
         run_tasks(wanted, shares, Bench::len(job), &|task, scratch| {
@@ -110,57 +117,58 @@ pub fn run<T: Float>(
         })?;
 
         let tasks = tiling.pieces.len() * slices.len() * panels;
-        run_tasks(
-            wanted,
-            tasks,
-            Bench::len(job) + tiling.points * products_step,
-            &|task, scratch| {
-                let (number, slice, panel) =
-                    (task / panels / slices.len(), task / panels % slices.len(), task % panels);
-                let (piece, (inputs, offset)) = (&tiling.pieces[number], &slices[slice]);
-                let (bench, products) = Bench::new(job, scratch);
-                // A point that the piece does not reach flows only into a tap that it lacks.
-                for point in
-                    (0..tiling.points).filter(|&point| piece.reaches(tiling.is_last(point)))
-                {
-                    let a = data + point * layout.point_step + number * layout.piece_step + *offset;
-                    let b = gradient + panel * panel_step + point * point_step;
-                    let product = Product {
-                        a,
-                        a_rows: &a_rows[..inputs.len()],
-                        depth: &depth[..block.len()],
-                        in_fours: false,
-                        b,
-                        b_step: width,
-                        b_panel_step: 0,
-                        columns: width,
-                        c: products + point * products_step,
-                        c_rows: &c_rows[..inputs.len()],
-                        c_panel_step: 0,
-                        epilogue: &Epilogue::NONE,
-                        start: Start::Zero,
-                        ahead: &[
-                            Ahead { from: b + point_step, len: point_step },
-                            Ahead { from: a + layout.point_step, len: layout.chunk_step },
-                        ],
-                    };
-                    // SAFETY: all three matrices lie as laid out above.
-                    unsafe { (job.gemm.multiply)(&product) };
-                }
-                let taps = (sums.panel(part, group, panel) + inputs.start * width, sums.tap_step);
-                // SAFETY: this task alone has the piece's taps for these inputs and this panel.
-                unsafe {
-                    engine.collect_weights(
-                        &bench,
-                        piece,
-                        (products, products_step),
-                        taps,
-                        inputs.len() * width,
-                        index > 0,
-                    )
+        run_tasks(wanted, tasks, Bench::len(job) + products_len + taps_len, &|task, scratch| {
+            let (number, slice, panel) =
+                (task / panels / slices.len(), task / panels % slices.len(), task % panels);
+            let (piece, (inputs, offset)) = (&tiling.pieces[number], &slices[slice]);
+            let (bench, products) = Bench::new(job, scratch);
+            // A point that the piece does not reach flows only into a tap that it lacks.
+            for point in (0..tiling.points).filter(|&point| piece.reaches(tiling.is_last(point))) {
+                let a = data + point * layout.point_step + number * layout.piece_step + *offset;
+                let b = gradient + panel * panel_step + point * point_step;
+                let product = Product {
+                    a,
+                    a_rows: &a_rows[..inputs.len()],
+                    depth: &depth[..block.len()],
+                    in_fours: false,
+                    b,
+                    b_step: width,
+                    b_panel_step: 0,
+                    columns: width,
+                    c: products + point * products_step,
+                    c_rows: &c_rows[..inputs.len()],
+                    c_panel_step: 0,
+                    epilogue: &Epilogue::NONE,
+                    start: Start::Zero,
+                    ahead: &[
+                        Ahead { from: b + point_step, len: point_step },
+                        Ahead { from: a + layout.point_step, len: layout.chunk_step },
+                    ],
                 };
-            },
-        )?;
+                // SAFETY: all three matrices lie as laid out above.
+                unsafe { (job.gemm.multiply)(&product) };
+            }
+            let taps = sums.map_or((products + products_len, products_step), |sums| {
+                (sums.panel(part, group, panel) + inputs.start * width, sums.tap_step)
+            });
+            // SAFETY: this task alone has the piece's taps for these inputs and this panel.
+            unsafe {
+                engine.collect_weights(
+                    &bench,
+                    piece,
+                    (products, products_step),
+                    taps,
+                    inputs.len() * width,
+                    index > 0,
+                )
+            };
+            if sums.is_none() {
+                let outputs = job.outputs_of(panel..panel + 1);
+                let slab = Slab { group: 0, outputs, inputs: inputs.clone() };
+                // SAFETY: as above, and the one piece has all taps.
+                report(unsafe { store_slab(job, &slab, taps) });
+            }
+        })?;
     }
     Ok(())
 }
