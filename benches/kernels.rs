@@ -1,13 +1,17 @@
 //! Times the kernels through the crate's public ops: `cargo bench [filter]`.
 #![allow(missing_docs)]
 
-use criterion::{Criterion, Throughput, criterion_group, criterion_main};
+use std::time::{Duration, Instant};
+
+use criterion::{BatchSize, Criterion, Throughput, criterion_group, criterion_main};
 use faltung::autograd::{BackwardOptions, grad};
+use faltung::internal::for_each;
 use faltung::optim::{Adam, AdamOptions};
 use faltung::{
     BatchNormOptions, ConvOptions, DType, Device, Distribution, Generator, PoolOptions, Result,
     Tensor, no_grad,
 };
+use rayon::prelude::*;
 
 fn noise(shape: &[usize]) -> Tensor {
     let normal = Distribution::Normal { mean: 0.0, std: 1.0 };
@@ -85,5 +89,24 @@ fn adam(c: &mut Criterion) {
     c.bench_function("adam step", |b| b.iter(|| optimizer.step().unwrap()));
 }
 
-criterion_group!(benches, convolutions, matmul, memory_bound, adam);
+/// A job of eight tasks after some serial work, as between two ops, on our pool and on plain rayon.
+fn thread_pool(c: &mut Criterion) {
+    let work = |micros: f64| {
+        let end = Instant::now() + Duration::from_secs_f64(micros * 1e-6);
+        while Instant::now() < end {}
+    };
+    for micros in [20.0, 200.0, 2000.0] {
+        let (mut group, task) =
+            (c.benchmark_group(format!("job of {micros} us")), |_| work(micros / 8.0));
+        let jobs: [(_, &dyn Fn()); 2] =
+            [("pool", &|| for_each(8, task)), ("rayon", &|| (0..8).into_par_iter().for_each(task))];
+        for (name, job) in jobs {
+            group.bench_function(name, |b| {
+                b.iter_batched(|| work(20.0), |()| job(), BatchSize::PerIteration)
+            });
+        }
+    }
+}
+
+criterion_group!(benches, convolutions, matmul, memory_bound, adam, thread_pool);
 criterion_main!(benches);

@@ -37,9 +37,9 @@ impl Team {
         LENT.get()
     }
 
-    /// Calls `work` with the seat 0, and with higher ones below `seats` as threads arrive. It must
+    /// Calls `work` with the rank 0, and with higher ones below `ranks` as threads arrive. It must
     /// not panic. `false` if this thread has no OpenMP team.
-    pub(super) fn run(seats: usize, work: &(dyn Fn(usize) + Sync)) -> bool {
+    pub(super) fn run(ranks: usize, work: &(dyn Fn(usize) + Sync)) -> bool {
         extern "C" fn call(member: *mut c_void) {
             // SAFETY: it is the pointer that `run` passed, which waits for every member.
             unsafe { (*member.cast::<&(dyn Fn() + Sync)>())() }
@@ -48,11 +48,11 @@ impl Team {
         let Some(Self { size, parallel: Some(parallel) }) = LENT.get() else { return false };
         let (caller, arrived) = (LENT.with(|own| own.as_ptr().addr()), AtomicUsize::new(1));
         let mut member: &(dyn Fn() + Sync) = &|| {
-            // The caller keeps the first seat, whose share of the data is in its cache.
+            // The caller keeps the first rank, whose share of the data is in its cache.
             let is_caller = LENT.with(|own| own.as_ptr().addr()) == caller;
-            let seat = if is_caller { 0 } else { arrived.fetch_add(1, Relaxed) };
-            if seat < seats {
-                work(seat);
+            let rank = if is_caller { 0 } else { arrived.fetch_add(1, Relaxed) };
+            if rank < ranks {
+                work(rank);
             }
         };
         // SAFETY: the promise of `lend`. A smaller team would make GCC's runtime end threads.

@@ -183,12 +183,12 @@ fn run(count: usize, task: &Task) {
     let task = unsafe { std::mem::transmute::<*const Task, *const Task<'static>>(task) };
     let job = Arc::new(Job {
         task,
-        shares: (0..width).map(|seat| Share::new(share(count, seat, width))).collect(),
+        shares: (0..width).map(|rank| Share::new(share(count, rank, width))).collect(),
         unfinished: AtomicUsize::new(count),
         float_mode: FloatMode::current(),
         panic: Mutex::new(None),
     });
-    if !Team::run(width, &|seat| job.work(seat)) {
+    if !Team::run(width, &|rank| job.work(rank)) {
         Pool::current().inspect(|pool| pool.post(&job));
         job.work(0);
     }
@@ -227,7 +227,7 @@ impl Share {
 }
 
 struct Job {
-    /// It dangles once the job is finished, while the board may keep the job.
+    /// It dangles once the job is finished, while the mailbox may keep the job.
     task: *const Task<'static>,
     shares: Box<[Share]>,
     unfinished: AtomicUsize,
@@ -241,10 +241,10 @@ unsafe impl Send for Job {}
 unsafe impl Sync for Job {}
 
 impl Job {
-    /// Runs the seat's own share, then helps with the others.
-    fn work(&self, seat: usize) {
+    /// Runs the share of a thread's rank in the job, then helps with the others.
+    fn work(&self, rank: usize) {
         let _mode = self.float_mode.enter();
-        let (earlier, later) = self.shares.split_at(seat);
+        let (earlier, later) = self.shares.split_at(rank);
         let mut done = 0;
         IN_TASK.set(true);
         for share in later.iter().chain(earlier) {
@@ -266,15 +266,15 @@ struct Pool {
     /// The workers that were asked for.
     wanted: usize,
     workers: rayon::ThreadPool,
-    board: Arc<Board>,
+    mailbox: Arc<Mailbox>,
 }
 
 /// Where callers post jobs. A newer job replaces an older one, whose caller finishes it anyway.
-struct Board {
+struct Mailbox {
     job: Mutex<Option<Arc<Job>>>,
     posted: AtomicUsize,
-    /// For seat 1 onwards, whether a worker is in it or on its way.
-    seated: Box<[AtomicBool]>,
+    /// For rank 1 onwards, whether its worker is looking for jobs, or is being woken.
+    is_awake: Box<[AtomicBool]>,
 }
 
 impl Pool {
@@ -291,10 +291,10 @@ impl Pool {
             *pool = Some(Arc::new(Self {
                 wanted,
                 workers: builder.thread_name(|index| format!("faltung-{index}")).build().ok()?,
-                board: Arc::new(Board {
+                mailbox: Arc::new(Mailbox {
                     job: Mutex::new(None),
                     posted: AtomicUsize::new(0),
-                    seated: (0..workers).map(|_| AtomicBool::new(false)).collect(),
+                    is_awake: (0..workers).map(|_| AtomicBool::new(false)).collect(),
                 }),
             }));
         }
@@ -302,18 +302,18 @@ impl Pool {
     }
 
     fn post(&self, job: &Arc<Job>) {
-        *self.board.lock() = Some(job.clone());
-        self.board.posted.fetch_add(1, Release);
-        for (seat, seated) in (1..job.shares.len()).zip(&self.board.seated) {
-            if !seated.load(Relaxed) && !seated.swap(true, Acquire) {
-                let board = self.board.clone();
-                self.workers.spawn(move || board.serve(seat));
+        *self.mailbox.lock() = Some(job.clone());
+        self.mailbox.posted.fetch_add(1, Release);
+        for (rank, is_awake) in (1..job.shares.len()).zip(&self.mailbox.is_awake) {
+            if !is_awake.load(Relaxed) && !is_awake.swap(true, Acquire) {
+                let mailbox = self.mailbox.clone();
+                self.workers.spawn(move || mailbox.serve(rank));
             }
         }
     }
 }
 
-impl Board {
+impl Mailbox {
     /// All workers come at once, and one that slept on the lock would miss a short job.
     fn lock(&self) -> MutexGuard<'_, Option<Arc<Job>>> {
         let mut spins = 0;
@@ -325,22 +325,22 @@ impl Board {
         }
     }
 
-    fn serve(&self, seat: usize) {
+    fn serve(&self, rank: usize) {
         let (mut seen, mut idle_since, mut spins) = (0, Instant::now(), 0);
         loop {
             let posted = self.posted.load(Acquire);
             if posted != seen {
                 seen = posted;
                 let job = self.lock().clone();
-                if let Some(job) = job.filter(|job| seat < job.shares.len()) {
-                    job.work(seat);
+                if let Some(job) = job.filter(|job| rank < job.shares.len()) {
+                    job.work(rank);
                     idle_since = Instant::now();
                 }
             } else if spins % 32 == 0 && idle_since.elapsed() > LINGER {
-                let seated = &self.seated[seat - 1];
-                seated.store(false, Release);
-                // A job posted just now found the seat taken, and called nobody.
-                if self.posted.load(Acquire) == seen || seated.swap(true, Acquire) {
+                let is_awake = &self.is_awake[rank - 1];
+                is_awake.store(false, Release);
+                // A job posted just now found it awake, and called nobody.
+                if self.posted.load(Acquire) == seen || is_awake.swap(true, Acquire) {
                     return;
                 }
             }
