@@ -169,14 +169,16 @@ def test_nothing_runs_after_a_kernel_that_failed_to_compile(tmp_path):
     assert run(code, FALTUNG_CACHE_DIR=str(tmp_path), PATH="") == ["True", "True"]
 
 
-def test_a_replay_is_one_graph_and_one_launch_for_all_parameters(tmp_path):
+@pytest.mark.parametrize(("layers", "launches"), [(20, 0), (40, 1)])
+def test_a_steady_step_is_one_graph_with_few_changes(layers, launches):
+    """Beyond 48 parameters the optimiser uploads a table, and its kernel comes after that."""
     lines = run(
-        """
+        f"""
         import ctypes
         import faltung as ft
 
         driver = ctypes.CDLL("libcuda.so")
-        model = ft.nn.Sequential(*(ft.nn.Linear(2, 2) for _ in range(40))).cuda()
+        model = ft.nn.Sequential(*(ft.nn.Linear(2, 2) for _ in range({layers}))).cuda()
         optimizer = ft.optim.Adam(model.parameters())
 
         @ft.cuda.graph
@@ -187,15 +189,95 @@ def test_a_replay_is_one_graph_and_one_launch_for_all_parameters(tmp_path):
 
         x = ft.ones(1, 2, device="cuda")
         for _ in range(2):
-            for _ in range(3):
+            for _ in range(5):
                 step()
             ft.cuda.synchronize()
-            print(driver.emulated_launches(), driver.emulated_graph_launches())
-        """,
-        EMULATED_DRY_RUN=str(tmp_path / "loaded"),
+            counters = "launches graph_launches instantiations allocations node_updates".split()
+            print(*(getattr(driver, f"emulated_{{name}}")() for name in counters))
+        """
     )
-    launches, graphs = map(int, lines[0].split())
-    assert (graphs, lines[1]) == (0, f"{launches + 3} 3")
+    before, after = (map(int, line.split()) for line in lines)
+    *counts, updates = ((b - a) / 5 for a, b in zip(before, after, strict=True))
+    assert counts == [launches, 1, 0, 0]
+    assert updates == 1 - launches  # Adam's corrections change with each step.
+
+
+STEPS = """
+    import faltung as ft
+
+    step = ft.cuda.graph(lambda x, scale: x * scale * scale)
+    print([step(ft.ones(1).cuda(), float(scale)).item() for scale in range(5)], step.replays)
+"""
+
+
+@pytest.mark.parametrize(
+    ("machine", "replays"),
+    [
+        ({}, 4),
+        ({"EMULATED_POOLS": "0"}, 4),
+        ({"EMULATED_INSTANTIATING": "0"}, 0),
+        ({"EMULATED_UPDATING": "0"}, 2),
+    ],
+)
+def test_a_graph_that_the_driver_refuses_runs_kernel_by_kernel(machine, replays):
+    assert run(STEPS, **machine) == [f"[0.0, 1.0, 4.0, 9.0, 16.0] {replays}"]
+
+
+def test_the_memory_that_graphs_keep_is_bounded_and_gives_way():
+    code = """
+        import faltung as ft
+
+        @ft.cuda.graph
+        def step(size):
+            return (ft.ones(size, device="cuda") * 2 * 3)[0]
+
+        for size in range(1 << 14, (1 << 14) + 40):
+            assert step(size).item() == 6
+            assert 0 <= ft.cuda.memory_reserved() - ft.cuda.memory_allocated() <= 1 << 19
+        step(1 << 15)
+        print(ft.empty((4 << 20) - 1000, dtype=ft.uint8, device="cuda").numel())
+    """
+    assert run(code, EMULATED_MEMORY=str(4 << 20)) == [str((4 << 20) - 1000)]
+
+
+def test_a_step_holds_back_no_kernel_on_exchanged_memory():
+    code = """
+        import ctypes
+        import faltung as ft
+
+        driver, own, lent = ctypes.CDLL("libcuda.so"), ft.ones(3).cuda(), ft.ones(3).cuda()
+        capsule = lent.__dlpack__(stream=-1)
+
+        @ft.cuda.graph
+        def step():
+            for tensor in own, lent:
+                tensor.mul_(2)
+                print(driver.emulated_launches())
+            own.mul_(2).data_ptr()
+            print(driver.emulated_launches())
+
+        step()
+    """
+    assert run(code) == ["0", "2", "3"]
+
+
+def test_a_long_compiled_function_starts_before_it_returns():
+    code = """
+        import ctypes
+        import faltung as ft
+
+        @ft.compile
+        def function(x):
+            for _ in range(300):
+                x = x.flip(0)
+            print(ctypes.CDLL("libcuda.so").emulated_graph_launches())
+            return x
+
+        print(function(ft.arange(2.0).cuda()).tolist())
+    """
+    graphs, result = run(code)
+    assert int(graphs) > 0
+    assert result == "[0.0, 1.0]"
 
 
 def test_training_neither_waits_nor_compiles_for_new_lengths(tmp_path):

@@ -62,7 +62,8 @@ const char* ncclGetErrorString(int) { return "invalid usage"; }
 // The name comes after some zeros, which an id that is passed on as a string would not survive.
 int ncclGetUniqueId(UniqueId* id) {
   *id = {};
-  return snprintf(id->internal + 100, 28, "nccl-%d", getpid()), SUCCESS;
+  static int issued;
+  return snprintf(id->internal + 100, 28, "nccl-%d-%d", getpid(), issued++), SUCCESS;
 }
 
 int ncclCommInitRank(Communicator** communicator, int size, UniqueId id, int rank) {

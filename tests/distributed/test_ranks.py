@@ -66,9 +66,7 @@ def test_ranks_divide_the_cores_unless_told_otherwise(mpiexec):
 )
 def test_on_emulated_gpus(mpiexec, tmp_path):
     environment = emulator.environment()
-    (driver := tmp_path / "libcuda.so.1").symlink_to(
-        Path(environment["EMULATOR_BUILD"], "libcuda.so")
-    )
+    driver = Path(environment["EMULATOR_BUILD"], "libcuda.so")
     source, library = Path(__file__).with_name("nccl.cpp"), tmp_path / "libnccl.so.2"
     subprocess.run([*emulator.COMPILER, source, driver, "-o", library], check=True)
     environment["LD_LIBRARY_PATH"] += f":{tmp_path}"

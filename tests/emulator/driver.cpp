@@ -8,6 +8,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -85,6 +86,7 @@ struct Node {
   KernelParameters kernel;
   std::vector<char> argument;
   std::vector<const Node*> dependencies;
+  const void* graph;
 };
 
 typedef std::deque<Node> Graph;
@@ -99,8 +101,10 @@ struct Executable {
 std::mutex mutex;
 pid_t owner;
 long waits, launches, graph_launches, side_bytes, launches_handed_over;
+long allocations, instantiations, node_updates;
 std::map<const char*, size_t> pinned;
 std::set<const Graph*> graphs;
+std::set<const Executable*> executables;
 thread_local std::vector<Device*> contexts;
 
 void require(bool holds, const char* rule) {
@@ -169,10 +173,15 @@ bool is_valid(const Call& call, const KernelParameters& kernel) {
          kernel.shared_bytes <= function->shared_limit;
 }
 
+void require_live(const Call& call, const Executable* executable) {
+  require(executables.count(executable) && executable->device == call.device,
+          "an instantiated graph must be live, and belong to the current context");
+}
+
 // The driver keeps a copy of the argument.
 Node make_node(const KernelParameters& kernel) {
   const char* argument = static_cast<const char*>(kernel.arguments[0]);
-  return {kernel, {argument, argument + (DRY_RUN ? 0 : kernel.function->entry->args_size)}, {}};
+  return {kernel, {argument, argument + (DRY_RUN ? 0 : kernel.function->entry->args_size)}, {}, {}};
 }
 
 void run(const Node& node) {
@@ -215,6 +224,9 @@ extern "C" {
 long emulated_waits() { return waits; }
 long emulated_launches() { return launches; }
 long emulated_graph_launches() { return graph_launches; }
+long emulated_instantiations() { return instantiations; }
+long emulated_node_updates() { return node_updates; }
+long emulated_allocations() { return allocations; }
 long emulated_launches_handed_over() { return launches_handed_over; }
 long emulated_side_bytes() { return side_bytes; }
 
@@ -329,7 +341,7 @@ int cuMemAlloc_v2(char** address, size_t bytes) {
   if (bytes > CAPACITY - call.device->used || !(*address = allocate_guarded(bytes)))
     return OUT_OF_MEMORY;
   call.device->used += call.device->allocations[*address] = bytes;
-  return SUCCESS;
+  return ++allocations, SUCCESS;
 }
 
 int cuMemFree_v2(char* address) {
@@ -459,6 +471,7 @@ int cuGraphAddKernelNode_v2(const Node** node, Graph* graph, const Node* const* 
   if (!graphs.count(graph) || !is_valid(call, *kernel) || (count && !dependencies))
     return INVALID_VALUE;
   graph->push_back(make_node(*kernel));
+  graph->back().graph = graph;
   graph->back().dependencies.assign(dependencies, dependencies + count);
   return *node = &graph->back(), SUCCESS;
 }
@@ -466,7 +479,13 @@ int cuGraphAddKernelNode_v2(const Node** node, Graph* graph, const Node* const* 
 int cuGraphAddDependencies(Graph* graph, const Node* const* from, Node* const* to, size_t count) {
   const Call call;
   if (!graphs.count(graph)) return INVALID_VALUE;
-  for (size_t i = 0; i < count; ++i) to[i]->dependencies.push_back(from[i]);
+  for (size_t i = 0; i < count; ++i) {
+    auto& known = to[i]->dependencies;
+    if (from[i]->graph != graph || to[i]->graph != graph || from[i] == to[i] ||
+        std::count(known.begin(), known.end(), from[i]))
+      return INVALID_VALUE;
+    known.push_back(from[i]);
+  }
   return SUCCESS;
 }
 
@@ -481,7 +500,9 @@ int cuGraphAddDependencies_v2(Graph* graph, const Node* const* from, Node* const
 int cuGraphInstantiateWithFlags(Executable** executable, const Graph* graph, unsigned long long) {
   const Call call;
   if (!graphs.count(graph)) return INVALID_VALUE;
+  if (!setting("EMULATED_INSTANTIATING", 1)) return OUT_OF_MEMORY;
   auto& nodes = (*executable = new Executable{call.device, graph, {}})->nodes;
+  executables.insert(*executable), ++instantiations;
   std::set<const Node*> placed;
   const std::function<void(const Node*)> place = [&](const Node* node) {
     if (!placed.insert(node).second) return;
@@ -492,24 +513,29 @@ int cuGraphInstantiateWithFlags(Executable** executable, const Graph* graph, uns
   return require(nodes.size() == graph->size(), "a dependency must be of the same graph"), SUCCESS;
 }
 
+// It changes neither the original node nor a run that is already queued.
 int cuGraphExecKernelNodeSetParams_v2(Executable* executable, const Node* original,
                                       const KernelParameters* kernel) {
-  const Call call(executable->device);
+  const Call call;
+  require_live(call, executable);
   require(graphs.count(executable->source), "a node must still be in its graph");
+  if (!setting("EMULATED_UPDATING", 1) || !is_valid(call, *kernel)) return INVALID_VALUE;
   for (auto& [source, node] : executable->nodes)
-    if (source == original && is_valid(call, *kernel)) return node = make_node(*kernel), SUCCESS;
+    if (source == original) return node = make_node(*kernel), ++node_updates, SUCCESS;
   return INVALID_VALUE;
 }
 
 int cuGraphLaunch(Executable* executable, Device* stream) {
   const Call call(stream);
-  require(executable->device == stream, "a graph must belong to the current context");
+  require_live(call, executable);
   for (const auto& [source, node] : executable->nodes) run(node);
   return ++graph_launches, SUCCESS;
 }
 
 int cuGraphExecDestroy(Executable* executable) {
-  return Call{executable->device}, delete executable, SUCCESS;
+  const Call call;
+  require_live(call, executable);
+  return executables.erase(executable), delete executable, SUCCESS;
 }
 
 }  // extern "C"

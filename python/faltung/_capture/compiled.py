@@ -23,6 +23,7 @@ def compile(model: Any = None, **options: Any) -> Any:
 
     `model` is a module or any function. Its Python runs on every call, so it may branch on data,
     keep state or be changed between calls. The results are the plain model's, apart from rounding.
+    On a GPU, kernels that recur from call to call are launched as CUDA graphs.
     A module and its compiled form share all attributes, parameters, buffers and the mode.
 
     Of the options of `torch.compile`, `disable=True` returns the plain model, and the others are

@@ -41,14 +41,30 @@ def conv_algorithm(name: str) -> Iterator[None]:
 def queueing(*, shared: bool = False) -> Iterator[None]:
     """A context in which this thread's CPU kernels wait, and run fused when a value is needed.
 
+    Its launches on a GPU are buffered, a few layers at a time, and become CUDA graphs.
+
     `shared` promises that no other library writes to memory that tensors show meanwhile.
     """
     previous = _native.set_queueing(2 if shared else 1)
+    buffering = _native.cuda_begin_buffering(1)
     try:
         yield
     finally:
         _native.set_queueing(previous)
-        _native.finish_queue()
+        try:
+            _native.finish_queue()
+        finally:
+            _native.cuda_end_buffering(buffering)
+
+
+@contextmanager
+def buffering_step() -> Iterator[None]:
+    """A context whose launches on a GPU wait until it ends, and become one CUDA graph."""
+    previous = _native.cuda_begin_buffering(2)
+    try:
+        yield
+    finally:
+        _native.cuda_end_buffering(previous)
 
 
 def use_deterministic_algorithms(mode: bool, *, warn_only: bool = False) -> None:

@@ -13,6 +13,7 @@ from faltung import _native
 from faltung._core.types import DeviceLike, as_device
 from faltung._ops.random import manual_seed as _manual_seed
 from faltung.cuda import amp as amp
+from faltung.cuda._graphed import Graphed
 
 __all__ = [
     "DeviceProperties",
@@ -108,20 +109,18 @@ def synchronize(device: DeviceLike | None = None) -> None:
 
 
 def graph(step: Callable[..., _R]) -> Callable[..., _R]:
-    """A function that does what `step` does, with the same bits, by replaying it as a CUDA graph.
+    """A function that does what `step` does, with the same bits, and launches it as a CUDA graph.
 
     `step` is typically a whole training step. It takes tensors on the GPU, and returns tensors,
-    which come back detached. The first three calls with each shape run it, and later ones skip its
-    Python, except for the `step()` of optimisers and schedules. Dropout draws fresh masks.
+    which come back as detached copies. Its Python runs on every call, so it may branch, count or be
+    changed between calls. Its kernels wait until it returns, and if the same ones have come before,
+    one call of the driver starts them all.
 
-    The step must not read a value back, as `item()` does, or use tensors on the CPU. That raises a
-    `RuntimeError`. If the model is changed between calls, the step is recorded again.
+    Reading a value back, as `item()` does, or copying one to the GPU cuts the graph in two.
     """
-    from faltung._capture.replay.graphed import Graphed
-
     if not callable(step):
         raise TypeError(f"cuda.graph: expected a function, but got {type(step).__name__}")
-    return Graphed(step, capacity=8, cautious=False)
+    return Graphed(step)
 
 
 def set_tf32(enabled: bool) -> None:
@@ -164,7 +163,7 @@ def mem_get_info(device: DeviceLike | None = None) -> tuple[int, int]:
 
 
 def empty_cache() -> None:
-    """Gives the pooled memory that no tensor uses back to the driver, on every GPU."""
+    """Gives the memory that no tensor uses back to the driver, and drops all CUDA graphs."""
     _native.cuda_release_spare_memory()
 
 

@@ -4,9 +4,10 @@ import ctypes
 import os
 import sys
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_void_p
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -56,18 +57,15 @@ class Nccl:
         return bytes(identity)
 
     def join(self, identity: bytes, rank: int, size: int) -> None:
-        with _current(self.device):
-            arguments = size, _UniqueId.from_buffer_copy(identity), rank
-            self._call("ncclCommInitRank", byref(self._communicator), *arguments)
+        arguments = size, _UniqueId.from_buffer_copy(identity), rank
+        self._call("ncclCommInitRank", byref(self._communicator), *arguments)
 
     def reduce_(self, flat: Tensor) -> None:
         """Sums a dense vector on this GPU over the ranks."""
         address = flat.data_ptr()
-        # On the default stream, which keeps in order with faltung's own once that is shared.
-        _native.cuda_stream(self.device.index or 0)
-        with _current(self.device):
-            vector = address, address, flat.numel(), _DTYPES[flat.dtype]
-            self._call("ncclAllReduce", *vector, _SUM, self._communicator, None)
+        vector = address, address, flat.numel(), _DTYPES[flat.dtype]
+        # On the default stream, which keeps in order with faltung's own.
+        self._call("ncclAllReduce", *vector, _SUM, self._communicator, None)
 
     def check(self, rank: int, size: int) -> None:
         for dtype in _DTYPES:
@@ -76,27 +74,9 @@ class Nccl:
                 raise RuntimeError("a trial sum came out wrong")
 
     def _call(self, name: str, *arguments: Any) -> None:
-        if status := getattr(self._library, name)(*arguments):
+        call = partial(getattr(self._library, name), *arguments)
+        if status := _native.cuda_with_context(self.device.index or 0, call):
             raise RuntimeError(f"{name}: {self._library.ncclGetErrorString(status).decode()}")
-
-
-@contextmanager
-def _current(device: _native.device) -> Iterator[None]:
-    """Makes the GPU the thread's own, which is how NCCL knows it, and awaits the block's work."""
-    driver = ctypes.CDLL("libcuda.so.1")
-
-    def call(name: str, *arguments: Any) -> None:
-        if status := getattr(driver, name)(*arguments):
-            raise RuntimeError(f"{name} failed on {device} with CUDA error {status}")
-
-    call("cuDeviceGet", byref(handle := c_int()), device.index or 0)
-    call("cuDevicePrimaryCtxRetain", byref(context := c_void_p()), handle)
-    call("cuCtxPushCurrent_v2", context)
-    try:
-        yield
-        call("cuStreamSynchronize", None)
-    finally:
-        call("cuCtxPopCurrent_v2", byref(context))
 
 
 # By the devices of all ranks, so that all agree on whether there is one already.

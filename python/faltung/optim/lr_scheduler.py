@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import deepcopy
 from typing import Any, SupportsFloat
 
-from faltung._core.live import keep_step_live
 from faltung.nn._arguments import one_of, refuse, whole
 from faltung.optim.optimizer import Optimizer
 
@@ -52,10 +51,6 @@ class LRScheduler:
         self.base_lrs: list[float] = [group["initial_lr"] for group in optimizer.param_groups]
         self.last_epoch = last_epoch
         self._initial_step()
-
-    def __init_subclass__(cls, **kwargs: Any) -> None:
-        super().__init_subclass__(**kwargs)
-        keep_step_live(cls)
 
     def _attach(self, optimizer: Optimizer) -> None:
         if not isinstance(optimizer, Optimizer):
@@ -126,8 +121,6 @@ class LRScheduler:
         state = {name: value for name, value in state_dict.items() if name != "lr_lambdas"}
         vars(self).update(deepcopy(state))
 
-
-keep_step_live(LRScheduler)
 
 # The name that older scripts subclass.
 _LRScheduler = LRScheduler

@@ -10,10 +10,9 @@ from pathlib import Path
 from typing import Any, Literal
 
 from faltung import _native
-from faltung._capture.replay.graphed import Graphed
 from faltung._core.grad_mode import enable_grad
 from faltung._core.nests import tensors_in
-from faltung._core.runtime import queueing
+from faltung._core.runtime import buffering_step, queueing
 from faltung.nn._arguments import one_of, whole
 from faltung.nn._module import Module
 from faltung.nn.utils import clip_grad_norm_
@@ -150,9 +149,8 @@ def _train(
     meter = Meter(gauge.model)
     width = _first_width(gauge.model)
     step: Callable[..., Reading] = partial(_step, gauge, run.optimizer, max_grad_norm, width)
-    if meter.device.type == "cuda" and run.team.size == 1 and _native.cuda_experimental():
-        # One graph, for one epoch: other shapes and the validation get its memory.
-        step = Graphed(step, capacity=1, cautious=True)
+    if meter.device.type == "cuda" and _native.cuda_experimental():
+        step = buffering_step()(step)
     with enable_grad():
         for batch in run.team.batches(loader):
             meter.run(step, gauge.fields(batch), counted=not run.team.idle)

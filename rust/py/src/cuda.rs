@@ -1,61 +1,43 @@
 //! The GPUs, their memory and their streams.
 
 use std::path::PathBuf;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use faltung::cuda;
-use faltung::internal::{self, Recording};
+use faltung::cuda::{self, Buffering};
 use pyo3::prelude::*;
 
 use crate::call::{functions, run};
-use crate::tensor::T;
+use crate::callback::call_python;
 
-/// One run of a step, which can be replayed as CUDA graphs.
-#[pyclass(frozen, module = "faltung._native")]
-struct CudaRecording(Mutex<Recording>);
+const BUFFERING: [Buffering; 3] = [Buffering::Off, Buffering::Short, Buffering::Long];
 
-impl CudaRecording {
-    fn lock(&self) -> MutexGuard<'_, Recording> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+/// Opens a scope in which this thread's launches are buffered: 1 for short command buffers, and 2
+/// for long ones. Returns the number to end it with.
+#[pyfunction]
+#[pyo3(signature = (level, /))]
+fn cuda_begin_buffering(level: usize) -> usize {
+    BUFFERING[level.min(2)].begin() as usize
+}
+
+#[pyfunction]
+#[pyo3(signature = (previous, /))]
+fn cuda_end_buffering(py: Python, previous: usize) -> PyResult<()> {
+    match BUFFERING[previous.min(2)].restore() {
+        true => run(py, cuda::submit),
+        false => Ok(()),
     }
 }
 
-#[pymethods]
-impl CudaRecording {
-    #[new]
-    #[pyo3(signature = (tensors, strict, /))]
-    fn new(py: Python, tensors: Vec<T>, strict: bool) -> PyResult<Self> {
-        run(py, || Ok(Self(Recording::new(T::unwrap_all(tensors), strict)?.into())))
-    }
+#[pyfunction]
+fn cuda_graph_launches() -> u64 {
+    cuda::graph_launches()
+}
 
-    fn resume(&self, py: Python) -> PyResult<()> {
-        run(py, || self.lock().resume())
-    }
-
-    fn pause(&self, py: Python) -> PyResult<()> {
-        run(py, || self.lock().pause())
-    }
-
-    fn close(&self, py: Python) -> PyResult<Option<String>> {
-        run(py, || self.lock().close())
-    }
-
-    fn digest(&self, py: Python) -> PyResult<u128> {
-        run(py, || self.lock().digest())
-    }
-
-    fn is_current(&self, py: Python) -> PyResult<bool> {
-        run(py, || Ok(self.lock().is_current()))
-    }
-
-    fn build(&self, py: Python) -> PyResult<()> {
-        run(py, || self.lock().build())
-    }
-
-    #[pyo3(signature = (part, /))]
-    fn replay(&self, py: Python, part: usize) -> PyResult<()> {
-        run(py, || self.lock().replay(part))
-    }
+/// Calls `work` with a GPU's context current, and waits for what it queued on the default stream.
+/// Returns its status.
+#[pyfunction]
+#[pyo3(signature = (index, work, /))]
+fn cuda_with_context(py: Python, index: usize, work: Py<PyAny>) -> PyResult<i32> {
+    run(py, || cuda::with_context(index, || call_python(&work, ())))?
 }
 
 #[pyfunction]
@@ -69,8 +51,8 @@ fn cuda_experimental() -> bool {
 }
 
 functions! {
-    classes: CudaRecording;
-    others: cuda_tf32, cuda_experimental;
+    others: cuda_begin_buffering, cuda_end_buffering, cuda_graph_launches, cuda_with_context,
+        cuda_tf32, cuda_experimental;
 
     fn cuda_set_experimental(enabled: bool) -> () {
         cuda::set_experimental(enabled);
@@ -79,10 +61,6 @@ functions! {
 
     fn cuda_force_tile(number: Option<usize>) -> () {
         cuda::force_tile(number)
-    }
-
-    fn cuda_situation(tensors: Vec<T>) -> (u64, bool) {
-        Ok(internal::situation(&T::unwrap_all(tensors)))
     }
 
     fn cuda_compile_in_background() -> () {

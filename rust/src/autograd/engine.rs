@@ -8,6 +8,7 @@ use smallvec::SmallVec;
 use super::BackwardOptions;
 use super::accumulate::{collect, conform, sum};
 use crate::base::{CollectFew, Result};
+use crate::cuda::Buffering;
 use crate::ops::Alias;
 use crate::storage::queue;
 use crate::tensor::{
@@ -68,7 +69,8 @@ impl Pass {
         let queueing = pass.entries.iter().filter_map(|entry| entry.node.queueing).min();
         match queueing.filter(|_| queue::current().is_none()) {
             None => pass.visit_all(seeds)?,
-            mode => queue::in_mode(mode, || pass.visit_all(seeds)).and(queue::finish())?,
+            mode => Buffering::Short
+                .during(|| queue::in_mode(mode, || pass.visit_all(seeds)).and(queue::finish()))?,
         }
         Ok(pass.results)
     }

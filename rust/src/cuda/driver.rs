@@ -187,6 +187,17 @@ impl Context {
         }
     }
 
+    /// Runs `body` with this context current, and waits for the default stream.
+    pub fn lend<R>(&self, body: impl FnOnce() -> R) -> Result<R> {
+        let mut result = None;
+        self.call("running another library's work", || {
+            result = Some(body());
+            // SAFETY: null stands for the default stream of the current context.
+            unsafe { sys::cuStreamSynchronize(null_mut()) }
+        })?;
+        Ok(result.expect("the call was made"))
+    }
+
     pub fn synchronize(&self) -> Result<()> {
         // SAFETY: the stream is live.
         self.call("running queued work", || unsafe { sys::cuStreamSynchronize(self.stream) })

@@ -27,6 +27,11 @@ impl Function {
         self.handle.get().is_some()
     }
 
+    /// Fails if it is already known not to compile.
+    pub fn check(&self) -> Result<()> {
+        self.handle.get().map_or(Ok(()), |handle| handle.clone().map(drop))
+    }
+
     /// Whether it is launched while the kernel ahead of it still runs.
     pub fn starts_early(&self) -> bool {
         self.awaits_turn && experimental()

@@ -13,8 +13,7 @@ use super::driver::{Context, Driver, Properties};
 use super::jit::{Args, Jit, Kernel};
 use super::memory::{Allocation, Pool};
 use super::queue::Queue;
-use super::tape;
-use crate::backend::{Memory, View, index_error};
+use crate::backend::{View, ViewMut, index_error};
 use crate::base::{DType, Layout, Result, bail};
 
 /// The size of `Fault` in `cuda/index.cu`: a flag, the index, the axis and its size.
@@ -65,17 +64,7 @@ impl Gpu {
     }
 
     pub fn launch<A: Args>(&self, kernel: &Kernel, blocks: usize, args: &A) -> Result<()> {
-        let launch = self.jit.prepare(kernel, blocks, args)?;
-        tape::note_launch(self.pool, &launch, A::WORDS)?;
-        self.queue.launch(&launch)
-    }
-
-    /// From the pool, or from the graph that is being recorded.
-    pub fn allocate(&self, bytes: usize) -> Result<Box<dyn Memory>> {
-        Ok(match tape::allocate(self.pool, bytes)? {
-            Some(block) => Box::new(block),
-            None => Box::new(self.pool.allocate(bytes)?),
-        })
+        self.queue.launch(&self.jit.prepare(kernel, blocks, args)?)
     }
 
     /// Launches a kernel with a thread per item.
@@ -91,8 +80,8 @@ impl Gpu {
     /// A contiguous temporary that holds anything.
     pub fn scratch(&self, dtype: DType, shape: &[usize]) -> Result<Scratch> {
         let Layout { shape, strides, .. } = Layout::contiguous(shape)?;
-        let memory = self.allocate(shape.iter().product::<usize>() * dtype.size())?;
-        let array = Array { address: memory.address() as u64, dtype, shape, strides };
+        let memory = self.pool.allocate(shape.iter().product::<usize>() * dtype.size())?;
+        let array = Array { address: memory.address, dtype, shape, strides };
         Ok(Scratch { array, _memory: Some(memory) })
     }
 
@@ -103,25 +92,19 @@ impl Gpu {
         outcome
     }
 
+    /// Fills a dense view.
+    pub fn upload(&self, bytes: &[u8], output: ViewMut) -> Result<()> {
+        self.queue.upload(bytes, address(&output))
+    }
+
     pub fn download(&self, input: View, bytes: &mut [u8]) -> Result<()> {
-        tape::forbid(
-            "reads a value back from the GPU, as item(), tolist(), cpu(), print() and `if tensor` \
-             do; return the tensor, and read it after the call",
-        )?;
         self.queue.download(address(&input), bytes)?;
         self.report_fault()
     }
 
     pub fn synchronize(&self) -> Result<()> {
-        tape::forbid("waits for the GPU; call synchronize() after it")?;
         self.queue.synchronize()?;
         self.report_fault()
-    }
-
-    /// Readies the stream for another library.
-    pub fn share_stream(&self) -> Result<()> {
-        tape::forbid("hands work on the GPU to another library")?;
-        self.queue.share()
     }
 
     fn report_fault(&self) -> Result<()> {
@@ -142,7 +125,7 @@ impl Gpu {
 /// An array, with the memory that was allocated for it, if any.
 pub struct Scratch {
     array: Array,
-    _memory: Option<Box<dyn Memory>>,
+    _memory: Option<Allocation>,
 }
 
 impl From<Array> for Scratch {

@@ -1,49 +1,71 @@
-//! A tape as CUDA graphs: one for each part, in which every kernel follows the one before.
+//! CUDA graphs, cached by the kernels that they launch.
+//!
+//! A graph is only a quicker way to start a list of launches. Before it runs, each node is given the
+//! grid and the argument of its launch, so nothing of an earlier call carries over.
 #![allow(unsafe_code)]
 
+use std::cell::Cell;
+use std::collections::VecDeque;
 use std::ptr::{null, null_mut};
 use std::sync::LazyLock;
 
 use cudarc::driver::sys;
 
-use super::arena::Arena;
 use super::driver::Context;
-use super::function::Launch;
-use super::gpu::Gpu;
-use super::tape::{KeySource, Noted, Part, Tape};
-use crate::base::{RandomKey, Result, ensure};
+use super::function::{Function, Launch};
+use crate::base::Result;
 
-pub struct Graph {
-    parts: Vec<(Vec<KeySource>, Option<Executable>)>,
-    /// The keys that this replay has drawn so far.
-    keys: Vec<RandomKey>,
-    _arena: Arena,
+/// How many lists of kernels are remembered, with or without a graph.
+const CAPACITY: usize = 256;
+
+thread_local! {
+    static LAUNCHED: Cell<u64> = const { Cell::new(0) };
 }
 
-impl Graph {
-    pub fn new(tape: Tape) -> Result<Self> {
-        ensure!(tape.obstacle().is_none(), Value, "the step cannot be replayed");
-        let gpu = tape.pool.map(|pool| Gpu::get(pool.queue.context.ordinal)).transpose()?;
-        let build = |Part { launches, draws }| {
-            let gpu = gpu.filter(|_| !launches.is_empty());
-            Ok((draws, gpu.map(|gpu| Executable::new(gpu, launches)).transpose()?))
-        };
-        let parts = tape.parts.into_iter().map(build).collect::<Result<_>>()?;
-        Ok(Self { parts, keys: vec![], _arena: tape.arena })
-    }
+/// How many CUDA graphs this thread has launched.
+#[doc(hidden)]
+pub fn graph_launches() -> u64 {
+    LAUNCHED.get()
+}
 
-    pub fn has_kernels(&self, part: usize) -> bool {
-        self.parts[part].1.is_some()
-    }
+/// What an instantiated graph cannot change of a node: its kernel, and the kind of its edge.
+type NodeKey = (usize, bool);
 
-    /// Queues a part. A replay must queue all of them, in order.
-    pub fn launch(&mut self, part: usize) -> Result<()> {
-        if part == 0 {
-            self.keys.clear();
+fn node_key(launch: &Launch) -> NodeKey {
+    (std::ptr::from_ref::<Function>(launch.function).addr(), launch.function.starts_early())
+}
+
+/// The entry that was used last is first.
+#[derive(Default)]
+pub struct GraphCache(VecDeque<(Vec<NodeKey>, Option<GraphExec>)>);
+
+impl GraphCache {
+    /// Whether these kernels have come in this order before. Only then is a graph worth building.
+    pub fn recurs(&mut self, launches: &[Launch]) -> bool {
+        if launches.len() < 2 {
+            return false;
         }
-        let (draws, executable) = &mut self.parts[part];
-        self.keys.extend(draws.iter().map(|source| source.lock().advance()));
-        executable.as_mut().map_or(Ok(()), |executable| executable.launch(&self.keys))
+        let key: Vec<_> = launches.iter().map(node_key).collect();
+        let position = self.0.iter().position(|(known, _)| *known == key);
+        let entry = position.and_then(|position| self.0.remove(position));
+        self.0.truncate(CAPACITY - 1);
+        self.0.push_front(entry.unwrap_or((key, None)));
+        position.is_some()
+    }
+
+    /// The graph for the launches that were just found to recur. `None` if the driver refuses it,
+    /// as it may when memory is short.
+    pub fn prepare(
+        &mut self,
+        context: &'static Context,
+        launches: &[Launch],
+    ) -> Option<&GraphExec> {
+        let (_, slot) = self.0.front_mut()?;
+        *slot = match slot.take() {
+            Some(graph) => graph.updated(launches).ok(),
+            None => GraphExec::new(context, launches).ok(),
+        };
+        slot.as_ref()
     }
 }
 
@@ -60,60 +82,46 @@ static ADD_EDGES: LazyLock<Option<AddEdges>> = LazyLock::new(|| {
     unsafe { sys::culib().get("cuGraphAddDependencies_v2").ok().map(|function| *function) }
 });
 
-struct Executable {
-    gpu: &'static Gpu,
-    /// Its nodes name those of `executable`, so it must live as long.
+/// An instantiated graph, in which every kernel follows the one before.
+pub struct GraphExec {
+    context: &'static Context,
+    /// Its nodes name those of `handle`, so it must live as long.
     template: sys::CUgraph,
-    executable: sys::CUgraphExec,
-    random_nodes: Vec<RandomNode>,
+    handle: sys::CUgraphExec,
+    /// Each with the launch that it is set to.
+    nodes: Vec<(sys::CUgraphNode, Launch)>,
 }
 
 // SAFETY: the driver's handles may be used from any thread, by one at a time.
-unsafe impl Send for Executable {}
+unsafe impl Send for GraphExec {}
 
-struct RandomNode {
-    node: sys::CUgraphNode,
-    launch: Launch,
-    word: usize,
-    draw: usize,
-}
-
-impl Executable {
-    fn new(gpu: &'static Gpu, launches: Vec<Noted>) -> Result<Self> {
-        let (doing, context) = ("building a graph", gpu.context);
-        let mut graph =
-            Self { gpu, template: null_mut(), executable: null_mut(), random_nodes: vec![] };
+impl GraphExec {
+    fn new(context: &'static Context, launches: &[Launch]) -> Result<Self> {
+        let doing = "building a graph";
+        let mut graph = Self { context, template: null_mut(), handle: null_mut(), nodes: vec![] };
         // SAFETY: writes the handle.
         context.call(doing, || unsafe { sys::cuGraphCreate(&mut graph.template, 0) })?;
-        let mut previous: Option<sys::CUgraphNode> = None;
-        for Noted { launch, key } in launches {
+        for launch in launches {
             let mut node = null_mut();
             // SAFETY: the handles are live, and the driver copies the description and the argument.
             launch.describe(context, |kernel| unsafe {
                 sys::cuGraphAddKernelNode_v2(&mut node, graph.template, null(), 0, kernel)
             })?;
-            if let Some(previous) = previous {
-                graph.order([previous, node], launch.function.starts_early())?;
+            if let Some(&(previous, _)) = graph.nodes.last() {
+                graph.add_edge([previous, node], launch.function.starts_early())?;
             }
-            graph.random_nodes.extend(key.map(|(word, draw)| RandomNode {
-                node,
-                launch,
-                word,
-                draw,
-            }));
-            previous = Some(node);
+            graph.nodes.push((node, launch.to_owned()));
         }
         // SAFETY: the template is live, and this writes the handle.
         context.call(doing, || unsafe {
-            sys::cuGraphInstantiateWithFlags(&mut graph.executable, graph.template, 0)
+            sys::cuGraphInstantiateWithFlags(&mut graph.handle, graph.template, 0)
         })?;
         Ok(graph)
     }
 
-    /// Makes the second node follow the first.
-    fn order(&self, [from, to]: [sys::CUgraphNode; 2], starts_early: bool) -> Result<()> {
+    fn add_edge(&self, [from, to]: [sys::CUgraphNode; 2], starts_early: bool) -> Result<()> {
         // SAFETY: the graph and its two nodes are live, and each list has one entry.
-        self.gpu.context.call("building a graph", || unsafe {
+        self.context.call("building a graph", || unsafe {
             match ADD_EDGES.filter(|_| starts_early) {
                 Some(add) => add(self.template, &from, &to, &PROGRAMMATIC_EDGE, 1),
                 None => sys::cuGraphAddDependencies(self.template, &from, &to, 1),
@@ -121,37 +129,39 @@ impl Executable {
         })
     }
 
-    fn launch(&mut self, keys: &[RandomKey]) -> Result<()> {
-        let (context, executable) = (self.gpu.context, self.executable);
-        for RandomNode { node, launch, word, draw } in &mut self.random_nodes {
-            let RandomKey { seed, stream } = keys[*draw];
-            let key = [seed, stream].map(u64::to_ne_bytes);
-            launch.args[8 * *word..][..16].copy_from_slice(key.as_flattened());
-            // SAFETY: the handles are live. Launches that are already queued keep their argument.
-            launch.describe(context, |kernel| unsafe {
-                sys::cuGraphExecKernelNodeSetParams_v2(executable, *node, kernel)
-            })?;
+    /// Sets the nodes that differ, one by one. `cuGraphExecUpdate` would need a whole new graph.
+    fn updated(mut self, launches: &[Launch]) -> Result<Self> {
+        for ((node, current), launch) in self.nodes.iter_mut().zip(launches) {
+            if (current.blocks, &current.args) != (launch.blocks, &launch.args) {
+                // SAFETY: the handles are live. Runs that are already queued keep their arguments.
+                launch.describe(self.context, |kernel| unsafe {
+                    sys::cuGraphExecKernelNodeSetParams_v2(self.handle, *node, kernel)
+                })?;
+                *current = launch.to_owned();
+            }
         }
-        self.gpu.queue.flush()?;
-        self.gpu.with_fault_record(|_| {
-            // SAFETY: the handles are live.
-            context.call("replaying a graph", || unsafe {
-                sys::cuGraphLaunch(executable, context.stream)
-            })
+        Ok(self)
+    }
+
+    pub fn launch(&self) -> Result<()> {
+        LAUNCHED.set(LAUNCHED.get() + 1);
+        // SAFETY: the handles are live.
+        self.context.call("launching a graph", || unsafe {
+            sys::cuGraphLaunch(self.handle, self.context.stream)
         })
     }
 }
 
-impl Drop for Executable {
+impl Drop for GraphExec {
     fn drop(&mut self) {
-        let (doing, context): (_, &Context) = ("freeing a graph", self.gpu.context);
+        let doing = "freeing a graph";
         // SAFETY: each that exists is destroyed once. The driver lets queued launches finish.
         unsafe {
-            if !self.executable.is_null() {
-                _ = context.call(doing, || sys::cuGraphExecDestroy(self.executable));
+            if !self.handle.is_null() {
+                _ = self.context.call(doing, || sys::cuGraphExecDestroy(self.handle));
             }
             if !self.template.is_null() {
-                _ = context.call(doing, || sys::cuGraphDestroy(self.template));
+                _ = self.context.call(doing, || sys::cuGraphDestroy(self.template));
             }
         }
     }

@@ -17,7 +17,6 @@ use super::compilers;
 use super::driver::{Context, Properties};
 use super::function::{Function, Launch};
 use super::nvrtc::{Nvrtc, Target};
-use super::words::Words;
 use crate::base::{DType, Result, ensure};
 
 macro_rules! embed {
@@ -82,15 +81,13 @@ pub fn compile_in_background() {
 pub trait Args {
     /// The file in `cuda/` that has the same struct, and its name there.
     const DECLARED: (&str, &str);
-    const WORDS: Words;
 }
 
-/// Implements `Args` for a struct that has the same name in the file, and addresses in these fields.
+/// Implements `Args` for a struct that has the same name in the file.
 macro_rules! declared_in {
-    ($file:literal: $($name:ident $fields:tt),+) => {$(
+    ($file:literal: $($name:ident),+) => {$(
         impl $crate::cuda::jit::Args for $name {
             const DECLARED: (&str, &str) = ($file, stringify!($name));
-            const WORDS: $crate::cuda::words::Words = $crate::cuda::words::addresses_in!($name $fields);
         }
     )+};
 }

@@ -5,8 +5,11 @@ use std::ptr::null_mut;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use cudarc::driver::sys::{self, CUmemPool_attribute as Attribute};
+use parking_lot::{Mutex, MutexGuard};
 
-use super::driver::{Context, Properties};
+use super::buffering::Buffering;
+use super::driver::{Context, Driver, Properties};
+use super::free_list::FreeList;
 use super::queue::Queue;
 use crate::backend::Memory;
 use crate::base::{ErrorKind, Result, bail};
@@ -26,11 +29,12 @@ pub struct MemoryUse {
 }
 
 pub struct Pool {
-    pub queue: &'static Queue,
+    queue: &'static Queue,
     context: &'static Context,
     /// Null where the driver has no pools, as on some virtual GPUs.
     handle: sys::CUmemoryPool,
     capacity: usize,
+    free_list: Mutex<FreeList>,
     allocated: AtomicUsize,
     peak: AtomicUsize,
 }
@@ -70,6 +74,7 @@ impl Pool {
             context,
             handle,
             capacity: device.total_memory,
+            free_list: Mutex::default(),
             allocated: 0.into(),
             peak: 0.into(),
         })
@@ -90,13 +95,18 @@ impl Pool {
             );
         };
         self.peak.fetch_max(self.allocated.fetch_add(bytes, Relaxed) + bytes, Relaxed);
-        Ok(Allocation { pool: self, address, bytes })
+        Ok(Allocation { pool: self, address, bytes, is_for_graphs: Buffering::is_on() })
     }
 
     /// `None` if there is no room.
     fn try_allocate(&self, bytes: usize) -> Result<Option<u64>> {
         if bytes > self.capacity {
             return Ok(None);
+        }
+        if Buffering::is_on()
+            && let Some(address) = self.free_list()?.take(bytes)
+        {
+            return Ok(Some(address));
         }
         if let Some(address) = self.queue.reclaim(bytes)? {
             return Ok(Some(address));
@@ -116,9 +126,31 @@ impl Pool {
         }
     }
 
+    /// Fails in a forked child, where the lock may be held for good.
+    fn free_list(&self) -> Result<MutexGuard<'_, FreeList>> {
+        Driver::get().map(|_| self.free_list.lock())
+    }
+
+    /// Keeps a block for later graphs. A list that outgrows its share starts afresh, which also
+    /// rids it of sizes that no longer occur.
+    fn recycle(&self, address: u64, bytes: usize) {
+        let Ok(mut list) = self.free_list() else { return };
+        list.insert(address, bytes);
+        if list.bytes() > self.queue.most_idle_bytes {
+            self.free_all(list);
+        }
+    }
+
+    fn free_all(&self, mut list: MutexGuard<FreeList>) {
+        let blocks = std::mem::take(&mut *list).into_blocks();
+        drop(list);
+        blocks.for_each(|(address, bytes)| self.queue.free(address, bytes));
+    }
+
     /// Waits for queued work, and gives back all memory that is not in use.
     pub fn release_spare(&self) -> Result<()> {
-        self.queue.release_staging()?;
+        self.free_all(self.free_list()?);
+        self.queue.release_spare()?;
         if self.handle.is_null() {
             return Ok(());
         }
@@ -129,7 +161,8 @@ impl Pool {
 
     pub fn usage(&self) -> Result<MemoryUse> {
         let (doing, allocated) = ("measuring memory", self.allocated.load(Relaxed));
-        let (mut reserved, mut free, mut total) = (allocated as u64, 0, 0);
+        let mut reserved = (allocated + self.free_list()?.bytes()) as u64;
+        let (mut free, mut total) = (0, 0);
         // SAFETY: the pointers are to locals of the types that the driver writes.
         unsafe {
             self.context.call(doing, || sys::cuMemGetInfo_v2(&mut free, &mut total))?;
@@ -158,6 +191,8 @@ pub struct Allocation {
     pool: &'static Pool,
     pub address: u64,
     bytes: usize,
+    /// Whether it was made while launches were buffered.
+    is_for_graphs: bool,
 }
 
 impl Memory for Allocation {
@@ -169,6 +204,9 @@ impl Memory for Allocation {
 impl Drop for Allocation {
     fn drop(&mut self) {
         self.pool.allocated.fetch_sub(self.bytes, Relaxed);
-        self.pool.queue.free(self.address, self.bytes);
+        match self.is_for_graphs {
+            true => self.pool.recycle(self.address, self.bytes),
+            false => self.pool.queue.free(self.address, self.bytes),
+        }
     }
 }

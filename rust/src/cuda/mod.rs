@@ -3,11 +3,12 @@
 //! The driver and NVRTC are loaded when a GPU is first asked for, so the crate builds and runs
 //! without either. Tensors on `Device::Cuda` need nothing from this module.
 
-mod arena;
 mod array;
+mod buffering;
 mod cache;
 mod compilers;
 mod driver;
+mod free_list;
 mod function;
 mod gpu;
 mod graph;
@@ -18,18 +19,17 @@ mod nvrtc;
 mod queue;
 mod staging;
 mod switch;
-pub(crate) mod tape;
-mod words;
 
+#[doc(hidden)]
+pub use buffering::{Buffering, submit};
 pub use driver::Properties;
 pub(crate) use gpu::Gpu;
-pub(crate) use graph::Graph;
+pub use graph::graph_launches;
 pub use jit::compile_in_background;
 pub use launch::{force_tile, set_tf32, tf32};
 pub use memory::MemoryUse;
 pub use nvrtc::set_package_folders;
 pub use switch::{experimental, set_experimental};
-pub(crate) use tape::Tape;
 
 use self::driver::Driver;
 use self::nvrtc::Nvrtc;
@@ -81,7 +81,16 @@ pub fn release_spare_memory() -> Result<()> {
 /// The handle of the stream that all work on a GPU is queued on.
 pub fn stream(ordinal: usize) -> Result<usize> {
     let gpu = Gpu::get(ordinal)?;
-    gpu.share_stream().map(|()| gpu.context.stream as usize)
+    gpu.queue.share().map(|()| gpu.context.stream as usize)
+}
+
+/// Runs `body`, in which another library queues work on a GPU's default stream, and waits for that
+/// work. Meanwhile the GPU's primary context is current, which is how NCCL learns its device.
+#[doc(hidden)]
+pub fn with_context<R>(ordinal: usize, body: impl FnOnce() -> R) -> Result<R> {
+    let gpu = Gpu::get(ordinal)?;
+    gpu.queue.share()?;
+    gpu.context.lend(body)
 }
 
 /// Makes another library's stream wait for the work queued so far on a GPU.
@@ -92,7 +101,7 @@ pub fn stream(ordinal: usize) -> Result<usize> {
 #[allow(unsafe_code)]
 pub unsafe fn hand_over(ordinal: usize, stream: usize) -> Result<()> {
     let gpu = Gpu::get(ordinal)?;
-    gpu.share_stream()?;
+    gpu.queue.share()?;
     // SAFETY: the caller's promise.
     unsafe { gpu.context.hand_over(stream as _) }
 }

@@ -1,8 +1,12 @@
 //! The order of all work on a GPU.
 //!
-//! Work normally goes straight to the stream. A kernel that is still being compiled waits in a
-//! backlog instead, with all that follows it. The caller runs on and asks for further kernels, and
-//! so they compile in parallel. Whatever waits for the GPU empties the backlog first.
+//! Work normally goes straight to the stream. Two things hold it back, and whatever waits for the
+//! GPU empties both first.
+//!
+//! - While a thread is [`Buffering`], its launches collect in the command buffer, which is submitted
+//!   as one CUDA graph if the same kernels have come before. Any other work submits it too.
+//! - A kernel that is still being compiled waits in the backlog, with all that follows it. The
+//!   caller runs on and asks for further kernels, and so they compile in parallel.
 #![allow(unsafe_code)]
 
 use std::collections::VecDeque;
@@ -11,21 +15,23 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use cudarc::driver::sys;
 use parking_lot::{Mutex, MutexGuard};
 
+use super::buffering::Buffering;
 use super::driver::{Context, Driver, Properties};
 use super::function::Launch;
+use super::graph::GraphCache;
 use super::staging::Staging;
 use crate::base::{Error, Result, error};
 
 /// Enough for the training step of a deep network.
 const LONGEST_BACKLOG: usize = 4096;
 
-enum Work {
+enum Command {
     Launch(Launch),
     Upload(Box<[u8]>, u64),
     Free(u64, usize),
 }
 
-impl Work {
+impl Command {
     /// The memory that it keeps from other use while it waits.
     fn bytes(&self) -> usize {
         match self {
@@ -36,74 +42,116 @@ impl Work {
     }
 }
 
-struct State {
-    backlog: VecDeque<Work>,
-    held_bytes: usize,
-    /// Work that failed in the backlog has left tensors unwritten, so nothing may follow it.
+/// It comes after all of the backlog.
+#[derive(Default)]
+struct CommandBuffer {
+    launches: Vec<Launch>,
+    /// Of memory that the launches may use.
+    frees: Vec<Command>,
+    freed_bytes: usize,
+}
+
+struct Pending {
+    backlog: VecDeque<Command>,
+    backlog_bytes: usize,
+    buffer: CommandBuffer,
+    /// Work that failed after its op returned has left tensors unwritten, so nothing may follow it.
     failure: Option<Error>,
+    graphs: GraphCache,
     staging: Staging,
 }
 
 pub struct Queue {
     pub context: &'static Context,
+    /// The most memory that may lie idle for the sake of work that is held back.
+    pub most_idle_bytes: usize,
     has_pools: bool,
-    most_held_bytes: usize,
-    /// Another library orders its work by our stream, so nothing may be held back from it.
+    /// Another library orders its work by our stream, so nothing may stay in the backlog.
     shared: AtomicBool,
-    state: Mutex<State>,
+    pending: Mutex<Pending>,
 }
 
 impl Queue {
     pub fn new(context: &'static Context, device: &Properties) -> Self {
-        let staging = Staging::new(context);
+        let pending = Pending {
+            backlog: VecDeque::new(),
+            backlog_bytes: 0,
+            buffer: CommandBuffer::default(),
+            failure: None,
+            graphs: GraphCache::default(),
+            staging: Staging::new(context),
+        };
         Self {
             context,
+            most_idle_bytes: (device.total_memory / 8).min(4 << 30),
             has_pools: device.has_pools,
-            most_held_bytes: (device.total_memory / 8).min(4 << 30),
             shared: false.into(),
-            state: State { backlog: VecDeque::new(), held_bytes: 0, failure: None, staging }.into(),
+            pending: pending.into(),
         }
     }
 
     pub fn launch(&self, launch: &Launch<&[u8]>) -> Result<()> {
-        let mut state = self.advance(false)?;
-        if state.backlog.is_empty() && (launch.function.is_ready() || self.shared.load(Relaxed)) {
+        if let Some(capacity) = Buffering::note_launch() {
+            return self.buffer(launch, capacity);
+        }
+        let mut pending = self.advance(false)?;
+        if pending.backlog.is_empty() && (launch.function.is_ready() || self.shared.load(Relaxed)) {
             return launch.start(self.context);
         }
-        state.hold(Work::Launch(launch.to_owned()));
+        pending.hold(Command::Launch(launch.to_owned()));
         Ok(())
+    }
+
+    fn buffer(&self, launch: &Launch<&[u8]>, capacity: usize) -> Result<()> {
+        let mut pending = self.lock()?;
+        launch.function.check()?;
+        let buffer = &mut pending.buffer;
+        buffer.launches.push(launch.to_owned());
+        if buffer.launches.len() >= capacity || buffer.freed_bytes > self.most_idle_bytes {
+            self.submit_buffer(&mut pending);
+        }
+        pending.check()
     }
 
     /// Queues a copy to the device. The host's bytes may change as soon as this returns.
     pub fn upload(&self, bytes: &[u8], address: u64) -> Result<()> {
-        let mut state = self.advance(bytes.len() > self.most_held_bytes / 8)?;
-        if state.backlog.is_empty() {
-            return state.staging.upload(bytes, address);
+        let mut pending = self.advance(bytes.len() > self.most_idle_bytes / 8)?;
+        if pending.backlog.is_empty() {
+            return pending.staging.upload(bytes, address);
         }
-        state.hold(Work::Upload(bytes.into(), address));
+        pending.hold(Command::Upload(bytes.into(), address));
         Ok(())
     }
 
     /// Frees an allocation, once the work that is queued has used it.
     pub fn free(&self, address: u64, bytes: usize) {
-        // In a forked child the memory is lost anyway, and the lock may be held for good.
-        if Driver::get().is_ok() {
-            let mut state = self.state.lock();
-            match state.backlog.is_empty() {
-                true => self.free_now(address),
-                false => state.hold(Work::Free(address, bytes)),
-            }
+        let Ok(mut pending) = self.lock() else { return };
+        if !pending.buffer.launches.is_empty() {
+            pending.buffer.frees.push(Command::Free(address, bytes));
+            pending.buffer.freed_bytes += bytes;
+        } else if !pending.backlog.is_empty() {
+            pending.hold(Command::Free(address, bytes));
+        } else {
+            self.free_now(address);
         }
     }
 
-    /// Takes back an allocation of this size that waits to be freed.
+    /// Takes back an allocation of this size that waits in the backlog to be freed.
     pub fn reclaim(&self, bytes: usize) -> Result<Option<u64>> {
-        let mut state = self.advance(false)?;
-        let fits = |work: &Work| matches!(work, Work::Free(_, size) if *size == bytes);
-        let found = state.backlog.iter().rposition(fits).and_then(|at| state.backlog.remove(at));
-        let Some(Work::Free(address, _)) = found else { return Ok(None) };
-        state.held_bytes -= bytes;
+        let mut pending = self.lock()?;
+        self.run_backlog(&mut pending, false);
+        pending.check()?;
+        let fits = |command: &Command| matches!(command, Command::Free(_, size) if *size == bytes);
+        let position = pending.backlog.iter().rposition(fits);
+        let found = position.and_then(|position| pending.backlog.remove(position));
+        let Some(Command::Free(address, _)) = found else { return Ok(None) };
+        pending.backlog_bytes -= bytes;
         Ok(Some(address))
+    }
+
+    /// Ends the command buffer.
+    pub fn submit(&self) -> Result<()> {
+        self.advance(false).map(drop)
     }
 
     /// Hands the stream all that was queued.
@@ -132,39 +180,74 @@ impl Queue {
         self.context.synchronize()
     }
 
-    /// Waits for queued work, and gives back the buffers of uploads.
-    pub fn release_staging(&self) -> Result<()> {
-        self.advance(true)?.staging.release()
+    /// Waits for queued work, and gives back the graphs and the buffers of uploads.
+    pub fn release_spare(&self) -> Result<()> {
+        let mut pending = self.advance(true)?;
+        pending.graphs = GraphCache::default();
+        pending.staging.release()
+    }
+
+    /// Fails in a forked child, where the lock may be held for good.
+    fn lock(&self) -> Result<MutexGuard<'_, Pending>> {
+        Driver::get().map(|_| self.pending.lock())
+    }
+
+    /// Submits the command buffer, and runs the backlog.
+    fn advance(&self, all: bool) -> Result<MutexGuard<'_, Pending>> {
+        let mut pending = self.lock()?;
+        self.submit_buffer(&mut pending);
+        self.run_backlog(&mut pending, all);
+        pending.check().map(|()| pending)
+    }
+
+    fn submit_buffer(&self, pending: &mut Pending) {
+        if pending.buffer.launches.is_empty() {
+            return;
+        }
+        let CommandBuffer { mut launches, frees, .. } = std::mem::take(&mut pending.buffer);
+        if pending.graphs.recurs(&launches) {
+            self.run_backlog(pending, true);
+            if pending.failure.is_none()
+                && let Some(graph) = pending.graphs.prepare(self.context, &launches)
+            {
+                pending.failure = self.late_failure(graph.launch());
+                launches.clear();
+            }
+        }
+        for command in launches.into_iter().map(Command::Launch).chain(frees) {
+            pending.hold(command);
+        }
+        self.run_backlog(pending, self.shared.load(Relaxed));
     }
 
     /// Starts the backlog's work as far as it is compiled, or if `all` or it is full, all of it.
-    fn advance(&self, all: bool) -> Result<MutexGuard<'_, State>> {
-        Driver::get()?;
-        let mut state = self.state.lock();
+    fn run_backlog(&self, pending: &mut Pending, all: bool) {
         let all = all
-            || state.backlog.len() >= LONGEST_BACKLOG
-            || state.held_bytes > self.most_held_bytes;
-        let is_due = |work: &Work| match work {
-            Work::Launch(launch) => all || launch.function.is_ready(),
+            || pending.backlog.len() >= LONGEST_BACKLOG
+            || pending.backlog_bytes > self.most_idle_bytes;
+        let is_due = |command: &Command| match command {
+            Command::Launch(launch) => all || launch.function.is_ready(),
             _ => true,
         };
-        while state.backlog.front().is_some_and(is_due) {
-            let Some(work) = state.backlog.pop_front() else { break };
-            state.held_bytes -= work.bytes();
-            let outcome = match work {
-                Work::Free(address, _) => {
+        while pending.backlog.front().is_some_and(is_due) {
+            let Some(command) = pending.backlog.pop_front() else { break };
+            pending.backlog_bytes -= command.bytes();
+            let outcome = match command {
+                Command::Free(address, _) => {
                     self.free_now(address);
                     continue;
                 }
-                _ if state.failure.is_some() => continue,
-                Work::Launch(launch) => launch.start(self.context),
-                Work::Upload(bytes, address) => state.staging.upload(&bytes, address),
+                _ if pending.failure.is_some() => continue,
+                Command::Launch(launch) => launch.start(self.context),
+                Command::Upload(bytes, address) => pending.staging.upload(&bytes, address),
             };
-            state.failure = outcome.err().map(|cause| {
-                error!(Device, "an earlier op on cuda:{} failed: {cause}", self.context.ordinal)
-            });
+            pending.failure = self.late_failure(outcome);
         }
-        state.failure.clone().map_or(Ok(state), Err)
+    }
+
+    fn late_failure(&self, outcome: Result<()>) -> Option<Error> {
+        let ordinal = self.context.ordinal;
+        outcome.err().map(|cause| error!(Device, "an earlier op on cuda:{ordinal} failed: {cause}"))
     }
 
     fn free_now(&self, address: u64) {
@@ -179,9 +262,13 @@ impl Queue {
     }
 }
 
-impl State {
-    fn hold(&mut self, work: Work) {
-        self.held_bytes += work.bytes();
-        self.backlog.push_back(work);
+impl Pending {
+    fn hold(&mut self, command: Command) {
+        self.backlog_bytes += command.bytes();
+        self.backlog.push_back(command);
+    }
+
+    fn check(&self) -> Result<()> {
+        self.failure.clone().map_or(Ok(()), Err)
     }
 }

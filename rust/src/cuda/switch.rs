@@ -8,7 +8,7 @@ static EXPERIMENTAL: LazyLock<AtomicBool> = LazyLock::new(|| {
     env::var_os("FALTUNG_CUDA_EXPERIMENTAL").is_some_and(|value| value == "1").into()
 });
 
-/// Whether the specialised convolutions are used, and training loops replay their steps by themselves.
+/// Whether the specialised convolutions are used, and `fit` launches its steps as CUDA graphs.
 #[doc(hidden)]
 pub fn experimental() -> bool {
     EXPERIMENTAL.load(Relaxed)

@@ -53,7 +53,15 @@ impl Backend {
     pub fn allocate(self, bytes: usize) -> Result<Allocation> {
         match self {
             Self::Cpu(_) => Block::new(bytes).map(Allocation::Host),
-            Self::Cuda(gpu) => gpu.allocate(bytes).map(Allocation::Other),
+            Self::Cuda(gpu) => Ok(Allocation::Other(Box::new(gpu.pool.allocate(bytes)?))),
+        }
+    }
+
+    /// Ends a GPU's command buffer, before another library uses memory that its kernels may touch.
+    pub fn submit(self) -> Result<()> {
+        match self {
+            Self::Cpu(_) => Ok(()),
+            Self::Cuda(gpu) => gpu.queue.submit(),
         }
     }
 

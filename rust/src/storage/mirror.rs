@@ -109,7 +109,8 @@ impl Storage {
     /// Readies it for another library, for good.
     pub fn lend(self: &Arc<Self>) -> Result<()> {
         self.loans.fetch_add(1, Relaxed);
-        self.settle(true)
+        self.settle(true)?;
+        self.backend.submit()
     }
 
     fn mirrors(&self) -> Vec<Arc<Mirror>> {

@@ -8,7 +8,6 @@ mod kept;
 mod launch;
 mod mirror;
 pub mod queue;
-mod usage;
 
 pub use array::{Array, tabulate};
 pub(crate) use backend::kernel;
@@ -18,7 +17,6 @@ pub use generator::Generator;
 pub use kept::Kept;
 pub use launch::{Input, Out, launch, launch_as_stored, launch_widened};
 pub use mirror::Loan;
-pub use usage::Usage;
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
@@ -79,7 +77,7 @@ impl Storage {
         device: Device,
         owner: Owner,
     ) -> Result<Arc<Self>> {
-        let storage = Arc::new(Self {
+        Ok(Arc::new(Self {
             memory,
             bytes,
             device,
@@ -95,9 +93,7 @@ impl Storage {
             mirrors: Default::default(),
             deferral: Default::default(),
             writers: Default::default(),
-        });
-        usage::note_new(&storage);
-        Ok(storage)
+        }))
     }
 
     /// Its first byte, once it has been settled.

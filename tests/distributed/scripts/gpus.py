@@ -51,6 +51,10 @@ def check_through_nccl():
     assert sums_by_nccl_in_training() == 2
 
 
+def check_through_nccl_while_launches_are_buffered():
+    assert ft.cuda.graph(sums_by_nccl_in_training)() == 2
+
+
 def check_a_faulty_nccl_is_left_out():
     for fault, cause in ("join", "ncclCommInitRank: invalid usage"), ("sum", "came out wrong"):
         with warnings.catch_warnings(record=True) as caught:

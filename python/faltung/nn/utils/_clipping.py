@@ -1,10 +1,17 @@
 """Limits on the size of gradients."""
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 
 from faltung import _native, _ops
 from faltung._core.tensor import Tensor
 from faltung.nn._arguments import shape_of
+
+
+def _start(tensor: Tensor) -> Hashable:
+    """Where it begins. On a GPU, asking for the address would keep its kernels out of graphs."""
+    if tensor.device.type == "cpu":
+        return tensor.data_ptr()
+    return tensor._storage_id, tensor.storage_offset()
 
 
 def _gradients(op: str, parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
@@ -13,7 +20,7 @@ def _gradients(op: str, parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
     for tensor in tensors:
         shape_of(op, tensor)
     grads = (tensor._grad for tensor in tensors)
-    distinct = {(g.data_ptr(), g._shape, g._strides): g for g in grads if g is not None}
+    distinct = {(_start(g), g._shape, g._strides): g for g in grads if g is not None}
     return [_native.detach(grad) for grad in distinct.values() if grad.numel()]
 
 

@@ -23,7 +23,7 @@ struct BlendArgs {
     count: usize,
 }
 
-declared_in!("blend.cu": BlendArgs { input, output, down.tables, along.tables });
+declared_in!("blend.cu": BlendArgs);
 
 impl Gpu {
     pub fn blend(

@@ -54,7 +54,7 @@ struct ConvArgs {
     grid: [Divider; 2],
 }
 
-declared_in!("conv.cu": ConvArgs { source, other, bias, output });
+declared_in!("conv.cu": ConvArgs);
 
 /// A convolution as a gather from a source to a target, which `backward` swaps.
 struct Geometry {

@@ -32,7 +32,7 @@ struct DepthwiseArgs {
     splits: u32,
 }
 
-declared_in!("depthwise.cu": DepthwiseArgs { source, other, bias, output });
+declared_in!("depthwise.cu": DepthwiseArgs);
 
 /// Whether the kernel takes this layer, whose weights it must hold in registers.
 pub fn suits(params: &ParamsConv2D, dtype: DType) -> bool {

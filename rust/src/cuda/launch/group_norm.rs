@@ -17,7 +17,7 @@ struct GroupArgs {
     eps: f64,
 }
 
-declared_in!("group_norm.cu": GroupArgs { plan.states, arrays, results });
+declared_in!("group_norm.cu": GroupArgs);
 
 const NORMALIZE: Formula = Formula {
     inputs: &["x", "mean", "inv_std", "weight", "bias"],

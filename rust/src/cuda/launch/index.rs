@@ -22,7 +22,7 @@ struct IndexArgs {
     steps: [usize; 3],
 }
 
-declared_in!("index.cu": IndexArgs { plain, indexed, index, order, fault });
+declared_in!("index.cu": IndexArgs);
 
 /// `plain` is the array that has the index's shape.
 struct Lookup<'a> {

@@ -19,7 +19,7 @@ struct LocalArgs {
     weight_steps: [usize; 3],
 }
 
-declared_in!("local.cu": LocalArgs { addresses });
+declared_in!("local.cu": LocalArgs);
 
 impl Gpu {
     pub fn local(

@@ -36,7 +36,7 @@ struct CorrelateArgs {
     outputs: usize,
 }
 
-declared_in!("long_filter.cu": CorrelateArgs { signal.data, filter.data, output.data, bias });
+declared_in!("long_filter.cu": CorrelateArgs);
 
 pub fn suits(params: &ParamsConv2D, dtype: DType) -> bool {
     let [down, along] = params.axes();

@@ -6,7 +6,6 @@ use crate::base::{DType, Result, Scalar};
 use crate::cuda::array::{Array, Loops, float_bits, is_aligned, longest_pack};
 use crate::cuda::gpu::{Gpu, Scratch};
 use crate::cuda::jit::{Args, Kernel, c_type};
-use crate::cuda::words::{Words, addresses_in};
 
 /// An input, with the output's shape.
 pub enum Input {
@@ -41,7 +40,6 @@ struct MapArgs<const ARITY: usize, const N: usize> {
 
 impl<const ARITY: usize, const N: usize> Args for MapArgs<ARITY, N> {
     const DECLARED: (&str, &str) = ("map.cu", "MapArgs");
-    const WORDS: Words = addresses_in!(Self { output, inputs });
 }
 
 impl Gpu {

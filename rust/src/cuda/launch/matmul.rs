@@ -20,7 +20,7 @@ struct MatmulArgs {
     depth: usize,
 }
 
-declared_in!("matmul.cu": MatmulArgs { a, b, bias, output });
+declared_in!("matmul.cu": MatmulArgs);
 
 /// A stack of matrices, along the stack, the rows of A or the columns of B, and the depth.
 struct Operand<'a> {

@@ -24,10 +24,7 @@ struct NormArgs {
     limits: [f64; 2],
 }
 
-declared_in!(
-    "norm.cu": StatisticsArgs { plan.partial, input, results, running },
-    NormArgs { plan.partial, arrays }
-);
+declared_in!("norm.cu": StatisticsArgs, NormArgs);
 
 /// The dtype of an activation, and its shape as a matrix with a column for each channel.
 fn matrix(input: &View) -> (DType, [usize; 2]) {

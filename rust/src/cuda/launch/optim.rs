@@ -1,6 +1,5 @@
 //! Optimiser steps: one launch for all parameters of a dtype.
 
-use super::upload::upload;
 use crate::backend::{AdamOptions, AdamSlot, SgdOptions, SgdSlot, View};
 use crate::base::{DType, Result};
 use crate::cuda::array::{address, address_or_null};
@@ -41,7 +40,7 @@ struct StepArgs {
     settings: [f64; 5],
 }
 
-declared_in!("optim.cu": StepArgs { slots, table });
+declared_in!("optim.cu": StepArgs);
 
 fn slot(
     parameter: &View,
@@ -112,7 +111,7 @@ fn step(
             let bytes: Vec<_> =
                 placed.iter().flat_map(Slot::words).flat_map(u64::to_ne_bytes).collect();
             let table = gpu.scratch(DType::U8, &[bytes.len()])?;
-            upload(gpu, &bytes, &table)?;
+            gpu.queue.upload(&bytes, table.address)?;
             Some(table)
         };
         (args.table, args.count) = (table.as_ref().map_or(0, |table| table.address), placed.len());

@@ -30,7 +30,7 @@ struct MergeArgs {
     length: Divider,
 }
 
-declared_in!("order.cu": CumsumArgs { input, before, totals, output }, MergeArgs { input, from, to });
+declared_in!("order.cu": CumsumArgs, MergeArgs);
 
 impl Gpu {
     pub fn cumsum(&self, input: View, output: ViewMut) -> Result<()> {

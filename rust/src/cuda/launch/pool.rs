@@ -27,7 +27,7 @@ struct PoolArgs {
     with_padding: u64,
 }
 
-declared_in!("pool.cu": PoolArgs { source, target, winners });
+declared_in!("pool.cu": PoolArgs);
 
 impl Gpu {
     pub fn max_pool(

@@ -4,8 +4,7 @@ use crate::backend::{Distribution, View, ViewMut, dropout_threshold};
 use crate::base::{RandomKey, Result};
 use crate::cuda::array::{address, float_bits};
 use crate::cuda::gpu::Gpu;
-use crate::cuda::jit::{Args, Kernel};
-use crate::cuda::words::{Words, addresses_in};
+use crate::cuda::jit::{Kernel, declared_in};
 
 #[repr(C)]
 struct RandomArgs {
@@ -17,13 +16,7 @@ struct RandomArgs {
     parameters: [u64; 2],
 }
 
-impl Args for RandomArgs {
-    const DECLARED: (&str, &str) = ("random.cu", "RandomArgs");
-    const WORDS: Words = Words {
-        key: Some(std::mem::offset_of!(Self, seed) / 8),
-        ..addresses_in!(Self { output, input })
-    };
-}
+declared_in!("random.cu": RandomArgs);
 
 impl RandomArgs {
     fn new(RandomKey { seed, stream }: RandomKey, output: &View, parameters: [u64; 2]) -> Self {

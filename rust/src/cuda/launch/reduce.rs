@@ -19,7 +19,7 @@ struct ReduceArgs {
     output: u64,
 }
 
-declared_in!("reduce.cu": ReduceArgs { plan.states, input, output });
+declared_in!("reduce.cu": ReduceArgs);
 
 #[repr(C)]
 struct ColumnSumsArgs {
@@ -29,7 +29,7 @@ struct ColumnSumsArgs {
     output: u64,
 }
 
-declared_in!("column_sums.cu": ColumnSumsArgs { plan.partial, input, output });
+declared_in!("column_sums.cu": ColumnSumsArgs);
 
 /// So few partial sums are added one after the other, on their way into another layout.
 const FEW_SPLITS: usize = 16;

@@ -21,7 +21,7 @@ struct ResponseNormArgs {
     constants: [f64; 3],
 }
 
-declared_in!("response_norm.cu": ResponseNormArgs { input, gradient, terms, result });
+declared_in!("response_norm.cu": ResponseNormArgs);
 
 impl Gpu {
     pub fn response_norm(

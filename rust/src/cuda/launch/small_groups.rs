@@ -26,7 +26,7 @@ struct GroupsArgs {
     span: u32,
 }
 
-declared_in!("small_groups.cu": GroupsArgs { source, other, bias, output });
+declared_in!("small_groups.cu": GroupsArgs);
 
 /// For a layer whose offsets fit 32 bits, and the pass that writes `target`.
 pub fn suits(params: &ParamsConv2D, target: &View) -> bool {

@@ -16,7 +16,7 @@ struct SoftmaxArgs {
     lanes: usize,
 }
 
-declared_in!("softmax.cu": SoftmaxArgs { values, gradient, result });
+declared_in!("softmax.cu": SoftmaxArgs);
 
 impl Gpu {
     pub fn softmax(&self, log: bool, len: usize, input: View, output: ViewMut) -> Result<()> {

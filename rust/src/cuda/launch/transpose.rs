@@ -25,7 +25,7 @@ struct TransposeArgs {
     tile: [Divider; 2],
 }
 
-declared_in!("transpose.cu": TransposeArgs { output, input });
+declared_in!("transpose.cu": TransposeArgs);
 
 /// Copies, and returns true, if the arrays run along different axes that fill enough of a tile.
 /// With several `parts`, it sums that many inputs, which follow each other in memory.

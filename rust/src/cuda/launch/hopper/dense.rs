@@ -7,14 +7,11 @@ use crate::cuda::array::{Array, Divider};
 use crate::cuda::gpu::Gpu;
 use crate::cuda::jit::{Args, Kernel, c_type};
 use crate::cuda::launch::reduce::sum_splits;
-use crate::cuda::words::{Words, addresses_in};
 
 #[repr(C)]
 struct HopperArgs {
     source: TensorMap,
     other: TensorMap,
-    /// What the maps point to, by which two recordings of a step can be compared.
-    mapped: [u64; 2],
     bias: u64,
     output: u64,
     grid: [Divider; 2],
@@ -23,7 +20,7 @@ struct HopperArgs {
     target_size: [u32; 2],
     tiles: u32,
     splits: u32,
-    unused: [u32; 6],
+    unused: [u32; 10],
 }
 
 #[repr(transparent)]
@@ -32,19 +29,12 @@ struct GatherArgs(HopperArgs);
 #[repr(transparent)]
 struct WeightGradArgs(HopperArgs);
 
-const WORDS: Words = Words {
-    opaque: 2 * size_of::<TensorMap>() / 8,
-    ..addresses_in!(HopperArgs { mapped, bias, output })
-};
-
 impl Args for GatherArgs {
     const DECLARED: (&str, &str) = ("hopper_gather.cu", "HopperArgs");
-    const WORDS: Words = WORDS;
 }
 
 impl Args for WeightGradArgs {
     const DECLARED: (&str, &str) = ("hopper_weight_grad.cu", "HopperArgs");
-    const WORDS: Words = WORDS;
 }
 
 /// What windows are read from.
@@ -141,7 +131,7 @@ impl Dense {
         gpu: &Gpu,
         backward: bool,
         (source, lines): (Images, usize),
-        (other, other_address): (TensorMap, u64),
+        other: TensorMap,
         choice: Choice,
     ) -> Result<HopperArgs> {
         let ([channels, _], sweeps) =
@@ -160,7 +150,6 @@ impl Dense {
                 lines,
             )?,
             other,
-            mapped: [source.address, other_address],
             bias: 0,
             output: 0,
             grid: sweeps.map(|sweep| Divider::new(sweep.count)),
@@ -169,7 +158,7 @@ impl Dense {
             target_size: target_size.map(|size| size as u32),
             tiles: choice.tiles as u32,
             splits: choice.splits as u32,
-            unused: [0; 6],
+            unused: [0; 10],
         })
     }
 
@@ -196,7 +185,7 @@ impl Dense {
         let choice = product.choose(gpu.properties.multiprocessors);
         let sizes = [channels, self.taps(), columns];
         let map = TensorMap::boxes(gpu, self.dtype, weights, sizes, choice.tile.columns)?;
-        let args = self.args(gpu, backward, (source, choice.tile.rows), (map, weights), choice)?;
+        let args = self.args(gpu, backward, (source, choice.tile.rows), map, choice)?;
         let kernel = self
             .kernel("hopper_gather", backward, choice)
             .define("BACKWARD", backward)
@@ -220,7 +209,7 @@ impl Dense {
         };
         let choice = product.choose(gpu.properties.multiprocessors);
         let map = TensorMap::boxes(gpu, self.dtype, grad, [columns, 1, self.windows(false)], line)?;
-        let args = self.args(gpu, false, (input, line), (map, grad), choice)?;
+        let args = self.args(gpu, false, (input, line), map, choice)?;
         let kernel = self.kernel("hopper_weight_grad", false, choice);
         sum_splits(gpu, choice.splits, target, |output| {
             let args = WeightGradArgs(HopperArgs { output, ..args });

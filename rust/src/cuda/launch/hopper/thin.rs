@@ -40,7 +40,7 @@ struct OverlapArgs {
     elements: usize,
 }
 
-declared_in!("thin.cu": UnfoldArgs { input, output }, OverlapArgs { windows, bias, output });
+declared_in!("thin.cu": UnfoldArgs, OverlapArgs);
 
 /// Windows that are stored as pixels, as `cuda/thin.cu` describes them.
 #[derive(Clone, Copy)]

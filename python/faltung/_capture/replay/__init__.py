@@ -1,1 +1,0 @@
-"""Replaying a step as CUDA graphs: `cuda.graph`, and its use by `fit`."""
