@@ -1,18 +1,20 @@
-// Convolution of channels-last images as implicit matrix products: problems of product.cuh.
+// Convolution of channels-last images or volumes as implicit matrix products: problems of
+// product.cuh.
 //
-// Defines: TENSOR_CORES; BACKWARD for the input gradient. With tensor cores the layer's `Filter` is
-// compiled in as FILTER. The batch, the image's size and the padding never are.
+// Defines: the number of spatial AXES; TENSOR_CORES; BACKWARD for the input gradient. With tensor
+// cores the layer's `Filter` is compiled in as FILTER. The batch, the input's size and the padding
+// never are.
 #if TENSOR_CORES
 #include "tensor_core.cuh"
 #else
 #include "tiled.cuh"
 #endif
 
-// Arrays hold the height, then the width. Channels are those of one group.
+// Arrays run from the outermost axis to the width. Channels are those of one group.
 struct Filter {
-  u32 groups, source_channels, target_channels, kernel[2], stride[2], dilation[2];
+  u32 groups, source_channels, target_channels, kernel[AXES], stride[AXES], dilation[AXES];
   // Of the input gradient: how far apart the taps lie that fall on the same phase of the stride.
-  u32 tap_step[2];
+  u32 tap_step[AXES];
 };
 
 // The source is what windows are read from: the input, or for its gradient that of the output.
@@ -22,18 +24,18 @@ struct ConvArgs {
   u32 pixels;
   const STORED *source, *other, *bias;
   Result* output;
-  u64 source_size[2], target_size[2], padding[2];
+  u64 source_size[AXES], target_size[AXES], padding[AXES];
   // The windows along each axis.
-  Divider grid[2];
+  Divider grid[AXES];
 };
 
 // A place in the source, or a step from one to another.
 struct Spot {
-  Index offset, h, w;
+  Index offset, at[AXES];
 };
 
 struct Pixel {
-  u32 image, h, w;
+  u32 image, at[AXES];
 };
 
 struct Convolution {
@@ -44,19 +46,49 @@ struct Convolution {
   const Filter& filter = args.filter;
 #endif
 
-  DEV Pixel pixel(u32 index) const {
-    const u32 w = args.grid[1].split(index), h = args.grid[0].split(index);
-    return {index, h, w};
+  // The weights of one target channel.
+  DEV Index window_size() const {
+    Index size = filter.source_channels;
+    UNROLL for (int axis = 0; axis < AXES; ++axis) size *= filter.kernel[axis];
+    return size;
   }
 
-  DEV Spot spot(Index image, Index h, Index w, Index channel) const {
-    const Index pixel = (image * Index(args.source_size[0]) + h) * Index(args.source_size[1]) + w;
-    return {pixel * filter.groups * filter.source_channels + channel, h, w};
+  DEV Pixel pixel(u32 index) const {
+    Pixel p;
+    UNROLL for (int axis = AXES - 1; axis >= 0; --axis) p.at[axis] = args.grid[axis].split(index);
+    p.image = index;
+    return p;
+  }
+
+  template <class Coordinate>
+  DEV Spot spot(Index image, Index channel, Coordinate coordinate) const {
+    Spot spot;
+    Index pixel = image;
+    UNROLL for (int axis = 0; axis < AXES; ++axis) {
+      spot.at[axis] = coordinate(axis);
+      pixel = pixel * Index(args.source_size[axis]) + spot.at[axis];
+    }
+    spot.offset = pixel * filter.groups * filter.source_channels + channel;
+    return spot;
   }
 
   DEV Element in_source(const Spot& window, const Spot& tap) const {
-    return {window.offset + tap.offset, window.h + tap.h < Index(args.source_size[0]) &&
-                                            window.w + tap.w < Index(args.source_size[1])};
+    bool present = true;
+    UNROLL for (int axis = 0; axis < AXES; ++axis)
+      present &= window.at[axis] + tap.at[axis] < Index(args.source_size[axis]);
+    return {window.offset + tap.offset, present};
+  }
+};
+
+// Which tap along each axis a number stands for, where `count(axis)` of them lie along it.
+struct Tap {
+  u32 at[AXES];
+
+  template <class Count>
+  DEV Tap(u32 number, Count count) {
+    UNROLL for (int axis = AXES - 1; axis > 0; --axis)
+      at[axis] = number % count(axis), number /= count(axis);
+    at[0] = number;
   }
 };
 
@@ -70,7 +102,7 @@ struct Phase {
   Index origin, advance;
 
   // Takes the phase out of `slice`.
-  DEV Phase(const ConvArgs& args, const Filter& filter, int axis, u32& slice) {
+  DEV void choose(const ConvArgs& args, const Filter& filter, int axis, u32& slice) {
     const u32 kernel = filter.kernel[axis], stride = filter.stride[axis];
     const i64 dilation = filter.dilation[axis], padding = args.padding[axis];
     taps = kernel;
@@ -91,14 +123,29 @@ struct Phase {
   }
 };
 
+struct Phases {
+  Phase along[AXES];
+  // Of all axes together.
+  u32 taps = 1;
+
+  DEV Phases(const ConvArgs& args, const Filter& filter, u32& slice) {
+    UNROLL for (int axis = 0; axis < AXES; ++axis) {
+      along[axis].choose(args, filter, axis, slice);
+      taps *= along[axis].taps;
+    }
+  }
+
+  DEV const Phase& operator[](int axis) const { return along[axis]; }
+};
+
 // The forward pass and the input gradient. Rows are the target's pixels in one phase, columns its
 // channels, and terms (tap, source channel). `other` is the weights as
 // [group][target channel][tap][source channel].
 struct Gather : Convolution {
   static constexpr bool A_ALONG_DEPTH = true, B_ALONG_DEPTH = true;
   u32 group;
-  const Phase down, along;
-  const u32 depth = down.taps * along.taps * filter.source_channels;
+  const Phases phases;
+  const u32 depth = phases.taps * filter.source_channels;
   const STORED* a = args.source + Index(group) * filter.source_channels;
   const STORED* b = args.other + group * column(filter.target_channels);
   const STORED* bias = args.bias ? args.bias + Index(group) * filter.target_channels : nullptr;
@@ -110,27 +157,27 @@ struct Gather : Convolution {
   };
 
   DEV Gather(const ConvArgs& args, const Place& place)
-      : Convolution{args},
-        group(place.slice),
-        down(args, filter, 0, group),
-        along(args, filter, 1, group) {}
+      : Convolution{args}, group(place.slice), phases(args, filter, group) {}
 
   DEV Spot row(u32 m) const {
     const Pixel p = pixel(m);
-    return spot(p.image, Index(p.h) * down.step + down.origin,
-                Index(p.w) * along.step + along.origin, 0);
+    return spot(p.image, 0, [&](int axis) {
+      return Index(p.at[axis]) * phases[axis].step + phases[axis].origin;
+    });
   }
 
-  DEV Index column(u32 n) const {
-    return Index(n) * filter.kernel[0] * filter.kernel[1] * filter.source_channels;
-  }
+  DEV Index column(u32 n) const { return Index(n) * window_size(); }
 
   DEV Term term(u32 k) const {
-    const u32 channel = k % filter.source_channels, tap = k / filter.source_channels;
-    const u32 i = tap / along.taps, j = tap % along.taps;
-    const u32 r = down.first_tap + i * down.tap_step, s = along.first_tap + j * along.tap_step;
-    return {spot(0, i * down.advance, j * along.advance, channel),
-            (r * filter.kernel[1] + s) * filter.source_channels + channel};
+    const u32 channel = k % filter.source_channels;
+    const Tap tap(k / filter.source_channels, [&](int axis) { return phases[axis].taps; });
+    u32 in_kernel = 0;
+    UNROLL for (int axis = 0; axis < AXES; ++axis) {
+      in_kernel = in_kernel * filter.kernel[axis] + phases[axis].first_tap +
+                  tap.at[axis] * phases[axis].tap_step;
+    }
+    return {spot(0, channel, [&](int axis) { return tap.at[axis] * phases[axis].advance; }),
+            in_kernel * filter.source_channels + channel};
   }
 
   DEV Element in_a(const Spot& window, const Term& term) const {
@@ -140,12 +187,16 @@ struct Gather : Convolution {
 
   DEV Result* output(u32 m) const {
     const Pixel p = pixel(m);
-    const Index height = Index(args.target_size[0]), width = Index(args.target_size[1]);
-    const Index h = Index(p.h) * down.count + down.phase,
-                w = Index(p.w) * along.count + along.phase;
-    if (h >= height || w >= width) return nullptr;
-    return args.output +
-           (((p.image * height + h) * width + w) * filter.groups + group) * filter.target_channels;
+    Index target = p.image;
+    bool is_inside = true;
+    UNROLL for (int axis = 0; axis < AXES; ++axis) {
+      const Index size = Index(args.target_size[axis]);
+      const Index at = Index(p.at[axis]) * phases[axis].count + phases[axis].phase;
+      is_inside &= at < size;
+      target = target * size + at;
+    }
+    if (!is_inside) return nullptr;
+    return args.output + (target * filter.groups + group) * filter.target_channels;
   }
 };
 
@@ -159,7 +210,7 @@ struct WeightGradient : Convolution {
   const STORED* a = args.source + Index(group) * filter.source_channels;
   const STORED* b = args.other + Index(group) * filter.target_channels;
   const STORED* bias = nullptr;
-  const Index column_stride = Index(filter.kernel[0]) * filter.kernel[1] * filter.source_channels;
+  const Index column_stride = window_size();
 
   struct Term {
     Spot window;
@@ -170,18 +221,19 @@ struct WeightGradient : Convolution {
       : Convolution{args}, group(place.slice), split(place.split) {}
 
   DEV Spot row(u32 m) const {
-    const u32 channel = m % filter.source_channels, tap = m / filter.source_channels;
-    const Index r = tap / filter.kernel[1], s = tap % filter.kernel[1];
-    return spot(0, r * filter.dilation[0], s * filter.dilation[1], channel);
+    const Tap tap(m / filter.source_channels, [&](int axis) { return filter.kernel[axis]; });
+    return spot(0, m % filter.source_channels,
+                [&](int axis) { return Index(tap.at[axis]) * filter.dilation[axis]; });
   }
 
   DEV Index column(u32 n) const { return n; }
 
   DEV Term term(u32 k) const {
     const Pixel p = pixel(k);
-    const Index h = Index(p.h) * filter.stride[0] - Index(args.padding[0]);
-    const Index w = Index(p.w) * filter.stride[1] - Index(args.padding[1]);
-    return {spot(p.image, h, w, 0), Index(k) * filter.groups * filter.target_channels};
+    const Spot window = spot(p.image, 0, [&](int axis) {
+      return Index(p.at[axis]) * filter.stride[axis] - Index(args.padding[axis]);
+    });
+    return {window, Index(k) * filter.groups * filter.target_channels};
   }
 
   DEV Element in_a(const Spot& tap, const Term& term) const { return in_source(term.window, tap); }

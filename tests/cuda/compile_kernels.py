@@ -57,6 +57,14 @@ def convolution(layer, dtype):
     differentiate(module.to("cuda", dtype)(x.movedim(-1, 1)))
 
 
+def volumes(dtype, thorough):
+    """3-D layers with each width of tile, and with channels that fill no vector."""
+    layers = [(64, 128, 1), (3, 64, 2), (32, 32, 2), (1, 8, 1), (64, 64, 1), (128, 256, 2)]
+    for inputs, outputs, stride in layers if thorough else layers[:2]:
+        layer = ft.nn.Conv3d(inputs, outputs, 3, stride, 1).to("cuda", dtype)
+        differentiate(layer(new(8, 16, 56, 56, inputs, dtype=dtype).movedim(-1, 1)))
+
+
 def other_ops(dtype):
     x, index = new(4, 8, 100, 10, dtype=dtype), new(4, 8, 100, 10, dtype=ft.int64)
     _ = x.sum(2), x.amax(1), x.argmax(1), x.argsort(1), x.cumsum(2), x.to(ft.int64), x.float()
@@ -113,6 +121,8 @@ def jobs(thorough):
     for dtype in FLOATS if thorough else [ft.float32]:
         yield float_ops, dtype
     yield from [(other_ops, ft.bfloat16), (float_ops, ft.bfloat16), (bfloat16_ops,)] * thorough
+    for dtype in [*FLOATS, ft.bfloat16] if thorough else [ft.float32]:
+        yield volumes, dtype, thorough
     some = "resnet.stem resnet.layer1 dcgan.up resnext.grouped mobilenet.dw3_down fir.1025"
     for layer in layers:
         if thorough or layer["name"] in some.split():

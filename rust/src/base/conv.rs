@@ -114,6 +114,13 @@ impl ParamsConv2D {
         let algorithm = ConvAlgorithm::Direct;
         Self { batch: 1, in_channels, out_channels, groups: 1, axes, algorithm }
     }
+
+    /// The 3-D convolution that this is one slice of.
+    pub(crate) fn with_depth(self, depth: ConvAxis) -> ParamsConv<3> {
+        let Self { batch, in_channels, out_channels, groups, axes, algorithm } = self;
+        let axes = [depth, axes[0], axes[1]];
+        ParamsConv { batch, in_channels, out_channels, groups, axes, algorithm }
+    }
 }
 
 /// Why some sizes do not fit, before the op and its arguments are added to the message.

@@ -57,6 +57,9 @@ impl Volumetric {
             let sources = [&view(source)?, &weight];
             return planar.activations(transposed, sources, bias, epilogue, &view(output)?);
         }
+        if self.has_whole_kernel(source) {
+            return self.whole_activations(transposed, [source, weight], bias, epilogue, output);
+        }
         unqueued([source, weight].into_iter().chain(bias).chain(epilogue.residual), || {
             let phases = match transposed {
                 true => Phase::transposed(&self.depth),
@@ -128,6 +131,9 @@ impl Volumetric {
         if let Some((planar, unit_axis)) = self.as_planar() {
             let sources = [&self.planar_view(input)?, &self.planar_view(grad)?];
             return planar.weight_grad(sources, &without(of_weight, unit_axis), of_bias);
+        }
+        if self.has_whole_kernel(input) {
+            return self.whole_weight_grad([input, grad], of_weight, of_bias);
         }
         unqueued([input, grad], || {
             let (phase, order) = (Phase::forward(&self.depth), Layout::row_major(4));

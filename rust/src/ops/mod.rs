@@ -9,6 +9,7 @@ mod conv_depth;
 mod conv_pass;
 mod conv_planar;
 mod conv_volume;
+mod conv_volume_whole;
 mod convert;
 mod create;
 mod derivative;

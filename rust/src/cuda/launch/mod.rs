@@ -10,6 +10,7 @@ mod depthwise;
 mod fold;
 mod group_norm;
 mod hopper;
+mod implicit_conv;
 mod index;
 mod local;
 mod long_filter;
