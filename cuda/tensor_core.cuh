@@ -16,7 +16,7 @@ constexpr bool CACHED = BN <= 32;
 // One step of an operand in shared memory. A line is a row of A or a column of B. Eight threads
 // copy neighbouring chunks of global memory; each pairs up LINE_COUNT lines and TERM_COUNT terms.
 template <int LINES, int CHUNK, bool ALONG_DEPTH>
-struct Operand {
+struct SharedTile {
   // Tiles are [line][term] with swizzled chunks, or [term][line] with padding. Either way the
   // fragments are read without bank conflicts.
   static constexpr int PITCH = LINES + 8, SIZE = STEP * (ALONG_DEPTH ? LINES : PITCH);
@@ -101,8 +101,8 @@ DEV void store_pair(const Problem& problem, Result* output, u32 column, u32 colu
 
 template <class Problem, class Args>
 DEV void multiply(const Args& args) {
-  typedef Operand<BM, A_CHUNK, Problem::A_ALONG_DEPTH> A;
-  typedef Operand<BN, B_CHUNK, Problem::B_ALONG_DEPTH> B;
+  typedef SharedTile<BM, A_CHUNK, Problem::A_ALONG_DEPTH> A;
+  typedef SharedTile<BN, B_CHUNK, Problem::B_ALONG_DEPTH> B;
   const ProductPlan& plan = args.plan;
   const Place place(plan);
   const Problem problem(args, place);

@@ -5,27 +5,27 @@ use crate::base::{DType, Dims, Layout, Result, ensure};
 
 /// A view that can be rearranged. It does not keep its memory alive.
 #[derive(Clone)]
-pub struct Array {
+pub struct DeviceArray {
     pub address: u64,
     pub dtype: DType,
     pub shape: Dims,
     pub strides: Dims,
 }
 
-impl From<View<'_>> for Array {
+impl From<View<'_>> for DeviceArray {
     fn from(view: View) -> Self {
         let (shape, strides) = (Dims::from_slice(view.shape()), Dims::from_slice(view.strides()));
         Self { address: address(&view), dtype: view.dtype(), shape, strides }
     }
 }
 
-impl From<ViewMut<'_>> for Array {
+impl From<ViewMut<'_>> for DeviceArray {
     fn from(view: ViewMut) -> Self {
         (*view).into()
     }
 }
 
-impl Array {
+impl DeviceArray {
     pub fn numel(&self) -> usize {
         self.shape.iter().product()
     }

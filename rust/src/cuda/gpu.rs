@@ -8,10 +8,10 @@ use std::sync::OnceLock;
 
 use parking_lot::Mutex;
 
-use super::array::{Array, address};
+use super::array::{DeviceArray, address};
 use super::driver::{Context, Driver, Properties};
-use super::jit::{Args, Jit, Kernel};
-use super::memory::{Allocation, Pool};
+use super::jit::{Jit, Kernel, KernelArgs};
+use super::memory::{DeviceMemory, MemoryPool};
 use super::queue::Queue;
 use crate::backend::{View, ViewMut, index_error};
 use crate::base::{DType, Layout, Result, bail};
@@ -25,10 +25,10 @@ static GPUS: OnceLock<Vec<Mutex<Option<&Gpu>>>> = OnceLock::new();
 pub struct Gpu {
     pub context: &'static Context,
     pub queue: &'static Queue,
-    pub pool: &'static Pool,
+    pub pool: &'static MemoryPool,
     pub properties: Properties,
     pub jit: &'static Jit,
-    fault: Allocation,
+    fault: DeviceMemory,
     /// Whether a kernel that can write `fault` was queued since it was last read.
     may_have_faulted: Mutex<bool>,
 }
@@ -57,18 +57,18 @@ impl Gpu {
         let context = &*Box::leak(Box::new(Context::new(ordinal)?));
         let jit = &*Box::leak(Box::new(Jit::new(context, &properties)?));
         let queue = &*Box::leak(Box::new(Queue::new(context, &properties)));
-        let pool = &*Box::leak(Box::new(Pool::new(queue, &properties)?));
+        let pool = &*Box::leak(Box::new(MemoryPool::new(queue, &properties)?));
         let fault = pool.allocate(FAULT_BYTES)?;
         queue.upload(&[0; FAULT_BYTES], fault.address)?;
         Ok(Self { context, queue, pool, properties, jit, fault, may_have_faulted: false.into() })
     }
 
-    pub fn launch<A: Args>(&self, kernel: &Kernel, blocks: usize, args: &A) -> Result<()> {
+    pub fn launch<A: KernelArgs>(&self, kernel: &Kernel, blocks: usize, args: &A) -> Result<()> {
         self.queue.launch(&self.jit.prepare(kernel, blocks, args)?)
     }
 
     /// Launches a kernel with a thread per item.
-    pub fn launch_over(&self, kernel: &Kernel, items: usize, args: &impl Args) -> Result<()> {
+    pub fn launch_over(&self, kernel: &Kernel, items: usize, args: &impl KernelArgs) -> Result<()> {
         self.launch(kernel, kernel.blocks_for(items), args)
     }
 
@@ -81,7 +81,7 @@ impl Gpu {
     pub fn scratch(&self, dtype: DType, shape: &[usize]) -> Result<Scratch> {
         let Layout { shape, strides, .. } = Layout::contiguous(shape)?;
         let memory = self.pool.allocate(shape.iter().product::<usize>() * dtype.size())?;
-        let array = Array { address: memory.address, dtype, shape, strides };
+        let array = DeviceArray { address: memory.address, dtype, shape, strides };
         Ok(Scratch { array, _memory: Some(memory) })
     }
 
@@ -124,20 +124,20 @@ impl Gpu {
 
 /// An array, with the memory that was allocated for it, if any.
 pub struct Scratch {
-    array: Array,
-    _memory: Option<Allocation>,
+    array: DeviceArray,
+    _memory: Option<DeviceMemory>,
 }
 
-impl From<Array> for Scratch {
-    fn from(array: Array) -> Self {
+impl From<DeviceArray> for Scratch {
+    fn from(array: DeviceArray) -> Self {
         Self { array, _memory: None }
     }
 }
 
 impl Deref for Scratch {
-    type Target = Array;
+    type Target = DeviceArray;
 
-    fn deref(&self) -> &Array {
+    fn deref(&self) -> &DeviceArray {
         &self.array
     }
 }

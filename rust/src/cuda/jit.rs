@@ -78,15 +78,15 @@ pub fn compile_in_background() {
 
 /// The one argument of a kernel: a `repr(C)` struct of numbers and device addresses, without
 /// padding. The emulator checks that.
-pub trait Args {
+pub trait KernelArgs {
     /// The file in `cuda/` that has the same struct, and its name there.
     const DECLARED: (&str, &str);
 }
 
-/// Implements `Args` for a struct that has the same name in the file.
+/// Implements `KernelArgs` for a struct that has the same name in the file.
 macro_rules! declared_in {
     ($file:literal: $($name:ident),+) => {$(
-        impl $crate::cuda::jit::Args for $name {
+        impl $crate::cuda::jit::KernelArgs for $name {
             const DECLARED: (&str, &str) = ($file, stringify!($name));
         }
     )+};
@@ -200,7 +200,7 @@ impl Jit {
     }
 
     /// Describes a launch. Its kernel may still be compiling.
-    pub fn prepare<'a, A: Args>(
+    pub fn prepare<'a, A: KernelArgs>(
         &'static self,
         kernel: &Kernel,
         blocks: usize,

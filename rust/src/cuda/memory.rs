@@ -28,7 +28,7 @@ pub struct MemoryUse {
     pub free: usize,
 }
 
-pub struct Pool {
+pub struct MemoryPool {
     queue: &'static Queue,
     context: &'static Context,
     /// Null where the driver has no pools, as on some virtual GPUs.
@@ -40,11 +40,11 @@ pub struct Pool {
 }
 
 // SAFETY: the driver's handles may be used from any thread.
-unsafe impl Send for Pool {}
+unsafe impl Send for MemoryPool {}
 // SAFETY: as above.
-unsafe impl Sync for Pool {}
+unsafe impl Sync for MemoryPool {}
 
-impl Pool {
+impl MemoryPool {
     pub fn new(queue: &'static Queue, device: &Properties) -> Result<Self> {
         let (context, mut handle) = (queue.context, null_mut());
         if device.has_pools {
@@ -80,7 +80,7 @@ impl Pool {
         })
     }
 
-    pub fn allocate(&'static self, bytes: usize) -> Result<Allocation> {
+    pub fn allocate(&'static self, bytes: usize) -> Result<DeviceMemory> {
         let address = match self.try_allocate(bytes)? {
             Some(address) => Some(address),
             None => self.release_spare().and_then(|()| self.try_allocate(bytes))?,
@@ -95,7 +95,7 @@ impl Pool {
             );
         };
         self.peak.fetch_max(self.allocated.fetch_add(bytes, Relaxed) + bytes, Relaxed);
-        Ok(Allocation { pool: self, address, bytes, is_for_graphs: Buffering::is_on() })
+        Ok(DeviceMemory { pool: self, address, bytes, is_for_graphs: Buffering::is_on() })
     }
 
     /// `None` if there is no room.
@@ -187,21 +187,21 @@ impl Pool {
 }
 
 /// Device memory. Work that is queued before it is dropped can still use it.
-pub struct Allocation {
-    pool: &'static Pool,
+pub struct DeviceMemory {
+    pool: &'static MemoryPool,
     pub address: u64,
     bytes: usize,
     /// Whether it was made while launches were buffered.
     is_for_graphs: bool,
 }
 
-impl Memory for Allocation {
+impl Memory for DeviceMemory {
     fn address(&self) -> *mut u8 {
         self.address as *mut u8
     }
 }
 
-impl Drop for Allocation {
+impl Drop for DeviceMemory {
     fn drop(&mut self) {
         self.pool.allocated.fetch_sub(self.bytes, Relaxed);
         match self.is_for_graphs {

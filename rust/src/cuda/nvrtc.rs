@@ -25,25 +25,25 @@ pub fn set_package_folders(folders: Vec<PathBuf>) {
     *PACKAGE_FOLDERS.lock() = folders;
 }
 
-type Program = *mut c_void;
+type NvrtcProgram = *mut c_void;
 type Texts = *const *const c_char;
-type GetSize = unsafe extern "C" fn(Program, *mut usize) -> c_int;
-type GetBytes = unsafe extern "C" fn(Program, *mut u8) -> c_int;
+type GetSize = unsafe extern "C" fn(NvrtcProgram, *mut usize) -> c_int;
+type GetBytes = unsafe extern "C" fn(NvrtcProgram, *mut u8) -> c_int;
 
 pub struct Nvrtc {
     pub version: (i32, i32),
     /// Compute capabilities, as `10 * major + minor`.
     architectures: Vec<c_int>,
     create: unsafe extern "C" fn(
-        *mut Program,
+        *mut NvrtcProgram,
         *const c_char,
         *const c_char,
         c_int,
         Texts,
         Texts,
     ) -> c_int,
-    compile: unsafe extern "C" fn(Program, c_int, Texts) -> c_int,
-    destroy: unsafe extern "C" fn(*mut Program) -> c_int,
+    compile: unsafe extern "C" fn(NvrtcProgram, c_int, Texts) -> c_int,
+    destroy: unsafe extern "C" fn(*mut NvrtcProgram) -> c_int,
     log: (GetSize, GetBytes),
     cubin: (GetSize, GetBytes),
     ptx: (GetSize, GetBytes),

@@ -26,14 +26,14 @@ pub struct Staging {
     /// Null until it is needed.
     stream: sys::CUstream,
     /// The one that was used longest ago is first.
-    slots: VecDeque<Slot>,
+    slots: VecDeque<StagingBuffer>,
 }
 
 // SAFETY: the driver's handles may be used from any thread, and the pinned memory is ours alone.
 unsafe impl Send for Staging {}
 
 /// The buffers of one piece. It must not be dropped before `emptied` has happened.
-struct Slot {
+struct StagingBuffer {
     context: &'static Context,
     pinned: *mut c_void,
     device: u64,
@@ -71,10 +71,10 @@ impl Staging {
             // SAFETY: writes the handle, which is then kept for good.
             context.call(DOING, || unsafe { sys::cuStreamCreate(&mut self.stream, flags) })?;
         }
-        if self.slots.front().map_or(Ok(false), Slot::is_idle)? {
+        if self.slots.front().map_or(Ok(false), StagingBuffer::is_idle)? {
             return Ok(true);
         }
-        match (self.slots.len() < MOST_SLOTS).then(|| Slot::new(context)) {
+        match (self.slots.len() < MOST_SLOTS).then(|| StagingBuffer::new(context)) {
             Some(Ok(slot)) => self.slots.push_front(slot),
             Some(Err(error)) if error.kind() != ErrorKind::Memory => return Err(error),
             _ => {
@@ -86,7 +86,7 @@ impl Staging {
         Ok(true)
     }
 
-    fn send(&self, slot: &Slot, piece: &[u8], address: u64) -> Result<()> {
+    fn send(&self, slot: &StagingBuffer, piece: &[u8], address: u64) -> Result<()> {
         let (context, main, len) = (self.context, self.context.stream, piece.len());
         // SAFETY: the slot is idle and holds a piece, and the handles are live.
         unsafe {
@@ -102,7 +102,7 @@ impl Staging {
     }
 }
 
-impl Slot {
+impl StagingBuffer {
     fn new(context: &'static Context) -> Result<Self> {
         let (arrived, emptied) = (null_mut(), null_mut());
         let mut slot = Self { context, pinned: null_mut(), device: 0, arrived, emptied };
@@ -131,7 +131,7 @@ impl Slot {
     }
 }
 
-impl Drop for Slot {
+impl Drop for StagingBuffer {
     fn drop(&mut self) {
         let Self { context, pinned, device, arrived, emptied } = *self;
         // SAFETY: nothing that is queued uses them, and each that exists is freed once.

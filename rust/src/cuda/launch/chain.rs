@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use super::map::{Formula, Input, apply};
+use super::map::{Formula, MapInput, apply};
 use crate::backend::{Chain, Link, Term, View, ViewMut};
 use crate::base::Result;
 use crate::cuda::gpu::Gpu;
@@ -13,14 +13,14 @@ impl Gpu {
     /// The inputs have the output's shape and dtype, to which each link rounds its result. Numbers
     /// are arguments, so that a new value needs no new kernel.
     pub fn chain(&self, chain: &Chain, inputs: &[View], output: ViewMut) -> Result<()> {
-        let mut sources: Vec<_> = inputs.iter().map(|&view| Input::Array(view.into())).collect();
+        let mut sources: Vec<_> = inputs.iter().map(|&view| MapInput::Array(view.into())).collect();
         let mut text = String::from("[&] { ");
         for (index, Link { op, terms }) in chain.links.iter().enumerate() {
             let mut name = |term: &Term| match *term {
                 Term::Input(input) => SOURCES[input].to_owned(),
                 Term::Link(link) => format!("v{link}"),
                 Term::Number(number) => {
-                    sources.push(Input::Scalar(number.0.into()));
+                    sources.push(MapInput::Scalar(number.0.into()));
                     SOURCES[sources.len() - 1].to_owned()
                 }
             };
@@ -31,7 +31,7 @@ impl Gpu {
         }
         _ = write!(text, "return v{}; }}()", chain.links.len() - 1);
         let mut sources = sources.into_iter();
-        let sources = std::array::from_fn(|_| sources.next().unwrap_or(Input::Scalar(0.into())));
+        let sources = std::array::from_fn(|_| sources.next().unwrap_or(MapInput::Scalar(0.into())));
         let (formula, dtype) = (Formula { inputs: &SOURCES, text: &text }, output.dtype());
         apply::<8, 9>(self, formula, dtype, sources, &output.into())
     }

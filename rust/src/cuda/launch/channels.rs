@@ -3,7 +3,7 @@
 use crate::base::{DType, Result};
 use crate::cuda::array::longest_pack;
 use crate::cuda::gpu::Gpu;
-use crate::cuda::jit::{Args, Kernel, THREADS};
+use crate::cuda::jit::{Kernel, KernelArgs, THREADS};
 
 /// The rows that a thread has in flight.
 const AT_ONCE: usize = 4;
@@ -25,13 +25,13 @@ pub struct ChannelPlan {
 }
 
 /// One kernel over dense matrices of the same shape.
-pub struct Pass<'a> {
+pub struct ChannelPass<'a> {
     gpu: &'a Gpu,
     kernel: Kernel,
     plan: ChannelPlan,
 }
 
-impl<'a> Pass<'a> {
+impl<'a> ChannelPass<'a> {
     /// A thread reads `streams` matrices. `addresses` are all that it uses as vectors.
     pub fn new(
         gpu: &'a Gpu,
@@ -63,13 +63,17 @@ impl<'a> Pass<'a> {
         }
     }
 
-    pub fn run<A: Args>(&self, args: impl Fn(ChannelPlan) -> A) -> Result<()> {
+    pub fn run<A: KernelArgs>(&self, args: impl Fn(ChannelPlan) -> A) -> Result<()> {
         let blocks = self.plan.strips as usize * self.plan.splits as usize;
         self.gpu.launch(&self.kernel, blocks, &args(self.plan))
     }
 
     /// For a kernel that calls `sum_channels` with that many `sums`.
-    pub fn sum<A: Args>(mut self, sums: usize, args: impl Fn(ChannelPlan) -> A) -> Result<()> {
+    pub fn sum<A: KernelArgs>(
+        mut self,
+        sums: usize,
+        args: impl Fn(ChannelPlan) -> A,
+    ) -> Result<()> {
         let (splits, channels) = (self.plan.splits as usize, self.plan.channels);
         if splits == 1 {
             return self.run(args);

@@ -11,7 +11,7 @@ use super::reduce::reduce;
 use super::{depthwise, long_filter, small_groups};
 use crate::backend::{ConvFusion, Pointwise, Reduction, Source, View, ViewMut};
 use crate::base::{ParamsConv, ParamsConv2D, Result};
-use crate::cuda::array::Array;
+use crate::cuda::array::DeviceArray;
 use crate::cuda::gpu::Gpu;
 
 static TF32: AtomicBool = AtomicBool::new(true);
@@ -117,8 +117,8 @@ impl Gpu {
         let Some(grad_bias) = grad_bias else { return Ok(()) };
         let channels = grad_bias.numel();
         let pixels = grad_output.numel() / channels;
-        let gradients = Array::from(grad_output).strided(&[pixels, channels], &[channels, 1]);
-        let sums = Array::from(grad_bias).strided(&[1, channels], &[0, 1]);
+        let gradients = DeviceArray::from(grad_output).strided(&[pixels, channels], &[channels, 1]);
+        let sums = DeviceArray::from(grad_bias).strided(&[1, channels], &[0, 1]);
         reduce(self, Reduction::Sum, &gradients, &sums)
     }
 }

@@ -4,7 +4,7 @@ use super::map::packed;
 use super::reduce::sum_splits;
 use crate::backend::View;
 use crate::base::{ConvAxis, DType, ParamsConv2D, Result};
-use crate::cuda::array::{Array, Divider, address, address_or_null, is_aligned};
+use crate::cuda::array::{DeviceArray, Divider, address, address_or_null, is_aligned};
 use crate::cuda::gpu::Gpu;
 use crate::cuda::jit::{Kernel, declared_in};
 
@@ -44,13 +44,13 @@ pub fn suits(params: &ParamsConv2D, dtype: DType) -> bool {
 }
 
 /// A kernel and its arguments, but for the addresses.
-struct Plan {
+struct DepthwisePlan {
     kernel: Kernel,
     args: DepthwiseArgs,
     vectors: usize,
 }
 
-impl Plan {
+impl DepthwisePlan {
     fn new(
         function: &'static str,
         params: &ParamsConv2D,
@@ -121,11 +121,11 @@ pub fn gather(
     bias: Option<View>,
     target: View,
 ) -> Result<()> {
-    let weight = packed(gpu, Array::from(weight).permute(&[1, 2, 3, 0]))?;
+    let weight = packed(gpu, DeviceArray::from(weight).permute(&[1, 2, 3, 0]))?;
     let (bias, output) = (address_or_null(bias.as_ref()), address(&target));
     let addresses = [address(&source), weight.address, bias, output];
-    let Plan { kernel, args, vectors } =
-        Plan::new("depthwise_gather", params, source.dtype(), backward, &addresses);
+    let DepthwisePlan { kernel, args, vectors } =
+        DepthwisePlan::new("depthwise_gather", params, source.dtype(), backward, &addresses);
     gpu.launch_over(&kernel, args.tiles as usize * vectors, &DepthwiseArgs { bias, output, ..args })
 }
 
@@ -136,14 +136,14 @@ pub fn weight_grad(
     grad_weight: View,
 ) -> Result<()> {
     let addresses = sources.each_ref().map(address);
-    let Plan { kernel, args, vectors } =
-        Plan::new("depthwise_weight_grad", params, grad_weight.dtype(), false, &addresses);
+    let DepthwisePlan { kernel, args, vectors } =
+        DepthwisePlan::new("depthwise_weight_grad", params, grad_weight.dtype(), false, &addresses);
     let wastes_little = |&lanes: &usize| 8 * vectors.next_multiple_of(lanes) <= 9 * vectors;
     let lanes = [32, 16, 8, 4, 2].into_iter().find(wastes_little).unwrap_or(1);
     let (strips, rounds) =
         (vectors.div_ceil(lanes), (args.tiles as usize).div_ceil(THREADS / lanes));
     let splits = (gpu.full_load() / strips).min(rounds / 4).max(1);
-    sum_splits(gpu, splits, &Array::from(grad_weight).permute(&[1, 2, 3, 0]), |output| {
+    sum_splits(gpu, splits, &DeviceArray::from(grad_weight).permute(&[1, 2, 3, 0]), |output| {
         let args = DepthwiseArgs { output, lanes: lanes as u32, splits: splits as u32, ..args };
         gpu.launch(&kernel, strips * splits, &args)
     })

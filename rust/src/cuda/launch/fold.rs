@@ -2,7 +2,7 @@
 
 use crate::base::{DType, Result};
 use crate::cuda::gpu::{Gpu, Scratch};
-use crate::cuda::jit::{Args, Kernel, THREADS};
+use crate::cuda::jit::{Kernel, KernelArgs, THREADS};
 
 /// The most items that a thread folds, in four chains. It bounds the rounding error of a sum.
 const LONGEST_RUN: usize = 256;
@@ -22,7 +22,7 @@ pub struct FoldPlan {
 
 /// Folds `length` items into each output. If they are `adjacent` in memory, neighbouring threads
 /// share an output; otherwise neighbouring outputs are. A `State` has at most `state_bytes`.
-pub fn fold<A: Args>(
+pub fn fold<A: KernelArgs>(
     gpu: &Gpu,
     kernel: &Kernel,
     [outputs, mut length]: [usize; 2],

@@ -1,10 +1,10 @@
 //! Group normalisation: sums for each group or channel, and formulas for the elementwise kernel.
 
 use super::fold::{FoldPlan, fold};
-use super::map::{Formula, Input, apply};
+use super::map::{Formula, MapInput, apply};
 use crate::backend::{NormGradients, Normalization, View, ViewMut};
 use crate::base::Result;
-use crate::cuda::array::{Array, Divider, address, address_or_null};
+use crate::cuda::array::{DeviceArray, Divider, address, address_or_null};
 use crate::cuda::gpu::Gpu;
 use crate::cuda::jit::{Kernel, declared_in};
 
@@ -62,20 +62,21 @@ impl Groups<'_> {
         })
     }
 
-    fn per_group(&self, values: &Array) -> Input {
-        Input::Array(values.strided(&self.shape(), &[self.shape()[2], 0, 1, 0]))
+    fn per_group(&self, values: &DeviceArray) -> MapInput {
+        MapInput::Array(values.strided(&self.shape(), &[self.shape()[2], 0, 1, 0]))
     }
 
-    fn per_channel(&self, values: Option<View>, absent: f64) -> Input {
-        let spread = |view| Array::from(view).strided(&self.shape(), &[0, 0, self.shape()[3], 1]);
-        values.map_or(Input::Scalar(absent.into()), |view| Input::Array(spread(view)))
+    fn per_channel(&self, values: Option<View>, absent: f64) -> MapInput {
+        let spread =
+            |view| DeviceArray::from(view).strided(&self.shape(), &[0, 0, self.shape()[3], 1]);
+        values.map_or(MapInput::Scalar(absent.into()), |view| MapInput::Array(spread(view)))
     }
 
     /// The inputs that both formulas start with.
-    fn inputs(&self) -> [Input; 4] {
+    fn inputs(&self) -> [MapInput; 4] {
         let Normalization { mean, inv_std, weight, .. } = self.norm;
         let [mean, inv_std] = [mean, inv_std].map(|view| self.per_group(&view.into()));
-        [Input::Array(self.input.into()), mean, inv_std, self.per_channel(weight, 1.0)]
+        [MapInput::Array(self.input.into()), mean, inv_std, self.per_channel(weight, 1.0)]
     }
 }
 
@@ -112,7 +113,8 @@ impl Gpu {
         let per_group = || self.scratch(input.dtype(), norm.mean.shape());
         let (level, slope) = (per_group()?, per_group()?);
         groups.sum("group_absorbed", true, [level.address, slope.address])?;
-        let ([x, mean, inv_std, weight], g) = (groups.inputs(), Input::Array(grad_output.into()));
+        let ([x, mean, inv_std, weight], g) =
+            (groups.inputs(), MapInput::Array(grad_output.into()));
         let inputs =
             [x, mean, inv_std, weight, g, groups.per_group(&level), groups.per_group(&slope)];
         apply::<7, 8>(self, GRADIENT, input.dtype(), inputs, &output.into())

@@ -2,13 +2,13 @@
 
 use super::conv::tf32;
 use super::map::packed;
-use super::product::{Fragments, Launch, Product, ProductPlan, chunk};
+use super::product::{Fragments, Product, ProductLaunch, ProductPlan, chunk};
 use super::reduce::sum_splits;
 use crate::backend::View;
 use crate::base::{ConvAxis, DType, Dims, ParamsConv, Result};
-use crate::cuda::array::{Array, Divider, address, address_or_null, is_aligned};
+use crate::cuda::array::{DeviceArray, Divider, address, address_or_null, is_aligned};
 use crate::cuda::gpu::Gpu;
-use crate::cuda::jit::{Args, Kernel};
+use crate::cuda::jit::{Kernel, KernelArgs};
 
 #[derive(Clone, Copy)]
 #[repr(C)]
@@ -35,7 +35,7 @@ struct ConvArgs<const D: usize> {
     grid: [Divider; D],
 }
 
-impl<const D: usize> Args for ConvArgs<D> {
+impl<const D: usize> KernelArgs for ConvArgs<D> {
     const DECLARED: (&str, &str) = ("conv.cu", "ConvArgs");
 }
 
@@ -129,7 +129,7 @@ fn gcd(a: usize, b: usize) -> usize {
 }
 
 /// The same array with one axis moved to the end.
-fn innermost(array: &Array, axis: usize) -> Array {
+fn innermost(array: &DeviceArray, axis: usize) -> DeviceArray {
     let others = (0..array.shape.len()).filter(|&other| other != axis);
     array.permute(&others.chain([axis]).collect::<Dims>())
 }
@@ -146,7 +146,7 @@ pub fn gather<const D: usize>(
     let (layer, dtype) = (Gather::new(params, backward), source.dtype());
     let Gather { groups, channels: [source_channels, columns], taps, pixels: rows, narrow, .. } =
         layer;
-    let mut grouped = Array::from(weight);
+    let mut grouped = DeviceArray::from(weight);
     grouped.shape[0] /= groups;
     grouped.strides.insert(0, grouped.strides[0] * grouped.shape[0]);
     grouped.shape.insert(0, groups);
@@ -160,7 +160,7 @@ pub fn gather<const D: usize>(
     let (slices, depth) = (groups * phases.iter().product::<usize>(), taps * source_channels);
     let product =
         Product { dtype, slices, rows, columns, depth, narrow, splittable: false, tensor_cores };
-    let Launch { kernel, blocks, plan, .. } = product.plan(gpu, "conv_gather")?;
+    let ProductLaunch { kernel, blocks, plan, .. } = product.plan(gpu, "conv_gather")?;
     let addresses =
         [address(&source), weight.address, address_or_null(bias.as_ref()), address(&target)];
     let kernel = layer.specialize(kernel, tensor_cores.is_some());
@@ -185,7 +185,7 @@ pub fn weight_grad<const D: usize>(
     let rows = layer.taps * in_channels;
     let product =
         Product { dtype, slices, rows, columns, depth, narrow, splittable: true, tensor_cores };
-    let Launch { kernel, blocks, splits, plan } = product.plan(gpu, "conv_weight_grad")?;
+    let ProductLaunch { kernel, blocks, splits, plan } = product.plan(gpu, "conv_weight_grad")?;
     let kernel = layer.specialize(kernel, tensor_cores.is_some()).define("PARTIAL", true);
     sum_splits(gpu, splits, &innermost(&grad_weight.into(), 1), |partial| {
         let addresses = [address(&input), address(&grad_output), 0, partial];

@@ -4,7 +4,7 @@ use super::map::packed;
 use super::order::arg_sort;
 use crate::backend::{Axes, Axis, View, ViewMut};
 use crate::base::{DType, Dims, Layout, Result};
-use crate::cuda::array::{Array, Loops};
+use crate::cuda::array::{DeviceArray, Loops};
 use crate::cuda::gpu::Gpu;
 use crate::cuda::jit::{Kernel, declared_in};
 
@@ -26,16 +26,16 @@ declared_in!("index.cu": IndexArgs);
 
 /// `plain` is the array that has the index's shape.
 struct Lookup<'a> {
-    plain: &'a Array,
-    index: &'a Array,
-    indexed: &'a Array,
+    plain: &'a DeviceArray,
+    index: &'a DeviceArray,
+    indexed: &'a DeviceArray,
     axis: usize,
     order: u64,
 }
 
 impl Gpu {
     pub fn gather(&self, input: View, axis: usize, index: View, output: ViewMut) -> Result<()> {
-        let [input, index, output] = &[input, index, *output].map(Array::from);
+        let [input, index, output] = &[input, index, *output].map(DeviceArray::from);
         let lookup = Lookup { plain: output, index, indexed: input, axis, order: 0 };
         lookup.launch(self, "gather", false, true, index.numel())
     }
@@ -48,7 +48,7 @@ impl Gpu {
         accumulate: bool,
         output: ViewMut,
     ) -> Result<()> {
-        let [input, index, output] = &[input, index, *output].map(Array::from);
+        let [input, index, output] = &[input, index, *output].map(DeviceArray::from);
         let lookup = Lookup { plain: input, index, indexed: output, axis, order: 0 };
         let length = index.shape[axis];
         let lines = index.numel() / length;

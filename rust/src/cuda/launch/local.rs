@@ -1,6 +1,6 @@
 //! The three passes of locally connected filtering. They keep the full precision of float32.
 
-use super::product::{Launch, Product, ProductPlan};
+use super::product::{Product, ProductLaunch, ProductPlan};
 use crate::backend::{Role, View, ViewMut};
 use crate::base::{ParamsConv2D, Result};
 use crate::cuda::array::address;
@@ -52,7 +52,7 @@ impl Gpu {
             splittable: false,
             tensor_cores: None,
         };
-        let Launch { kernel, blocks, plan, .. } = product.plan(self, function)?;
+        let ProductLaunch { kernel, blocks, plan, .. } = product.plan(self, function)?;
         let sizes = [down, along].map(|a| [a.input, a.output, a.kernel, a.stride, a.padding[0]]);
         let args = LocalArgs {
             plan,

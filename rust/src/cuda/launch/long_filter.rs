@@ -3,7 +3,7 @@
 use super::reduce::sum_splits;
 use crate::backend::View;
 use crate::base::{DType, ParamsConv2D, Result};
-use crate::cuda::array::{Array, Divider, address, address_or_null};
+use crate::cuda::array::{DeviceArray, Divider, address, address_or_null};
 use crate::cuda::experimental;
 use crate::cuda::gpu::Gpu;
 use crate::cuda::jit::{Kernel, c_type, declared_in};
@@ -134,7 +134,7 @@ pub fn weight_grad(
     let shift = -(along.padding[0] as isize);
     let correlation =
         Correlation { signal: rows(&input), filter: rows(&grad), shift, outputs: taps, span };
-    sum_splits(gpu, lines * along.output.div_ceil(span), &Array::from(target), |data| {
+    sum_splits(gpu, lines * along.output.div_ceil(span), &DeviceArray::from(target), |data| {
         let output = Rows { data, row_stride: channels * taps, channel_stride: taps, step: 1 };
         correlation.launch(gpu, params, [input.dtype(), DType::F32], 0, output)
     })

@@ -3,17 +3,17 @@
 use super::transpose;
 use crate::backend::{Axes, Axis, Pointwise, Source, View, ViewMut};
 use crate::base::{DType, Result, Scalar};
-use crate::cuda::array::{Array, Loops, float_bits, is_aligned, longest_pack};
+use crate::cuda::array::{DeviceArray, Loops, float_bits, is_aligned, longest_pack};
 use crate::cuda::gpu::{Gpu, Scratch};
-use crate::cuda::jit::{Args, Kernel, c_type};
+use crate::cuda::jit::{Kernel, KernelArgs, c_type};
 
 /// An input, with the output's shape.
-pub enum Input {
-    Array(Array),
+pub enum MapInput {
+    Array(DeviceArray),
     Scalar(Scalar),
 }
 
-impl From<Source<'_>> for Input {
+impl From<Source<'_>> for MapInput {
     fn from(source: Source) -> Self {
         match source {
             Source::View(view) => Self::Array(view.into()),
@@ -38,7 +38,7 @@ struct MapArgs<const ARITY: usize, const N: usize> {
     constants: [u64; ARITY],
 }
 
-impl<const ARITY: usize, const N: usize> Args for MapArgs<ARITY, N> {
+impl<const ARITY: usize, const N: usize> KernelArgs for MapArgs<ARITY, N> {
     const DECLARED: (&str, &str) = ("map.cu", "MapArgs");
 }
 
@@ -54,60 +54,62 @@ impl Gpu {
         inputs: &[Source],
         output: ViewMut,
     ) -> Result<()> {
-        let output = &Array::from(output);
+        let output = &DeviceArray::from(output);
         let formula = Formula { inputs: op.inputs(), text: op.formula() };
         match *inputs {
-            [a] => apply::<1, 2>(self, formula, compute, [a].map(Input::from), output),
-            [a, b] => apply::<2, 3>(self, formula, compute, [a, b].map(Input::from), output),
-            [a, b, c] => apply::<3, 4>(self, formula, compute, [a, b, c].map(Input::from), output),
+            [a] => apply::<1, 2>(self, formula, compute, [a].map(MapInput::from), output),
+            [a, b] => apply::<2, 3>(self, formula, compute, [a, b].map(MapInput::from), output),
+            [a, b, c] => {
+                apply::<3, 4>(self, formula, compute, [a, b, c].map(MapInput::from), output)
+            }
             [a, b, c, d] => {
-                apply::<4, 5>(self, formula, compute, [a, b, c, d].map(Input::from), output)
+                apply::<4, 5>(self, formula, compute, [a, b, c, d].map(MapInput::from), output)
             }
             _ => unreachable!("formulas have one to four inputs"),
         }
     }
 }
 
-pub fn copy(gpu: &Gpu, input: Input, output: &Array) -> Result<()> {
+pub fn copy(gpu: &Gpu, input: MapInput, output: &DeviceArray) -> Result<()> {
     let dtype = match &input {
-        Input::Array(array) if transpose::try_copy(gpu, array, 1, output)? => return Ok(()),
-        Input::Array(array) => array.dtype,
-        Input::Scalar(Scalar::Float(_)) => DType::F64,
-        Input::Scalar(_) => DType::I64,
+        MapInput::Array(array) if transpose::try_copy(gpu, array, 1, output)? => return Ok(()),
+        MapInput::Array(array) => array.dtype,
+        MapInput::Scalar(Scalar::Float(_)) => DType::F64,
+        MapInput::Scalar(_) => DType::I64,
     };
     let compute = if dtype.is_float() { dtype } else { DType::I64 };
     apply::<1, 2>(gpu, Formula { inputs: &["x"], text: "x" }, compute, [input], output)
 }
 
 /// The array itself if it is contiguous and aligned for vectors, or else a copy that is.
-pub fn packed(gpu: &Gpu, array: Array) -> Result<Scratch> {
+pub fn packed(gpu: &Gpu, array: DeviceArray) -> Result<Scratch> {
     if array.is_contiguous() && array.address.is_multiple_of(16) {
         return Ok(array.into());
     }
     let scratch = gpu.scratch(array.dtype, &array.shape)?;
-    copy(gpu, Input::Array(array), &scratch)?;
+    copy(gpu, MapInput::Array(array), &scratch)?;
     Ok(scratch)
 }
 
 /// The elements of a dense view in the order of its memory, aligned for vectors.
 pub fn aligned(gpu: &Gpu, view: View) -> Result<Scratch> {
-    packed(gpu, Array::from(view).strided(&[view.numel()], &[1]))
+    packed(gpu, DeviceArray::from(view).strided(&[view.numel()], &[1]))
 }
 
 pub fn apply<const ARITY: usize, const N: usize>(
     gpu: &Gpu,
     formula: Formula,
     compute: DType,
-    inputs: [Input; ARITY],
-    output: &Array,
+    inputs: [MapInput; ARITY],
+    output: &DeviceArray,
 ) -> Result<()> {
     const { assert!(N == ARITY + 1) };
     let compute = compute.widened();
     let arrays: [_; N] =
         std::array::from_fn(|index| match index.checked_sub(1).map(|i| &inputs[i]) {
             None => Some(output),
-            Some(Input::Array(array)) => Some(array),
-            Some(Input::Scalar(_)) => None,
+            Some(MapInput::Array(array)) => Some(array),
+            Some(MapInput::Scalar(_)) => None,
         });
     let mut axes = Axes::merged(output.shape.iter().enumerate().map(|(axis, &size)| Axis {
         size,
@@ -115,13 +117,14 @@ pub fn apply<const ARITY: usize, const N: usize>(
     }));
     let inner = axes.take(0);
     let packs = |lanes: usize| {
-        let fits = |(index, array): (usize, &Option<&Array>)| match (array, inner.strides[index]) {
-            (Some(array), 1) => {
-                is_aligned(array.address, array.dtype, lanes)
-                    && axes.iter().all(|outer| outer.strides[index].is_multiple_of(lanes))
-            }
-            (_, stride) => stride == 0,
-        };
+        let fits =
+            |(index, array): (usize, &Option<&DeviceArray>)| match (array, inner.strides[index]) {
+                (Some(array), 1) => {
+                    is_aligned(array.address, array.dtype, lanes)
+                        && axes.iter().all(|outer| outer.strides[index].is_multiple_of(lanes))
+                }
+                (_, stride) => stride == 0,
+            };
         inner.size.is_multiple_of(lanes) && arrays.iter().enumerate().all(fits)
     };
     let has_bfloat16 = arrays.iter().flatten().any(|array| array.dtype == DType::BF16);
@@ -139,9 +142,9 @@ pub fn apply<const ARITY: usize, const N: usize>(
         .define("FORMULA", in_cuda(formula.text))
         .define("VEC", lanes);
     let constants = inputs.each_ref().map(|input| match input {
-        Input::Array(_) => 0,
-        Input::Scalar(value) if compute.is_float() => float_bits(value.to_f64(), compute),
-        Input::Scalar(value) => value.to_i64() as u64,
+        MapInput::Array(_) => 0,
+        MapInput::Scalar(value) if compute.is_float() => float_bits(value.to_f64(), compute),
+        MapInput::Scalar(value) => value.to_i64() as u64,
     });
     let inputs = std::array::from_fn(|index| arrays[index + 1].map_or(0, |array| array.address));
     let args = MapArgs { loops: Loops::new(&axes)?, output: output.address, inputs, constants };

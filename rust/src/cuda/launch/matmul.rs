@@ -1,7 +1,7 @@
 //! Matrix products. As in PyTorch, float32 keeps its full precision, so only bfloat16 gets the
 //! tensor cores.
 
-use super::product::{Fragments, Launch, Product, ProductPlan, chunk};
+use super::product::{Fragments, Product, ProductLaunch, ProductPlan, chunk};
 use super::reduce::sum_splits;
 use crate::backend::{View, ViewMut};
 use crate::base::{DType, Result};
@@ -23,13 +23,13 @@ struct MatmulArgs {
 declared_in!("matmul.cu": MatmulArgs);
 
 /// A stack of matrices, along the stack, the rows of A or the columns of B, and the depth.
-struct Operand<'a> {
+struct MatrixStack<'a> {
     view: View<'a>,
     sizes: [usize; 3],
     strides: [usize; 3],
 }
 
-impl<'a> Operand<'a> {
+impl<'a> MatrixStack<'a> {
     fn new(view: View<'a>, axes: [usize; 3]) -> Self {
         let [sizes, strides] = [view.shape(), view.strides()].map(|dims| axes.map(|i| dims[i]));
         Self { view, sizes, strides }
@@ -49,19 +49,19 @@ impl<'a> Operand<'a> {
 
 impl Gpu {
     pub fn matmul(&self, a: View, b: View, bias: Option<View>, output: ViewMut) -> Result<()> {
-        let operands = [Operand::new(a, [0, 1, 2]), Operand::new(b, [0, 2, 1])];
+        let operands = [MatrixStack::new(a, [0, 1, 2]), MatrixStack::new(b, [0, 2, 1])];
         let ([slices, rows, depth], columns) = (operands[0].sizes, operands[1].sizes[1]);
         let (dtype, narrow) = (a.dtype(), a.span().max(b.span()) < 1 << 31);
-        let along_depth = operands.each_ref().map(Operand::is_along_depth);
+        let along_depth = operands.each_ref().map(MatrixStack::is_along_depth);
         let suits = dtype == DType::BF16 && self.properties.capability >= (8, 0) && narrow;
         let tensor_cores = suits.then(|| Fragments {
             along_depth,
-            chunks: operands.each_ref().map(Operand::chunk),
+            chunks: operands.each_ref().map(MatrixStack::chunk),
             pairs: columns.is_multiple_of(2) && is_aligned(address(&output), dtype, 2),
         });
         let product =
             Product { dtype, slices, rows, columns, depth, narrow, splittable: true, tensor_cores };
-        let Launch { kernel, blocks, splits, plan } = product.plan(self, "matmul")?;
+        let ProductLaunch { kernel, blocks, splits, plan } = product.plan(self, "matmul")?;
         let is_partial = splits > 1 || dtype != DType::BF16;
         let kernel = kernel
             .define("A_DEEP", along_depth[0])

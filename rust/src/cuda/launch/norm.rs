@@ -1,6 +1,6 @@
 //! Batch normalisation.
 
-use super::channels::{ChannelPlan, Pass};
+use super::channels::{ChannelPass, ChannelPlan};
 use crate::backend::{Bounds, NormGradients, Normalization, RunningStatistics, View, ViewMut};
 use crate::base::{DType, Result};
 use crate::cuda::array::{address, address_or_null};
@@ -49,10 +49,10 @@ impl Operands<'_> {
             .map(|view| address_or_null(view.as_ref()))
     }
 
-    fn pass<'a>(&self, gpu: &'a Gpu, function: &'static str, extra: bool) -> Pass<'a> {
+    fn pass<'a>(&self, gpu: &'a Gpu, function: &'static str, extra: bool) -> ChannelPass<'a> {
         let kernel = Kernel::new(function).define("EXTRA", extra);
         let streams = 1 + usize::from(self.other.is_some());
-        Pass::new(gpu, kernel, matrix(&self.input), streams, &self.addresses())
+        ChannelPass::new(gpu, kernel, matrix(&self.input), streams, &self.addresses())
     }
 
     fn args(&self, plan: ChannelPlan) -> NormArgs {
@@ -72,7 +72,7 @@ impl Gpu {
     ) -> Result<()> {
         let (kernel, running) = (Kernel::new("batch_statistics"), running.as_ref());
         let kernel = kernel.define("EXTRA", false);
-        Pass::new(self, kernel, matrix(&input), 1, &[address(&input)]).sum(2, |plan| {
+        ChannelPass::new(self, kernel, matrix(&input), 1, &[address(&input)]).sum(2, |plan| {
             StatisticsArgs {
                 plan,
                 input: address(&input),

@@ -2,7 +2,7 @@
 
 use crate::backend::{View, ViewMut};
 use crate::base::{DType, Result};
-use crate::cuda::array::{Array, Divider};
+use crate::cuda::array::{DeviceArray, Divider};
 use crate::cuda::gpu::Gpu;
 use crate::cuda::jit::{Kernel, c_type, declared_in};
 
@@ -43,14 +43,14 @@ impl Gpu {
 }
 
 /// The kernel, the type that it computes in, and the length of a row.
-fn prepare(function: &'static str, input: &Array) -> (Kernel, DType, usize) {
+fn prepare(function: &'static str, input: &DeviceArray) -> (Kernel, DType, usize) {
     let wide = if input.dtype.is_float() { DType::F64 } else { DType::I64 };
     let kernel = Kernel::new(function).of(wide).define("IN", c_type(input.dtype));
     (kernel, wide, input.shape.last().copied().unwrap_or(1))
 }
 
 /// The output may be the input.
-pub fn cumsum(gpu: &Gpu, input: &Array, output: &Array) -> Result<()> {
+pub fn cumsum(gpu: &Gpu, input: &DeviceArray, output: &DeviceArray) -> Result<()> {
     const SPAN: usize = 32;
     let (kernel, wide, length) = prepare("cumsum", input);
     let (rows, segments) = (input.numel() / length, length.div_ceil(SPAN));
@@ -77,7 +77,12 @@ pub fn cumsum(gpu: &Gpu, input: &Array, output: &Array) -> Result<()> {
     gpu.launch_over(&kernel, args.count, &CumsumArgs { before: totals.address, ..args })
 }
 
-pub fn arg_sort(gpu: &Gpu, descending: bool, input: &Array, output: &Array) -> Result<()> {
+pub fn arg_sort(
+    gpu: &Gpu,
+    descending: bool,
+    input: &DeviceArray,
+    output: &DeviceArray,
+) -> Result<()> {
     let (kernel, _, length) = prepare("merge_runs", input);
     let (count, spare) = (input.numel(), gpu.scratch(DType::I64, &input.shape)?);
     let (rounds, mut from) = (length.next_power_of_two().ilog2().max(1), 0);

@@ -49,7 +49,7 @@ pub fn chunk(address: u64, dtype: DType, counts: &[usize]) -> usize {
     lengths.iter().copied().find(fits).unwrap_or(1)
 }
 
-pub struct Launch {
+pub struct ProductLaunch {
     pub kernel: Kernel,
     pub blocks: usize,
     pub splits: usize,
@@ -57,7 +57,7 @@ pub struct Launch {
 }
 
 impl Product {
-    pub fn plan(self, gpu: &Gpu, function: &'static str) -> Result<Launch> {
+    pub fn plan(self, gpu: &Gpu, function: &'static str) -> Result<ProductLaunch> {
         let Self { slices, rows, columns, depth, .. } = self;
         ensure!(
             [slices, rows, columns, depth].iter().all(|&size| size < 1 << 31),
@@ -96,7 +96,7 @@ impl Product {
         let span = depth.div_ceil(splits).next_multiple_of(32.max(128 / self.dtype.size()));
         let splits = depth.div_ceil(span);
         let [rows, columns, slices, span] = [rows, columns, slices, span].map(|size| size as u32);
-        Ok(Launch {
+        Ok(ProductLaunch {
             kernel,
             blocks: count(tile) * splits,
             splits,

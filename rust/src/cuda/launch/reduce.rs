@@ -1,12 +1,12 @@
 //! Reductions.
 
-use super::channels::{ChannelPlan, Pass};
+use super::channels::{ChannelPass, ChannelPlan};
 use super::fold::{FoldPlan, fold};
-use super::map::{Input, copy};
+use super::map::{MapInput, copy};
 use super::transpose;
 use crate::backend::{Axes, Axis, Reduction, View, ViewMut};
 use crate::base::{DType, Result};
-use crate::cuda::array::{Array, Loops};
+use crate::cuda::array::{DeviceArray, Loops};
 use crate::cuda::gpu::Gpu;
 use crate::cuda::jit::{Kernel, c_type, declared_in};
 
@@ -52,7 +52,7 @@ impl Gpu {
 }
 
 /// The output may have any strides.
-pub fn reduce(gpu: &Gpu, op: Reduction, input: &Array, output: &Array) -> Result<()> {
+pub fn reduce(gpu: &Gpu, op: Reduction, input: &DeviceArray, output: &DeviceArray) -> Result<()> {
     let rule = match op {
         Reduction::Sum => "Sum",
         Reduction::SumSquares => "SumSquares",
@@ -68,7 +68,7 @@ pub fn reduce(gpu: &Gpu, op: Reduction, input: &Array, output: &Array) -> Result
 pub fn sum_splits(
     gpu: &Gpu,
     splits: usize,
-    output: &Array,
+    output: &DeviceArray,
     write: impl FnOnce(u64) -> Result<()>,
 ) -> Result<()> {
     let dtype = output.dtype.widened();
@@ -83,7 +83,7 @@ pub fn sum_splits(
     write(partial.address)?;
     let first = partial.strided(&output.shape, &partial.strides[1..]);
     if splits == 1 {
-        return copy(gpu, Input::Array(first), output);
+        return copy(gpu, MapInput::Array(first), output);
     }
     if splits <= FEW_SPLITS && transpose::try_copy(gpu, &first, splits, output)? {
         return Ok(());
@@ -93,7 +93,7 @@ pub fn sum_splits(
     reduce(gpu, Reduction::Sum, &partial, &total)
 }
 
-fn run(gpu: &Gpu, rule: &str, input: &Array, output: &Array) -> Result<()> {
+fn run(gpu: &Gpu, rule: &str, input: &DeviceArray, output: &DeviceArray) -> Result<()> {
     let axes = |keep: bool| (0..input.shape.len()).filter(move |&i| (output.shape[i] != 1) == keep);
     let kept =
         Axes::merged(axes(true).map(|i| Axis {
@@ -135,7 +135,7 @@ fn is_matrix(kept: &Axes<2>, reduced: &Axes<1>) -> bool {
     matches!((columns, &**reduced), (Some(columns @ 2..), [rows]) if rows.strides == [columns])
 }
 
-fn column_sums(gpu: &Gpu, input: &Array, kept: &Axes<2>, output: &Array) -> Result<()> {
+fn column_sums(gpu: &Gpu, input: &DeviceArray, kept: &Axes<2>, output: &DeviceArray) -> Result<()> {
     let mut places = Axes::default();
     for axis in kept.iter().rev() {
         places.nest(Axis { size: axis.size, strides: [axis.strides[1]] });
@@ -143,7 +143,7 @@ fn column_sums(gpu: &Gpu, input: &Array, kept: &Axes<2>, output: &Array) -> Resu
     let (places, shape) = (Loops::new(&places)?, [input.numel() / kept.count(), kept.count()]);
     let kernel = Kernel::new("column_sums").define("OUT", c_type(output.dtype));
     let (matrix, input, output) = ((input.dtype, shape), input.address, output.address);
-    Pass::new(gpu, kernel, matrix, 1, &[input]).sum(1, |plan| ColumnSumsArgs {
+    ChannelPass::new(gpu, kernel, matrix, 1, &[input]).sum(1, |plan| ColumnSumsArgs {
         plan,
         places,
         input,

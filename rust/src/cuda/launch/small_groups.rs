@@ -4,7 +4,7 @@ use super::map::{aligned, packed};
 use super::reduce::sum_splits;
 use crate::backend::View;
 use crate::base::{ParamsConv2D, Result};
-use crate::cuda::array::{Array, Divider, address, address_or_null};
+use crate::cuda::array::{DeviceArray, Divider, address, address_or_null};
 use crate::cuda::experimental;
 use crate::cuda::gpu::Gpu;
 use crate::cuda::jit::{Kernel, declared_in};
@@ -94,7 +94,7 @@ pub fn gather(
     bias: Option<View>,
     target: View,
 ) -> Result<()> {
-    let ([inputs, outputs], weight) = (channels(params, false), Array::from(weight));
+    let ([inputs, outputs], weight) = (channels(params, false), DeviceArray::from(weight));
     let grouped = weight.strided(
         &[&[params.groups(), outputs], &weight.shape[1..]].concat(),
         &[&[outputs * weight.strides[0]], &*weight.strides].concat(),
@@ -123,7 +123,7 @@ pub fn weight_grad(
     let span = pixels.div_ceil((1024 * gpu.properties.multiprocessors).div_ceil(each)).max(64);
     let splits = pixels.div_ceil(span);
     let args = GroupsArgs { threads: (each * splits) as u32, span: span as u32, ..args };
-    sum_splits(gpu, splits, &Array::from(target).permute(&[0, 2, 3, 1]), |output| {
+    sum_splits(gpu, splits, &DeviceArray::from(target).permute(&[0, 2, 3, 1]), |output| {
         let args = GroupsArgs { source: input.address, other: grad.address, output, ..args };
         gpu.launch_over(&kernel, each * splits, &args)
     })

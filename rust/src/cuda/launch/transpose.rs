@@ -2,7 +2,7 @@
 
 use crate::backend::{Axes, Axis};
 use crate::base::Result;
-use crate::cuda::array::{Array, Divider, Loops};
+use crate::cuda::array::{DeviceArray, Divider, Loops};
 use crate::cuda::gpu::Gpu;
 use crate::cuda::jit::{Kernel, THREADS, c_type, declared_in};
 
@@ -29,7 +29,12 @@ declared_in!("transpose.cu": TransposeArgs);
 
 /// Copies, and returns true, if the arrays run along different axes that fill enough of a tile.
 /// With several `parts`, it sums that many inputs, which follow each other in memory.
-pub fn try_copy(gpu: &Gpu, input: &Array, parts: usize, output: &Array) -> Result<bool> {
+pub fn try_copy(
+    gpu: &Gpu,
+    input: &DeviceArray,
+    parts: usize,
+    output: &DeviceArray,
+) -> Result<bool> {
     let mut planes =
         Axes::merged(output.shape.iter().enumerate().map(|(axis, &size)| Axis {
             size,

@@ -1,11 +1,11 @@
 //! The three passes of a layer without groups, whose channels fill whole chunks.
 
-use super::tensor_map::{Sweep, TensorMap, chunk, line};
-use super::tiles::{Choice, Product};
+use super::tensor_map::{TensorMap, WindowAxis, chunk, line};
+use super::tiles::{Choice, WgmmaProduct};
 use crate::base::{ConvAxis, DType, Result};
-use crate::cuda::array::{Array, Divider};
+use crate::cuda::array::{DeviceArray, Divider};
 use crate::cuda::gpu::Gpu;
-use crate::cuda::jit::{Args, Kernel, c_type};
+use crate::cuda::jit::{Kernel, KernelArgs, c_type};
 use crate::cuda::launch::reduce::sum_splits;
 
 #[repr(C)]
@@ -29,11 +29,11 @@ struct GatherArgs(HopperArgs);
 #[repr(transparent)]
 struct WeightGradArgs(HopperArgs);
 
-impl Args for GatherArgs {
+impl KernelArgs for GatherArgs {
     const DECLARED: (&str, &str) = ("hopper_gather.cu", "HopperArgs");
 }
 
-impl Args for WeightGradArgs {
+impl KernelArgs for WeightGradArgs {
     const DECLARED: (&str, &str) = ("hopper_weight_grad.cu", "HopperArgs");
 }
 
@@ -61,13 +61,13 @@ pub struct Dense {
 }
 
 /// The windows of one phase. `Axis` in `cuda/hopper_gather.cu` has the same formulas.
-fn sweep(axis: ConvAxis, backward: bool) -> Sweep {
+fn window_axis(axis: ConvAxis, backward: bool) -> WindowAxis {
     let ConvAxis { input, output, kernel, stride, dilation, padding: [padding, _] } = axis;
     if !backward {
-        return Sweep { size: input, count: output, step: stride, lower: -(padding as i64) };
+        return WindowAxis { size: input, count: output, step: stride, lower: -(padding as i64) };
     }
     let lower = (padding as i64 - ((kernel - 1) * dilation) as i64).div_euclid(stride as i64);
-    Sweep { size: output, count: input.div_ceil(stride), step: 1, lower }
+    WindowAxis { size: output, count: input.div_ceil(stride), step: 1, lower }
 }
 
 /// Whether TMA can sweep this axis in every pass, and could at any other length.
@@ -82,7 +82,9 @@ fn is_within_limits(axis: ConvAxis) -> bool {
         ConvAxis { input, output, ..axis }
     };
     let mut axes = (256..256 + axis.stride).map(of_length).chain([axis]);
-    axes.all(|axis| [false, true].iter().all(|&backward| sweep(axis, backward).is_within_limits()))
+    axes.all(|axis| {
+        [false, true].iter().all(|&backward| window_axis(axis, backward).is_within_limits())
+    })
 }
 
 impl Dense {
@@ -111,7 +113,8 @@ impl Dense {
     }
 
     fn windows(&self, backward: bool) -> usize {
-        self.axes.iter().map(|&axis| sweep(axis, backward).count).product::<usize>() * self.batch
+        self.axes.iter().map(|&axis| window_axis(axis, backward).count).product::<usize>()
+            * self.batch
     }
 
     fn kernel(&self, function: &'static str, backward: bool, choice: Choice) -> Kernel {
@@ -134,11 +137,11 @@ impl Dense {
         other: TensorMap,
         choice: Choice,
     ) -> Result<HopperArgs> {
-        let ([channels, _], sweeps) =
-            (self.channels(backward), self.axes.map(|axis| sweep(axis, backward)));
-        let row = channels * sweeps[1].size;
+        let ([channels, _], window_axes) =
+            (self.channels(backward), self.axes.map(|axis| window_axis(axis, backward)));
+        let row = channels * window_axes[1].size;
         let memory =
-            (source.address, source.pitches.unwrap_or([channels, row, row * sweeps[0].size]));
+            (source.address, source.pitches.unwrap_or([channels, row, row * window_axes[0].size]));
         let target_size = self.axes.map(|axis| if backward { axis.input } else { axis.output });
         Ok(HopperArgs {
             source: TensorMap::windows(
@@ -146,13 +149,13 @@ impl Dense {
                 self.dtype,
                 memory,
                 [self.batch, channels],
-                sweeps,
+                window_axes,
                 lines,
             )?,
             other,
             bias: 0,
             output: 0,
-            grid: sweeps.map(|sweep| Divider::new(sweep.count)),
+            grid: window_axes.map(|window_axis| Divider::new(window_axis.count)),
             images: self.batch as u32,
             windows: self.windows(backward) as u32,
             target_size: target_size.map(|size| size as u32),
@@ -170,10 +173,10 @@ impl Dense {
         source: Images,
         weights: u64,
         bias: u64,
-        target: &Array,
+        target: &DeviceArray,
     ) -> Result<()> {
         let [channels, columns] = self.channels(backward);
-        let product = Product {
+        let product = WgmmaProduct {
             rows: self.windows(backward),
             columns,
             phases: if backward { self.axes[0].stride * self.axes[1].stride } else { 1 },
@@ -196,9 +199,15 @@ impl Dense {
     }
 
     /// The target's axes are the output channels, the taps and the input channels.
-    pub fn weight_grad(&self, gpu: &Gpu, input: Images, grad: u64, target: &Array) -> Result<()> {
+    pub fn weight_grad(
+        &self,
+        gpu: &Gpu,
+        input: Images,
+        grad: u64,
+        target: &DeviceArray,
+    ) -> Result<()> {
         let ([channels, columns], line) = (self.channels, line(self.dtype));
-        let product = Product {
+        let product = WgmmaProduct {
             rows: self.taps() * channels.next_multiple_of(line),
             columns,
             phases: 1,

@@ -15,7 +15,7 @@ use self::thin::Thin;
 use super::map::{aligned, packed};
 use crate::backend::View;
 use crate::base::{DType, ParamsConv2D, Result};
-use crate::cuda::array::{Array, address, address_or_null};
+use crate::cuda::array::{DeviceArray, address, address_or_null};
 use crate::cuda::gpu::Gpu;
 use crate::cuda::{experimental, tf32};
 
@@ -56,7 +56,7 @@ impl Hopper {
         bias: Option<View>,
         target: View,
     ) -> Result<()> {
-        let (bias, weight) = (address_or_null(bias.as_ref()), Array::from(weight));
+        let (bias, weight) = (address_or_null(bias.as_ref()), DeviceArray::from(weight));
         match self {
             Self::Dense(layer) => {
                 let order = if backward { [1, 2, 3, 0] } else { [0, 2, 3, 1] };
@@ -74,7 +74,8 @@ impl Hopper {
     }
 
     pub fn weight_grad(&self, gpu: &Gpu, [input, grad]: [View; 2], target: View) -> Result<()> {
-        let (grad, target) = (aligned(gpu, grad)?, Array::from(target).permute(&[0, 2, 3, 1]));
+        let (grad, target) =
+            (aligned(gpu, grad)?, DeviceArray::from(target).permute(&[0, 2, 3, 1]));
         match self {
             Self::Dense(layer) => {
                 let input = aligned(gpu, input)?;

@@ -40,14 +40,14 @@ fn element_type(dtype: DType) -> Type {
 
 /// `count` windows along one axis of an image, the first of which starts at `lower`.
 #[derive(Clone, Copy)]
-pub struct Sweep {
+pub struct WindowAxis {
     pub size: usize,
     pub count: usize,
     pub step: usize,
     pub lower: i64,
 }
 
-impl Sweep {
+impl WindowAxis {
     /// How far the last window starts from the last pixel.
     fn upper(self) -> i64 {
         self.lower + ((self.count - 1) * self.step) as i64 - (self.size as i64 - 1)
@@ -90,14 +90,14 @@ impl TensorMap {
         Ok(map)
     }
 
-    /// Loads one line of channels from each of `lines` successive windows. `sweeps` are along the
-    /// height and the width. `pitches` are between pixels, rows and images, and may overlap them.
+    /// Loads one line of channels from each of `lines` successive windows. The axes are the height
+    /// and the width. `pitches` are between pixels, rows and images, and may overlap them.
     pub fn windows(
         gpu: &Gpu,
         dtype: DType,
         (address, pitches): (u64, [usize; 3]),
         [images, channels]: [usize; 2],
-        [down, along]: [Sweep; 2],
+        [down, along]: [WindowAxis; 2],
         lines: usize,
     ) -> Result<Self> {
         let sizes = [channels, along.size, down.size, images].map(|size| size as u64);

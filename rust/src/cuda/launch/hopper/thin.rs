@@ -8,10 +8,10 @@
 use super::dense::{Dense, Images};
 use super::tensor_map::{chunk, line};
 use crate::base::{ConvAxis, DType, Result};
-use crate::cuda::array::{Array, Divider};
+use crate::cuda::array::{DeviceArray, Divider};
 use crate::cuda::gpu::{Gpu, Scratch};
 use crate::cuda::jit::{Kernel, declared_in};
-use crate::cuda::launch::map::{Input, copy, packed};
+use crate::cuda::launch::map::{MapInput, copy, packed};
 
 /// The elements of a small window.
 const LARGEST_UNFOLDED: usize = 64;
@@ -75,8 +75,8 @@ impl Windows {
     }
 
     /// From `(N, C, H, W)` with any strides to a contiguous `(N, rows, columns, wide)`.
-    fn unfold(&self, gpu: &Gpu, input: &Array) -> Result<Scratch> {
-        let (Array { shape, strides, .. }, axes) = (input.permute(&[0, 2, 3, 1]), self.axes);
+    fn unfold(&self, gpu: &Gpu, input: &DeviceArray) -> Result<Scratch> {
+        let (DeviceArray { shape, strides, .. }, axes) = (input.permute(&[0, 2, 3, 1]), self.axes);
         let output =
             gpu.scratch(self.dtype, &[shape[0], axes[0].output, axes[1].output, self.wide()])?;
         let args = UnfoldArgs {
@@ -91,7 +91,7 @@ impl Windows {
         gpu.launch_over(&self.kernel("unfold"), args.chunks, &args).map(|()| output)
     }
 
-    fn add_overlaps(&self, gpu: &Gpu, windows: u64, bias: u64, target: &Array) -> Result<()> {
+    fn add_overlaps(&self, gpu: &Gpu, windows: u64, bias: u64, target: &DeviceArray) -> Result<()> {
         let args = OverlapArgs {
             windows,
             bias,
@@ -143,7 +143,7 @@ impl Thin {
     }
 
     /// The inner layer's input, and the memory that it lies in.
-    fn input(&self, gpu: &Gpu, input: &Array) -> Result<(Images, Scratch)> {
+    fn input(&self, gpu: &Gpu, input: &DeviceArray) -> Result<(Images, Scratch)> {
         let Windows { axes: [down, along], channels, .. } = self.stored;
         // That of a 1-D layer has no height.
         let input = input.strided(
@@ -157,7 +157,7 @@ impl Thin {
     }
 
     /// The inner layer's weight, as `[output channel][tap][1][input channel]`.
-    fn weight(&self, gpu: &Gpu, weight: &Array) -> Result<Scratch> {
+    fn weight(&self, gpu: &Gpu, weight: &DeviceArray) -> Result<Scratch> {
         let axes = [0, 1].map(|index| {
             let (input, kernel) = (weight.shape[2 + index], self.pixels.axes[index].kernel);
             ConvAxis { input, output: input / kernel, kernel, ..ConvAxis::UNIT }
@@ -168,10 +168,10 @@ impl Thin {
     pub fn forward(
         &self,
         gpu: &Gpu,
-        input: &Array,
-        weight: &Array,
+        input: &DeviceArray,
+        weight: &DeviceArray,
         bias: u64,
-        output: &Array,
+        output: &DeviceArray,
     ) -> Result<()> {
         let (weight, (images, _memory)) = (self.weight(gpu, weight)?, self.input(gpu, input)?);
         self.inner.gather(gpu, false, images, weight.address, bias, output)
@@ -182,9 +182,9 @@ impl Thin {
         &self,
         gpu: &Gpu,
         grad: u64,
-        weight: &Array,
+        weight: &DeviceArray,
         bias: u64,
-        target: &Array,
+        target: &DeviceArray,
     ) -> Result<()> {
         let Dense { batch, channels: [wide, _], axes: [down, along], .. } = self.inner;
         let unfolded = self.weight(gpu, weight)?;
@@ -195,13 +195,19 @@ impl Thin {
     }
 
     /// The target's axes are the output channels, the taps and the input channels.
-    pub fn weight_grad(&self, gpu: &Gpu, input: &Array, grad: u64, target: &Array) -> Result<()> {
+    pub fn weight_grad(
+        &self,
+        gpu: &Gpu,
+        input: &DeviceArray,
+        grad: u64,
+        target: &DeviceArray,
+    ) -> Result<()> {
         let (images, _memory) = self.input(gpu, input)?;
         let Dense { channels: [wide, outputs], axes: [down, _], .. } = self.inner;
         let sums = gpu.scratch(DType::F32, &[outputs, down.kernel, 1, wide])?;
         self.inner.weight_grad(gpu, images, grad, &sums)?;
         let tap = self.pixels.tap_pitch;
         let strides = [sums.strides[0], target.shape[2] * tap, tap, 1];
-        copy(gpu, Input::Array(sums.strided(&target.shape, &strides)), target)
+        copy(gpu, MapInput::Array(sums.strided(&target.shape, &strides)), target)
     }
 }

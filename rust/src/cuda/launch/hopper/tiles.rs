@@ -76,7 +76,7 @@ impl Tile {
 
 /// `phases` products of `rows` by `columns` sums, which are `steps` lines deep in all.
 #[derive(Clone, Copy)]
-pub struct Product {
+pub struct WgmmaProduct {
     pub rows: usize,
     pub columns: usize,
     pub phases: usize,
@@ -97,7 +97,7 @@ pub struct Choice {
     pub slots: usize,
 }
 
-impl Product {
+impl WgmmaProduct {
     pub fn choose(self, multiprocessors: usize) -> Choice {
         let forced = *FORCED.lock();
         let suits = |tile: &Tile| match (forced, tile.columns) {
