@@ -60,7 +60,7 @@ pub mod internal {
     pub use crate::graph::{Recorded, Recorder, RecorderOptions};
     pub use crate::ops::{
         AvgPool, ForeignMemory, Fourier, MaxPool, Pad, Resize, Select, Slice, Sliding, Split,
-        Sweep, Windows, elementwise, pointwise, promoted,
+        Sweep, WeightNorm, Windows, elementwise, pointwise, promoted,
     };
     pub use crate::storage::Loan;
     pub use crate::storage::queue::{Queueing, finish as finish_queue, switch as switch_queueing};

@@ -6,6 +6,7 @@ import faltung as ft
 X, INDEX = ft.ones(2, 3), ft.tensor([[0, 3]])
 REFUSED = {
     ValueError: {
+        "ft.ones(0, 2).median(0)": "dimension 0 is empty",
         "X + ft.ones(4)": r"add.*\(2, 3\).*\(4,\)",
         "X @ X": r"matmul.*\(2, 3\)",
         "X.view(4, -1)": r"view.*\(2, 3\)",
@@ -97,7 +98,7 @@ REFUSED = {
     MemoryError: {"ft.empty(2**58)": "", "X[0, 0].expand(2**29, 2**29).contiguous()": ""},
     NotImplementedError: {
         "X.view(ft.uint8)": "dtype",
-        "(X.clone().requires_grad_() * 2).detach_()": "history",
+        "(X.clone().requires_grad_() * 2).detach_()": "cannot be detached in place",
         "ft.autograd.set_detect_anomaly(True)": "register_hook",
         "X.norm('nuc')": "nuclear",
         "X.unique(dim=0)": "dim",

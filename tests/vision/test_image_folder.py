@@ -208,14 +208,14 @@ def test_a_broken_image_is_named(tmp_path, kept, workers):
 
 
 def test_an_image_that_a_transform_refuses_is_named(tmp_path):
-    with pytest.raises(ValueError, match=r"(?s)cannot cut.*small\.png"):
+    with pytest.raises(ValueError, match=r"(?s)larger than the image.*small\.png"):
         ImageFolder(make_folder(tmp_path, "a/small.png"), T.RandomCrop(20))[0]
 
 
-def test_a_missing_pillow_names_the_extra(tmp_path, monkeypatch):
+def test_a_missing_pillow_is_named(tmp_path, monkeypatch):
     make_folder(tmp_path, "a/1.png")
     monkeypatch.setitem(sys.modules, "PIL.Image", None)
-    with pytest.raises(ImportError, match=r"faltung\[vision\]"):
+    with pytest.raises(ImportError, match="pip install 'pillow"):
         ImageFolder(tmp_path)
     assert T.ToTensor()(RGB).shape == (3, 6, 8)
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar, cast
 import numpy as np
 
 from faltung import _native
-from faltung._ops.complex_pair import ComplexPair, is_complex_value
+from faltung._ops.complex_calls import call_with_complex, has_complex
 
 if TYPE_CHECKING:
     from faltung._core.tensor import Tensor
@@ -25,17 +25,16 @@ def public_op(op: Op) -> Op:
 
     It takes `out=`, and NumPy's `axis=` and `keepdims=` for `dim=` and `keepdim=`. If an argument
     turns out to be no tensor, that is a `TypeError`, and if a number is too large, a `ValueError`.
-    If it fails on a complex argument, `ComplexPair` takes over.
+    If it fails on a complex argument, `call_with_complex` takes over.
     """
 
     @functools.wraps(op)
     def call(*args: Any, **kwargs: Any) -> Any:
         try:
-            return _call_with_keywords(op, args, dict(kwargs)) if kwargs else op(*args)
+            return _call_with_keywords(op, args, kwargs) if kwargs else op(*args)
         except (AttributeError, OverflowError, TypeError, ValueError) as error:
-            items = (item for x in args for item in (x if isinstance(x, list | tuple) else [x]))
-            if "out" not in kwargs and any(map(is_complex_value, items)):
-                return ComplexPair._call(op, args, kwargs)
+            if has_complex(args, kwargs):
+                return call_with_complex(op, args, _with_own_names(kwargs))
             _explain(op.__name__, error, [*args, *kwargs.values()])
             raise
 
@@ -67,13 +66,20 @@ def _lacks_tensor_attribute(error: AttributeError, arguments: list[Any]) -> bool
     return is_given and error.name is not None and not isinstance(error.obj, _native.TensorBase)
 
 
-def _call_with_keywords(
-    op: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Any:
+def _with_own_names(kwargs: dict[str, Any]) -> dict[str, Any]:
+    """A copy in which NumPy's keywords have PyTorch's names."""
+    kwargs = dict(kwargs)
     if "axis" in kwargs and "dim" not in kwargs:
         kwargs["dim"] = kwargs.pop("axis")
     if "keepdims" in kwargs and "keepdim" not in kwargs:
         kwargs["keepdim"] = kwargs.pop("keepdims")
+    return kwargs
+
+
+def _call_with_keywords(
+    op: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    kwargs = _with_own_names(kwargs)
     out = kwargs.pop("out", None)
     result = op(*args, **kwargs)
     if out is None:
@@ -92,7 +98,9 @@ def _write(op: str, out: Tensor, result: Tensor) -> None:
             f"{op}: the result is {result.dtype}, which `out` of {out.dtype} cannot hold"
         )
     if out._shape != result._shape:
-        raise ValueError(f"{op}: the result has shape {result._shape}, but `out` {out._shape}")
+        raise ValueError(
+            f"{op}: the result has shape {result._shape}, but `out` has shape {out._shape}"
+        )
     _native.copy_(out, result)
 
 

@@ -6,7 +6,7 @@ import math
 from typing import TYPE_CHECKING, Any, NamedTuple, overload
 
 from faltung import _native
-from faltung._core.precision import full_on_cpu, rounded_once
+from faltung._core.precision import autocast_float32_on_cpu, computed_in_float32
 from faltung._core.types import float64, int64
 from faltung._ops.arguments import dim_index, public_op, require_ndim
 from faltung._ops.arithmetic import maximum, minimum
@@ -107,13 +107,16 @@ def min(
 
 @public_op
 def argsort(input: Tensor, dim: int = -1, descending: bool = False, stable: bool = False) -> Tensor:
-    """The indices that sort along `dim`. Ties always keep their order, and NaN is greatest."""
+    """The indices that sort along `dim`, in rising order or with `descending` in falling order.
+
+    NaN is the greatest value. Ties always keep their order, whatever `stable` says.
+    """
     return _native.argsort(input, dim, descending)
 
 
 @public_op
 def sort(input: Tensor, dim: int = -1, descending: bool = False, stable: bool = False) -> Selection:
-    """`(values, indices)`, sorted along `dim` as by `argsort`."""
+    """The sorted values and their indices, as a pair. The arguments are those of `argsort`."""
     return _pick(input, dim, _native.argsort(input, dim, descending))
 
 
@@ -123,7 +126,9 @@ def _ranks(op: str, input: Tensor, dim: int, first: int, count: int, descending:
     order = _native.partial_argsort(rows, dim, descending, first + count)
     length = order.size(dim)
     if first < 0 or count < 0 or first + count > length:
-        raise ValueError(f"{op}: rank {first + count} is out of range for {length} elements")
+        raise ValueError(
+            f"{op}: k={first + count} is out of range for a dimension of {length} elements"
+        )
     return order.narrow(dim, first, count).contiguous()
 
 
@@ -131,7 +136,15 @@ def _ranks(op: str, input: Tensor, dim: int, first: int, count: int, descending:
 def topk(
     input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
 ) -> Selection:
-    """`(values, indices)` of the `k` greatest elements along `dim`, or the smallest, in order."""
+    """The `k` greatest elements along `dim` and their indices, as a pair `(values, indices)`.
+
+    With `largest=False` they are the smallest. They always come in order, whatever `sorted` says.
+
+    Examples:
+        >>> values, indices = ft.tensor([0.1, 0.7, 0.2]).topk(2)
+        >>> indices
+        tensor([1, 2])
+    """
     if k == 1 and largest:
         return _pick(input, dim, _native.argmax(input, dim, True))
     return _pick(input, dim, _ranks("topk", input, dim, 0, k, largest))
@@ -153,6 +166,8 @@ def median(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tens
     if dim is None:
         return median(input.flatten(), 0).values if input.numel() else input.mean()
     length = input.size(dim) if input.ndim else 1
+    if not length:
+        raise ValueError(f"median: dimension {dim} is empty in a tensor of shape {input._shape}")
     middle = _ranks("median", input, dim, (length - 1) // 2, 1, False)
     nan = input.isnan()
     return _pick(
@@ -161,7 +176,7 @@ def median(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tens
 
 
 @public_op
-@full_on_cpu
+@autocast_float32_on_cpu
 def quantile(
     input: Tensor,
     q: Operand,
@@ -170,10 +185,17 @@ def quantile(
     *,
     interpolation: str = "linear",
 ) -> Tensor:
-    """The `q`-quantiles along `dim`, or of all elements. A vector `q` adds a first dimension."""
+    """The `q`-quantiles along `dim`, or of all elements. A vector `q` adds a first dimension.
+
+    `interpolation` says what a quantile between two elements is: `"linear"`, `"lower"`, `"higher"`,
+    `"nearest"` or `"midpoint"`.
+    """
     levels = as_tensor(q, float64, input.device)
     if levels.ndim > 1 or not ((levels >= 0) & (levels <= 1)).all() or input.numel() == 0:
-        raise ValueError(f"quantile: needs some elements and `q` from 0 to 1, but got {q}")
+        raise ValueError(
+            "quantile: the input must not be empty, and `q` must be a number or a vector from 0 "
+            f"to 1, but got shape {input._shape} and q={q}"
+        )
     if dim is None or input.ndim == 0:
         rows = input.reshape(*[1] * (input.ndim if keepdim else 0), -1)
     else:
@@ -208,9 +230,15 @@ def searchsorted(
     side: str | None = None,
     sorter: Tensor | None = None,
 ) -> Tensor:
-    """Where each value would go in a sorted vector, or in its row: before equals, or `right`.
+    """For each value, the index at which inserting it would keep a sequence sorted.
 
-    If the sequence is not sorted, `sorter` has the indices that sort it.
+    Args:
+        sorted_sequence: a rising vector, or one such row for each row of `input`.
+        input: the values to look for.
+        out_int32: whether the result is int32 instead of int64.
+        right: whether a value goes after its equals, instead of before them.
+        side: `"right"` is another way to say `right=True`, and `"left"` changes nothing.
+        sorter: the indices that sort the sequence, if it is not sorted.
     """
     if sorter is not None:
         if sorter._shape != sorted_sequence._shape:
@@ -225,7 +253,10 @@ def searchsorted(
     if not isinstance(input, _native.TensorBase):
         input = as_tensor(input, _native.result_type(edges, input), edges.device)
     if edges.ndim == 0 or (edges.ndim > 1 and edges._shape[:-1] != input._shape[:-1]):
-        raise ValueError(f"searchsorted: cannot look for shape {input._shape} in {edges._shape}")
+        raise ValueError(
+            "searchsorted: the sequence must be a vector, or have a row for each row of the "
+            f"values, but it has shape {edges._shape} and the values have {input._shape}"
+        )
     values = input.detach().flatten() if edges.ndim == 1 else input.detach()
     length = edges._shape[-1]
     # A binary search on all values at once: `passed` gains one bit a round.
@@ -241,21 +272,30 @@ def searchsorted(
 def bucketize(
     input: Operand, boundaries: Tensor, *, out_int32: bool = False, right: bool = False
 ) -> Tensor:
-    """For each value, the index of its bucket between the sorted `boundaries`."""
+    """For each value, the index of its bucket between the sorted `boundaries`.
+
+    The other arguments are those of `searchsorted`.
+    """
     require_ndim("bucketize", 1, boundaries)
     return searchsorted(boundaries, input, out_int32=out_int32, right=right)
 
 
 @public_op
 def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Tensor:
-    """How often each integer from 0 on occurs in a vector, or the sum of its `weights`."""
+    """How often each integer from 0 on occurs in a vector, or the sum of its `weights`.
+
+    The result has at least `minlength` entries.
+    """
     require_ndim("bincount", 1, input)
     if input.dtype.is_floating_point:
         raise TypeError(f"bincount: takes integers, but got {input.dtype}")
     if minlength < 0 or (input < 0).any():
         raise ValueError("bincount: neither the values nor `minlength` may be negative")
     if weights is not None and weights._shape != input._shape:
-        raise ValueError(f"bincount: got {input._shape} values but {weights._shape} weights")
+        raise ValueError(
+            f"bincount: needs one weight for each value, but the values have shape {input._shape} "
+            f"and the weights have {weights._shape}"
+        )
     if weights is not None and not weights.dtype.is_floating_point:
         weights = weights.double()
     needed = int(input.max()) + 1 if input.numel() else 0
@@ -265,9 +305,12 @@ def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -
 
 
 @public_op
-@rounded_once
+@computed_in_float32
 def histc(input: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Tensor:
-    """Counts the elements in equal bins from `min` to `max`, by default over their own range."""
+    """Counts the elements in `bins` equal bins from `min` to `max`.
+
+    If the two are equal, as by default, the bins span the range of the elements.
+    """
     values = input.detach().flatten()
     if min == max and values.numel():
         min, max = values.min().item(), values.max().item()
@@ -299,7 +342,14 @@ def unique(
     return_counts: bool = False,
     dim: int | None = None,
 ) -> Any:
-    """The distinct values in order; if asked, also each element's index in them, and counts."""
+    """The distinct values of a tensor, in rising order.
+
+    Args:
+        sorted: has no effect.
+        return_inverse: also returns, for each element of the input, its index among those values.
+        return_counts: also returns how often each value occurs.
+        dim: is not supported, and must be None.
+    """
     if dim is not None:
         raise NotImplementedError("unique: `dim` is not supported; use numpy.unique with `axis`")
     ordered, order = sort(input.detach().flatten())

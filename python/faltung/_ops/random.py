@@ -20,6 +20,7 @@ from faltung._core.types import (
     bfloat16,
     bool_,
     check_layout,
+    finfo,
     float32,
     float64,
     int64,
@@ -163,7 +164,7 @@ def uniform_(
 def normal_(
     input: Tensor, mean: float = 0, std: float = 1, *, generator: Generator | None = None
 ) -> Tensor:
-    """Fills the tensor with normally distributed numbers."""
+    """Fills the tensor from the normal distribution with this `mean` and deviation `std`."""
     _native.normal_(input, mean, std, _core(generator))
     return input
 
@@ -178,8 +179,25 @@ def random_(
     """Fills the tensor with integers from `[low, to)`. One bound alone is the upper one."""
     if to is None:
         low, to = 0, _INTEGER_LIMITS[input.dtype] if low is None else low
+    bounds = _rounded_inwards(low or 0, to - 1, input.dtype)
     _native.randint_(input, low or 0, to, _core(generator))
-    return input
+    return input if bounds is None else input.clamp_(*bounds)
+
+
+def _rounded_inwards(first: int, last: int, dtype: _native.dtype) -> tuple[float, float] | None:
+    """The ends of a range as a float dtype holds them, if rounding could take a draw outside."""
+    exact = _INTEGER_LIMITS[dtype]
+    if not dtype.is_floating_point or first > last or max(-first, last) <= exact:
+        return None
+
+    def rounded_down(number: int) -> int:
+        lost_bits = max(number.bit_length() - exact.bit_length() + 1, 0)
+        return number >> lost_bits << lost_bits
+
+    least, most = -rounded_down(-operator.index(first)), rounded_down(operator.index(last))
+    if max(-first, last) > finfo(dtype).max or least > most:
+        raise ValueError(f"randint: {first} to below {last + 1} does not fit {dtype.name}")
+    return float(least), float(most)
 
 
 def exponential_(input: Tensor, lambd: float = 1, *, generator: Generator | None = None) -> Tensor:
@@ -225,7 +243,7 @@ def rand(
     generator: Generator | None = None,
     **options: Unpack[Options],
 ) -> Tensor:
-    """A tensor of numbers drawn uniformly from `[0, 1)`."""
+    """A tensor of numbers drawn uniformly from `[0, 1)`. The arguments are those of `empty`."""
     return _uniform(empty(*sizes, size=size, **options), generator)
 
 
@@ -235,7 +253,10 @@ def randn(
     generator: Generator | None = None,
     **options: Unpack[Options],
 ) -> Tensor:
-    """A tensor of numbers from the standard normal distribution."""
+    """A tensor of numbers from the standard normal distribution.
+
+    The arguments are those of `empty`.
+    """
     return _normal(empty(*sizes, size=size, **options), generator)
 
 
@@ -279,7 +300,10 @@ def randint_like(
     generator: Generator | None = None,
     **options: Unpack[LikeOptions],
 ) -> Tensor:
-    """`randint` with the shape, layout, dtype and device of `input`."""
+    """Integers from `[low, high)`, with the shape, layout, dtype and device of `input`.
+
+    One bound alone is the upper one.
+    """
     out = empty_like(input, **options)
     random_(_native.detach(out), low, high, generator=generator)
     return out
@@ -335,7 +359,11 @@ def multinomial(
     *,
     generator: Generator | None = None,
 ) -> Tensor:
-    """Draws indices in proportion to the weights in `input`, a vector or one per row."""
+    """Draws `num_samples` indices in proportion to the weights in `input`.
+
+    The weights are a vector, or a matrix that gives a row of indices for each row. Without
+    `replacement` no index is drawn twice.
+    """
     if input.ndim not in (1, 2) or num_samples < 1:
         raise ValueError(
             "multinomial: takes 1-D or 2-D weights and at least one sample, "

@@ -64,7 +64,7 @@ class Training(Tree):
     `update_grad_parameters`, `weight_decay`, `update_parameters` and `max_param_norm`.
     """
 
-    _gives_way = True
+    _names_may_be_shadowed = True
     # The dimensions of a weight that count outputs and inputs.
     max_norm_dims: ClassVar[tuple[int, int]] = (0, -1)
 
@@ -146,9 +146,10 @@ class Training(Tree):
     def max_param_norm(
         self, max_out_norm: float | None = None, max_in_norm: float | None = None
     ) -> None:
-        """Limits the L2 norm of each output's weights, and then that of each input's.
+        """Limits the L2 norm of each output's weights to `max_out_norm`.
 
-        `max_norm_dims` says which dimensions those are. Parameters of one dimension are spared.
+        Then it limits that of each input's weights to `max_in_norm`. `max_norm_dims` says which
+        dimensions count outputs and inputs. Parameters of one dimension are spared.
         """
         _limit_norms(self, max_out_norm, max_in_norm, _Visits())
 

@@ -11,14 +11,14 @@ from faltung._core.grad_mode import no_grad
 from faltung._core.nests import map_tensors
 from faltung._core.tensor import Tensor
 from faltung._core.types import get_default_dtype
-from faltung._torch7.protocol import undisturbed
+from faltung._torch7.protocol import preserving_state
 from faltung.nn._arguments import shape_of
 from faltung.nn._module.nested import own_parameters, reachable
 from faltung.nn._module.tree import Tree
 
 
 class Utilities(Tree):
-    _gives_way = True
+    _names_may_be_shadowed = True
     # Whether `reset(stdv)` draws the layer's own parameters with that deviation.
     _takes_stdv: ClassVar[bool] = False
     _added_batch = False
@@ -67,7 +67,7 @@ class Utilities(Tree):
                 return list(map(example, size))
             return _native.full(size, 1, dtype, None if first is None else first.device)
 
-        with no_grad(), undisturbed(self):
+        with no_grad(), preserving_state(self):
             for module in reachable(self):
                 module.training = False
             return map_tensors(lambda output: output.shape, self(example(insize)))  # type: ignore[operator]
@@ -88,18 +88,21 @@ class Utilities(Tree):
         return max(counts, key=counts.__getitem__, default=None)
 
     def contiguous_input(self, input: Tensor, backward: bool = False) -> Tensor:
-        """`input` itself if it is contiguous, and else a contiguous copy, in either direction."""
+        """`input` itself if it is contiguous, and else such a copy. `backward` has no effect."""
         return _native.contiguous(input, False)
 
     def to_batch(self, input: Tensor, n_dim: int, batch_dim: int = 0) -> Tensor:
-        """Makes a batch of one out of an input of `n_dim` dims, and remembers whether it did."""
+        """Makes a batch of one out of an input of `n_dim` dimensions, by adding `batch_dim`.
+
+        Any other input stays as it is. `from_batch` remembers which was the case.
+        """
         is_single = len(shape_of("to_batch", input)) == n_dim
         batch = _native.unsqueeze(input, batch_dim) if is_single else input
         self._added_batch = batch is not input
         return batch
 
     def from_batch(self, output: Tensor, batch_dim: int = 0) -> Tensor:
-        """Removes the batch dimension again, if the latest `to_batch` added one."""
+        """Removes `batch_dim` from `output`, if the latest `to_batch` added it."""
         if not self._added_batch:
             return output
         if output.size(batch_dim) != 1:

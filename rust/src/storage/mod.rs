@@ -7,6 +7,7 @@ mod generator;
 mod kept;
 mod launch;
 mod mirror;
+mod parts;
 pub mod queue;
 
 pub use array::{Array, tabulate};
@@ -17,6 +18,7 @@ pub use generator::Generator;
 pub use kept::Kept;
 pub use launch::{Input, Out, launch, launch_as_stored, launch_widened};
 pub use mirror::Loan;
+pub use parts::launch_parts;
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar, dataclass_transform
+from typing import Any
 
 from faltung import nn
 from faltung._core.tensor import Tensor
@@ -12,11 +12,12 @@ from faltung.data.transforms._convert import Picture
 from faltung.data.transforms._geometry import Fill, Interpolation, InterpolationMode
 from faltung.nn._arguments import Ints
 
-_T = TypeVar("_T")
-
 
 class Transform(nn.Module):
-    """A module, so that it fits in a `Sequential`, whose settings are dataclass fields."""
+    """A module, so that it fits in a `Sequential`, whose settings are dataclass fields.
+
+    Subclasses need `eq=False`, which leaves them hashable by identity as modules must be.
+    """
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         self = super().__new__(cls)
@@ -24,15 +25,15 @@ class Transform(nn.Module):
         return self
 
 
-@dataclass_transform(eq_default=False)
-def settings(cls: type[_T]) -> type[_T]:
-    """Writes `__init__` and `__repr__`. Modules stay hashable, by identity."""
-    return dataclass(eq=False)(cls)
-
-
-@settings
+@dataclass(eq=False)
 class Compose(Transform):
-    """Applies `transforms` in turn."""
+    """Applies `transforms` in turn.
+
+    Examples:
+        >>> steps = [transforms.CenterCrop(24), transforms.Normalize(0.5, 0.25)]
+        >>> transforms.Compose(steps)(ft.rand(3, 32, 32)).shape
+        faltung.Size([3, 24, 24])
+    """
 
     transforms: Sequence[Callable[[Any], Any]]
 
@@ -42,9 +43,9 @@ class Compose(Transform):
         return img
 
 
-@settings
+@dataclass(eq=False)
 class Lambda(Transform):
-    """Applies a function."""
+    """Applies the function `lambd`."""
 
     lambd: Callable[[Any], Any]
 
@@ -66,9 +67,13 @@ class PILToTensor(Transform):
         return TF.pil_to_tensor(pic)
 
 
-@settings
+@dataclass(eq=False)
 class ToPILImage(Transform):
-    """Makes a tensor `(C, H, W)` or an array `(H, W, C)` a Pillow image."""
+    """Makes a tensor `(C, H, W)` or an array `(H, W, C)` a Pillow image.
+
+    `mode` is Pillow's name for what the channels mean, such as `"HSV"`. By default their number and
+    dtype decide.
+    """
 
     mode: str | None = None
 
@@ -76,7 +81,7 @@ class ToPILImage(Transform):
         return TF.to_pil_image(pic, self.mode)
 
 
-@settings
+@dataclass(eq=False)
 class ConvertImageDtype(Transform):
     """Converts between uint8 from 0 to 255 and floats from 0 to 1."""
 
@@ -86,7 +91,7 @@ class ConvertImageDtype(Transform):
         return TF.convert_image_dtype(image, self.dtype)
 
 
-@settings
+@dataclass(eq=False)
 class Normalize(Transform):
     """Subtracts each channel's `mean` from a tensor, and divides by its `std`."""
 
@@ -98,9 +103,22 @@ class Normalize(Transform):
         return TF.normalize(tensor, self.mean, self.std, self.inplace)
 
 
-@settings
+@dataclass(eq=False)
 class Resize(Transform):
-    """Scales to `(height, width)`, or with one number the shorter side to that, in proportion."""
+    """Scales an image.
+
+    Args:
+        size: the new `(height, width)`. One number is the new shorter side, and the longer one
+            follows in proportion.
+        interpolation: how values between pixels are found, as an `InterpolationMode`.
+        max_size: with one number as `size`, the most that the longer side may have.
+        antialias: whether shrinking averages all the pixels that a new one covers. A Pillow image
+            always does.
+
+    Examples:
+        >>> transforms.Resize(16)(ft.rand(3, 32, 64)).shape
+        faltung.Size([3, 16, 32])
+    """
 
     size: Ints
     interpolation: Interpolation = InterpolationMode.BILINEAR
@@ -111,9 +129,12 @@ class Resize(Transform):
         return TF.resize(img, self.size, self.interpolation, self.max_size, self.antialias)
 
 
-@settings
+@dataclass(eq=False)
 class CenterCrop(Transform):
-    """Cuts out the middle, with zeros around it if the image is smaller."""
+    """Cuts out the middle, with zeros around it if the image is smaller.
+
+    `size` is the side of a square, or `(height, width)`.
+    """
 
     size: Ints
 
@@ -121,9 +142,17 @@ class CenterCrop(Transform):
         return TF.center_crop(img, self.size)
 
 
-@settings
+@dataclass(eq=False)
 class Pad(Transform):
-    """Adds a border, as `functional.pad` does."""
+    """Adds a border.
+
+    Args:
+        padding: one width for all sides, `(left and right, top and bottom)`, or
+            `(left, top, right, bottom)`. A negative width crops.
+        fill: the colour of a constant border, as one number or one for each channel.
+        padding_mode: what the border holds. It is `"constant"`, `"edge"`, `"reflect"` (a mirror
+            image without the edge) or `"symmetric"` (one with it).
+    """
 
     padding: Ints
     fill: Fill = 0
@@ -133,9 +162,9 @@ class Pad(Transform):
         return TF.pad(img, self.padding, self.fill, self.padding_mode)
 
 
-@settings
+@dataclass(eq=False)
 class Grayscale(Transform):
-    """Keeps the brightness, in one channel or in three equal ones."""
+    """Keeps the brightness of each pixel, in `num_output_channels` equal channels: 1 or 3."""
 
     num_output_channels: int = 1
 

@@ -20,7 +20,12 @@ class _InPlace(Layer):
 
 
 class ReLU(_InPlace):
-    """`max(x, 0)`."""
+    """Sets negative elements to zero. `inplace` writes the result into the input.
+
+    Examples:
+        >>> nn.ReLU()(ft.tensor([-1.0, 0.0, 2.0]))
+        tensor([0., 0., 2.])
+    """
 
     def forward(self, input: Tensor) -> Tensor:
         return F.relu(input, self.inplace)
@@ -29,7 +34,7 @@ class ReLU(_InPlace):
 class Hardtanh(_InPlace):
     """Clamps to `[min_val, max_val]`."""
 
-    _shown = ("min_val", "max_val")
+    _repr_fields = ("min_val", "max_val")
 
     def __init__(self, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> None:
         super().__init__(inplace)
@@ -50,7 +55,7 @@ class ReLU6(_InPlace):
 class LeakyReLU(_InPlace):
     """`x` where it is positive, else `negative_slope * x`."""
 
-    _shown = ("negative_slope",)
+    _repr_fields = ("negative_slope",)
 
     def __init__(self, negative_slope: float = 0.01, inplace: bool = False) -> None:
         super().__init__(inplace)
@@ -61,9 +66,16 @@ class LeakyReLU(_InPlace):
 
 
 class PReLU(Layer):
-    """A leaky ReLU that learns its slope: one in all, or one per channel."""
+    """A leaky ReLU that learns its slope for negative inputs.
 
-    _shown = ("num_parameters",)
+    Args:
+        num_parameters: 1 for a single slope, or the number of channels (dimension 1) for one each.
+        init: the value at which the slopes start.
+        device: where the parameters are made.
+        dtype: the dtype of the parameters.
+    """
+
+    _repr_fields = ("num_parameters",)
     weight: Parameter
 
     def __init__(
@@ -90,7 +102,7 @@ class PReLU(Layer):
 class ELU(_InPlace):
     """`x` where it is positive, else `alpha * (exp(x) - 1)`."""
 
-    _shown = ("alpha",)
+    _repr_fields = ("alpha",)
 
     def __init__(self, alpha: float = 1.0, inplace: bool = False) -> None:
         super().__init__(inplace)
@@ -103,7 +115,7 @@ class ELU(_InPlace):
 class CELU(_InPlace):
     """`x` where it is positive, else `alpha * (exp(x / alpha) - 1)`."""
 
-    _shown = ("alpha",)
+    _repr_fields = ("alpha",)
 
     def __init__(self, alpha: float = 1.0, inplace: bool = False) -> None:
         super().__init__(inplace)
@@ -123,7 +135,7 @@ class SELU(_InPlace):
 class GELU(Layer):
     """`x` times the normal distribution function of `x`, exact or with `approximate="tanh"`."""
 
-    _shown = ("approximate",)
+    _repr_fields = ("approximate",)
 
     def __init__(self, approximate: str = "none") -> None:
         super().__init__()
@@ -189,7 +201,7 @@ class Tanh(Layer):
 class Softplus(Layer):
     """`log(1 + exp(beta * x)) / beta`, or `x` where `beta * x` exceeds `threshold`."""
 
-    _shown = ("beta", "threshold")
+    _repr_fields = ("beta", "threshold")
 
     def __init__(self, beta: float = 1.0, threshold: float = 20.0) -> None:
         super().__init__()
@@ -203,7 +215,7 @@ class Softplus(Layer):
 class GLU(Layer):
     """The first half of `dim`, gated by the sigmoid of the second half."""
 
-    _shown = ("dim",)
+    _repr_fields = ("dim",)
 
     def __init__(self, dim: int = -1) -> None:
         super().__init__()
@@ -214,7 +226,7 @@ class GLU(Layer):
 
 
 class _AlongDim(Layer):
-    _shown = ("dim",)
+    _repr_fields = ("dim",)
 
     def __init__(self, dim: int | None = None) -> None:
         super().__init__()
@@ -222,7 +234,15 @@ class _AlongDim(Layer):
 
 
 class Softmax(_AlongDim):
-    """Turns scores into probabilities that sum to 1 along `dim`."""
+    """Turns scores into probabilities that sum to 1 along `dim`.
+
+    Always give `dim`. The default follows old PyTorch scripts: 0 for inputs of up to one dimension
+    or of three, and otherwise 1.
+
+    Examples:
+        >>> nn.Softmax(dim=1)(ft.zeros(1, 4))
+        tensor([[0.2500, 0.2500, 0.2500, 0.2500]])
+    """
 
     def forward(self, input: Tensor) -> Tensor:
         return F.softmax(input, self.dim)

@@ -51,13 +51,23 @@ class _Filters(Layer):
 
 
 class TemporalConvolution(_Filters):
-    """A convolution along a sequence of frames, `(T, I)` or `(N, T, I)`, without padding.
+    """Torch7's convolution along a sequence of frames, without padding.
 
-    It gives `(T - kw) // dw + 1` frames of `output_frame_size`. Each row of the weight
-    `(O, kw * I)` lists its window frame by frame.
+    Args:
+        input_frame_size: the number of features `I` of an input frame.
+        output_frame_size: the number of features `O` of an output frame.
+        kw: the number of frames in a window.
+        dw: the stride, in frames.
+        device: where the parameters are made.
+        dtype: the dtype of the parameters.
+
+    Shape:
+        - Input: `(N, T, I)` or `(T, I)`.
+        - Output: `(N, (T - kw) // dw + 1, O)`.
+        - Weight: `(O, kw * I)`. Each row lists its window frame by frame.
     """
 
-    _shown = ("input_frame_size", "output_frame_size", "kw", "dw")
+    _repr_fields = ("input_frame_size", "output_frame_size", "kw", "dw")
 
     def __init__(
         self,
@@ -94,10 +104,18 @@ class TemporalConvolution(_Filters):
 class SpatialConvolutionFast(_Filters):
     """A convolution over `(C, H, W)` or `(N, C, H, W)`, without padding.
 
-    Each row of the weight `(O, C * kh * kw)` lists its window channel by channel.
+    Each row of the weight `(O, C * kh * kw)` lists its window channel by channel. The arguments are
+    those of `SpatialConvolution`.
     """
 
-    _shown: ClassVar[tuple[str, ...]] = ("n_input_plane", "n_output_plane", "kw", "kh", "dw", "dh")
+    _repr_fields: ClassVar[tuple[str, ...]] = (
+        "n_input_plane",
+        "n_output_plane",
+        "kw",
+        "kh",
+        "dw",
+        "dh",
+    )
     # Torch7's SpatialConvolutionMM has the same weight, and padding.
     pad_w = pad_h = 0
 
@@ -125,12 +143,22 @@ class SpatialConvolutionFast(_Filters):
 
 
 class SpatialConvolution(_Filters):
-    """A convolution over `(C, H, W)` or `(N, C, H, W)`, with a weight `(O, C, kh, kw)`.
+    """Torch7's convolution over `(C, H, W)` or `(N, C, H, W)`, with a weight `(O, C, kh, kw)`.
 
-    `pad_h` defaults to `pad_w`.
+    Args:
+        n_input_plane: the number of input channels `C`.
+        n_output_plane: the number of output channels `O`.
+        kw: the width of a filter.
+        kh: the height of a filter.
+        dw: the stride along the width.
+        dh: the stride along the height.
+        pad_w: the number of zeros that are added to the left and to the right.
+        pad_h: the number of zeros that are added above and below. It defaults to `pad_w`.
+        device: where the parameters are made.
+        dtype: the dtype of the parameters.
     """
 
-    _shown = (*SpatialConvolutionFast._shown, "pad_w", "pad_h")
+    _repr_fields = (*SpatialConvolutionFast._repr_fields, "pad_w", "pad_h")
 
     def __init__(
         self,
@@ -148,7 +176,7 @@ class SpatialConvolution(_Filters):
     ) -> None:
         pad_h = pad_w if pad_h is None else pad_h
         sizes = n_input_plane, n_output_plane, kw, kh, dw, dh, pad_w, pad_h
-        super().__init__(**dict(zip(SpatialConvolution._shown, sizes, strict=True)))
+        super().__init__(**dict(zip(SpatialConvolution._repr_fields, sizes, strict=True)))
         self._create((n_output_plane, n_input_plane, kh, kw), (n_output_plane,), device, dtype)
 
     def forward(self, input: Tensor) -> Tensor:
@@ -157,12 +185,19 @@ class SpatialConvolution(_Filters):
 
 
 class SpatialConvolutionLocal(_Filters):
-    """Like `SpatialConvolution`, with filters and biases of its own at each output position.
+    """A convolution with filters and biases of its own at each output position.
 
-    The input must be `ih` by `iw`. The weight is `(oh, ow, O, C, kh, kw)`, the bias `(O, oh, ow)`.
+    The input must be `ih` high and `iw` wide. The other arguments are those of
+    `SpatialConvolution`. For an output of `oh` by `ow`, the weight is `(oh, ow, O, C, kh, kw)` and
+    the bias is `(O, oh, ow)`.
     """
 
-    _shown = (*SpatialConvolution._shown[:2], "iw", "ih", *SpatialConvolution._shown[2:])
+    _repr_fields = (
+        *SpatialConvolution._repr_fields[:2],
+        "iw",
+        "ih",
+        *SpatialConvolution._repr_fields[2:],
+    )
     _fan_in_from = 3
 
     def __init__(
@@ -183,7 +218,7 @@ class SpatialConvolutionLocal(_Filters):
     ) -> None:
         pad_h = pad_w if pad_h is None else pad_h
         sizes = n_input_plane, n_output_plane, iw, ih, kw, kh, dw, dh, pad_w, pad_h
-        super().__init__(**dict(zip(SpatialConvolutionLocal._shown, sizes, strict=True)))
+        super().__init__(**dict(zip(SpatialConvolutionLocal._repr_fields, sizes, strict=True)))
         self.oh, self.ow = (ih + 2 * pad_h - kh) // dh + 1, (iw + 2 * pad_w - kw) // dw + 1
         if min(self.oh, self.ow) < 1:
             raise ValueError(

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, Self
 
 from faltung import _native
-from faltung._core.memory import Place
+from faltung._core.memory import ViewLayout
 from faltung._core.tensor import Tensor
 from faltung._ops.convert import parse_to
 from faltung.nn._module.tree import Tree
@@ -21,10 +21,10 @@ class Conversion(Tree):
     _owns_buffers: ClassVar[bool] = False
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
-        """Converts parameters, gradients and buffers in place. Takes what `Tensor.to` takes.
+        """Converts parameters, gradients and buffers in place, and returns the module.
 
-        Only floating-point tensors change their dtype. Parameters remain the same objects, and
-        tensors that shared memory still do.
+        The arguments are those of `Tensor.to`. Only floating-point tensors change their dtype.
+        Parameters remain the same objects, and tensors that shared memory still do.
         """
         kwargs.pop("memory_format", None)  # the library picks the strides
         device, dtype = parse_to(*args, **kwargs)
@@ -107,7 +107,7 @@ def _convert_together(tensors: Iterable[Tensor], fn: Convert) -> dict[int, Tenso
         start = min(view.storage_offset() for view in views)
         old = views[0]
         if len(views) > 1:
-            end = max(Place.of(view).end for view in views)
+            end = max(ViewLayout.of(view).end for view in views)
             old = _native.as_strided(old, (end - start,), (1,), start)
         new = fn(old)
         if new._is(old):

@@ -1,31 +1,24 @@
 """Resizing with a filter that widens as the picture shrinks, so that every pixel counts."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from faltung import _ops
-from faltung._core.precision import rounded_once
+from faltung._core.precision import computed_in_float32
 from faltung._core.sizes import maximum
 from faltung._core.tensor import Tensor
 from faltung._core.types import float64
+from faltung.nn.functional._filters import cubic, triangle
+
+# Each with how far it reaches to either side. The cubic's slope is Pillow's, and not the -0.75 that
+# `interpolate` has without antialiasing.
+FILTERS: dict[str, tuple[Callable[[Tensor], Tensor], int]] = {
+    "bilinear": (triangle, 1),
+    "bicubic": (lambda distance: cubic(distance, -0.5), 2),
+}
 
 
-def _triangle(distance: Tensor) -> Tensor:
-    return (1 - distance).clamp(min=0)
-
-
-def _cubic(distance: Tensor) -> Tensor:
-    """Keys' filter with a = -0.5, as in Pillow. Without antialiasing, `interpolate` has -0.75."""
-    near = (1.5 * distance - 2.5) * distance.square() + 1
-    far = -0.5 * (distance - 1) * (distance - 2).clamp(max=0).square()
-    return _ops.where(distance < 1, near, far)
-
-
-# Each with how far it reaches to either side.
-FILTERS = {"bilinear": (_triangle, 1), "bicubic": (_cubic, 2)}
-
-
-@rounded_once
+@computed_in_float32
 def antialiased(input: Tensor, sizes: Sequence[int], steps: Sequence[float], mode: str) -> Tensor:
     """`(N, C, H, W)` resized to `sizes`. `steps` is how many old pixels a new one is wide."""
     # With the channels last, the pixels that are picked are runs of memory.

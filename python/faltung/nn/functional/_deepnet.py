@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from faltung import _native
-from faltung._core.precision import raised
+from faltung._core.precision import autocast_upcast
 from faltung._core.tensor import Tensor
 from faltung.nn._arguments import Ints, Padding, one_of, shape_of, whole
 
@@ -19,10 +19,10 @@ def local_conv2d(
     stride: Ints = 1,
     padding: Padding = 0,
 ) -> Tensor:
-    """Like `conv2d`, with filters of its own at each of the `OH` by `OW` output positions.
+    """A convolution with filters of its own at each of the `OH` by `OW` output positions.
 
-    The input is `(N, C, H, W)` or `(C, H, W)`, the weight `(OH, OW, O, C, KH, KW)` and the bias
-    `(O, OH, OW)`.
+    `input` is `(N, C, H, W)` or `(C, H, W)`, `weight` is `(OH, OW, O, C, KH, KW)` and `bias` is
+    `(O, OH, OW)`. `stride` and `padding` are as for `conv2d`.
     """
     return _native.local_conv2d(input, weight, bias, stride, padding)
 
@@ -39,9 +39,15 @@ def prob_max_pool2d(
 ) -> Tensor:
     """The value at a random position of each window, which is also where its gradient goes.
 
-    With `mode="gumbel"` the largest `x + G` wins, so that the odds are the window's softmax. With
-    `"exponential"` the largest `x * E` wins. There is one draw per input element; `noise` can
-    supply them. Unless `training` or `stochastic`, this is plain max pooling.
+    Args:
+        kernel_size: the size of a window, as one number or `(height, width)`.
+        stride: how far apart the windows are. It defaults to `kernel_size`.
+        mode: with `"gumbel"` the largest `x + noise` wins, so that the odds are the window's
+            softmax. With `"exponential"` the largest `x * noise` wins.
+        noise: a number for each element of the input, in place of random draws from that
+            distribution.
+        training: with False this is plain max pooling, unless `stochastic` is set.
+        stochastic: whether to choose at random outside training too.
     """
     one_of("prob_max_pool2d", "mode", mode, PROB_MODES)
     if not (training or stochastic):
@@ -68,7 +74,7 @@ def response_norm(
     shape = shape_of("response_norm", input, 3, 4)
     size = whole("response_norm", "norm_size", norm_size, 1)
     if blocked and not cross_map:
-        raise ValueError("response_norm: blocked=True is a form of cross_map=True, and needs that")
+        raise ValueError("response_norm: blocked=True needs cross_map=True")
     batch = input if len(shape) == 4 else _native.unsqueeze(input, 0)
     output = _native.response_norm(batch, cross_map, blocked, size, 1, add_scale, pow_scale)
     return output if len(shape) == 4 else _native.squeeze(output, [0])
@@ -84,11 +90,13 @@ def local_response_norm(
     if len(shape := shape_of("local_response_norm", input)) < 3:
         raise ValueError(f"local_response_norm: expected (N, C, L, ...), but got shape {shape}")
     size = whole("local_response_norm", "size", size, 1)
-    return _native.response_norm(raised(input, "cpu"), True, False, size, k, alpha / size, beta)
+    return _native.response_norm(
+        autocast_upcast(input, "cpu"), True, False, size, k, alpha / size, beta
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
-class Stages:
+class ConvolveUpOptions:
     """The options of `convolve_up`."""
 
     num_colors: int
@@ -113,11 +121,11 @@ class Stages:
         needed += ["pool_size"] * bool(self.max_pool) + ["norm_size"] * bool(self.rnorm)
         for name in needed:
             if getattr(self, name) is None:
-                raise ValueError(f"convolve_up: these stages need {name}")
+                raise ValueError(f"convolve_up: the option {name} must be given")
             whole("convolve_up", name, getattr(self, name), int(name != "padding"))
         one_of("convolve_up", "prob_mode", self.prob_mode, PROB_MODES)
         if self.prob and not self.max_pool:
-            raise ValueError("convolve_up: prob=True is a form of max_pool=True, and needs that")
+            raise ValueError("convolve_up: prob=True needs max_pool=True")
 
     def weight_shape(self, image: tuple[int, ...]) -> tuple[int, int]:
         """For images of this height and width, which matter only to local filters."""
@@ -184,13 +192,21 @@ def convolve_up(
 ) -> Tensor:
     """Filters, then pools and normalises if asked. There is no bias and no activation.
 
-    The input is `(N, C, H, W)`, or square images as rows `(N, C * S * S)`, which give rows. The
-    options are, by stage:
+    The `options` are keywords, which are listed here by stage:
 
-    - `num_colors`, `num_filters`, `size`, `stride=1`, `padding=0`, `local=False`. The weight is
-      `(F, C * size * size)`; a local one has such a run of columns for each output position.
-    - `max_pool=False`, `pool_size`, `pool_stride=pool_size`; and for `prob_max_pool2d`, which also
-      gets `noise` and `training`: `prob=False`, `prob_mode="gumbel"`, `stochastic=False`.
-    - `rnorm=False`, `norm_size`, `add_scale=0.001`, `pow_scale=0.75`, as for `response_norm`.
+    - Filters: `num_colors` channels become `num_filters`, by square filters of side `size`, with
+      `stride=1` and `padding=0`. With `local=True` each output position has filters of its own.
+    - Pooling, with `max_pool=True`: windows of side `pool_size` lie `pool_stride` apart, by
+      default without overlap. `prob=True` makes it `prob_max_pool2d`, with `prob_mode="gumbel"`
+      and `stochastic=False`.
+    - Normalisation, with `rnorm=True`: `response_norm` with `norm_size`, `add_scale=0.001` and
+      `pow_scale=0.75`.
+
+    Args:
+        input: images `(N, C, H, W)`, or square images as rows `(N, C * S * S)`, which give rows.
+        weight: `(num_filters, C * size * size)`. Local filters have such a run of columns for
+            each output position.
+        noise: is passed to `prob_max_pool2d`.
+        training: is passed to `prob_max_pool2d`.
     """
-    return Stages(**options).apply(input, weight, noise, training)
+    return ConvolveUpOptions(**options).apply(input, weight, noise, training)

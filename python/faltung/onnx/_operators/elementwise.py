@@ -7,7 +7,7 @@ from typing import Any
 from faltung import _native, _ops
 from faltung._core.tensor import Tensor
 from faltung.nn import functional as F
-from faltung.onnx._operators.table import Context, Ints, Operand, Weight, operator, single
+from faltung.onnx._operators.table import Context, Ints, NumberOrTensor, Weight, operator, single
 
 # By ONNX's number for an element type, the dtype here that holds it.
 DTYPES = {
@@ -70,6 +70,12 @@ operator("HardSigmoid")(lambda x, *, alpha=0.2, beta=0.5: F.hardtanh(alpha * x +
 operator("ThresholdedRelu")(lambda x, *, alpha=1.0: _ops.where(x > alpha, x, 0))
 
 
+# `all_ones` is the greatest value of an unsigned type that is held in a wider dtype here.
+@operator("BitwiseNot")
+def bitwise_not(x: Tensor, *, all_ones: int | None = None) -> Tensor:
+    return ~x if all_ones is None else x ^ all_ones
+
+
 @operator("Div")
 def div(a: Tensor, b: Tensor, *, axis: int | None = None) -> Tensor:
     b = _from_axis(axis, a, b)
@@ -82,7 +88,7 @@ def mod(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
 
 
 @operator("Pow")
-def power(x: Tensor, exponent: Operand) -> Tensor:
+def power(x: Tensor, exponent: NumberOrTensor) -> Tensor:
     if not x.is_floating_point() and (isinstance(exponent, Tensor) or exponent < 0):
         exponent = _ops.as_tensor(exponent, device=x.device)
         whole = _ops.pow(x, exponent.clamp(min=0)).to(x.dtype)
@@ -96,7 +102,7 @@ def is_inf(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) -> 
 
 
 @operator("Clip")
-def clip(x: Tensor, min: Operand = None, max: Operand = None) -> Tensor:
+def clip(x: Tensor, min: NumberOrTensor = None, max: NumberOrTensor = None) -> Tensor:
     min, max = (b.reshape(()) if isinstance(b, Tensor) else b for b in (min, max))
     if isinstance(min, float) and isinstance(max, float) and min < max:
         return F.hardtanh(x, min, max)
