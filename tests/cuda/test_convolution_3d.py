@@ -105,3 +105,25 @@ def test_a_frozen_layer_with_a_residual_and_a_clamp():
     block.load_state_dict({"weight": ft.tensor(weight), "bias": ft.tensor(bias)})
     y = reference(x, weight, bias, ONES, ONES, ONES)[0]
     assert_equal(ft.freeze(block.cuda().eval(), given)(given).double(), np.clip(y + x, 0, 6))
+
+
+@pytest.mark.parametrize("step", [1 << 24, (1 << 31) - 1])
+def test_large_steps_wrap_no_index(step):
+    """Of the one window, only the middle tap meets the input."""
+    x, weight = whole(2, 4, 1, 1, 1), whole(4, 4, 3, 3, 3)
+    inputs = [as_tensor(array, "cuda").float().requires_grad_() for array in (x, weight)]
+    y = F.conv3d(*inputs, None, step, step, step)
+    of_x, of_weight = ft.autograd.grad(y.sum(), inputs)
+    middle, expected = weight[:, :, 1, 1, 1], np.zeros_like(weight)
+    expected[:, :, 1, 1, 1] = x.sum(0).ravel()
+    assert_equal(y.detach().flatten(1).double(), x.reshape(2, 4) @ middle.T)
+    assert_equal(of_x.flatten(1).double(), np.tile(middle.sum(0), (2, 1)))
+    assert_equal(of_weight.double(), expected)
+
+
+def test_an_empty_batch_and_a_strided_bias():
+    weight, bias = ft.ones(4, 4, 2, 2, 2, device="cuda"), ft.arange(8.0).cuda()[::2]
+    y = F.conv3d(ft.ones(1, 4, 2, 2, 2, device="cuda"), weight.requires_grad_(), bias)
+    assert y.flatten().tolist() == [32, 34, 36, 38]
+    F.conv3d(ft.ones(0, 4, 3, 3, 3, device="cuda"), weight, bias).sum().backward()
+    assert_equal(weight.grad, np.zeros(weight.shape, np.float32))

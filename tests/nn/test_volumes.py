@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 import faltung as ft
 import faltung.nn.functional as F
 from faltung import nn
+from faltung._core.runtime import conv_algorithm
 from support import (
     arrays,
     as_array,
@@ -184,14 +185,33 @@ def test_compiled_and_frozen_blocks_agree_with_plain_calls(make):
         assert_close(frozen(other), block(other))
 
 
-def test_bfloat16_results_are_rounded_once():
-    x = ft.randn(2, 4, 5, 6, 7).bfloat16()
+@pytest.mark.parametrize("dtype", [ft.bfloat16, ft.float16])
+def test_16_bit_results_are_rounded_once(dtype):
+    x = ft.randn(2, 4, 5, 6, 7).to(dtype)
     for op in (
         lambda x: F.conv3d(x, x[0, :, None, :3, :3, :3], groups=4),
         lambda x: F.avg_pool3d(x, 3, 1),
         lambda x: F.interpolate(x, (7, 9, 4), mode="trilinear"),
     ):
-        assert_equal(op(x).float(), op(x.float()).bfloat16().float())
+        assert_equal(op(x).float(), op(x.float()).to(dtype).float())
+
+
+@pytest.mark.parametrize("dtype", [ft.bfloat16, ft.float16])
+@pytest.mark.parametrize("groups", [1, 4])
+def test_16_bit_convolutions_of_whole_numbers_are_rounded_once_in_each_pass(dtype, groups):
+    """Float32 holds these sums exactly, in any order. The volume has several slabs in float32."""
+    x, weight = (
+        ft.randint(-9, 10, (1, 8, 12, 48, 48)),
+        ft.randint(-60, 61, (8, 8 // groups, 3, 3, 3)),
+    )
+    grad, outcomes = ft.randint(-9, 10, x.shape), []
+    for precision in dtype, ft.float32:
+        inputs = [tensor.to(precision).requires_grad_() for tensor in (x, weight)]
+        with conv_algorithm("direct"):
+            y = F.conv3d(*inputs, padding=1, groups=groups)
+            outcomes.append([y.detach(), *ft.autograd.grad(y, inputs, grad.to(precision))])
+    for actual, exact in zip(*outcomes, strict=True):
+        assert_equal(actual.float(), exact.to(dtype).float())
 
 
 @st.composite

@@ -3,6 +3,9 @@
 //! The slices that a slice of the result reads are stacked as its input channels. That copy is made
 //! a slab at a time, so it stays in the cache and is never kept for the gradient. Each
 //! thread takes whole slabs.
+//!
+//! A GPU goes this way only for depthwise layers in float32, and for those that are a single 2-D
+//! convolution. The others have a kernel of their own there, in `conv_volume_whole`.
 #![allow(unsafe_code)]
 
 use std::ops::Range;
@@ -238,11 +241,11 @@ impl Volumetric {
     }
 
     /// The taps of a phase in the runs that are stacked. The results of several runs are added up,
-    /// which in bfloat16 would round each.
+    /// which in a 16-bit float would round each.
     fn stacks(&self, phase: &Phase, source: &Array) -> impl ExactSizeIterator<Item = Phase> {
         let (phase, groups) = (*phase, self.plane.groups());
         let one_by_one =
-            groups > 1 && source.shape()[1] / groups <= NARROW_GROUP && source.dtype != DType::BF16;
+            groups > 1 && source.shape()[1] / groups <= NARROW_GROUP && !source.dtype.is_half();
         let count = if one_by_one { phase.taps } else { 1 };
         (0..count).map(move |tap| if one_by_one { phase.through(tap) } else { phase })
     }
@@ -251,7 +254,7 @@ impl Volumetric {
     fn slabs(&self, phase: &Phase, source: &Array, target: &Array) -> Vec<Slab> {
         let ([batch, channels, _, height, width], [.., rows, columns]) =
             (sizes(source), sizes(target));
-        let is_cached = source.device == Device::Cpu && source.dtype != DType::BF16;
+        let is_cached = source.device == Device::Cpu && !source.dtype.is_half();
         let room = if is_cached { CACHED_SLAB } else { LARGE_SLAB };
         let slices = (room / (channels * height * width) / phase.taps)
             .max(FEWEST_PIXELS.div_ceil(rows * columns));
