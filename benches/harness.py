@@ -301,7 +301,10 @@ def _serve(cases: Mapping[str, Case], args: argparse.Namespace) -> None:
                 del first_results
                 timers = [partial(_seconds, library, work) for library, work in works]
             case ["graph", repeats]:
-                timers = [_graph_timer(library, work, repeats) for library, work in works]
+                timers = [
+                    partial(_seconds, library, library.graph(work, repeats), REPLAYS, repeats)
+                    for library, work in works
+                ]
             case _:
                 answer = [
                     turn(timer, TURN if args.device == "cpu" else GPU_TURN) for timer in timers
@@ -315,32 +318,6 @@ def _sample(result: Any) -> Any:
     if values.device.type != "cpu":
         values = values[:: _SPARSELY if len(values) > MANY else 1]
     return values.float().cpu().numpy()
-
-
-def _graph_timer(library: Library, work: Callable[[], object], repeats: int) -> Callable[[], float]:
-    """A graph of several calls stands for their kernels alone, and one of a step for all of it."""
-    if library.is_peer or repeats == 1:
-        return partial(_seconds, library, library.graph(work, repeats), REPLAYS, repeats)
-    launched, start, graphs = library.module._native.cuda_graph_launches, 0.0, 0
-
-    # faltung runs a graph's Python on every call, and launches the kernels when that returns.
-    def calls() -> None:
-        nonlocal start, graphs
-        before = launched()
-        for _ in range(REPLAYS * repeats):
-            work()
-        start, graphs = time.perf_counter(), launched() - before
-
-    def seconds() -> float:
-        replay()
-        library.wait()
-        if graphs:
-            sys.exit("faltung launched a part of the case before the clock started")
-        return (time.perf_counter() - start) / (REPLAYS * repeats)
-
-    replay = library.graph(calls, 1)
-    library.wait()
-    return seconds
 
 
 def _seconds(library: Library, work: Callable[[], object], calls: int = 1, each: int = 1) -> float:

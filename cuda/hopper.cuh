@@ -22,11 +22,11 @@ typedef float Sums[PARTS][BN / 2];
 // The windows are those of one phase. `output` has the target's pixels, or the weight's parts.
 struct HopperArgs {
   TensorMap source, other;
-  const void* bias;
+  const void *mapped[2], *bias;
   void* output;
   Divider grid[2];
   u32 images, windows, target_size[2];
-  u32 tiles, splits, unused[10];
+  u32 tiles, splits, unused[6];
 };
 
 struct Window {

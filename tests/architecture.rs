@@ -12,7 +12,7 @@ const LEVELS: &[&[&str]] = &[
     &["storage"],
     &["tensor"],
     &["ops"],
-    &["autograd", "optim", "graph"],
+    &["autograd", "optim", "graph", "replay"],
     &["program"],
 ];
 

@@ -32,6 +32,7 @@ mod ops;
 pub mod optim;
 mod plan;
 mod program;
+mod replay;
 mod storage;
 mod tensor;
 
@@ -62,6 +63,7 @@ pub mod internal {
         AvgPool, ForeignMemory, Fourier, MaxPool, Pad, Resize, Select, Slice, Sliding, Split,
         Sweep, WeightNorm, Windows, elementwise, pointwise, promoted,
     };
+    pub use crate::replay::{Recording, situation};
     pub use crate::storage::Loan;
     pub use crate::storage::queue::{Queueing, finish as finish_queue, switch as switch_queueing};
     pub use crate::tensor::observer::is_observed;

@@ -60,7 +60,7 @@ def test_a_graph_replays_them():
     step, x = ft.cuda.graph(ft.compile(gate)), ft.zeros(8, device="cuda")
     for _ in range(5):
         assert_equal(step(x.normal_(), x, x), gate(x, x, x))
-    assert step.replays >= 4
+    assert step.replays == 2
 
 
 def test_the_gradient_of_a_leaf_keeps_none_of_its_terms():

@@ -137,6 +137,6 @@ def test_a_graph_replays_them():
     for _ in range(4):
         x = as_tensor(sample(*shape), "cuda")
         results = graph(x)
-    assert graph.replays >= 3
+    assert graph.replays == 1
     for got, wanted in zip(results, step(x), strict=True):
         assert_equal(got, wanted)

@@ -45,7 +45,7 @@ def test_without_a_driver():
         ({"EMULATED_DRIVER": "0"}, "is the toolkit's stub"),
         ({"EMULATED_DEVICES": "0"}, "finds no GPU"),
         ({"FALTUNG_NVRTC": "/no/such/file"}, "FALTUNG_NVRTC names /no/such/file"),
-        ({"FALTUNG_NVRTC": __file__}, "pip install 'faltung[cuda]'"),
+        ({"FALTUNG_NVRTC": __file__}, "pip install nvidia-cuda-nvrtc-cu12"),
         ({"EMULATED_CAPABILITY": "37"}, "capability 3.7, which is too old"),
     ],
 )
@@ -169,6 +169,35 @@ def test_nothing_runs_after_a_kernel_that_failed_to_compile(tmp_path):
     assert run(code, FALTUNG_CACHE_DIR=str(tmp_path), PATH="") == ["True", "True"]
 
 
+def test_a_replay_is_one_graph_and_one_launch_for_all_parameters(tmp_path):
+    lines = run(
+        """
+        import ctypes
+        import faltung as ft
+
+        driver = ctypes.CDLL("libcuda.so")
+        model = ft.nn.Sequential(*(ft.nn.Linear(2, 2) for _ in range(40))).cuda()
+        optimizer = ft.optim.Adam(model.parameters())
+
+        @ft.cuda.graph
+        def step():
+            optimizer.zero_grad()
+            model(x).sum().backward()
+            optimizer.step()
+
+        x = ft.ones(1, 2, device="cuda")
+        for _ in range(2):
+            for _ in range(3):
+                step()
+            ft.cuda.synchronize()
+            print(driver.emulated_launches(), driver.emulated_graph_launches())
+        """,
+        EMULATED_DRY_RUN=str(tmp_path / "loaded"),
+    )
+    launches, graphs = map(int, lines[0].split())
+    assert (graphs, lines[1]) == (0, f"{launches + 3} 3")
+
+
 @pytest.mark.parametrize(("layers", "launches"), [(20, 0), (40, 1)])
 def test_a_steady_step_is_one_graph_with_few_changes(layers, launches):
     """Beyond 48 parameters the optimiser uploads a table, and its kernel comes after that."""
@@ -176,12 +205,13 @@ def test_a_steady_step_is_one_graph_with_few_changes(layers, launches):
         f"""
         import ctypes
         import faltung as ft
+        from faltung._core.runtime import buffering_step
 
         driver = ctypes.CDLL("libcuda.so")
         model = ft.nn.Sequential(*(ft.nn.Linear(2, 2) for _ in range({layers}))).cuda()
         optimizer = ft.optim.Adam(model.parameters())
 
-        @ft.cuda.graph
+        @buffering_step()
         def step():
             optimizer.zero_grad()
             model(x).sum().backward()
@@ -204,30 +234,71 @@ def test_a_steady_step_is_one_graph_with_few_changes(layers, launches):
 
 STEPS = """
     import faltung as ft
+    from faltung._core.runtime import buffering_step
 
-    step = ft.cuda.graph(lambda x, scale: x * scale * scale)
-    print([step(ft.ones(1).cuda(), float(scale)).item() for scale in range(5)], step.replays)
+    buffered = buffering_step()(lambda x, scale: x * scale * scale)
+    print([buffered(ft.ones(1).cuda(), float(scale)).item() for scale in range(5)])
+    print(graphs := ft._native.cuda_graph_launches())
+
+    def noise(x):
+        return x + ft.rand_like(x)
+
+    draws = []
+    for step in noise, ft.cuda.graph(noise):
+        ft.manual_seed(0)
+        draws.append([step(ft.ones(1).cuda()).item() for _ in range(7)])
+    print(draws[0] == draws[1], ft._native.cuda_graph_launches() - graphs)
 """
 
 
 @pytest.mark.parametrize(
-    ("machine", "replays"),
+    ("machine", "graphs"),
     [
         ({}, 4),
         ({"EMULATED_POOLS": "0"}, 4),
         ({"EMULATED_INSTANTIATING": "0"}, 0),
+        ({"EMULATED_GRAPH_LAUNCHING": "0"}, 0),
         ({"EMULATED_UPDATING": "0"}, 2),
     ],
 )
-def test_a_graph_that_the_driver_refuses_runs_kernel_by_kernel(machine, replays):
-    assert run(STEPS, **machine) == [f"[0.0, 1.0, 4.0, 9.0, 16.0] {replays}"]
+def test_a_graph_that_the_driver_refuses_runs_kernel_by_kernel(machine, graphs):
+    assert run(STEPS, **machine) == ["[0.0, 1.0, 4.0, 9.0, 16.0]", str(graphs), f"True {graphs}"]
+
+
+def test_a_step_on_two_gpus_is_not_replayed():
+    code = """
+        import faltung as ft
+
+        other = ft.ones(1, device="cuda:1")
+        step = ft.cuda.graph(lambda x: (x + 1, other + 1))
+        try:
+            list(map(step, [ft.ones(1, device="cuda")] * 2))
+        except RuntimeError as error:
+            print(error)
+    """
+    assert run(code) == ["cuda.graph: the step cannot be replayed, since it uses more than one GPU"]
+
+
+def test_ever_new_shapes_keep_memory_in_proportion_to_the_peak():
+    code = """
+        import faltung as ft
+        from faltung._core.runtime import buffering_step
+
+        for size in range(1 << 20, (1 << 20) + 40):
+            with buffering_step():
+                ft.empty(size, device="cuda")
+            assert ft.cuda.memory_reserved() <= 5 * ft.cuda.max_memory_allocated()
+        print(ft.cuda.mem_get_info()[1] // 8 > 10 * ft.cuda.max_memory_allocated())
+    """
+    assert run(code, EMULATED_MEMORY=str(8 << 30)) == ["True"]
 
 
 def test_the_memory_that_graphs_keep_is_bounded_and_gives_way():
     code = """
         import faltung as ft
+        from faltung._core.runtime import buffering_step
 
-        @ft.cuda.graph
+        @buffering_step()
         def step(size):
             return (ft.ones(size, device="cuda") * 2 * 3)[0]
 
@@ -244,11 +315,12 @@ def test_a_step_holds_back_no_kernel_on_exchanged_memory():
     code = """
         import ctypes
         import faltung as ft
+        from faltung._core.runtime import buffering_step
 
         driver, own, lent = ctypes.CDLL("libcuda.so"), ft.ones(3).cuda(), ft.ones(3).cuda()
         capsule = lent.__dlpack__(stream=-1)
 
-        @ft.cuda.graph
+        @buffering_step()
         def step():
             for tensor in own, lent:
                 tensor.mul_(2)

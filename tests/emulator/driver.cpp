@@ -528,6 +528,7 @@ int cuGraphExecKernelNodeSetParams_v2(Executable* executable, const Node* origin
 int cuGraphLaunch(Executable* executable, Device* stream) {
   const Call call(stream);
   require_live(call, executable);
+  if (!setting("EMULATED_GRAPH_LAUNCHING", 1)) return OUT_OF_MEMORY;
   for (const auto& [source, node] : executable->nodes) run(node);
   return ++graph_launches, SUCCESS;
 }

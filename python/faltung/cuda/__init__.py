@@ -1,4 +1,4 @@
-"""NVIDIA GPUs. They need the NVIDIA driver and `pip install 'faltung[cuda]'`.
+"""NVIDIA GPUs. They need the NVIDIA driver and `pip install nvidia-cuda-nvrtc-cu12`.
 
 Work on a GPU is queued and not waited for, until its result is read or `synchronize` is called.
 Wherever a function takes a `device`, None stands for `cuda:0`.
@@ -13,7 +13,6 @@ from faltung import _native
 from faltung._core.types import DeviceLike, as_device
 from faltung._ops.random import manual_seed as _manual_seed
 from faltung.cuda import amp as amp
-from faltung.cuda._graphed import Graphed
 
 __all__ = [
     "DeviceProperties",
@@ -112,15 +111,17 @@ def synchronize(device: DeviceLike | None = None) -> None:
 
 
 def graph(step: Callable[..., _R]) -> Callable[..., _R]:
-    """A function that does what `step` does, with the same bits, and launches it as a CUDA graph.
+    """A function that does what `step` does, with the same bits, by replaying it as a CUDA graph.
 
     `step` is typically a whole training step. It takes tensors on the GPU, and returns tensors,
-    which come back as detached copies. Its Python runs on every call, so it may branch, count or be
-    changed between calls. Its kernels wait until it returns, and if the same ones have come before,
-    one call of the driver starts them all.
+    which come back detached. The first three calls with each shape run it, and later ones skip its
+    Python, except for the `step()` of optimisers and schedules. Dropout draws fresh masks.
 
-    Reading a value back, as `item()` does, or copying one to the GPU cuts the graph in two.
+    The step must not read a value back, as `item()` does, or use tensors on the CPU. That raises a
+    `RuntimeError`. If the model is changed between calls, the step is recorded again.
     """
+    from faltung._capture.replay.graphed import Graphed
+
     if not callable(step):
         raise TypeError(f"cuda.graph: expected a function, but got {type(step).__name__}")
     return Graphed(step)
@@ -166,7 +167,10 @@ def mem_get_info(device: DeviceLike | None = None) -> tuple[int, int]:
 
 
 def empty_cache() -> None:
-    """Gives the memory that no tensor uses back to the driver, and drops all CUDA graphs."""
+    """Gives the memory that no tensor uses back to the driver, on every GPU.
+
+    It also drops the CUDA graphs of `compile` and `fit`. Those of `graph` stay, with their memory.
+    """
     _native.cuda_release_spare_memory()
 
 

@@ -10,7 +10,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import deepcopy
 from typing import Any, SupportsFloat
 
-from faltung.nn._arguments import one_of, refuse, whole
+from faltung._core.live import keep_step_live
+from faltung.nn._arguments import checked_int, one_of, refuse
 from faltung.optim.optimizer import Optimizer
 
 __all__ = [
@@ -56,6 +57,10 @@ class LRScheduler:
         self.base_lrs: list[float] = [group["initial_lr"] for group in optimizer.param_groups]
         self.last_epoch = last_epoch
         self._initial_step()
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        keep_step_live(cls)
 
     def _attach(self, optimizer: Optimizer) -> None:
         if not isinstance(optimizer, Optimizer):
@@ -127,6 +132,8 @@ class LRScheduler:
         vars(self).update(deepcopy(state))
 
 
+keep_step_live(LRScheduler)
+
 # The name that older scripts subclass.
 _LRScheduler = LRScheduler
 
@@ -183,7 +190,7 @@ class StepLR(LRScheduler):
     def __init__(
         self, optimizer: Optimizer, step_size: int, gamma: float = 0.1, last_epoch: int = -1
     ) -> None:
-        self.step_size = whole("StepLR", "step_size", step_size, 1)
+        self.step_size = checked_int("StepLR", "step_size", step_size, 1)
         self.gamma = gamma
         super().__init__(optimizer, last_epoch)
 
@@ -372,8 +379,8 @@ class CosineAnnealingWarmRestarts(LRScheduler):
         eta_min: float = 0.0,
         last_epoch: int = -1,
     ) -> None:
-        self.T_0 = self.T_i = whole(type(self).__name__, "T_0", T_0, 1)
-        self.T_mult = whole(type(self).__name__, "T_mult", T_mult, 1)
+        self.T_0 = self.T_i = checked_int(type(self).__name__, "T_0", T_0, 1)
+        self.T_mult = checked_int(type(self).__name__, "T_mult", T_mult, 1)
         self.T_cur: float = last_epoch
         self.eta_min = eta_min
         super().__init__(optimizer, last_epoch)
@@ -439,8 +446,8 @@ class OneCycleLR(LRScheduler):
         if total_steps is None:
             if epochs is None or steps_per_epoch is None:
                 raise ValueError(f"{op}: give total_steps, or epochs and steps_per_epoch")
-            total_steps = whole(op, "epochs", epochs, 1) * steps_per_epoch
-        self.total_steps = whole(op, "total_steps", total_steps, 1)
+            total_steps = checked_int(op, "epochs", epochs, 1) * steps_per_epoch
+        self.total_steps = checked_int(op, "total_steps", total_steps, 1)
         if not 0 <= pct_start <= 1:
             raise ValueError(f"{op}: pct_start must be from 0 to 1, but got {pct_start}")
         if not (div_factor and final_div_factor):

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 from weakref import WeakValueDictionary
 
 from faltung import _native
+from faltung._core.live import keep_step_live
 from faltung._core.tensor import Tensor
 from faltung.nn.parameter import clear_gradients
 
@@ -54,6 +55,10 @@ class Optimizer:
             self.add_param_group(group)
         del self._listed
         living_optimizers[id(self)] = self
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        keep_step_live(cls)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Starts to optimise more parameters, such as layers that were frozen until now."""

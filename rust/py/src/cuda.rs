@@ -1,12 +1,71 @@
 //! The GPUs, their memory and their streams.
 
 use std::path::PathBuf;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use faltung::cuda::{self, Buffering};
+use faltung::cuda::{self, Buffering, Outline};
+use faltung::internal::{self, Recording};
 use pyo3::prelude::*;
 
 use crate::call::{functions, run};
 use crate::callback::call_python;
+use crate::tensor::T;
+
+/// One run of a step, which can be replayed as CUDA graphs.
+#[pyclass(frozen, module = "faltung._native")]
+struct CudaRecording(Mutex<Recording>);
+
+impl CudaRecording {
+    fn lock(&self) -> MutexGuard<'_, Recording> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+#[pymethods]
+impl CudaRecording {
+    #[new]
+    #[pyo3(signature = (tensors, /))]
+    fn new(py: Python, tensors: Vec<T>) -> PyResult<Self> {
+        run(py, || Ok(Self(Recording::new(T::unwrap_all(tensors))?.into())))
+    }
+
+    fn resume(&self, py: Python) -> PyResult<()> {
+        run(py, || self.lock().resume())
+    }
+
+    fn pause(&self, py: Python) -> PyResult<()> {
+        run(py, || self.lock().pause())
+    }
+
+    fn close(&self, py: Python) -> PyResult<Option<&'static str>> {
+        run(py, || self.lock().close())
+    }
+
+    fn take_outline(&self, py: Python) -> PyResult<CudaOutline> {
+        run(py, || self.lock().take_outline().map(CudaOutline))
+    }
+
+    fn is_current(&self, py: Python) -> PyResult<bool> {
+        run(py, || Ok(self.lock().is_current()))
+    }
+
+    #[pyo3(signature = (part, /))]
+    fn replay(&self, py: Python, part: usize) -> PyResult<()> {
+        run(py, || self.lock().replay(part))
+    }
+}
+
+/// What a recording launched.
+#[pyclass(frozen, module = "faltung._native")]
+struct CudaOutline(Outline);
+
+#[pymethods]
+impl CudaOutline {
+    #[pyo3(signature = (other, /))]
+    fn matches(&self, other: &Self) -> bool {
+        self.0.matches(&other.0)
+    }
+}
 
 const BUFFERING: [Buffering; 3] = [Buffering::Off, Buffering::Short, Buffering::Long];
 
@@ -51,6 +110,7 @@ fn cuda_experimental() -> bool {
 }
 
 functions! {
+    classes: CudaRecording, CudaOutline;
     others: cuda_begin_buffering, cuda_end_buffering, cuda_graph_launches, cuda_with_context,
         cuda_tf32, cuda_experimental;
 
@@ -61,6 +121,10 @@ functions! {
 
     fn cuda_force_tile(number: Option<usize>) -> () {
         cuda::force_tile(number)
+    }
+
+    fn cuda_situation(tensors: Vec<T>) -> u64 {
+        Ok(internal::situation(&T::unwrap_all(tensors)))
     }
 
     fn cuda_compile_in_background() -> () {

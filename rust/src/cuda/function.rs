@@ -9,7 +9,20 @@ use cudarc::driver::sys;
 
 use super::driver::Context;
 use super::switch::experimental;
-use crate::base::Result;
+use crate::base::{RandomKey, Result};
+
+/// The parts of a kernel's argument that are not plain numbers or addresses.
+#[derive(Clone, Copy)]
+pub struct ArgsLayout {
+    /// How many bytes at its start only the driver understands.
+    pub opaque_bytes: usize,
+    /// Where it has the seed of a `RandomKey`, and after that the stream.
+    pub key_offset: Option<usize>,
+}
+
+impl ArgsLayout {
+    pub const PLAIN: Self = Self { opaque_bytes: 0, key_offset: None };
+}
 
 /// It lives as long as the process.
 pub struct Function {
@@ -18,6 +31,7 @@ pub struct Function {
     pub shared_bytes: u32,
     /// It waits by itself for the kernel ahead of it to end.
     pub awaits_turn: bool,
+    pub layout: ArgsLayout,
     /// The driver's handle as a number, once the kernel has been compiled.
     pub handle: OnceLock<Result<usize>>,
 }
@@ -44,6 +58,20 @@ pub struct Launch<Bytes = Box<[u8]>> {
     pub function: &'static Function,
     pub blocks: u32,
     pub args: Bytes,
+}
+
+impl Launch {
+    pub fn key(&self) -> Option<RandomKey> {
+        let (words, _) = self.args[self.function.layout.key_offset?..].as_chunks();
+        let [seed, stream] = [words[0], words[1]].map(u64::from_ne_bytes);
+        Some(RandomKey { seed, stream })
+    }
+
+    pub fn set_key(&mut self, RandomKey { seed, stream }: RandomKey) {
+        let offset = self.function.layout.key_offset.expect("the kernel takes a key");
+        let words = [seed, stream].map(u64::to_ne_bytes);
+        self.args[offset..][..16].copy_from_slice(words.as_flattened());
+    }
 }
 
 impl<Bytes: AsRef<[u8]>> Launch<Bytes> {

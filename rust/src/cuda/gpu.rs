@@ -9,11 +9,13 @@ use std::sync::OnceLock;
 use parking_lot::Mutex;
 
 use super::array::{DeviceArray, address};
+use super::buffering::Buffering;
+use super::capture;
 use super::driver::{Context, Driver, Properties};
 use super::jit::{Jit, Kernel, KernelArgs};
 use super::memory::{DeviceMemory, MemoryPool};
 use super::queue::Queue;
-use crate::backend::{View, ViewMut, index_error};
+use crate::backend::{Memory, View, index_error};
 use crate::base::{DType, Layout, Result, bail};
 
 /// The size of `Fault` in `cuda/index.cu`: a flag, the index, the axis and its size.
@@ -67,6 +69,15 @@ impl Gpu {
         self.queue.launch(&self.jit.prepare(kernel, blocks, args)?)
     }
 
+    /// From where suits the way in which this thread's launches run.
+    pub fn allocate(&self, bytes: usize) -> Result<Box<dyn Memory>> {
+        Ok(match capture::allocate(self, bytes)? {
+            Some(block) => Box::new(block),
+            None if Buffering::is_on() => Box::new(self.pool.allocate_recycled(bytes)?),
+            None => Box::new(self.pool.allocate(bytes)?),
+        })
+    }
+
     /// Launches a kernel with a thread per item.
     pub fn launch_over(&self, kernel: &Kernel, items: usize, args: &impl KernelArgs) -> Result<()> {
         self.launch(kernel, kernel.blocks_for(items), args)
@@ -80,8 +91,8 @@ impl Gpu {
     /// A contiguous temporary that holds anything.
     pub fn scratch(&self, dtype: DType, shape: &[usize]) -> Result<Scratch> {
         let Layout { shape, strides, .. } = Layout::contiguous(shape)?;
-        let memory = self.pool.allocate(shape.iter().product::<usize>() * dtype.size())?;
-        let array = DeviceArray { address: memory.address, dtype, shape, strides };
+        let memory = self.allocate(shape.iter().product::<usize>() * dtype.size())?;
+        let array = DeviceArray { address: memory.address() as u64, dtype, shape, strides };
         Ok(Scratch { array, _memory: Some(memory) })
     }
 
@@ -92,19 +103,25 @@ impl Gpu {
         outcome
     }
 
-    /// Fills a dense view.
-    pub fn upload(&self, bytes: &[u8], output: ViewMut) -> Result<()> {
-        self.queue.upload(bytes, address(&output))
-    }
-
     pub fn download(&self, input: View, bytes: &mut [u8]) -> Result<()> {
+        capture::forbid(
+            "reads a value back from the GPU, as item(), tolist(), cpu(), print() and `if tensor` \
+             do; return the tensor, and read it after the call",
+        )?;
         self.queue.download(address(&input), bytes)?;
         self.report_fault()
     }
 
     pub fn synchronize(&self) -> Result<()> {
+        capture::forbid("waits for the GPU; call synchronize() after it")?;
         self.queue.synchronize()?;
         self.report_fault()
+    }
+
+    /// Readies the stream for another library.
+    pub fn share_stream(&self) -> Result<()> {
+        capture::forbid("hands work on the GPU to another library")?;
+        self.queue.share()
     }
 
     fn report_fault(&self) -> Result<()> {
@@ -125,7 +142,7 @@ impl Gpu {
 /// An array, with the memory that was allocated for it, if any.
 pub struct Scratch {
     array: DeviceArray,
-    _memory: Option<DeviceMemory>,
+    _memory: Option<Box<dyn Memory>>,
 }
 
 impl From<DeviceArray> for Scratch {

@@ -1,4 +1,4 @@
-//! CUDA graphs, cached by the kernels that they launch.
+//! CUDA graphs, and a cache of them by the kernels that they launch.
 //!
 //! A graph is only a quicker way to start a list of launches. Before it runs, each node is given the
 //! grid and the argument of its launch, so nothing of an earlier call carries over.
@@ -13,7 +13,7 @@ use cudarc::driver::sys;
 
 use super::driver::Context;
 use super::function::{Function, Launch};
-use crate::base::Result;
+use crate::base::{ErrorKind, Result};
 
 /// How many lists of kernels are remembered, with or without a graph.
 const CAPACITY: usize = 256;
@@ -40,33 +40,41 @@ fn node_key(launch: &Launch) -> NodeKey {
 pub struct GraphCache(VecDeque<(Vec<NodeKey>, Option<GraphExec>)>);
 
 impl GraphCache {
-    /// Whether these kernels have come in this order before. Only then is a graph worth building.
-    pub fn recurs(&mut self, launches: &[Launch]) -> bool {
+    /// The place for the graph of these kernels, if they have come in this order before. Only then
+    /// is one worth building.
+    pub fn slot(&mut self, launches: &[Launch]) -> Option<&mut Option<GraphExec>> {
         if launches.len() < 2 {
-            return false;
+            return None;
         }
         let key: Vec<_> = launches.iter().map(node_key).collect();
         let position = self.0.iter().position(|(known, _)| *known == key);
         let entry = position.and_then(|position| self.0.remove(position));
         self.0.truncate(CAPACITY - 1);
         self.0.push_front(entry.unwrap_or((key, None)));
-        position.is_some()
+        position.map(|_| &mut self.0[0].1)
     }
+}
 
-    /// The graph for the launches that were just found to recur. `None` if the driver refuses it,
-    /// as it may when memory is short.
-    pub fn prepare(
-        &mut self,
-        context: &'static Context,
-        launches: &[Launch],
-    ) -> Option<&GraphExec> {
-        let (_, slot) = self.0.front_mut()?;
-        *slot = match slot.take() {
-            Some(graph) => graph.updated(launches).ok(),
-            None => GraphExec::new(context, launches).ok(),
-        };
-        slot.as_ref()
+/// Starts the launches as the graph in `slot`, which has their kernels or is built now. Returns
+/// false, with nothing started, if the driver refuses the graph, as it may when memory is short.
+pub fn launch(
+    context: &'static Context,
+    launches: &[Launch],
+    slot: &mut Option<GraphExec>,
+) -> Result<bool> {
+    let prepared = match slot.take() {
+        Some(graph) => graph.updated(launches),
+        None => GraphExec::new(context, launches),
+    };
+    let Ok(graph) = prepared else { return Ok(false) };
+    // The driver may put off allocating for a graph until its first launch.
+    match graph.launch() {
+        Err(error) if error.kind() == ErrorKind::Memory => return Ok(false),
+        outcome => outcome?,
     }
+    *slot = Some(graph);
+    LAUNCHED.set(LAUNCHED.get() + 1);
+    Ok(true)
 }
 
 type Nodes = *const sys::CUgraphNode;
@@ -143,8 +151,7 @@ impl GraphExec {
         Ok(self)
     }
 
-    pub fn launch(&self) -> Result<()> {
-        LAUNCHED.set(LAUNCHED.get() + 1);
+    fn launch(&self) -> Result<()> {
         // SAFETY: the handles are live.
         self.context.call("launching a graph", || unsafe {
             sys::cuGraphLaunch(self.handle, self.context.stream)

@@ -15,7 +15,7 @@ use xxhash_rust::xxh3::xxh3_128;
 use super::cache::Cache;
 use super::compilers;
 use super::driver::{Context, Properties};
-use super::function::{Function, Launch};
+use super::function::{ArgsLayout, Function, Launch};
 use super::nvrtc::{Nvrtc, Target};
 use crate::base::{DType, Result, ensure};
 
@@ -81,6 +81,7 @@ pub fn compile_in_background() {
 pub trait KernelArgs {
     /// The file in `cuda/` that has the same struct, and its name there.
     const DECLARED: (&str, &str);
+    const LAYOUT: ArgsLayout = ArgsLayout::PLAIN;
 }
 
 /// Implements `KernelArgs` for a struct that has the same name in the file.
@@ -209,7 +210,8 @@ impl Jit {
         let name = kernel.function;
         ensure!(blocks < 1 << 31, Unsupported, "{name}: the tensors are too large for the GPU");
         let known = self.functions.read().get(kernel).copied();
-        let function = known.unwrap_or_else(|| self.add(kernel, A::DECLARED, size_of::<A>()));
+        let function =
+            known.unwrap_or_else(|| self.add(kernel, A::DECLARED, size_of::<A>(), A::LAYOUT));
         // SAFETY: arguments have no padding, so all their bytes are initialised.
         let args = unsafe { std::slice::from_raw_parts((&raw const *args).cast(), size_of::<A>()) };
         Ok(Launch { function, blocks: blocks as u32, args })
@@ -221,7 +223,13 @@ impl Jit {
     }
 
     #[cold]
-    fn add(&'static self, kernel: &Kernel, args: (&str, &str), size: usize) -> &'static Function {
+    fn add(
+        &'static self,
+        kernel: &Kernel,
+        args: (&str, &str),
+        size: usize,
+        layout: ArgsLayout,
+    ) -> &'static Function {
         let mut functions = self.functions.write();
         if let Some(function) = functions.get(kernel) {
             return function;
@@ -231,6 +239,7 @@ impl Jit {
             threads: kernel.threads as u32,
             shared_bytes: kernel.shared_bytes as u32,
             awaits_turn: self.target.architecture() >= 90,
+            layout,
             handle: OnceLock::new(),
         }));
         functions.insert(kernel.clone(), function);

@@ -2,17 +2,20 @@
 #![allow(unsafe_code)]
 
 use std::ptr::null_mut;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use cudarc::driver::sys::{self, CUmemPool_attribute as Attribute};
 use parking_lot::{Mutex, MutexGuard};
 
-use super::buffering::Buffering;
 use super::driver::{Context, Driver, Properties};
 use super::free_list::FreeList;
 use super::queue::Queue;
 use crate::backend::Memory;
 use crate::base::{ErrorKind, Result, bail};
+
+/// The free list may always hold this much, if the GPU can spare it.
+const SMALL_FREE_LIST: usize = 8 << 20;
 
 /// How a GPU's memory is used, in bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -94,19 +97,29 @@ impl MemoryPool {
                  hold {allocated}"
             );
         };
+        Ok(self.count(address, bytes))
+    }
+
+    /// For buffered launches. It comes from the free list if it can, and goes back there.
+    pub fn allocate_recycled(&'static self, bytes: usize) -> Result<DeviceMemory> {
+        let found = self.free_list()?.take(bytes);
+        let mut memory = match found {
+            Some(address) => self.count(address, bytes),
+            None => self.allocate(bytes)?,
+        };
+        memory.is_recycled = true;
+        Ok(memory)
+    }
+
+    fn count(&'static self, address: u64, bytes: usize) -> DeviceMemory {
         self.peak.fetch_max(self.allocated.fetch_add(bytes, Relaxed) + bytes, Relaxed);
-        Ok(DeviceMemory { pool: self, address, bytes, is_for_graphs: Buffering::is_on() })
+        DeviceMemory { pool: self, address, bytes, is_recycled: false }
     }
 
     /// `None` if there is no room.
     fn try_allocate(&self, bytes: usize) -> Result<Option<u64>> {
         if bytes > self.capacity {
             return Ok(None);
-        }
-        if Buffering::is_on()
-            && let Some(address) = self.free_list()?.take(bytes)
-        {
-            return Ok(Some(address));
         }
         if let Some(address) = self.queue.reclaim(bytes)? {
             return Ok(Some(address));
@@ -132,11 +145,13 @@ impl MemoryPool {
     }
 
     /// Keeps a block for later graphs. A list that outgrows its share starts afresh, which also
-    /// rids it of sizes that no longer occur.
+    /// rids it of sizes that no longer occur. The share follows the peak, or a small model with ever
+    /// new shapes would come to hold gigabytes.
     fn recycle(&self, address: u64, bytes: usize) {
         let Ok(mut list) = self.free_list() else { return };
         list.insert(address, bytes);
-        if list.bytes() > self.queue.most_idle_bytes {
+        let share = (4 * self.peak.load(Relaxed)).max(SMALL_FREE_LIST);
+        if list.bytes() > share.min(self.queue.most_idle_bytes) {
             self.free_all(list);
         }
     }
@@ -190,9 +205,9 @@ impl MemoryPool {
 pub struct DeviceMemory {
     pool: &'static MemoryPool,
     pub address: u64,
-    bytes: usize,
-    /// Whether it was made while launches were buffered.
-    is_for_graphs: bool,
+    pub bytes: usize,
+    /// Whether it goes to the free list.
+    is_recycled: bool,
 }
 
 impl Memory for DeviceMemory {
@@ -201,10 +216,16 @@ impl Memory for DeviceMemory {
     }
 }
 
+impl Memory for Arc<DeviceMemory> {
+    fn address(&self) -> *mut u8 {
+        self.address as *mut u8
+    }
+}
+
 impl Drop for DeviceMemory {
     fn drop(&mut self) {
         self.pool.allocated.fetch_sub(self.bytes, Relaxed);
-        match self.is_for_graphs {
+        match self.is_recycled {
             true => self.pool.recycle(self.address, self.bytes),
             false => self.pool.queue.free(self.address, self.bytes),
         }

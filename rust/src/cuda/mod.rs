@@ -3,9 +3,11 @@
 //! The driver and NVRTC are loaded when a GPU is first asked for, so the crate builds and runs
 //! without either. Tensors on `Device::Cuda` need nothing from this module.
 
+mod arena;
 mod array;
 mod buffering;
 mod cache;
+pub(crate) mod capture;
 mod compilers;
 mod driver;
 mod free_list;
@@ -16,6 +18,7 @@ mod jit;
 mod launch;
 mod memory;
 mod nvrtc;
+mod outline;
 mod queue;
 mod staging;
 mod switch;
@@ -29,6 +32,8 @@ pub use jit::compile_in_background;
 pub use launch::{force_tile, set_tf32, tf32};
 pub use memory::MemoryUse;
 pub use nvrtc::set_package_folders;
+#[doc(hidden)]
+pub use outline::Outline;
 pub use switch::{experimental, set_experimental};
 
 use self::driver::Driver;
@@ -81,7 +86,7 @@ pub fn release_spare_memory() -> Result<()> {
 /// The handle of the stream that all work on a GPU is queued on.
 pub fn stream(ordinal: usize) -> Result<usize> {
     let gpu = Gpu::get(ordinal)?;
-    gpu.queue.share().map(|()| gpu.context.stream as usize)
+    gpu.share_stream().map(|()| gpu.context.stream as usize)
 }
 
 /// Runs `body`, in which another library queues work on a GPU's default stream, and waits for that
@@ -89,7 +94,7 @@ pub fn stream(ordinal: usize) -> Result<usize> {
 #[doc(hidden)]
 pub fn with_context<R>(ordinal: usize, body: impl FnOnce() -> R) -> Result<R> {
     let gpu = Gpu::get(ordinal)?;
-    gpu.queue.share()?;
+    gpu.share_stream()?;
     gpu.context.lend(body)
 }
 
@@ -101,7 +106,7 @@ pub fn with_context<R>(ordinal: usize, body: impl FnOnce() -> R) -> Result<R> {
 #[allow(unsafe_code)]
 pub unsafe fn hand_over(ordinal: usize, stream: usize) -> Result<()> {
     let gpu = Gpu::get(ordinal)?;
-    gpu.queue.share()?;
+    gpu.share_stream()?;
     // SAFETY: the caller's promise.
     unsafe { gpu.context.hand_over(stream as _) }
 }

@@ -86,7 +86,7 @@ impl Nvrtc {
     }
 
     fn find(newest: i32) -> Result<Self> {
-        const ADVICE: &str = "install it with: pip install 'faltung[cuda]'";
+        const ADVICE: &str = "install it with: pip install nvidia-cuda-nvrtc-cu12";
         let mut too_new = None;
         for path in candidates()? {
             let Ok(nvrtc) = Self::open(path) else { continue };
@@ -142,7 +142,7 @@ impl Nvrtc {
             None => Err(error!(
                 Device,
                 "the GPU has compute capability {major}.{minor}, which is too old for NVRTC {}; \
-                 the one in faltung[cuda] takes 5.0 and later",
+                 nvidia-cuda-nvrtc-cu12 takes 5.0 and later",
                 self.version.0
             )),
         }

@@ -4,7 +4,8 @@
 //! GPU empties both first.
 //!
 //! - While a thread is [`Buffering`], its launches collect in the command buffer, which is submitted
-//!   as one CUDA graph if the same kernels have come before. Any other work submits it too.
+//!   as one CUDA graph if the same kernels have come before. Any other work submits it too. A
+//!   [`capture`] keeps its thread's launches, for [`Queue::replay`].
 //! - A kernel that is still being compiled waits in the backlog, with all that follows it. The
 //!   caller runs on and asks for further kernels, and so they compile in parallel.
 #![allow(unsafe_code)]
@@ -16,9 +17,10 @@ use cudarc::driver::sys;
 use parking_lot::{Mutex, MutexGuard};
 
 use super::buffering::Buffering;
+use super::capture;
 use super::driver::{Context, Driver, Properties};
 use super::function::Launch;
-use super::graph::GraphCache;
+use super::graph::{self, GraphCache, GraphExec};
 use super::staging::Staging;
 use crate::base::{Error, Result, error};
 
@@ -49,6 +51,8 @@ struct CommandBuffer {
     /// Of memory that the launches may use.
     frees: Vec<Command>,
     freed_bytes: usize,
+    /// Whether a capture keeps any of the launches. It has its own graphs, so none is cached.
+    is_captured: bool,
 }
 
 struct Pending {
@@ -103,12 +107,25 @@ impl Queue {
     }
 
     fn buffer(&self, launch: &Launch<&[u8]>, capacity: usize) -> Result<()> {
-        let mut pending = self.lock()?;
         launch.function.check()?;
+        let launch = launch.to_owned();
+        let is_captured = capture::keep(self.context.ordinal, &launch)?;
+        let mut pending = self.lock()?;
         let buffer = &mut pending.buffer;
-        buffer.launches.push(launch.to_owned());
+        buffer.launches.push(launch);
+        buffer.is_captured |= is_captured;
         if buffer.launches.len() >= capacity || buffer.freed_bytes > self.most_idle_bytes {
             self.submit_buffer(&mut pending);
+        }
+        pending.check()
+    }
+
+    /// Queues launches that were kept from a command buffer, as the graph that is kept with them.
+    pub fn replay(&self, launches: &[Launch], slot: &mut Option<GraphExec>) -> Result<()> {
+        let mut pending = self.advance(true)?;
+        if !self.launch_graph(&mut pending, launches, slot) {
+            launches.iter().for_each(|launch| pending.hold(Command::Launch(launch.to_owned())));
+            self.run_backlog(&mut pending, true);
         }
         pending.check()
     }
@@ -204,20 +221,37 @@ impl Queue {
         if pending.buffer.launches.is_empty() {
             return;
         }
-        let CommandBuffer { mut launches, frees, .. } = std::mem::take(&mut pending.buffer);
-        if pending.graphs.recurs(&launches) {
-            self.run_backlog(pending, true);
-            if pending.failure.is_none()
-                && let Some(graph) = pending.graphs.prepare(self.context, &launches)
-            {
-                pending.failure = self.late_failure(graph.launch());
-                launches.clear();
-            }
+        let CommandBuffer { mut launches, frees, is_captured, .. } =
+            std::mem::take(&mut pending.buffer);
+        let mut graphs = std::mem::take(&mut pending.graphs);
+        if !is_captured
+            && let Some(slot) = graphs.slot(&launches)
+            && self.launch_graph(pending, &launches, slot)
+        {
+            launches.clear();
         }
+        pending.graphs = graphs;
         for command in launches.into_iter().map(Command::Launch).chain(frees) {
             pending.hold(command);
         }
         self.run_backlog(pending, self.shared.load(Relaxed));
+    }
+
+    /// Runs the backlog and then a graph. False if the launches must still be made one by one.
+    fn launch_graph(
+        &self,
+        pending: &mut Pending,
+        launches: &[Launch],
+        slot: &mut Option<GraphExec>,
+    ) -> bool {
+        self.run_backlog(pending, true);
+        if pending.failure.is_none() {
+            match graph::launch(self.context, launches, slot) {
+                Ok(started) => return started,
+                Err(cause) => pending.failure = self.late_failure(Err(cause)),
+            }
+        }
+        true
     }
 
     /// Starts the backlog's work as far as it is compiled, or if `all` or it is full, all of it.

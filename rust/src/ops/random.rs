@@ -89,7 +89,7 @@ impl Tensor {
     ) -> Result<Self> {
         let drawn = drawn_dtype(distribution, dtype)?;
         let result = Spec { layout: Layout::contiguous(shape)?, dtype: drawn, device };
-        let draws = apply(Draw { distribution, key: generator.next_key(), result }, &[])?;
+        let draws = apply(Draw { distribution, key: generator.next_key(device)?, result }, &[])?;
         if let Distribution::Uniform { low, high } = distribution
             && dtype.is_half()
         {
@@ -123,7 +123,7 @@ impl Tensor {
             0.0 => Ok(self.clone()),
             1.0 => self.mul(0),
             _ => {
-                let key = Generator::global().next_key();
+                let key = Generator::global().next_key(self.device())?;
                 apply(Dropout { p, key, order: None }, &[self.into()])
             }
         }

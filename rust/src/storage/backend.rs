@@ -53,7 +53,7 @@ impl Backend {
     pub fn allocate(self, bytes: usize) -> Result<Allocation> {
         match self {
             Self::Cpu(_) => Block::new(bytes).map(Allocation::Host),
-            Self::Cuda(gpu) => Ok(Allocation::Other(Box::new(gpu.pool.allocate(bytes)?))),
+            Self::Cuda(gpu) => gpu.allocate(bytes).map(Allocation::Other),
         }
     }
 

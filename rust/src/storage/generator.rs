@@ -1,19 +1,18 @@
-//! The keys of random kernels.
+//! The keys of random kernels. A step that is being captured is told of each draw.
 
 use std::hash::{BuildHasher, RandomState};
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
 
-use parking_lot::Mutex;
-
-use crate::base::RandomKey;
+use crate::base::{Device, RandomKey, Result};
+use crate::cuda::capture::{self, KeySource};
 
 /// A source of random numbers. Its whole state is a seed and a count of the ops since.
-pub struct Generator(Mutex<RandomKey>);
+pub struct Generator(KeySource);
 
 impl Generator {
     /// A generator at the start of a seed's sequence.
     pub fn new(seed: u64) -> Self {
-        Self(RandomKey { seed, stream: 0 }.into())
+        Self(Arc::new(RandomKey { seed, stream: 0 }.into()))
     }
 
     /// The generator that dropout uses. Each process seeds it differently.
@@ -30,16 +29,19 @@ impl Generator {
 
     /// The seed, and the number of ops that have drawn from it.
     pub fn state(&self) -> (u64, u64) {
+        _ = capture::forbid("reads the state of a random generator");
         let key = self.0.lock();
         (key.seed, key.stream)
     }
 
     /// Continues from an earlier [`state`](Self::state).
     pub fn set_state(&self, (seed, stream): (u64, u64)) {
+        _ = capture::forbid("seeds a random generator");
         *self.0.lock() = RandomKey { seed, stream };
     }
 
-    pub(crate) fn next_key(&self) -> RandomKey {
-        self.0.lock().advance()
+    pub(crate) fn next_key(&self, device: Device) -> Result<RandomKey> {
+        let key = self.0.lock().advance();
+        capture::note_draw(&self.0, key, device).map(|()| key)
     }
 }

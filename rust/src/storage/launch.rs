@@ -134,6 +134,7 @@ fn with_locks(op: &str, widen: Widen, listed: &Uses, body: &mut Body) -> Result<
     let mut uses: Uses = listed.iter().copied().collect_few();
     uses.sort_unstable_by_key(|&(array, written)| (Arc::as_ptr(array.storage()), !written));
     uses.dedup_by_key(|(array, _)| Arc::as_ptr(array.storage()));
+    super::usage::note_launch(&uses);
     // Not in the order of addresses, since what is asked for first decides the plan, and so the bits.
     listed.iter().try_for_each(|(array, written)| array.storage().settle(*written))?;
     let (mut reading, mut writing) = (SmallVec::<[_; 8]>::new(), SmallVec::<[_; 8]>::new());
@@ -154,13 +155,15 @@ fn with_locks(op: &str, widen: Widen, listed: &Uses, body: &mut Body) -> Result<
         Widen::UnlessComputed => dtypes.any(|dtype| backend.widens(dtype)),
         Widen::Always => dtypes.any(DType::is_half),
     };
-    match widens {
-        true => in_float32(backend, listed, body)?,
-        false => body(backend, &mut Locked(listed.iter()))?,
-    }
+    let outcome = match widens {
+        true => in_float32(backend, listed, body),
+        false => body(backend, &mut Locked(listed.iter())),
+    };
+    // Even after an error, since the other library may free its memory once this returns.
     if matches!(backend, Backend::Cuda(_)) && uses.iter().any(|(x, _)| x.storage().is_lent()) {
         backend.submit()?;
     }
+    outcome?;
     drop((reading, writing));
     uses.iter()
         .filter(|(_, written)| *written)

@@ -9,6 +9,7 @@ mod launch;
 mod mirror;
 mod parts;
 pub mod queue;
+mod usage;
 
 pub use array::{Array, tabulate};
 pub(crate) use backend::kernel;
@@ -19,6 +20,7 @@ pub use kept::Kept;
 pub use launch::{Input, Out, launch, launch_as_stored, launch_widened};
 pub use mirror::Loan;
 pub use parts::launch_parts;
+pub use usage::Usage;
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
@@ -79,7 +81,7 @@ impl Storage {
         device: Device,
         owner: Owner,
     ) -> Result<Arc<Self>> {
-        Ok(Arc::new(Self {
+        let storage = Arc::new(Self {
             memory,
             bytes,
             device,
@@ -95,7 +97,9 @@ impl Storage {
             mirrors: Default::default(),
             deferral: Default::default(),
             writers: Default::default(),
-        }))
+        });
+        usage::note_new(&storage);
+        Ok(storage)
     }
 
     /// Its first byte, once it has been settled.

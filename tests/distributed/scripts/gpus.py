@@ -10,6 +10,7 @@ from common import RANK, assert_trained_alike, data, run_checks, share, step, tw
 import faltung as ft
 from faltung import distributed as dist
 from faltung import nn
+from faltung._core.runtime import buffering_step
 from faltung.distributed import _nccl
 
 # The stand-in, even where a real NCCL is installed.
@@ -52,7 +53,8 @@ def check_through_nccl():
 
 
 def check_through_nccl_while_launches_are_buffered():
-    assert ft.cuda.graph(sums_by_nccl_in_training)() == 2
+    with buffering_step():
+        assert sums_by_nccl_in_training() == 2
 
 
 def check_a_faulty_nccl_is_left_out():

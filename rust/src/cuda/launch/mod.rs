@@ -27,6 +27,7 @@ mod response_norm;
 mod small_groups;
 mod softmax;
 mod transpose;
+mod upload;
 
 pub use conv::{set_tf32, tf32};
 pub use hopper::force_tile;

@@ -1,5 +1,6 @@
 //! Optimiser steps: one launch for all parameters of a dtype.
 
+use super::upload::upload;
 use crate::backend::{AdamOptions, AdamSlot, SgdOptions, SgdSlot, View};
 use crate::base::{DType, Result};
 use crate::cuda::array::{address, address_or_null};
@@ -111,7 +112,7 @@ fn step(
             let bytes: Vec<_> =
                 placed.iter().flat_map(Slot::words).flat_map(u64::to_ne_bytes).collect();
             let table = gpu.scratch(DType::U8, &[bytes.len()])?;
-            gpu.queue.upload(&bytes, table.address)?;
+            upload(gpu, &bytes, &table)?;
             Some(table)
         };
         (args.table, args.count) = (table.as_ref().map_or(0, |table| table.address), placed.len());

@@ -3,8 +3,9 @@
 use crate::backend::{Distribution, View, ViewMut, dropout_threshold};
 use crate::base::{RandomKey, Result};
 use crate::cuda::array::{address, float_bits};
+use crate::cuda::function::ArgsLayout;
 use crate::cuda::gpu::Gpu;
-use crate::cuda::jit::{Kernel, declared_in};
+use crate::cuda::jit::{Kernel, KernelArgs};
 
 #[repr(C)]
 struct RandomArgs {
@@ -16,7 +17,11 @@ struct RandomArgs {
     parameters: [u64; 2],
 }
 
-declared_in!("random.cu": RandomArgs);
+impl KernelArgs for RandomArgs {
+    const DECLARED: (&str, &str) = ("random.cu", "RandomArgs");
+    const LAYOUT: ArgsLayout =
+        ArgsLayout { key_offset: Some(std::mem::offset_of!(Self, seed)), ..ArgsLayout::PLAIN };
+}
 
 impl RandomArgs {
     fn new(RandomKey { seed, stream }: RandomKey, output: &View, parameters: [u64; 2]) -> Self {

@@ -4,6 +4,7 @@ use super::tensor_map::{TensorMap, WindowAxis, chunk, line};
 use super::tiles::{Choice, WgmmaProduct};
 use crate::base::{ConvAxis, DType, Result};
 use crate::cuda::array::{DeviceArray, Divider};
+use crate::cuda::function::ArgsLayout;
 use crate::cuda::gpu::Gpu;
 use crate::cuda::jit::{Kernel, KernelArgs, c_type};
 use crate::cuda::launch::reduce::sum_splits;
@@ -12,6 +13,8 @@ use crate::cuda::launch::reduce::sum_splits;
 struct HopperArgs {
     source: TensorMap,
     other: TensorMap,
+    /// What the maps point to, by which two captures of a step can be compared.
+    mapped: [u64; 2],
     bias: u64,
     output: u64,
     grid: [Divider; 2],
@@ -20,7 +23,7 @@ struct HopperArgs {
     target_size: [u32; 2],
     tiles: u32,
     splits: u32,
-    unused: [u32; 10],
+    unused: [u32; 6],
 }
 
 #[repr(transparent)]
@@ -29,12 +32,17 @@ struct GatherArgs(HopperArgs);
 #[repr(transparent)]
 struct WeightGradArgs(HopperArgs);
 
+const LAYOUT: ArgsLayout =
+    ArgsLayout { opaque_bytes: 2 * size_of::<TensorMap>(), ..ArgsLayout::PLAIN };
+
 impl KernelArgs for GatherArgs {
     const DECLARED: (&str, &str) = ("hopper_gather.cu", "HopperArgs");
+    const LAYOUT: ArgsLayout = LAYOUT;
 }
 
 impl KernelArgs for WeightGradArgs {
     const DECLARED: (&str, &str) = ("hopper_weight_grad.cu", "HopperArgs");
+    const LAYOUT: ArgsLayout = LAYOUT;
 }
 
 /// What windows are read from.
@@ -134,7 +142,7 @@ impl Dense {
         gpu: &Gpu,
         backward: bool,
         (source, lines): (Images, usize),
-        other: TensorMap,
+        (other, other_address): (TensorMap, u64),
         choice: Choice,
     ) -> Result<HopperArgs> {
         let ([channels, _], window_axes) =
@@ -153,6 +161,7 @@ impl Dense {
                 lines,
             )?,
             other,
+            mapped: [source.address, other_address],
             bias: 0,
             output: 0,
             grid: window_axes.map(|window_axis| Divider::new(window_axis.count)),
@@ -161,7 +170,7 @@ impl Dense {
             target_size: target_size.map(|size| size as u32),
             tiles: choice.tiles as u32,
             splits: choice.splits as u32,
-            unused: [0; 10],
+            unused: [0; 6],
         })
     }
 
@@ -188,7 +197,7 @@ impl Dense {
         let choice = product.choose(gpu.properties.multiprocessors);
         let sizes = [channels, self.taps(), columns];
         let map = TensorMap::boxes(gpu, self.dtype, weights, sizes, choice.tile.columns)?;
-        let args = self.args(gpu, backward, (source, choice.tile.rows), map, choice)?;
+        let args = self.args(gpu, backward, (source, choice.tile.rows), (map, weights), choice)?;
         let kernel = self
             .kernel("hopper_gather", backward, choice)
             .define("BACKWARD", backward)
@@ -218,7 +227,7 @@ impl Dense {
         };
         let choice = product.choose(gpu.properties.multiprocessors);
         let map = TensorMap::boxes(gpu, self.dtype, grad, [columns, 1, self.windows(false)], line)?;
-        let args = self.args(gpu, false, (input, line), map, choice)?;
+        let args = self.args(gpu, false, (input, line), (map, grad), choice)?;
         let kernel = self.kernel("hopper_weight_grad", false, choice);
         sum_splits(gpu, choice.splits, target, |output| {
             let args = WeightGradArgs(HopperArgs { output, ..args });
