@@ -10,7 +10,7 @@ from faltung._core.types import DTypeLike, float32
 from faltung._ops.arguments import require_room
 from faltung.nn import Module
 from faltung.nn import functional as F
-from faltung.nn._arguments import one_of, whole
+from faltung.nn._arguments import checked_int, one_of
 
 _KAISER_BETA = 14.769656459379492
 
@@ -52,7 +52,7 @@ class Resample(Module):
         self.orig_freq = _rate("orig_freq", orig_freq)
         self.new_freq = _rate("new_freq", new_freq)
         self.gcd = math.gcd(self.orig_freq, self.new_freq)
-        crossings = whole(op, "lowpass_filter_width", lowpass_filter_width, 1)
+        crossings = checked_int(op, "lowpass_filter_width", lowpass_filter_width, 1)
         if not 0 < rolloff < math.inf:
             raise ValueError(f"{op}: rolloff must be above 0, but is {rolloff}")
         if orig_freq == new_freq:
@@ -85,4 +85,4 @@ class Resample(Module):
 def _rate(name: str, rate: float) -> int:
     """Rates are often written as floats, such as `16e3`."""
     is_whole = isinstance(rate, float) and rate.is_integer()
-    return whole("Resample", name, int(rate) if is_whole else rate, 1)
+    return checked_int("Resample", name, int(rate) if is_whole else rate, 1)

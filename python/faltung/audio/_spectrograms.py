@@ -12,7 +12,7 @@ from faltung._core.tensor import Tensor
 from faltung._core.types import get_default_dtype
 from faltung.nn import Module
 from faltung.nn import functional as F
-from faltung.nn._arguments import one_of, whole
+from faltung.nn._arguments import checked_int, one_of
 
 
 class Spectrogram(Module):
@@ -59,8 +59,10 @@ class Spectrogram(Module):
         super().__init__()
         op = "Spectrogram"
         one_of(op, "normalized", normalized, (False, True, "window", "frame_length"))
-        self.n_fft, self.pad = whole(op, "n_fft", n_fft, 1), whole(op, "pad", pad, 0)
-        self.win_length = n_fft if win_length is None else whole(op, "win_length", win_length, 1)
+        self.n_fft, self.pad = checked_int(op, "n_fft", n_fft, 1), checked_int(op, "pad", pad, 0)
+        self.win_length = (
+            n_fft if win_length is None else checked_int(op, "win_length", win_length, 1)
+        )
         self.hop_length = self.win_length // 2 if hop_length is None else hop_length
         self.power, self.normalized = power, normalized
         self.center, self.pad_mode, self.onesided = center, pad_mode, onesided
@@ -116,14 +118,14 @@ class MelScale(Module):
         op = "MelScale"
         one_of(op, "norm", norm, (None, "slaney"))
         one_of(op, "mel_scale", mel_scale, ("htk", "slaney"))
-        self.n_mels = whole(op, "n_mels", n_mels, 1)
-        self.sample_rate = whole(op, "sample_rate", sample_rate, 1)
+        self.n_mels = checked_int(op, "n_mels", n_mels, 1)
+        self.sample_rate = checked_int(op, "sample_rate", sample_rate, 1)
         self.f_min, self.f_max = f_min, sample_rate // 2 if f_max is None else f_max
         if not 0 <= f_min < self.f_max:
             raise ValueError(f"{op}: f_min is {f_min}, but must be from 0 to below {self.f_max}")
         self.norm, self.mel_scale = norm, mel_scale
         corners = _evenly_in_mels(f_min, self.f_max, n_mels + 2, mel_scale)
-        hertz = np.linspace(0, sample_rate // 2, whole(op, "n_stft", n_stft, 1))[:, None]
+        hertz = np.linspace(0, sample_rate // 2, checked_int(op, "n_stft", n_stft, 1))[:, None]
         low, peak, high = corners[:-2], corners[1:-1], corners[2:]
         heights = np.minimum((hertz - low) / (peak - low), (high - hertz) / (high - peak)).clip(0)
         heights *= 2 / (high - low) if norm else 1

@@ -12,7 +12,7 @@ from faltung.data._fetch import Fetcher
 from faltung.data._workers import Epoch, WorkerPool
 from faltung.data.dataset import Dataset, IterableDataset
 from faltung.data.sampler import BatchSampler, RandomSampler, SequentialSampler
-from faltung.nn._arguments import whole
+from faltung.nn._arguments import checked_int
 
 __all__ = ["DataLoader", "default_collate"]
 
@@ -101,7 +101,7 @@ class DataLoader(Generic[_T_co]):
         self.dataset = cast(Any, dataset)
         self.batch_size = None
         if batch_size is not None and batch_sampler is None:
-            self.batch_size = whole(op, "batch_size", batch_size, 1)
+            self.batch_size = checked_int(op, "batch_size", batch_size, 1)
         self.drop_last = drop_last
         self.generator = generator
         self.sampler: Any = sampler
@@ -115,10 +115,10 @@ class DataLoader(Generic[_T_co]):
         batched = batch_size is not None
         self.collate_fn = collate_fn or (default_collate if batched else default_convert)
 
-        self.num_workers = whole(op, "num_workers", num_workers, 0)
+        self.num_workers = checked_int(op, "num_workers", num_workers, 0)
         self.prefetch_factor = 2 if num_workers else None
         if prefetch_factor is not None:
-            self.prefetch_factor = whole(op, "prefetch_factor", prefetch_factor, 1)
+            self.prefetch_factor = checked_int(op, "prefetch_factor", prefetch_factor, 1)
         self.pin_memory = pin_memory
         self.timeout = timeout
         self.worker_init_fn = worker_init_fn

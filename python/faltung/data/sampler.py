@@ -10,7 +10,7 @@ import numpy as np
 from faltung import _native, _ops
 from faltung._core.tensor import Tensor
 from faltung._ops.random import Generator
-from faltung.nn._arguments import whole
+from faltung.nn._arguments import checked_int
 
 __all__ = [
     "BatchSampler",
@@ -76,7 +76,7 @@ class RandomSampler(Sampler[int]):
         self.generator = generator
         if not len(data_source):
             raise ValueError("RandomSampler: the data set is empty")
-        whole("RandomSampler", "num_samples", self.num_samples, 1)
+        checked_int("RandomSampler", "num_samples", self.num_samples, 1)
 
     @property
     def num_samples(self) -> int:
@@ -128,7 +128,7 @@ class WeightedRandomSampler(Sampler[int]):
     ) -> None:
         op = "WeightedRandomSampler"
         self.weights = _ops.as_tensor(weights, dtype=_native.float64).detach().cpu()
-        self.num_samples = whole(op, "num_samples", num_samples, 1)
+        self.num_samples = checked_int(op, "num_samples", num_samples, 1)
         self.replacement = replacement
         self.generator = generator
         odds = self.weights.numpy()
@@ -164,7 +164,7 @@ class BatchSampler(Sampler[list[Any]]):
 
     def __init__(self, sampler: Iterable[Any], batch_size: int, drop_last: bool) -> None:
         self.sampler: Any = sampler
-        self.batch_size = whole("BatchSampler", "batch_size", batch_size, 1)
+        self.batch_size = checked_int("BatchSampler", "batch_size", batch_size, 1)
         self.drop_last = drop_last
 
     def __iter__(self) -> Iterator[list[Any]]:

@@ -9,7 +9,7 @@ from faltung._core.tensor import Tensor
 from faltung.distributed import _job
 from faltung.distributed._buckets import Bucket, broadcast_all
 from faltung.distributed._startup import world_size
-from faltung.nn._arguments import shape_of, whole
+from faltung.nn._arguments import checked_int, shape_of
 
 T = TypeVar("T")
 
@@ -56,7 +56,7 @@ def all_reduce(tensor: Tensor, op: ReduceOp | str = ReduceOp.SUM) -> None:
 def broadcast(tensor: Tensor, src: int = 0) -> None:
     """Overwrites `tensor` with that of rank `src`, outside autograd."""
     described = _describe("broadcast", tensor)
-    if (src := whole("broadcast", "src", src, 0)) >= world_size():
+    if (src := checked_int("broadcast", "src", src, 0)) >= world_size():
         raise ValueError(f"broadcast: src is {src}, but the last rank is {world_size() - 1}")
     if job := _job.with_others("broadcast"):
         job.meet(f"broadcast (from {src}) of {described}")

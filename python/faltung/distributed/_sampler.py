@@ -8,7 +8,7 @@ from faltung import _ops
 from faltung._ops.random import Generator
 from faltung.data.sampler import Sampler
 from faltung.distributed import _startup
-from faltung.nn._arguments import whole
+from faltung.nn._arguments import checked_int
 
 
 class DistributedSampler(Sampler[int]):
@@ -40,20 +40,20 @@ class DistributedSampler(Sampler[int]):
     ) -> None:
         op = "DistributedSampler"
         num_replicas = _startup.world_size() if num_replicas is None else num_replicas
-        self.num_replicas = whole(op, "num_replicas", num_replicas, 1)
-        self.rank = whole(op, "rank", _startup.rank() if rank is None else rank, 0)
+        self.num_replicas = checked_int(op, "num_replicas", num_replicas, 1)
+        self.rank = checked_int(op, "rank", _startup.rank() if rank is None else rank, 0)
         if self.rank >= self.num_replicas:
             raise ValueError(f"{op}: rank must be below {num_replicas}, but got {self.rank}")
         self.dataset = dataset
         self.shuffle = shuffle
-        self.seed = whole(op, "seed", seed)
+        self.seed = checked_int(op, "seed", seed)
         self.drop_last = drop_last
         self.pad = pad
         self.epoch = 0
 
     def set_epoch(self, epoch: int) -> None:
         """Chooses the order of the next pass."""
-        self.epoch = whole("set_epoch", "epoch", epoch)
+        self.epoch = checked_int("set_epoch", "epoch", epoch)
 
     @property
     def total_size(self) -> int:

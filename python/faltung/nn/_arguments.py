@@ -10,7 +10,7 @@ Ints: TypeAlias = int | Sequence[int]
 Padding: TypeAlias = str | int | Sequence[int | Sequence[int]]
 
 
-def whole(op: str, name: str, value: Any, least: int | None = None) -> int:
+def checked_int(op: str, name: str, value: Any, least: int | None = None) -> int:
     """`value` as an int, which must be `least` or more."""
     try:
         number = value if type(value) is int else as_index(value)
@@ -22,8 +22,8 @@ def whole(op: str, name: str, value: Any, least: int | None = None) -> int:
 
 
 def layer_count(op: str, value: Any, least: int) -> int:
-    """Like `whole`. More layers than any network has would fill the memory, and slowly."""
-    if (count := whole(op, "num_layers", value, least)) > 10_000:
+    """Like `checked_int`. More layers than any network has would fill the memory, and slowly."""
+    if (count := checked_int(op, "num_layers", value, least)) > 10_000:
         raise ValueError(f"{op}: num_layers must be at most 10000, but got {count}")
     return count
 
@@ -46,7 +46,7 @@ def each_axis(op: str, name: str, value: Any, count: int) -> tuple[Any, ...]:
 
 def per_axis(op: str, name: str, value: Any, count: int, least: int | None) -> tuple[int, ...]:
     """Like `each_axis`, for integers of at least `least`."""
-    return tuple(whole(op, name, item, least) for item in each_axis(op, name, value, count))
+    return tuple(checked_int(op, name, item, least) for item in each_axis(op, name, value, count))
 
 
 def one_of(op: str, name: str, value: object, choices: Sequence[object]) -> None:

@@ -6,7 +6,7 @@ from typing import TypeVar
 from faltung import _native, _ops
 from faltung._core.tensor import Tensor
 from faltung._ops.random import Generator
-from faltung.nn._arguments import one_of, shape_of, whole
+from faltung.nn._arguments import checked_int, one_of, shape_of
 
 __all__ = [
     "calculate_gain",
@@ -207,7 +207,7 @@ def dirac_(tensor: _T, groups: int = 1) -> _T:
     With `groups`, each group of filters does so.
     """
     filters, channels, *kernel = shape_of("dirac_", tensor, 3, 4, 5)
-    per_group, left_over = divmod(filters, whole("dirac_", "groups", groups, 1))
+    per_group, left_over = divmod(filters, checked_int("dirac_", "groups", groups, 1))
     if left_over:
         raise ValueError(f"dirac_: {filters} filters do not divide into {groups} groups")
     centre = _native.detach(zeros_(tensor))

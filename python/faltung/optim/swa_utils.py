@@ -9,7 +9,7 @@ from faltung import _ops
 from faltung._core.grad_mode import no_grad
 from faltung._core.tensor import Tensor
 from faltung._core.types import DeviceLike
-from faltung.nn._arguments import one_of, whole
+from faltung.nn._arguments import checked_int, one_of
 from faltung.nn._layers.normalization import _BatchNorm
 from faltung.nn._module import Module
 from faltung.optim.lr_scheduler import LRScheduler
@@ -157,7 +157,7 @@ class SWALR(LRScheduler):
         self._attach(optimizer)
         rates = self._per_group("swa_lr", swa_lr)
         one_of("SWALR", "anneal_strategy", anneal_strategy, ("cos", "linear"))
-        self.anneal_epochs = whole("SWALR", "anneal_epochs", anneal_epochs, 0)
+        self.anneal_epochs = checked_int("SWALR", "anneal_epochs", anneal_epochs, 0)
         self._anneal_strategy = anneal_strategy
         for group, rate in zip(optimizer.param_groups, rates, strict=True):
             group["swa_lr"] = rate

@@ -18,7 +18,7 @@ from faltung.nn._module import Module
 from faltung.optim import Optimizer
 from faltung.optim.lr_scheduler import LRScheduler
 from faltung.train._history import History
-from faltung.train._team import Team
+from faltung.train._ranks import Ranks
 
 _VERSION_KEY = "fit_checkpoint_version"
 _VERSION = 1
@@ -40,7 +40,7 @@ class Run:
     optimizer: Optimizer
     scheduler: LRScheduler | None
     loaders: Iterable[Any]
-    team: Team
+    ranks: Ranks
     history: History = field(default_factory=History)
     best_model: dict[str, Any] | None = None
     # As the run began. Later ones cannot tell a changed script from the work of a schedule.
@@ -93,8 +93,8 @@ class Run:
         random.setstate((version, tuple(words), spare))
 
     def save(self, path: Path) -> None:
-        first, *others = self.team.gather("the checkpoint of fit", self._random_state())
-        if self.team.rank == 0:
+        first, *others = self.ranks.gather("the checkpoint of fit", self._random_state())
+        if self.ranks.rank == 0:
             state = {
                 _VERSION_KEY: _VERSION,
                 **{name: part.state_dict() for name, part in self._parts().items()},
@@ -105,20 +105,20 @@ class Run:
                 "random_of_other_ranks": others,
             }
             serialization.save(state, path)
-        self.team.gather("the written checkpoint of fit", None)
+        self.ranks.gather("the written checkpoint of fit", None)
 
     def resume(self, path: Path, quantities: set[str], shown: bool) -> None:
         """Goes on from the checkpoint, if there is one. Only rank 0 need see the file."""
         found, given = [], self._settings()
         self.first_settings = given
-        if self.team.rank == 0:
+        if self.ranks.rank == 0:
             path.parent.mkdir(parents=True, exist_ok=True)
             found = [serialization.load(path, "cpu")] if path.exists() else []
-        for state in self.team.gather("the resumption of fit", found)[0]:
+        for state in self.ranks.gather("the resumption of fit", found)[0]:
             self._load(state, path, quantities)
             first_rate = {key: str(state["history"]["lr"][0]) for key in ("lr", "lr of group 0")}
             self.first_settings = state.get("first_settings", given | first_rate)
-            if self.team.rank == 0:
+            if self.ranks.rank == 0:
                 self._report(path, given, shown)
 
     def _report(self, path: Path, given: dict[str, str], shown: bool) -> None:
@@ -176,5 +176,5 @@ class Run:
         self.history.update(state["history"])
         # A rank that the earlier run did not have keeps its own random streams.
         streams = [state["random"], *state.get("random_of_other_ranks", ())]
-        if self.team.rank < len(streams):
-            self._set_random_state(streams[self.team.rank])
+        if self.ranks.rank < len(streams):
+            self._set_random_state(streams[self.ranks.rank])

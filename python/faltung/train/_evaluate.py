@@ -15,7 +15,7 @@ from faltung.distributed import DataParallel, DistributedSampler
 from faltung.nn._arguments import one_of
 from faltung.nn._module import Module
 from faltung.train._checkpoint import samplers_of
-from faltung.train._team import Team
+from faltung.train._ranks import Ranks
 
 # From a batch's output and target to its mean.
 Measure: TypeAlias = Callable[[Any, Any], Any]
@@ -83,7 +83,7 @@ def _setting(loss: Any, name: str) -> Any:
     return getattr(loss, name, None)
 
 
-class Gauge:
+class Scorer:
     """A model with what it is measured by."""
 
     def __init__(
@@ -179,10 +179,10 @@ class Meter:
         self._unread.clear()
         return _ratios(self._sums)
 
-    def result(self, op: str, team: Team) -> dict[str, float]:
+    def result(self, op: str, ranks: Ranks) -> dict[str, float]:
         """The means over the samples of all ranks."""
         self.means()
-        parts = team.gather(f"the end of a pass of {op}", (self.samples, self._sums))
+        parts = ranks.gather(f"the end of a pass of {op}", (self.samples, self._sums))
         if not any(samples for samples, _ in parts):
             raise ValueError(f"{op}: the loader gave no samples")
         sums: dict[str, tuple[float, float]] = {}
@@ -251,13 +251,13 @@ def evaluate(
     `DistributedSampler`, every rank must call it, and gets the means over the samples of all.
     """
     dealt_out = any(isinstance(part, DistributedSampler) for part in samplers_of(loader))
-    team = Team(model if dealt_out else None)
-    return measure(Gauge("evaluate", model, loss, metrics, keys), loader, team)
+    ranks = Ranks(model if dealt_out else None)
+    return measure(Scorer("evaluate", model, loss, metrics, keys), loader, ranks)
 
 
-def measure(gauge: Gauge, loader: Iterable[Any], team: Team) -> dict[str, float]:
-    meter = Meter(gauge.model)
-    with evaluating(gauge.model):
+def measure(scorer: Scorer, loader: Iterable[Any], ranks: Ranks) -> dict[str, float]:
+    meter = Meter(scorer.model)
+    with evaluating(scorer.model):
         for batch in loader:
-            meter.run(gauge.read, gauge.fields(batch))
-    return meter.result("evaluate", team)
+            meter.run(scorer.read, scorer.fields(batch))
+    return meter.result("evaluate", ranks)

@@ -13,16 +13,16 @@ from faltung import _native
 from faltung._core.grad_mode import enable_grad
 from faltung._core.nests import tensors_in
 from faltung._core.runtime import buffering_step, queueing
-from faltung.nn._arguments import one_of, whole
+from faltung.nn._arguments import checked_int, one_of
 from faltung.nn._module import Module
 from faltung.nn.utils import clip_grad_norm_
 from faltung.optim import Optimizer
 from faltung.optim.lr_scheduler import LRScheduler, OneCycleLR, ReduceLROnPlateau
 from faltung.train._checkpoint import Run, samplers_of
-from faltung.train._evaluate import Gauge, Measure, Meter, Metrics, Reading, measure, set_modes
+from faltung.train._evaluate import Measure, Meter, Metrics, Reading, Scorer, measure, set_modes
 from faltung.train._history import History
 from faltung.train._progress import Progress
-from faltung.train._team import Team
+from faltung.train._ranks import Ranks
 
 # The elements of an activation from which fusion saves time, and not only memory.
 _LARGE = 1 << 23
@@ -78,22 +78,22 @@ def fit(
         callback: called with the history after each epoch.
         progress: reports on standard error.
     """
-    whole("fit", "epochs", epochs, 0)
+    checked_int("fit", "epochs", epochs, 0)
     if patience is not None:
-        whole("fit", "patience", patience, 1)
+        checked_int("fit", "patience", patience, 1)
     if epochs > 1 and (isinstance(loader, Iterator) or isinstance(validation, Iterator)):
         raise TypeError("fit: an iterator is used up after one epoch; pass a DataLoader or a list")
-    gauge = Gauge("fit", model, loss, metrics, keys)
-    quantities = ["loss", *gauge.metrics]
+    scorer = Scorer("fit", model, loss, metrics, keys)
+    quantities = ["loss", *scorer.metrics]
     quantities += [] if validation is None else [f"val_{name}" for name in quantities]
     monitor = monitor or ("loss" if validation is None else "val_loss")
     one_of("fit", "monitor", monitor, quantities)
     sign = _sign(monitor, mode)
     per_batch = _steps_per_batch(scheduler, schedule_every, sign)
 
-    team = Team(model)
-    run = Run(model, loss, optimizer, scheduler, [loader, validation], team)
-    path = team.gather("the start of fit", None if checkpoint is None else Path(checkpoint))[0]
+    ranks = Ranks(model)
+    run = Run(model, loss, optimizer, scheduler, [loader, validation], ranks)
+    path = ranks.gather("the start of fit", None if checkpoint is None else Path(checkpoint))[0]
     if path is not None:
         run.resume(path, {*quantities, "lr"}, progress)
     history = run.history
@@ -106,15 +106,15 @@ def fit(
         if patience is not None and epoch - last_gain >= patience:
             history.stopped_early = True
             break
-        report = Progress(epoch, epochs, loader, progress and team.rank == 0)
+        report = Progress(epoch, epochs, loader, progress and ranks.rank == 0)
         rate = float(optimizer.param_groups[0].get("lr", math.nan))
         for sampler in samplers_of(loader):
             if hasattr(sampler, "set_epoch"):
                 sampler.set_epoch(epoch)
         try:
-            values = _train(run, loader, gauge, report, max_grad_norm, per_batch)
+            values = _train(run, loader, scorer, report, max_grad_norm, per_batch)
             if validation is not None:
-                measured = measure(gauge, validation, team)
+                measured = measure(scorer, validation, ranks)
                 values |= {f"val_{name}": value for name, value in measured.items()}
         finally:
             report.erase()
@@ -141,32 +141,32 @@ def fit(
 def _train(
     run: Run,
     loader: Iterable[Any],
-    gauge: Gauge,
+    scorer: Scorer,
     report: Progress,
     max_grad_norm: float | None,
     per_batch: bool,
 ) -> dict[str, float]:
     """One epoch. Returns the means of the loss and the metrics."""
-    meter = Meter(gauge.model)
-    width = _first_width(gauge.model)
-    step: Callable[..., Reading] = partial(_step, gauge, run.optimizer, max_grad_norm, width)
+    meter = Meter(scorer.model)
+    width = _first_width(scorer.model)
+    step: Callable[..., Reading] = partial(_step, scorer, run.optimizer, max_grad_norm, width)
     if meter.device.type == "cuda" and _native.cuda_experimental():
         step = buffering_step()(step)
     with enable_grad():
-        for batch in run.team.batches(loader):
-            meter.run(step, gauge.fields(batch), counted=not run.team.idle)
+        for batch in run.ranks.batches(loader):
+            meter.run(step, scorer.fields(batch), counted=not run.ranks.idle)
             if per_batch and run.scheduler is not None:
                 run.scheduler.step()
             report.advance(meter)
-    return meter.result("fit", run.team)
+    return meter.result("fit", run.ranks)
 
 
 def _step(
-    gauge: Gauge, optimizer: Optimizer, max_grad_norm: float | None, width: int, *batch: Any
+    scorer: Scorer, optimizer: Optimizer, max_grad_norm: float | None, width: int, *batch: Any
 ) -> Reading:
     optimizer.zero_grad()
     with queueing() if _outgrows_caches(width, batch[:-1]) else nullcontext():
-        values, shares = gauge.read(*batch)
+        values, shares = scorer.read(*batch)
     values["loss"].backward()
     if max_grad_norm is not None:
         clip_grad_norm_(optimizer._parameters(), max_grad_norm)

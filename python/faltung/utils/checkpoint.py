@@ -12,7 +12,7 @@ from faltung._core.precision import autocast_as
 from faltung._core.runtime import conv_algorithm
 from faltung._core.tensor import Tensor
 from faltung._ops import passes
-from faltung.nn._arguments import one_of, refuse, whole
+from faltung.nn._arguments import checked_int, one_of, refuse
 
 __all__ = ["checkpoint", "checkpoint_sequential"]
 
@@ -75,7 +75,7 @@ def checkpoint_sequential(
     The other arguments are those of `checkpoint`.
     """
     layers = list(functions)
-    length = len(layers) // whole("checkpoint_sequential", "segments", segments, 1)
+    length = len(layers) // checked_int("checkpoint_sequential", "segments", segments, 1)
     if not length:
         raise ValueError(
             f"checkpoint_sequential: cannot split {len(layers)} layers into {segments} segments"

@@ -21,7 +21,7 @@ from faltung.data.transforms._convert import (
 )
 from faltung.data.transforms._modes import resampled
 from faltung.nn import functional as F
-from faltung.nn._arguments import Ints, each_axis, one_of, per_axis, whole
+from faltung.nn._arguments import Ints, checked_int, each_axis, one_of, per_axis
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -95,7 +95,7 @@ def _resized(old: tuple[int, int], size: Ints, max_size: int | None) -> tuple[in
     if min(old) == 0:
         raise ValueError(f"resize: got an empty image of size {old}")
     short, long = sizes[0], sizes[0] * max(old) // min(old)
-    if max_size is not None and long > whole("resize", "max_size", max_size, short + 1):
+    if max_size is not None and long > checked_int("resize", "max_size", max_size, short + 1):
         short, long = max(max_size * short // long, 1), max_size
     return (short, long) if old[0] < old[1] else (long, short)
 
@@ -108,8 +108,8 @@ def crop(img: Picture, top: int, left: int, height: int, width: int) -> Picture:
     """
     old_height, old_width = height_and_width("crop", img)
     bottom, right = (
-        top + whole("crop", "height", height, 0),
-        left + whole("crop", "width", width, 0),
+        top + checked_int("crop", "height", height, 0),
+        left + checked_int("crop", "width", width, 0),
     )
     if not isinstance(img, Tensor):
         return img.crop((left, top, right, bottom))

@@ -5,7 +5,7 @@ from faltung._core.tensor import Tensor
 from faltung._core.types import DeviceLike
 from faltung.nn import functional as F
 from faltung.nn import init
-from faltung.nn._arguments import whole
+from faltung.nn._arguments import checked_int
 from faltung.nn._layers.base import Layer, new_parameter
 from faltung.nn.parameter import Parameter
 
@@ -86,7 +86,7 @@ class PReLU(Layer):
         dtype: _native.dtype | None = None,
     ) -> None:
         super().__init__()
-        self.num_parameters = whole("PReLU", "num_parameters", num_parameters, 1)
+        self.num_parameters = checked_int("PReLU", "num_parameters", num_parameters, 1)
         self.init = init
         self.register_parameter("weight", new_parameter((num_parameters,), device, dtype))
         self.reset_parameters()

@@ -7,7 +7,7 @@ from faltung._core.tensor import Tensor
 from faltung._core.types import DeviceLike
 from faltung.nn import functional as F
 from faltung.nn import init
-from faltung.nn._arguments import shape_of, whole
+from faltung.nn._arguments import checked_int, shape_of
 from faltung.nn._layers.base import new_parameter
 from faltung.nn._layers.linear import Linear
 from faltung.nn._module import Module
@@ -75,14 +75,16 @@ class MultiheadAttention(Module):
         dtype: _native.dtype | None = None,
     ) -> None:
         super().__init__()
-        if whole(_OP, "embed_dim", embed_dim, 1) % whole(_OP, "num_heads", num_heads, 1):
+        if checked_int(_OP, "embed_dim", embed_dim, 1) % checked_int(
+            _OP, "num_heads", num_heads, 1
+        ):
             raise ValueError(
                 f"{_OP}: embed_dim={embed_dim} must be divisible by num_heads={num_heads}"
             )
         check_probability(_OP, dropout)
         self.embed_dim, self.num_heads, self.head_dim = embed_dim, num_heads, embed_dim // num_heads
-        self.kdim = embed_dim if kdim is None else whole(_OP, "kdim", kdim, 1)
-        self.vdim = embed_dim if vdim is None else whole(_OP, "vdim", vdim, 1)
+        self.kdim = embed_dim if kdim is None else checked_int(_OP, "kdim", kdim, 1)
+        self.vdim = embed_dim if vdim is None else checked_int(_OP, "vdim", vdim, 1)
         self.dropout, self.batch_first, self.add_zero_attn = dropout, batch_first, add_zero_attn
         are_alike = self.kdim == self.vdim == embed_dim
         parameters = {

@@ -11,12 +11,12 @@ from faltung._native import conv, conv_transpose
 from faltung.nn._arguments import (
     Ints,
     Padding,
+    checked_int,
     each_axis,
     is_several,
     one_of,
     per_axis,
     shape_of,
-    whole,
 )
 from faltung.nn._layers.base import draw_weight_and_bias, new_parameter
 from faltung.nn._module import Module
@@ -46,14 +46,14 @@ class _ConvBase(Module):
     ) -> None:
         super().__init__()
         op, rank = type(self).__name__, self._rank
-        self.in_channels = whole(op, "in_channels", in_channels, 0)
-        self.out_channels = whole(op, "out_channels", out_channels, 0)
+        self.in_channels = checked_int(op, "in_channels", in_channels, 0)
+        self.out_channels = checked_int(op, "out_channels", out_channels, 0)
         self.kernel_size = per_axis(op, "kernel_size", kernel_size, rank, 1)
         self.stride = per_axis(op, "stride", stride, rank, 1)
         self.padding = self._checked_padding(padding)
         self.dilation = per_axis(op, "dilation", dilation, rank, 1)
         self.output_padding: tuple[int, ...] = (0,) * rank
-        self.groups = whole(op, "groups", groups, 1)
+        self.groups = checked_int(op, "groups", groups, 1)
         self.padding_mode = padding_mode
         modes = ("zeros",) if self.transposed else ("zeros", "reflect", "replicate", "circular")
         one_of(op, "padding_mode", padding_mode, modes)
@@ -76,7 +76,7 @@ class _ConvBase(Module):
             return tuple(
                 per_axis(op, "padding", amount, 2, 0)
                 if is_several(amount)
-                else whole(op, "padding", amount, 0)
+                else checked_int(op, "padding", amount, 0)
                 for amount in each_axis(op, "padding", padding, self._rank)
             )
         if self.transposed:

@@ -8,7 +8,7 @@ from faltung import _native
 from faltung._core.tensor import Tensor
 from faltung._core.types import DeviceLike
 from faltung.nn import functional as F
-from faltung.nn._arguments import Ints, one_of, per_axis, whole
+from faltung.nn._arguments import Ints, checked_int, one_of, per_axis
 from faltung.nn._layers.base import Layer, new_parameter
 from faltung.nn._layers.torch7_conv import SpatialConvolutionLocal
 from faltung.nn._module import Module
@@ -155,7 +155,7 @@ class ResponseNorm(Layer):
         blocked: bool = False,
     ) -> None:
         super().__init__()
-        self.norm_size = whole("ResponseNorm", "norm_size", norm_size, 1)
+        self.norm_size = checked_int("ResponseNorm", "norm_size", norm_size, 1)
         self.add_scale = add_scale
         self.pow_scale = pow_scale
         self.cross_map = cross_map
@@ -174,7 +174,7 @@ class LocalResponseNorm(Module):
 
     def __init__(self, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0) -> None:
         super().__init__()
-        self.size = whole("LocalResponseNorm", "size", size, 1)
+        self.size = checked_int("LocalResponseNorm", "size", size, 1)
         self.alpha = alpha
         self.beta = beta
         self.k = k

@@ -7,7 +7,7 @@ from faltung._core.tensor import Tensor
 from faltung._core.types import DeviceLike
 from faltung.nn import functional as F
 from faltung.nn import init
-from faltung.nn._arguments import refuse, shape_of, whole
+from faltung.nn._arguments import checked_int, refuse, shape_of
 from faltung.nn._layers.base import draw_weight_and_bias, new_parameter
 from faltung.nn._module import Module
 from faltung.nn.functional._linear import padding_row
@@ -47,8 +47,8 @@ class Linear(Module):
         dtype: _native.dtype | None = None,
     ) -> None:
         super().__init__()
-        self.in_features = whole("Linear", "in_features", in_features, 0)
-        self.out_features = whole("Linear", "out_features", out_features, 0)
+        self.in_features = checked_int("Linear", "in_features", in_features, 0)
+        self.out_features = checked_int("Linear", "out_features", out_features, 0)
         self.register_parameter("weight", new_parameter((out_features, in_features), device, dtype))
         self.register_parameter("bias", new_parameter((out_features,), device, dtype, bias))
         self.reset_parameters()
@@ -113,8 +113,8 @@ class Embedding(Module):
         super().__init__()
         op = "Embedding"
         refuse(op, max_norm=max_norm, scale_grad_by_freq=scale_grad_by_freq, sparse=sparse)
-        self.num_embeddings = whole(op, "num_embeddings", num_embeddings, 0)
-        self.embedding_dim = whole(op, "embedding_dim", embedding_dim, 0)
+        self.num_embeddings = checked_int(op, "num_embeddings", num_embeddings, 0)
+        self.embedding_dim = checked_int(op, "embedding_dim", embedding_dim, 0)
         self.padding_idx = (
             None if padding_idx is None else padding_row(op, padding_idx, num_embeddings)
         )

@@ -8,7 +8,7 @@ from faltung._core.tensor import Tensor
 from faltung._core.types import DeviceLike
 from faltung.nn import functional as F
 from faltung.nn import init
-from faltung.nn._arguments import Ints, shape_of, whole
+from faltung.nn._arguments import Ints, checked_int, shape_of
 from faltung.nn._layers.base import Layer, new_parameter
 from faltung.nn._module import Module
 from faltung.nn.parameter import Parameter
@@ -65,7 +65,7 @@ class _RunningNorm(_Norm):
         *,
         bias: bool = True,
     ) -> None:
-        shape = (whole(type(self).__name__, "num_features", num_features, 0),)
+        shape = (checked_int(type(self).__name__, "num_features", num_features, 0),)
         super().__init__(shape, eps, affine, bias, device, dtype)
         self.num_features = num_features
         self.momentum = momentum
@@ -270,8 +270,8 @@ class GroupNorm(_Norm):
         *,
         bias: bool = True,
     ) -> None:
-        whole("GroupNorm", "num_channels", num_channels, 0)
-        if num_channels % whole("GroupNorm", "num_groups", num_groups, 1):
+        checked_int("GroupNorm", "num_channels", num_channels, 0)
+        if num_channels % checked_int("GroupNorm", "num_groups", num_groups, 1):
             raise ValueError(
                 f"GroupNorm: {num_channels} channels do not divide into {num_groups} groups"
             )
@@ -293,7 +293,7 @@ class GroupNorm(_Norm):
 
 def _last_sizes(op: str, normalized_shape: Ints) -> tuple[int, ...]:
     sizes = normalized_shape if isinstance(normalized_shape, Iterable) else [normalized_shape]
-    return tuple(whole(op, "normalized_shape", size, 0) for size in sizes)
+    return tuple(checked_int(op, "normalized_shape", size, 0) for size in sizes)
 
 
 class LayerNorm(_Norm):

@@ -8,7 +8,7 @@ from faltung._core.tensor import Tensor
 from faltung._core.types import DeviceLike
 from faltung.nn import functional as F
 from faltung.nn import init
-from faltung.nn._arguments import layer_count, one_of, shape_of, whole
+from faltung.nn._arguments import checked_int, layer_count, one_of, shape_of
 from faltung.nn._layers.base import new_parameter
 from faltung.nn._module import Module
 from faltung.nn._packed import PackedSequence, in_given_order, in_sorted_order
@@ -32,8 +32,8 @@ class _Recurrent(Module):
 
     def __init__(self, input_size: int, hidden_size: int, bias: bool) -> None:
         super().__init__()
-        self.input_size = whole(type(self).__name__, "input_size", input_size, 1)
-        self.hidden_size = whole(type(self).__name__, "hidden_size", hidden_size, 1)
+        self.input_size = checked_int(type(self).__name__, "input_size", input_size, 1)
+        self.hidden_size = checked_int(type(self).__name__, "hidden_size", hidden_size, 1)
         self.bias = bias
 
     def _add_weights(
@@ -113,7 +113,9 @@ class RNNBase(_Recurrent):
         op = type(self).__name__
         one_of(op, "mode", mode, tuple(GATES))
         check_probability(op, dropout)
-        if whole(op, "proj_size", proj_size, 0) and (mode != "LSTM" or proj_size >= hidden_size):
+        if checked_int(op, "proj_size", proj_size, 0) and (
+            mode != "LSTM" or proj_size >= hidden_size
+        ):
             raise ValueError(
                 f"{op}: only an LSTM takes proj_size, and it must be less than hidden_size"
             )

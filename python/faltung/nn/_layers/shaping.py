@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from faltung import _native, _ops
 from faltung._core.tensor import Tensor
 from faltung.nn import functional as F
-from faltung.nn._arguments import Ints, whole
+from faltung.nn._arguments import Ints, checked_int
 from faltung.nn._layers.base import Layer
 
 
@@ -164,7 +164,9 @@ class _Pad(Layer):
     def __init__(self, padding: Ints) -> None:
         super().__init__()
         amounts = padding if isinstance(padding, Iterable) else [padding] * 2 * self._rank
-        self.padding = tuple(whole(type(self).__name__, "padding", amount) for amount in amounts)
+        self.padding = tuple(
+            checked_int(type(self).__name__, "padding", amount) for amount in amounts
+        )
 
     def forward(self, input: Tensor) -> Tensor:
         return F.pad(input, self.padding, self._mode, self.value)

@@ -7,7 +7,7 @@ from faltung import _native
 from faltung._core.tensor import Tensor
 from faltung._core.types import DeviceLike
 from faltung.nn import init
-from faltung.nn._arguments import shape_of, whole
+from faltung.nn._arguments import checked_int, shape_of
 from faltung.nn._layers.base import Layer, new_parameter
 from faltung.nn.functional._deepnet import local_conv2d
 from faltung.nn.parameter import Parameter
@@ -24,7 +24,7 @@ class _Filters(Layer):
         super().__init__()
         for name, size in sizes.items():
             least = 0 if name.startswith("pad") else 1
-            setattr(self, name, whole(type(self).__name__, name, size, least))
+            setattr(self, name, checked_int(type(self).__name__, name, size, least))
 
     def _create(
         self,

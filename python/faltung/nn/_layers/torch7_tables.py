@@ -9,7 +9,7 @@ from typing import Any
 from faltung import _native
 from faltung._core.tensor import Tensor
 from faltung.nn import functional as F
-from faltung.nn._arguments import per_axis, shape_of, whole
+from faltung.nn._arguments import checked_int, per_axis, shape_of
 from faltung.nn._layers.base import Layer
 from faltung.nn._layers.containers import Chain
 from faltung.nn._module import Module
@@ -50,7 +50,7 @@ class JoinTable(Layer):
 
     def __init__(self, dim: int, num_input_dims: int | None = None) -> None:
         super().__init__()
-        self.dim = whole("JoinTable", "dim", dim)
+        self.dim = checked_int("JoinTable", "dim", dim)
         self.num_input_dims = num_input_dims
 
     def forward(self, input: Sequence[Tensor]) -> Tensor:
@@ -74,7 +74,7 @@ class MulConstant(Layer):
 
 def _sizes(op: str, sizes: tuple[Any, ...], least: int) -> tuple[int, ...]:
     given = sizes[0] if len(sizes) == 1 and isinstance(sizes[0], Sequence) else sizes
-    return tuple(whole(op, "a size", size, least) for size in given)
+    return tuple(checked_int(op, "a size", size, least) for size in given)
 
 
 class View(Layer):

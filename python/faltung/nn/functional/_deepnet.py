@@ -7,7 +7,7 @@ from typing import Any
 from faltung import _native
 from faltung._core.precision import autocast_upcast
 from faltung._core.tensor import Tensor
-from faltung.nn._arguments import Ints, Padding, one_of, shape_of, whole
+from faltung.nn._arguments import Ints, Padding, checked_int, one_of, shape_of
 
 PROB_MODES = ("gumbel", "exponential")
 
@@ -72,7 +72,7 @@ def response_norm(
     over fixed runs of that many channels. An even window reaches further back than ahead.
     """
     shape = shape_of("response_norm", input, 3, 4)
-    size = whole("response_norm", "norm_size", norm_size, 1)
+    size = checked_int("response_norm", "norm_size", norm_size, 1)
     if blocked and not cross_map:
         raise ValueError("response_norm: blocked=True needs cross_map=True")
     batch = input if len(shape) == 4 else _native.unsqueeze(input, 0)
@@ -89,7 +89,7 @@ def local_response_norm(
     """
     if len(shape := shape_of("local_response_norm", input)) < 3:
         raise ValueError(f"local_response_norm: expected (N, C, L, ...), but got shape {shape}")
-    size = whole("local_response_norm", "size", size, 1)
+    size = checked_int("local_response_norm", "size", size, 1)
     return _native.response_norm(
         autocast_upcast(input, "cpu"), True, False, size, k, alpha / size, beta
     )
@@ -122,7 +122,7 @@ class ConvolveUpOptions:
         for name in needed:
             if getattr(self, name) is None:
                 raise ValueError(f"convolve_up: the option {name} must be given")
-            whole("convolve_up", name, getattr(self, name), int(name != "padding"))
+            checked_int("convolve_up", name, getattr(self, name), int(name != "padding"))
         one_of("convolve_up", "prob_mode", self.prob_mode, PROB_MODES)
         if self.prob and not self.max_pool:
             raise ValueError("convolve_up: prob=True needs max_pool=True")

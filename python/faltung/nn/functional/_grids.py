@@ -10,7 +10,7 @@ from faltung import _native, _ops
 from faltung._core.precision import autocast_float32
 from faltung._core.sizes import maximum
 from faltung._core.tensor import Tensor
-from faltung.nn._arguments import one_of, shape_of, whole
+from faltung.nn._arguments import checked_int, one_of, shape_of
 from faltung.nn.functional._filters import cubic_inner, cubic_outer
 
 # The slope of the cubic kernel at a distance of one pixel.
@@ -128,7 +128,7 @@ def affine_grid(theta: Tensor, size: Sequence[int], align_corners: bool | None =
         raise TypeError(f"{op}: needs a floating-point input, but got {theta.dtype}")
     matrices = theta[(slice(None), *[None] * axes)]
     grid = matrices[..., axes]
-    for axis, count in enumerate(whole(op, "each size", n, 1) for n in reversed(size[2:])):
+    for axis, count in enumerate(checked_int(op, "each size", n, 1) for n in reversed(size[2:])):
         doubled = 2 * _ops.arange(count, device=theta.device).to(_native.float64) + (1 - count)
         line = (doubled / (maximum(count - 1, 1) if align_corners else count)).to(theta.dtype)
         grid = grid + line.reshape(-1, *[1] * (axis + 1)) * matrices[..., axis]

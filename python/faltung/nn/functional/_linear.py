@@ -2,7 +2,7 @@
 
 from faltung import _native, _ops
 from faltung._core.tensor import Tensor
-from faltung.nn._arguments import Ints, Padding, refuse, shape_of, whole
+from faltung.nn._arguments import Ints, Padding, checked_int, refuse, shape_of
 
 
 def conv1d(
@@ -171,7 +171,7 @@ def embedding(
 
 
 def padding_row(op: str, padding_idx: int, count: int) -> int:
-    if not -count <= whole(op, "padding_idx", padding_idx) < count:
+    if not -count <= checked_int(op, "padding_idx", padding_idx) < count:
         raise IndexError(f"{op}: padding_idx {padding_idx} is out of range for {count} rows")
     return padding_idx % count
 
@@ -188,7 +188,7 @@ def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
     """
     shape = shape_of("one_hot", tensor)
     _check_indices("one_hot", tensor)
-    if whole("one_hot", "num_classes", num_classes, -1) == -1:
+    if checked_int("one_hot", "num_classes", num_classes, -1) == -1:
         if not tensor.numel():
             raise ValueError("one_hot: an empty tensor needs num_classes")
         num_classes = max(int(_native.amax(tensor, None, False).item()) + 1, 0)

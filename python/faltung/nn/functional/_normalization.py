@@ -13,7 +13,7 @@ from faltung._core.precision import (
 from faltung._core.tensor import Tensor
 from faltung._core.types import finfo
 from faltung._native import Pointwise
-from faltung.nn._arguments import refuse, shape_of, whole
+from faltung.nn._arguments import checked_int, refuse, shape_of
 
 _LERP = Pointwise("lerp")
 
@@ -63,7 +63,7 @@ def group_norm(
     The other arguments are those of `batch_norm`.
     """
     shape_of("group_norm", input)
-    groups = whole("group_norm", "num_groups", num_groups, 1)
+    groups = checked_int("group_norm", "num_groups", num_groups, 1)
     return _native.group_norm(autocast_upcast(input, "cuda"), groups, weight, bias, eps)
 
 

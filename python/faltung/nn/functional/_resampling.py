@@ -8,7 +8,7 @@ from faltung._core.precision import autocast_upcast
 from faltung._core.sizes import present, truncated
 from faltung._core.tensor import Tensor
 from faltung._ops.complex_pair import ComplexPair, parts
-from faltung.nn._arguments import Ints, each_axis, one_of, per_axis, shape_of, whole
+from faltung.nn._arguments import Ints, checked_int, each_axis, one_of, per_axis, shape_of
 from faltung.nn.functional._antialiasing import FILTERS, antialiased
 
 _PAD_MODES = ("constant", "reflect", "replicate", "circular")
@@ -53,7 +53,7 @@ def _pad(input: Tensor, pad: Sequence[int], mode: str, value: float | None) -> T
             f"pad: expected a pair of amounts for each of the last dimensions of shape {shape}, "
             f"but got {tuple(pad)}"
         )
-    amounts = [n if type(n) is int else whole("pad", "each amount", n) for n in pad]
+    amounts = [n if type(n) is int else checked_int("pad", "each amount", n) for n in pad]
     sides = list(zip(amounts[::2], amounts[1::2], strict=True))[::-1]
     if mode == "constant":
         return _native.constant_pad(input, sides, 0 if value is None else value)
@@ -154,7 +154,7 @@ def _merge_channels_last(blocks: Tensor, order: Sequence[int], shape: Sequence[i
 def pixel_shuffle(input: Tensor, upscale_factor: int) -> Tensor:
     """Turns `(..., C * r * r, H, W)` into `(..., C, H * r, W * r)`. `r` is `upscale_factor`."""
     leading, channels, height, width = _last_three("pixel_shuffle", input)
-    r = whole("pixel_shuffle", "upscale_factor", upscale_factor, 1)
+    r = checked_int("pixel_shuffle", "upscale_factor", upscale_factor, 1)
     if present(channels) % (r * r):
         raise ValueError(f"pixel_shuffle: {channels} channels are not a multiple of {r} squared")
     channels //= r * r
@@ -166,7 +166,7 @@ def pixel_shuffle(input: Tensor, upscale_factor: int) -> Tensor:
 def pixel_unshuffle(input: Tensor, downscale_factor: int) -> Tensor:
     """Turns `(..., C, H * r, W * r)` into `(..., C * r * r, H, W)`. `r` is `downscale_factor`."""
     leading, channels, height, width = _last_three("pixel_unshuffle", input)
-    r = whole("pixel_unshuffle", "downscale_factor", downscale_factor, 1)
+    r = checked_int("pixel_unshuffle", "downscale_factor", downscale_factor, 1)
     if present(height) % r or present(width) % r:
         raise ValueError(f"pixel_unshuffle: the size ({height}, {width}) is not a multiple of {r}")
     blocks = input.reshape(math.prod(leading), channels, height // r, r, width // r, r)
@@ -176,7 +176,10 @@ def pixel_unshuffle(input: Tensor, downscale_factor: int) -> Tensor:
 
 def channel_shuffle(input: Tensor, groups: int) -> Tensor:
     """Interleaves `groups` equal runs of the channels of `(N, C, ...)`."""
-    shape, count = shape_of("channel_shuffle", input), whole("channel_shuffle", "groups", groups, 1)
+    shape, count = (
+        shape_of("channel_shuffle", input),
+        checked_int("channel_shuffle", "groups", groups, 1),
+    )
     if len(shape) < 3:
         raise ValueError(f"channel_shuffle: expected at least 3 dimensions, but got shape {shape}")
     if shape[1] % count:

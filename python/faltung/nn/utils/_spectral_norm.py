@@ -1,7 +1,7 @@
 """Putting spectral normalisation on a layer, and taking it off."""
 
 from faltung import _ops
-from faltung.nn._arguments import whole
+from faltung.nn._arguments import checked_int
 from faltung.nn._layers.containers import ModuleDict
 from faltung.nn._layers.conv import _ConvTranspose
 from faltung.nn._module import Module
@@ -18,7 +18,7 @@ def apply_spectral_norm(
 ) -> M:
     dim = int(isinstance(module, _ConvTranspose)) if dim is None else dim
     weight = plain_weight("spectral_norm", module, name, dim)
-    iterations = whole("spectral_norm", "n_power_iterations", iterations, 1)
+    iterations = checked_int("spectral_norm", "n_power_iterations", iterations, 1)
     sizes = weight.size(dim), weight.numel() // max(weight.size(dim), 1)
     u, v = (unit(_ops.randn(n, dtype=weight.dtype, device=weight.device), eps) for n in sizes)
     del module.weight

@@ -9,7 +9,7 @@ from faltung.nn._module import Module
 T = TypeVar("T")
 
 
-class Team:
+class Ranks:
     """All ranks if the model is a `DataParallel` or holds one, and otherwise this process alone."""
 
     def __init__(self, model: Module | None = None) -> None:
