@@ -47,7 +47,7 @@ nav:
       - Testing: internals/testing.md
       - CPU kernels: internals/cpu-kernels.md
       - Fusion: internals/fusion.md
-      - CUDA: cuda-internals.md
+      - CUDA: internals/cuda.md
       - File formats: internals/file-formats.md
 
 theme:
