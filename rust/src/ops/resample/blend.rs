@@ -11,7 +11,7 @@ const MANY_LINES: usize = 8;
 /// Applies a table, if there is one, to each of the last axes. The result is never the input.
 pub fn resample(op: &'static str, input: &Tensor, tables: &[Option<Table>]) -> Result<Tensor> {
     // More than two axes take several passes, of which only the last may round.
-    let is_rounded_early = tables.len() > 2 && input.dtype() == DType::BF16;
+    let is_rounded_early = tables.len() > 2 && input.dtype().is_half();
     if is_rounded_early && tables.iter().flatten().any(|table| table.has_weights()) {
         return input.in_widened(|input| resample(op, input, tables));
     }
