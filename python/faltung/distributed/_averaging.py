@@ -38,7 +38,8 @@ class Averaging(exchange.Exchange):
 
     def _living(self) -> dict[int, Replica]:
         """None in a forked child, which works on its own."""
-        return dict(self._replicas) if os.getpid() == self._job.process else {}
+        # By items, since the collector may take a replica between its key and a look-up.
+        return dict(self._replicas.items()) if os.getpid() == self._job.process else {}
 
     @contextmanager
     def accumulating(self) -> Iterator[None]:
