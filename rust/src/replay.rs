@@ -7,20 +7,16 @@ use std::hash::{Hash, Hasher};
 
 use xxhash_rust::xxh3::Xxh3;
 
-use crate::base::{Result, bail, ensure};
-use crate::cuda::{Graph, Tape};
+use crate::base::{Error, Result, bail, ensure, error};
+use crate::cuda::Outline;
+use crate::cuda::capture::Capture;
 use crate::storage::{Array, Usage};
 use crate::tensor::{Listener, Tensor};
 
-enum Stage {
-    Running,
-    Paused(Box<Tape>, Usage),
-    Built(Graph, Usage),
-}
-
 /// A step's kernels, its memory and what it did to gradients.
 pub struct Recording {
-    stage: Stage,
+    /// `None` while it runs, when the thread has both.
+    paused: Option<(Box<Capture>, Usage)>,
     /// All tensors that the step can reach from outside.
     tensors: Vec<Tensor>,
     placement: u64,
@@ -32,49 +28,55 @@ pub struct Recording {
 }
 
 impl Recording {
-    /// A paused recording. If it is `strict`, what cannot be replayed fails where it happens.
-    pub fn new(tensors: Vec<Tensor>, strict: bool) -> Result<Self> {
+    /// A paused recording.
+    pub fn new(tensors: Vec<Tensor>) -> Result<Self> {
         let first_grads: Vec<_> = tensors.iter().map(Tensor::grad).collect();
         for tensor in tensors.iter().chain(first_grads.iter().flatten()) {
             tensor.array().storage().settle_all()?;
         }
-        let (stage, placement) =
-            (Stage::Paused(Tape::new(strict), Usage::default()), placement(&tensors).finish());
-        Ok(Self { stage, tensors, placement, first_grads, latest_grads: vec![], new_grads: vec![] })
+        let (paused, placement) = (Some(Default::default()), placement(&tensors).finish());
+        Ok(Self {
+            paused,
+            tensors,
+            placement,
+            first_grads,
+            latest_grads: vec![],
+            new_grads: vec![],
+        })
     }
 
     /// Records what this thread does from now on, as a new part.
     pub fn resume(&mut self) -> Result<()> {
-        let (tape, usage) = self.take_paused()?;
+        let (capture, usage) = self.paused.take().ok_or_else(not_paused)?;
         self.latest_grads = self.tensors.iter().map(Tensor::grad).collect();
-        tape.start();
+        capture.start();
         usage.start();
         Ok(())
     }
 
     /// Ends the running part.
     pub fn pause(&mut self) -> Result<()> {
-        ensure!(matches!(self.stage, Stage::Running), Value, "the recording is not running");
+        ensure!(self.paused.is_none(), Value, "the recording is not running");
         let settled = Usage::settle_running();
-        let (Some(tape), Some(usage)) = (Tape::stop(), Usage::stop()) else {
+        let (Some((capture, submitted)), Some(usage)) = (Capture::stop(), Usage::stop()) else {
             bail!(Value, "the recording runs on another thread")
         };
-        self.stage = Stage::Paused(tape, usage);
+        self.paused = Some((capture, usage));
         let before = std::mem::take(&mut self.latest_grads);
         let pairs = self.tensors.iter().map(Tensor::grad).zip(before).enumerate();
         let replaced = pairs.filter(|(_, (now, before))| !is_same(now, before));
         self.new_grads.push(replaced.map(|(index, (now, _))| (index, now)).collect());
-        settled
+        settled.and(submitted)
     }
 
     /// Ends it. Returns what the step did that a replay would not, to follow "the step".
-    pub fn close(&mut self) -> Result<Option<String>> {
-        let Stage::Paused(tape, usage) = &mut self.stage else { bail!(Value, "it is not paused") };
+    pub fn close(&mut self) -> Result<Option<&'static str>> {
+        let (capture, usage) = self.paused.as_mut().ok_or_else(not_paused)?;
         for grad in &mut self.first_grads {
             grad.take_if(|grad| !usage.contains(grad.array().storage()));
         }
         usage.close();
-        let obstacle = tape.obstacle().or_else(|| {
+        Ok(capture.obstacle.or_else(|| {
             if usage.involves_cpu() {
                 Some("uses a tensor on the CPU; move it to the GPU before the call")
             } else if !usage.is_whole() || placement(&self.tensors).finish() != self.placement {
@@ -82,60 +84,46 @@ impl Recording {
             } else {
                 None
             }
-        });
-        Ok(obstacle.map(String::from))
+        }))
     }
 
-    /// Equal for two closed recordings of the very same work.
-    pub fn digest(&self) -> Result<u128> {
-        let Stage::Paused(tape, _) = &self.stage else { bail!(Value, "it is not paused") };
-        Ok(tape.digest())
+    /// Hands over what it launched, to be compared with another recording.
+    pub fn take_outline(&mut self) -> Result<Outline> {
+        Ok(std::mem::take(&mut self.paused.as_mut().ok_or_else(not_paused)?.0.outline))
     }
 
     /// Whether the memory that it used is still there, and the gradients that it added to are
     /// still the gradients.
     pub fn is_current(&self) -> bool {
-        let (Stage::Paused(_, usage) | Stage::Built(_, usage)) = &self.stage else { return false };
+        let Some((_, usage)) = &self.paused else { return false };
         let mut grads = self.tensors.iter().zip(&self.first_grads);
         usage.is_whole() && grads.all(|(t, used)| used.is_none() || is_same(&t.grad(), used))
     }
 
-    /// Makes the graphs of a closed recording.
-    pub fn build(&mut self) -> Result<()> {
-        let (tape, usage) = self.take_paused()?;
-        self.stage = Stage::Built(Graph::new(*tape)?, usage);
-        Ok(())
-    }
-
     /// Does again what a part did. A replay must run all parts, in order.
     pub fn replay(&mut self, part: usize) -> Result<()> {
-        let Stage::Built(graph, usage) = &mut self.stage else { bail!(Value, "it is not built") };
+        let (capture, usage) = self.paused.as_mut().ok_or_else(not_paused)?;
         ensure!(part < self.new_grads.len(), Index, "the recording has no part {part}");
-        match graph.has_kernels(part) {
-            true => usage.as_one_op(|| graph.launch(part))?,
-            false => graph.launch(part)?,
+        match capture.has_kernels(part) {
+            true => usage.as_one_op(|| capture.replay(part))?,
+            false => capture.replay(part)?,
         }
         let mut grads = self.new_grads[part].iter();
         grads.try_for_each(|(index, grad)| self.tensors[*index].set_grad(grad.as_ref()))
     }
-
-    fn take_paused(&mut self) -> Result<(Box<Tape>, Usage)> {
-        ensure!(matches!(self.stage, Stage::Paused(..)), Value, "the recording is not paused");
-        match std::mem::replace(&mut self.stage, Stage::Running) {
-            Stage::Paused(tape, usage) => Ok((tape, usage)),
-            _ => unreachable!("it was just checked"),
-        }
-    }
 }
 
-/// A hash of all that decides which kernels a step launches on these tensors, and whether any of
-/// them has a hook.
-pub fn situation(tensors: &[Tensor]) -> (u64, bool) {
+fn not_paused() -> Error {
+    error!(Value, "the recording is not paused")
+}
+
+/// A hash of all that decides which kernels a step launches on these tensors.
+pub fn situation(tensors: &[Tensor]) -> u64 {
     let mut hash = placement(tensors);
     for tensor in tensors {
         tensor.grad().is_some().hash(&mut hash);
     }
-    (hash.finish(), tensors.iter().any(|tensor| hook_count(tensor) > 0))
+    hash.finish()
 }
 
 fn placement(tensors: &[Tensor]) -> Xxh3 {

@@ -1,4 +1,4 @@
-"""NVIDIA GPUs. They need the NVIDIA driver and `pip install 'faltung[cuda]'`.
+"""NVIDIA GPUs. They need the NVIDIA driver and `pip install nvidia-cuda-nvrtc-cu12`.
 
 Work on a GPU is queued and not waited for, until its result is read or `synchronize` is called.
 Wherever a function takes a `device`, None stands for `cuda:0`.
@@ -124,7 +124,7 @@ def graph(step: Callable[..., _R]) -> Callable[..., _R]:
 
     if not callable(step):
         raise TypeError(f"cuda.graph: expected a function, but got {type(step).__name__}")
-    return Graphed(step, capacity=8, cautious=False)
+    return Graphed(step)
 
 
 def set_tf32(enabled: bool) -> None:
@@ -167,7 +167,10 @@ def mem_get_info(device: DeviceLike | None = None) -> tuple[int, int]:
 
 
 def empty_cache() -> None:
-    """Gives the pooled memory that no tensor uses back to the driver, on every GPU."""
+    """Gives the memory that no tensor uses back to the driver, on every GPU.
+
+    It also drops the CUDA graphs of `compile` and `fit`. Those of `graph` stay, with their memory.
+    """
     _native.cuda_release_spare_memory()
 
 

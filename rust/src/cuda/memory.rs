@@ -2,14 +2,20 @@
 #![allow(unsafe_code)]
 
 use std::ptr::null_mut;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use cudarc::driver::sys::{self, CUmemPool_attribute as Attribute};
+use parking_lot::{Mutex, MutexGuard};
 
-use super::driver::{Context, Properties};
+use super::driver::{Context, Driver, Properties};
+use super::free_list::FreeList;
 use super::queue::Queue;
 use crate::backend::Memory;
 use crate::base::{ErrorKind, Result, bail};
+
+/// The free list may always hold this much, if the GPU can spare it.
+const SMALL_FREE_LIST: usize = 8 << 20;
 
 /// How a GPU's memory is used, in bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,22 +31,23 @@ pub struct MemoryUse {
     pub free: usize,
 }
 
-pub struct Pool {
-    pub queue: &'static Queue,
+pub struct MemoryPool {
+    queue: &'static Queue,
     context: &'static Context,
     /// Null where the driver has no pools, as on some virtual GPUs.
     handle: sys::CUmemoryPool,
     capacity: usize,
+    free_list: Mutex<FreeList>,
     allocated: AtomicUsize,
     peak: AtomicUsize,
 }
 
 // SAFETY: the driver's handles may be used from any thread.
-unsafe impl Send for Pool {}
+unsafe impl Send for MemoryPool {}
 // SAFETY: as above.
-unsafe impl Sync for Pool {}
+unsafe impl Sync for MemoryPool {}
 
-impl Pool {
+impl MemoryPool {
     pub fn new(queue: &'static Queue, device: &Properties) -> Result<Self> {
         let (context, mut handle) = (queue.context, null_mut());
         if device.has_pools {
@@ -70,12 +77,13 @@ impl Pool {
             context,
             handle,
             capacity: device.total_memory,
+            free_list: Mutex::default(),
             allocated: 0.into(),
             peak: 0.into(),
         })
     }
 
-    pub fn allocate(&'static self, bytes: usize) -> Result<Allocation> {
+    pub fn allocate(&'static self, bytes: usize) -> Result<DeviceMemory> {
         let address = match self.try_allocate(bytes)? {
             Some(address) => Some(address),
             None => self.release_spare().and_then(|()| self.try_allocate(bytes))?,
@@ -89,8 +97,23 @@ impl Pool {
                  hold {allocated}"
             );
         };
+        Ok(self.count(address, bytes))
+    }
+
+    /// For buffered launches. It comes from the free list if it can, and goes back there.
+    pub fn allocate_recycled(&'static self, bytes: usize) -> Result<DeviceMemory> {
+        let found = self.free_list()?.take(bytes);
+        let mut memory = match found {
+            Some(address) => self.count(address, bytes),
+            None => self.allocate(bytes)?,
+        };
+        memory.is_recycled = true;
+        Ok(memory)
+    }
+
+    fn count(&'static self, address: u64, bytes: usize) -> DeviceMemory {
         self.peak.fetch_max(self.allocated.fetch_add(bytes, Relaxed) + bytes, Relaxed);
-        Ok(Allocation { pool: self, address, bytes })
+        DeviceMemory { pool: self, address, bytes, is_recycled: false }
     }
 
     /// `None` if there is no room.
@@ -116,9 +139,33 @@ impl Pool {
         }
     }
 
+    /// Fails in a forked child, where the lock may be held for good.
+    fn free_list(&self) -> Result<MutexGuard<'_, FreeList>> {
+        Driver::get().map(|_| self.free_list.lock())
+    }
+
+    /// Keeps a block for later graphs. A list that outgrows its share starts afresh, which also
+    /// rids it of sizes that no longer occur. The share follows the peak, or a small model with ever
+    /// new shapes would come to hold gigabytes.
+    fn recycle(&self, address: u64, bytes: usize) {
+        let Ok(mut list) = self.free_list() else { return };
+        list.insert(address, bytes);
+        let share = (4 * self.peak.load(Relaxed)).max(SMALL_FREE_LIST);
+        if list.bytes() > share.min(self.queue.most_idle_bytes) {
+            self.free_all(list);
+        }
+    }
+
+    fn free_all(&self, mut list: MutexGuard<FreeList>) {
+        let blocks = std::mem::take(&mut *list).into_blocks();
+        drop(list);
+        blocks.for_each(|(address, bytes)| self.queue.free(address, bytes));
+    }
+
     /// Waits for queued work, and gives back all memory that is not in use.
     pub fn release_spare(&self) -> Result<()> {
-        self.queue.release_staging()?;
+        self.free_all(self.free_list()?);
+        self.queue.release_spare()?;
         if self.handle.is_null() {
             return Ok(());
         }
@@ -129,7 +176,8 @@ impl Pool {
 
     pub fn usage(&self) -> Result<MemoryUse> {
         let (doing, allocated) = ("measuring memory", self.allocated.load(Relaxed));
-        let (mut reserved, mut free, mut total) = (allocated as u64, 0, 0);
+        let mut reserved = (allocated + self.free_list()?.bytes()) as u64;
+        let (mut free, mut total) = (0, 0);
         // SAFETY: the pointers are to locals of the types that the driver writes.
         unsafe {
             self.context.call(doing, || sys::cuMemGetInfo_v2(&mut free, &mut total))?;
@@ -154,21 +202,32 @@ impl Pool {
 }
 
 /// Device memory. Work that is queued before it is dropped can still use it.
-pub struct Allocation {
-    pool: &'static Pool,
+pub struct DeviceMemory {
+    pool: &'static MemoryPool,
     pub address: u64,
-    bytes: usize,
+    pub bytes: usize,
+    /// Whether it goes to the free list.
+    is_recycled: bool,
 }
 
-impl Memory for Allocation {
+impl Memory for DeviceMemory {
     fn address(&self) -> *mut u8 {
         self.address as *mut u8
     }
 }
 
-impl Drop for Allocation {
+impl Memory for Arc<DeviceMemory> {
+    fn address(&self) -> *mut u8 {
+        self.address as *mut u8
+    }
+}
+
+impl Drop for DeviceMemory {
     fn drop(&mut self) {
         self.pool.allocated.fetch_sub(self.bytes, Relaxed);
-        self.pool.queue.free(self.address, self.bytes);
+        match self.is_recycled {
+            true => self.pool.recycle(self.address, self.bytes),
+            false => self.pool.queue.free(self.address, self.bytes),
+        }
     }
 }

@@ -25,25 +25,25 @@ pub fn set_package_folders(folders: Vec<PathBuf>) {
     *PACKAGE_FOLDERS.lock() = folders;
 }
 
-type Program = *mut c_void;
+type NvrtcProgram = *mut c_void;
 type Texts = *const *const c_char;
-type GetSize = unsafe extern "C" fn(Program, *mut usize) -> c_int;
-type GetBytes = unsafe extern "C" fn(Program, *mut u8) -> c_int;
+type GetSize = unsafe extern "C" fn(NvrtcProgram, *mut usize) -> c_int;
+type GetBytes = unsafe extern "C" fn(NvrtcProgram, *mut u8) -> c_int;
 
 pub struct Nvrtc {
     pub version: (i32, i32),
     /// Compute capabilities, as `10 * major + minor`.
     architectures: Vec<c_int>,
     create: unsafe extern "C" fn(
-        *mut Program,
+        *mut NvrtcProgram,
         *const c_char,
         *const c_char,
         c_int,
         Texts,
         Texts,
     ) -> c_int,
-    compile: unsafe extern "C" fn(Program, c_int, Texts) -> c_int,
-    destroy: unsafe extern "C" fn(*mut Program) -> c_int,
+    compile: unsafe extern "C" fn(NvrtcProgram, c_int, Texts) -> c_int,
+    destroy: unsafe extern "C" fn(*mut NvrtcProgram) -> c_int,
     log: (GetSize, GetBytes),
     cubin: (GetSize, GetBytes),
     ptx: (GetSize, GetBytes),
@@ -86,7 +86,7 @@ impl Nvrtc {
     }
 
     fn find(newest: i32) -> Result<Self> {
-        const ADVICE: &str = "install it with: pip install 'faltung[cuda]'";
+        const ADVICE: &str = "install it with: pip install nvidia-cuda-nvrtc-cu12";
         let mut too_new = None;
         for path in candidates()? {
             let Ok(nvrtc) = Self::open(path) else { continue };
@@ -142,7 +142,7 @@ impl Nvrtc {
             None => Err(error!(
                 Device,
                 "the GPU has compute capability {major}.{minor}, which is too old for NVRTC {}; \
-                 the one in faltung[cuda] takes 5.0 and later",
+                 nvidia-cuda-nvrtc-cu12 takes 5.0 and later",
                 self.version.0
             )),
         }

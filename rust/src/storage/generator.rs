@@ -1,10 +1,10 @@
-//! The keys of random kernels. A CUDA graph that is being recorded is told of each draw.
+//! The keys of random kernels. A step that is being captured is told of each draw.
 
 use std::hash::{BuildHasher, RandomState};
 use std::sync::{Arc, LazyLock};
 
 use crate::base::{Device, RandomKey, Result};
-use crate::cuda::tape::{self, KeySource};
+use crate::cuda::capture::{self, KeySource};
 
 /// A source of random numbers. Its whole state is a seed and a count of the ops since.
 pub struct Generator(KeySource);
@@ -29,19 +29,19 @@ impl Generator {
 
     /// The seed, and the number of ops that have drawn from it.
     pub fn state(&self) -> (u64, u64) {
-        _ = tape::forbid("reads the state of a random generator");
+        _ = capture::forbid("reads the state of a random generator");
         let key = self.0.lock();
         (key.seed, key.stream)
     }
 
     /// Continues from an earlier [`state`](Self::state).
     pub fn set_state(&self, (seed, stream): (u64, u64)) {
-        _ = tape::forbid("seeds a random generator");
+        _ = capture::forbid("seeds a random generator");
         *self.0.lock() = RandomKey { seed, stream };
     }
 
     pub(crate) fn next_key(&self, device: Device) -> Result<RandomKey> {
         let key = self.0.lock().advance();
-        tape::note_draw(&self.0, key, device).map(|()| key)
+        capture::note_draw(&self.0, key, device).map(|()| key)
     }
 }

@@ -10,6 +10,7 @@ from common import RANK, assert_trained_alike, data, run_checks, share, step, tw
 import faltung as ft
 from faltung import distributed as dist
 from faltung import nn
+from faltung._core.runtime import buffering_step
 from faltung.distributed import _nccl
 
 # The stand-in, even where a real NCCL is installed.
@@ -49,6 +50,11 @@ def check_through_the_host():
 
 def check_through_nccl():
     assert sums_by_nccl_in_training() == 2
+
+
+def check_through_nccl_while_launches_are_buffered():
+    with buffering_step():
+        assert sums_by_nccl_in_training() == 2
 
 
 def check_a_faulty_nccl_is_left_out():

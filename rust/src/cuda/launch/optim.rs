@@ -41,7 +41,7 @@ struct StepArgs {
     settings: [f64; 5],
 }
 
-declared_in!("optim.cu": StepArgs { slots, table });
+declared_in!("optim.cu": StepArgs);
 
 fn slot(
     parameter: &View,

@@ -3,9 +3,9 @@
 use crate::backend::{Distribution, View, ViewMut, dropout_threshold};
 use crate::base::{RandomKey, Result};
 use crate::cuda::array::{address, float_bits};
+use crate::cuda::function::ArgsLayout;
 use crate::cuda::gpu::Gpu;
-use crate::cuda::jit::{Args, Kernel};
-use crate::cuda::words::{Words, addresses_in};
+use crate::cuda::jit::{Kernel, KernelArgs};
 
 #[repr(C)]
 struct RandomArgs {
@@ -17,12 +17,10 @@ struct RandomArgs {
     parameters: [u64; 2],
 }
 
-impl Args for RandomArgs {
+impl KernelArgs for RandomArgs {
     const DECLARED: (&str, &str) = ("random.cu", "RandomArgs");
-    const WORDS: Words = Words {
-        key: Some(std::mem::offset_of!(Self, seed) / 8),
-        ..addresses_in!(Self { output, input })
-    };
+    const LAYOUT: ArgsLayout =
+        ArgsLayout { key_offset: Some(std::mem::offset_of!(Self, seed)), ..ArgsLayout::PLAIN };
 }
 
 impl RandomArgs {

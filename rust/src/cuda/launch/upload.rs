@@ -1,11 +1,11 @@
-//! Copies from the host, as work that a graph can hold.
+//! Copies from the host, as work that a replay can repeat.
 
-use super::map::{Input, copy};
+use super::map::{MapInput, copy};
 use crate::backend::ViewMut;
 use crate::base::Result;
-use crate::cuda::array::Array;
+use crate::cuda::array::DeviceArray;
+use crate::cuda::capture;
 use crate::cuda::gpu::Gpu;
-use crate::cuda::tape;
 
 impl Gpu {
     pub fn upload(&self, bytes: &[u8], output: ViewMut) -> Result<()> {
@@ -13,10 +13,12 @@ impl Gpu {
     }
 }
 
-/// Fills a dense array. A graph keeps the bytes on the device, and copies them from there.
-pub fn upload(gpu: &Gpu, bytes: &[u8], output: &Array) -> Result<()> {
-    match tape::constant(gpu.pool, bytes)? {
-        Some(address) => copy(gpu, Input::Array(Array { address, ..output.clone() }), output),
+/// Fills a dense array. A capture keeps the bytes on the device, and copies them from there.
+pub fn upload(gpu: &Gpu, bytes: &[u8], output: &DeviceArray) -> Result<()> {
+    match capture::constant(gpu, bytes)? {
+        Some(address) => {
+            copy(gpu, MapInput::Array(DeviceArray { address, ..output.clone() }), output)
+        }
         None => gpu.queue.upload(bytes, output.address),
     }
 }
