@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: build demo test lint bench
+.PHONY: build c demo test lint bench
 
 ## Trains a ConvNet. `make demo ARGS=FOLDER` takes a folder of IDX files instead of the digits.
 demo: build .venv/demo.installed
@@ -11,6 +11,10 @@ demo: build .venv/demo.installed
 ## Builds the extension for release, and installs the package into .venv, editable.
 build: .venv/build.installed
 	VIRTUAL_ENV="$(CURDIR)/.venv" $(BIN)/maturin develop --release --locked
+
+## Builds the C library, which needs no Python. `make c PREFIX=/usr/local` installs it there.
+c:
+	rust/c/install "$(or $(PREFIX),target/c)"
 
 test: build .venv/test.installed
 	cargo test --locked

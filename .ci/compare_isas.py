@@ -186,6 +186,19 @@ def plans() -> Results:
         yield "frozen with an epilogue", ft.freeze(rectified, x)(x)
 
 
+def streams() -> Results:
+    def streamed(model: Callable[..., ft.Tensor], x: ft.Tensor) -> ft.Tensor:
+        stream = ft.stream(model, x, dim=2)
+        return ft.cat([stream(chunk) for chunk in x.split([1, 3, 19], 2)], -1)
+
+    layers = [nn.Conv1d(19, width, 3) for width in (1, 13, 19, 37, 83)]
+    for layer in [*layers, nn.Conv1d(19, 19, 3, groups=19)]:
+        yield str(layer), streamed(layer, noise(1, 19, 23))
+    x = 1 + noise(37, 43, 23) / 20
+    for op, dim in itertools.product([ft.sum, ft.prod, ft.amax, ft.amin, ft.norm], [0, 1]):
+        yield f"{op.__name__} over {dim}", streamed(partial(op, dim=dim), x)
+
+
 def run(family: Callable[[], Results], isa: str) -> list[tuple[str, np.ndarray]]:
     _native.set_isa(isa)
     ft.manual_seed(0)
@@ -205,5 +218,5 @@ if __name__ == "__main__":
         compare(family, EXACT)
     for family in [reductions, softmaxes, pools, resampling, norms, optimizers]:
         compare(family, ROUNDING)
-    for family in [products, recurrences, convolutions, plans]:
+    for family in [products, recurrences, convolutions, plans, streams]:
         compare(family, ROUNDING)

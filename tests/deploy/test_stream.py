@@ -260,7 +260,6 @@ def test_a_nan_leaves_with_its_window():
         (lambda x: F.pad(x, (1, 1), "circular"), "circular padding needs"),
         (lambda x: F.interpolate(x, scale_factor=1.5), "interpolate streams only"),
         (lambda x: F.conv1d(x, ft.ones(1, 4, 3), None, 2, "same"), "padding='same' and a stride"),
-        (lambda x: F.conv2d(x[:, None], ft.ones(1, 1, 3, 3)), "conv2d is no 1-D convolution"),
         (lambda x: x if x.shape[-1] < 999 else -x, "branches on a size"),
         (lambda x: x if x.sum() > 0 else -x, r"bool\(\)"),
     ],

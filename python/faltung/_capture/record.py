@@ -155,7 +155,8 @@ class _Passes:
     def _run(self) -> Graph:
         inputs = [_varied(x, self.count) if self.count else x.clone() for x in self.inputs]
         self.count += 1
-        recorder = _native.Recorder(self.feature, inputs, self.fixed, self.ops, callers.place)
+        callbacks = callers.place, callers.library_op
+        recorder = _native.Recorder(self.feature, inputs, self.fixed, self.ops, *callbacks)
         with stand_ins.noting(self.wanted):
             result = recorder.run(lambda: self.model(*inputs))
         outputs: list[Tensor] = []

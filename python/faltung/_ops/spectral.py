@@ -211,9 +211,13 @@ def _overlap_add(frames: Tensor, hop: int) -> Tensor:
     """Sums the rows of `(..., frames, size)`, each `hop` later than the one before."""
     count, size = frames._shape[-2:]
     pieces = -(-size // hop)
-    # Piece `k` of every frame goes into row `k`. Reading rows one piece short delays that by `k`.
     whole = _native.constant_pad(frames, [(0, pieces * hop - size)], 0) if size % hop else frames
-    rows = whole.unflatten(-1, (pieces, hop)).transpose(-2, -3)
-    flat = _native.constant_pad(rows, [(0, pieces), (0, 0)], 0).flatten(-3)
-    delayed = flat[..., : -pieces * hop].unflatten(-1, (pieces, (count + pieces - 1) * hop))
-    return delayed.sum(-2)[..., : (count - 1) * hop + size]
+    rows = whole.unflatten(-1, (pieces, hop))
+    # Piece `k` of every frame is due `k` frames later. Each round delays the later half of the
+    # pieces and adds it to the earlier half. Time stays an axis of its own, so that this streams.
+    while pieces > 1:
+        half = -(-pieces // 2)
+        early = _native.constant_pad(rows[..., :half, :], [(0, half), (0, 0), (0, 0)], 0)
+        late = _native.constant_pad(rows[..., half:, :], [(half, 0), (0, pieces % 2), (0, 0)], 0)
+        rows, pieces = early + late, half
+    return rows.flatten(-3)[..., : (count - 1) * hop + size]

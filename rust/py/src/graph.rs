@@ -1,14 +1,13 @@
-//! Recording a forward pass, and running it frozen or as a stream.
+//! Recording a forward pass, and running it frozen.
 
 use faltung::Tensor;
 use faltung::internal::{Recorded, RecorderOptions};
-use parking_lot::Mutex;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 
 use crate::call::run;
 use crate::callback::call_python;
-use crate::fork;
+use crate::stream::Stream;
 use crate::tensor::T;
 use crate::types::{Dt, PyDevice};
 
@@ -26,16 +25,18 @@ struct Recorder(faltung::internal::Recorder);
 #[pymethods]
 impl Recorder {
     #[new]
-    #[pyo3(signature = (feature, inputs, fixed, ops, locate, /))]
+    #[pyo3(signature = (feature, inputs, fixed, ops, locate, identify, /))]
     fn new(
         feature: String,
         inputs: Vec<T>,
         fixed: Vec<Axis>,
         ops: Option<Vec<String>>,
         locate: Py<PyAny>,
+        identify: Py<PyAny>,
     ) -> Self {
         let locate = move || call_python::<String>(&locate, ()).unwrap_or_default();
-        let options = RecorderOptions { feature, fixed, ops, locate: Box::new(locate) };
+        let identify = Box::new(move || call_python(&identify, ()).unwrap_or_default());
+        let options = RecorderOptions { feature, fixed, ops, locate: Box::new(locate), identify };
         Self(faltung::internal::Recorder::new(&T::unwrap_all(inputs), options))
     }
 
@@ -77,12 +78,7 @@ impl Frozen {
     }
 
     fn to_bytes<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyBytes>> {
-        let bytes = run(py, || self.0.to_bytes())?;
-        // `PyBytes::new` would panic if there is no memory.
-        PyBytes::new_with(py, bytes.len(), |copy| {
-            copy.copy_from_slice(&bytes);
-            Ok(())
-        })
+        to_python(py, &run(py, || self.0.to_bytes())?)
     }
 
     #[pyo3(signature = (device, /))]
@@ -125,51 +121,23 @@ impl Frozen {
         run(py, || self.0.run(&T::unwrap_all(inputs))).map(T::wrap_all)
     }
 
-    #[pyo3(signature = (time_axis, /))]
-    fn stream(&self, py: Python, time_axis: usize) -> PyResult<Stream> {
-        run(py, || self.0.stream(time_axis)).map(|stream| Stream(Mutex::new(stream)))
+    #[pyo3(signature = (*time_axes))]
+    fn stream(&self, py: Python, time_axes: Vec<Option<usize>>) -> PyResult<Stream> {
+        run(py, || faltung::Stream::new(&self.0, &time_axes)).map(Stream::from)
+    }
+
+    #[pyo3(signature = (state, /))]
+    fn resume(&self, py: Python, state: &[u8]) -> PyResult<Stream> {
+        run(py, || faltung::Stream::from_bytes(&self.0, state)).map(Stream::from)
     }
 }
 
-/// Its lock is only taken without the GIL.
-#[pyclass(frozen, module = "faltung._native")]
-struct Stream(Mutex<faltung::Stream>);
-
-impl Stream {
-    fn with<R: Send>(&self, py: Python, body: fn(&mut faltung::Stream) -> R) -> R {
-        py.detach(|| fork::inside(|| body(&mut self.0.lock())))
-    }
-}
-
-#[pymethods]
-impl Stream {
-    #[pyo3(signature = (chunk, /))]
-    fn push(&self, py: Python, chunk: T) -> PyResult<Vec<T>> {
-        run(py, || self.0.lock().push(&chunk)).map(T::wrap_all)
-    }
-
-    fn flush(&self, py: Python) -> PyResult<Vec<T>> {
-        run(py, || self.0.lock().flush()).map(T::wrap_all)
-    }
-
-    fn reset(&self, py: Python) {
-        self.with(py, faltung::Stream::reset);
-    }
-
-    #[getter]
-    fn receptive_field(&self, py: Python) -> usize {
-        self.with(py, |stream| stream.receptive_field())
-    }
-
-    #[getter]
-    fn delay(&self, py: Python) -> usize {
-        self.with(py, |stream| stream.delay())
-    }
-
-    #[getter]
-    fn buffered_bytes(&self, py: Python) -> usize {
-        self.with(py, |stream| stream.buffered_bytes())
-    }
+/// `PyBytes::new` would panic if there is no memory.
+pub fn to_python<'py>(py: Python<'py>, bytes: &[u8]) -> PyResult<Bound<'py, PyBytes>> {
+    PyBytes::new_with(py, bytes.len(), |copy| {
+        copy.copy_from_slice(bytes);
+        Ok(())
+    })
 }
 
 pub fn register(module: &Bound<PyModule>) -> PyResult<()> {

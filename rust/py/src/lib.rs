@@ -19,6 +19,7 @@ mod recurrent;
 mod reserve;
 mod runtime;
 mod size;
+mod stream;
 mod tensor;
 mod types;
 mod views;

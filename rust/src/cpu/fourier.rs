@@ -15,7 +15,7 @@ use crate::base::{DType, Recent, Result};
 
 const FITS: &str = "the lengths are the plan's, and real frequencies are real";
 
-enum Plan<T> {
+pub(super) enum Plan<T> {
     Complex(Arc<dyn Fft<T>>),
     FromReal(Arc<dyn RealToComplex<T>>),
     ToReal(Arc<dyn ComplexToReal<T>>),
@@ -47,7 +47,8 @@ impl Cpu {
             let mut tasks: Vec<_> = real.chunks_mut(rows * width).map(with_imaginary).collect();
             let twice = if mirrored { 2.0 } else { 1.0 };
             threads::for_each_chunk(&mut tasks, 1, |task, outputs| {
-                plan.run(task * rows, parts, &mut outputs[0], twice);
+                let mut room = vec![Complex::new(0.0, 0.0); plan.room()];
+                plan.run(task * rows, parts, &mut outputs[0], twice, &mut room);
             });
         });
         Ok(())
@@ -55,7 +56,7 @@ impl Cpu {
 }
 
 impl<T: FftNum> Plan<T> {
-    fn new(transform: Transform, len: usize) -> Self {
+    pub fn new(transform: Transform, len: usize) -> Self {
         match transform {
             Transform::Forward => Self::Complex(FftPlanner::new().plan_fft_forward(len)),
             Transform::Inverse => Self::Complex(FftPlanner::new().plan_fft_inverse(len)),
@@ -64,49 +65,70 @@ impl<T: FftNum> Plan<T> {
         }
     }
 
+    /// How many values `run` needs to work in.
+    pub fn room(&self) -> usize {
+        match self {
+            Self::Complex(fft) => fft.len() + fft.get_inplace_scratch_len(),
+            Self::FromReal(fft) => 2 * fft.complex_len() + fft.get_scratch_len(),
+            Self::ToReal(fft) => fft.complex_len() + fft.get_scratch_len(),
+        }
+    }
+
     /// Fills the outputs, from row `first` of the inputs on. `factor` is for mirrored frequencies.
-    fn run(&self, first: usize, parts: [&[T]; 2], outputs: &mut [&mut [T]; 2], factor: T) {
-        let zeros = |len| vec![Complex::new(T::zero(), T::zero()); len];
-        let [real, imaginary] = outputs;
+    pub fn run(
+        &self,
+        first: usize,
+        parts: [&[T]; 2],
+        [real, imaginary]: &mut [&mut [T]; 2],
+        factor: T,
+        room: &mut [Complex<T>],
+    ) {
         match self {
             Self::Complex(fft) => {
-                let (mut values, mut scratch) =
-                    (zeros(real.len()), zeros(fft.get_inplace_scratch_len()));
-                join(parts.map(|part| &part[first * fft.len()..]), &mut values);
+                let (len, (values, scratch)) = (fft.len(), room.split_at_mut(fft.len()));
+                let rows = real.chunks_mut(len).zip(imaginary.chunks_mut(len));
                 // Rows that are handed over together may round by their place among them.
-                for row in values.chunks_mut(fft.len()) {
-                    fft.process_with_scratch(row, &mut scratch);
+                for (row, (real, imaginary)) in (first..).zip(rows) {
+                    join(parts.map(|part| &part[row * len..]), values);
+                    fft.process_with_scratch(values, scratch);
+                    split(values, real, imaginary);
                 }
-                split(&values, real, imaginary);
             }
             Self::FromReal(fft) => {
                 let (len, bins) = (fft.len(), fft.complex_len());
-                let (mut samples, mut values) = (fft.make_input_vec(), zeros(bins));
-                let (mut scratch, inputs) =
-                    (fft.make_scratch_vec(), parts[0][first * len..].chunks(len));
+                let (values, rest) = room.split_at_mut(bins);
+                let (pairs, scratch) = rest.split_at_mut(bins);
+                let (samples, inputs) =
+                    (&mut parts_of(pairs)[..len], parts[0][first * len..].chunks(len));
                 for ((real, imaginary), input) in
                     real.chunks_mut(bins).zip(imaginary.chunks_mut(bins)).zip(inputs)
                 {
                     samples.copy_from_slice(input);
-                    fft.process_with_scratch(&mut samples, &mut values, &mut scratch).expect(FITS);
-                    scale_mirrored(&mut values, len, factor);
-                    split(&values, real, imaginary);
+                    fft.process_with_scratch(samples, values, scratch).expect(FITS);
+                    scale_mirrored(values, len, factor);
+                    split(values, real, imaginary);
                 }
             }
             Self::ToReal(fft) => {
                 let (len, bins) = (fft.len(), fft.complex_len());
-                let (mut values, mut scratch) = (zeros(bins), fft.make_scratch_vec());
+                let (values, scratch) = room.split_at_mut(bins);
                 for (row, samples) in (first..).zip(real.chunks_mut(len)) {
-                    join(parts.map(|part| &part[row * bins..]), &mut values);
+                    join(parts.map(|part| &part[row * bins..]), values);
                     // realfft adds the mirror images by itself.
-                    scale_mirrored(&mut values, len, factor / (T::one() + T::one()));
+                    scale_mirrored(values, len, factor / (T::one() + T::one()));
                     values[0].im = T::zero();
                     values[if len.is_multiple_of(2) { bins - 1 } else { 0 }].im = T::zero();
-                    fft.process_with_scratch(&mut values, samples, &mut scratch).expect(FITS);
+                    fft.process_with_scratch(values, samples, scratch).expect(FITS);
                 }
             }
         }
     }
+}
+
+#[allow(unsafe_code)]
+fn parts_of<T>(values: &mut [Complex<T>]) -> &mut [T] {
+    // SAFETY: a complex number is laid out as an array of its two parts.
+    unsafe { std::slice::from_raw_parts_mut(values.as_mut_ptr().cast(), 2 * values.len()) }
 }
 
 fn join<T: Copy>([real, imaginary]: [&[T]; 2], values: &mut [Complex<T>]) {

@@ -29,6 +29,7 @@ mod response_norm;
 mod scratch;
 mod simd;
 mod softmax;
+pub mod stream;
 mod team;
 #[cfg(test)]
 mod tests;

@@ -117,7 +117,7 @@ fn running_sums<T: Number, Total: Number>(input: View, output: ViewMut) {
 }
 
 /// An integer that sorts as the value does, with both zeros equal and NaN last.
-fn sort_key<T: Number>(value: T) -> i64 {
+pub(super) fn sort_key<T: Number>(value: T) -> i64 {
     if !T::DTYPE.is_float() {
         return value.cast();
     }

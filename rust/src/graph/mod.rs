@@ -67,7 +67,13 @@ pub struct Graph {
     pub guards: Vec<Guard>,
     /// How Python nests the outputs in tuples, lists and dicts.
     pub nesting: serde_json::Value,
+    /// For each node, the user's call that made it. Files may lack them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub origins: Vec<Option<Origin>>,
 }
+
+/// The public function that was called, if there was one, and the file and line of the call.
+pub type Origin = (Option<String>, String);
 
 pub type Constants = BTreeMap<String, Array>;
 

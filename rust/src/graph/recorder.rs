@@ -26,6 +26,8 @@ pub struct RecorderOptions {
     pub ops: Option<Vec<String>>,
     /// Gives the file and line of the user's code that is running.
     pub locate: Box<dyn Fn() -> String + Send + Sync>,
+    /// Gives the public function that the user's code has called, if any.
+    pub identify: Box<dyn Fn() -> Option<String> + Send + Sync>,
 }
 
 /// A finished recording.
@@ -69,6 +71,12 @@ impl Recorder {
     /// Records the ops that `body` runs on this thread. Afterwards its sizes are plain numbers.
     pub fn run<R>(&self, body: impl FnOnce() -> R) -> R {
         observe(Some(Arc::new(self.clone())), || no_grad(body))
+    }
+
+    /// Finding the caller runs the user's interpreter, so the lock must be free meanwhile.
+    fn attribute(&self) {
+        let origin = (self.0.1.identify.as_ref()(), self.0.1.locate.as_ref()());
+        self.0.0.lock().recording.attribute(origin);
     }
 
     /// `nesting` is how Python arranges the outputs, as JSON. Constants take the names of `weights`.
@@ -115,7 +123,9 @@ impl Observer for Recorder {
     }
 
     fn record(&self, op: &dyn Operator, inputs: &[Arg<&Tensor>], results: &[Tensor]) -> Result<()> {
-        self.0.0.lock().record(Op::of(op).expect("it takes the op"), inputs, results)
+        self.0.0.lock().record(Op::of(op).expect("it takes the op"), inputs, results)?;
+        self.attribute();
+        Ok(())
     }
 
     fn refuse(&self, why: &str) -> Error {
@@ -154,6 +164,7 @@ impl Observer for Recorder {
 
     fn before_write(&self, target: &Tensor, source: &Tensor) -> Result<()> {
         let obstacle = self.0.0.lock().write(target, source)?;
+        self.attribute();
         if !target.is_alone() {
             let conditions = self.0.0.lock().sharing(target).clone();
             let reason = "forward writes to memory that reshape() or contiguous() shares for some \

@@ -6,7 +6,7 @@ use std::hash::{Hash, Hasher};
 use xxhash_rust::xxh3::Xxh3;
 
 use super::open_axes::{FixedSizes, fixed_sizes};
-use super::{Graph, Guard, Node, Source};
+use super::{Graph, Guard, Node, Origin, Source};
 use crate::base::{DType, Result};
 use crate::storage::Array;
 use crate::tensor::{Size, Sizes};
@@ -65,6 +65,7 @@ impl Recording {
         };
         self.facts.push(facts);
         self.graph.nodes.push(node);
+        self.graph.origins.push(None);
         self.facts.len() - 1
     }
 
@@ -88,6 +89,17 @@ impl Recording {
         );
         self.constants.insert(value, array);
         value
+    }
+
+    /// Notes the call that has made the nodes which have no origin yet.
+    pub fn attribute(&mut self, origin: Origin) {
+        let Graph { nodes, origins, .. } = &mut self.graph;
+        let ops = origins.iter_mut().zip(&*nodes).rev();
+        for (own, node) in ops.take_while(|(own, _)| own.is_none()) {
+            if !matches!(node.source, Source::Input | Source::Constant { .. }) {
+                *own = Some(origin.clone());
+            }
+        }
     }
 
     pub fn node(&self, value: usize) -> &Node {
@@ -207,6 +219,8 @@ impl Recording {
             nodes.push(node);
         }
         graph.guards.iter_mut().for_each(|guard| renumber(&mut guard.holds));
+        let mut is_kept = is_needed.iter();
+        graph.origins.retain(|_| is_kept.next() == Some(&true));
         (
             Graph { nodes, outputs: outputs.iter().map(|&value| places[value]).collect(), ..graph },
             constants,

@@ -14,8 +14,9 @@ type Args<'a> = SmallVec<[Arg<&'a Tensor>; 4]>;
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Elementwise {
     pub name: Pointwise,
+    /// The dtype that it works in, once `infer` has run.
     #[serde(skip)]
-    compute: DType,
+    pub compute: DType,
     /// In a file, one that worked in place has the dtype of its target.
     #[serde(skip)]
     result: Option<DType>,

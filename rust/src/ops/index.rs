@@ -193,7 +193,7 @@ impl Operator for Flip {
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Scatter {
     pub axis: isize,
-    accumulate: bool,
+    pub accumulate: bool,
 }
 
 impl Operator for Scatter {

@@ -15,7 +15,7 @@ pub struct SampleNorm {
     /// Any other normalises this many runs of channels, or else each channel.
     #[serde(default)]
     pub groups: Option<usize>,
-    eps: f64,
+    pub eps: f64,
     #[serde(skip)]
     plan: Plan,
 }

@@ -58,7 +58,7 @@ impl Operator for Cumsum {
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Argsort {
     pub axis: isize,
-    descending: bool,
+    pub descending: bool,
     /// How many positions need be in order, if not all. A graph sorts all.
     #[serde(skip)]
     first: Option<usize>,

@@ -9,7 +9,7 @@ use crate::storage::queue::submit;
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Softmax {
     pub axis: isize,
-    log: bool,
+    pub log: bool,
     /// That of the input, but with the axis innermost.
     #[serde(skip)]
     order: Dims,

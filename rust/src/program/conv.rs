@@ -67,12 +67,6 @@ impl Convolution {
         self.op.stride.len()
     }
 
-    pub fn unclamped(&self) -> Self {
-        let mut conv = self.clone();
-        conv.clamp = None;
-        conv
-    }
-
     /// The weight as its own op takes it.
     fn own_weight(&self) -> Array {
         self.weight.with_layout(self.weight.layout.without(&[2][..usize::from(self.is_dense)]))

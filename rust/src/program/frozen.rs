@@ -5,6 +5,7 @@ use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 
+use super::stream::Plans;
 use super::{Kernel, Program, Stream};
 use crate::base::{ConvAlgorithm, DType, Device, Dims, Layout, Result, Tuple, ensure, error};
 use crate::graph::{Constants, Graph, file};
@@ -40,12 +41,13 @@ struct Parts {
     program: OnceLock<Program>,
     /// Latest first.
     known: Mutex<VecDeque<Arc<Known>>>,
+    streams: Plans,
 }
 
 /// What has been worked out for some shapes of the inputs.
-pub(super) struct Known {
+struct Known {
     /// Those of all values, which begin with the inputs.
-    pub shapes: Vec<Dims>,
+    shapes: Vec<Dims>,
     /// There is no plan if an op needs values in order to say what it does.
     plans: Mutex<Vec<(Situation, Option<Arc<Captured>>)>>,
 }
@@ -104,11 +106,22 @@ impl Frozen {
         };
         let constants = constants.iter().map(moved).collect::<Result<_>>()?;
         let (program, known) = (OnceLock::new(), VecDeque::from([Known::new(shapes)]).into());
-        Ok(Self(Arc::new(Parts { graph, constants, device, program, known })))
+        Ok(Self(Arc::new(Parts {
+            graph,
+            constants,
+            device,
+            program,
+            known,
+            streams: Plans::default(),
+        })))
     }
 
     pub(super) fn graph(&self) -> &Graph {
         &self.0.graph
+    }
+
+    pub(super) fn streams(&self) -> &Plans {
+        &self.0.streams
     }
 
     /// A program that computes these values.
@@ -140,6 +153,12 @@ impl Frozen {
     /// The dtype of each input, and the shape that it had in the example.
     pub fn inputs(&self) -> Vec<(DType, Vec<usize>)> {
         self.0.graph.inputs().iter().map(|node| (node.dtype, node.shape.clone())).collect()
+    }
+
+    /// The dtype of each output, and the shape that it had for the example.
+    pub fn outputs(&self) -> Vec<(DType, Vec<usize>)> {
+        let nodes = self.0.graph.outputs.iter().map(|&output| &self.0.graph.nodes[output]);
+        nodes.map(|node| (node.dtype, node.shape.clone())).collect()
     }
 
     /// How Python nests the outputs, as JSON.
@@ -190,7 +209,7 @@ impl Frozen {
     fn compute(&self, inputs: &[Array]) -> Result<Vec<Array>> {
         let (known, program) = (self.known(inputs)?, self.program()?);
         let run = |inputs: &[Array]| {
-            let values = program.run(inputs, &known.shapes, false)?;
+            let values = program.run(inputs, &known.shapes)?;
             let output = |&index: &usize| {
                 let array = values[index].tensor().cloned();
                 array.ok_or_else(|| error!(Value, "an output is no tensor"))
@@ -217,11 +236,11 @@ impl Frozen {
 
     /// Starts to run a model of one input chunk by chunk, along the given axis of that input.
     pub fn stream(&self, time_axis: usize) -> Result<Stream> {
-        Stream::new(self.clone(), time_axis)
+        Stream::new(self, &[Some(time_axis)])
     }
 
     /// Checks the inputs, and gives the shape of every value for them.
-    pub(super) fn known(&self, inputs: &[Array]) -> Result<Arc<Known>> {
+    fn known(&self, inputs: &[Array]) -> Result<Arc<Known>> {
         self.check_inputs(inputs)?;
         let fits = |known: &&Arc<Known>| {
             known.shapes.iter().zip(inputs).all(|(shape, input)| *shape == input.layout.shape)

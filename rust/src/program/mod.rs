@@ -9,7 +9,7 @@ mod norms;
 mod stream;
 
 pub use frozen::Frozen;
-pub use stream::Stream;
+pub use stream::{Samples, SamplesMut, Stream};
 
 use self::conv::Convolution;
 use crate::base::{DType, Device, Dims, Result, error};
@@ -150,9 +150,9 @@ impl Program {
         }
     }
 
-    /// Gives the wanted values and, if `keep_all`, every other one, each in its place. `shapes` is
-    /// what the graph has inferred for these inputs.
-    fn run(&self, inputs: &[Array], shapes: &[Dims], keep_all: bool) -> Result<Vec<Value>> {
+    /// Gives the wanted values, each in its place. `shapes` is what the graph has inferred for these
+    /// inputs.
+    fn run(&self, inputs: &[Array], shapes: &[Dims]) -> Result<Vec<Value>> {
         let measure = |value: usize, axis: usize| shapes[value][axis] as i64;
         let (mut values, mut results) =
             (Vec::<Value>::with_capacity(self.steps.len()), Arrays::new());
@@ -160,9 +160,7 @@ impl Program {
             let operand =
                 |input: &Option<usize>| input.map_or(Arg::Absent, |input| values[input].clone());
             let mut operands: Inputs<Array> = step.inputs.iter().map(operand).collect();
-            if !keep_all {
-                step.last_reads.iter().for_each(|&value| values[value] = Arg::Absent);
-            }
+            step.last_reads.iter().for_each(|&value| values[value] = Arg::Absent);
             values.push(match &step.kernel {
                 Kernel::Unused => Arg::Absent,
                 Kernel::Input => Arg::Tensor(inputs[index].clone()),

@@ -8,3 +8,6 @@ mod matrix;
 mod one_row;
 mod panels;
 mod sharing;
+
+pub(super) use cells::{Cells, Forward, Gating};
+pub(super) use matrix::Matrix;

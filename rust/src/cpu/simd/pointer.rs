@@ -18,6 +18,11 @@ unsafe impl<T> Sync for Ptr<T> {}
 impl<T: Float> Ptr<T> {
     pub const NULL: Self = Self(std::ptr::null_mut());
 
+    #[inline(always)]
+    pub fn new(address: *mut T) -> Self {
+        Self(address)
+    }
+
     /// For reading only.
     #[inline(always)]
     pub fn to(items: &[T]) -> Self {
@@ -37,6 +42,11 @@ impl<T: Float> Ptr<T> {
     #[inline(always)]
     pub fn raw(self) -> *mut T {
         self.0
+    }
+
+    #[inline(always)]
+    pub fn offset(self, elements: isize) -> Self {
+        Self(self.0.wrapping_offset(elements))
     }
 
     /// The address this many bytes on, which may lie in another allocation that has been exposed.

@@ -27,7 +27,8 @@ const MANY_WEIGHTS: usize = 1 << 16;
 /// projection `(P, H)`. Gives the hidden state after each step, and the last states.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Sweep {
-    cell: Cell,
+    /// What a step computes.
+    pub cell: Cell,
     /// Whether the last step comes first.
     pub reverse: bool,
     /// For packed sequences, whose steps share one axis: the first row of each, and the end.

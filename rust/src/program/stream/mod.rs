@@ -1,243 +1,302 @@
-//! Runs a model on a signal that arrives in chunks.
+//! Runs a model on signals that arrive in chunks.
 //!
-//! Each value that runs along time is a queue of frames. After a chunk, every op computes the
-//! frames that its sources now settle, and each queue drops what no reader needs any more.
+//! `build` turns a program into a `Plan`: a list of signals, each with kernels that were set up for
+//! its frames. A stream is that shared plan and a `State` of its own, which has a queue for each
+//! signal. After a chunk, every signal gets the frames that its sources now settle, and each queue
+//! drops what no reader needs any more.
 
+mod bounds;
 mod build;
-mod frames;
-mod framewise;
-mod recurrent;
-mod stage;
-mod temporal;
+mod plan;
+mod samples;
+mod saved;
+mod signal;
+mod state;
+mod step;
+mod tensors;
 mod timing;
 
 use std::sync::Arc;
 
-use build::Plan;
-use timing::{Timing, whole};
+pub use plan::Plans;
+use plan::{Compiled, Plan, Schedule};
+pub use samples::{Samples, SamplesMut};
+use state::State;
+use step::Exchange;
 
-use super::{Frozen, Program};
-use crate::base::{Dims, Layout, Result, Tuple, ensure};
-use crate::graph::Guard;
-use crate::storage::{Array, Out, queue};
-use crate::tensor::Tensor;
+use super::Frozen;
+use crate::base::{DType, Device, Dims, Result, Tuple, ensure, error};
+use crate::cpu::stream::Frames;
+use crate::storage::queue;
 use crate::tensor::observer::observe;
 
-/// Longer chunks are taken in pieces, so that the queues stay small.
-const MOST_FRAMES: usize = 2048;
+/// Longer chunks are taken in pieces of so many samples, so that the queues stay small.
+const MOST_SAMPLES: i64 = 2048;
+/// No count of frames overflows within so many samples, which last for centuries.
+const LONGEST_SIGNAL: i64 = 1 << 50;
 
-/// A 1-D model that takes its input in chunks of any length, and keeps its state between them.
+/// A model that takes its inputs in chunks of any length, and keeps its state between them.
 ///
-/// The results of [`push`](Self::push) and [`flush`](Self::flush), joined along time, are the
-/// model's result for the whole input. [`Frozen::stream`] makes one.
+/// The results of the pushes and of the flush, joined along time, are the model's result for the
+/// whole input. All streams of one [`Frozen`] model share its weights.
+///
+/// ```no_run
+/// use faltung::{Device, Frozen, Stream};
+///
+/// // The model takes audio `(1, 1, time)` and two knobs `(1, 2)`.
+/// let model = Frozen::from_bytes(&std::fs::read("amplifier.safetensors")?, Device::Cpu)?;
+/// let mut stream = Stream::new(&model, &[Some(2), None])?;
+/// stream.prepare(64)?;
+///
+/// // From here on, nothing allocates.
+/// let (block, knobs, mut result) = ([0f32; 64], [0.5f32, 1.0], [0f32; 64]);
+/// let frames = stream.push_into([&block[..], &knobs[..]], [&mut result[..]])?[0];
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 pub struct Stream {
     model: Frozen,
-    program: Arc<Program>,
-    plan: Plan,
-    /// For each signal, its length if the input ended now.
-    lengths: Vec<i64>,
-    /// For each output, how many frames have been handed out.
-    emitted: Vec<i64>,
+    compiled: Arc<Compiled>,
+    state: State,
+    /// The state before the present chunk, if a chunk can fail halfway.
+    backup: Option<State>,
+    /// The longest chunk that it was prepared for, in ticks.
+    longest: Option<i64>,
+    schedule: Schedule,
+    /// For each output, the first frame that the present call gives, and how many it gives.
+    firsts: Vec<i64>,
+    counts: Vec<usize>,
+    /// The caller's memory during a call: each input and then each output, with its frames as the step.
+    lent: Vec<Frames>,
 }
 
-/// A stream writes its frames over and over, which no plan can follow.
+/// A stream writes its frames over and over, which no plan or recording can follow.
 fn at_once<R>(body: impl FnOnce() -> R) -> R {
-    queue::in_mode(None, body)
+    observe(None, || queue::in_mode(None, body))
 }
 
 impl Stream {
-    pub(super) fn new(model: Frozen, axis: usize) -> Result<Self> {
-        let inputs = model.inputs();
-        let count = inputs.len();
-        ensure!(count == 1, Unsupported, "stream: the model must have one input, but has {count}");
-        let shape = &inputs[0].1;
+    /// `time_axes` has the axis along which each input of the model runs, or `None` for a *control*:
+    /// an input without time, which comes whole with each chunk. Inputs whose lengths differed in the
+    /// example must keep that ratio in each chunk.
+    pub fn new(model: &Frozen, time_axes: &[Option<usize>]) -> Result<Self> {
+        let shapes = model.inputs().into_iter().map(|(_, shape)| shape.into()).collect();
+        Self::for_shapes(model, time_axes, shapes)
+    }
+
+    fn for_shapes(model: &Frozen, axes: &[Option<usize>], shapes: Vec<Dims>) -> Result<Self> {
+        let (count, got) = (shapes.len(), axes.len());
         ensure!(
-            axis < shape.len(),
-            Index,
-            "stream: shape {} has no dimension {axis}",
-            Tuple(shape)
+            count == got,
+            Unsupported,
+            "stream: the model has {count} inputs, but a time axis or none is given for {got}"
         );
-        // A length is known only of a value that is a signal of its own, and so not fused away.
-        let graph = model.graph();
-        let guarded = graph.guards.iter().flat_map(|guard| guard.holds.dims());
-        let measured = graph.nodes.iter().flat_map(|node| node.source.dims()).chain(guarded);
-        let wanted = measured.map(|(value, _)| value).chain(graph.outputs.iter().copied());
-        let program = model.compile(wanted.collect(), true)?.into();
-        Self::for_shape(model, program, shape, axis)
-    }
-
-    fn for_shape(
-        model: Frozen,
-        program: Arc<Program>,
-        shape: &[usize],
-        axis: usize,
-    ) -> Result<Self> {
-        let plan = observe(None, || at_once(|| Plan::new(&model, &program, shape, axis)))?;
-        let (lengths, emitted) = (vec![0; plan.signals.len()], vec![0; plan.outputs.len()]);
-        Ok(Self { model, program, plan, lengths, emitted })
-    }
-
-    /// Takes the next chunk, and gives for each output the frames that it settles, if any.
-    ///
-    /// The first chunk of a signal decides the batch size.
-    pub fn push(&mut self, chunk: &Tensor) -> Result<Vec<Tensor>> {
-        chunk.check_readable("a stream")?;
-        at_once(|| self.take(&chunk.array()))
-    }
-
-    fn take(&mut self, chunk: &Array) -> Result<Vec<Tensor>> {
-        self.accept(chunk)?;
-        let axis = self.plan.signals[0].port.axis;
-        let len = chunk.shape()[axis];
-        for first in (0..len).step_by(MOST_FRAMES) {
-            let count = MOST_FRAMES.min(len - first);
-            let input = &mut self.plan.signals[0];
-            let new = input.frames.done..input.frames.done + count as i64;
-            input.frames.reserve(new.end)?;
-            let piece = chunk.with_layout(chunk.layout.slice(axis, first, count, 1));
-            Out(&input.frames.view(&input.port, new.clone())).copy_from(&piece)?;
-            input.frames.done = new.end;
-            self.plan.measure(new.end, &mut self.lengths)?;
-            self.advance(false)?;
+        ensure!(axes.iter().any(Option::is_some), Value, "stream: no input has a time axis");
+        for (shape, axis) in shapes.iter().zip(axes).filter_map(|(x, axis)| Some((x, (*axis)?))) {
+            let own = Tuple(shape);
+            ensure!(axis < shape.len(), Index, "stream: shape {own} has no dimension {axis}");
         }
-        self.emit()
+        at_once(|| {
+            let compiled = Compiled::of(model, axes, shapes)?;
+            Self::resuming(model, &compiled, &compiled.start, &compiled.start.capacities())
+        })
     }
 
-    /// Ends the signal, gives the frames that waited for its end, and resets the stream.
-    pub fn flush(&mut self) -> Result<Vec<Tensor>> {
-        let rest = at_once(|| self.finish().and_then(|()| self.emit()));
-        self.reset();
-        rest
+    fn resuming(
+        model: &Frozen,
+        compiled: &Arc<Compiled>,
+        state: &State,
+        capacities: &[usize],
+    ) -> Result<Self> {
+        let (plan, outputs) = (&compiled.plan, compiled.plan.outputs.len());
+        Ok(Self {
+            model: model.clone(),
+            compiled: compiled.clone(),
+            state: state.resized(plan, capacities)?,
+            backup: plan.may_fail.then(|| state.resized(plan, capacities)).transpose()?,
+            longest: None,
+            schedule: Schedule::new(plan),
+            firsts: vec![0; outputs],
+            counts: vec![0; outputs],
+            lent: vec![Frames::NONE; plan.inputs.len() + outputs],
+        })
+    }
+
+    /// A stream that goes on from the same point of the signal, and is prepared like this one.
+    pub fn try_clone(&self) -> Result<Self> {
+        let capacities = self.state.capacities();
+        let copy =
+            at_once(|| Self::resuming(&self.model, &self.compiled, &self.state, &capacities))?;
+        Ok(Self { longest: self.longest, ..copy })
+    }
+
+    /// Gets all memory for chunks of up to so many samples, and runs each kernel once. The signal
+    /// goes on where it was.
+    ///
+    /// From then on the stream works on the calling thread alone. On the CPU,
+    /// [`push_into`](Self::push_into), [`flush_into`](Self::flush_into) and [`reset`](Self::reset)
+    /// then make no allocation, take no lock and make no system call, unless they fail. A longer
+    /// chunk is taken in pieces.
+    pub fn prepare(&mut self, longest_chunk: usize) -> Result<()> {
+        ensure!(
+            longest_chunk > 0,
+            Value,
+            "stream: the longest chunk must have at least one sample"
+        );
+        let longest = self.ticks_in(longest_chunk.min(MOST_SAMPLES as usize));
+        let (demand, mut capacities) = (self.plan().demand(longest)?, self.state.capacities());
+        for (capacity, frames) in capacities.iter_mut().zip(demand.held) {
+            // The spare half saves moving the frames after each chunk.
+            *capacity = frames.saturating_add(frames / 2).max(*capacity);
+        }
+        at_once(|| {
+            let present = self.state.resized(self.plan(), &self.state.live_frames())?;
+            self.resize(&capacities)?;
+            self.longest = Some(longest);
+            self.rehearse(longest)?;
+            self.state.assign(&present)
+        })
     }
 
     /// Forgets the signal so far.
     pub fn reset(&mut self) {
-        self.plan.signals.iter_mut().for_each(|signal| signal.frames.clear());
-        self.emitted.fill(0);
+        let (state, start) = (&mut self.state, &self.compiled.start);
+        // Only a GPU can fail to copy, and then the next chunk fails too.
+        _ = match state.device() {
+            Device::Cpu => state.assign(start),
+            _ => at_once(|| state.assign(start)),
+        };
     }
 
     /// The most input samples that one output frame can depend on, from its first to its last.
-    /// After a recurrent layer, which forgets nothing, it is `isize::MAX`.
+    /// After a recurrent layer or a running sum, which forget nothing, it is `isize::MAX`.
     pub fn receptive_field(&self) -> usize {
-        self.plan.receptive_field
+        self.plan().receptive_field
     }
 
     /// How many input samples past its own time an output frame waits for, at most.
     pub fn delay(&self) -> usize {
-        self.plan.delay
+        self.plan().delay
+    }
+
+    /// For each output: its dtype, the shape of one frame, and its time axis, which has size 1 there.
+    pub fn outputs(&self) -> Vec<(DType, Vec<usize>, usize)> {
+        let outputs = self.plan().outputs.iter();
+        outputs.map(|port| (port.dtype, port.shape().to_vec(), port.axis.unwrap_or(0))).collect()
+    }
+
+    /// For each output, a number of frames that neither a flush nor a push of up to so many samples
+    /// exceeds.
+    pub fn most_frames(&self, longest_chunk: usize) -> Result<Vec<usize>> {
+        let longest = self.ticks_in(longest_chunk.min(LONGEST_SIGNAL as usize));
+        let new = self.plan().demand(longest)?.new;
+        Ok(self.plan().outputs.iter().filter_map(|port| Some(new[port.running()?])).collect())
     }
 
     /// The memory that its queues hold.
     #[doc(hidden)]
     pub fn buffered_bytes(&self) -> usize {
-        self.plan.signals.iter().map(|signal| signal.frames.bytes()).sum()
+        self.state.queue_bytes()
     }
 
-    /// Checks a chunk before anything changes.
-    fn accept(&mut self, chunk: &Array) -> Result<()> {
-        let input = &self.plan.signals[0];
-        let (dtype, device, axis) = (input.frames.dtype(), self.model.device(), input.port.axis);
-        ensure!(chunk.dtype == dtype, Type, "stream: takes {dtype}, but got {}", chunk.dtype);
-        ensure!(
-            chunk.device == device,
-            Device,
-            "stream: the model is on {device}, but the chunk on {}",
-            chunk.device
-        );
-        let frame = &input.port.layout.shape;
-        let differs = |other: usize| other != axis && chunk.shape()[other] != frame[other];
-        if chunk.rank() == frame.len() && !(0..frame.len()).any(differs) {
-            return Ok(());
-        }
-        let size =
-            |other: usize| if other == axis { "any".into() } else { frame[other].to_string() };
-        ensure!(
-            chunk.rank() == frame.len() && !(1..frame.len()).any(differs) && input.frames.done == 0,
-            Value,
-            "stream: expected a chunk of shape {}, but got {}; only the first chunk of a signal \
-             may change the batch size",
-            Tuple(&(0..frame.len()).map(size).collect::<Vec<String>>()),
-            Tuple(chunk.shape())
-        );
-        let mut shape = Dims::from_slice(chunk.shape());
-        shape[axis] = self.model.inputs()[0].1[axis];
-        *self = Self::for_shape(self.model.clone(), self.program.clone(), &shape, axis)?;
-        Ok(())
+    fn plan(&self) -> &Plan {
+        &self.compiled.plan
     }
 
-    fn advance(&mut self, ended: bool) -> Result<()> {
-        let signals = &mut self.plan.signals;
-        for (index, &length) in self.lengths.iter().enumerate().skip(1) {
-            let (earlier, [signal, ..]) = signals.split_at_mut(index) else { break };
-            let present = signal.sources.iter().map(|port| earlier[port.signal].frames.done).min();
-            let end =
-                if ended { length } else { signal.timing.ready(present.unwrap_or(0), length) };
-            if end > signal.frames.done {
-                observe(None, || signal.advance(earlier, end))?;
-            }
-        }
-        self.release();
-        Ok(())
+    fn ticks_in(&self, samples: usize) -> i64 {
+        samples.div_ceil(self.plan().samples_per_tick() as usize) as i64
     }
 
-    /// Marks the frames that no reader needs any more.
-    fn release(&mut self) {
-        let signals = &mut self.plan.signals;
-        for index in 0..signals.len() {
-            let (earlier, [signal, ..]) = signals.split_at_mut(index) else { break };
-            signal.frames.keep = signal.frames.done;
-            for port in &signal.sources {
-                let source = &mut earlier[port.signal].frames;
-                source.keep =
-                    source.keep.min(signal.timing.needs_from(signal.frames.done, source.done));
-            }
-        }
-        for (port, &emitted) in self.plan.outputs.iter().zip(&self.emitted) {
-            let frames = &mut signals[port.signal].frames;
-            frames.keep = frames.keep.min(emitted);
-        }
-    }
-
-    fn emit(&mut self) -> Result<Vec<Tensor>> {
-        let mut outputs = Vec::with_capacity(self.emitted.len());
-        for (port, &emitted) in self.plan.outputs.iter().zip(&self.emitted) {
-            let frames = &self.plan.signals[port.signal].frames;
-            let new = frames.view(port, emitted..frames.done);
-            outputs.push(new.copied(&Layout::row_major(new.rank()))?.into());
-        }
-        for (port, emitted) in self.plan.outputs.iter().zip(&mut self.emitted) {
-            *emitted = self.plan.signals[port.signal].frames.done;
-        }
-        self.release();
-        Ok(outputs)
-    }
-
-    /// Computes the last frames, if the model takes an input of this length at all.
-    fn finish(&mut self) -> Result<()> {
-        let (Plan { signals, outputs, guards, .. }, lengths) = (&self.plan, &self.lengths);
-        let total = signals[0].frames.done;
-        if total == 0 || outputs.iter().all(|port| lengths[port.signal] <= 0) {
-            return Ok(());
-        }
-        let unfit = format!("stream: the model does not take a signal of {total} samples");
-        for (signal, &length) in signals.iter().zip(lengths) {
-            let shortest = signal.shortest(lengths);
-            let least = match signal.timing {
-                Timing::Pad { margin, .. } => margin[0].max(margin[1]),
-                _ => 0,
-            };
-            ensure!(length > 0 && shortest >= least, Value, "{unfit}: it is too short");
-            for other in signal.sources.iter().map(|port| lengths[port.signal]) {
-                ensure!(
-                    other == shortest,
+    /// The ticks of a chunk, from the frames that it has of each input.
+    fn ticks_of(&self, frames: impl Fn(usize) -> usize) -> Result<i64> {
+        let (plan, mut ticks) = (self.plan(), None);
+        for input in 0..plan.inputs.len() {
+            let Some(each) = plan.frames_per_tick(input) else { continue };
+            let given = frames(input) as i64;
+            if *ticks.get_or_insert(given / each) * each != given {
+                let signals = (0..plan.inputs.len())
+                    .filter_map(|x| Some((plan.frames_per_tick(x)?, frames(x))));
+                let (ratio, lengths): (Vec<_>, Vec<_>) = signals.unzip();
+                let (ratio, lengths) = (Tuple(&ratio), Tuple(&lengths));
+                return Err(error!(
                     Value,
-                    "{unfit}: branches of {shortest} and {other} frames meet"
-                );
+                    "stream: the signals' lengths must be a multiple of {ratio}, as in the example, \
+                     but are {lengths}"
+                ));
             }
         }
-        for Guard { holds, reason } in guards {
-            ensure!(whole(holds, lengths)? != 0, Value, "{unfit}: {reason}");
+        Ok(ticks.unwrap_or(0))
+    }
+
+    fn resize(&mut self, capacities: &[usize]) -> Result<()> {
+        let plan = &self.compiled.plan;
+        let backup =
+            self.backup.as_ref().map(|backup| backup.resized(plan, capacities)).transpose()?;
+        (self.state, self.backup) = (self.state.resized(plan, capacities)?, backup);
+        Ok(())
+    }
+
+    /// Counts the frames that so many more ticks give. The signal does not change.
+    fn expect(&mut self, ticks: i64) -> Result<()> {
+        let total = self.state.ticks.saturating_add(ticks);
+        ensure!(total <= LONGEST_SIGNAL, Value, "stream: the signal is too long");
+        self.schedule.update(&self.compiled.plan, total).map(|()| self.count())
+    }
+
+    /// Like `expect`, for the end of the signal.
+    fn expect_end(&mut self) -> Result<()> {
+        self.schedule.finish(&self.compiled.plan, self.state.ticks).map(|()| self.count())
+    }
+
+    fn count(&mut self) {
+        let outputs = self.compiled.plan.outputs.iter().filter_map(|port| port.running());
+        for (output, signal) in outputs.enumerate() {
+            self.firsts[output] = self.state.queues[signal].done;
+            self.counts[output] =
+                (self.schedule.ends[signal] - self.firsts[output]).max(0) as usize;
         }
-        self.advance(true)
+    }
+
+    /// Takes the chunk that it expects. One that fails leaves the signal as it was.
+    fn take(&mut self, ticks: i64, exchange: &mut dyn Exchange) -> Result<()> {
+        self.backup.iter_mut().try_for_each(|backup| backup.assign(&self.state))?;
+        let outcome = self.take_pieces(ticks, exchange);
+        if let (Err(_), Some(backup)) = (&outcome, &self.backup) {
+            self.state.assign(backup)?;
+        }
+        outcome
+    }
+
+    fn take_pieces(&mut self, ticks: i64, exchange: &mut dyn Exchange) -> Result<()> {
+        self.state.hold(&self.compiled.plan, exchange, self.longest.is_none())?;
+        let piece = self.longest.unwrap_or_else(|| self.ticks_in(MOST_SAMPLES as usize));
+        let end = self.state.ticks + ticks;
+        while self.state.ticks < end {
+            let next = end.min(self.state.ticks + piece);
+            if ticks > piece {
+                self.schedule.update(&self.compiled.plan, next)?;
+            }
+            self.advance(exchange)?;
+            self.state.ticks = next;
+        }
+        Ok(())
+    }
+
+    /// Computes the last frames that it expects, and starts afresh.
+    fn take_end(&mut self, exchange: &mut dyn Exchange) -> Result<()> {
+        let outcome = self.advance(exchange);
+        self.reset();
+        outcome
+    }
+
+    fn advance(&mut self, exchange: &mut dyn Exchange) -> Result<()> {
+        if let Some(capacities) = self.state.shortfall(&self.schedule.ends) {
+            at_once(|| self.resize(&capacities))?;
+        }
+        self.state.advance(
+            &self.compiled.plan,
+            &self.schedule.ends,
+            exchange,
+            self.longest.is_none(),
+        )
     }
 }
