@@ -53,12 +53,12 @@ static uint32_t find_section(FILE *file, const char *name) {
 
 // Goes to the first sample, and gives the number of samples.
 static size_t read_header(FILE *file, uint32_t *rate) {
-    if (!next_is(file, "RIFF") || !get(file, 4) || !next_is(file, "WAVE")) fail("this is no WAV file");
+    if (!next_is(file, "RIFF") || !get(file, 4) || !next_is(file, "WAVE")) fail("no WAV file");
     long rest = find_section(file, "fmt ") - 16L;
     uint32_t format = get(file, 2), channels = get(file, 2);
     *rate = get(file, 4);
     fseek(file, 6, SEEK_CUR);
-    if (format != 1 || channels != 1 || get(file, 2) != 16) fail("the file must be mono and 16-bit");
+    if (format != 1 || channels != 1 || get(file, 2) != 16) fail("the file must be 16-bit mono");
     fseek(file, rest, SEEK_CUR);
     return find_section(file, "data") / 2;
 }
@@ -73,7 +73,8 @@ static void write_header(FILE *file, uint32_t rate, uint32_t samples) {
 static size_t write_samples(FILE *file, const faltung_tensor *audio) {
     for (size_t i = 0; i < audio->shape[2]; i++) {
         float sample = ((const float *)audio->data)[i] * FULL_SCALE;
-        sample = sample > FULL_SCALE - 1 ? FULL_SCALE - 1 : sample > -FULL_SCALE ? sample : -FULL_SCALE;
+        sample = sample > -FULL_SCALE ? sample : -FULL_SCALE;
+        sample = sample < FULL_SCALE - 1 ? sample : FULL_SCALE - 1;
         put(file, (uint32_t)(int32_t)(sample + (sample < 0 ? -0.5f : 0.5f)), 2);
     }
     return audio->shape[2];

@@ -96,7 +96,7 @@ fn spectrum(x: &Tensor) -> Result<Tensor> {
 
 const MODELS: &[(&str, Model)] = &[
     ("elementwise", |x, _| x.tanh()?.mul(&x.gt(0)?)?.add(&wave(&[6, 1])?)),
-    ("other dtypes", |x, _| x.to_dtype(DType::BF16)?.exp()?.to_dtype(DType::I32)?.remainder(2)),
+    ("other dtypes", |x, _| x.to_dtype(DType::BF16)?.exp()?.to_dtype(DType::I32)?.mul(3)),
     ("control", |x, k| x.mul(&k.linear(&wave(&[6, 4])?, None)?.softmax(1)?.unsqueeze(2)?)),
     ("expand", |x, k| {
         Tensor::cat(&[x.clone(), k.unsqueeze(2)?.unsqueeze(2)?.expand_to(x.sizes())?], 1)
@@ -112,17 +112,12 @@ const MODELS: &[(&str, Model)] = &[
     ("softmax", |x, _| x.log_softmax(1)),
     ("fourier", |x, _| spectrum(x)),
     ("reshape", |x, _| x.permute(&[0, 3, 1, 2])?.reshape(&[1, -1, 16])),
-    ("slice", |x, _| x.slice_between(3, 5.into(), (-3).into(), 2)),
+    ("slice", |x, _| x.slice_between(3, 5, -3, 2)),
     ("overwrite", |x, _| x.sin().and_then(|y| y.narrow(1, 0, 2)?.copy_from(3).map(|()| y))),
     ("cat", |x, _| Tensor::cat(&[wave(&[1, 4, 6, 5])?, x.clone(), wave(&[1, 4, 6, 2])?], 3)),
     ("constant pad", |x, _| x.pad(&[[1, 0], [300, 7]], 1)),
     ("reflect", |x, _| {
-        x.add(&x.pad_with(&[[2, -2], [50, 0]], PadMode::Reflect)?.slice_between(
-            3,
-            0.into(),
-            (-50).into(),
-            1,
-        )?)
+        x.add(&x.pad_with(&[[2, -2], [50, 0]], PadMode::Reflect)?.slice_between(3, 0, -50, 1)?)
     }),
     ("replicate", |x, _| x.pad_with(&[[3, 3]], PadMode::Replicate)),
     ("nearest", |x, _| upsampled(x, ResizeMode::Nearest)),
@@ -146,7 +141,9 @@ const MODELS: &[(&str, Model)] = &[
         })
     }),
     ("layer norm", |x, _| x.transpose(1, 3)?.layer_norm(1, Some(&wave(&[4])?), None, 0.1)),
-    ("group norm", |x, _| x.select(0, 0)?.permute(&[2, 0, 1])?.group_norm(2, None, None, 0.1)),
+    ("group norm", |x, _| {
+        x.select(0, 0)?.permute(&[2, 0, 1])?.group_norm(Some(2), None, None, 0.1)
+    }),
     ("lstm", |x, _| recur(&x.select(0, 0)?.permute(&[2, 1, 0])?, internal::Cell::Lstm)),
     ("gru across", |x, _| recur(&x.select(0, 0)?.permute(&[1, 2, 0])?, internal::Cell::Gru)),
 ];

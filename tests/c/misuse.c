@@ -7,9 +7,10 @@
 #include <string.h>
 
 #define REQUIRE(holds) \
-    ((holds) ? (void)0 : (fprintf(stderr, "line %d: %s\n", __LINE__, faltung_last_error()), exit(1)))
+    ((holds) ? (void)0 : (fprintf(stderr, "%d: %s\n", __LINE__, faltung_last_error()), exit(1)))
 #define OK(call) REQUIRE((call) == FALTUNG_OK)
-#define FAILS(call, status, words) REQUIRE((call) == (status) && strstr(faltung_last_error(), words))
+#define FAILS(call, status, words) \
+    REQUIRE((call) == (status) && strstr(faltung_last_error(), words))
 #define INVALID(call, words) FAILS(call, FALTUNG_INVALID_ARGUMENT, words)
 
 enum { LENGTH = 40 };

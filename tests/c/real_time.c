@@ -51,7 +51,8 @@ static void forbid_system_calls(void) {
         BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_KILL_PROCESS),
     };
     struct sock_fprog program = {4, only_exit};
-    if (prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) || prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &program)) {
+    if (prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) ||
+        prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &program)) {
         perror("seccomp"), exit(1);
     }
 }
@@ -60,7 +61,8 @@ static void push(size_t length) {
     for (size_t i = 0; i < input_count; i++) {
         if (axes[i] != FALTUNG_CONTROL) inputs[i].shape[axes[i]] = length;
     }
-    failures += faltung_stream_push(stream, inputs, input_count, outputs, output_count) != FALTUNG_OK;
+    faltung_status status = faltung_stream_push(stream, inputs, input_count, outputs, output_count);
+    failures += status != FALTUNG_OK;
     frames += outputs[0].shape[info.time_axes[0]];
 }
 
@@ -84,7 +86,7 @@ int main(int argc, char **argv) {
     check(faltung_model_load(argv[1], &model));
     check(faltung_model_describe(model, &model_info));
     input_count = (size_t)argc - 2, output_count = model_info.output_count;
-    if (input_count != model_info.input_count || input_count > MOST || output_count > MOST) return 2;
+    if (input_count != model_info.input_count || input_count + output_count > MOST) return 2;
     for (size_t i = 0; i < input_count; i++) {
         axes[i] = atoi(argv[2 + i]), inputs[i] = model_info.inputs[i];
         inputs[i].data = calloc(inputs[i].capacity *= LONGEST, 8);
@@ -97,7 +99,8 @@ int main(int argc, char **argv) {
     }
 
     pthread_t thread;
-    if (pthread_create(&thread, NULL, play, &example_length) || pthread_join(thread, NULL)) return 2;
+    if (pthread_create(&thread, NULL, play, &example_length)) return 2;
+    pthread_join(thread, NULL);
     printf("%d allocations, %d failures, %zu frames\n", allocations, failures, frames);
     return 0;
 }

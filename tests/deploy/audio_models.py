@@ -9,7 +9,7 @@ from support.deploy import trained
 
 
 class Amplifier(nn.Module):
-    """A WaveNet with knobs. If `padded_once`, its layers crop a signal that is padded at the start."""
+    """A WaveNet with knobs. If `padded_once`, its layers crop a signal with a padded start."""
 
     def __init__(self, padded_once=False, width=8):
         super().__init__()

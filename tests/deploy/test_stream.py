@@ -231,6 +231,11 @@ def test_memory_stays_flat_and_reset_forgets():
     assert_close(streamed(stream, x, [3]), offline(model, x))
 
 
+def test_padding_may_be_all_that_is_left_of_a_signal():
+    stream = ft.stream(lambda x: F.pad(x[..., 3:].tanh(), (1, 2), value=7.0), ft.ones(1, 1, 9))
+    assert streamed(stream, ft.ones(1, 1, 2), [1]).tolist() == [[[7, 7, 7]]]
+
+
 def test_a_nan_leaves_with_its_window():
     model = nn.Sequential(nn.Conv1d(2, 16, 3, padding="causal"), nn.ReLU(), nn.Conv1d(16, 2, 3))
     x = ft.randn(1, 2, 400)

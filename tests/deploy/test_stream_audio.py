@@ -1,4 +1,4 @@
-"""What a plug-in needs of a stream: saved models, controls, copies, and errors that lose nothing."""
+"""What a plug-in needs of a stream: saved models, controls, copies, and harmless errors."""
 
 import copy
 import inspect

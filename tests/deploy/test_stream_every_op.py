@@ -1,4 +1,4 @@
-"""Every public op, streamed along each of its last two axes, is right or refused, and never wrong."""
+"""Every public op, streamed along each of its last two axes, is right or refused."""
 
 import contextlib
 import itertools

@@ -24,7 +24,7 @@ def stream(
 
     `dim` is the time dimension: by default the last one whose size the model leaves open, so
     `(N, C, L)` and `(N, L, C)` both work. A tuple gives one for each input, where `None` marks a
-    control: an input without time, such as the knobs of an effect, which may change with each chunk.
+    control: an input without time, such as an effect's knobs, which may change with each chunk.
 
     Raises `NotImplementedError`, naming the op and its line, if the model needs the whole signal.
 

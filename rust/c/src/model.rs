@@ -105,8 +105,8 @@ pub unsafe extern "C" fn faltung_model_describe(
     })
 }
 
-/// Runs the model on whole inputs, whose sizes may differ from the example's. It allocates, and uses
-/// the threads that `faltung_set_num_threads` allows.
+/// Runs the model on whole inputs, whose sizes may differ from the example's. It allocates, and
+/// uses the threads that `faltung_set_num_threads` allows.
 ///
 /// If an output has too little room the call fails, but all outputs get their shapes.
 #[unsafe(no_mangle)]

@@ -20,8 +20,8 @@ pub struct Stream {
 /// What a stream gives. The arrays live as long as the stream.
 #[repr(C)]
 pub struct StreamInfo {
-    /// Each has no data, and a shape and a capacity that hold whatever one push of up to the longest
-    /// chunk, or a flush, can give.
+    /// Each has no data, and a shape and a capacity that hold whatever one push of up to the
+    /// longest chunk, or a flush, can give.
     pub outputs: *const Tensor,
     /// For each output, the dimension that is time.
     pub time_axes: *const usize,
@@ -78,9 +78,9 @@ fn set_shapes(outputs: &mut [Tensor], expected: &[Tensor], axes: &[usize], frame
     }
 }
 
-/// Makes a stream, and gets all the memory that it needs for chunks of up to `longest_chunk` samples.
-/// `time_axes` has the dimension that is time for each input of the model, or `FALTUNG_CONTROL`.
-/// All other sizes are those of the example. On failure `*stream` is null.
+/// Makes a stream, and gets all the memory that it needs for chunks of up to `longest_chunk`
+/// samples. `time_axes` has the dimension that is time for each input of the model, or
+/// `FALTUNG_CONTROL`. All other sizes are those of the example. On failure `*stream` is null.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn faltung_stream_new(
     model: *const Model,

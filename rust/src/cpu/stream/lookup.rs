@@ -27,8 +27,8 @@ struct Lookup<T> {
     element: PhantomData<T>,
 }
 
-/// The second input is the `I64` index. `plain` has its shape, and `indexed` is no smaller apart from
-/// `axis`.
+/// The second input is the `I64` index. `plain` has its shape, and `indexed` is no smaller apart
+/// from `axis`.
 pub fn lookup(
     direction: Direction,
     dtype: DType,

@@ -113,7 +113,8 @@ impl<T: Number> Map<T> {
                             rows: height.min(rows.size - row),
                             columns: width.min(columns.size - column),
                         };
-                        // SAFETY: the tiles lie within the frames, and fit the stages if they use any.
+                        // SAFETY: the tiles lie within the frames, and fit the stages if they use
+                        // any.
                         unsafe { self.one_tile(tile, extent, &mut operands, stage(0))? };
                     }
                 }

@@ -1,8 +1,9 @@
 //! The kernels of streams, which are set up once for frames of one shape and then run on any
 //! number of frames.
 //!
-//! A run allocates nothing, takes no lock and touches no thread-local, unless it fails or is allowed
-//! to use the thread pool. The bits of a frame do not depend on the frames that share its run.
+//! A run allocates nothing, takes no lock and touches no thread-local, unless it fails or is
+//! allowed to use the thread pool. The bits of a frame do not depend on the frames that share its
+//! run.
 #![allow(unsafe_code)]
 
 mod filter;
@@ -94,6 +95,7 @@ pub trait Kernel: Send + Sync {
 
     /// # Safety
     /// Each operand must have its frames, in the layout and dtype that the kernel was set up for.
-    /// The output, the workspace and any states must overlap nothing else, and be the caller's alone.
+    /// The output, the workspace and any states must overlap nothing else, and be the caller's
+    /// alone.
     unsafe fn run(&self, call: &Call) -> Result<()>;
 }

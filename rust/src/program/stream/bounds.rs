@@ -20,7 +20,8 @@ pub struct Demand {
 }
 
 impl Plan {
-    /// Sets the receptive field and the delay. `trials` has the lengths for each of the long inputs.
+    /// Sets the receptive field and the delay. `trials` has the lengths for each of the long
+    /// inputs.
     pub fn measure(&mut self, trials: &[Vec<i64>]) {
         let (hops, outputs) = (self.hops(), self.outputs.iter().filter_map(Port::running));
         let (mut field, mut delay) = (0, 0);

@@ -65,7 +65,8 @@ pub struct Stream {
     /// For each output, the first frame that the present call gives, and how many it gives.
     firsts: Vec<i64>,
     counts: Vec<usize>,
-    /// The caller's memory during a call: each input and then each output, with its frames as the step.
+    /// The caller's memory during a call: each input and then each output, with its frames as the
+    /// step.
     lent: Vec<Frames>,
 }
 
@@ -75,9 +76,9 @@ fn at_once<R>(body: impl FnOnce() -> R) -> R {
 }
 
 impl Stream {
-    /// `time_axes` has the axis along which each input of the model runs, or `None` for a *control*:
-    /// an input without time, which comes whole with each chunk. Inputs whose lengths differed in the
-    /// example must keep that ratio in each chunk.
+    /// `time_axes` has the axis along which each input of the model runs, or `None` for a
+    /// *control*: an input without time, which comes whole with each chunk. Inputs whose lengths
+    /// differed in the example must keep that ratio in each chunk.
     pub fn new(model: &Frozen, time_axes: &[Option<usize>]) -> Result<Self> {
         let shapes = model.inputs().into_iter().map(|(_, shape)| shape.into()).collect();
         Self::for_shapes(model, time_axes, shapes)
@@ -178,7 +179,8 @@ impl Stream {
         self.plan().delay
     }
 
-    /// For each output: its dtype, the shape of one frame, and its time axis, which has size 1 there.
+    /// For each output: its dtype, the shape of one frame, and its time axis, which has size 1
+    /// there.
     pub fn outputs(&self) -> Vec<(DType, Vec<usize>, usize)> {
         let outputs = self.plan().outputs.iter();
         outputs.map(|port| (port.dtype, port.shape().to_vec(), port.axis.unwrap_or(0))).collect()

@@ -38,7 +38,8 @@ pub struct Plan {
 /// A plan, and the state in which each signal starts.
 pub struct Compiled {
     pub plan: Plan,
-    /// It has the frames that depend on no input, such as those of a padding and what follows from them.
+    /// It has the frames that depend on no input, such as those of a padding and what follows from
+    /// them.
     pub start: State,
     /// The shapes of inputs that it was made for, whose lengths are the example's.
     pub shapes: Vec<Dims>,
@@ -124,13 +125,14 @@ impl Schedule {
         let samples = ticks * plan.samples_per_tick();
         let unfit = format_args!("stream: the model does not take a signal of {samples} samples");
         for (signal, &length) in plan.signals.iter().zip(lengths) {
-            let has_margins = match signal.timing {
-                Timing::Pad { margin, .. } => {
-                    lengths[signal.sources[0]] >= margin[0].max(margin[1])
-                }
-                _ => true,
+            let source = signal.sources.first().map_or(0, |&source| lengths[source]);
+            let is_long_enough = match signal.timing {
+                Timing::Pad { margin, .. } => length >= 0 && source >= margin[0].max(margin[1]),
+                Timing::Window { .. } => length > 0,
+                Timing::Spread { .. } => length > 0 && source > 0,
+                _ => length >= 0,
             };
-            ensure!(length > 0 && has_margins, Value, "{unfit}: it is too short");
+            ensure!(is_long_enough, Value, "{unfit}: it is too short");
             let own = signal.own_length(ticks, lengths)?;
             for other in signal.beside().iter().map(|&source| lengths[source]).chain([own]) {
                 ensure!(

@@ -64,8 +64,8 @@ struct Lent<'a> {
 }
 
 impl Lent<'_> {
-    /// The block that some frames make, and its views in the queue and in the caller's memory, whose
-    /// first frame has the number `first`.
+    /// The block that some frames make, and its views in the queue and in the caller's memory,
+    /// whose first frame has the number `first`.
     fn views(
         &self,
         port: &Port,
@@ -119,11 +119,13 @@ impl Exchange for Lent<'_> {
 }
 
 impl Stream {
-    /// Like [`push_all`](Self::push_all), from and into the caller's memory, for a model on the CPU.
-    /// Returns how many frames each output got. They fill the start of its memory in row-major order.
+    /// Like [`push_all`](Self::push_all), from and into the caller's memory, for a model on the
+    /// CPU. Returns how many frames each output got. They fill the start of its memory in row-major
+    /// order.
     ///
     /// The length of the chunk follows from the number of its elements. If an output has too little
-    /// room, the call fails and nothing changes; [`most_frames`](Self::most_frames) is always enough.
+    /// room, the call fails and nothing changes; [`most_frames`](Self::most_frames) is always
+    /// enough.
     pub fn push_into<'a>(
         &mut self,
         inputs: impl IntoIterator<Item: Into<Samples<'a>>>,

@@ -1,4 +1,5 @@
-//! The part of a stream that changes: a queue of frames for each signal, all in one block of memory.
+//! The part of a stream that changes: a queue of frames for each signal, all in one block of
+//! memory.
 //!
 //! Time is the outermost axis, so any run of frames is dense. Frames that are used up within their
 //! chunk go to a few slots that all signals share, and that so stay in the first-level cache.

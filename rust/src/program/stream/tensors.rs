@@ -81,8 +81,8 @@ impl Stream {
         self.push_all(std::slice::from_ref(chunk))
     }
 
-    /// Like [`push`](Self::push), with a chunk of each signal and the present value of each control.
-    /// Those values count for all frames that this call computes.
+    /// Like [`push`](Self::push), with a chunk of each signal and the present value of each
+    /// control. Those values count for all frames that this call computes.
     pub fn push_all(&mut self, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
         inputs.iter().try_for_each(|input| input.check_readable("a stream"))?;
         let inputs: SmallVec<[_; 4]> = inputs.iter().map(Tensor::array).collect();

@@ -59,7 +59,8 @@ fn div_ceil(a: i64, b: i64) -> i64 {
 }
 
 impl Timing {
-    /// Its length, from that of its source, or for an input the ticks, and those of earlier signals.
+    /// Its length, from that of its source, or for an input the ticks, and those of earlier
+    /// signals.
     #[inline]
     pub fn length(&self, source: i64, lengths: &[i64]) -> Result<i64> {
         let eval = |size: &Size| whole(size, lengths);
@@ -70,7 +71,7 @@ impl Timing {
             Self::Filled(ref length) => eval(length)?,
             Self::Pad { before, ref after, .. } => (before + source).saturating_add(eval(after)?),
             Self::Slice { start, ref stop, step } => {
-                div_ceil(eval(stop)?.min(source) - start, step)
+                div_ceil(eval(stop)?.min(source) - start, step).max(0)
             }
             Self::Window { span, stride, padding } => {
                 div_floor(source.saturating_add(padding[0] + padding[1] - span), stride) + 1

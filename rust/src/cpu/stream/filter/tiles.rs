@@ -16,7 +16,8 @@ const FEW_ROWS: usize = 4;
 
 /// Some turns of a pass. A *row* is one place in one turn.
 ///
-/// To use it, every tap of every row must meet valid elements, and the results must be the caller's.
+/// To use it, every tap of every row must meet valid elements, and the results must be the
+/// caller's.
 pub struct Rows<'a, T> {
     pub weights: &'a Packed<T>,
     pub taps: &'a [Tap],
@@ -265,7 +266,8 @@ unsafe fn lanes<V: Vector, const VECTORS: usize>(
     channel: &mut usize,
     shift: usize,
 ) -> usize {
-    // SAFETY: a row of weights has a whole vector after each channel, and the rest stops at `count`.
+    // SAFETY: a row of weights has a whole vector after each channel, and the rest stops at
+    // `count`.
     unsafe {
         let (mut channels, mut sums) = ([0; VECTORS], [V::zero(); VECTORS]);
         unroll!(v < VECTORS, {

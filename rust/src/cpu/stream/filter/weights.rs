@@ -8,7 +8,8 @@ use crate::cpu::Isa;
 use crate::cpu::memory::Buffer;
 use crate::cpu::simd::{Float, MAX_LANES};
 
-/// Groups with at most so many outputs and at least so many inputs waste fewer lanes as dot products.
+/// Groups with at most so many outputs and at least so many inputs waste fewer lanes as dot
+/// products.
 const FEW_OUTPUTS: usize = 2;
 const MANY_INPUTS: usize = 16;
 
@@ -20,7 +21,7 @@ pub enum Weights {
 }
 
 impl Weights {
-    /// `values` are contiguous in `shape`, whose last size counts all taps.
+    /// `values` are contiguous, and the last size of the weight counts all of its taps.
     pub fn single(values: &[f32], bias: &[f32], shape: Shape) -> Result<Self> {
         Packed::new(values, bias, shape).map(|packed| Self::Single(packed.into()))
     }
@@ -64,13 +65,16 @@ impl<T: Float> Packed<T> {
         let [outputs, inputs] =
             if transposed { [columns, rows / groups] } else { [rows / groups, columns] };
         let is_depthwise = [inputs, outputs] == [1, 1];
+        let is_thin = outputs <= FEW_OUTPUTS && inputs >= MANY_INPUTS;
         let mut tiles: Tiles<T> = T::kernels(Isa::current());
-        if Isa::current() == Isa::Avx512 && !is_depthwise && outputs <= tiles.lanes / 2 {
+        // A half-empty vector takes some processors twice as long as one of half the width.
+        if Isa::current() == Isa::Avx512 && !is_depthwise && !is_thin && outputs <= tiles.lanes / 2
+        {
             tiles = T::kernels(Isa::Avx2);
         }
         let (kernel, width) = match outputs.div_ceil(tiles.lanes).min(tiles.vectors) {
             _ if is_depthwise => (tiles.depthwise, groups + MAX_LANES),
-            _ if outputs <= FEW_OUTPUTS && inputs >= MANY_INPUTS => (tiles.dots, 1),
+            _ if is_thin => (tiles.dots, 1),
             vectors => (tiles.products[vectors - 1], vectors * tiles.lanes),
         };
         let each = outputs.div_ceil(width);

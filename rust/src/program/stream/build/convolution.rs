@@ -134,7 +134,8 @@ impl Builder<'_> {
     }
 
     /// How the filter moves along each axis, apart from the strides in memory, and its timing. The
-    /// convolution is left with plain amounts of padding, and none along time unless it is transposed.
+    /// convolution is left with plain amounts of padding, and none along time unless it is
+    /// transposed.
     fn slide(
         &mut self,
         conv: &mut Convolution,

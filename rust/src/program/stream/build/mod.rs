@@ -247,8 +247,10 @@ impl Builder<'_> {
 
     /// Refuses a condition on lengths that no long input meets, and checks any other at the end.
     fn require(&mut self, holds: Size, reason: &str) -> Result<()> {
+        // A product of lengths may overflow for the endless input.
+        let is_met = |lengths: &Vec<i64>| whole(&holds, lengths).is_ok_and(|holds| holds != 0);
         ensure!(
-            self.tried(&holds)?.iter().any(|&holds| holds != 0),
+            self.trials.iter().any(is_met),
             Unsupported,
             "stream: the model must take a signal of any length, but {reason}"
         );
@@ -278,7 +280,8 @@ impl Builder<'_> {
         Ok(self.steady(size)?.and_then(|size| size.constant()))
     }
 
-    /// Like `steady`, for a size of the graph that has decided some of the example's values or shapes.
+    /// Like `steady`, for a size of the graph that has decided some of the example's values or
+    /// shapes.
     fn as_in_example(&mut self, size: &Size) -> Result<Option<Size>> {
         Ok(self
             .steady(size)?

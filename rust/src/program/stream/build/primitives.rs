@@ -217,8 +217,8 @@ impl Builder<'_> {
         self.map(Pointwise::Div, &[operand(&sums), super::number(count)])
     }
 
-    /// Runs a kernel on the rows along an axis, in the first dtype. The results have this length and
-    /// the second dtype, and `function` gets the axis that its tensor has them along.
+    /// Runs a kernel on the rows along an axis, in the first dtype. The results have this length
+    /// and the second dtype, and `function` gets the axis that its tensor has them along.
     pub fn by_rows(
         &mut self,
         (port, axis): (&Port, usize),

@@ -9,6 +9,7 @@ use crate::ops::{Conv, Op, Pad, Resize, Windows};
 use crate::program::conv::Convolution;
 use crate::program::stream::signal::{Port, Work};
 use crate::program::stream::timing::Timing;
+use crate::storage::tabulate;
 use crate::tensor::{Size, Tensor, apply};
 
 /// For each position of a result, the positions that it is made from, with their weights.
@@ -343,16 +344,18 @@ impl Builder<'_> {
             }
             _ => Err(refusal(
                 "interpolate",
-                "streams only as nearest or linear upsampling of time by a whole factor, without align_corners",
+                "streams only as nearest or linear upsampling of time by a whole factor, without \
+                 align_corners",
             )),
         }
     }
 
-    /// Linear upsampling of a signal that has one more frame at each end, as a transposed convolution.
+    /// Linear upsampling of a signal that has one more frame at each end, as a transposed
+    /// convolution.
     fn triangles(&self, port: &Port, factor: usize) -> Result<Convolution> {
         let (channels, lead) = (port.shape()[1], factor / 2);
         let tap = |tap: usize| 1.0 - ((tap as f64 - lead as f64 + 0.5) / factor as f64 - 0.5).abs();
-        let taps = crate::storage::tabulate(factor.saturating_mul(2), tap)?;
+        let taps = tabulate(factor.saturating_mul(2), tap)?;
         let weight = Tensor::from_slice(&taps, &[1, 1, taps.len()])?
             .to(port.dtype, self.device)?
             .expanded(&[channels, 1, taps.len()])?

@@ -1,6 +1,7 @@
 //! Where time is in the result of an op that keeps frames apart.
 
 use super::{Operand, optional, ports};
+use crate::backend::Transform;
 use crate::ops::Op;
 use crate::program::stream::signal::Port;
 
@@ -30,7 +31,7 @@ pub fn time_axis(op: &Op, operands: &[Operand]) -> Option<usize> {
         }
         Op::Softmax(op) => across(op.axis),
         Op::Fourier(op) => keep_if(time + 1 < rank && all_alike)
-            .map(|time| time + usize::from(op.transform != crate::backend::Transform::ToReal)),
+            .map(|time| time + usize::from(op.transform != Transform::ToReal)),
         Op::Cumsum(op) => across(op.axis),
         Op::Argsort(op) => across(op.axis),
         Op::Unfold(op) => across(op.axis),
