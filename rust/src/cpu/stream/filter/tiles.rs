@@ -59,40 +59,94 @@ impl<T: Float> Kernels<T> for Tiles<T> {
     }
 }
 
-/// Gives the input and the output of one row after the other.
+/// Goes through the rows of one panel. It has its own copy of all that a tile needs, which the
+/// compiler would otherwise load again after each store.
 struct Cursor<'a, T> {
-    rows: &'a Rows<'a, T>,
+    /// The input and the output of the present turn.
     turn: [Ptr<T>; 2],
+    steps: [usize; 2],
+    places: &'a [[usize; 2]],
     place: usize,
+    taps: &'a [Tap],
+    frame_size: isize,
+    weights: Ptr<T>,
+    bias: Ptr<T>,
+    /// The inputs of a tap, the width of its weights, and the outputs among those.
+    depth: usize,
+    width: usize,
+    columns: usize,
+    epilogue: Epilogue<T>,
 }
 
 impl<'a, T: Float> Cursor<'a, T> {
     #[inline(always)]
-    fn new(rows: &'a Rows<T>, row: usize, [input, output]: [usize; 2]) -> Self {
+    fn new(rows: &Rows<'a, T>, row: usize, panel: usize) -> Self {
+        let Rows { weights: packed, taps, places, steps, frame_size, epilogue, .. } = *rows;
+        let ([input, output, columns], depth, width) =
+            (packed.channels(panel), packed.inputs, packed.width);
         let (turn, place) =
-            if row == 0 { (0, 0) } else { (row / rows.places.len(), row % rows.places.len()) };
-        let input = rows.input + (turn * rows.steps[0] + input);
-        Self { rows, turn: [input, rows.output + (turn * rows.steps[1] + output)], place }
+            if row == 0 { (0, 0) } else { (row / places.len(), row % places.len()) };
+        Self {
+            turn: [
+                rows.input + (turn * steps[0] + input),
+                rows.output + (turn * steps[1] + output),
+            ],
+            steps,
+            places,
+            place,
+            taps,
+            frame_size,
+            weights: Ptr::to(&packed.values) + panel * packed.taps * depth * width,
+            bias: Ptr::to(&packed.bias) + panel * width,
+            depth,
+            width,
+            columns,
+            epilogue,
+        }
     }
 
+    /// The input and the output of the next row.
     #[inline(always)]
     fn next(&mut self) -> [Ptr<T>; 2] {
-        let ([input, output], Rows { places, steps, .. }) = (self.turn, self.rows);
-        let [from, to] = places[self.place];
+        let ([input, output], [from, to]) = (self.turn, self.places[self.place]);
         self.place += 1;
-        if self.place == places.len() {
-            (self.turn, self.place) = ([input + steps[0], output + steps[1]], 0);
+        if self.place == self.places.len() {
+            (self.turn, self.place) = ([input + self.steps[0], output + self.steps[1]], 0);
         }
         [input + from, output + to]
     }
-}
 
-impl<T: Float> Rows<'_, T> {
-    /// How far from a row's input a tap meets it, and the tap's weights in a panel.
+    /// The inputs and the outputs of the next rows. Where the `left` ones run out, the last is
+    /// repeated.
     #[inline(always)]
-    fn locate(&self, tap: &Tap, panel: usize) -> (isize, Ptr<T>) {
-        let Packed { values, taps, inputs, width, .. } = self.weights;
-        let weights = Ptr::to(values) + (panel * taps + tap.index) * inputs * width;
+    fn take<const ROWS: usize>(&mut self, left: usize) -> [[Ptr<T>; ROWS]; 2] {
+        let (mut row, mut rows) = (self.turn, [[Ptr::NULL; ROWS]; 2]);
+        unroll!(r < ROWS, {
+            if r < left {
+                row = self.next();
+            }
+            [rows[0][r], rows[1][r]] = row;
+        });
+        rows
+    }
+
+    /// Like `take`, if there are so many and each turn has one, so that they are evenly spaced.
+    #[inline(always)]
+    fn take_even<const ROWS: usize>(&mut self, place: [usize; 2]) -> [[Ptr<T>; ROWS]; 2] {
+        let mut rows = [[Ptr::NULL; ROWS]; 2];
+        unroll!(side < 2, {
+            unroll!(r < ROWS, {
+                rows[side][r] = self.turn[side] + (place[side] + r * self.steps[side]);
+            });
+            self.turn[side] = self.turn[side] + ROWS * self.steps[side];
+        });
+        rows
+    }
+
+    /// How far from a row's input a tap meets it, and the tap's weights.
+    #[inline(always)]
+    fn locate(&self, tap: &Tap) -> (isize, Ptr<T>) {
+        let weights = self.weights + tap.index * (self.depth * self.width);
         (tap.frame as isize * self.frame_size + tap.offset, weights)
     }
 }
@@ -107,68 +161,61 @@ unsafe fn product<V: Vector, const ROWS: usize, const VECTORS: usize>(
     unsafe {
         compiled_for!(V, {
             for panel in panels {
-                let [input, output, columns] = all.weights.channels(panel);
-                let (mut cursor, mut left) =
-                    (Cursor::new(all, rows.start, [input, output]), rows.len());
+                let (mut cursor, mut left) = (Cursor::new(all, rows.start, panel), rows.len());
+                if let &[place] = cursor.places {
+                    while left >= ROWS {
+                        tile::<V, ROWS, VECTORS>(cursor.take_even(place), &cursor);
+                        left -= ROWS;
+                    }
+                }
                 while left > FEW_ROWS {
-                    tile::<V, ROWS, VECTORS>(&mut cursor, left, panel, columns);
+                    tile::<V, ROWS, VECTORS>(cursor.take(left), &cursor);
                     left = left.saturating_sub(ROWS);
                 }
                 match left {
                     0 => {}
-                    1 => tile::<V, 1, VECTORS>(&mut cursor, left, panel, columns),
-                    _ => tile::<V, FEW_ROWS, VECTORS>(&mut cursor, left, panel, columns),
+                    1 => tile::<V, 1, VECTORS>(cursor.take(left), &cursor),
+                    _ => tile::<V, FEW_ROWS, VECTORS>(cursor.take(left), &cursor),
                 }
             }
         })
     }
 }
 
-/// The next rows. Where the `left` ones run out, the last is repeated.
 #[inline(always)]
 unsafe fn tile<V: Vector, const ROWS: usize, const VECTORS: usize>(
-    cursor: &mut Cursor<V::Elem>,
-    left: usize,
-    panel: usize,
-    columns: usize,
+    [inputs, outputs]: [[Ptr<V::Elem>; ROWS]; 2],
+    cursor: &Cursor<V::Elem>,
 ) {
-    let (all, width) = (cursor.rows, VECTORS * V::LANES);
-    let (mut inputs, mut outputs, mut row) =
-        ([all.input; ROWS], [all.output; ROWS], [all.input; 2]);
-    unroll!(r < ROWS, {
-        if r < left {
-            row = cursor.next();
-        }
-        [inputs[r], outputs[r]] = row;
-    });
-    // SAFETY: the weights are whole vectors wide, and only `columns` results of a row are touched.
+    // SAFETY: the weights are whole vectors wide, and only the panel's columns are written.
     unsafe {
         let mut vectors = [V::zero(); VECTORS];
         unroll!(v < VECTORS, {
-            vectors[v] = V::load(Ptr::to(&all.weights.bias) + (panel * width + v * V::LANES));
+            vectors[v] = V::load(cursor.bias + v * V::LANES);
         });
         let mut sums = [vectors; ROWS];
-        for tap in all.taps {
-            let (first, mut weights) = all.locate(tap, panel);
-            for offset in first..first + all.weights.inputs as isize {
+        for tap in cursor.taps {
+            let (first, mut weights) = cursor.locate(tap);
+            for offset in first..first + cursor.depth as isize {
                 unroll!(v < VECTORS, {
                     vectors[v] = V::load(weights + v * V::LANES);
                 });
-                weights = weights + width;
+                weights = weights + VECTORS * V::LANES;
                 unroll!(r < ROWS, {
                     add_multiple(&mut sums[r], V::splat(inputs[r].offset(offset).read()), &vectors);
                 });
             }
         }
-        if columns == width {
+        unroll!(v < VECTORS, {
+            let (mut column, mut places) = ([V::zero(); ROWS], outputs);
             unroll!(r < ROWS, {
-                finish(&all.epilogue, sums[r], outputs[r], width);
+                (column[r], places[r]) = (sums[r][v], outputs[r] + v * V::LANES);
             });
-        } else {
-            unroll!(r < ROWS, {
-                finish(&all.epilogue, sums[r], outputs[r], columns);
-            });
-        }
+            match cursor.columns.saturating_sub(v * V::LANES) {
+                count if count >= V::LANES => finish(&cursor.epilogue, column, places, V::LANES),
+                count => finish(&cursor.epilogue, column, places, count),
+            }
+        });
     }
 }
 
@@ -183,20 +230,19 @@ fn add_multiple<V: Vector, const VECTORS: usize>(
     });
 }
 
-/// Applies the epilogue to the first `count` sums, and stores them.
+/// Applies the epilogue to the first `count` lanes of each vector, and stores them.
 #[inline(always)]
-unsafe fn finish<V: Vector, const VECTORS: usize>(
+unsafe fn finish<V: Vector, const N: usize>(
     epilogue: &Epilogue<V::Elem>,
-    mut sums: [V; VECTORS],
-    to: Ptr<V::Elem>,
+    mut sums: [V; N],
+    places: [Ptr<V::Elem>; N],
     count: usize,
 ) {
-    let place = |v: usize| (to + v * V::LANES, count.saturating_sub(v * V::LANES));
-    // SAFETY: the caller vouches for `count` results.
+    // SAFETY: the caller vouches for `count` results in each place.
     unsafe {
-        epilogue.apply(&mut sums, place);
-        unroll!(v < VECTORS, {
-            sums[v].store_up_to(place(v).0, place(v).1);
+        epilogue.apply(&mut sums, |index| (places[index], count));
+        unroll!(index < N, {
+            sums[index].store_up_to(places[index], count);
         });
     }
 }
@@ -208,12 +254,11 @@ unsafe fn dots<V: Vector>(all: &Rows<V::Elem>, rows: Range<usize>, panels: Range
     unsafe {
         compiled_for!(V, {
             for panel in panels {
-                let [input, output, _] = all.weights.channels(panel);
-                let mut cursor = Cursor::new(all, rows.start, [input, output]);
+                let mut cursor = Cursor::new(all, rows.start, panel);
                 for _ in rows.clone() {
                     let ([input, output], mut sums) = (cursor.next(), [V::zero(); 2]);
                     for tap in all.taps {
-                        let (offset, weights) = all.locate(tap, panel);
+                        let (offset, weights) = cursor.locate(tap);
                         for first in (0..depth).step_by(V::LANES) {
                             let a = V::load_up_to(input.offset(offset) + first, depth - first);
                             let b = V::load_up_to(weights + first, depth - first);
@@ -222,7 +267,7 @@ unsafe fn dots<V: Vector>(all: &Rows<V::Elem>, rows: Range<usize>, panels: Range
                     }
                     let (lanes, bias) = (sums[0].add(sums[1]).lanes(), all.weights.bias[panel]);
                     let sum = lanes[..V::LANES].iter().fold(bias, |sum, &lane| sum.plus(lane));
-                    finish(&all.epilogue, [V::splat(sum)], output, 1);
+                    finish(&all.epilogue, [V::splat(sum)], [output], 1);
                 }
             }
         })
@@ -240,16 +285,16 @@ unsafe fn depthwise<V: Vector>(all: &Rows<V::Elem>, rows: Range<usize>, _: Range
     // SAFETY: the vectors cover each run once.
     unsafe {
         compiled_for!(V, {
-            let (mut cursor, shift) = (Cursor::new(all, rows.start, [0; 2]), V::LANES % channels);
+            let (mut cursor, shift) = (Cursor::new(all, rows.start, 0), V::LANES % channels);
             for _ in 0..runs {
                 let ([input, output], mut first, mut channel) = (cursor.next(), 0, 0);
                 while first < len {
                     let row = [input + first, output + first];
-                    first += match len - first {
-                        left if left < AT_ONCE * V::LANES => {
-                            lanes::<V, 1>(all, row, left, &mut channel, shift)
+                    first += match (len - first, (&mut channel, shift, channels)) {
+                        (left, walk) if left < AT_ONCE * V::LANES => {
+                            lanes::<V, 1>(&cursor, row, left, walk)
                         }
-                        _ => lanes::<V, AT_ONCE>(all, row, AT_ONCE * V::LANES, &mut channel, shift),
+                        (_, walk) => lanes::<V, AT_ONCE>(&cursor, row, V::LANES, walk),
                     };
                 }
             }
@@ -257,33 +302,34 @@ unsafe fn depthwise<V: Vector>(all: &Rows<V::Elem>, rows: Range<usize>, _: Range
     }
 }
 
-/// Up to `count` depthwise results from `channel` on, which moves by `shift` with each vector.
+/// Vectors of up to `count` depthwise results. They start at `channel`, which moves by `shift` with
+/// each, among so many channels.
 #[inline(always)]
 unsafe fn lanes<V: Vector, const VECTORS: usize>(
-    all: &Rows<V::Elem>,
+    cursor: &Cursor<V::Elem>,
     [input, output]: [Ptr<V::Elem>; 2],
     count: usize,
-    channel: &mut usize,
-    shift: usize,
+    (channel, shift, channels): (&mut usize, usize, usize),
 ) -> usize {
     // SAFETY: a row of weights has a whole vector after each channel, and the rest stops at
     // `count`.
     unsafe {
-        let (mut channels, mut sums) = ([0; VECTORS], [V::zero(); VECTORS]);
+        let (mut firsts, mut sums, mut places) =
+            ([0; VECTORS], [V::zero(); VECTORS], [output; VECTORS]);
         unroll!(v < VECTORS, {
-            (channels[v], sums[v]) = (*channel, V::load(Ptr::to(&all.weights.bias) + *channel));
+            (firsts[v], sums[v]) = (*channel, V::load(cursor.bias + *channel));
+            places[v] = output + v * V::LANES;
             *channel += shift;
-            *channel -= if *channel >= all.weights.groups { all.weights.groups } else { 0 };
+            *channel -= if *channel >= channels { channels } else { 0 };
         });
-        for tap in all.taps {
-            let (offset, weights) = all.locate(tap, 0);
+        for tap in cursor.taps {
+            let (offset, weights) = cursor.locate(tap);
             unroll!(v < VECTORS, {
-                let values =
-                    V::load_up_to(input.offset(offset) + v * V::LANES, count - v * V::LANES);
-                sums[v] = sums[v].add_product(values, V::load(weights + channels[v]));
+                let values = V::load_up_to(input.offset(offset) + v * V::LANES, count);
+                sums[v] = sums[v].add_product(values, V::load(weights + firsts[v]));
             });
         }
-        finish(&all.epilogue, sums, output, count);
+        finish(&cursor.epilogue, sums, places, count);
     }
     VECTORS * V::LANES
 }

@@ -121,8 +121,8 @@ impl<T: Float> Packed<T> {
     /// The first channel that a panel reads, the first that it writes, and how many it writes.
     #[inline(always)]
     pub(super) fn channels(&self, panel: usize) -> [usize; 3] {
-        let (group, first) = match self.groups {
-            1 => (0, panel * self.width),
+        let (group, first) = match (panel, self.groups) {
+            (0, _) | (_, 1) => (0, panel * self.width),
             _ => {
                 let each = self.panels / self.groups;
                 (panel / each, panel % each * self.width)
