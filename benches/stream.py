@@ -64,10 +64,10 @@ def microseconds(work: Callable[[], Any], count: int) -> list[float]:
 def product_rate() -> float:
     """In multiply-adds for each microsecond."""
     a, b = ft.randn(2, 768, 768)
-    return 768**3 / min(microseconds(lambda: a @ b, 20))
+    return 768**3 / statistics.median(microseconds(lambda: a @ b, 15))
 
 
-def report(padding: str, block: int, blocks: int, rate: float) -> None:
+def report(padding: str, block: int, blocks: int) -> None:
     model, chunk = Amplifier(padding), ft.randn(1, 1, block)
     weights = sum(w.numel() for name, w in model.named_parameters() if name.endswith("weight"))
     # The result does not need the last layer's residual.
@@ -80,11 +80,12 @@ def report(padding: str, block: int, blocks: int, rate: float) -> None:
     times = microseconds(lambda: stream(chunk), blocks)
     for _ in range(9):
         after_reset += microseconds(lambda: (stream.reset(), stream(chunk)), 1)
+    rate = product_rate()
     median, worst = np.percentile(times, [50, 99])
     print(
         f"{padding:<8}{block:>6}{median:>9.1f}{worst:>9.1f}{firsts[0]:>9.1f}"
         f"{statistics.median(firsts):>9.1f}{statistics.median(after_reset):>9.1f}"
-        f"{weights * block / median / rate:>9.0%}"
+        f"{weights * block / median / rate:>9.0%}{2e-3 * rate:>9.0f}"
     )
 
 
@@ -94,12 +95,11 @@ def main() -> None:
     parser.add_argument("--sizes", type=int, nargs="+", default=[16, 64, 256])
     args = parser.parse_args()
     ft.set_num_threads(1)
-    rate = product_rate()
-    print(f"A matrix product runs at {2e-3 * rate:.0f} GFLOP/s. Times are in µs.")
-    print("padding  block   median      99%  coldest    first    reset  of rate")
+    print("Times are in µs. The rate is that of a matrix product, measured after each row.")
+    print("padding  block   median      99%  coldest    first    reset  of rate  GFLOP/s")
     for padding in "causal", "valid":
         for block in args.sizes:
-            report(padding, block, args.blocks, rate)
+            report(padding, block, args.blocks)
 
 
 if __name__ == "__main__":

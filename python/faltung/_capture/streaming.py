@@ -108,7 +108,7 @@ class Stream:
         control, in the order of its arguments.
         """
         gives_arrays = not isinstance(chunk, Tensor)
-        if gives_arrays or others or len(self._model._dtypes) > 1:
+        if gives_arrays or others:
             outputs = self._native.push(*self._tensors(chunk, *others))
         else:
             outputs = self._native.push(chunk)

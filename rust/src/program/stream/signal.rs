@@ -146,26 +146,26 @@ impl Signal {
     }
 
     /// The length that its timing gives it, from those of the signals before it.
-    #[inline]
+    #[inline(always)]
     pub fn own_length(&self, ticks: i64, lengths: &[i64]) -> Result<i64> {
         self.timing.length(self.sources.first().map_or(ticks, |&first| lengths[first]), lengths)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn length(&self, ticks: i64, lengths: &[i64]) -> Result<i64> {
         let own = self.own_length(ticks, lengths)?;
         Ok(self.beside().iter().fold(own, |length, &other| length.min(lengths[other])))
     }
 
     /// How many frames are settled, from that number for the signals before it.
-    #[inline]
+    #[inline(always)]
     pub fn ready(&self, length: i64, ready: &[i64]) -> i64 {
         let own = self.timing.ready(self.sources.first().map_or(0, |&first| ready[first]), length);
         self.beside().iter().fold(own, |count, &other| count.min(ready[other]))
     }
 
     /// The first frame of its source number `place` that it needs once `done` are computed.
-    #[inline]
+    #[inline(always)]
     pub fn needs_from(&self, place: usize, done: i64, present: i64) -> i64 {
         if place == 0 { self.timing.needs_from(done, present) } else { done.min(present) }
     }

@@ -209,11 +209,11 @@ impl State {
     #[inline]
     pub fn vacate(&mut self, signal: usize) -> Result<()> {
         let queue = &self.queues[signal];
-        if queue.base == queue.room { Ok(()) } else { self.move_home(signal) }
+        let is_in_use = queue.oldest < queue.done && queue.base != queue.room;
+        if is_in_use { self.move_home(signal) } else { Ok(()) }
     }
 
     /// Moves the frames that are still needed to the start of the signal's own room.
-    #[inline]
     fn move_home(&mut self, signal: usize) -> Result<()> {
         let queue = &mut self.queues[signal];
         let (live, room) = (queue.live_bytes(), queue.room);

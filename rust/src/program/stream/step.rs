@@ -2,9 +2,10 @@
 #![allow(unsafe_code)]
 
 use std::ops::Range;
+use std::slice::from_ref;
 
 use super::plan::Plan;
-use super::signal::{Edges, Home, Port, Routine, Signal, Task, Work};
+use super::signal::{Edges, Home, Launch, Port, Routine, Signal, Task, Work};
 use super::state::State;
 use super::timing::Timing;
 use crate::base::{Layout, Result};
@@ -123,47 +124,50 @@ impl State {
                 let queue = &mut self.queues[source];
                 queue.oldest = queue.oldest.min(signal.needs_from(place, done, queue.done));
             }
-            signal.last_reads.iter().try_for_each(|&source| self.vacate(source))?;
+            for &source in &signal.last_reads {
+                self.vacate(source)?;
+            }
         }
         Ok(())
     }
 }
 
 impl Stage<'_> {
-    #[inline]
+    #[inline(always)]
     fn compute(&self, index: usize, new: Range<i64>) -> Result<()> {
         let signal = &self.plan.signals[index];
         if new.start == 0 {
-            for (state, task) in &signal.states {
-                self.run(task, Read::new(0..1, 1), *state, 0..1, 1)?;
-            }
+            self.start_states(signal)?;
         }
-        let read = || {
-            let [first, last] = [new.start, new.end - 1].map(|frame| signal.timing.sources(frame));
-            first[0]..last[1] + 1
-        };
-        match &signal.work {
-            Work::Aligned(tasks) => tasks.iter().try_for_each(|task| {
-                self.run(task, Read::new(new.clone(), 1), index, new.clone(), 1)
-            }),
-            Work::Pick(task) => {
-                self.run(task, Read::new(read(), signal.timing.rate()[0]), index, new.clone(), 1)
-            }
-            Work::Unpack(task, factor) => {
-                self.run(task, Read::new(read(), 1), index, new.clone(), *factor)
-            }
+        let read =
+            || signal.timing.sources(new.start)[0]..signal.timing.sources(new.end - 1)[1] + 1;
+        let (tasks, frames, hop, factor) = match &signal.work {
+            Work::Aligned(tasks) => (&tasks[..], new.clone(), 1, 1),
+            Work::Pick(task) => (from_ref(task), read(), signal.timing.rate()[0], 1),
+            Work::Unpack(task, factor) => (from_ref(task), read(), 1, *factor),
             Work::Filter(task) => {
                 let present = signal.sources.first().map_or(1, |&x| self.state.queues[x].done);
+                // A GPU's transposed convolution needs a frame even where no tap meets one.
                 let (wanted, least) = (read(), matches!(signal.timing, Timing::Spread { .. }));
-                let end = wanted.end.clamp(0, present);
-                let start = wanted.start.min(end - i64::from(least)).max(0);
-                self.run(task, Read::new(start..end, 1), index, new.clone(), 1)
+                let end = wanted.end.min(present).max(0);
+                (from_ref(task), wanted.start.min(end - i64::from(least)).max(0)..end, 1, 1)
             }
-            Work::Pad(body, edges) => self.pad(signal, (body, edges), index, new.clone()),
+            Work::Pad(body, edges) => return self.pad(signal, (body, edges), index, new),
+        };
+        for task in tasks {
+            self.run(task, Read::new(frames.clone(), hop), index, new.clone(), factor)?;
         }
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn start_states(&self, signal: &Signal) -> Result<()> {
+        let mut states = signal.states.iter();
+        states.try_for_each(|(state, task)| self.run(task, Read::new(0..1, 1), *state, 0..1, 1))
     }
 
     /// Frames past the source's last are only asked for once it has ended.
+    #[inline(never)]
     fn pad(
         &self,
         signal: &Signal,
@@ -219,6 +223,7 @@ impl Stage<'_> {
     }
 
     /// Fills these frames of the target, `factor` at a time.
+    #[inline(always)]
     fn run(
         &self,
         task: &Task,
@@ -227,12 +232,9 @@ impl Stage<'_> {
         frames: Range<i64>,
         factor: i64,
     ) -> Result<()> {
-        let Signal { size, dtype, ref work, .. } = self.plan.signals[target];
+        let Signal { size, dtype, .. } = self.plan.signals[target];
         let to =
             Span { place: self.state.queues[target].place(&frames), step: factor as usize * size };
-        let aligned = Read::new(frames.clone(), 1);
-        let span =
-            |index: usize, port| self.locate(port, if index == 0 { &first } else { &aligned });
         let mut call = Call {
             frames: if factor == 1 { frames } else { first.frames.clone() },
             window: first.frames.clone(),
@@ -244,39 +246,54 @@ impl Stage<'_> {
             workspace: self.state.workspace(),
             may_use_pool: self.may_use_pool,
         };
-        match &task.routine {
-            Routine::Cpu(kernel) => {
-                for (index, port) in task.inputs.iter().enumerate() {
-                    let Span { place, step } = span(index, port);
-                    let start = match &port.home {
-                        Home::Signal(_) => self.state.address(0),
-                        Home::Fixed(x) => {
-                            x.address().wrapping_sub(x.layout.offset * x.dtype.size())
-                        }
-                    };
-                    let address =
-                        start.wrapping_add(place + port.layout.offset * port.dtype.size());
-                    call.inputs[index] = Frames { address, step };
-                }
-                // SAFETY: the queues have vouched for the frames, which have the layouts that the
-                // kernel was made for. The target is no input, and constants are never written.
-                unsafe { kernel.run(&call) }
-            }
+        let kernel = match &task.routine {
+            Routine::Cpu(kernel) => kernel,
             Routine::Ops(launch) => {
-                let array = |(index, port): (usize, _)| {
-                    let is_window = index == 0 && matches!(work, Work::Filter(_));
-                    self.array(
-                        port,
-                        span(index, port),
-                        if is_window { &call.window } else { &call.frames },
-                    )
-                };
-                let inputs: Vec<_> = task.inputs.iter().enumerate().map(array).collect();
-                let output =
-                    self.state.array(to.place, repeated(&task.output, to, &call.frames), dtype);
-                launch(&inputs, &output, &call)
+                return self.launch((task, launch), &first, (target, to), &call);
             }
+        };
+        call.inputs[0] = self.frames(&task.inputs[0], &first);
+        for (input, port) in call.inputs.iter_mut().zip(&task.inputs).skip(1) {
+            *input = self.frames(port, &Read::new(call.frames.clone(), 1));
         }
+        // SAFETY: the queues have vouched for the frames, which have the layouts that the kernel
+        // was made for. The target is no input, and constants are never written.
+        unsafe { kernel.run(&call) }
+    }
+
+    #[inline(always)]
+    fn frames(&self, port: &Port, read: &Read) -> Frames {
+        let Span { place, step } = self.locate(port, read);
+        let start = match &port.home {
+            Home::Signal(_) => self.state.address(0),
+            Home::Fixed(array) => {
+                array.address().wrapping_sub(array.layout.offset * array.dtype.size())
+            }
+        };
+        Frames { address: start.wrapping_add(place + port.layout.offset * port.dtype.size()), step }
+    }
+
+    #[inline(never)]
+    fn launch(
+        &self,
+        (task, launch): (&Task, &Launch),
+        first: &Read,
+        (target, to): (usize, Span),
+        call: &Call,
+    ) -> Result<()> {
+        let (Signal { dtype, work, .. }, aligned) =
+            (&self.plan.signals[target], Read::new(call.frames.clone(), 1));
+        let array = |(index, port)| {
+            let span = self.locate(port, if index == 0 { first } else { &aligned });
+            let is_window = index == 0 && matches!(work, Work::Filter(_));
+            self.array(port, span, if is_window { &call.window } else { &call.frames })
+        };
+        let inputs: Vec<_> = task.inputs.iter().enumerate().map(array).collect();
+        launch(
+            &inputs,
+            &self.state.array(to.place, repeated(&task.output, to, &call.frames), *dtype),
+            call,
+        )
     }
 
     fn array(&self, port: &Port, span: Span, frames: &Range<i64>) -> Array {

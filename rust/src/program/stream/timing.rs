@@ -48,12 +48,12 @@ pub fn whole(size: &Size, lengths: &[i64]) -> Result<i64> {
 }
 
 /// Most strides are 1, and a division takes as long as the rest of a signal's timing.
-#[inline]
+#[inline(always)]
 fn div_floor(a: i64, b: i64) -> i64 {
     if b == 1 { a } else { a.div_euclid(b) }
 }
 
-#[inline]
+#[inline(always)]
 fn div_ceil(a: i64, b: i64) -> i64 {
     -div_floor(-a, b)
 }
@@ -61,7 +61,7 @@ fn div_ceil(a: i64, b: i64) -> i64 {
 impl Timing {
     /// Its length, from that of its source, or for an input the ticks, and those of earlier
     /// signals.
-    #[inline]
+    #[inline(always)]
     pub fn length(&self, source: i64, lengths: &[i64]) -> Result<i64> {
         let eval = |size: &Size| whole(size, lengths);
         Ok(match *self {
@@ -83,7 +83,7 @@ impl Timing {
     }
 
     /// How many of its frames are settled by this many of its source, whatever follows them.
-    #[inline]
+    #[inline(always)]
     pub fn ready(&self, sources: i64, length: i64) -> i64 {
         let settled = match *self {
             Self::Input(_) | Self::Held | Self::Filled(_) => length,
@@ -101,7 +101,7 @@ impl Timing {
     }
 
     /// The first and the last source frame that a frame reads, away from the edges.
-    #[inline]
+    #[inline(always)]
     pub fn sources(&self, frame: i64) -> [i64; 2] {
         match *self {
             Self::Input(_) | Self::Held | Self::Aligned | Self::Filled(_) => [frame; 2],
@@ -118,7 +118,7 @@ impl Timing {
     }
 
     /// The first frame of a source with `present` frames that is needed once `done` are computed.
-    #[inline]
+    #[inline(always)]
     pub fn needs_from(&self, done: i64, present: i64) -> i64 {
         let at_the_end = match *self {
             Self::Pad { margin, .. } => margin[1],

@@ -13,7 +13,7 @@ use std::sync::Arc;
 pub use passes::{FilterAxis, Geometry};
 pub use weights::Weights;
 
-use self::passes::Pass;
+use self::passes::{Pass, steps};
 use self::tiles::Rows;
 use self::weights::Packed;
 use super::{Call, Kernel};
@@ -46,12 +46,6 @@ impl Filter<f32> {
     }
 }
 
-/// Rounds up. Most steps are 1, and a division takes as long as a small tile.
-#[inline(always)]
-fn steps(distance: i64, step: i64) -> i64 {
-    if step == 1 { distance } else { -(-distance).div_euclid(step) }
-}
-
 impl<T: Float> Filter<T> {
     /// Computes the turns from the first on for which the same taps lie inside the window, and
     /// returns how many those are.
@@ -59,20 +53,14 @@ impl<T: Float> Filter<T> {
     unsafe fn run_alike(&self, call: &Call, pass: &Pass, turns: Range<i64>) -> i64 {
         let ([hop, spread], input, output) = (self.hops, call.inputs[0], call.output);
         let [low, high] = [call.window.start, call.window.end].map(|end| end - turns.start * hop);
-        let first = pass.taps.partition_point(|tap| tap.frame < low);
-        let end = pass.taps.partition_point(|tap| tap.frame < high);
-        let until = |taps: usize, edge: i64| match taps {
-            0 => i64::MAX,
-            _ => steps(edge - pass.taps[taps - 1].frame, hop),
-        };
-        let count = (turns.end - turns.start).min(until(first, low)).min(until(end, high));
+        let (taps, count) = pass.taps_within(low..high, hop, turns.end - turns.start);
 
         let residual = call.inputs[1].address;
         let residual = (!residual.is_null()).then(|| Ptr::new(residual.cast()));
         let frame = turns.start * spread + pass.phase - call.frames.start;
         let rows = Rows {
             weights: &self.weights,
-            taps: &pass.taps[first..end],
+            taps,
             places: &pass.places,
             input: Ptr::new(input.at(0)).offset(-low as isize * input.step as isize),
             output: Ptr::new(output.at(frame as usize)),
@@ -80,24 +68,27 @@ impl<T: Float> Filter<T> {
             steps: [hop as usize * input.step, spread as usize * output.step],
             epilogue: Epilogue::new(Ptr::new(output.at(0)), residual, self.clamp),
         };
-        let (len, panels) = (count as usize * pass.places.len(), self.weights.panels);
-        let tasks = match call.may_use_pool {
-            true => wanted_tasks(len * rows.taps.len() * self.weights.products()),
-            false => 1,
-        };
-        let run = self.weights.kernel;
-        if tasks == 1 {
-            // SAFETY: these taps of these rows lie inside the window.
-            unsafe { run(&rows, 0..len, 0..panels) };
-            return count;
+        let len = count as usize * pass.places.len();
+        // SAFETY: these taps of these rows lie inside the window.
+        unsafe {
+            match call.may_use_pool {
+                true => self.share(&rows, len),
+                false => (self.weights.kernel)(&rows, 0..len, 0..self.weights.panels),
+            }
         }
+        count
+    }
+
+    #[inline(never)]
+    unsafe fn share(&self, rows: &Rows<T>, len: usize) {
+        let Packed { kernel, panels, .. } = *self.weights;
+        let tasks = wanted_tasks(len * rows.taps.len() * self.weights.products());
         let across = tasks.min(panels);
         let down = (tasks / across).min(len.div_ceil(tiles::MOST_ROWS));
-        // SAFETY: as above, and each task has results of its own.
+        // SAFETY: the caller's promise, and each task has results of its own.
         threads::for_each(across * down, |task| unsafe {
-            run(&rows, share(len, task / across, down), share(panels, task % across, across));
+            kernel(rows, share(len, task / across, down), share(panels, task % across, across));
         });
-        count
     }
 }
 

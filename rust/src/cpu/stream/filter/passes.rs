@@ -1,6 +1,7 @@
 //! Which taps of a filter meet which elements of its input.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 /// An axis other than the channels. One that the weight lacks, such as the batch, has one tap.
 #[derive(Clone, Copy)]
@@ -93,7 +94,30 @@ impl FilterAxis {
     }
 }
 
+/// Rounds up. Most steps are 1, and a division takes as long as a small tile.
+#[inline(always)]
+pub fn steps(distance: i64, step: i64) -> i64 {
+    if step == 1 { distance } else { -(-distance).div_euclid(step) }
+}
+
 impl Pass {
+    /// The taps that meet these frames in turn 0, and for how many of the turns they stay the same.
+    #[inline(always)]
+    pub fn taps_within(&self, frames: Range<i64>, hop: i64, turns: i64) -> (&[Tap], i64) {
+        let (Some(first), Some(last)) = (self.taps.first(), self.taps.last()) else {
+            return (&[], turns);
+        };
+        if frames.start <= first.frame && last.frame + (turns - 1) * hop < frames.end {
+            return (&self.taps, turns);
+        }
+        // How many taps come before an edge, and after how many turns the last of those reaches it.
+        let [(start, enters), (end, leaves)] = [frames.start, frames.end].map(|edge| {
+            let before = self.taps.partition_point(|tap| tap.frame < edge);
+            (before, self.taps[..before].last().map_or(turns, |tap| steps(edge - tap.frame, hop)))
+        });
+        (&self.taps[start..end], turns.min(enters).min(leaves))
+    }
+
     /// The pass over both its axes and those of `inner`, which have `kernel` taps.
     fn around(&self, inner: &Self, kernel: usize) -> Self {
         let tap = |a: &Tap, b: &Tap| Tap {
