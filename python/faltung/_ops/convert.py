@@ -64,8 +64,12 @@ def to(
 ) -> Tensor:
     """The tensor on a device, with a dtype, or like another tensor.
 
-    Call it as `to(device)`, `to(dtype)`, `to(device, dtype)` or `to(other)`. If nothing changes,
-    and `copy` is not set, the result is the tensor itself.
+    `args` and `kwargs` are a `device`, a `dtype`, both, or another tensor. If nothing changes, and
+    `copy` is not set, the result is the tensor itself.
+
+    Examples:
+        >>> ft.tensor([1, 2]).to("cpu", ft.float64)
+        tensor([1., 2.], dtype=faltung.float64)
     """
     device: _native.device | None
     if len(args) == 1 and type(args[0]) is _native.device and not kwargs:
@@ -203,7 +207,10 @@ def detach(input: Tensor) -> Tensor:
 def detach_(input: Tensor) -> Tensor:
     """Stops a leaf from requiring a gradient. For a tensor with history, use `detach`."""
     if not input.is_leaf:
-        raise NotImplementedError("detach_: the tensor has a history; use x = x.detach()")
+        raise NotImplementedError(
+            "detach_: the tensor is the result of an op that recorded its gradient, so it cannot "
+            "be detached in place; use x = x.detach()"
+        )
     return input.requires_grad_(False)
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 
 from faltung import _native
-from faltung._core.precision import widened
+from faltung._core.precision import upcast
 from faltung._core.sizes import pin
 from faltung._core.types import (
     COMPLEX_PARTS,
@@ -87,7 +87,7 @@ def _shareable_copy(array: NDArray[Any]) -> NDArray[Any]:
 def frombuffer(
     buffer: Any, *, dtype: DTypeLike, count: int = -1, offset: int = 0, requires_grad: bool = False
 ) -> Tensor:
-    """A vector of `count` elements, or of all, that start `offset` bytes into a buffer.
+    """A vector of `count` elements, or of all, that start `offset` bytes into `buffer`.
 
     It shares the buffer's memory, and is read-only if that is, as `bytes` are. Misaligned elements
     and those of bfloat16 are copied.
@@ -128,6 +128,11 @@ def tensor(
     """A new tensor with a copy of `data`: a number, nested sequences, an array or a tensor.
 
     Python floats become the default dtype. Arrays keep theirs, widened as `from_numpy` says.
+
+    Examples:
+        >>> ft.tensor([[1, 2], [3, 4]], dtype=ft.float32)
+        tensor([[1., 2.],
+                [3., 4.]])
     """
     source = data.detach() if is_tensor(data) else data
     result = as_tensor(source, dtype, device)
@@ -139,7 +144,11 @@ def tensor(
 def as_tensor(
     data: Any, dtype: DTypeLike | None = None, device: DeviceLike | None = None
 ) -> Tensor:
-    """Like `tensor`, but shares an array's memory and keeps a tensor's history where it can."""
+    """`data` as a tensor. Unlike `tensor`, it avoids a copy where it can.
+
+    It shares an array's memory and keeps a tensor's history, unless `dtype` or `device` rules that
+    out.
+    """
     if isinstance(data, ComplexPair) or dtype in COMPLEX_PARTS:
         return _complex(data, dtype, device)
     if isinstance(data, _native.TensorBase):
@@ -187,13 +196,13 @@ def _without_tensors(data: Any, array_dtypes: set[str]) -> Any:
     return data
 
 
-class _Offer:
+class _CapsuleExporter:
     """Hands NumPy a capsule, which spares it the checks that other takers need."""
 
     def __init__(self, capsule: CapsuleType) -> None:
         self.capsule = capsule
 
-    def __dlpack__(self, **wishes: Any) -> CapsuleType:
+    def __dlpack__(self, **options: Any) -> CapsuleType:
         return self.capsule
 
 
@@ -201,8 +210,8 @@ def exported(input: _native.TensorBase) -> NDArray[Any]:
     """The values of any tensor. Those of bfloat16 come as float32, in a copy."""
     if input.device != CPU or input.dtype is bfloat16:
         input = _native.to(_native.detach(input), input.dtype, CPU)
-        input = widened(input) if input.dtype is bfloat16 else input
-    return np.from_dlpack(_Offer(_native.to_dlpack(input, True)))
+        input = upcast(input) if input.dtype is bfloat16 else input
+    return np.from_dlpack(_CapsuleExporter(_native.to_dlpack(input, True)))
 
 
 def to_stored(input: _native.TensorBase) -> NDArray[Any]:
@@ -215,8 +224,12 @@ def from_stored(array: NDArray[Any]) -> Tensor:
     """The inverse of `to_stored`. It shares the array's memory where it can."""
     if array.dtype != np.uint16:
         return _shared(array)
-    singles = np.asarray(array.astype(np.uint32) << 16).view(np.float32)
-    return _native.to(from_numpy(singles), bfloat16, CPU)
+    return _native.to(from_numpy(decode_bfloat16(array)), bfloat16, CPU)
+
+
+def decode_bfloat16(bits: NDArray[Any]) -> NDArray[np.float32]:
+    """The floats that these 16-bit integers stand for. Each is the upper half of a float32."""
+    return np.asarray(bits.astype(np.uint32) << 16).view(np.float32)
 
 
 def numpy(input: Tensor, *, force: bool = False) -> NDArray[Any]:

@@ -8,7 +8,7 @@ from typing import Any
 from faltung import _ops
 from faltung._core.tensor import Tensor
 from faltung.nn import functional as F
-from faltung.nn._module.weight_norm import lengths
+from faltung.nn._module.weight_norm import scaled_to
 from faltung.nn.functional._recurrent import GATES, Weights, recur
 
 ADAPTERS: dict[str, Callable[..., Any]] = {}
@@ -24,7 +24,7 @@ def _adapts(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
 
 @_adapts("torch._weight_norm")
 def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
-    return v * (g / lengths(v, dim if dim == -1 else dim % v.ndim))
+    return scaled_to(v, g, dim if dim == -1 else dim % v.ndim)
 
 
 @_adapts("torch.batch_norm")
@@ -54,18 +54,6 @@ def _dropout(input: Tensor, p: float, train: bool) -> Tensor:
 def _normalize(*args: Any, out: Tensor | None = None, **kwargs: Any) -> Tensor:
     result = F.normalize(*args, **kwargs)
     return result if out is None else out.copy_(result)
-
-
-@_adapts("torch.nn.functional.softmax")
-def _softmax(input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: Any = None) -> Any:
-    return F.softmax(input, dim, dtype=dtype)
-
-
-@_adapts("torch.nn.functional.log_softmax")
-def _log_softmax(
-    input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: Any = None
-) -> Any:
-    return F.log_softmax(input, dim, dtype=dtype)
 
 
 @_adapts("torch._assert_async")

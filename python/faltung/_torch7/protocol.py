@@ -40,14 +40,14 @@ class Transient:
         return type(None), ()
 
 
-def lasting(table: dict[Any, Any]) -> dict[Any, Any]:
+def without_transients(table: dict[Any, Any]) -> dict[Any, Any]:
     """A copy without the entries whose key or value is transient."""
     return {
         k: v for k, v in table.items() if not (isinstance(k, Transient) or isinstance(v, Transient))
     }
 
 
-class _Graph(Transient):
+class _ForwardPass(Transient):
     """One forward pass, and what it was computed from."""
 
     def __init__(self, module: Hooks, input: Any, arguments: tuple[Any, ...]) -> None:
@@ -125,7 +125,7 @@ def _seeds(op: str, output: Any, grad: Any) -> list[Tensor | None]:
 
 
 @contextmanager
-def undisturbed(root: Tree) -> Iterator[list[Generator]]:
+def preserving_state(root: Tree) -> Iterator[list[Generator]]:
     """Undoes what the block does to attributes, buffers and random streams.
 
     Afterwards the list holds the generators that the block drew from.
@@ -158,8 +158,8 @@ class Protocol(Hooks):
     All results are detached, and all methods work under `no_grad`.
     """
 
-    _gives_way = True
-    _graph: _Graph | None = None
+    _names_may_be_shadowed = True
+    _graph: _ForwardPass | None = None
     # The latest results of this module's own `update_output` and `update_grad_input`.
     output: Any = None
     grad_input: Any = None
@@ -169,26 +169,36 @@ class Protocol(Hooks):
         return self._publish_output(self._run(input))
 
     def update_grad_input(self, input: Any, grad_output: Any) -> Any:
-        """The gradient of the input, also set as `grad_input`. No `.grad` changes.
+        """The gradient of `input`, given the gradient `grad_output` of the output.
 
-        This and the other backward methods run the forward pass again if the input or a parameter
-        is not as `update_output` saw it. If that needs random numbers they raise `RuntimeError`.
+        The result is also set as `grad_input`, and no `.grad` changes. This and the other backward
+        methods run the forward pass again if the input or a parameter is not as `update_output` saw
+        it. If that needs random numbers they raise `RuntimeError`.
         """
         return self._differentiate("update_grad_input", input, grad_output, parameters=False)[0]
 
     def acc_grad_parameters(self, input: Any, grad_output: Any, scale: float = 1) -> None:
-        """Adds `scale` times each parameter's gradient, summed over the batch, to its `.grad`."""
+        """Adds `scale` times each parameter's gradient, summed over the batch, to its `.grad`.
+
+        `grad_output` is the gradient of the module's output for `input`.
+        """
         _, grads = self._differentiate("acc_grad_parameters", input, grad_output, inputs=False)
         _accumulate(grads, scale)
 
     def backward(self, input: Any, grad_output: Any, scale: float = 1) -> Any:
-        """`update_grad_input` and `acc_grad_parameters` in one pass. Returns `grad_input`."""
+        """`update_grad_input` and `acc_grad_parameters` in one pass. Returns `grad_input`.
+
+        The arguments are those of `acc_grad_parameters`.
+        """
         grad_input, grads = self._differentiate("backward", input, grad_output)
         _accumulate(grads, scale)
         return grad_input
 
     def acc_update_grad_parameters(self, input: Any, grad_output: Any, lr: float) -> None:
-        """Takes a step of `-lr` times each parameter's gradient, without using `.grad`."""
+        """Takes a step of `-lr` times each parameter's gradient, without using `.grad`.
+
+        `grad_output` is the gradient of the module's output for `input`.
+        """
         op = "acc_update_grad_parameters"
         _step(self._differentiate(op, input, grad_output, inputs=False)[1], lr)
 
@@ -196,7 +206,10 @@ class Protocol(Hooks):
     shared_acc_update_grad_parameters = acc_update_grad_parameters
 
     def backward_update(self, input: Any, grad_output: Any, lr: float) -> Any:
-        """`update_grad_input` with the old weights, and then `acc_update_grad_parameters`."""
+        """`update_grad_input` with the old weights, and then `acc_update_grad_parameters`.
+
+        The arguments are those of `acc_update_grad_parameters`.
+        """
         grad_input, grads = self._differentiate("backward_update", input, grad_output)
         _step(grads, lr)
         return grad_input
@@ -206,13 +219,13 @@ class Protocol(Hooks):
         self._hooks[DONT_BACKWARD] = DONT_BACKWARD_HOOK
         return self
 
-    def _run(self, input: Any, *arguments: Any) -> _Graph:
+    def _run(self, input: Any, *arguments: Any) -> _ForwardPass:
         attributes = vars(self)
         attributes.pop("_graph", None)  # frees its memory for the new one
-        graph = attributes["_graph"] = _Graph(self, input, arguments)
+        graph = attributes["_graph"] = _ForwardPass(self, input, arguments)
         return graph
 
-    def _publish_output(self, graph: _Graph) -> Any:
+    def _publish_output(self, graph: _ForwardPass) -> Any:
         return self._publish("output", map_tensors(_native.detach, graph.output))
 
     def _publish(self, name: str, result: Any) -> Any:
@@ -226,11 +239,11 @@ class Protocol(Hooks):
             name in self._child_names or name in self._parameter_names or name in self._buffer_names
         )
 
-    def _graph_for(self, op: str, input: Any) -> _Graph:
+    def _graph_for(self, op: str, input: Any) -> _ForwardPass:
         if self._graph is not None and self._graph.serves(self, input, ()):
             return self._graph
-        with undisturbed(self) as drawn_from:
-            graph = _Graph(self, input, ())
+        with preserving_state(self) as drawn_from:
+            graph = _ForwardPass(self, input, ())
         if drawn_from:
             raise RuntimeError(
                 f"{op}: {self._get_name()} draws random numbers, so its forward pass cannot be "
@@ -249,7 +262,13 @@ class Protocol(Hooks):
         return self._gradients(op, graph, input, grad_output, inputs, parameters)
 
     def _gradients(
-        self, op: str, graph: _Graph, input: Any, grad_output: Any, inputs: bool, parameters: bool
+        self,
+        op: str,
+        graph: _ForwardPass,
+        input: Any,
+        grad_output: Any,
+        inputs: bool,
+        parameters: bool,
     ) -> _Results:
         trained: list[Tensor] = [p for p in graph.parameters if parameters and p.requires_grad]
         wanted = trained + graph.leaves if inputs else trained

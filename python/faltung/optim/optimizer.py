@@ -67,7 +67,10 @@ class Optimizer:
             raise TypeError(f"{op}: a group must be a dict with the key 'params'")
         given = param_group["params"]
         if isinstance(given, set | frozenset):
-            raise TypeError(f"{op}: parameters need an order to be saved in; use a list, not a set")
+            raise TypeError(
+                f"{op}: the parameters must be a list, not a set, since state_dict() identifies "
+                "them by their order"
+            )
         params = [given] if isinstance(given, Tensor) else list(given)
         if params and all(isinstance(item, tuple) for item in params):
             names = {param: name for name, param in params}
@@ -96,7 +99,10 @@ class Optimizer:
         return [param for group in self.param_groups for param in group["params"]]
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Drops the gradients, or zeroes them. Shared and flattened ones are always zeroed."""
+        """Clears the gradients: to None with `set_to_none`, and otherwise to zeros.
+
+        Gradients that `shared_clone` or `get_parameters` has tied to some memory are always zeroed.
+        """
         for group in self.param_groups:
             clear_gradients(group["params"], set_to_none)
 

@@ -94,6 +94,7 @@ macro_rules! pointwise_table {
             Float Acos: acos(x) = acos(x);
             Float Atan: atan(x) = atan(x);
             Float Atan2: atan2(y, x) = atan2(y, x);
+            Float Hypot: hypot(a, b) = hypot(a, b);
             Float Sinh: sinh(x) = sinh(x);
             Float Cosh: cosh(x) = cosh(x);
             Float Erf: erf(x) = erf(x);
@@ -134,11 +135,12 @@ macro_rules! pointwise_table {
                 select(x * beta > threshold, x, log1p(exp(x * beta)) / beta);
             Float SoftplusGrad: softplus_grad(g, x, beta, threshold) =
                 select(x * beta > threshold, g, g * sigmoid(x * beta));
-            Float Hardsigmoid: hardsigmoid(x) = clamp(x + 3.0, 0.0, 6.0) / 6.0;
-            Float HardsigmoidGrad: hardsigmoid_grad(g, x) = select(abs(x) < 3.0, g / 6.0, 0.0);
-            Float Hardswish: hardswish(x) = x * clamp(x + 3.0, 0.0, 6.0) / 6.0;
+            Float Hardsigmoid: hardsigmoid(x) = clamp(x + 3.0, 0.0, 6.0) * (1.0 / 6.0);
+            Float HardsigmoidGrad: hardsigmoid_grad(g, x) =
+                select(abs(x) < 3.0, g * (1.0 / 6.0), 0.0);
+            Float Hardswish: hardswish(x) = x * (clamp(x + 3.0, 0.0, 6.0) * (1.0 / 6.0));
             Float HardswishGrad: hardswish_grad(g, x) =
-                select(x <= -3.0, 0.0, select(x < 3.0, g * (x / 3.0 + 0.5), g));
+                select(x <= -3.0, 0.0, select(x < 3.0, g * (x * (1.0 / 3.0) + 0.5), g));
         }
     };
 }

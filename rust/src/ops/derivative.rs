@@ -42,7 +42,8 @@ fn derivatives(op: Pointwise) -> Vec<Expr> {
         Remainder => vec![g, -g * FloorDivide.of([a, b])],
         Fmod => vec![g, -g * TruncDivide.of([a, b])],
         Pow => vec![
-            unless(Eq.of([b, zero]), g * b * Pow.of([a, b - one])),
+            // An exponent of 0 stays, or the next derivative at 0 would multiply infinity by 0.
+            unless(Eq.of([b, zero]), g * b * Pow.of([a, b - one + Eq.of([b, zero])])),
             unless(LogicalAnd.of([Eq.of([a, zero]), Ge.of([b, zero])]), g * y * Log.of([a])),
         ],
         Neg => vec![-g],
@@ -75,6 +76,10 @@ fn derivatives(op: Pointwise) -> Vec<Expr> {
             let scaled = unless(Eq.of([a * a + b * b, zero]), g / (a * a + b * b));
             vec![scaled * b, -scaled * a]
         }
+        Hypot => {
+            let divisor = Where.of([Eq.of([y, zero]), k(f64::INFINITY), y]);
+            vec![g * (a / divisor), g * (b / divisor)]
+        }
         Sinh => vec![g * Cosh.of([a])],
         Cosh => vec![g * Sinh.of([a])],
         Erf => vec![g * k(FRAC_2_SQRT_PI) * Exp.of([-(a * a)])],
@@ -85,7 +90,8 @@ fn derivatives(op: Pointwise) -> Vec<Expr> {
         ReluGrad => vec![ReluGrad.of([g, b]), zero],
         Hardtanh => vec![HardtanhGrad.of([g, y, b, c]), of_bounds[0], of_bounds[1]],
         HardtanhGrad => vec![HardtanhGrad.of([g, b, c, d]), zero, zero, zero],
-        LeakyRelu => vec![LeakyReluGrad.of([g, a, b]), unless(Gt.of([a, zero]), g * a)],
+        // Without a mask of bools, the gradient of a learned slope can join a chain.
+        LeakyRelu => vec![LeakyReluGrad.of([g, a, b]), ReluGrad.of([g * a, -a])],
         LeakyReluGrad => vec![LeakyReluGrad.of([g, b, c]), zero, unless(Gt.of([b, zero]), g * a)],
         Sigmoid => vec![SigmoidGrad.of([g, y])],
         SigmoidGrad => vec![SigmoidGrad.of([g, b]), g * a * (one - two * b)],

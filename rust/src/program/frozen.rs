@@ -5,6 +5,7 @@ use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 
+use super::branches::{Conditions, Outcomes};
 use super::stream::Plans;
 use super::{Kernel, Program, Stream};
 use crate::base::{ConvAlgorithm, DType, Device, Dims, Layout, Result, Tuple, ensure, error};
@@ -39,6 +40,7 @@ struct Parts {
     device: Device,
     /// Folding copies weights, which a model that is only saved or streamed can do without.
     program: OnceLock<Program>,
+    conditions: OnceLock<Conditions>,
     /// Latest first.
     known: Mutex<VecDeque<Arc<Known>>>,
     streams: Plans,
@@ -52,8 +54,8 @@ struct Known {
     plans: Mutex<Vec<(Situation, Option<Arc<Captured>>)>>,
 }
 
-/// The order of each input's axes in memory, and the algorithm that was asked for.
-type Situation = (Vec<Dims>, ConvAlgorithm);
+/// The order of each input's axes in memory, the algorithm that was asked for, and the branches.
+type Situation = (Vec<Dims>, ConvAlgorithm, Outcomes);
 
 impl Known {
     fn new(shapes: Vec<Dims>) -> Arc<Self> {
@@ -106,14 +108,8 @@ impl Frozen {
         };
         let constants = constants.iter().map(moved).collect::<Result<_>>()?;
         let (program, known) = (OnceLock::new(), VecDeque::from([Known::new(shapes)]).into());
-        Ok(Self(Arc::new(Parts {
-            graph,
-            constants,
-            device,
-            program,
-            known,
-            streams: Plans::default(),
-        })))
+        let (conditions, streams) = (OnceLock::new(), Plans::default());
+        Ok(Self(Arc::new(Parts { graph, constants, device, program, conditions, known, streams })))
     }
 
     pub(super) fn graph(&self) -> &Graph {
@@ -208,8 +204,8 @@ impl Frozen {
 
     fn compute(&self, inputs: &[Array]) -> Result<Vec<Array>> {
         let (known, program) = (self.known(inputs)?, self.program()?);
-        let run = |inputs: &[Array]| {
-            let values = program.run(inputs, &known.shapes)?;
+        let run = |inputs: &[Array], outcomes: &[(usize, bool)]| {
+            let values = program.run(inputs, &known.shapes, outcomes)?;
             let output = |&index: &usize| {
                 let array = values[index].tensor().cloned();
                 array.ok_or_else(|| error!(Value, "an output is no tensor"))
@@ -217,21 +213,23 @@ impl Frozen {
             self.0.graph.outputs.iter().map(output).collect()
         };
         if self.0.device != Device::Cpu {
-            return run(inputs);
+            return run(inputs, &[]);
         }
         let dense = inputs.iter().map(|input| input.arranged(&input.layout.order()));
         let inputs = dense.collect::<Result<Vec<_>>>()?;
         let orders = inputs.iter().map(|input| input.layout.order()).collect();
-        let situation = (orders, conv_algorithm());
+        let conditions = self.0.conditions.get_or_init(|| Conditions::of(program));
+        let situation = (orders, conv_algorithm(), conditions.decide(&inputs, &known.shapes)?);
         let mut plans = known.plans.lock();
         let index = plans.iter().position(|(own, _)| *own == situation).unwrap_or(plans.len());
         if index == plans.len() {
             let specs = inputs.iter().map(|x| x.dense(x.dtype)).collect::<Result<Vec<_>>>()?;
-            plans.push((situation, Captured::new(&specs, run).ok().map(Arc::new)));
+            let plan = Captured::new(&specs, |inputs| run(inputs, &situation.2));
+            plans.push((situation, plan.ok().map(Arc::new)));
         }
         let plan = plans[index].1.clone();
         drop(plans);
-        plan.map_or_else(|| run(&inputs), |plan| plan.run(&inputs))
+        plan.map_or_else(|| run(&inputs, &[]), |plan| plan.run(&inputs))
     }
 
     /// Starts to run a model of one input chunk by chunk, along the given axis of that input.

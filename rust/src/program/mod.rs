@@ -1,6 +1,7 @@
 //! A graph made ready to run: what is constant is computed, ops are fused, and each value has a
 //! planned lifetime.
 
+mod branches;
 mod conv;
 mod frozen;
 mod fuse;
@@ -151,8 +152,13 @@ impl Program {
     }
 
     /// Gives the wanted values, each in its place. `shapes` is what the graph has inferred for these
-    /// inputs.
-    fn run(&self, inputs: &[Array], shapes: &[Dims]) -> Result<Vec<Value>> {
+    /// inputs, and `outcomes` are those of some conditions.
+    fn run(
+        &self,
+        inputs: &[Array],
+        shapes: &[Dims],
+        outcomes: &[(usize, bool)],
+    ) -> Result<Vec<Value>> {
         let measure = |value: usize, axis: usize| shapes[value][axis] as i64;
         let (mut values, mut results) =
             (Vec::<Value>::with_capacity(self.steps.len()), Arrays::new());
@@ -161,6 +167,13 @@ impl Program {
                 |input: &Option<usize>| input.map_or(Arg::Absent, |input| values[input].clone());
             let mut operands: Inputs<Array> = step.inputs.iter().map(operand).collect();
             step.last_reads.iter().for_each(|&value| values[value] = Arg::Absent);
+            let taken = step.branch_taken(outcomes).and_then(|branch| operands.optional(branch));
+            if let Some(taken) =
+                taken.filter(|x| (x.shape(), x.dtype) == (&shapes[index], step.dtype))
+            {
+                values.push(Arg::Tensor(taken.clone()));
+                continue;
+            }
             values.push(match &step.kernel {
                 Kernel::Unused => Arg::Absent,
                 Kernel::Input => Arg::Tensor(inputs[index].clone()),

@@ -12,16 +12,25 @@ from faltung.nn._arguments import Ints, one_of, per_axis, whole
 from faltung.nn._layers.base import Layer, new_parameter
 from faltung.nn._layers.torch7_conv import SpatialConvolutionLocal
 from faltung.nn._module import Module
-from faltung.nn.functional._deepnet import PROB_MODES, Stages
+from faltung.nn.functional._deepnet import PROB_MODES, ConvolveUpOptions
 from faltung.nn.parameter import Parameter
 
-_OPTIONS = {field.name: field.default for field in fields(Stages)}
+_OPTIONS = {field.name: field.default for field in fields(ConvolveUpOptions)}
 
 
 class ConvolveUp(Module):
-    """Filters, then pools and normalises if asked. `functional.convolve_up` lists the options.
+    """deepnet's layer that filters, and then pools and normalises if asked.
 
-    Local filters also need the `image_size`: a side, or height and width.
+    Args:
+        num_colors: the number of input channels.
+        num_filters: the number of output channels.
+        size: the side of a square filter.
+        stride: how far a filter moves from one output to the next.
+        padding: the number of zeros around the image.
+        image_size: the side of the input, or its height and width. Only local filters need it.
+        device: where the parameters are made.
+        dtype: the dtype of the parameters.
+        **options: the settings of the stages, which `functional.convolve_up` lists.
     """
 
     _takes_stdv = True
@@ -44,10 +53,13 @@ class ConvolveUp(Module):
         filters = dict(
             zip(_OPTIONS, (num_colors, num_filters, size, stride, padding), strict=False)
         )
-        stages = Stages(**filters, **options)  # type: ignore[arg-type]
+        stages = ConvolveUpOptions(**filters, **options)  # type: ignore[arg-type]
         vars(self).update(vars(stages))
         if stages.local and image_size is None:
-            raise ValueError("ConvolveUp: local=True needs image_size, to count the filters")
+            raise ValueError(
+                "ConvolveUp: local=True needs image_size, since each output position has filters "
+                "of its own"
+            )
         image = () if image_size is None else per_axis("ConvolveUp", "image_size", image_size, 2, 1)
         self.register_parameter("weight", new_parameter(stages.weight_shape(image), device, dtype))
         self.reset_parameters()
@@ -60,6 +72,7 @@ class ConvolveUp(Module):
         self.reset(1 / math.sqrt(3 * self._fan_in()))
 
     def forward(self, input: Tensor, noise: Tensor | None = None) -> Tensor:
+        """Applies the layer. `noise` replaces the random numbers that the pool would draw."""
         options = {name: getattr(self, name) for name in _OPTIONS}
         return F.convolve_up(input, self.weight, noise=noise, training=self.training, **options)
 
@@ -69,7 +82,11 @@ class ConvolveUp(Module):
 
 
 class LocalConv2d(SpatialConvolutionLocal):
-    """`SpatialConvolutionLocal` with arguments like `Conv2d`'s: height before width."""
+    """A convolution with filters and biases of its own at each output position.
+
+    Every input must have the `input_size`, which is one number or `(height, width)`. `padding` is a
+    number of zeros. The other arguments are those of `Conv2d`.
+    """
 
     def __init__(
         self,
@@ -92,12 +109,13 @@ class LocalConv2d(SpatialConvolutionLocal):
 
 
 class ProbMaxPool2d(Layer):
-    """Pools by a random choice that favours large values. See `functional.prob_max_pool2d`.
+    """Pools by a random choice in each window, which favours large values.
 
-    In evaluation it is plain max pooling, unless `stochastic`.
+    The arguments are those of `functional.prob_max_pool2d`. In `eval()` mode it is plain max
+    pooling, unless `stochastic` is set.
     """
 
-    _shown = ("kernel_size", "stride", "mode", "stochastic")
+    _repr_fields = ("kernel_size", "stride", "mode", "stochastic")
 
     def __init__(
         self,
@@ -114,15 +132,19 @@ class ProbMaxPool2d(Layer):
         self.stochastic = stochastic
 
     def forward(self, input: Tensor, noise: Tensor | None = None) -> Tensor:
+        """Applies the layer. `noise` replaces the random numbers that the pool would draw."""
         samples = self.training or self.stochastic
         window = self.kernel_size, self.stride
         return F.prob_max_pool2d(input, *window, mode=self.mode, noise=noise, training=samples)
 
 
 class ResponseNorm(Layer):
-    """Damps values by the squares around them, in a map or across maps. See `F.response_norm`."""
+    """Damps each value by the squares of its neighbours, within a channel or across channels.
 
-    _shown = ("norm_size", "add_scale", "pow_scale", "cross_map", "blocked")
+    The arguments are those of `functional.response_norm`.
+    """
+
+    _repr_fields = ("norm_size", "add_scale", "pow_scale", "cross_map", "blocked")
 
     def __init__(
         self,
@@ -140,11 +162,15 @@ class ResponseNorm(Layer):
         self.blocked = blocked
 
     def forward(self, input: Tensor) -> Tensor:
-        return F.response_norm(input, **{name: getattr(self, name) for name in self._shown})
+        return F.response_norm(input, **{name: getattr(self, name) for name in self._repr_fields})
 
 
 class LocalResponseNorm(Module):
-    """AlexNet's normalisation over neighbouring channels. See `functional.local_response_norm`."""
+    """AlexNet's normalisation, `x * (k + alpha * mean(x ** 2)) ** -beta`.
+
+    The mean is over `size` neighbouring channels of `(N, C, ...)`. Channels beyond the ends count
+    as zeros.
+    """
 
     def __init__(self, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0) -> None:
         super().__init__()

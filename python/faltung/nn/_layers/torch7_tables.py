@@ -16,14 +16,14 @@ from faltung.nn._module import Module
 
 
 class ConcatTable(Chain):
-    """Gives the list of its children's outputs for one input."""
+    """Gives one input to each of the modules `args`, and returns the list of their outputs."""
 
     def forward(self, input: Any) -> list[Any]:
         return [child(input) for child in self]
 
 
 class ParallelTable(Chain):
-    """Applies each child to the matching entry of a list."""
+    """Applies each of the modules `args` to the matching entry of a list."""
 
     def forward(self, input: Sequence[Any]) -> list[Any]:
         if len(input) != len(self):
@@ -46,7 +46,7 @@ class JoinTable(Layer):
     For inputs of more than `num_input_dims` dimensions, `dim` does not count the batch.
     """
 
-    _shown = ("dim", "num_input_dims")
+    _repr_fields = ("dim", "num_input_dims")
 
     def __init__(self, dim: int, num_input_dims: int | None = None) -> None:
         super().__init__()
@@ -60,9 +60,9 @@ class JoinTable(Layer):
 
 
 class MulConstant(Layer):
-    """Multiplies by a number."""
+    """Multiplies its input by the number `constant`."""
 
-    _shown = ("constant",)
+    _repr_fields = ("constant",)
 
     def __init__(self, constant: float) -> None:
         super().__init__()
@@ -84,7 +84,7 @@ class View(Layer):
     `size` takes up the rest of the last `num_input_dims` dimensions, by default of all.
     """
 
-    _shown = ("size", "num_input_dims")
+    _repr_fields = ("size", "num_input_dims")
 
     def __init__(self, *size: int | Sequence[int], num_input_dims: int | None = None) -> None:
         super().__init__()
@@ -109,7 +109,7 @@ class Reshape(Layer):
     elements of one, and a first size other than 1.
     """
 
-    _shown = ("size", "batch_mode")
+    _repr_fields = ("size", "batch_mode")
 
     def __init__(self, *size: int | Sequence[int], batch_mode: bool | None = None) -> None:
         super().__init__()
@@ -124,9 +124,12 @@ class Reshape(Layer):
 
 
 class TemporalMaxPooling(Layer):
-    """The largest value of each feature in windows of `kw` frames of `(T, I)` or `(N, T, I)`."""
+    """The largest value of each feature in windows of frames, for `(T, I)` or `(N, T, I)`.
 
-    _shown = ("kw", "dw")
+    A window has `kw` frames. One starts every `dw` frames, which defaults to `kw`.
+    """
+
+    _repr_fields = ("kw", "dw")
 
     def __init__(self, kw: int, dw: int | None = None) -> None:
         super().__init__()
@@ -142,7 +145,7 @@ class TemporalMaxPooling(Layer):
 class Torch7Dropout(Layer):
     """The dropout of older files: of elements or whole `maps`, and scaled in evaluation instead."""
 
-    _shown = ("p", "maps")
+    _repr_fields = ("p", "maps")
 
     def __init__(self, p: float, maps: bool) -> None:
         super().__init__()
@@ -158,7 +161,7 @@ class Torch7Dropout(Layer):
 class Torch7SoftMax(Layer):
     """The softmax of files, or its logarithm: over a vector's entries or an image's channels."""
 
-    _shown = ("log",)
+    _repr_fields = ("log",)
 
     def __init__(self, log: bool) -> None:
         super().__init__()

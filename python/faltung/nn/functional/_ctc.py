@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from faltung import _ops
-from faltung._core.precision import full
+from faltung._core.precision import autocast_float32
 from faltung._core.tensor import Tensor
 from faltung.nn._arguments import one_of, shape_of
 from faltung.nn.functional._resampling import pad
@@ -28,13 +28,14 @@ def _lengths(name: str, values: Lengths, batch: int, most: int) -> Tensor:
     return lengths.long()
 
 
-def _spelt(targets: Tensor, lengths: Tensor, blank: int) -> Tensor:
+def _with_blanks(targets: Tensor, lengths: Tensor, blank: int) -> Tensor:
     """Each target with a blank around each of its labels, and padded with blanks."""
     is_label = _ops.arange(int(lengths.max())) < lengths.unsqueeze(1)
     labels = targets if targets.ndim == 1 else targets[:, : is_label.size(1)][is_label]
     if len(labels) != lengths.sum():
         raise ValueError(
-            f"ctc_loss: {len(labels)} labels do not make targets of {lengths.tolist()}"
+            f"ctc_loss: target_lengths {lengths.tolist()} must add up to the number of labels in "
+            f"targets, which is {len(labels)}"
         )
     symbols = _ops.full((len(lengths), 2 * is_label.size(1) + 1), blank)
     symbols[:, 1::2][is_label] = labels
@@ -54,7 +55,7 @@ def _log_likelihoods(scores: Tensor, symbols: Tensor, frames: Tensor, lengths: T
     return _ops.where(is_end, paths, _NEVER).logsumexp(1)
 
 
-@full
+@autocast_float32
 def ctc_loss(
     log_probs: Tensor,
     targets: Tensor,
@@ -64,21 +65,23 @@ def ctc_loss(
     reduction: str = "mean",
     zero_infinity: bool = False,
 ) -> Tensor:
-    """Minus the logarithm of the chance that the frames `(T, N, C)` spell their targets.
+    """Minus the logarithm of the probability that the frames spell their targets.
 
-    `log_probs` must come from `log_softmax`. `targets` is `(N, S)` with padding, or all in a row.
-    `"mean"` divides each loss by the length of its target first. A target that is too long for its
-    frames gives infinity, or with `zero_infinity` 0, and no gradient.
+    The arguments and shapes are those of `nn.CTCLoss`. A target that is too long for its frames
+    gives no gradient.
     """
     one_of("ctc_loss", "reduction", reduction, ("none", "mean", "sum"))
     is_single = len(shape_of("ctc_loss", log_probs, 2, 3)) == 2
     log_probs = log_probs.unsqueeze(1) if is_single else log_probs
     (count, batch, classes), device = log_probs._shape, log_probs.device
     if (len(shape := shape_of("ctc_loss", targets, 1, 2)) == 2 and shape[0] != batch) or not batch:
-        raise ValueError(f"ctc_loss: targets {shape} do not match frames {log_probs._shape}")
+        raise ValueError(
+            "ctc_loss: log_probs (T, N, C) and targets (N, S) need the same batch size N, of at "
+            f"least 1, but have the shapes {log_probs._shape} and {shape}"
+        )
     frames = _lengths("input_lengths", input_lengths, batch, count).to(device).unsqueeze(1)
     lengths = _lengths("target_lengths", target_lengths, batch, shape[-1])
-    symbols = _spelt(targets.long().cpu(), lengths, blank)
+    symbols = _with_blanks(targets.long().cpu(), lengths, blank)
     if ((symbols < 0) | (symbols >= classes)).any():
         raise ValueError(f"ctc_loss: the labels and the blank must be from 0 to {classes - 1}")
     symbols, lengths = symbols.to(device), lengths.to(device)
