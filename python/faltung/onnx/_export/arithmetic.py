@@ -65,7 +65,7 @@ def _hypot(a: Value, b: Value) -> Value:
     larger = a.then("Abs").then("Max", b.then("Abs"))
     scale = _where(larger > 0, _where(larger < math.inf, larger, 1), 1)
     a, b = a / scale, b / scale
-    return (a * a + b * b).then("Sqrt") * scale
+    return scale.then("Mul", (a * a + b * b).then("Sqrt"))
 
 
 _FORMULAS: dict[str, Callable[..., Any]] = {
