@@ -2,6 +2,7 @@
 
 import random
 import threading
+from collections import OrderedDict, namedtuple
 
 import numpy as np
 import pytest
@@ -367,3 +368,54 @@ def test_a_number_that_looks_like_an_address_is_a_number():
 
     assert [step().item() for _ in range(5)][1:] == [unseen[2]] * 4
     assert step.replays == 2
+
+
+def test_results_are_detached_copies_in_the_same_containers():
+    pair, state = namedtuple("pair", "first second"), ft.zeros(2, device="cuda")
+    weight = ft.ones(2, device="cuda", requires_grad=True)
+    step = ft.cuda.graph(lambda: OrderedDict(both=pair(state.add_(1), weight * 2)))
+    results = [step() for _ in range(5)]
+    assert [result["both"].first.tolist() for result in results] == [[n, n] for n in range(1, 6)]
+    assert type(results[-1]) is OrderedDict
+    assert not results[-1]["both"].second.requires_grad
+
+
+def test_an_optimiser_that_comes_first_sees_the_gradients_of_the_last_call():
+    def scenario(wrap):
+        weight = ft.ones(4, device="cuda", requires_grad=True)
+        optimizer = ft.optim.SGD([weight], lr=0.1)
+
+        @wrap
+        def step(x):
+            total = (x + 1 + 2 + 3).sum()  # whose temporaries have the gradient's size
+            optimizer.step()
+            optimizer.zero_grad()
+            (weight * x).sum().backward()
+            return total
+
+        return [*(step(ft.randn(4).cuda()) for _ in range(7)), weight]
+
+    assert check(scenario) == [4]
+
+
+def test_graphs_outlast_empty_cache():
+    def scenario(wrap):
+        model, optimizer, step = training()
+        step = wrap(step)
+        for _ in range(6):
+            yield step(*batch())
+            ft.cuda.empty_cache()
+        yield from everything(model, optimizer)
+
+    assert check(scenario) == [3]
+
+
+def test_the_same_kernels_on_other_temporaries_are_other_work():
+    turns = iter(range(9))
+
+    @ft.cuda.graph
+    def step(x):
+        return (x + 1, x + 2)[next(turns) % 2] * 2
+
+    with pytest.raises(RuntimeError, match="other work on the GPU"):
+        list(map(step, [ft.ones(3, device="cuda")] * 5))

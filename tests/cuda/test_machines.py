@@ -45,7 +45,7 @@ def test_without_a_driver():
         ({"EMULATED_DRIVER": "0"}, "is the toolkit's stub"),
         ({"EMULATED_DEVICES": "0"}, "finds no GPU"),
         ({"FALTUNG_NVRTC": "/no/such/file"}, "FALTUNG_NVRTC names /no/such/file"),
-        ({"FALTUNG_NVRTC": __file__}, "pip install 'faltung[cuda]'"),
+        ({"FALTUNG_NVRTC": __file__}, "pip install nvidia-cuda-nvrtc-cu12"),
         ({"EMULATED_CAPABILITY": "37"}, "capability 3.7, which is too old"),
     ],
 )
@@ -196,6 +196,160 @@ def test_a_replay_is_one_graph_and_one_launch_for_all_parameters(tmp_path):
     )
     launches, graphs = map(int, lines[0].split())
     assert (graphs, lines[1]) == (0, f"{launches + 3} 3")
+
+
+@pytest.mark.parametrize(("layers", "launches"), [(20, 0), (40, 1)])
+def test_a_steady_step_is_one_graph_with_few_changes(layers, launches):
+    """Beyond 48 parameters the optimiser uploads a table, and its kernel comes after that."""
+    lines = run(
+        f"""
+        import ctypes
+        import faltung as ft
+        from faltung._core.runtime import buffering_step
+
+        driver = ctypes.CDLL("libcuda.so")
+        model = ft.nn.Sequential(*(ft.nn.Linear(2, 2) for _ in range({layers}))).cuda()
+        optimizer = ft.optim.Adam(model.parameters())
+
+        @buffering_step()
+        def step():
+            optimizer.zero_grad()
+            model(x).sum().backward()
+            optimizer.step()
+
+        x = ft.ones(1, 2, device="cuda")
+        for _ in range(2):
+            for _ in range(5):
+                step()
+            ft.cuda.synchronize()
+            counters = "launches graph_launches instantiations allocations node_updates".split()
+            print(*(getattr(driver, f"emulated_{{name}}")() for name in counters))
+        """
+    )
+    before, after = (map(int, line.split()) for line in lines)
+    *counts, updates = ((b - a) / 5 for a, b in zip(before, after, strict=True))
+    assert counts == [launches, 1, 0, 0]
+    assert updates == 1 - launches  # Adam's corrections change with each step.
+
+
+STEPS = """
+    import faltung as ft
+    from faltung._core.runtime import buffering_step
+
+    buffered = buffering_step()(lambda x, scale: x * scale * scale)
+    print([buffered(ft.ones(1).cuda(), float(scale)).item() for scale in range(5)])
+    print(graphs := ft._native.cuda_graph_launches())
+
+    def noise(x):
+        return x + ft.rand_like(x)
+
+    draws = []
+    for step in noise, ft.cuda.graph(noise):
+        ft.manual_seed(0)
+        draws.append([step(ft.ones(1).cuda()).item() for _ in range(7)])
+    print(draws[0] == draws[1], ft._native.cuda_graph_launches() - graphs)
+"""
+
+
+@pytest.mark.parametrize(
+    ("machine", "graphs"),
+    [
+        ({}, 4),
+        ({"EMULATED_POOLS": "0"}, 4),
+        ({"EMULATED_INSTANTIATING": "0"}, 0),
+        ({"EMULATED_GRAPH_LAUNCHING": "0"}, 0),
+        ({"EMULATED_UPDATING": "0"}, 2),
+    ],
+)
+def test_a_graph_that_the_driver_refuses_runs_kernel_by_kernel(machine, graphs):
+    assert run(STEPS, **machine) == ["[0.0, 1.0, 4.0, 9.0, 16.0]", str(graphs), f"True {graphs}"]
+
+
+def test_a_step_on_two_gpus_is_not_replayed():
+    code = """
+        import faltung as ft
+
+        other = ft.ones(1, device="cuda:1")
+        step = ft.cuda.graph(lambda x: (x + 1, other + 1))
+        try:
+            list(map(step, [ft.ones(1, device="cuda")] * 2))
+        except RuntimeError as error:
+            print(error)
+    """
+    assert run(code) == ["cuda.graph: the step cannot be replayed, since it uses more than one GPU"]
+
+
+def test_ever_new_shapes_keep_memory_in_proportion_to_the_peak():
+    code = """
+        import faltung as ft
+        from faltung._core.runtime import buffering_step
+
+        for size in range(1 << 20, (1 << 20) + 40):
+            with buffering_step():
+                ft.empty(size, device="cuda")
+            assert ft.cuda.memory_reserved() <= 5 * ft.cuda.max_memory_allocated()
+        print(ft.cuda.mem_get_info()[1] // 8 > 10 * ft.cuda.max_memory_allocated())
+    """
+    assert run(code, EMULATED_MEMORY=str(8 << 30)) == ["True"]
+
+
+def test_the_memory_that_graphs_keep_is_bounded_and_gives_way():
+    code = """
+        import faltung as ft
+        from faltung._core.runtime import buffering_step
+
+        @buffering_step()
+        def step(size):
+            return (ft.ones(size, device="cuda") * 2 * 3)[0]
+
+        for size in range(1 << 14, (1 << 14) + 40):
+            assert step(size).item() == 6
+            assert 0 <= ft.cuda.memory_reserved() - ft.cuda.memory_allocated() <= 1 << 19
+        step(1 << 15)
+        print(ft.empty((4 << 20) - 1000, dtype=ft.uint8, device="cuda").numel())
+    """
+    assert run(code, EMULATED_MEMORY=str(4 << 20)) == [str((4 << 20) - 1000)]
+
+
+def test_a_step_holds_back_no_kernel_on_exchanged_memory():
+    code = """
+        import ctypes
+        import faltung as ft
+        from faltung._core.runtime import buffering_step
+
+        driver, own, lent = ctypes.CDLL("libcuda.so"), ft.ones(3).cuda(), ft.ones(3).cuda()
+        capsule = lent.__dlpack__(stream=-1)
+
+        @buffering_step()
+        def step():
+            for tensor in own, lent:
+                tensor.mul_(2)
+                print(driver.emulated_launches())
+            own.mul_(2).data_ptr()
+            print(driver.emulated_launches())
+
+        step()
+    """
+    assert run(code) == ["0", "2", "3"]
+
+
+def test_a_long_compiled_function_starts_before_it_returns():
+    code = """
+        import ctypes
+        import faltung as ft
+
+        @ft.compile
+        def function(x):
+            for _ in range(300):
+                x = x.flip(0)
+            print(ctypes.CDLL("libcuda.so").emulated_graph_launches())
+            return x
+
+        print(function(ft.arange(2.0).cuda()).tolist())
+    """
+    graphs, result = run(code)
+    assert int(graphs) > 0
+    assert result == "[0.0, 1.0]"
 
 
 def test_training_neither_waits_nor_compiles_for_new_lengths(tmp_path):

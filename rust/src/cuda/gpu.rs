@@ -8,12 +8,13 @@ use std::sync::OnceLock;
 
 use parking_lot::Mutex;
 
-use super::array::{Array, address};
+use super::array::{DeviceArray, address};
+use super::buffering::Buffering;
+use super::capture;
 use super::driver::{Context, Driver, Properties};
-use super::jit::{Args, Jit, Kernel};
-use super::memory::{Allocation, Pool};
+use super::jit::{Jit, Kernel, KernelArgs};
+use super::memory::{DeviceMemory, MemoryPool};
 use super::queue::Queue;
-use super::tape;
 use crate::backend::{Memory, View, index_error};
 use crate::base::{DType, Layout, Result, bail};
 
@@ -26,10 +27,10 @@ static GPUS: OnceLock<Vec<Mutex<Option<&Gpu>>>> = OnceLock::new();
 pub struct Gpu {
     pub context: &'static Context,
     pub queue: &'static Queue,
-    pub pool: &'static Pool,
+    pub pool: &'static MemoryPool,
     pub properties: Properties,
     pub jit: &'static Jit,
-    fault: Allocation,
+    fault: DeviceMemory,
     /// Whether a kernel that can write `fault` was queued since it was last read.
     may_have_faulted: Mutex<bool>,
 }
@@ -58,28 +59,27 @@ impl Gpu {
         let context = &*Box::leak(Box::new(Context::new(ordinal)?));
         let jit = &*Box::leak(Box::new(Jit::new(context, &properties)?));
         let queue = &*Box::leak(Box::new(Queue::new(context, &properties)));
-        let pool = &*Box::leak(Box::new(Pool::new(queue, &properties)?));
+        let pool = &*Box::leak(Box::new(MemoryPool::new(queue, &properties)?));
         let fault = pool.allocate(FAULT_BYTES)?;
         queue.upload(&[0; FAULT_BYTES], fault.address)?;
         Ok(Self { context, queue, pool, properties, jit, fault, may_have_faulted: false.into() })
     }
 
-    pub fn launch<A: Args>(&self, kernel: &Kernel, blocks: usize, args: &A) -> Result<()> {
-        let launch = self.jit.prepare(kernel, blocks, args)?;
-        tape::note_launch(self.pool, &launch, A::WORDS)?;
-        self.queue.launch(&launch)
+    pub fn launch<A: KernelArgs>(&self, kernel: &Kernel, blocks: usize, args: &A) -> Result<()> {
+        self.queue.launch(&self.jit.prepare(kernel, blocks, args)?)
     }
 
-    /// From the pool, or from the graph that is being recorded.
+    /// From where suits the way in which this thread's launches run.
     pub fn allocate(&self, bytes: usize) -> Result<Box<dyn Memory>> {
-        Ok(match tape::allocate(self.pool, bytes)? {
+        Ok(match capture::allocate(self, bytes)? {
             Some(block) => Box::new(block),
+            None if Buffering::is_on() => Box::new(self.pool.allocate_recycled(bytes)?),
             None => Box::new(self.pool.allocate(bytes)?),
         })
     }
 
     /// Launches a kernel with a thread per item.
-    pub fn launch_over(&self, kernel: &Kernel, items: usize, args: &impl Args) -> Result<()> {
+    pub fn launch_over(&self, kernel: &Kernel, items: usize, args: &impl KernelArgs) -> Result<()> {
         self.launch(kernel, kernel.blocks_for(items), args)
     }
 
@@ -92,7 +92,7 @@ impl Gpu {
     pub fn scratch(&self, dtype: DType, shape: &[usize]) -> Result<Scratch> {
         let Layout { shape, strides, .. } = Layout::contiguous(shape)?;
         let memory = self.allocate(shape.iter().product::<usize>() * dtype.size())?;
-        let array = Array { address: memory.address() as u64, dtype, shape, strides };
+        let array = DeviceArray { address: memory.address() as u64, dtype, shape, strides };
         Ok(Scratch { array, _memory: Some(memory) })
     }
 
@@ -104,7 +104,7 @@ impl Gpu {
     }
 
     pub fn download(&self, input: View, bytes: &mut [u8]) -> Result<()> {
-        tape::forbid(
+        capture::forbid(
             "reads a value back from the GPU, as item(), tolist(), cpu(), print() and `if tensor` \
              do; return the tensor, and read it after the call",
         )?;
@@ -113,14 +113,14 @@ impl Gpu {
     }
 
     pub fn synchronize(&self) -> Result<()> {
-        tape::forbid("waits for the GPU; call synchronize() after it")?;
+        capture::forbid("waits for the GPU; call synchronize() after it")?;
         self.queue.synchronize()?;
         self.report_fault()
     }
 
     /// Readies the stream for another library.
     pub fn share_stream(&self) -> Result<()> {
-        tape::forbid("hands work on the GPU to another library")?;
+        capture::forbid("hands work on the GPU to another library")?;
         self.queue.share()
     }
 
@@ -141,20 +141,20 @@ impl Gpu {
 
 /// An array, with the memory that was allocated for it, if any.
 pub struct Scratch {
-    array: Array,
+    array: DeviceArray,
     _memory: Option<Box<dyn Memory>>,
 }
 
-impl From<Array> for Scratch {
-    fn from(array: Array) -> Self {
+impl From<DeviceArray> for Scratch {
+    fn from(array: DeviceArray) -> Self {
         Self { array, _memory: None }
     }
 }
 
 impl Deref for Scratch {
-    type Target = Array;
+    type Target = DeviceArray;
 
-    fn deref(&self) -> &Array {
+    fn deref(&self) -> &DeviceArray {
         &self.array
     }
 }

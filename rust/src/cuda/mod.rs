@@ -5,9 +5,12 @@
 
 mod arena;
 mod array;
+mod buffering;
 mod cache;
+pub(crate) mod capture;
 mod compilers;
 mod driver;
+mod free_list;
 mod function;
 mod gpu;
 mod graph;
@@ -15,21 +18,23 @@ mod jit;
 mod launch;
 mod memory;
 mod nvrtc;
+mod outline;
 mod queue;
 mod staging;
 mod switch;
-pub(crate) mod tape;
-mod words;
 
+#[doc(hidden)]
+pub use buffering::{Buffering, submit};
 pub use driver::Properties;
 pub(crate) use gpu::Gpu;
-pub(crate) use graph::Graph;
+pub use graph::graph_launches;
 pub use jit::compile_in_background;
 pub use launch::{force_tile, set_tf32, tf32};
 pub use memory::MemoryUse;
 pub use nvrtc::set_package_folders;
+#[doc(hidden)]
+pub use outline::Outline;
 pub use switch::{experimental, set_experimental};
-pub(crate) use tape::Tape;
 
 use self::driver::Driver;
 use self::nvrtc::Nvrtc;
@@ -82,6 +87,15 @@ pub fn release_spare_memory() -> Result<()> {
 pub fn stream(ordinal: usize) -> Result<usize> {
     let gpu = Gpu::get(ordinal)?;
     gpu.share_stream().map(|()| gpu.context.stream as usize)
+}
+
+/// Runs `body`, in which another library queues work on a GPU's default stream, and waits for that
+/// work. Meanwhile the GPU's primary context is current, which is how NCCL learns its device.
+#[doc(hidden)]
+pub fn with_context<R>(ordinal: usize, body: impl FnOnce() -> R) -> Result<R> {
+    let gpu = Gpu::get(ordinal)?;
+    gpu.share_stream()?;
+    gpu.context.lend(body)
 }
 
 /// Makes another library's stream wait for the work queued so far on a GPU.

@@ -57,6 +57,14 @@ impl Backend {
         }
     }
 
+    /// Ends a GPU's command buffer, before another library uses memory that its kernels may touch.
+    pub fn submit(self) -> Result<()> {
+        match self {
+            Self::Cpu(_) => Ok(()),
+            Self::Cuda(gpu) => gpu.queue.submit(),
+        }
+    }
+
     /// Whether most kernels need float32 copies of such arrays. A GPU's take `BF16`, short of those
     /// that ops always widen. They compute in float32 and round each result once. A batch norm's
     /// per-channel values are `F32`, and it rounds before a residual or a clamp just as separate

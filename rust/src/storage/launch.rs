@@ -155,10 +155,15 @@ fn with_locks(op: &str, widen: Widen, listed: &Uses, body: &mut Body) -> Result<
         Widen::UnlessComputed => dtypes.any(|dtype| backend.widens(dtype)),
         Widen::Always => dtypes.any(DType::is_half),
     };
-    match widens {
-        true => in_float32(backend, listed, body)?,
-        false => body(backend, &mut Locked(listed.iter()))?,
+    let outcome = match widens {
+        true => in_float32(backend, listed, body),
+        false => body(backend, &mut Locked(listed.iter())),
+    };
+    // Even after an error, since the other library may free its memory once this returns.
+    if matches!(backend, Backend::Cuda(_)) && uses.iter().any(|(x, _)| x.storage().is_lent()) {
+        backend.submit()?;
     }
+    outcome?;
     drop((reading, writing));
     uses.iter()
         .filter(|(_, written)| *written)

@@ -1,21 +1,33 @@
 """One run of a step, which can be repeated without its Python."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
 from threading import get_ident
 from typing import Any
 
 from faltung import _native
-from faltung._capture.nesting import form_of, rebuild
+from faltung._capture.replay.form import form_of, rebuild
 from faltung._core import live
 from faltung._core.precision import autocast_as
 from faltung._core.tensor import Tensor
 
 
+@dataclass
+class Outline:
+    """What a recording did on the GPU and on the host. It holds none of its memory."""
+
+    launches: _native.CudaOutline
+    host: Hashable
+
+    def matches(self, other: "Outline") -> bool:
+        return self.host == other.host and self.launches.matches(other.launches)
+
+
 class Recording:
     """Runs `step` once. `tensors` are all that it can reach."""
 
-    def __init__(self, step: Callable[[], Any], tensors: list[Tensor], strict: bool) -> None:
-        self._core = _native.CudaRecording(tensors, strict)
+    def __init__(self, step: Callable[[], Any], tensors: list[Tensor]) -> None:
+        self._core = _native.CudaRecording(tensors)
         self._calls: list[tuple[Callable[[], Any], bool, Any]] = []
         self._outputs: list[Tensor] = []
         self._obstacle: str | None = None
@@ -27,12 +39,12 @@ class Recording:
                 self._pause()
         # Without their history, which would keep the step's temporaries alive.
         self._outputs = [_native.detach(output) for output in self._outputs]
-        self.is_current, self.build = self._core.is_current, self._core.build
+        self.is_current = self._core.is_current
+        targets = tuple(_target(call) for call, *_ in self._calls)
+        self.outline = Outline(self._core.take_outline(), (self._form, targets))
 
     def close(self) -> str | None:
         """Returns what the step did that a replay would not, to follow "the step"."""
-        # Equal for two recordings of the same work.
-        self.digest = self._core.digest(), self._form, [_target(call) for call, *_ in self._calls]
         return self._core.close() or self._obstacle
 
     def _resume(self) -> None:

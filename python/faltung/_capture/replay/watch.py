@@ -1,11 +1,10 @@
-"""The Python state that a function can reach, found without running it.
+"""Watches the Python state that a function can reach, which is found without running it.
 
 The search follows closures, containers, and all attributes of modules. Of other objects, classes
 and globals it follows the names that the user's code mentions. faltung's own code is trusted to
 depend on nothing else.
 """
 
-import builtins
 import dis
 import functools
 import operator
@@ -17,43 +16,33 @@ from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, Modul
 from types import SimpleNamespace as Namespace
 from typing import Any
 
-from faltung._capture.nesting import CONSTANTS
+from faltung._capture.replay.form import CONSTANTS
 from faltung._core.tensor import Tensor
 from faltung.nn._module import Module
 from faltung.optim import Optimizer
 from faltung.optim.lr_scheduler import LRScheduler
 
 _VALUES = (*CONSTANTS, slice, range, Enum, type(...))
-_PURE_PACKAGES = {"math", "_operator", "_functools", "itertools", "collections", "typing", "abc"}
-_PURE_BUILTINS = {
-    *(abs, all, any, bool, callable, dict, divmod, enumerate, filter, float, frozenset, hasattr),
-    *(int, isinstance, issubclass, iter, len, list, map, max, min, next, object, pow, range, repr),
-    *(reversed, round, set, slice, sorted, str, sum, super, tuple, type, zip),
-}
+# Their state is not watched.
 _SEALED_PACKAGES = sys.stdlib_module_names | {"numpy"}
-# They reach what no name shows.
-_WILD_OPCODES = {"IMPORT_NAME", "STORE_GLOBAL", "DELETE_GLOBAL"}
 # Of a class, what no step runs.
 _BETWEEN_STEPS = {"__init__", "__new__", "__repr__", "extra_repr", "reset_parameters", "train"}
 _MISSING = object()
 
 
-class Reach:
+class StateWatch:
     """A snapshot of what `function` can reach.
 
     Attributes:
         tensors: all that it found.
-        unseen: something whose state it cannot see, such as a NumPy generator or the clock.
     """
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.tensors: list[Tensor] = []
-        self.unseen: str | None = None
         self._containers: list[Collection[Any]] = []
         self._slots: list[Callable[[], Any]] = []
         self._names: set[str] = set()
         self._namespaces: list[tuple[Mapping[str, Any], set[str]]] = []
-        self._live: list[object] = []
         self._visited: dict[int, object] = {}
         self._waiting: list[Any] = [function]
         while self._waiting:
@@ -63,9 +52,6 @@ class Reach:
                 for name in sorted((self._names - followed).intersection(namespace)):
                     followed.add(name)
                     self._follow(functools.partial(namespace.get, name, _MISSING))
-        for live in self._live:
-            if not self._names.isdisjoint(vars(live)):
-                self._give_up(live)
         self._snapshot = self._contents()
 
     def is_unchanged(self) -> bool:
@@ -86,9 +72,6 @@ class Reach:
     def _follow_all(self, items: Collection[Any]) -> None:
         self._containers.append(items)
         self._waiting.extend(items)
-
-    def _give_up(self, value: object) -> None:
-        self.unseen = self.unseen or getattr(value, "__name__", type(value).__name__)
 
     def _visit(self, value: Any) -> None:
         if isinstance(value, _VALUES) or value is _MISSING or id(value) in self._visited:
@@ -122,13 +105,10 @@ class Reach:
 
     def _visit_live(self, live: Optimizer | LRScheduler) -> None:
         """Its `step` runs in every replay, so its state may change."""
-        self._live.append(live)
         if isinstance(live, Optimizer):
             self._slots.append(lambda: len(live.param_groups))
             self._waiting += [group["params"] for group in live.param_groups]
             self._waiting.append(type(live).zero_grad)
-        if "step" in vars(live):
-            self._give_up(live)
 
     def _visit_code(self, value: Any) -> None:
         package = _package(value.__module__)
@@ -136,17 +116,12 @@ class Reach:
             value.__self__, ModuleType | type(None)
         ):
             self._waiting.append(value.__self__)
-        elif package == "builtins":
-            is_exception = isinstance(value, type) and issubclass(value, BaseException)
-            if value not in _PURE_BUILTINS and not is_exception:
-                self._give_up(value)
         elif package in _SEALED_PACKAGES:
-            if package not in _PURE_PACKAGES and value is not functools.partial:
-                self._give_up(value)
+            return
         elif isinstance(value, FunctionType):
             self._visit_function(value)
-        elif package != "faltung":
-            self._visit_class(value) if isinstance(value, type) else self._give_up(value)
+        elif isinstance(value, type) and package != "faltung":
+            self._visit_class(value)
 
     def _visit_function(self, function: FunctionType) -> None:
         for cell in function.__closure__ or ():
@@ -156,13 +131,10 @@ class Reach:
         if _package(function.__globals__.get("__name__")) == "faltung":
             return
         self._namespaces.append((vars(function), set()))
-        global_names, names, is_wild = _mentioned(function.__code__)
+        global_names, names = _mentioned(function.__code__)
         self._names |= names
         for name in global_names:
-            built_in = vars(builtins).get(name, _MISSING)
-            self._follow(functools.partial(function.__globals__.get, name, built_in))
-        if is_wild:
-            self._give_up(function)
+            self._follow(functools.partial(function.__globals__.get, name, _MISSING))
 
     def _visit_class(self, cls: type) -> None:
         self._waiting += cls.__bases__
@@ -187,8 +159,6 @@ class Reach:
             self._waiting.append(cls if is_plain else None)
             self._containers.append(vars(value).keys())
             self._namespaces.append((vars(value), set()))
-        elif cls is not object:
-            self._give_up(value)
 
 
 def _package(module: str | None) -> str:
@@ -211,13 +181,12 @@ def _is_alike(a: Any, b: Any) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def _mentioned(code: CodeType) -> tuple[list[str], set[str], bool]:
-    """The globals that it loads, the attributes that it names, and whether it reaches further."""
+def _mentioned(code: CodeType) -> tuple[list[str], set[str]]:
+    """The globals that it loads, and the attributes that it names."""
     steps = [step for part in _with_nested(code) for step in dis.get_instructions(part)]
     return (
         sorted({step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")}),
         {step.argval for step in steps if step.opname.endswith(("_ATTR", "_METHOD"))},
-        any(step.opname in _WILD_OPCODES for step in steps),
     )
 
 
