@@ -47,7 +47,7 @@ impl Conditions {
 
     /// A condition that has more than one element for these inputs stays open.
     pub fn decide(&self, inputs: &[Array], shapes: &[Dims]) -> Result<Outcomes> {
-        let values = self.0.run(inputs, shapes, false)?;
+        let values = self.0.run(inputs, shapes)?;
         let single = |&value: &usize| {
             let array = values[value].tensor().filter(|array| array.layout.numel() == 1)?;
             Some(array.item().map(|item| (value, item.to_f64() != 0.0)))

@@ -10,7 +10,7 @@ mod norms;
 mod stream;
 
 pub use frozen::Frozen;
-pub use stream::Stream;
+pub use stream::{Samples, SamplesMut, Stream};
 
 use self::conv::Convolution;
 use crate::base::{DType, Device, Dims, Result, error};
@@ -151,10 +151,10 @@ impl Program {
         }
     }
 
-    /// Gives the wanted values and, if `keep_all`, every other one, each in its place. `shapes` is
-    /// what the graph has inferred for these inputs.
-    fn run(&self, inputs: &[Array], shapes: &[Dims], keep_all: bool) -> Result<Vec<Value>> {
-        self.run_decided(inputs, shapes, keep_all, &[])
+    /// Gives the wanted values, each in its place. `shapes` is what the graph has inferred for these
+    /// inputs.
+    fn run(&self, inputs: &[Array], shapes: &[Dims]) -> Result<Vec<Value>> {
+        self.run_decided(inputs, shapes, &[])
     }
 
     /// Like `run`, given the outcomes of some conditions.
@@ -162,7 +162,6 @@ impl Program {
         &self,
         inputs: &[Array],
         shapes: &[Dims],
-        keep_all: bool,
         outcomes: &[(usize, bool)],
     ) -> Result<Vec<Value>> {
         let measure = |value: usize, axis: usize| shapes[value][axis] as i64;
@@ -172,9 +171,7 @@ impl Program {
             let operand =
                 |input: &Option<usize>| input.map_or(Arg::Absent, |input| values[input].clone());
             let mut operands: Inputs<Array> = step.inputs.iter().map(operand).collect();
-            if !keep_all {
-                step.last_reads.iter().for_each(|&value| values[value] = Arg::Absent);
-            }
+            step.last_reads.iter().for_each(|&value| values[value] = Arg::Absent);
             let taken = step.branch_taken(outcomes).and_then(|branch| operands.optional(branch));
             if let Some(taken) =
                 taken.filter(|x| (x.shape(), x.dtype) == (&shapes[index], step.dtype))
