@@ -230,16 +230,16 @@ fn number(object: &Bound<PyAny>) -> PyResult<Option<Size>> {
 }
 
 /// A tensor or a number.
-pub struct Operand(pub Arg<Tensor>);
+pub struct TensorOrNumber(pub Arg<Tensor>);
 
-from_python!(Operand, |object| match object.cast::<TensorBase>() {
+from_python!(TensorOrNumber, |object| match object.cast::<TensorBase>() {
     Ok(tensor) => Ok(Self(Arg::Tensor(tensor.get().0.clone()))),
     Err(_) => number(object)?
         .map(|number| Self(Arg::Number(number)))
         .ok_or_else(|| wrong_type("a tensor or a number", object)),
 });
 
-impl Operand {
+impl TensorOrNumber {
     pub fn all(objects: &Bound<PyTuple>) -> PyResult<SmallVec<[Self; 4]>> {
         objects.iter_borrowed().map(|object| object.extract()).try_collect_few()
     }

@@ -9,7 +9,7 @@ use faltung::internal::{Arg, Pointwise};
 use faltung::{DType, Device, Tensor};
 use pyo3::prelude::*;
 
-use crate::args::{Operand, from_python};
+use crate::args::{TensorOrNumber, from_python};
 use crate::call::run;
 use crate::tensor::T;
 use crate::types::Dt;
@@ -66,7 +66,7 @@ fn full_on_gpu(_: DType, on_gpu: bool) -> Option<DType> {
 
 /// Widens the operands of the elementwise ops that run in float32 on a GPU.
 #[inline]
-pub fn cast_operands(py: Python, op: Pointwise, operands: &mut [Operand]) -> PyResult<()> {
+pub fn cast_operands(py: Python, op: Pointwise, operands: &mut [TensorOrNumber]) -> PyResult<()> {
     use Pointwise::*;
     let ranges_widely = matches!(op, Exp | Expm1 | Log | Log1p | Log2 | Log10 | Softplus)
         || matches!(op, Pow | Square | Reciprocal | Rsqrt | Acos | Asin | Tan | Sinh | Cosh);

@@ -5,7 +5,7 @@ use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
-use crate::args::{Extent, Float, Int, Ints, Operand};
+use crate::args::{Extent, Float, Int, Ints, TensorOrNumber};
 use crate::autocast::{Full, FullOnGpu, cast_operands};
 use crate::call::{functions, run};
 use crate::tensor::T;
@@ -27,22 +27,23 @@ impl Pointwise {
 
     #[pyo3(signature = (*operands))]
     fn __call__(&self, operands: &Bound<PyTuple>) -> PyResult<T> {
-        let (py, mut operands) = (operands.py(), Operand::all(operands)?);
+        let (py, mut operands) = (operands.py(), TensorOrNumber::all(operands)?);
         cast_operands(py, self.0, &mut operands)?;
-        run(py, || internal::elementwise(self.0, operands.iter().map(Operand::lend))).map(T)
+        run(py, || internal::elementwise(self.0, operands.iter().map(TensorOrNumber::lend))).map(T)
     }
 
     #[pyo3(signature = (out, /, *others))]
     fn update(&self, out: T, others: &Bound<PyTuple>) -> PyResult<()> {
-        let (py, others) = (others.py(), Operand::all(others)?);
-        run(py, || out.update(self.0, others.iter().map(Operand::lend)))
+        let (py, others) = (others.py(), TensorOrNumber::all(others)?);
+        run(py, || out.update(self.0, others.iter().map(TensorOrNumber::lend)))
     }
 }
 
 #[pyfunction]
 #[pyo3(signature = (*operands))]
 fn result_type(operands: &Bound<PyTuple>) -> PyResult<Dt> {
-    let operands: Vec<_> = Operand::all(operands)?.into_iter().map(|operand| operand.0).collect();
+    let operands: Vec<_> =
+        TensorOrNumber::all(operands)?.into_iter().map(|operand| operand.0).collect();
     Ok(Dt(internal::promoted(&operands, |tensor| (tensor.dtype(), tensor.rank()))))
 }
 
@@ -92,11 +93,11 @@ functions! {
     fn index_select(input: T, dim: Int, index: T) -> T { input.index_select(dim.0, &index) }
     fn flat_nonzero(input: T) -> T { input.flat_nonzero() }
 
-    fn scatter_(out: T, dim: Int, index: T, source: Operand, accumulate: bool) -> () {
+    fn scatter_(out: T, dim: Int, index: T, source: TensorOrNumber, accumulate: bool) -> () {
         out.scattered(dim.0, &index, source.lend(), accumulate, true).map(drop)
     }
 
-    fn scatter(input: T, dim: Int, index: T, source: Operand, accumulate: bool) -> T {
+    fn scatter(input: T, dim: Int, index: T, source: TensorOrNumber, accumulate: bool) -> T {
         input.scattered(dim.0, &index, source.lend(), accumulate, false)
     }
 }

@@ -4,7 +4,7 @@ use faltung::internal::{Layout, Pad, Resize, Select, Slice, Split, apply, apply_
 use faltung::{PadMode, ResizeMode, ResizeOptions, Tensor};
 use pyo3::prelude::*;
 
-use crate::args::{Extent, Extents, Int, Ints, Operand, bad_value};
+use crate::args::{Extent, Extents, Int, Ints, TensorOrNumber, bad_value};
 use crate::call::{functions, run};
 use crate::size::Number;
 use crate::tensor::T;
@@ -93,7 +93,7 @@ functions! {
     fn cat(inputs: Vec<T>, dim: Int) -> T { Tensor::cat(&T::unwrap_all(inputs), dim.0) }
     fn stack(inputs: Vec<T>, dim: Int) -> T { Tensor::stack(&T::unwrap_all(inputs), dim.0) }
     fn flip(input: T, dim: Int) -> T { input.flip(dim.0) }
-    fn copy_(out: T, source: Operand) -> () { out.assign(source.lend()) }
+    fn copy_(out: T, source: TensorOrNumber) -> () { out.assign(source.lend()) }
 
     fn constant_pad(input: T, sides: Sides, value: Number) -> T { pad(&input, sides, PadMode::Constant, value) }
 

@@ -12,7 +12,7 @@ use crate::cuda::Buffering;
 use crate::ops::Alias;
 use crate::storage::queue;
 use crate::tensor::{
-    Arg, Backward, Edge, GradMode, Gradients, Inputs, Listener, Node, Operator, Tensor, apply,
+    Arg, Backward, Edge, GradMode, GradNode, Gradients, Inputs, Listener, Operator, Tensor, apply,
     is_grad_enabled, observer,
 };
 
@@ -28,7 +28,7 @@ pub enum Goal {
 
 /// A node that the roots depend on.
 struct Entry {
-    node: Arc<Node>,
+    node: Arc<GradNode>,
     /// The gradients of its outputs so far.
     grads: SmallVec<[Option<Tensor>; 1]>,
     /// Which of its outputs were asked for, each with its place in the goal.

@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 use super::formulas::{Grid, Kernel, MAX_INPUTS};
 use super::lookahead::Lookahead;
 use super::tile::{Extent, Tile, transfer};
-use super::tiling::{Operand, Tiling};
+use super::tiling::{StagedInput, Tiling};
 use super::{Cpu, waves};
 use crate::backend::{Chain, Source, Term, View, ViewMut};
 use crate::base::{CollectFew, DType, Result};
@@ -116,7 +116,7 @@ impl Cpu {
             let first = stages.0.as_mut_ptr().cast::<f32>();
             let stage = |slot: usize| first.wrapping_add(slot * (len + SPARE));
             let mut operands: [_; SOURCES] =
-                std::array::from_fn(|slot| Operand::new(stage(slot).cast()));
+                std::array::from_fn(|slot| StagedInput::new(stage(slot).cast()));
             let mut values = [(first, 0); SLOTS];
             // SAFETY: the tiles lie within the views, and each goes to one task. Each slot in use has
             // a stage of `len` elements, and no instruction writes one that it reads.
@@ -179,9 +179,9 @@ impl Rows {
     }
 
     /// # Safety
-    /// As for `Operand::read`.
+    /// As for `StagedInput::read`.
     #[inline(always)]
-    unsafe fn read(&self, at: Tile, operand: &mut Operand) -> (*mut f32, usize) {
+    unsafe fn read(&self, at: Tile, operand: &mut StagedInput) -> (*mut f32, usize) {
         self.in_place(at).unwrap_or_else(|| {
             let repeats =
                 if self.tile.rows == 1 { at.column_stride == 0 } else { at.row_stride == 0 };

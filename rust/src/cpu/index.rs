@@ -63,20 +63,20 @@ impl Cpu {
         };
         with(move_run::<u8, CHECK>).run_all(|axis| axis.strides[1] != 0)?;
         let lookup = with(mover);
-        // Tasks share out another axis, in slabs that span several cache lines of the output.
-        let slabs = |cut: Axis<3>| cut.size.min(cut.size * cut.strides[2] / 64);
+        // Tasks share out another axis, in strips that span several cache lines of the output.
+        let strips = |cut: Axis<3>| cut.size.min(cut.size * cut.strides[2] / 64);
         let cut =
-            lookup.axes().enumerate().max_by_key(|(_, cut)| (slabs(*cut).min(16), cut.strides[2]));
+            lookup.axes().enumerate().max_by_key(|(_, cut)| (strips(*cut).min(16), cut.strides[2]));
         let (position, cut) = cut.unwrap_or((0, Axis::UNIT));
-        let tasks = slabs(cut).min(index.numel() / GRAIN).clamp(1, 4 * threads::num_threads());
+        let tasks = strips(cut).min(index.numel() / GRAIN).clamp(1, 4 * threads::num_threads());
         threads::for_each(tasks, |task| {
-            let slab = share(cut.size, task, tasks);
+            let strip = share(cut.size, task, tasks);
             let axes = Axes::merged(lookup.axes().enumerate().map(|(index, axis)| {
-                if index == position { Axis { size: slab.len(), ..axis } } else { axis }
+                if index == position { Axis { size: strip.len(), ..axis } } else { axis }
             }));
             // SAFETY: with several tasks the cut is not along the indexed axis, whose stride counts
             // as 0, so they write different elements.
-            unsafe { lookup.run(task, &axes, cut.at(slab.start, [0; 3]), 0..axes.count()) };
+            unsafe { lookup.run(task, &axes, cut.at(strip.start, [0; 3]), 0..axes.count()) };
         });
         lookup.finish()
     }

@@ -8,7 +8,7 @@ use super::formulas::{self, Grid, Kernel, MAX_INPUTS};
 use super::number::Number;
 use super::threads::{self, GRAIN};
 use super::tile::{Stage, TILE, transfer};
-use super::tiling::{Operand, Tiling};
+use super::tiling::{StagedInput, Tiling};
 use crate::backend::{Pointwise, Source, View, ViewMut};
 use crate::base::{DType, Result};
 
@@ -72,7 +72,7 @@ fn apply<T: Number>(kernel: Kernel<T>, arity: usize, tiling: &Tiling<{ MAX_INPUT
     tiling.share(1, &|range| {
         let mut result = Stage::new();
         let mut stages = [const { Stage::new() }; MAX_INPUTS];
-        let mut operands = stages.each_mut().map(|stage| Operand::new(stage.address()));
+        let mut operands = stages.each_mut().map(|stage| StagedInput::new(stage.address()));
         tiling.for_each(range, |[to, from @ ..], extent| {
             let mut inputs = [(std::ptr::null::<T>(), 0); MAX_INPUTS];
             // SAFETY: the tiles lie within the views, and each goes to one task. An input that is

@@ -11,12 +11,12 @@ use crate::backend::{Axes, Axis, Source, View};
 use crate::base::{DType, Scalar};
 
 /// An input's stage. It remembers what it holds, so a broadcast tile is expanded only once.
-pub struct Operand {
+pub struct StagedInput {
     stage: *mut u8,
     holds: Option<(*mut u8, Extent)>,
 }
 
-impl Operand {
+impl StagedInput {
     #[inline(always)]
     pub fn new(stage: *mut u8) -> Self {
         Self { stage, holds: None }

@@ -257,7 +257,7 @@ impl Tracker {
     fn value(&mut self, tensor: &Tensor) -> Result<usize> {
         let handle = self.handle(tensor);
         let value = self.current(handle);
-        self.recording.measure(value, &tensor.array()).map(|()| value)
+        self.recording.hash_elements(value, &tensor.array()).map(|()| value)
     }
 
     fn current(&mut self, handle: usize) -> usize {

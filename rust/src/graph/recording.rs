@@ -14,21 +14,21 @@ use crate::tensor::{Size, Sizes};
 #[derive(Default)]
 pub struct Recording {
     graph: Graph,
-    facts: Vec<Facts>,
+    info: Vec<ValueInfo>,
     /// The conditions of the guards, as JSON.
     guarded: HashSet<String>,
     /// By the number of their nodes.
     pub constants: HashMap<usize, Array>,
 }
 
-struct Facts {
+struct ValueInfo {
     /// Whether it depends on what the inputs hold.
     from_input: bool,
     fixed: FixedSizes,
     /// Equal for values that two passes over one shape compute alike.
     digest: u64,
     /// Whether the digest is that of its elements, which tells more than how they were made.
-    is_measured: bool,
+    hashes_elements: bool,
 }
 
 fn digest(parts: impl Hash) -> u64 {
@@ -39,16 +39,16 @@ fn digest(parts: impl Hash) -> u64 {
 
 impl Recording {
     pub fn push(&mut self, node: Node) -> usize {
-        let inputs = || node.inputs.iter().flatten().map(|&input| &self.facts[input]);
+        let inputs = || node.inputs.iter().flatten().map(|&input| &self.info[input]);
         let mut bare = node.source.clone();
         bare.sizes().into_iter().for_each(|size| *size = size.value().into());
         let form = serde_json::to_string(&bare).expect("an op has a JSON form");
         let digests: Vec<_> =
-            node.inputs.iter().map(|input| Some(self.facts[(*input)?].digest)).collect();
+            node.inputs.iter().map(|input| Some(self.info[(*input)?].digest)).collect();
         let is_input = matches!(node.source, Source::Input);
-        let fixed: Vec<_> = inputs().map(|facts| &facts.fixed).collect();
-        let facts = Facts {
-            from_input: is_input || inputs().any(|facts| facts.from_input),
+        let fixed: Vec<_> = inputs().map(|info| &info.fixed).collect();
+        let info = ValueInfo {
+            from_input: is_input || inputs().any(|info| info.from_input),
             fixed: if is_input {
                 vec![None; node.shape.len()]
             } else {
@@ -59,14 +59,14 @@ impl Recording {
                 digests,
                 node.result,
                 node.dtype,
-                is_input.then_some(self.facts.len()),
+                is_input.then_some(self.info.len()),
             )),
-            is_measured: false,
+            hashes_elements: false,
         };
-        self.facts.push(facts);
+        self.info.push(info);
         self.graph.nodes.push(node);
         self.graph.origins.push(None);
-        self.facts.len() - 1
+        self.info.len() - 1
     }
 
     pub fn push_plain(
@@ -107,25 +107,25 @@ impl Recording {
     }
 
     pub fn is_from_input(&self, value: usize) -> bool {
-        self.facts[value].from_input
+        self.info[value].from_input
     }
 
     /// Notes the elements of a value, unless they differ from input to input.
-    pub fn measure(&mut self, value: usize, array: &Array) -> Result<()> {
-        let facts = &mut self.facts[value];
-        if !facts.from_input && !std::mem::replace(&mut facts.is_measured, true) {
-            facts.digest = digest((array.shape(), array.dtype, array.digest()?));
+    pub fn hash_elements(&mut self, value: usize, array: &Array) -> Result<()> {
+        let info = &mut self.info[value];
+        if !info.from_input && !std::mem::replace(&mut info.hashes_elements, true) {
+            info.digest = digest((array.shape(), array.dtype, array.digest()?));
         }
         Ok(())
     }
 
     pub fn digest(&self, values: &[usize]) -> u64 {
-        digest(values.iter().map(|&value| self.facts[value].digest).collect::<Vec<_>>())
+        digest(values.iter().map(|&value| self.info[value].digest).collect::<Vec<_>>())
     }
 
     /// The shape of a value, with a formula for each axis that is open.
     pub fn sizes(&self, value: usize) -> Sizes {
-        let axes = self.node(value).shape.iter().zip(&self.facts[value].fixed).enumerate();
+        let axes = self.node(value).shape.iter().zip(&self.info[value].fixed).enumerate();
         axes.map(|(axis, (&now, fixed))| fixed.map_or(Size::dim(value, axis, now), Size::from))
             .collect()
     }
@@ -136,7 +136,7 @@ impl Recording {
 
     pub fn guard(&mut self, holds: Size, reason: String) {
         if let Some((value, axis)) = holds.pinned_dim() {
-            self.facts[value].fixed[axis] = Some(self.graph.nodes[value].shape[axis]);
+            self.info[value].fixed[axis] = Some(self.graph.nodes[value].shape[axis]);
         }
         if holds.has_formula() && self.guarded.insert(holds.to_json().to_string()) {
             self.graph.guards.push(Guard { holds, reason });

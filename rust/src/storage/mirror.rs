@@ -133,7 +133,7 @@ impl Storage {
         let sides = mirrors.iter().filter(|mirror| mirror.refuses_writes).flat_map(|m| &m.sides);
         let mut others = sides.filter_map(|(side, _)| side.upgrade());
         ensure!(
-            others.all(|other| std::ptr::eq(&*other, self) || other.shown_by() == 0),
+            others.all(|other| std::ptr::eq(&*other, self) || other.handle_count() == 0),
             Value,
             "{op}: view() had to copy this data, and the other tensor would miss the write; call \
              contiguous() before view(), or use reshape() if a copy will do"

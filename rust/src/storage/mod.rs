@@ -129,7 +129,7 @@ impl Storage {
     }
 
     /// How many tensors show it, or will when they are next used.
-    pub fn shown_by(&self) -> usize {
+    pub fn handle_count(&self) -> usize {
         let predecessor = self.predecessor.get().and_then(Weak::upgrade);
         self.handles.load(Relaxed) + predecessor.map_or(0, |old| old.handles.load(Relaxed))
     }

@@ -5,7 +5,7 @@
 
 use smallvec::SmallVec;
 
-use super::graph::Edges;
+use super::history::Edges;
 use super::nominal::Nominal;
 use super::observer::{self, Observer, observe};
 use super::{

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::graph::{Edges, Port};
-use super::{Arg, Edge, Inputs, Node, Operator, Tensor, is_grad_enabled};
+use super::history::{Edges, Port};
+use super::{Arg, Edge, GradNode, Inputs, Operator, Tensor, is_grad_enabled};
 use crate::base::{CollectFew, Error, Layout, Result, Scalar, Spec, ensure, error};
 use crate::storage::{Array, Kept};
 
@@ -83,7 +83,7 @@ impl<'a> Saving<'a> {
         op: &dyn Operator,
         outputs: &[Array],
         results: usize,
-    ) -> Arc<Node> {
+    ) -> Arc<GradNode> {
         for (index, arg) in self.inputs.args.iter().enumerate() {
             if let Arg::Number(number) = arg {
                 self.saved.numbers.push((index, number.value()));
@@ -93,7 +93,7 @@ impl<'a> Saving<'a> {
         self.saved.output = self.keeps_output.then(|| Kept::new(outputs[0].clone()));
         self.saved.extras = outputs[results..].to_vec();
         let ports = outputs[..results].iter().map(|output| Port::of(output)).collect_few();
-        Node::new(Some(op.boxed()), self.edges, ports, self.saved)
+        GradNode::new(Some(op.boxed()), self.edges, ports, self.saved)
     }
 }
 
@@ -104,7 +104,7 @@ impl Edge {
         edges.iter().any(Option::is_some).then(|| {
             let ports = [Port::of(output)].into();
             let saved = Saved { layout: Some(inputs[0].layout()), ..Saved::default() };
-            Self { node: Node::new(Some(Box::new(op)), edges, ports, saved), output: 0 }
+            Self { node: GradNode::new(Some(Box::new(op)), edges, ports, saved), output: 0 }
         })
     }
 }
@@ -114,7 +114,7 @@ pub type Differentiate = fn(&dyn Operator, &Backward) -> Result<Gradients>;
 
 /// What a gradient rule works from.
 pub struct Backward<'a> {
-    node: &'a Arc<Node>,
+    node: &'a Arc<GradNode>,
     op: &'a dyn Operator,
     saved: &'a Saved,
     differentiate: Differentiate,
@@ -205,7 +205,7 @@ impl Backward<'_> {
     }
 }
 
-impl Node {
+impl GradNode {
     fn changed(&self) -> Error {
         error!(
             Autograd,

@@ -4,14 +4,14 @@ use std::sync::{Arc, Weak};
 
 use smallvec::smallvec;
 
-use super::graph::{Edges, Hook, Port, WeakTensor};
-use super::{Edge, Listener, Node, Shown, Tensor, observer};
+use super::history::{Edges, Hook, Port, WeakTensor};
+use super::{CountedArray, Edge, GradNode, Listener, Tensor, observer};
 use crate::base::{Result, Tuple, ensure, error};
 use crate::storage::Array;
 
 /// Removes a hook that [`Tensor::add_hook`] added. Dropping it leaves the hook in place.
 pub struct HookHandle {
-    node: Weak<Node>,
+    node: Weak<GradNode>,
     hook: Weak<Hook>,
 }
 
@@ -100,7 +100,7 @@ impl Tensor {
         let version = state.version() + u64::from(!same_values);
         state.version_offset = version.wrapping_sub(array.storage().version());
         state.epoch += 1;
-        let data = std::mem::replace(&mut state.data, Shown::new(array));
+        let data = std::mem::replace(&mut state.data, CountedArray::new(array));
         let replaced = (data, std::mem::replace(&mut state.nominal, nominal), state.view.take());
         drop(state);
         drop((replaced, unfit));
@@ -208,7 +208,8 @@ impl Tensor {
             Some(old) => old.node.listeners.lock().clone(),
             None => vec![(0, self.collector())],
         };
-        let node = Node::new(None, Edges::new(), smallvec![Port::of(array)], Default::default());
+        let node =
+            GradNode::new(None, Edges::new(), smallvec![Port::of(array)], Default::default());
         *node.listeners.lock() = listeners;
         Edge { node, output: 0 }
     }

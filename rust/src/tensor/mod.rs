@@ -4,7 +4,7 @@ mod apply;
 mod arithmetic;
 mod backward;
 mod grad;
-mod graph;
+mod history;
 mod mode;
 mod nominal;
 pub(crate) mod observer;
@@ -15,7 +15,7 @@ pub use apply::{Arrays, apply, apply_all, execute, execute_into};
 pub use arithmetic::Arithmetic;
 pub use backward::{Backward, Gradients, Saving};
 pub use grad::HookHandle;
-pub(crate) use graph::{Edge, Listener, Node, WeakTensor};
+pub(crate) use history::{Edge, GradNode, Listener, WeakTensor};
 pub use mode::{GradMode, is_grad_enabled, no_grad, set_grad_enabled};
 pub use operator::*;
 pub use size::{Measure, Size, Sizes};
@@ -41,7 +41,7 @@ pub struct Tensor(Arc<Mutex<State>>);
 /// Whatever is replaced here must be dropped after the lock is released: freeing foreign memory or
 /// a graph can run Python code.
 struct State {
-    data: Shown,
+    data: CountedArray,
     /// Present if PyTorch would lay it out otherwise.
     nominal: Option<Nominal>,
     /// Where its gradient goes; present exactly if it requires one.
@@ -74,16 +74,16 @@ struct ViewOf {
 }
 
 /// An array, counted among the handles of its storage.
-struct Shown(Array);
+struct CountedArray(Array);
 
-impl Shown {
+impl CountedArray {
     fn new(array: Array) -> Self {
         array.storage().handles().fetch_add(1, Relaxed);
         Self(array)
     }
 }
 
-impl Drop for Shown {
+impl Drop for CountedArray {
     fn drop(&mut self) {
         self.0.storage().handles().fetch_sub(1, Relaxed);
     }
@@ -113,7 +113,7 @@ impl Tensor {
         view: Option<ViewOf>,
     ) -> Self {
         Self(Arc::new(Mutex::new(State {
-            data: Shown::new(array),
+            data: CountedArray::new(array),
             nominal,
             edge,
             resting: None,
@@ -301,7 +301,7 @@ impl Tensor {
         let hidden = state.view.as_ref().is_some_and(|view| {
             Arc::strong_count(&view.base.0) == 1 && view.base.0.lock().epoch == view.epoch
         });
-        storage.owner() == Owner::Faltung && storage.shown_by() == 1 + usize::from(hidden)
+        storage.owner() == Owner::Faltung && storage.handle_count() == 1 + usize::from(hidden)
     }
 
     /// Replaces its history after a recorded write. Its views follow when they are next used.

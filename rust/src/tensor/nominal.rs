@@ -11,7 +11,7 @@ use std::sync::{Arc, OnceLock};
 
 use smallvec::SmallVec;
 
-use super::{Arg, NominalOrder, Operator, Output, Shown, State, Tensor, observer};
+use super::{Arg, CountedArray, NominalOrder, Operator, Output, State, Tensor, observer};
 use crate::base::{Dims, Layout, Result, Spec, error};
 use crate::storage::{Array, Storage};
 
@@ -121,8 +121,11 @@ impl State {
         if let Some(Fate::Moved { to, .. }) = nominal.placement.fate.get() {
             // The copy that filled the new memory changed no value.
             self.version_offset = self.version().wrapping_sub(1);
-            self.data =
-                Shown::new(Array::new(to.clone(), nominal.layout().clone(), self.data.0.dtype));
+            self.data = CountedArray::new(Array::new(
+                to.clone(),
+                nominal.layout().clone(),
+                self.data.0.dtype,
+            ));
         }
     }
 }

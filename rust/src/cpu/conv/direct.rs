@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use super::blocks::{Block, Blocks};
 use super::geometry::Axis;
-use super::job::{Form, Job, MOVE_WORK, Slab, run_tasks};
+use super::job::{Form, Job, MOVE_WORK, WeightBlock, run_tasks};
 use super::window::{Staging, Window};
 use crate::base::Result;
 use crate::cpu::gemm::{
@@ -94,7 +94,7 @@ pub fn run<T: Float>(job: &Job<T>) -> Result<()> {
         // A thread as a rule goes on with the next part.
         let later = (packs_its_own && mine.end < panels).then(|| {
             let outputs = job.outputs_of(share(panels, task % parts + 1, parts));
-            job.memory_of(&Slab { group, outputs, inputs: 0..geometry.inputs })
+            job.memory_of(&WeightBlock { group, outputs, inputs: 0..geometry.inputs })
         });
         let outputs = job.outputs_of(mine);
         lookahead::during(later.unwrap_or_default(), || {
@@ -152,19 +152,24 @@ impl<'a, T: Float> Packing<'a, T> {
     /// `to` must have room for a panel.
     unsafe fn pack(&self, group: usize, panel: usize, to: Ptr<T>, temporary: &mut [T]) {
         let (job, geometry, width) = (self.job, self.job.geometry, self.job.panel_width());
-        let mut slab =
-            Slab { group, outputs: job.outputs_of(panel..panel + 1), inputs: 0..geometry.inputs };
+        let mut weight_block = WeightBlock {
+            group,
+            outputs: job.outputs_of(panel..panel + 1),
+            inputs: 0..geometry.inputs,
+        };
         if self.temporary_len == 0 {
             // SAFETY: the caller's promise.
-            return unsafe { job.gather_weights(&slab, to, [geometry.inputs * width, width]) };
+            return unsafe {
+                job.gather_weights(&weight_block, to, [geometry.inputs * width, width])
+            };
         }
         let temporary = Ptr::to_mut(&mut temporary[..self.temporary_len]);
         for first in (0..geometry.inputs).step_by(Self::SORTED_AT_ONCE) {
-            slab.inputs = first..geometry.inputs.min(first + Self::SORTED_AT_ONCE);
-            let (len, mut to) = (slab.inputs.len() * width, to + first * width);
-            // SAFETY: `temporary` has room for the slab, and no tap is in two correlations.
+            weight_block.inputs = first..geometry.inputs.min(first + Self::SORTED_AT_ONCE);
+            let (len, mut to) = (weight_block.inputs.len() * width, to + first * width);
+            // SAFETY: `temporary` has room for the weight block, and no tap is in two correlations.
             unsafe {
-                job.gather_weights(&slab, temporary, [len, width]);
+                job.gather_weights(&weight_block, temporary, [len, width]);
                 for axes @ [y, x] in geometry.correlations() {
                     for i in 0..y.taps {
                         for j in 0..x.taps {

@@ -36,36 +36,42 @@ pub fn run<T: Float>(job: &Job<T>) -> Result<bool> {
     let output_parts = panels.div_ceil(columns / job.gemm.tile_columns);
     let pixel_len = most_inputs + panels.div_ceil(output_parts) * width;
     let blocks = Blocks::new(geometry.grid(), (BLOCK_ELEMENTS / pixel_len).clamp(48, BLOCK_PIXELS));
-    let slabs = geometry.groups * input_parts * output_parts;
+    let weight_blocks = geometry.groups * input_parts * output_parts;
     let units = blocks.count().min(geometry.pixels() / PART_PIXELS);
     let work = geometry
         .pixels()
         .saturating_mul(geometry.groups * geometry.taps() * geometry.inputs * panels * width);
-    let parts = parts_for(work, slabs, units);
+    let parts = parts_for(work, weight_blocks, units);
     let sums = PartialSums::new(job, parts)?;
 
-    // The sums are cut. Smaller slabs for idle threads leave their bits alone.
-    let more = |slabs: usize| busy_threads(work).div_ceil(parts * geometry.groups * slabs);
+    // The sums are cut. Smaller weight blocks for idle threads leave their bits alone.
+    let more =
+        |weight_blocks: usize| busy_threads(work).div_ceil(parts * geometry.groups * weight_blocks);
     let input_parts =
         (input_parts * more(input_parts * output_parts)).min(geometry.inputs.div_ceil(input_unit));
     let output_parts = (output_parts * more(input_parts * output_parts)).min(panels);
-    let slabs = geometry.groups * input_parts * output_parts;
+    let weight_blocks = geometry.groups * input_parts * output_parts;
 
     let pixel_step = if most_inputs > T::LINE { odd_lines::<T>(most_inputs) } else { most_inputs };
     let staging = Staging::new(geometry.axes(), blocks.largest(), pixel_step);
     let panel_step = odd_lines::<T>(blocks.largest().iter().product::<usize>() * width);
     let packed_len = panels.div_ceil(output_parts) * panel_step;
     let run_task = |task: usize, scratch: &mut [T]| {
-        let (part, slab) = (task / slabs, task % slabs);
+        let (part, weight_block) = (task / weight_blocks, task % weight_blocks);
         let (packed, staged) = scratch.split_at_mut(packed_len);
         let task = Task {
             job,
             sums: &sums,
             staging: &staging,
             part,
-            group: slab / input_parts / output_parts,
-            panels: share(panels, slab / input_parts % output_parts, output_parts),
-            inputs: share_in_units(geometry.inputs, input_unit, slab % input_parts, input_parts),
+            group: weight_block / input_parts / output_parts,
+            panels: share(panels, weight_block / input_parts % output_parts, output_parts),
+            inputs: share_in_units(
+                geometry.inputs,
+                input_unit,
+                weight_block % input_parts,
+                input_parts,
+            ),
             packed: Ptr::to_mut(packed),
             panel_step,
             staged: Ptr::to_mut(staged),
@@ -74,7 +80,7 @@ pub fn run<T: Float>(job: &Job<T>) -> Result<bool> {
     };
     run_tasks(
         wanted_tasks(work),
-        parts * slabs,
+        parts * weight_blocks,
         packed_len.saturating_add(staging.len()),
         &run_task,
     )?;

@@ -41,7 +41,7 @@ pub struct Weights<T> {
 
 /// Some weights of one group: all taps, for some channels of the target and of the source.
 #[derive(Clone, Debug)]
-pub struct Slab {
+pub struct WeightBlock {
     pub group: usize,
     pub outputs: Range<usize>,
     pub inputs: Range<usize>,
@@ -178,21 +178,22 @@ impl<'a, T: Float> Job<'a, T> {
         panels.start * width..(panels.end * width).min(self.geometry.outputs)
     }
 
-    /// Where a slab starts, and its axes for a copy to `[tap][input][output]` with the given steps.
-    fn locate(&self, slab: &Slab, [tap, input]: [usize; 2]) -> (Ptr<T>, [Dim; 3]) {
+    /// Where a weight block starts, and its axes for a copy to `[tap][input][output]` with the given steps.
+    fn locate(&self, weight_block: &WeightBlock, [tap, input]: [usize; 2]) -> (Ptr<T>, [Dim; 3]) {
         let Weights { first, group_step, output_step, input_step, tap_step } = self.weights;
         let dims = [
             Dim::new(self.geometry.taps(), tap_step, tap),
-            Dim::new(slab.inputs.len(), input_step, input),
-            Dim::new(slab.outputs.len(), output_step, 1),
+            Dim::new(weight_block.inputs.len(), input_step, input),
+            Dim::new(weight_block.outputs.len(), output_step, 1),
         ];
-        let offset = slab.outputs.start * output_step + slab.inputs.start * input_step;
-        (first + slab.group * group_step + offset, dims)
+        let offset =
+            weight_block.outputs.start * output_step + weight_block.inputs.start * input_step;
+        (first + weight_block.group * group_step + offset, dims)
     }
 
-    /// The memory of a slab, to look ahead to. There is none unless it lies in long runs.
-    pub fn memory_of(&self, slab: &Slab) -> Runs {
-        let (first, [taps, mut inner, mut outer]) = self.locate(slab, [0; 2]);
+    /// The memory of a weight block, to look ahead to. There is none unless it lies in long runs.
+    pub fn memory_of(&self, weight_block: &WeightBlock) -> Runs {
+        let (first, [taps, mut inner, mut outer]) = self.locate(weight_block, [0; 2]);
         if inner.from > outer.from {
             std::mem::swap(&mut inner, &mut outer);
         }
@@ -208,9 +209,9 @@ impl<'a, T: Float> Job<'a, T> {
     /// Copies weights to `[tap][input][output]`, given the steps of the first two axes.
     ///
     /// # Safety
-    /// The slab must exist, and `to` must have room for it.
-    pub unsafe fn gather_weights(&self, slab: &Slab, to: Ptr<T>, steps: [usize; 2]) {
-        let (from, dims) = self.locate(slab, steps);
+    /// The weight block must exist, and `to` must have room for it.
+    pub unsafe fn gather_weights(&self, weight_block: &WeightBlock, to: Ptr<T>, steps: [usize; 2]) {
+        let (from, dims) = self.locate(weight_block, steps);
         // SAFETY: the caller's promise.
         unsafe { self.gemm.rearrange(from, to, dims) }
     }
@@ -218,9 +219,14 @@ impl<'a, T: Float> Job<'a, T> {
     /// The reverse of `gather_weights`, for a weight gradient.
     ///
     /// # Safety
-    /// The slab must exist and be the caller's alone, and `from` must hold it.
-    pub unsafe fn scatter_weights(&self, slab: &Slab, from: Ptr<T>, steps: [usize; 2]) {
-        let (to, dims) = self.locate(slab, steps);
+    /// The weight block must exist and be the caller's alone, and `from` must hold it.
+    pub unsafe fn scatter_weights(
+        &self,
+        weight_block: &WeightBlock,
+        from: Ptr<T>,
+        steps: [usize; 2],
+    ) {
+        let (to, dims) = self.locate(weight_block, steps);
         // SAFETY: the caller's promise.
         unsafe { self.gemm.rearrange(from, to, dims.map(Dim::reversed)) }
     }

@@ -5,7 +5,7 @@
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use super::job::{Job, MOVE_WORK, Slab};
+use super::job::{Job, MOVE_WORK, WeightBlock};
 use crate::base::Result;
 use crate::cpu::gemm::{Dim, MIN_TASK_WORK, RowSum, wanted_tasks};
 use crate::cpu::memory::Buffer;
@@ -78,9 +78,10 @@ impl<'a, T: Float> PartialSums<'a, T> {
                         self.add_parts(sums + tap * self.tap_step, inputs.len() * width);
                     }
                 }
-                let slab = Slab { group, outputs: job.outputs_of(panel..panel + 1), inputs };
-                // SAFETY: each index has its own slab, which the sums hold with this step.
-                if !unsafe { store_slab(job, &slab, (sums, self.tap_step)) } {
+                let weight_block =
+                    WeightBlock { group, outputs: job.outputs_of(panel..panel + 1), inputs };
+                // SAFETY: each index has its own weight block, which the sums hold with this step.
+                if !unsafe { store_weight_block(job, &weight_block, (sums, self.tap_step)) } {
                     finite.store(false, Relaxed);
                 }
             }
@@ -102,24 +103,24 @@ impl<'a, T: Float> PartialSums<'a, T> {
     }
 }
 
-/// Writes a slab of the gradient from `[tap][input][panel width]`, given with the step between its
+/// Writes a weight block of the gradient from `[tap][input][panel width]`, given with the step between its
 /// taps. Returns whether it is finite.
 ///
 /// # Safety
 /// As for `Job::scatter_weights`.
-pub unsafe fn store_slab<T: Float>(
+pub unsafe fn store_weight_block<T: Float>(
     job: &Job<T>,
-    slab: &Slab,
+    weight_block: &WeightBlock,
     (sums, tap_step): (Ptr<T>, usize),
 ) -> bool {
     let dims = [
         Dim::new(job.geometry.taps(), tap_step, 0),
-        Dim::new(slab.inputs.len(), job.panel_width(), 0),
-        Dim::new(slab.outputs.len(), 1, 0),
+        Dim::new(weight_block.inputs.len(), job.panel_width(), 0),
+        Dim::new(weight_block.outputs.len(), 1, 0),
     ];
     // SAFETY: the caller's promise.
     unsafe {
-        job.scatter_weights(slab, sums, [tap_step, job.panel_width()]);
+        job.scatter_weights(weight_block, sums, [tap_step, job.panel_width()]);
         (job.gemm.is_finite)(sums, &dims)
     }
 }

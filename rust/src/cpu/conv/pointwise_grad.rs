@@ -45,26 +45,26 @@ pub fn run<T: Float>(job: &Job<T>) -> Result<()> {
     let mut memory = Buffer::<T>::new((parts - 1).saturating_mul(part_len))?;
     let later = Ptr::to_mut(&mut memory);
 
-    // The sums are cut. Smaller slabs for idle threads leave their bits alone.
+    // The sums are cut. Smaller weight blocks for idle threads leave their bits alone.
     let wanted = wanted_tasks(work);
     down = down.max(wanted.div_ceil(parts * groups * across).min(outputs / (8 * TILE_ROWS)));
-    let slabs = groups * down * across;
+    let weight_blocks = groups * down * across;
     let panel_step = odd_lines::<T>(pixels.min(BLOCK_PIXELS).next_multiple_of(4) * width);
     let packed_len = inputs.min(TASK_COLUMNS).div_ceil(width) * panel_step;
-    run_tasks(wanted, parts * slabs, packed_len, &|task, scratch| {
-        let (part, group) = (task / slabs, task % slabs / down / across);
+    run_tasks(wanted, parts * weight_blocks, packed_len, &|task, scratch| {
+        let (part, group) = (task / weight_blocks, task % weight_blocks / down / across);
         let (sums, row_step) = match part {
             0 => (job.group(group).weights.first, job.weights.output_step),
             _ => (later + (part - 1) * part_len + group * outputs * inputs, inputs),
         };
-        let slab = Task {
+        let weight_block = Task {
             job: &job.group(group),
             outputs: share_in_units(outputs, TILE_ROWS, task / across % down, down),
             inputs: share_in_units(inputs, width, task % across, across),
             sums: (sums, row_step),
             packed: (Ptr::to_mut(scratch), panel_step),
         };
-        slab.run(share(pixels, part, parts));
+        weight_block.run(share(pixels, part, parts));
     })?;
 
     let (rows, tasks) = (groups * outputs, wanted_tasks(memory.len() * MOVE_WORK));

@@ -6,7 +6,7 @@ use crate::base::{DType, Layout, Result, ensure};
 use crate::cpu::formulas::{self, Grid};
 use crate::cpu::number::Number;
 use crate::cpu::tile::{Extent, TILE, Tile, transfer};
-use crate::cpu::tiling::Operand;
+use crate::cpu::tiling::StagedInput;
 
 /// The output comes first.
 const VIEWS: usize = MAX_INPUTS + 1;
@@ -95,7 +95,7 @@ impl<T: Number> Map<T> {
         let width = columns.size.min(most);
         let height = rows.size.min(most / width);
         let stage = |view: usize| call.workspace.wrapping_add(view * TILE * size_of::<T>());
-        let mut operands = std::array::from_fn(|input| Operand::new(stage(1 + input)));
+        let mut operands = std::array::from_fn(|input| StagedInput::new(stage(1 + input)));
         for plane in 0..self.planes.count() {
             for turn in 0..outer.size {
                 let base = outer.at(turn, self.planes.offsets(plane));
@@ -128,7 +128,7 @@ impl<T: Number> Map<T> {
         &self,
         tile: impl Fn(usize) -> Tile,
         extent: Extent,
-        operands: &mut [Operand; MAX_INPUTS],
+        operands: &mut [StagedInput; MAX_INPUTS],
         stage: *mut u8,
     ) -> Result<()> {
         let to = tile(0);

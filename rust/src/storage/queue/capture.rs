@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::web::{Web, Work};
+use super::task_graph::{TaskGraph, Work};
 use super::{LOG, Log, Queueing, current, in_mode, push};
 use crate::backend::Memory;
 use crate::base::{DType, Device, Layout, Result, Spec};
@@ -35,7 +35,7 @@ pub fn submit_opaque(inputs: &[&Array], outputs: &[&Array], work: Opaque) -> Res
 
 /// Where a run finds a storage.
 #[derive(Clone)]
-enum Source {
+enum Location {
     Input(usize),
     Constant(Arc<Storage>),
     /// In a buffer of the plan.
@@ -46,17 +46,17 @@ pub struct Captured {
     plan: Plan,
     opaque: Vec<Opaque>,
     /// By buffer.
-    sources: Vec<Source>,
-    outputs: Vec<(Source, Spec)>,
+    sources: Vec<Location>,
+    outputs: Vec<(Location, Spec)>,
 }
 
 /// A value in the arena.
-struct Piece {
+struct ArenaSlice {
     address: usize,
     _arena: Arc<Block>,
 }
 
-impl Memory for Piece {
+impl Memory for ArenaSlice {
     fn address(&self) -> *mut u8 {
         self.address as *mut u8
     }
@@ -84,29 +84,29 @@ impl Captured {
             let outputs = body(&inputs)?;
             let mut unwritten = outputs.iter().filter(|output| !output.is_queued());
             unwritten.try_for_each(Array::materialize)?;
-            let web = Web::new(outputs.iter().map(|output| output.storage().clone()));
-            Ok(Self::of_web(&web, &inputs, &outputs))
+            let graph = TaskGraph::new(outputs.iter().map(|output| output.storage().clone()));
+            Ok(Self::of_graph(&graph, &inputs, &outputs))
         })
     }
 
-    fn of_web(web: &Web, inputs: &[Array], outputs: &[Array]) -> Self {
-        let number = |array: &Array| web.number(Arc::as_ptr(array.storage()));
-        let mut is_wanted = vec![false; web.storages.len()];
+    fn of_graph(graph: &TaskGraph, inputs: &[Array], outputs: &[Array]) -> Self {
+        let number = |array: &Array| graph.number(Arc::as_ptr(array.storage()));
+        let mut is_wanted = vec![false; graph.storages.len()];
         outputs.iter().filter_map(number).for_each(|output| is_wanted[output] = true);
-        let Work { tasks, buffers, storages } = web.work(&is_wanted);
+        let Work { tasks, buffers, storages } = graph.work(&is_wanted);
         let outside = |storage: usize| {
             let input = inputs.iter().position(|input| number(input) == Some(storage));
-            let constant = || Source::Constant(web.storages[storage].clone());
-            (!web.is_queued[storage]).then(|| input.map_or_else(constant, Source::Input))
+            let constant = || Location::Constant(graph.storages[storage].clone());
+            (!graph.is_queued[storage]).then(|| input.map_or_else(constant, Location::Input))
         };
         let of_buffer = |(buffer, storage): (usize, &Option<usize>)| {
-            storage.and_then(outside).unwrap_or(Source::Computed(buffer))
+            storage.and_then(outside).unwrap_or(Location::Computed(buffer))
         };
         let of_output = |output: &Array| {
             let buffer =
                 || storages.iter().take_while(|storage| **storage != number(output)).count();
             let source =
-                number(output).and_then(outside).unwrap_or_else(|| Source::Computed(buffer()));
+                number(output).and_then(outside).unwrap_or_else(|| Location::Computed(buffer()));
             (source, output.spec().clone())
         };
         Self {
@@ -161,14 +161,14 @@ impl<'a> Run<'a> {
         let (mut addresses, mut results) = (vec![0; sources.len()], SmallVec::new());
         for (index, (source, buffer)) in sources.iter().zip(plan.buffers()).enumerate() {
             addresses[index] = match source {
-                Source::Input(input) => inputs[*input].address() as usize,
-                Source::Constant(storage) => storage.address() as usize,
-                Source::Computed(_) if buffer.origin == Origin::Wanted => {
+                Location::Input(input) => inputs[*input].address() as usize,
+                Location::Constant(storage) => storage.address() as usize,
+                Location::Computed(_) if buffer.origin == Origin::Wanted => {
                     let storage = own(Allocation::Host(Block::new(buffer.bytes)?), buffer.bytes)?;
                     results.push((index, storage.clone()));
                     storage.address() as usize
                 }
-                Source::Computed(_) => continue,
+                Location::Computed(_) => continue,
             };
         }
         let arena = Arc::new(Block::new(plan.arena_bytes)?);
@@ -180,17 +180,17 @@ impl<'a> Run<'a> {
         if let Some((_, storage)) = self.results.iter().find(|(own, _)| *own == buffer) {
             return Ok(storage.clone());
         }
-        let piece = Piece { address: self.addresses[buffer], _arena: self.arena.clone() };
-        own(Allocation::Other(Box::new(piece)), self.captured.plan.buffers()[buffer].bytes)
+        let slice = ArenaSlice { address: self.addresses[buffer], _arena: self.arena.clone() };
+        own(Allocation::Other(Box::new(slice)), self.captured.plan.buffers()[buffer].bytes)
     }
 
-    fn array(&self, source: &Source, layout: &Layout, dtype: DType) -> Result<Array> {
+    fn array(&self, source: &Location, layout: &Layout, dtype: DType) -> Result<Array> {
         let (storage, offset) = match *source {
-            Source::Input(input) => {
+            Location::Input(input) => {
                 (self.inputs[input].storage().clone(), self.inputs[input].layout.offset)
             }
-            Source::Constant(ref storage) => (storage.clone(), 0),
-            Source::Computed(buffer) => (self.computed(buffer)?, 0),
+            Location::Constant(ref storage) => (storage.clone(), 0),
+            Location::Computed(buffer) => (self.computed(buffer)?, 0),
         };
         Ok(Array::new(storage, Layout { offset: layout.offset + offset, ..layout.clone() }, dtype))
     }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use parking_lot::ReentrantMutex;
 use rustc_hash::FxHashMap;
 
-use super::web::{Web, Work};
+use super::task_graph::{TaskGraph, Work};
 use super::{LOG, Queued, SMALLEST, in_mode};
 use crate::backend::Memory;
 use crate::base::{PerProcess, Result};
@@ -34,15 +34,15 @@ pub fn run(demanded: Option<&Arc<Storage>>, is_last: bool) -> Result<()> {
         return Ok(());
     }
     // They outlive the lock: freeing another library's memory can run its code.
-    let (web, plans);
+    let (graph, plans);
     plans = PLANS.get().lock();
     let roots = log.outputs.iter().filter_map(std::sync::Weak::upgrade);
-    web = Web::new(demanded.cloned().into_iter().chain(roots));
+    graph = TaskGraph::new(demanded.cloned().into_iter().chain(roots));
     let is_demanded = |index: usize| {
-        let is_shown = || web.storages[index].shown_by() > 0;
-        (index == 0 && demanded.is_some()) || (is_last && is_shown())
+        let has_handle = || graph.storages[index].handle_count() > 0;
+        (index == 0 && demanded.is_some()) || (is_last && has_handle())
     };
-    let work = web.work(&wanted(&web, is_demanded));
+    let work = graph.work(&wanted(&graph, is_demanded));
     if work.tasks.is_empty() {
         return Ok(());
     }
@@ -57,7 +57,8 @@ pub fn run(demanded: Option<&Arc<Storage>>, is_last: bool) -> Result<()> {
         plans.insert(key, plan.clone());
         plan
     });
-    let storages: Vec<_> = storages.iter().map(|number| number.map(|n| &web.storages[n])).collect();
+    let storages: Vec<_> =
+        storages.iter().map(|number| number.map(|n| &graph.storages[n])).collect();
     in_mode(None, || execute(&plan, &storages))
 }
 
@@ -91,31 +92,31 @@ fn execute(plan: &Plan, storages: &[Option<&Arc<Storage>>]) -> Result<()> {
 }
 
 /// Which storages get their values: those that somebody holds, unless they can wait at no cost.
-fn wanted(web: &Web, is_demanded: impl Fn(usize) -> bool) -> Vec<bool> {
-    // The web has one reference to each, and each task one for each of its inputs.
-    let mut known = vec![1; web.storages.len()];
-    web.tasks.iter().flat_map(|task| web.inputs(task)).for_each(|input| known[input] += 1);
+fn wanted(graph: &TaskGraph, is_demanded: impl Fn(usize) -> bool) -> Vec<bool> {
+    // The graph has one reference to each, and each task one for each of its inputs.
+    let mut known = vec![1; graph.storages.len()];
+    graph.tasks.iter().flat_map(|task| graph.inputs(task)).for_each(|input| known[input] += 1);
     let is_held =
         |(index, storage)| Arc::strong_count(storage) > known[index] || is_demanded(index);
-    let mut is_held: Vec<_> = web.storages.iter().enumerate().map(is_held).collect();
+    let mut is_held: Vec<_> = graph.storages.iter().enumerate().map(is_held).collect();
 
-    let mut waits = vec![None; web.storages.len()];
-    for task in &web.tasks {
-        if let Some(output) = web.outputs(task).find(|&output| !is_demanded(output)) {
-            waits[output] = recipe(web, task, output, &waits, &is_held);
+    let mut waits = vec![None; graph.storages.len()];
+    for task in &graph.tasks {
+        if let Some(output) = graph.outputs(task).find(|&output| !is_demanded(output)) {
+            waits[output] = rematerialization(graph, task, output, &waits, &is_held);
         }
     }
-    for task in web.tasks.iter().rev() {
-        if web.outputs(task).any(|output| is_held[output] && waits[output].is_some()) {
-            web.inputs(task).for_each(|input| is_held[input] = true);
+    for task in graph.tasks.iter().rev() {
+        if graph.outputs(task).any(|output| is_held[output] && waits[output].is_some()) {
+            graph.inputs(task).for_each(|input| is_held[input] = true);
         }
     }
-    (0..is_held.len()).map(|i| web.is_queued[i] && is_held[i] && waits[i].is_none()).collect()
+    (0..is_held.len()).map(|i| graph.is_queued[i] && is_held[i] && waits[i].is_none()).collect()
 }
 
 /// How a value is computed again whenever it is needed.
 #[derive(Clone, Copy)]
-struct Recipe {
+struct Rematerialization {
     /// The one large storage that it comes from.
     source: Option<usize>,
     depth: usize,
@@ -123,33 +124,33 @@ struct Recipe {
 
 /// A large value can wait if it is an elementwise function of one that exists anyway. That is how
 /// a training step keeps the result of each convolution, but not of the norm and the activation.
-fn recipe(
-    web: &Web,
+fn rematerialization(
+    graph: &TaskGraph,
     task: &Queued,
     output: usize,
-    waits: &[Option<Recipe>],
+    waits: &[Option<Rematerialization>],
     is_held: &[bool],
-) -> Option<Recipe> {
+) -> Option<Rematerialization> {
     let (Kernel::Chain(_), [(_, spec)]) = (&task.kernel, &task.outputs[..]) else { return None };
     let len = spec.layout.numel();
-    (len >= SMALLEST && len * spec.dtype.size() == web.storages[output].bytes).then_some(())?;
-    let mut recipe = Recipe { source: None, depth: 1 };
-    for (input, array) in web.inputs(task).zip(&task.inputs) {
+    (len >= SMALLEST && len * spec.dtype.size() == graph.storages[output].bytes).then_some(())?;
+    let mut found = Rematerialization { source: None, depth: 1 };
+    for (input, array) in graph.inputs(task).zip(&task.inputs) {
         (!array.storage().changes_unnoticed()).then_some(())?;
         let source = match waits[input] {
-            Some(Recipe { source, depth }) => {
-                recipe.depth = recipe.depth.max(depth + 1);
+            Some(Rematerialization { source, depth }) => {
+                found.depth = found.depth.max(depth + 1);
                 source
             }
             None if 8 * distinct(&array.layout) <= len => None,
-            None if is_held[input] || !web.is_queued[input] => Some(input),
+            None if is_held[input] || !graph.is_queued[input] => Some(input),
             None => return None,
         };
         if source.is_some()
-            && std::mem::replace(&mut recipe.source, source).is_some_and(|s| Some(s) != source)
+            && std::mem::replace(&mut found.source, source).is_some_and(|s| Some(s) != source)
         {
             return None;
         }
     }
-    (recipe.depth <= DEEPEST).then_some(recipe)
+    (found.depth <= DEEPEST).then_some(found)
 }

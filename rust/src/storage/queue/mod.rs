@@ -6,7 +6,7 @@
 
 mod capture;
 mod flush;
-mod web;
+mod task_graph;
 
 pub use capture::{Captured, is_capturing, submit_opaque};
 

@@ -51,7 +51,7 @@ impl DataLayout {
 }
 
 /// A thread's own memory for the transforms.
-pub struct Bench<T> {
+pub struct Workspace<T> {
     halfway: Table<T>,
     /// Takes the results that nobody wants.
     spare: Ptr<T>,
@@ -72,7 +72,7 @@ pub fn spare_len<T: Float>(job: &Job<T>) -> usize {
     geometry.inputs.max(geometry.outputs).max(weights).next_multiple_of(MAX_LANES)
 }
 
-impl<T: Float> Bench<T> {
+impl<T: Float> Workspace<T> {
     pub fn len(job: &Job<T>) -> usize {
         HALFWAY + spare_len(job)
     }
@@ -103,7 +103,7 @@ impl<'a, T: Float> Engine<'a, T> {
     #[inline]
     unsafe fn transform(
         &self,
-        bench: &Bench<T>,
+        workspace: &Workspace<T>,
         which: impl Fn(&Transforms<T>) -> Transform<T>,
         [(from, from_offset), (to, to_offset)]: [(&Table<T>, usize); 2],
         len: usize,
@@ -113,7 +113,7 @@ impl<'a, T: Float> Engine<'a, T> {
         let side = |table, steps, offset| Side { table, steps, offset };
         let from = side(&from[..], [across.inputs, 1], from_offset);
         let to = side(&to[..], [1, across.outputs], to_offset);
-        // SAFETY: the caller vouches for both tables, and the bench holds a tile of a chunk.
+        // SAFETY: the caller vouches for both tables, and the workspace holds a tile of a chunk.
         unsafe {
             if down.inputs == 1 {
                 let options = Options { ahead: reading.ahead.max(writing.ahead), ..writing };
@@ -125,7 +125,7 @@ impl<'a, T: Float> Engine<'a, T> {
                     options,
                 });
             }
-            let halfway = side(&bench.halfway[..], [across.outputs, 1], 0);
+            let halfway = side(&workspace.halfway[..], [across.outputs, 1], 0);
             (across.kernel)(&Sweep {
                 from,
                 to: halfway,
@@ -150,7 +150,7 @@ impl<'a, T: Float> Engine<'a, T> {
     /// The tiles must exist, and their places in the layout must be the caller's alone.
     pub unsafe fn spread_inputs(
         &self,
-        bench: &Bench<T>,
+        workspace: &Workspace<T>,
         tiles: Range<usize>,
         to: Ptr<T>,
         layout: &DataLayout,
@@ -166,7 +166,9 @@ impl<'a, T: Float> Engine<'a, T> {
                 for chunk in &chunks {
                     let sides = [(from, first + chunk.start), (&to, offset)];
                     // SAFETY: the table lists source pixels, and the caller vouches for `to`.
-                    unsafe { self.transform(bench, |t| t.from_data, sides, chunk.len(), options) };
+                    unsafe {
+                        self.transform(workspace, |t| t.from_data, sides, chunk.len(), options)
+                    };
                     offset += layout.chunk_step;
                 }
             }
@@ -179,7 +181,7 @@ impl<'a, T: Float> Engine<'a, T> {
     /// As for `spread_inputs`.
     pub unsafe fn spread_gradient(
         &self,
-        bench: &Bench<T>,
+        workspace: &Workspace<T>,
         tiles: Range<usize>,
         to: Ptr<T>,
         [point_step, panel_step]: [usize; 2],
@@ -200,7 +202,7 @@ impl<'a, T: Float> Engine<'a, T> {
                 // SAFETY: the table lists pixels of the target, and the caller vouches for `to`.
                 unsafe {
                     self.transform(
-                        bench,
+                        workspace,
                         |t| t.from_outputs,
                         sides,
                         CHUNK.min(outputs - first),
@@ -217,7 +219,7 @@ impl<'a, T: Float> Engine<'a, T> {
     /// Both must be valid, and `len` at most a chunk of panel rows.
     pub unsafe fn spread_weights(
         &self,
-        bench: &Bench<T>,
+        workspace: &Workspace<T>,
         piece: &Piece,
         (taps, tap_step): (Ptr<T>, usize),
         (to, point_step): (Ptr<T>, usize),
@@ -230,7 +232,7 @@ impl<'a, T: Float> Engine<'a, T> {
             // SAFETY: the caller's promise.
             unsafe {
                 self.transform(
-                    bench,
+                    workspace,
                     |t| t.from_taps,
                     sides,
                     self.longest_run().min(len - first),
@@ -246,7 +248,7 @@ impl<'a, T: Float> Engine<'a, T> {
     /// As for that.
     pub unsafe fn collect_weights(
         &self,
-        bench: &Bench<T>,
+        workspace: &Workspace<T>,
         piece: &Piece,
         (from, point_step): (Ptr<T>, usize),
         (taps, tap_step): (Ptr<T>, usize),
@@ -254,14 +256,14 @@ impl<'a, T: Float> Engine<'a, T> {
         accumulate: bool,
     ) {
         let (from, mut to) = (strided(from, point_step), [Ptr::NULL; _]);
-        self.tiling.list_taps(piece, [taps, bench.spare], tap_step, &mut to);
+        self.tiling.list_taps(piece, [taps, workspace.spare], tap_step, &mut to);
         let options = [Options::NONE, Options { accumulate, ..Options::NONE }];
         for first in (0..len).step_by(self.longest_run()) {
             let sides = [(&from, first), (&to, first)];
             // SAFETY: the caller's promise.
             unsafe {
                 self.transform(
-                    bench,
+                    workspace,
                     |t| t.to_taps,
                     sides,
                     self.longest_run().min(len - first),
@@ -278,14 +280,14 @@ impl<'a, T: Float> Engine<'a, T> {
     /// The products must be valid, and those channels of the tiles the caller's alone.
     pub unsafe fn collect_outputs(
         &self,
-        bench: &Bench<T>,
+        workspace: &Workspace<T>,
         tiles: Range<usize>,
         channels: Range<usize>,
         from: Ptr<T>,
         [point_step, tile_step]: [usize; 2],
     ) -> bool {
         let (from, mut finite) = (strided(from, point_step), true);
-        let mut pixels = self.tiling.output_pixels(self.job.target, bench.spare);
+        let mut pixels = self.tiling.output_pixels(self.job.target, workspace.spare);
         let bias = self.job.bias.map(|bias| bias + channels.start);
         let options =
             [Options::NONE, Options { ahead: self.tiling.ahead()[1], bias, ..Options::NONE }];
@@ -293,11 +295,12 @@ impl<'a, T: Float> Engine<'a, T> {
             let (to, corner) = self.tiling.outputs(tile, &mut pixels);
             let sides = [(&from, index * tile_step), (to, corner + channels.start)];
             // SAFETY: the caller's promise.
-            finite &=
-                unsafe { self.transform(bench, |t| t.to_outputs, sides, channels.len(), options) };
+            finite &= unsafe {
+                self.transform(workspace, |t| t.to_outputs, sides, channels.len(), options)
+            };
             if !self.job.epilogue.is_none() {
                 let [y, x] = self.transforms.each_ref().map(|each| each.to_outputs.outputs);
-                for runs in to[..y * x].split(|run| run.raw() == bench.spare.raw()) {
+                for runs in to[..y * x].split(|run| run.raw() == workspace.spare.raw()) {
                     let stored =
                         Stored { runs, offset: corner + channels.start, len: channels.len() };
                     // SAFETY: these are the results that were just written to the target.

@@ -3,10 +3,10 @@
 
 use std::ops::Range;
 
-use super::engine::{Bench, CHUNK, DataLayout, Engine, chunks};
+use super::engine::{CHUNK, DataLayout, Engine, Workspace, chunks};
 use super::{gather, gathered_step};
 use crate::base::Result;
-use crate::cpu::conv::job::{Form, Job, Slab, run_tasks};
+use crate::cpu::conv::job::{Form, Job, WeightBlock, run_tasks};
 use crate::cpu::gemm::{
     Ahead, Epilogue, Offsets, Product, Start, TILE_ROWS, share_in_units, strided, wanted_tasks,
 };
@@ -29,14 +29,14 @@ pub fn run<T: Float>(engines: &[Engine<T>], report: &(dyn Fn(bool) + Sync)) -> R
     let correlations = correlations.collect::<Result<Vec<_>>>()?;
 
     let shares = wanted.min(most_tiles);
-    run_tasks(wanted, shares, Bench::len(job), &|task, scratch| {
-        let (bench, _) = Bench::new(job, scratch);
+    run_tasks(wanted, shares, Workspace::len(job), &|task, scratch| {
+        let (workspace, _) = Workspace::new(job, scratch);
         for Correlation { engine, data, layout, .. } in &correlations {
             let tiles = share(engine.tiling.tiles, task, shares);
             // SAFETY: the data has a place for every tile, and these are this task's.
             unsafe {
                 engine.spread_inputs(
-                    &bench,
+                    &workspace,
                     tiles.clone(),
                     *data + tiles.start * layout.tile_step,
                     layout,
@@ -55,10 +55,10 @@ pub fn run<T: Float>(engines: &[Engine<T>], report: &(dyn Fn(bool) + Sync)) -> R
     run_tasks(
         wanted,
         parts * job.panels(),
-        Bench::len(job) + weights_len + products_len,
+        Workspace::len(job) + weights_len + products_len,
         &|task, scratch| {
             let (part, panel) = (task / job.panels(), task % job.panels());
-            let (bench, gathered) = Bench::new(job, scratch);
+            let (workspace, gathered) = Workspace::new(job, scratch);
             let shares = || {
                 correlations.iter().scan(gathered + weights_len, |next, correlation| {
                     let products = std::mem::replace(next, *next + correlation.products_len());
@@ -80,20 +80,31 @@ pub fn run<T: Float>(engines: &[Engine<T>], report: &(dyn Fn(bool) + Sync)) -> R
                         weights[0] = Ptr::to(kept) + (panel * chunk_count + chunk) * chunk_len;
                         next = Ahead { from: weights[0] + chunk_len, len: chunk_len };
                     } else {
-                        gather(job, &Slab { group: 0, outputs: outputs.clone(), inputs }, gathered);
+                        gather(
+                            job,
+                            &WeightBlock { group: 0, outputs: outputs.clone(), inputs },
+                            gathered,
+                        );
                     }
-                    let later =
-                        slab(job, panel * chunk_count + chunk + 1).filter(|_| kept.is_none());
+                    let later = weight_block(job, panel * chunk_count + chunk + 1)
+                        .filter(|_| kept.is_none());
                     lookahead::during(later.map_or_else(Runs::new, |x| job.memory_of(&x)), || {
                         for (each, tiles, products) in shares() {
-                            each.multiply(&bench, tiles, (chunk, depth), weights, products, next);
+                            each.multiply(
+                                &workspace,
+                                tiles,
+                                (chunk, depth),
+                                weights,
+                                products,
+                                next,
+                            );
                         }
                     });
                 }
                 for (correlation, tiles, products) in shares() {
                     let steps = [correlation.products_step, width];
                     report(correlation.engine.collect_outputs(
-                        &bench,
+                        &workspace,
                         tiles,
                         outputs.clone(),
                         products,
@@ -106,10 +117,10 @@ pub fn run<T: Float>(engines: &[Engine<T>], report: &(dyn Fn(bool) + Sync)) -> R
 }
 
 /// The weights of a chunk, counted through all panels.
-fn slab<T: Float>(job: &Job<T>, index: usize) -> Option<Slab> {
+fn weight_block<T: Float>(job: &Job<T>, index: usize) -> Option<WeightBlock> {
     let mut inputs = chunks(job.geometry.inputs);
     let (panel, inputs) = (index / inputs.len(), inputs.nth(index % inputs.len())?);
-    (panel < job.panels()).then(|| Slab {
+    (panel < job.panels()).then(|| WeightBlock {
         group: 0,
         outputs: job.outputs_of(panel..panel + 1),
         inputs,
@@ -120,9 +131,11 @@ fn slab<T: Float>(job: &Job<T>, index: usize) -> Option<Slab> {
 fn gather_all<T: Float>(job: &Job<T>) -> Result<Buffer<T>> {
     let chunk_len = job.geometry.taps() * gathered_step(job);
     let mut all = Buffer::new(job.panels() * chunks(job.geometry.inputs).len() * chunk_len)?;
-    for (slab, to) in (0..).map_while(|index| slab(job, index)).zip(all.chunks_mut(chunk_len)) {
-        // SAFETY: the slab exists, and each has its own room.
-        unsafe { gather(job, &slab, Ptr::to_mut(to)) };
+    for (weight_block, to) in
+        (0..).map_while(|index| weight_block(job, index)).zip(all.chunks_mut(chunk_len))
+    {
+        // SAFETY: the weight block exists, and each has its own room.
+        unsafe { gather(job, &weight_block, Ptr::to_mut(to)) };
     }
     Ok(all)
 }
@@ -164,7 +177,7 @@ impl<'a, T: Float> Correlation<'a, T> {
     /// `products` for `products_len`.
     unsafe fn multiply(
         &self,
-        bench: &Bench<T>,
+        workspace: &Workspace<T>,
         tiles: Range<usize>,
         (chunk, depth): (usize, &[usize]),
         [gathered, weights]: [Ptr<T>; 2],
@@ -177,7 +190,7 @@ impl<'a, T: Float> Correlation<'a, T> {
             // SAFETY: the caller's promise.
             unsafe {
                 engine.spread_weights(
-                    bench,
+                    workspace,
                     piece,
                     (gathered, step),
                     (weights, step),

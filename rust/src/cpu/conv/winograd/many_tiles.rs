@@ -3,10 +3,10 @@
 
 use std::ops::Range;
 
-use super::engine::{Bench, CHUNK, DataLayout, Engine, chunks};
+use super::engine::{CHUNK, DataLayout, Engine, Workspace, chunks};
 use super::{gather, gathered_step};
 use crate::base::Result;
-use crate::cpu::conv::job::{Form, MOVE_WORK, Slab, run_tasks};
+use crate::cpu::conv::job::{Form, MOVE_WORK, WeightBlock, run_tasks};
 use crate::cpu::gemm::{
     Ahead, Epilogue, Offsets, Product, Start, TILE_ROWS, even_blocks, share_in_units, strided,
     wanted_tasks,
@@ -57,13 +57,13 @@ pub fn run<T: Float>(
     place_weights(&mut correlations, Ptr::to(&weights));
 
     let len = correlations.iter().map(Correlation::scratch_len).max().unwrap_or(0);
-    run_tasks(wanted, blocks, Bench::len(job).saturating_add(len), &|block, scratch| {
-        let (bench, rest) = Bench::new(job, scratch);
+    run_tasks(wanted, blocks, Workspace::len(job).saturating_add(len), &|block, scratch| {
+        let (workspace, rest) = Workspace::new(job, scratch);
         for correlation in &correlations {
             let tiles = share_in_units(correlation.engine.tiling.tiles, 2, block, blocks);
             if !tiles.is_empty() {
                 // SAFETY: the scratch has room for any correlation, and the tiles are this task's.
-                report(unsafe { correlation.run(&bench, tiles, rest) });
+                report(unsafe { correlation.run(&workspace, tiles, rest) });
             }
         }
     })
@@ -80,27 +80,28 @@ fn spread_weights<T: Float>(correlations: &[Correlation<T>]) -> Result<()> {
     let (geometry, width, tap_step) = (job.geometry, job.panel_width(), gathered_step(job));
     let chunks: Vec<_> = chunks(geometry.inputs).collect();
     let wanted = wanted_tasks(geometry.weights() / geometry.groups * 4 * MOVE_WORK);
-    let len = Bench::len(job) + geometry.taps() * tap_step;
+    let len = Workspace::len(job) + geometry.taps() * tap_step;
     run_tasks(wanted, job.panels() * chunks.len(), len, &|task, scratch| {
         let (panel, inputs) = (task / chunks.len(), chunks[task % chunks.len()].clone());
-        let (bench, gathered) = Bench::new(job, scratch);
-        let slab = Slab { group: 0, outputs: job.outputs_of(panel..panel + 1), inputs };
-        // SAFETY: the scratch has room for the slab, whose transformed weights are this task's.
+        let (workspace, gathered) = Workspace::new(job, scratch);
+        let weight_block =
+            WeightBlock { group: 0, outputs: job.outputs_of(panel..panel + 1), inputs };
+        // SAFETY: the scratch has room for the weight block, whose transformed weights are this task's.
         unsafe {
-            gather(job, &slab, gathered);
+            gather(job, &weight_block, gathered);
             for Correlation { engine, weights, weight_steps: [point_step, panel_step], .. } in
                 correlations
             {
                 for (number, piece) in engine.tiling.pieces.iter().enumerate() {
                     let to = *weights
                         + panel * panel_step
-                        + (number * geometry.inputs + slab.inputs.start) * width;
+                        + (number * geometry.inputs + weight_block.inputs.start) * width;
                     engine.spread_weights(
-                        &bench,
+                        &workspace,
                         piece,
                         (gathered, tap_step),
                         (to, *point_step),
-                        slab.inputs.len() * width,
+                        weight_block.inputs.len() * width,
                     );
                 }
             }
@@ -192,12 +193,12 @@ impl<'a, T: Float> Correlation<'a, T> {
     ///
     /// # Safety
     /// The tiles must be one block and the caller's alone, and `scratch` be `scratch_len` long.
-    unsafe fn run(&self, bench: &Bench<T>, tiles: Range<usize>, scratch: Ptr<T>) -> bool {
+    unsafe fn run(&self, workspace: &Workspace<T>, tiles: Range<usize>, scratch: Ptr<T>) -> bool {
         let Self { engine, weights, weight_steps: [point_step, panel_step], .. } = *self;
         let (job, width) = (engine.job, engine.job.panel_width());
         let (products, data, mut finite) = (scratch, scratch + self.products_len(), true);
         // SAFETY: the caller's promise.
-        unsafe { engine.spread_inputs(bench, tiles.clone(), data, &self.data) };
+        unsafe { engine.spread_inputs(workspace, tiles.clone(), data, &self.data) };
         for first in (0..job.geometry.outputs).step_by(CHUNK) {
             let channels = first..job.geometry.outputs.min(first + CHUNK);
             let (weights, panels) =
@@ -239,7 +240,13 @@ impl<'a, T: Float> Correlation<'a, T> {
             }
             // SAFETY: the caller's promise.
             finite &= unsafe {
-                engine.collect_outputs(bench, tiles.clone(), channels, products, self.product_steps)
+                engine.collect_outputs(
+                    workspace,
+                    tiles.clone(),
+                    channels,
+                    products,
+                    self.product_steps,
+                )
             };
         }
         finite

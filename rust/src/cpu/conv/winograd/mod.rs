@@ -18,7 +18,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 pub use scheme::Scheme;
 
 use self::engine::{Engine, spare_len};
-use super::job::{Job, Slab};
+use super::job::{Job, WeightBlock};
 use super::partial_sums::PartialSums;
 use crate::base::Result;
 use crate::cpu::memory::Buffer;
@@ -92,14 +92,14 @@ fn gathered_step<T: Float>(job: &Job<T>) -> usize {
 /// do not pass for results that are not finite.
 ///
 /// # Safety
-/// The slab must exist, and `to` must have room for `gathered_step` elements for each tap.
-unsafe fn gather<T: Float>(job: &Job<T>, slab: &Slab, to: Ptr<T>) {
+/// The weight block must exist, and `to` must have room for `gathered_step` elements for each tap.
+unsafe fn gather<T: Float>(job: &Job<T>, weight_block: &WeightBlock, to: Ptr<T>) {
     let steps = [gathered_step(job), job.panel_width()];
     // SAFETY: the caller's promise.
     unsafe {
-        if slab.outputs.len() < steps[1] {
+        if weight_block.outputs.len() < steps[1] {
             to.clear(job.geometry.taps() * steps[0]);
         }
-        job.gather_weights(slab, to, steps);
+        job.gather_weights(weight_block, to, steps);
     }
 }

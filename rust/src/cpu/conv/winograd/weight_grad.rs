@@ -4,12 +4,12 @@
 use std::ops::Range;
 
 use super::Plan;
-use super::engine::{Bench, CHUNK, DataLayout, Engine, chunks};
+use super::engine::{CHUNK, DataLayout, Engine, Workspace, chunks};
 use super::tiling::TiledAxis;
 use crate::base::Result;
 use crate::cpu::conv::geometry::Geometry;
-use crate::cpu::conv::job::{Slab, run_tasks};
-use crate::cpu::conv::partial_sums::{PartialSums, parts_for, store_slab};
+use crate::cpu::conv::job::{WeightBlock, run_tasks};
+use crate::cpu::conv::partial_sums::{PartialSums, parts_for, store_weight_block};
 use crate::cpu::gemm::{Ahead, Epilogue, Product, Start, even_blocks, strided, wanted_tasks};
 use crate::cpu::memory::Buffer;
 use crate::cpu::simd::{Float, Ptr, odd_lines};
@@ -63,7 +63,7 @@ fn slices(inputs: usize, count: usize, chunk_step: usize) -> Vec<(Range<usize>, 
 }
 
 /// Fills one part of one group's sums. Without sums it writes the gradient, and reports whether each
-/// slab of that is finite.
+/// weight block of that is finite.
 pub fn run<T: Float>(
     engine: &Engine<T>,
     schedule: &Schedule,
@@ -95,20 +95,21 @@ pub fn run<T: Float>(
     let taps_len = if sums.is_none() { geometry.taps() * products_step } else { 0 };
     for (index, block) in blocks.enumerate() {
         let shares = wanted.min(block.len());
-        run_tasks(wanted, shares, Bench::len(job), &|task, scratch| {
-            let ((bench, _), places) = (Bench::new(job, scratch), share(block.len(), task, shares));
+        run_tasks(wanted, shares, Workspace::len(job), &|task, scratch| {
+            let ((workspace, _), places) =
+                (Workspace::new(job, scratch), share(block.len(), task, shares));
             let first = mine.start + block.start + places.start;
             let tiles = first..first + places.len();
             // SAFETY: both buffers have a place for each tile, and these are this task's.
             unsafe {
                 engine.spread_inputs(
-                    &bench,
+                    &workspace,
                     tiles.clone(),
                     data + places.start * layout.tile_step,
                     &layout,
                 );
                 engine.spread_gradient(
-                    &bench,
+                    &workspace,
                     tiles,
                     gradient + places.start * width,
                     [point_step, panel_step],
@@ -117,58 +118,65 @@ pub fn run<T: Float>(
         })?;
 
         let tasks = tiling.pieces.len() * slices.len() * panels;
-        run_tasks(wanted, tasks, Bench::len(job) + products_len + taps_len, &|task, scratch| {
-            let (number, slice, panel) =
-                (task / panels / slices.len(), task / panels % slices.len(), task % panels);
-            let (piece, (inputs, offset)) = (&tiling.pieces[number], &slices[slice]);
-            let (bench, products) = Bench::new(job, scratch);
-            // A point that the piece does not reach flows only into a tap that it lacks.
-            for point in (0..tiling.points).filter(|&point| piece.reaches(tiling.is_last(point))) {
-                let a = data + point * layout.point_step + number * layout.piece_step + *offset;
-                let b = gradient + panel * panel_step + point * point_step;
-                let product = Product {
-                    a,
-                    a_rows: &a_rows[..inputs.len()],
-                    depth: &depth[..block.len()],
-                    in_fours: false,
-                    b,
-                    b_step: width,
-                    b_panel_step: 0,
-                    columns: width,
-                    c: products + point * products_step,
-                    c_rows: &c_rows[..inputs.len()],
-                    c_panel_step: 0,
-                    epilogue: &Epilogue::NONE,
-                    start: Start::Zero,
-                    ahead: &[
-                        Ahead { from: b + point_step, len: point_step },
-                        Ahead { from: a + layout.point_step, len: layout.chunk_step },
-                    ],
+        run_tasks(
+            wanted,
+            tasks,
+            Workspace::len(job) + products_len + taps_len,
+            &|task, scratch| {
+                let (number, slice, panel) =
+                    (task / panels / slices.len(), task / panels % slices.len(), task % panels);
+                let (piece, (inputs, offset)) = (&tiling.pieces[number], &slices[slice]);
+                let (workspace, products) = Workspace::new(job, scratch);
+                // A point that the piece does not reach flows only into a tap that it lacks.
+                for point in
+                    (0..tiling.points).filter(|&point| piece.reaches(tiling.is_last(point)))
+                {
+                    let a = data + point * layout.point_step + number * layout.piece_step + *offset;
+                    let b = gradient + panel * panel_step + point * point_step;
+                    let product = Product {
+                        a,
+                        a_rows: &a_rows[..inputs.len()],
+                        depth: &depth[..block.len()],
+                        in_fours: false,
+                        b,
+                        b_step: width,
+                        b_panel_step: 0,
+                        columns: width,
+                        c: products + point * products_step,
+                        c_rows: &c_rows[..inputs.len()],
+                        c_panel_step: 0,
+                        epilogue: &Epilogue::NONE,
+                        start: Start::Zero,
+                        ahead: &[
+                            Ahead { from: b + point_step, len: point_step },
+                            Ahead { from: a + layout.point_step, len: layout.chunk_step },
+                        ],
+                    };
+                    // SAFETY: all three matrices lie as laid out above.
+                    unsafe { (job.gemm.multiply)(&product) };
+                }
+                let taps = sums.map_or((products + products_len, products_step), |sums| {
+                    (sums.panel(part, group, panel) + inputs.start * width, sums.tap_step)
+                });
+                // SAFETY: this task alone has the piece's taps for these inputs and this panel.
+                unsafe {
+                    engine.collect_weights(
+                        &workspace,
+                        piece,
+                        (products, products_step),
+                        taps,
+                        inputs.len() * width,
+                        index > 0,
+                    )
                 };
-                // SAFETY: all three matrices lie as laid out above.
-                unsafe { (job.gemm.multiply)(&product) };
-            }
-            let taps = sums.map_or((products + products_len, products_step), |sums| {
-                (sums.panel(part, group, panel) + inputs.start * width, sums.tap_step)
-            });
-            // SAFETY: this task alone has the piece's taps for these inputs and this panel.
-            unsafe {
-                engine.collect_weights(
-                    &bench,
-                    piece,
-                    (products, products_step),
-                    taps,
-                    inputs.len() * width,
-                    index > 0,
-                )
-            };
-            if sums.is_none() {
-                let outputs = job.outputs_of(panel..panel + 1);
-                let slab = Slab { group: 0, outputs, inputs: inputs.clone() };
-                // SAFETY: as above, and the one piece has all taps.
-                report(unsafe { store_slab(job, &slab, taps) });
-            }
-        })?;
+                if sums.is_none() {
+                    let outputs = job.outputs_of(panel..panel + 1);
+                    let weight_block = WeightBlock { group: 0, outputs, inputs: inputs.clone() };
+                    // SAFETY: as above, and the one piece has all taps.
+                    report(unsafe { store_weight_block(job, &weight_block, taps) });
+                }
+            },
+        )?;
     }
     Ok(())
 }

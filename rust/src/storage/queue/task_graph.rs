@@ -10,7 +10,7 @@ use crate::plan::{Buffer, Origin, Place, Task};
 use crate::storage::Storage;
 
 #[derive(Default)]
-pub struct Web {
+pub struct TaskGraph {
     /// Each once.
     pub storages: Vec<Arc<Storage>>,
     /// For each, whether it has a task.
@@ -20,32 +20,32 @@ pub struct Web {
     pub tasks: Vec<Arc<Queued>>,
 }
 
-/// What a plan is made from, with the web's number for each buffer that is a storage.
+/// What a plan is made from, with the graph's number for each buffer that is a storage.
 pub struct Work {
     pub tasks: Vec<Task>,
     pub buffers: Vec<Buffer>,
     pub storages: Vec<Option<usize>>,
 }
 
-impl Web {
+impl TaskGraph {
     pub fn new(roots: impl IntoIterator<Item = Arc<Storage>>) -> Self {
-        let mut web = Self::default();
-        roots.into_iter().for_each(|root| web.add(&root));
-        while let Some(storage) = web.storages.get(web.is_queued.len()) {
+        let mut graph = Self::default();
+        roots.into_iter().for_each(|root| graph.add(&root));
+        while let Some(storage) = graph.storages.get(graph.is_queued.len()) {
             let tasks = storage.sealed_tasks();
-            web.is_queued.push(!tasks.is_empty());
+            graph.is_queued.push(!tasks.is_empty());
             for task in tasks {
-                task.inputs.iter().for_each(|input| web.add(input.storage()));
+                task.inputs.iter().for_each(|input| graph.add(input.storage()));
                 task.outputs
                     .iter()
                     .filter_map(|(x, _)| x.upgrade())
-                    .for_each(|output| web.add(&output));
-                web.tasks.push(task);
+                    .for_each(|output| graph.add(&output));
+                graph.tasks.push(task);
             }
         }
-        web.tasks.sort_by_key(|task| task.sequence);
-        web.tasks.dedup_by_key(|task| task.sequence);
-        web
+        graph.tasks.sort_by_key(|task| task.sequence);
+        graph.tasks.dedup_by_key(|task| task.sequence);
+        graph
     }
 
     fn add(&mut self, storage: &Arc<Storage>) {

@@ -17,7 +17,7 @@ use crate::storage::queue::{self, Queueing};
 /// One output of a node.
 #[derive(Clone)]
 pub struct Edge {
-    pub node: Arc<Node>,
+    pub node: Arc<GradNode>,
     pub output: usize,
 }
 
@@ -85,7 +85,7 @@ impl WeakTensor {
     }
 }
 
-pub struct Node {
+pub struct GradNode {
     /// `None` for a leaf.
     pub(super) op: Option<Box<dyn Operator>>,
     /// Later nodes have larger numbers, so sorting by them orders a graph.
@@ -100,7 +100,7 @@ pub struct Node {
     pub(super) listeners: Mutex<Vec<(usize, Listener)>>,
 }
 
-impl Node {
+impl GradNode {
     pub(super) fn new(
         op: Option<Box<dyn Operator>>,
         inputs: Edges,
@@ -135,7 +135,7 @@ impl Node {
 
 /// Frees a graph in a loop. Recursion would overflow the stack on a long chain, and a saved note
 /// can hold more of the graph, so the nodes that die meanwhile queue their parts too.
-impl Drop for Node {
+impl Drop for GradNode {
     fn drop(&mut self) {
         type Parts = (Edges, Option<Arc<Saved>>);
         thread_local!(static DYING: RefCell<Option<Vec<Parts>>> = const { RefCell::new(None) });
