@@ -47,7 +47,7 @@ pub use ops::{
     BatchNormOptions, ClassLossOptions, LossReduction, Neighbourhood, Operand, PoolNoise,
     ResponseNormOptions, result_type, set_conv_algorithm,
 };
-pub use program::{Frozen, Samples, SamplesMut, Stream};
+pub use program::{Frozen, Samples, SamplesMut, Stream, freeze};
 pub use storage::Generator;
 pub use tensor::{HookHandle, Tensor, is_grad_enabled, no_grad, set_grad_enabled};
 

@@ -19,7 +19,8 @@ use crate::tensor::observer::observe;
 /// For how many shapes of its inputs a model remembers its plan.
 const REMEMBERED_SHAPES: usize = 8;
 
-/// A trained model, optimised for inference. Python's `faltung.freeze` makes one and saves it.
+/// A trained model, optimised for inference. [`freeze`](crate::freeze) makes one, as does Python's
+/// `faltung.freeze`.
 ///
 /// It is immutable, so any number of threads may run it at once, and a clone is cheap.
 ///

@@ -3,12 +3,14 @@
 
 mod branches;
 mod conv;
+mod freeze;
 mod frozen;
 mod fuse;
 mod idioms;
 mod norms;
 mod stream;
 
+pub use freeze::freeze;
 pub use frozen::Frozen;
 pub use stream::{Samples, SamplesMut, Stream};
 

@@ -217,8 +217,10 @@ impl Tensor {
         self.inspect(|array| array.layout.offset)
     }
 
-    /// The number of elements in its storage, shown or not.
+    /// The number of elements in its storage, including those outside this view.
     pub fn storage_len(&self) -> usize {
+        observer::current()
+            .inspect(|observer| observer.pin_inputs(0, "forward reads the length of a storage"));
         self.inspect(|array| array.storage().bytes() / array.dtype.size())
     }
 

@@ -95,7 +95,8 @@ impl Tensor {
     #[inline]
     pub(super) fn pin_shape(&self) {
         if is_observed() {
-            self.sizes().iter().for_each(|size| _ = size.pin("an op needs a fixed shape"));
+            let reason = "forward, or an op that it calls, reads a shape as plain numbers";
+            self.sizes().iter().for_each(|size| _ = size.pin(reason));
         }
     }
 
