@@ -10,19 +10,19 @@ use crate::tensor::{Edge, Tensor, is_grad_enabled};
 /// Nobody else has a handle on the result, so it stays as it was checked.
 pub fn conform(source: &str, gradient: Tensor, edge: &Edge) -> Result<Tensor> {
     let gradient = gradient.into_private();
-    let port = edge.port();
-    if gradient.inspect(|array| port.fits(array)) {
+    let meta = edge.meta();
+    if gradient.inspect(|array| meta.fits(array)) {
         return Ok(gradient);
     }
     let shape = gradient.shape();
     ensure!(
-        Layout::contiguous(&port.shape)?.broadcast_to(&shape).is_some(),
+        Layout::contiguous(&meta.shape)?.broadcast_to(&shape).is_some(),
         Autograd,
         "backward: {source} gave a gradient of shape {} for a tensor of shape {}",
         Tuple(&shape),
-        Tuple(&port.shape)
+        Tuple(&meta.shape)
     );
-    gradient.sum_to(&port.shape)?.to(port.dtype, port.device)
+    gradient.sum_to(&meta.shape)?.to(meta.dtype, meta.device)
 }
 
 /// The sum of two gradients of one value.

@@ -130,7 +130,8 @@ impl Pass {
         }
         for (output, slot) in grads.iter_mut().enumerate() {
             if let Some(gradient) = slot.take() {
-                *slot = self.announce(index, Edge { node: node.clone(), output }, gradient)?;
+                *slot =
+                    self.notify_listeners(index, Edge { node: node.clone(), output }, gradient)?;
             }
         }
         let is_wanted =
@@ -161,7 +162,7 @@ impl Pass {
     }
 
     /// Shows a gradient to its hooks and to whoever asked for it. Returns it if a rule needs it.
-    fn announce(
+    fn notify_listeners(
         &mut self,
         index: usize,
         edge: Edge,

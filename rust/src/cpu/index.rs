@@ -12,7 +12,7 @@ use crate::backend::{Axes, Axis, View, ViewMut, index_error};
 use crate::base::Result;
 
 /// Moves a run of elements, or gives the index that is out of range.
-type Mover = unsafe fn(&Lookup, [usize; 3], Axis<3>) -> Option<i64>;
+type MoveRun = unsafe fn(&Lookup, [usize; 3], Axis<3>) -> Option<i64>;
 
 /// Strides and offsets are those of `plain`, `index` and `indexed`, in that order.
 struct Lookup<'a> {
@@ -21,7 +21,7 @@ struct Lookup<'a> {
     index: View<'a>,
     indexed: View<'a>,
     axis: usize,
-    mover: Mover,
+    mover: MoveRun,
     /// The bad index that the earliest task met, after that task's number.
     fault: Mutex<Option<(usize, i64)>>,
 }
@@ -32,7 +32,7 @@ impl Cpu {
     /// input has the output's sizes. An index outside `0..size` is an `Index` error, found on the
     /// read that uses it.
     pub fn gather(&self, input: View, axis: usize, index: View, output: ViewMut) -> Result<()> {
-        let mover = with_size!(input.dtype(), T => move_run::<T, GATHER> as Mover);
+        let mover = with_size!(input.dtype(), T => move_run::<T, GATHER> as MoveRun);
         Lookup { plain: *output, index, indexed: input, axis, mover, fault: None.into() }
             .run_all(|_| true)
     }
@@ -49,9 +49,9 @@ impl Cpu {
         output: ViewMut,
     ) -> Result<()> {
         let mover = if accumulate {
-            with_number!(input.dtype(), T => move_run::<T, ADD> as Mover)
+            with_number!(input.dtype(), T => move_run::<T, ADD> as MoveRun)
         } else {
-            with_size!(input.dtype(), T => move_run::<T, PUT> as Mover)
+            with_size!(input.dtype(), T => move_run::<T, PUT> as MoveRun)
         };
         let with = |mover| Lookup {
             plain: input,

@@ -9,7 +9,7 @@ use std::ops::Range;
 
 use super::float_mode::flush_subnormals;
 use super::gemm::{
-    Ahead, Dim, Epilogue, Gemm, MAX_DEPTH, Product, Start, even_blocks, strided, wanted_tasks,
+    Dim, Epilogue, Gemm, MAX_DEPTH, PrefetchRun, Product, Start, even_blocks, strided, wanted_tasks,
 };
 use super::host::with_float;
 use super::memory::Buffer;
@@ -260,10 +260,10 @@ impl<T: Float> Local<T> {
     }
 
     /// One of `parts` of the next position's weights, if they lie together.
-    fn next_weights(&self, position: usize, part: usize, parts: usize) -> Ahead<T> {
+    fn next_weights(&self, position: usize, part: usize, parts: usize) -> PrefetchRun<T> {
         let together = self.weight_steps[2] == self.filter_len();
         let range = share(usize::from(together) * self.filters * self.filter_len(), part, parts);
-        Ahead { from: self.weights(position + 1) + range.start, len: range.len() }
+        PrefetchRun { from: self.weights(position + 1) + range.start, len: range.len() }
     }
 
     /// Where a position's window starts in a staged panel.

@@ -147,31 +147,31 @@ halves! {
 /// A bool as a tensor holds it: any byte but 0 is true.
 #[derive(Clone, Copy)]
 #[repr(transparent)]
-pub struct Truth(u8);
+pub struct BoolByte(u8);
 
 // SAFETY: a byte.
-unsafe impl Plain for Truth {}
+unsafe impl Plain for BoolByte {}
 
-impl Truth {
+impl BoolByte {
     #[inline(always)]
     fn get(self) -> bool {
         self.0 != 0
     }
 }
 
-impl PartialEq for Truth {
+impl PartialEq for BoolByte {
     fn eq(&self, other: &Self) -> bool {
         self.get() == other.get()
     }
 }
 
-impl PartialOrd for Truth {
+impl PartialOrd for BoolByte {
     fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
         Some(self.get().cmp(&other.get()))
     }
 }
 
-impl Number for Truth {
+impl Number for BoolByte {
     const DTYPE: DType = DType::Bool;
     const ZERO: Self = Self(0);
     const ONE: Self = Self(1);
@@ -207,7 +207,7 @@ macro_rules! with_number {
     ($dtype:expr, $T:ident => $body:expr) => {
         $crate::cpu::number::with_number!(
             $dtype, $T => $body;
-            Bool: $crate::cpu::number::Truth, U8: u8, I8: i8, I16: i16, I32: i32, I64: i64,
+            Bool: $crate::cpu::number::BoolByte, U8: u8, I8: i8, I16: i16, I32: i32, I64: i64,
             F16: half::f16, BF16: $crate::base::Bf16, F32: f32, F64: f64
         )
     };

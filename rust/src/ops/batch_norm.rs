@@ -100,7 +100,7 @@ impl BatchNorm {
                 "{OP}: the running statistics must not share memory with each other or the input"
             );
             // A call outside training may have kept them.
-            [mean, variance].iter().try_for_each(|home| home.storage().spare_kept())?;
+            [mean, variance].iter().try_for_each(|home| home.storage().unshare_saved())?;
             history = Some([
                 (mean.writable(OP)?, dense(mean)?),
                 (variance.writable(OP)?, dense(variance)?),

@@ -203,7 +203,8 @@ impl Operator for Pass {
             return self.compute([source, weight], bias, Epilogue::default(), output);
         }
         // A copy, or the next update of the weights would have to compute it.
-        outputs[0].defer(Postponed(*self, [source.clone(), weight.copied(&weight.layout.order())?]))
+        outputs[0]
+            .defer(DeferredPass(*self, [source.clone(), weight.copied(&weight.layout.order())?]))
     }
 
     fn gradient(&self, back: &Backward) -> Result<Gradients> {
@@ -249,9 +250,9 @@ fn is_seldom_read(mut edge: Option<&Edge>) -> bool {
     false
 }
 
-struct Postponed(Pass, [Array; 2]);
+struct DeferredPass(Pass, [Array; 2]);
 
-impl Recipe for Postponed {
+impl Recipe for DeferredPass {
     fn sources(&self) -> Vec<&Array> {
         vec![&self.1[0]]
     }

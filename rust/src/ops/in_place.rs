@@ -120,7 +120,7 @@ impl Tensor {
         }
         let Some(whole) = whole else { return target.writable(op)?.copy_from(&values) };
         whole.writable(op)?;
-        target.storage().spare_kept()?;
+        target.storage().unshare_saved()?;
         target.writable(op)?.copy_from(&values)?;
         let owner = self.history_owner().unwrap_or_else(|| self.clone());
         let (outer, window) = Layout::rebased(&whole.layout, &target.layout);

@@ -1,7 +1,7 @@
 //! Max and average pooling, sliding or adaptive. The batch axis is optional.
 
 use super::conv::per_axis;
-use super::pool_grad::{AvgPoolGrad, Spread, note_activation};
+use super::pool_grad::{AvgPoolGrad, MaxPoolGrad, note_activation};
 use super::pool_volume::{ACROSS, Stages, WITHIN};
 use super::prelude::*;
 use crate::backend::Divisor;
@@ -226,7 +226,7 @@ impl Operator for MaxPool {
     }
 
     fn gradient(&self, back: &Backward) -> Result<Gradients> {
-        back.each(|_| Spread::gradient_of(self.geometry(), back, back.note()))
+        back.each(|_| MaxPoolGrad::gradient_of(self.geometry(), back, back.note()))
     }
 
     /// That of a 3-D pool. The first of equals in the first of equal slices is the first of all.

@@ -10,7 +10,7 @@ use super::prelude::*;
 use super::{Elementwise, pointwise};
 use crate::backend::{Divisor, Pointwise};
 use crate::base::ParamsPool;
-use crate::storage::{Kept, Recipe, Storage};
+use crate::storage::{Recipe, SavedArray, Storage};
 use crate::tensor::execute;
 
 /// The transpose of an average pool, or the pool again. Each is the other's gradient.
@@ -54,7 +54,7 @@ impl Operator for AvgPoolGrad {
 
 /// The input of a max pool, as it was then, if it came from an activation whose gradient is a mask.
 #[derive(Clone)]
-pub(super) struct Activated(Weak<Storage>, Layout, u64);
+pub(super) struct ActivationOutput(Weak<Storage>, Layout, u64);
 
 pub(super) fn note_activation(saving: &mut Saving) {
     let source = saving.edge(0).and_then(|edge| edge.node.op::<Elementwise>()).map(|op| op.name);
@@ -62,34 +62,39 @@ pub(super) fn note_activation(saving: &mut Saving) {
         (source, saving.inputs.optional(0))
     {
         let storage = input.storage();
-        saving.note(Activated(Arc::downgrade(storage), input.layout.clone(), storage.version()));
+        saving.note(ActivationOutput(
+            Arc::downgrade(storage),
+            input.layout.clone(),
+            storage.version(),
+        ));
         saving.output();
     }
 }
 
 /// Hands the gradient of a max pool's result to the winners, which are its second input.
 #[derive(Clone)]
-pub(super) struct Spread {
+pub(super) struct MaxPoolGrad {
     geometry: Geometry,
     /// The pool's input and output, if an activation may want to mask the gradient first.
-    pooled: Option<(Activated, Arc<Kept>)>,
+    pooled: Option<(ActivationOutput, Arc<SavedArray>)>,
 }
 
-impl Spread {
+impl MaxPoolGrad {
     /// The gradient of the input of a pool that has saved its winners.
     pub fn gradient_of(
         geometry: Geometry,
         back: &Backward,
-        activated: Option<&Activated>,
+        activated: Option<&ActivationOutput>,
     ) -> Result<Tensor> {
-        let pooled = activated
-            .and_then(|input| Some((input.clone(), Kept::new(back.output().ok()?.array()).into())));
+        let pooled = activated.and_then(|input| {
+            Some((input.clone(), SavedArray::new(back.output().ok()?.array()).into()))
+        });
         let winners = back.extras().next();
         apply(Self { geometry, pooled }, &[back.grad().into(), winners.as_ref().into()])
     }
 }
 
-impl Operator for Spread {
+impl Operator for MaxPoolGrad {
     fn name(&self) -> &str {
         "max_pool_grad"
     }
@@ -109,15 +114,15 @@ impl Operator for Spread {
     }
 
     fn run(&self, inputs: &Inputs<Array>, outputs: &[Array]) -> Result<()> {
-        let routed = Routed {
+        let deferred = DeferredMaxPoolGrad {
             op: self.clone(),
             grad: inputs.get(0)?.clone(),
             winners: inputs.get(1)?.clone(),
         };
         if self.pooled.is_some() {
-            outputs[0].defer(routed)
+            outputs[0].defer(deferred)
         } else {
-            routed.compute(Out(&outputs[0]))
+            deferred.compute(Out(&outputs[0]))
         }
     }
 
@@ -152,13 +157,13 @@ fn winning_positions(params: &ParamsPool, winners: &Tensor) -> Result<Tensor> {
 }
 
 /// The gradient of a max pool's input.
-struct Routed {
-    op: Spread,
+struct DeferredMaxPoolGrad {
+    op: MaxPoolGrad,
     grad: Array,
     winners: Array,
 }
 
-impl Routed {
+impl DeferredMaxPoolGrad {
     fn spread(&self, grad: &Array, output: Out) -> Result<()> {
         if grad.is_empty() {
             return output.fill(0);
@@ -172,7 +177,7 @@ impl Routed {
     }
 }
 
-impl Recipe for Routed {
+impl Recipe for DeferredMaxPoolGrad {
     fn sources(&self) -> Vec<&Array> {
         vec![&self.grad]
     }
@@ -192,8 +197,8 @@ pub(super) fn mask(op: Pointwise, inputs: &Inputs<Array>, output: &Array) -> Res
     else {
         return Ok(false);
     };
-    let Some(routed) = grad.recipe::<Routed>() else { return Ok(false) };
-    let Some((Activated(storage, layout, version), pooled)) = &routed.op.pooled else {
+    let Some(deferred) = grad.recipe::<DeferredMaxPoolGrad>() else { return Ok(false) };
+    let Some((ActivationOutput(storage, layout, version), pooled)) = &deferred.op.pooled else {
         return Ok(false);
     };
     let fits = (storage.as_ptr(), layout) == (Arc::as_ptr(activated.storage()), &activated.layout)
@@ -202,7 +207,7 @@ pub(super) fn mask(op: Pointwise, inputs: &Inputs<Array>, output: &Array) -> Res
         && (output.layout.matches(&grad.layout) && output.dtype == grad.dtype);
     let Some(pooled) = pooled.get().filter(|_| fits) else { return Ok(false) };
     let small =
-        [routed.grad.clone(), pooled].map(Arg::Tensor).into_iter().chain(limits.iter().cloned());
+        [deferred.grad.clone(), pooled].map(Arg::Tensor).into_iter().chain(limits.iter().cloned());
     let masked = execute(&mut Elementwise::from(op), &mut small.collect())?;
-    routed.spread(&masked[0].arranged(&routed.op.geometry.order())?, Out(output)).map(|()| true)
+    deferred.spread(&masked[0].arranged(&deferred.op.geometry.order())?, Out(output)).map(|()| true)
 }

@@ -3,7 +3,7 @@
 use super::index::gather;
 use super::pointwise;
 use super::pool::{Geometry, Windows};
-use super::pool_grad::Spread;
+use super::pool_grad::MaxPoolGrad;
 use super::prelude::*;
 use crate::backend::{Distribution, Pointwise};
 use crate::base::PoolOptions;
@@ -83,7 +83,7 @@ impl Operator for PoolByKeys {
     }
 
     fn gradient(&self, back: &Backward) -> Result<Gradients> {
-        back.each(|_| Spread::gradient_of(self.0, back, None))
+        back.each(|_| MaxPoolGrad::gradient_of(self.0, back, None))
     }
 }
 

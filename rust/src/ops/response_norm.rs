@@ -36,18 +36,18 @@ pub struct ResponseNormOptions {
 impl Tensor {
     /// Normalises `(N, C, H, W)`, or across channels any `(N, C, ...)`. Windows end at the borders.
     pub fn response_norm(&self, options: &ResponseNormOptions) -> Result<Self> {
-        apply(Damping { options: *options, norm: None }, &[self.into()])
+        apply(ResponseNormOp { options: *options, norm: None }, &[self.into()])
     }
 }
 
 /// Normalises its input or, given the gradient of that result too, finds the input's.
 #[derive(Clone)]
-struct Damping {
+struct ResponseNormOp {
     options: ResponseNormOptions,
     norm: Option<ResponseNorm>,
 }
 
-impl Operator for Damping {
+impl Operator for ResponseNormOp {
     fn name(&self) -> &str {
         OP
     }

@@ -84,7 +84,7 @@ impl Tensor {
         strides: &[usize],
         offset: Option<usize>,
     ) -> Result<Self> {
-        self.strided(self.meant_view(shape, strides, offset)?)
+        self.strided(self.resolve_strided_view(shape, strides, offset)?)
     }
 
     /// A view of its storage as that is laid out now.

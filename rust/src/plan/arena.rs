@@ -14,23 +14,23 @@ pub fn place(values: &[Lifetime]) -> (Vec<usize>, usize) {
     let mut by_size: Vec<_> = (0..values.len()).collect();
     by_size.sort_by_key(|&value| std::cmp::Reverse(values[value].0));
     let mut placed =
-        Placed::new(values.iter().map(|(_, steps)| steps.end() + 1).max().unwrap_or(0));
+        IntervalTree::new(values.iter().map(|(_, steps)| steps.end() + 1).max().unwrap_or(0));
     let (mut offsets, mut total, mut taken) = (vec![0; values.len()], 0, Vec::new());
     for value in by_size {
         let (bytes, steps) = &values[value];
         // An odd number of lines keeps equal values from starting in the same cache set.
-        let room = bytes.next_multiple_of(ALIGN) | ALIGN;
+        let size = bytes.next_multiple_of(ALIGN) | ALIGN;
         taken.clear();
         taken.extend(placed.during(steps));
         taken.sort_unstable();
         let mut offset = 0usize;
         for &(start, end) in &taken {
-            if offset.saturating_add(room) <= start {
+            if offset.saturating_add(size) <= start {
                 break;
             }
             offset = offset.max(end);
         }
-        let end = offset.saturating_add(room);
+        let end = offset.saturating_add(size);
         placed.add((offset, end), steps);
         (offsets[value], total) = (offset, total.max(end));
     }
@@ -38,39 +38,39 @@ pub fn place(values: &[Lifetime]) -> (Vec<usize>, usize) {
 }
 
 /// The start and the end of a value's bytes.
-type Room = (usize, usize);
+type Region = (usize, usize);
 
-/// Rooms by the steps in which they are taken. Listing each under every step would take cubic time
+/// Regions by the steps in which they are taken. Listing each under every step would take cubic time
 /// where many values live long, as the parts of a long stack do.
-struct Placed {
+struct IntervalTree {
     /// By their first step.
-    starting: Vec<Vec<Room>>,
-    /// A binary tree whose second half is the steps. A room is at the fewest nodes that cover all of
+    starting: Vec<Vec<Region>>,
+    /// A binary tree whose second half is the steps. A region is at the fewest nodes that cover all of
     /// its steps but the first.
-    lasting: Vec<Vec<Room>>,
+    lasting: Vec<Vec<Region>>,
 }
 
-impl Placed {
+impl IntervalTree {
     fn new(steps: usize) -> Self {
         Self { starting: vec![vec![]; steps], lasting: vec![vec![]; 2 * steps] }
     }
 
-    fn add(&mut self, room: Room, steps: &RangeInclusive<usize>) {
-        self.starting[*steps.start()].push(room);
+    fn add(&mut self, region: Region, steps: &RangeInclusive<usize>) {
+        self.starting[*steps.start()].push(region);
         let [mut low, mut high] = [steps.start(), steps.end()].map(|x| self.starting.len() + x + 1);
         while low < high {
             if low % 2 == 1 {
-                self.lasting[low].push(room);
+                self.lasting[low].push(region);
             }
             if high % 2 == 1 {
-                self.lasting[high - 1].push(room);
+                self.lasting[high - 1].push(region);
             }
             (low, high) = (low.div_ceil(2), high / 2);
         }
     }
 
-    /// Each room once.
-    fn during(&self, steps: &RangeInclusive<usize>) -> impl Iterator<Item = Room> {
+    /// Each region once.
+    fn during(&self, steps: &RangeInclusive<usize>) -> impl Iterator<Item = Region> {
         let leaf = self.starting.len() + steps.start();
         let earlier = (0..=leaf.ilog2()).map(move |level| &self.lasting[leaf >> level]);
         earlier.chain(&self.starting[steps.clone()]).flatten().copied()
@@ -99,10 +99,10 @@ mod tests {
     }
 
     #[test]
-    fn a_room_is_listed_once_however_long_it_is_taken() {
+    fn a_region_is_listed_once_however_long_it_is_taken() {
         let all = || (0..13).flat_map(|first| (first..13).map(move |last| first..=last));
         for own in all() {
-            let mut placed = Placed::new(13);
+            let mut placed = IntervalTree::new(13);
             placed.add((0, 1), &own);
             for other in all() {
                 let meet = own.start() <= other.end() && other.start() <= own.end();

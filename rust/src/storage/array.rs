@@ -31,7 +31,7 @@ impl Array {
     /// New memory that holds anything.
     pub fn allocate(spec: Spec) -> Result<Self> {
         let (bytes, device) = (spec.layout.end() * spec.dtype.size(), spec.device);
-        let memory = match queue::puts_off(bytes, device) {
+        let memory = match queue::defers_allocation(bytes, device) {
             true => OnceLock::new(),
             false => Backend::of(device)?.allocate(bytes)?.into(),
         };
@@ -139,7 +139,7 @@ impl Array {
     }
 
     /// A copy under another dense layout, which is to take the place of its whole storage.
-    pub fn succeeded(&self, layout: &Layout) -> Result<Self> {
+    pub fn successor(&self, layout: &Layout) -> Result<Self> {
         let copy = Self::allocate(Spec { layout: layout.clone(), ..self.spec })?;
         Out(&copy).copy_from(self)?;
         _ = copy.storage.predecessor.set(Arc::downgrade(&self.storage));

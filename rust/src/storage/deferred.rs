@@ -40,7 +40,7 @@ pub struct Deferral {
     /// The storages whose recipes or tasks read this one.
     dependents: Mutex<SmallVec<[Weak<Storage>; 2]>>,
     /// Whether an op has been given this storage in place of a lazy copy.
-    stands_in: AtomicBool,
+    backs_lazy_copy: AtomicBool,
 }
 
 impl Storage {
@@ -76,8 +76,8 @@ impl Storage {
     /// Serves all who must not see the write that is to come.
     fn release_readers(&self) -> Result<()> {
         // The program may have kept a copy, or the memory from before a rearrangement.
-        if self.deferral.stands_in.load(Acquire) || self.predecessor.get().is_some() {
-            self.spare_kept()?;
+        if self.deferral.backs_lazy_copy.load(Acquire) || self.predecessor.get().is_some() {
+            self.unshare_saved()?;
         }
         if self.is_lent() {
             self.release_borrowers()?;
@@ -149,7 +149,7 @@ impl Array {
     /// If it is part of a [`LazyCopy`], the same elements of what that copies.
     pub fn original(&self) -> Option<Self> {
         let LazyCopy(original) = &*self.pending(|_| true)?;
-        original.storage().deferral.stands_in.store(true, Release);
+        original.storage().deferral.backs_lazy_copy.store(true, Release);
         let offset = original.layout.offset + self.layout.offset;
         Some(original.with_layout(Layout { offset, ..self.layout.clone() }))
     }

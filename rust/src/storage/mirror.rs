@@ -17,11 +17,11 @@ struct Mirror {
     sides: [(Weak<Storage>, Spec); 2],
     /// Whether this crate refuses to write one side for as long as a tensor shows the other.
     refuses_writes: bool,
-    agreed: Mutex<Agreed>,
+    last_sync: Mutex<LastSync>,
 }
 
 /// What both sides had when they last agreed.
-enum Agreed {
+enum LastSync {
     /// While either is lent.
     Digest(u64),
     /// While neither is. A write then ends the mirror, since no tensor will show the other side again.
@@ -50,23 +50,24 @@ impl Mirror {
 
     fn reconcile(&self) -> Result<()> {
         // Its own kernels come back here, and find the lock taken.
-        let (Some(mut agreed), Some([a, b])) = (self.agreed.try_lock(), self.arrays()) else {
+        let (Some(mut last_sync), Some([a, b])) = (self.last_sync.try_lock(), self.arrays()) else {
             return Ok(());
         };
         let is_lent = a.storage().is_lent() || b.storage().is_lent();
-        if matches!(*agreed, Agreed::Versions(then) if !is_lent || then != versions([&a, &b])) {
+        if matches!(*last_sync, LastSync::Versions(then) if !is_lent || then != versions([&a, &b]))
+        {
             return Ok(());
         }
         let digests = [a.digest()?, b.digest()?];
-        let first_is_newer = !matches!(*agreed, Agreed::Digest(then) if then == digests[0]);
+        let first_is_newer = !matches!(*last_sync, LastSync::Digest(then) if then == digests[0]);
         let (newer, older) = if first_is_newer { (&a, &b) } else { (&b, &a) };
         if digests[0] != digests[1] {
             older.check_distinct("a write through NumPy")?;
             Out(older).copy_from(newer)?;
         }
-        *agreed = match is_lent {
-            true => Agreed::Digest(digests[usize::from(!first_is_newer)]),
-            false => Agreed::Versions(versions([&a, &b])),
+        *last_sync = match is_lent {
+            true => LastSync::Digest(digests[usize::from(!first_is_newer)]),
+            false => LastSync::Versions(versions([&a, &b])),
         };
         Ok(())
     }
@@ -77,8 +78,8 @@ impl Array {
     pub fn mirror(&self, copy: &Self, refuses_writes: bool) -> Result<()> {
         let arrays = [self, copy];
         let sides = arrays.map(|side| (Arc::downgrade(side.storage()), side.spec().clone()));
-        let agreed = Agreed::Versions(versions(arrays)).into();
-        let mirror = Arc::new(Mirror { sides, refuses_writes, agreed });
+        let last_sync = LastSync::Versions(versions(arrays)).into();
+        let mirror = Arc::new(Mirror { sides, refuses_writes, last_sync });
         for Mirrors { any, list } in arrays.map(|side| &side.storage().mirrors) {
             let mut list = list.lock();
             if list.len() == list.capacity() {

@@ -4,11 +4,11 @@ mod array;
 mod backend;
 mod deferred;
 mod generator;
-mod kept;
 mod launch;
 mod mirror;
 mod parts;
 pub mod queue;
+mod saved;
 mod usage;
 
 pub use array::{Array, tabulate};
@@ -16,10 +16,10 @@ pub(crate) use backend::kernel;
 pub use backend::{Allocation, Backend};
 pub use deferred::{LazyCopy, Recipe};
 pub use generator::Generator;
-pub use kept::Kept;
 pub use launch::{Input, Out, launch, launch_as_stored, launch_widened};
 pub use mirror::Loan;
 pub use parts::launch_parts;
+pub use saved::SavedArray;
 pub use usage::Usage;
 
 use std::sync::atomic::Ordering::Relaxed;
@@ -59,7 +59,7 @@ pub struct Storage {
     predecessor: OnceLock<Weak<Storage>>,
     /// The layout of that one and its own, while the strides that the program last got are the old.
     pub outdated_layout: Mutex<Option<Box<[Layout; 2]>>>,
-    keepers: kept::Keepers,
+    saved_slots: saved::SavedSlots,
     mirrors: mirror::Mirrors,
     deferral: deferred::Deferral,
     writers: Mutex<queue::Writers>,
@@ -93,7 +93,7 @@ impl Storage {
             loans: AtomicUsize::new(0),
             predecessor: OnceLock::new(),
             outdated_layout: None.into(),
-            keepers: Default::default(),
+            saved_slots: Default::default(),
             mirrors: Default::default(),
             deferral: Default::default(),
             writers: Default::default(),

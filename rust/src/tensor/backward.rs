@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::history::{Edges, Port};
+use super::history::{Edges, OutputMeta};
 use super::{Arg, Edge, GradNode, Inputs, Operator, Tensor, is_grad_enabled};
 use crate::base::{CollectFew, Error, Layout, Result, Scalar, Spec, ensure, error};
-use crate::storage::{Array, Kept};
+use crate::storage::{Array, SavedArray};
 
 /// One per input of an op. The backward pass sums away broadcast axes and converts the dtype.
 pub type Gradients = SmallVec<[Option<Tensor>; 3]>;
@@ -18,16 +18,16 @@ pub type Gradients = SmallVec<[Option<Tensor>; 3]>;
 pub struct Saved {
     /// That of the first input, which the gradient of a view follows.
     layout: Option<Layout>,
-    inputs: SmallVec<[(usize, Kept); 3]>,
+    inputs: SmallVec<[(usize, SavedArray); 3]>,
     numbers: SmallVec<[(usize, Scalar); 2]>,
-    output: Option<Kept>,
+    output: Option<SavedArray>,
     /// The op's [`Output::Saved`](super::Output::Saved).
     extras: Vec<Array>,
     note: Option<Box<dyn Any + Send + Sync>>,
 }
 
 impl Saved {
-    fn kept(&self) -> impl Iterator<Item = &Kept> {
+    fn kept(&self) -> impl Iterator<Item = &SavedArray> {
         self.inputs.iter().map(|(_, kept)| kept).chain(&self.output)
     }
 
@@ -62,7 +62,7 @@ impl<'a> Saving<'a> {
             && self.saved.inputs.iter().all(|(kept, _)| *kept != input)
             && let Some(array) = self.inputs.optional(input)
         {
-            self.saved.inputs.push((input, Kept::new(array.clone())));
+            self.saved.inputs.push((input, SavedArray::new(array.clone())));
         }
         self
     }
@@ -90,10 +90,10 @@ impl<'a> Saving<'a> {
             }
         }
         self.saved.layout = self.inputs.optional(0).map(|first| first.layout.clone());
-        self.saved.output = self.keeps_output.then(|| Kept::new(outputs[0].clone()));
+        self.saved.output = self.keeps_output.then(|| SavedArray::new(outputs[0].clone()));
         self.saved.extras = outputs[results..].to_vec();
-        let ports = outputs[..results].iter().map(|output| Port::of(output)).collect_few();
-        GradNode::new(Some(op.boxed()), self.edges, ports, self.saved)
+        let metas = outputs[..results].iter().map(|output| OutputMeta::of(output)).collect_few();
+        GradNode::new(Some(op.boxed()), self.edges, metas, self.saved)
     }
 }
 
@@ -102,9 +102,9 @@ impl Edge {
     pub(crate) fn derive(op: impl Operator, inputs: &[&Tensor], output: &Spec) -> Option<Self> {
         let edges: Edges = inputs.iter().map(|input| input.edge()).collect();
         edges.iter().any(Option::is_some).then(|| {
-            let ports = [Port::of(output)].into();
+            let metas = [OutputMeta::of(output)].into();
             let saved = Saved { layout: Some(inputs[0].layout()), ..Saved::default() };
-            Self { node: GradNode::new(Some(Box::new(op)), edges, ports, saved), output: 0 }
+            Self { node: GradNode::new(Some(Box::new(op)), edges, metas, saved), output: 0 }
         })
     }
 }
@@ -136,7 +136,7 @@ impl Backward<'_> {
 
     /// The shape of an input whose gradient is recorded.
     pub fn input_shape(&self, input: usize) -> &[usize] {
-        &self.edge(input).expect("the input has an edge").port().shape
+        &self.edge(input).expect("the input has an edge").meta().shape
     }
 
     /// That of the first input, which must have been a tensor.
@@ -199,7 +199,7 @@ impl Backward<'_> {
         Ok(())
     }
 
-    fn restore(&self, kept: &Kept, edge: Option<Edge>) -> Result<Tensor> {
+    fn restore(&self, kept: &SavedArray, edge: Option<Edge>) -> Result<Tensor> {
         let array = kept.get().ok_or_else(|| self.node.changed())?;
         Ok(Tensor::assemble(array, None, edge.filter(|_| is_grad_enabled()), None))
     }
@@ -231,7 +231,7 @@ impl GradNode {
                 self.name()
             ));
         };
-        let stamps: SmallVec<[_; 4]> = saved.kept().map(Kept::stamp).collect_few();
+        let stamps: SmallVec<[_; 4]> = saved.kept().map(SavedArray::stamp).collect_few();
         let back = Backward { node: self, op, saved: &saved, differentiate, grads, needed };
         let gradients = op.gradient(&back)?;
         // Another thread may write between the check on a saved value and the kernel that reads it.

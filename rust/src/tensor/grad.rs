@@ -4,7 +4,7 @@ use std::sync::{Arc, Weak};
 
 use smallvec::smallvec;
 
-use super::history::{Edges, Hook, Port, WeakTensor};
+use super::history::{Edges, Hook, OutputMeta, WeakTensor};
 use super::{CountedArray, Edge, GradNode, Listener, Tensor, observer};
 use crate::base::{Result, Tuple, ensure, error};
 use crate::storage::Array;
@@ -55,10 +55,10 @@ impl Tensor {
         let mut state = self.state();
         check_differentiable("requires_grad", &state.data.0)?;
         // A leaf keeps its node, which has its hooks and its place in the graphs that exist.
-        let old = state.edge.take().or_else(|| state.resting.take());
+        let old = state.edge.take().or_else(|| state.inactive_edge.take());
         match required {
             true => state.edge = Some(self.leaf_for(&state.data.0, old.as_ref())),
-            false => state.resting.clone_from(&old),
+            false => state.inactive_edge.clone_from(&old),
         }
         let replaced = (old, state.view.take());
         drop(state);
@@ -87,7 +87,7 @@ impl Tensor {
     pub(crate) fn adopt(&self, other: &Self, same_values: bool) -> Result<()> {
         let (array, nominal, _) = other.read(false);
         let mut state = self.state();
-        let unfit = state.edge.as_ref().filter(|edge| !edge.port().fits(&array)).cloned();
+        let unfit = state.edge.as_ref().filter(|edge| !edge.meta().fits(&array)).cloned();
         if let Some(edge) = &unfit {
             check_differentiable("set_data", &array)?;
             ensure!(
@@ -204,12 +204,12 @@ impl Tensor {
     /// Its node as a leaf with these values: the old one if that fits, else one with the same hooks.
     fn leaf_for(&self, array: &Array, old: Option<&Edge>) -> Edge {
         let listeners = match old {
-            Some(old) if old.port().fits(array) => return old.clone(),
+            Some(old) if old.meta().fits(array) => return old.clone(),
             Some(old) => old.node.listeners.lock().clone(),
             None => vec![(0, self.collector())],
         };
         let node =
-            GradNode::new(None, Edges::new(), smallvec![Port::of(array)], Default::default());
+            GradNode::new(None, Edges::new(), smallvec![OutputMeta::of(array)], Default::default());
         *node.listeners.lock() = listeners;
         Edge { node, output: 0 }
     }

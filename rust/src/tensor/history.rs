@@ -22,19 +22,19 @@ pub struct Edge {
 }
 
 impl Edge {
-    pub fn port(&self) -> &Port {
+    pub fn meta(&self) -> &OutputMeta {
         &self.node.outputs[self.output]
     }
 }
 
 /// What the gradient of an output must look like.
-pub struct Port {
+pub struct OutputMeta {
     pub shape: Dims,
     pub dtype: DType,
     pub device: Device,
 }
 
-impl Port {
+impl OutputMeta {
     pub fn of(spec: &Spec) -> Self {
         Self { shape: dims_of(spec.shape()), dtype: spec.dtype, device: spec.device }
     }
@@ -94,7 +94,7 @@ pub struct GradNode {
     pub queueing: Option<Queueing>,
     /// Empty for a leaf.
     pub inputs: Edges,
-    pub outputs: SmallVec<[Port; 1]>,
+    pub outputs: SmallVec<[OutputMeta; 1]>,
     /// Taken away once a backward pass has used the memory that it holds.
     pub(super) saved: Mutex<Option<Arc<Saved>>>,
     pub(super) listeners: Mutex<Vec<(usize, Listener)>>,
@@ -104,7 +104,7 @@ impl GradNode {
     pub(super) fn new(
         op: Option<Box<dyn Operator>>,
         inputs: Edges,
-        outputs: SmallVec<[Port; 1]>,
+        outputs: SmallVec<[OutputMeta; 1]>,
         saved: Saved,
     ) -> Arc<Self> {
         static NODES: AtomicU64 = AtomicU64::new(0);

@@ -47,7 +47,7 @@ struct State {
     /// Where its gradient goes; present exactly if it requires one.
     edge: Option<Edge>,
     /// Its node as a leaf, while it requires no gradient.
-    resting: Option<Edge>,
+    inactive_edge: Option<Edge>,
     view: Option<ViewOf>,
     /// How often a recorded write has replaced its history, and how its views catch up.
     rewritten: Option<(u64, ViewHistory)>,
@@ -116,7 +116,7 @@ impl Tensor {
             data: CountedArray::new(array),
             nominal,
             edge,
-            resting: None,
+            inactive_edge: None,
             view,
             rewritten: None,
             epoch: 0,
@@ -130,7 +130,7 @@ impl Tensor {
     #[inline]
     fn state(&self) -> MutexGuard<'_, State> {
         let mut state = self.0.lock();
-        state.catch_up();
+        state.follow_rearrangement();
         state
     }
 

@@ -30,10 +30,10 @@ struct Placement {
     nominal: Layout,
     /// Whether the program has asked for the strides that are stored.
     is_known: AtomicBool,
-    fate: OnceLock<Fate>,
+    resolution: OnceLock<Resolution>,
 }
 
-enum Fate {
+enum Resolution {
     /// The stored layout counts as the nominal one.
     Stays,
     /// The old storage is kept if its address has left the crate.
@@ -52,7 +52,7 @@ impl Nominal {
         }
         let nominal = Layout::dense(&stored.shape, order).ok()?;
         let (stored, is_known) = (stored.clone(), false.into());
-        let placement = Placement { stored, nominal, is_known, fate: OnceLock::new() };
+        let placement = Placement { stored, nominal, is_known, resolution: OnceLock::new() };
         Some(Self { view: None, placement: placement.into() })
     }
 
@@ -110,15 +110,16 @@ impl Nominal {
 impl State {
     /// Follows its memory, if that has been rearranged through another tensor.
     #[inline]
-    pub(super) fn catch_up(&mut self) {
-        if let Some(nominal) = self.nominal.take_if(|own| own.placement.fate.get().is_some()) {
+    pub(super) fn follow_rearrangement(&mut self) {
+        if let Some(nominal) = self.nominal.take_if(|own| own.placement.resolution.get().is_some())
+        {
             self.follow(&nominal);
         }
     }
 
     #[cold]
     fn follow(&mut self, nominal: &Nominal) {
-        if let Some(Fate::Moved { to, .. }) = nominal.placement.fate.get() {
+        if let Some(Resolution::Moved { to, .. }) = nominal.placement.resolution.get() {
             // The copy that filled the new memory changed no value.
             self.version_offset = self.version().wrapping_sub(1);
             self.data = CountedArray::new(Array::new(
@@ -158,17 +159,20 @@ impl Tensor {
     #[doc(hidden)]
     pub fn rearrange(&self) -> Result<()> {
         let (array, Some(Nominal { placement, .. }), _) = self.read(false) else { return Ok(()) };
-        let moved = array.with_layout(placement.stored.clone()).succeeded(&placement.nominal)?;
+        let moved = array.with_layout(placement.stored.clone()).successor(&placement.nominal)?;
         let layouts = || [placement.stored.clone(), placement.nominal.clone()].into();
         *moved.storage().outdated_layout.lock() = placement.is_known.load(Relaxed).then(layouts);
         let _from = array.storage().is_lent().then(|| array.storage().clone());
-        _ = placement.fate.set(Fate::Moved { to: moved.storage().clone(), _from });
+        _ = placement.resolution.set(Resolution::Moved { to: moved.storage().clone(), _from });
         Ok(())
     }
 
     /// Makes the stored layout the nominal one, for a view that exists only under that.
     pub(crate) fn keep_arrangement(&self) {
-        self.state().nominal.iter().for_each(|nominal| _ = nominal.placement.fate.set(Fate::Stays));
+        self.state()
+            .nominal
+            .iter()
+            .for_each(|nominal| _ = nominal.placement.resolution.set(Resolution::Stays));
     }
 
     /// Like [`rearrange`](Self::rearrange), unless the program has asked for the stored strides.
@@ -194,7 +198,7 @@ impl Tensor {
 
     /// The view that a program means. Its strides refer to the layout that it was last told or that
     /// they repeat, and else to the nominal one. Without an offset it starts where this tensor does.
-    pub(crate) fn meant_view(
+    pub(crate) fn resolve_strided_view(
         &self,
         shape: &[usize],
         strides: &[usize],

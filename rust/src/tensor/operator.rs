@@ -12,7 +12,7 @@ use crate::storage::Array;
 ///
 /// The methods come in the order in which they are called. All after `infer` may rely on its
 /// checks, since they get the very same inputs.
-pub trait Operator: Any + Send + Sync + Duplicate {
+pub trait Operator: Any + Send + Sync + BoxClone {
     /// The name in error messages and in `grad_fn`.
     fn name(&self) -> &str;
 
@@ -80,12 +80,12 @@ pub trait Operator: Any + Send + Sync + Duplicate {
 }
 
 /// Lets a gradient node keep a copy of its op.
-pub trait Duplicate {
+pub trait BoxClone {
     /// A clone.
     fn boxed(&self) -> Box<dyn Operator>;
 }
 
-impl<T: Operator + Clone> Duplicate for T {
+impl<T: Operator + Clone> BoxClone for T {
     fn boxed(&self) -> Box<dyn Operator> {
         Box::new(self.clone())
     }

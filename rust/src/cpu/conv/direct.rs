@@ -9,7 +9,7 @@ use super::job::{Form, Job, MOVE_WORK, WeightBlock, run_tasks};
 use super::window::{Staging, Window};
 use crate::base::Result;
 use crate::cpu::gemm::{
-    Ahead, Epilogue, MAX_DEPTH, MAX_ROWS, Offsets, Product, Start, TILE_ROWS, even_blocks,
+    Epilogue, MAX_DEPTH, MAX_ROWS, Offsets, PrefetchRun, Product, Start, TILE_ROWS, even_blocks,
     wanted_tasks,
 };
 use crate::cpu::lookahead::{self, Lookahead};
@@ -242,7 +242,7 @@ impl<T: Float> Task<'_, T> {
                 let few = if outputs.len() > 2 * width { FEW_PIXELS } else { 2 * FEW_PIXELS };
                 for (a_rows, c_rows) in a_rows.chunks(few).zip(c_rows.chunks(few)) {
                     let last = a_rows.len() - 1;
-                    let after = |first: Ptr<T>, rows: &[usize], step: usize| Ahead {
+                    let after = |first: Ptr<T>, rows: &[usize], step: usize| PrefetchRun {
                         from: first + rows[last] + step,
                         len: few * step,
                     };
@@ -277,7 +277,7 @@ impl<T: Float> Task<'_, T> {
                     columns: width.min(outputs.len() - first),
                     c: target + first,
                     start: Start::of_block(job.bias, depth.start, first_channel + first),
-                    ahead: &[Ahead { from: next, len: depth.len() * width }],
+                    ahead: &[PrefetchRun { from: next, len: depth.len() * width }],
                     ..product
                 };
                 // SAFETY: as above.

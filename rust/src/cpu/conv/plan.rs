@@ -59,10 +59,10 @@ const SMALL: f64 = 50e3;
 const REMEMBERED: usize = 850;
 
 /// All that a choice depends on. The flag says whether the images have gaps.
-type Question = (ParamsConv2D, Pass, Machine, bool);
+type CacheKey = (ParamsConv2D, Pass, Machine, bool);
 
 thread_local! {
-    static CHOICES: RefCell<FxHashMap<Question, Algorithm>> = RefCell::default();
+    static CHOICES: RefCell<FxHashMap<CacheKey, Algorithm>> = RefCell::default();
 }
 
 /// One pass of a convolution on one machine.

@@ -9,8 +9,8 @@ use super::job::{Job, MOVE_WORK, run_tasks};
 use super::partial_sums::parts_for;
 use crate::base::Result;
 use crate::cpu::gemm::{
-    Ahead, Dim, Epilogue, Product, RowSum, Start, TILE_ROWS, even_blocks, share_in_units, strided,
-    wanted_tasks,
+    Dim, Epilogue, PrefetchRun, Product, RowSum, Start, TILE_ROWS, even_blocks, share_in_units,
+    strided, wanted_tasks,
 };
 use crate::cpu::lookahead::Lookahead;
 use crate::cpu::memory::Buffer;
@@ -123,7 +123,7 @@ impl<T: Float> Task<'_, T> {
             let next = |image: Ptr<T>, step: usize, taken: usize| {
                 let count =
                     if is_fetched || 2 * taken < step { 0 } else { pixels.len() - block.end };
-                Ahead {
+                PrefetchRun {
                     from: image + (first + block.len()) * step,
                     len: count.min(block.len()) * step,
                 }

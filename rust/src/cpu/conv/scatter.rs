@@ -10,7 +10,8 @@ use super::geometry::{Axis, Geometry};
 use super::job::{Job, run_tasks};
 use crate::base::Result;
 use crate::cpu::gemm::{
-    Ahead, Dim, Epilogue, MAX_DEPTH, Product, Start, TILE_ROWS, even_blocks, strided, wanted_tasks,
+    Dim, Epilogue, MAX_DEPTH, PrefetchRun, Product, Start, TILE_ROWS, even_blocks, strided,
+    wanted_tasks,
 };
 use crate::cpu::memory::Buffer;
 use crate::cpu::simd::{Float, Kernels, MAX_LANES, Ptr, Vector, compiled_for, odd_lines};
@@ -134,7 +135,7 @@ impl<T: Float> Scatter<'_, T> {
                     c_panel_step: job.gemm.tile_columns,
                     epilogue: &Epilogue::NONE,
                     start: Start::of_block(None, run.start, 0),
-                    ahead: &[Ahead {
+                    ahead: &[PrefetchRun {
                         from: job.target + a_rows[count - 1] + steps[2] + run.start * PATCHES,
                         len: run.len() * PATCHES,
                     }],

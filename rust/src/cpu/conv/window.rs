@@ -5,10 +5,10 @@
 
 use super::blocks::Block;
 use super::geometry::{Axis, Image, inside};
-use crate::cpu::gemm::{Ahead, Dim, Gemm};
+use crate::cpu::gemm::{Dim, Gemm, PrefetchRun};
 use crate::cpu::simd::{Float, Ptr};
 
-pub type Runs<T> = smallvec::SmallVec<[Ahead<T>; 16]>;
+pub type Runs<T> = smallvec::SmallVec<[PrefetchRun<T>; 16]>;
 
 #[derive(Clone, Copy)]
 pub struct Window<T> {
@@ -171,9 +171,9 @@ pub fn list_ahead<T: Float>(first: Ptr<T>, image: &Image, block: &Block, runs: &
     let ([images, rows, columns], steps) = (block.size(), image.steps());
     let (first, len) = (first + block.corner(steps), columns * steps[2]);
     if images > 1 || len == steps[1] {
-        runs.push(Ahead { from: first, len: (images - 1) * steps[0] + rows * steps[1] });
+        runs.push(PrefetchRun { from: first, len: (images - 1) * steps[0] + rows * steps[1] });
     } else {
-        runs.extend((0..rows.min(8)).map(|row| Ahead { from: first + row * steps[1], len }));
+        runs.extend((0..rows.min(8)).map(|row| PrefetchRun { from: first + row * steps[1], len }));
     }
 }
 

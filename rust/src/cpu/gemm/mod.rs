@@ -12,7 +12,7 @@ mod tile;
 use std::ops::Range;
 
 pub use epilogue::{Epilogue, Stored};
-pub use prefetch::Ahead;
+pub use prefetch::PrefetchRun;
 pub use rearrange::{Dim, RowSum};
 use smallvec::SmallVec;
 pub use tile::{Product, Start, TILE_ROWS};

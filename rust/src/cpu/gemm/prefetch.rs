@@ -5,15 +5,15 @@ use crate::cpu::simd::{Float, Ptr};
 
 /// A run of memory to fetch. It need not exist.
 #[derive(Clone, Copy)]
-pub struct Ahead<T> {
+pub struct PrefetchRun<T> {
     pub from: Ptr<T>,
     pub len: usize,
 }
 
 /// A walk through some runs, and then through what the thread looks ahead to.
 pub struct Prefetcher<'a, T> {
-    runs: &'a [Ahead<T>],
-    current: Ahead<T>,
+    runs: &'a [PrefetchRun<T>],
+    current: PrefetchRun<T>,
     /// Elements for each turn of the kernel's inner loop.
     pace: usize,
     later: Lookahead,
@@ -22,13 +22,13 @@ pub struct Prefetcher<'a, T> {
 impl<'a, T: Float> Prefetcher<'a, T> {
     /// For so many tiles of `turns` each. `idle` is any address that is cached already.
     #[inline]
-    pub fn new(runs: &'a [Ahead<T>], tiles: usize, turns: usize, idle: Ptr<T>) -> Self {
+    pub fn new(runs: &'a [PrefetchRun<T>], tiles: usize, turns: usize, idle: Ptr<T>) -> Self {
         let len: usize = runs.iter().map(|run| run.len).sum();
         // A run starts with a new tile, so each may leave one partly unused.
         let turns = (tiles + 1).saturating_sub(runs.len()).max(1) * turns.max(1);
         let later = Lookahead::new();
         let pace = if later.is_open() { usize::MAX } else { len.div_ceil(turns) };
-        Self { runs, current: Ahead { from: idle, len: 0 }, pace, later }
+        Self { runs, current: PrefetchRun { from: idle, len: 0 }, pace, later }
     }
 
     /// Where the next tile starts, and its elements for each turn, which are at most `most`.
@@ -43,9 +43,9 @@ impl<'a, T: Float> Prefetcher<'a, T> {
             };
             self.current = run;
         }
-        let Ahead { from, len } = self.current;
+        let PrefetchRun { from, len } = self.current;
         let taken = len.min(pace * turns);
-        self.current = Ahead { from: from + taken, len: len - taken };
+        self.current = PrefetchRun { from: from + taken, len: len - taken };
         (from, pace)
     }
 }

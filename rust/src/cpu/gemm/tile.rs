@@ -1,7 +1,7 @@
 //! The register-tile kernel, which does the arithmetic of matrix products and dense convolutions.
 
 use super::Epilogue;
-use super::prefetch::{Ahead, Prefetcher};
+use super::prefetch::{PrefetchRun, Prefetcher};
 use crate::cpu::number::Number;
 use crate::cpu::simd::{Float, Ptr, Vector, compiled_for, unroll};
 
@@ -64,7 +64,7 @@ pub struct Product<'a, T> {
     pub c_panel_step: usize,
     pub start: Start<T>,
     pub epilogue: &'a Epilogue<T>,
-    pub ahead: &'a [Ahead<T>],
+    pub ahead: &'a [PrefetchRun<T>],
 }
 
 pub unsafe fn multiply<V: Vector>(product: &Product<V::Elem>) {

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::cells::{Backward, Cells, Gating};
+use super::cells::{Backward, Cells, GateMath};
 use super::matrix::Matrix;
 use super::panels::Panels;
 use super::sharing::{for_each_part_of_batch, for_each_part_of_step, threads_for_step};
@@ -21,7 +21,7 @@ impl Cpu {
     }
 }
 
-fn sweep_grad<T: Gating>(recurrence: &Recurrence, views: &SweepGradViews) -> Result<()> {
+fn sweep_grad<T: GateMath>(recurrence: &Recurrence, views: &SweepGradViews) -> Result<()> {
     let isa = Isa::current();
     let pack = |weight: View| Panels::<T>::new(isa, &weight, 0, 1);
     let (weight, projection) = (pack(views.weight)?, views.projection.map(pack).transpose()?);
@@ -38,7 +38,7 @@ struct Pass<'a, T> {
     projection: Option<Panels<T>>,
 }
 
-impl<T: Gating> Pass<'_, T> {
+impl<T: GateMath> Pass<'_, T> {
     fn run(&self, sequences: Range<usize>) -> Result<()> {
         let (Self { recurrence, views, cells, .. }, count) = (self, sequences.len());
         let (cell, units, width) =

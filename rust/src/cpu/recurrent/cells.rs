@@ -7,12 +7,12 @@ use crate::cpu::number::Number;
 use crate::cpu::simd::{Float, Kernels, MAX_LANES, Ptr, Vector, compiled_for, unroll};
 
 /// A float with the functions that gates need.
-pub trait Gating: Float {
+pub trait GateMath: Float {
     fn sigmoid(self) -> Self;
     fn tanh(self) -> Self;
 }
 
-impl Gating for f32 {
+impl GateMath for f32 {
     #[inline(always)]
     fn sigmoid(self) -> Self {
         math::sigmoid(self)
@@ -24,7 +24,7 @@ impl Gating for f32 {
     }
 }
 
-impl Gating for f64 {
+impl GateMath for f64 {
     #[inline(always)]
     fn sigmoid(self) -> Self {
         1.0 / (1.0 + (-self).exp())
@@ -80,7 +80,7 @@ pub struct Cells<T> {
     pub add: unsafe fn(Extent, Matrix<T>, Matrix<T>),
 }
 
-impl<T: Gating> Kernels<T> for Cells<T> {
+impl<T: GateMath> Kernels<T> for Cells<T> {
     fn compiled_for<V: Vector<Elem = T>>() -> Self {
         Self {
             forward: forward::<T, V>,
@@ -155,7 +155,7 @@ fn blocks<T: Float, const N: usize>(matrix: Matrix<T>, units: usize) -> [Matrix<
     std::array::from_fn(|block| matrix.at(0, block * units))
 }
 
-unsafe fn forward<T: Gating, V: Vector<Elem = T>>(extent: Extent, step: &Forward<T>) {
+unsafe fn forward<T: GateMath, V: Vector<Elem = T>>(extent: Extent, step: &Forward<T>) {
     let Forward { cell, units, given, tape, result, memory } = *step;
     let ([g0, g1, g2, g3], [t0, t1, t2, t3, t4]) = (blocks(given, units), blocks(tape, units));
     // SAFETY: each cell touches only the blocks that it has.
@@ -189,7 +189,7 @@ unsafe fn forward<T: Gating, V: Vector<Elem = T>>(extent: Extent, step: &Forward
     }
 }
 
-unsafe fn backward<T: Gating, V: Vector<Elem = T>>(extent: Extent, step: &Backward<T>) {
+unsafe fn backward<T: GateMath, V: Vector<Elem = T>>(extent: Extent, step: &Backward<T>) {
     let Backward { cell, units, tape, grad_given, grad_fed_back, grad_result, grad_memory } = *step;
     let ([g0, g1, g2, g3], [f0, f1, f2]) =
         (blocks(grad_given, units), blocks(grad_fed_back, units));

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::cells::{Cells, Forward, Gating};
+use super::cells::{Cells, Forward, GateMath};
 use super::matrix::Matrix;
 use super::panels::Panels;
 use super::sharing::{for_each_part_of_batch, for_each_part_of_step, threads_for_step};
@@ -23,7 +23,7 @@ impl Cpu {
     }
 }
 
-fn sweep<T: Gating>(recurrence: &Recurrence, views: &SweepViews) -> Result<()> {
+fn sweep<T: GateMath>(recurrence: &Recurrence, views: &SweepViews) -> Result<()> {
     let isa = Isa::current();
     let packed = |number: usize, weight: &View, groups: usize| {
         let pack = || Panels::<T>::new(isa, weight, 1, groups);
@@ -47,7 +47,7 @@ struct Pass<'a, T> {
     projection: Option<&'a Panels<T>>,
 }
 
-impl<T: Gating> Pass<'_, T> {
+impl<T: GateMath> Pass<'_, T> {
     fn run(&self, sequences: Range<usize>) -> Result<()> {
         let (Self { recurrence, views, cells, .. }, count) = (self, sequences.len());
         let (sizes, columns) = (recurrence.sizes, recurrence.sizes.tape());

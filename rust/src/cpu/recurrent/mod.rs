@@ -9,5 +9,5 @@ mod one_row;
 mod panels;
 mod sharing;
 
-pub(super) use cells::{Cells, Forward, Gating};
+pub(super) use cells::{Cells, Forward, GateMath};
 pub(super) use matrix::Matrix;

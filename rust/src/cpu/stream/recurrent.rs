@@ -5,7 +5,7 @@ use crate::backend::RecurrentSizes;
 use crate::base::Result;
 use crate::cpu::Isa;
 use crate::cpu::host::with_float;
-use crate::cpu::recurrent::{Cells, Forward, Gating, Matrix};
+use crate::cpu::recurrent::{Cells, Forward, GateMath, Matrix};
 use crate::cpu::simd::{Float, Ptr};
 
 /// Where the steps of a recurrence are.
@@ -43,7 +43,7 @@ pub fn recurrence(
     })
 }
 
-impl<T: Gating> Recurrence<T> {
+impl<T: GateMath> Recurrence<T> {
     /// Those of the tape, and of the two states.
     fn widths(&self) -> [usize; 3] {
         [self.sizes.tape().unprojected.end, self.sizes.hidden(), self.sizes.units]
@@ -71,7 +71,7 @@ impl<T: Gating> Recurrence<T> {
     }
 }
 
-impl<T: Gating> Kernel for Recurrence<T> {
+impl<T: GateMath> Kernel for Recurrence<T> {
     fn workspace(&self) -> usize {
         Matrix::<T>::room(self.batch, &self.widths()) * size_of::<T>()
     }

@@ -83,7 +83,7 @@ pub fn current() -> Option<Queueing> {
 
 /// Whether a new storage of this size goes without memory until that is needed.
 #[inline]
-pub(super) fn puts_off(bytes: usize, device: Device) -> bool {
+pub(super) fn defers_allocation(bytes: usize, device: Device) -> bool {
     /// What no machine may have is refused by the op that asks for it.
     const DOUBTFUL: u64 = 64 << 30;
     let suits = |mode| match mode {

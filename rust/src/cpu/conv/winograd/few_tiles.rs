@@ -8,7 +8,8 @@ use super::{gather, gathered_step};
 use crate::base::Result;
 use crate::cpu::conv::job::{Form, Job, WeightBlock, run_tasks};
 use crate::cpu::gemm::{
-    Ahead, Epilogue, Offsets, Product, Start, TILE_ROWS, share_in_units, strided, wanted_tasks,
+    Epilogue, Offsets, PrefetchRun, Product, Start, TILE_ROWS, share_in_units, strided,
+    wanted_tasks,
 };
 use crate::cpu::lookahead::{self, Runs};
 use crate::cpu::memory::Buffer;
@@ -75,10 +76,10 @@ pub fn run<T: Float>(engines: &[Engine<T>], report: &(dyn Fn(bool) + Sync)) -> R
                 for (chunk, inputs) in chunks(geometry.inputs).enumerate() {
                     let depth = &depth[..inputs.len()];
                     let (mut weights, mut next) =
-                        ([gathered, gathered + chunk_len], Ahead { from: gathered, len: 0 });
+                        ([gathered, gathered + chunk_len], PrefetchRun { from: gathered, len: 0 });
                     if let Some(kept) = &kept {
                         weights[0] = Ptr::to(kept) + (panel * chunk_count + chunk) * chunk_len;
-                        next = Ahead { from: weights[0] + chunk_len, len: chunk_len };
+                        next = PrefetchRun { from: weights[0] + chunk_len, len: chunk_len };
                     } else {
                         gather(
                             job,
@@ -182,7 +183,7 @@ impl<'a, T: Float> Correlation<'a, T> {
         (chunk, depth): (usize, &[usize]),
         [gathered, weights]: [Ptr<T>; 2],
         products: Ptr<T>,
-        next: Ahead<T>,
+        next: PrefetchRun<T>,
     ) {
         let Self { engine, layout, .. } = *self;
         let (job, width, step) = (engine.job, engine.job.panel_width(), gathered_step(engine.job));
@@ -221,8 +222,11 @@ impl<'a, T: Float> Correlation<'a, T> {
                     epilogue: &Epilogue::NONE,
                     start: Start::of_block(None, chunk + number, 0),
                     ahead: &[
-                        Ahead { from: a + layout.point_step, len: tiles.len() * layout.tile_step },
-                        Ahead { from: next.from + point * share, len: share },
+                        PrefetchRun {
+                            from: a + layout.point_step,
+                            len: tiles.len() * layout.tile_step,
+                        },
+                        PrefetchRun { from: next.from + point * share, len: share },
                     ][..1 + usize::from(number == 0 && share > 0)],
                 };
                 // SAFETY: the caller's promise, and the data lies as `new` laid it out.

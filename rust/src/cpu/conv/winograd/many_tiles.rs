@@ -8,8 +8,8 @@ use super::{gather, gathered_step};
 use crate::base::Result;
 use crate::cpu::conv::job::{Form, MOVE_WORK, WeightBlock, run_tasks};
 use crate::cpu::gemm::{
-    Ahead, Epilogue, Offsets, Product, Start, TILE_ROWS, even_blocks, share_in_units, strided,
-    wanted_tasks,
+    Epilogue, Offsets, PrefetchRun, Product, Start, TILE_ROWS, even_blocks, share_in_units,
+    strided, wanted_tasks,
 };
 use crate::cpu::memory::Buffer;
 use crate::cpu::simd::{Float, Ptr, odd_lines};
@@ -225,8 +225,8 @@ impl<'a, T: Float> Correlation<'a, T> {
                         epilogue: &Epilogue::NONE,
                         start: Start::of_block(None, index, 0),
                         ahead: &[
-                            Ahead { from: weights + point_step + index * share, len: share },
-                            Ahead {
+                            PrefetchRun { from: weights + point_step + index * share, len: share },
+                            PrefetchRun {
                                 from: data
                                     + (point + 1) * self.data.point_step
                                     + index * data_share,

@@ -10,7 +10,7 @@ use crate::base::Result;
 use crate::cpu::conv::geometry::Geometry;
 use crate::cpu::conv::job::{WeightBlock, run_tasks};
 use crate::cpu::conv::partial_sums::{PartialSums, parts_for, store_weight_block};
-use crate::cpu::gemm::{Ahead, Epilogue, Product, Start, even_blocks, strided, wanted_tasks};
+use crate::cpu::gemm::{Epilogue, PrefetchRun, Product, Start, even_blocks, strided, wanted_tasks};
 use crate::cpu::memory::Buffer;
 use crate::cpu::simd::{Float, Ptr, odd_lines};
 use crate::cpu::threads::share;
@@ -148,8 +148,8 @@ pub fn run<T: Float>(
                         epilogue: &Epilogue::NONE,
                         start: Start::Zero,
                         ahead: &[
-                            Ahead { from: b + point_step, len: point_step },
-                            Ahead { from: a + layout.point_step, len: layout.chunk_step },
+                            PrefetchRun { from: b + point_step, len: point_step },
+                            PrefetchRun { from: a + layout.point_step, len: layout.chunk_step },
                         ],
                     };
                     // SAFETY: all three matrices lie as laid out above.

@@ -12,19 +12,19 @@ use crate::base::Result;
 type Slot = Mutex<(Array, u64)>;
 
 /// The values that are kept in one storage.
-pub type Keepers = Mutex<SmallVec<[Weak<Slot>; 2]>>;
+pub type SavedSlots = Mutex<SmallVec<[Weak<Slot>; 2]>>;
 
-pub struct Kept(Arc<Slot>);
+pub struct SavedArray(Arc<Slot>);
 
-impl Kept {
+impl SavedArray {
     pub fn new(array: Array) -> Self {
         let storage = array.storage().clone();
         let slot = Arc::new(Mutex::new((array, storage.version())));
-        let mut keepers = storage.keepers.lock();
-        if keepers.len() == keepers.capacity() {
-            keepers.retain(|slot| slot.strong_count() > 0);
+        let mut saved_slots = storage.saved_slots.lock();
+        if saved_slots.len() == saved_slots.capacity() {
+            saved_slots.retain(|slot| slot.strong_count() > 0);
         }
-        keepers.push(Arc::downgrade(&slot));
+        saved_slots.push(Arc::downgrade(&slot));
         Self(slot)
     }
 
@@ -43,15 +43,15 @@ impl Kept {
 
 impl Storage {
     /// Gives the values that are kept in it memory of their own, so that a write leaves them alone.
-    pub fn spare_kept(&self) -> Result<()> {
-        let slots = std::mem::take(&mut *self.keepers.lock());
-        for kept in slots.iter().filter_map(Weak::upgrade).map(Kept) {
-            let Some(array) = kept.get() else { continue };
+    pub fn unshare_saved(&self) -> Result<()> {
+        let slots = std::mem::take(&mut *self.saved_slots.lock());
+        for saved in slots.iter().filter_map(Weak::upgrade).map(SavedArray) {
+            let Some(array) = saved.get() else { continue };
             let copy = array.copied(&array.layout.order())?;
             let version = copy.storage().version();
-            if kept.get().is_some() {
+            if saved.get().is_some() {
                 // `array` outlives the lock, so nothing is freed under it.
-                *kept.0.lock() = (copy, version);
+                *saved.0.lock() = (copy, version);
             }
         }
         Ok(())

@@ -32,7 +32,7 @@ pub fn sgd_step<'a>(
             created.push((slot, velocity));
         }
     }
-    Descent { rule: Rule::Sgd(*options), steps }.apply(&tensors)?;
+    OptimizerStep { rule: Rule::Sgd(*options), steps }.apply(&tensors)?;
     created.into_iter().for_each(|(slot, velocity)| *slot = Some(velocity));
     Ok(())
 }
@@ -51,7 +51,7 @@ pub fn adam_step<'a>(
         tensors.extend([gradient, parameter.clone(), mean, mean_square].into_iter().chain(largest));
         steps.push(step);
     }
-    Descent { rule: Rule::Adam(*options), steps }.apply(&tensors)
+    OptimizerStep { rule: Rule::Adam(*options), steps }.apply(&tensors)
 }
 
 #[derive(Clone, Copy)]
@@ -62,13 +62,13 @@ enum Rule {
 
 /// For each parameter it takes the gradient, the parameter itself and its state.
 #[derive(Clone)]
-struct Descent {
+struct OptimizerStep {
     rule: Rule,
     /// The number of each parameter's step, from 1. SGD only tells the first from the rest.
     steps: Vec<u64>,
 }
 
-impl Descent {
+impl OptimizerStep {
     fn apply(mut self, tensors: &[Tensor]) -> Result<()> {
         let args: Vec<Arg<_>> = tensors.iter().map(Arg::from).collect();
         no_grad(|| apply_all(&mut self, &args)).map(drop)
@@ -116,7 +116,7 @@ impl Descent {
     }
 }
 
-impl Operator for Descent {
+impl Operator for OptimizerStep {
     fn name(&self) -> &str {
         if let Rule::Sgd(_) = self.rule { "SGD" } else { "Adam" }
     }
