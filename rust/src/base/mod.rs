@@ -14,6 +14,7 @@ pub mod profile;
 mod recent;
 mod resample;
 mod spec;
+mod tabulate;
 
 pub use bfloat16::Bf16;
 pub use conv::{
@@ -33,3 +34,4 @@ pub(crate) use process::PerProcess;
 pub(crate) use recent::{RECENT_BYTES, Recent};
 pub use resample::{PadMode, ResizeMode, ResizeOptions};
 pub use spec::Spec;
+pub(crate) use tabulate::tabulate;

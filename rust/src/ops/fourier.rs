@@ -4,8 +4,8 @@ use std::f64::consts::TAU;
 
 use super::prelude::*;
 use crate::backend::Transform;
-use crate::base::Recent;
-use crate::storage::{Backend, tabulate};
+use crate::base::{Recent, tabulate};
+use crate::storage::Backend;
 
 /// Takes the real parts and, unless the samples are real, the imaginary ones. A complex result has
 /// the two along a new first axis.

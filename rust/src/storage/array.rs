@@ -3,7 +3,7 @@ use std::sync::{Arc, OnceLock};
 
 use super::{Backend, Input, Out, Owner, Storage, kernel, launch_as_stored, queue};
 use crate::backend::Chain;
-use crate::base::{DType, Device, Element, Layout, Result, Scalar, Spec, ensure, error};
+use crate::base::{DType, Device, Element, Layout, Result, Scalar, Spec, ensure, tabulate};
 use crate::plan::Kernel;
 
 /// Typed, strided elements in a storage: a tensor's value, without identity or history.
@@ -284,12 +284,4 @@ impl Out<'_> {
             kernel!(backend.copy(input, output))
         })
     }
-}
-
-/// Like `(0..len).map(entry).collect()`, but too large a length is an error instead of an abort.
-pub fn tabulate<T>(len: usize, entry: impl Fn(usize) -> T) -> Result<Vec<T>> {
-    let mut values = Vec::new();
-    values.try_reserve_exact(len).map_err(|_| error!(Memory, "cannot allocate {len} elements"))?;
-    values.extend((0..len).map(entry));
-    Ok(values)
 }

@@ -11,7 +11,7 @@ pub mod queue;
 mod saved;
 mod usage;
 
-pub use array::{Array, tabulate};
+pub use array::Array;
 pub(crate) use backend::kernel;
 pub use backend::{Allocation, Backend};
 pub use deferred::{LazyCopy, Recipe};

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use crate::backend::Divisor;
-use crate::base::{ParamsPool, PoolAxis, Result, error};
+use crate::base::{ParamsPool, PoolAxis, Result, tabulate};
 
 /// A position in a batch of images.
 #[derive(Clone, Copy)]
@@ -48,22 +48,15 @@ impl Window {
 /// The rows, then the columns, of something known for each position.
 pub type Tables<T> = [Vec<T>; 2];
 
-fn table<T>(len: usize, entry: impl FnMut(usize) -> T) -> Result<Vec<T>> {
-    let mut entries = Vec::new();
-    entries.try_reserve_exact(len).map_err(|_| error!(Memory, "cannot pool {len} positions"))?;
-    entries.extend((0..len).map(entry));
-    Ok(entries)
-}
-
 pub fn windows(params: &ParamsPool, divisor: Divisor) -> Result<Tables<Window>> {
     let along = |axis: PoolAxis, is_first: bool| {
-        table(axis.output, |index| Window::new(&axis, index, divisor, is_first))
+        tabulate(axis.output, |index| Window::new(&axis, index, divisor, is_first))
     };
     Ok([along(params.axes[0], true)?, along(params.axes[1], false)?])
 }
 
 /// For each input position, the windows whose first and last taps lie on either side of it.
 pub fn covers(params: &ParamsPool) -> Result<Tables<Range<usize>>> {
-    let along = |axis: PoolAxis| table(axis.input, |position| axis.covering(position));
+    let along = |axis: PoolAxis| tabulate(axis.input, |position| axis.covering(position));
     Ok([along(params.axes[0])?, along(params.axes[1])?])
 }

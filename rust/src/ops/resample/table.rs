@@ -4,9 +4,9 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use crate::base::{
-    DType, Device, Element, PadMode, RECENT_BYTES, Recent, ResizeMode, Result, ensure,
+    DType, Device, Element, PadMode, RECENT_BYTES, Recent, ResizeMode, Result, ensure, tabulate,
 };
-use crate::storage::{Array, tabulate};
+use crate::storage::Array;
 use crate::tensor::Tensor;
 
 #[derive(Clone, Copy, PartialEq)]

@@ -4,12 +4,13 @@
 use super::primitives::wide;
 use super::{Builder, Operand, needs_all, number, operand, optional, port, refusal};
 use crate::backend::{Divisor, Pointwise, Reduction};
-use crate::base::{ConvOptions, DType, Layout, PadMode, Padding, ResizeMode, Result, Scalar};
+use crate::base::{
+    ConvOptions, DType, Layout, PadMode, Padding, ResizeMode, Result, Scalar, tabulate,
+};
 use crate::ops::{Conv, Op, Pad, Resize, Windows};
 use crate::program::conv::Convolution;
 use crate::program::stream::signal::{Port, Work};
 use crate::program::stream::timing::Timing;
-use crate::storage::tabulate;
 use crate::tensor::{Size, Tensor, apply};
 
 /// For each position of a result, the positions that it is made from, with their weights.
