@@ -72,10 +72,13 @@ fn other_sizes_give_what_the_closure_gives() -> Result<()> {
 
 #[test]
 fn a_size_that_was_read_cannot_change() -> Result<()> {
-    let cases: [(&str, Forward); 3] = [
+    let batch_inside = |x: &Tensor| x.transpose(0, 1)?.contiguous()?.transpose(0, 1);
+    let cases: [(&str, Forward); 5] = [
         ("shape", &|x| x.mul(x.shape()[2] as f64)),
         ("numel", &|x| x.mul(x.relu()?.numel() as f64)),
         ("storage_len", &|x| x.mul(x.storage_len() as f64)),
+        ("stride across the batch", &|x| x.mul(batch_inside(x)?.strides()[1] as f64)),
+        ("stride of a gap", &|x| x.mul(batch_inside(x)?.select(0, 0)?.strides()[0] as f64)),
     ];
     for (name, forward) in cases {
         let model = reloaded(forward)?;
