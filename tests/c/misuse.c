@@ -35,7 +35,7 @@ static faltung_model *load(const char *path) {
     INVALID(faltung_model_load_memory(NULL, size, &model), "data is a null");
     INVALID(faltung_model_load_memory(data, (size_t)-1, &model), "cannot have");
     for (size_t cut = 0; cut < size; cut += size / 17) {
-        FAILS(faltung_model_load_memory(data, cut, &model), FALTUNG_INVALID_FILE, "no whole");
+        FAILS(faltung_model_load_memory(data, cut, &model), FALTUNG_INVALID_FILE, "not a complete");
         REQUIRE(model == NULL);
     }
     for (size_t at = 0; at < size; at += size / 53) {

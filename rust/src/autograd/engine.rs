@@ -121,7 +121,7 @@ impl Pass {
         Ok(())
     }
 
-    /// Announces a node's gradients, which are complete, and passes them on through its rule.
+    /// Gives a node's complete gradients to its listeners, and passes them on through its rule.
     fn visit(&mut self, index: usize) -> Result<()> {
         let entry = &mut self.entries[index];
         let (node, mut grads) = (entry.node.clone(), std::mem::take(&mut entry.grads));

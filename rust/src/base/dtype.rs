@@ -96,7 +96,7 @@ impl DType {
         }
     }
 
-    /// The values of a dtype that is no float.
+    /// The values of an integer or boolean dtype.
     pub(crate) const fn range(self) -> RangeInclusive<i64> {
         let most = i64::MAX >> (64 - 8 * self.size());
         match self {
@@ -134,7 +134,7 @@ impl fmt::Display for DType {
     }
 }
 
-/// A number that is no tensor, and so has a category but no width.
+/// A plain number. Unlike an element of a tensor, it has a category but no width.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum Scalar {

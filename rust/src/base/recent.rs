@@ -1,4 +1,4 @@
-//! The few values that were made last, where making one again would cost.
+//! A small first-in, first-out cache for values that are expensive to make.
 
 use std::collections::VecDeque;
 

@@ -10,7 +10,8 @@ use super::tile::{Extent, Tile, transfer};
 use crate::backend::{Axes, Axis, Source, View};
 use crate::base::{DType, Scalar};
 
-/// An input's stage. It remembers what it holds, so a broadcast tile is expanded only once.
+/// The buffer in which one input's tile is made dense and converted. It remembers what it holds,
+/// so a broadcast tile is expanded only once.
 pub struct StagedInput {
     stage: *mut u8,
     holds: Option<(*mut u8, Extent)>,

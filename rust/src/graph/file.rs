@@ -44,7 +44,7 @@ fn checksum<'a>(graph: &str, tensors: impl Iterator<Item = &'a [u8]>) -> String 
 }
 
 pub fn read(bytes: &[u8]) -> Result<(Graph, Constants)> {
-    let unreadable = |why| error!(Value, "this is no whole safetensors file: {why}");
+    let unreadable = |why| error!(Value, "this is not a complete safetensors file: {why}");
     let (_, header) = SafeTensors::read_metadata(bytes).map_err(unreadable)?;
     let entry = |key: &str| header.metadata().as_ref()?.get(key);
     let (Some(version), Some(graph)) = (entry(VERSION_KEY), entry(GRAPH_KEY)) else {

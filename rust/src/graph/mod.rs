@@ -27,7 +27,7 @@ pub enum Source {
     Constant {
         name: String,
     },
-    /// An operand that is no tensor.
+    /// An operand that is a number.
     Number {
         value: Size,
     },

@@ -201,14 +201,14 @@ struct Tracker {
     recording: Recording,
     handles: Vec<Handle>,
     known: HashMap<WeakTensor, usize>,
-    /// The first op that cannot be carried.
+    /// The error of the first op that a graph cannot hold.
     refusal: Option<Error>,
 }
 
 /// What is known of a tensor.
 struct Handle {
     value: usize,
-    /// The handle that it is a view of, and the op that takes the view, unless it shows the same.
+    /// The handle that it is a view of, and the op that takes the view. An alias has no op.
     view: Option<(usize, Option<Op>)>,
     /// The handle that owns the memory.
     owner: usize,
@@ -337,7 +337,7 @@ impl Tracker {
         self.sharing(tensor).extend(conditions);
     }
 
-    /// Gives `target` the value of `source`. Returns why that cannot be carried, if it cannot.
+    /// Gives `target` the value of `source`. Returns the reason if a graph cannot hold the write.
     fn write(&mut self, target: &Tensor, source: &Tensor) -> Result<Option<String>> {
         let (mut value, mut handle, memory) =
             (self.value(source)?, self.handle(target), target.array());
@@ -346,7 +346,7 @@ impl Tracker {
                 let (whole, name) = (self.current(base), view.name().to_owned());
                 let Some(written) = self.written_through(view, whole, value) else {
                     return Ok(Some(format!(
-                        "a write through the result of {name} cannot be carried"
+                        "a recorded graph cannot hold a write through the result of {name}"
                     )));
                 };
                 value = written;

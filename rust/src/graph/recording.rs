@@ -110,7 +110,7 @@ impl Recording {
         self.info[value].from_input
     }
 
-    /// Notes the elements of a value, unless they differ from input to input.
+    /// Hashes the elements of a value into its digest, unless they depend on the inputs.
     pub fn hash_elements(&mut self, value: usize, array: &Array) -> Result<()> {
         let info = &mut self.info[value];
         if !info.from_input && !std::mem::replace(&mut info.hashes_elements, true) {

@@ -74,7 +74,7 @@ fn resolved(op: &str, present: &[usize], wanted: &[Size]) -> Result<Dims> {
         _ => bail!(
             Value,
             "{op}: shape {} cannot become {}; the sizes must multiply to {numel}, and one of them \
-             may be -1 if that leaves no doubt",
+             may be -1 if the others determine it",
             Tuple(present),
             Tuple(&wanted)
         ),

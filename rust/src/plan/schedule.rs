@@ -14,7 +14,8 @@ const LONGEST: usize = 12;
 /// The elements below which a task is not worth cutting.
 const SMALLEST: usize = 2 << 10;
 
-/// How the last step of the cheapest way to run some first tasks is made.
+/// The cheapest schedule for a prefix of the tasks: its cost, and where its last step starts and
+/// how that is cut.
 struct Choice {
     cycles: f64,
     first: usize,
@@ -28,12 +29,13 @@ enum Tiles {
     Slices(usize),
 }
 
-/// Opaque work never is, and it alone may have inputs of any rank, or none.
+/// Opaque tasks are never cut. They alone may have inputs of any rank, or no inputs.
 fn is_worth_cutting(task: &Task) -> bool {
     let mut places = task.inputs.iter().take(1).chain(&task.outputs);
     !matches!(task.kernel, Kernel::Opaque(_)) && places.any(|x| x.layout.numel() >= SMALLEST)
 }
 
+/// Finds the cheapest division by dynamic programming over the prefixes of `tasks`.
 pub fn steps(tasks: &[Task], buffers: &[Buffer]) -> Vec<Step> {
     let uses = uses(tasks, buffers);
     let segment = |range: Range<usize>| Segment {

@@ -28,7 +28,7 @@ impl Array {
         Self { spec: Spec { layout, dtype, device: storage.device }, storage }
     }
 
-    /// New memory that holds anything.
+    /// New memory, not initialised.
     pub fn allocate(spec: Spec) -> Result<Self> {
         let (bytes, device) = (spec.layout.end() * spec.dtype.size(), spec.device);
         let memory = match queue::defers_allocation(bytes, device) {
@@ -78,9 +78,9 @@ impl Array {
         start..start + self.layout.span() * self.dtype.size()
     }
 
-    /// The bytes of both on one scale, unless they cannot meet. Two imports can share bytes without
-    /// sharing a storage.
-    fn beside(&self, other: &Self) -> Option<[Range<usize>; 2]> {
+    /// The byte ranges of both from a common origin, or `None` if they cannot overlap. Two imports
+    /// can share bytes without sharing a storage.
+    fn comparable_ranges(&self, other: &Self) -> Option<[Range<usize>; 2]> {
         if Arc::ptr_eq(&self.storage, &other.storage) {
             return Some([self.bytes_from(0), other.bytes_from(0)]);
         }
@@ -89,11 +89,11 @@ impl Array {
     }
 
     pub fn overlaps(&self, other: &Self) -> bool {
-        self.beside(other).is_some_and(|[a, b]| a.start.max(b.start) < a.end.min(b.end))
+        self.comparable_ranges(other).is_some_and(|[a, b]| a.start.max(b.start) < a.end.min(b.end))
     }
 
     pub fn starts_with(&self, other: &Self) -> bool {
-        self.beside(other).is_some_and(|[a, b]| a.start == b.start)
+        self.comparable_ranges(other).is_some_and(|[a, b]| a.start == b.start)
     }
 
     /// Whether both are the very same elements.

@@ -31,7 +31,7 @@ struct Pending {
     dtype: DType,
 }
 
-/// A storage's part in deferral, as a value or as a source.
+/// A storage's own pending recipe, and the storages whose recipes read it.
 #[derive(Default)]
 pub struct Deferral {
     is_pending: AtomicBool,
@@ -73,7 +73,7 @@ impl Storage {
         Ok(())
     }
 
-    /// Serves all who must not see the write that is to come.
+    /// Before a write: copies or computes every value that still depends on the old contents.
     fn release_readers(&self) -> Result<()> {
         // The program may have kept a copy, or the memory from before a rearrangement.
         if self.deferral.backs_lazy_copy.load(Acquire) || self.predecessor.get().is_some() {

@@ -1,4 +1,4 @@
-//! Memory that is lent to other libraries, and copies that must pass for the same memory.
+//! Memory that is lent to other libraries, and copies that must act as shared memory.
 //!
 //! NumPy writes without telling. So while either of two mirrored arrays is lent, each use compares
 //! both with the values that they last agreed on, and copies the one that has changed.
@@ -22,9 +22,10 @@ struct Mirror {
 
 /// What both sides had when they last agreed.
 enum LastSync {
-    /// While either is lent.
+    /// The hash of their values, while either is lent.
     Digest(u64),
-    /// While neither is. A write then ends the mirror, since no tensor will show the other side again.
+    /// Their versions, while neither is lent. A write then ends the mirror, since no tensor will
+    /// use the other side again.
     Versions([u64; 2]),
 }
 
@@ -143,7 +144,7 @@ impl Storage {
     }
 }
 
-/// An array that another library may use until this is dropped. It counts as a tensor that shows it.
+/// An array that another library may use until this is dropped. It counts as a handle.
 pub struct Loan(Array);
 
 impl Loan {

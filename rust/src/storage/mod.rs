@@ -128,7 +128,7 @@ impl Storage {
         &self.handles
     }
 
-    /// How many tensors show it, or will when they are next used.
+    /// How many tensors and loans refer to it, including those that move here on their next use.
     pub fn handle_count(&self) -> usize {
         let predecessor = self.predecessor.get().and_then(Weak::upgrade);
         self.handles.load(Relaxed) + predecessor.map_or(0, |old| old.handles.load(Relaxed))

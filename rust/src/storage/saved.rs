@@ -11,9 +11,10 @@ use crate::base::Result;
 /// An array, with the version that its storage must still have.
 type Slot = Mutex<(Array, u64)>;
 
-/// The values that are kept in one storage.
+/// The saved arrays that lie in one storage.
 pub type SavedSlots = Mutex<SmallVec<[Weak<Slot>; 2]>>;
 
+/// An array that autograd has saved, with a check that nothing has written to it since.
 pub struct SavedArray(Arc<Slot>);
 
 impl SavedArray {
@@ -42,7 +43,7 @@ impl SavedArray {
 }
 
 impl Storage {
-    /// Gives the values that are kept in it memory of their own, so that a write leaves them alone.
+    /// Copies the saved arrays in it to memory of their own, so that a write leaves them alone.
     pub fn unshare_saved(&self) -> Result<()> {
         let slots = std::mem::take(&mut *self.saved_slots.lock());
         for saved in slots.iter().filter_map(Weak::upgrade).map(SavedArray) {

@@ -35,7 +35,7 @@ pub fn apply_all(op: &mut dyn Operator, args: &[Arg<&Tensor>]) -> Result<Results
             return call.decompose(op, &outputs, Some(&**observer)).map_err(|error| {
                 let lacks_it = error.kind() == ErrorKind::Unsupported;
                 if lacks_it {
-                    observer.refuse(&format!("{} cannot be carried", op.name()))
+                    observer.refuse(&format!("a recorded graph cannot hold {}", op.name()))
                 } else {
                     error
                 }
@@ -103,8 +103,8 @@ fn launch(op: &dyn Operator, inputs: &Inputs<Array>, outputs: Outputs) -> Result
 
 /// Leaves an op that needs the values of its inputs to each run of the plan that is being captured.
 #[cold]
-fn postpone(op: &dyn Operator, inputs: &Inputs<Array>, spoilt: &[Array]) -> Result<Arrays> {
-    let outputs = spoilt.iter().map(|output| Array::allocate(output.spec().clone()));
+fn postpone(op: &dyn Operator, inputs: &Inputs<Array>, abandoned: &[Array]) -> Result<Arrays> {
+    let outputs = abandoned.iter().map(|output| Array::allocate(output.spec().clone()));
     let outputs = outputs.collect::<Result<Arrays>>()?;
     let (op, forms): (_, Vec<_>) = (op.boxed(), inputs.args.iter().map(|x| x.map(drop)).collect());
     let work = move |arrays: &[Array], outputs: &[Array]| {

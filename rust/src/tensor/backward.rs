@@ -16,7 +16,7 @@ pub type Gradients = SmallVec<[Option<Tensor>; 3]>;
 /// Values without their history, which would make a cycle of an output and its node.
 #[derive(Default)]
 pub struct Saved {
-    /// That of the first input, which the gradient of a view follows.
+    /// The layout of the first input, which the gradient of a view follows.
     layout: Option<Layout>,
     inputs: SmallVec<[(usize, SavedArray); 3]>,
     numbers: SmallVec<[(usize, Scalar); 2]>,
@@ -31,7 +31,7 @@ impl Saved {
         self.inputs.iter().map(|(_, kept)| kept).chain(&self.output)
     }
 
-    /// If so, a backward pass frees it.
+    /// Whether it holds memory, which a backward pass should then free.
     fn holds_memory(&self) -> bool {
         self.kept().next().is_some() || !self.extras.is_empty() || self.note.is_some()
     }
@@ -139,7 +139,7 @@ impl Backward<'_> {
         &self.edge(input).expect("the input has an edge").meta().shape
     }
 
-    /// That of the first input, which must have been a tensor.
+    /// The layout of the first input, which must have been a tensor.
     pub fn first_layout(&self) -> &Layout {
         self.saved.layout.as_ref().expect("the first input is a tensor")
     }
@@ -171,7 +171,7 @@ impl Backward<'_> {
         self.restore(kept, Some(Edge { node: self.node.clone(), output: 0 }))
     }
 
-    /// The outputs that are no results.
+    /// The op's [`Output::Saved`](super::Output::Saved).
     pub fn extras(&self) -> impl Iterator<Item = Tensor> {
         self.saved.extras.iter().cloned().map(Tensor::from)
     }

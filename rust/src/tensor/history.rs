@@ -46,7 +46,7 @@ impl OutputMeta {
 
 pub type Edges = SmallVec<[Option<Edge>; 3]>;
 
-/// May replace a gradient on its way.
+/// Sees a gradient during the backward pass, and may replace it.
 pub type Hook = dyn Fn(&Tensor) -> Result<Option<Tensor>> + Send + Sync;
 
 /// Who is told of an output's gradient.
@@ -57,7 +57,7 @@ pub enum Listener {
     Collector(WeakTensor),
 }
 
-/// Tells tensors apart for good, without keeping their memory alive.
+/// A tensor's identity, which is never reused and does not keep its memory alive.
 #[derive(Clone)]
 pub struct WeakTensor(Weak<Mutex<State>>);
 

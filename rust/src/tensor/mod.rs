@@ -46,7 +46,7 @@ struct State {
     nominal: Option<Nominal>,
     /// Where its gradient goes; present exactly if it requires one.
     edge: Option<Edge>,
-    /// Its node as a leaf, while it requires no gradient.
+    /// A leaf's node, kept with its hooks while the leaf requires no gradient.
     inactive_edge: Option<Edge>,
     view: Option<ViewOf>,
     /// How often a recorded write has replaced its history, and how its views catch up.
@@ -73,7 +73,7 @@ struct ViewOf {
     rewrites: Option<u64>,
 }
 
-/// An array, counted among the handles of its storage.
+/// An array that counts towards its storage's `handle_count` for as long as it lives.
 struct CountedArray(Array);
 
 impl CountedArray {

@@ -23,7 +23,7 @@ pub struct Nominal {
     placement: Arc<Placement>,
 }
 
-/// What all the tensors share that show one result.
+/// What a result shares with all of its views.
 struct Placement {
     /// The whole result, as it is stored and as PyTorch would store it.
     stored: Layout,
@@ -33,6 +33,7 @@ struct Placement {
     resolution: OnceLock<Resolution>,
 }
 
+/// How the difference between the two layouts was settled.
 enum Resolution {
     /// The stored layout counts as the nominal one.
     Stays,
@@ -91,7 +92,7 @@ impl Nominal {
         Self::new(stored, &order.unwrap_or_else(|| Layout::row_major(rank)))
     }
 
-    /// Those of the views that `op` takes of a tensor like `spec`.
+    /// The nominal layouts of the views that `op` takes of a tensor like `spec`.
     pub(super) fn views(
         &self,
         op: &dyn Operator,
@@ -203,8 +204,9 @@ impl Tensor {
         array.layout.strides.clone()
     }
 
-    /// The view that a program means. Its strides refer to the layout that it was last told or that
-    /// they repeat, and else to the nominal one. Without an offset it starts where this tensor does.
+    /// The layout that the arguments of `as_strided` mean. They refer to the stored layout if the
+    /// program has read its strides or repeats them, and otherwise to the nominal layout. Without
+    /// an offset the view starts where this tensor does.
     pub(crate) fn resolve_strided_view(
         &self,
         shape: &[usize],

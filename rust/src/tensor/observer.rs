@@ -17,10 +17,11 @@ pub trait Observer: Send + Sync {
     /// Ends the recording for this reason, even if the caller catches the error.
     fn refuse(&self, why: &str) -> Error;
 
-    /// `tensor` now shows the memory of `other`.
+    /// `tensor` now shares the memory of `other`.
     fn alias(&self, tensor: &Tensor, other: &Tensor);
 
-    /// `tensor` is shared where one with gaps would be copied. It has gaps if these axes grow.
+    /// An op has shared `tensor`'s memory because it has no gaps. If one of these axes of size 1
+    /// grew, it would have gaps, and the op would copy it.
     fn share(&self, tensor: &Tensor, axes: &[usize]);
 
     /// `op` is about to hand the values to code that cannot be followed.
@@ -45,7 +46,7 @@ thread_local! {
     static OBSERVER: RefCell<Option<Arc<dyn Observer>>> = const { RefCell::new(None) };
 }
 
-/// Runs `body` under the eyes of `observer`, or of nobody.
+/// Runs `body` with `observer` recording this thread, or with recording off for `None`.
 #[inline]
 pub fn observe<R>(observer: Option<Arc<dyn Observer>>, body: impl FnOnce() -> R) -> R {
     struct Outer(Option<Arc<dyn Observer>>);

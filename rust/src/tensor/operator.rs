@@ -112,7 +112,7 @@ pub enum Output {
     View(Layout),
     /// A result in the memory of this input, with a history of its own.
     Alias(usize),
-    /// New memory that is no result, for the op's kernels and its gradient. These come last.
+    /// New memory that only the op's kernels and its gradient use. These follow the results.
     Saved(Spec),
 }
 
@@ -195,7 +195,7 @@ impl<T> FromIterator<Arg<T>> for Inputs<T> {
 impl<T> Inputs<T> {
     /// An input that must be a tensor. Only a damaged graph can lack one.
     pub fn get(&self, index: usize) -> Result<&T> {
-        self.optional(index).ok_or_else(|| error!(Value, "an op lacks its input {index}"))
+        self.optional(index).ok_or_else(|| error!(Value, "input {index} of an op is missing"))
     }
 
     /// An input that may be left out.

@@ -36,7 +36,7 @@ struct Formula {
     term: Term,
     depth: u32,
     terms: u32,
-    /// Who takes its guards. A formula that is part of a graph has nobody.
+    /// The recorder that takes its guards. A formula in a finished graph has none.
     observer: Option<Weak<dyn Observer>>,
 }
 
@@ -124,7 +124,7 @@ impl Size {
     /// Its present value as an integer.
     pub(crate) fn int(&self) -> Result<i64> {
         let Scalar::Int(value) = self.value else {
-            return Err(error!(Value, "a size overflows, is divided by zero or is no integer"));
+            return Err(error!(Value, "a size overflows, is divided by zero or is not an integer"));
         };
         Ok(value)
     }
@@ -140,7 +140,7 @@ impl Size {
         sizes.iter().map(|size| size.count(op, name)).try_collect_few()
     }
 
-    /// That of no sizes is 1.
+    /// The product of the sizes, which is 1 if there are none.
     pub fn product(sizes: &[Self]) -> Self {
         let plain = sizes.iter().try_fold(1i64, |all, size| all.checked_mul(size.constant()?));
         plain.map_or_else(|| sizes.iter().fold(1.into(), |all, size| all * size), Self::from)
@@ -306,7 +306,8 @@ impl Serialize for Size {
 impl<'de> Deserialize<'de> for Size {
     fn deserialize<D: Deserializer<'de>>(from: D) -> std::result::Result<Self, D::Error> {
         let form = Json::deserialize(from)?;
-        Self::from_json(&form).ok_or_else(|| D::Error::custom(format!("{form} is no size")))
+        Self::from_json(&form)
+            .ok_or_else(|| D::Error::custom(format!("{form} is not a valid size")))
     }
 }
 

@@ -10,7 +10,7 @@ use crate::cpu::isa::vectorize;
 use crate::cpu::number::Real;
 use crate::cpu::threads::{self, GRAIN};
 
-/// Computes some channels of one pixel.
+/// Computes a block of channels of one pixel.
 pub trait Kernel<T>: Sync {
     type Winner: Winner;
     /// What all channels of a pixel share.

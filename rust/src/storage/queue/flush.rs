@@ -26,8 +26,8 @@ type Plans = FxHashMap<(Vec<Task>, Vec<Buffer>), Arc<Plan>>;
 /// One thread at a time runs a queue, since any thread can ask for any value.
 static PLANS: PerProcess<ReentrantMutex<RefCell<Plans>>> = PerProcess::new(ReentrantMutex::default);
 
-/// Computes what this thread has queued, and `demanded`. If it `is_last`, also all that a tensor
-/// shows.
+/// Computes what this thread has queued, and `demanded`. If it `is_last`, it also computes every
+/// storage that a tensor refers to.
 pub fn run(demanded: Option<&Arc<Storage>>, is_last: bool) -> Result<()> {
     let log = LOG.try_with(RefCell::take).unwrap_or_default();
     if demanded.is_none() && log.outputs.is_empty() {

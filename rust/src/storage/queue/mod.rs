@@ -24,9 +24,9 @@ use crate::plan::Kernel;
 
 /// The elements below which a kernel might as well run at once.
 const SMALLEST: usize = 8 << 10;
-/// The tasks from which the queue is run before the next convolution, and before any task. They
-/// hold on to their inputs.
+/// Tasks keep their inputs alive, so a queue of this length runs before it takes a convolution.
 const LONG: usize = 24;
+/// A queue of this length runs before it takes any task.
 const LONGEST: usize = 96;
 
 /// How a thread queues.
@@ -84,7 +84,7 @@ pub fn current() -> Option<Queueing> {
 /// Whether a new storage of this size goes without memory until that is needed.
 #[inline]
 pub(super) fn defers_allocation(bytes: usize, device: Device) -> bool {
-    /// What no machine may have is refused by the op that asks for it.
+    /// So many bytes are allocated at once, so that a failure is reported by the right op.
     const DOUBTFUL: u64 = 64 << 30;
     let suits = |mode| match mode {
         Queueing::Capture => device == Device::Cpu,

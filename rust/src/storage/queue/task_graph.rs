@@ -9,6 +9,7 @@ use crate::base::Spec;
 use crate::plan::{Buffer, Origin, Place, Task};
 use crate::storage::Storage;
 
+/// Storages are numbered by their place in `storages`.
 #[derive(Default)]
 pub struct TaskGraph {
     /// Each once.
@@ -63,7 +64,7 @@ impl TaskGraph {
         task.inputs.iter().filter_map(|input| self.number(Arc::as_ptr(input.storage())))
     }
 
-    /// Those that still wait for it.
+    /// The outputs of a task that are alive and not yet computed.
     pub fn outputs<'a>(&'a self, task: &'a Queued) -> impl Iterator<Item = usize> + 'a {
         let alive = task.outputs.iter().filter_map(|(output, _)| self.number(output.as_ptr()));
         alive.filter(|&output| self.is_queued[output])
