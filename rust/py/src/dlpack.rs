@@ -207,7 +207,7 @@ impl<M: Managed> Drop for Import<M> {
     fn drop(&mut self) {
         let header = self.header;
         // SAFETY: consuming the capsule made the header ours to delete, once.
-        in_turn(Box::new(move || unsafe {
+        delete_without_recursion(Box::new(move || unsafe {
             if let Some(delete) = header.as_ref().deleter() {
                 sleep_if_ended(|| delete(header.as_ptr()));
             }
@@ -217,7 +217,7 @@ impl<M: Managed> Drop for Import<M> {
 
 /// Runs `deletion` after the one that this thread is in, if any. Memory that went back and forth
 /// between libraries hangs on a chain of owners, which may be longer than the stack is deep.
-fn in_turn(deletion: Box<dyn FnOnce()>) {
+fn delete_without_recursion(deletion: Box<dyn FnOnce()>) {
     type Queue = RefCell<Vec<Box<dyn FnOnce()>>>;
     // A pointer needs no destructor, so it serves even while the thread ends.
     thread_local!(static WAITING: Cell<*const Queue> = const { Cell::new(std::ptr::null()) });

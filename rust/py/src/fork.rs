@@ -24,28 +24,28 @@ thread_local! {
 /// Runs `body` while no other thread forks. The caller must not hold the GIL.
 #[inline]
 pub fn inside<R>(body: impl FnOnce() -> R) -> R {
-    let _place = Place::move_to(true);
+    let _guard = InsideGuard::set(true);
     body()
 }
 
 /// Calls Python from within [`inside`], at a point where no lock is held. That code may wait for
 /// a thread that forks.
 pub fn outside<R>(body: impl FnOnce(Python) -> R) -> R {
-    let _place = Place::move_to(false);
+    let _guard = InsideGuard::set(false);
     Python::attach(body)
 }
 
 /// Where the thread was, and returns to on drop.
-struct Place(bool);
+struct InsideGuard(bool);
 
-impl Place {
+impl InsideGuard {
     #[inline]
-    fn move_to(inside: bool) -> Self {
+    fn set(inside: bool) -> Self {
         Self(set_inside(inside))
     }
 }
 
-impl Drop for Place {
+impl Drop for InsideGuard {
     #[inline]
     fn drop(&mut self) {
         set_inside(self.0);
@@ -81,7 +81,7 @@ fn before(py: Python) {
     IS_FORKING.set(true);
     FORKING.fetch_add(1, SeqCst);
     py.detach(|| {
-        let _place = Place::move_to(false);
+        let _guard = InsideGuard::set(false);
         wait_for_none(&INSIDE);
     });
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::elementwise::map;
-use super::fusion::{Affine, Masked, Normalized};
+use super::fusion::{Affine, DeferredClampGrad, Normalized};
 use super::prelude::*;
 use super::queued_norm;
 use crate::backend::{NormGradients, Pointwise, RunningStatistics};
@@ -87,20 +87,20 @@ impl BatchNorm {
     /// Finds the batch's mean and inverse deviation, and moves the running statistics.
     fn measure(&self, inputs: &Inputs<Array>, affine: &Affine) -> Result<()> {
         let input = inputs.get(0)?;
-        let homes = self.momentum.and(inputs.optional(3).zip(inputs.optional(4)));
-        let dense = |home: &Array| match home.dtype == affine.mean.dtype {
-            true => home.contiguous(),
-            false => home.converted(affine.mean.dtype, home.device),
+        let targets = self.momentum.and(inputs.optional(3).zip(inputs.optional(4)));
+        let dense = |target: &Array| match target.dtype == affine.mean.dtype {
+            true => target.contiguous(),
+            false => target.converted(affine.mean.dtype, target.device),
         };
         let mut history = None;
-        if let Some((mean, variance)) = homes {
+        if let Some((mean, variance)) = targets {
             ensure!(
                 !(mean.overlaps(variance) || mean.overlaps(input) || variance.overlaps(input)),
                 Value,
                 "{OP}: the running statistics must not share memory with each other or the input"
             );
             // A call outside training may have kept them.
-            [mean, variance].iter().try_for_each(|home| home.storage().unshare_saved())?;
+            [mean, variance].iter().try_for_each(|target| target.storage().unshare_saved())?;
             history = Some([
                 (mean.writable(OP)?, dense(mean)?),
                 (variance.writable(OP)?, dense(variance)?),
@@ -126,7 +126,7 @@ impl BatchNorm {
                 _ => kernel!(backend.batch_statistics(x, self.eps, mean, inv_std, running)),
             }
         })?;
-        history.into_iter().flatten().try_for_each(|(home, values)| home.copy_from(&values))
+        history.into_iter().flatten().try_for_each(|(target, values)| target.copy_from(&values))
     }
 }
 
@@ -271,8 +271,9 @@ impl Operator for BatchNormGrad {
         if queued_norm::gradients([input, grad], &self.affine, self.from_batch, outputs)? {
             return Ok(());
         }
-        let masked =
-            grad.recipe::<Masked>().filter(|m| m.mask.affine.mean.coincides(&self.affine.mean));
+        let masked = grad
+            .recipe::<DeferredClampGrad>()
+            .filter(|m| m.mask.affine.mean.coincides(&self.affine.mean));
         let (grad, bounds) =
             masked.as_ref().map_or((grad, None), |m| (&m.grad, Some(m.mask.bounds)));
         let results = (outputs.get(2).map(Out), Out(&outputs[0]), Out(&outputs[1]));

@@ -140,15 +140,15 @@ fn by_matrices(real: Tensor, imaginary: Option<Tensor>, samples: usize) -> Resul
     let outer = (1..=samples.isqrt()).rfind(|&outer| samples.is_multiple_of(outer)).unwrap_or(1);
     let (inner, sizes) = (samples / outer, real.sizes());
     let ending = |last: &[usize]| [&sizes[..sizes.len() - 1], &Size::each(last)].concat().into();
-    let waves = |shape, period| waves(shape, period, real.dtype(), real.device());
+    let twiddles = |shape, period| twiddles(shape, period, real.dtype(), real.device());
     let crosswise = |part: &Tensor| part.reshape_to(ending(&[outer, inner]))?.transpose(-1, -2);
     let product = |x: &Tensor, matrix: &Tensor| x.linear(matrix, None);
 
     let (first, second) = (crosswise(&real)?, imaginary.as_ref().map(crosswise).transpose()?);
-    let [a, b] = times(&first, second.as_ref(), waves([outer; 2], outer)?, product)?;
-    let [a, b] = times(&a, Some(&b), waves([inner, outer], samples)?, |x, wave| x.mul(wave))?;
+    let [a, b] = times(&first, second.as_ref(), twiddles([outer; 2], outer)?, product)?;
+    let [a, b] = times(&a, Some(&b), twiddles([inner, outer], samples)?, |x, wave| x.mul(wave))?;
     let (a, b) = (a.transpose(-1, -2)?, b.transpose(-1, -2)?);
-    let [a, b] = times(&a, Some(&b), waves([inner; 2], inner)?, product)?;
+    let [a, b] = times(&a, Some(&b), twiddles([inner; 2], inner)?, product)?;
     let flat = |part: Tensor| part.transpose(-1, -2)?.reshape_to(ending(&[samples]));
     Ok([flat(a)?, flat(b)?])
 }
@@ -166,7 +166,7 @@ fn times(
 }
 
 /// The two parts of `exp(-2 pi i * row * column / period)`.
-fn waves(shape: [usize; 2], period: usize, dtype: DType, device: Device) -> Result<[Tensor; 2]> {
+fn twiddles(shape: [usize; 2], period: usize, dtype: DType, device: Device) -> Result<[Tensor; 2]> {
     type Key = ([usize; 2], usize, DType, Device);
     static RECENT: Recent<Key, [Array; 2]> = Recent::new();
     let [rows, columns] = shape;

@@ -106,7 +106,7 @@ pub fn run(op: Pointwise, inputs: &Inputs<Array>, output: &Array) -> Result<bool
 /// The gradient of a clamp that follows a batch norm, which can work it out from its own input. So
 /// it takes the gradient and the output of the clamp, and defers its result.
 #[derive(Clone)]
-pub struct Mask {
+pub struct ClampGrad {
     pub bounds: Bounds,
     pub affine: Arc<Affine>,
 }
@@ -115,17 +115,17 @@ pub fn note_clamp(op: Pointwise, saving: &mut Saving) {
     if let Some((normalized, bounds)) = clamp(op, saving.inputs)
         && normalized.residual.is_none()
     {
-        saving.note(Mask { bounds, affine: normalized.affine.clone() });
+        saving.note(ClampGrad { bounds, affine: normalized.affine.clone() });
     }
 }
 
 /// `None` unless [`note_clamp`] found a batch norm, and the backward pass is not being recorded.
 pub fn clamp_gradient(back: &Backward) -> Option<Result<Gradients>> {
-    let mask = back.note::<Mask>().filter(|_| !is_grad_enabled())?;
+    let mask = back.note::<ClampGrad>().filter(|_| !is_grad_enabled())?;
     Some(back.each(|_| apply(mask.clone(), &[back.grad().into(), (&back.output()?).into()])))
 }
 
-impl Operator for Mask {
+impl Operator for ClampGrad {
     fn name(&self) -> &str {
         "batch_norm"
     }
@@ -142,18 +142,18 @@ impl Operator for Mask {
 
     fn run(&self, inputs: &Inputs<Array>, outputs: &[Array]) -> Result<()> {
         let (grad, clamped) = (inputs.get(0)?.clone(), inputs.get(1)?.clone());
-        outputs[0].defer(Masked { mask: self.clone(), grad, clamped })
+        outputs[0].defer(DeferredClampGrad { mask: self.clone(), grad, clamped })
     }
 }
 
 /// The gradient of a batch norm's output, on its way back from the activation that clamped it.
-pub struct Masked {
-    pub mask: Mask,
+pub struct DeferredClampGrad {
+    pub mask: ClampGrad,
     pub grad: Array,
     clamped: Array,
 }
 
-impl Recipe for Masked {
+impl Recipe for DeferredClampGrad {
     fn sources(&self) -> Vec<&Array> {
         vec![&self.grad, &self.clamped]
     }

@@ -91,7 +91,11 @@ impl Tensor {
             is_grad_enabled() && target.dtype.is_float() && tensors.any(|x| x.requires_grad());
         if has_history || observer::is_observed() || (is_faster_apart(&inputs) && self.is_alone()) {
             let name = op.name().to_owned();
-            return self.take_on(&name, &apply(op, args)?.to_dtype(target.dtype)?, has_history);
+            return self.commit_write(
+                &name,
+                &apply(op, args)?.to_dtype(target.dtype)?,
+                has_history,
+            );
         }
         for arg in &mut inputs.args[1..] {
             if let Arg::Tensor(array) = arg
@@ -105,7 +109,7 @@ impl Tensor {
     }
 
     /// Takes on the values of `result`, and perhaps its history.
-    fn take_on(&self, op: &str, result: &Self, with_history: bool) -> Result<()> {
+    fn commit_write(&self, op: &str, result: &Self, with_history: bool) -> Result<()> {
         let whole = with_history.then(|| self.rewritable_base(op)).transpose()?;
         let (target, values) = (self.array(), result.array());
         check_target(op, &values, &target)?;

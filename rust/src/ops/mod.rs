@@ -64,7 +64,7 @@ pub use self::optimizer_step::{AdamState, adam_step, sgd_step};
 pub use self::pool::{AvgPool, MaxPool, Sliding, Windows};
 pub use self::prob_pool::PoolNoise;
 pub use self::recurrent::Sweep;
-pub use self::reduce::Summary;
+pub use self::reduce::ReduceOp;
 pub use self::resample::{Pad, Resize};
 pub use self::reshape::{Expand, Permute, Reshape};
 pub use self::response_norm::{Neighbourhood, ResponseNormOptions};

@@ -170,8 +170,8 @@ impl Operator for OptimizerStep {
         };
         for batch in updates.chunk_by(together) {
             self.launch(batch)?;
-            for (home, written) in batch.iter().flat_map(|u| u.homes.iter().zip(&u.written)) {
-                Out(home).copy_from(written)?;
+            for (target, written) in batch.iter().flat_map(|u| u.targets.iter().zip(&u.written)) {
+                Out(target).copy_from(written)?;
             }
         }
         Ok(())
@@ -182,24 +182,25 @@ impl Operator for OptimizerStep {
 struct Update<'a> {
     /// The parameter and then its state: their own memory if that fits, else copies.
     written: SmallVec<[Array; 4]>,
-    homes: SmallVec<[&'a Array; 4]>,
+    targets: SmallVec<[&'a Array; 4]>,
     gradient: Array,
     step: u64,
 }
 
 impl<'a> Update<'a> {
     fn new(op: &str, slot: &[&'a Array], step: u64) -> Result<Self> {
-        let (gradient, homes, order) = (slot[0], &slot[1..], slot[1].layout.order());
-        for (index, home) in homes.iter().enumerate() {
-            home.writable(op)?;
-            let shared = homes[..index].iter().any(|earlier| earlier.overlaps(home));
+        let (gradient, targets, order) = (slot[0], &slot[1..], slot[1].layout.order());
+        for (index, target) in targets.iter().enumerate() {
+            target.writable(op)?;
+            let shared = targets[..index].iter().any(|earlier| earlier.overlaps(target));
             ensure!(!shared, Value, "{op}: a parameter and its state must not share memory");
         }
-        let gradient = match homes.iter().any(|home| home.overlaps(gradient)) {
+        let gradient = match targets.iter().any(|target| target.overlaps(gradient)) {
             true => gradient.copied(&order)?,
             false => gradient.arranged(&order)?,
         };
-        let written = homes.iter().map(|home| home.arranged(&order)).collect::<Result<_>>()?;
-        Ok(Self { written, homes: homes.into(), gradient, step })
+        let written =
+            targets.iter().map(|target| target.arranged(&order)).collect::<Result<_>>()?;
+        Ok(Self { written, targets: targets.into(), gradient, step })
     }
 }

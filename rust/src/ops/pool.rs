@@ -2,7 +2,7 @@
 
 use super::conv::per_axis;
 use super::pool_grad::{AvgPoolGrad, MaxPoolGrad, note_activation};
-use super::pool_volume::{ACROSS, Stages, WITHIN};
+use super::pool_volume::{ACROSS, VolumeStages, WITHIN};
 use super::prelude::*;
 use crate::backend::Divisor;
 use crate::base::{ParamsPool, PoolOptions};
@@ -88,7 +88,7 @@ impl Windows {
     }
 
     /// Those of one stage of a 3-D pool.
-    fn stage(&self, axes: [Option<usize>; 2], stages: &Stages) -> Self {
+    fn stage(&self, axes: [Option<usize>; 2], stages: &VolumeStages) -> Self {
         fn pick<T: Clone>(all: &[T], axes: [Option<usize>; 2], plain: T) -> SmallVec<[T; 4]> {
             axes.iter().map(|axis| axis.map_or(&plain, |axis| &all[axis]).clone()).collect()
         }
@@ -140,8 +140,8 @@ impl Geometry {
         like.sibling(&self.shape(pooled), &self.order())
     }
 
-    fn stages(&self) -> Stages {
-        Stages::new(&self.shape(false), &self.shape(true))
+    fn stages(&self) -> VolumeStages {
+        VolumeStages::new(&self.shape(false), &self.shape(true))
     }
 
     pub fn maxima(

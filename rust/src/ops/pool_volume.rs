@@ -9,7 +9,7 @@ pub const WITHIN: [Option<usize>; 2] = [Some(1), Some(2)];
 pub const ACROSS: [Option<usize>; 2] = [Some(0), None];
 
 /// Views of volumes that are channels last, as the images that each stage takes.
-pub struct Stages {
+pub struct VolumeStages {
     /// The batch, if there is one, and the channels.
     leading: Dims,
     /// The depth, height and width of the input, and of the result.
@@ -17,7 +17,7 @@ pub struct Stages {
     to: [usize; 3],
 }
 
-impl Stages {
+impl VolumeStages {
     pub fn new(input: &[usize], result: &[usize]) -> Self {
         let split = input.len() - 3;
         let [from, to] = [input, result].map(|shape| std::array::from_fn(|i| shape[split + i]));

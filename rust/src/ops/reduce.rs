@@ -9,7 +9,7 @@ use crate::storage::{Input, launch_as_stored};
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Summary {
+pub enum ReduceOp {
     Sum,
     SumSquares,
     Prod,
@@ -25,7 +25,7 @@ pub enum Summary {
 /// One number for all the elements along some axes.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Reduce {
-    pub name: Summary,
+    pub name: ReduceOp,
     pub axes: SmallVec<[isize; 4]>,
     /// Whether those axes stay, at size 1.
     pub keep: bool,
@@ -50,7 +50,7 @@ impl Reduce {
             _ => (input.reshaped(&[self.count])?, 0, output.reshaped(&[1])?),
         };
         launch_as_stored(self.name(), (&input, Out(&output)), |backend, (x, y)| {
-            kernel!(backend.arg_extreme(self.name == Summary::Argmax, x, axis, y))
+            kernel!(backend.arg_extreme(self.name == ReduceOp::Argmax, x, axis, y))
         })
     }
 
@@ -82,7 +82,7 @@ impl Operator for Reduce {
     }
 
     fn infer(&mut self, inputs: &Inputs<&Spec>) -> Result<Outputs> {
-        use Summary::*;
+        use ReduceOp::*;
         let (op, input) = (self.name(), inputs.get(0)?);
         let dtype = match self.name {
             Sum | SumSquares | Prod => input.dtype.max(DType::I64),
@@ -111,35 +111,35 @@ impl Operator for Reduce {
     }
 
     fn has_kernel(&self, _: &Inputs<&Spec>) -> bool {
-        self.name != Summary::Var
+        self.name != ReduceOp::Var
     }
 
     fn save(&self, saving: &mut Saving) {
         match self.name {
-            Summary::SumSquares | Summary::Prod => _ = saving.input(0, &[0]),
-            Summary::Amax | Summary::Amin | Summary::Norm => saving.input(0, &[0]).output(),
+            ReduceOp::SumSquares | ReduceOp::Prod => _ = saving.input(0, &[0]),
+            ReduceOp::Amax | ReduceOp::Amin | ReduceOp::Norm => saving.input(0, &[0]).output(),
             _ => {}
         }
     }
 
     fn run(&self, inputs: &Inputs<Array>, outputs: &[Array]) -> Result<()> {
         let (input, output) = (inputs.get(0)?, outputs[0].with_layout(self.kept().clone()));
-        if let Summary::Sum | Summary::Mean = self.name {
-            let divisor = if self.name == Summary::Mean { self.count } else { 1 };
+        if let ReduceOp::Sum | ReduceOp::Mean = self.name {
+            let divisor = if self.name == ReduceOp::Mean { self.count } else { 1 };
             if queued::is_on(&output) && !input.is_empty() && queued::sums(input, &output, divisor)?
             {
                 return Ok(());
             }
         }
         let (op, last) = match self.name {
-            Summary::Argmax | Summary::Argmin => return self.positions(input, &outputs[0]),
-            Summary::Sum => return self.fold(Reduction::Sum, input, &output),
-            Summary::SumSquares => return self.fold(Reduction::SumSquares, input, &output),
-            Summary::Prod => return self.fold(Reduction::Prod, input, &output),
-            Summary::Amax => return self.fold(Reduction::Max, input, &output),
-            Summary::Amin => return self.fold(Reduction::Min, input, &output),
-            Summary::Mean => (Reduction::Sum, Pointwise::Div),
-            Summary::Norm | Summary::Var => (Reduction::SumSquares, Pointwise::Sqrt),
+            ReduceOp::Argmax | ReduceOp::Argmin => return self.positions(input, &outputs[0]),
+            ReduceOp::Sum => return self.fold(Reduction::Sum, input, &output),
+            ReduceOp::SumSquares => return self.fold(Reduction::SumSquares, input, &output),
+            ReduceOp::Prod => return self.fold(Reduction::Prod, input, &output),
+            ReduceOp::Amax => return self.fold(Reduction::Max, input, &output),
+            ReduceOp::Amin => return self.fold(Reduction::Min, input, &output),
+            ReduceOp::Mean => (Reduction::Sum, Pointwise::Div),
+            ReduceOp::Norm | ReduceOp::Var => (Reduction::SumSquares, Pointwise::Sqrt),
         };
         // The sums are only a step, and so are not rounded to 16 bits.
         let sums = match output.dtype {
@@ -156,18 +156,18 @@ impl Operator for Reduce {
         let (axes, kept) = (&self.axes, &self.kept().shape);
         let grad = back.grad().reshaped(kept)?;
         back.each(|_| match self.name {
-            Summary::Mean => grad.div(self.count as f64)?.expanded(back.input_shape(0)),
-            Summary::SumSquares => back.input(0)?.mul(&grad.mul(2)?),
-            Summary::Prod => {
+            ReduceOp::Mean => grad.div(self.count as f64)?.expanded(back.input_shape(0)),
+            ReduceOp::SumSquares => back.input(0)?.mul(&grad.mul(2)?),
+            ReduceOp::Prod => {
                 back.first_order_only()?;
                 product_of_others(&back.input(0)?, axes)?.mul(&grad)
             }
-            Summary::Amax | Summary::Amin => {
+            ReduceOp::Amax | ReduceOp::Amin => {
                 let (input, extreme) = (back.input(0)?, back.output()?);
                 let winners = input.eq(&extreme.reshaped(kept)?)?.add(&input.ne(&input)?)?;
                 winners.choose(&grad.div(&winners.sum(axes, true)?)?, 0)
             }
-            Summary::Norm => {
+            ReduceOp::Norm => {
                 let norm = back.output()?.reshaped(kept)?;
                 back.input(0)?.mul(&grad.div(&norm.eq(0)?.choose(f64::INFINITY, &norm)?)?)
             }
@@ -183,7 +183,7 @@ impl Operator for Reduce {
         let freedom = (Size::product(&sizes) - self.correction).at_least(0.0);
         one(input.in_widened(|input| {
             let deviations = input.sub(&input.mean(axes, true)?)?;
-            let squares = deviations.reduce(Summary::SumSquares, axes, self.keep, 0.0)?;
+            let squares = deviations.reduce(ReduceOp::SumSquares, axes, self.keep, 0.0)?;
             elementwise(Pointwise::Div, [(&squares).into(), Arg::Number(freedom)])
         }))
     }
@@ -202,7 +202,7 @@ macro_rules! reductions {
         impl Tensor {$(
             $(#[$doc])+
             pub fn $name(&self, axes: &[isize], keep: bool) -> Result<Self> {
-                self.reduce(Summary::$summary, axes, keep, 0.0)
+                self.reduce(ReduceOp::$summary, axes, keep, 0.0)
             }
         )*}
     };
@@ -224,7 +224,7 @@ reductions! {
 }
 
 impl Tensor {
-    fn reduce(&self, name: Summary, axes: &[isize], keep: bool, correction: f64) -> Result<Self> {
+    fn reduce(&self, name: ReduceOp, axes: &[isize], keep: bool, correction: f64) -> Result<Self> {
         let op = Reduce {
             name,
             axes: SmallVec::from_slice(axes),
@@ -238,7 +238,7 @@ impl Tensor {
 
     /// The squared distances from the mean, summed and divided by their number less `correction`.
     pub fn var(&self, axes: &[isize], correction: f64, keep: bool) -> Result<Self> {
-        self.reduce(Summary::Var, axes, keep, correction)
+        self.reduce(ReduceOp::Var, axes, keep, correction)
     }
 
     /// Whether some element is not zero, with the arguments of [`sum`](Self::sum).
@@ -253,12 +253,12 @@ impl Tensor {
 
     /// The position of the first largest element along an axis, or in row-major order.
     pub fn argmax(&self, axis: Option<isize>, keep: bool) -> Result<Self> {
-        self.reduce(Summary::Argmax, axis.as_slice(), keep, 0.0)
+        self.reduce(ReduceOp::Argmax, axis.as_slice(), keep, 0.0)
     }
 
     /// The position of the first smallest element along an axis, or in row-major order.
     pub fn argmin(&self, axis: Option<isize>, keep: bool) -> Result<Self> {
-        self.reduce(Summary::Argmin, axis.as_slice(), keep, 0.0)
+        self.reduce(ReduceOp::Argmin, axis.as_slice(), keep, 0.0)
     }
 
     /// Undoes a broadcast from `shape`, by summing.

@@ -17,12 +17,12 @@ pub struct SampleNorm {
     pub groups: Option<usize>,
     pub eps: f64,
     #[serde(skip)]
-    plan: Plan,
+    grouping: Grouping,
 }
 
 /// How the kernels see the activations.
 #[derive(Clone, Default)]
-struct Plan {
+struct Grouping {
     /// Samples, positions, groups and members, once the activations are dense in `order`.
     sizes: [usize; 4],
     order: Dims,
@@ -38,7 +38,7 @@ impl SampleNorm {
     }
 }
 
-impl Plan {
+impl Grouping {
     fn grouped(&self, activations: &Array) -> Result<Array> {
         let offset = activations.layout.offset;
         Ok(activations.with_layout(Layout { offset, ..Layout::contiguous(&self.sizes)? }))
@@ -100,7 +100,7 @@ impl Operator for SampleNorm {
         let result =
             input.sibling(shape, &order)?.of(if dtype == DType::F64 { dtype } else { input.dtype });
         let per_group = input.sibling(&[sizes[0], sizes[2]], &[0, 1])?.of(dtype);
-        self.plan = Plan { sizes, order, affine: dims_of(affine), dtype };
+        self.grouping = Grouping { sizes, order, affine: dims_of(affine), dtype };
         Ok(smallvec![
             Output::New(result),
             Output::Saved(per_group.clone()),
@@ -109,8 +109,8 @@ impl Operator for SampleNorm {
     }
 
     fn arrange(&self, inputs: &mut Inputs<Array>) -> Result<()> {
-        (0..3).try_for_each(|input| inputs.convert(input, self.plan.dtype))?;
-        inputs.arrange(0, &self.plan.order)
+        (0..3).try_for_each(|input| inputs.convert(input, self.grouping.dtype))?;
+        inputs.arrange(0, &self.grouping.order)
     }
 
     fn save(&self, saving: &mut Saving) {
@@ -118,18 +118,21 @@ impl Operator for SampleNorm {
     }
 
     fn run(&self, inputs: &Inputs<Array>, outputs: &[Array]) -> Result<()> {
-        let (plan, input, output) = (&self.plan, inputs.get(0)?, &outputs[0]);
+        let (grouping, input, output) = (&self.grouping, inputs.get(0)?, &outputs[0]);
         if input.is_empty() {
             return Ok(());
         }
-        let unrounded = match output.dtype == plan.dtype {
+        let unrounded = match output.dtype == grouping.dtype {
             true => output.clone(),
-            false => Array::allocate(output.spec().clone().of(plan.dtype))?,
+            false => Array::allocate(output.spec().clone().of(grouping.dtype))?,
         };
-        let (x, y) = (plan.grouped(input)?, plan.grouped(&unrounded)?);
-        let (weight, bias) = (plan.flat(inputs.optional(1))?, plan.flat(inputs.optional(2))?);
-        if plan.sizes[1..3] == [1, 1] && plan.dtype == output.dtype && queued::is_on(output) {
-            let (x, y) = (queued::rows(&x, plan.sizes[3])?, queued::rows(&y, plan.sizes[3])?);
+        let (x, y) = (grouping.grouped(input)?, grouping.grouped(&unrounded)?);
+        let (weight, bias) =
+            (grouping.flat(inputs.optional(1))?, grouping.flat(inputs.optional(2))?);
+        if grouping.sizes[1..3] == [1, 1] && grouping.dtype == output.dtype && queued::is_on(output)
+        {
+            let (x, y) =
+                (queued::rows(&x, grouping.sizes[3])?, queued::rows(&y, grouping.sizes[3])?);
             let inputs = [&x].into_iter().chain(&weight).chain(&bias).collect_few::<[_; 3]>();
             let kernel =
                 Kernel::LayerNorm { eps: Constant(self.eps), has_weight: weight.is_some() };
@@ -159,7 +162,7 @@ impl Operator for SampleNorm {
     }
 
     fn decompose(&self, inputs: &Inputs<Tensor>) -> Result<Results> {
-        let (input, dtype) = (inputs.get(0)?, self.plan.dtype);
+        let (input, dtype) = (inputs.get(0)?, self.grouping.dtype);
         let (sizes, rank) = (input.sizes(), input.rank() as isize);
         let (mut grouped, mut column) = (sizes.clone(), None::<Sizes>);
         let mut within: Vec<_> = (rank - self.axes.unwrap_or(0) as isize..rank).collect();
@@ -203,8 +206,8 @@ impl Operator for SampleNormGrad {
     }
 
     fn infer(&mut self, inputs: &Inputs<&Spec>) -> Result<Outputs> {
-        let (Plan { affine, order, .. }, input, grad) =
-            (&self.norm.plan, inputs.get(0)?, inputs.get(4)?);
+        let (Grouping { affine, order, .. }, input, grad) =
+            (&self.norm.grouping, inputs.get(0)?, inputs.get(4)?);
         check::same_spec(self.name(), grad, input.shape(), grad)?;
         let of_affine = input.sibling(affine, &Layout::row_major(affine.len()))?;
         let of_input = self.of_input.then(|| input.sibling(input.shape(), order)).transpose()?;
@@ -213,22 +216,22 @@ impl Operator for SampleNormGrad {
 
     fn arrange(&self, inputs: &mut Inputs<Array>) -> Result<()> {
         inputs
-            .convert(4, self.norm.plan.dtype)
-            .and_then(|()| inputs.arrange(4, &self.norm.plan.order))
+            .convert(4, self.norm.grouping.dtype)
+            .and_then(|()| inputs.arrange(4, &self.norm.grouping.order))
     }
 
     fn run(&self, inputs: &Inputs<Array>, outputs: &[Array]) -> Result<()> {
-        let plan = &self.norm.plan;
+        let grouping = &self.norm.grouping;
         if inputs.get(0)?.is_empty() {
             return outputs.iter().try_for_each(|output| Out(output).fill(0));
         }
-        let (x, dy) = (plan.grouped(inputs.get(0)?)?, plan.grouped(inputs.get(4)?)?);
+        let (x, dy) = (grouping.grouped(inputs.get(0)?)?, grouping.grouped(inputs.get(4)?)?);
         let (weight, dx) = (
-            plan.flat(inputs.optional(1))?,
-            outputs.get(2).map(|dx| plan.grouped(dx)).transpose()?,
+            grouping.flat(inputs.optional(1))?,
+            outputs.get(2).map(|dx| grouping.grouped(dx)).transpose()?,
         );
         let [of_weight, of_bias] =
-            [0, 1].map(|index| outputs[index].reshaped(&[plan.sizes[2] * plan.sizes[3]]));
+            [0, 1].map(|index| outputs[index].reshaped(&[grouping.sizes[2] * grouping.sizes[3]]));
         let (of_weight, of_bias) = (of_weight?, of_bias?);
         let results = (dx.as_ref().map(Out), Out(&of_weight), Out(&of_bias));
         let args = (&x, (inputs.get(2)?, inputs.get(3)?, weight.as_ref()), &dy, results);

@@ -20,22 +20,22 @@ fn absorb(draft: &mut Draft, index: usize, input: usize) -> bool {
     let reader = draft.task(index);
     let place = &reader.inputs[input];
     let &[writer] = &draft.writers(place.buffer)[..] else { return false };
-    let (maker, readers) = (draft.task(writer), draft.readers(place.buffer));
-    let Some(chain) = maker.chain() else { return false };
-    let len = maker.outputs[0].layout.numel();
+    let (producer, readers) = (draft.task(writer), draft.readers(place.buffer));
+    let Some(chain) = producer.chain() else { return false };
+    let len = producer.outputs[0].layout.numel();
     // One cheap step on one large input costs less than reading its result would.
     let is_trivial = chain.weight() == 1
-        && maker.inputs.iter().filter(|input| 2 * input.distinct() > len).count() <= 1
-        && maker.inputs.iter().all(|input| input.layout.strides.last() <= Some(&1))
+        && producer.inputs.iter().filter(|input| 2 * input.distinct() > len).count() <= 1
+        && producer.inputs.iter().all(|input| input.layout.strides.last() <= Some(&1))
         && readers.iter().all(|&other| draft.task(other).chain().is_some());
     let reads_once = reader.inputs.iter().filter(|other| other.buffer == place.buffer).count() == 1;
-    if !draft.is_whole_and_internal(&maker.outputs[0])
+    if !draft.is_whole_and_internal(&producer.outputs[0])
         || place.distinct() != place.layout.numel()
         || !(is_trivial || (readers.len() == 1 && reads_once))
     {
         return false;
     }
-    let (buffer, Some(joined)) = (place.buffer, inlined(reader, input, maker)) else {
+    let (buffer, Some(joined)) = (place.buffer, inlined(reader, input, producer)) else {
         return false;
     };
     draft.replace(index, Some(joined));
@@ -46,10 +46,10 @@ fn absorb(draft: &mut Draft, index: usize, input: usize) -> bool {
 }
 
 /// The chain `reader`, with the links of `maker` in the place of one input.
-fn inlined(reader: &Task, input: usize, maker: &Task) -> Option<Task> {
-    let made = &maker.outputs[0].layout;
+fn inlined(reader: &Task, input: usize, producer: &Task) -> Option<Task> {
+    let made = &producer.outputs[0].layout;
     let reader = reshaped(reader, &split_as(&reader.inputs[input].layout, made))?;
-    let (view, first, second) = (&reader.inputs[input].layout, maker.chain()?, reader.chain()?);
+    let (view, first, second) = (&reader.inputs[input].layout, producer.chain()?, reader.chain()?);
     let mut joined = Task { inputs: Default::default(), ..reader.clone() };
     let mut add = |place: Place| {
         let known = joined.inputs.iter().position(|known| *known == place);
@@ -58,7 +58,7 @@ fn inlined(reader: &Task, input: usize, maker: &Task) -> Option<Task> {
             joined.inputs.len() - 1
         }))
     };
-    let sources = maker.inputs.iter().map(|source| moved(view, made, source).map(&mut add));
+    let sources = producer.inputs.iter().map(|source| moved(view, made, source).map(&mut add));
     let sources = sources.collect::<Option<Vec<_>>>()?;
     let result = first.links.len().checked_sub(1).map_or_else(|| sources[0], Term::Link);
     let own = reader.inputs.iter().enumerate();

@@ -61,7 +61,12 @@ pub fn alone(task: &Task) -> f64 {
 }
 
 /// What all cuts into `tiles` share. `load` is the most elements that a stage touches.
-fn together(segment: &Segment, is_kept: impl Fn(usize) -> bool, tiles: usize, load: f64) -> f64 {
+fn together(
+    segment: &Segment,
+    is_tile_local: impl Fn(usize) -> bool,
+    tiles: usize,
+    load: f64,
+) -> f64 {
     let near = NEAR * (load / tiles as f64 / TILE).clamp(1.0, 4.0);
     let (mut seen, mut cycles) = (SmallVec::<[_; 16]>::new(), STEP);
     for task in segment.tasks {
@@ -69,7 +74,7 @@ fn together(segment: &Segment, is_kept: impl Fn(usize) -> bool, tiles: usize, lo
         cycles += tiles as f64 * call(task) + (tiles % 2) as f64 / tiles as f64 * arithmetic(task);
         for place in task.places() {
             let key = (place.buffer, place.layout.offset);
-            let is_near = is_kept(place.buffer) || seen.contains(&key);
+            let is_near = is_tile_local(place.buffer) || seen.contains(&key);
             cycles += if is_near { near * place.distinct() as f64 } else { moving(place) };
             seen.push(key);
         }
@@ -91,7 +96,7 @@ pub fn of_bands(segment: &Segment, bands: &Bands) -> Option<(f64, [usize; 2])> {
     let all_weights: f64 = segment.tasks.iter().map(weights).sum();
     let cost = |[groups, count]: [usize; 2]| {
         let tiles = groups * count;
-        let mut cycles = together(segment, |buffer| bands.is_kept(buffer), tiles, load);
+        let mut cycles = together(segment, |buffer| bands.is_tile_local(buffer), tiles, load);
         for (stage, span) in bands.stages.iter().zip(bands.spans(count / 2, count)) {
             let (task, height) = (&stage.task, stage.heights[OWN]);
             // The rows that a band in the middle computes beyond its share.
@@ -142,7 +147,7 @@ pub fn of_slices(segment: &Segment, slices: &Slices) -> Option<(f64, usize)> {
                 None => uncut += place.distinct() as f64,
                 Some(axis) if axis + 1 == place.layout.rank() => {
                     touched += place.distinct();
-                    sliced += if slices.is_kept(place.buffer) { 0.0 } else { moving(place) };
+                    sliced += if slices.is_tile_local(place.buffer) { 0.0 } else { moving(place) };
                 }
                 Some(_) => {}
             }
@@ -152,7 +157,7 @@ pub fn of_slices(segment: &Segment, slices: &Slices) -> Option<(f64, usize)> {
     let units = slices.channels.div_ceil(slices::UNIT);
     let work: f64 = segment.tasks.iter().map(arithmetic).sum();
     let cost = |tiles: usize| {
-        let cycles = together(segment, |buffer| slices.is_kept(buffer), tiles, load as f64);
+        let cycles = together(segment, |buffer| slices.is_tile_local(buffer), tiles, load as f64);
         let uneven = unevenness(slices.channels, 2 * slices::UNIT);
         // Short runs of memory are not fetched ahead, and narrow products load more for each sum.
         let narrow = 2.0 * tiles as f64 / units as f64;

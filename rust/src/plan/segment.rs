@@ -44,7 +44,7 @@ pub struct Segment<'a> {
 
 impl Segment<'_> {
     /// Whether only these tasks know the buffer, so that a tile of it at a time will do.
-    pub fn keeps(&self, buffer: usize) -> bool {
+    pub fn is_private(&self, buffer: usize) -> bool {
         let uses = &self.uses[buffer];
         self.buffers[buffer].origin == Origin::Internal
             && self.first <= uses.start
@@ -61,7 +61,7 @@ impl Segment<'_> {
 
     /// Whether one of the tasks may read what one of them has written there.
     pub fn passes_on(&self, buffer: usize) -> bool {
-        self.keeps(buffer) || (self.writes(buffer) && self.reads(buffer))
+        self.is_private(buffer) || (self.writes(buffer) && self.reads(buffer))
     }
 
     pub fn elements(&self, place: &Place) -> usize {

@@ -26,7 +26,7 @@ pub struct Slices {
     pub stages: Vec<Stage>,
     pub channels: usize,
     pub tiles: usize,
-    kept: SmallVec<[usize; 8]>,
+    tile_local: SmallVec<[usize; 8]>,
 }
 
 fn last_size(place: &Place) -> usize {
@@ -98,7 +98,7 @@ impl Slices {
         let stages = segment.tasks.iter().map(|task| Stage::new(segment, task, channels));
         let stages: Vec<_> = stages.collect::<Option<_>>()?;
         // All who use what is passed on must mean the same elements by a channel.
-        let (mut kept, mut seen) = (SmallVec::new(), SmallVec::<[(usize, Layout); 8]>::new());
+        let (mut tile_local, mut seen) = (SmallVec::new(), SmallVec::<[(usize, Layout); 8]>::new());
         for (place, axis) in stages.iter().flat_map(|stage| stage.task.places().zip(&stage.axes)) {
             let Place { buffer, layout, .. } = place;
             if !(segment.writes(*buffer) && segment.reads(*buffer)) {
@@ -111,19 +111,19 @@ impl Slices {
             };
             (!seen.iter().any(differs)).then_some(())?;
             let is_whole = rows.is_contiguous() && rows.numel() == segment.elements(place);
-            if is_whole && segment.keeps(*buffer) && !kept.contains(buffer) {
-                kept.push(*buffer);
+            if is_whole && segment.is_private(*buffer) && !tile_local.contains(buffer) {
+                tile_local.push(*buffer);
             }
             seen.push((*buffer, rows));
         }
-        Some(Self { stages, channels, tiles: 1, kept })
+        Some(Self { stages, channels, tiles: 1, tile_local })
     }
 
-    pub fn is_kept(&self, buffer: usize) -> bool {
-        self.kept.contains(&buffer)
+    pub fn is_tile_local(&self, buffer: usize) -> bool {
+        self.tile_local.contains(&buffer)
     }
 
-    /// Of a kept buffer of so many bytes, the most that a tile has.
+    /// Of a tile-local buffer of so many bytes, the most that a tile has.
     pub fn held_bytes(&self, bytes: usize) -> usize {
         bytes / self.channels * self.channels.div_ceil(UNIT).div_ceil(self.tiles) * UNIT
     }
@@ -136,7 +136,7 @@ impl Slices {
         for (place, axis) in part.places.iter_mut().zip(&stage.axes) {
             let Some(axis) = *axis else { continue };
             place.layout = place.layout.slice(axis, channels.start, channels.len(), 1);
-            if self.is_kept(place.buffer) {
+            if self.is_tile_local(place.buffer) {
                 place.layout = Layout::contiguous(&place.layout.shape).expect("a part of a buffer");
             }
         }

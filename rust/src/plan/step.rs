@@ -33,7 +33,7 @@ struct Partial {
 pub struct Step {
     cut: Cut,
     /// The buffers of which each tile has its own part, and where in its scratch memory.
-    kept: Vec<(usize, usize)>,
+    tile_local: Vec<(usize, usize)>,
     scratch_bytes: usize,
     partials: Vec<Partial>,
     partial_bytes: usize,
@@ -45,13 +45,13 @@ impl Step {
     pub fn new(cut: Cut, buffers: &[Buffer]) -> Self {
         let mut step = Self {
             cut,
-            kept: vec![],
+            tile_local: vec![],
             scratch_bytes: 0,
             partials: vec![],
             partial_bytes: 0,
             looks_ahead: false,
         };
-        step.place_kept(buffers);
+        step.place_tile_local(buffers);
         step.place_partials(buffers);
         let mut whole: Vec<_> = step.buffers().collect();
         whole.sort_unstable();
@@ -61,28 +61,29 @@ impl Step {
         step
     }
 
-    fn place_kept(&mut self, buffers: &[Buffer]) {
+    fn place_tile_local(&mut self, buffers: &[Buffer]) {
         let held_bytes = |buffer: usize| match (&self.cut, buffers[buffer].bytes) {
-            (Cut::Bands(own), all) if own.bands.is_kept(buffer) => {
+            (Cut::Bands(own), all) if own.bands.is_tile_local(buffer) => {
                 Some(own.held_bytes(buffer, all))
             }
-            (Cut::Slices(own), all) if own.is_kept(buffer) => Some(own.held_bytes(all)),
+            (Cut::Slices(own), all) if own.is_tile_local(buffer) => Some(own.held_bytes(all)),
             _ => None,
         };
-        let (mut kept, mut lifetimes) = (vec![], Vec::<Lifetime>::new());
+        let (mut tile_local, mut lifetimes) = (vec![], Vec::<Lifetime>::new());
         for (index, task) in self.tasks().enumerate() {
             for &Place { buffer, .. } in task.places() {
-                if let Some(known) = kept.iter().position(|&known| known == buffer) {
+                if let Some(known) = tile_local.iter().position(|&known| known == buffer) {
                     let (_, stages) = &mut lifetimes[known];
                     *stages = *stages.start()..=index;
                 } else if let Some(bytes) = held_bytes(buffer) {
-                    kept.push(buffer);
+                    tile_local.push(buffer);
                     lifetimes.push((bytes, index..=index));
                 }
             }
         }
         let (offsets, bytes) = arena::place(&lifetimes);
-        (self.kept, self.scratch_bytes) = (kept.into_iter().zip(offsets).collect(), bytes);
+        (self.tile_local, self.scratch_bytes) =
+            (tile_local.into_iter().zip(offsets).collect(), bytes);
     }
 
     fn place_partials(&mut self, buffers: &[Buffer]) {
@@ -111,7 +112,7 @@ impl Step {
     /// The buffers that it needs whole, some of them more than once.
     pub fn buffers(&self) -> impl Iterator<Item = usize> {
         let all = self.tasks().flat_map(Task::places).map(|place| place.buffer);
-        all.filter(|buffer| self.kept.iter().all(|(kept, _)| kept != buffer))
+        all.filter(|buffer| self.tile_local.iter().all(|(tile_local, _)| tile_local != buffer))
     }
 
     fn tiles(&self) -> usize {
@@ -155,11 +156,14 @@ impl Step {
             let mut scratch = Scratch::<u8>::new(self.scratch_bytes)?;
             let scratch = scratch.as_mut_ptr() as usize;
             let address = |buffer: usize| {
-                let kept =
-                    self.kept.iter().find(|(kept, _)| *kept == buffer).map(|x| scratch + x.1);
+                let tile_local = self
+                    .tile_local
+                    .iter()
+                    .find(|(tile_local, _)| *tile_local == buffer)
+                    .map(|x| scratch + x.1);
                 let partial = self.partials.iter().find(|partial| partial.sum.buffer == buffer);
                 let partial = partial.map(|partial| terms.address() as usize + partial.offset);
-                kept.or(partial).unwrap_or(addresses[buffer])
+                tile_local.or(partial).unwrap_or(addresses[buffer])
             };
             let run_stage = |(index, task)| {
                 let (part, packed) = match &self.cut {

@@ -6,7 +6,7 @@ use super::norms::{NormAlong, RegroupedNorm};
 use super::{Kernel, Program, Step};
 use crate::backend::Pointwise;
 use crate::base::DType;
-use crate::ops::{Op, SampleNorm, Summary};
+use crate::ops::{Op, ReduceOp, SampleNorm};
 use crate::tensor::Arg;
 
 /// What takes the place of a step: a kernel and its inputs.
@@ -143,7 +143,7 @@ impl Reader<'_> {
     }
 
     /// The input of a reduction that keeps its axes, and those axes in order.
-    fn reduced(&self, value: usize, summary: Summary) -> Option<(usize, Vec<isize>)> {
+    fn reduced(&self, value: usize, summary: ReduceOp) -> Option<(usize, Vec<isize>)> {
         let Op::Reduce(op) = self.op(value)? else { return None };
         let mut axes = op.axes.to_vec();
         axes.sort();
@@ -156,12 +156,12 @@ impl Reader<'_> {
     /// For `x - mean(x)`: `x`, and the axes.
     fn centred(&self, value: usize) -> Option<(usize, Vec<isize>)> {
         let [x, mean] = self.operands(value, Pointwise::Sub)?;
-        self.reduced(mean, Summary::Mean).filter(|(of, _)| *of == x)
+        self.reduced(mean, ReduceOp::Mean).filter(|(of, _)| *of == x)
     }
 
     fn variance(&self, value: usize) -> Option<(usize, Vec<isize>)> {
-        self.reduced(value, Summary::Var).or_else(|| {
-            let (squares, axes) = self.reduced(value, Summary::Mean)?;
+        self.reduced(value, ReduceOp::Var).or_else(|| {
+            let (squares, axes) = self.reduced(value, ReduceOp::Mean)?;
             let power = self
                 .operands(squares, Pointwise::Pow)
                 .filter(|[_, n]| self.number(*n) == Some(2.0));

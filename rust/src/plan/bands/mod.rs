@@ -29,7 +29,7 @@ pub struct Bands {
     pub stages: Vec<Stage>,
     pub images: usize,
     /// The buffers of which a tile has its own part.
-    kept: SmallVec<[usize; 8]>,
+    tile_local: SmallVec<[usize; 8]>,
 }
 
 impl Bands {
@@ -61,17 +61,18 @@ impl Bands {
                 return None;
             }
         }
-        let kept = passed.iter().map(|&(buffer, _)| buffer).filter(|&x| segment.keeps(x)).collect();
-        Some(Self { stages, images, kept })
+        let tile_local =
+            passed.iter().map(|&(buffer, _)| buffer).filter(|&x| segment.is_private(x)).collect();
+        Some(Self { stages, images, tile_local })
     }
 
-    pub fn is_kept(&self, buffer: usize) -> bool {
-        self.kept.contains(&buffer)
+    pub fn is_tile_local(&self, buffer: usize) -> bool {
+        self.tile_local.contains(&buffer)
     }
 
     /// Whether a result of the stage leaves the segment.
     fn owns(&self, stage: &Stage) -> bool {
-        stage.task.outputs.iter().any(|output| !self.is_kept(output.buffer))
+        stage.task.outputs.iter().any(|output| !self.is_tile_local(output.buffer))
     }
 
     /// The most bands that an image can be cut into. Two tiles must never write the same row of a

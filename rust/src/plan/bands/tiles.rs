@@ -36,15 +36,15 @@ impl BandTiles {
         (share(self.bands.images, tile / self.spans.len(), self.groups), tile % self.spans.len())
     }
 
-    /// The rows of a kept buffer that a band has, and the rows of an image.
+    /// The rows of a tile-local buffer that a band has, and the rows of an image.
     fn held(&self, buffer: usize, band: usize) -> (Range<usize>, usize) {
         let stages = self.bands.stages.iter().zip(&self.spans[band]);
         let writers = stages.filter(|(stage, _)| stage.task.writes(buffer));
         let written = writers.map(|(stage, span)| (span[OWN].clone(), stage.heights[OWN]));
-        written.reduce(|a, b| (hull(a.0, b.0), a.1)).expect("a kept buffer has a writer")
+        written.reduce(|a, b| (hull(a.0, b.0), a.1)).expect("a tile_local buffer has a writer")
     }
 
-    /// Of a kept buffer of so many bytes, the most that a tile has.
+    /// Of a tile-local buffer of so many bytes, the most that a tile has.
     pub fn held_bytes(&self, buffer: usize, bytes: usize) -> usize {
         let images = self.bands.images;
         let of_band = |band| {
@@ -71,7 +71,7 @@ impl BandTiles {
         for (stage, span) in self.bands.stages.iter().zip(&self.spans[band]) {
             for (place @ &Place { buffer, dtype, .. }, rows) in stage.in_rows() {
                 let is_repeated = place.distinct() < place.layout.numel();
-                if is_repeated || self.bands.is_kept(buffer) || seen.contains(&buffer) {
+                if is_repeated || self.bands.is_tile_local(buffer) || seen.contains(&buffer) {
                     continue;
                 }
                 seen.push(buffer);
@@ -101,7 +101,7 @@ impl BandTiles {
                 Role::Partial => layout.offset += tile * elements(whole),
                 Role::Rows(rows) => {
                     *layout = rows.cut(layout, &images, &span[rows.side]);
-                    if self.bands.is_kept(whole.buffer) {
+                    if self.bands.is_tile_local(whole.buffer) {
                         let (held, _) = self.held(whole.buffer, band);
                         let first = images.start * rows.height + held.start;
                         layout.offset -= first * (elements(whole) / rows.count());

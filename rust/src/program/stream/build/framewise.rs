@@ -6,7 +6,7 @@ use super::{Builder, Operand, needs_all, needs_length, number, operand, optional
 use crate::backend::{Pointwise, Reduction};
 use crate::base::{DType, Layout, Result, Spec};
 use crate::cpu::stream as kernels;
-use crate::ops::{Fourier, Op, Summary};
+use crate::ops::{Fourier, Op, ReduceOp};
 use crate::program::conv::Convolution;
 use crate::program::stream::signal::{Port, Work};
 use crate::program::stream::timing::Timing;
@@ -130,29 +130,29 @@ impl Builder<'_> {
 
     fn summary(
         &mut self,
-        name: Summary,
+        name: ReduceOp,
         port: &Port,
         axes: &[usize],
         correction: f64,
     ) -> Result<Port> {
         let op = match name {
-            Summary::Sum => Reduction::Sum,
-            Summary::SumSquares => Reduction::SumSquares,
-            Summary::Prod => Reduction::Prod,
-            Summary::Amax => Reduction::Max,
-            Summary::Amin => Reduction::Min,
-            Summary::Mean => return self.mean(port, axes),
-            Summary::Var => return Ok(self.moments(port, axes, correction)?.1),
-            Summary::Norm => {
+            ReduceOp::Sum => Reduction::Sum,
+            ReduceOp::SumSquares => Reduction::SumSquares,
+            ReduceOp::Prod => Reduction::Prod,
+            ReduceOp::Amax => Reduction::Max,
+            ReduceOp::Amin => Reduction::Min,
+            ReduceOp::Mean => return self.mean(port, axes),
+            ReduceOp::Var => return Ok(self.moments(port, axes, correction)?.1),
+            ReduceOp::Norm => {
                 let squares = self.reduce(Reduction::SumSquares, port, axes)?;
                 return self.map(Pointwise::Sqrt, &[operand(&squares)]);
             }
-            Summary::Argmax | Summary::Argmin => {
+            ReduceOp::Argmax | ReduceOp::Argmin => {
                 let (port, axis) = match *axes {
                     [axis] => (port.clone(), axis),
                     _ => (self.reshaped(port, &[port.layout.numel()])?, 0),
                 };
-                let (largest, dtype) = (name == Summary::Argmax, wide(port.dtype));
+                let (largest, dtype) = (name == ReduceOp::Argmax, wide(port.dtype));
                 return self.by_rows(
                     (&port, axis),
                     (1, [dtype, DType::I64]),
