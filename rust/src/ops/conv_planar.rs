@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::prelude::*;
-use super::queued::{self, Extras};
+use super::queued;
 use crate::backend::{ConvFusion, PackedWeights};
 use crate::base::ParamsConv2D;
 
@@ -28,15 +28,15 @@ impl Planar {
         transposed: bool,
         [source, weight]: [&Array; 2],
         bias: Option<&Array>,
-        Epilogue { residual, clamp, packed }: Epilogue,
+        epilogue: Epilogue,
         output: &Array,
     ) -> Result<()> {
-        let extras = Extras { bias, residual, clamp, packed };
         if queued::is_on(output)
-            && queued::conv(self.params, transposed, [source, weight, output], extras)?
+            && queued::conv(self.params, transposed, [source, weight, output], bias, epilogue)?
         {
             return Ok(());
         }
+        let Epilogue { residual, clamp, packed } = epilogue;
         let args = (source, weight, bias, residual, Out(output));
         launch(self.op, args, |backend, (x, w, bias, residual, y)| {
             let packed = packed.map(|forms| &**forms);

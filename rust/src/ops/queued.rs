@@ -1,9 +1,8 @@
 //! Offers the work of ops to the queue. Each function returns `false` if it must be done now.
 
-use std::sync::Arc;
-
+use super::conv_planar::Epilogue;
 use super::prelude::*;
-use crate::backend::{Chain, Constant, Link, PackedWeights, Pointwise, Term};
+use crate::backend::{Chain, Constant, Link, Pointwise, Term};
 use crate::base::ParamsConv2D;
 use crate::plan::{self, Kernel, is_pixels};
 use crate::storage::Input;
@@ -49,20 +48,13 @@ pub fn map(op: Pointwise, inputs: &[Input], output: &Array) -> Result<bool> {
     Ok(!arrays.is_empty() && submit(Kernel::Chain(chain), &arrays, &[output])?)
 }
 
-/// What a convolution does besides its sums.
-pub struct Extras<'a> {
-    pub bias: Option<&'a Array>,
-    pub residual: Option<&'a Array>,
-    pub clamp: Option<[f64; 2]>,
-    pub packed: Option<&'a Arc<PackedWeights>>,
-}
-
 /// The channels of the activations are their axis 1.
 pub fn conv(
     params: ParamsConv2D,
     transposed: bool,
     [source, weight, output]: [&Array; 3],
-    Extras { bias, residual, clamp, packed }: Extras,
+    bias: Option<&Array>,
+    Epilogue { residual, clamp, packed }: Epilogue,
 ) -> Result<bool> {
     let Some((source, output)) = pixels(source, 1).zip(pixels(output, 1)) else { return Ok(false) };
     let like_output =
@@ -142,9 +134,14 @@ pub fn matmul([left, right, output]: [&Array; 3], bias: Option<&Array>) -> Resul
     let flipped = |matrix: &Array| matrix.with_layout(matrix.layout.permute(&[1, 0]));
     let as_weight = |matrix: &Array| matrix.with_layout(matrix.layout.unsqueeze(2).unsqueeze(3));
     if is_pixels(&left.layout) {
-        let extras = Extras { bias, residual: None, clamp: None, packed: None };
         let params = ParamsConv2D::dense(rows, depth, columns);
-        return conv(params, false, [&left, &as_weight(&flipped(&right)), &output], extras);
+        return conv(
+            params,
+            false,
+            [&left, &as_weight(&flipped(&right)), &output],
+            bias,
+            Epilogue::default(),
+        );
     }
     let params = ParamsConv2D::dense(depth, columns, rows);
     Ok(bias.is_none() && weight_grad(params, [&right, &flipped(&left)], &[&as_weight(&output)])?)
