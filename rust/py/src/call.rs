@@ -31,14 +31,14 @@ pub fn run<R: Send>(py: Python, body: impl FnOnce() -> faltung::Result<R> + Send
     run_either(py, false, body)
 }
 
-/// Like [`run`], but it may keep the GIL, which takes longer to release than a view takes.
+/// Like [`run`], but it may keep the GIL, since releasing that costs more than taking a view.
 #[inline]
 pub fn run_either<R: Send>(
     py: Python,
     keeps_gil: bool,
     body: impl FnOnce() -> faltung::Result<R> + Send,
 ) -> PyResult<R> {
-    // Lent, or each of the layers below would copy all the arguments.
+    // The closure is borrowed, or each of the calls below would copy all that it captures.
     let mut body = Some(body);
     let body = AssertUnwindSafe(|| {
         reserve::ensure()?;

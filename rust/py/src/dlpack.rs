@@ -279,7 +279,7 @@ impl DlTensor {
     }
 }
 
-/// `None` if the object is no fresh capsule of this kind.
+/// `None` if the object is not an unused capsule of this kind.
 fn import<M: Managed>(capsule: &Bound<PyAny>) -> PyResult<Option<Tensor>> {
     // SAFETY: the check takes any object, and the pointer of a valid capsule is never null.
     let header = unsafe {

@@ -35,7 +35,7 @@ pub fn outside<R>(body: impl FnOnce(Python) -> R) -> R {
     Python::attach(body)
 }
 
-/// Where the thread was, and returns to on drop.
+/// Restores, on drop, whether the thread counted as inside the crate.
 struct InsideGuard(bool);
 
 impl InsideGuard {

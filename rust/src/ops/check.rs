@@ -92,7 +92,7 @@ pub fn axis(op: &str, axis: isize, rank: usize) -> Result<usize> {
     resolve_axis(op, axis, rank)
 }
 
-/// Counts an op's own axis from the front, for good.
+/// Resolves an axis that may count from the end, and stores the result in the op's setting.
 pub fn settle_axis(op: &str, setting: &mut isize, rank: usize) -> Result<usize> {
     axis(op, *setting, rank).inspect(|&along| *setting = along as isize)
 }
@@ -122,7 +122,7 @@ pub fn in_training(op: &str) -> String {
     format!("{op} runs in training mode; call eval() on its module, or pass training=self.training")
 }
 
-/// Axes without repeats, in the order given. A scalar's 0 and -1 name nothing.
+/// Axes without repeats, in the order given. For a scalar, 0 and -1 give no axis.
 pub fn distinct_axes(op: &str, axes: &[isize], rank: usize) -> Result<Dims> {
     let mut resolved = Dims::new();
     for &axis in axes {

@@ -69,7 +69,7 @@ impl Pass {
         }
     }
 
-    /// Those of its result.
+    /// The channels of its result.
     pub fn channels(&self) -> usize {
         if self.role == Role::Input {
             self.params.in_channels()

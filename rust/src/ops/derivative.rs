@@ -1,7 +1,7 @@
 //! The derivatives of the elementwise table, as expressions over its own rows.
 //!
-//! Being data, an expression says which values its op must keep. Being made of rows, it can be
-//! differentiated again.
+//! An expression is data, so it can be searched for the values that its op must save. It uses only
+//! rows of the table, so it can be differentiated again.
 
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LN_2, LN_10};
 use std::sync::LazyLock;

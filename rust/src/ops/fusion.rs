@@ -103,8 +103,8 @@ pub fn run(op: Pointwise, inputs: &Inputs<Array>, output: &Array) -> Result<bool
     }
 }
 
-/// The gradient of a clamp that follows a batch norm, which can work it out from its own input. So
-/// it takes the gradient and the output of the clamp, and defers its result.
+/// The gradient of a clamp that follows a batch norm. It takes the gradient and the output of the
+/// clamp. Its result is deferred, since the norm's gradient kernel can apply the mask itself.
 #[derive(Clone)]
 pub struct ClampGrad {
     pub bounds: Bounds,

@@ -60,7 +60,7 @@ enum Rule {
     Adam(AdamOptions),
 }
 
-/// For each parameter it takes the gradient, the parameter itself and its state.
+/// One step of SGD or Adam. For each parameter it takes the gradient, the parameter itself and its state.
 #[derive(Clone)]
 struct OptimizerStep {
     rule: Rule,

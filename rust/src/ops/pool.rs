@@ -87,7 +87,7 @@ impl Windows {
         }
     }
 
-    /// Those of one stage of a 3-D pool.
+    /// The windows of one stage of a 3-D pool.
     fn stage(&self, axes: [Option<usize>; 2], stages: &VolumeStages) -> Self {
         fn pick<T: Clone>(all: &[T], axes: [Option<usize>; 2], plain: T) -> SmallVec<[T; 4]> {
             axes.iter().map(|axis| axis.map_or(&plain, |axis| &all[axis]).clone()).collect()
@@ -124,7 +124,7 @@ pub(super) struct Geometry {
 }
 
 impl Geometry {
-    /// That of the input, or of what is `pooled`.
+    /// The shape of the input, or of the output if `pooled`.
     pub fn shape(&self, pooled: bool) -> Dims {
         let shape = if pooled { self.params.output_shape() } else { self.params.input_shape() };
         dims_of(&shape[usize::from(!self.is_batched)..])
@@ -229,7 +229,7 @@ impl Operator for MaxPool {
         back.each(|_| MaxPoolGrad::gradient_of(self.geometry(), back, back.note()))
     }
 
-    /// That of a 3-D pool. The first of equals in the first of equal slices is the first of all.
+    /// A 3-D pool as two 2-D ones. Each takes the first of equal maxima, and so does the whole.
     fn decompose(&self, inputs: &Inputs<Tensor>) -> Result<Results> {
         let stages = self.geometry().stages();
         let pool = |axes, images: Tensor| {

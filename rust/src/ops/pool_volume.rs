@@ -29,7 +29,7 @@ impl VolumeStages {
         [batch.iter().product(), channels]
     }
 
-    /// Those of a slice of the result.
+    /// The pixels in one slice of the result.
     pub fn pixels(&self) -> usize {
         self.to[1] * self.to[2]
     }

@@ -1,5 +1,5 @@
-//! Batch norm as tasks of the queue: sums that ride on whatever makes their input, and chains that
-//! join whatever reads their result.
+//! Batch norm as tasks of the queue. Its sums can then be fused with the kernel that makes its
+//! input, and its elementwise part with the kernel that reads its result.
 
 use super::elementwise::map;
 use super::fusion::Affine;

@@ -175,7 +175,7 @@ impl Operator for Reduce {
         })
     }
 
-    /// That of the variance, which alone has no kernel.
+    /// Computes the variance, the only reduction without a kernel.
     fn decompose(&self, inputs: &Inputs<Tensor>) -> Result<Results> {
         let (input, axes) = (inputs.get(0)?, &self.axes);
         let sizes = input.sizes();

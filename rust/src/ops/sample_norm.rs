@@ -12,7 +12,7 @@ pub struct SampleNorm {
     /// A layer norm normalises this many last axes.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub axes: Option<usize>,
-    /// Any other normalises this many runs of channels, or else each channel.
+    /// A group norm has this many groups of channels. With neither field it is an instance norm.
     #[serde(default)]
     pub groups: Option<usize>,
     pub eps: f64,
@@ -26,7 +26,7 @@ struct Grouping {
     /// Samples, positions, groups and members, once the activations are dense in `order`.
     sizes: [usize; 4],
     order: Dims,
-    /// That of the weight and the bias.
+    /// The shape of the weight and of the bias.
     affine: Dims,
     /// The widest of the inputs', and at least float32.
     dtype: DType,

@@ -10,7 +10,7 @@ use crate::storage::queue::submit;
 pub struct Softmax {
     pub axis: isize,
     pub log: bool,
-    /// That of the input, but with the axis innermost.
+    /// The input's order of axes in memory, but with `axis` innermost.
     #[serde(skip)]
     order: Dims,
 }

@@ -43,7 +43,7 @@ pub struct Segment<'a> {
 }
 
 impl Segment<'_> {
-    /// Whether only these tasks know the buffer, so that a tile of it at a time will do.
+    /// Whether only these tasks use the buffer, so that only one tile of it need exist at a time.
     pub fn is_private(&self, buffer: usize) -> bool {
         let uses = &self.uses[buffer];
         self.buffers[buffer].origin == Origin::Internal

@@ -1,4 +1,4 @@
-//! What runs between two meetings of the threads.
+//! One step of a plan: the work between two barriers of the threads.
 #![allow(unsafe_code)]
 
 use smallvec::SmallVec;
@@ -15,13 +15,14 @@ use crate::base::{CollectFew, Layout, Result, Tuple};
 use crate::cpu::lookahead::{self, Runs};
 use crate::cpu::{Block, Cpu, Scratch, for_each_large};
 
+/// How a step is divided into tiles.
 pub enum Cut {
     Whole(Box<Task>),
     Bands(BandTiles),
     Slices(Slices),
 }
 
-/// A result of which each tile gives a term.
+/// A result that is the sum of one partial sum from each tile.
 struct Partial {
     stage: usize,
     sum: Place,

@@ -25,14 +25,15 @@ pub enum Kernel {
     Matmul,
     /// Takes and gives pixels without gaps.
     Softmax { log: bool },
-    /// Takes pixels without gaps, and the weight and bias that it has. Gives the like, and a column
+    /// Takes pixels without gaps, and the weight and bias that it has. Gives such pixels, and a column
     /// each of means and of inverse deviations.
     LayerNorm { eps: Constant, has_weight: bool },
     /// Takes `(B, R, C)`, and gives its sums over `R` as `(B, 1, C)`, divided by a number.
     Sums { divisor: usize },
     /// Takes pixels. Gives the sums of each channel and of its squares, as two rows of float64.
     Moments,
-    /// Takes the pixels `g` and `x`, and a mean. Gives the like for `g` and `g * (x - mean)`.
+    /// Takes the pixels `g` and `x`, and a mean. Gives the sums of `g` and of `g * (x - mean)`
+    /// for each channel, as two rows of float64.
     GradientSums,
     /// Work that only the plan's owner knows, by its number.
     Opaque(usize),
@@ -114,7 +115,7 @@ pub enum Origin {
     Given,
     /// The plan's owner provides its memory, for the plan to fill.
     Wanted,
-    /// Nobody sees it, so it may never exist.
+    /// Only the plan uses it, so it may never be allocated whole.
     Internal,
 }
 
@@ -154,7 +155,7 @@ impl Task {
         self.chain().is_some_and(|chain| chain.links.is_empty())
     }
 
-    /// Those of a convolution or its weight gradient.
+    /// The geometry of a convolution or its weight gradient.
     pub fn params(&self) -> Option<&ParamsConv2D> {
         match &self.kernel {
             Kernel::Conv(Conv { params, .. }) | Kernel::WeightGrad(params) => Some(params),

@@ -18,7 +18,8 @@ const BIAS: usize = 4;
 const PROJECTION: usize = 5;
 const INPUTS: [usize; 6] = [GIVEN, HIDDEN, MEMORY, WEIGHT, BIAS, PROJECTION];
 
-/// So few rows, as when a caller takes one step at a time, do not pay for packing so many weights.
+/// With at most `FEW_ROWS` rows, as when a caller takes one step at a time, packing does not pay
+/// for a layer of `MANY_WEIGHTS` or more.
 const FEW_ROWS: usize = 4;
 const MANY_WEIGHTS: usize = 1 << 16;
 
@@ -42,7 +43,7 @@ pub struct Sweep {
 }
 
 impl Sweep {
-    /// The place of the first input that is no state. Those from there on are the weights.
+    /// The inputs from this index on are weights. Those before it are the gates and the states.
     pub const FIRST_WEIGHT: usize = WEIGHT;
 
     /// `counts` makes it take packed sequences, with that many rows in each step.
@@ -64,7 +65,7 @@ impl Sweep {
         Ok(sweep)
     }
 
-    /// If so, its steps are fixed, and a graph holds them one by one.
+    /// Whether it takes packed sequences. Its steps are then fixed, and a graph holds them one by one.
     pub fn is_packed(&self) -> bool {
         self.starts.is_some()
     }

@@ -5,7 +5,8 @@ use crate::backend::Taps;
 use crate::ops::prelude::*;
 
 const ROWS_AT_ONCE: usize = 1 << 15;
-/// With this many lines, copying the inside of each as one run repays a padding's larger table.
+/// From this many lines on, padding copies the inside of each line as one run. That needs a larger
+/// table, which fewer lines would not repay.
 const MANY_LINES: usize = 8;
 
 /// Applies a table, if there is one, to each of the last axes. The result is never the input.
@@ -19,7 +20,7 @@ pub fn resample(op: &'static str, input: &Tensor, tables: &[Option<Table>]) -> R
     let in_pixels = tables.len() + 2 <= rank && input.is_channels_last();
     let order = if in_pixels { Layout::innermost(1, rank) } else { Layout::row_major(rank) };
     let has_runs = in_pixels && input.shape()[1] > 1;
-    // An odd axis out is the outermost, whose runs are the longest.
+    // Axes go in pairs. If one is left over, it is the outermost, whose runs are the longest.
     let mut next = rank - tables.len();
     for pair in tables.rchunks(2).rev() {
         let axis = next;

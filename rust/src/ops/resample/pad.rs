@@ -76,7 +76,7 @@ impl Operator for Pad {
         back.each(|_| back.grad().pad(&reverse, 0))
     }
 
-    /// That of the modes which have no kernel.
+    /// Serves the modes other than `Constant`, which have no kernel.
     fn decompose(&self, inputs: &Inputs<Tensor>) -> Result<Results> {
         let (input, mode) = (inputs.get(0)?, self.mode);
         let shape = input.shape();
