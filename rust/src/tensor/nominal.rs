@@ -11,7 +11,7 @@ use std::sync::{Arc, OnceLock};
 
 use smallvec::SmallVec;
 
-use super::{Arg, CountedArray, NominalOrder, Operator, Output, Size, State, Tensor, observer};
+use super::{Arg, CountedArray, NominalOrder, Operator, Output, State, Tensor, observer};
 use crate::base::{Dims, Layout, Result, Spec, error};
 use crate::storage::{Array, Storage};
 
@@ -188,13 +188,12 @@ impl Tensor {
     pub fn strides(&self) -> Dims {
         if let Some(observer) = observer::current() {
             let reason = "forward reads the strides";
-            // The batch may stay free only if no stride depends on it, which needs it outermost.
+            // No stride depends on the batch if that is outermost in memory that has no gaps.
             let (layout, sizes) = (self.layout(), self.sizes());
             let mut inner = layout.shape.iter().zip(&layout.strides).skip(1);
             let is_outermost =
                 inner.all(|(&size, &step)| size == 1 || size * step <= layout.strides[0]);
-            let has_batch = sizes.first().is_some_and(Size::has_formula);
-            let first_axis = usize::from(is_outermost && (has_batch || layout.is_dense()));
+            let first_axis = usize::from(is_outermost && layout.is_dense());
             observer.pin_inputs(first_axis, reason);
             sizes.iter().skip(first_axis).for_each(|size| _ = size.pin(reason));
         }
