@@ -236,6 +236,60 @@ def test_padding_may_be_all_that_is_left_of_a_signal():
     assert streamed(stream, ft.ones(1, 1, 2), [1]).tolist() == [[[7, 7, 7]]]
 
 
+def test_a_crop_may_leave_nothing_of_a_frame(device):
+    x = ft.randn(1, 2, 9, device=device)
+    stream = ft.stream(lambda x: F.pad(x, (0, 0, -2, 3), value=7.0), x)
+    assert streamed(stream, x, [2]).tolist() == [[[7] * 9] * 3]
+
+
+def to_whole_hops(x, hop):
+    return F.pad(x, (0, -x.shape[-1] % hop), "reflect")
+
+
+@pytest.mark.parametrize("hop", [6_000, 9_000, 48_000])
+@pytest.mark.parametrize(
+    ("function", "spare", "waits"),
+    [
+        (to_whole_hops, 1, False),
+        (lambda x, hop: x[..., : x.shape[-1] // hop * hop], 1, True),
+        (lambda x, hop: x.reshape(1, 1, -1, hop).amax(-1), 0, True),
+    ],
+)
+def test_a_hop_may_be_long(function, spare, waits, hop):
+    x = ft.randn(1, 1, 3 * hop + spare)
+    stream = ft.stream(lambda x: function(x, hop), x[..., hop:], dim=2)
+    stream.prepare(512)
+    size = stream._native.buffered_bytes
+    assert_equal(streamed(stream, x, [512]), function(x, hop))
+    assert (stream.delay, stream._native.buffered_bytes) == (hop - 1 if waits else 0, size)
+
+
+def test_a_prepared_stream_has_room_for_the_widest_padding():
+    def forward(x):
+        return F.pad(x, (40_000, -(x.shape[-1] + 40_000) % 48_000))
+
+    x = ft.randn(1, 1, 56_001)
+    stream = ft.stream(lambda x: forward(x)[..., 40_000:].neg(), x, dim=2)
+    stream.prepare(512)
+    size = stream._native.buffered_bytes
+    assert_equal(streamed(stream, x, [512]), -F.pad(x, (0, 47_999)))
+    assert stream._native.buffered_bytes == size
+
+
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [
+        (lambda x: to_whole_hops(x, 7), [0, 1, 2, 3, 4, 3, 2]),
+        (lambda x: F.pad(x, (0, max(8 - x.shape[-1], 0)), "reflect"), [0, 1, 2, 3, 4, 3, 2, 1]),
+    ],
+)
+def test_a_short_signal_is_reflected_as_far_as_it_needs(function, expected):
+    stream = ft.stream(function, ft.ones(1, 1, 20))
+    assert streamed(stream, ft.arange(5.0)[None, None], [1]).tolist() == [[expected]]
+    with pytest.raises(ValueError, match="too short"):
+        streamed(stream, ft.ones(1, 1, 3), [1])
+
+
 def test_a_nan_leaves_with_its_window():
     model = nn.Sequential(nn.Conv1d(2, 16, 3, padding="causal"), nn.ReLU(), nn.Conv1d(16, 2, 3))
     x = ft.randn(1, 2, 400)

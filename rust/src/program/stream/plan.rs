@@ -5,7 +5,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use super::build::{self, Packing};
-use super::signal::{Port, Signal};
+use super::signal::{Edges, Port, Signal, Work};
 use super::state::State;
 use super::timing::{Timing, whole};
 use crate::base::{Dims, Result, ensure};
@@ -31,6 +31,8 @@ pub struct Plan {
     /// Whether the values in a chunk can make a kernel fail, as an index can.
     pub may_fail: bool,
     pub packings: Vec<Packing>,
+    /// Numbers of ticks at which a length takes a whole hop at once.
+    pub steps: Vec<i64>,
     pub receptive_field: usize,
     pub delay: usize,
 }
@@ -127,7 +129,16 @@ impl Schedule {
         for (signal, &length) in plan.signals.iter().zip(lengths) {
             let source = signal.sources.first().map_or(0, |&source| lengths[source]);
             let is_long_enough = match signal.timing {
-                Timing::Pad { margin, .. } => length >= 0 && source >= margin[0].max(margin[1]),
+                Timing::Pad { before, margin, .. } => {
+                    let is_mirror = matches!(signal.work, Work::Pad(_, Edges::Reflect));
+                    let read = if is_mirror { length - before - source + 1 } else { margin[1] };
+                    ensure!(
+                        read <= margin[1] || read > source,
+                        Value,
+                        "{unfit}: a padding reflects more frames than the stream keeps"
+                    );
+                    length >= 0 && source >= margin[0].max(read)
+                }
                 Timing::Window { .. } => length > 0,
                 Timing::Spread { .. } => length > 0 && source > 0,
                 _ => length >= 0,

@@ -12,7 +12,7 @@ mod time_axis;
 
 pub use convolution::Packing;
 
-use super::bounds::{ENDLESS, LONG, PHASES};
+use super::bounds::{ENDLESS, LONG, PHASES, Trials, next_step};
 use super::plan::Plan;
 use super::signal::{Home, Port, Routine, Signal, Work};
 use super::timing::{Timing, whole};
@@ -30,8 +30,8 @@ struct Builder<'a> {
     shapes: Vec<Dims>,
     values: Vec<Operand>,
     signals: Vec<Signal>,
-    /// For some numbers of ticks, the length of every signal.
-    trials: Vec<Vec<i64>>,
+    trials: Trials,
+    steps: Vec<i64>,
     guards: Vec<Guard>,
     may_fail: bool,
     /// The weights that other plans have packed, and those that this one uses.
@@ -53,7 +53,8 @@ pub fn plan(
         shapes: graph.shapes(shapes, program.device)?,
         values: vec![],
         signals: vec![],
-        trials: vec![vec![]; PHASES as usize + 1],
+        trials: (LONG..LONG + PHASES).chain([ENDLESS]).map(|ticks| (ticks, vec![])).collect(),
+        steps: vec![],
         guards: vec![],
         may_fail: false,
         packed,
@@ -193,7 +194,7 @@ impl Builder<'_> {
             Routine::Cpu(kernel) => kernel.workspace().max(most),
             Routine::Ops(_) => most,
         });
-        let Self { signals, guards, may_fail, packings, trials, .. } = self;
+        let Self { signals, guards, may_fail, packings, trials, steps, .. } = self;
         let (receptive_field, delay) = (0, 0);
         let mut plan = Plan {
             signals,
@@ -203,10 +204,11 @@ impl Builder<'_> {
             workspace,
             may_fail,
             packings,
+            steps,
             receptive_field,
             delay,
         };
-        plan.measure(&trials);
+        plan.measure(&trials)?;
         Ok(plan)
     }
 
@@ -242,7 +244,24 @@ impl Builder<'_> {
 
     /// The values that a size in terms of lengths takes, from long inputs to an endless one.
     fn tried(&self, size: &Size) -> Result<Vec<i64>> {
-        self.trials.iter().map(|lengths| whole(size, lengths)).collect()
+        self.trials.values().map(|lengths| whole(size, lengths)).collect()
+    }
+
+    fn lengths_after(&self, ticks: i64) -> Result<Vec<i64>> {
+        let mut lengths = Vec::with_capacity(self.signals.len());
+        for signal in &self.signals {
+            lengths.push(signal.length(ticks, &lengths)?);
+        }
+        Ok(lengths)
+    }
+
+    /// From now on, also tries an input at which a size in terms of lengths has just grown. The run
+    /// of long inputs may fall between two hops.
+    fn try_step(&mut self, size: &Size) -> Result<()> {
+        let step = next_step(LONG, |ticks| whole(size, &self.lengths_after(ticks)?))?;
+        self.trials.insert(step, self.lengths_after(step)?);
+        self.steps.push(step);
+        Ok(())
     }
 
     /// Refuses a condition on lengths that no long input meets, and checks any other at the end.
@@ -250,7 +269,7 @@ impl Builder<'_> {
         // A product of lengths may overflow for the endless input.
         let is_met = |lengths: &Vec<i64>| whole(&holds, lengths).is_ok_and(|holds| holds != 0);
         ensure!(
-            self.trials.iter().any(is_met),
+            self.trials.values().any(is_met),
             Unsupported,
             "stream: the model must take a signal of any length, but {reason}"
         );
@@ -266,7 +285,8 @@ impl Builder<'_> {
         if !size.has_formula() {
             return Ok(Some(size.clone()));
         }
-        let values = self.trials.iter().map(|lengths| size.evaluate(&|signal, _| lengths[signal]));
+        let values =
+            self.trials.values().map(|lengths| size.evaluate(&|signal, _| lengths[signal]));
         let values = values.collect::<Result<Vec<_>>>()?;
         let steady = values.iter().all(|&value| value == values[0]).then(|| Size::from(values[0]));
         let reason = "a size in the model has another value than for a long one";
@@ -321,18 +341,18 @@ impl Builder<'_> {
             last_reads: vec![],
         };
         let index = self.signals.len();
-        for (ticks, lengths) in (LONG..LONG + PHASES).chain([ENDLESS]).zip(&mut self.trials) {
+        for (&ticks, lengths) in &mut self.trials {
             lengths.push(signal.length(ticks, lengths)?);
         }
         // It must keep up with its sources, or their queues would grow for ever.
-        let [long, endless] = [0, PHASES as usize].map(|trial| &self.trials[trial]);
+        let [long, endless] = [LONG, ENDLESS].map(|ticks| &self.trials[&ticks]);
         let keeps_up = |(place, &source): (usize, &usize)| {
             let read =
                 if place == 0 { signal.timing.sources(endless[index])[0] } else { endless[index] };
             endless[source].saturating_sub(read).abs() <= LONG
         };
-        let grows =
-            self.trials.is_sorted_by_key(|lengths| lengths[index]) && endless[index] > long[index];
+        let grows = self.trials.values().is_sorted_by_key(|lengths| lengths[index])
+            && endless[index] > long[index];
         if !(signal.is_held() || (grows && signal.sources.iter().enumerate().all(keeps_up))) {
             return Err(needs_all(&self.name));
         }

@@ -120,7 +120,10 @@ impl Builder<'_> {
         let [start, end] =
             [before, before + size].map(|at| at.clamp(0, shape[axis] as i64) as usize);
         if start == end {
-            return Err(refusal(&self.name, "crops all of its input"));
+            // Nothing of the input is left, but reading it gives the result its timing.
+            let first = port.with_layout(port.layout.slice(axis, 0, 1, 1));
+            let copies = [&first, &value].map(|from| self.copy(from, &layout, port.dtype));
+            return self.aligned(copies.into_iter().collect::<Result<_>>()?, layout, port.dtype);
         }
         let kept = port.with_layout(port.layout.slice(
             axis,

@@ -29,6 +29,7 @@ impl Builder<'_> {
         let (mut result, mut frame) = (port.clone(), shape.clone());
         frame[axis] = 1;
         if joined > 1 {
+            self.try_step(&(Self::length(port) / joined))?;
             let reason = "a reshape needs a whole number of frames";
             self.require(Self::length(port).modulo(joined).equals(0), reason)?;
             let mut order = Layout::row_major(port.rank() + 1);

@@ -5,7 +5,7 @@ use super::{Builder, Operand, needs_all, optional, port, ports, refusal};
 use crate::base::{Layout, PadMode, Result, Scalar};
 use crate::ops::{Op, Slice};
 use crate::program::stream::signal::{Edges, Port, Task, Work};
-use crate::program::stream::timing::Timing;
+use crate::program::stream::timing::{Timing, whole};
 use crate::tensor::Size;
 
 /// In these methods, the sizes of an op are in terms of the signals' lengths.
@@ -72,7 +72,12 @@ impl Builder<'_> {
     fn between(&mut self, port: &Port, [before, after]: [Size; 2], edges: Edges) -> Result<Port> {
         let why = "pads the start by an amount that depends on the signal's length";
         let before = self.whole_steady(&before)?.ok_or_else(|| refusal(&self.name, why))?;
-        let most = self.tried(&after)?.into_iter().max().unwrap_or(0);
+        if after.has_formula() {
+            self.try_step(&(Self::length(port) + &after))?;
+        }
+        // A padding up to a least length is widest for the shortest input.
+        let shortest = self.lengths_after(1).and_then(|lengths| whole(&after, &lengths));
+        let most = self.tried(&after)?.into_iter().chain(shortest).max().unwrap_or(0);
         let margin = [before, most].map(|amount| match edges {
             Edges::Reflect if amount > 0 => amount + 1,
             Edges::Reflect | Edges::Replicate => 1,
