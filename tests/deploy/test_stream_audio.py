@@ -323,4 +323,17 @@ def test_a_refusal_names_the_users_op_and_line_even_from_a_file(tmp_path):
         with pytest.raises(NotImplementedError) as caught:
             ft.stream(model, ft.ones(1, 2, 8))
         assert str(caught.value).startswith("stream: in normalize, norm needs the whole signal")
-        assert str(caught.value).endswith(f"(at {__file__}:{line})")
+        assert str(caught.value).endswith(f"(at test_stream_audio.py:{line})")
+
+
+def test_a_file_does_not_depend_on_the_folder_of_the_models_code(tmp_path):
+    def saved(folder):
+        source = "lambda x: x.tanh() if x.shape[-1] > 2 else x"
+        forward = eval(compile(source, str(tmp_path / folder / "model.py"), "eval"))
+        ft.freeze(forward, ft.ones(1, 1, 8)).save(tmp_path / "model")
+        return (tmp_path / "model").read_bytes()
+
+    (contents,) = {saved(f"private{number}") for number in range(12)}
+    # One is for the op, and one for the guard.
+    assert contents.count(b"model.py:1") == 2
+    assert b"private" not in contents

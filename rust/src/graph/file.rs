@@ -1,5 +1,6 @@
 //! The file of a frozen model: its constants as safetensors, with the graph in the metadata.
 
+use std::collections::BTreeMap;
 use std::fmt::Display;
 
 use safetensors::SafeTensors;
@@ -87,9 +88,15 @@ pub fn write(graph: &Graph, constants: &Constants) -> Result<Vec<u8>> {
     let graph = serde_json::to_string(graph).expect("a graph has a JSON form");
     let checksum = checksum(&graph, data.iter().map(Vec::as_slice));
     let metadata = [(VERSION_KEY, VERSION.into()), (CHECKSUM_KEY, checksum), (GRAPH_KEY, graph)];
-    safetensors::serialize(
-        views,
-        Some(metadata.into_iter().map(|(key, text)| (key.into(), text)).collect()),
-    )
-    .map_err(failed)
+    let metadata = BTreeMap::from(metadata.map(|(key, text)| (key.to_owned(), text)));
+    let sorted = serde_json::to_vec(&metadata).expect("texts have a JSON form");
+    let mut bytes =
+        safetensors::serialize(views, Some(metadata.into_iter().collect())).map_err(failed)?;
+    // It writes the metadata in a random order, but one model must always give the same bytes.
+    const OPENING: &[u8] = br#"{"__metadata__":"#;
+    let header = &mut bytes[size_of::<u64>()..];
+    if header.starts_with(OPENING) {
+        header[OPENING.len()..][..sorted.len()].copy_from_slice(&sorted);
+    }
+    Ok(bytes)
 }

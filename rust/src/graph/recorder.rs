@@ -73,9 +73,15 @@ impl Recorder {
         observe(Some(Arc::new(self.clone())), || no_grad(body))
     }
 
+    /// The user's file and line for a graph to keep. That may be shipped, so it names no folder.
+    fn place(&self) -> String {
+        let place = self.0.1.locate.as_ref()();
+        place.rsplit(std::path::is_separator).next().unwrap_or_default().into()
+    }
+
     /// Finding the caller runs the user's interpreter, so the lock must be free meanwhile.
     fn attribute(&self) {
-        let origin = (self.0.1.identify.as_ref()(), self.0.1.locate.as_ref()());
+        let origin = (self.0.1.identify.as_ref()(), self.place());
         self.0.0.lock().recording.attribute(origin);
     }
 
@@ -184,7 +190,7 @@ impl Observer for Recorder {
         // Finding the place runs the user's interpreter, so the lock must be free meanwhile.
         let is_new = !self.0.0.lock().recording.is_guarded(&condition);
         if is_new {
-            let reason = format!("{reason} (at {})", self.0.1.locate.as_ref()());
+            let reason = format!("{reason} (at {})", self.place());
             self.0.0.lock().recording.guard(condition, reason);
         }
     }
