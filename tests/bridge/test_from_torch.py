@@ -479,7 +479,7 @@ def test_a_frozen_model_names_the_branch_of_the_original(tmp_path):
     frozen = ft.load(tmp_path / "net")
     assert frozen(ours(signals(3, 5))).shape == (3, 4, 16)
     line = crop_or_pad.__code__.co_firstlineno + 2
-    with pytest.raises(ValueError, match=f"branches on a size at .*test_from_torch.py:{line}"):
+    with pytest.raises(ValueError, match=f"branches on a size at test_from_torch.py:{line}"):
         frozen(ours(signals(3, 20)))
 
 

@@ -1,6 +1,7 @@
 """A trace while it is being written, and how the traces of several inputs become one."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -55,7 +56,9 @@ class TraceBuilder:
         """Limits the trace to inputs that give this value. `action` says who needs that."""
         if reference["value"] not in self._expected:
             self._expected.add(reference["value"])
-            self.add("expect", [reference, value, f"{action} at {callers.place()}"])
+            # It ends up in saved models, which must not name their author's folders.
+            place = Path(callers.place()).name
+            self.add("expect", [reference, value, f"{action} at {place}"])
 
     def may_hash(self) -> bool:
         """Code that is ready for PyTorch's symbolic sizes, like einops, can do without a cache."""
