@@ -206,7 +206,7 @@ impl Frozen {
     fn compute(&self, inputs: &[Array]) -> Result<Vec<Array>> {
         let (known, program) = (self.known(inputs)?, self.program()?);
         let run = |inputs: &[Array], outcomes: &[(usize, bool)]| {
-            let values = program.run_decided(inputs, &known.shapes, outcomes)?;
+            let values = program.run(inputs, &known.shapes, outcomes)?;
             let output = |&index: &usize| {
                 let array = values[index].tensor().cloned();
                 array.ok_or_else(|| error!(Value, "an output is no tensor"))

@@ -154,13 +154,8 @@ impl Program {
     }
 
     /// Gives the wanted values, each in its place. `shapes` is what the graph has inferred for these
-    /// inputs.
-    fn run(&self, inputs: &[Array], shapes: &[Dims]) -> Result<Vec<Value>> {
-        self.run_decided(inputs, shapes, &[])
-    }
-
-    /// Like `run`, given the outcomes of some conditions.
-    fn run_decided(
+    /// inputs, and `outcomes` are those of some conditions.
+    fn run(
         &self,
         inputs: &[Array],
         shapes: &[Dims],
