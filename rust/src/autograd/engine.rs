@@ -12,7 +12,7 @@ use crate::cuda::Buffering;
 use crate::ops::Alias;
 use crate::storage::queue;
 use crate::tensor::{
-    Arg, Backward, Edge, GradMode, Gradients, Inputs, Listener, Node, Operator, Tensor, apply,
+    Arg, Backward, Edge, GradMode, GradNode, Gradients, Inputs, Listener, Operator, Tensor, apply,
     is_grad_enabled, observer,
 };
 
@@ -28,7 +28,7 @@ pub enum Goal {
 
 /// A node that the roots depend on.
 struct Entry {
-    node: Arc<Node>,
+    node: Arc<GradNode>,
     /// The gradients of its outputs so far.
     grads: SmallVec<[Option<Tensor>; 1]>,
     /// Which of its outputs were asked for, each with its place in the goal.
@@ -121,7 +121,7 @@ impl Pass {
         Ok(())
     }
 
-    /// Announces a node's gradients, which are complete, and passes them on through its rule.
+    /// Gives a node's complete gradients to its listeners, and passes them on through its rule.
     fn visit(&mut self, index: usize) -> Result<()> {
         let entry = &mut self.entries[index];
         let (node, mut grads) = (entry.node.clone(), std::mem::take(&mut entry.grads));
@@ -130,7 +130,8 @@ impl Pass {
         }
         for (output, slot) in grads.iter_mut().enumerate() {
             if let Some(gradient) = slot.take() {
-                *slot = self.announce(index, Edge { node: node.clone(), output }, gradient)?;
+                *slot =
+                    self.notify_listeners(index, Edge { node: node.clone(), output }, gradient)?;
             }
         }
         let is_wanted =
@@ -161,7 +162,7 @@ impl Pass {
     }
 
     /// Shows a gradient to its hooks and to whoever asked for it. Returns it if a rule needs it.
-    fn announce(
+    fn notify_listeners(
         &mut self,
         index: usize,
         edge: Edge,

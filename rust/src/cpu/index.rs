@@ -12,7 +12,7 @@ use crate::backend::{Axes, Axis, View, ViewMut, index_error};
 use crate::base::Result;
 
 /// Moves a run of elements, or gives the index that is out of range.
-type Mover = unsafe fn(&Lookup, [usize; 3], Axis<3>) -> Option<i64>;
+type MoveRun = unsafe fn(&Lookup, [usize; 3], Axis<3>) -> Option<i64>;
 
 /// Strides and offsets are those of `plain`, `index` and `indexed`, in that order.
 struct Lookup<'a> {
@@ -21,7 +21,7 @@ struct Lookup<'a> {
     index: View<'a>,
     indexed: View<'a>,
     axis: usize,
-    mover: Mover,
+    mover: MoveRun,
     /// The bad index that the earliest task met, after that task's number.
     fault: Mutex<Option<(usize, i64)>>,
 }
@@ -32,7 +32,7 @@ impl Cpu {
     /// input has the output's sizes. An index outside `0..size` is an `Index` error, found on the
     /// read that uses it.
     pub fn gather(&self, input: View, axis: usize, index: View, output: ViewMut) -> Result<()> {
-        let mover = with_size!(input.dtype(), T => move_run::<T, GATHER> as Mover);
+        let mover = with_size!(input.dtype(), T => move_run::<T, GATHER> as MoveRun);
         Lookup { plain: *output, index, indexed: input, axis, mover, fault: None.into() }
             .run_all(|_| true)
     }
@@ -49,9 +49,9 @@ impl Cpu {
         output: ViewMut,
     ) -> Result<()> {
         let mover = if accumulate {
-            with_number!(input.dtype(), T => move_run::<T, ADD> as Mover)
+            with_number!(input.dtype(), T => move_run::<T, ADD> as MoveRun)
         } else {
-            with_size!(input.dtype(), T => move_run::<T, PUT> as Mover)
+            with_size!(input.dtype(), T => move_run::<T, PUT> as MoveRun)
         };
         let with = |mover| Lookup {
             plain: input,
@@ -63,20 +63,20 @@ impl Cpu {
         };
         with(move_run::<u8, CHECK>).run_all(|axis| axis.strides[1] != 0)?;
         let lookup = with(mover);
-        // Tasks share out another axis, in slabs that span several cache lines of the output.
-        let slabs = |cut: Axis<3>| cut.size.min(cut.size * cut.strides[2] / 64);
+        // Tasks share out another axis, in strips that span several cache lines of the output.
+        let strips = |cut: Axis<3>| cut.size.min(cut.size * cut.strides[2] / 64);
         let cut =
-            lookup.axes().enumerate().max_by_key(|(_, cut)| (slabs(*cut).min(16), cut.strides[2]));
+            lookup.axes().enumerate().max_by_key(|(_, cut)| (strips(*cut).min(16), cut.strides[2]));
         let (position, cut) = cut.unwrap_or((0, Axis::UNIT));
-        let tasks = slabs(cut).min(index.numel() / GRAIN).clamp(1, 4 * threads::num_threads());
+        let tasks = strips(cut).min(index.numel() / GRAIN).clamp(1, 4 * threads::num_threads());
         threads::for_each(tasks, |task| {
-            let slab = share(cut.size, task, tasks);
+            let strip = share(cut.size, task, tasks);
             let axes = Axes::merged(lookup.axes().enumerate().map(|(index, axis)| {
-                if index == position { Axis { size: slab.len(), ..axis } } else { axis }
+                if index == position { Axis { size: strip.len(), ..axis } } else { axis }
             }));
             // SAFETY: with several tasks the cut is not along the indexed axis, whose stride counts
             // as 0, so they write different elements.
-            unsafe { lookup.run(task, &axes, cut.at(slab.start, [0; 3]), 0..axes.count()) };
+            unsafe { lookup.run(task, &axes, cut.at(strip.start, [0; 3]), 0..axes.count()) };
         });
         lookup.finish()
     }

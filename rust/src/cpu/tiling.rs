@@ -10,13 +10,14 @@ use super::tile::{Extent, Tile, transfer};
 use crate::backend::{Axes, Axis, Source, View};
 use crate::base::{DType, Scalar};
 
-/// An input's stage. It remembers what it holds, so a broadcast tile is expanded only once.
-pub struct Operand {
+/// The buffer in which one input's tile is made dense and converted. It remembers what it holds,
+/// so a broadcast tile is expanded only once.
+pub struct StagedInput {
     stage: *mut u8,
     holds: Option<(*mut u8, Extent)>,
 }
 
-impl Operand {
+impl StagedInput {
     #[inline(always)]
     pub fn new(stage: *mut u8) -> Self {
         Self { stage, holds: None }

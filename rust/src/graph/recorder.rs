@@ -73,9 +73,15 @@ impl Recorder {
         observe(Some(Arc::new(self.clone())), || no_grad(body))
     }
 
+    /// The user's file and line for a graph to keep. That may be shipped, so it names no folder.
+    fn place(&self) -> String {
+        let place = self.0.1.locate.as_ref()();
+        place.rsplit(std::path::is_separator).next().unwrap_or_default().into()
+    }
+
     /// Finding the caller runs the user's interpreter, so the lock must be free meanwhile.
     fn attribute(&self) {
-        let origin = (self.0.1.identify.as_ref()(), self.0.1.locate.as_ref()());
+        let origin = (self.0.1.identify.as_ref()(), self.place());
         self.0.0.lock().recording.attribute(origin);
     }
 
@@ -184,7 +190,7 @@ impl Observer for Recorder {
         // Finding the place runs the user's interpreter, so the lock must be free meanwhile.
         let is_new = !self.0.0.lock().recording.is_guarded(&condition);
         if is_new {
-            let reason = format!("{reason} (at {})", self.0.1.locate.as_ref()());
+            let reason = format!("{reason} (at {})", self.place());
             self.0.0.lock().recording.guard(condition, reason);
         }
     }
@@ -201,14 +207,14 @@ struct Tracker {
     recording: Recording,
     handles: Vec<Handle>,
     known: HashMap<WeakTensor, usize>,
-    /// The first op that cannot be carried.
+    /// The error of the first op that a graph cannot hold.
     refusal: Option<Error>,
 }
 
 /// What is known of a tensor.
 struct Handle {
     value: usize,
-    /// The handle that it is a view of, and the op that takes the view, unless it shows the same.
+    /// The handle that it is a view of, and the op that takes the view. An alias has no op.
     view: Option<(usize, Option<Op>)>,
     /// The handle that owns the memory.
     owner: usize,
@@ -257,7 +263,7 @@ impl Tracker {
     fn value(&mut self, tensor: &Tensor) -> Result<usize> {
         let handle = self.handle(tensor);
         let value = self.current(handle);
-        self.recording.measure(value, &tensor.array()).map(|()| value)
+        self.recording.hash_elements(value, &tensor.array()).map(|()| value)
     }
 
     fn current(&mut self, handle: usize) -> usize {
@@ -337,7 +343,7 @@ impl Tracker {
         self.sharing(tensor).extend(conditions);
     }
 
-    /// Gives `target` the value of `source`. Returns why that cannot be carried, if it cannot.
+    /// Gives `target` the value of `source`. Returns the reason if a graph cannot hold the write.
     fn write(&mut self, target: &Tensor, source: &Tensor) -> Result<Option<String>> {
         let (mut value, mut handle, memory) =
             (self.value(source)?, self.handle(target), target.array());
@@ -346,7 +352,7 @@ impl Tracker {
                 let (whole, name) = (self.current(base), view.name().to_owned());
                 let Some(written) = self.written_through(view, whole, value) else {
                     return Ok(Some(format!(
-                        "a write through the result of {name} cannot be carried"
+                        "a recorded graph cannot hold a write through the result of {name}"
                     )));
                 };
                 value = written;

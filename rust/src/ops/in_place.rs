@@ -91,7 +91,11 @@ impl Tensor {
             is_grad_enabled() && target.dtype.is_float() && tensors.any(|x| x.requires_grad());
         if has_history || observer::is_observed() || (is_faster_apart(&inputs) && self.is_alone()) {
             let name = op.name().to_owned();
-            return self.take_on(&name, &apply(op, args)?.to_dtype(target.dtype)?, has_history);
+            return self.commit_write(
+                &name,
+                &apply(op, args)?.to_dtype(target.dtype)?,
+                has_history,
+            );
         }
         for arg in &mut inputs.args[1..] {
             if let Arg::Tensor(array) = arg
@@ -105,7 +109,7 @@ impl Tensor {
     }
 
     /// Takes on the values of `result`, and perhaps its history.
-    fn take_on(&self, op: &str, result: &Self, with_history: bool) -> Result<()> {
+    fn commit_write(&self, op: &str, result: &Self, with_history: bool) -> Result<()> {
         let whole = with_history.then(|| self.rewritable_base(op)).transpose()?;
         let (target, values) = (self.array(), result.array());
         check_target(op, &values, &target)?;
@@ -120,7 +124,7 @@ impl Tensor {
         }
         let Some(whole) = whole else { return target.writable(op)?.copy_from(&values) };
         whole.writable(op)?;
-        target.storage().spare_kept()?;
+        target.storage().unshare_saved()?;
         target.writable(op)?.copy_from(&values)?;
         let owner = self.history_owner().unwrap_or_else(|| self.clone());
         let (outer, window) = Layout::rebased(&whole.layout, &target.layout);

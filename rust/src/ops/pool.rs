@@ -1,8 +1,8 @@
 //! Max and average pooling, sliding or adaptive. The batch axis is optional.
 
 use super::conv::per_axis;
-use super::pool_grad::{AvgPoolGrad, Spread, note_activation};
-use super::pool_volume::{ACROSS, Stages, WITHIN};
+use super::pool_grad::{AvgPoolGrad, MaxPoolGrad, note_activation};
+use super::pool_volume::{ACROSS, VolumeStages, WITHIN};
 use super::prelude::*;
 use crate::backend::Divisor;
 use crate::base::{ParamsPool, PoolOptions};
@@ -87,8 +87,8 @@ impl Windows {
         }
     }
 
-    /// Those of one stage of a 3-D pool.
-    fn stage(&self, axes: [Option<usize>; 2], stages: &Stages) -> Self {
+    /// The windows of one stage of a 3-D pool.
+    fn stage(&self, axes: [Option<usize>; 2], stages: &VolumeStages) -> Self {
         fn pick<T: Clone>(all: &[T], axes: [Option<usize>; 2], plain: T) -> SmallVec<[T; 4]> {
             axes.iter().map(|axis| axis.map_or(&plain, |axis| &all[axis]).clone()).collect()
         }
@@ -124,7 +124,7 @@ pub(super) struct Geometry {
 }
 
 impl Geometry {
-    /// That of the input, or of what is `pooled`.
+    /// The shape of the input, or of the output if `pooled`.
     pub fn shape(&self, pooled: bool) -> Dims {
         let shape = if pooled { self.params.output_shape() } else { self.params.input_shape() };
         dims_of(&shape[usize::from(!self.is_batched)..])
@@ -140,8 +140,8 @@ impl Geometry {
         like.sibling(&self.shape(pooled), &self.order())
     }
 
-    fn stages(&self) -> Stages {
-        Stages::new(&self.shape(false), &self.shape(true))
+    fn stages(&self) -> VolumeStages {
+        VolumeStages::new(&self.shape(false), &self.shape(true))
     }
 
     pub fn maxima(
@@ -226,10 +226,10 @@ impl Operator for MaxPool {
     }
 
     fn gradient(&self, back: &Backward) -> Result<Gradients> {
-        back.each(|_| Spread::gradient_of(self.geometry(), back, back.note()))
+        back.each(|_| MaxPoolGrad::gradient_of(self.geometry(), back, back.note()))
     }
 
-    /// That of a 3-D pool. The first of equals in the first of equal slices is the first of all.
+    /// A 3-D pool as two 2-D ones. Each takes the first of equal maxima, and so does the whole.
     fn decompose(&self, inputs: &Inputs<Tensor>) -> Result<Results> {
         let stages = self.geometry().stages();
         let pool = |axes, images: Tensor| {

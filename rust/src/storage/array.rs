@@ -3,7 +3,7 @@ use std::sync::{Arc, OnceLock};
 
 use super::{Backend, Input, Out, Owner, Storage, kernel, launch_as_stored, queue};
 use crate::backend::Chain;
-use crate::base::{DType, Device, Element, Layout, Result, Scalar, Spec, ensure, error};
+use crate::base::{DType, Device, Element, Layout, Result, Scalar, Spec, ensure, tabulate};
 use crate::plan::Kernel;
 
 /// Typed, strided elements in a storage: a tensor's value, without identity or history.
@@ -28,10 +28,10 @@ impl Array {
         Self { spec: Spec { layout, dtype, device: storage.device }, storage }
     }
 
-    /// New memory that holds anything.
+    /// New memory, not initialised.
     pub fn allocate(spec: Spec) -> Result<Self> {
         let (bytes, device) = (spec.layout.end() * spec.dtype.size(), spec.device);
-        let memory = match queue::puts_off(bytes, device) {
+        let memory = match queue::defers_allocation(bytes, device) {
             true => OnceLock::new(),
             false => Backend::of(device)?.allocate(bytes)?.into(),
         };
@@ -78,9 +78,9 @@ impl Array {
         start..start + self.layout.span() * self.dtype.size()
     }
 
-    /// The bytes of both on one scale, unless they cannot meet. Two imports can share bytes without
-    /// sharing a storage.
-    fn beside(&self, other: &Self) -> Option<[Range<usize>; 2]> {
+    /// The byte ranges of both from a common origin, or `None` if they cannot overlap. Two imports
+    /// can share bytes without sharing a storage.
+    fn comparable_ranges(&self, other: &Self) -> Option<[Range<usize>; 2]> {
         if Arc::ptr_eq(&self.storage, &other.storage) {
             return Some([self.bytes_from(0), other.bytes_from(0)]);
         }
@@ -89,11 +89,11 @@ impl Array {
     }
 
     pub fn overlaps(&self, other: &Self) -> bool {
-        self.beside(other).is_some_and(|[a, b]| a.start.max(b.start) < a.end.min(b.end))
+        self.comparable_ranges(other).is_some_and(|[a, b]| a.start.max(b.start) < a.end.min(b.end))
     }
 
     pub fn starts_with(&self, other: &Self) -> bool {
-        self.beside(other).is_some_and(|[a, b]| a.start == b.start)
+        self.comparable_ranges(other).is_some_and(|[a, b]| a.start == b.start)
     }
 
     /// Whether both are the very same elements.
@@ -139,7 +139,7 @@ impl Array {
     }
 
     /// A copy under another dense layout, which is to take the place of its whole storage.
-    pub fn succeeded(&self, layout: &Layout) -> Result<Self> {
+    pub fn successor(&self, layout: &Layout) -> Result<Self> {
         let copy = Self::allocate(Spec { layout: layout.clone(), ..self.spec })?;
         Out(&copy).copy_from(self)?;
         _ = copy.storage.predecessor.set(Arc::downgrade(&self.storage));
@@ -284,12 +284,4 @@ impl Out<'_> {
             kernel!(backend.copy(input, output))
         })
     }
-}
-
-/// Like `(0..len).map(entry).collect()`, but too large a length is an error instead of an abort.
-pub fn tabulate<T>(len: usize, entry: impl Fn(usize) -> T) -> Result<Vec<T>> {
-    let mut values = Vec::new();
-    values.try_reserve_exact(len).map_err(|_| error!(Memory, "cannot allocate {len} elements"))?;
-    values.extend((0..len).map(entry));
-    Ok(values)
 }

@@ -1,4 +1,4 @@
-//! Memory that is lent to other libraries, and copies that must pass for the same memory.
+//! Memory that is lent to other libraries, and copies that must act as shared memory.
 //!
 //! NumPy writes without telling. So while either of two mirrored arrays is lent, each use compares
 //! both with the values that they last agreed on, and copies the one that has changed.
@@ -17,14 +17,15 @@ struct Mirror {
     sides: [(Weak<Storage>, Spec); 2],
     /// Whether this crate refuses to write one side for as long as a tensor shows the other.
     refuses_writes: bool,
-    agreed: Mutex<Agreed>,
+    last_sync: Mutex<LastSync>,
 }
 
 /// What both sides had when they last agreed.
-enum Agreed {
-    /// While either is lent.
+enum LastSync {
+    /// The hash of their values, while either is lent.
     Digest(u64),
-    /// While neither is. A write then ends the mirror, since no tensor will show the other side again.
+    /// Their versions, while neither is lent. A write then ends the mirror, since no tensor will
+    /// use the other side again.
     Versions([u64; 2]),
 }
 
@@ -50,23 +51,24 @@ impl Mirror {
 
     fn reconcile(&self) -> Result<()> {
         // Its own kernels come back here, and find the lock taken.
-        let (Some(mut agreed), Some([a, b])) = (self.agreed.try_lock(), self.arrays()) else {
+        let (Some(mut last_sync), Some([a, b])) = (self.last_sync.try_lock(), self.arrays()) else {
             return Ok(());
         };
         let is_lent = a.storage().is_lent() || b.storage().is_lent();
-        if matches!(*agreed, Agreed::Versions(then) if !is_lent || then != versions([&a, &b])) {
+        if matches!(*last_sync, LastSync::Versions(then) if !is_lent || then != versions([&a, &b]))
+        {
             return Ok(());
         }
         let digests = [a.digest()?, b.digest()?];
-        let first_is_newer = !matches!(*agreed, Agreed::Digest(then) if then == digests[0]);
+        let first_is_newer = !matches!(*last_sync, LastSync::Digest(then) if then == digests[0]);
         let (newer, older) = if first_is_newer { (&a, &b) } else { (&b, &a) };
         if digests[0] != digests[1] {
             older.check_distinct("a write through NumPy")?;
             Out(older).copy_from(newer)?;
         }
-        *agreed = match is_lent {
-            true => Agreed::Digest(digests[usize::from(!first_is_newer)]),
-            false => Agreed::Versions(versions([&a, &b])),
+        *last_sync = match is_lent {
+            true => LastSync::Digest(digests[usize::from(!first_is_newer)]),
+            false => LastSync::Versions(versions([&a, &b])),
         };
         Ok(())
     }
@@ -77,8 +79,8 @@ impl Array {
     pub fn mirror(&self, copy: &Self, refuses_writes: bool) -> Result<()> {
         let arrays = [self, copy];
         let sides = arrays.map(|side| (Arc::downgrade(side.storage()), side.spec().clone()));
-        let agreed = Agreed::Versions(versions(arrays)).into();
-        let mirror = Arc::new(Mirror { sides, refuses_writes, agreed });
+        let last_sync = LastSync::Versions(versions(arrays)).into();
+        let mirror = Arc::new(Mirror { sides, refuses_writes, last_sync });
         for Mirrors { any, list } in arrays.map(|side| &side.storage().mirrors) {
             let mut list = list.lock();
             if list.len() == list.capacity() {
@@ -133,7 +135,7 @@ impl Storage {
         let sides = mirrors.iter().filter(|mirror| mirror.refuses_writes).flat_map(|m| &m.sides);
         let mut others = sides.filter_map(|(side, _)| side.upgrade());
         ensure!(
-            others.all(|other| std::ptr::eq(&*other, self) || other.shown_by() == 0),
+            others.all(|other| std::ptr::eq(&*other, self) || other.handle_count() == 0),
             Value,
             "{op}: view() had to copy this data, and the other tensor would miss the write; call \
              contiguous() before view(), or use reshape() if a copy will do"
@@ -142,7 +144,7 @@ impl Storage {
     }
 }
 
-/// An array that another library may use until this is dropped. It counts as a tensor that shows it.
+/// An array that another library may use until this is dropped. It counts as a handle.
 pub struct Loan(Array);
 
 impl Loan {

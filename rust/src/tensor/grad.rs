@@ -4,14 +4,14 @@ use std::sync::{Arc, Weak};
 
 use smallvec::smallvec;
 
-use super::graph::{Edges, Hook, Port, WeakTensor};
-use super::{Edge, Listener, Node, Shown, Tensor, observer};
+use super::history::{Edges, Hook, OutputMeta, WeakTensor};
+use super::{CountedArray, Edge, GradNode, Listener, Tensor, observer};
 use crate::base::{Result, Tuple, ensure, error};
 use crate::storage::Array;
 
 /// Removes a hook that [`Tensor::add_hook`] added. Dropping it leaves the hook in place.
 pub struct HookHandle {
-    node: Weak<Node>,
+    node: Weak<GradNode>,
     hook: Weak<Hook>,
 }
 
@@ -55,10 +55,10 @@ impl Tensor {
         let mut state = self.state();
         check_differentiable("requires_grad", &state.data.0)?;
         // A leaf keeps its node, which has its hooks and its place in the graphs that exist.
-        let old = state.edge.take().or_else(|| state.resting.take());
+        let old = state.edge.take().or_else(|| state.inactive_edge.take());
         match required {
             true => state.edge = Some(self.leaf_for(&state.data.0, old.as_ref())),
-            false => state.resting.clone_from(&old),
+            false => state.inactive_edge.clone_from(&old),
         }
         let replaced = (old, state.view.take());
         drop(state);
@@ -87,7 +87,7 @@ impl Tensor {
     pub(crate) fn adopt(&self, other: &Self, same_values: bool) -> Result<()> {
         let (array, nominal, _) = other.read(false);
         let mut state = self.state();
-        let unfit = state.edge.as_ref().filter(|edge| !edge.port().fits(&array)).cloned();
+        let unfit = state.edge.as_ref().filter(|edge| !edge.meta().fits(&array)).cloned();
         if let Some(edge) = &unfit {
             check_differentiable("set_data", &array)?;
             ensure!(
@@ -100,7 +100,7 @@ impl Tensor {
         let version = state.version() + u64::from(!same_values);
         state.version_offset = version.wrapping_sub(array.storage().version());
         state.epoch += 1;
-        let data = std::mem::replace(&mut state.data, Shown::new(array));
+        let data = std::mem::replace(&mut state.data, CountedArray::new(array));
         let replaced = (data, std::mem::replace(&mut state.nominal, nominal), state.view.take());
         drop(state);
         drop((replaced, unfit));
@@ -204,11 +204,12 @@ impl Tensor {
     /// Its node as a leaf with these values: the old one if that fits, else one with the same hooks.
     fn leaf_for(&self, array: &Array, old: Option<&Edge>) -> Edge {
         let listeners = match old {
-            Some(old) if old.port().fits(array) => return old.clone(),
+            Some(old) if old.meta().fits(array) => return old.clone(),
             Some(old) => old.node.listeners.lock().clone(),
             None => vec![(0, self.collector())],
         };
-        let node = Node::new(None, Edges::new(), smallvec![Port::of(array)], Default::default());
+        let node =
+            GradNode::new(None, Edges::new(), smallvec![OutputMeta::of(array)], Default::default());
         *node.listeners.lock() = listeners;
         Edge { node, output: 0 }
     }

@@ -4,7 +4,7 @@ mod apply;
 mod arithmetic;
 mod backward;
 mod grad;
-mod graph;
+mod history;
 mod mode;
 mod nominal;
 pub(crate) mod observer;
@@ -15,7 +15,7 @@ pub use apply::{Arrays, apply, apply_all, execute, execute_into};
 pub use arithmetic::Arithmetic;
 pub use backward::{Backward, Gradients, Saving};
 pub use grad::HookHandle;
-pub(crate) use graph::{Edge, Listener, Node, WeakTensor};
+pub(crate) use history::{Edge, GradNode, Listener, WeakTensor};
 pub use mode::{GradMode, is_grad_enabled, no_grad, set_grad_enabled};
 pub use operator::*;
 pub use size::{Measure, Size, Sizes};
@@ -41,13 +41,13 @@ pub struct Tensor(Arc<Mutex<State>>);
 /// Whatever is replaced here must be dropped after the lock is released: freeing foreign memory or
 /// a graph can run Python code.
 struct State {
-    data: Shown,
+    data: CountedArray,
     /// Present if PyTorch would lay it out otherwise.
     nominal: Option<Nominal>,
     /// Where its gradient goes; present exactly if it requires one.
     edge: Option<Edge>,
-    /// Its node as a leaf, while it requires no gradient.
-    resting: Option<Edge>,
+    /// A leaf's node, kept with its hooks while the leaf requires no gradient.
+    inactive_edge: Option<Edge>,
     view: Option<ViewOf>,
     /// How often a recorded write has replaced its history, and how its views catch up.
     rewritten: Option<(u64, ViewHistory)>,
@@ -73,17 +73,17 @@ struct ViewOf {
     rewrites: Option<u64>,
 }
 
-/// An array, counted among the handles of its storage.
-struct Shown(Array);
+/// An array that counts towards its storage's `handle_count` for as long as it lives.
+struct CountedArray(Array);
 
-impl Shown {
+impl CountedArray {
     fn new(array: Array) -> Self {
         array.storage().handles().fetch_add(1, Relaxed);
         Self(array)
     }
 }
 
-impl Drop for Shown {
+impl Drop for CountedArray {
     fn drop(&mut self) {
         self.0.storage().handles().fetch_sub(1, Relaxed);
     }
@@ -113,10 +113,10 @@ impl Tensor {
         view: Option<ViewOf>,
     ) -> Self {
         Self(Arc::new(Mutex::new(State {
-            data: Shown::new(array),
+            data: CountedArray::new(array),
             nominal,
             edge,
-            resting: None,
+            inactive_edge: None,
             view,
             rewritten: None,
             epoch: 0,
@@ -130,7 +130,7 @@ impl Tensor {
     #[inline]
     fn state(&self) -> MutexGuard<'_, State> {
         let mut state = self.0.lock();
-        state.catch_up();
+        state.follow_rearrangement();
         state
     }
 
@@ -217,8 +217,10 @@ impl Tensor {
         self.inspect(|array| array.layout.offset)
     }
 
-    /// The number of elements in its storage, shown or not.
+    /// The number of elements in its storage, including those outside this view.
     pub fn storage_len(&self) -> usize {
+        observer::current()
+            .inspect(|observer| observer.pin_inputs(0, "forward reads the length of a storage"));
         self.inspect(|array| array.storage().bytes() / array.dtype.size())
     }
 
@@ -301,7 +303,7 @@ impl Tensor {
         let hidden = state.view.as_ref().is_some_and(|view| {
             Arc::strong_count(&view.base.0) == 1 && view.base.0.lock().epoch == view.epoch
         });
-        storage.owner() == Owner::Faltung && storage.shown_by() == 1 + usize::from(hidden)
+        storage.owner() == Owner::Faltung && storage.handle_count() == 1 + usize::from(hidden)
     }
 
     /// Replaces its history after a recorded write. Its views follow when they are next used.

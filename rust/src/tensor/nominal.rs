@@ -11,7 +11,7 @@ use std::sync::{Arc, OnceLock};
 
 use smallvec::SmallVec;
 
-use super::{Arg, NominalOrder, Operator, Output, Shown, State, Tensor, observer};
+use super::{Arg, CountedArray, NominalOrder, Operator, Output, State, Tensor, observer};
 use crate::base::{Dims, Layout, Result, Spec, error};
 use crate::storage::{Array, Storage};
 
@@ -23,17 +23,18 @@ pub struct Nominal {
     placement: Arc<Placement>,
 }
 
-/// What all the tensors share that show one result.
+/// What a result shares with all of its views.
 struct Placement {
     /// The whole result, as it is stored and as PyTorch would store it.
     stored: Layout,
     nominal: Layout,
     /// Whether the program has asked for the strides that are stored.
     is_known: AtomicBool,
-    fate: OnceLock<Fate>,
+    resolution: OnceLock<Resolution>,
 }
 
-enum Fate {
+/// How the difference between the two layouts was settled.
+enum Resolution {
     /// The stored layout counts as the nominal one.
     Stays,
     /// The old storage is kept if its address has left the crate.
@@ -52,7 +53,7 @@ impl Nominal {
         }
         let nominal = Layout::dense(&stored.shape, order).ok()?;
         let (stored, is_known) = (stored.clone(), false.into());
-        let placement = Placement { stored, nominal, is_known, fate: OnceLock::new() };
+        let placement = Placement { stored, nominal, is_known, resolution: OnceLock::new() };
         Some(Self { view: None, placement: placement.into() })
     }
 
@@ -91,7 +92,7 @@ impl Nominal {
         Self::new(stored, &order.unwrap_or_else(|| Layout::row_major(rank)))
     }
 
-    /// Those of the views that `op` takes of a tensor like `spec`.
+    /// The nominal layouts of the views that `op` takes of a tensor like `spec`.
     pub(super) fn views(
         &self,
         op: &dyn Operator,
@@ -110,19 +111,23 @@ impl Nominal {
 impl State {
     /// Follows its memory, if that has been rearranged through another tensor.
     #[inline]
-    pub(super) fn catch_up(&mut self) {
-        if let Some(nominal) = self.nominal.take_if(|own| own.placement.fate.get().is_some()) {
+    pub(super) fn follow_rearrangement(&mut self) {
+        if let Some(nominal) = self.nominal.take_if(|own| own.placement.resolution.get().is_some())
+        {
             self.follow(&nominal);
         }
     }
 
     #[cold]
     fn follow(&mut self, nominal: &Nominal) {
-        if let Some(Fate::Moved { to, .. }) = nominal.placement.fate.get() {
+        if let Some(Resolution::Moved { to, .. }) = nominal.placement.resolution.get() {
             // The copy that filled the new memory changed no value.
             self.version_offset = self.version().wrapping_sub(1);
-            self.data =
-                Shown::new(Array::new(to.clone(), nominal.layout().clone(), self.data.0.dtype));
+            self.data = CountedArray::new(Array::new(
+                to.clone(),
+                nominal.layout().clone(),
+                self.data.0.dtype,
+            ));
         }
     }
 }
@@ -155,17 +160,20 @@ impl Tensor {
     #[doc(hidden)]
     pub fn rearrange(&self) -> Result<()> {
         let (array, Some(Nominal { placement, .. }), _) = self.read(false) else { return Ok(()) };
-        let moved = array.with_layout(placement.stored.clone()).succeeded(&placement.nominal)?;
+        let moved = array.with_layout(placement.stored.clone()).successor(&placement.nominal)?;
         let layouts = || [placement.stored.clone(), placement.nominal.clone()].into();
         *moved.storage().outdated_layout.lock() = placement.is_known.load(Relaxed).then(layouts);
         let _from = array.storage().is_lent().then(|| array.storage().clone());
-        _ = placement.fate.set(Fate::Moved { to: moved.storage().clone(), _from });
+        _ = placement.resolution.set(Resolution::Moved { to: moved.storage().clone(), _from });
         Ok(())
     }
 
     /// Makes the stored layout the nominal one, for a view that exists only under that.
     pub(crate) fn keep_arrangement(&self) {
-        self.state().nominal.iter().for_each(|nominal| _ = nominal.placement.fate.set(Fate::Stays));
+        self.state()
+            .nominal
+            .iter()
+            .for_each(|nominal| _ = nominal.placement.resolution.set(Resolution::Stays));
     }
 
     /// Like [`rearrange`](Self::rearrange), unless the program has asked for the stored strides.
@@ -180,8 +188,14 @@ impl Tensor {
     pub fn strides(&self) -> Dims {
         if let Some(observer) = observer::current() {
             let reason = "forward reads the strides";
-            observer.pin_inputs(1, reason);
-            self.sizes().iter().skip(1).for_each(|size| _ = size.pin(reason));
+            // No stride depends on the batch if that is outermost in memory that has no gaps.
+            let (layout, sizes) = (self.layout(), self.sizes());
+            let mut inner = layout.shape.iter().zip(&layout.strides).skip(1);
+            let is_outermost =
+                inner.all(|(&size, &step)| size == 1 || size * step <= layout.strides[0]);
+            let first_axis = usize::from(is_outermost && layout.is_dense());
+            observer.pin_inputs(first_axis, reason);
+            sizes.iter().skip(first_axis).for_each(|size| _ = size.pin(reason));
         }
         let (array, nominal, _) = self.read(false);
         nominal.inspect(|nominal| nominal.placement.is_known.store(true, Relaxed));
@@ -189,9 +203,10 @@ impl Tensor {
         array.layout.strides.clone()
     }
 
-    /// The view that a program means. Its strides refer to the layout that it was last told or that
-    /// they repeat, and else to the nominal one. Without an offset it starts where this tensor does.
-    pub(crate) fn meant_view(
+    /// The layout that the arguments of `as_strided` mean. They refer to the stored layout if the
+    /// program has read its strides or repeats them, and otherwise to the nominal layout. Without
+    /// an offset the view starts where this tensor does.
+    pub(crate) fn resolve_strided_view(
         &self,
         shape: &[usize],
         strides: &[usize],

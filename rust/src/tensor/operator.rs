@@ -12,7 +12,7 @@ use crate::storage::Array;
 ///
 /// The methods come in the order in which they are called. All after `infer` may rely on its
 /// checks, since they get the very same inputs.
-pub trait Operator: Any + Send + Sync + Duplicate {
+pub trait Operator: Any + Send + Sync + BoxClone {
     /// The name in error messages and in `grad_fn`.
     fn name(&self) -> &str;
 
@@ -80,12 +80,12 @@ pub trait Operator: Any + Send + Sync + Duplicate {
 }
 
 /// Lets a gradient node keep a copy of its op.
-pub trait Duplicate {
+pub trait BoxClone {
     /// A clone.
     fn boxed(&self) -> Box<dyn Operator>;
 }
 
-impl<T: Operator + Clone> Duplicate for T {
+impl<T: Operator + Clone> BoxClone for T {
     fn boxed(&self) -> Box<dyn Operator> {
         Box::new(self.clone())
     }
@@ -112,7 +112,7 @@ pub enum Output {
     View(Layout),
     /// A result in the memory of this input, with a history of its own.
     Alias(usize),
-    /// New memory that is no result, for the op's kernels and its gradient. These come last.
+    /// New memory that only the op's kernels and its gradient use. These follow the results.
     Saved(Spec),
 }
 
@@ -195,7 +195,7 @@ impl<T> FromIterator<Arg<T>> for Inputs<T> {
 impl<T> Inputs<T> {
     /// An input that must be a tensor. Only a damaged graph can lack one.
     pub fn get(&self, index: usize) -> Result<&T> {
-        self.optional(index).ok_or_else(|| error!(Value, "an op lacks its input {index}"))
+        self.optional(index).ok_or_else(|| error!(Value, "input {index} of an op is missing"))
     }
 
     /// An input that may be left out.

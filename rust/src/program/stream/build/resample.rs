@@ -4,12 +4,13 @@
 use super::primitives::wide;
 use super::{Builder, Operand, needs_all, number, operand, optional, port, refusal};
 use crate::backend::{Divisor, Pointwise, Reduction};
-use crate::base::{ConvOptions, DType, Layout, PadMode, Padding, ResizeMode, Result, Scalar};
+use crate::base::{
+    ConvOptions, DType, Layout, PadMode, Padding, ResizeMode, Result, Scalar, tabulate,
+};
 use crate::ops::{Conv, Op, Pad, Resize, Windows};
 use crate::program::conv::Convolution;
 use crate::program::stream::signal::{Port, Work};
 use crate::program::stream::timing::Timing;
-use crate::storage::tabulate;
 use crate::tensor::{Size, Tensor, apply};
 
 /// For each position of a result, the positions that it is made from, with their weights.
@@ -120,7 +121,10 @@ impl Builder<'_> {
         let [start, end] =
             [before, before + size].map(|at| at.clamp(0, shape[axis] as i64) as usize);
         if start == end {
-            return Err(refusal(&self.name, "crops all of its input"));
+            // Nothing of the input is left, but reading it gives the result its timing.
+            let first = port.with_layout(port.layout.slice(axis, 0, 1, 1));
+            let copies = [&first, &value].map(|from| self.copy(from, &layout, port.dtype));
+            return self.aligned(copies.into_iter().collect::<Result<_>>()?, layout, port.dtype);
         }
         let kept = port.with_layout(port.layout.slice(
             axis,

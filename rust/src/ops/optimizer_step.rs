@@ -32,7 +32,7 @@ pub fn sgd_step<'a>(
             created.push((slot, velocity));
         }
     }
-    Descent { rule: Rule::Sgd(*options), steps }.apply(&tensors)?;
+    OptimizerStep { rule: Rule::Sgd(*options), steps }.apply(&tensors)?;
     created.into_iter().for_each(|(slot, velocity)| *slot = Some(velocity));
     Ok(())
 }
@@ -51,7 +51,7 @@ pub fn adam_step<'a>(
         tensors.extend([gradient, parameter.clone(), mean, mean_square].into_iter().chain(largest));
         steps.push(step);
     }
-    Descent { rule: Rule::Adam(*options), steps }.apply(&tensors)
+    OptimizerStep { rule: Rule::Adam(*options), steps }.apply(&tensors)
 }
 
 #[derive(Clone, Copy)]
@@ -60,15 +60,15 @@ enum Rule {
     Adam(AdamOptions),
 }
 
-/// For each parameter it takes the gradient, the parameter itself and its state.
+/// One step of SGD or Adam. For each parameter it takes the gradient, the parameter itself and its state.
 #[derive(Clone)]
-struct Descent {
+struct OptimizerStep {
     rule: Rule,
     /// The number of each parameter's step, from 1. SGD only tells the first from the rest.
     steps: Vec<u64>,
 }
 
-impl Descent {
+impl OptimizerStep {
     fn apply(mut self, tensors: &[Tensor]) -> Result<()> {
         let args: Vec<Arg<_>> = tensors.iter().map(Arg::from).collect();
         no_grad(|| apply_all(&mut self, &args)).map(drop)
@@ -116,7 +116,7 @@ impl Descent {
     }
 }
 
-impl Operator for Descent {
+impl Operator for OptimizerStep {
     fn name(&self) -> &str {
         if let Rule::Sgd(_) = self.rule { "SGD" } else { "Adam" }
     }
@@ -170,8 +170,8 @@ impl Operator for Descent {
         };
         for batch in updates.chunk_by(together) {
             self.launch(batch)?;
-            for (home, written) in batch.iter().flat_map(|u| u.homes.iter().zip(&u.written)) {
-                Out(home).copy_from(written)?;
+            for (target, written) in batch.iter().flat_map(|u| u.targets.iter().zip(&u.written)) {
+                Out(target).copy_from(written)?;
             }
         }
         Ok(())
@@ -182,24 +182,25 @@ impl Operator for Descent {
 struct Update<'a> {
     /// The parameter and then its state: their own memory if that fits, else copies.
     written: SmallVec<[Array; 4]>,
-    homes: SmallVec<[&'a Array; 4]>,
+    targets: SmallVec<[&'a Array; 4]>,
     gradient: Array,
     step: u64,
 }
 
 impl<'a> Update<'a> {
     fn new(op: &str, slot: &[&'a Array], step: u64) -> Result<Self> {
-        let (gradient, homes, order) = (slot[0], &slot[1..], slot[1].layout.order());
-        for (index, home) in homes.iter().enumerate() {
-            home.writable(op)?;
-            let shared = homes[..index].iter().any(|earlier| earlier.overlaps(home));
+        let (gradient, targets, order) = (slot[0], &slot[1..], slot[1].layout.order());
+        for (index, target) in targets.iter().enumerate() {
+            target.writable(op)?;
+            let shared = targets[..index].iter().any(|earlier| earlier.overlaps(target));
             ensure!(!shared, Value, "{op}: a parameter and its state must not share memory");
         }
-        let gradient = match homes.iter().any(|home| home.overlaps(gradient)) {
+        let gradient = match targets.iter().any(|target| target.overlaps(gradient)) {
             true => gradient.copied(&order)?,
             false => gradient.arranged(&order)?,
         };
-        let written = homes.iter().map(|home| home.arranged(&order)).collect::<Result<_>>()?;
-        Ok(Self { written, homes: homes.into(), gradient, step })
+        let written =
+            targets.iter().map(|target| target.arranged(&order)).collect::<Result<_>>()?;
+        Ok(Self { written, targets: targets.into(), gradient, step })
     }
 }

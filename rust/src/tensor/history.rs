@@ -17,24 +17,24 @@ use crate::storage::queue::{self, Queueing};
 /// One output of a node.
 #[derive(Clone)]
 pub struct Edge {
-    pub node: Arc<Node>,
+    pub node: Arc<GradNode>,
     pub output: usize,
 }
 
 impl Edge {
-    pub fn port(&self) -> &Port {
+    pub fn meta(&self) -> &OutputMeta {
         &self.node.outputs[self.output]
     }
 }
 
 /// What the gradient of an output must look like.
-pub struct Port {
+pub struct OutputMeta {
     pub shape: Dims,
     pub dtype: DType,
     pub device: Device,
 }
 
-impl Port {
+impl OutputMeta {
     pub fn of(spec: &Spec) -> Self {
         Self { shape: dims_of(spec.shape()), dtype: spec.dtype, device: spec.device }
     }
@@ -46,7 +46,7 @@ impl Port {
 
 pub type Edges = SmallVec<[Option<Edge>; 3]>;
 
-/// May replace a gradient on its way.
+/// Sees a gradient during the backward pass, and may replace it.
 pub type Hook = dyn Fn(&Tensor) -> Result<Option<Tensor>> + Send + Sync;
 
 /// Who is told of an output's gradient.
@@ -57,7 +57,7 @@ pub enum Listener {
     Collector(WeakTensor),
 }
 
-/// Tells tensors apart for good, without keeping their memory alive.
+/// A tensor's identity, which is never reused and does not keep its memory alive.
 #[derive(Clone)]
 pub struct WeakTensor(Weak<Mutex<State>>);
 
@@ -85,7 +85,7 @@ impl WeakTensor {
     }
 }
 
-pub struct Node {
+pub struct GradNode {
     /// `None` for a leaf.
     pub(super) op: Option<Box<dyn Operator>>,
     /// Later nodes have larger numbers, so sorting by them orders a graph.
@@ -94,17 +94,17 @@ pub struct Node {
     pub queueing: Option<Queueing>,
     /// Empty for a leaf.
     pub inputs: Edges,
-    pub outputs: SmallVec<[Port; 1]>,
+    pub outputs: SmallVec<[OutputMeta; 1]>,
     /// Taken away once a backward pass has used the memory that it holds.
     pub(super) saved: Mutex<Option<Arc<Saved>>>,
     pub(super) listeners: Mutex<Vec<(usize, Listener)>>,
 }
 
-impl Node {
+impl GradNode {
     pub(super) fn new(
         op: Option<Box<dyn Operator>>,
         inputs: Edges,
-        outputs: SmallVec<[Port; 1]>,
+        outputs: SmallVec<[OutputMeta; 1]>,
         saved: Saved,
     ) -> Arc<Self> {
         static NODES: AtomicU64 = AtomicU64::new(0);
@@ -135,7 +135,7 @@ impl Node {
 
 /// Frees a graph in a loop. Recursion would overflow the stack on a long chain, and a saved note
 /// can hold more of the graph, so the nodes that die meanwhile queue their parts too.
-impl Drop for Node {
+impl Drop for GradNode {
     fn drop(&mut self) {
         type Parts = (Edges, Option<Arc<Saved>>);
         thread_local!(static DYING: RefCell<Option<Vec<Parts>>> = const { RefCell::new(None) });
