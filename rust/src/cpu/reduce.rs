@@ -29,9 +29,9 @@ impl Cpu {
     /// length.
     pub fn reduce(&self, op: Reduction, input: View, output: ViewMut) -> Result<()> {
         match input.dtype().widened() {
-            DType::F32 => Plan::<f32>::new(op, &input, &output).run(),
-            DType::F64 => Plan::<f64>::new(op, &input, &output).run(),
-            _ => Plan::<i64>::new(op, &input, &output).run(),
+            DType::F32 => ReduceTiling::<f32>::new(op, &input, &output).run(),
+            DType::F64 => ReduceTiling::<f64>::new(op, &input, &output).run(),
+            _ => ReduceTiling::<i64>::new(op, &input, &output).run(),
         }
     }
 }
@@ -41,7 +41,7 @@ type Leaf<T> = unsafe fn(Tile, Extent, &mut [T]);
 type Merge<T> = fn(&mut [T], &[T]);
 
 /// Strides are the input's, then the output's.
-struct Plan<T> {
+struct ReduceTiling<T> {
     input: Tile,
     output: Tile,
     kept: Axis<2>,
@@ -61,7 +61,7 @@ struct Plan<T> {
     merge: Merge<T>,
 }
 
-impl<T: Number> Plan<T> {
+impl<T: Number> ReduceTiling<T> {
     fn new(op: Reduction, input: &View, output: &View) -> Self {
         let axes = |keep: bool| {
             let chosen = (0..input.shape().len()).filter(|&i| (output.shape()[i] != 1) == keep);
