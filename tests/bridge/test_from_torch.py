@@ -437,7 +437,7 @@ def test_a_problem_of_training_alone_does_not_stop_a_model_in_eval_mode():
     assert_close(ft.freeze(converted, ours(x))(ours(x)), model(x))
     with pytest.raises(NotImplementedError, match="only under no_grad"):
         converted(ours(x))
-    with pytest.raises(NotImplementedError, match="Rounding"):
+    with pytest.raises(NotImplementedError, match=r"Rounding.* \(test_from_torch.py:\d+\)"):
         converted.train()(ours(x))
 
 

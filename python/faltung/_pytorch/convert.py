@@ -1,6 +1,7 @@
 """`from_torch`: a model's members, and a recording for each of its modes."""
 
 import inspect
+import re
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
@@ -25,6 +26,8 @@ from faltung._pytorch.traces import Trace
 from faltung._pytorch.vocabulary import copied, dtype_of
 
 Modes = dict[str, bool]
+# The folders of the place that ends a problem, as in "... (/home/me/model.py:12)".
+_FOLDERS = re.compile(r"(?<= \()(?:[A-Za-z]:)?[/\\].*[/\\](?=.+:\d+\)$)", re.MULTILINE)
 
 
 @dataclass
@@ -189,8 +192,10 @@ def _recordings(attempts: Sequence[_Attempt]) -> list[Recording]:
         refusal = None
         if attempt.problems:
             mode = "training" if attempt.modes[""] else "eval"
-            refusal = _listing(f"the model in {mode} mode", attempt.problems)
-            warnings.warn(refusal, stacklevel=4)
+            listing = _listing(f"the model in {mode} mode", attempt.problems)
+            warnings.warn(listing, stacklevel=4)
+            # It ends up in saved models, which must not name their author's folders.
+            refusal = _FOLDERS.sub("", listing)
         recordings.append(Recording(modes=asked, trace=refusal or trace))
     return recordings
 
