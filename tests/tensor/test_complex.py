@@ -166,6 +166,12 @@ def test_a_complex_power_of_zero_is_zero():
     assert ft.pow(0, z).tolist() == ft.pow(z * 0, z).tolist() == [0, 0]
 
 
+def test_a_small_whole_exponent_may_be_a_complex_number():
+    z = ft.tensor([0j, 1 + 2j])
+    assert (z**0j).tolist() == [1, 1]
+    assert (z ** (2 + 0j)).tolist() == [0, -3 + 4j]
+
+
 def test_abs_takes_keywords():
     z, out = ft.tensor([3 + 4j]), ft.zeros(1)
     assert ft.abs(input=z).tolist() == ft.abs(z, out=out).tolist() == out.tolist() == [5]

@@ -133,19 +133,19 @@ def _pow(base: Any, exponent: Any) -> ComplexPair:
     if isinstance(base, _NUMBERS):
         return _exp_of_log(_mul(exponent, cmath.log(base) if base else -cmath.inf))
     base = as_pair(base)
-    if is_complex_value(exponent):
-        return _exp_of_log(_mul(base.log(), exponent))
-    # The polar form would lose their derivatives at zero.
+    # The polar form would lose the derivatives of these powers at zero.
     if isinstance(exponent, _NUMBERS) and exponent in (0, 1, 2):
         if exponent == 0:
             return _add(_mul(base, 0), 1)
         return _mul(base, base if exponent == 2 else 1)
+    if is_complex_value(exponent):
+        return _exp_of_log(_mul(base.log(), exponent))
     exponent = upcast(exponent)
     return from_polar(base.abs() ** exponent, base.angle() * exponent)
 
 
 def _exp_of_log(log: ComplexPair) -> ComplexPair:
-    """A power of zero has no phase."""
+    """For a base of zero the phase is infinite or NaN, which must not spoil the magnitude 0."""
     return from_polar(log.real.exp(), log.imag.masked_fill(log.real == -cmath.inf, 0))
 
 
