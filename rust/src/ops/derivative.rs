@@ -42,7 +42,8 @@ fn derivatives(op: Pointwise) -> Vec<Expr> {
         Remainder => vec![g, -g * FloorDivide.of([a, b])],
         Fmod => vec![g, -g * TruncDivide.of([a, b])],
         Pow => vec![
-            // An exponent of 0 stays, or the next derivative at 0 would multiply infinity by 0.
+            // An exponent of 0 is not lowered to -1. At a base of 0 that power is infinite, which
+            // would make the second derivative NaN.
             unless(Eq.of([b, zero]), g * b * Pow.of([a, b - one + Eq.of([b, zero])])),
             unless(LogicalAnd.of([Eq.of([a, zero]), Ge.of([b, zero])]), g * y * Log.of([a])),
         ],
@@ -77,6 +78,7 @@ fn derivatives(op: Pointwise) -> Vec<Expr> {
             vec![scaled * b, -scaled * a]
         }
         Hypot => {
+            // Dividing by infinity makes the gradient at the origin 0.
             let divisor = Where.of([Eq.of([y, zero]), k(f64::INFINITY), y]);
             vec![g * (a / divisor), g * (b / divisor)]
         }

@@ -62,6 +62,7 @@ def _atan2(y: Value, x: Value) -> Value:
 
 
 def _hypot(a: Value, b: Value) -> Value:
+    """Both are divided by the larger, so that their squares neither overflow nor underflow."""
     larger = a.then("Abs").then("Max", b.then("Abs"))
     scale = _where(larger > 0, _where(larger < math.inf, larger, 1), 1)
     a, b = a / scale, b / scale

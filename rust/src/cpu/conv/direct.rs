@@ -91,7 +91,7 @@ pub fn run<T: Float>(job: &Job<T>) -> Result<()> {
                 Ptr::to(own)
             }
         };
-        // A thread as a rule goes on with the next part.
+        // This thread most likely takes the next part too, so it fetches those weights meanwhile.
         let later = (packs_its_own && mine.end < panels).then(|| {
             let outputs = job.outputs_of(share(panels, task % parts + 1, parts));
             job.memory_of(&WeightBlock { group, outputs, inputs: 0..geometry.inputs })

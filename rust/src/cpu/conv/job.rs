@@ -178,7 +178,8 @@ impl<'a, T: Float> Job<'a, T> {
         panels.start * width..(panels.end * width).min(self.geometry.outputs)
     }
 
-    /// Where a weight block starts, and its axes for a copy to `[tap][input][output]` with the given steps.
+    /// Where a weight block starts, and its axes for a copy to `[tap][input][output]` with the
+    /// given steps.
     fn locate(&self, weight_block: &WeightBlock, [tap, input]: [usize; 2]) -> (Ptr<T>, [Dim; 3]) {
         let Weights { first, group_step, output_step, input_step, tap_step } = self.weights;
         let dims = [

@@ -103,8 +103,8 @@ impl<'a, T: Float> PartialSums<'a, T> {
     }
 }
 
-/// Writes a weight block of the gradient from `[tap][input][panel width]`, given with the step between its
-/// taps. Returns whether it is finite.
+/// Writes a weight block of the gradient from `[tap][input][panel width]`, given with the step
+/// between its taps. Returns whether it is finite.
 ///
 /// # Safety
 /// As for `Job::scatter_weights`.

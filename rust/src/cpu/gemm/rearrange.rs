@@ -65,6 +65,10 @@ impl<T: Float> Gemm<T> {
 
     /// Long rows of the source, such as a weight's, are read a few at a time from end to end. The
     /// processor fetches ahead for only so many, and more would crowd its cache sets.
+    ///
+    /// # Safety
+    /// As for `rearrange`. The second axis must have step 1 in the source, and the third in the
+    /// destination.
     unsafe fn transpose_in_strips(&self, from: Ptr<T>, to: Ptr<T>, dims: [Dim; 3]) {
         const STRIP: usize = 8;
         let [outer, read, rows] = dims;

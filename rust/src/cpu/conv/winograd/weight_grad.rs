@@ -62,8 +62,8 @@ fn slices(inputs: usize, count: usize, chunk_step: usize) -> Vec<(Range<usize>, 
     slices
 }
 
-/// Fills one part of one group's sums. Without sums it writes the gradient, and reports whether each
-/// weight block of that is finite.
+/// Fills one part of one group's sums. Without sums it writes the gradient, and reports whether
+/// each weight block of that is finite.
 pub fn run<T: Float>(
     engine: &Engine<T>,
     schedule: &Schedule,

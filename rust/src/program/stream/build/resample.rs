@@ -121,7 +121,8 @@ impl Builder<'_> {
         let [start, end] =
             [before, before + size].map(|at| at.clamp(0, shape[axis] as i64) as usize);
         if start == end {
-            // Nothing of the input is left, but reading it gives the result its timing.
+            // Nothing of the input is left, but reading it gives the result its timing. The value
+            // then overwrites that copy.
             let first = port.with_layout(port.layout.slice(axis, 0, 1, 1));
             let copies = [&first, &value].map(|from| self.copy(from, &layout, port.dtype));
             return self.aligned(copies.into_iter().collect::<Result<_>>()?, layout, port.dtype);
