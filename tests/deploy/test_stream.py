@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 
 import numpy as np
 import pytest
@@ -262,6 +263,49 @@ def test_a_hop_may_be_long(function, spare, waits, hop):
     size = stream._native.buffered_bytes
     assert_equal(streamed(stream, x, [512]), function(x, hop))
     assert (stream.delay, stream._native.buffered_bytes) == (hop - 1 if waits else 0, size)
+
+
+def in_frames(x, hop):
+    weight = ft.ones(1, 1, hop)
+    return F.conv_transpose1d(F.conv1d(x, weight, stride=hop), weight, stride=hop)
+
+
+def in_whole_hops(x, hop):
+    return x[..., : x.shape[-1] // hop * hop]
+
+
+@pytest.mark.parametrize(
+    ("function", "first", "second"), [(in_frames, 1024, 960), (in_whole_hops, 9000, 8000)]
+)
+def test_the_bounds_hold_for_hops_that_do_not_divide_each_other(function, first, second):
+    period = math.lcm(first, second)
+    x = ft.ones(1, 1, 2 * period)
+    stream = ft.stream(lambda x: function(function(x, first), second), x, dim=2)
+    lags = [ticks - ticks // first * first // second * second for ticks in range(period)]
+    assert stream.delay == max(lags)
+    stream.prepare(64)
+    size = stream._native.buffered_bytes
+    assert_equal(streamed(stream, x, [64]), function(function(x, first), second))
+    assert stream._native.buffered_bytes == size
+
+
+@pytest.mark.parametrize("spare", [0, 5])
+def test_a_model_may_ask_for_whole_hops_that_are_long(spare):
+    def forward(x):
+        assert x.shape[-1] % 9000 == spare
+        return -x
+
+    x = ft.randn(1, 1, 18_000 + spare)
+    stream = ft.stream(forward, x[..., 9000:], dim=2)
+    assert_equal(streamed(stream, x, [512]), -x)
+    with pytest.raises(ValueError, match="does not take a signal of 17"):
+        streamed(stream, x[..., 100:], [512])
+
+
+@pytest.mark.parametrize("hop", [7, 9000])
+def test_a_length_that_falls_at_each_hop_is_refused(hop):
+    with pytest.raises(NotImplementedError, match="needs the whole signal"):
+        ft.stream(lambda x: F.pad(x, (0, x.shape[-1] % hop)), ft.ones(1, 1, 9001), dim=2)
 
 
 def test_a_prepared_stream_has_room_for_the_widest_padding():

@@ -257,6 +257,22 @@ impl Size {
         }
     }
 
+    /// Each part that is divided by a positive whole number, with that number. Inner ones come first.
+    pub(crate) fn divisions(&self) -> Vec<(Self, i64)> {
+        use Arithmetic::{Div, Mod, TrueDiv};
+        let Some(Term::Apply(op, operands)) = self.formula.as_ref().map(|formula| &formula.term)
+        else {
+            return vec![];
+        };
+        let own = match (op, &operands[..]) {
+            (Div | Mod | TrueDiv, [part, by]) => {
+                by.constant().filter(|&by| by > 0).map(|by| (part.clone(), by))
+            }
+            _ => None,
+        };
+        operands.iter().flat_map(Self::divisions).chain(own).collect()
+    }
+
     /// The value and axis whose size this condition fixes, if that is all that it says.
     pub(crate) fn pinned_dim(&self) -> Option<(usize, usize)> {
         let Term::Apply(Arithmetic::Eq, sides) = &self.formula.as_ref()?.term else { return None };

@@ -7,6 +7,8 @@ use std::ops::Range;
 
 use smallvec::{SmallVec, smallvec};
 
+use num_integer::gcd;
+
 use crate::base::{ConvAxis, ParamsConv2D};
 
 /// One axis of a correlation. Output `o` reads the source at `start + o * stride + slot * dilation`
@@ -105,10 +107,6 @@ impl Axis {
         let common = gcd(self.stride, self.dilation);
         (self.dilation / common, self.stride / common)
     }
-}
-
-fn gcd(a: usize, b: usize) -> usize {
-    if b <= 1 { if b == 0 { a } else { 1 } } else { gcd(b, a % b) }
 }
 
 /// The indices below `count` for which `first + index * step` lies in `0..len`.

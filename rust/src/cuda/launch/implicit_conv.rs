@@ -1,5 +1,7 @@
 //! The three passes of a convolution over two or three axes, as implicit matrix products.
 
+use num_integer::gcd;
+
 use super::conv::tf32;
 use super::map::packed;
 use super::product::{Fragments, Product, ProductLaunch, ProductPlan, chunk};
@@ -122,10 +124,6 @@ pub fn is_narrow<const D: usize>(params: &ParamsConv<D>) -> bool {
         |axis: &ConvAxis| axis.input + axis.padding[0] + axis.padding[1] + 16 * axis.dilation;
     shapes.iter().all(|shape| shape.iter().product::<usize>() < 1 << 31)
         && params.axes().iter().all(|axis| reach(axis) < 1 << 30)
-}
-
-fn gcd(a: usize, b: usize) -> usize {
-    if b == 0 { a } else { gcd(b, a % b) }
 }
 
 /// The same array with one axis moved to the end.

@@ -1,30 +1,12 @@
 //! How far a plan reaches back, how far it lags behind, and how much memory it needs.
 
-use std::collections::BTreeMap;
-
 use super::plan::{Plan, Schedule};
 use super::signal::Port;
 use super::timing::Timing;
 use crate::base::Result;
 
-/// What depends on the input's length is judged by trying it: on a run of long inputs, which shows
-/// every phase of short strides, at the steps of long ones, and on one input that is longer by far.
+/// A number of ticks that is past the start of any model.
 pub const LONG: i64 = 1 << 24;
-pub const PHASES: i64 = 4096;
-pub const ENDLESS: i64 = 1 << 36;
-
-/// For some numbers of ticks, the length of every signal.
-pub type Trials = BTreeMap<i64, Vec<i64>>;
-
-/// The first number of ticks past `start` at which a count that only grows has grown.
-pub fn next_step(start: i64, mut count: impl FnMut(i64) -> Result<i64>) -> Result<i64> {
-    let (first, mut low, mut high) = (count(start)?, start, ENDLESS);
-    while high - low > 1 {
-        let middle = low.midpoint(high);
-        *(if count(middle)? > first { &mut high } else { &mut low }) = middle;
-    }
-    Ok(high)
-}
 
 /// The most frames of each signal, for chunks up to some length.
 pub struct Demand {
@@ -35,27 +17,24 @@ pub struct Demand {
 }
 
 impl Plan {
-    /// Sets the receptive field and the delay.
-    pub fn measure(&mut self, trials: &Trials) -> Result<()> {
+    /// Sets the receptive field and the delay, which are the largest within one period.
+    pub fn measure(&mut self) -> Result<()> {
         let (hops, outputs) = (self.hops(), self.outputs.iter().filter_map(Port::running));
+        let (mut schedule, end) = (Schedule::new(self), LONG + self.period);
         let (mut field, mut delay) = (0, 0);
         for output in outputs {
-            let first = trials[&LONG][output];
-            let reaches = (first..first + PHASES).map(|frame| self.reach(output, frame));
+            let mut length =
+                |ticks| schedule.update(self, ticks).map(|()| schedule.lengths[output]);
+            let reaches = (length(LONG)?..length(end)?).map(|frame| self.reach(output, frame));
             field = reaches.fold(field, i64::max);
             let Some([samples, frames]) = hops[output] else { continue };
-            // An output lags most just before a new frame, which the run may be too short to show.
-            let mut schedule = Schedule::new(self);
-            let ends = |ticks| schedule.update(self, ticks).map(|()| schedule.ends[output]);
-            let last = next_step(LONG, ends)? - 1;
-            schedule.update(self, last)?;
-            for (&ticks, lengths) in trials.range(..ENDLESS).chain([(&last, &schedule.lengths)]) {
-                let mut ready = vec![];
-                for (signal, &length) in self.signals.iter().zip(lengths) {
-                    ready.push(signal.ready(length, &ready));
-                }
-                let time = (ready[output] as f64 * samples / frames) as i64;
+            let mut ticks = LONG;
+            while ticks < end {
+                schedule.update(self, ticks)?;
+                let time = (schedule.ends[output] as f64 * samples / frames) as i64;
                 delay = delay.max(ticks * self.samples_per_tick() - time);
+                // The output cannot lag by more before this tick.
+                ticks = (time + delay) / self.samples_per_tick() + 1;
             }
         }
         (self.receptive_field, self.delay) = (field as usize, delay as usize);
@@ -106,17 +85,16 @@ impl Plan {
         all[1].saturating_sub(all[0]).saturating_add(1).max(0)
     }
 
-    /// Goes through the start of a signal, and then through every phase of its strides. Counts only
+    /// Goes through the start of a signal, and then through one period. Counts only
     /// grow, so those at the two ends of a stretch bound all chunks that begin within it.
     pub fn demand(&self, longest: i64) -> Result<Demand> {
         let count = self.signals.len();
         let mut demand = Demand { held: vec![1; count], new: vec![0; count] };
         let (mut before, mut after) = (Schedule::new(self), Schedule::new(self));
-        let slowest =
-            self.hops().into_iter().flatten().fold(1.0, |most, [a, b]| f64::max(most, a / b));
         before.update(self, 0)?;
         let (primed, mut ticks, mut end) = (before.ends.clone(), 0, 2 * LONG);
-        let mut visit = |ticks: i64, stretch: i64| -> Result<Vec<i64>> {
+        while ticks < end {
+            let stretch = (longest / 4).max(ticks / 256).max(16);
             before.update(self, ticks)?;
             after.update(self, ticks + stretch - 1 + longest)?;
             let oldest = before.oldest(self);
@@ -125,19 +103,10 @@ impl Plan {
                 demand.held[index] = demand.held[index].max(from(oldest[index]));
                 demand.new[index] = demand.new[index].max(from(before.ends[index]));
             }
-            Ok(oldest)
-        };
-        for &step in &self.steps {
-            visit((step - longest).max(0), 1)?;
-            visit(step - 1, 1)?;
-        }
-        while ticks < end {
-            let stretch = (longest / 4).max(ticks / 256).max(16);
-            let oldest = visit(ticks, stretch)?;
             if (0..count)
                 .all(|index| self.signals[index].is_held() || oldest[index] > primed[index])
             {
-                end = end.min(ticks.saturating_add(PHASES.max((2.0 * slowest) as i64)));
+                end = end.min(ticks + stretch + self.period);
             }
             ticks += stretch;
         }

@@ -31,8 +31,8 @@ pub struct Plan {
     /// Whether the values in a chunk can make a kernel fail, as an index can.
     pub may_fail: bool,
     pub packings: Vec<Packing>,
-    /// Numbers of ticks at which a length takes a whole hop at once.
-    pub steps: Vec<i64>,
+    /// After this many ticks, all strides and hops are in the same phase again.
+    pub period: i64,
     pub receptive_field: usize,
     pub delay: usize,
 }

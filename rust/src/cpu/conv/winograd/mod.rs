@@ -41,11 +41,7 @@ pub fn run<T: Float>(job: &Job<T>, plan: &Plan) -> Result<bool> {
         let job = job.group(group);
         let engine = |axes| Engine::new(&job, axes, plan.schemes, &zeros);
         let engines: Vec<_> = job.geometry.correlations().map(engine).collect();
-        let report = |is_finite: bool| {
-            if !is_finite {
-                finite.store(false, Relaxed);
-            }
-        };
+        let report = |is_finite: bool| _ = finite.fetch_and(is_finite, Relaxed);
         if plan.few_tiles {
             few_tiles::run(&engines, &report)
         } else {

@@ -2,7 +2,7 @@
 
 use super::primitives::{by_ops, wide};
 use super::time_axis::{as_factors, time_axis};
-use super::{Builder, Operand, needs_all, needs_length, number, operand, optional, port, ports};
+use super::{Argument, Builder, needs_all, needs_length, number, operand, optional, port, ports};
 use crate::backend::{Pointwise, Reduction};
 use crate::base::{DType, Layout, Result, Spec};
 use crate::cpu::stream as kernels;
@@ -15,7 +15,7 @@ use crate::tensor::{Arg, Output, apply, execute};
 /// In these methods, the sizes of an op are in terms of the signals' lengths.
 impl Builder<'_> {
     /// For an op that reads no running signal. It gives one if it repeats something to a length.
-    pub fn timeless(&mut self, mut op: Op, operands: &[Operand], result: usize) -> Result<Port> {
+    pub fn timeless(&mut self, mut op: Op, operands: &[Argument], result: usize) -> Result<Port> {
         let mut lengths = vec![];
         for (axis, size) in op.sizes().into_iter().enumerate() {
             let steady = self.as_in_example(size)?;
@@ -39,7 +39,7 @@ impl Builder<'_> {
     }
 
     /// For an op that reads a running signal.
-    pub fn framewise(&mut self, mut op: Op, operands: &[Operand], result: usize) -> Result<Port> {
+    pub fn framewise(&mut self, mut op: Op, operands: &[Argument], result: usize) -> Result<Port> {
         let axis = time_axis(&op, operands).ok_or_else(|| needs_all(&self.name))?;
         let is_shape = matches!(op, Op::Expand(_));
         for (place, size) in op.sizes().into_iter().enumerate() {
@@ -50,7 +50,7 @@ impl Builder<'_> {
         Ok(Port { axis: Some(axis), ..self.within_frames(op, operands, result)? })
     }
 
-    fn within_frames(&mut self, mut op: Op, operands: &[Operand], result: usize) -> Result<Port> {
+    fn within_frames(&mut self, mut op: Op, operands: &[Argument], result: usize) -> Result<Port> {
         if let Op::Pointwise(op) = op {
             return self.elementwise(op, operands);
         }
@@ -170,7 +170,7 @@ impl Builder<'_> {
         self.reduce(op, port, axes)
     }
 
-    fn cat(&mut self, operands: &[Operand], axis: usize, result: &Spec) -> Result<Port> {
+    fn cat(&mut self, operands: &[Argument], axis: usize, result: &Spec) -> Result<Port> {
         let (mut tasks, mut start) = (vec![], 0);
         for part in ports(operands).filter(|part| part.shape()[axis] > 0) {
             let place = result.layout.slice(axis, start, part.shape()[axis], 1);
@@ -180,7 +180,7 @@ impl Builder<'_> {
         self.aligned(tasks, result.layout.clone(), result.dtype)
     }
 
-    fn fourier(&mut self, op: Fourier, operands: &[Operand], result: &Spec) -> Result<Port> {
+    fn fourier(&mut self, op: Fourier, operands: &[Argument], result: &Spec) -> Result<Port> {
         let (dtype, settings) =
             (result.dtype.widened(), (op.transform, op.length.int()? as usize, op.mirrored));
         let arranged = |part: &Port| self.arranged(part, &Layout::row_major(part.rank()), dtype);

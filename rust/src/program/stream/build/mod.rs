@@ -2,6 +2,7 @@
 
 mod convolution;
 mod framewise;
+mod lengths;
 mod norms;
 mod primitives;
 mod recurrent;
@@ -12,26 +13,27 @@ mod time_axis;
 
 pub use convolution::Packing;
 
-use super::bounds::{ENDLESS, LONG, PHASES, Trials, next_step};
+use num_integer::gcd;
+
+use self::lengths::Trials;
 use super::plan::Plan;
 use super::signal::{Home, Port, Routine, Signal, Work};
-use super::timing::{Timing, whole};
-use crate::base::{DType, Device, Dims, Error, ErrorKind, Layout, Result, ensure, error};
+use super::timing::Timing;
+use crate::base::{DType, Device, Dims, Error, ErrorKind, Layout, Result, error};
 use crate::graph::{Graph, Guard};
 use crate::ops::Op;
 use crate::program::{Kernel, Program, Step};
 use crate::tensor::{Arg, Operator, Size};
 
 /// A value of the graph.
-type Operand = Arg<Port>;
+type Argument = Arg<Port>;
 
 struct Builder<'a> {
     /// Of every value, for the example's lengths.
     shapes: Vec<Dims>,
-    values: Vec<Operand>,
+    values: Vec<Argument>,
     signals: Vec<Signal>,
     trials: Trials,
-    steps: Vec<i64>,
     guards: Vec<Guard>,
     may_fail: bool,
     /// The weights that other plans have packed, and those that this one uses.
@@ -53,8 +55,7 @@ pub fn plan(
         shapes: graph.shapes(shapes, program.device)?,
         values: vec![],
         signals: vec![],
-        trials: (LONG..LONG + PHASES).chain([ENDLESS]).map(|ticks| (ticks, vec![])).collect(),
-        steps: vec![],
+        trials: Trials::default(),
         guards: vec![],
         may_fail: false,
         packed,
@@ -94,28 +95,24 @@ fn needs_length() -> Error {
     needs_all("an op on the length, such as x / x.shape[-1],")
 }
 
-fn gcd(a: usize, b: usize) -> usize {
-    if b == 0 { a } else { gcd(b, a % b) }
-}
-
 /// An input that must be a tensor.
-fn port(operands: &[Operand], index: usize) -> Result<&Port> {
+fn port(operands: &[Argument], index: usize) -> Result<&Port> {
     optional(operands, index).ok_or_else(|| error!(Value, "an op lacks its input {index}"))
 }
 
-fn optional(operands: &[Operand], index: usize) -> Option<&Port> {
+fn optional(operands: &[Argument], index: usize) -> Option<&Port> {
     operands.get(index)?.tensor()
 }
 
-fn ports(operands: &[Operand]) -> impl Iterator<Item = &Port> + Clone {
+fn ports(operands: &[Argument]) -> impl Iterator<Item = &Port> + Clone {
     operands.iter().filter_map(Arg::tensor)
 }
 
-fn number(value: impl Into<Size>) -> Operand {
+fn number(value: impl Into<Size>) -> Argument {
     Arg::Number(value.into())
 }
 
-fn operand(port: &Port) -> Operand {
+fn operand(port: &Port) -> Argument {
     Arg::Tensor(port.clone())
 }
 
@@ -123,6 +120,7 @@ impl Builder<'_> {
     fn inputs(&mut self, axes: &[Option<usize>], steps: &[Step]) -> Result<Vec<Port>> {
         let lengths = axes.iter().zip(&self.shapes).filter_map(|(axis, x)| Some(x[(*axis)?]));
         let ticks = lengths.fold(0, gcd).max(1);
+        self.trials.example = ticks as i64;
         for (index, &axis) in axes.iter().enumerate() {
             let mut shape = self.shapes[index].clone();
             let length = axis.map(|axis| std::mem::replace(&mut shape[axis], 1));
@@ -135,7 +133,7 @@ impl Builder<'_> {
         Ok(ports(&self.values).cloned().collect())
     }
 
-    fn lower(&mut self, index: usize, step: &Step) -> Result<Operand> {
+    fn lower(&mut self, index: usize, step: &Step) -> Result<Argument> {
         let value = |input: &Option<usize>| input.map_or(Arg::Absent, |x| self.values[x].clone());
         let operands: Vec<_> = step.inputs.iter().map(value).collect();
         let port = match &step.kernel {
@@ -160,7 +158,7 @@ impl Builder<'_> {
     }
 
     /// The sizes of the op are in terms of the signals' lengths, and `shape` is that of its result.
-    fn plain(&mut self, op: Op, operands: &[Operand], step: &Step, shape: Dims) -> Result<Port> {
+    fn plain(&mut self, op: Op, operands: &[Argument], step: &Step, shape: Dims) -> Result<Port> {
         if ports(operands).all(|port| port.axis.is_none()) {
             return self.timeless(op, operands, step.result);
         }
@@ -194,7 +192,7 @@ impl Builder<'_> {
             Routine::Cpu(kernel) => kernel.workspace().max(most),
             Routine::Ops(_) => most,
         });
-        let Self { signals, guards, may_fail, packings, trials, steps, .. } = self;
+        let Self { signals, guards, may_fail, packings, trials, .. } = self;
         let (receptive_field, delay) = (0, 0);
         let mut plan = Plan {
             signals,
@@ -204,11 +202,11 @@ impl Builder<'_> {
             workspace,
             may_fail,
             packings,
-            steps,
+            period: trials.period,
             receptive_field,
             delay,
         };
-        plan.measure(&trials)?;
+        plan.measure()?;
         Ok(plan)
     }
 
@@ -231,86 +229,6 @@ impl Builder<'_> {
                 self.signals[index].last_reads.iter().filter_map(|&x| self.signals[x].slot),
             );
         }
-    }
-
-    /// A size in terms of the signals' lengths alone. Its present value is the example's.
-    fn over_time(&self, size: &Size) -> Size {
-        size.substituted(&mut |value, axis| {
-            let (port, now) = (self.values[value].tensor(), self.shapes[value][axis]);
-            let signal = port.filter(|port| port.axis == Some(axis)).and_then(Port::running);
-            signal.map_or(now.into(), |signal| Size::dim(signal, 0, now))
-        })
-    }
-
-    /// The values that a size in terms of lengths takes, from long inputs to an endless one.
-    fn tried(&self, size: &Size) -> Result<Vec<i64>> {
-        self.trials.values().map(|lengths| whole(size, lengths)).collect()
-    }
-
-    fn lengths_after(&self, ticks: i64) -> Result<Vec<i64>> {
-        let mut lengths = Vec::with_capacity(self.signals.len());
-        for signal in &self.signals {
-            lengths.push(signal.length(ticks, &lengths)?);
-        }
-        Ok(lengths)
-    }
-
-    /// From now on, also tries an input at which a size in terms of lengths has just grown. The run
-    /// of long inputs may fall between two hops.
-    fn try_step(&mut self, size: &Size) -> Result<()> {
-        let step = next_step(LONG, |ticks| whole(size, &self.lengths_after(ticks)?))?;
-        self.trials.insert(step, self.lengths_after(step)?);
-        self.steps.push(step);
-        Ok(())
-    }
-
-    /// Refuses a condition on lengths that no long input meets, and checks any other at the end.
-    fn require(&mut self, holds: Size, reason: &str) -> Result<()> {
-        // A product of lengths may overflow for the endless input.
-        let is_met = |lengths: &Vec<i64>| whole(&holds, lengths).is_ok_and(|holds| holds != 0);
-        ensure!(
-            self.trials.values().any(is_met),
-            Unsupported,
-            "stream: the model must take a signal of any length, but {reason}"
-        );
-        if holds.has_formula() {
-            self.guards.push(Guard { holds, reason: reason.into() });
-        }
-        Ok(())
-    }
-
-    /// The value of a size in terms of lengths, if that is the same for all long inputs. The stream
-    /// then refuses a shorter input that gives another, as one may for `min(length, 100)`.
-    fn steady(&mut self, size: &Size) -> Result<Option<Size>> {
-        if !size.has_formula() {
-            return Ok(Some(size.clone()));
-        }
-        let values =
-            self.trials.values().map(|lengths| size.evaluate(&|signal, _| lengths[signal]));
-        let values = values.collect::<Result<Vec<_>>>()?;
-        let steady = values.iter().all(|&value| value == values[0]).then(|| Size::from(values[0]));
-        let reason = "a size in the model has another value than for a long one";
-        let guard = |value| Guard { holds: size.equals(value), reason: reason.into() };
-        self.guards.extend(steady.as_ref().map(guard));
-        Ok(steady)
-    }
-
-    /// The value of a whole size that must not depend on the length.
-    fn whole_steady(&mut self, size: &Size) -> Result<Option<i64>> {
-        Ok(self.steady(size)?.and_then(|size| size.constant()))
-    }
-
-    /// Like `steady`, for a size of the graph that has decided some of the example's values or
-    /// shapes.
-    fn as_in_example(&mut self, size: &Size) -> Result<Option<Size>> {
-        Ok(self
-            .steady(size)?
-            .filter(|steady| !size.has_formula() || steady.value() == size.value()))
-    }
-
-    /// That of a running port.
-    fn length(port: &Port) -> Size {
-        Size::dim(port.running().expect("it has a time axis"), 0, 0)
     }
 
     /// Adds a signal whose frames have this dense layout, dtype and time axis.
@@ -340,23 +258,7 @@ impl Builder<'_> {
             slot: None,
             last_reads: vec![],
         };
-        let index = self.signals.len();
-        for (&ticks, lengths) in &mut self.trials {
-            lengths.push(signal.length(ticks, lengths)?);
-        }
-        // It must keep up with its sources, or their queues would grow for ever.
-        let [long, endless] = [LONG, ENDLESS].map(|ticks| &self.trials[&ticks]);
-        let keeps_up = |(place, &source): (usize, &usize)| {
-            let read =
-                if place == 0 { signal.timing.sources(endless[index])[0] } else { endless[index] };
-            endless[source].saturating_sub(read).abs() <= LONG
-        };
-        let grows = self.trials.values().is_sorted_by_key(|lengths| lengths[index])
-            && endless[index] > long[index];
-        if !(signal.is_held() || (grows && signal.sources.iter().enumerate().all(keeps_up))) {
-            return Err(needs_all(&self.name));
-        }
-        self.signals.push(signal);
+        let index = self.push(signal)?;
         Ok(Port { home: Home::Signal(index), axis, layout, dtype })
     }
 

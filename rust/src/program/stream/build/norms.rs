@@ -1,7 +1,7 @@
 //! Softmax and the norms, within frames. Their results are in the wide dtype.
 
 use super::primitives::wide;
-use super::{Builder, Operand, number, operand, optional, port};
+use super::{Argument, Builder, number, operand, optional, port};
 use crate::backend::{Pointwise, Reduction};
 use crate::base::Result;
 use crate::ops::SampleNorm;
@@ -57,7 +57,7 @@ impl Builder<'_> {
     }
 
     /// Applies the weight and the bias that are the second and third operands.
-    fn affine(&mut self, mut result: Port, operands: &[Operand], trailing: usize) -> Result<Port> {
+    fn affine(&mut self, mut result: Port, operands: &[Argument], trailing: usize) -> Result<Port> {
         for (op, index) in [(Pointwise::Mul, 1), (Pointwise::Add, 2)] {
             if let Some(values) = self.factor(optional(operands, index), trailing)? {
                 result = self.binary(op, &result, &values)?;
@@ -66,7 +66,7 @@ impl Builder<'_> {
         Ok(result)
     }
 
-    pub fn batch_norm(&mut self, operands: &[Operand], eps: f64) -> Result<Port> {
+    pub fn batch_norm(&mut self, operands: &[Argument], eps: f64) -> Result<Port> {
         let (input, trailing) = (port(operands, 0)?, port(operands, 0)?.rank() - 2);
         let [weight, bias, mean, variance] =
             [1, 2, 3, 4].map(|i| self.factor(optional(operands, i), trailing));
@@ -83,7 +83,7 @@ impl Builder<'_> {
         self.map(Pointwise::Normalize, &[operand(input), operand(&mean), operand(&scale), shift])
     }
 
-    pub fn sample_norm(&mut self, op: &SampleNorm, operands: &[Operand]) -> Result<Port> {
+    pub fn sample_norm(&mut self, op: &SampleNorm, operands: &[Argument]) -> Result<Port> {
         let (input, rank) = (port(operands, 0)?, port(operands, 0)?.rank());
         if let Some(count) = op.axes {
             let result =

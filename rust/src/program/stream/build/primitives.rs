@@ -3,7 +3,7 @@
 //!
 //! A result takes the time axis of its first running input, so whoever moves axes must set it anew.
 
-use super::{Builder, Operand, operand, ports};
+use super::{Argument, Builder, operand, ports};
 use crate::backend::{Domain, Pointwise, Reduction};
 use crate::base::{DType, Device, Dims, Layout, Result, Scalar, Spec, ensure};
 use crate::cpu::stream::{self as kernels, Call, Direction, Kernel, Map};
@@ -55,7 +55,7 @@ impl Builder<'_> {
     }
 
     /// The result of an op on one frame of each operand.
-    pub fn infer(&self, op: &mut dyn Operator, operands: &[Operand]) -> Result<Output> {
+    pub fn infer(&self, op: &mut dyn Operator, operands: &[Argument]) -> Result<Output> {
         let spec = |port: &Port| Spec {
             layout: port.layout.clone(),
             dtype: port.dtype,
@@ -66,13 +66,13 @@ impl Builder<'_> {
     }
 
     /// Like `infer`, for an op whose result is no view.
-    pub fn result(&self, op: &mut dyn Operator, operands: &[Operand]) -> Result<Spec> {
+    pub fn result(&self, op: &mut dyn Operator, operands: &[Argument]) -> Result<Spec> {
         let Output::New(spec) = self.infer(op, operands)? else { unreachable!("it is no view") };
         Ok(spec)
     }
 
     /// The operands, if all are constants.
-    pub fn constants(operands: &[Operand]) -> Option<Inputs<Array>> {
+    pub fn constants(operands: &[Argument]) -> Option<Inputs<Array>> {
         let array = |port: &Port| port.constant().expect("all are constants");
         let are_constants = ports(operands).all(|port| port.constant().is_some());
         are_constants.then(|| operands.iter().map(|operand| operand.map(array)).collect())
@@ -138,11 +138,11 @@ impl Builder<'_> {
         Ok(port.with_layout(port.layout.reshape(shape).expect("it is contiguous")))
     }
 
-    pub fn map(&mut self, op: Pointwise, operands: &[Operand]) -> Result<Port> {
+    pub fn map(&mut self, op: Pointwise, operands: &[Argument]) -> Result<Port> {
         self.elementwise(op.into(), operands)
     }
 
-    pub fn elementwise(&mut self, mut op: Elementwise, operands: &[Operand]) -> Result<Port> {
+    pub fn elementwise(&mut self, mut op: Elementwise, operands: &[Argument]) -> Result<Port> {
         if let Some(mut inputs) = Self::constants(operands) {
             return Port::fixed(&execute(&mut op, &mut inputs)?[0]);
         }

@@ -1,6 +1,6 @@
 //! Recurrent layers and running sums, which carry states from chunk to chunk.
 
-use super::{Builder, Operand, needs_all, optional, port, ports, refusal};
+use super::{Argument, Builder, needs_all, optional, port, ports, refusal};
 use crate::backend::RecurrentSizes;
 use crate::base::{DType, Layout, Result};
 use crate::cpu::stream::{self as kernels, Call, Steps};
@@ -49,7 +49,7 @@ impl Builder<'_> {
         self.with_states((input, &[&zeros]), (Layout::contiguous(port.shape())?, dtype), routine)
     }
 
-    pub fn recur(&mut self, op: &Sweep, operands: &[Operand], result: usize) -> Result<Port> {
+    pub fn recur(&mut self, op: &Sweep, operands: &[Argument], result: usize) -> Result<Port> {
         if port(operands, 0)?.axis != Some(0)
             || ports(operands).skip(1).any(|port| port.axis.is_some())
         {
@@ -74,7 +74,7 @@ impl Builder<'_> {
     pub fn recur_within_frames(
         &mut self,
         op: &Sweep,
-        operands: &[Operand],
+        operands: &[Argument],
         result: usize,
     ) -> Result<Port> {
         let steps = Steps::Within { count: port(operands, 0)?.shape()[0], reverse: op.reverse };
@@ -90,7 +90,7 @@ impl Builder<'_> {
     fn sweep(
         &mut self,
         op: &Sweep,
-        operands: &[Operand],
+        operands: &[Argument],
         result: usize,
         steps: Steps,
     ) -> Result<(Port, Layout, Routine)> {

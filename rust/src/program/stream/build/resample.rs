@@ -2,7 +2,7 @@
 //! resizing.
 
 use super::primitives::wide;
-use super::{Builder, Operand, needs_all, number, operand, optional, port, refusal};
+use super::{Argument, Builder, needs_all, number, operand, optional, port, refusal};
 use crate::backend::{Divisor, Pointwise, Reduction};
 use crate::base::{
     ConvOptions, DType, Layout, PadMode, Padding, ResizeMode, Result, Scalar, tabulate,
@@ -46,7 +46,7 @@ impl Builder<'_> {
     pub fn on_axes(
         &mut self,
         op: &Op,
-        operands: &[Operand],
+        operands: &[Argument],
         result: usize,
     ) -> Result<Option<Port>> {
         let input = port(operands, 0)?;

@@ -1,6 +1,8 @@
 //! Reshapes, which may cut each frame into several, or join several into one.
 
-use super::{Builder, gcd, needs_all};
+use num_integer::gcd;
+
+use super::{Builder, needs_all};
 use crate::base::{Dims, Layout, Result};
 use crate::ops::Reshape;
 use crate::program::stream::signal::{Port, Work};
@@ -29,7 +31,6 @@ impl Builder<'_> {
         let (mut result, mut frame) = (port.clone(), shape.clone());
         frame[axis] = 1;
         if joined > 1 {
-            self.try_step(&(Self::length(port) / joined))?;
             let reason = "a reshape needs a whole number of frames";
             self.require(Self::length(port).modulo(joined).equals(0), reason)?;
             let mut order = Layout::row_major(port.rank() + 1);

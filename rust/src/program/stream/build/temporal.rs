@@ -1,7 +1,7 @@
 //! Ops that move frames along time.
 
 use super::time_axis::time_axis;
-use super::{Builder, Operand, needs_all, optional, port, ports, refusal};
+use super::{Argument, Builder, needs_all, optional, port, ports, refusal};
 use crate::base::{Layout, PadMode, Result, Scalar};
 use crate::ops::{Op, Slice};
 use crate::program::stream::signal::{Edges, Port, Task, Work};
@@ -14,7 +14,7 @@ impl Builder<'_> {
     pub fn along_time(
         &mut self,
         op: &Op,
-        operands: &[Operand],
+        operands: &[Argument],
         result: usize,
     ) -> Result<Option<Port>> {
         let Some(input) = optional(operands, 0) else { return Ok(None) };
@@ -72,9 +72,6 @@ impl Builder<'_> {
     fn between(&mut self, port: &Port, [before, after]: [Size; 2], edges: Edges) -> Result<Port> {
         let why = "pads the start by an amount that depends on the signal's length";
         let before = self.whole_steady(&before)?.ok_or_else(|| refusal(&self.name, why))?;
-        if after.has_formula() {
-            self.try_step(&(Self::length(port) + &after))?;
-        }
         // A padding up to a least length is widest for the shortest input.
         let shortest = self.lengths_after(1).and_then(|lengths| whole(&after, &lengths));
         let most = self.tried(&after)?.into_iter().chain(shortest).max().unwrap_or(0);
@@ -87,9 +84,9 @@ impl Builder<'_> {
     }
 
     /// A signal between frames that have no time of their own.
-    fn join(&mut self, cat: &Op, operands: &[Operand]) -> Result<Port> {
+    fn join(&mut self, cat: &Op, operands: &[Argument]) -> Result<Port> {
         let is_running =
-            |operand: &Operand| operand.tensor().is_some_and(|port| port.axis.is_some());
+            |operand: &Argument| operand.tensor().is_some_and(|port| port.axis.is_some());
         let &[before, after] = &operands.split(is_running).collect::<Vec<_>>()[..] else {
             return Err(needs_all("cat along time"));
         };
@@ -111,7 +108,7 @@ impl Builder<'_> {
     }
 
     fn slice(&mut self, port: &Port, span: &Slice) -> Result<Port> {
-        let from_start = |bound: &Size| -> Result<Size> {
+        let mut from_start = |bound: &Size| -> Result<Size> {
             match self.tried(bound)? {
                 values if values.iter().all(|&value| value >= 0) => Ok(bound.clone()),
                 values if values.iter().all(|&value| value < 0) => Ok(Self::length(port) + bound),

@@ -1,12 +1,12 @@
 //! Where time is in the result of an op that keeps frames apart.
 
-use super::{Operand, optional, ports};
+use super::{Argument, optional, ports};
 use crate::backend::Transform;
 use crate::ops::Op;
 use crate::program::stream::signal::Port;
 
 /// `None` if the op mixes frames. Some operand must run along time.
-pub fn time_axis(op: &Op, operands: &[Operand]) -> Option<usize> {
+pub fn time_axis(op: &Op, operands: &[Argument]) -> Option<usize> {
     let first = ports(operands).find(|port| port.axis.is_some())?;
     let (time, rank) = (first.axis?, first.rank());
     let only_first = ports(operands).skip(1).all(|port| port.axis.is_none());
