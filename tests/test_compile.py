@@ -178,6 +178,62 @@ def test_statistics_far_from_zero():
     assert_close(norm(x), norm(x.double()))
 
 
+def normalised(x, mean, variance):
+    return F.batch_norm(x.sin(), mean, variance, training=True, momentum=0.3)
+
+
+STATISTICS = {
+    "read": lambda x, mean, var: normalised(x, mean, var) * (mean + var)[:, None, None],
+    "read before": lambda x, mean, var: x * mean[:, None, None] + normalised(x, mean, var),
+    "written": lambda x, mean, var: (normalised(x, mean, var), mean.mul_(2), var[:3].zero_()),
+    "twice": lambda x, mean, var: normalised(normalised(x, mean, var), mean, var),
+    "then used": lambda x, mean, var: F.batch_norm(normalised(x, mean, var), mean, var),
+    "unused result": lambda x, mean, var: [normalised(x, mean, var), x][1],
+    "through NumPy": lambda x, mean, var: (normalised(x, mean, var), ft.tensor(mean.numpy())),
+    "one storage": lambda x, mean, var: (
+        normalised(x, *(both := ft.stack([mean, var])).unbind()),
+        both,
+    ),
+}
+
+
+@pytest.mark.parametrize("is_lent", [False, True])
+@pytest.mark.parametrize("name", STATISTICS)
+def test_running_statistics_move_at_once_for_all_who_look(name, is_lent):
+    def scenario(wrap):
+        arrays = [np.linspace(1, top, 8, dtype=np.float32) for top in (2, 3)]
+        running = [(ft.from_numpy if is_lent else ft.tensor)(array) for array in arrays]
+        return wrap(STATISTICS[name])(images(), *running), running, [*map(ft.tensor, arrays)]
+
+    assert_alike(scenario)
+
+
+def test_running_statistics_move_even_if_the_call_fails():
+    def scenario(wrap):
+        norm = nn.BatchNorm2d(8)
+        with pytest.raises(ZeroDivisionError):
+            wrap(lambda x: (norm(x.sin()), 1 / 0))(images())
+        return [*norm.buffers()]
+
+    assert_alike(scenario)
+
+
+def test_no_thread_loses_an_update_of_the_running_statistics():
+    norm, x = nn.BatchNorm2d(8, momentum=0.01), images() + 5
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(ft.compile(norm), [x] * 100))
+    assert_close(norm.running_mean, x.mean((0, 2, 3)) * (1 - 0.99**100))
+
+
+def test_a_batch_norm_does_not_make_the_queue_run():
+    model, x = stack(), images()
+    with ft.profile() as profile:
+        seen = []
+        ft.compile(lambda x: (model(x), seen.extend(step.name for step in profile.steps)))(x)
+    assert any("conv" in step.name for step in profile.steps)
+    assert not any("conv" in name for name in seen)
+
+
 PEAK = """
     import os, pathlib, re
     import faltung as ft

@@ -174,6 +174,20 @@ def test_the_users_own_error_is_pytorchs():
         run(torch.randn(3), torch.tensor([5]))
 
 
+def test_another_view_of_the_running_mean_sees_it_move():
+    def forward(x, mean, variance, alias):
+        y = F.conv2d(x, torch.ones(4, 3, 1, 1))
+        return F.batch_norm(y, mean, variance, training=True) * alias
+
+    def run(function):
+        mean = torch.ones(4)
+        return function(x, mean, torch.ones(4), mean.detach()[:, None, None]), mean
+
+    x = torch.randn(4, 3, 32, 32) + 3
+    for got, expected in zip(run(compiled(forward)), run(forward), strict=True):
+        torch.testing.assert_close(got, expected)
+
+
 def test_results_share_memory_as_in_pytorch():
     x = pictures()
     same, part, y, row = compiled(lambda x: (x, x[1:], y := x.relu(), y[0]))(x)

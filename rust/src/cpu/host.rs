@@ -33,16 +33,31 @@ pub fn dense_mut<'a, T: Plain>(view: ViewMut<'a>) -> &'a mut [T] {
     unsafe { std::slice::from_raw_parts_mut(view.address().cast(), view.numel()) }
 }
 
-/// The rows of an output `(2, len)`, each of which is dense.
-pub fn two_rows<'a, T: Plain>(view: ViewMut<'a>) -> [&'a mut [T]; 2] {
-    let (&[2, len], &[step, inner]) = (view.shape(), view.strides()) else {
-        panic!("not two rows")
-    };
-    assert!(size_of::<T>() == view.dtype().size() && (inner == 1 || len == 1));
+/// The rows of an output `(N, len)`, each of which is dense.
+pub fn rows_mut<'a, T: Plain, const N: usize>(view: ViewMut<'a>) -> [&'a mut [T]; N] {
+    let (step, len) = row_steps::<T, N>(&view);
     // SAFETY: the view is exclusive for `'a`, and no two of its elements share an address.
-    [0, step].map(|first| unsafe {
-        std::slice::from_raw_parts_mut(view.address().cast::<T>().add(first), len)
+    std::array::from_fn(|row| unsafe {
+        std::slice::from_raw_parts_mut(view.address().cast::<T>().add(row * step), len)
     })
+}
+
+/// Like `rows_mut`, for an input.
+pub fn rows<'a, T: Plain, const N: usize>(view: &View<'a>) -> [&'a [T]; N] {
+    let (step, len) = row_steps::<T, N>(view);
+    // SAFETY: the view is readable for `'a`.
+    std::array::from_fn(|row| unsafe {
+        std::slice::from_raw_parts(view.address().cast::<T>().add(row * step), len)
+    })
+}
+
+/// The step from row to row, and the length of one.
+fn row_steps<T, const N: usize>(view: &View) -> (usize, usize) {
+    let (&[rows, len], &[step, inner]) = (view.shape(), view.strides()) else {
+        panic!("not a matrix")
+    };
+    assert!(rows == N && size_of::<T>() == view.dtype().size() && (inner == 1 || len == 1));
+    (step, len)
 }
 
 /// Evaluates `$body` with `$T` naming the float type of `$dtype`.

@@ -7,7 +7,7 @@ use super::fusion::{Affine, DeferredClampGrad, Normalized};
 use super::prelude::*;
 use super::queued_norm;
 use crate::backend::{NormGradients, Pointwise, RunningStatistics};
-use crate::storage::{Backend, Input};
+use crate::storage::Input;
 
 const OP: &str = "batch_norm";
 
@@ -55,7 +55,8 @@ impl Tensor {
 }
 
 /// Takes the activations, weight, bias, mean and variance. Without the last two it uses the batch's
-/// own. It saves four rows: the mean, the inverse deviation and copies of the weight and the bias.
+/// own. It saves the mean, the inverse deviation and copies of the weight and the bias as rows. Two
+/// more rows serve the queue.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct BatchNorm {
     pub eps: f64,
@@ -70,12 +71,8 @@ pub struct BatchNorm {
 }
 
 impl BatchNorm {
-    fn affine(&self, saved: &Array, channels: usize) -> Affine {
-        let row = |row: usize| {
-            let layout = Layout::contiguous(&[channels]).expect("it is part of a larger one");
-            saved.with_layout(Layout { offset: row * saved.shape()[1], ..layout })
-        };
-        let [weight, bias] = self.is_given;
+    fn affine(&self, saved: &Array) -> Affine {
+        let (row, [weight, bias]) = (|index| queued_norm::row(saved, index), self.is_given);
         Affine {
             mean: row(0),
             inv_std: row(1),
@@ -84,33 +81,33 @@ impl BatchNorm {
         }
     }
 
-    /// Finds the batch's mean and inverse deviation, and moves the running statistics.
-    fn measure(&self, inputs: &Inputs<Array>, affine: &Affine) -> Result<()> {
+    /// The running mean and variance, if it moves them.
+    fn targets<'a>(&self, inputs: &'a Inputs<Array>) -> Result<Option<[Out<'a>; 2]>> {
         let input = inputs.get(0)?;
         let targets = self.momentum.and(inputs.optional(3).zip(inputs.optional(4)));
-        let dense = |target: &Array| match target.dtype == affine.mean.dtype {
+        let Some((mean, variance)) = targets else { return Ok(None) };
+        ensure!(
+            !(mean.overlaps(variance) || mean.overlaps(input) || variance.overlaps(input)),
+            Value,
+            "{OP}: the running statistics must not share memory with each other or the input"
+        );
+        // A call outside training may have kept them.
+        [mean, variance].iter().try_for_each(|target| target.storage().unshare_saved())?;
+        Ok(Some([mean.writable(OP)?, variance.writable(OP)?]))
+    }
+
+    /// Finds the batch's mean and inverse deviation, and moves the running statistics.
+    fn measure(&self, input: &Array, affine: &Affine, targets: Option<[Out; 2]>) -> Result<()> {
+        let dense = |Out(target): &Out| match target.dtype == affine.mean.dtype {
             true => target.contiguous(),
             false => target.converted(affine.mean.dtype, target.device),
         };
-        let mut history = None;
-        if let Some((mean, variance)) = targets {
-            ensure!(
-                !(mean.overlaps(variance) || mean.overlaps(input) || variance.overlaps(input)),
-                Value,
-                "{OP}: the running statistics must not share memory with each other or the input"
-            );
-            // A call outside training may have kept them.
-            [mean, variance].iter().try_for_each(|target| target.storage().unshare_saved())?;
-            history = Some([
-                (mean.writable(OP)?, dense(mean)?),
-                (variance.writable(OP)?, dense(variance)?),
-            ]);
-        }
-        let running = history.as_ref().map(|[(_, mean), (_, variance)]| (Out(mean), Out(variance)));
-        let (moments, count) =
-            (queued_norm::moments(input)?, input.layout.numel() / input.shape()[1]);
-        let args =
-            (moments.as_ref().unwrap_or(input), Out(&affine.mean), Out(&affine.inv_std), running);
+        let history = match &targets {
+            Some([mean, variance]) => Some([dense(mean)?, dense(variance)?]),
+            None => None,
+        };
+        let running = history.as_ref().map(|[mean, variance]| (Out(mean), Out(variance)));
+        let args = (input, Out(&affine.mean), Out(&affine.inv_std), running);
         launch(OP, args, |backend, (x, mean, inv_std, running)| {
             let running = running.zip(self.momentum);
             let running = running.map(|((mean, variance), momentum)| RunningStatistics {
@@ -118,16 +115,16 @@ impl BatchNorm {
                 variance,
                 momentum,
             });
-            match backend {
-                Backend::Cpu(cpu) if moments.is_some() => {
-                    cpu.statistics_of_moments(x, count, self.eps, [mean, inv_std], running);
-                    Ok(())
-                }
-                _ => kernel!(backend.batch_statistics(x, self.eps, mean, inv_std, running)),
-            }
+            kernel!(backend.batch_statistics(x, self.eps, mean, inv_std, running))
         })?;
-        history.into_iter().flatten().try_for_each(|(target, values)| target.copy_from(&values))
+        let mut moved = targets.into_iter().flatten().zip(history.iter().flatten());
+        moved.try_for_each(|(target, values)| target.copy_from(values))
     }
+}
+
+/// The saved rows, without the padding that aligns them.
+fn unpadded(saved: &Array, channels: usize) -> Array {
+    saved.with_layout(saved.layout.slice(1, 0, channels, 1))
 }
 
 impl Operator for BatchNorm {
@@ -159,7 +156,7 @@ impl Operator for BatchNorm {
         );
         let result = input.sibling(input.shape(), &Layout::innermost(1, input.rank()))?;
         // Each row starts as aligned as memory of its own would.
-        let rows = input.sibling(&[4, channels.next_multiple_of(16)], &[0, 1])?;
+        let rows = input.sibling(&[6, channels.next_multiple_of(16)], &[0, 1])?;
         Ok(smallvec![Output::New(result), Output::Saved(rows.of(input.dtype.widened()))])
     }
 
@@ -182,8 +179,16 @@ impl Operator for BatchNorm {
 
     fn run(&self, inputs: &Inputs<Array>, outputs: &[Array]) -> Result<()> {
         let input = inputs.get(0)?.clone();
-        let affine = self.affine(&outputs[1], input.shape()[1]);
-        outputs[1].materialize()?;
+        let saved = unpadded(&outputs[1], input.shape()[1]);
+        let measures = self.from_batch && !input.is_empty();
+        let targets = if measures { self.targets(inputs)? } else { None };
+        let (given, results) = ([1, 2].map(|index| inputs.optional(index)), [&outputs[0], &saved]);
+        if measures && queued_norm::normalize_by_batch(&input, given, self.eps, results)? {
+            let moved = targets.zip(self.momentum);
+            return moved.map_or(Ok(()), |(targets, by)| queued_norm::follow(&saved, targets, by));
+        }
+        let affine = self.affine(&saved);
+        saved.materialize()?;
         for (index, copy) in [(1, &affine.weight), (2, &affine.bias)] {
             copy.iter().try_for_each(|copy| Out(copy).copy_from(inputs.get(index)?))?;
         }
@@ -193,8 +198,8 @@ impl Operator for BatchNorm {
             let terms = [Input::Array(inputs.get(4)?.clone()), Input::Scalar(self.eps.into())];
             map(Pointwise::Add, dtype, &terms, Out(sum))?;
             map(Pointwise::Rsqrt, dtype, &[Input::Array(sum.clone())], Out(sum))?;
-        } else if !input.is_empty() {
-            self.measure(inputs, &affine)?;
+        } else if measures {
+            self.measure(&input, &affine, targets)?;
         }
         if queued_norm::normalize(&input, &affine, &outputs[0])? {
             return Ok(());
@@ -208,7 +213,7 @@ impl Operator for BatchNorm {
         }
         let (input, saved) =
             (back.input(0)?, back.extras().next().expect("infer has asked for it"));
-        let affine = Arc::new(self.affine(&saved.array(), input.layout().shape[1]));
+        let affine = Arc::new(self.affine(&unpadded(&saved.array(), input.layout().shape[1])));
         let mut op =
             BatchNormGrad { affine, from_batch: self.from_batch, of_input: back.needed[0] };
         let mut results = apply_all(&mut op, &[(&input).into(), back.grad().into()])?.into_iter();

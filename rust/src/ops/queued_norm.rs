@@ -5,10 +5,10 @@ use super::elementwise::map;
 use super::fusion::Affine;
 use super::prelude::*;
 use super::queued::{is_on, pixels};
-use crate::backend::Pointwise;
+use crate::backend::{Constant, Pointwise};
 use crate::plan::Kernel;
 use crate::storage::queue::submit;
-use crate::storage::{Backend, Input};
+use crate::storage::{Input, Recipe};
 
 /// Queues a kernel that gives two rows of sums.
 fn sums(kernel: Kernel, inputs: &[&Array]) -> Result<Option<Array>> {
@@ -17,11 +17,55 @@ fn sums(kernel: Kernel, inputs: &[&Array]) -> Result<Option<Array>> {
     Ok(submit(kernel, inputs, &[&sums])?.then_some(sums))
 }
 
-pub fn moments(input: &Array) -> Result<Option<Array>> {
-    match is_on(input).then(|| pixels(input, 1)).flatten() {
-        Some(rows) => sums(Kernel::Moments, &[&rows]),
-        None => Ok(None),
+/// One row of a matrix.
+pub fn row(matrix: &Array, row: usize) -> Array {
+    matrix.with_layout(matrix.layout.slice(0, row, 1, 1).without(&[0]))
+}
+
+/// Moves a running statistic towards that of a batch.
+struct Follow {
+    batch: Array,
+    momentum: f64,
+}
+
+impl Recipe for Follow {
+    fn sources(&self) -> Vec<&Array> {
+        vec![&self.batch]
     }
+
+    fn compute(&self, running: Out) -> Result<()> {
+        let [old, new] = [running.0, &self.batch].map(|values| Input::Array(values.clone()));
+        map(Pointwise::Lerp, DType::F32, &[old, new, Input::Scalar(self.momentum.into())], running)
+    }
+}
+
+/// Fills the six rows of `statistics`, as [`Kernel::Statistics`] lists them, and normalises by them.
+pub fn normalize_by_batch(
+    input: &Array,
+    [weight, bias]: [Option<&Array>; 2],
+    eps: f64,
+    [output, statistics]: [&Array; 2],
+) -> Result<bool> {
+    let is_dense = weight.iter().chain(&bias).all(|values| values.layout.is_contiguous());
+    let rows = (is_on(input) && is_dense).then(|| pixels(input, 1));
+    let Some(rows) = rows.flatten() else { return Ok(false) };
+    let Some(moments) = sums(Kernel::Moments, &[&rows])? else { return Ok(false) };
+    let (count, has_weight) = (rows.shape()[0], weight.is_some());
+    let kernel = Kernel::Statistics { count, eps: Constant(eps), has_weight };
+    let inputs = [&moments].into_iter().chain(weight).chain(bias).collect_few::<[_; 3]>();
+    if !submit(kernel, &inputs, &[statistics])? {
+        return Ok(false);
+    }
+    let [mean, bias, scale] = [0, 3, 4].map(|index| row(statistics, index));
+    apply_row(Pointwise::Normalize, &[input, &mean, &scale, &bias], output).map(|()| true)
+}
+
+/// Moves the running mean and variance towards these `statistics`.
+pub fn follow(statistics: &Array, running: [Out; 2], momentum: f64) -> Result<()> {
+    let mut pairs = running.into_iter().zip([0, 5]);
+    pairs.try_for_each(|(Out(running), index)| {
+        running.update_later(Follow { batch: row(statistics, index), momentum })
+    })
 }
 
 /// Applies a row of the table to activations, and to values for each channel.
@@ -35,19 +79,14 @@ fn apply_row(op: Pointwise, operands: &[&Array], output: &Array) -> Result<()> {
     map(op, DType::F32, &operands, Out(output))
 }
 
-/// One value for each channel, in memory that nobody else writes.
-fn per_channel(affine: &Affine) -> Result<Array> {
-    let values = Array::allocate(affine.mean.dense(DType::F32)?)?;
-    values.materialize().map(|()| values)
-}
-
 fn scale(affine: &Affine) -> Result<Array> {
     let Some(weight) = &affine.weight else { return Ok(affine.inv_std.clone()) };
-    let (scale, factors) =
-        (per_channel(affine)?, [&affine.inv_std, weight].map(|x| Input::Array(x.clone())));
+    let scale = Array::allocate(affine.mean.dense(DType::F32)?)?;
+    let factors = [&affine.inv_std, weight].map(|x| Input::Array(x.clone()));
     map(Pointwise::Mul, DType::F32, &factors, Out(&scale)).map(|()| scale)
 }
 
+/// By statistics that are known.
 pub fn normalize(input: &Array, affine: &Affine, output: &Array) -> Result<bool> {
     if !is_on(input) {
         return Ok(false);
@@ -72,25 +111,21 @@ pub fn gradients(
     let Some(sums) = sums(Kernel::GradientSums, &[&of_grad, &of_input, &affine.mean])? else {
         return Ok(false);
     };
-    let (level, slope) = (per_channel(affine)?, per_channel(affine)?);
-    let results = (Out(&outputs[0]), Out(&outputs[1]), Out(&level), Out(&slope));
-    launch(
-        "batch_norm",
-        (&sums, &affine.inv_std, results),
-        |backend, (sums, inv_std, results)| {
-            let Backend::Cpu(cpu) = backend else { unreachable!("only the CPU queues") };
-            cpu.gradients_of_sums(sums, of_input.shape()[0], inv_std, results.into());
-            Ok(())
-        },
-    )?;
+    let factors = Array::allocate(sums.sibling(&[3, sums.shape()[1]], &[0, 1])?.of(DType::F32))?;
+    let inputs = [&sums, &affine.inv_std].into_iter().chain(&affine.weight).collect_few::<[_; 3]>();
+    let kernel = Kernel::NormGradients { count: of_input.shape()[0] };
+    if !submit(kernel, &inputs, &[&outputs[0], &outputs[1], &factors])? {
+        return Ok(false);
+    }
+    let [level, slope, scale] = [0, 1, 2].map(|index| row(&factors, index));
     match outputs.get(2) {
         None => {}
         Some(output) if from_batch => {
             let absorbed = Array::allocate(output.spec().clone())?;
             apply_row(Pointwise::Normalize, &[input, &affine.mean, &slope, &level], &absorbed)?;
-            apply_row(Pointwise::ScaledSub, &[grad, &absorbed, &scale(affine)?], output)?;
+            apply_row(Pointwise::ScaledSub, &[grad, &absorbed, &scale], output)?;
         }
-        Some(output) => apply_row(Pointwise::Mul, &[grad, &scale(affine)?], output)?,
+        Some(output) => apply_row(Pointwise::Mul, &[grad, &scale], output)?,
     }
     Ok(true)
 }

@@ -30,6 +30,10 @@ pub unsafe fn run(
     // SAFETY: the caller's promise, and each output is taken once.
     let output = |index: usize| unsafe { ViewMut::new(outputs[index]) };
     let params = || part.params.as_ref().expect("a convolution has parameters");
+    let affine = |has_weight: bool| {
+        let (weight, bias) = inputs[1..].split_at(usize::from(has_weight));
+        [weight, bias].map(|values| values.first().copied())
+    };
     match &task.kernel {
         Kernel::Chain(chain) => Cpu.chain(chain, inputs, output(0)),
         Kernel::Conv(conv) => {
@@ -52,9 +56,7 @@ pub unsafe fn run(
         Kernel::Matmul => Cpu.matmul(inputs[0], inputs[1], None, output(0)),
         Kernel::Softmax { log } => Cpu.softmax(*log, inputs[0].shape()[1], inputs[0], output(0)),
         Kernel::LayerNorm { eps, has_weight } => {
-            let (weight, bias) = inputs[1..].split_at(usize::from(*has_weight));
-            let affine = [weight, bias].map(|values| values.first().copied());
-            Cpu.layer_norm(inputs[0], eps.0, affine, [output(1), output(2)], output(0))
+            Cpu.layer_norm(inputs[0], eps.0, affine(*has_weight), [output(1), output(2)], output(0))
         }
         Kernel::Sums { divisor } => {
             Cpu.reduce(Reduction::Sum, inputs[0], output(0))?;
@@ -63,6 +65,15 @@ pub unsafe fn run(
         }
         Kernel::Moments => Cpu.moments(inputs[0], output(0)),
         Kernel::GradientSums => Cpu.gradient_sums([inputs[0], inputs[1], inputs[2]], output(0)),
+        Kernel::Statistics { count, eps, has_weight } => {
+            Cpu.statistics_of_moments(inputs[0], *count, eps.0, affine(*has_weight), output(0));
+            Ok(())
+        }
+        Kernel::NormGradients { count } => {
+            let factors = (inputs[1], inputs.get(2).copied());
+            Cpu.gradients_of_sums(inputs[0], *count, factors, [0, 1, 2].map(output));
+            Ok(())
+        }
         Kernel::Opaque(_) => unreachable!("the plan's owner runs it"),
     }
 }

@@ -35,8 +35,21 @@ pub enum Kernel {
     /// Takes the pixels `g` and `x`, and a mean. Gives the sums of `g` and of `g * (x - mean)`
     /// for each channel, as two rows of float64.
     GradientSums,
+    /// Takes the `Moments` of so many pixels, and the weight and bias that it has. Gives six rows: the
+    /// mean, the inverse deviation, the weight, the bias, the whole scale and the unbiased variance.
+    Statistics { count: usize, eps: Constant, has_weight: bool },
+    /// Takes the `GradientSums` of so many pixels, the inverse deviation and perhaps the weight. Gives the
+    /// gradients of the weight and the bias, and three rows of factors for that of the input.
+    NormGradients { count: usize },
     /// Work that only the plan's owner knows, by its number.
     Opaque(usize),
+}
+
+impl Kernel {
+    /// Whether it turns a batch norm's sums into values for each channel.
+    pub fn takes_sums(&self) -> bool {
+        matches!(self, Self::Statistics { .. } | Self::NormGradients { .. })
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -193,7 +206,9 @@ impl Task {
             Kernel::Softmax { log } => if *log { "log_softmax" } else { "softmax" }.into(),
             Kernel::LayerNorm { .. } => "layer_norm".into(),
             Kernel::Sums { divisor } => if *divisor == 1 { "sum" } else { "mean" }.into(),
-            Kernel::Moments => "statistics".into(),
+            Kernel::Moments => "moments".into(),
+            Kernel::Statistics { .. } => "statistics".into(),
+            Kernel::NormGradients { .. } => "norm_gradients".into(),
             Kernel::GradientSums => "gradient_sums".into(),
             Kernel::Opaque(_) => "opaque".into(),
         }

@@ -57,6 +57,7 @@ impl Storage {
         if self.is_pending() {
             self.compute()?;
         }
+        self.finish_aliased_updates()?;
         self.reconcile()?;
         if for_writing { self.release_readers() } else { Ok(()) }
     }
@@ -115,12 +116,15 @@ impl Array {
         if self.device == Device::Cpu {
             self.materialize()?;
         }
+        self.set_recipe(recipe)
+    }
+
+    pub(super) fn set_recipe(&self, recipe: impl Recipe) -> Result<()> {
         let (layout, dtype, deferral) = (self.layout.clone(), self.dtype, &self.storage().deferral);
-        deferral.pending.lock().set(Some(Box::new(Pending {
-            recipe: Arc::new(recipe),
-            layout,
-            dtype,
-        })));
+        let slot = deferral.pending.lock();
+        // Another thread may just have left an update here.
+        self.storage().compute()?;
+        slot.set(Some(Box::new(Pending { recipe: Arc::new(recipe), layout, dtype })));
         deferral.is_pending.store(true, Release);
         Ok(())
     }

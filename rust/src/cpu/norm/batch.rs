@@ -4,7 +4,7 @@ use super::rows::Rows;
 use crate::backend::{Bounds, NormGradients, Normalization, RunningStatistics, View, ViewMut};
 use crate::base::Result;
 use crate::cpu::Cpu;
-use crate::cpu::host::{dense_mut, span, with_float};
+use crate::cpu::host::{dense_mut, rows, rows_mut, span, with_float};
 use crate::cpu::memory::Buffer;
 use crate::cpu::number::{Number, Real};
 
@@ -90,45 +90,52 @@ impl Cpu {
         })
     }
 
-    /// Like `batch_statistics` in float32, from the dense `moments` of `count` rows.
+    /// From the `moments` of `count` rows, six rows of float32: the mean, `inv_std`, the weight, the
+    /// bias, `inv_std * weight` and the unbiased variance.
     pub fn statistics_of_moments(
         &self,
         moments: View,
         count: usize,
         eps: f64,
-        results: [ViewMut; 2],
-        running: Option<RunningStatistics>,
+        affine: [Option<View>; 2],
+        output: ViewMut,
     ) {
-        let (sums, squares) = span::<f64>(&moments).split_at(moments.shape()[1]);
-        let central = |(sum, squares): (&f64, &f64)| {
-            let mean = sum / count as f64;
-            [mean, (squares - sum * mean).clamp(0.0, f64::INFINITY)]
-        };
-        store_statistics::<f32>(
-            sums.iter().zip(squares).map(central),
-            count,
-            eps,
-            results,
-            running,
-        );
+        let ([sums, squares], count) = (rows::<f64, 2>(&moments), count as f64);
+        let [means, inv_stds, weights, biases, scales, variances] = rows_mut::<f32, 6>(output);
+        for (copy, given, absent) in [(&mut *weights, affine[0], 1.0), (biases, affine[1], 0.0)] {
+            match given {
+                Some(values) => copy.copy_from_slice(span(&values)),
+                None => copy.fill(absent),
+            }
+        }
+        for channel in 0..sums.len() {
+            let mean = sums[channel] / count;
+            let spread = (squares[channel] - sums[channel] * mean).clamp(0.0, f64::INFINITY);
+            means[channel] = mean as f32;
+            inv_stds[channel] = (1.0 / (spread / count + eps).sqrt()) as f32;
+            scales[channel] = inv_stds[channel] * weights[channel];
+            variances[channel] = (spread / (count - 1.0)) as f32;
+        }
     }
 
-    /// From the dense `gradient_sums` of `count` rows: the gradients of the weight and the bias, and
-    /// the `level` and `slope` that make the input's `(grad - level - (x - mean) * slope) * scale`.
+    /// From the `gradient_sums` of `count` rows: the gradients of the weight and the bias, and the three
+    /// rows that make the input's `(grad - level - (x - mean) * slope) * scale`.
     pub fn gradients_of_sums(
         &self,
         sums: View,
         count: usize,
-        inv_std: View,
-        results: [ViewMut; 4],
+        (inv_std, weight): (View, Option<View>),
+        [of_weight, of_bias, terms]: [ViewMut; 3],
     ) {
-        let (sums, products) = span::<f64>(&sums).split_at(sums.shape()[1]);
-        let [weight, bias, level, slope] = results.map(dense_mut::<f32>);
+        let ([sums, products], weight) = (rows::<f64, 2>(&sums), weight.as_ref().map(span::<f32>));
+        let [of_weight, of_bias] = [of_weight, of_bias].map(dense_mut::<f32>);
+        let [level, slope, scale] = rows_mut::<f32, 3>(terms);
         for (channel, &inv_std) in span::<f32>(&inv_std).iter().enumerate() {
             let (sum, product) = (sums[channel], products[channel] * f64::from(inv_std));
-            (weight[channel], bias[channel]) = (product as f32, sum as f32);
+            (of_weight[channel], of_bias[channel]) = (product as f32, sum as f32);
             level[channel] = (sum / count as f64) as f32;
             slope[channel] = (product * f64::from(inv_std) / count as f64) as f32;
+            scale[channel] = inv_std * weight.map_or(1.0, |weight| weight[channel]);
         }
     }
 

@@ -4,7 +4,7 @@
 
 use crate::backend::{View, ViewMut};
 use crate::base::Result;
-use crate::cpu::host::two_rows;
+use crate::cpu::host::rows_mut;
 use crate::cpu::lookahead::{self, Lookahead, Runs};
 use crate::cpu::number::Number;
 use crate::cpu::simd::{Float, Kernels, MAX_LANES, Ptr, Vector, compiled_for, unroll};
@@ -90,7 +90,7 @@ fn sum(terms: Terms<f32>, output: ViewMut) -> Result<()> {
             }
         }
     });
-    for (index, totals) in two_rows::<f64>(output).into_iter().enumerate() {
+    for (index, totals) in rows_mut::<f64, 2>(output).into_iter().enumerate() {
         let mut terms = partial.chunks(columns).skip(index).step_by(2);
         totals.copy_from_slice(terms.next().expect("there is a part"));
         terms.for_each(|terms| {

@@ -124,7 +124,9 @@ impl Stage {
             Kernel::Sums { .. } => smallvec![stacked, Partial],
             Kernel::Moments => smallvec![own, Partial],
             Kernel::GradientSums => smallvec![own, own, Whole, Partial],
-            Kernel::Opaque(_) => return None,
+            Kernel::Statistics { .. } | Kernel::NormGradients { .. } | Kernel::Opaque(_) => {
+                return None;
+            }
         };
         let task = match task.chain() {
             Some(_) => reshaped(

@@ -16,8 +16,8 @@ use crate::plan::{Buffer, Kernel, Origin, Plan, Task, distinct};
 use crate::storage::launch::while_reading;
 use crate::storage::{Allocation, Storage};
 
-/// The most plans that are remembered. A training step has two for each batch norm.
-const REMEMBERED: usize = 4000;
+/// The most tasks whose plans are remembered. A training step has about ten for each convolution.
+const REMEMBERED: usize = 50_000;
 /// The most tasks in a row that are run again rather than kept.
 const DEEPEST: usize = 6;
 
@@ -51,7 +51,7 @@ pub fn run(demanded: Option<&Arc<Storage>>, is_last: bool) -> Result<()> {
     let known = plans.borrow().get(&key).cloned();
     let plan = known.unwrap_or_else(|| {
         let (plan, mut plans) = (Arc::new(Plan::new(&key.0, &key.1)), plans.borrow_mut());
-        if plans.len() >= REMEMBERED {
+        if plans.keys().map(|(tasks, _)| tasks.len()).sum::<usize>() >= REMEMBERED {
             plans.clear();
         }
         plans.insert(key, plan.clone());

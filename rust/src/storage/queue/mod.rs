@@ -7,6 +7,7 @@
 mod capture;
 mod flush;
 mod task_graph;
+mod updates;
 
 pub use capture::{Captured, is_capturing, submit_opaque};
 
@@ -24,9 +25,13 @@ use crate::plan::Kernel;
 
 /// The elements below which a kernel might as well run at once.
 const SMALLEST: usize = 8 << 10;
-/// Tasks keep their inputs alive, so a queue of this length runs before it takes a convolution.
+/// Python and the kernels each run faster for longer turns in the caches. But tasks keep their inputs
+/// alive, so a queue is full with this many results, or bytes of them.
+const FULL_RESULTS: usize = 256;
+const FULL_BYTES: usize = 128 << 20;
+/// A full queue runs at the next batch norm, where all threads must meet anyway. With this many results
+/// since the last one, it runs before a convolution, and with more before any task.
 const LONG: usize = 24;
-/// A queue of this length runs before it takes any task.
 const LONGEST: usize = 96;
 
 /// How a thread queues.
@@ -38,6 +43,13 @@ pub enum Queueing {
     Shared,
     /// Nothing runs: the inputs have no values yet.
     Capture,
+}
+
+impl Queueing {
+    /// Whether every write to a storage is noticed, so that work on it can wait.
+    fn trusts(self, storage: &Storage) -> bool {
+        !storage.changes_unnoticed() || (self != Self::Own && !storage.is_mirrored())
+    }
 }
 
 /// The task that gives some storages their values.
@@ -64,10 +76,22 @@ pub struct Writers {
 #[derive(Default)]
 struct Log {
     outputs: Vec<Weak<Storage>>,
+    bytes: usize,
+    /// How many of the outputs came before the last task that takes sums.
+    before_sums: usize,
     /// The bytes of other libraries that the tasks read.
     borrowed: Vec<Range<usize>>,
     /// The outputs while capturing. Freeing a chain of that length would overflow the stack.
     held: Vec<Arc<Storage>>,
+}
+
+impl Log {
+    /// Whether the queue should run before it takes this kernel.
+    fn is_due(&self, kernel: &Kernel) -> bool {
+        let most = if matches!(kernel, Kernel::Conv(_)) { LONG } else { LONGEST };
+        (self.outputs.len() >= FULL_RESULTS || self.bytes >= FULL_BYTES)
+            && (kernel.takes_sums() || self.outputs.len() - self.before_sums >= most)
+    }
 }
 
 thread_local! {
@@ -112,18 +136,19 @@ pub fn switch(mode: Option<Queueing>) -> Option<Queueing> {
 
 /// Runs what this thread has queued.
 pub fn finish() -> Result<()> {
-    flush::run(None, true)
+    flush::run(None, true).and(updates::finish())
 }
 
 /// Queues a kernel whose operands are as [`Kernel`] describes them. `false` if it must run now.
 pub fn submit(kernel: Kernel, inputs: &[&Array], outputs: &[&Array]) -> Result<bool> {
     let Some(mode) = current() else { return Ok(false) };
+    inputs.iter().try_for_each(|input| input.storage().finish_aliased_updates())?;
     let is_plain =
         |x: &&Array| x.device == Device::Cpu && !x.is_empty() && !x.storage().is_pending();
     let can_wait = |input: &&Array| {
         let storage = input.storage();
-        input.dtype == DType::F32
-            && (!storage.changes_unnoticed() || (mode != Queueing::Own && !storage.is_mirrored()))
+        (input.dtype == DType::F32 || kernel.takes_sums())
+            && mode.trusts(storage)
             && outputs.iter().all(|output| !Arc::ptr_eq(storage, output.storage()))
     };
     let all = || inputs.iter().chain(outputs);
@@ -137,8 +162,7 @@ pub fn submit(kernel: Kernel, inputs: &[&Array], outputs: &[&Array]) -> Result<b
     if !(pays && all().all(is_plain) && inputs.iter().all(can_wait) && are_open()) {
         return Ok(false);
     }
-    let most = if matches!(kernel, Kernel::Conv(_)) { LONG } else { LONGEST };
-    if mode != Queueing::Capture && LOG.with_borrow(|log| log.outputs.len()) >= most {
+    if mode != Queueing::Capture && LOG.with_borrow(|log| log.is_due(&kernel)) {
         flush::run(None, false)?;
     }
     push(kernel, inputs, outputs)
@@ -172,7 +196,11 @@ fn push(kernel: Kernel, inputs: &[&Array], outputs: &[&Array]) -> Result<bool> {
         return Ok(true);
     }
     LOG.with_borrow_mut(|log| {
+        if task.kernel.takes_sums() {
+            log.before_sums = log.outputs.len();
+        }
         log.outputs.extend(results().map(Arc::downgrade));
+        log.bytes += outputs.iter().map(|output| output.own_bytes()).sum::<usize>();
         let lent = inputs.iter().filter(|input| input.storage().is_lent());
         log.borrowed.extend(lent.map(|input| input.allocated_range()));
     });
@@ -231,12 +259,15 @@ impl Storage {
         }
     }
 
+    fn meets(&self, bytes: &Range<usize>) -> bool {
+        let start = self.address() as usize;
+        bytes.start < start + self.bytes && start < bytes.end
+    }
+
     /// Before a write to another library's memory, which other storages may show too.
     #[cold]
     pub(super) fn release_borrowers(&self) -> Result<()> {
-        let start = self.address() as usize;
-        let meets = |bytes: &Range<usize>| bytes.start < start + self.bytes && start < bytes.end;
-        match LOG.try_with(|log| log.borrow().borrowed.iter().any(meets)) {
+        match LOG.try_with(|log| log.borrow().borrowed.iter().any(|bytes| self.meets(bytes))) {
             Ok(true) => flush::run(None, false),
             _ => Ok(()),
         }
