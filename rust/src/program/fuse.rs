@@ -1,6 +1,6 @@
 //! Moves the ops around a convolution into it: zero padding before it, and after it a scale or a shift
-//! for each channel, a residual add and an activation that clamps. A dense layer counts as a
-//! convolution.
+//! for each channel, a parallel branch, a residual add and an activation that clamps. A dense layer
+//! counts as a convolution.
 
 use super::conv::Convolution;
 use super::{Kernel, Program, Step, Value};
@@ -11,6 +11,11 @@ use crate::storage::Array;
 use crate::tensor::{Arg, Size, Tensor};
 
 pub fn convolutions(program: &mut Program) -> Result<()> {
+    // Each branch of a sum first becomes one convolution.
+    [false, true].into_iter().try_for_each(|takes_sums| fuse(program, takes_sums))
+}
+
+fn fuse(program: &mut Program, takes_sums: bool) -> Result<()> {
     let readers = program.sole_readers();
     // Only the CPU packs weights, and a GPU would round a convolution's operands to TF32.
     let (steps, takes_dense) = (&mut program.steps, program.device == Device::Cpu);
@@ -19,7 +24,12 @@ pub fn convolutions(program: &mut Program) -> Result<()> {
         fusion.absorb_padding(steps);
         let mut last = first;
         while let Some(next) = readers[last] {
-            if !fusion.absorb(steps, last, &steps[next])? {
+            let is_absorbed = match other_term(steps, last, &steps[next]) {
+                Some(_) if !takes_sums || fusion.conv.clamp.is_some() => false,
+                Some(other) => fusion.add(steps, other, readers[other].is_some())?,
+                None => fusion.absorb(steps, last, &steps[next])?,
+            };
+            if !is_absorbed {
                 break;
             }
             (steps[last].kernel, steps[last].inputs) = (Kernel::Unused, vec![]);
@@ -29,7 +39,21 @@ pub fn convolutions(program: &mut Program) -> Result<()> {
         steps[last].inputs = vec![Some(fusion.input), fusion.residual];
         steps[last].kernel = Kernel::Conv(Box::new(fusion.conv));
     }
+    program.drop_unused();
     Ok(())
+}
+
+/// What `step` adds to `value`, if that is no constant, and all three have one shape and dtype.
+fn other_term(steps: &[Step], value: usize, step: &Step) -> Option<usize> {
+    let (Kernel::Plain(Op::Pointwise(op)), &[Some(a), Some(b)]) = (&step.kernel, &step.inputs[..])
+    else {
+        return None;
+    };
+    let other = if a == value { b } else { a };
+    let is_alike =
+        |term: usize| (steps[term].dtype, &steps[term].shape) == (step.dtype, &step.shape);
+    (op.name == Pointwise::Add && steps[other].known().is_none() && is_alike(a) && is_alike(b))
+        .then_some(other)
 }
 
 /// The inputs of a step from the second on, if all that are given are constants.
@@ -48,6 +72,9 @@ struct Fusion {
 impl Fusion {
     fn start(steps: &[Step], index: usize, takes_dense: bool) -> Result<Option<Self>> {
         let step = &steps[index];
+        if let (Kernel::Conv(conv), &[Some(input), residual]) = (&step.kernel, &step.inputs[..]) {
+            return Ok(Some(Self { conv: (**conv).clone(), input, residual }));
+        }
         let Kernel::Plain(op) = &step.kernel else { return Ok(None) };
         let known = constants(steps, step);
         let (Some(&Some(input)), Some([Arg::Tensor(weight), bias @ ..])) =
@@ -95,6 +122,40 @@ impl Fusion {
         }
     }
 
+    /// Takes in another term of a sum, which `is_private` if nothing else needs it.
+    fn add(&mut self, steps: &[Step], other: usize, is_private: bool) -> Result<bool> {
+        let branch = self.as_branch(steps, other, is_private)?;
+        if let Some(sum) = branch.map(|branch| self.conv.plus(&branch)).transpose()?.flatten() {
+            self.conv = sum;
+            return Ok(true);
+        }
+        let has_room = self.residual.is_none();
+        self.residual.get_or_insert(other);
+        Ok(has_room)
+    }
+
+    /// A value as a convolution of the same input.
+    fn as_branch(
+        &self,
+        steps: &[Step],
+        value: usize,
+        is_private: bool,
+    ) -> Result<Option<Convolution>> {
+        let step = &steps[value];
+        match &step.kernel {
+            // Beside a dense weight it would add to Winograd's rounding, and a residual costs little.
+            _ if value == self.input && self.conv.weight.shape()[1] == 1 => self.conv.identity(),
+            _ if !is_private || step.inputs.first() != Some(&Some(self.input)) => Ok(None),
+            Kernel::Conv(conv) if step.inputs[1].is_none() => Ok(Some((**conv).clone())),
+            Kernel::Plain(Op::BatchNorm(_)) => {
+                let Some(conv) = self.conv.identity()? else { return Ok(None) };
+                let mut branch = Self { conv, input: self.input, residual: None };
+                Ok(branch.absorb(steps, self.input, step)?.then_some(branch.conv))
+            }
+            _ => Ok(None),
+        }
+    }
+
     /// Takes in `step`, which reads `value`, the result so far.
     fn absorb(&mut self, steps: &[Step], value: usize, step: &Step) -> Result<bool> {
         let (Kernel::Plain(op), result) = (&step.kernel, &steps[value]) else { return Ok(false) };
@@ -113,16 +174,6 @@ impl Fusion {
                 if self.residual.is_none() && self.fold_step(op.name, [a, b], value, steps)? =>
             {
                 Ok(true)
-            }
-            (Op::Pointwise(op), &[Some(a), Some(b)], _) if op.name == Pointwise::Add => {
-                let other = if a == value { b } else { a };
-                let fits = self.residual.is_none()
-                    && steps[other].known().is_none()
-                    && (steps[other].dtype, &steps[other].shape) == (step.dtype, &step.shape);
-                if fits {
-                    self.residual = Some(other);
-                }
-                Ok(fits)
             }
             (Op::Pointwise(op), _, Some(bounds)) => {
                 self.conv.clamp = clamp_bounds(op.name, bounds);

@@ -8,6 +8,7 @@ mod frozen;
 mod fuse;
 mod idioms;
 mod norms;
+mod parallel;
 mod stream;
 
 pub use freeze::freeze;
@@ -123,7 +124,6 @@ impl Program {
         program.drop_unused();
         idioms::recognise(&mut program, !for_stream);
         fuse::convolutions(&mut program)?;
-        program.drop_unused();
         Ok(program)
     }
 
