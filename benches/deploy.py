@@ -67,9 +67,7 @@ def _times(work: Callable[[], Any], seconds: float) -> list[float]:
 
 
 def _turn() -> float:
-    times = _times(_work[0], 2 * harness.TURN)
-    harness.fall_asleep()
-    return statistics.median_low(times)
+    return harness.turn_alone(_work[0], 2 * harness.TURN)
 
 
 def race_frozen(names: list[str], threads: int, turns: int) -> Iterator[Timing]:

@@ -9,7 +9,6 @@ import importlib
 import importlib.util
 import statistics
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
@@ -120,13 +119,7 @@ def _load(runtime: str, path: Path, shape: tuple[int, ...], threads: int) -> np.
 
 
 def _turn() -> float:
-    _work[0]()
-    marks = [time.perf_counter()]
-    while marks[-1] - marks[0] < TURN:
-        _work[0]()
-        marks.append(time.perf_counter())
-    harness.fall_asleep()
-    return float(statistics.median_low(np.diff(marks)))
+    return harness.turn_alone(_work[0], TURN)
 
 
 def files(args: Any, folder: Path) -> Iterator[tuple[str, Path, tuple[int, ...]]]:

@@ -226,6 +226,14 @@ def turn(call: Callable[[], float], length: float = TURN) -> float:
     return statistics.median_low(times)
 
 
+def turn_alone(work: Callable[[], object], length: float) -> float:
+    """A turn in a process of its own, which is warm before it and asleep after it."""
+    work()
+    median = turn(lambda: seconds(work), length)
+    fall_asleep()
+    return median
+
+
 def fall_asleep() -> None:
     """Waits until this process uses no CPU. OpenMP's idle threads can spin for 200 ms."""
     for _ in range(100):

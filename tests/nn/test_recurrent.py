@@ -147,6 +147,16 @@ def test_bfloat16_is_rounded_only_at_the_end(kind):
     assert (output.dtype, gradient.dtype) == (ft.bfloat16, ft.float32)
 
 
+@pytest.mark.parametrize("kind", ["LSTMCell", "GRUCell"])
+def test_a_gated_cell_keeps_its_state_in_float32_under_autocast(kind):
+    cell, x = getattr(nn, kind)(2, 5), ft.randn(3, 2)
+    with ft.autocast("cpu", dtype=ft.bfloat16):
+        states = cell(x, cell(x))
+    for got, expected in zip(states, cell(x, cell(x)), strict=True):
+        assert got.dtype is ft.float32
+        assert_close(got, expected, 4 * ft.finfo(ft.bfloat16).eps)
+
+
 def test_float16_follows_float32():
     layer, x = nn.LSTM(2, 5).half(), ft.randn(9, 3, 2).half()
     narrow = [result.clone() for result in both_passes(layer, x)]

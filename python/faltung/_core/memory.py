@@ -1,7 +1,7 @@
 """Which tensors lie in the same memory."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -71,6 +71,17 @@ def spans(tensors: Iterable[Tensor], *, join_neighbours: bool) -> list[Span]:
     return found
 
 
-def identity(tensor: Tensor) -> tuple[int, int, int]:
+def identity(tensor: Tensor) -> Hashable:
     """Equal for tensors that are the same elements, in whatever shape."""
-    return tensor._storage_id, tensor.storage_offset(), tensor.numel()
+    # On a GPU, asking for the address would keep its kernels out of graphs.
+    is_on_cpu = tensor.device.type == "cpu"
+    start = tensor.data_ptr() if is_on_cpu else (tensor._storage_id, tensor.storage_offset())
+    axes = zip(tensor._shape, tensor._strides, strict=True)
+    return start, tensor.numel(), sum((size - 1) * stride for size, stride in axes)
+
+
+def distinct_gradients(parameters: Iterable[Tensor]) -> list[Tensor]:
+    """Detached, and each once: clones may accumulate into the same memory."""
+    grads = (parameter._grad for parameter in parameters)
+    distinct = {identity(grad): grad for grad in grads if grad is not None and grad.numel()}
+    return list(map(_native.detach, distinct.values()))

@@ -21,7 +21,6 @@ from faltung.nn.parameter import Parameter
 SparseParameters = tuple[list[Tensor], list[Tensor | None], list[float] | None]
 # Quicker than `.grad`, which takes care to give the same object each time.
 _RAW_GRAD = attrgetter("_grad")
-_ADD_SCALED = _native.Pointwise("add_scaled")
 _MUL = _native.Pointwise("mul")
 
 
@@ -47,11 +46,6 @@ def _with_gradients(module: Tree) -> Iterator[tuple[str, Tensor, Tensor]]:
     for name, parameter in module._present("_parameter_names"):
         if parameter.requires_grad and (grad := parameter._grad) is not None:
             yield name, parameter, _native.detach(grad)
-
-
-def _add_scaled(target: Tensor, other: Tensor, factor: float) -> None:
-    """`target += factor * other`, outside autograd."""
-    _ADD_SCALED.update(_native.detach(target), _native.detach(other), factor)
 
 
 def _norm(grads: Iterable[Tensor]) -> float:
@@ -190,7 +184,7 @@ def _decay(module: Tree, factor: float | None, min_dim: int, visits: _Visits) ->
             return
         for _, value, grad in _with_gradients(module):
             if visits.first(value, grad) and value.ndim >= min_dim:
-                _add_scaled(grad, value, factor)
+                descend([(grad, value)], -factor)
     for child in _children(module):
         _decay(child, factor, min_dim, visits)
 
@@ -217,9 +211,9 @@ def _add_momentum(
             if visits.first(grad):
                 momentum = _momentum(module, name, grad)
                 _MUL.update(momentum, factor)
-                _add_scaled(momentum, grad, 1 - damp)
+                descend([(momentum, grad)], damp - 1)
                 if nesterov:
-                    _add_scaled(grad, momentum, factor)
+                    descend([(grad, momentum)], -factor)
                 else:
                     _native.copy_(grad, momentum)
     for child in _children(module):

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from faltung import _native, _ops
-from faltung._core.memory import identity
+from faltung import _ops
+from faltung._core.memory import distinct_gradients
 from faltung._core.tensor import Tensor
 from faltung._core.types import DeviceLike, as_device, finfo, float32
 
@@ -83,10 +83,8 @@ class GradScaler:
             return
         if id(optimizer) in self._finite:
             raise RuntimeError("unscale_: the gradients are unscaled already; call update() first")
-        grads = (p.grad for group in optimizer.param_groups for p in group["params"])
-        # Clones may accumulate into the same memory.
-        distinct = {identity(g): _native.detach(g) for g in grads if g is not None}.values()
-        flags = [grad.div_(self.get_scale()).isfinite().all() for grad in distinct]
+        grads = distinct_gradients(p for group in optimizer.param_groups for p in group["params"])
+        flags = [grad.div_(self.get_scale()).isfinite().all() for grad in grads]
         gathered = [flag.to(flags[0].device) for flag in flags]
         self._finite[id(optimizer)] = not flags or bool(_ops.stack(gathered).all())
 

@@ -6,7 +6,6 @@ from typing import Any, ClassVar
 from faltung import _native
 from faltung._core.tensor import Tensor
 from faltung._core.types import DeviceLike
-from faltung.nn import functional as F
 from faltung.nn import init
 from faltung.nn._arguments import checked_int, layer_count, one_of, shape_of
 from faltung.nn._layers.base import new_parameter
@@ -287,8 +286,7 @@ class _Cell(_Recurrent):
         """The next state, from an input `(N, C)` or `(C,)`, and from `hx` or zeros."""
         shape_of(type(self).__name__, input, 1, 2)
         states, weights = self._states(input, hx, tuple(input.shape[:-1])), self._weights("")
-        given = F.linear(input, weights.weight_ih, weights.bias_ih)
-        return self._joined(step(self.mode, given, states, weights))
+        return self._joined(step(self.mode, input, states, weights))
 
 
 class RNNCell(_Cell):

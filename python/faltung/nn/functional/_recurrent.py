@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from faltung import _native, _ops
+from faltung._core.precision import autocast_as, autocast_dtype, upcast
 from faltung._core.tensor import Tensor
 from faltung.nn.functional._dropout import dropout
 from faltung.nn.functional._linear import linear
@@ -22,35 +23,35 @@ class Weights(NamedTuple):
     weight_hr: Tensor | None = None
 
 
-def step(mode: str, given: Tensor, states: Sequence[Tensor], weights: Weights) -> list[Tensor]:
-    """The next states, the output first. `given` is the input's share of the gates."""
-    fed_back = linear(states[0], weights.weight_hh, weights.bias_hh)
-    if mode == "GRU":
-        (r, z, n), (r_back, z_back, n_back) = given.chunk(3, -1), fed_back.chunk(3, -1)
-        new = (n + (r + r_back).sigmoid() * n_back).tanh()
-        return [new + (z + z_back).sigmoid() * (states[0] - new)]
-    if mode != "LSTM":
-        return [(given + fed_back).tanh() if mode == "RNN_TANH" else (given + fed_back).relu()]
-    enter, keep, new, leave = (given + fed_back).chunk(4, -1)
-    cell = keep.sigmoid() * states[1] + enter.sigmoid() * new.tanh()
-    hidden = leave.sigmoid() * cell.tanh()
-    return [hidden if weights.weight_hr is None else linear(hidden, weights.weight_hr), cell]
-
-
 def _sweep(
     mode: str,
-    sequence: Tensor,
+    given: Tensor,
     counts: Sequence[int] | None,
-    states: list[Tensor],
+    states: Sequence[Tensor],
     weights: Weights,
     order: int,
 ) -> tuple[Tensor, list[Tensor]]:
-    """One direction of one layer: its outputs, and its last states."""
-    given = linear(sequence, weights.weight_ih, weights.bias_ih)
+    """One direction of one layer: its outputs, and its last states.
+
+    `given` is the input's share of the gates.
+    """
     hidden, cell = states if mode == "LSTM" else (states[0], None)
     recurrent = weights.weight_hh, weights.bias_hh, weights.weight_hr
     output, *last = _native.sweep(mode, order < 0, counts, given, hidden, cell, *recurrent)
     return output, last
+
+
+def step(mode: str, input: Tensor, states: Sequence[Tensor], weights: Weights) -> list[Tensor]:
+    """The next states of a cell, with or without a batch."""
+    if input.ndim == 1:
+        return [x[0] for x in step(mode, input[None], [x[None] for x in states], weights)]
+    given = linear(input, weights.weight_ih, weights.bias_ih).unsqueeze(0)
+    # Under autocast, what a gated cell adds up from call to call must not be rounded.
+    if GATES[mode] == 1 or given.dtype is states[-1].dtype or not autocast_dtype(given.device.type):
+        return _sweep(mode, given, None, states, weights, 1)[1]
+    wide = Weights(*map(upcast, weights))
+    with autocast_as((None, None)):
+        return _sweep(mode, upcast(given), None, [*map(upcast, states)], wide, 1)[1]
 
 
 def recur(
@@ -70,7 +71,8 @@ def recur(
         sequence, outputs = dropout(sequence, dropout_p, index > 0), []
         for weights, order in zip(directions, (1, -1), strict=False):
             states = [kind[len(last_states)] for kind in first_states]
-            output, states = _sweep(mode, sequence, counts, states, weights, order)
+            given = linear(sequence, weights.weight_ih, weights.bias_ih)
+            output, states = _sweep(mode, given, counts, states, weights, order)
             outputs.append(output)
             last_states.append(states)
         sequence = _ops.cat(outputs, -1) if len(outputs) > 1 else outputs[0]

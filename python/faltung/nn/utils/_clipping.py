@@ -1,27 +1,18 @@
 """Limits on the size of gradients."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Iterable
 
-from faltung import _native, _ops
+from faltung import _ops
+from faltung._core.memory import distinct_gradients
 from faltung._core.tensor import Tensor
 from faltung.nn._arguments import shape_of
 
 
-def _start(tensor: Tensor) -> Hashable:
-    """Where it begins. On a GPU, asking for the address would keep its kernels out of graphs."""
-    if tensor.device.type == "cpu":
-        return tensor.data_ptr()
-    return tensor._storage_id, tensor.storage_offset()
-
-
 def _gradients(op: str, parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
-    """Detached, and each once: clones may accumulate into the same memory."""
     tensors = [parameters] if isinstance(parameters, Tensor) else list(parameters)
     for tensor in tensors:
         shape_of(op, tensor)
-    grads = (tensor._grad for tensor in tensors)
-    distinct = {(_start(g), g._shape, g._strides): g for g in grads if g is not None}
-    return [_native.detach(grad) for grad in distinct.values() if grad.numel()]
+    return distinct_gradients(tensors)
 
 
 def clip_grad_norm_(
