@@ -42,6 +42,14 @@ def test_a_file_takes_any_length_and_batch(make, kind):
         assert_same(run(x), eager(model, x))
 
 
+@pytest.mark.parametrize("cell", ["RNNCell", "GRUCell", "LSTMCell"])
+@pytest.mark.parametrize("kind", [frozen_file, partial(onnx_file, axes=[0])], ids=["ft", "onnx"])
+def test_a_file_of_a_cell_takes_any_batch(cell, kind):
+    model = Forward(lambda m, x: m.cell(x.sin(), m.cell(x)), cell=getattr(nn, cell)(3, 5))
+    x = ft.randn(7, 3)
+    assert_same(kind(model, ft.randn(2, 3))(x), eager(model, x))
+
+
 @pytest.mark.parametrize("opset", [11, 18])
 @pytest.mark.parametrize("op", ["RNN", "GRU", "LSTM"])
 def test_onnx_has_one_operator_for_each_layer(op, opset):

@@ -45,7 +45,7 @@ def step(mode: str, input: Tensor, states: Sequence[Tensor], weights: Weights) -
     """The next states of a cell, with or without a batch."""
     if input.ndim == 1:
         return [x[0] for x in step(mode, input[None], [x[None] for x in states], weights)]
-    given = linear(input, weights.weight_ih, weights.bias_ih).unsqueeze(0)
+    given = linear(input.unsqueeze(0), weights.weight_ih, weights.bias_ih)
     # Under autocast, what a gated cell adds up from call to call must not be rounded.
     if GATES[mode] == 1 or given.dtype is states[-1].dtype or not autocast_dtype(given.device.type):
         return _sweep(mode, given, None, states, weights, 1)[1]
