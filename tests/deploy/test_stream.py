@@ -243,6 +243,18 @@ def test_a_crop_may_leave_nothing_of_a_frame(device):
     assert streamed(stream, x, [2]).tolist() == [[[7] * 9] * 3]
 
 
+@pytest.mark.parametrize("chunks", [[1], [3, 0, 16], [64]])
+def test_a_crop_outlasts_the_other_readers_of_its_source(chunks):
+    def forward(x):
+        y = x.sin()
+        first = y[..., 2:]
+        second, late = first[..., 3:], F.avg_pool1d((y * 2).cos().exp(), 3, 1, 1).tanh()
+        return first[..., :-3] * late[..., 5:] + second
+
+    x = ft.randn(1, 4, 100)
+    assert_close(streamed(ft.stream(forward, x), x, chunks), forward(x))
+
+
 def to_whole_hops(x, hop):
     return F.pad(x, (0, -x.shape[-1] % hop), "reflect")
 

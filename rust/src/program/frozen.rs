@@ -6,7 +6,7 @@ use std::sync::{Arc, OnceLock};
 use parking_lot::Mutex;
 
 use super::branches::{Conditions, Outcomes};
-use super::stream::Plans;
+use super::stream::Pipelines;
 use super::{Kernel, Program, Stream};
 use crate::base::{ConvAlgorithm, DType, Device, Dims, Layout, Result, Tuple, ensure, error};
 use crate::graph::{Constants, Graph, file};
@@ -44,7 +44,7 @@ struct Parts {
     conditions: OnceLock<Conditions>,
     /// Latest first.
     known: Mutex<VecDeque<Arc<Known>>>,
-    streams: Plans,
+    streams: Pipelines,
 }
 
 /// What has been worked out for some shapes of the inputs.
@@ -109,7 +109,7 @@ impl Frozen {
         };
         let constants = constants.iter().map(moved).collect::<Result<_>>()?;
         let (program, known) = (OnceLock::new(), VecDeque::from([Known::new(shapes)]).into());
-        let (conditions, streams) = (OnceLock::new(), Plans::default());
+        let (conditions, streams) = (OnceLock::new(), Pipelines::default());
         Ok(Self(Arc::new(Parts { graph, constants, device, program, conditions, known, streams })))
     }
 
@@ -117,7 +117,7 @@ impl Frozen {
         &self.0.graph
     }
 
-    pub(super) fn streams(&self) -> &Plans {
+    pub(super) fn streams(&self) -> &Pipelines {
         &self.0.streams
     }
 

@@ -26,7 +26,7 @@ pub enum Algorithm {
     Mirrored,
     /// The weight gradient of a layer with one tap for each pixel.
     Pointwise,
-    Winograd(winograd::Plan),
+    Winograd(winograd::Variant),
     Toeplitz {
         cell: usize,
     },

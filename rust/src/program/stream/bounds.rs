@@ -1,6 +1,6 @@
-//! How far a plan reaches back, how far it lags behind, and how much memory it needs.
+//! How far a pipeline reaches back, how far it lags behind, and how much memory it needs.
 
-use super::plan::{Plan, Schedule};
+use super::pipeline::{Pipeline, Schedule};
 use super::signal::Port;
 use super::timing::Timing;
 use crate::base::Result;
@@ -16,7 +16,7 @@ pub struct Demand {
     pub new: Vec<usize>,
 }
 
-impl Plan {
+impl Pipeline {
     /// Sets the receptive field and the delay, which are the largest within one period.
     pub fn measure(&mut self) -> Result<()> {
         let (hops, outputs) = (self.hops(), self.outputs.iter().filter_map(Port::running));

@@ -1,13 +1,13 @@
 //! Runs a model on signals that arrive in chunks.
 //!
-//! `build` turns a program into a `Plan`: a list of signals, each with kernels that were set up for
-//! its frames. A stream is that shared plan and a `State` of its own, which has a queue for each
+//! `build` turns a program into a `Pipeline`: a list of signals, each with kernels that were set up for
+//! its frames. A stream is that shared pipeline and a `State` of its own, which has a queue for each
 //! signal. After a chunk, every signal gets the frames that its sources now settle, and each queue
 //! drops what no reader needs any more.
 
 mod bounds;
 mod build;
-mod plan;
+mod pipeline;
 mod samples;
 mod saved;
 mod signal;
@@ -18,8 +18,8 @@ mod timing;
 
 use std::sync::Arc;
 
-pub use plan::Plans;
-use plan::{Compiled, Plan, Schedule};
+pub use pipeline::Pipelines;
+use pipeline::{Compiled, Pipeline, Schedule};
 pub use samples::{Samples, SamplesMut};
 use state::State;
 use step::Exchange;
@@ -70,7 +70,7 @@ pub struct Stream {
     lent: Vec<Frames>,
 }
 
-/// A stream writes its frames over and over, which no plan or recording can follow.
+/// A stream writes its frames over and over, which no pipeline or recording can follow.
 fn at_once<R>(body: impl FnOnce() -> R) -> R {
     observe(None, || queue::in_mode(None, body))
 }
@@ -108,17 +108,17 @@ impl Stream {
         state: &State,
         capacities: &[usize],
     ) -> Result<Self> {
-        let (plan, outputs) = (&compiled.plan, compiled.plan.outputs.len());
+        let (pipeline, outputs) = (&compiled.pipeline, compiled.pipeline.outputs.len());
         Ok(Self {
             model: model.clone(),
             compiled: compiled.clone(),
-            state: state.resized(plan, capacities)?,
-            backup: plan.may_fail.then(|| state.resized(plan, capacities)).transpose()?,
+            state: state.resized(pipeline, capacities)?,
+            backup: pipeline.may_fail.then(|| state.resized(pipeline, capacities)).transpose()?,
             longest: None,
-            schedule: Schedule::new(plan),
+            schedule: Schedule::new(pipeline),
             firsts: vec![0; outputs],
             counts: vec![0; outputs],
-            lent: vec![Frames::NONE; plan.inputs.len() + outputs],
+            lent: vec![Frames::NONE; pipeline.inputs.len() + outputs],
         })
     }
 
@@ -144,13 +144,13 @@ impl Stream {
             "stream: the longest chunk must have at least one sample"
         );
         let longest = self.ticks_in(longest_chunk.min(MOST_SAMPLES as usize));
-        let (demand, mut capacities) = (self.plan().demand(longest)?, self.state.capacities());
+        let (demand, mut capacities) = (self.pipeline().demand(longest)?, self.state.capacities());
         for (capacity, frames) in capacities.iter_mut().zip(demand.held) {
             // The spare half saves moving the frames after each chunk.
             *capacity = frames.saturating_add(frames / 2).max(*capacity);
         }
         at_once(|| {
-            let present = self.state.resized(self.plan(), &self.state.live_frames())?;
+            let present = self.state.resized(self.pipeline(), &self.state.live_frames())?;
             self.resize(&capacities)?;
             self.longest = Some(longest);
             self.rehearse(longest)?;
@@ -171,18 +171,18 @@ impl Stream {
     /// The most input samples that one output frame can depend on, from its first to its last.
     /// After a recurrent layer or a running sum, which forget nothing, it is `isize::MAX`.
     pub fn receptive_field(&self) -> usize {
-        self.plan().receptive_field
+        self.pipeline().receptive_field
     }
 
     /// How many input samples past its own time an output frame waits for, at most.
     pub fn delay(&self) -> usize {
-        self.plan().delay
+        self.pipeline().delay
     }
 
     /// For each output: its dtype, the shape of one frame, and its time axis, which has size 1
     /// there.
     pub fn outputs(&self) -> Vec<(DType, Vec<usize>, usize)> {
-        let outputs = self.plan().outputs.iter();
+        let outputs = self.pipeline().outputs.iter();
         outputs.map(|port| (port.dtype, port.shape().to_vec(), port.axis.unwrap_or(0))).collect()
     }
 
@@ -190,8 +190,8 @@ impl Stream {
     /// exceeds.
     pub fn most_frames(&self, longest_chunk: usize) -> Result<Vec<usize>> {
         let longest = self.ticks_in(longest_chunk.min(LONGEST_SIGNAL as usize));
-        let new = self.plan().demand(longest)?.new;
-        Ok(self.plan().outputs.iter().filter_map(|port| Some(new[port.running()?])).collect())
+        let new = self.pipeline().demand(longest)?.new;
+        Ok(self.pipeline().outputs.iter().filter_map(|port| Some(new[port.running()?])).collect())
     }
 
     /// The memory that its queues hold.
@@ -200,23 +200,23 @@ impl Stream {
         self.state.queue_bytes()
     }
 
-    fn plan(&self) -> &Plan {
-        &self.compiled.plan
+    fn pipeline(&self) -> &Pipeline {
+        &self.compiled.pipeline
     }
 
     fn ticks_in(&self, samples: usize) -> i64 {
-        samples.div_ceil(self.plan().samples_per_tick() as usize) as i64
+        samples.div_ceil(self.pipeline().samples_per_tick() as usize) as i64
     }
 
     /// The ticks of a chunk, from the frames that it has of each input.
     fn ticks_of(&self, frames: impl Fn(usize) -> usize) -> Result<i64> {
-        let (plan, mut ticks) = (self.plan(), None);
-        for input in 0..plan.inputs.len() {
-            let Some(each) = plan.frames_per_tick(input) else { continue };
+        let (pipeline, mut ticks) = (self.pipeline(), None);
+        for input in 0..pipeline.inputs.len() {
+            let Some(each) = pipeline.frames_per_tick(input) else { continue };
             let given = frames(input) as i64;
             if *ticks.get_or_insert(given / each) * each != given {
-                let signals = (0..plan.inputs.len())
-                    .filter_map(|x| Some((plan.frames_per_tick(x)?, frames(x))));
+                let signals = (0..pipeline.inputs.len())
+                    .filter_map(|x| Some((pipeline.frames_per_tick(x)?, frames(x))));
                 let (ratio, lengths): (Vec<_>, Vec<_>) = signals.unzip();
                 let (ratio, lengths) = (Tuple(&ratio), Tuple(&lengths));
                 return Err(error!(
@@ -230,10 +230,10 @@ impl Stream {
     }
 
     fn resize(&mut self, capacities: &[usize]) -> Result<()> {
-        let plan = &self.compiled.plan;
+        let pipeline = &self.compiled.pipeline;
         let backup =
-            self.backup.as_ref().map(|backup| backup.resized(plan, capacities)).transpose()?;
-        (self.state, self.backup) = (self.state.resized(plan, capacities)?, backup);
+            self.backup.as_ref().map(|backup| backup.resized(pipeline, capacities)).transpose()?;
+        (self.state, self.backup) = (self.state.resized(pipeline, capacities)?, backup);
         Ok(())
     }
 
@@ -241,16 +241,16 @@ impl Stream {
     fn expect(&mut self, ticks: i64) -> Result<()> {
         let total = self.state.ticks.saturating_add(ticks);
         ensure!(total <= LONGEST_SIGNAL, Value, "stream: the signal is too long");
-        self.schedule.update(&self.compiled.plan, total).map(|()| self.count())
+        self.schedule.update(&self.compiled.pipeline, total).map(|()| self.count())
     }
 
     /// Like `expect`, for the end of the signal.
     fn expect_end(&mut self) -> Result<()> {
-        self.schedule.finish(&self.compiled.plan, self.state.ticks).map(|()| self.count())
+        self.schedule.finish(&self.compiled.pipeline, self.state.ticks).map(|()| self.count())
     }
 
     fn count(&mut self) {
-        let outputs = self.compiled.plan.outputs.iter().filter_map(|port| port.running());
+        let outputs = self.compiled.pipeline.outputs.iter().filter_map(|port| port.running());
         for (output, signal) in outputs.enumerate() {
             self.firsts[output] = self.state.queues[signal].done;
             self.counts[output] =
@@ -269,13 +269,13 @@ impl Stream {
     }
 
     fn take_pieces(&mut self, ticks: i64, exchange: &mut dyn Exchange) -> Result<()> {
-        self.state.hold(&self.compiled.plan, exchange, self.longest.is_none())?;
+        self.state.hold(&self.compiled.pipeline, exchange, self.longest.is_none())?;
         let piece = self.longest.unwrap_or_else(|| self.ticks_in(MOST_SAMPLES as usize));
         let end = self.state.ticks + ticks;
         while self.state.ticks < end {
             let next = end.min(self.state.ticks + piece);
             if ticks > piece {
-                self.schedule.update(&self.compiled.plan, next)?;
+                self.schedule.update(&self.compiled.pipeline, next)?;
             }
             self.advance(exchange)?;
             self.state.ticks = next;
@@ -295,7 +295,7 @@ impl Stream {
             at_once(|| self.resize(&capacities))?;
         }
         self.state.advance(
-            &self.compiled.plan,
+            &self.compiled.pipeline,
             &self.schedule.ends,
             exchange,
             self.longest.is_none(),

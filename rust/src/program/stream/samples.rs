@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use std::ops::Range;
 
 use super::Stream;
-use super::plan::Plan;
+use super::pipeline::Pipeline;
 use super::signal::Port;
 use super::state::State;
 use super::step::Exchange;
@@ -57,7 +57,7 @@ impl SamplesMut<'_> {
 
 /// The memory that a stream has been lent, while the stream itself is busy.
 struct Lent<'a> {
-    plan: &'a Plan,
+    pipeline: &'a Pipeline,
     ticks: i64,
     memory: &'a [Frames],
     firsts: &'a [i64],
@@ -77,7 +77,7 @@ impl Lent<'_> {
         let [outer, inner] = [outer, inner].map(|sizes| sizes.iter().product());
         let [start, end] =
             [frames.start, frames.end].map(|x| ((x - first) as usize).min(whole.step));
-        let size = port.running().map_or(0, |signal| self.plan.signals[signal].size);
+        let size = port.running().map_or(0, |signal| self.pipeline.signals[signal].size);
         let at =
             |address: *mut u8, elements: usize| address.wrapping_add(elements * port.dtype.size());
         let ours = (at(queue, port.layout.offset), [inner, size, 1]);
@@ -94,7 +94,7 @@ impl Exchange for Lent<'_> {
         frames: Range<i64>,
         place: usize,
     ) -> Result<()> {
-        let (port, each) = (&self.plan.inputs[input], self.plan.frames_per_tick(input));
+        let (port, each) = (&self.pipeline.inputs[input], self.pipeline.frames_per_tick(input));
         let whole = (self.memory[input], self.ticks * each.unwrap_or(0));
         let (sizes, [ours, theirs]) = self.views(port, whole, frames, state.address(place));
         // SAFETY: the queue has room for the frames, and the chunk has them.
@@ -109,8 +109,8 @@ impl Exchange for Lent<'_> {
         frames: Range<i64>,
         place: usize,
     ) -> Result<()> {
-        let port = &self.plan.outputs[output];
-        let whole = (self.memory[self.plan.inputs.len() + output], self.firsts[output]);
+        let port = &self.pipeline.outputs[output];
+        let whole = (self.memory[self.pipeline.inputs.len() + output], self.firsts[output]);
         let (sizes, views) = self.views(port, whole, frames, state.address(place));
         // SAFETY: the queue has the frames, and the caller's memory was seen to have room.
         unsafe { transfer_frames(port.dtype, sizes, views) };
@@ -151,15 +151,17 @@ impl Stream {
     fn with_lent(&mut self, body: &dyn Fn(&mut Self, &mut Lent) -> Result<()>) -> Result<&[usize]> {
         let (compiled, ticks) = (self.compiled.clone(), self.state.ticks);
         let (memory, firsts) = (std::mem::take(&mut self.lent), std::mem::take(&mut self.firsts));
-        let outcome =
-            body(self, &mut Lent { plan: &compiled.plan, ticks, memory: &memory, firsts: &firsts });
+        let outcome = body(
+            self,
+            &mut Lent { pipeline: &compiled.pipeline, ticks, memory: &memory, firsts: &firsts },
+        );
         (self.lent, self.firsts) = (memory, firsts);
         outcome.map(|()| &self.counts[..])
     }
 
     fn borrow_inputs(&mut self, inputs: &mut dyn Iterator<Item = Samples>) -> Result<()> {
         let lent = &mut self.lent;
-        for_each("input", &self.compiled.plan.inputs, inputs, |index, port, given| {
+        for_each("input", &self.compiled.pipeline.inputs, inputs, |index, port, given| {
             let (size, len) = (port.layout.numel(), given.len);
             let frames = if port.axis.is_some() { len / size } else { 1 };
             let multiple = if port.axis.is_some() { "a multiple of " } else { "" };
@@ -179,9 +181,9 @@ impl Stream {
             Device,
             "stream: only a model on the CPU writes into the caller's memory"
         );
-        let (plan, counts) = (&self.compiled.plan, &self.counts);
-        let lent = &mut self.lent[plan.inputs.len()..];
-        for_each("output", &plan.outputs, outputs.map(|room| room.0), |index, port, room| {
+        let (pipeline, counts) = (&self.compiled.pipeline, &self.counts);
+        let lent = &mut self.lent[pipeline.inputs.len()..];
+        for_each("output", &pipeline.outputs, outputs.map(|room| room.0), |index, port, room| {
             let (needed, len) = (counts[index].saturating_mul(port.layout.numel()), room.len);
             ensure!(
                 needed <= len,

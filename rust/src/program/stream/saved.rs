@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::plan::Plan;
+use super::pipeline::Pipeline;
 use super::state::State;
 use super::{LONGEST_SIGNAL, Stream, at_once};
 use crate::base::{Dims, Result, ensure, error};
@@ -19,9 +19,9 @@ struct Header {
     queues: u64,
 }
 
-fn fingerprint(plan: &Plan) -> u64 {
+fn fingerprint(pipeline: &Pipeline) -> u64 {
     let mut text = String::new();
-    for signal in &plan.signals {
+    for signal in &pipeline.signals {
         let layouts: Vec<_> = signal.work.tasks().into_iter().map(|task| &task.output).collect();
         text += &format!("{} {} {:?} {layouts:?}", signal.size, signal.dtype, signal.sources);
     }
@@ -33,11 +33,11 @@ impl Stream {
     #[doc(hidden)]
     pub fn to_bytes(&self) -> Result<Vec<u8>> {
         let header = Header {
-            axes: self.plan().axes(),
+            axes: self.pipeline().axes(),
             shapes: self.compiled.shapes.clone(),
             ticks: self.state.ticks,
             longest_chunk: self.longest_chunk(),
-            queues: fingerprint(self.plan()),
+            queues: fingerprint(self.pipeline()),
         };
         let header = serde_json::to_vec(&header).expect("a header has a JSON form");
         let body = [header, vec![b'\n'], at_once(|| self.state.to_bytes())?].concat();
@@ -57,12 +57,13 @@ impl Stream {
         );
         let compiled = Self::for_shapes(model, &header.axes, header.shapes)?.compiled;
         ensure!(
-            header.queues == fingerprint(&compiled.plan),
+            header.queues == fingerprint(&compiled.pipeline),
             Value,
             "stream: the state was saved by another release of faltung, or for another model"
         );
         let mut stream = at_once(|| {
-            let state = State::from_bytes(&compiled.plan, header.ticks, frames, model.device())?;
+            let state =
+                State::from_bytes(&compiled.pipeline, header.ticks, frames, model.device())?;
             // A reset needs room for the start.
             let both = state.capacities().into_iter().zip(compiled.start.capacities());
             Self::resuming(

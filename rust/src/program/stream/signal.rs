@@ -113,6 +113,8 @@ pub struct Signal {
     pub outputs: Vec<usize>,
     /// The scratch memory for its frames, if they are as a rule used up within their chunk.
     pub slot: Option<usize>,
+    /// The source whose memory it uses in place of a slot, which spares it a copy.
+    pub lender: Option<usize>,
     /// The signals with a slot that no later one reads.
     pub last_reads: Vec<usize>,
 }
@@ -138,6 +140,17 @@ impl Signal {
 
     pub fn frame_bytes(&self) -> usize {
         self.size * self.dtype.size()
+    }
+
+    /// Its source, if it is a run of that one's whole frames.
+    pub fn cropped_source(&self, signals: &[Self]) -> Option<usize> {
+        let (Timing::Slice { step: 1, .. }, Work::Pick(task), &[source]) =
+            (&self.timing, &self.work, &self.sources[..])
+        else {
+            return None;
+        };
+        let is_whole = signals[source].size == self.size && signals[source].dtype == self.dtype;
+        (is_whole && task.inputs[0].layout.matches(&task.output)).then_some(source)
     }
 
     /// The sources that are aligned with it, whatever its timing.

@@ -7,7 +7,7 @@
 
 use std::ops::Range;
 
-use super::plan::{Plan, Schedule};
+use super::pipeline::{Pipeline, Schedule};
 use super::signal::Signal;
 use super::step::Silence;
 use crate::base::{DType, Device, Layout, Result, Spec, error};
@@ -77,7 +77,7 @@ impl Queue {
 
 impl State {
     /// It has no frames but the held ones, which are zeros. All of its memory has been touched.
-    pub fn new(plan: &Plan, capacities: &[usize], device: Device) -> Result<Self> {
+    pub fn new(pipeline: &Pipeline, capacities: &[usize], device: Device) -> Result<Self> {
         let (mut slots, mut end) = (Vec::<usize>::new(), 0usize);
         let bytes = |signal: &Signal, frames: usize| frames.saturating_mul(signal.frame_bytes());
         // An odd number of lines keeps queues of one size from starting in the same cache set.
@@ -85,7 +85,7 @@ impl State {
             let next = end.saturating_add((bytes.div_ceil(LINE) | 1).saturating_mul(LINE));
             std::mem::replace(&mut end, next)
         };
-        for (signal, &capacity) in plan.signals.iter().zip(capacities) {
+        for (signal, &capacity) in pipeline.signals.iter().zip(capacities) {
             let Some(slot) = signal.slot else { continue };
             slots.resize(slots.len().max(slot + 1), 0);
             slots[slot] = slots[slot].max(bytes(signal, capacity));
@@ -98,8 +98,8 @@ impl State {
             let slot = signal.slot.map_or(room, |slot| slots[slot]);
             Queue { room, capacity, slot, base: room, first: 0, oldest: 0, done, frame_bytes }
         };
-        let queues = plan.signals.iter().zip(capacities).map(queue).collect();
-        let workspace = take(plan.workspace);
+        let queues = pipeline.signals.iter().zip(capacities).map(queue).collect();
+        let workspace = take(pipeline.workspace);
         let layout = Layout::contiguous(&[end])?;
         let memory = Array::allocate(Spec { layout, dtype: DType::U8, device })?;
         Out(&memory).fill(0)?;
@@ -113,27 +113,32 @@ impl State {
     }
 
     /// With all frames that depend on no input.
-    pub fn primed(plan: &Plan, device: Device) -> Result<Self> {
-        let mut schedule = Schedule::new(plan);
-        schedule.update(plan, 0)?;
+    pub fn primed(pipeline: &Pipeline, device: Device) -> Result<Self> {
+        let mut schedule = Schedule::new(pipeline);
+        schedule.update(pipeline, 0)?;
         let capacities: Vec<_> = schedule.ends.iter().map(|&end| end as usize).collect();
-        let mut state = Self::new(plan, &capacities, device)?;
-        state.advance(plan, &schedule.ends, &mut Silence, true)?;
-        state.resized(plan, &state.live_frames())
+        let mut state = Self::new(pipeline, &capacities, device)?;
+        state.advance(pipeline, &schedule.ends, &mut Silence, true)?;
+        state.resized(pipeline, &state.live_frames())
     }
 
     /// From what `to_bytes` gave after so many ticks.
-    pub fn from_bytes(plan: &Plan, ticks: i64, mut bytes: &[u8], device: Device) -> Result<Self> {
-        let mut schedule = Schedule::new(plan);
-        schedule.update(plan, ticks)?;
-        let live: Vec<_> = schedule.oldest(plan).into_iter().zip(schedule.ends).collect();
+    pub fn from_bytes(
+        pipeline: &Pipeline,
+        ticks: i64,
+        mut bytes: &[u8],
+        device: Device,
+    ) -> Result<Self> {
+        let mut schedule = Schedule::new(pipeline);
+        schedule.update(pipeline, ticks)?;
+        let live: Vec<_> = schedule.oldest(pipeline).into_iter().zip(schedule.ends).collect();
         let counts: Vec<_> = live.iter().map(|(oldest, done)| (done - oldest) as usize).collect();
         let sizes =
-            plan.signals.iter().zip(&counts).map(|(x, n)| n.saturating_mul(x.frame_bytes()));
+            pipeline.signals.iter().zip(&counts).map(|(x, n)| n.saturating_mul(x.frame_bytes()));
         if sizes.fold(0, usize::saturating_add) != bytes.len() {
             return Err(error!(Value, "stream: the saved state does not fit the model"));
         }
-        let mut state = Self { ticks, ..Self::new(plan, &counts, device)? };
+        let mut state = Self { ticks, ..Self::new(pipeline, &counts, device)? };
         for (index, (oldest, done)) in live.into_iter().enumerate() {
             state.queues[index].restart(oldest..done);
             let place = state.queues[index].live_bytes();
@@ -168,12 +173,12 @@ impl State {
     }
 
     /// A copy with these capacities, which must hold its frames.
-    pub fn resized(&self, plan: &Plan, capacities: &[usize]) -> Result<Self> {
-        let mut copy = Self::new(plan, capacities, self.device())?;
+    pub fn resized(&self, pipeline: &Pipeline, capacities: &[usize]) -> Result<Self> {
+        let mut copy = Self::new(pipeline, capacities, self.device())?;
         copy.assign(self).map(|()| copy)
     }
 
-    /// Takes on another state of its plan, whose frames it has room for.
+    /// Takes on another state of its pipeline, whose frames it has room for.
     pub fn assign(&mut self, other: &Self) -> Result<()> {
         self.ticks = other.ticks;
         for (index, theirs) in other.queues.iter().enumerate() {
@@ -203,6 +208,17 @@ impl State {
             return self.move_home(signal);
         }
         Ok(())
+    }
+
+    /// Lets an empty queue show these frames of another as its next ones, until it is vacated.
+    #[inline]
+    pub fn borrow(&mut self, signal: usize, lender: usize, frames: Range<i64>) -> bool {
+        let (place, queue) = (self.queues[lender].place(&frames), &mut self.queues[signal]);
+        let is_empty = queue.oldest == queue.done;
+        if is_empty {
+            queue.base = place;
+        }
+        is_empty
     }
 
     /// Frees a signal's slot for the next one.

@@ -4,7 +4,7 @@
 use std::ops::Range;
 use std::slice::from_ref;
 
-use super::plan::Plan;
+use super::pipeline::Pipeline;
 use super::signal::{Edges, Home, Launch, Port, Routine, Signal, Task, Work};
 use super::state::State;
 use super::timing::Timing;
@@ -65,7 +65,7 @@ struct Span {
 
 /// The work on one signal.
 struct Stage<'a> {
-    plan: &'a Plan,
+    pipeline: &'a Pipeline,
     state: &'a State,
     may_use_pool: bool,
 }
@@ -74,14 +74,15 @@ impl State {
     /// Takes the controls, and computes what follows from them alone.
     pub fn hold(
         &mut self,
-        plan: &Plan,
+        pipeline: &Pipeline,
         exchange: &mut dyn Exchange,
         may_use_pool: bool,
     ) -> Result<()> {
         let _flush = flush_subnormals();
-        let stage = Stage { plan, state: self, may_use_pool };
-        for (index, _) in plan.signals.iter().enumerate().filter(|(_, signal)| signal.is_held()) {
-            match index < plan.inputs.len() {
+        let stage = Stage { pipeline, state: self, may_use_pool };
+        for (index, _) in pipeline.signals.iter().enumerate().filter(|(_, signal)| signal.is_held())
+        {
+            match index < pipeline.inputs.len() {
                 true => exchange.fill(self, index, 0..1, self.queues[index].place(&(0..1)))?,
                 false => stage.compute(index, 0..1)?,
             }
@@ -92,24 +93,29 @@ impl State {
     /// Computes each signal up to its end, for which there must be no shortfall.
     pub fn advance(
         &mut self,
-        plan: &Plan,
+        pipeline: &Pipeline,
         ends: &[i64],
         exchange: &mut dyn Exchange,
         may_use_pool: bool,
     ) -> Result<()> {
         let _flush = flush_subnormals();
-        for (index, (signal, &end)) in plan.signals.iter().zip(ends).enumerate() {
+        for (index, (signal, &end)) in pipeline.signals.iter().zip(ends).enumerate() {
             if signal.is_held() {
                 continue;
             }
             let new = self.queues[index].done..end;
             if !new.is_empty() {
                 self.reserve(index, end)?;
+                let is_borrowed = signal.lender.is_some_and(|lender| {
+                    let first = signal.timing.sources(new.start)[0];
+                    self.borrow(index, lender, first..first + new.end - new.start)
+                });
                 let place = self.queues[index].place(&new);
-                match index < plan.inputs.len() {
+                match index < pipeline.inputs.len() {
+                    _ if is_borrowed => {}
                     true => exchange.fill(self, index, new.clone(), place)?,
                     false => {
-                        Stage { plan, state: self, may_use_pool }.compute(index, new.clone())?
+                        Stage { pipeline, state: self, may_use_pool }.compute(index, new.clone())?
                     }
                 }
                 self.queues[index].done = end;
@@ -135,7 +141,7 @@ impl State {
 impl Stage<'_> {
     #[inline(always)]
     fn compute(&self, index: usize, new: Range<i64>) -> Result<()> {
-        let signal = &self.plan.signals[index];
+        let signal = &self.pipeline.signals[index];
         if new.start == 0 {
             self.start_states(signal)?;
         }
@@ -216,7 +222,7 @@ impl Stage<'_> {
             Home::Signal(signal) => {
                 let queue = &self.state.queues[signal];
                 assert!(read.frames.end <= queue.done, "a frame is computed before it is read");
-                (queue.place(&read.frames), read.hop as usize * self.plan.signals[signal].size)
+                (queue.place(&read.frames), read.hop as usize * self.pipeline.signals[signal].size)
             }
         };
         Span { place: place + read.inside[0] * port.dtype.size(), step }
@@ -232,7 +238,7 @@ impl Stage<'_> {
         frames: Range<i64>,
         factor: i64,
     ) -> Result<()> {
-        let Signal { size, dtype, .. } = self.plan.signals[target];
+        let Signal { size, dtype, .. } = self.pipeline.signals[target];
         let to =
             Span { place: self.state.queues[target].place(&frames), step: factor as usize * size };
         let mut call = Call {
@@ -282,7 +288,7 @@ impl Stage<'_> {
         call: &Call,
     ) -> Result<()> {
         let (Signal { dtype, work, .. }, aligned) =
-            (&self.plan.signals[target], Read::new(call.frames.clone(), 1));
+            (&self.pipeline.signals[target], Read::new(call.frames.clone(), 1));
         let array = |(index, port)| {
             let span = self.locate(port, if index == 0 { first } else { &aligned });
             let is_window = index == 0 && matches!(work, Work::Filter(_));

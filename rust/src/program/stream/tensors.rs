@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use smallvec::SmallVec;
 
-use super::plan::Plan;
+use super::pipeline::Pipeline;
 use super::signal::Port;
 use super::state::State;
 use super::step::Exchange;
@@ -14,7 +14,7 @@ use crate::storage::{Array, Out};
 use crate::tensor::Tensor;
 
 struct Arrays<'a> {
-    plan: &'a Plan,
+    pipeline: &'a Pipeline,
     /// The ticks before the chunk.
     ticks: i64,
     inputs: &'a [Array],
@@ -27,7 +27,8 @@ impl Arrays<'_> {
     fn view(&self, state: &State, port: &Port, count: usize, place: usize) -> Array {
         let mut layout = port.layout.clone();
         if let Some((axis, signal)) = port.axis.zip(port.running()) {
-            (layout.shape[axis], layout.strides[axis]) = (count, self.plan.signals[signal].size);
+            (layout.shape[axis], layout.strides[axis]) =
+                (count, self.pipeline.signals[signal].size);
         }
         state.array(place, layout, port.dtype)
     }
@@ -48,9 +49,9 @@ impl Exchange for Arrays<'_> {
         frames: Range<i64>,
         place: usize,
     ) -> Result<()> {
-        let (port, whole) = (&self.plan.inputs[input], &self.inputs[input]);
+        let (port, whole) = (&self.pipeline.inputs[input], &self.inputs[input]);
         let queue = self.view(state, port, (frames.end - frames.start) as usize, place);
-        match port.axis.zip(self.plan.frames_per_tick(input)) {
+        match port.axis.zip(self.pipeline.frames_per_tick(input)) {
             Some((axis, each)) => {
                 Out(&queue).copy_from(&part(whole, axis, self.ticks * each, frames))
             }
@@ -65,7 +66,7 @@ impl Exchange for Arrays<'_> {
         frames: Range<i64>,
         place: usize,
     ) -> Result<()> {
-        let (port, (whole, first)) = (&self.plan.outputs[output], &self.outputs[output]);
+        let (port, (whole, first)) = (&self.pipeline.outputs[output], &self.outputs[output]);
         let axis = port.axis.unwrap_or(0);
         let part = part(whole, axis, *first, frames);
         Out(&part).copy_from(&self.view(state, port, part.shape()[axis], place))
@@ -115,15 +116,16 @@ impl Stream {
             Ok((Array::allocate(Spec { layout, dtype: port.dtype, device })?, self.firsts[index]))
         };
         let outputs =
-            compiled.plan.outputs.iter().enumerate().map(output).collect::<Result<_>>()?;
-        let mut arrays = Arrays { plan: &compiled.plan, ticks: self.state.ticks, inputs, outputs };
+            compiled.pipeline.outputs.iter().enumerate().map(output).collect::<Result<_>>()?;
+        let mut arrays =
+            Arrays { pipeline: &compiled.pipeline, ticks: self.state.ticks, inputs, outputs };
         body(self, &mut arrays)?;
         Ok(arrays.outputs.into_iter().map(|(array, _)| array.into()).collect())
     }
 
     /// Checks a chunk before anything changes, and gives its ticks.
     fn accept(&mut self, inputs: &[Array]) -> Result<i64> {
-        let (ports, device) = (&self.plan().inputs, self.state.device());
+        let (ports, device) = (&self.pipeline().inputs, self.state.device());
         let (count, got) = (ports.len(), inputs.len());
         ensure!(count == got, Type, "stream: the model takes {count} inputs, but got {got}");
         let mut has_other_batch = false;
@@ -161,7 +163,7 @@ impl Stream {
                 shape
             };
             let shapes = ports.iter().zip(inputs).zip(&self.compiled.shapes).map(shape).collect();
-            let mut other = Self::for_shapes(&self.model, &self.plan().axes(), shapes)?;
+            let mut other = Self::for_shapes(&self.model, &self.pipeline().axes(), shapes)?;
             self.longest_chunk().map_or(Ok(()), |samples| other.prepare(samples))?;
             *self = other;
         }
@@ -172,13 +174,13 @@ impl Stream {
     pub(super) fn rehearse(&mut self, ticks: i64) -> Result<()> {
         let zeros = |(input, port): (usize, &Port)| {
             let mut shape = port.layout.shape.clone();
-            if let Some((axis, each)) = port.axis.zip(self.plan().frames_per_tick(input)) {
+            if let Some((axis, each)) = port.axis.zip(self.pipeline().frames_per_tick(input)) {
                 shape[axis] = (ticks * each) as usize;
             }
             Tensor::zeros(&shape, port.dtype, self.state.device())
         };
         let inputs =
-            self.plan().inputs.iter().enumerate().map(zeros).collect::<Result<Vec<_>>>()?;
+            self.pipeline().inputs.iter().enumerate().map(zeros).collect::<Result<Vec<_>>>()?;
         // The inputs mean nothing, and so neither does an error.
         for _ in 0..2 {
             _ = self.flush();
@@ -189,6 +191,6 @@ impl Stream {
 
     /// The one that it was prepared for.
     pub(super) fn longest_chunk(&self) -> Option<usize> {
-        self.longest.map(|ticks| (ticks * self.plan().samples_per_tick()) as usize)
+        self.longest.map(|ticks| (ticks * self.pipeline().samples_per_tick()) as usize)
     }
 }

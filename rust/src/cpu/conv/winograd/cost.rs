@@ -6,7 +6,7 @@ use super::engine::CHUNK;
 use super::few_tiles::TASK_TILES;
 use super::tiling::TiledAxis;
 use super::weight_grad::BLOCK_TILES;
-use super::{Plan, Scheme};
+use super::{Scheme, Variant};
 use crate::cpu::conv::cost::Machine;
 use crate::cpu::conv::geometry::{Axis, Geometry};
 use crate::cpu::gemm::TILE_ROWS;
@@ -62,12 +62,12 @@ fn count(phases: &[Axis], scheme: Scheme, is_weight_grad: bool) -> Counts {
     counts
 }
 
-/// Calls `offer` with every plan.
+/// Calls `offer` with every variant.
 pub fn plans(
     machine: &Machine,
     geometry: &Geometry,
     is_weight_grad: bool,
-    offer: &mut dyn FnMut(Plan, f64),
+    offer: &mut dyn FnMut(Variant, f64),
 ) {
     let [down, across] = geometry.phases.each_ref().map(|phases| {
         let slide = |axis: &Axis| axis.taps.div_ceil(axis.interleaving().1);
@@ -99,7 +99,7 @@ pub fn plans(
             else {
                 continue;
             };
-            let plan = Plan { schemes: [*first, *second], few_tiles: false, depth };
+            let variant = Variant { schemes: [*first, *second], few_tiles: false, depth };
 
             // A sweep costs about as much as the points that it reads and writes.
             let sweeps = |[rows, columns]: [f64; 2], [new_rows, new_columns]: [f64; 2]| {
@@ -119,15 +119,16 @@ pub fn plans(
             let images = if machine.lanes >= 16 { 0.8 * images } else { images };
             // A transform along one axis does too little to hide the reads of a long signal.
             let images = if machine.keeps_weights && y.is_plain { 2.0 * images } else { images };
-            let mut offer =
-                |plan, cycles: f64| offer(plan, groups * (1.03 * cycles + images + 8000.0) + pack);
+            let mut offer = |variant, cycles: f64| {
+                offer(variant, groups * (1.03 * cycles + images + 8000.0) + pack)
+            };
 
             if is_weight_grad {
                 let run = depth.min(BLOCK_TILES) as f64;
                 let sums = products / tiles
                     * (inputs + 5 * inputs.div_ceil(CHUNK)) as f64
                     * machine.row(tiles, run, outputs);
-                offer(plan, sums + weights * (tiles / run).ceil());
+                offer(variant, sums + weights * (tiles / run).ceil());
                 continue;
             }
             let rows = points * (tiles.max(4.0) / tiles);
@@ -147,7 +148,7 @@ pub fn plans(
                 true => enlarged,
                 false => weights + traffic * enlarged * (1.0 + tiles / 400.0).min(2.0),
             };
-            offer(plan, multiply(depth) + enlarging);
+            offer(variant, multiply(depth) + enlarging);
             if tiles <= 8.0 * TASK_TILES as f64 && keeps_bound(CHUNK) {
                 let parts = (tiles / TASK_TILES as f64).ceil();
                 let cycles = 1.05 * multiply(inputs.min(CHUNK))
@@ -158,7 +159,7 @@ pub fn plans(
                 // A single task would leave all other cores idle.
                 let is_alone = outputs <= machine.tile_columns && tiles < 2.0 * TILE_ROWS as f64;
                 let idling = if is_alone { 1.5 } else { 1.0 };
-                offer(Plan { few_tiles: true, ..plan }, idling * cycles + shared);
+                offer(Variant { few_tiles: true, ..variant }, idling * cycles + shared);
             }
         }
     }

@@ -26,7 +26,7 @@ use crate::cpu::simd::{Float, Ptr, odd_lines};
 use crate::cpu::threads::{num_threads, try_for_each};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Plan {
+pub struct Variant {
     pub schemes: [Scheme; 2],
     /// Whether weights are transformed as they are needed, instead of beforehand.
     pub few_tiles: bool,
@@ -35,17 +35,17 @@ pub struct Plan {
 }
 
 /// Returns whether every result is finite.
-pub fn run<T: Float>(job: &Job<T>, plan: &Plan) -> Result<bool> {
+pub fn run<T: Float>(job: &Job<T>, variant: &Variant) -> Result<bool> {
     let (zeros, finite) = (Buffer::filled(spare_len(job), T::ZERO)?, AtomicBool::new(true));
     let run_group = |group| {
         let job = job.group(group);
-        let engine = |axes| Engine::new(&job, axes, plan.schemes, &zeros);
+        let engine = |axes| Engine::new(&job, axes, variant.schemes, &zeros);
         let engines: Vec<_> = job.geometry.correlations().map(engine).collect();
         let report = |is_finite: bool| _ = finite.fetch_and(is_finite, Relaxed);
-        if plan.few_tiles {
+        if variant.few_tiles {
             few_tiles::run(&engines, &report)
         } else {
-            many_tiles::run(&engines, plan.depth, &report)
+            many_tiles::run(&engines, variant.depth, &report)
         }
     };
     if job.geometry.groups >= 2 * num_threads() {
@@ -57,9 +57,9 @@ pub fn run<T: Float>(job: &Job<T>, plan: &Plan) -> Result<bool> {
 }
 
 /// The weight gradient without that of the bias. Returns whether every result is finite.
-pub fn run_grad<T: Float>(job: &Job<T>, plan: &Plan) -> Result<bool> {
+pub fn run_grad<T: Float>(job: &Job<T>, variant: &Variant) -> Result<bool> {
     let zeros = Buffer::filled(spare_len(job), T::ZERO)?;
-    let schedule = weight_grad::Schedule::new(job.geometry, plan);
+    let schedule = weight_grad::Schedule::new(job.geometry, variant);
     let sums =
         (!schedule.is_one_pass).then(|| PartialSums::new(job, schedule.parts)).transpose()?;
     let finite = AtomicBool::new(true);
@@ -67,7 +67,7 @@ pub fn run_grad<T: Float>(job: &Job<T>, plan: &Plan) -> Result<bool> {
     let run_part = |task: usize| {
         let (group, part) = (task / schedule.parts, task % schedule.parts);
         let job = job.group(group);
-        let engine = Engine::new(&job, job.geometry.axes(), plan.schemes, &zeros);
+        let engine = Engine::new(&job, job.geometry.axes(), variant.schemes, &zeros);
         weight_grad::run(&engine, &schedule, sums.as_ref(), [group, part], &report)
     };
     let tasks = job.geometry.groups * schedule.parts;

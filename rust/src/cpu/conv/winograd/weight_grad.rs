@@ -3,7 +3,7 @@
 
 use std::ops::Range;
 
-use super::Plan;
+use super::Variant;
 use super::engine::{CHUNK, DataLayout, Engine, Workspace, chunks};
 use super::tiling::TiledAxis;
 use crate::base::Result;
@@ -33,10 +33,10 @@ pub struct Schedule {
 }
 
 impl Schedule {
-    pub fn new(geometry: &Geometry, plan: &Plan) -> Self {
+    pub fn new(geometry: &Geometry, variant: &Variant) -> Self {
         let [y, x] =
-            [0, 1].map(|index| TiledAxis::new(geometry.axes()[index], plan.schemes[index]));
-        let block_tiles = BLOCK_TILES.min(plan.depth);
+            [0, 1].map(|index| TiledAxis::new(geometry.axes()[index], variant.schemes[index]));
+        let block_tiles = BLOCK_TILES.min(variant.depth);
         let tiles = geometry.batch * y.tiles * x.tiles;
         let most = (tiles / PART_TILES).min(ALL_PARTS / geometry.weights());
         let parts = 1 << parts_for(geometry.work(), geometry.groups, most).ilog2();

@@ -22,7 +22,7 @@ pub struct Packing {
 }
 
 impl Builder<'_> {
-    /// Packs a weight `(rows, columns, taps..)`, unless a plan of this model already has.
+    /// Packs a weight `(rows, columns, taps..)`, unless a pipeline of this model already has.
     pub fn pack(
         &mut self,
         weight: &Array,

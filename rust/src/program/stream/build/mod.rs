@@ -16,7 +16,7 @@ pub use convolution::Packing;
 use num_integer::gcd;
 
 use self::lengths::Trials;
-use super::plan::Plan;
+use super::pipeline::Pipeline;
 use super::signal::{Home, Port, Routine, Signal, Work};
 use super::timing::Timing;
 use crate::base::{DType, Device, Dims, Error, ErrorKind, Layout, Result, error};
@@ -36,7 +36,7 @@ struct Builder<'a> {
     trials: Trials,
     guards: Vec<Guard>,
     may_fail: bool,
-    /// The weights that other plans have packed, and those that this one uses.
+    /// The weights that other pipelines have packed, and those that this one uses.
     packed: &'a [Packing],
     packings: Vec<Packing>,
     device: Device,
@@ -45,12 +45,12 @@ struct Builder<'a> {
 }
 
 /// For inputs of these shapes, apart from their lengths along these axes.
-pub fn plan(
+pub fn pipeline(
     graph: &Graph,
     program: &Program,
     (axes, shapes): (&[Option<usize>], &[Dims]),
     packed: &[Packing],
-) -> Result<Plan> {
+) -> Result<Pipeline> {
     let mut builder = Builder {
         shapes: graph.shapes(shapes, program.device)?,
         values: vec![],
@@ -171,7 +171,7 @@ impl Builder<'_> {
         }
     }
 
-    fn finish(mut self, graph: &Graph, inputs: Vec<Port>) -> Result<Plan> {
+    fn finish(mut self, graph: &Graph, inputs: Vec<Port>) -> Result<Pipeline> {
         for Guard { holds, reason } in &graph.guards {
             self.require(self.over_time(holds), reason)?;
         }
@@ -194,7 +194,7 @@ impl Builder<'_> {
         });
         let Self { signals, guards, may_fail, packings, trials, .. } = self;
         let (receptive_field, delay) = (0, 0);
-        let mut plan = Plan {
+        let mut pipeline = Pipeline {
             signals,
             inputs,
             outputs,
@@ -206,8 +206,8 @@ impl Builder<'_> {
             receptive_field,
             delay,
         };
-        plan.measure()?;
-        Ok(plan)
+        pipeline.measure()?;
+        Ok(pipeline)
     }
 
     /// Gives a slot to each signal that no reader looks back on. The one freed last is the warmest.
@@ -217,6 +217,13 @@ impl Builder<'_> {
             for (place, &source) in signal.sources.iter().enumerate() {
                 let is_kept = place == 0 && signal.timing.looks_back();
                 last_readers[source] = last_readers[source].and(Some(index)).filter(|_| !is_kept);
+            }
+        }
+        for index in (0..self.signals.len()).rev() {
+            let lender = self.signals[index].cropped_source(&self.signals);
+            if let Some((lender, reader)) = lender.zip(last_readers[index]) {
+                self.signals[index].lender = Some(lender);
+                last_readers[lender] = last_readers[lender].map(|own| own.max(reader));
             }
         }
         let (mut free, mut count) = (vec![], 0..);
@@ -256,6 +263,7 @@ impl Builder<'_> {
             dtype,
             outputs: vec![],
             slot: None,
+            lender: None,
             last_reads: vec![],
         };
         let index = self.push(signal)?;

@@ -13,12 +13,12 @@ use crate::cpu::Isa;
 use crate::graph::Guard;
 use crate::program::{Frozen, Program};
 
-/// For how many choices of axes and batch sizes a model remembers its plan.
+/// For how many choices of axes and batch sizes a model remembers its pipeline.
 const REMEMBERED: usize = 8;
 
 /// Time is counted in *ticks*: the longest stretch for which every input has a whole number of
 /// frames. If all inputs have one rate, a tick is one frame.
-pub struct Plan {
+pub struct Pipeline {
     /// They begin with the inputs, and each depends only on earlier ones.
     pub signals: Vec<Signal>,
     /// Each is contiguous.
@@ -37,9 +37,9 @@ pub struct Plan {
     pub delay: usize,
 }
 
-/// A plan, and the state in which each signal starts.
+/// A pipeline, and the state in which each signal starts.
 pub struct Compiled {
-    pub plan: Plan,
+    pub pipeline: Pipeline,
     /// It has the frames that depend on no input, such as those of a padding and what follows from
     /// them.
     pub start: State,
@@ -51,14 +51,14 @@ pub struct Compiled {
 
 /// What a model has compiled for its streams, latest first.
 #[derive(Default)]
-pub struct Plans(Mutex<Vec<Arc<Compiled>>>);
+pub struct Pipelines(Mutex<Vec<Arc<Compiled>>>);
 
 impl Compiled {
     /// `shapes` must have the ranks of the model's inputs, and `axes` lie within them.
     pub fn of(model: &Frozen, axes: &[Option<usize>], shapes: Vec<Dims>) -> Result<Arc<Self>> {
         let (earlier, isa) = (model.streams().0.lock().clone(), Isa::current());
         let fits = |known: &&Arc<Self>| {
-            (known.isa, &known.shapes) == (isa, &shapes) && known.plan.axes() == axes
+            (known.isa, &known.shapes) == (isa, &shapes) && known.pipeline.axes() == axes
         };
         if let Some(known) = earlier.iter().find(fits) {
             return Ok(known.clone());
@@ -68,10 +68,10 @@ impl Compiled {
             None => model.compile(measured_values(model), true)?.into(),
         };
         let alike = earlier.iter().filter(|known| known.isa == isa);
-        let packings: Vec<_> = alike.flat_map(|known| known.plan.packings.clone()).collect();
-        let plan = build::plan(model.graph(), &program, (axes, &shapes), &packings)?;
-        let start = State::primed(&plan, program.device)?;
-        let compiled = Arc::new(Self { plan, start, shapes, program, isa });
+        let packings: Vec<_> = alike.flat_map(|known| known.pipeline.packings.clone()).collect();
+        let pipeline = build::pipeline(model.graph(), &program, (axes, &shapes), &packings)?;
+        let start = State::primed(&pipeline, program.device)?;
+        let compiled = Arc::new(Self { pipeline, start, shapes, program, isa });
         let mut all = model.streams().0.lock();
         all.truncate(REMEMBERED - 1);
         all.insert(0, compiled.clone());
@@ -97,13 +97,13 @@ pub struct Schedule {
 }
 
 impl Schedule {
-    pub fn new(plan: &Plan) -> Self {
-        Self { lengths: vec![0; plan.signals.len()], ends: vec![0; plan.signals.len()] }
+    pub fn new(pipeline: &Pipeline) -> Self {
+        Self { lengths: vec![0; pipeline.signals.len()], ends: vec![0; pipeline.signals.len()] }
     }
 
     /// For inputs that go on.
-    pub fn update(&mut self, plan: &Plan, ticks: i64) -> Result<()> {
-        for (index, signal) in plan.signals.iter().enumerate() {
+    pub fn update(&mut self, pipeline: &Pipeline, ticks: i64) -> Result<()> {
+        for (index, signal) in pipeline.signals.iter().enumerate() {
             let length = match signal.length(ticks, &self.lengths) {
                 // A formula may divide by a length, which only the empty input makes 0.
                 Err(_) if ticks == 0 => 0,
@@ -117,16 +117,16 @@ impl Schedule {
     }
 
     /// For inputs that end, if the model takes that many ticks at all.
-    pub fn finish(&mut self, plan: &Plan, ticks: i64) -> Result<()> {
-        self.update(plan, ticks)?;
+    pub fn finish(&mut self, pipeline: &Pipeline, ticks: i64) -> Result<()> {
+        self.update(pipeline, ticks)?;
         let lengths = &self.lengths;
-        let mut outputs = plan.outputs.iter().filter_map(Port::running);
+        let mut outputs = pipeline.outputs.iter().filter_map(Port::running);
         if ticks == 0 || outputs.all(|output| lengths[output] <= 0) {
             return Ok(());
         }
-        let samples = ticks * plan.samples_per_tick();
+        let samples = ticks * pipeline.samples_per_tick();
         let unfit = format_args!("stream: the model does not take a signal of {samples} samples");
-        for (signal, &length) in plan.signals.iter().zip(lengths) {
+        for (signal, &length) in pipeline.signals.iter().zip(lengths) {
             let source = signal.sources.first().map_or(0, |&source| lengths[source]);
             let is_long_enough = match signal.timing {
                 Timing::Pad { before, margin, .. } => {
@@ -153,7 +153,7 @@ impl Schedule {
                 );
             }
         }
-        for Guard { holds, reason } in &plan.guards {
+        for Guard { holds, reason } in &pipeline.guards {
             ensure!(whole(holds, lengths)? != 0, Value, "{unfit}: {reason}");
         }
         self.ends.copy_from_slice(lengths);
@@ -161,9 +161,9 @@ impl Schedule {
     }
 
     /// For each signal, the first frame that is still needed once these are computed.
-    pub fn oldest(&self, plan: &Plan) -> Vec<i64> {
+    pub fn oldest(&self, pipeline: &Pipeline) -> Vec<i64> {
         let mut oldest = self.ends.clone();
-        for (index, signal) in plan.signals.iter().enumerate() {
+        for (index, signal) in pipeline.signals.iter().enumerate() {
             if signal.is_held() {
                 oldest[index] = 0;
             }
@@ -176,7 +176,7 @@ impl Schedule {
     }
 }
 
-impl Plan {
+impl Pipeline {
     pub fn axes(&self) -> Vec<Option<usize>> {
         self.inputs.iter().map(|port| port.axis).collect()
     }
