@@ -204,14 +204,8 @@ fn moments_keep_the_spread_beside_a_large_mean() {
                 .relaid(|layout| layout.slice(1, 0, columns, 1));
             let sums = Array::new(DType::F64, &[2, columns], &[0, 1]);
             Cpu.moments(input.view(), sums.out()).unwrap();
-            let results = [(); 2].map(|()| Array::vector(columns));
-            Cpu.statistics_of_moments(
-                sums.view(),
-                rows,
-                0.01,
-                results.each_ref().map(Array::out),
-                None,
-            );
+            let results = Array::new(DType::F32, &[6, columns], &[0, 1]);
+            Cpu.statistics_of_moments(sums.view(), rows, 0.01, [None; 2], results.out());
             let of_column = |column| {
                 let values = || (0..rows).map(|row| input.at(&[row, column]));
                 let mean = values().sum::<f64>() / rows as f64;
@@ -219,8 +213,7 @@ fn moments_keep_the_spread_beside_a_large_mean() {
                 (mean, (variance + 0.01).powf(-0.5))
             };
             let (means, inv_stds): (Vec<_>, Vec<_>) = (0..columns).map(of_column).unzip();
-            assert_close(&results[0].values(), &means, 1e-6);
-            assert_close(&results[1].values(), &inv_stds, 1e-6);
+            assert_close(&results.values()[..2 * columns], &[means, inv_stds].concat(), 1e-6);
         }
     }
 }
