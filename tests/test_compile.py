@@ -234,6 +234,21 @@ def test_a_batch_norm_does_not_make_the_queue_run():
     assert not any("conv" in name for name in seen)
 
 
+def test_weight_decay_and_momentum_leave_the_fusion_as_it_is():
+    model, x = stack(), images()
+
+    def steps():
+        with ft.profile() as profile:
+            ft.compile(model)(x).sum().backward()
+        return [step.name for step in profile.steps]
+
+    steps()
+    before = steps()
+    model.weight_decay(1e-4)
+    model.update_grad_parameters(0.9)
+    assert steps() == before
+
+
 PEAK = """
     import os, pathlib, re
     import faltung as ft

@@ -148,6 +148,13 @@ def test_clipping_scales_all_gradients_together(device, order, norm):
     assert_close(ft.cat([a.grad, b.grad]), [1.5, -2, 6])
 
 
+def test_clipping_counts_gradients_in_one_numpy_array_once():
+    (a, b), shared = with_gradients([0, 0], [0, 0]), np.array([3, -4], np.float32)
+    a.grad, b.grad = ft.from_numpy(shared), ft.from_numpy(shared)
+    assert_close(nn.utils.clip_grad_norm_([a, b], 2.5), 5)
+    assert_close(b.grad, [1.5, -2])
+
+
 def test_clipping_by_value_and_of_bad_gradients():
     (parameter,) = with_gradients([3, -4, 0.5, math.inf])
     with pytest.raises(RuntimeError, match="inf"):

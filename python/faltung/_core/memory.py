@@ -71,17 +71,25 @@ def spans(tensors: Iterable[Tensor], *, join_neighbours: bool) -> list[Span]:
     return found
 
 
-def identity(tensor: Tensor) -> Hashable:
-    """Equal for tensors that are the same elements, in whatever shape."""
-    # On a GPU, asking for the address would keep its kernels out of graphs.
-    is_on_cpu = tensor.device.type == "cpu"
-    start = tensor.data_ptr() if is_on_cpu else (tensor._storage_id, tensor.storage_offset())
+def _extent(tensor: Tensor) -> tuple[int, int]:
+    """The number of its elements, and the distance from the first to the last."""
     axes = zip(tensor._shape, tensor._strides, strict=True)
-    return start, tensor.numel(), sum((size - 1) * stride for size, stride in axes)
+    return tensor.numel(), sum((size - 1) * stride for size, stride in axes)
+
+
+def identity(tensor: Tensor) -> Hashable:
+    """Equal for tensors that are the same elements of one storage, in whatever shape."""
+    # Asking for the address would lend the memory for good, and no kernel on it would be queued.
+    return tensor._storage_id, tensor.storage_offset(), _extent(tensor)
 
 
 def distinct_gradients(parameters: Iterable[Tensor]) -> list[Tensor]:
     """Detached, and each once: clones may accumulate into the same memory."""
+
+    def key(grad: Tensor) -> Hashable:
+        # Two storages may show one NumPy array. On a GPU, lent memory would stay out of graphs.
+        return (grad.data_ptr(), _extent(grad)) if grad.device.type == "cpu" else identity(grad)
+
     grads = (parameter._grad for parameter in parameters)
-    distinct = {identity(grad): grad for grad in grads if grad is not None and grad.numel()}
+    distinct = {key(grad): grad for grad in grads if grad is not None and grad.numel()}
     return list(map(_native.detach, distinct.values()))
