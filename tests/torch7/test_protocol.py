@@ -272,3 +272,11 @@ def test_bad_sizes_of_layers():
     ]:
         with pytest.raises(ValueError, match=message):
             call()
+
+
+def test_weight_decay_takes_a_gradient_of_another_dtype():
+    layer = nn.Linear(2, 1)
+    layer.weight.grad = ft.ones(1, 2)
+    layer.weight.data = ft.tensor([[2, 4]], dtype=ft.float64)
+    layer.weight_decay(0.5)
+    assert layer.weight.grad.tolist() == [[2, 3]]

@@ -184,7 +184,9 @@ def _decay(module: Tree, factor: float | None, min_dim: int, visits: _Visits) ->
             return
         for _, value, grad in _with_gradients(module):
             if visits.first(value, grad) and value.ndim >= min_dim:
-                descend([(grad, value)], -factor)
+                # Assigning to `data` may have left the gradient in another dtype.
+                alike = _native.to(_native.detach(value), grad.dtype, grad.device)
+                descend([(grad, alike)], -factor)
     for child in _children(module):
         _decay(child, factor, min_dim, visits)
 
