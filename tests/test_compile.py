@@ -225,6 +225,28 @@ def test_no_thread_loses_an_update_of_the_running_statistics():
     assert_close(norm.running_mean, x.mean((0, 2, 3)) * (1 - 0.99**100))
 
 
+READING_THREADS = """
+    from concurrent.futures import ThreadPoolExecutor
+    import faltung as ft
+
+    norm, x = ft.nn.BatchNorm2d(8), ft.randn(4, 8, 20, 18)
+    forward = ft.compile(lambda x: norm(norm(x.sin()) * norm.running_mean[:, None, None]).sum())
+    with ft.no_grad(), ThreadPoolExecutor(4) as pool:
+        print(sum(y.isfinite().item() for y in pool.map(forward, [x] * 4000)))
+"""
+
+
+def test_threads_may_read_the_running_statistics_that_others_move():
+    assert run_python(READING_THREADS).stdout.strip() == "4000"
+
+
+def test_an_infinite_running_variance_stays_so():
+    norm = nn.BatchNorm2d(8)
+    norm.running_var.fill_(np.inf)
+    ft.compile(norm)(images())
+    assert norm.running_var.tolist() == [np.inf] * 8
+
+
 def test_a_batch_norm_does_not_make_the_queue_run():
     model, x = stack(), images()
     with ft.profile() as profile:

@@ -35,7 +35,10 @@ impl Recipe for Follow {
 
     fn compute(&self, running: Out) -> Result<()> {
         let [old, new] = [running.0, &self.batch].map(|values| Input::Array(values.clone()));
-        map(Pointwise::Lerp, DType::F32, &[old, new, Input::Scalar(self.momentum.into())], running)
+        let [kept, taken] = [1.0 - self.momentum, self.momentum].map(|x| Input::Scalar(x.into()));
+        // Not `lerp`, which would turn an infinite variance into NaN.
+        map(Pointwise::Mul, DType::F32, &[old.clone(), kept], Out(running.0))?;
+        map(Pointwise::AddScaled, DType::F32, &[old, new, taken], running)
     }
 }
 

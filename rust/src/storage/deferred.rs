@@ -59,7 +59,8 @@ impl Storage {
         }
         self.finish_aliased_updates()?;
         self.reconcile()?;
-        if for_writing { self.release_readers() } else { Ok(()) }
+        // Computing a deferred value changes nothing that anybody has seen.
+        if for_writing && !self.is_pending() { self.release_readers() } else { Ok(()) }
     }
 
     fn compute(self: &Arc<Self>) -> Result<()> {

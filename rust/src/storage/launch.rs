@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 
 use super::{Array, Backend, Storage, kernel};
 use crate::backend::{Source, View, ViewMut};
-use crate::base::{CollectFew, DType, Layout, Result, Scalar, Tuple, ensure, profile};
+use crate::base::{CollectFew, DType, Result, Scalar, Tuple, ensure, profile};
 
 /// An array to write: a new one, or one that passed `Array::writable`. It must overlap no other
 /// argument of the launch, unless the kernel allows that.
@@ -86,19 +86,18 @@ launchers! {
     launch_widened = Always;
 }
 
-/// Runs `body` while nobody can write to these storages.
+/// Runs `body` while nobody can write to these storages, which must have their values. An update that
+/// another thread has left in one comes later, and computing it could need the queue that is running.
 pub(super) fn while_reading(
     storages: &[&Arc<Storage>],
-    mut body: impl FnMut() -> Result<()>,
+    body: impl FnOnce() -> Result<()>,
 ) -> Result<()> {
-    if storages.is_empty() {
-        return body();
-    }
-    let nothing = Layout::contiguous(&[0])?;
-    let of = |storage: &&Arc<Storage>| Array::new(Arc::clone(storage), nothing.clone(), DType::U8);
-    let arrays: SmallVec<[_; 8]> = storages.iter().map(of).collect_few();
-    let uses = arrays.iter().map(|array| (array, false)).collect_few();
-    with_locks("plan", Widen::Never, &uses, &mut |_, _| body())
+    let mut ordered: SmallVec<[_; 8]> = storages.iter().copied().collect_few();
+    ordered.sort_unstable_by_key(|storage| Arc::as_ptr(storage));
+    ordered.dedup_by_key(|storage| Arc::as_ptr(storage));
+    super::usage::note_reads(&ordered);
+    let _locks: SmallVec<[_; 8]> = ordered.iter().map(|storage| storage.lock.read()).collect();
+    body()
 }
 
 /// Runs `body` as one entry of a profile, under the locks that a kernel on these arrays would hold.
@@ -112,7 +111,7 @@ fn label(op: &str, uses: &Uses) -> String {
 
 type Body<'a> = dyn FnMut(Backend, &mut Locked) -> Result<()> + 'a;
 
-/// This is the only place that locks storages: all at once and in address order, so that ops on
+/// Here and in `while_reading`, storages are locked all at once and in address order, so that ops on
 /// different threads cannot deadlock.
 fn with_locks(op: &str, widen: Widen, listed: &Uses, body: &mut Body) -> Result<()> {
     let Some(&(first, _)) = listed.first() else { return Ok(()) };

@@ -44,6 +44,10 @@ pub(super) fn note_launch(uses: &Uses) {
     });
 }
 
+pub(super) fn note_reads(storages: &[&Arc<Storage>]) {
+    if_running(|usage| storages.iter().for_each(|storage| _ = usage.entry(storage)));
+}
+
 impl Storage {
     /// Computes its value and all that depend on it, if they were deferred.
     pub fn settle_all(self: &Arc<Self>) -> Result<()> {

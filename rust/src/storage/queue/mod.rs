@@ -147,7 +147,7 @@ pub fn submit(kernel: Kernel, inputs: &[&Array], outputs: &[&Array]) -> Result<b
         |x: &&Array| x.device == Device::Cpu && !x.is_empty() && !x.storage().is_pending();
     let can_wait = |input: &&Array| {
         let storage = input.storage();
-        (input.dtype == DType::F32 || kernel.takes_sums())
+        (input.dtype == DType::F32 || (kernel.takes_sums() && std::ptr::eq(*input, inputs[0])))
             && mode.trusts(storage)
             && outputs.iter().all(|output| !Arc::ptr_eq(storage, output.storage()))
     };
