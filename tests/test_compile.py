@@ -256,6 +256,42 @@ def test_a_batch_norm_does_not_make_the_queue_run():
     assert not any("conv" in name for name in seen)
 
 
+def test_adding_to_gradients_leaves_the_fusion_as_it_is():
+    model, x = stack(), images()
+
+    def convolutions():
+        with ft.profile() as profile:
+            ft.compile(model)(x).sum().backward()
+        return [step.name for step in profile.steps if "conv" in step.name]
+
+    assert convolutions() == convolutions()
+
+
+@pytest.mark.parametrize("is_lent", [False, True])
+def test_gradients_add_up_at_once_for_all_who_look(is_lent):
+    def scenario(wrap):
+        model, seen = stack(), []
+        last, run = model[6].weight, wrap(model)
+        run(images()).square().mean().backward()
+        before = last.grad.clone()
+        shown = ft.from_numpy(last.grad.numpy()) if is_lent else last.grad
+        model[3].weight.register_hook(lambda _: seen.append(shown.clone()))
+        for seed in (1, 2):
+            run(images(seed)).square().mean().backward()
+        return before, seen, [layer.weight.grad for layer in model if hasattr(layer, "weight")]
+
+    assert_alike(scenario)
+
+
+def test_no_thread_loses_a_gradient():
+    model, x = stack(), images()
+    model(x).square().mean().backward()
+    once = model[6].weight.grad.clone()
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda x: ft.compile(model)(x).square().mean().backward(), [x] * 63))
+    assert_close(model[6].weight.grad / 64, once)
+
+
 def test_weight_decay_and_momentum_leave_the_fusion_as_it_is():
     model, x = stack(), images()
 

@@ -77,6 +77,6 @@ pub fn collect(tensor: &Tensor, gradient: Tensor) -> Result<()> {
         Some((total, gradient)) if is_grad_enabled() && !tensor.is_grad_pinned() => {
             tensor.set_grad(Some(&total.add(&gradient)?))
         }
-        Some((total, gradient)) => total.add_in_place(&gradient),
+        Some((total, gradient)) => total.accumulate(gradient),
     }
 }

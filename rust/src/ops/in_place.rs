@@ -7,8 +7,12 @@
 //! Either way, what earlier ops saved for their gradients stays as it was.
 
 use super::Operand;
+use super::elementwise::map;
 use super::prelude::*;
+use super::queued;
 use super::strided::view_history;
+use crate::backend::Pointwise;
+use crate::storage::{Input, Recipe};
 use crate::tensor::{Edge, observer};
 
 /// The second input, a tensor or a number, in the shape and dtype of the first.
@@ -57,7 +61,33 @@ impl Operator for Assign {
     }
 }
 
+/// Adds a term to what an array holds.
+struct Increment(Array);
+
+impl Recipe for Increment {
+    fn sources(&self) -> Vec<&Array> {
+        vec![&self.0]
+    }
+
+    fn compute(&self, total: Out) -> Result<()> {
+        let terms = [total.0, &self.0].map(|values| Input::Array(values.clone()));
+        map(Pointwise::Add, DType::F32, &terms, total)
+    }
+}
+
 impl Tensor {
+    /// Adds a term of its own shape and dtype. If that is still queued, the addition waits too, since
+    /// running the queue for each parameter's gradient would leave nothing to fuse.
+    pub(crate) fn accumulate(&self, term: Self) -> Result<()> {
+        let total = self.array();
+        let is_plain = queued::is_on(&total) && !is_grad_enabled() && !observer::is_observed();
+        let fits = |term: &Array| term.is_queued() && term.shape() == total.shape();
+        match if is_plain && term.inspect(fits) { term.into_unique() } else { Err(term) } {
+            Ok(own) => total.writable("add")?.0.update_later(Increment(own.array())),
+            Err(term) => self.add_in_place(&term),
+        }
+    }
+
     /// Overwrites its values with a number, or with a tensor that broadcasts to its shape.
     pub fn copy_from<'a>(&self, source: impl Into<Operand<'a>>) -> Result<()> {
         self.assign(source.into().into())

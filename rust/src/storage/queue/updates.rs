@@ -1,4 +1,4 @@
-//! Changes to existing arrays that wait for the queue, as those of running statistics do.
+//! Changes to existing arrays that wait for the queue, as those of running statistics and gradients do.
 
 use std::cell::RefCell;
 use std::ops::Range;
@@ -8,10 +8,20 @@ use super::current;
 use crate::base::Result;
 use crate::storage::{Array, Out, Recipe, Storage};
 
-thread_local! {
-    /// Each with the addresses of its bytes.
-    static WAITING: RefCell<Vec<(Range<usize>, Array)>> = const { RefCell::new(Vec::new()) };
+struct Update {
+    target: Array,
+    /// The addresses of the target's bytes.
+    bytes: Range<usize>,
+    sources: Vec<Array>,
 }
+
+impl Update {
+    fn is_ready(&self) -> bool {
+        !self.sources.iter().any(Array::is_queued)
+    }
+}
+
+thread_local!(static WAITING: RefCell<Vec<Update>> = const { RefCell::new(Vec::new()) });
 
 impl Array {
     /// Has a recipe change it in place once it is needed, or the thread stops queueing. Nobody may write
@@ -21,10 +31,16 @@ impl Array {
         if !current().is_some_and(|mode| mode.trusts(storage)) {
             return recipe.compute(Out(self));
         }
+        // Those whose sources the queue has computed meanwhile should not keep them in memory.
+        if WAITING.with_borrow(|waiting| waiting.first().is_some_and(Update::is_ready)) {
+            finish_where(Update::is_ready)?;
+        }
         storage.settle(true)?;
         storage.version.fetch_add(1, Relaxed);
+        let sources = recipe.sources().into_iter().cloned().collect();
         self.set_recipe(recipe)?;
-        WAITING.with_borrow_mut(|waiting| waiting.push((self.allocated_range(), self.clone())));
+        let update = Update { target: self.clone(), bytes: self.allocated_range(), sources };
+        WAITING.with_borrow_mut(|waiting| waiting.push(update));
         Ok(())
     }
 }
@@ -33,7 +49,7 @@ impl Storage {
     /// Before a use of another library's memory, which other storages may show too.
     #[inline]
     pub(in crate::storage) fn finish_aliased_updates(&self) -> Result<()> {
-        if self.is_lent() { finish_where(|bytes| self.meets(bytes)) } else { Ok(()) }
+        if self.is_lent() { finish_where(|update| self.meets(&update.bytes)) } else { Ok(()) }
     }
 }
 
@@ -41,9 +57,9 @@ pub fn finish() -> Result<()> {
     finish_where(|_| true)
 }
 
-fn finish_where(is_due: impl Fn(&Range<usize>) -> bool) -> Result<()> {
+fn finish_where(is_due: impl Fn(&Update) -> bool) -> Result<()> {
     let due = WAITING.try_with(|waiting| {
-        waiting.borrow_mut().extract_if(.., |(bytes, _)| is_due(bytes)).collect::<Vec<_>>()
+        waiting.borrow_mut().extract_if(.., |update| is_due(update)).collect::<Vec<_>>()
     });
-    due.iter().flatten().try_for_each(|(_, array)| array.materialize())
+    due.iter().flatten().try_for_each(|update| update.target.materialize())
 }
