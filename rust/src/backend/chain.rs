@@ -69,15 +69,15 @@ impl Chain {
     }
 
     pub fn weight(&self) -> usize {
-        self.links.iter().map(Link::weight).sum::<usize>().max(1)
+        self.links.iter().map(|link| link.op.weight()).sum::<usize>().max(1)
     }
 }
 
-impl Link {
+impl Pointwise {
     /// The time for an element, where an addition takes 1.
-    pub fn weight(&self) -> usize {
+    pub(crate) const fn weight(self) -> usize {
         use Pointwise::*;
-        match self.op {
+        match self {
             Add | AddScaled | Sub | Mul | Addcmul | Neg | Abs | Square | Maximum | Minimum
             | ClampMin | ClampMax | Clamp | Normalize | ScaledSub | Relu | ReluGrad | Hardtanh
             | HardtanhGrad | LeakyRelu | LeakyReluGrad | SigmoidGrad | TanhGrad => 1,

@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 use super::formulas::{Grid, Kernel, MAX_INPUTS};
 use super::lookahead::Lookahead;
 use super::tile::{Extent, Tile, transfer};
-use super::tiling::{StagedInput, Tiling};
+use super::tiling::{Direction, StagedInput, Tiling};
 use super::{Cpu, waves};
 use crate::backend::{Chain, Source, Term, View, ViewMut};
 use crate::base::{CollectFew, DType, Result};
@@ -61,7 +61,7 @@ fn assemble(chain: &Chain, inputs: usize) -> (SmallVec<[Instruction; 4]>, usize)
         }
         program.push(Instruction {
             kernel: waves::kernel(link.op),
-            weight: link.weight(),
+            weight: link.op.weight(),
             operands,
             result,
         });
@@ -90,6 +90,18 @@ fn shape<const N: usize>(tiling: &mut Tiling<N>, len: usize) -> usize {
     joined
 }
 
+/// The direction in which tiles can merge, because no view needs a stage for more than one row.
+fn merging<const N: usize>(tiling: &Tiling<N>, joined: usize) -> Option<Direction> {
+    let (rows, columns) = (tiling.rows, tiling.columns);
+    let mut strides = rows.strides.into_iter().zip(columns.strides);
+    if rows.size == 1 {
+        return strides.all(|(_, across)| across <= 1).then_some(Direction::Across);
+    }
+    let is_in_place = |down, across| across == 1 && (joined == 1 || down == columns.size);
+    let fits = |(down, across)| down == 0 || is_in_place(down, across);
+    (tiling.tile.columns == columns.size && strides.all(fits)).then_some(Direction::Down)
+}
+
 impl Cpu {
     /// Applies a chain to float32 views of the output's shape, with any strides. The bits are those
     /// that its links would give one by one.
@@ -111,39 +123,21 @@ impl Cpu {
         let mut tiling =
             Tiling::<{ SOURCES + 1 }>::new(&output, &sources, DType::F32, &mut constants, len);
         let joined = shape(&mut tiling, len);
+        let direction = merging(&tiling, joined);
         tiling.share(EAGERNESS * chain.weight(), &|range| {
-            let (mut stages, mut ahead) = (Stages(MaybeUninit::uninit()), Lookahead::new());
-            let first = stages.0.as_mut_ptr().cast::<f32>();
-            let stage = |slot: usize| first.wrapping_add(slot * (len + SPARE));
-            let mut operands: [_; SOURCES] =
-                std::array::from_fn(|slot| StagedInput::new(stage(slot).cast()));
-            let mut values = [(first, 0); SLOTS];
-            // SAFETY: the tiles lie within the views, and each goes to one task. Each slot in use has
-            // a stage of `len` elements, and no instruction writes one that it reads.
-            tiling.for_each(range, |tiles, extent| unsafe {
-                let rows = Rows::new(extent, joined);
-                for slot in 0..sources.len() {
-                    values[slot] = rows.read(tiles[1 + slot], &mut operands[slot]);
-                }
-                let direct = rows.in_place(tiles[0]);
-                for (index, instruction) in program.iter().enumerate() {
-                    let own = (stage(instruction.result), rows.len);
-                    let output = direct.filter(|_| index + 1 == program.len()).unwrap_or(own);
-                    let inputs = instruction
-                        .operands
-                        .map(|slot| (values[slot].0.cast_const(), values[slot].1));
-                    ahead.fetch(extent.len() * instruction.weight / 4);
-                    (instruction.kernel)(&Grid {
-                        inputs,
-                        output,
-                        rows: rows.count,
-                        columns: rows.len,
-                    });
-                    values[instruction.result] = own;
-                }
-                if direct.is_none() {
-                    let results = stage(program[program.len() - 1].result).cast();
-                    transfer(Tile::dense(results, DType::F32, extent.columns), tiles[0], extent);
+            let mut room = Stages(MaybeUninit::uninit());
+            let mut runner = Runner::new(&program, &mut room, len);
+            tiling.for_each_merged(range, direction, |mut tiles, extent| {
+                let tiles = &mut tiles[..=sources.len()];
+                let (most, rest) = Rows::split(extent, joined);
+                // SAFETY: the tiles lie within the views, and each goes to one task. Each slot in use
+                // has a stage of `len` elements.
+                unsafe {
+                    runner.run(tiles, most);
+                    if let Some(rest) = rest {
+                        tiles.iter_mut().for_each(|tile| *tile = most.after(*tile));
+                        runner.run(tiles, rest);
+                    }
                 }
             });
         });
@@ -151,7 +145,72 @@ impl Cpu {
     }
 }
 
+/// One thread's stages for a program.
+struct Runner<'a> {
+    program: &'a [Instruction],
+    /// The first stage, and the elements of each.
+    first: *mut f32,
+    len: usize,
+    sources: [StagedInput; SOURCES],
+    ahead: Lookahead,
+}
+
+impl<'a> Runner<'a> {
+    #[inline(always)]
+    fn new(program: &'a [Instruction], room: &'a mut Stages, len: usize) -> Self {
+        let first = room.0.as_mut_ptr().cast::<f32>();
+        let source = |slot| StagedInput::new(first.wrapping_add(slot * (len + SPARE)).cast());
+        Self { program, first, len, sources: std::array::from_fn(source), ahead: Lookahead::new() }
+    }
+
+    /// Computes the first tile from the others, as many rows at a time as fill a stage.
+    ///
+    /// # Safety
+    /// The first tile must be writable and the others readable, and each slot must have a stage.
+    unsafe fn run(&mut self, tiles: &[Tile], rows: Rows) {
+        let (output, inputs) = (tiles[0], &tiles[1..]);
+        let mut sources = [(self.first, 0); SOURCES];
+        for ((source, staged), &tile) in sources.iter_mut().zip(&mut self.sources).zip(inputs) {
+            // SAFETY: the caller's promise.
+            *source = unsafe { rows.read(tile, staged, self.len) };
+        }
+        let stage = |slot: usize| (self.first.wrapping_add(slot * (self.len + SPARE)), rows.len);
+        let (direct, at_once) = (rows.in_place(output), self.len / rows.len);
+        assert!(direct.is_some() || rows.count <= at_once);
+        let mut done = 0;
+        while done < rows.count {
+            let count = at_once.min(rows.count - done);
+            let onward = |(first, step): (*mut f32, usize)| (first.wrapping_add(done * step), step);
+            let operand = |slot: usize| {
+                let (first, step) =
+                    if slot < inputs.len() { onward(sources[slot]) } else { stage(slot) };
+                (first.cast_const(), step)
+            };
+            for (index, instruction) in self.program.iter().enumerate() {
+                let last = direct.filter(|_| index + 1 == self.program.len());
+                let output = last.map_or(stage(instruction.result), onward);
+                let inputs = std::array::from_fn(|place| operand(instruction.operands[place]));
+                self.ahead.fetch(count * rows.len * instruction.weight / 4);
+                // SAFETY: the rows lie in the tiles or fit a stage, and no instruction writes a stage
+                // that it reads.
+                unsafe {
+                    (instruction.kernel)(&Grid { inputs, output, rows: count, columns: rows.len })
+                };
+            }
+            done += count;
+        }
+        if direct.is_none() {
+            let results = stage(self.program[self.program.len() - 1].result).0.cast();
+            // SAFETY: the stage holds the whole tile.
+            unsafe {
+                transfer(Tile::dense(results, DType::F32, rows.tile.columns), output, rows.tile)
+            };
+        }
+    }
+}
+
 /// A tile as the kernels see it.
+#[derive(Clone, Copy)]
 struct Rows {
     tile: Extent,
     /// The part of the tile that one row is.
@@ -162,13 +221,31 @@ struct Rows {
 
 impl Rows {
     #[inline(always)]
-    fn new(tile: Extent, joined: usize) -> Self {
-        let each = match tile.rows {
-            1 if tile.columns.is_multiple_of(ROW) => Extent { rows: 1, columns: ROW },
-            rows if rows.is_multiple_of(joined) => Extent { rows: joined, ..tile },
-            _ => tile,
-        };
+    fn new(tile: Extent, each: Extent) -> Self {
         Self { tile, each, count: tile.len() / each.len(), len: each.len() }
+    }
+
+    /// As much of a tile as makes rows of the usual length, and then what is left as one row.
+    #[inline(always)]
+    fn split(tile: Extent, joined: usize) -> (Self, Option<Self>) {
+        let [each, whole, rest] =
+            match tile {
+                Extent { rows: 1, columns } => [ROW, columns / ROW * ROW, columns % ROW]
+                    .map(|columns| Extent { columns, ..tile }),
+                Extent { rows, .. } => [joined, rows / joined * joined, rows % joined]
+                    .map(|rows| Extent { rows, ..tile }),
+            };
+        match whole.len() {
+            0 => (Self::new(rest, rest), None),
+            _ => (Self::new(whole, each), (rest.len() > 0).then(|| Self::new(rest, rest))),
+        }
+    }
+
+    /// Where the rest of the tile starts.
+    #[inline(always)]
+    fn after(&self, at: Tile) -> Tile {
+        let Extent { rows, columns } = self.tile;
+        at.shifted(if rows == 1 { columns * at.column_stride } else { rows * at.row_stride })
     }
 
     /// The first row of an operand and the step to the next, if it needs no copy.
@@ -179,13 +256,14 @@ impl Rows {
     }
 
     /// # Safety
-    /// As for `StagedInput::read`.
+    /// As for `StagedInput::read`, whose stage has `room` for so many elements.
     #[inline(always)]
-    unsafe fn read(&self, at: Tile, operand: &mut StagedInput) -> (*mut f32, usize) {
+    unsafe fn read(&self, at: Tile, operand: &mut StagedInput, room: usize) -> (*mut f32, usize) {
         self.in_place(at).unwrap_or_else(|| {
             let repeats =
                 if self.tile.rows == 1 { at.column_stride == 0 } else { at.row_stride == 0 };
             let (extent, step) = if repeats { (self.each, 0) } else { (self.tile, self.len) };
+            assert!(extent.len() <= room);
             // SAFETY: the caller's promise.
             (unsafe { operand.read::<f32>(at, extent, false) }.as_ptr().cast_mut(), step)
         })

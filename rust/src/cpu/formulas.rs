@@ -1,7 +1,8 @@
 //! The table of elementwise formulas, compiled to loops for each compute type.
 #![allow(unsafe_code)]
 
-use super::isa::vectorize;
+use super::isa::{has_wide_kernels, vectorize};
+use super::number::Number;
 use crate::backend::{Pointwise, pointwise_table};
 
 /// The most inputs that a formula takes.
@@ -21,6 +22,57 @@ pub struct Grid<T> {
 /// Applies a formula.
 pub type Kernel<T> = unsafe fn(&Grid<T>);
 
+const LANES: usize = 16;
+
+/// Whether a formula gets a second loop, for rows of whole vectors. The general loop takes about as
+/// long to start as a cheap formula takes for a row.
+const fn is_cheap<T: Number>(op: Pointwise) -> bool {
+    has_wide_kernels::<T>() && op.weight() <= 2
+}
+
+/// Applies a formula to a grid, in a loop that the compiler vectorises.
+macro_rules! by_elements {
+    ($grid:ident, $($input:ident),+ => $formula:expr) => {{
+        let Grid { inputs: [$($input,)+ ..], output, rows, columns } = *$grid;
+        for row in 0..rows {
+            $(let $input = $input.0.wrapping_add(row * $input.1);)+
+            let output = output.0.wrapping_add(row * output.1);
+            for index in 0..columns {
+                // SAFETY: an element of the caller's grid.
+                unsafe {
+                    $(let $input = wrap($input.add(index).read());)+
+                    output.add(index).write(unwrap($formula));
+                }
+            }
+        }
+    }};
+}
+
+/// The same for rows of whole vectors.
+macro_rules! by_vectors {
+    ($grid:ident, $($input:ident),+ => $formula:expr) => {{
+        let Grid { inputs: [$($input,)+ ..], output, rows, columns } = *$grid;
+        for row in 0..rows {
+            $(let $input = $input.0.wrapping_add(row * $input.1).cast::<[T; LANES]>();)+
+            let output = output.0.wrapping_add(row * output.1).cast::<[T; LANES]>();
+            for index in 0..columns / LANES {
+                // Or the optimiser makes vectors across the turns of this loop, by gathers.
+                std::hint::black_box(());
+                // SAFETY: elements of the caller's grid.
+                unsafe {
+                    $(let $input = $input.add(index).read();)+
+                    let mut results = [unwrap(ZERO); LANES];
+                    for (lane, result) in results.iter_mut().enumerate() {
+                        $(let $input = wrap($input[lane]);)+
+                        *result = unwrap($formula);
+                    }
+                    output.add(index).write(results);
+                }
+            }
+        }
+    }};
+}
+
 /// Defines `kernel` in a module that has the formulas' functions, `T`, `Value`, `wrap`, `unwrap`,
 /// and a macro `defined!` that drops the domains which `T` does not belong to.
 macro_rules! kernels {
@@ -32,17 +84,11 @@ macro_rules! kernels {
                     #[allow(non_snake_case)]
                     unsafe fn $variant(grid: &Grid<T>) {
                         vectorize!(T, {
-                            let Grid { inputs: [$($input,)+ ..], output, rows, columns } = *grid;
-                            for row in 0..rows {
-                                $(let $input = $input.0.wrapping_add(row * $input.1);)+
-                                let output = output.0.wrapping_add(row * output.1);
-                                for index in 0..columns {
-                                    // SAFETY: an element of the caller's grid.
-                                    unsafe {
-                                        $(let $input = wrap($input.add(index).read());)+
-                                        output.add(index).write(unwrap($formula));
-                                    }
-                                }
+                            let is_whole = grid.columns.is_multiple_of(LANES);
+                            if const { is_cheap::<T>(Pointwise::$variant) } && is_whole {
+                                by_vectors!(grid, $($input),+ => $formula)
+                            } else {
+                                by_elements!(grid, $($input),+ => $formula)
                             }
                         })
                     }
@@ -63,8 +109,10 @@ macro_rules! kernels {
 
         #[inline(always)]
         fn clamp(x: Value, low: Value, high: Value) -> Value {
-            let raised = select((x < low) | is_nan(low), low, x);
-            select((raised > high) | is_nan(high), high, raised)
+            // In this form, each bound takes one instruction.
+            let raised = select(x < low, low, x);
+            let lowered = select(raised > high, high, raised);
+            select(is_nan(low) | is_nan(high), low + high, lowered)
         }
 
         /// The remainder with the sign of the divisor.
@@ -223,7 +271,6 @@ pub mod integer {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::cpu::number::Number;
 
     fn binary<T: Number>(kernel: Kernel<T>, a: T, b: T) -> T {
         let mut output = [T::ZERO];

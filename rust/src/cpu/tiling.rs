@@ -52,6 +52,12 @@ impl StagedInput {
     }
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Direction {
+    Down,
+    Across,
+}
+
 /// The tiles of an output, which is view 0, and of its inputs.
 pub struct Tiling<const N: usize> {
     origins: [Tile; N],
@@ -125,7 +131,19 @@ impl<const N: usize> Tiling<N> {
     }
 
     #[inline(always)]
-    pub fn for_each(&self, range: Range<usize>, mut visit: impl FnMut([Tile; N], Extent)) {
+    pub fn for_each(&self, range: Range<usize>, visit: impl FnMut([Tile; N], Extent)) {
+        self.for_each_merged(range, None, visit);
+    }
+
+    /// Like `for_each`, and takes the tiles that follow each other in a direction as one. Tiles that
+    /// merge downwards must have all columns.
+    #[inline(always)]
+    pub fn for_each_merged(
+        &self,
+        range: Range<usize>,
+        direction: Option<Direction>,
+        mut visit: impl FnMut([Tile; N], Extent),
+    ) {
         let (mut plane, mut row, mut column) = (0, 0, 0);
         if range.start > 0 {
             let grid = self.grid();
@@ -133,15 +151,21 @@ impl<const N: usize> Tiling<N> {
             row = range.start / grid.columns % grid.rows * self.tile.rows;
             column = range.start % grid.columns * self.tile.columns;
         }
-        let mut base = self.outer.offsets(plane);
-        for _ in range {
-            let offsets = self.columns.at(column, self.rows.at(row, base));
-            let extent = Extent {
-                rows: self.tile.rows.min(self.rows.size - row),
-                columns: self.tile.columns.min(self.columns.size - column),
+        let (mut base, mut left) = (self.outer.offsets(plane), range.len());
+        while left > 0 {
+            let mut take = |size: usize, rest: usize, is_merged: bool| {
+                let count = if is_merged { left.min(rest.div_ceil(size)) } else { 1 };
+                left -= count - 1;
+                rest.min(count * size)
             };
+            let (Extent { rows, columns }, merges) = (self.tile, |way| direction == Some(way));
+            let extent = Extent {
+                rows: take(rows, self.rows.size - row, merges(Direction::Down)),
+                columns: take(columns, self.columns.size - column, merges(Direction::Across)),
+            };
+            let offsets = self.columns.at(column, self.rows.at(row, base));
             visit(std::array::from_fn(|view| self.origins[view].shifted(offsets[view])), extent);
-            column += extent.columns;
+            (column, left) = (column + extent.columns, left - 1);
             if column == self.columns.size {
                 (row, column) = (row + extent.rows, 0);
                 if row == self.rows.size {
