@@ -20,7 +20,7 @@ const SLOTS: usize = SOURCES + Chain::MOST_LINKS;
 /// The elements of all stages together.
 const ROOM: usize = 16 << 10;
 /// The most elements of a tile, and about those of each row that a kernel sees.
-const TILE: usize = 1536;
+const TILE: usize = 3072;
 const ROW: usize = 256;
 /// Keeps neighbouring stages out of each other's cache sets.
 const SPARE: usize = 16;
@@ -113,7 +113,7 @@ impl Cpu {
         assert!(sources.len() <= SOURCES && slots <= SLOTS);
         let (len, mut constants) = (((ROOM / slots - SPARE) / ROW * ROW).min(TILE), [0; SOURCES]);
         if program.is_empty() {
-            let tiling = Tiling::<2>::new(&output, &sources, DType::F32, &mut constants, 4 * TILE);
+            let tiling = Tiling::<2>::new(&output, &sources, DType::F32, &mut constants, 2 * TILE);
             tiling.share(EAGERNESS, &|range| {
                 // SAFETY: the tiles lie within the views, and each goes to one task.
                 tiling.for_each(range, |[to, from], extent| unsafe { transfer(from, to, extent) });
