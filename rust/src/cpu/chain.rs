@@ -90,7 +90,8 @@ fn shape<const N: usize>(tiling: &mut Tiling<N>, len: usize) -> usize {
     joined
 }
 
-/// The direction in which tiles can merge, because no view needs a stage for more than one row.
+/// The direction in which tiles can merge, because each view is used in place, or is the same in all
+/// the [`Rows`] that a kernel sees.
 fn merging<const N: usize>(tiling: &Tiling<N>, joined: usize) -> Option<Direction> {
     let (rows, columns) = (tiling.rows, tiling.columns);
     let mut strides = rows.strides.into_iter().zip(columns.strides);
@@ -166,7 +167,8 @@ impl<'a> Runner<'a> {
     /// Computes the first tile from the others, as many rows at a time as fill a stage.
     ///
     /// # Safety
-    /// The first tile must be writable and the others readable, and each slot must have a stage.
+    /// The first tile must be writable and the others readable, with the same strides on every call.
+    /// Each slot must have a stage.
     unsafe fn run(&mut self, tiles: &[Tile], rows: Rows) {
         let (output, inputs) = (tiles[0], &tiles[1..]);
         let mut sources = [(self.first, 0); SOURCES];

@@ -137,20 +137,29 @@ fn copies_and_maps_take_any_strides_and_dtypes() {
 fn a_chain_gives_the_bits_of_its_links_one_by_one() {
     use Pointwise::{Add, Addcmul, Clamp, Mul, Normalize, Relu, Sigmoid, Sub, Tanh};
     let mut random = Random(1);
-    let more = [[1, 256, 1, 7], [1, 16, 33, 3], [1, 600, 2, 2], [2, 40, 1, 32]];
-    for shape in SHAPES.into_iter().chain(more).flat_map(|shape| [shape; 8]) {
+    let more = [[1, 256, 1, 7], [1, 16, 33, 3], [1, 600, 2, 2], [2, 40, 1, 32], [2, 24, 51, 47]];
+    // The inputs and outputs to pick from. Rows are joined only if no operand crosses them. Tiles
+    // merge in the last three: across, down, and down each image.
+    let kinds: [[&[usize]; 2]; 5] = [
+        [&[0, 1, 2, 3, 4, 5, 6], &[0, 1, 2, 5]],
+        [&[1, 1, 3, 4, 5], &[1, 5]],
+        [&[1], &[1]],
+        [&[1, 3], &[1]],
+        [&[1, 3, 6], &[1]],
+    ];
+    let draws = |shape| [kinds; 3].into_iter().flatten().map(move |kind| (shape, kind));
+    for (shape, [inputs, outputs]) in SHAPES.into_iter().chain(more).flat_map(draws) {
         let sliced = || {
             let wider = [shape[0], shape[1] + 5, shape[2], shape[3]];
             Array::new(DType::F32, &wider, &NHWC).relaid(|layout| layout.slice(1, 0, shape[1], 1))
         };
-        let arrays =
-            || layouts(DType::F32, shape).into_iter().chain([sliced()]).collect::<Vec<_>>();
-        let (all, outputs) = (arrays(), arrays());
-        // Only without operands that cross them are rows joined.
-        let (inputs, output) = match random.between(0, 2) {
-            0 => (&[0, 1, 2, 3, 4, 5][..], random.pick(&[0, 1, 2, 5])),
-            _ => (&[1, 1, 3, 4, 5][..], random.pick(&[1, 5])),
+        let gate = || {
+            let own = Array::new(DType::F32, &[shape[0], shape[1], 1, 1], &NHWC);
+            own.relaid(|layout| layout.broadcast_to(&shape).unwrap())
         };
+        let arrays = || layouts(DType::F32, shape).into_iter().chain([sliced(), gate()]);
+        let all: Vec<_> = arrays().collect();
+        let output = arrays().nth(random.pick(outputs)).unwrap();
         let inputs: Vec<_> =
             (0..random.between(1, 9)).map(|_| all[random.pick(inputs)].view()).collect();
         let (mut chain, mut results) = (Chain::default(), Vec::<Array>::new());
@@ -184,14 +193,11 @@ fn a_chain_gives_the_bits_of_its_links_one_by_one() {
             results.push(result);
             chain.links.push(link);
         }
-        Cpu.chain(&chain, &inputs, outputs[output].out()).unwrap();
+        Cpu.chain(&chain, &inputs, output.out()).unwrap();
         let bits = |array: &Array| {
             array.values().iter().map(|x| (!x.is_nan()).then(|| x.to_bits())).collect::<Vec<_>>()
         };
-        assert!(
-            bits(&outputs[output]) == bits(&results[results.len() - 1]),
-            "{shape:?}: {chain:?}"
-        );
+        assert!(bits(&output) == bits(&results[results.len() - 1]), "{shape:?}: {chain:?}");
     }
 }
 

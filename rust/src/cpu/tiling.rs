@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::slice::from_raw_parts;
 
 use super::number::{Number, with_number};
-use super::threads;
+use super::threads::{self, GRAIN};
 use super::tile::{Extent, Tile, transfer};
 use crate::backend::{Axes, Axis, Source, View};
 use crate::base::{DType, Scalar};
@@ -127,7 +127,12 @@ impl<const N: usize> Tiling<N> {
         let planes = self.outer.count();
         let (count, work) =
             (planes * self.grid().len(), planes * self.rows.size * self.columns.size);
-        threads::for_each_range(count, work.saturating_mul(weight), task);
+        // Each task stages its broadcasts anew, so there are only enough to even out the threads.
+        let most = match threads::num_threads() {
+            1 => 1,
+            threads => 8 * threads,
+        };
+        threads::for_each_range(count, work.saturating_mul(weight).min(most * GRAIN), task);
     }
 
     #[inline(always)]
