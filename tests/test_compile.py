@@ -240,6 +240,20 @@ def test_threads_may_read_the_running_statistics_that_others_move():
     assert run_python(READING_THREADS).stdout.strip() == "4000"
 
 
+def test_no_thread_sees_the_running_statistics_half_moved():
+    norm, x = nn.BatchNorm2d(4096, momentum=0.5), ft.ones(2, 4096, 1, 2)
+    norm.running_mean.fill_(1)
+    forward, rows = ft.compile(norm), ft.ones(16, 4096)
+
+    def move_and_read(turn):
+        if turn % 4 == 0:
+            forward(x)
+        return (rows * norm.running_mean).min().item()
+
+    with ThreadPoolExecutor(4) as pool:
+        assert set(pool.map(move_and_read, range(8000))) == {1}
+
+
 def test_an_infinite_running_variance_stays_so():
     norm = nn.BatchNorm2d(8)
     norm.running_var.fill_(np.inf)
@@ -281,6 +295,20 @@ def test_gradients_add_up_at_once_for_all_who_look(is_lent):
         return before, seen, [layer.weight.grad for layer in model if hasattr(layer, "weight")]
 
     assert_alike(scenario)
+
+
+def test_terms_of_gradients_do_not_pile_up():
+    model, gain = stack(), ft.ones(*SHAPE, requires_grad=True)
+    # Each hook makes the queue run. The term of `gain` is one that stays queued even so.
+    for layer in (model[3], model[0]):
+        layer.weight.register_hook(lambda grad: grad * grad.isfinite().all().item())
+    for _ in range(2):
+        loss = ft.compile(lambda x: (model(x) * gain).sum())(images())
+        with ft.profile() as profile:
+            loss.backward()
+    names = [step.name for step in profile.steps]
+    last_run = max(index for index, name in enumerate(names) if "weight_grad" in name)
+    assert "add on (8, 16, 1, 1)" in names[:last_run]
 
 
 def test_no_thread_loses_a_gradient():

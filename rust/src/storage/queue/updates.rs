@@ -31,8 +31,8 @@ impl Array {
         if !current().is_some_and(|mode| mode.trusts(storage)) {
             return recipe.compute(Out(self));
         }
-        // Those whose sources the queue has computed meanwhile should not keep them in memory.
-        if WAITING.with_borrow(|waiting| waiting.first().is_some_and(Update::is_ready)) {
+        // If the queue has run since the last update, the earlier ones need not keep their sources.
+        if WAITING.with_borrow(|waiting| waiting.last().is_some_and(Update::is_ready)) {
             finish_where(Update::is_ready)?;
         }
         storage.settle(true)?;
