@@ -138,8 +138,9 @@ fn a_chain_gives_the_bits_of_its_links_one_by_one() {
     use Pointwise::{Add, Addcmul, Clamp, Mul, Normalize, Relu, Sigmoid, Sub, Tanh};
     let mut random = Random(1);
     let more = [[1, 256, 1, 7], [1, 16, 33, 3], [1, 600, 2, 2], [2, 40, 1, 32], [2, 24, 51, 47]];
-    // The inputs and outputs to pick from. Rows are joined only if no operand crosses them. Tiles
-    // merge in the last three: across, down, and down each image.
+    // The inputs and outputs to pick from: 0 to 4 are the `layouts`, 5 is `sliced` and 6 is `gate`.
+    // Rows are joined only if no operand crosses them. Tiles merge in the last three kinds: across,
+    // down, and down each image.
     let kinds: [[&[usize]; 2]; 5] = [
         [&[0, 1, 2, 3, 4, 5, 6], &[0, 1, 2, 5]],
         [&[1, 1, 3, 4, 5], &[1, 5]],

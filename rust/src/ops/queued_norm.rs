@@ -37,7 +37,7 @@ impl Recipe for Follow {
         let [old, new] = [running.0, &self.batch].map(|values| Input::Array(values.clone()));
         let [kept, taken] = [1.0 - self.momentum, self.momentum].map(|x| Input::Scalar(x.into()));
         // Not `lerp`, which would turn an infinite variance into NaN.
-        // It is written once, since another thread may read it between two kernels.
+        // The statistic is written once, since another thread may read it between two kernels.
         let faded = Array::allocate(running.0.dense(DType::F32)?)?;
         map(Pointwise::Mul, DType::F32, &[old, kept], Out(&faded))?;
         map(Pointwise::AddScaled, DType::F32, &[Input::Array(faded), new, taken], running)

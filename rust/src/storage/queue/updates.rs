@@ -31,7 +31,7 @@ impl Array {
         if !current().is_some_and(|mode| mode.trusts(storage)) {
             return recipe.compute(Out(self));
         }
-        // If the queue has run since the last update, the earlier ones need not keep their sources.
+        // Sources that are computed take memory. The last update shows whether the queue has run.
         if WAITING.with_borrow(|waiting| waiting.last().is_some_and(Update::is_ready)) {
             finish_where(Update::is_ready)?;
         }
