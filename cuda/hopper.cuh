@@ -1,8 +1,7 @@
-// What Hopper's convolutions share. One thread loads tiles by TMA into a ring of stages, and
+// What Hopper's kernels share. One thread loads tiles by TMA into a ring of stages, and
 // GROUPS warpgroups multiply them by wgmma, each its share of the rows.
 //
-// Defines: T, the tile BM x BN, GROUPS, STAGES, BLOCKS per multiprocessor, the channels of the
-// SOURCE and the TARGET, and for each of HEIGHT and WIDTH: kernel, stride, dilation, padding.
+// Defines: T, the tile BM x BN, GROUPS, STAGES, and BLOCKS per multiprocessor.
 // Shared memory holds the stages, then 2 KB for each consuming warp, then the barriers.
 #pragma once
 #include "hopper_target.cuh"
@@ -18,25 +17,6 @@ constexpr int WARP_MEMORY = STAGES * STAGE_BYTES, BARRIERS = WARP_MEMORY + CONSU
 static_assert(THREADS == (GROUPS + 1) * 128 && BM == PARTS * GROUPS * 64 && STAGES <= 8);
 
 typedef float Sums[PARTS][BN / 2];
-
-// The windows are those of one phase. `output` has the target's pixels, or the weight's parts.
-struct HopperArgs {
-  TensorMap source, other;
-  const void *mapped[2], *bias;
-  void* output;
-  Divider grid[2];
-  u32 images, windows, target_size[2];
-  u32 tiles, splits, unused[6];
-};
-
-struct Window {
-  int image, h, w;
-};
-
-DEV Window window(const HopperArgs& args, u32 index) {
-  const u32 w = args.grid[1].split(index), h = args.grid[0].split(index);
-  return {int(index), int(h), int(w)};
-}
 
 // Where a chunk of 16 bytes lies in a tile: the 128-byte swizzle of TMA and wgmma.
 DEV int swizzled(int line, int chunk) { return line * 128 + (chunk ^ (line & 7)) * 16; }
@@ -109,7 +89,7 @@ DEV void clear(Sums& sums) {
 }
 
 // Sums the products of the next `count` stages, and releases each during the one after it.
-template <bool TRANSPOSED>
+template <bool A_TRANSPOSED, bool B_TRANSPOSED>
 DEV void multiply_stages(Sums& sums, int group, u32& step, int count) {
   clear(sums);
   NO_UNROLL for (int i = 0; i < count; ++i, ++step) {
@@ -119,8 +99,8 @@ DEV void multiply_stages(Sums& sums, int group, u32& step, int count) {
     open_products();
     UNROLL for (int k = 0; k < 4; ++k) {
       UNROLL for (int part = 0; part < PARTS; ++part)
-        start_product<T, TRANSPOSED>(sums[part], operand<TRANSPOSED>(a + part * 64 * 128, k),
-                                     operand<TRANSPOSED>(b, k));
+        start_product<T, A_TRANSPOSED, B_TRANSPOSED>(
+            sums[part], operand<A_TRANSPOSED>(a + part * 64 * 128, k), operand<B_TRANSPOSED>(b, k));
     }
     commit_products();
     await_products<1>();
@@ -129,4 +109,43 @@ DEV void multiply_stages(Sums& sums, int group, u32& step, int count) {
   await_products<0>();
   pin(sums);
   if (count > 0) Stage{step - 1}.release();
+}
+
+// A warp stores its rows as whole lines, which it puts together in its own shared memory. `output`
+// and `bias`, which may be null, start at the tile's first column, and have `columns` from there on.
+// `locate(row)` gives a row's offset in the output, or -1 to drop it.
+template <bool HAS_BIAS, class Out, class Locate>
+DEV void store_rows(const Sums& sums, int warp, Out* output, const T* bias, int columns, Locate locate) {
+  constexpr int PER_LINE = 128 / sizeof(Out), PER_CHUNK = 16 / sizeof(Out);
+  const int lane = threadIdx.x % 32, g = lane / 4, t = lane % 4;
+  char* lines = tile_memory() + WARP_MEMORY + warp * 2048;
+  UNROLL for (int part = 0; part < PARTS; ++part) {
+    int offsets[4];
+    UNROLL for (int i = 0; i < 4; ++i)
+      offsets[i] = locate((warp / 4 * PARTS + part) * 64 + warp % 4 * 16 + 4 * i + lane / 8);
+    UNROLL for (int start = 0; start < BN; start += PER_LINE) {
+      if (start >= columns) break;
+      UNROLL for (int j = 0; j < PER_LINE / 8; ++j) {
+        const int column = start + 8 * j + 2 * t, byte = (8 * j + 2 * t) * sizeof(Out);
+        float shift[2] = {0, 0};
+        if (HAS_BIAS && bias && column < columns) shift[0] = bias[column], shift[1] = bias[column + 1];
+        UNROLL for (int half = 0; half < 2; ++half) {
+          Pack<float, 2> pair;
+          UNROLL for (int i = 0; i < 2; ++i) {
+            const float sum = sums[part][start / 2 + 4 * j + 2 * half + i];
+            pair[i] = HAS_BIAS ? sum + shift[i] : sum;
+          }
+          store_as(reinterpret_cast<Out*>(lines + swizzled(g + 8 * half, byte / 16) + byte % 16), pair);
+        }
+      }
+      __syncwarp();
+      const int column = start + lane % 8 * PER_CHUNK;
+      UNROLL for (int i = 0; i < 4; ++i) {
+        const auto chunk = load<4>(reinterpret_cast<u32*>(lines + swizzled(4 * i + lane / 8, lane % 8)));
+        if (offsets[i] >= 0 && column < columns)
+          store(reinterpret_cast<u32*>(output + offsets[i] + column), chunk);
+      }
+      __syncwarp();
+    }
+  }
 }

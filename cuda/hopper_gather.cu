@@ -1,9 +1,9 @@
 // The forward pass and the input gradient on Hopper. Rows are the target's pixels in one phase,
 // columns its channels, and the depth is (tap, source channel). Blocks stay, and take tile on tile.
 //
-// Defines: those of hopper.cuh, BACKWARD for the input gradient, BIASED, and the target's type OUT.
-// `other` is the weights as [target channel][tap][source channel].
-#include "hopper.cuh"
+// Defines: those of hopper_windows.cuh, BACKWARD for the input gradient, BIASED, and the target's
+// type OUT. `other` is the weights as [target channel][tap][source channel].
+#include "hopper_windows.cuh"
 
 DEV constexpr int floor_div(int a, int b) { return a >= 0 ? a / b : -ceil_div(-a, b); }
 DEV constexpr int gcd(int a, int b) { return b ? gcd(b, a % b) : a; }
@@ -65,46 +65,17 @@ DEV void load_tiles(const HopperArgs& args) {
   }
 }
 
-// A warp stores its 16 rows as whole lines, which it puts together in its own shared memory.
-DEV void store_rows(const HopperArgs& args, const float (&sums)[BN / 2], char* lines,
-                    const Tile& tile, int first_row) {
-  constexpr int PER_LINE = 128 / sizeof(OUT), PER_CHUNK = 16 / sizeof(OUT);
-  const int lane = threadIdx.x % 32, g = lane / 4, t = lane % 4;
-  const T* bias = static_cast<const T*>(args.bias);
-  // Of the four rows that this lane writes; negative outside the target.
-  int offsets[4];
-  UNROLL for (int i = 0; i < 4; ++i) {
-    const Window at = window(args, first_row + 4 * i + lane / 8);
+DEV void store_pixels(const HopperArgs& args, const Sums& sums, const Tile& tile, int warp) {
+  const auto locate = [&](int row) {
+    const Window at = window(args, tile.row + row);
     const u32 h = at.h * Down::PHASES + tile.down, w = at.w * Along::PHASES + tile.along;
     const u32 height = args.target_size[0], width = args.target_size[1];
     const bool inside = u32(at.image) < args.images && h < height && w < width;
-    offsets[i] = inside ? int(((at.image * height + h) * width + w) * TARGET) : -1;
-  }
-  UNROLL for (int start = 0; start < BN; start += PER_LINE) {
-    if (TARGET % BN != 0 && tile.column + start >= TARGET) break;
-    UNROLL for (int j = 0; j < PER_LINE / 8; ++j) {
-      const int column = tile.column + start + 8 * j + 2 * t, byte = (8 * j + 2 * t) * sizeof(OUT);
-      float shift[2] = {0, 0};
-      if (BIASED && (TARGET % BN == 0 || column < TARGET))
-        shift[0] = bias[column], shift[1] = bias[column + 1];
-      UNROLL for (int half = 0; half < 2; ++half) {
-        Pack<float, 2> pair;
-        UNROLL for (int i = 0; i < 2; ++i) {
-          const float sum = sums[start / 2 + 4 * j + 2 * half + i];
-          pair[i] = BIASED ? sum + shift[i] : sum;
-        }
-        store_as(reinterpret_cast<OUT*>(lines + swizzled(g + 8 * half, byte / 16) + byte % 16), pair);
-      }
-    }
-    __syncwarp();
-    const int column = tile.column + start + lane % 8 * PER_CHUNK;
-    UNROLL for (int i = 0; i < 4; ++i) {
-      const auto chunk = load<4>(reinterpret_cast<u32*>(lines + swizzled(4 * i + lane / 8, lane % 8)));
-      if (offsets[i] >= 0 && column < TARGET)
-        store(reinterpret_cast<u32*>(static_cast<OUT*>(args.output) + offsets[i] + column), chunk);
-    }
-    __syncwarp();
-  }
+    return inside ? int(((at.image * height + h) * width + w) * TARGET) : -1;
+  };
+  store_rows<BIASED>(sums, warp, static_cast<OUT*>(args.output) + tile.column,
+                     static_cast<const T*>(args.bias) + (BIASED ? tile.column : 0),
+                     TARGET % BN == 0 ? BN : TARGET - tile.column, locate);
 }
 
 DEV void hopper_gather(const HopperArgs& args) {
@@ -120,10 +91,8 @@ DEV void hopper_gather(const HopperArgs& args) {
       const Tile tile(index);
       const int taps = Down::tap_count(tile.down) * Along::tap_count(tile.along);
       Sums sums;
-      multiply_stages<false>(sums, warp / 4, step, taps * ceil_div(SOURCE, LINE));
-      UNROLL for (int part = 0; part < PARTS; ++part)
-        store_rows(args, sums[part], tile_memory() + WARP_MEMORY + warp * 2048, tile,
-                   tile.row + (warp / 4 * PARTS + part) * 64 + warp % 4 * 16);
+      multiply_stages<false, false>(sums, warp / 4, step, taps * ceil_div(SOURCE, LINE));
+      store_pixels(args, sums, tile, warp);
     }
   }
 }

@@ -101,9 +101,9 @@ DEV void load_windows(u32 to, const TensorMap& map, u32 barrier, int channel, in
 #define SUMS SUMS_32(0), SUMS_32(32), SUMS_32(64), SUMS_32(96)
 #endif
 // The three ones keep the sums and the signs of both operands.
-#define SHARED_BF16(shape, d, a, b, transposed, ...) \
+#define SHARED_BF16(shape, d, a, b, a_transposed, b_transposed, ...) \
   "wgmma.mma_async.sync.aligned." shape "k16.f32.bf16.bf16 {" d "}, " a ", " b ", 1, 1, 1, " \
-  transposed ", " transposed ";"
+  a_transposed ", " b_transposed ";"
 #define SHARED_TF32(shape, d, a, b, ...) \
   "wgmma.mma_async.sync.aligned." shape "k8.f32.tf32.tf32 {" d "}, " a ", " b ", 1, 1, 1;"
 #define REGISTER_TF32(shape, d, a0, a1, a2, a3, b) \
@@ -114,11 +114,13 @@ DEV void load_windows(u32 to, const TensorMap& map, u32 barrier, int channel, in
 // A warpgroup starts adding a product that is 32 bytes deep to 64 x BN sums. `a` and `b` describe
 // shared memory, whose lines run along the depth unless TRANSPOSED. In lane 4g + t of its warp w,
 // sums[4j + i] is row 16w + g + 8 * (i / 2), column 8j + 2t + i % 2.
-template <class Element, bool TRANSPOSED>
+template <class Element, bool A_TRANSPOSED, bool B_TRANSPOSED>
 DEV void start_product(float (&sums)[BN / 2], u64 a, u64 b) {
-  static_assert(sizeof(Element) == 2 || !TRANSPOSED, "TF32 operands run along the depth");
+  static_assert(sizeof(Element) == 2 || !(A_TRANSPOSED || B_TRANSPOSED), "TF32 operands run along the depth");
   if constexpr (sizeof(Element) == 2)
-    asm volatile(WGMMA(SHARED_BF16) : SUMS : "l"(a), "l"(b), "n"(int(TRANSPOSED)));
+    asm volatile(WGMMA(SHARED_BF16)
+                 : SUMS
+                 : "l"(a), "l"(b), "n"(int(A_TRANSPOSED)), "n"(int(B_TRANSPOSED)));
   else asm volatile(WGMMA(SHARED_TF32) : SUMS : "l"(a), "l"(b));
 }
 

@@ -1,12 +1,12 @@
 // The weight gradient on Hopper. Rows are (tap, input channel), columns the output channels, and
 // the depth is the output's pixels, split among blocks.
 //
-// Defines: those of hopper.cuh. `other` is the output's gradient. It writes floats, as
+// Defines: those of hopper_windows.cuh. `other` is the output's gradient. It writes floats, as
 // [split][output channel][tap][input channel].
 //
 // The lines of both operands run across the depth, which wgmma takes in bfloat16 only. For TF32,
 // idle warps of the loading group transpose the gradient, and the input goes through registers.
-#include "hopper.cuh"
+#include "hopper_windows.cuh"
 
 struct Axis {
   int taps, stride, dilation, padding;
@@ -153,7 +153,7 @@ DEV void hopper_weight_grad(const HopperArgs& args) {
       multiply_from_registers(sums, warp, share.steps);
     } else {
       u32 step = 0;
-      multiply_stages<!TF32>(sums, warp / 4, step, share.steps);
+      multiply_stages<!TF32, !TF32>(sums, warp / 4, step, share.steps);
     }
     store_sums(args, sums, share, warp);
   }

@@ -25,7 +25,7 @@ from faltung import _native
 
 ROOT = Path(__file__).parents[2]
 CAPABILITIES = [75, 80, 90]
-HOPPER_KERNELS = ["hopper_gather", "hopper_weight_grad", "unfold", "add_overlaps"]
+HOPPER_KERNELS = ["hopper_gather", "hopper_matmul", "hopper_weight_grad", "unfold", "add_overlaps"]
 FLOATS = [ft.float32, ft.float64]
 
 
@@ -106,8 +106,12 @@ def bfloat16_ops():
         differentiate(F.avg_pool2d(F.max_pool2d((norm(x) + x).relu(), 2), 2))
         differentiate(norm.eval()(x).relu())
     for size in (4096, 1020, 510, 255):
-        weight = new(size, size, dtype=ft.bfloat16)
-        differentiate(F.linear(new(size, size, dtype=ft.bfloat16), weight, weight[0]))
+        linear(size, size)
+
+
+def linear(size, depth):
+    x, weight, bias = (new(*shape, dtype=ft.bfloat16) for shape in [(size, depth)] * 2 + [[size]])
+    differentiate(F.linear(x, weight, bias))
 
 
 def jobs(thorough):
@@ -148,6 +152,7 @@ def experimental_jobs(thorough):
     # The two versions of NVRTC share the pairs of a tile and a dtype.
     for tile in range(7):
         yield tile, [(convolution, named["whisper.conv1"], dtypes[(tile + thorough) % 2])]
+        yield tile, [(linear, 256, 16384)] * (tile % 2 == thorough)
 
 
 def work(folder, thorough):

@@ -1,4 +1,4 @@
-"""The convolutions by `wgmma` and TMA, in all three passes."""
+"""The convolutions and matrix products by `wgmma` and TMA, in all three passes."""
 
 from functools import partial
 
@@ -140,3 +140,28 @@ def test_a_graph_replays_them():
     assert graph.replays == 1
     for got, wanted in zip(results, step(x), strict=True):
         assert_equal(got, wanted)
+
+
+@pytest.mark.parametrize("tile", range(TILES))
+def test_every_tile_on_a_ragged_product(tile):
+    _native.cuda_force_tile(tile)
+    check_exactly(F.linear, ft.bfloat16, whole(267, 72), whole(264, 72), whole(264))
+
+
+def test_a_deep_product_gets_its_bias_once():
+    check_exactly(F.linear, ft.bfloat16, whole(3, 1032), whole(24, 1032), whole(24))
+
+
+PRODUCTS = {
+    "heads": lambda x, y: x.transpose(1, 2) @ y.permute(0, 2, 3, 1),
+    "left_transposed": lambda x, y: x[0].permute(1, 2, 0) @ y[0].transpose(0, 1),
+    "both_transposed": lambda x, y: x[0, :, 0, :24].T @ y[0, :, 1, 8:32].T,
+    "broadcast": lambda x, y: x[0, :, 0] @ y[0].permute(1, 2, 0),
+    "not_aligned": lambda x, y: x[0, :, 0, 1:] @ y[0, :, 0, 1:].T,
+    "one_row": lambda x, y: x[0, :1, 0] @ y[0, :, 0].T,
+}
+
+
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_products_of_views(name):
+    check_exactly(PRODUCTS[name], ft.bfloat16, whole(1, 24, 3, 40), whole(1, 24, 3, 40))

@@ -124,7 +124,7 @@ struct Product {
   float* sums;
   u64 a, b;
   int element_size, group;
-  bool transposed;
+  bool a_transposed, b_transposed;
   float rows[2][16];
 };
 
@@ -137,11 +137,11 @@ static struct {
 DEV float as_operand(u32 word) { return from_bits<float>(word & ~0x1fffu); }
 
 // One row of an operand, through its descriptor.
-DEV void read_row(const Product& product, u64 descriptor, u32 row, float (&values)[16]) {
+DEV void read_row(const Product& product, u64 descriptor, bool transposed, u32 row, float (&values)[16]) {
   const auto field = [&](int shift) { return u32(descriptor >> shift & 0x3fff) * 16; };
   insist(descriptor >> 62 == 1);
   for (int k = 0; k < 32 / product.element_size; ++k) {
-    const u32 offset = product.transposed
+    const u32 offset = transposed
                            ? row / 64 * field(16) + k / 8 * field(32) + k % 8 * 128 + row % 64 * 2
                            : row / 8 * field(32) + row % 8 * 128 + k * product.element_size;
     const char* at = swizzled_at(field(0) + offset);
@@ -154,10 +154,10 @@ DEV void read_row(const Product& product, u64 descriptor, u32 row, float (&value
 DEV void finish(Product& product) {
   const u32 lane = threadIdx.x % 32, row = threadIdx.x / 32 % 4 * 16 + lane / 4;
   for (int half = 0; half < 2 && product.a; ++half)
-    read_row(product, product.a, row + 8 * half, product.rows[half]);
+    read_row(product, product.a, product.a_transposed, row + 8 * half, product.rows[half]);
   for (int j = 0; j < BN / 4; ++j) {
     float column[16];
-    read_row(product, product.b, j / 2 * 8 + lane % 4 * 2 + j % 2, column);
+    read_row(product, product.b, product.b_transposed, j / 2 * 8 + lane % 4 * 2 + j % 2, column);
     for (int half = 0; half < 2; ++half) {
       float& sum = product.sums[j / 2 * 4 + 2 * half + j % 2];
       double exact = sum;
@@ -167,23 +167,23 @@ DEV void finish(Product& product) {
   }
 }
 
-DEV Product& enqueue(float* sums, u64 a, u64 b, int element_size, bool transposed) {
+DEV Product& enqueue(float* sums, u64 a, u64 b, int element_size, bool a_transposed, bool b_transposed) {
   auto& own = products[threadIdx.x];
   insist(own.open && own.started - own.finished < 16);
-  return own.ring[own.started++ % 16] = {sums, a, b, element_size, own.groups, transposed};
+  return own.ring[own.started++ % 16] = {sums, a, b, element_size, own.groups, a_transposed, b_transposed};
 }
 
-template <class Element, bool TRANSPOSED>
+template <class Element, bool A_TRANSPOSED, bool B_TRANSPOSED>
 DEV void start_product(float (&sums)[BN / 2], u64 a, u64 b) {
-  static_assert(sizeof(Element) == 2 || !TRANSPOSED);
-  enqueue(sums, a, b, sizeof(Element), TRANSPOSED);
+  static_assert(sizeof(Element) == 2 || !(A_TRANSPOSED || B_TRANSPOSED));
+  enqueue(sums, a, b, sizeof(Element), A_TRANSPOSED, B_TRANSPOSED);
 }
 
 DEV void start_product(float (&sums)[BN / 2], const u32 (&a)[4], u64 b) {
   struct Lane {
     Product& product;
     const u32* a;
-  } own = {enqueue(sums, 0, b, 4, false), a};
+  } own = {enqueue(sums, 0, b, 4, false, false), a};
   machine->with_warp(&own, [](void* const* operands) {
     const auto lane = [&](int i) { return static_cast<Lane*>(operands[i]); };
     for (int i = 0; i < 32; ++i)

@@ -22,6 +22,10 @@ pub struct ArgsLayout {
 
 impl ArgsLayout {
     pub const PLAIN: Self = Self { opaque_bytes: 0, key_offset: None };
+
+    pub const fn after_opaque(opaque_bytes: usize) -> Self {
+        Self { opaque_bytes, ..Self::PLAIN }
+    }
 }
 
 /// It lives as long as the process.

@@ -1,6 +1,7 @@
 //! Matrix products. As in PyTorch, float32 keeps its full precision, so only bfloat16 gets the
 //! tensor cores.
 
+use super::hopper::HopperMatmul;
 use super::product::{Fragments, Product, ProductLaunch, ProductPlan, chunk};
 use super::reduce::sum_splits;
 use crate::backend::{View, ViewMut};
@@ -49,6 +50,9 @@ impl<'a> MatrixStack<'a> {
 
 impl Gpu {
     pub fn matmul(&self, a: View, b: View, bias: Option<View>, output: ViewMut) -> Result<()> {
+        if let Some(product) = HopperMatmul::plan(self, a, b, *output) {
+            return product.run(self, address_or_null(bias.as_ref()));
+        }
         let operands = [MatrixStack::new(a, [0, 1, 2]), MatrixStack::new(b, [0, 2, 1])];
         let ([slices, rows, depth], columns) = (operands[0].sizes, operands[1].sizes[1]);
         let (dtype, narrow) = (a.dtype(), a.span().max(b.span()) < 1 << 31);

@@ -32,8 +32,7 @@ struct GatherArgs(HopperArgs);
 #[repr(transparent)]
 struct WeightGradArgs(HopperArgs);
 
-const LAYOUT: ArgsLayout =
-    ArgsLayout { opaque_bytes: 2 * size_of::<TensorMap>(), ..ArgsLayout::PLAIN };
+const LAYOUT: ArgsLayout = ArgsLayout::after_opaque(size_of::<[TensorMap; 2]>());
 
 impl KernelArgs for GatherArgs {
     const DECLARED: (&str, &str) = ("hopper_gather.cu", "HopperArgs");
@@ -196,7 +195,8 @@ impl Dense {
         };
         let choice = product.choose(gpu.properties.multiprocessors);
         let sizes = [channels, self.taps(), columns];
-        let map = TensorMap::boxes(gpu, self.dtype, weights, sizes, choice.tile.columns)?;
+        let memory = (weights, [channels, channels * self.taps()]);
+        let map = TensorMap::boxes(gpu, self.dtype, memory, sizes, choice.tile.columns)?;
         let args = self.args(gpu, backward, (source, choice.tile.rows), (map, weights), choice)?;
         let kernel = self
             .kernel("hopper_gather", backward, choice)
@@ -226,7 +226,8 @@ impl Dense {
             splittable: true,
         };
         let choice = product.choose(gpu.properties.multiprocessors);
-        let map = TensorMap::boxes(gpu, self.dtype, grad, [columns, 1, self.windows(false)], line)?;
+        let (memory, sizes) = ((grad, [columns; 2]), [columns, 1, self.windows(false)]);
+        let map = TensorMap::boxes(gpu, self.dtype, memory, sizes, line)?;
         let args = self.args(gpu, false, (input, line), (map, grad), choice)?;
         let kernel = self.kernel("hopper_weight_grad", false, choice);
         sum_splits(gpu, choice.splits, target, |output| {

@@ -1,13 +1,16 @@
-//! Convolutions by Hopper's own instructions: TMA loads the tiles, and `wgmma` multiplies them.
+//! Convolutions and matrix products by Hopper's own instructions: TMA loads the tiles, and `wgmma`
+//! multiplies them.
 //!
 //! Whether a layer runs here depends on the layer alone, short of tensors that need 64-bit offsets
 //! and targets that are not aligned.
 
 mod dense;
+mod matmul;
 mod tensor_map;
 mod thin;
 mod tiles;
 
+pub use matmul::HopperMatmul;
 pub use tiles::force_tile;
 
 use self::dense::{Dense, Images};
@@ -22,6 +25,10 @@ use crate::cuda::{experimental, tf32};
 /// Fewer would waste most of the narrowest tile.
 const FEWEST_OUTPUT_CHANNELS: usize = 16;
 
+fn is_hopper(gpu: &Gpu) -> bool {
+    experimental() && gpu.properties.capability == (9, 0)
+}
+
 /// A layer that the kernels can take, as it is or rearranged.
 pub enum Hopper {
     Dense(Dense),
@@ -32,8 +39,7 @@ impl Hopper {
     /// `None` leaves the pass that writes `target` to the portable kernels.
     pub fn plan(gpu: &Gpu, params: &ParamsConv2D, target: &View) -> Option<Self> {
         let dtype = target.dtype();
-        let suits = experimental()
-            && gpu.properties.capability == (9, 0)
+        let suits = is_hopper(gpu)
             && (dtype == DType::BF16 || (dtype == DType::F32 && tf32()))
             && params.groups() == 1
             && params.out_channels() >= FEWEST_OUTPUT_CHANNELS

@@ -59,15 +59,16 @@ impl WindowAxis {
 }
 
 impl TensorMap {
-    /// Loads one line from each of `lines` neighbours along the last axis of a contiguous array.
+    /// Loads one line from each of `lines` neighbours along the last axis. `pitches` are those of
+    /// the last two axes.
     pub fn boxes(
         gpu: &Gpu,
         dtype: DType,
-        address: u64,
+        (address, pitches): (u64, [usize; 2]),
         sizes: [usize; 3],
         lines: usize,
     ) -> Result<Self> {
-        let pitches = [sizes[0], sizes[0] * sizes[1]].map(|pitch| (pitch * dtype.size()) as u64);
+        let pitches = pitches.map(|pitch| (pitch * dtype.size()) as u64);
         let (sizes, tile) = (sizes.map(|size| size as u64), [line(dtype) as u32, 1, lines as u32]);
         let (mut map, steps) = (Self([0; 16]), [1; 3]);
         // SAFETY: the map has the driver's size and alignment, and the lists suit the rank.

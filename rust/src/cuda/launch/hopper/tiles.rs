@@ -1,4 +1,4 @@
-//! Chooses a tile, and for the weight gradient the splits, by estimating their time.
+//! Chooses a tile, and the splits of a sum, by estimating their time.
 //!
 //! Tiles do not change the order of a sum, so they do not change a result's bits. Splits do.
 
@@ -50,7 +50,7 @@ const TILES: [Tile; 7] = [
 
 static FORCED: Mutex<Option<Tile>> = Mutex::new(None);
 
-/// Makes all of Hopper's convolutions use one tile, so that each can be tested and timed.
+/// Makes all of Hopper's kernels use one tile, so that each can be tested and timed.
 #[doc(hidden)]
 pub fn force_tile(number: Option<usize>) -> Result<()> {
     ensure!(number.is_none_or(|n| n < TILES.len()), Index, "there are {} tiles", TILES.len());
@@ -109,7 +109,7 @@ impl WgmmaProduct {
             let tiles =
                 self.rows.div_ceil(tile.rows) * self.columns.div_ceil(tile.columns) * self.phases;
             let slots = multiprocessors * tile.blocks;
-            let most = if self.splittable { self.steps } else { 1 };
+            let most = if self.splittable { self.steps / self.phases } else { 1 };
             let splits = (1..=most.min(8)).chain([(slots / tiles).clamp(1, most)]);
             splits.map(move |splits| Choice { tile, tiles, splits, slots })
         });
@@ -126,7 +126,7 @@ impl WgmmaProduct {
             multiplying.max(loading) + cycles::UNHIDDEN * multiplying.min(loading) + transposing;
         let steps = self.steps as f64 / (self.phases * splits) as f64;
         let storing = rows * columns * self.sum_size as f64 * cycles::STORED_BYTE;
-        let partial_sums = if self.splittable { splits * self.rows * self.columns } else { 0 };
+        let partial_sums = (splits - 1) * self.phases * self.rows * self.columns;
         (tiles * splits).div_ceil(multiprocessors) as f64 * (steps * step + storing)
             + partial_sums as f64 * cycles::PARTIAL_SUM
     }
