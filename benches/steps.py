@@ -5,13 +5,14 @@ with `from_torch`, and uses nothing of PyTorch after that.
 """
 
 import importlib
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import harness
 from harness import Library, Work, noise
-from public_models import AUDIO, OTHER_VISION, VISION, VOLUMES, Model
+from public_models import AUDIO, OTHER_VISION, PICTURES, VISION, VOLUMES, Model
 
 
 def tensors_in(nest: Any) -> list[Any]:
@@ -28,6 +29,14 @@ def converted(source: Model) -> Any:
     return ft.from_torch(source.build(), torch.tensor(noise(*source.example or source.shape)))
 
 
+def enlarged(source: Model) -> Model:
+    """With a batch that keeps a GPU busy."""
+    batch, *rest = source.shape
+    shape = (32, 3, 224, 224) if source.shape == PICTURES else (4 * batch, *rest)
+    example = (2, *shape[1:]) if source.shape == PICTURES else source.example or source.shape
+    return replace(source, shape=shape, example=example)
+
+
 def original(source: Model, lib: Library) -> Any:
     lib.module.manual_seed(0)
     model = source.build()
@@ -39,7 +48,7 @@ def original(source: Model, lib: Library) -> Any:
 
 def step_of(model: Any, shape: tuple[int, ...], lib: Library) -> Work:
     """Forward, the mean square of all results, backward, and SGD with momentum."""
-    x = lib.tensor(noise(*shape)) if len(shape) >= 4 else lib.module.tensor(noise(*shape))
+    x = replace(lib, channels_last=lib.channels_last and len(shape) >= 4).tensor(noise(*shape))
     optimizer = lib.module.optim.SGD(model.parameters(), lr=1e-6, momentum=0.9)
     # What is compared comes from eval mode, since the libraries draw different random numbers.
     with lib.module.no_grad():
@@ -48,7 +57,9 @@ def step_of(model: Any, shape: tuple[int, ...], lib: Library) -> Work:
 
     def step() -> list[Any]:
         optimizer.zero_grad()
-        sum(y.square().mean() for y in tensors_in(model(x)) if y.requires_grad).backward()
+        with lib.autocast():
+            loss = sum(y.square().mean() for y in tensors_in(model(x)) if y.requires_grad)
+        loss.backward()
         optimizer.step()
         return results
 
@@ -56,7 +67,7 @@ def step_of(model: Any, shape: tuple[int, ...], lib: Library) -> Work:
 
 
 def training_step(source: Model, is_compiled: bool, lib: Library) -> Work:
-    model = original(source, lib) if lib.is_peer else converted(source)
+    model = (original(source, lib) if lib.is_peer else converted(source)).to(lib.device)
     return step_of(lib.compiled(model) if is_compiled else model, source.shape, lib)
 
 
@@ -76,18 +87,22 @@ def main() -> None:
     sets = {"vision": VISION, "others": OTHER_VISION, "audio": AUDIO, "volumes": VOLUMES}
     options.add_argument("--models", choices=sets, default="vision")
     options.add_argument("--eager", action="store_true", help="leaves out faltung.compile")
+    options.add_argument("--bfloat16", action="store_true", help="under autocast")
     options.add_argument(
         "--json", type=Path, help="also write the timings here, for chart_models.py"
     )
     args = options.parse_args()
+    on_cpu = args.device == "cpu"
+    models = {name: each if on_cpu else enlarged(each) for name, each in sets[args.models].items()}
     cases: dict[str, harness.Case] = {
         name: partial(training_step, source, not args.eager)
-        for name, source in sets[args.models].items()
+        for name, source in models.items()
         if source.is_installed
     }
-    seen = harness.report(harness.run(cases, args, 1e-3))
+    # A GPU multiplies in TF32 under both libraries.
+    seen = harness.report(harness.run(cases, args, 1e-3 if on_cpu else 2e-2))
     print(harness.summary(seen))
-    harness.save(seen, lambda name: flops(sets[args.models][name]), args.json)
+    harness.save(seen, lambda name: flops(models[name]), args.json)
 
 
 if __name__ == "__main__":
