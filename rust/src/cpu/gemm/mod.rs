@@ -8,6 +8,7 @@ mod rearrange;
 #[cfg(test)]
 mod tests;
 mod tile;
+mod transpose;
 
 use std::ops::Range;
 
@@ -95,7 +96,7 @@ impl<T: Float> Kernels<T> for Gemm<T> {
             is_finite: rearrange::is_finite::<V>,
             dot: tile::dot::<V>,
             copy: rearrange::copy::<V>,
-            transpose: rearrange::transpose::<V::Square>,
+            transpose: transpose::transpose::<V::Square>,
         }
     }
 }

@@ -1,7 +1,7 @@
 //! Copies between layouts, and sums of rows.
 
 use super::Gemm;
-use crate::cpu::simd::{Float, Ptr, Square, Vector, compiled_for, unroll};
+use crate::cpu::simd::{Float, Ptr, Vector, compiled_for, unroll};
 
 /// One axis of a copy: its length, and its step in the source and in the destination.
 #[derive(Clone, Copy, Debug)]
@@ -51,7 +51,7 @@ impl<T: Float> Gemm<T> {
                 }
                 (Some(read), Some(written)) => {
                     let dims = [dims[3 - read - written], dims[read], dims[written]];
-                    self.transpose_in_strips(from, to, dims);
+                    (self.transpose)(from, to, &dims);
                 }
                 _ => {
                     let [outer, rows, columns] = dims;
@@ -60,26 +60,6 @@ impl<T: Float> Gemm<T> {
                     }
                 }
             }
-        }
-    }
-
-    /// Long rows of the source, such as a weight's, are read a few at a time from end to end. The
-    /// processor fetches ahead for only so many, and more would crowd its cache sets.
-    ///
-    /// # Safety
-    /// As for `rearrange`. The second axis must have step 1 in the source, and the third in the
-    /// destination.
-    unsafe fn transpose_in_strips(&self, from: Ptr<T>, to: Ptr<T>, dims: [Dim; 3]) {
-        const STRIP: usize = 8;
-        let [outer, read, rows] = dims;
-        let is_along_rows = outer.len == 1 || outer.from < rows.from;
-        let are_long =
-            is_along_rows && rows.from >= 4 * T::LINE && outer.len * read.len >= 2 * T::LINE;
-        let strip = if are_long { STRIP } else { rows.len };
-        for first in (0..rows.len).step_by(strip) {
-            let dims = [outer, read, Dim { len: strip.min(rows.len - first), ..rows }];
-            // SAFETY: a part of the caller's block.
-            unsafe { (self.transpose)(from + first * rows.from, to + first, &dims) };
         }
     }
 }
@@ -125,58 +105,6 @@ pub unsafe fn copy<V: Vector>(from: Ptr<V::Elem>, to: Ptr<V::Elem>, dims: &[Dim;
                 }
             }
         })
-    }
-}
-
-/// The second axis has step 1 in the source, and the third in the destination.
-pub unsafe fn transpose<V: Square>(from: Ptr<V::Elem>, to: Ptr<V::Elem>, dims: &[Dim; 3]) {
-    let [outer, read, written] = *dims;
-    // SAFETY: the squares are clipped to the caller's block.
-    unsafe {
-        compiled_for!(V, {
-            for index in 0..outer.len {
-                let (from, to) = (from + index * outer.from, to + index * outer.to);
-                for i in (0..read.len).step_by(V::LANES) {
-                    for j in (0..written.len).step_by(V::LANES) {
-                        let (from, to) = (from + i + j * written.from, to + j + i * read.to);
-                        let rows = Dim { len: V::LANES.min(read.len - i), ..read };
-                        let columns = Dim { len: V::LANES.min(written.len - j), ..written };
-                        if rows.len * columns.len == V::LANES * V::LANES {
-                            let whole = |dim| Dim { len: V::LANES, ..dim };
-                            transpose_square::<V>(from, to, whole(rows), whole(columns));
-                        } else if rows.len * columns.len > V::LANES {
-                            transpose_square::<V>(from, to, rows, columns);
-                        } else {
-                            copy_elements(from, to, rows, columns);
-                        }
-                    }
-                }
-            }
-        })
-    }
-}
-
-#[inline(always)]
-unsafe fn transpose_square<V: Square>(
-    from: Ptr<V::Elem>,
-    to: Ptr<V::Elem>,
-    read: Dim,
-    written: Dim,
-) {
-    // SAFETY: loads and stores stop at the lengths of the caller's square.
-    unsafe {
-        let mut square = [V::zero(); 8];
-        unroll!(j < V::LANES, {
-            if j < written.len {
-                square[j] = V::load_up_to(from + j * written.from, read.len);
-            }
-        });
-        square = V::transpose(square);
-        unroll!(i < V::LANES, {
-            if i < read.len {
-                square[i].store_up_to(to + i * read.to, written.len);
-            }
-        });
     }
 }
 

@@ -1,6 +1,8 @@
 use super::matmul::Matmul;
+use super::{Dim, Gemm};
 use crate::base::Layout;
 use crate::cpu::simd::testing::{Array, Random, Sample, isas, relative_error};
+use crate::cpu::simd::{Float, Ptr};
 
 fn check<T: Sample>(random: &mut Random, [batch, rows, depth, columns]: [usize; 4]) {
     let b_batch = random.pick(&[1, batch]);
@@ -58,5 +60,30 @@ fn matmul_cuts_large_matrices_into_blocks() {
         [[1, 1, 7000, 19], [1, 2, 900, 300], [2, 5, 70, 160], [1, 600, 20, 70], [1, 9, 800, 410]]
     {
         (0..6).for_each(|_| check::<f32>(&mut random, shape));
+    }
+}
+
+#[test]
+fn a_block_is_rearranged_between_any_orders_and_nothing_else_is_written() {
+    let mut random = Random(3);
+    for _ in 0..600 {
+        let shape = [(); 3].map(|()| random.pick(&[1, 3, 9, 16, 17, 40]));
+        let [from, to] = [(); 2].map(|()| random.layout(&shape).strides);
+        let dims = [0, 1, 2].map(|axis| Dim::new(shape[axis], from[axis], to[axis]));
+        let span =
+            |steps: &[usize]| (0..3).map(|axis| shape[axis] * steps[axis]).sum::<usize>() + 1;
+        let source: Vec<_> = (0..span(&from)).map(|index| index as f32).collect();
+        let mut expected = vec![-1.0; span(&to)];
+        for index in 0..shape.iter().product() {
+            let at = [index / shape[2] / shape[1], index / shape[2] % shape[1], index % shape[2]];
+            let offset = |steps: &[usize]| (0..3).map(|axis| at[axis] * steps[axis]).sum::<usize>();
+            expected[offset(&to)] = source[offset(&from)];
+        }
+        for isa in isas() {
+            let (gemm, mut target): (Gemm<f32>, _) = (f32::kernels(isa), vec![-1.0; span(&to)]);
+            // SAFETY: both vectors span their layouts.
+            unsafe { gemm.rearrange(Ptr::to(&source), Ptr::to_mut(&mut target), dims) };
+            assert!(target == expected, "{isa:?} fails on {dims:?}");
+        }
     }
 }

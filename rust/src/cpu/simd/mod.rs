@@ -162,10 +162,10 @@ pub trait Vector: Copy {
     }
 }
 
-/// A vector of at most 8 lanes that can transpose a square block.
+/// A vector that can transpose a square block.
 pub trait Square: Vector {
     /// Transposes the first `LANES` rows.
-    fn transpose(rows: [Self; 8]) -> [Self; 8];
+    fn transpose(rows: [Self; MAX_LANES]) -> [Self; MAX_LANES];
 }
 
 /// Runs the block in a function of its own that is compiled for the vector type.
@@ -179,14 +179,14 @@ macro_rules! compiled_for {
     };
 }
 
-/// Repeats the block with `$index` a constant below `$count`, which is at most 12. Unlike a loop,
+/// Repeats the block with `$index` a constant below `$count`, which is at most 16. Unlike a loop,
 /// this always leaves arrays of vectors in registers.
 macro_rules! unroll {
     ($index:ident < $count:expr, $body:block) => {
-        $crate::cpu::simd::unroll!(@ $index, $count, $body, 0 1 2 3 4 5 6 7 8 9 10 11)
+        $crate::cpu::simd::unroll!(@ $index, $count, $body, 0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15)
     };
     (@ $index:ident, $count:expr, $body:block, $($value:literal)*) => {
-        const { assert!($count <= 12) };
+        const { assert!($count <= 16) };
         $(if const { $value < $count } {
             let $index: usize = std::convert::identity($value);
             $body

@@ -2,7 +2,7 @@
 
 use std::arch::aarch64::*;
 
-use super::{Permutation, Ptr, Square, Vector};
+use super::{MAX_LANES, Permutation, Ptr, Square, Vector};
 
 #[derive(Clone, Copy)]
 pub struct Neon(float32x4_t);
@@ -114,7 +114,7 @@ impl Vector for Neon {
 
 impl Square for Neon {
     #[inline(always)]
-    fn transpose(mut rows: [Self; 8]) -> [Self; 8] {
+    fn transpose(mut rows: [Self; MAX_LANES]) -> [Self; MAX_LANES] {
         for _ in 0..2 {
             let [a, b, c, d, ..] = rows;
             // SAFETY: the target has NEON.

@@ -1,6 +1,6 @@
 //! Vectors in plain Rust, which the compiler maps to whatever the target always has.
 
-use super::{Float, Permutation, Ptr, Square, Vector};
+use super::{Float, MAX_LANES, Permutation, Ptr, Square, Vector};
 
 #[derive(Clone, Copy)]
 pub struct Portable<T, const LANES: usize, const TILE_VECTORS: usize>([T; LANES]);
@@ -108,7 +108,7 @@ impl<T: Float, const LANES: usize, const TILE: usize> Vector for Portable<T, LAN
 
 impl<T: Float> Square for Portable<T, 4, 2> {
     #[inline]
-    fn transpose(rows: [Self; 8]) -> [Self; 8] {
+    fn transpose(rows: [Self; MAX_LANES]) -> [Self; MAX_LANES] {
         let mut columns = rows;
         for (index, column) in columns[..4].iter_mut().enumerate() {
             column.0 = [rows[0].0[index], rows[1].0[index], rows[2].0[index], rows[3].0[index]];

@@ -3,7 +3,7 @@
 use std::arch::x86_64::*;
 
 use super::portable::Portable;
-use super::{Permutation, Ptr, Square, Vector};
+use super::{MAX_LANES, Permutation, Ptr, Square, Vector};
 use crate::cpu::Isa;
 
 /// The methods that are one intrinsic each.
@@ -115,7 +115,7 @@ impl Vector for Avx2 {
 
 impl Square for Avx2 {
     #[inline(always)]
-    fn transpose(rows: [Self; 8]) -> [Self; 8] {
+    fn transpose(rows: [Self; MAX_LANES]) -> [Self; MAX_LANES] {
         /// Interleaves rows 0 with 2, and 1 with 3. Done twice, that transposes each half.
         #[inline(always)]
         fn interleave([a, b, c, d]: [Avx2; 4]) -> [Avx2; 4] {
@@ -129,7 +129,7 @@ impl Square for Avx2 {
                 ]
             }
         }
-        let [a, b, c, d, e, f, g, h] = rows;
+        let [a, b, c, d, e, f, g, h, ..] = rows;
         let top = interleave(interleave([a, b, c, d]));
         let bottom = interleave(interleave([e, f, g, h]));
         let mut columns = rows;
@@ -195,7 +195,7 @@ fn first_bits(count: usize) -> __mmask16 {
 
 impl Vector for Avx512 {
     type Elem = f32;
-    type Square = Avx2;
+    type Square = Self;
     const LANES: usize = 16;
     const TILE_VECTORS: usize = 4;
     /// Some processors take two turns for a whole vector.
@@ -232,5 +232,32 @@ impl Vector for Avx512 {
     fn permute(self, indices: &Permutation) -> Self {
         // SAFETY: `self` proves the instruction set, and there are sixteen indices.
         Self(unsafe { _mm512_permutexvar_ps(_mm512_loadu_si512(indices.as_ptr().cast()), self.0) })
+    }
+}
+
+impl Square for Avx512 {
+    #[inline(always)]
+    fn transpose(mut rows: [Self; MAX_LANES]) -> [Self; MAX_LANES] {
+        // SAFETY: the vectors prove the instruction set.
+        unsafe {
+            // Two rounds transpose each block of 4 x 4, and two more move the blocks.
+            super::unroll!(_round < 2, {
+                let old = rows;
+                super::unroll!(pair < 8, {
+                    let first = pair / 2 * 4 + pair % 2;
+                    rows[2 * pair].0 = _mm512_unpacklo_ps(old[first].0, old[first + 2].0);
+                    rows[2 * pair + 1].0 = _mm512_unpackhi_ps(old[first].0, old[first + 2].0);
+                });
+            });
+            super::unroll!(_round < 2, {
+                let old = rows;
+                super::unroll!(pair < 8, {
+                    let first = pair / 4 * 8 + pair % 4;
+                    rows[pair].0 = _mm512_shuffle_f32x4::<0x88>(old[first].0, old[first + 4].0);
+                    rows[pair + 8].0 = _mm512_shuffle_f32x4::<0xdd>(old[first].0, old[first + 4].0);
+                });
+            });
+        }
+        rows
     }
 }

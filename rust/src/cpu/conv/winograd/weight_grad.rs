@@ -11,6 +11,7 @@ use crate::cpu::conv::geometry::Geometry;
 use crate::cpu::conv::job::{WeightBlock, run_tasks};
 use crate::cpu::conv::partial_sums::{PartialSums, parts_for, store_weight_block};
 use crate::cpu::gemm::{Epilogue, PrefetchRun, Product, Start, even_blocks, strided, wanted_tasks};
+use crate::cpu::lookahead;
 use crate::cpu::memory::Buffer;
 use crate::cpu::simd::{Float, Ptr, odd_lines};
 use crate::cpu::threads::share;
@@ -127,10 +128,9 @@ pub fn run<T: Float>(
                     (task / panels / slices.len(), task / panels % slices.len(), task % panels);
                 let (piece, (inputs, offset)) = (&tiling.pieces[number], &slices[slice]);
                 let (workspace, products) = Workspace::new(job, scratch);
-                // A point that the piece does not reach flows only into a tap that it lacks.
-                for point in
-                    (0..tiling.points).filter(|&point| piece.reaches(tiling.is_last(point)))
-                {
+                let outputs = job.outputs_of(panel..panel + 1);
+                let weight_block = WeightBlock { group: 0, outputs, inputs: inputs.clone() };
+                let multiply = |point: usize| {
                     let a = data + point * layout.point_step + number * layout.piece_step + *offset;
                     let b = gradient + panel * panel_step + point * point_step;
                     let product = Product {
@@ -154,7 +154,11 @@ pub fn run<T: Float>(
                     };
                     // SAFETY: all three matrices lie as laid out above.
                     unsafe { (job.gemm.multiply)(&product) };
-                }
+                };
+                // A point that the piece does not reach flows only into a tap that it lacks.
+                let points = (0..tiling.points).filter(|&at| piece.reaches(tiling.is_last(at)));
+                let stored = sums.is_none().then(|| job.memory_of(&weight_block));
+                lookahead::during(stored.unwrap_or_default(), || points.for_each(multiply));
                 let taps = sums.map_or((products + products_len, products_step), |sums| {
                     (sums.panel(part, group, panel) + inputs.start * width, sums.tap_step)
                 });
@@ -170,8 +174,6 @@ pub fn run<T: Float>(
                     )
                 };
                 if sums.is_none() {
-                    let outputs = job.outputs_of(panel..panel + 1);
-                    let weight_block = WeightBlock { group: 0, outputs, inputs: inputs.clone() };
                     // SAFETY: as above, and the one piece has all taps.
                     report(unsafe { store_weight_block(job, &weight_block, taps) });
                 }
