@@ -112,7 +112,7 @@ DEV void multiply_stages(Sums& sums, int group, u32& step, int count) {
 }
 
 // A warp stores its rows as whole lines, which it puts together in its own shared memory. `output`
-// and `bias`, which may be null, start at the tile's first column, and have `columns` from there on.
+// and `bias` start at the tile's first column, and have `columns` from there on. `bias` may be null.
 // `locate(row)` gives a row's offset in the output, or -1 to drop it.
 template <bool HAS_BIAS, class Out, class Locate>
 DEV void store_rows(const Sums& sums, int warp, Out* output, const T* bias, int columns, Locate locate) {

@@ -8,10 +8,10 @@
 // The output is [split][slice][row][column]. `steps` lines cover the depth.
 struct HopperMatmulArgs {
   TensorMap a, b;
-  const void* mapped[2];
+  u64 described[2][8];
   const T* bias;
   OUT* output;
-  u32 rows, columns, steps, slices, splits, tiles, unused[2];
+  u32 rows, columns, steps, slices, splits, tiles, unused[6];
 };
 
 struct Tile {

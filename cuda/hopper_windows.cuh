@@ -8,11 +8,12 @@
 // The windows are those of one phase. `output` has the target's pixels, or the weight's parts.
 struct HopperArgs {
   TensorMap source, other;
-  const void *mapped[2], *bias;
+  u64 described[2][8];
+  const void* bias;
   void* output;
   Divider grid[2];
   u32 images, windows, target_size[2];
-  u32 tiles, splits, unused[6];
+  u32 tiles, splits, unused[10];
 };
 
 struct Window {

@@ -112,6 +112,7 @@ def bfloat16_ops():
 def linear(size, depth):
     x, weight, bias = (new(*shape, dtype=ft.bfloat16) for shape in [(size, depth)] * 2 + [[size]])
     differentiate(F.linear(x, weight, bias))
+    differentiate(x[:64, :64].T @ weight[:64, :64].T)
 
 
 def jobs(thorough):
@@ -152,7 +153,7 @@ def experimental_jobs(thorough):
     # The two versions of NVRTC share the pairs of a tile and a dtype.
     for tile in range(7):
         yield tile, [(convolution, named["whisper.conv1"], dtypes[(tile + thorough) % 2])]
-        yield tile, [(linear, 256, 16384)] * (tile % 2 == thorough)
+        yield tile, [(linear, 256, 16384) if tile % 2 == thorough else (linear, 4096, 64)]
 
 
 def work(folder, thorough):

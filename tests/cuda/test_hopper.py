@@ -148,10 +148,43 @@ def test_every_tile_on_a_ragged_product(tile):
     check_exactly(F.linear, ft.bfloat16, whole(267, 72), whole(264, 72), whole(264))
 
 
+def test_a_block_takes_several_tiles_of_a_product():
+    rows = 600 * ft.cuda.get_device_properties().multi_processor_count
+    check_exactly(F.linear, ft.bfloat16, whole(rows, 8), whole(16, 8), whole(16))
+
+
 def test_a_deep_product_gets_its_bias_once():
-    check_exactly(F.linear, ft.bfloat16, whole(3, 1032), whole(24, 1032), whole(24))
+    check_exactly(F.linear, ft.bfloat16, whole(3, 2056), whole(24, 2056), whole(24))
 
 
+def test_a_stack_of_deep_products():
+    check_exactly(ft.matmul, ft.bfloat16, whole(2, 8, 2056), whole(2, 2056, 24))
+
+
+def test_a_large_product_of_two_transposes():
+    check_exactly(lambda x, y: x.T @ y.T, ft.bfloat16, whole(72, 136), whole(136, 72))
+
+
+@pytest.mark.parametrize("change", ["depth", "pitch", "length"])
+def test_a_graph_notices_a_change_that_only_the_tensor_maps_hold(change):
+    x, weight = (ft.ones(16, 4096, dtype=ft.bfloat16, device="cuda") for _ in range(2))
+    filters, calls = weight[:, :40, None].contiguous(), np.zeros(1, object)
+    steps = {
+        "depth": lambda n: F.linear(x[:, : 64 + 8 * n], weight[:, : 64 + 8 * n]),
+        "pitch": lambda n: F.linear(x[:: n + 1][:2, :64], weight[:, :64]),
+        "length": lambda n: F.conv1d(x.view(-1)[: 40 * n].view(1, n, 40).mT, filters, stride=8),
+    }
+
+    @ft.cuda.graph
+    def step():
+        calls[0] += 1
+        return steps[change](calls[0])
+
+    with pytest.raises(RuntimeError, match="cannot be replayed"):
+        [step() for _ in range(7)]
+
+
+# TMA cannot take a broadcast or unaligned operand, so those two fall back.
 PRODUCTS = {
     "heads": lambda x, y: x.transpose(1, 2) @ y.permute(0, 2, 3, 1),
     "left_transposed": lambda x, y: x[0].permute(1, 2, 0) @ y[0].transpose(0, 1),

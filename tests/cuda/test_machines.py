@@ -123,6 +123,21 @@ def test_ops_run_ahead_of_the_compiler_and_a_long_wait_is_explained(tmp_path):
     assert len(list((tmp_path / "kernels").iterdir())) == 3
 
 
+def test_products_of_transposed_views_all_run_on_hopper():
+    code = """
+        import ctypes
+        import faltung as ft
+
+        x = ft.ones(1, 16, 2, 16, dtype=ft.bfloat16, device="cuda", requires_grad=True)
+        product = x.transpose(1, 2) @ x.permute(0, 2, 3, 1)
+        product.backward(product.detach())
+        ft.cuda.synchronize()
+        has_loaded = ctypes.CDLL("libcuda.so").emulated_has_loaded
+        print(has_loaded(b"faltung_hopper_matmul"), has_loaded(b"faltung_matmul"))
+    """
+    assert run(code, FALTUNG_CUDA_EXPERIMENTAL="1") == ["1 0"]
+
+
 def test_the_taker_of_a_deferred_value_waits_for_its_kernel():
     code = """
         import ctypes

@@ -103,6 +103,7 @@ pid_t owner;
 long waits, launches, graph_launches, side_bytes, launches_handed_over;
 long allocations, instantiations, node_updates;
 std::map<const char*, size_t> pinned;
+std::set<std::string> loaded;
 std::set<const Graph*> graphs;
 std::set<const Executable*> executables;
 thread_local std::vector<Device*> contexts;
@@ -223,6 +224,7 @@ extern "C" {
 // How often the host has waited for a device, and what it has queued.
 long emulated_waits() { return waits; }
 long emulated_launches() { return launches; }
+long emulated_has_loaded(const char* function) { return loaded.count(function); }
 long emulated_graph_launches() { return graph_launches; }
 long emulated_instantiations() { return instantiations; }
 long emulated_node_updates() { return node_updates; }
@@ -431,6 +433,7 @@ int cuModuleLoadData(void** module, const Elf64_Ehdr* image) {
 
 int cuModuleGetFunction(Function** function, void* module, const char* name) {
   const Call call;
+  loaded.insert(name);
   *function =
       new Function{call.device, DRY_RUN ? nullptr : static_cast<Entry*>(dlsym(module, name))};
   if (!DRY_RUN) return (*function)->entry ? SUCCESS : INVALID_VALUE;

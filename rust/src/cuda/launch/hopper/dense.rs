@@ -1,7 +1,7 @@
 //! The three passes of a layer without groups, whose channels fill whole chunks.
 
-use super::tensor_map::{TensorMap, WindowAxis, chunk, line};
-use super::tiles::{Choice, WgmmaProduct};
+use super::tensor_map::{TensorMap, TensorMaps, WindowAxis, chunk, line};
+use super::tiles::{Choice, Splitting, WgmmaProduct};
 use crate::base::{ConvAxis, DType, Result};
 use crate::cuda::array::{DeviceArray, Divider};
 use crate::cuda::function::ArgsLayout;
@@ -11,10 +11,8 @@ use crate::cuda::launch::reduce::sum_splits;
 
 #[repr(C)]
 struct HopperArgs {
-    source: TensorMap,
-    other: TensorMap,
-    /// What the maps point to, by which two captures of a step can be compared.
-    mapped: [u64; 2],
+    /// Of the source and the other operand.
+    maps: TensorMaps,
     bias: u64,
     output: u64,
     grid: [Divider; 2],
@@ -23,7 +21,7 @@ struct HopperArgs {
     target_size: [u32; 2],
     tiles: u32,
     splits: u32,
-    unused: [u32; 6],
+    unused: [u32; 10],
 }
 
 #[repr(transparent)]
@@ -32,16 +30,14 @@ struct GatherArgs(HopperArgs);
 #[repr(transparent)]
 struct WeightGradArgs(HopperArgs);
 
-const LAYOUT: ArgsLayout = ArgsLayout::after_opaque(size_of::<[TensorMap; 2]>());
-
 impl KernelArgs for GatherArgs {
     const DECLARED: (&str, &str) = ("hopper_gather.cu", "HopperArgs");
-    const LAYOUT: ArgsLayout = LAYOUT;
+    const LAYOUT: ArgsLayout = TensorMaps::LAYOUT;
 }
 
 impl KernelArgs for WeightGradArgs {
     const DECLARED: (&str, &str) = ("hopper_weight_grad.cu", "HopperArgs");
-    const LAYOUT: ArgsLayout = LAYOUT;
+    const LAYOUT: ArgsLayout = TensorMaps::LAYOUT;
 }
 
 /// What windows are read from.
@@ -141,7 +137,7 @@ impl Dense {
         gpu: &Gpu,
         backward: bool,
         (source, lines): (Images, usize),
-        (other, other_address): (TensorMap, u64),
+        other: TensorMap,
         choice: Choice,
     ) -> Result<HopperArgs> {
         let ([channels, _], window_axes) =
@@ -150,17 +146,10 @@ impl Dense {
         let memory =
             (source.address, source.pitches.unwrap_or([channels, row, row * window_axes[0].size]));
         let target_size = self.axes.map(|axis| if backward { axis.input } else { axis.output });
+        let sizes = [self.batch, channels];
+        let source = TensorMap::windows(gpu, self.dtype, memory, sizes, window_axes, lines)?;
         Ok(HopperArgs {
-            source: TensorMap::windows(
-                gpu,
-                self.dtype,
-                memory,
-                [self.batch, channels],
-                window_axes,
-                lines,
-            )?,
-            other,
-            mapped: [source.address, other_address],
+            maps: TensorMaps::new([source, other]),
             bias: 0,
             output: 0,
             grid: window_axes.map(|window_axis| Divider::new(window_axis.count)),
@@ -169,7 +158,7 @@ impl Dense {
             target_size: target_size.map(|size| size as u32),
             tiles: choice.tiles as u32,
             splits: choice.splits as u32,
-            unused: [0; 6],
+            unused: [0; 10],
         })
     }
 
@@ -187,17 +176,17 @@ impl Dense {
         let product = WgmmaProduct {
             rows: self.windows(backward),
             columns,
-            phases: if backward { self.axes[0].stride * self.axes[1].stride } else { 1 },
+            matrices: if backward { self.axes[0].stride * self.axes[1].stride } else { 1 },
             steps: self.taps() * channels.div_ceil(line(self.dtype)),
             sum_size: target.dtype.size(),
             transposes: false,
-            splittable: false,
+            splitting: Splitting::Never,
         };
         let choice = product.choose(gpu.properties.multiprocessors);
         let sizes = [channels, self.taps(), columns];
         let memory = (weights, [channels, channels * self.taps()]);
         let map = TensorMap::boxes(gpu, self.dtype, memory, sizes, choice.tile.columns)?;
-        let args = self.args(gpu, backward, (source, choice.tile.rows), (map, weights), choice)?;
+        let args = self.args(gpu, backward, (source, choice.tile.rows), map, choice)?;
         let kernel = self
             .kernel("hopper_gather", backward, choice)
             .define("BACKWARD", backward)
@@ -219,16 +208,16 @@ impl Dense {
         let product = WgmmaProduct {
             rows: self.taps() * channels.next_multiple_of(line),
             columns,
-            phases: 1,
+            matrices: 1,
             steps: self.windows(false).div_ceil(line),
             sum_size: DType::F32.size(),
             transposes: self.dtype == DType::F32,
-            splittable: true,
+            splitting: Splitting::InSecondPass,
         };
         let choice = product.choose(gpu.properties.multiprocessors);
         let (memory, sizes) = ((grad, [columns; 2]), [columns, 1, self.windows(false)]);
         let map = TensorMap::boxes(gpu, self.dtype, memory, sizes, line)?;
-        let args = self.args(gpu, false, (input, line), (map, grad), choice)?;
+        let args = self.args(gpu, false, (input, line), map, choice)?;
         let kernel = self.kernel("hopper_weight_grad", false, choice);
         sum_splits(gpu, choice.splits, target, |output| {
             let args = WeightGradArgs(HopperArgs { output, ..args });

@@ -1,8 +1,8 @@
 //! Matrix products in bfloat16, whose operands may lie either way round.
 
-use super::tensor_map::{TensorMap, chunk, line};
-use super::tiles::WgmmaProduct;
-use super::{FEWEST_OUTPUT_CHANNELS, is_hopper};
+use super::tensor_map::{TensorMap, TensorMaps, chunk, line};
+use super::tiles::{Splitting, WgmmaProduct};
+use super::{FEWEST_COLUMNS, is_hopper};
 use crate::backend::View;
 use crate::base::{DType, Result};
 use crate::cuda::array::{DeviceArray, address};
@@ -17,19 +17,21 @@ const MOST_COLUMNS: usize = 1 << 22;
 
 #[repr(C)]
 struct HopperMatmulArgs {
-    maps: [TensorMap; 2],
-    /// What the maps point to, by which two captures of a step can be compared.
-    mapped: [u64; 2],
+    maps: TensorMaps,
     bias: u64,
     output: u64,
-    /// The rows, the columns, the steps, the slices, the splits and the tiles.
-    counts: [u32; 6],
-    unused: [u32; 2],
+    rows: u32,
+    columns: u32,
+    steps: u32,
+    slices: u32,
+    splits: u32,
+    tiles: u32,
+    unused: [u32; 6],
 }
 
 impl KernelArgs for HopperMatmulArgs {
     const DECLARED: (&str, &str) = ("hopper_matmul.cu", "HopperMatmulArgs");
-    const LAYOUT: ArgsLayout = ArgsLayout::after_opaque(size_of::<[TensorMap; 2]>());
+    const LAYOUT: ArgsLayout = TensorMaps::LAYOUT;
 }
 
 /// A stack of matrices as TMA sees it: the contiguous axis, the stack, and the other axis.
@@ -42,16 +44,15 @@ struct Operand {
 }
 
 impl Operand {
-    /// `depth` is the axis that is summed over.
-    fn new(view: View, depth: usize) -> Option<Self> {
+    fn new(view: View, depth_axis: usize) -> Option<Self> {
         let (shape, strides, address) = (view.shape(), view.strides(), address(&view));
-        let inner = [depth, 3 - depth].into_iter().find(|&axis| strides[axis] == 1)?;
+        let inner = [depth_axis, 3 - depth_axis].into_iter().find(|&axis| strides[axis] == 1)?;
         let pitch = |axis: usize| if shape[axis] > 1 { strides[axis] } else { chunk(DTYPE) };
         let (sizes, pitches) = ([inner, 0, 3 - inner].map(|i| shape[i]), [0, 3 - inner].map(pitch));
         let fits = address.is_multiple_of(16)
             && sizes.iter().all(|&size| size < 1 << 30)
             && pitches.iter().all(|&pitch| pitch > 0 && pitch.is_multiple_of(chunk(DTYPE)));
-        fits.then_some(Self { address, sizes, pitches, is_deep: inner == depth })
+        fits.then_some(Self { address, sizes, pitches, is_deep: inner == depth_axis })
     }
 
     /// For a tile that is `lines` rows tall, or columns wide.
@@ -73,7 +74,7 @@ impl HopperMatmul {
         let columns = output.shape()[2];
         let suits = is_hopper(gpu)
             && output.dtype() == DTYPE
-            && (FEWEST_OUTPUT_CHANNELS..=MOST_COLUMNS).contains(&columns)
+            && (FEWEST_COLUMNS..=MOST_COLUMNS).contains(&columns)
             && columns.is_multiple_of(chunk(DTYPE))
             && address(&output).is_multiple_of(16);
         if !suits {
@@ -90,11 +91,11 @@ impl HopperMatmul {
         let product = WgmmaProduct {
             rows,
             columns,
-            phases: slices,
+            matrices: slices,
             steps: slices * steps,
             sum_size: DTYPE.size(),
             transposes: false,
-            splittable: true,
+            splitting: Splitting::WithExtraPass,
         };
         let choice = product.choose(gpu.properties.multiprocessors);
         let (tile, splits, tiles) = (choice.tile, choice.splits, choice.tiles * choice.splits);
@@ -106,12 +107,16 @@ impl HopperMatmul {
             .define("OUT", c_type(if splits > 1 { DType::F32 } else { DTYPE }));
         let write = |output| {
             let args = HopperMatmulArgs {
-                maps: [a.map(gpu, tile.rows)?, b.map(gpu, tile.columns)?],
-                mapped: [a.address, b.address],
+                maps: TensorMaps::new([a.map(gpu, tile.rows)?, b.map(gpu, tile.columns)?]),
                 bias,
                 output,
-                counts: [rows, columns, steps, slices, splits, tiles].map(|count| count as u32),
-                unused: [0; 2],
+                rows: rows as u32,
+                columns: columns as u32,
+                steps: steps as u32,
+                slices: slices as u32,
+                splits: splits as u32,
+                tiles: tiles as u32,
+                unused: [0; 6],
             };
             gpu.launch(&kernel, tiles.min(choice.slots), &args)
         };

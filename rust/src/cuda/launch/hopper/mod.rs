@@ -1,8 +1,8 @@
 //! Convolutions and matrix products by Hopper's own instructions: TMA loads the tiles, and `wgmma`
 //! multiplies them.
 //!
-//! Whether a layer runs here depends on the layer alone, short of tensors that need 64-bit offsets
-//! and targets that are not aligned.
+//! Whether a convolution runs here depends on the layer alone, short of tensors that need 64-bit
+//! offsets and targets that are not aligned. For a product it also depends on the strides.
 
 mod dense;
 mod matmul;
@@ -22,8 +22,8 @@ use crate::cuda::array::{DeviceArray, address, address_or_null};
 use crate::cuda::gpu::Gpu;
 use crate::cuda::{experimental, tf32};
 
-/// Fewer would waste most of the narrowest tile.
-const FEWEST_OUTPUT_CHANNELS: usize = 16;
+/// Of a result, or its channels. Fewer would waste most of the narrowest tile.
+const FEWEST_COLUMNS: usize = 16;
 
 fn is_hopper(gpu: &Gpu) -> bool {
     experimental() && gpu.properties.capability == (9, 0)
@@ -42,7 +42,7 @@ impl Hopper {
         let suits = is_hopper(gpu)
             && (dtype == DType::BF16 || (dtype == DType::F32 && tf32()))
             && params.groups() == 1
-            && params.out_channels() >= FEWEST_OUTPUT_CHANNELS
+            && params.out_channels() >= FEWEST_COLUMNS
             && address(target).is_multiple_of(16);
         if !suits {
             return None;

@@ -6,6 +6,7 @@
 use cudarc::driver::sys::{self, CUtensorMapDataType as Type};
 
 use crate::base::{DType, Result};
+use crate::cuda::function::ArgsLayout;
 use crate::cuda::gpu::Gpu;
 
 const DOING: &str = "describing a tensor to TMA";
@@ -17,8 +18,31 @@ const PROMOTION: sys::CUtensorMapL2promotion =
 const ZERO_FILL: sys::CUtensorMapFloatOOBfill =
     sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE;
 
+#[derive(Clone, Copy)]
 #[repr(C, align(64))]
-pub struct TensorMap([u64; 16]);
+struct Encoded([u64; 16]);
+
+pub struct TensorMap {
+    encoded: Encoded,
+    /// The address, the sizes and the pitches. Two captures of a step are compared by these, since
+    /// only the driver can read the encoding.
+    described: [u64; 8],
+}
+
+/// What the argument of each of Hopper's kernels starts with.
+#[repr(C)]
+pub struct TensorMaps {
+    encoded: [Encoded; 2],
+    described: [[u64; 8]; 2],
+}
+
+impl TensorMaps {
+    pub const LAYOUT: ArgsLayout = ArgsLayout::after_opaque(size_of::<[Encoded; 2]>());
+
+    pub fn new([a, b]: [TensorMap; 2]) -> Self {
+        Self { encoded: [a.encoded, b.encoded], described: [a.described, b.described] }
+    }
+}
 
 /// The elements of a line.
 pub fn line(dtype: DType) -> usize {
@@ -59,8 +83,13 @@ impl WindowAxis {
 }
 
 impl TensorMap {
+    fn unencoded(address: u64, sizes: &[u64], pitches: &[u64]) -> Self {
+        let mut words = std::iter::once(&address).chain(sizes).chain(pitches).copied();
+        Self { encoded: Encoded([0; 16]), described: [(); 8].map(|()| words.next().unwrap_or(0)) }
+    }
+
     /// Loads one line from each of `lines` neighbours along the last axis. `pitches` are those of
-    /// the last two axes.
+    /// the last two axes, in any order of size.
     pub fn boxes(
         gpu: &Gpu,
         dtype: DType,
@@ -70,11 +99,11 @@ impl TensorMap {
     ) -> Result<Self> {
         let pitches = pitches.map(|pitch| (pitch * dtype.size()) as u64);
         let (sizes, tile) = (sizes.map(|size| size as u64), [line(dtype) as u32, 1, lines as u32]);
-        let (mut map, steps) = (Self([0; 16]), [1; 3]);
+        let (mut map, steps) = (Self::unencoded(address, &sizes, &pitches), [1; 3]);
         // SAFETY: the map has the driver's size and alignment, and the lists suit the rank.
         gpu.context.call(DOING, || unsafe {
             sys::cuTensorMapEncodeTiled(
-                (&raw mut map).cast(),
+                (&raw mut map.encoded).cast(),
                 element_type(dtype),
                 3,
                 address as _,
@@ -105,11 +134,12 @@ impl TensorMap {
         let pitches = pitches.map(|pitch| (pitch * dtype.size()) as u64);
         let lower = [along.lower as i32, down.lower as i32];
         let upper = [along.upper() as i32, down.upper() as i32];
-        let (mut map, steps) = (Self([0; 16]), [1, along.step as u32, down.step as u32, 1]);
+        let steps = [1, along.step as u32, down.step as u32, 1];
+        let mut map = Self::unencoded(address, &sizes, &pitches);
         // SAFETY: the map has the driver's size and alignment, and the lists suit the rank.
         gpu.context.call(DOING, || unsafe {
             sys::cuTensorMapEncodeIm2col(
-                (&raw mut map).cast(),
+                (&raw mut map.encoded).cast(),
                 element_type(dtype),
                 4,
                 address as _,

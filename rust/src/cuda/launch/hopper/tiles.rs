@@ -18,6 +18,8 @@ mod cycles {
     pub const STORED_BYTE: f64 = 0.023;
     /// For each partial sum of a split, with the whole GPU at work.
     pub const PARTIAL_SUM: f64 = 0.004;
+    /// A small kernel that follows another. This one is an estimate, of two microseconds.
+    pub const LAUNCH: f64 = 3500.0;
 }
 
 /// Of a multiprocessor. The system keeps 1 KB for each block.
@@ -74,17 +76,27 @@ impl Tile {
     }
 }
 
-/// `phases` products of `rows` by `columns` sums, which are `steps` lines deep in all.
+/// What it takes to cut the sums into parts.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Splitting {
+    Never,
+    /// A second kernel rearranges or converts the sums anyway, and can add the parts too.
+    InSecondPass,
+    /// Whole sums go straight to the result, so that adding parts takes one more kernel.
+    WithExtraPass,
+}
+
+/// `matrices` products of `rows` by `columns` sums, which are `steps` lines deep in all.
 #[derive(Clone, Copy)]
 pub struct WgmmaProduct {
     pub rows: usize,
     pub columns: usize,
-    pub phases: usize,
+    pub matrices: usize,
     pub steps: usize,
-    /// The bytes of a stored sum.
+    /// The bytes of a stored sum. Parts of sums are floats.
     pub sum_size: usize,
     pub transposes: bool,
-    pub splittable: bool,
+    pub splitting: Splitting,
 }
 
 #[derive(Clone, Copy)]
@@ -107,9 +119,10 @@ impl WgmmaProduct {
         };
         let choices = TILES.into_iter().filter(suits).flat_map(|tile| {
             let tiles =
-                self.rows.div_ceil(tile.rows) * self.columns.div_ceil(tile.columns) * self.phases;
+                self.rows.div_ceil(tile.rows) * self.columns.div_ceil(tile.columns) * self.matrices;
             let slots = multiprocessors * tile.blocks;
-            let most = if self.splittable { self.steps / self.phases } else { 1 };
+            let most =
+                if self.splitting == Splitting::Never { 1 } else { self.steps / self.matrices };
             let splits = (1..=most.min(8)).chain([(slots / tiles).clamp(1, most)]);
             splits.map(move |splits| Choice { tile, tiles, splits, slots })
         });
@@ -124,10 +137,14 @@ impl WgmmaProduct {
         let transposing = if self.transposes { columns * cycles::TRANSPOSED_LINE } else { 0.0 };
         let step =
             multiplying.max(loading) + cycles::UNHIDDEN * multiplying.min(loading) + transposing;
-        let steps = self.steps as f64 / (self.phases * splits) as f64;
-        let storing = rows * columns * self.sum_size as f64 * cycles::STORED_BYTE;
-        let partial_sums = (splits - 1) * self.phases * self.rows * self.columns;
+        let steps = self.steps as f64 / (self.matrices * splits) as f64;
+        let sum_size = if splits > 1 { size_of::<f32>() } else { self.sum_size };
+        let storing = rows * columns * sum_size as f64 * cycles::STORED_BYTE;
+        let is_extra = splits > 1 && self.splitting == Splitting::WithExtraPass;
+        let (parts, launch) = if is_extra { (splits, cycles::LAUNCH) } else { (splits - 1, 0.0) };
+        let partial_sums = parts * self.matrices * self.rows * self.columns;
         (tiles * splits).div_ceil(multiprocessors) as f64 * (steps * step + storing)
             + partial_sums as f64 * cycles::PARTIAL_SUM
+            + launch
     }
 }
