@@ -51,7 +51,7 @@ def step_of(model: Any, shape: tuple[int, ...], lib: Library) -> Work:
     x = replace(lib, channels_last=lib.channels_last and len(shape) >= 4).tensor(noise(*shape))
     optimizer = lib.module.optim.SGD(model.parameters(), lr=1e-6, momentum=0.9)
     # What is compared comes from eval mode, since the libraries draw different random numbers.
-    with lib.module.no_grad():
+    with lib.module.no_grad(), lib.autocast():
         results = tensors_in(model.eval()(x))[:1]
     model.train()
 
@@ -99,8 +99,9 @@ def main() -> None:
         for name, source in models.items()
         if source.is_installed
     }
-    # A GPU multiplies in TF32 under both libraries.
-    seen = harness.report(harness.run(cases, args, 1e-3 if on_cpu else 2e-2))
+    # A GPU's convolutions multiply in TF32 under both libraries.
+    tolerance = 0.15 if args.bfloat16 else 1e-3 if on_cpu else 2e-2
+    seen = harness.report(harness.run(cases, args, tolerance))
     print(harness.summary(seen))
     harness.save(seen, lambda name: flops(models[name]), args.json)
 

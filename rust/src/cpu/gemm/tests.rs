@@ -63,27 +63,24 @@ fn matmul_cuts_large_matrices_into_blocks() {
     }
 }
 
-#[test]
-fn a_block_is_rearranged_between_any_orders_and_nothing_else_is_written() {
-    let mut random = Random(3);
-    for _ in 0..600 {
-        let shape = [(); 3].map(|()| random.pick(&[1, 3, 9, 16, 17, 40]));
-        let [from, to] = [(); 2].map(|()| random.layout(&shape).strides);
-        let dims = [0, 1, 2].map(|axis| Dim::new(shape[axis], from[axis], to[axis]));
-        let span =
-            |steps: &[usize]| (0..3).map(|axis| shape[axis] * steps[axis]).sum::<usize>() + 1;
-        let source: Vec<_> = (0..span(&from)).map(|index| index as f32).collect();
-        let mut expected = vec![-1.0; span(&to)];
-        for index in 0..shape.iter().product() {
-            let at = [index / shape[2] / shape[1], index / shape[2] % shape[1], index % shape[2]];
-            let offset = |steps: &[usize]| (0..3).map(|axis| at[axis] * steps[axis]).sum::<usize>();
-            expected[offset(&to)] = source[offset(&from)];
-        }
-        for isa in isas() {
-            let (gemm, mut target): (Gemm<f32>, _) = (f32::kernels(isa), vec![-1.0; span(&to)]);
-            // SAFETY: both vectors span their layouts.
-            unsafe { gemm.rearrange(Ptr::to(&source), Ptr::to_mut(&mut target), dims) };
-            assert!(target == expected, "{isa:?} fails on {dims:?}");
-        }
+fn check_rearranging<T: Sample>(random: &mut Random) {
+    let shape = [(); 3].map(|()| random.pick(&[1, 3, 9, 16, 17, 40]));
+    let [from, to] = [(); 2].map(|()| random.layout(&shape));
+    let dims = [0, 1, 2].map(|axis| Dim::new(shape[axis], from.strides[axis], to.strides[axis]));
+    let (values, front) = (random.noise(from.numel()), random.pick(&[true, false]));
+    let source = Array::<T>::new(from, &values, front);
+    for isa in isas() {
+        let (gemm, mut target): (Gemm<T>, _) =
+            (T::kernels(isa), Array::<T>::new(to.clone(), &[], front));
+        // SAFETY: both arrays span their layouts.
+        unsafe { gemm.rearrange(Ptr::of(&source.view()), Ptr::of(&target.view_mut()), dims) };
+        assert!(target.into_values() == values, "{isa:?} fails on {dims:?}");
     }
+}
+
+#[test]
+fn a_block_is_rearranged_between_any_orders_and_nothing_else_is_touched() {
+    let mut random = Random(3);
+    (0..600).for_each(|_| check_rearranging::<f32>(&mut random));
+    (0..150).for_each(|_| check_rearranging::<f64>(&mut random));
 }

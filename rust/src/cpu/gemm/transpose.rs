@@ -5,8 +5,9 @@ use crate::cpu::simd::{MAX_LANES, Ptr, Square, compiled_for, unroll};
 
 /// The second axis has step 1 in the source, and the third in the destination.
 ///
-/// One side is walked a few rows at a time from end to end: the one whose rows lie far apart, such
-/// as a weight's. The processor fetches ahead for only so many, and more would crowd its cache sets.
+/// One side is walked a few rows at a time from end to end, since the processor fetches ahead for
+/// only so many. It is the side whose rows continue along the first axis, or else the one whose rows
+/// lie further apart, such as a weight's.
 pub unsafe fn transpose<V: Square>(from: Ptr<V::Elem>, to: Ptr<V::Elem>, dims: &[Dim; 3]) {
     let [outer, read, written] = *dims;
     let continues = |step: usize, inner: Dim| outer.len > 1 && step == inner.len;
@@ -29,7 +30,7 @@ pub unsafe fn transpose<V: Square>(from: Ptr<V::Elem>, to: Ptr<V::Elem>, dims: &
 #[derive(Clone, Copy)]
 struct Places {
     next: usize,
-    /// Of the inner axis.
+    /// The elements that remain in this run of the inner axis.
     left: usize,
     inner: Dim,
     /// From its last element to the first of its next run.
@@ -71,8 +72,12 @@ unsafe fn walk<V: Square, const IS_READ: bool>(
                         square::<V, IS_READ>(walked, (other, &mut places), [V::LANES; 2]);
                     }
                     for first in (whole..len).step_by(V::LANES) {
-                        let walked = (walked + first, across.from);
-                        square::<V, IS_READ>(walked, (other, &mut places), [rows, len - first]);
+                        let (walked, size) = ((walked + first, across.from), [rows, len - first]);
+                        if rows * size[1].min(V::LANES) <= V::LANES {
+                            sliver::<V, IS_READ>(walked, (other, &mut places), size);
+                        } else {
+                            square::<V, IS_READ>(walked, (other, &mut places), size);
+                        }
                     }
                 }
             }
@@ -104,5 +109,23 @@ unsafe fn square<V: Square, const IS_READ: bool>(
                 vectors[i].store_up_to(to, loads);
             }
         });
+    }
+}
+
+/// Like `square`, for so few elements that moving each by itself beats the shuffles.
+#[inline(always)]
+unsafe fn sliver<V: Square, const IS_READ: bool>(
+    (walked, row_step): (Ptr<V::Elem>, usize),
+    (other, places): (Ptr<V::Elem>, &mut Places),
+    [rows, columns]: [usize; 2],
+) {
+    for column in 0..columns.min(V::LANES) {
+        let other = other + places.take();
+        for row in 0..rows {
+            let ends = (walked + row * row_step + column, other + row);
+            let (from, to) = if IS_READ { ends } else { (ends.1, ends.0) };
+            // SAFETY: an element of the caller's square.
+            unsafe { to.write(from.read()) };
+        }
     }
 }
