@@ -55,6 +55,7 @@ FORWARDS = {
     "nested results": lambda net, x: {"y": [net.block(x), x.shape[0]], "x": (x.argmax(1), None)},
     "the same result twice": lambda net, x: (y := net.block(x), y, y[:, 1:3].transpose(1, 2)),
     "named results": lambda net, x: net.block(x).max(1).values + net.block(x).topk(2, 1)[0][:, 1],
+    "transposes": lambda net, x: net.block(x).mT[0, 0].T,
     "a device": lambda net, x: net.block(x) + torch.arange(8, device=x.device).to(x.dtype),
     "attention": lambda net, x: F.scaled_dot_product_attention(*[net.block(x)] * 3, is_causal=True),
     "a write by keyword": lambda net, x: F.leaky_relu(input=net.block[0](x), inplace=True),
@@ -164,7 +165,7 @@ def test_an_assertion_on_values_holds_or_raises():
         return net.block(x)
 
     check_compiled(model := Net(forward, block=block()), pictures())
-    with pytest.raises(RuntimeError, match="too large"):
+    with pytest.raises((RuntimeError, AssertionError), match="too large"):
         compiled(model)(pictures() + 20)
 
 

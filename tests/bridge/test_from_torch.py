@@ -373,6 +373,18 @@ class Rounding(torch.autograd.Function):
     backward = staticmethod(lambda ctx, grad: grad)
 
 
+class Decorated(Rounding):
+    @staticmethod
+    @torch.amp.custom_fwd(device_type="cpu")
+    @torch.enable_grad()
+    def forward(ctx, x):
+        return x.round()
+
+
+class Nameless(Rounding):
+    forward = staticmethod(functools.partial(lambda ctx, x: x.round()))
+
+
 def count_calls(net, x):
     net.count = getattr(net, "count", 0) + 1
     return x
@@ -401,6 +413,8 @@ REFUSED = {
     "Python or NumPy": lambda net, x: x if random.random() < 0.999 else -x,
     "branches on the values of": lambda net, x: x if torch.rand(()) < 2 else -x,
     "Rounding computes its own gradient": lambda net, x: Rounding.apply(x),
+    "Decorated computes its own gradient": lambda net, x: Decorated.apply(x),
+    "autograd.Function computes its own gradient": lambda net, x: Nameless.apply(x),
     "attribute 'count'": count_calls,
     "other results": remember_the_input,
     "call it once": set_itself_up,
@@ -439,6 +453,15 @@ def test_a_problem_of_training_alone_does_not_stop_a_model_in_eval_mode():
         converted(ours(x))
     with pytest.raises(NotImplementedError, match=r"Rounding.* \(test_from_torch.py:\d+\)"):
         converted.train()(ours(x))
+
+
+def test_inference_mode_is_no_function_with_its_own_gradient():
+    def forward(net, x):
+        with torch.inference_mode():
+            scale = x.abs().mean()
+        return net.block(x) + scale
+
+    check_converted(net(forward), signals(), signals(3, 20))
 
 
 def with_a_gradient_hook():

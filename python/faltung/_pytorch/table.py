@@ -37,6 +37,8 @@ _SHARED = (
     "pixel_unshuffle prelu rms_norm selu"
 )
 _ALIASES = {
+    "aten.mT": f"{METHOD}mT",
+    "aten.numpy_T": f"{METHOD}T",
     "torch.absolute": "torch.abs",
     "torch.negative": "torch.neg",
     "torch.vdot": "torch.dot",

@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from faltung._core import callers
 from faltung._core.grad_mode import no_grad
 from faltung._core.types import CPU
+from faltung._pytorch.custom_gradients import running_function
 from faltung._pytorch.steps import BoundCall, Template
 from faltung._pytorch.symbols import symbol, without_symbols
 from faltung._pytorch.table import METHOD, table, written
@@ -41,7 +42,6 @@ _IGNORED = (
 # They are left out where they change nothing, as `requires_grad_(False)` on a table of positions.
 _SETS_FLAG = (f"{METHOD}requires_grad_", f"{METHOD}requires_grad.__set__")
 _TEXT = ("__repr__", "__format__")
-_FUNCTION_APPLY = torch.autograd.Function.apply.__func__.__code__
 
 
 class Tracer(TorchFunctionMode):  # type: ignore[misc]
@@ -139,17 +139,12 @@ class Tracer(TorchFunctionMode):  # type: ignore[misc]
         return self.values.enter(result, reference, ours, is_data)
 
     def _is_without_grad(self) -> bool:
-        if torch.is_grad_enabled():
-            return False
-        frame = inspect.currentframe()
-        while (frame := frame and frame.f_back) and frame.f_code is not _FUNCTION_APPLY:
-            pass
-        if frame is not None:
-            action = f"{frame.f_locals['cls'].__name__} computes its own gradient in Python"
+        if name := running_function():
+            action = f"{name} computes its own gradient in Python"
             if self.modes.setdefault("", self._model.training):
                 self.builder.refuse(action)
             self.builder.query("refuse_gradients", action)
-        return True
+        return not torch.is_grad_enabled()
 
     def _try(self, step: BoundCall, result: Any) -> Any:
         """Runs a node on copies of its arguments. Raises if that does not give `result`'s like."""
