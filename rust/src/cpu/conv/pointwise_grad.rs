@@ -1,6 +1,6 @@
 //! The weight gradient of a layer with one tap for each pixel, which is a plain product: rows are
-//! output channels, depth is pixels, and columns are input channels. The target's gradient is read
-//! where it lies, and the sums have the weight's own layout, so nothing is transposed.
+//! output channels, depth is pixels, and columns are input channels. The target's gradient and the
+//! sums keep their own layouts, so nothing is transposed.
 
 use std::ops::Range;
 
@@ -35,6 +35,14 @@ pub fn accepts(geometry: &Geometry) -> bool {
         && geometry.axes()[0].start == 0
 }
 
+/// Whether pixels that are `step` apart are worth a copy, before so many panels each read them.
+/// The more of a page's size divides their distance, the fewer sets of the cache they share.
+fn crowds_the_cache<T>(step: usize, panels: usize) -> bool {
+    const PAGE: usize = 4096;
+    let sets = PAGE >> (step * size_of::<T>()).trailing_zeros().min(PAGE.ilog2());
+    panels >= 2 * sets
+}
+
 /// The weights of one output must lie side by side.
 pub fn run<T: Float>(job: &Job<T>) -> Result<()> {
     let Geometry { groups, inputs, outputs, .. } = *job.geometry;
@@ -50,8 +58,13 @@ pub fn run<T: Float>(job: &Job<T>) -> Result<()> {
     down = down.max(wanted.div_ceil(parts * groups * across).min(outputs / (8 * TILE_ROWS)));
     let weight_blocks = groups * down * across;
     let panel_step = odd_lines::<T>(pixels.min(BLOCK_PIXELS).next_multiple_of(4) * width);
-    let packed_len = inputs.min(TASK_COLUMNS).div_ceil(width) * panel_step;
-    run_tasks(wanted, parts * weight_blocks, packed_len, &|task, scratch| {
+    let panels = inputs.min(TASK_COLUMNS).div_ceil(width);
+    let packed_len = panels * panel_step;
+    let staged_step = odd_lines::<T>(share_in_units(outputs, TILE_ROWS, 0, down).len());
+    let is_staged = crowds_the_cache::<T>(job.geometry.target.step, panels);
+    let staged_len = if is_staged { pixels.min(BLOCK_PIXELS) * staged_step } else { 0 };
+    run_tasks(wanted, parts * weight_blocks, packed_len + staged_len, &|task, scratch| {
+        let (packed, staged) = scratch.split_at_mut(packed_len);
         let (part, group) = (task / weight_blocks, task % weight_blocks / down / across);
         let (sums, row_step) = match part {
             0 => (job.group(group).weights.first, job.weights.output_step),
@@ -62,7 +75,8 @@ pub fn run<T: Float>(job: &Job<T>) -> Result<()> {
             outputs: share_in_units(outputs, TILE_ROWS, task / across % down, down),
             inputs: share_in_units(inputs, width, task % across, across),
             sums: (sums, row_step),
-            packed: (Ptr::to_mut(scratch), panel_step),
+            packed: (Ptr::to_mut(packed), panel_step),
+            staged: is_staged.then(|| (Ptr::to_mut(staged), staged_step)),
         };
         weight_block.run(share(pixels, part, parts));
     })?;
@@ -95,15 +109,24 @@ struct Task<'a, T> {
     sums: (Ptr<T>, usize),
     /// Room for a block of the source, and the step between its panels.
     packed: (Ptr<T>, usize),
+    /// Room for a block of the target's gradient if that is copied, and the step between its pixels.
+    staged: Option<(Ptr<T>, usize)>,
 }
 
 impl<T: Float> Task<'_, T> {
     fn run(&self, pixels: Range<usize>) {
-        let Self { job, outputs, inputs, sums: (sums, row_step), packed: (packed, panel_step) } =
-            self;
+        let Self {
+            job,
+            outputs,
+            inputs,
+            sums: (sums, row_step),
+            packed: (packed, panel_step),
+            staged,
+        } = self;
         let (gemm, source, target) = (&job.gemm, &job.geometry.source, &job.geometry.target);
         let (a_rows, c_rows) = (strided(outputs.len(), 1), strided(outputs.len(), *row_step));
-        let depth = strided(pixels.len().min(BLOCK_PIXELS), target.step);
+        let a_step = staged.map_or(target.step, |(_, step)| step);
+        let depth = strided(pixels.len().min(BLOCK_PIXELS), a_step);
         // A panel in place must end with a whole vector, and its rows must not crowd a cache set.
         let is_packed =
             !inputs.len().is_multiple_of(gemm.lanes) || source.step > 2 * gemm.tile_columns;
@@ -119,6 +142,13 @@ impl<T: Float> Task<'_, T> {
                 unsafe { gemm.pack(b, *packed, rows, Dim::new(inputs.len(), 1, *panel_step)) };
                 b = *packed;
             }
+            let mut a = job.target + first * target.step + outputs.start;
+            if let Some((room, _)) = *staged {
+                let rows = Dim::new(block.len(), target.step, a_step);
+                // SAFETY: the block lies within the target, and there is room for any block.
+                unsafe { gemm.rearrange(a, room, [Dim::ONE, rows, Dim::new(outputs.len(), 1, 1)]) };
+                a = room;
+            }
             // The next block is fetched where this task takes most channels of a pixel.
             let next = |image: Ptr<T>, step: usize, taken: usize| {
                 let count =
@@ -133,7 +163,7 @@ impl<T: Float> Task<'_, T> {
                 next(job.target, target.step, outputs.len()),
             ];
             let product = Product {
-                a: job.target + first * target.step + outputs.start,
+                a,
                 a_rows: &a_rows,
                 depth: &depth[..block.len()],
                 in_fours: false,

@@ -107,6 +107,9 @@ fn the_pointwise_gradient_matches_the_reference_across_its_slabs_and_parts() {
         ([1, 1, 32, 200], 800, [0, 9]),
         ([1, 1, 270, 50], 1201, [2, 0]),
         ([2, 3, 17, 33], 1000, [1, 1]),
+        // Pixels of the target that lie a page apart are copied.
+        ([1, 1, 70, 211], 401, [0, 813]),
+        ([1, 2, 67, 512], 9, [0, 0]),
     ] {
         let mut case = Case::new(params(channels, [1, pixels], [1, 1], [1, 1]), &mut random);
         case.gaps = gaps;
