@@ -136,6 +136,18 @@ def test_splitting_and_joining_channels_cost_no_copy():
     check(model, x, is_training=True)
 
 
+class Standardised(nn.Conv2d):
+    def forward(self, x):
+        rows = self.weight.reshape(1, len(self.weight), -1)
+        weight = F.batch_norm(rows, rows.mean((0, 2)), rows.var((0, 2)))
+        return (F.silu(F.conv2d(x, weight.view_as(self.weight))),)
+
+
+def test_a_weight_that_comes_from_a_batch_norm_is_fused_like_any_other():
+    names = check(Standardised(64, 64, 3), ft.randn(1, 64, 60, 60), is_training=False)
+    assert any("conv 3x3" in name for name in names), names
+
+
 class Switch(nn.Conv1d):
     def forward(self, x):
         return (super().forward(ft.where(x.sum() > 0, x, 2 * x)),)

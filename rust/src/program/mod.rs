@@ -105,7 +105,10 @@ impl Program {
                 (Source::Number { value }, Some(_)) => Kernel::Known(Arg::Number(value.clone())),
                 (Source::Number { value }, None) => Kernel::Number(value.clone()),
                 (Source::Op(op), Some(mut inputs)) => {
-                    Kernel::Known(step.pick(&execute(&mut *op.clone(), &mut inputs)?)?)
+                    let results = execute(&mut *op.clone(), &mut inputs)?;
+                    // No plan takes an operand whose value is deferred, as a batch norm's is.
+                    results.iter().try_for_each(Array::materialize)?;
+                    Kernel::Known(step.pick(&results)?)
                 }
                 (Source::Op(op), None) => {
                     step.inputs.clone_from(&node.inputs);
