@@ -14,6 +14,7 @@ from faltung._core.types import CPU
 from faltung._io.reading import BadFile
 from faltung.onnx._declared import Declarations
 from faltung.onnx._model import ImportedGraph, Model
+from faltung.onnx._nodes import Body, ImportedNode, operands, schedule, with_nested
 from faltung.onnx._operators import OPERATORS, Role
 from faltung.onnx._operators.random import RANDOM
 from faltung.onnx._read import (
@@ -24,7 +25,7 @@ from faltung.onnx._read import (
     read_array,
     read_attributes,
 )
-from faltung.onnx._run import Body, ImportedNode, Interpreter, operands, with_nested
+from faltung.onnx._run import Interpreter
 from faltung.onnx._scopes import Scope, ScopedNode, outermost_scope
 from faltung.onnx._unsupported import unsupported
 from faltung.onnx._values import as_tensor
@@ -173,8 +174,9 @@ class _Importer:
             self._initialisers.add(outputs[0])
         elif self._is_constant(node):
             arguments = [self._known.get(name) for name in inputs]
+            (step,) = schedule([node], outputs)
             try:
-                results = Interpreter(self._opset, CPU).run_node(node, arguments)
+                results = Interpreter(self._opset, CPU).run_step(step, arguments, {})
             except (ValueError, IndexError):
                 if always_runs:
                     raise

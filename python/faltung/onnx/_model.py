@@ -2,6 +2,7 @@
 
 from collections import Counter
 from typing import Any, TypedDict
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -9,7 +10,8 @@ from faltung import nn
 from faltung._core.sizes import is_recording
 from faltung._core.tensor import Tensor
 from faltung._core.types import CPU
-from faltung.onnx._run import ImportedNode, Interpreter, with_nested
+from faltung.onnx._nodes import ImportedNode, Step, schedule, with_nested
+from faltung.onnx._run import Interpreter
 from faltung.onnx._values import as_tensor
 
 
@@ -25,6 +27,10 @@ class ImportedGraph(TypedDict):
     constants: dict[str, Any]
     # For each value that is a parameter or a buffer, its dotted path.
     members: dict[str, str]
+
+
+# Apart from the models, whose attributes are saved.
+_STEPS: WeakKeyDictionary["Model", list[Step]] = WeakKeyDictionary()
 
 
 class Model(nn.Module):
@@ -60,7 +66,9 @@ class Model(nn.Module):
         interpreter = Interpreter(
             graph["opset"], device, self.training, members | graph["constants"], varying
         )
-        results = interpreter.run(graph["nodes"], values, graph["outputs"])
+        if self not in _STEPS:
+            _STEPS[self] = schedule(graph["nodes"], graph["outputs"])
+        results = interpreter.run(_STEPS[self], values, graph["outputs"])
         outputs = tuple(as_tensor(result, device) for result in results)
         return outputs[0] if len(outputs) == 1 else outputs
 

@@ -14,6 +14,7 @@ import numpy as np
 
 from faltung import _native
 from faltung._core import sizes
+from faltung._core.tensor import Tensor
 from faltung.onnx._operators.elementwise import DTYPES
 from faltung.onnx._operators.shapes import slices
 from faltung.onnx._values import Comparison, as_number, holds_comparisons, holds_floats
@@ -23,23 +24,30 @@ _FLOAT, _BOOL = 1, 9
 LONGEST = 16
 
 
-def on_host(op: str, inputs: Sequence[Any], attributes: Mapping[str, Any]) -> Any:
+def on_host(
+    op: str, inputs: Sequence[Any], attributes: Mapping[str, Any], is_recorded: bool
+) -> Any:
     """The result if this is arithmetic on sizes, and otherwise None."""
-    given = [value for value in inputs if value is not None]
-    if op not in _OPERATORS or not all(isinstance(value, np.ndarray) for value in given):
+    if op not in _OPERATORS or isinstance(inputs[0], Tensor):
         return None
-    if op not in _TAKE_COMPARISONS and any(map(holds_comparisons, given)):
+    if is_recorded and op not in _TAKE_COMPARISONS and any(map(holds_comparisons, inputs)):
         return None
-    has_floats = any(map(holds_floats, given))
+    has_floats = is_recorded and any(map(holds_floats, inputs))
     kinds = "iO" + "f" * has_floats + "b" * (op in _TAKE_BOOLS)
-    if not all(x.dtype.kind in kinds and (x.dtype.kind != "f" or x.size <= LONGEST) for x in given):
-        return None
-    operands = (None if value is None else value.astype(object) for value in inputs)
+    for x in inputs:
+        if x is not None and not _is_of(kinds, x):
+            return None
+    operands = [None if value is None else value.astype(object) for value in inputs]
     result = _OPERATORS[op](*operands, **attributes)
     if result is None:
         return None
     result = np.asarray(_each(_rounded)(result) if has_floats else result, object)
     return result.astype(bool) if _is_settled(op, attributes, result) else result
+
+
+def _is_of(kinds: str, x: Any) -> bool:
+    is_listed = isinstance(x, np.ndarray) and x.dtype.kind in kinds
+    return is_listed and (x.dtype.kind != "f" or x.size <= LONGEST)
 
 
 def _is_settled(op: str, attributes: Mapping[str, Any], result: Any) -> bool:

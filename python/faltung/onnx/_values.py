@@ -45,9 +45,9 @@ def as_tensor(value: Any, device: _native.device) -> Tensor:
     if isinstance(value, Tensor):
         return value
     if value.dtype != object:
-        return _ops.tensor(value, device=device)
+        return _ops.from_numpy(value).to(device, copy=True)
     if all(type(size) is int for size in value.flat):
-        return _ops.tensor(value.astype(np.int64), device=device)
+        return as_tensor(value.astype(np.int64), device)
     # A recording follows sizes into `full`, and would take any other tensor of them as constant.
     dtype = _native.float32 if holds_floats(value) else _native.int64
     sizes = [_ops.full((), as_number(size), dtype=dtype, device=device) for size in value.flat]
