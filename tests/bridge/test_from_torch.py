@@ -110,6 +110,13 @@ def snake(x: torch.Tensor) -> torch.Tensor:
     return (x + x.sin().pow(2)).reshape(x.shape[0], -1)
 
 
+def raise_a_flag(net, x):
+    """As wav2vec 2.0 does, for the sake of checkpointing."""
+    first = x.detach()[:, :]
+    first.requires_grad = True
+    return net.block(first) + net.block(x.detach().requires_grad_())
+
+
 FORWARDS = {
     "sizes": lambda net, x: net.block(x).reshape(x.shape[0], -1) / x.size(2) ** 0.5 + x.numel(),
     "built-ins": lambda net, x: net.block(x)[..., : max(int(x.shape[2] * 0.4), min(len(x), 3))],
@@ -131,6 +138,7 @@ FORWARDS = {
     "padding by a branch": pad_to_a_multiple,
     "cropping by a branch": crop_or_pad,
     "keywords": lambda net, x: torch.relu_(input=torch.group_norm(net.block(x), 2, eps=0.1)),
+    "a flag that is raised": raise_a_flag,
     "a flag that stays": lambda net, x: net.block(x) + x[:, :1].detach().requires_grad_(False),
     "a picked element": lambda net, x: (y := net.block[0](x)) + y.take(torch.tensor(0)).add_(1),
     "writes": write_through_views,
@@ -385,6 +393,11 @@ class Nameless(Rounding):
     forward = staticmethod(functools.partial(lambda ctx, x: x.round()))
 
 
+def differentiate(net, x):
+    x = x.detach().requires_grad_()
+    return torch.autograd.grad(x.square().sum(), x)[0]
+
+
 def count_calls(net, x):
     net.count = getattr(net, "count", 0) + 1
     return x
@@ -415,6 +428,7 @@ REFUSED = {
     "Rounding computes its own gradient": lambda net, x: Rounding.apply(x),
     "Decorated computes its own gradient": lambda net, x: Decorated.apply(x),
     "autograd.Function computes its own gradient": lambda net, x: Nameless.apply(x),
+    "called from compiled code": differentiate,
     "attribute 'count'": count_calls,
     "other results": remember_the_input,
     "call it once": set_itself_up,
@@ -453,6 +467,16 @@ def test_a_problem_of_training_alone_does_not_stop_a_model_in_eval_mode():
         converted(ours(x))
     with pytest.raises(NotImplementedError, match=r"Rounding.* \(test_from_torch.py:\d+\)"):
         converted.train()(ours(x))
+
+
+def test_a_forward_that_freezes_a_weight_does_so_only_when_the_user_calls_it():
+    def forward(net, x):
+        net.block[1].bias.requires_grad = False
+        return net.block(x)
+
+    ft.from_torch(model := net(forward), signals())
+    assert model.block[1].bias.requires_grad
+    check_converted(model, signals())
 
 
 def test_inference_mode_is_no_function_with_its_own_gradient():

@@ -17,7 +17,7 @@ _TREE = ("_parameters", "_buffers", "_modules")
 
 
 class Snapshot:
-    """The attributes of each module, and the values of the tensors among them."""
+    """The attributes of each module, and the values and flags of the tensors among them."""
 
     def __init__(self, model: torch.nn.Module) -> None:
         self._modules = dict(model.named_modules())
@@ -26,7 +26,7 @@ class Snapshot:
         held = [value for value in attributes if isinstance(value, dict | list | set)]
         self._containers = [(container, copy.copy(container)) for container in [*spaces, *held]]
         tensors = {id(x): x for x in torch_tensors(attributes) if x.layout is torch.strided}
-        self._tensors = [(x, x.data, x.detach().clone()) for x in tensors.values()]
+        self._tensors = [(x, x.data, x.detach().clone(), x.requires_grad) for x in tensors.values()]
         self._members = {id(x) for x in [*model.parameters(), *model.buffers()]}
         self._buffers = {path: dict(module._buffers) for path, module in self._modules.items()}
 
@@ -42,9 +42,11 @@ class Snapshot:
         self._restore_values(members_only=True)
 
     def _restore_values(self, members_only: bool) -> None:
-        for tensor, memory, values in self._tensors:
+        for tensor, memory, values, requires_grad in self._tensors:
             if id(tensor) in self._members or not members_only:
                 tensor.data = memory
+                if tensor.requires_grad != requires_grad:
+                    tensor.requires_grad_(requires_grad)
                 if not torch.equal(memory, values):
                     memory.copy_(values)
 

@@ -91,7 +91,10 @@ class Tracer(TorchFunctionMode):  # type: ignore[misc]
         if short in ("__array__", "numpy"):  # It would refuse a tensor with history.
             args = (args[0].detach(), *args[1:])
         plain_args, plain_kwargs = without_symbols(args), without_symbols(kwargs)
-        if name in _SETS_FLAG and args[0].requires_grad is [True, *kwargs.values(), *args[1:]][-1]:
+        if name in _SETS_FLAG:
+            flag = [True, *kwargs.values(), *args[1:]][-1]
+            if args[0].requires_grad is not flag:
+                self.builder.add("requires_grad", [self.values.template(args[0]), flag])
             return function(*args, **kwargs)
         self.values.prepare(written(name, args, kwargs))
         result = function(*plain_args, **plain_kwargs)

@@ -110,6 +110,7 @@ def ops() -> Mapping[str, Callable[..., Any]]:
         "part": _check_part,
         "dtype": _dtype,
         "refuse_gradients": _refuse_gradients,
+        "requires_grad": Tensor.requires_grad_,
         "assign": _assign,
         "assign_data": Tensor._set_data,
         "count": len,
