@@ -56,6 +56,24 @@ def test_batch_norm_in_training(isa, device, case):
     )
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("count", range(3))
+def test_batch_norm_of_one_sample_in_rows(device, dtype, count):
+    """It standardises a weight, and has no need to transpose it."""
+    inputs = sample(1, 5, 27, dtype=dtype), *(sample(5, dtype=dtype, seed=n) for n in range(count))
+
+    def op(x, *rest):
+        return F.batch_norm(x.contiguous(), None, None, *rest, training=True, eps=EPS)
+
+    def expected(x, weight=None, bias=None):
+        return affine(standardize(x, (0, 2), EPS), weight, bias)
+
+    check_op(op, expected, *inputs, device=device)
+    with ft.profile() as profile:
+        op(*(as_tensor(x, device) for x in inputs)).sum()
+    assert "layer_norm" in " ".join(step.name for step in profile.steps)
+
+
 @given(batches())
 def test_batch_norm_with_running_statistics(isa, device, case):
     x = case[0]

@@ -44,6 +44,13 @@ impl Tensor {
             Value,
             "{OP}: outside training, the running statistics are needed"
         );
+        if self.is_normalized_by_rows(options) {
+            let mut rows = self.layer_norm(1, None, None, eps)?;
+            if let Some(weight) = weight {
+                rows = rows.mul(&weight.unsqueeze(1)?)?;
+            }
+            return bias.map_or(Ok(rows.clone()), |bias| rows.add(&bias.unsqueeze(1)?));
+        }
         let (mean, variance) = running.unzip();
         let op = BatchNorm {
             eps,
@@ -51,6 +58,27 @@ impl Tensor {
             ..Default::default()
         };
         apply(op, &[self.into(), weight.into(), bias.into(), mean.into(), variance.into()])
+    }
+
+    /// Whether each channel is one contiguous row, which a layer norm takes without a transpose.
+    /// That is how weights are standardised. Only valid arguments count, so errors stay the same.
+    fn is_normalized_by_rows(&self, options: &BatchNormOptions) -> bool {
+        if options.running.is_some()
+            || self.rank() != 3
+            || self.sizes().iter().any(Size::has_formula)
+        {
+            return false;
+        }
+        let (layout, dtype) = (self.layout(), self.dtype());
+        let fits = |values: &&Self| {
+            (values.dtype(), values.device()) == (dtype, self.device())
+                && values.shape()[..] == layout.shape[1..2]
+        };
+        matches!(layout.shape[..], [1, rows, len] if rows > 0 && len > 1)
+            && matches!(dtype, DType::F32 | DType::F64)
+            && layout.strides[2] == 1
+            && options.eps >= 0.0
+            && [options.weight, options.bias].iter().flatten().all(fits)
     }
 }
 
