@@ -1,6 +1,7 @@
-"""Frozen ONNX files that other projects ship, beside ONNX Runtime.
+"""ONNX files that other projects ship, beside ONNX Runtime.
 
-It needs the packages silero-vad and magika, of which it reads only the files.
+It needs the packages silero-vad and magika, of which it reads only the files, and huggingface_hub,
+with which it downloads a voice of Piper.
 """
 
 import importlib.util
@@ -8,6 +9,7 @@ import statistics
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import harness
 import numpy as np
@@ -34,6 +36,7 @@ FILES: dict[str, tuple[str, str, list[np.ndarray]]] = {
         [np.random.default_rng(0).integers(257, size=(1, 2048), dtype=np.int32)],
     ),
 }
+PIPER = "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 
 
 def turn(run: Callable[[], object]) -> float:
@@ -41,17 +44,13 @@ def turn(run: Callable[[], object]) -> float:
     return harness.turn(partial(harness.seconds, run))
 
 
-def timing(name: str, turns: int) -> Timing:
-    package, file, inputs = FILES[name]
-    found = importlib.util.find_spec(package)
-    if found is None or found.origin is None:
-        raise SystemExit(f"{name} needs the package {package}")
-    path = Path(found.origin).parent / file
+def race(
+    name: str, path: Path, inputs: list[np.ndarray], ours: Callable[[], Any], turns: int
+) -> Timing:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = ft.get_num_threads()
     session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
     feed = dict(zip((given.name for given in session.get_inputs()), inputs, strict=True))
-    ours = partial(ft.freeze(ft.onnx.load(path), inputs), *inputs)
     theirs = partial(session.run, None, feed)
     result = ours()
     harness.check(name, result[0] if isinstance(result, tuple) else result, theirs()[0], 1e-3)
@@ -60,11 +59,32 @@ def timing(name: str, turns: int) -> Timing:
     return Timing(name, own, peer)
 
 
+def frozen(name: str, turns: int) -> Timing:
+    package, file, inputs = FILES[name]
+    found = importlib.util.find_spec(package)
+    if found is None or found.origin is None:
+        raise SystemExit(f"{name} needs the package {package}")
+    path = Path(found.origin).parent / file
+    return race(name, path, inputs, partial(ft.freeze(ft.onnx.load(path), inputs), *inputs), turns)
+
+
+def speech(name: str, turns: int) -> Timing:
+    """It cannot be frozen. Its two scales of noise are 0, so that the results can be compared."""
+    path = Path(importlib.import_module("huggingface_hub").hf_hub_download(*PIPER))
+    phonemes = np.random.default_rng(0).integers(1, 100, (1, 80))
+    inputs = [phonemes, np.array([80]), np.array([0, 1, 0], np.float32)]
+    model = ft.onnx.load(path).requires_grad_(False)
+    return race(name, path, inputs, lambda: model(*map(ft.from_numpy, inputs)).numpy(), turns)
+
+
 def main() -> None:
     args = harness.parser(__doc__).parse_args()
     ft.set_num_threads(args.threads or ft.get_num_threads())
-    chosen = (name for name in FILES if harness.is_chosen(name, args))
-    harness.report((timing(name, args.turns) for name in chosen), "ONNX Runtime")
+    cases = dict.fromkeys(FILES, frozen) | {"piper, 80 phonemes": speech}
+    timings = (
+        case(name, args.turns) for name, case in cases.items() if harness.is_chosen(name, args)
+    )
+    harness.report(timings, "ONNX Runtime")
 
 
 if __name__ == "__main__":
