@@ -479,6 +479,29 @@ def test_a_forward_that_freezes_a_weight_does_so_only_when_the_user_calls_it():
     check_converted(model, signals())
 
 
+def test_a_forward_thaws_the_weights_that_its_other_mode_froze():
+    model = net(lambda net, x: net.block.requires_grad_(net.training)(x))
+    converted, x = ft.from_torch(model, signals()), ours(signals())
+    assert [converted.train(mode)(x).requires_grad for mode in (False, True)] == [False, True]
+
+
+def test_a_raised_flag_reaches_the_result():
+    converted = ft.from_torch(net(raise_a_flag), signals()).requires_grad_(False)
+    assert converted(ours(signals())).requires_grad
+
+
+def test_a_buffer_that_gains_a_history_is_restored():
+    def forward(net, x):
+        y = net.block(x)
+        net.level.copy_(y.mean())
+        return y
+
+    model = net(forward)
+    model.register_buffer("level", torch.zeros(()))
+    ft.from_torch(model, signals())
+    assert model.level == 0
+
+
 def test_inference_mode_is_no_function_with_its_own_gradient():
     def forward(net, x):
         with torch.inference_mode():

@@ -23,7 +23,7 @@ def running_function() -> str | None:
     return None if torch.is_inference_mode_enabled() else "an autograd.Function"
 
 
-def _descendants(kind: type) -> Iterator[type]:
+def _descendants(kind: type[object]) -> Iterator[type[object]]:
     for child in kind.__subclasses__():
         yield child
         yield from _descendants(child)

@@ -45,7 +45,7 @@ class Snapshot:
         for tensor, memory, values, requires_grad in self._tensors:
             if id(tensor) in self._members or not members_only:
                 tensor.data = memory
-                if tensor.requires_grad != requires_grad:
+                if tensor.is_leaf and tensor.requires_grad != requires_grad:
                     tensor.requires_grad_(requires_grad)
                 if not torch.equal(memory, values):
                     memory.copy_(values)

@@ -40,6 +40,7 @@ _IGNORED = (
     "_has_compatible_shallow_copy_type",
 )
 # They are left out where they change nothing, as `requires_grad_(False)` on a table of positions.
+# A parameter's flag outlasts the call, so the other mode may have changed it.
 _SETS_FLAG = (f"{METHOD}requires_grad_", f"{METHOD}requires_grad.__set__")
 _TEXT = ("__repr__", "__format__")
 
@@ -93,7 +94,7 @@ class Tracer(TorchFunctionMode):  # type: ignore[misc]
         plain_args, plain_kwargs = without_symbols(args), without_symbols(kwargs)
         if name in _SETS_FLAG:
             flag = [True, *kwargs.values(), *args[1:]][-1]
-            if args[0].requires_grad is not flag:
+            if args[0].requires_grad is not flag or isinstance(args[0], torch.nn.Parameter):
                 self.builder.add("requires_grad", [self.values.template(args[0]), flag])
             return function(*args, **kwargs)
         self.values.prepare(written(name, args, kwargs))
