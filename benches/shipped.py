@@ -69,7 +69,7 @@ def frozen(name: str, turns: int) -> Timing:
 
 
 def speech(name: str, turns: int) -> Timing:
-    """It cannot be frozen. Its two scales of noise are 0, so that the results can be compared."""
+    """Piper cannot be frozen. Its scales of noise are 0, so that results can be compared."""
     path = Path(importlib.import_module("huggingface_hub").hf_hub_download(*PIPER))
     phonemes = np.random.default_rng(0).integers(1, 100, (1, 80))
     inputs = [phonemes, np.array([80]), np.array([0, 1, 0], np.float32)]

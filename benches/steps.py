@@ -99,7 +99,7 @@ def main() -> None:
         for name, source in models.items()
         if source.is_installed
     }
-    # A GPU's convolutions multiply in TF32 under both libraries.
+    # A GPU's convolutions multiply in TF32, and bfloat16 rounds the result of every layer.
     tolerance = 0.15 if args.bfloat16 else 1e-3 if on_cpu else 2e-2
     seen = harness.report(harness.run(cases, args, tolerance))
     print(harness.summary(seen))

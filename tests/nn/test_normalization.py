@@ -60,7 +60,7 @@ def test_batch_norm_in_training(isa, device, case):
 @pytest.mark.parametrize("count", range(3))
 def test_batch_norm_of_one_sample_in_rows(device, dtype, count):
     """It standardises a weight, and has no need to transpose it."""
-    inputs = sample(1, 5, 27, dtype=dtype), *(sample(5, dtype=dtype, seed=n) for n in range(count))
+    inputs = sample(1, 9, 27, dtype=dtype), *(sample(9, dtype=dtype, seed=n) for n in range(count))
 
     def op(x, *rest):
         return F.batch_norm(x.contiguous(), None, None, *rest, training=True, eps=EPS)

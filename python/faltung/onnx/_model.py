@@ -29,7 +29,7 @@ class ImportedGraph(TypedDict):
     members: dict[str, str]
 
 
-# Apart from the models, whose attributes are saved.
+# Kept outside the models, since their attributes are saved.
 _STEPS: WeakKeyDictionary["Model", list[Step]] = WeakKeyDictionary()
 
 

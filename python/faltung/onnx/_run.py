@@ -81,6 +81,7 @@ class Interpreter:
             self.varying.update(name for name, x in pairs if name and isinstance(x, Tensor))
 
     def _move_factors_to_host(self, names: Sequence[str], arguments: list[Any]) -> None:
+        """Floats that follow sizes stay on the host, so what they meet must be there too."""
         for position, x in enumerate(arguments):
             is_member = isinstance(x, Tensor) and names[position] in self.stored
             if is_member and x.numel() <= LONGEST:
@@ -102,13 +103,13 @@ class Interpreter:
     def _on_device(self, step: Step, inputs: Sequence[Any], bodies: Mapping[str, Any]) -> Any:
         node, operator = step.node, step.operator
         arguments = [
-            x if role not in _AS_NUMBERS and isinstance(x, Tensor) else self._as(role, x)
+            x if role not in _AS_NUMBERS and isinstance(x, Tensor) else self._argument_for(role, x)
             for x, role in zip(inputs, step.roles, strict=True)
         ]
         extra = {**bodies, "context": self._context(node)} if operator.wants_context else bodies
         return operator.function(*arguments, **node["attributes"], **extra)
 
-    def _as(self, role: Role, value: Any) -> Any:
+    def _argument_for(self, role: Role, value: Any) -> Any:
         if value is None or role is Role.PASSED:
             return value
         is_number = isinstance(value, np.ndarray) and value.ndim == 0

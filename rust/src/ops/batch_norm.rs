@@ -10,6 +10,8 @@ use crate::backend::{NormGradients, Pointwise, RunningStatistics};
 use crate::storage::Input;
 
 const OP: &str = "batch_norm";
+/// A layer norm gives each row to one thread, so fewer long rows are faster as channels.
+const FEWEST_ROWS: usize = 8;
 
 /// What a batch norm takes besides its input. Each tensor has one value per channel, and the
 /// input's dtype or, if that is bfloat16, float32.
@@ -74,7 +76,7 @@ impl Tensor {
             (values.dtype(), values.device()) == (dtype, self.device())
                 && values.shape()[..] == layout.shape[1..2]
         };
-        matches!(layout.shape[..], [1, rows, len] if rows > 0 && len > 1)
+        matches!(layout.shape[..], [1, rows, len] if rows >= FEWEST_ROWS && len > 1)
             && matches!(dtype, DType::F32 | DType::F64)
             && layout.strides[2] == 1
             && options.eps >= 0.0

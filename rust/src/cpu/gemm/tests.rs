@@ -1,8 +1,8 @@
 use super::matmul::Matmul;
 use super::{Dim, Gemm};
 use crate::base::Layout;
+use crate::cpu::simd::Ptr;
 use crate::cpu::simd::testing::{Array, Random, Sample, isas, relative_error};
-use crate::cpu::simd::{Float, Ptr};
 
 fn check<T: Sample>(random: &mut Random, [batch, rows, depth, columns]: [usize; 4]) {
     let b_batch = random.pick(&[1, batch]);
