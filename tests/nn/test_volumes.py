@@ -187,7 +187,8 @@ def test_compiled_and_frozen_blocks_agree_with_plain_calls(make):
 
 @pytest.mark.parametrize("dtype", [ft.bfloat16, ft.float16])
 def test_16_bit_results_are_rounded_once(dtype):
-    x = ft.randn(2, 4, 5, 6, 7).to(dtype)
+    """Float32 holds the sums of these whole numbers in any order, and 16 bits do not."""
+    x = (30 * ft.randn(2, 4, 5, 6, 7)).round().to(dtype)
     for op in (
         lambda x: F.conv3d(x, x[0, :, None, :3, :3, :3], groups=4),
         lambda x: F.avg_pool3d(x, 3, 1),
