@@ -14,7 +14,7 @@ use crate::cpu::gemm::{
 };
 use crate::cpu::lookahead::Lookahead;
 use crate::cpu::memory::Buffer;
-use crate::cpu::simd::{Float, Ptr, odd_lines};
+use crate::cpu::simd::{Float, Ptr, cache_sets, odd_lines};
 use crate::cpu::threads::{for_each, share};
 
 /// The most pixels that are summed at once.
@@ -36,11 +36,8 @@ pub fn accepts(geometry: &Geometry) -> bool {
 }
 
 /// Whether pixels that are `step` apart are worth a copy, before so many panels each read them.
-/// The more of a page's size divides their distance, the fewer sets of the cache they share.
 fn crowds_the_cache<T>(step: usize, panels: usize) -> bool {
-    const PAGE: usize = 4096;
-    let sets = PAGE >> (step * size_of::<T>()).trailing_zeros().min(PAGE.ilog2());
-    panels >= 2 * sets
+    panels >= 2 * cache_sets::<T>(step)
 }
 
 /// The weights of one output must lie side by side.

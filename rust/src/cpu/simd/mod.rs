@@ -196,6 +196,13 @@ macro_rules! unroll {
 
 pub(super) use {compiled_for, unroll};
 
+/// How many sets of the first cache rows that are `step` apart fall into, if it has so many.
+/// The more of a page's size divides their distance, the fewer they are.
+pub fn cache_sets<T>(step: usize) -> usize {
+    const PAGE: usize = 4096;
+    PAGE >> (step * size_of::<T>()).trailing_zeros().min(PAGE.ilog2())
+}
+
 /// Rounds a stride up to an odd number of cache lines, so that rows spread over the cache's sets.
 pub fn odd_lines<T: Float>(len: usize) -> usize {
     (len.div_ceil(T::LINE) | 1).saturating_mul(T::LINE)

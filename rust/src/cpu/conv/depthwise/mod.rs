@@ -1,6 +1,7 @@
 //! Depthwise convolutions and small groups, where a vector holds the channels of whole groups.
 
 mod line;
+mod ring;
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -10,6 +11,7 @@ use smallvec::{SmallVec, smallvec};
 use self::line::{
     ALIKE, Line, LineKernels, MIXED, QUADS, RUN_TAPS, Run, SOME, Stream, TILE_PIXELS,
 };
+use self::ring::{Ring, RingSize};
 use super::geometry::{Axis, Geometry, inside};
 use super::job::{Form, Job, MOVE_WORK, run_tasks};
 use super::partial_sums::parts_for;
@@ -42,9 +44,10 @@ pub fn run<T: Float>(job: &Job<T>) -> Result<()> {
     let packed = Ptr::to(&packed);
     let (units, wanted) = (depthwise.units(), wanted_tasks(depthwise.work()));
     let tasks = wanted.min(units);
-    run_tasks::<T>(wanted, tasks, 0, &|task, _| {
+    run_tasks::<T>(wanted, tasks, depthwise.scratch_len(), &|task, scratch| {
+        let kernels = depthwise.kernels.forward;
         // SAFETY: each task has its own lines of the target.
-        unsafe { depthwise.run(share(units, task, tasks), packed, depthwise.kernels.forward) };
+        unsafe { depthwise.run(share(units, task, tasks), packed, kernels, scratch) };
     })
 }
 
@@ -56,11 +59,13 @@ pub fn run_grad<T: Float>(job: &Job<T>) -> Result<bool> {
     let parts = parts_for(depthwise.work(), 1, pixels / 128).max(pixels / PART_PIXELS).min(units);
     let mut memory = Buffer::<T>::new(parts.saturating_mul(len))?;
     let sums = Ptr::to_mut(&mut memory);
-    run_tasks::<T>(wanted_tasks(depthwise.work()), parts, 0, &|part, _| {
+    let wanted = wanted_tasks(depthwise.work());
+    run_tasks::<T>(wanted, parts, depthwise.scratch_len(), &|part, scratch| {
+        let (own, kernels) = (sums + part * len, depthwise.kernels.gradient);
         // SAFETY: each task has its own part of the sums.
         unsafe {
-            (sums + part * len).clear(len);
-            depthwise.run(share(units, part, parts), sums + part * len, depthwise.kernels.gradient);
+            own.clear(len);
+            depthwise.run(share(units, part, parts), own, kernels, scratch);
         }
     })?;
     // SAFETY: the parts lie `len` apart, and the weights and bias are the job's to write.
@@ -134,6 +139,7 @@ struct Depthwise<'a, T> {
     lanes: SmallVec<[Permutation; 4]>,
     /// What a pixel of padding points at.
     zeros: Arc<Buffer<T>>,
+    ring: Option<RingSize>,
 }
 
 impl<'a, T: Float> Depthwise<'a, T> {
@@ -158,7 +164,12 @@ impl<'a, T: Float> Depthwise<'a, T> {
                 .collect(),
             zeros: job
                 .packed(Form::Zeros, &[], || Buffer::filled(geometry.source.channels, T::ZERO))?,
+            ring: RingSize::for_job(job),
         })
+    }
+
+    fn scratch_len(&self) -> usize {
+        self.ring.map_or(0, |size| size.elements())
     }
 
     fn packed_len(&self) -> usize {
@@ -212,8 +223,15 @@ impl<'a, T: Float> Depthwise<'a, T> {
 
     /// # Safety
     /// What the kernels write, of those units or of the packed weights, must be the caller's alone.
-    unsafe fn run(&self, units: Range<usize>, packed: Ptr<T>, kernels: [unsafe fn(&Line<T>); 4]) {
+    unsafe fn run(
+        &self,
+        units: Range<usize>,
+        packed: Ptr<T>,
+        kernels: [unsafe fn(&Line<T>); 4],
+        scratch: &mut [T],
+    ) {
         let (job, geometry) = (self.job, self.job.geometry);
+        let mut ring = self.ring.map(|size| Ring::new(job, size, scratch));
         let ([_, rows, columns], per_vector) = (geometry.grid(), self.per_vector);
         let segments = columns.div_ceil(SEGMENT);
         let (whole, rest) = (geometry.groups / per_vector, geometry.groups % per_vector);
@@ -235,11 +253,14 @@ impl<'a, T: Float> Depthwise<'a, T> {
                     continue;
                 }
                 let count = SEGMENT.min(x.outputs - at[2]);
-                self.list_sources(correlation, at, count, &mut table);
+                self.list_sources(correlation, at, count, &mut table, ring.as_mut());
                 let (first, steps) = geometry.placement(correlation.axes);
                 let target =
                     job.target + first + at[0] * steps[0] + at[1] * steps[1] + at[2] * steps[2];
-                let streams = self.streams(correlation, at, target);
+                let streams = match ring {
+                    Some(_) => SmallVec::new(),
+                    None => self.streams(correlation, at, target),
+                };
                 let line = Line {
                     sources: &table,
                     runs: &correlation.runs,
@@ -254,7 +275,7 @@ impl<'a, T: Float> Depthwise<'a, T> {
                     streams: &streams,
                     epilogue: job.epilogue,
                 };
-                // SAFETY: the table lists source pixels or zeros; the caller vouches for the rest.
+                // SAFETY: the table lists pixels or zeros; the caller vouches for the rest.
                 unsafe {
                     kernels[map](&line);
                     if rest > 0 {
@@ -276,6 +297,7 @@ impl<'a, T: Float> Depthwise<'a, T> {
         at: [usize; 3],
         count: usize,
         table: &mut [Ptr<T>],
+        mut ring: Option<&mut Ring<T>>,
     ) {
         let ([y, x], image) = (correlation.axes, &self.job.geometry.source);
         let steps = image.steps();
@@ -288,8 +310,12 @@ impl<'a, T: Float> Depthwise<'a, T> {
                 let column = left.wrapping_add_unsigned(live.start * x.stride) as usize;
                 let mut pixel =
                     self.job.source + at[0] * steps[0] + row * steps[1] + column * steps[2];
-                for entry in &mut entries[live] {
+                for entry in &mut entries[live.clone()] {
                     (*entry, pixel) = (pixel, pixel + x.stride * steps[2]);
+                }
+                if let Some(ring) = &mut ring {
+                    // SAFETY: the live entries lie inside the image.
+                    unsafe { ring.redirect(&mut entries[live], [row, column], x.stride) };
                 }
             }
         }

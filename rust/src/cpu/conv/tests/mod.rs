@@ -98,6 +98,27 @@ fn every_algorithm_takes_pixels_with_gaps() {
     }
 }
 
+/// Their pixels are copied to a ring, which must wrap around along rows, columns and images.
+#[test]
+fn depthwise_layers_take_pixels_that_lie_a_page_apart() {
+    let mut random = Random(12);
+    let ragged = (0..400).map(|_| random_params(&mut random));
+    let ragged: Vec<_> = ragged.filter(|params| params.groups() > 1).take(60).collect();
+    for params in ragged.into_iter().chain([
+        params([2, 37, 1, 1], [9, 75], [3, 3], [1, 1]),
+        params([2, 19, 1, 1], [17, 20], [5, 5], [2, 1]),
+        params([2, 9, 2, 2], [15, 14], [3, 3], [1, 2]),
+        params([2, 21, 1, 1], [1, 500], [1, 31], [1, 1]),
+        params([2, 21, 1, 1], [1, 700], [1, 3], [1, 50]),
+        params([2, 8, 1, 2], [1, 900], [1, 9], [4, 1]),
+    ]) {
+        let channels = [params.in_channels(), params.out_channels()];
+        let mut case = Case::new(params, &mut random);
+        case.gaps = channels.map(|used| used.next_multiple_of(1024) - used);
+        check::<f32>(&case, &mut random);
+    }
+}
+
 #[test]
 fn the_pointwise_gradient_matches_the_reference_across_its_slabs_and_parts() {
     let (mut random, pass) = (Random(11), Pass::WeightGrad);
