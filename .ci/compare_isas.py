@@ -87,7 +87,7 @@ def pools() -> Results:
         "max with indices": lambda x: F.max_pool2d(x, 2, return_indices=True)[0],
         "average": partial(F.avg_pool2d, kernel_size=3, stride=2, padding=1),
     }
-    for (name, op), channels in itertools.product(ops.items(), [5, 37]):
+    for (name, op), channels in itertools.product(ops.items(), [5, 13, 37]):
         x = images(2, channels, 7, 9)
         yield f"{name} of {channels} without gradients", op(x)
         yield from both_passes(f"{name} of {channels}", op, x)

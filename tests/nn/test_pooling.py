@@ -14,7 +14,7 @@ def maps(draw):
     """The number of spatial axes, and an input."""
     rank = draw(st.sampled_from([2, 1]))
     batch = draw(st.sampled_from([(2,), (1,), (), (0,)]))
-    channels = draw(st.sampled_from([3, 1, 8, 17, 35, 70]))
+    channels = draw(st.sampled_from([3, 1, 8, 13, 16, 17, 35, 70]))
     sizes = draw(st.tuples(*[st.integers(1, 40 if rank == 1 else 11)] * rank))
     return rank, draw(arrays((*batch, channels, *sizes)))
 

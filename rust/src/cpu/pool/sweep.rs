@@ -151,7 +151,7 @@ pub fn run<T: Real, K: Kernel<T>>(
         let shape = [height, width, channels];
         if channels <= 8 {
             sweep::<T, K, 8>(kernel, at, shape, values, winners);
-        } else if const { size_of::<K::Winner>() > 0 } {
+        } else if channels <= WIDEST / 2 || const { size_of::<K::Winner>() > 0 } {
             sweep::<T, K, { WIDEST / 2 }>(kernel, at, shape, values, winners);
         } else {
             sweep::<T, K, WIDEST>(kernel, at, shape, values, winners);
