@@ -490,16 +490,18 @@ def test_a_raised_flag_reaches_the_result():
     assert converted(ours(signals())).requires_grad
 
 
-def test_a_buffer_that_gains_a_history_is_restored():
+@pytest.mark.parametrize("is_view", [False, True])
+def test_a_buffer_that_gains_a_history_is_restored(is_view):
     def forward(net, x):
         y = net.block(x)
         net.level.copy_(y.mean())
         return y
 
     model = net(forward)
-    model.register_buffer("level", torch.zeros(()))
+    model.register_buffer("level", torch.zeros(2)[0] if is_view else torch.zeros(()))
     ft.from_torch(model, signals())
     assert model.level == 0
+    assert is_view or not model.level.requires_grad
 
 
 def test_inference_mode_is_no_function_with_its_own_gradient():

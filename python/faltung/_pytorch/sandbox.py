@@ -45,6 +45,9 @@ class Snapshot:
         for tensor, memory, values, requires_grad in self._tensors:
             if id(tensor) in self._members or not members_only:
                 tensor.data = memory
+                # PyTorch has no way to take the history off a view.
+                if not (requires_grad or tensor.is_leaf or tensor._is_view()):
+                    tensor.detach_()
                 if tensor.is_leaf and tensor.requires_grad != requires_grad:
                     tensor.requires_grad_(requires_grad)
                 if not torch.equal(memory, values):
