@@ -40,7 +40,8 @@ _IGNORED = (
     "_has_compatible_shallow_copy_type",
 )
 # They are left out where they change nothing, as `requires_grad_(False)` on a table of positions.
-# A parameter's flag outlasts the call, so the other mode may have changed it.
+# On a parameter they are always recorded: its flag outlasts the call, so the other mode may have
+# changed it.
 _SETS_FLAG = (f"{METHOD}requires_grad_", f"{METHOD}requires_grad.__set__")
 _TEXT = ("__repr__", "__format__")
 

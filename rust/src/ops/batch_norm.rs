@@ -10,7 +10,7 @@ use crate::backend::{NormGradients, Pointwise, RunningStatistics};
 use crate::storage::Input;
 
 const OP: &str = "batch_norm";
-/// A layer norm gives each row to one thread, so fewer long rows are faster as channels.
+/// With fewer rows than this, batch norm's own kernel is faster: a layer norm gives each to a thread.
 const FEWEST_ROWS: usize = 8;
 
 /// What a batch norm takes besides its input. Each tensor has one value per channel, and the

@@ -196,8 +196,8 @@ macro_rules! unroll {
 
 pub(super) use {compiled_for, unroll};
 
-/// How many sets of the first cache rows that are `step` apart fall into, if it has so many.
-/// The more of a page's size divides their distance, the fewer they are.
+/// The number of different places in a page at which rows start that are `step` apart. They can
+/// use no more sets of the first cache than that.
 pub fn cache_sets<T>(step: usize) -> usize {
     const PAGE: usize = 4096;
     PAGE >> (step * size_of::<T>()).trailing_zeros().min(PAGE.ilog2())
