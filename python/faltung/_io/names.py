@@ -7,11 +7,12 @@ A name is only ever looked up among what is already defined. faltung's own have 
 import argparse
 import importlib
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 from faltung import _ops
+from faltung._core.subclasses import with_subclasses
 from faltung._io.plain import Record, full_name
 from faltung._io.reading import BadFile, LoadOptions
 from faltung.nn import Module, functional
@@ -87,7 +88,7 @@ def look_up(name: str, options: LoadOptions) -> Any:
     if alias is not None and not is_own and getattr(alias, "__name__", None) != bare:
         return alias
     known = [thing for thing in given.values() if hasattr(thing, "__qualname__")]
-    for things in known, list(_subclasses(Module)) if is_own or options.any_module else []:
+    for things in known, list(with_subclasses(Module)) if is_own or options.any_module else []:
         for spell in default_name, full_name, lambda thing: thing.__name__:
             # A class that was defined again, as happens in notebooks, counts once: the latest.
             found = {full_name(thing): thing for thing in things if _is_named(thing, spell, name)}
@@ -110,9 +111,3 @@ def _is_named(thing: Any, spell: Callable[[Any], str | None], name: str) -> bool
     """A user's `Linear` is not faltung's."""
     is_own = thing.__module__.startswith(OWN_PREFIX)
     return spell(thing) == name and is_own == name.startswith(OWN_PREFIX)
-
-
-def _subclasses(cls: type[Module]) -> Iterator[type[Module]]:
-    yield cls
-    for subclass in cls.__subclasses__():
-        yield from _subclasses(subclass)

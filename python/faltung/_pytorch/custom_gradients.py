@@ -2,9 +2,10 @@
 
 import inspect
 import traceback
-from collections.abc import Iterator
 
 import torch
+
+from faltung._core.subclasses import with_subclasses
 
 
 def running_function() -> str | None:
@@ -14,16 +15,10 @@ def running_function() -> str | None:
         return None
     names = {
         getattr(inspect.unwrap(vars(kind)["forward"]), "__code__", None): kind.__name__
-        for kind in _descendants(torch.autograd.Function)
+        for kind in with_subclasses(torch.autograd.Function)
         if "forward" in vars(kind)
     }
     for frame, _ in traceback.walk_stack(None):
         if frame.f_code in names:
             return names[frame.f_code]
     return None if torch.is_inference_mode_enabled() else "an autograd.Function"
-
-
-def _descendants(kind: type[object]) -> Iterator[type[object]]:
-    for child in kind.__subclasses__():
-        yield child
-        yield from _descendants(child)
