@@ -15,8 +15,6 @@ from faltung.onnx._operators import Context, Role
 from faltung.onnx._size_operators import LONGEST, on_host
 from faltung.onnx._values import as_tensor, holds_floats
 
-_AS_NUMBERS = (Role.SETTING, Role.OPERAND)
-
 
 @dataclass
 class Interpreter:
@@ -103,7 +101,7 @@ class Interpreter:
     def _on_device(self, step: Step, inputs: Sequence[Any], bodies: Mapping[str, Any]) -> Any:
         node, operator = step.node, step.operator
         arguments = [
-            x if role not in _AS_NUMBERS and isinstance(x, Tensor) else self._argument_for(role, x)
+            x if role is not Role.SETTING and isinstance(x, Tensor) else self._argument_for(role, x)
             for x, role in zip(inputs, step.roles, strict=True)
         ]
         extra = {**bodies, "context": self._context(node)} if operator.wants_context else bodies

@@ -51,7 +51,10 @@ impl Tensor {
             if let Some(weight) = weight {
                 rows = rows.mul(&weight.unsqueeze(1)?)?;
             }
-            return bias.map_or(Ok(rows.clone()), |bias| rows.add(&bias.unsqueeze(1)?));
+            if let Some(bias) = bias {
+                rows = rows.add(&bias.unsqueeze(1)?)?;
+            }
+            return Ok(rows);
         }
         let (mean, variance) = running.unzip();
         let op = BatchNorm {
