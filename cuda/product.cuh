@@ -10,8 +10,9 @@
 //   null.
 //
 // Defines: the type T to sum in, and the one that operands are STORED in; INDEX, an unsigned type
-// whose arithmetic may wrap on the way to an offset; BM and BN. Results are rounded to STORED,
-// unless they are PARTIAL.
+// whose arithmetic may wrap on the way to an offset; BM and BN; A_CHUNK and B_CHUNK, how many
+// aligned neighbours are always present together, up to 16 bytes; PAIRS if two neighbouring columns
+// can be stored at once. Results are rounded to STORED, unless they are PARTIAL.
 #pragma once
 #include "common.cuh"
 
@@ -54,3 +55,14 @@ struct Terms {
   DEV Terms(const ProductPlan& plan, const Place& place, u32 depth)
       : start(place.split * plan.span), end(least(depth, start + plan.span)) {}
 };
+
+template <class Problem>
+DEV void store_pair(const Problem& problem, Result* output, u32 column, u32 columns,
+                    Pack<T, 2> pair) {
+  UNROLL for (int i = 0; i < 2; ++i) {
+    if (column + (PAIRS ? 0 : i) >= columns) return;
+    if (problem.bias) pair[i] += problem.bias[column + i];
+    if (!PAIRS) output[(column + i) * problem.column_stride] = Result(pair[i]);
+  }
+  if (PAIRS) store_as(output + column, pair);
+}

@@ -1,8 +1,7 @@
 // The engine of product.cuh for the tensor cores of sm_80 and later, which take bf16 as it is and
 // floats as TF32. Blocks have four warps.
 //
-// Defines: STAGES of shared memory; A_CHUNK and B_CHUNK, how many aligned neighbours are always
-// present together, up to 16 bytes; PAIRS if two neighbouring columns can be stored at once.
+// Defines: STAGES of shared memory.
 #pragma once
 #include "product.cuh"
 
@@ -86,17 +85,6 @@ struct SharedTile {
 DEV void multiply_fragments(float (&sums)[4], const u32 (&a)[4], const u32* b) {
   if constexpr (HALVES) multiply_bf16(sums, a, b[0], b[1]);
   else multiply_tf32(sums, a, b[0], b[1]);
-}
-
-template <class Problem>
-DEV void store_pair(const Problem& problem, Result* output, u32 column, u32 columns,
-                    Pack<float, 2> pair) {
-  UNROLL for (int i = 0; i < 2; ++i) {
-    if (column + (PAIRS ? 0 : i) >= columns) return;
-    if (problem.bias) pair[i] += problem.bias[column + i];
-    if (!PAIRS) output[(column + i) * problem.column_stride] = Result(pair[i]);
-  }
-  if (PAIRS) store_as(output + column, pair);
 }
 
 template <class Problem, class Args>

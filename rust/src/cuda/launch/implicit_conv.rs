@@ -4,7 +4,7 @@ use num_integer::gcd;
 
 use super::conv::tf32;
 use super::map::packed;
-use super::product::{Fragments, Product, ProductLaunch, ProductPlan, chunk};
+use super::product::{Access, Product, ProductLaunch, ProductPlan, chunk};
 use super::reduce::sum_splits;
 use crate::backend::View;
 use crate::base::{ConvAxis, DType, Dims, ParamsConv, Result};
@@ -149,19 +149,29 @@ pub fn gather<const D: usize>(
     grouped.strides.insert(0, grouped.strides[0] * grouped.shape[0]);
     grouped.shape.insert(0, groups);
     let weight = packed(gpu, innermost(&grouped, if backward { 1 } else { 2 }))?;
-    let tensor_cores = layer.uses_tensor_cores(gpu, dtype).then(|| Fragments {
+    let tensor_cores = layer.uses_tensor_cores(gpu, dtype);
+    let access = Access {
         along_depth: [true; 2],
         chunks: [chunk(address(&source), dtype, &[source_channels]); 2],
         pairs: columns.is_multiple_of(2) && is_aligned(address(&target), dtype, 2),
-    });
+    };
     let phases = params.axes().map(|axis| if backward { axis.stride.min(axis.input) } else { 1 });
     let (slices, depth) = (groups * phases.iter().product::<usize>(), taps * source_channels);
-    let product =
-        Product { dtype, slices, rows, columns, depth, narrow, splittable: false, tensor_cores };
+    let product = Product {
+        dtype,
+        slices,
+        rows,
+        columns,
+        depth,
+        narrow,
+        splittable: false,
+        tensor_cores,
+        access,
+    };
     let ProductLaunch { kernel, blocks, plan, .. } = product.plan(gpu, "conv_gather")?;
     let addresses =
         [address(&source), weight.address, address_or_null(bias.as_ref()), address(&target)];
-    let kernel = layer.specialize(kernel, tensor_cores.is_some());
+    let kernel = layer.specialize(kernel, tensor_cores);
     gpu.launch(&kernel, blocks, &layer.args(plan, addresses))
 }
 
@@ -174,17 +184,27 @@ pub fn weight_grad<const D: usize>(
     let (layer, dtype) = (Gather::new(params, false), input.dtype());
     let Gather { groups: slices, channels: [in_channels, columns], pixels: depth, narrow, .. } =
         layer;
-    let tensor_cores = layer.uses_tensor_cores(gpu, dtype).then(|| Fragments {
+    let tensor_cores = layer.uses_tensor_cores(gpu, dtype);
+    let access = Access {
         along_depth: [false; 2],
         chunks: [(input, in_channels), (grad_output, columns)]
             .map(|(view, channels)| chunk(address(&view), dtype, &[channels])),
         pairs: false,
-    });
+    };
     let rows = layer.taps * in_channels;
-    let product =
-        Product { dtype, slices, rows, columns, depth, narrow, splittable: true, tensor_cores };
+    let product = Product {
+        dtype,
+        slices,
+        rows,
+        columns,
+        depth,
+        narrow,
+        splittable: true,
+        tensor_cores,
+        access,
+    };
     let ProductLaunch { kernel, blocks, splits, plan } = product.plan(gpu, "conv_weight_grad")?;
-    let kernel = layer.specialize(kernel, tensor_cores.is_some()).define("PARTIAL", true);
+    let kernel = layer.specialize(kernel, tensor_cores).define("PARTIAL", true);
     sum_splits(gpu, splits, &innermost(&grad_weight.into(), 1), |partial| {
         let addresses = [address(&input), address(&grad_output), 0, partial];
         gpu.launch(&kernel, blocks, &layer.args(plan, addresses))

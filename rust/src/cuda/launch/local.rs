@@ -1,6 +1,6 @@
 //! The three passes of locally connected filtering. They keep the full precision of float32.
 
-use super::product::{Product, ProductLaunch, ProductPlan};
+use super::product::{Access, Product, ProductLaunch, ProductPlan};
 use crate::backend::{Role, View, ViewMut};
 use crate::base::{ParamsConv2D, Result};
 use crate::cuda::array::address;
@@ -50,7 +50,8 @@ impl Gpu {
             depth,
             narrow: operands.iter().all(|view| view.span() < 1 << 31),
             splittable: false,
-            tensor_cores: None,
+            tensor_cores: false,
+            access: Access::SINGLY,
         };
         let ProductLaunch { kernel, blocks, plan, .. } = product.plan(self, function)?;
         let sizes = [down, along].map(|a| [a.input, a.output, a.kernel, a.stride, a.padding[0]]);

@@ -2,7 +2,7 @@
 //! tensor cores.
 
 use super::hopper::HopperMatmul;
-use super::product::{Fragments, Product, ProductLaunch, ProductPlan, chunk};
+use super::product::{Access, Product, ProductLaunch, ProductPlan, chunk};
 use super::reduce::sum_splits;
 use crate::backend::{View, ViewMut};
 use crate::base::{DType, Result};
@@ -57,14 +57,23 @@ impl Gpu {
         let ([slices, rows, depth], columns) = (operands[0].sizes, operands[1].sizes[1]);
         let (dtype, narrow) = (a.dtype(), a.span().max(b.span()) < 1 << 31);
         let along_depth = operands.each_ref().map(MatrixStack::is_along_depth);
-        let suits = dtype == DType::BF16 && self.properties.capability >= (8, 0) && narrow;
-        let tensor_cores = suits.then(|| Fragments {
+        let tensor_cores = dtype == DType::BF16 && self.properties.capability >= (8, 0) && narrow;
+        let access = Access {
             along_depth,
             chunks: operands.each_ref().map(MatrixStack::chunk),
             pairs: columns.is_multiple_of(2) && is_aligned(address(&output), dtype, 2),
-        });
-        let product =
-            Product { dtype, slices, rows, columns, depth, narrow, splittable: true, tensor_cores };
+        };
+        let product = Product {
+            dtype,
+            slices,
+            rows,
+            columns,
+            depth,
+            narrow,
+            splittable: true,
+            tensor_cores,
+            access,
+        };
         let ProductLaunch { kernel, blocks, splits, plan } = product.plan(self, "matmul")?;
         let is_partial = splits > 1 || dtype != DType::BF16;
         let kernel = kernel

@@ -7,6 +7,8 @@ use crate::cuda::array::is_aligned;
 use crate::cuda::gpu::Gpu;
 use crate::cuda::jit::Kernel;
 
+const LARGEST: [usize; 2] = [128, 128];
+
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct ProductPlan {
@@ -28,21 +30,31 @@ pub struct Product {
     pub narrow: bool,
     /// Whether the depth may be split among blocks.
     pub splittable: bool,
-    pub tensor_cores: Option<Fragments>,
+    pub tensor_cores: bool,
+    pub access: Access,
 }
 
-/// How the tensor-core engine can move data; `cuda/tensor_core.cuh` explains the fields.
+/// How an engine can move data; `cuda/product.cuh` explains the fields.
 #[derive(Clone, Copy)]
-pub struct Fragments {
+pub struct Access {
     pub along_depth: [bool; 2],
     pub chunks: [usize; 2],
     pub pairs: bool,
 }
 
+impl Access {
+    /// For ordinary cores, to which the direction of single elements makes no difference.
+    pub const SINGLY: Self = Self { along_depth: [true; 2], chunks: [1; 2], pairs: false };
+}
+
 /// How many neighbours one instruction can copy from an operand at this address, whose runs have
 /// lengths, and lie at distances, that are multiples of `counts`.
 pub fn chunk(address: u64, dtype: DType, counts: &[usize]) -> usize {
-    let lengths: &[usize] = if dtype == DType::BF16 { &[8, 4, 2] } else { &[4] };
+    let lengths: &[usize] = match dtype {
+        DType::BF16 => &[8, 4, 2],
+        DType::F32 => &[4],
+        _ => &[],
+    };
     let fits = |&length: &usize| {
         is_aligned(address, dtype, length) && counts.iter().all(|n| n.is_multiple_of(length))
     };
@@ -65,49 +77,64 @@ impl Product {
             "{function}: on the GPU, the pixels of a batch and the sides of a matrix must number \
              less than 2^31, but this is a {rows} x {depth} times a {depth} x {columns} matrix"
         );
-        let count =
-            |[height, width]: [usize; 2]| slices * rows.div_ceil(height) * columns.div_ceil(width);
-        let width = self.tile_width();
-        // Short tiles are for products that would otherwise leave multiprocessors idle.
-        let few = !self.splittable && 2 * count([128, width]) < 3 * gpu.properties.multiprocessors;
-        let short = rows <= 64 || (few && width >= 64) || self.is_short_of_registers();
-        let tile = [if short { 64 } else { 128 }, width];
+        let (multiprocessors, room) =
+            (gpu.properties.multiprocessors, gpu.properties.shared_memory);
+        let (tile, Access { along_depth, chunks, pairs }) =
+            (self.tile(multiprocessors), self.access);
+        let chunks = chunks.map(|chunk| if self.tensor_cores { chunk } else { chunk.min(4) });
         let mut kernel = Kernel::new(function)
             .storing(self.dtype)
             .define("INDEX", if self.narrow && self.dtype != DType::F64 { "u32" } else { "u64" })
             .define("BM", tile[0])
             .define("BN", tile[1])
-            .define("TENSOR_CORES", self.tensor_cores.is_some());
+            .define("A_CHUNK", chunks[0])
+            .define("B_CHUNK", chunks[1])
+            .define("PAIRS", pairs)
+            .define("TENSOR_CORES", self.tensor_cores);
         let mut resident = 2;
-        if let Some(Fragments { along_depth, chunks, pairs }) = self.tensor_cores {
+        if self.tensor_cores {
             let padding: usize = along_depth.iter().map(|&along| if along { 0 } else { 8 }).sum();
             let stage = 128 * (tile[0] + tile[1] + padding);
-            let stages = (gpu.properties.shared_memory / stage).clamp(2, 3);
-            resident = (gpu.properties.shared_memory / (stages * stage)).clamp(1, 4);
-            kernel = kernel
-                .threads(128)
-                .shared_bytes(stages * stage)
-                .define("STAGES", stages)
-                .define("A_CHUNK", chunks[0])
-                .define("B_CHUNK", chunks[1])
-                .define("PAIRS", pairs);
+            let stages = (room / stage).clamp(2, 3);
+            resident = (room / (stages * stage)).clamp(1, 4);
+            kernel = kernel.threads(128).shared_bytes(stages * stage).define("STAGES", stages);
+        } else if self.dtype == DType::F64 {
+            // Left to itself, the compiler would spill a little to fit more blocks.
+            kernel = kernel.resident(1);
+        } else if tile == LARGEST {
+            kernel = kernel.resident(resident);
         }
-        let splits = self.splits(count(tile), resident * gpu.properties.multiprocessors);
+        let splits = self.splits(self.count(tile), resident * multiprocessors);
         let span = depth.div_ceil(splits).next_multiple_of(32.max(128 / self.dtype.size()));
         let splits = depth.div_ceil(span);
         let [rows, columns, slices, span] = [rows, columns, slices, span].map(|size| size as u32);
         Ok(ProductLaunch {
             kernel,
-            blocks: count(tile) * splits,
+            blocks: self.count(tile) * splits,
             splits,
             plan: ProductPlan { rows, columns, slices, span },
         })
     }
 
+    fn count(self, [height, width]: [usize; 2]) -> usize {
+        self.slices * self.rows.div_ceil(height) * self.columns.div_ceil(width)
+    }
+
+    fn tile(self, multiprocessors: usize) -> [usize; 2] {
+        let is_few = |blocks: usize| 2 * blocks < 3 * multiprocessors;
+        let width = self.tile_width();
+        // Short tiles are for products that would otherwise leave multiprocessors idle.
+        let few = !self.splittable && width >= 64 && is_few(self.count([128, width]));
+        let tile =
+            [if self.rows <= 64 || few || self.is_short_of_registers() { 64 } else { 128 }, width];
+        // On ordinary cores a block takes long, so it is only wide if there are many.
+        let is_plenty = tile == LARGEST && !is_few(self.count(tile) * self.most_splits());
+        if self.tensor_cores || is_plenty { tile } else { [tile[0], width.min(64)] }
+    }
+
     /// The widest tile that wastes little on columns past the end.
     fn tile_width(self) -> usize {
-        let whole = [16 / self.dtype.size(); 2];
-        let whole_chunks = self.tensor_cores.is_some_and(|fragments| fragments.chunks == whole);
+        let whole_chunks = self.access.chunks == [16 / self.dtype.size(); 2];
         let padded = |width: usize| self.columns.next_multiple_of(width);
         match self.columns {
             ..=16 => 16,
@@ -119,16 +146,17 @@ impl Product {
 
     /// Doubles, wide indices and copies of few elements all take many registers per row.
     fn is_short_of_registers(self) -> bool {
-        let singly = |fragments: Fragments| !fragments.along_depth[0] && fragments.chunks[0] < 4;
-        self.dtype == DType::F64 || !self.narrow || self.tensor_cores.is_some_and(singly)
+        let singly = self.tensor_cores && !self.access.along_depth[0] && self.access.chunks[0] < 4;
+        self.dtype == DType::F64 || !self.narrow || singly
+    }
+
+    fn most_splits(self) -> usize {
+        if self.splittable { (self.depth / 256).max(1) } else { 1 }
     }
 
     /// Into how many parts to cut the depth, so that the tiles fill whole waves of `slots` blocks.
     fn splits(self, tiles: usize, slots: usize) -> usize {
-        if !self.splittable {
-            return 1;
-        }
-        let most = (self.depth / 256).clamp(1, (slots / tiles).max(8));
+        let most = self.most_splits().min((slots / tiles).max(8));
         // A wave takes time in proportion to its depth, and starting one costs half as much again.
         let cost = |splits: usize| ((tiles * splits).div_ceil(slots) as f64 + 0.5) / splits as f64;
         let candidates =
