@@ -186,13 +186,18 @@ struct Loops {
 template <class Value, class Combine>
 DEV Value combine_lanes(Value value, u32 lanes, u32 gap, Combine combine) {
   __shared__ Value values[THREADS];
-  const u32 thread = threadIdx.x, distance = thread & ((lanes - 1) * gap);
+  const u32 thread = threadIdx.x, span = lanes * gap;
+  u32 step = gap;
+  NO_UNROLL for (; step < least(span, 32u); step *= 2) {
+    const Value other = swap_lanes(value, step);
+    value = combine(thread & step ? other : value, thread & step ? value : other);
+  }
+  if (step == span) return value;
   __syncthreads();
   values[thread] = value;
-  NO_UNROLL for (u32 half = lanes / 2 * gap; half >= gap; half /= 2) {
-    __syncthreads();
-    if (distance < half) values[thread] = combine(values[thread], values[thread + half]);
-  }
   __syncthreads();
-  return values[thread - distance];
+  const Value* peers = values + (thread & ~(span - step));
+  value = peers[0];
+  NO_UNROLL for (u32 distance = step; distance < span; distance += step) value = combine(value, peers[distance]);
+  return value;
 }

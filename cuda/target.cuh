@@ -38,6 +38,16 @@ DEV char* dynamic_shared() {
   return memory;
 }
 
+// The value of the lane whose number differs from this one's in these bits. The whole warp must call it.
+template <class Value>
+DEV Value swap_lanes(Value value, unsigned bits) {
+  unsigned words[sizeof(Value) / 4];
+  memcpy(words, &value, sizeof words);
+  UNROLL for (unsigned i = 0; i < sizeof(Value) / 4; ++i) words[i] = __shfl_xor_sync(~0u, words[i], bits);
+  memcpy(&value, words, sizeof words);
+  return value;
+}
+
 // Two floats as the halves of a word: to nearest, with ties to even. Even for one of them, the
 // instruction for a pair is several times as fast as the one for a single float.
 DEV unsigned round_to_bf16(float low, float high) {

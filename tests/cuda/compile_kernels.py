@@ -81,7 +81,9 @@ def float_ops(dtype):
     differentiate(ft.compile(lambda: (x * x + 1).sigmoid())())
     differentiate(F.max_pool2d(x[:, :3], 2, return_indices=True)[0])
     differentiate(norm.eval()(x).log_softmax(1))
-    differentiate(F.layer_norm(F.group_norm(x, 2, norm.weight, norm.bias), [10]))
+    for groups, length in [(2, 10), (4, 1000)]:
+        normalized = F.group_norm(x, groups, norm.weight, norm.bias)
+        differentiate(F.layer_norm(normalized.reshape(-1, length), [length]))
     for images in (x, x.contiguous(memory_format=ft.channels_last)):
         differentiate(F.interpolate(images, scale_factor=2, mode="bilinear"))
     for columns in (10, 30, 200):

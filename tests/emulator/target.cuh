@@ -34,6 +34,20 @@ DEV unsigned long long __umul64hi(unsigned long long a, unsigned long long b) {
   return static_cast<unsigned __int128>(a) * b >> 64;
 }
 
+template <class Value>
+DEV Value swap_lanes(Value value, unsigned bits) {
+  static_assert(sizeof(Value) % 4 == 0, "whole words are swapped");
+  struct Lane {
+    Value given, taken;
+    unsigned bits;
+  } own = {value, value, bits};
+  machine->with_warp(&own, [](void* const* operands) {
+    auto lane = [&](int i) { return static_cast<Lane*>(operands[i]); };
+    for (int i = 0; i < 32; ++i) lane(i)->taken = lane(i ^ lane(i)->bits)->given;
+  });
+  return own.taken;
+}
+
 template <class Word>
 DEV Word atomicCAS(Word* address, Word expected, Word value) {
   const Word old = *address;

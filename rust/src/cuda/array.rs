@@ -66,6 +66,14 @@ pub fn longest_pack(dtype: DType, fits: impl Fn(usize) -> bool) -> usize {
     lengths.iter().copied().find(|&lanes| fits(lanes)).unwrap_or(1)
 }
 
+/// The longest `Pack` of at most one load that divides dense rows of `length` at these addresses.
+pub fn row_pack(dtype: DType, length: usize, addresses: &[u64]) -> usize {
+    let is_aligned = addresses.iter().all(|address| address.is_multiple_of(16));
+    longest_pack(dtype, |lanes| {
+        is_aligned && length.is_multiple_of(lanes) && lanes * dtype.size() <= 16
+    })
+}
+
 /// The bits of a float as an element of a float dtype.
 pub fn float_bits(value: f64, dtype: DType) -> u64 {
     if dtype == DType::F32 { (value as f32).to_bits().into() } else { value.to_bits() }

@@ -1,7 +1,7 @@
 //! Plans the kernels that are built on `cuda/channels.cuh`.
 
 use crate::base::{DType, Result};
-use crate::cuda::array::longest_pack;
+use crate::cuda::array::row_pack;
 use crate::cuda::gpu::Gpu;
 use crate::cuda::jit::{Kernel, KernelArgs, THREADS};
 
@@ -40,10 +40,7 @@ impl<'a> ChannelPass<'a> {
         streams: usize,
         addresses: &[u64],
     ) -> Self {
-        let is_aligned = addresses.iter().all(|address| address.is_multiple_of(16));
-        let vector = longest_pack(dtype, |lanes| {
-            is_aligned && channels.is_multiple_of(lanes) && lanes * dtype.size() <= 16
-        });
+        let vector = row_pack(dtype, channels, addresses);
         let vectors = channels / vector;
         // Few rows leave threads to spare for a wider strip.
         let widest = (THREADS / rows.div_ceil(AT_ONCE)).max(USUAL_WIDTH);

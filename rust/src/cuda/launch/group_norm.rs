@@ -1,10 +1,12 @@
 //! Group normalisation: sums for each group or channel, and formulas for the elementwise kernel.
 
+use super::channels::{ChannelPass, ChannelPlan};
 use super::fold::{FoldPlan, fold};
+use super::layer_norm;
 use super::map::{Formula, MapInput, apply};
 use crate::backend::{NormGradients, Normalization, View, ViewMut};
 use crate::base::Result;
-use crate::cuda::array::{DeviceArray, Divider, address, address_or_null};
+use crate::cuda::array::{DeviceArray, Divider, address, address_or_null, row_pack};
 use crate::cuda::gpu::Gpu;
 use crate::cuda::jit::{Kernel, declared_in};
 
@@ -18,6 +20,16 @@ struct GroupArgs {
 }
 
 declared_in!("group_norm.cu": GroupArgs);
+
+#[repr(C)]
+struct GroupAffineArgs {
+    plan: ChannelPlan,
+    arrays: [u64; 6],
+    sizes: [Divider; 2],
+    groups: usize,
+}
+
+declared_in!("group_affine.cu": GroupAffineArgs);
 
 const NORMALIZE: Formula = Formula {
     inputs: &["x", "mean", "inv_std", "weight", "bias"],
@@ -42,23 +54,38 @@ impl Groups<'_> {
         self.input.shape().try_into().expect("four axes")
     }
 
-    fn sum(&self, function: &'static str, by_group: bool, results: [u64; 2]) -> Result<()> {
-        let [samples, positions, groups, members] = self.shape();
+    /// Takes two sums of each sample and group.
+    fn sum(&self, function: &'static str, results: [u64; 2]) -> Result<()> {
+        let ([samples, positions, groups, members], dtype) = (self.shape(), self.input.dtype());
         let Normalization { mean, inv_std, weight, .. } = self.norm;
         let arrays = [Some(self.input), self.grad_output, weight, Some(mean), Some(inv_std)]
             .map(|view| address_or_null(view.as_ref()));
-        let (sizes, eps) = ([positions, groups, members].map(Divider::new), self.eps);
-        let (extent, adjacent) = match by_group {
-            true => ([samples * groups, positions * members], members >= 8 || groups == 1),
-            false => ([groups * members, samples * positions], false),
-        };
-        let kernel = Kernel::new(function).of(self.input.dtype());
-        fold(self.gpu, &kernel, extent, 16, adjacent, |plan| GroupArgs {
+        let vector = row_pack(dtype, members, &arrays[..2]);
+        let (sizes, eps) = ([positions, groups, members / vector].map(Divider::new), self.eps);
+        let extent = [samples * groups, positions * members / vector];
+        let kernel = Kernel::new(function).of(dtype).define("VEC", vector);
+        fold(self.gpu, &kernel, extent, 16, members >= 8 || groups == 1, |plan| GroupArgs {
             plan,
             arrays,
             results,
             sizes,
             eps,
+        })
+    }
+
+    fn affine_grad(&self, grad_output: View, [weight, bias]: [View; 2]) -> Result<()> {
+        let ([samples, positions, groups, members], norm) = (self.shape(), self.norm);
+        let views = [self.input, grad_output, norm.mean, norm.inv_std, weight, bias];
+        let arrays = views.each_ref().map(address);
+        let sizes = [positions * groups * members, members].map(Divider::new);
+        let matrix = (self.input.dtype(), [samples * positions, groups * members]);
+        let one_group = groups == 1 || members.is_multiple_of(4);
+        let kernel = Kernel::new("group_affine_grad").define("ONE_GROUP", one_group);
+        ChannelPass::new(self.gpu, kernel, matrix, 2, &arrays[..2]).sum(2, |plan| GroupAffineArgs {
+            plan,
+            arrays,
+            sizes,
+            groups,
         })
     }
 
@@ -91,8 +118,11 @@ impl Gpu {
     ) -> Result<()> {
         let ([weight, bias], [mean, inv_std]) = (affine, statistics.map(|view| *view));
         let norm = Normalization { mean, inv_std, weight, bias };
+        if layer_norm::suits(&input) {
+            return layer_norm::forward(self, input, norm, eps, *output);
+        }
         let groups = Groups { gpu: self, input, norm, grad_output: None, eps };
-        groups.sum("group_moments", true, [0; 2])?;
+        groups.sum("group_moments", [0; 2])?;
         let [x, mean, inv_std, weight] = groups.inputs();
         let inputs = [x, mean, inv_std, weight, groups.per_channel(bias, 0.0)];
         apply::<5, 6>(self, NORMALIZE, input.dtype(), inputs, &output.into())
@@ -106,13 +136,15 @@ impl Gpu {
         gradients: NormGradients,
     ) -> Result<()> {
         let groups = Groups { gpu: self, input, norm, grad_output: Some(grad_output), eps: 0.0 };
-        let affine = [&*gradients.bias, &*gradients.weight].map(address);
-        groups.sum("group_affine_grad", false, affine)?;
+        groups.affine_grad(grad_output, [*gradients.weight, *gradients.bias])?;
 
         let Some(output) = gradients.input else { return Ok(()) };
+        if layer_norm::suits(&input) {
+            return layer_norm::input_grad(self, input, norm, grad_output, *output);
+        }
         let per_group = || self.scratch(input.dtype(), norm.mean.shape());
         let (level, slope) = (per_group()?, per_group()?);
-        groups.sum("group_absorbed", true, [level.address, slope.address])?;
+        groups.sum("group_absorbed", [level.address, slope.address])?;
         let ([x, mean, inv_std, weight], g) =
             (groups.inputs(), MapInput::Array(grad_output.into()));
         let inputs =

@@ -1,19 +1,16 @@
 //! Softmax and its gradient.
 
+use super::rows::{RowPlan, launch_over_rows};
 use crate::backend::{View, ViewMut};
 use crate::base::Result;
 use crate::cuda::array::{address, address_or_null};
 use crate::cuda::gpu::Gpu;
-use crate::cuda::jit::{Kernel, THREADS, declared_in};
+use crate::cuda::jit::{Kernel, declared_in};
 
 #[repr(C)]
 struct SoftmaxArgs {
-    values: u64,
-    gradient: u64,
-    result: u64,
-    rows: usize,
-    length: usize,
-    lanes: usize,
+    plan: RowPlan,
+    arrays: [u64; 3],
 }
 
 declared_in!("softmax.cu": SoftmaxArgs);
@@ -45,14 +42,8 @@ fn softmax(
     result: View,
 ) -> Result<()> {
     let function = if gradient.is_some() { "softmax_grad" } else { "softmax" };
-    let kernel = Kernel::new(function).storing(values.dtype()).define("LOG", log);
-    let (rows, lanes) =
-        (values.numel() / length, length.div_ceil(4).next_power_of_two().min(THREADS));
-    let (values, gradient, result) =
-        (address(&values), address_or_null(gradient.as_ref()), address(&result));
-    gpu.launch_over(
-        &kernel,
-        rows * lanes,
-        &SoftmaxArgs { values, gradient, result, rows, length, lanes },
-    )
+    let kernel = Kernel::new(function).define("LOG", log);
+    let matrix = (values.dtype(), [values.numel() / length, length]);
+    let arrays = [address(&values), address_or_null(gradient.as_ref()), address(&result)];
+    launch_over_rows(gpu, kernel, matrix, &arrays, |plan| SoftmaxArgs { plan, arrays })
 }
