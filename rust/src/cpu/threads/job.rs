@@ -8,7 +8,8 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use parking_lot::Mutex;
 
-use super::{IN_ERRAND, IN_TASK, pause, share};
+use super::crew::{self, Crew};
+use super::{IN_ERRAND, PLACE, Place, pause, share};
 use crate::cpu::float_mode::FloatMode;
 
 pub type Task<'a> = dyn Fn(usize) + Sync + 'a;
@@ -36,6 +37,8 @@ pub struct Job {
     /// It dangles once the job is finished, while the mailbox may keep the job.
     task: *const Task<'static>,
     shares: Box<[Share]>,
+    /// One for each thread, if the tasks may post jobs of their own.
+    crews: Box<[Crew]>,
     unfinished: AtomicUsize,
     float_mode: FloatMode,
     pub is_of_errand: bool,
@@ -52,11 +55,12 @@ impl Job {
     ///
     /// # Safety
     /// The task must live until `finish` has returned.
-    pub unsafe fn new(task: &Task, count: usize, width: usize) -> Self {
+    pub unsafe fn new(task: &Task, count: usize, width: usize, has_crews: bool) -> Self {
         Self {
             // SAFETY: only the lifetime changes, and `work` answers for using the pointer.
             task: unsafe { std::mem::transmute::<*const Task, *const Task<'static>>(task) },
             shares: (0..width).map(|rank| Share::new(share(count, rank, width))).collect(),
+            crews: if has_crews { crew::crews(count, width) } else { Box::default() },
             unfinished: AtomicUsize::new(count),
             float_mode: FloatMode::current(),
             is_of_errand: IN_ERRAND.get(),
@@ -82,9 +86,20 @@ impl Job {
     /// Runs the share of a thread's rank in the job, then helps with the others.
     pub fn work(&self, rank: usize) {
         let _mode = self.float_mode.enter();
+        let done = match self.crews.get(rank) {
+            Some(crew) => crew.lead(|| self.run_tasks(rank, Place::Leading(crew))),
+            None => self.run_tasks(rank, Place::Alone),
+        };
+        if done > 0 {
+            self.unfinished.fetch_sub(done, Release);
+        }
+        crew::help(&self.crews, rank);
+    }
+
+    /// Returns how many it has found.
+    fn run_tasks(&self, rank: usize, place: Place) -> usize {
         let (earlier, later) = self.shares.split_at(rank);
-        let mut done = 0;
-        let was_in_task = IN_TASK.replace(true);
+        let (outer, mut done) = (PLACE.replace(place), 0);
         for share in later.iter().chain(earlier) {
             while let Some(index) = share.claim() {
                 // SAFETY: the task lives until every claimed index is finished.
@@ -95,7 +110,7 @@ impl Job {
                 done += 1;
             }
         }
-        IN_TASK.set(was_in_task);
-        self.unfinished.fetch_sub(done, Release);
+        PLACE.set(outer);
+        done
     }
 }

@@ -6,6 +6,8 @@
 //! number of threads, a kernel must cut its sums by shape alone.
 #![allow(unsafe_code)]
 
+mod board;
+mod crew;
 mod errand;
 mod job;
 mod pool;
@@ -16,6 +18,7 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 
+use self::crew::Crew;
 pub use self::errand::{Errand, finish_errands};
 use self::job::{Job, Task};
 use self::pool::Pool;
@@ -31,17 +34,30 @@ const MAX_THREADS: usize = 1024;
 /// 0 until it is set or first needed.
 static THREADS: AtomicUsize = AtomicUsize::new(0);
 
+/// Who helps with the jobs of a thread.
+#[derive(Clone, Copy)]
+enum Place {
+    /// It runs no task, and has the pool.
+    Outside,
+    /// It runs a task, and has nobody.
+    Alone,
+    /// It runs a large task, which ends before the crew does.
+    Leading(*const Crew),
+}
+
 thread_local! {
-    static IN_TASK: Cell<bool> = const { Cell::new(false) };
+    static PLACE: Cell<Place> = const { Cell::new(Place::Outside) };
     static IN_ERRAND: Cell<bool> = const { Cell::new(false) };
 }
 
 /// How many threads an op may use, its caller's included. By default that is as many CPUs as
 /// the process may use.
 pub fn num_threads() -> usize {
-    // A kernel that runs as a task of another has its thread alone.
-    if IN_TASK.get() {
-        return 1;
+    match PLACE.get() {
+        Place::Outside => {}
+        Place::Alone => return 1,
+        // SAFETY: see `Place`.
+        Place::Leading(crew) => return unsafe { (*crew).size() },
     }
     if let Some(team) = Team::lent() {
         return team.size.clamp(1, MAX_THREADS);
@@ -73,7 +89,7 @@ pub fn share(len: usize, index: usize, parts: usize) -> Range<usize> {
 
 /// Runs `task(0..count)`. A single task, or a call from inside a task, runs on the spot.
 pub fn for_each(count: usize, task: impl Fn(usize) + Sync) {
-    run(count, &task);
+    run(count, &task, false);
 }
 
 /// Runs `task(index, chunk)` on each run of `len` items.
@@ -101,23 +117,13 @@ pub fn for_each_rows<T: Send>(items: &mut [T], len: usize, task: impl Fn(usize, 
 
 /// Runs tasks that can fail, and returns one of their errors.
 pub fn try_for_each(count: usize, task: &(dyn Fn(usize) -> Result<()> + Sync)) -> Result<()> {
-    let failure = OnceLock::new();
-    run(count, &|index| {
-        if let Err(error) = task(index) {
-            _ = failure.set(error);
-        }
-    });
-    failure.into_inner().map_or(Ok(()), Err)
+    try_run(count, task, false)
 }
 
-/// Like `try_for_each`, for tasks whose kernels can use the threads themselves. They do if there are
-/// too few tasks to go round.
+/// Like `try_for_each`, for tasks whose kernels can use threads themselves. They get those that
+/// have no task, so `num_threads` may grow while one runs.
 pub fn for_each_large(count: usize, task: &(dyn Fn(usize) -> Result<()> + Sync)) -> Result<()> {
-    if 2 * count <= num_threads() {
-        (0..count).try_for_each(task)
-    } else {
-        try_for_each(count, task)
-    }
+    try_run(count, task, true)
 }
 
 /// Like `for_each`, and lends each task `len` aligned elements that hold anything.
@@ -169,14 +175,34 @@ impl<'a, T> Chunks<'a, T> {
     }
 }
 
-fn run(count: usize, task: &Task) {
-    let width = if count < 2 { 1 } else { count.min(num_threads()) };
-    if width == 1 {
+fn try_run(
+    count: usize,
+    task: &(dyn Fn(usize) -> Result<()> + Sync),
+    is_large: bool,
+) -> Result<()> {
+    let failure = OnceLock::new();
+    let noting = |index| {
+        if let Err(error) = task(index) {
+            _ = failure.set(error);
+        }
+    };
+    run(count, &noting, is_large);
+    failure.into_inner().map_or(Ok(()), Err)
+}
+
+fn run(count: usize, task: &Task, is_large: bool) {
+    let threads = if count < 2 { 1 } else { num_threads() };
+    if threads == 1 {
         return (0..count).for_each(task);
     }
+    let width = if is_large { threads } else { count.min(threads) };
     // SAFETY: the job is finished before this returns, and nothing in between can panic.
-    let job = Arc::new(unsafe { Job::new(task, count, width) });
-    if !Team::run(width, &|rank| job.work(rank)) {
+    let job = Arc::new(unsafe { Job::new(task, count, width, is_large) });
+    if let Place::Leading(crew) = PLACE.get() {
+        // SAFETY: see `Place`.
+        unsafe { (*crew).board.post(&job) };
+        job.work(0);
+    } else if !Team::run(width, &|rank| job.work(rank)) {
         Pool::current().inspect(|pool| pool.post(&job));
         job.work(0);
     }

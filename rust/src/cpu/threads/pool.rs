@@ -1,12 +1,13 @@
 //! The workers, and how jobs and errands reach them.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::{Duration, Instant};
 
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::Mutex;
 
+use super::board::Board;
 use super::job::Job;
 use super::{num_threads, pause};
 use crate::base::PerProcess;
@@ -31,13 +32,12 @@ pub struct Pool {
     mailbox: Arc<Mailbox>,
 }
 
-/// Where callers post jobs. A newer job replaces an older one, whose caller finishes it anyway.
+/// Where callers reach the workers.
 struct Mailbox {
-    job: Mutex<Option<Arc<Job>>>,
+    /// It announces work of both kinds.
+    board: Board,
     /// For the worker of rank 1.
     solo: Mutex<Option<Solo>>,
-    /// How many of both there have been.
-    posted: AtomicUsize,
     /// For rank 1 onwards, whether its worker is looking for jobs, or is being woken.
     is_awake: Box<[AtomicBool]>,
 }
@@ -57,9 +57,8 @@ impl Pool {
                 wanted,
                 workers: builder.thread_name(|index| format!("faltung-{index}")).build().ok()?,
                 mailbox: Arc::new(Mailbox {
-                    job: Mutex::new(None),
+                    board: Board::default(),
                     solo: Mutex::new(None),
-                    posted: AtomicUsize::new(0),
                     is_awake: (0..workers).map(|_| AtomicBool::new(false)).collect(),
                 }),
             }));
@@ -68,30 +67,30 @@ impl Pool {
     }
 
     pub fn post(&self, job: &Arc<Job>) {
-        *self.mailbox.lock() = Some(job.clone());
-        self.announce(job.width());
+        self.mailbox.board.post(job);
+        self.wake(job.width());
     }
 
     /// Offers work to the first worker, which may never get to it.
     pub fn post_solo(&self, work: Solo) {
         *self.mailbox.solo.lock() = Some(work);
-        self.announce(2);
+        self.mailbox.board.announce();
+        self.wake(2);
     }
 
     /// Takes the place of the first worker in the jobs that it posts, until the condition holds.
     pub fn stand_in(&self, until: impl Fn() -> bool) {
-        let (mut seen, mut spins) = (0, 0);
+        let (board, mut seen, mut spins) = (&self.mailbox.board, 0, 0);
         while !until() {
-            match self.mailbox.has_news(&mut seen).then(|| self.mailbox.lock().clone()) {
+            match board.has_news(&mut seen).then(|| board.job()) {
                 Some(Some(job)) if job.is_of_errand => job.work(1),
                 _ => pause(&mut spins),
             }
         }
     }
 
-    /// Tells the workers below this rank.
-    fn announce(&self, width: usize) {
-        self.mailbox.posted.fetch_add(1, Release);
+    /// Of the workers below this rank, those that sleep.
+    fn wake(&self, width: usize) {
         for (rank, is_awake) in (1..width).zip(&self.mailbox.is_awake) {
             if !is_awake.load(Relaxed) && !is_awake.swap(true, Acquire) {
                 let mailbox = self.mailbox.clone();
@@ -102,32 +101,15 @@ impl Pool {
 }
 
 impl Mailbox {
-    /// All workers come at once, and one that slept on the lock would miss a short job.
-    fn lock(&self) -> MutexGuard<'_, Option<Arc<Job>>> {
-        let mut spins = 0;
-        loop {
-            match self.job.try_lock() {
-                Some(job) => return job,
-                None => pause(&mut spins),
-            }
-        }
-    }
-
-    fn has_news(&self, seen: &mut usize) -> bool {
-        let posted = self.posted.load(Acquire);
-        std::mem::replace(seen, posted) != posted
-    }
-
     fn serve(&self, rank: usize) {
         let (mut seen, mut idle_since, mut spins) = (0, Instant::now(), 0);
         loop {
-            if self.has_news(&mut seen) {
+            if self.board.has_news(&mut seen) {
                 if let Some(work) = (rank == 1).then(|| self.solo.lock().take()).flatten() {
                     work();
                     idle_since = Instant::now();
                 }
-                let job = self.lock().clone();
-                if let Some(job) = job.filter(|job| rank < job.width()) {
+                if let Some(job) = self.board.job().filter(|job| rank < job.width()) {
                     job.work(rank);
                     idle_since = Instant::now();
                 }
@@ -135,7 +117,7 @@ impl Mailbox {
                 let is_awake = &self.is_awake[rank - 1];
                 is_awake.store(false, Release);
                 // A job posted just now found it awake, and called nobody.
-                if self.posted.load(Acquire) == seen || is_awake.swap(true, Acquire) {
+                if !self.board.has_news(&mut { seen }) || is_awake.swap(true, Acquire) {
                     return;
                 }
             }

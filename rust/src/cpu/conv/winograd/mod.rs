@@ -23,7 +23,7 @@ use super::partial_sums::PartialSums;
 use crate::base::Result;
 use crate::cpu::memory::Buffer;
 use crate::cpu::simd::{Float, Ptr, odd_lines};
-use crate::cpu::threads::{num_threads, try_for_each};
+use crate::cpu::threads::for_each_large;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Variant {
@@ -48,11 +48,7 @@ pub fn run<T: Float>(job: &Job<T>, variant: &Variant) -> Result<bool> {
             many_tiles::run(&engines, variant.depth, &report)
         }
     };
-    if job.geometry.groups >= 2 * num_threads() {
-        try_for_each(job.geometry.groups, &run_group)?;
-    } else {
-        (0..job.geometry.groups).try_for_each(run_group)?;
-    }
+    for_each_large(job.geometry.groups, &run_group)?;
     Ok(finite.into_inner())
 }
 
@@ -70,12 +66,7 @@ pub fn run_grad<T: Float>(job: &Job<T>, variant: &Variant) -> Result<bool> {
         let engine = Engine::new(&job, job.geometry.axes(), variant.schemes, &zeros);
         weight_grad::run(&engine, &schedule, sums.as_ref(), [group, part], &report)
     };
-    let tasks = job.geometry.groups * schedule.parts;
-    if tasks >= num_threads() * 2 || schedule.parts > 1 {
-        try_for_each(tasks, &run_part)?;
-    } else {
-        (0..tasks).try_for_each(run_part)?;
-    }
+    for_each_large(job.geometry.groups * schedule.parts, &run_part)?;
     Ok(sums.map_or(finite.into_inner(), PartialSums::finish))
 }
 
