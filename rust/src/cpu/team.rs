@@ -62,11 +62,11 @@ impl Team {
 }
 
 #[cfg(test)]
-mod tests {
+pub(super) mod tests {
     use super::*;
     use crate::cpu::threads;
 
-    static CALLS: AtomicUsize = AtomicUsize::new(0);
+    thread_local!(static CALLS: Cell<usize> = const { Cell::new(0) });
 
     unsafe extern "C" fn parallel(
         function: extern "C" fn(*mut c_void),
@@ -74,7 +74,7 @@ mod tests {
         threads: c_uint,
         _: c_uint,
     ) {
-        CALLS.fetch_add(1, Relaxed);
+        CALLS.set(CALLS.get() + 1);
         let address = argument.expose_provenance();
         std::thread::scope(|scope| {
             for _ in 1..threads {
@@ -84,15 +84,22 @@ mod tests {
         });
     }
 
+    /// Lends this thread so many threads for good, whatever other tests do with the pool.
+    pub fn with_team<R>(size: usize, body: impl FnOnce() -> R) -> R {
+        // SAFETY: the function above keeps the contract.
+        unsafe { Team::lend(Some(Team { size, parallel: Some(parallel) })) };
+        body()
+    }
+
     #[test]
     fn a_lent_team_runs_every_task_once() {
-        // SAFETY: the function above keeps the contract.
-        unsafe { Team::lend(Some(Team { size: 5, parallel: Some(parallel) })) };
-        for len in [2, 3, 100] {
-            let mut counts = vec![0; len];
-            threads::for_each_chunk(&mut counts, 1, |_, count| count[0] += 1);
-            assert_eq!(counts, vec![1; len]);
-        }
-        assert_eq!((threads::num_threads(), CALLS.load(Relaxed)), (5, 3));
+        with_team(5, || {
+            for len in [2, 3, 100] {
+                let mut counts = vec![0; len];
+                threads::for_each_chunk(&mut counts, 1, |_, count| count[0] += 1);
+                assert_eq!(counts, vec![1; len]);
+            }
+            assert_eq!((threads::num_threads(), CALLS.get()), (5, 3));
+        });
     }
 }

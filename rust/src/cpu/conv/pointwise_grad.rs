@@ -9,8 +9,8 @@ use super::job::{Job, MOVE_WORK, run_tasks};
 use super::partial_sums::parts_for;
 use crate::base::Result;
 use crate::cpu::gemm::{
-    Dim, Epilogue, PrefetchRun, Product, RowSum, Start, TILE_ROWS, even_blocks, share_in_units,
-    strided, wanted_tasks,
+    Dim, Epilogue, PrefetchRun, Product, RowSum, Start, TILE_ROWS, busy_threads, even_blocks,
+    share_in_units, strided, wanted_tasks,
 };
 use crate::cpu::lookahead::Lookahead;
 use crate::cpu::memory::Buffer;
@@ -44,7 +44,7 @@ fn crowds_the_cache<T>(step: usize, panels: usize) -> bool {
 pub fn run<T: Float>(job: &Job<T>) -> Result<()> {
     let Geometry { groups, inputs, outputs, .. } = *job.geometry;
     let (pixels, work, width) = (job.geometry.pixels(), job.geometry.work(), job.gemm.tile_columns);
-    let (mut down, across) = (outputs.div_ceil(TASK_ROWS), inputs.div_ceil(TASK_COLUMNS));
+    let (mut down, mut across) = (outputs.div_ceil(TASK_ROWS), inputs.div_ceil(TASK_COLUMNS));
     let parts = parts_for(work, groups * down * across, pixels / PART_PIXELS);
     let part_len = odd_lines::<T>(job.geometry.weights());
     let mut memory = Buffer::<T>::new((parts - 1).saturating_mul(part_len))?;
@@ -53,6 +53,9 @@ pub fn run<T: Float>(job: &Job<T>) -> Result<()> {
     // The sums are cut. Smaller weight blocks for idle threads leave their bits alone.
     let wanted = wanted_tasks(work);
     down = down.max(wanted.div_ceil(parts * groups * across).min(outputs / (8 * TILE_ROWS)));
+    // Narrow blocks read the target's gradient again, so they are the last resort.
+    let more = busy_threads(work).div_ceil(parts * groups * down);
+    across = across.max(more.min(inputs.div_ceil(width)));
     let weight_blocks = groups * down * across;
     let panel_step = odd_lines::<T>(pixels.min(BLOCK_PIXELS).next_multiple_of(4) * width);
     let panels = inputs.min(TASK_COLUMNS).div_ceil(width);

@@ -1,6 +1,8 @@
 //! Group normalisation. Each sample is summed by channel, as a batch is for batch norm, and stays in
 //! the cache from one pass to the next.
 
+use parking_lot::Mutex;
+
 use super::layer;
 use super::rows::Rows;
 use crate::backend::{NormGradients, Normalization, View, ViewMut};
@@ -36,22 +38,18 @@ impl<'a, T: Real> Groups<'a, T> {
         self.positions * self.channels()
     }
 
-    /// Runs `task(sample, part)` for each. Threads share the samples if there are enough, and else
-    /// the passes over each, which gives the same bits.
+    /// Runs `task(sample, part)` for each.
     fn each_sample<P: Send>(
         &self,
         parts: impl Iterator<Item = P>,
         task: impl Fn(usize, &mut P) -> Result<()> + Sync,
     ) -> Result<()> {
-        let mut parts: Vec<_> = parts.map(|part| (part, Ok(()))).collect();
-        let is_few = parts.len() < 2 * threads::num_threads() && self.sample_len() >= 2 * GRAIN;
-        let each = if is_few { parts.len() } else { GRAIN.div_ceil(self.sample_len()) };
-        threads::for_each_chunk(&mut parts, each, |index, parts| {
-            for (sample, (part, outcome)) in (index * each..).zip(parts) {
-                *outcome = task(sample, part);
-            }
-        });
-        parts.into_iter().try_for_each(|(_, outcome)| outcome)
+        let parts: Vec<_> = parts.map(Mutex::new).collect();
+        let each = (GRAIN / 2).div_ceil(self.sample_len());
+        threads::for_each_large(parts.len().div_ceil(each), &|index| {
+            let mut samples = index * each..parts.len().min((index + 1) * each);
+            samples.try_for_each(|sample| task(sample, &mut parts[sample].lock()))
+        })
     }
 }
 

@@ -66,3 +66,49 @@ pub fn help(crews: &[Crew], rank: usize) {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::panic::catch_unwind;
+    use std::sync::Barrier;
+
+    use super::*;
+    use crate::cpu::team::tests::with_team;
+    use crate::cpu::threads::{for_each, for_each_large};
+
+    #[test]
+    fn threads_without_a_task_join_the_jobs_of_those_that_have_one() {
+        let everyone = Barrier::new(4);
+        let meet = |_| {
+            // It opens only if the inner tasks of both crews all run at once.
+            for_each(2, |_| _ = everyone.wait());
+            Ok(())
+        };
+        with_team(6, || for_each_large(2, &meet)).unwrap();
+    }
+
+    #[test]
+    fn crews_within_crews_run_every_task_once() {
+        for (threads, outer, middle) in [(2, 3, 2), (5, 2, 2), (16, 2, 3), (7, 9, 1), (3, 1, 4)] {
+            let counts: Vec<_> = (0..outer * middle * 10).map(|_| AtomicUsize::new(0)).collect();
+            let run = |first: usize| {
+                for_each_large(middle, &|second| {
+                    let own = &counts[(first * middle + second) * 10..][..10];
+                    (0..20).for_each(|_| for_each(10, |i| _ = own[i].fetch_add(1, Relaxed)));
+                    Ok(())
+                })
+            };
+            with_team(threads, || for_each_large(outer, &run)).unwrap();
+            assert!(counts.iter().all(|count| count.load(Relaxed) == 20));
+        }
+    }
+
+    #[test]
+    fn a_panic_in_a_crew_reaches_the_caller() {
+        let failing = |_| {
+            for_each(8, |index| assert_ne!(index, 7));
+            Ok(())
+        };
+        assert!(catch_unwind(|| with_team(6, || for_each_large(2, &failing))).is_err());
+    }
+}

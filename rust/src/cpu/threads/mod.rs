@@ -121,9 +121,11 @@ pub fn try_for_each(count: usize, task: &(dyn Fn(usize) -> Result<()> + Sync)) -
 }
 
 /// Like `try_for_each`, for tasks whose kernels can use threads themselves. They get those that
-/// have no task, so `num_threads` may grow while one runs.
+/// would idle, so `num_threads` may grow while one runs.
 pub fn for_each_large(count: usize, task: &(dyn Fn(usize) -> Result<()> + Sync)) -> Result<()> {
-    try_run(count, task, true)
+    // A helper must fetch the data from another core, which pays only if many would idle.
+    let is_uneven = 8 * count.next_multiple_of(num_threads()) > 9 * count;
+    try_run(count, task, is_uneven)
 }
 
 /// Like `for_each`, and lends each task `len` aligned elements that hold anything.
@@ -178,7 +180,7 @@ impl<'a, T> Chunks<'a, T> {
 fn try_run(
     count: usize,
     task: &(dyn Fn(usize) -> Result<()> + Sync),
-    is_large: bool,
+    has_crews: bool,
 ) -> Result<()> {
     let failure = OnceLock::new();
     let noting = |index| {
@@ -186,18 +188,18 @@ fn try_run(
             _ = failure.set(error);
         }
     };
-    run(count, &noting, is_large);
+    run(count, &noting, has_crews);
     failure.into_inner().map_or(Ok(()), Err)
 }
 
-fn run(count: usize, task: &Task, is_large: bool) {
+fn run(count: usize, task: &Task, has_crews: bool) {
     let threads = if count < 2 { 1 } else { num_threads() };
     if threads == 1 {
         return (0..count).for_each(task);
     }
-    let width = if is_large { threads } else { count.min(threads) };
+    let width = if has_crews { threads } else { count.min(threads) };
     // SAFETY: the job is finished before this returns, and nothing in between can panic.
-    let job = Arc::new(unsafe { Job::new(task, count, width, is_large) });
+    let job = Arc::new(unsafe { Job::new(task, count, width, has_crews) });
     if let Place::Leading(crew) = PLACE.get() {
         // SAFETY: see `Place`.
         unsafe { (*crew).board.post(&job) };

@@ -117,6 +117,8 @@ fn the_bits_do_not_depend_on_the_number_of_threads() {
         params([4, 50, 1, 1], [33, 35], [3, 3], [1, 1]),
         params([2, 9, 12, 12], [20, 20], [3, 3], [1, 2]),
         params([2, 1, 40, 150], [21, 23], [1, 1], [1, 1]),
+        params([1, 1, 96, 200], [14, 14], [3, 3], [1, 1]),
+        params([1, 1, 128, 64], [20, 20], [3, 3], [1, 1]),
     ] {
         let case = Case::new(params, &mut random);
         for pass in PASSES {

@@ -1,5 +1,5 @@
 //! Transforms all weights first. Each task then takes a block of tiles from source to target, so
-//! that the enlarged tiles never leave its cache.
+//! that the enlarged tiles never leave its cache. Threads that get no block share the stages of one.
 
 use std::ops::Range;
 
@@ -8,15 +8,18 @@ use super::{gather, gathered_step};
 use crate::base::Result;
 use crate::cpu::conv::job::{Form, MOVE_WORK, WeightBlock, run_tasks};
 use crate::cpu::gemm::{
-    Epilogue, Offsets, PrefetchRun, Product, Start, TILE_ROWS, even_blocks, share_in_units,
-    strided, wanted_tasks,
+    Epilogue, Offsets, PrefetchRun, Product, Start, TILE_ROWS, busy_threads, even_blocks,
+    share_in_units, strided, wanted_tasks,
 };
 use crate::cpu::memory::Buffer;
+use crate::cpu::scratch::Scratch;
 use crate::cpu::simd::{Float, Ptr, odd_lines};
-use crate::cpu::threads::num_threads;
+use crate::cpu::threads::{for_each, for_each_large, num_threads, share};
 
 /// Transformed inputs of a block that stay in the second-level cache.
 const BLOCK_ELEMENTS: usize = 56 << 10;
+/// Each block reads all weights, so none is cut down to fewer tiles for the sake of the threads.
+const FEWEST_TILES: usize = 2 * TILE_ROWS;
 
 /// The tiles of a block. Weights that outgrow the cache must serve more of them.
 pub fn block_tiles(points: usize, depth: usize, outputs: usize) -> usize {
@@ -46,16 +49,22 @@ pub fn run<T: Float>(
             geometry.outputs,
         ))
     };
-    let mut blocks = engines.iter().map(per_block).max().unwrap_or(0);
-    let (chunk_count, mut parts) = (geometry.outputs.div_ceil(CHUNK), 1);
-    if wanted > 1 {
-        let threads = num_threads();
+    let fewest = engines.iter().map(per_block).max().unwrap_or(0);
+    let threads = if wanted > 1 { num_threads() } else { 1 };
+    let chunk_count = geometry.outputs.div_ceil(CHUNK);
+    let most = most_tiles.div_ceil(FEWEST_TILES).max(fewest);
+    let (blocks, threads_each) =
         if job.kept.is_some() && shares_outputs(most_tiles, geometry.outputs) {
-            parts = chunk_count.min(threads);
-        }
-        blocks = blocks.next_multiple_of(threads / parts).min(most_tiles.div_ceil(TILE_ROWS));
-    }
-    let correlations = engines.iter().map(|engine| Correlation::new(engine, blocks, depth));
+            (fewest, threads)
+        } else {
+            let blocks = fewest.next_multiple_of(threads).min(most);
+            (blocks, (threads / blocks).max(1))
+        };
+    // Transforming the inputs again costs less than fetching them from another core.
+    let parts = chunk_count.min(threads_each);
+    let in_place = chunk_count == 1 && 2 * blocks > threads;
+    let correlations =
+        engines.iter().map(|engine| Correlation::new(engine, blocks, depth, in_place));
     let mut correlations: Vec<_> = correlations.collect();
     let schemes = engines.iter().flat_map(|engine| engine.tiling.axes.map(|axis| axis.scheme));
     let schemes: Vec<_> = schemes.flat_map(|scheme| [scheme.outputs, scheme.taps]).collect();
@@ -68,18 +77,25 @@ pub fn run<T: Float>(
     place_weights(&mut correlations, Ptr::to(&weights));
 
     let len = correlations.iter().map(Correlation::scratch_len).max().unwrap_or(0);
-    run_tasks(wanted, parts * blocks, Workspace::len(job).saturating_add(len), &|task, scratch| {
-        let (workspace, rest) = Workspace::new(job, scratch);
-        let (block, outputs) =
-            (task % blocks, share_in_units(geometry.outputs, CHUNK, task / blocks, parts));
-        for correlation in &correlations {
+    let run_task = |task: usize| {
+        let (block, chunks) = (task % blocks, share(chunk_count, task / blocks, parts));
+        let mut scratch = Scratch::new(len)?;
+        correlations.iter().try_for_each(|correlation| {
             let tiles = share_in_units(correlation.engine.tiling.tiles, 2, block, blocks);
-            if !tiles.is_empty() {
-                // SAFETY: the scratch has room for any correlation, and the results are this task's.
-                report(unsafe { correlation.run(&workspace, [tiles, outputs.clone()], rest) });
-            }
-        }
-    })
+            // SAFETY: the scratch has room for any correlation, and the results are this task's.
+            unsafe { correlation.run([tiles, chunks.clone()], Ptr::to_mut(&mut scratch), report) }
+        })
+    };
+    run_large(wanted, parts * blocks, &run_task)
+}
+
+/// On this thread, unless more than one task is `wanted`.
+fn run_large(
+    wanted: usize,
+    count: usize,
+    task: &(dyn Fn(usize) -> Result<()> + Sync),
+) -> Result<()> {
+    if wanted > 1 { for_each_large(count, task) } else { (0..count).try_for_each(task) }
 }
 
 fn place_weights<T: Float>(correlations: &mut [Correlation<T>], mut next: Ptr<T>) {
@@ -130,7 +146,8 @@ struct Correlation<'a, T> {
     data: DataLayout,
     /// Products are `[point][tile][channel]`, for a chunk of channels.
     product_steps: [usize; 2],
-    /// With one chunk of outputs, each point's products replace the inputs of the point before.
+    /// Whether each point's products replace the inputs of the point before. That takes one chunk
+    /// of outputs, and one thread for all points.
     in_place: bool,
     /// Where the data has each piece and input.
     depth: Vec<usize>,
@@ -140,7 +157,7 @@ struct Correlation<'a, T> {
 }
 
 impl<'a, T: Float> Correlation<'a, T> {
-    fn new(engine: &'a Engine<T>, blocks: usize, most_depth: usize) -> Self {
+    fn new(engine: &'a Engine<T>, blocks: usize, most_depth: usize, in_place: bool) -> Self {
         let (job, tiling, inputs) = (engine.job, &engine.tiling, engine.job.geometry.inputs);
         let panel_step = tiling.pieces.len() * inputs * job.panel_width();
         let point_step = odd_lines::<T>(job.panels().saturating_mul(panel_step));
@@ -148,8 +165,7 @@ impl<'a, T: Float> Correlation<'a, T> {
         let tiles = share_in_units(tiling.tiles, 2, 0, blocks).len();
         let mut data = DataLayout::new::<T>(tiling, inputs, tiles, false);
         let row_step = job.geometry.outputs.next_multiple_of(job.gemm.lanes).min(CHUNK);
-        let (mut products_step, in_place) =
-            (odd_lines::<T>(tiles * row_step), job.geometry.outputs <= CHUNK);
+        let mut products_step = odd_lines::<T>(tiles * row_step);
         if in_place {
             products_step = products_step.max(data.point_step);
             data.point_step = products_step;
@@ -190,84 +206,129 @@ impl<'a, T: Float> Correlation<'a, T> {
     }
 
     /// Elements of the products in front of the data.
-    fn products_len(&self) -> usize {
-        self.product_steps[0] * if self.in_place { 1 } else { self.engine.tiling.points }
+    fn lead(&self) -> usize {
+        if self.in_place { self.product_steps[0] } else { 0 }
     }
 
     fn scratch_len(&self) -> usize {
-        self.engine
-            .tiling
-            .points
-            .saturating_mul(self.data.point_step)
-            .saturating_add(self.products_len())
+        self.engine.tiling.points.saturating_mul(self.data.point_step).saturating_add(self.lead())
     }
 
-    /// Returns whether every result is finite.
+    /// Reports whether the results are finite.
     ///
     /// # Safety
-    /// The tiles must be one block, those outputs of them the caller's alone, and `scratch` be
-    /// `scratch_len` long.
+    /// The tiles must be one block, those chunks of their outputs the caller's alone, and `scratch`
+    /// be `scratch_len` long.
     unsafe fn run(
         &self,
-        workspace: &Workspace<T>,
-        [tiles, outputs]: [Range<usize>; 2],
+        [tiles, chunks]: [Range<usize>; 2],
         scratch: Ptr<T>,
-    ) -> bool {
+        report: &(dyn Fn(bool) + Sync),
+    ) -> Result<()> {
+        if tiles.is_empty() {
+            return Ok(());
+        }
+        let (engine, data) = (self.engine, scratch + self.lead());
+        let (points, outputs) = (engine.tiling.points, engine.job.geometry.outputs);
+        self.transform(&tiles, self.depth.len(), &|workspace, some, place| {
+            // SAFETY: the data has a place for each tile, and these are this task's.
+            unsafe {
+                engine.spread_inputs(
+                    workspace,
+                    some,
+                    data + place * self.data.tile_step,
+                    &self.data,
+                )
+            }
+        })?;
+        let work = |channels: usize| points * tiles.len() * self.depth.len() * channels;
+        run_large(wanted_tasks(work(chunks.len() * CHUNK)), chunks.len(), &|index| {
+            let chunk = chunks.start + index;
+            let channels = chunk * CHUNK..outputs.min((chunk + 1) * CHUNK);
+            let mut own =
+                Scratch::new(if self.in_place { 0 } else { points * self.product_steps[0] })?;
+            let (products, tasks) = match self.in_place {
+                true => (scratch, 1),
+                false => (Ptr::to_mut(&mut own), wanted_tasks(work(channels.len())).min(points)),
+            };
+            for_each(tasks, |task| {
+                for point in share(points, task, tasks) {
+                    // SAFETY: both lie as `new` laid them out, and each task has its own points.
+                    unsafe { self.multiply(point, tiles.len(), &channels, [data, products]) };
+                }
+            });
+            self.transform(&tiles, channels.len(), &|workspace, some, place| {
+                let (from, steps) = (products + place * self.product_steps[1], self.product_steps);
+                // SAFETY: the products are complete, and these results are this task's.
+                report(unsafe {
+                    engine.collect_outputs(workspace, some, channels.clone(), from, steps)
+                });
+            })
+        })
+    }
+
+    /// Shares out a transform of so many channels. A task gets tiles, and the first one's place in
+    /// the block.
+    fn transform(
+        &self,
+        tiles: &Range<usize>,
+        channels: usize,
+        task: &(dyn Fn(&Workspace<T>, Range<usize>, usize) + Sync),
+    ) -> Result<()> {
+        let Engine { job, tiling, .. } = self.engine;
+        let tasks =
+            busy_threads(tiling.points * tiles.len() * channels * 2 * MOVE_WORK).min(tiles.len());
+        run_tasks(tasks, tasks, Workspace::len(job), &|index, scratch| {
+            let places = share(tiles.len(), index, tasks);
+            let some = tiles.start + places.start..tiles.start + places.end;
+            task(&Workspace::new(job, scratch).0, some, places.start);
+        })
+    }
+
+    /// # Safety
+    /// The data must hold so many tiles, and the products of the point be the caller's to write.
+    unsafe fn multiply(
+        &self,
+        point: usize,
+        tiles: usize,
+        channels: &Range<usize>,
+        [data, products]: [Ptr<T>; 2],
+    ) {
         let Self { engine, weights, weight_steps: [point_step, panel_step], .. } = *self;
         let (job, width) = (engine.job, engine.job.panel_width());
-        let (products, data, mut finite) = (scratch, scratch + self.products_len(), true);
-        // SAFETY: the caller's promise.
-        unsafe { engine.spread_inputs(workspace, tiles.clone(), data, &self.data) };
-        for first in outputs.clone().step_by(CHUNK) {
-            let channels = first..outputs.end.min(first + CHUNK);
-            let (weights, panels) =
-                (weights + first / width * panel_step, channels.len().div_ceil(width));
-            for point in 0..engine.tiling.points {
-                let [y, x] = engine.tiling.is_last(point).map(usize::from);
-                let (weights, runs) = (weights + point * point_step, &self.runs[y][x]);
-                let (share, data_share) =
-                    (panels * panel_step / runs.len(), self.data.point_step / runs.len());
-                for (index, run) in runs.iter().enumerate() {
-                    let product = Product {
-                        a: data + point * self.data.point_step,
-                        a_rows: &self.rows[0][..tiles.len()],
-                        depth: &self.depth[run.clone()],
-                        in_fours: job.geometry.inputs.is_multiple_of(4)
-                            || engine.tiling.pieces.len() == 1,
-                        b: weights + run.start * width,
-                        b_step: width,
-                        b_panel_step: panel_step,
-                        columns: channels.len().next_multiple_of(job.gemm.lanes),
-                        c: products + point * self.product_steps[0],
-                        c_rows: &self.rows[1][..tiles.len()],
-                        c_panel_step: width,
-                        epilogue: &Epilogue::NONE,
-                        start: Start::of_block(None, index, 0),
-                        ahead: &[
-                            PrefetchRun { from: weights + point_step + index * share, len: share },
-                            PrefetchRun {
-                                from: data
-                                    + (point + 1) * self.data.point_step
-                                    + index * data_share,
-                                len: data_share,
-                            },
-                        ][..1 + usize::from(self.scratch_len() > 2 * BLOCK_ELEMENTS)],
-                    };
-                    // SAFETY: all three matrices lie as `new` laid them out.
-                    unsafe { (job.gemm.multiply)(&product) };
-                }
-            }
-            // SAFETY: the caller's promise.
-            finite &= unsafe {
-                engine.collect_outputs(
-                    workspace,
-                    tiles.clone(),
-                    channels,
-                    products,
-                    self.product_steps,
-                )
+        let weights = weights + channels.start / width * panel_step + point * point_step;
+        let [y, x] = engine.tiling.is_last(point).map(usize::from);
+        let runs = &self.runs[y][x];
+        let share = channels.len().div_ceil(width) * panel_step / runs.len();
+        let data_share = self.data.point_step / runs.len();
+        let products_len = if self.in_place { 0 } else { self.product_steps[0] };
+        let is_large =
+            self.scratch_len() + engine.tiling.points * products_len > 2 * BLOCK_ELEMENTS;
+        for (index, run) in runs.iter().enumerate() {
+            let product = Product {
+                a: data + point * self.data.point_step,
+                a_rows: &self.rows[0][..tiles],
+                depth: &self.depth[run.clone()],
+                in_fours: job.geometry.inputs.is_multiple_of(4) || engine.tiling.pieces.len() == 1,
+                b: weights + run.start * width,
+                b_step: width,
+                b_panel_step: panel_step,
+                columns: channels.len().next_multiple_of(job.gemm.lanes),
+                c: products + point * self.product_steps[0],
+                c_rows: &self.rows[1][..tiles],
+                c_panel_step: width,
+                epilogue: &Epilogue::NONE,
+                start: Start::of_block(None, index, 0),
+                ahead: &[
+                    PrefetchRun { from: weights + point_step + index * share, len: share },
+                    PrefetchRun {
+                        from: data + (point + 1) * self.data.point_step + index * data_share,
+                        len: data_share,
+                    },
+                ][..1 + usize::from(is_large)],
             };
+            // SAFETY: the caller's promise.
+            unsafe { (job.gemm.multiply)(&product) };
         }
-        finite
     }
 }
