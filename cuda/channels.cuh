@@ -7,21 +7,24 @@
 constexpr int AT_ONCE = 4;
 
 // A block has `width` vectors of a row, and as many rows at a time as it has threads for. `splits`
-// blocks take the rows of one of the `strips` in turns.
+// blocks take the rows of one of the `strips` in turns. Where several `matrices` follow each other,
+// their sums are numbered through.
 struct ChannelPlan {
-  i64 rows, channels;
+  i64 rows, channels, matrices;
   u32 width, strips, splits;
   // Not 0 in the pass that adds up the splits: that many threads share a channel.
   u32 finishers;
   // As [split][sum][channel].
   double* partial;
+
+  DEV i64 all_channels() const { return matrices * channels; }
 };
 
 // What one thread visits.
 struct Column {
   const ChannelPlan& plan;
   const u32 lanes = THREADS / plan.width, lane = threadIdx.x / plan.width;
-  const u32 split = blockIdx.x / plan.strips;
+  const u32 split = blockIdx.x / plan.strips % plan.splits, matrix = blockIdx.x / plan.strips / plan.splits;
   const i64 strip_start = i64(blockIdx.x % plan.strips) * plan.width * VEC;
   const i64 wanted = strip_start + threadIdx.x % plan.width * VEC;
   const i64 first_row = i64(split) * lanes + lane;
@@ -33,7 +36,7 @@ struct Column {
 
   template <bool BACKWARDS>
   DEV i64 first_offset() const {
-    return (BACKWARDS ? plan.rows - 1 - skipped : skipped) * plan.channels + channel;
+    return (matrix * plan.rows + (BACKWARDS ? plan.rows - 1 - skipped : skipped)) * plan.channels + channel;
   }
 
   // Calls `use(fetch(offset), offset)` for each row.
@@ -73,14 +76,14 @@ DEV void add_up_splits(const Args& args) {
   const ChannelPlan& plan = args.plan;
   const u32 width = THREADS / plan.finishers, lane = threadIdx.x / width;
   const i64 channel = i64(blockIdx.x) * width + threadIdx.x % width;
-  const u32 end = channel < plan.channels ? plan.splits : 0;
+  const u32 end = channel < plan.all_channels() ? plan.splits : 0;
   Sums sums = {};
   NO_UNROLL for (u32 first = lane; first < end; first += AT_ONCE * plan.finishers) {
     Sums parts[AT_ONCE] = {};
     UNROLL for (int i = 0; i < AT_ONCE; ++i) {
       const i64 split = first + i * plan.finishers;
       UNROLL for (int k = 0; k < Op::SUMS; ++k)
-        if (split < end) parts[i].of[k] = plan.partial[(split * Op::SUMS + k) * plan.channels + channel];
+        if (split < end) parts[i].of[k] = plan.partial[(split * Op::SUMS + k) * plan.all_channels() + channel];
     }
     UNROLL for (int i = 0; i < AT_ONCE; ++i)
       UNROLL for (int k = 0; k < Op::SUMS; ++k) sums.of[k] += parts[i].of[k];
@@ -89,7 +92,7 @@ DEV void add_up_splits(const Args& args) {
     UNROLL for (int k = 0; k < Op::SUMS; ++k) a.of[k] += b.of[k];
     return a;
   });
-  if (lane == 0 && channel < plan.channels) Op::finish(args, channel, sums);
+  if (lane == 0 && channel < plan.all_channels()) Op::finish(args, channel, sums);
 }
 
 // Takes SUMS sums of each channel. A thread sums its short run in T, since most GPUs are slow with
@@ -119,9 +122,9 @@ DEV void sum_channels(const Args& args) {
     for (u32 lane = 0; lane < column.lanes; ++lane)
       UNROLL for (int k = 0; k < Op::SUMS; ++k)
         sums.of[k] += runs[k][index % VEC][lane * plan.width + index / VEC];
-    const i64 channel = column.strip_start + index;
+    const i64 channel = column.matrix * plan.channels + column.strip_start + index;
     if (plan.splits == 1) Op::finish(args, channel, sums);
     else UNROLL for (int k = 0; k < Op::SUMS; ++k)
-      plan.partial[(i64(column.split) * Op::SUMS + k) * plan.channels + channel] = sums.of[k];
+      plan.partial[(i64(column.split) * Op::SUMS + k) * plan.all_channels() + channel] = sums.of[k];
   }
 }

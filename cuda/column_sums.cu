@@ -1,5 +1,5 @@
-// The sum of each column of a dense matrix, such as a bias's gradient. Defines: T, the type that
-// the matrix is STORED in, VEC, and the type OUT of the sums.
+// The sum of each column of dense matrices, such as a bias's gradient or a global pool. Defines: T,
+// the type that the matrices are STORED in, VEC, and the type OUT of the sums.
 #include "channels.cuh"
 
 struct ColumnSumsArgs {

@@ -111,6 +111,12 @@ def bfloat16_ops():
         linear(size, size)
 
 
+def widest_products():
+    """The largest tile of ordinary cores, in each of its layouts."""
+    differentiate(F.linear(new(8192, 1024), new(2048, 1024)))
+    differentiate(new(4096, 1024).T @ new(2048, 4096).T)
+
+
 def linear(size, depth):
     x, weight, bias = (new(*shape, dtype=ft.bfloat16) for shape in [(size, depth)] * 2 + [[size]])
     differentiate(F.linear(x, weight, bias))
@@ -128,6 +134,7 @@ def jobs(thorough):
     for dtype in FLOATS if thorough else [ft.float32]:
         yield float_ops, dtype
     yield from [(other_ops, ft.bfloat16), (float_ops, ft.bfloat16), (bfloat16_ops,)] * thorough
+    yield (widest_products,)
     for dtype in [*FLOATS, ft.bfloat16] if thorough else [ft.float32]:
         yield volumes, dtype, thorough
     some = "resnet.stem resnet.layer1 dcgan.up resnext.grouped mobilenet.dw3_down fir.1025"

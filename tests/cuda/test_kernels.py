@@ -43,6 +43,11 @@ def test_transposed_copies_fit_their_tiles_to_a_short_axis(shape, dtype):
     check_against_cpu(op, sample(*shape), backward=False, tolerance=0)
 
 
+@pytest.mark.parametrize("shape", [(3, 49, 200), (2, 3000, 8), (5, 400, 3), (4, 2, 2, 700)])
+def test_sums_over_the_rows_of_each_matrix(shape):
+    check_against_cpu(lambda x: (x.sum(-2), x[1:].mean(1), x[::2].sum(-2)), sample(*shape))
+
+
 def test_a_long_sum_keeps_its_digits():
     assert_close(ft.full((3_000_001,), 0.1, device="cuda").sum(), 300_000.1, 1e-6)
 
@@ -145,6 +150,35 @@ def test_matrix_products(sizes, dtype):
     m, k, n = sizes
     inputs = [sample(*shape, dtype=dtype) for shape in [(2, m, k), (2, k, n), (n,)]]
     check_against_cpu(lambda a, b, bias: (a @ b, F.linear(a, b[0].t(), bias)), *inputs)
+
+
+@pytest.mark.parametrize("transposed", ["", "a", "b", "ab"])
+def test_products_with_enough_tiles_for_the_largest(transposed):
+    slices = ft.cuda.get_device_properties().multi_processor_count // 2 + 1
+
+    def op(a, b):
+        a, b = (x.mT.contiguous().mT if n in transposed else x for n, x in [("a", a), ("b", b)])
+        return a @ b
+
+    check_against_cpu(op, sample(slices, 132, 20), sample(slices, 20, 252), backward=False)
+
+
+@pytest.mark.parametrize("shape", [(300, 1), (67, 10), (5, 96), (3, 5000), (1, 20_000)])
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_layer_norm(shape, dtype):
+    def op(x, weight, bias):
+        return F.layer_norm(x, shape[1:], weight, bias), F.layer_norm(x, shape[1:])
+
+    check_against_cpu(op, sample(*shape, dtype=dtype), *sample(2, shape[1], dtype=dtype))
+
+
+@pytest.mark.parametrize("groups", [1, 2, 4, 24])
+@pytest.mark.parametrize("pixels", [1, 35, 900])
+def test_group_norm(groups, pixels):
+    def op(x, weight, bias):
+        return F.group_norm(x, groups, weight, bias)
+
+    check_against_cpu(op, sample(3, 48, pixels), *sample(2, 48))
 
 
 @pytest.mark.parametrize(

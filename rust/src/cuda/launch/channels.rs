@@ -17,6 +17,7 @@ const LONGEST_RUN: usize = 64;
 pub struct ChannelPlan {
     rows: usize,
     channels: usize,
+    matrices: usize,
     width: u32,
     strips: u32,
     splits: u32,
@@ -40,6 +41,17 @@ impl<'a> ChannelPass<'a> {
         streams: usize,
         addresses: &[u64],
     ) -> Self {
+        Self::stacked(gpu, kernel, (dtype, [1, rows, channels]), streams, addresses)
+    }
+
+    /// For matrices that follow each other in memory, and each have channels of their own.
+    pub fn stacked(
+        gpu: &'a Gpu,
+        kernel: Kernel,
+        (dtype, [matrices, rows, channels]): (DType, [usize; 3]),
+        streams: usize,
+        addresses: &[u64],
+    ) -> Self {
         let vector = row_pack(dtype, channels, addresses);
         let vectors = channels / vector;
         // Few rows leave threads to spare for a wider strip.
@@ -49,19 +61,28 @@ impl<'a> ChannelPass<'a> {
         // So many blocks on each multiprocessor keep up to 64 KB in flight, and spill no register.
         let resident = (4 / streams).min(if vector == 8 { 3 } else { 4 });
         let turns = rows.div_ceil(THREADS / width);
-        let wave = (resident * gpu.properties.multiprocessors / strips).max(1);
+        let wave = (resident * gpu.properties.multiprocessors / (matrices * strips)).max(1);
         let splits =
             turns.div_ceil(LONGEST_RUN).next_multiple_of(wave).min(turns.div_ceil(AT_ONCE));
         let [width, strips, splits] = [width, strips, splits].map(|count| count as u32);
         Self {
             gpu,
             kernel: kernel.storing(dtype).define("VEC", vector).resident(resident),
-            plan: ChannelPlan { rows, channels, width, strips, splits, finishers: 0, partial: 0 },
+            plan: ChannelPlan {
+                rows,
+                channels,
+                matrices,
+                width,
+                strips,
+                splits,
+                finishers: 0,
+                partial: 0,
+            },
         }
     }
 
     pub fn run<A: KernelArgs>(&self, args: impl Fn(ChannelPlan) -> A) -> Result<()> {
-        let blocks = self.plan.strips as usize * self.plan.splits as usize;
+        let blocks = self.plan.matrices * self.plan.strips as usize * self.plan.splits as usize;
         self.gpu.launch(&self.kernel, blocks, &args(self.plan))
     }
 
@@ -71,7 +92,8 @@ impl<'a> ChannelPass<'a> {
         sums: usize,
         args: impl Fn(ChannelPlan) -> A,
     ) -> Result<()> {
-        let (splits, channels) = (self.plan.splits as usize, self.plan.channels);
+        let (splits, channels) =
+            (self.plan.splits as usize, self.plan.matrices * self.plan.channels);
         if splits == 1 {
             return self.run(args);
         }

@@ -2,6 +2,7 @@
 //!
 //! Tiles do not change the order of a sum, so they do not change a result's bits. Splits do.
 
+use super::reduce::PARTIAL_SUM_CYCLES;
 use crate::base::{DType, Result, ensure};
 use crate::cuda::array::is_aligned;
 use crate::cuda::gpu::Gpu;
@@ -104,7 +105,7 @@ impl Product {
         } else if tile == LARGEST {
             kernel = kernel.resident(resident);
         }
-        let splits = self.splits(self.count(tile), resident * multiprocessors);
+        let splits = self.splits(tile, resident, multiprocessors);
         let span = depth.div_ceil(splits).next_multiple_of(32.max(128 / self.dtype.size()));
         let splits = depth.div_ceil(span);
         let [rows, columns, slices, span] = [rows, columns, slices, span].map(|size| size as u32);
@@ -154,13 +155,26 @@ impl Product {
         if self.splittable { (self.depth / 256).max(1) } else { 1 }
     }
 
-    /// Into how many parts to cut the depth, so that the tiles fill whole waves of `slots` blocks.
-    fn splits(self, tiles: usize, slots: usize) -> usize {
+    /// The multiply-adds of a multiprocessor in one cycle, roughly.
+    fn rate(self) -> f64 {
+        if self.tensor_cores { 1400.0 / self.dtype.size() as f64 } else { 100.0 }
+    }
+
+    /// Into how many parts to cut the depth, so that the tiles fill whole waves, in which each
+    /// multiprocessor has `resident` blocks.
+    fn splits(self, tile: [usize; 2], resident: usize, multiprocessors: usize) -> usize {
+        let (tiles, slots) = (self.count(tile), resident * multiprocessors);
         let most = self.most_splits().min((slots / tiles).max(8));
+        let wave = (resident * tile[0] * tile[1]) as f64 * self.depth as f64 / self.rate();
+        let sums = self.slices as f64 * self.rows as f64 * self.columns as f64;
         // A wave takes time in proportion to its depth, and starting one costs half as much again.
-        let cost = |splits: usize| ((tiles * splits).div_ceil(slots) as f64 + 0.5) / splits as f64;
+        let cycles = |splits: usize| {
+            let waves = (tiles * splits).div_ceil(slots) as f64 + 0.5;
+            let adding = if splits > 1 { splits as f64 * sums * PARTIAL_SUM_CYCLES } else { 0.0 };
+            waves * wave / splits as f64 + adding
+        };
         let candidates =
             (1..=most.min(8)).chain([most]).filter(|splits| tiles * (splits - 1) < 8 * slots);
-        candidates.min_by(|&a, &b| cost(a).total_cmp(&cost(b))).unwrap_or(1)
+        candidates.min_by(|&a, &b| cycles(a).total_cmp(&cycles(b))).unwrap_or(1)
     }
 }

@@ -8,7 +8,7 @@ use crate::backend::{Axes, Axis, Reduction, View, ViewMut};
 use crate::base::{DType, Result};
 use crate::cuda::array::{DeviceArray, Loops};
 use crate::cuda::gpu::Gpu;
-use crate::cuda::jit::{Kernel, c_type, declared_in};
+use crate::cuda::jit::{Kernel, THREADS, c_type, declared_in};
 
 #[repr(C)]
 struct ReduceArgs {
@@ -33,6 +33,8 @@ declared_in!("column_sums.cu": ColumnSumsArgs);
 
 /// So few partial sums are added one after the other, on their way into another layout.
 const FEW_SPLITS: usize = 16;
+/// What `sum_splits` costs for each partial sum, with the whole GPU at work.
+pub const PARTIAL_SUM_CYCLES: f64 = 0.004;
 
 impl Gpu {
     pub fn reduce(&self, op: Reduction, input: View, output: ViewMut) -> Result<()> {
@@ -103,8 +105,11 @@ fn run(gpu: &Gpu, rule: &str, input: &DeviceArray, output: &DeviceArray) -> Resu
     let reduced = Axes::merged(
         axes(false).map(|i| Axis { size: input.shape[i], strides: [input.strides[i]] }),
     );
-    if rule == "Sum" && input.dtype.is_float() && is_matrix(&kept, &reduced) {
-        return column_sums(gpu, input, &kept, output);
+    if let Some(shape) = matrices(&kept, &reduced)
+        && rule == "Sum"
+        && input.dtype.is_float()
+    {
+        return column_sums(gpu, input, shape, &kept, output);
     }
     let adjacent = match (kept.first(), reduced.first()) {
         (Some(kept), Some(reduced)) => reduced.strides[0] < kept.strides[0],
@@ -127,23 +132,35 @@ fn run(gpu: &Gpu, rule: &str, input: &DeviceArray, output: &DeviceArray) -> Resu
     })
 }
 
-/// Whether the input is a dense matrix, with a column for each of several outputs.
-fn is_matrix(kept: &Axes<2>, reduced: &Axes<1>) -> bool {
-    let columns = kept
-        .iter()
-        .try_fold(1, |count, axis| (axis.strides[0] == count).then(|| count * axis.size));
-    matches!((columns, &**reduced), (Some(columns @ 2..), [rows]) if rows.strides == [columns])
+/// If the input is a dense stack of matrices with a column for each of several outputs, its shape.
+fn matrices(kept: &Axes<2>, reduced: &Axes<1>) -> Option<[usize; 3]> {
+    let [rows] = **reduced else { return None };
+    let (columns, mut span) = (rows.strides[0], 1);
+    for axis in kept.iter() {
+        (axis.strides[0] == span).then(|| span *= axis.size)?;
+        span *= if span == columns { rows.size } else { 1 };
+    }
+    let is_dense = columns > 1 && span == kept.count() * rows.size;
+    // A block takes part of one matrix, so many small ones would leave most threads idle.
+    (is_dense && (kept.count() == columns || rows.size * columns >= 4 * THREADS))
+        .then(|| [kept.count() / columns, rows.size, columns])
 }
 
-fn column_sums(gpu: &Gpu, input: &DeviceArray, kept: &Axes<2>, output: &DeviceArray) -> Result<()> {
+fn column_sums(
+    gpu: &Gpu,
+    input: &DeviceArray,
+    shape: [usize; 3],
+    kept: &Axes<2>,
+    output: &DeviceArray,
+) -> Result<()> {
     let mut places = Axes::default();
     for axis in kept.iter().rev() {
         places.nest(Axis { size: axis.size, strides: [axis.strides[1]] });
     }
-    let (places, shape) = (Loops::new(&places)?, [input.numel() / kept.count(), kept.count()]);
+    let places = Loops::new(&places)?;
     let kernel = Kernel::new("column_sums").define("OUT", c_type(output.dtype));
-    let (matrix, input, output) = ((input.dtype, shape), input.address, output.address);
-    ChannelPass::new(gpu, kernel, matrix, 1, &[input]).sum(1, |plan| ColumnSumsArgs {
+    let (stack, input, output) = ((input.dtype, shape), input.address, output.address);
+    ChannelPass::stacked(gpu, kernel, stack, 1, &[input]).sum(1, |plan| ColumnSumsArgs {
         plan,
         places,
         input,

@@ -6,6 +6,7 @@ use parking_lot::Mutex;
 
 use crate::base::{Result, ensure};
 use crate::cuda::jit::Kernel;
+use crate::cuda::launch::reduce::PARTIAL_SUM_CYCLES;
 
 /// Cycles of a multiprocessor, fitted to the fastest tiles of 17 layers on an H200.
 mod cycles {
@@ -16,8 +17,6 @@ mod cycles {
     pub const UNHIDDEN: f64 = 0.2;
     pub const TRANSPOSED_LINE: f64 = 1.4;
     pub const STORED_BYTE: f64 = 0.023;
-    /// For each partial sum of a split, with the whole GPU at work.
-    pub const PARTIAL_SUM: f64 = 0.004;
     /// A small kernel that follows another. This one is an estimate, of two microseconds.
     pub const LAUNCH: f64 = 3500.0;
 }
@@ -144,7 +143,7 @@ impl WgmmaProduct {
         let (parts, launch) = if is_extra { (splits, cycles::LAUNCH) } else { (splits - 1, 0.0) };
         let partial_sums = parts * self.matrices * self.rows * self.columns;
         (tiles * splits).div_ceil(multiprocessors) as f64 * (steps * step + storing)
-            + partial_sums as f64 * cycles::PARTIAL_SUM
+            + partial_sums as f64 * PARTIAL_SUM_CYCLES
             + launch
     }
 }
