@@ -84,11 +84,13 @@ pub(super) mod tests {
         });
     }
 
-    /// Lends this thread so many threads for good, whatever other tests do with the pool.
+    /// Lends this thread so many threads, whatever other tests do with the pool.
     pub fn with_team<R>(size: usize, body: impl FnOnce() -> R) -> R {
         // SAFETY: the function above keeps the contract.
         unsafe { Team::lend(Some(Team { size, parallel: Some(parallel) })) };
-        body()
+        let result = body();
+        LENT.set(None);
+        result
     }
 
     #[test]

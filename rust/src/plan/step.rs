@@ -151,7 +151,7 @@ impl Step {
             return unsafe { kernels::run(task, &part, &views, None, false) };
         }
         let terms = Block::new(self.partial_bytes)?;
-        // Weights that change from run to run are still packed only once for all bands.
+        // Weights that change from run to run are packed by the first bands, for all later ones.
         let packed: SmallVec<[_; 4]> = self.tasks().map(|_| PackedWeights::default()).collect();
         let run_tile = |tile: usize| {
             let mut scratch = Scratch::<u8>::new(self.scratch_bytes)?;

@@ -15,7 +15,7 @@ use crate::cpu::gemm::{
 use crate::cpu::lookahead::{self, Lookahead};
 use crate::cpu::memory::Buffer;
 use crate::cpu::simd::{Float, Ptr};
-use crate::cpu::threads::{for_each_with_scratch, num_threads, share};
+use crate::cpu::threads::{for_each_with_scratch, leaves_threads_idle, num_threads, share};
 
 /// Pixels of a task, whose inputs then stay in the second-level cache.
 const BLOCK_PIXELS: usize = 192;
@@ -41,9 +41,8 @@ pub fn run<T: Float>(job: &Job<T>) -> Result<()> {
         && pixels <= MAX_ROWS
         && weights <= pixels * (geometry.inputs + geometry.outputs);
     let wanted = if stays_local { wanted.min(num_threads()) } else { wanted };
-    let is_uneven = job.kept.is_some()
-        && pixels >= MAX_ROWS / 2
-        && 8 * (groups * panels).next_multiple_of(num_threads()) > 9 * groups * panels;
+    let is_uneven =
+        job.kept.is_some() && pixels >= MAX_ROWS / 2 && leaves_threads_idle(groups * panels);
     let shares_panels = groups * panels >= wanted / 2 && !stays_local && !is_uneven;
     let few_pixels = pixels <= MAX_ROWS && (wanted == 1 || shares_panels);
     // Little work for each pixel takes more pixels to repay the setting up of a block.

@@ -12,7 +12,7 @@ use crate::cpu::gemm::{Dim, Epilogue, Gemm, Stored, wanted_tasks};
 use crate::cpu::lookahead::Runs;
 use crate::cpu::memory::Buffer;
 use crate::cpu::simd::{Float, Ptr};
-use crate::cpu::threads::{for_each, for_each_with_scratch, share};
+use crate::cpu::threads::{for_each, for_each_large, for_each_with_scratch, share};
 use crate::cpu::{Isa, Scratch};
 
 /// Moving an element takes about as long as this many multiply-adds.
@@ -263,4 +263,13 @@ pub fn run_tasks<T: Float>(
     let mut scratch = Scratch::new(len)?;
     (0..count).for_each(|index| task(index, &mut scratch));
     Ok(())
+}
+
+/// `for_each_large`, or on this thread alone unless more than one task is `wanted`.
+pub fn run_large(
+    wanted: usize,
+    count: usize,
+    task: &(dyn Fn(usize) -> Result<()> + Sync),
+) -> Result<()> {
+    if wanted > 1 { for_each_large(count, task) } else { (0..count).try_for_each(task) }
 }

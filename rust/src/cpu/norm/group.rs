@@ -45,8 +45,10 @@ impl<'a, T: Real> Groups<'a, T> {
         task: impl Fn(usize, &mut P) -> Result<()> + Sync,
     ) -> Result<()> {
         let parts: Vec<_> = parts.map(Mutex::new).collect();
-        let each = (GRAIN / 2).div_ceil(self.sample_len());
-        threads::for_each_large(parts.len().div_ceil(each), &|index| {
+        let each = GRAIN.div_ceil(self.sample_len());
+        let can_share_a_sample = self.sample_len() >= 2 * GRAIN;
+        let run = if can_share_a_sample { threads::for_each_large } else { threads::try_for_each };
+        run(parts.len().div_ceil(each), &|index| {
             let mut samples = index * each..parts.len().min((index + 1) * each);
             samples.try_for_each(|sample| task(sample, &mut parts[sample].lock()))
         })

@@ -6,7 +6,7 @@ use std::sync::{Arc, OnceLock};
 use parking_lot::Mutex;
 
 use super::pool::Pool;
-use super::{IN_ERRAND, num_threads, pause};
+use super::{IN_ERRAND, has_workers, pause};
 use crate::base::{PerProcess, Result, profile};
 use crate::cpu::float_mode::FloatMode;
 use crate::cpu::team::Team;
@@ -39,7 +39,7 @@ impl State {
 
     fn finish(&self) {
         self.run_unless_begun();
-        if let Some(pool) = (!self.is_done() && num_threads() > 1).then(Pool::current).flatten() {
+        if let Some(pool) = (!self.is_done() && has_workers()).then(Pool::current).flatten() {
             pool.stand_in(|| self.is_done());
         }
         let mut spins = 0;
@@ -65,7 +65,7 @@ impl Errand {
         open.retain(|other| !other.is_done());
         open.push(state.clone());
         drop(open);
-        if num_threads() > 1 && Team::lent().is_none() && !profile::is_on() {
+        if has_workers() && Team::lent().is_none() && !profile::is_on() {
             let state = state.clone();
             let run = Box::new(move || state.run_unless_begun());
             if let Some(pool) = Pool::current() {

@@ -26,15 +26,18 @@ impl Share {
         Self { next: AtomicUsize::new(range.start), end: range.end }
     }
 
+    fn has_some(&self) -> bool {
+        self.next.load(Relaxed) < self.end
+    }
+
     fn claim(&self) -> Option<usize> {
         // Every thread tries every share, and only reading a spent one keeps its line shared.
-        let has_some = self.next.load(Relaxed) < self.end;
-        has_some.then(|| self.next.fetch_add(1, Relaxed)).filter(|&index| index < self.end)
+        self.has_some().then(|| self.next.fetch_add(1, Relaxed)).filter(|&index| index < self.end)
     }
 }
 
 pub struct Job {
-    /// It dangles once the job is finished, while the mailbox may keep the job.
+    /// It dangles once the job is finished, while a board may keep the job.
     task: *const Task<'static>,
     shares: Box<[Share]>,
     /// One for each thread, if the tasks may post jobs of their own.
@@ -87,6 +90,7 @@ impl Job {
     pub fn work(&self, rank: usize) {
         let _mode = self.float_mode.enter();
         let done = match self.crews.get(rank) {
+            Some(_) if self.is_all_taken(rank) => 0,
             Some(crew) => crew.lead(|| self.run_tasks(rank, Place::Leading(crew))),
             None => self.run_tasks(rank, Place::Alone),
         };
@@ -94,6 +98,18 @@ impl Job {
             self.unfinished.fetch_sub(done, Release);
         }
         crew::help(&self.crews, rank);
+    }
+
+    /// A thread without a share leaves the others a moment to arrive, since they have the data.
+    fn is_all_taken(&self, rank: usize) -> bool {
+        const PATIENCE: usize = 100;
+        let looks = if self.shares[rank].has_some() { 0 } else { PATIENCE };
+        let mut open = self.shares.iter().peekable();
+        (0..looks).any(|_| {
+            while open.next_if(|share| !share.has_some()).is_some() {}
+            std::hint::spin_loop();
+            open.peek().is_none()
+        })
     }
 
     /// Returns how many it has found.

@@ -87,7 +87,7 @@ pub fn share(len: usize, index: usize, parts: usize) -> Range<usize> {
     start(index)..start(index + 1)
 }
 
-/// Runs `task(0..count)`. A single task, or a call from inside a task, runs on the spot.
+/// Runs `task(0..count)`. A single task runs on the spot, as do all of a thread that has no help.
 pub fn for_each(count: usize, task: impl Fn(usize) + Sync) {
     run(count, &task, false);
 }
@@ -121,11 +121,20 @@ pub fn try_for_each(count: usize, task: &(dyn Fn(usize) -> Result<()> + Sync)) -
 }
 
 /// Like `try_for_each`, for tasks whose kernels can use threads themselves. They get those that
-/// would idle, so `num_threads` may grow while one runs.
+/// would idle, so `num_threads` may change while one runs.
 pub fn for_each_large(count: usize, task: &(dyn Fn(usize) -> Result<()> + Sync)) -> Result<()> {
     // A helper must fetch the data from another core, which pays only if many would idle.
-    let is_uneven = 8 * count.next_multiple_of(num_threads()) > 9 * count;
-    try_run(count, task, is_uneven)
+    try_run(count, task, leaves_threads_idle(count))
+}
+
+/// Whether so many equal tasks would leave more than a ninth of the threads' time unused.
+pub fn leaves_threads_idle(count: usize) -> bool {
+    8 * count.next_multiple_of(num_threads()) > 9 * count
+}
+
+/// Whether the pool's workers are this thread's to use.
+fn has_workers() -> bool {
+    matches!(PLACE.get(), Place::Outside) && num_threads() > 1
 }
 
 /// Like `for_each`, and lends each task `len` aligned elements that hold anything.

@@ -6,7 +6,7 @@ use std::ops::Range;
 use super::engine::{CHUNK, DataLayout, Engine, Workspace, chunks};
 use super::{gather, gathered_step};
 use crate::base::Result;
-use crate::cpu::conv::job::{Form, MOVE_WORK, WeightBlock, run_tasks};
+use crate::cpu::conv::job::{Form, MOVE_WORK, WeightBlock, run_large, run_tasks};
 use crate::cpu::gemm::{
     Epilogue, Offsets, PrefetchRun, Product, Start, TILE_ROWS, busy_threads, even_blocks,
     share_in_units, strided, wanted_tasks,
@@ -14,7 +14,7 @@ use crate::cpu::gemm::{
 use crate::cpu::memory::Buffer;
 use crate::cpu::scratch::Scratch;
 use crate::cpu::simd::{Float, Ptr, odd_lines};
-use crate::cpu::threads::{for_each, for_each_large, num_threads, share};
+use crate::cpu::threads::{for_each, num_threads, share};
 
 /// Transformed inputs of a block that stay in the second-level cache.
 const BLOCK_ELEMENTS: usize = 56 << 10;
@@ -49,15 +49,15 @@ pub fn run<T: Float>(
             geometry.outputs,
         ))
     };
-    let fewest = engines.iter().map(per_block).max().unwrap_or(0);
+    let needed = engines.iter().map(per_block).max().unwrap_or(0);
     let threads = if wanted > 1 { num_threads() } else { 1 };
     let chunk_count = geometry.outputs.div_ceil(CHUNK);
-    let most = most_tiles.div_ceil(FEWEST_TILES).max(fewest);
+    let most_blocks = most_tiles.div_ceil(FEWEST_TILES).max(needed);
     let (blocks, threads_each) =
         if job.kept.is_some() && shares_outputs(most_tiles, geometry.outputs) {
-            (fewest, threads)
+            (needed, threads)
         } else {
-            let blocks = fewest.next_multiple_of(threads).min(most);
+            let blocks = needed.next_multiple_of(threads).min(most_blocks);
             (blocks, (threads / blocks).max(1))
         };
     // Transforming the inputs again costs less than fetching them from another core.
@@ -78,24 +78,15 @@ pub fn run<T: Float>(
 
     let len = correlations.iter().map(Correlation::scratch_len).max().unwrap_or(0);
     let run_task = |task: usize| {
-        let (block, chunks) = (task % blocks, share(chunk_count, task / blocks, parts));
+        let (block, part) = (task % blocks, share(chunk_count, task / blocks, parts));
         let mut scratch = Scratch::new(len)?;
         correlations.iter().try_for_each(|correlation| {
             let tiles = share_in_units(correlation.engine.tiling.tiles, 2, block, blocks);
             // SAFETY: the scratch has room for any correlation, and the results are this task's.
-            unsafe { correlation.run([tiles, chunks.clone()], Ptr::to_mut(&mut scratch), report) }
+            unsafe { correlation.run([tiles, part.clone()], Ptr::to_mut(&mut scratch), report) }
         })
     };
     run_large(wanted, parts * blocks, &run_task)
-}
-
-/// On this thread, unless more than one task is `wanted`.
-fn run_large(
-    wanted: usize,
-    count: usize,
-    task: &(dyn Fn(usize) -> Result<()> + Sync),
-) -> Result<()> {
-    if wanted > 1 { for_each_large(count, task) } else { (0..count).try_for_each(task) }
 }
 
 fn place_weights<T: Float>(correlations: &mut [Correlation<T>], mut next: Ptr<T>) {
@@ -217,11 +208,11 @@ impl<'a, T: Float> Correlation<'a, T> {
     /// Reports whether the results are finite.
     ///
     /// # Safety
-    /// The tiles must be one block, those chunks of their outputs the caller's alone, and `scratch`
+    /// The tiles must be one block, that part of the chunks of outputs the caller's alone, and `scratch`
     /// be `scratch_len` long.
     unsafe fn run(
         &self,
-        [tiles, chunks]: [Range<usize>; 2],
+        [tiles, part]: [Range<usize>; 2],
         scratch: Ptr<T>,
         report: &(dyn Fn(bool) + Sync),
     ) -> Result<()> {
@@ -242,8 +233,8 @@ impl<'a, T: Float> Correlation<'a, T> {
             }
         })?;
         let work = |channels: usize| points * tiles.len() * self.depth.len() * channels;
-        run_large(wanted_tasks(work(chunks.len() * CHUNK)), chunks.len(), &|index| {
-            let chunk = chunks.start + index;
+        run_large(wanted_tasks(work(part.len() * CHUNK)), part.len(), &|index| {
+            let chunk = part.start + index;
             let channels = chunk * CHUNK..outputs.min((chunk + 1) * CHUNK);
             let mut own =
                 Scratch::new(if self.in_place { 0 } else { points * self.product_steps[0] })?;
@@ -299,7 +290,7 @@ impl<'a, T: Float> Correlation<'a, T> {
         let weights = weights + channels.start / width * panel_step + point * point_step;
         let [y, x] = engine.tiling.is_last(point).map(usize::from);
         let runs = &self.runs[y][x];
-        let share = channels.len().div_ceil(width) * panel_step / runs.len();
+        let weights_share = channels.len().div_ceil(width) * panel_step / runs.len();
         let data_share = self.data.point_step / runs.len();
         let products_len = if self.in_place { 0 } else { self.product_steps[0] };
         let is_large =
@@ -320,7 +311,10 @@ impl<'a, T: Float> Correlation<'a, T> {
                 epilogue: &Epilogue::NONE,
                 start: Start::of_block(None, index, 0),
                 ahead: &[
-                    PrefetchRun { from: weights + point_step + index * share, len: share },
+                    PrefetchRun {
+                        from: weights + point_step + index * weights_share,
+                        len: weights_share,
+                    },
                     PrefetchRun {
                         from: data + (point + 1) * self.data.point_step + index * data_share,
                         len: data_share,

@@ -18,12 +18,12 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 pub use scheme::Scheme;
 
 use self::engine::{Engine, spare_len};
-use super::job::{Job, WeightBlock};
+use super::job::{Job, WeightBlock, run_large};
 use super::partial_sums::PartialSums;
 use crate::base::Result;
+use crate::cpu::gemm::wanted_tasks;
 use crate::cpu::memory::Buffer;
 use crate::cpu::simd::{Float, Ptr, odd_lines};
-use crate::cpu::threads::for_each_large;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Variant {
@@ -48,7 +48,7 @@ pub fn run<T: Float>(job: &Job<T>, variant: &Variant) -> Result<bool> {
             many_tiles::run(&engines, variant.depth, &report)
         }
     };
-    for_each_large(job.geometry.groups, &run_group)?;
+    run_large(wanted_tasks(job.geometry.work() / 2), job.geometry.groups, &run_group)?;
     Ok(finite.into_inner())
 }
 
@@ -66,7 +66,11 @@ pub fn run_grad<T: Float>(job: &Job<T>, variant: &Variant) -> Result<bool> {
         let engine = Engine::new(&job, job.geometry.axes(), variant.schemes, &zeros);
         weight_grad::run(&engine, &schedule, sums.as_ref(), [group, part], &report)
     };
-    for_each_large(job.geometry.groups * schedule.parts, &run_part)?;
+    run_large(
+        wanted_tasks(job.geometry.work() / 2),
+        job.geometry.groups * schedule.parts,
+        &run_part,
+    )?;
     Ok(sums.map_or(finite.into_inner(), PartialSums::finish))
 }
 
