@@ -1,7 +1,7 @@
 // The sums of group normalisation, over `[sample][position][group][member]`. Defines: T, and VEC,
 // the members that are read at once.
 //
-// They are taken in double precision about a center, so that a large mean costs no digits.
+// Moments are taken in double precision about a center, so that a large mean costs no digits.
 #include "fold.cuh"
 
 struct GroupArgs {

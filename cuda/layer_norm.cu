@@ -13,16 +13,13 @@ DEV Vector by_column(const T* values, i64 column, T absent) {
   return values ? load<VEC>(values + column) : each([&] { return absent; });
 }
 
-// Sums are taken about the row's first value, so that a large mean costs no digits.
 DEV void layer_norm(const LayerArgs& args) {
   const Row row(args.plan);
-  const T center = args.input[row.start], count = T(args.plan.length);
   const auto average = [&](auto term) {
-    return row.sum([&](i64 column) { return each(term, row.read(args.input, column)); }) / count;
+    return T(row.sum([&](i64 column) { return each(term, row.read(args.input, column)); }) / args.plan.length);
   };
-  const T shift = average([&](T x) { return x - center; }), mean = center + shift;
-  const T variance = average([&](T x) { return (x - center - shift) * (x - center - shift); });
-  const T inv_std = 1 / sqrt(variance + T(args.eps));
+  const T mean = average([](T x) { return x; });
+  const T inv_std = 1 / sqrt(average([&](T x) { return (x - mean) * (x - mean); }) + T(args.eps));
   if (row.exists && row.lane == 0) args.mean[row.index] = mean, args.inv_std[row.index] = inv_std;
   row.for_each([&](i64 column) {
     row.write(args.result, column,
@@ -34,13 +31,15 @@ DEV void layer_norm(const LayerArgs& args) {
 DEV void layer_norm_grad(const LayerArgs& args) {
   const Row row(args.plan);
   const i64 own = row.exists ? row.index : 0;
-  const T mean = args.mean[own], inv_std = args.inv_std[own], count = T(args.plan.length);
+  const T mean = args.mean[own], inv_std = args.inv_std[own];
   // `element` takes the normalised input, and the gradient with respect to that.
   const auto apply = [&](auto element, i64 column) {
     return each([&](T x, T g, T weight) { return element((x - mean) * inv_std, g * weight); },
                 row.read(args.input, column), row.read(args.other, column), by_column(args.weight, column, 1));
   };
-  const auto average = [&](auto term) { return row.sum([&](i64 column) { return apply(term, column); }) / count; };
+  const auto average = [&](auto term) {
+    return T(row.sum([&](i64 column) { return apply(term, column); }) / args.plan.length);
+  };
   const T slope = average([](T x, T g) { return g * x; }), level = average([](T, T g) { return g; });
   const auto result = [&](T x, T g) { return (g - level - x * slope) * inv_std; };
   row.for_each([&](i64 column) { row.write(args.result, column, apply(result, column)); });

@@ -36,7 +36,7 @@ struct Row {
 
   // Of the terms that `terms(column)` gives for each vector.
   template <class Terms>
-  DEV T sum(Terms terms) const {
+  DEV double sum(Terms terms) const {
     double total = 0;
     for_each([&](i64 column) {
       const Vector values = terms(column);
@@ -44,7 +44,7 @@ struct Row {
       UNROLL for (int i = 1; i < VEC; ++i) part += values[i];
       total += part;
     });
-    return combine_lanes(T(total), lanes, 1, [](T a, T b) { return a + b; });
+    return combine_lanes(total, lanes, 1, [](double a, double b) { return a + b; });
   }
 };
 

@@ -20,7 +20,7 @@ DEV void softmax(const SoftmaxArgs& args) {
   });
   peak = combine_lanes(peak, row.lanes, 1, larger);
   const auto power = [&](T x) { return formulas::exp(x - peak); };
-  const T sum = row.sum([&](i64 column) { return each(power, row.read(args.values, column)); });
+  const T sum = T(row.sum([&](i64 column) { return each(power, row.read(args.values, column)); }));
   const T scale = LOG ? formulas::log(sum) : 1 / sum;
   const auto result = [&](T x) { return LOG ? x - peak - scale : power(x) * scale; };
   row.for_each([&](i64 column) { row.write(args.result, column, each(result, row.read(args.values, column))); });
@@ -31,7 +31,7 @@ DEV void softmax_grad(const SoftmaxArgs& args) {
   const auto apply = [&](auto element, i64 column) {
     return each(element, row.read(args.values, column), row.read(args.gradient, column));
   };
-  const T sum = row.sum([&](i64 column) { return apply([](T y, T g) { return LOG ? g : g * y; }, column); });
+  const T sum = T(row.sum([&](i64 column) { return apply([](T y, T g) { return LOG ? g : g * y; }, column); }));
   const auto result = [&](T y, T g) { return LOG ? g - formulas::exp(y) * sum : y * (g - sum); };
   row.for_each([&](i64 column) { row.write(args.result, column, apply(result, column)); });
 }

@@ -41,6 +41,7 @@ DEV char* dynamic_shared() {
 // The value of the lane whose number differs from this one's in these bits. The whole warp must call it.
 template <class Value>
 DEV Value swap_lanes(Value value, unsigned bits) {
+  static_assert(sizeof(Value) % 4 == 0, "whole words are swapped");
   unsigned words[sizeof(Value) / 4];
   memcpy(words, &value, sizeof words);
   UNROLL for (unsigned i = 0; i < sizeof(Value) / 4; ++i) words[i] = __shfl_xor_sync(~0u, words[i], bits);

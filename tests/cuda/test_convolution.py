@@ -64,6 +64,11 @@ def test_implicit_products(name, precision):
     check_exactly(*DENSE[name], dtype=np.float64 if precision == "float64" else np.float32)
 
 
+def test_ordinary_cores_with_enough_tiles_for_the_largest():
+    batch = ft.cuda.get_device_properties().multi_processor_count
+    check_exactly((batch, 40, 13, 15), (120, 40, 3, 3), {"padding": 1})
+
+
 @pytest.mark.parametrize("name", DEPTHWISE)
 def test_depthwise(name):
     shape, kernel, options = DEPTHWISE[name]

@@ -172,7 +172,15 @@ def test_layer_norm(shape, dtype):
     check_against_cpu(op, sample(*shape, dtype=dtype), *sample(2, shape[1], dtype=dtype))
 
 
-@pytest.mark.parametrize("groups", [1, 2, 4, 24])
+@pytest.mark.parametrize("first", [1e4, 1e18])
+def test_layer_norm_keeps_its_digits_beside_an_outlier(first):
+    x = sample(3, 768)
+    x[:, 0] = first
+    exact = (x - x.mean(1, np.float64, keepdims=True)) / x.std(1, np.float64, keepdims=True)
+    assert_close(F.layer_norm(ft.tensor(x, device="cuda"), [768], eps=0)[:, 1:], exact[:, 1:], 1e-6)
+
+
+@pytest.mark.parametrize("groups", [1, 2, 6, 24])
 @pytest.mark.parametrize("pixels", [1, 35, 900])
 def test_group_norm(groups, pixels):
     def op(x, weight, bias):

@@ -79,7 +79,7 @@ impl Groups<'_> {
         let arrays = views.each_ref().map(address);
         let sizes = [positions * groups * members, members].map(Divider::new);
         let matrix = (self.input.dtype(), [samples * positions, groups * members]);
-        let one_group = groups == 1 || members.is_multiple_of(4);
+        let one_group = groups == 1 || row_pack(self.input.dtype(), members, &arrays[..2]) > 1;
         let kernel = Kernel::new("group_affine_grad").define("ONE_GROUP", one_group);
         ChannelPass::new(self.gpu, kernel, matrix, 2, &arrays[..2]).sum(2, |plan| GroupAffineArgs {
             plan,
