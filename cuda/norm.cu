@@ -1,6 +1,18 @@
 // Batch normalisation of channels-last rows. Defines: T; the type that activations are STORED in;
-// VEC; and EXTRA, which adds a residual to the output, or the batch's share to the gradient.
+// VEC; EXTRA, which adds a residual to the output, or the batch's share to the gradient; and perhaps
+// the parameters and the bodies of an ACTIVATION and its GRADIENT.
 #include "channels.cuh"
+#include "formulas.cuh"
+
+namespace formulas {
+#ifdef ACTIVATION
+DEV T activation ACTIVATION
+DEV T gradient GRADIENT
+#else
+DEV T activation(T x, T, T) { return x; }
+DEV T gradient(T g, T, T, T) { return g; }
+#endif
+}  // namespace formulas
 
 typedef Pack<T, VEC> Vector;
 typedef Pack<STORED, VEC> Stored;
@@ -55,26 +67,29 @@ struct Statistics {
 
 DEV void batch_statistics(const StatisticsArgs& args) { sum_channels<Statistics>(args); }
 
-// `other` is the residual or the output's gradient. A missing bound is NaN, which no value reaches.
+// `other` is the residual or the output's gradient. `numbers` are the activation's.
 struct NormArgs {
   ChannelPlan plan;
   const STORED *input, *other;
   STORED* output;
   const T *mean, *inv_std, *weight, *bias;
   T *grad_weight, *grad_bias;
-  double low, high;
+  double numbers[2];
 };
 
 struct Operands {
   Stored input, other;
 };
 
-// The norm and the clamp after it, for one thread's channels.
+// Rounds a value in between, so that fusing what follows changes no bit.
+DEV Vector as_stored(const Vector& values) { return convert_all<T>(convert_all<STORED>(values)); }
+
+// The norm and the activation after it, for one thread's channels.
 struct Norm {
   const NormArgs& args;
   const Vector mean, bias;
   Vector scale;
-  const T low = T(args.low), high = T(args.high);
+  const T first = T(args.numbers[0]), second = T(args.numbers[1]);
 
   DEV Norm(const NormArgs& args, const Column& column)
       : args(args), mean(column.own(args.mean)), bias(column.own(args.bias)),
@@ -85,24 +100,19 @@ struct Norm {
 
   DEV Operands fetch(i64 at) const { return {load<VEC>(args.input + at), load<VEC>(args.other + at)}; }
 
-  // It is rounded as if it had been stored, so that fusing what follows changes no bit.
   DEV Vector normalized(const Stored& x) const {
     Vector y;
     UNROLL for (int i = 0; i < VEC; ++i) y[i] = (T(x[i]) - mean[i]) * scale[i] + bias[i];
-    return convert_all<T>(convert_all<STORED>(y));
+    return as_stored(y);
   }
 
-  // Nested conditions would become branches.
-  DEV T clamped(T y) const {
-    y = y <= low ? low : y;
-    return y >= high ? high : y;
-  }
+  DEV T activated(T y) const { return formulas::activation(y, first, second); }
 
-  DEV Vector gated_gradient(const Operands& row) const {
+  DEV Vector inner_gradient(const Operands& row) const {
     const Vector y = normalized(row.input);
     Vector gradient = convert_all<T>(row.other);
-    UNROLL for (int i = 0; i < VEC; ++i) gradient[i] = (y[i] <= low) | (y[i] >= high) ? 0 : gradient[i];
-    return gradient;
+    UNROLL for (int i = 0; i < VEC; ++i) gradient[i] = formulas::gradient(gradient[i], y[i], first, second);
+    return as_stored(gradient);
   }
 };
 
@@ -113,7 +123,7 @@ DEV void batch_norm(const NormArgs& args) {
       [&](i64 at) { return EXTRA ? norm.fetch(at) : Operands{load<VEC>(args.input + at)}; },
       [&](const Operands& row, i64 at) {
         Vector y = norm.normalized(row.input);
-        UNROLL for (int i = 0; i < VEC; ++i) y[i] = norm.clamped(EXTRA ? y[i] + T(row.other[i]) : y[i]);
+        UNROLL for (int i = 0; i < VEC; ++i) y[i] = norm.activated(EXTRA ? y[i] + T(row.other[i]) : y[i]);
         store_as(args.output + at, y);
       });
 }
@@ -125,7 +135,7 @@ struct GradientSums : Norm {
   DEV GradientSums(const NormArgs& args, const Column& column) : Norm(args, column) {}
 
   DEV void add(const Operands& row) {
-    const Vector gradient = gated_gradient(row);
+    const Vector gradient = inner_gradient(row);
     UNROLL for (int i = 0; i < VEC; ++i)
       plain[i] += gradient[i], products[i] = fma(gradient[i], T(row.input[i]) - mean[i], products[i]);
   }
@@ -150,7 +160,7 @@ DEV void batch_norm_grad(const NormArgs& args) {
   column.for_each_row<false>(
       [&](i64 at) { return norm.fetch(at); },
       [&](const Operands& row, i64 at) {
-        Vector results = norm.gated_gradient(row);
+        Vector results = norm.inner_gradient(row);
         UNROLL for (int i = 0; i < VEC; ++i) {
           const T absorbed = EXTRA ? fma(T(row.input[i]) - norm.mean[i], slope[i], level[i]) : 0;
           results[i] = (results[i] - absorbed) * norm.scale[i];

@@ -13,6 +13,8 @@ from faltung import nn
 from support import run_python
 
 ACTIVATIONS = [F.relu, F.relu6, lambda x: F.relu(x, inplace=True), nn.Hardtanh(-0.5, 0.25), ft.tanh]
+# Only a GPU fuses these.
+SMOOTH = [nn.SiLU(), nn.SiLU(inplace=True), nn.Hardswish(), nn.LeakyReLU(0.1, inplace=True)]
 
 
 def channels_last(*shape, device="cpu"):
@@ -25,7 +27,7 @@ def same_bits(a, b):
 
 @given(
     shape=st.tuples(st.integers(2, 5), st.integers(1, 40), st.integers(1, 30)),
-    activation=st.sampled_from(ACTIVATIONS),
+    activation=st.sampled_from(ACTIVATIONS + SMOOTH),
     residual=st.sampled_from([None, "left", "right", "in place"]),
     training=st.booleans(),
     recording=st.booleans(),
@@ -54,6 +56,33 @@ def test_the_bits_are_those_of_separate_ops(
 
     for fused, separate in zip(run(lambda t: t), run(ft.clone), strict=True):
         same_bits(fused, separate)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("activation", SMOOTH, ids=repr)
+@pytest.mark.parametrize("dtype", [ft.float32, ft.bfloat16, ft.float64])
+@pytest.mark.parametrize("seen", ["nothing", "value", "gradient"])
+def test_a_gpu_keeps_no_value_between_a_norm_and_a_smooth_activation(gpu, activation, dtype, seen):
+    x, grad = (3 * channels_last(4, 24, 200, device=gpu).to(dtype) for _ in range(2))
+    norm = nn.BatchNorm1d(24).to(gpu, ft.float32 if dtype == ft.bfloat16 else dtype)
+    inputs = [x.requires_grad_(), *norm.parameters()]
+
+    def run(barrier):
+        before, results = ft.cuda.memory_allocated(), []
+        between = barrier(norm(x))
+        if seen == "gradient":
+            between.register_hook(lambda grad: results.append(grad.double().sum()))
+        out = activation(between)
+        held = round((ft.cuda.memory_allocated() - before) / x.detach().nbytes)
+        if seen == "value":
+            results.append(between.double().sum())
+        gradients = ft.autograd.grad(out, inputs, grad)
+        return held, [each.detach().double() for each in [*results, out, *gradients]]
+
+    (held, fused), (_, separate) = run(lambda t: t), run(ft.clone)
+    assert held == 1
+    for pair in zip(fused, separate, strict=True):
+        same_bits(*pair)
 
 
 # Memory becomes resident when it is first written, so a value that is never computed takes none.

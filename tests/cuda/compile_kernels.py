@@ -106,6 +106,7 @@ def bfloat16_ops():
         x = new(4, 9, 9, channels, dtype=ft.bfloat16).movedim(-1, 1)
         norm = ft.nn.BatchNorm2d(channels).cuda()
         differentiate(F.avg_pool2d(F.max_pool2d((norm(x) + x).relu(), 2), 2))
+        differentiate(F.silu(norm(x)) + F.hardswish(norm(x)) + F.relu6(norm(x)))
         differentiate(norm.eval()(x).relu())
     for size in (4096, 1020, 510, 255):
         linear(size, size)

@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::Pointwise;
 use super::{View, ViewMut};
 use crate::base::{Error, error};
 
@@ -96,6 +97,40 @@ pub struct Bounds {
     pub low: f64,
     /// Above `low`.
     pub high: Option<f64>,
+}
+
+/// An elementwise function that a batch norm's kernels apply themselves. The CPU's take only those
+/// that have `bounds`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Activation {
+    pub op: Pointwise,
+    /// It takes the gradient, the input of `op` and the numbers.
+    pub gradient: Pointwise,
+    /// The operands after the first, as far as `op` has any.
+    pub numbers: [f64; 2],
+}
+
+impl Activation {
+    pub fn new(op: Pointwise, numbers: [f64; 2]) -> Option<Self> {
+        let gradient = match op {
+            Pointwise::Relu => Pointwise::ReluGrad,
+            Pointwise::Hardtanh if numbers[0] < numbers[1] => Pointwise::HardtanhGrad,
+            Pointwise::LeakyRelu => Pointwise::LeakyReluGrad,
+            Pointwise::Silu => Pointwise::SiluGrad,
+            Pointwise::Hardswish => Pointwise::HardswishGrad,
+            _ => return None,
+        };
+        Some(Self { op, gradient, numbers })
+    }
+
+    /// If it is a clamp, whose gradient can also be found from its output.
+    pub fn bounds(self) -> Option<Bounds> {
+        match (self.op, self.numbers) {
+            (Pointwise::Relu, _) => Some(Bounds { low: 0.0, high: None }),
+            (Pointwise::Hardtanh, [low, high]) => Some(Bounds { low, high: Some(high) }),
+            _ => None,
+        }
+    }
 }
 
 /// Moving averages: `new = old + momentum * (batch - old)`, with the unbiased variance.

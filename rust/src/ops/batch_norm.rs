@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::elementwise::map;
-use super::fusion::{Affine, DeferredClampGrad, Normalized};
+use super::fusion::{Affine, DeferredActivationGrad, Normalized};
 use super::prelude::*;
 use super::queued_norm;
 use crate::backend::{NormGradients, Pointwise, RunningStatistics};
@@ -210,6 +210,10 @@ impl Operator for BatchNorm {
             .for_each(|input| _ = saving.input(input, &[0, 1, 2, 3, 4]));
     }
 
+    fn defers(&self) -> bool {
+        true
+    }
+
     fn run(&self, inputs: &Inputs<Array>, outputs: &[Array]) -> Result<()> {
         let input = inputs.get(0)?.clone();
         let saved = unpadded(&outputs[1], input.shape()[1]);
@@ -309,11 +313,11 @@ impl Operator for BatchNormGrad {
         if queued_norm::gradients([input, grad], &self.affine, self.from_batch, outputs)? {
             return Ok(());
         }
-        let masked = grad
-            .recipe::<DeferredClampGrad>()
-            .filter(|m| m.mask.affine.mean.coincides(&self.affine.mean));
-        let (grad, bounds) =
-            masked.as_ref().map_or((grad, None), |m| (&m.grad, Some(m.mask.bounds)));
+        let deferred = grad
+            .recipe::<DeferredActivationGrad>()
+            .filter(|own| own.op.affine.mean.coincides(&self.affine.mean));
+        let (grad, activation) =
+            deferred.as_ref().map_or((grad, None), |own| (&own.grad, Some(own.op.activation)));
         let results = (outputs.get(2).map(Out), Out(&outputs[0]), Out(&outputs[1]));
         launch(
             OP,
@@ -321,7 +325,7 @@ impl Operator for BatchNormGrad {
             |backend, (x, affine, dy, results)| {
                 let (norm, (input, weight, bias)) = (Affine::views(affine), results);
                 let results = NormGradients { input, weight, bias };
-                kernel!(backend.batch_norm_grad(x, norm, self.from_batch, bounds, dy, results))
+                kernel!(backend.batch_norm_grad(x, norm, self.from_batch, activation, dy, results))
             },
         )
     }

@@ -72,7 +72,7 @@ impl Operator for Elementwise {
 
     fn save(&self, saving: &mut Saving) {
         derivative::save(self.name, saving);
-        fusion::note_clamp(self.name, saving);
+        fusion::note_activation(self.name, saving);
     }
 
     fn writes_anywhere(&self) -> bool {
@@ -113,7 +113,7 @@ impl Operator for Elementwise {
     }
 
     fn gradient(&self, back: &Backward) -> Result<Gradients> {
-        fusion::clamp_gradient(back).unwrap_or_else(|| derivative::gradient(self.name, back))
+        fusion::activation_gradient(back)?.map_or_else(|| derivative::gradient(self.name, back), Ok)
     }
 
     fn nominal_order(&self) -> NominalOrder {

@@ -1,4 +1,4 @@
-//! Batch norm, residual add and ReLU in one pass over memory, for models written the ordinary way.
+//! Batch norm, residual add and activation in one pass over memory, for models written the ordinary way.
 //!
 //! Only values are deferred. The graph still has a node for each op, so hooks, recordings and second
 //! derivatives see what they would see without fusion, and the bits are the same.
@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use super::elementwise::map;
 use super::prelude::*;
-use crate::backend::{Bounds, Normalization, Pointwise, View};
+use crate::backend::{Activation, Normalization, Pointwise, View};
 use crate::storage::{Input, Recipe};
 
 /// The per-channel values of one batch norm call. Nobody else can write them.
@@ -39,10 +39,10 @@ pub struct Normalized {
 }
 
 impl Normalized {
-    fn run(&self, bounds: Option<Bounds>, output: Out) -> Result<()> {
+    fn run(&self, activation: Option<Activation>, output: Out) -> Result<()> {
         let args = (&self.input, self.affine.args(), self.residual.as_ref(), output);
         launch("batch_norm", args, |backend, (x, affine, residual, y)| {
-            kernel!(backend.batch_norm(x, Affine::views(affine), residual, bounds, y))
+            kernel!(backend.batch_norm(x, Affine::views(affine), residual, activation, y))
         })
     }
 }
@@ -71,22 +71,23 @@ fn sum(op: Pointwise, inputs: &Inputs<Array>) -> Option<Normalized> {
     })
 }
 
-/// The batch norm that `op` clamps, and the bounds.
-fn clamp(op: Pointwise, inputs: &Inputs<Array>) -> Option<(Arc<Normalized>, Bounds)> {
-    let bounds = match (op, &inputs.args[..]) {
-        (Pointwise::Relu, _) => Bounds { low: 0.0, high: None },
-        (Pointwise::Hardtanh, [_, Arg::Number(low), Arg::Number(high)]) => {
-            let [low, high] = [low, high].map(|bound| bound.value().to_f64());
-            (low < high).then_some(Bounds { low, high: Some(high) })?
-        }
-        _ => return None,
-    };
-    Some((inputs.optional(0)?.recipe()?, bounds))
+/// The batch norm whose kernel can apply `op`, and that as an activation.
+fn activated(op: Pointwise, inputs: &Inputs<Array>) -> Option<(Arc<Normalized>, Activation)> {
+    let mut numbers = [0.0; 2];
+    for (number, arg) in numbers.iter_mut().zip(&inputs.args[1..]) {
+        let Arg::Number(given) = arg else { return None };
+        *number = given.value().to_f64();
+    }
+    let (activation, input) = (Activation::new(op, numbers)?, inputs.optional(0)?);
+    let normalized = input.recipe::<Normalized>()?;
+    // Any but a clamp needs its input for the gradient, and only a GPU's kernels work that out again.
+    let is_repeatable = input.device != Device::Cpu && normalized.residual.is_none();
+    (activation.bounds().is_some() || is_repeatable).then_some((normalized, activation))
 }
 
 /// Whether `op` can join the pass of the op before it.
 pub fn applies(op: Pointwise, inputs: &Inputs<Array>) -> bool {
-    clamp(op, inputs).is_some() || sum(op, inputs).is_some()
+    activated(op, inputs).is_some() || sum(op, inputs).is_some()
 }
 
 /// Runs or defers `op` as part of the op before it. Returns whether that could be done.
@@ -97,72 +98,93 @@ pub fn run(op: Pointwise, inputs: &Inputs<Array>, output: &Array) -> Result<bool
     if let Some(sum) = sum(op, inputs).filter(fits) {
         return output.defer(sum).map(|()| true);
     }
-    match clamp(op, inputs).filter(|(normalized, _)| fits(normalized)) {
-        Some((normalized, bounds)) => normalized.run(Some(bounds), Out(output)).map(|()| true),
+    match activated(op, inputs).filter(|(normalized, _)| fits(normalized)) {
+        Some((normalized, activation)) => {
+            normalized.run(Some(activation), Out(output)).map(|()| true)
+        }
         None => Ok(false),
     }
 }
 
-/// The gradient of a clamp that follows a batch norm. It takes the gradient and the output of the
-/// clamp. Its result is deferred, since the norm's gradient kernel can apply the mask itself.
+/// The gradient of an activation that follows a batch norm. It takes the gradient, and a clamp's
+/// output or else the norm's input. Its result is deferred, since the norm's gradient kernel can
+/// work it out itself.
 #[derive(Clone)]
-pub struct ClampGrad {
-    pub bounds: Bounds,
+pub struct ActivationGrad {
+    pub activation: Activation,
     pub affine: Arc<Affine>,
 }
 
-pub fn note_clamp(op: Pointwise, saving: &mut Saving) {
-    if let Some((normalized, bounds)) = clamp(op, saving.inputs)
+pub fn note_activation(op: Pointwise, saving: &mut Saving) {
+    if let Some((normalized, activation)) = activated(op, saving.inputs)
         && normalized.residual.is_none()
     {
-        saving.note(ClampGrad { bounds, affine: normalized.affine.clone() });
+        saving.note(ActivationGrad { activation, affine: normalized.affine.clone() });
     }
 }
 
-/// `None` unless [`note_clamp`] found a batch norm, and the backward pass is not being recorded.
-pub fn clamp_gradient(back: &Backward) -> Option<Result<Gradients>> {
-    let mask = back.note::<ClampGrad>().filter(|_| !is_grad_enabled())?;
-    Some(back.each(|_| apply(mask.clone(), &[back.grad().into(), (&back.output()?).into()])))
+/// `None` unless [`note_activation`] found a batch norm, and the backward pass is not being recorded.
+pub fn activation_gradient(back: &Backward) -> Result<Option<Gradients>> {
+    let Some(op) = back.note::<ActivationGrad>().filter(|_| !is_grad_enabled()) else {
+        return Ok(None);
+    };
+    let value = match op.activation.bounds() {
+        Some(_) => Some(back.output()?),
+        // Once the norm's output has been computed, its input may have changed.
+        None => back.input(0)?.array().recipe::<Normalized>().map(|own| own.input.clone().into()),
+    };
+    let gradients =
+        |value: Tensor| back.each(|_| apply(op.clone(), &[back.grad().into(), (&value).into()]));
+    value.map(gradients).transpose()
 }
 
-impl Operator for ClampGrad {
+impl Operator for ActivationGrad {
     fn name(&self) -> &str {
         "batch_norm"
     }
 
     fn infer(&mut self, inputs: &Inputs<&Spec>) -> Result<Outputs> {
-        let clamped = inputs.get(1)?;
-        check::same_spec(self.name(), inputs.get(0)?, clamped.shape(), clamped)?;
-        new_output(clamped.dense(clamped.dtype)?)
+        let value = inputs.get(1)?;
+        check::same_spec(self.name(), inputs.get(0)?, value.shape(), value)?;
+        new_output(value.dense(value.dtype)?)
     }
 
     fn arrange(&self, inputs: &mut Inputs<Array>) -> Result<()> {
         inputs.arrange(0, &Layout::innermost(1, inputs.get(0)?.rank()))
     }
 
+    fn defers(&self) -> bool {
+        true
+    }
+
     fn run(&self, inputs: &Inputs<Array>, outputs: &[Array]) -> Result<()> {
-        let (grad, clamped) = (inputs.get(0)?.clone(), inputs.get(1)?.clone());
-        outputs[0].defer(DeferredClampGrad { mask: self.clone(), grad, clamped })
+        let (grad, value) = (inputs.get(0)?.clone(), inputs.get(1)?.clone());
+        outputs[0].defer(DeferredActivationGrad { op: self.clone(), grad, value })
     }
 }
 
-/// The gradient of a batch norm's output, on its way back from the activation that clamped it.
-pub struct DeferredClampGrad {
-    pub mask: ClampGrad,
+/// The gradient of a batch norm's output, on its way back from the activation.
+pub struct DeferredActivationGrad {
+    pub op: ActivationGrad,
     pub grad: Array,
-    clamped: Array,
+    value: Array,
 }
 
-impl Recipe for DeferredClampGrad {
+impl Recipe for DeferredActivationGrad {
     fn sources(&self) -> Vec<&Array> {
-        vec![&self.grad, &self.clamped]
+        vec![&self.grad, &self.value]
     }
 
     fn compute(&self, output: Out) -> Result<()> {
-        let Bounds { low, high } = self.mask.bounds;
-        let op = high.map_or(Pointwise::ReluGrad, |_| Pointwise::HardtanhGrad);
-        let limits = high.into_iter().flat_map(|high| [low, high].map(|x| Input::Scalar(x.into())));
-        let arrays = [&self.grad, &self.clamped].map(|array| Input::Array(array.clone()));
-        map(op, self.grad.dtype, &arrays.into_iter().chain(limits).collect::<Vec<_>>(), output)
+        let (ActivationGrad { activation, affine }, mut value) = (&self.op, self.value.clone());
+        if activation.bounds().is_none() {
+            let normalized = Normalized { input: value, affine: affine.clone(), residual: None };
+            value = Array::allocate(output.0.spec().clone())?;
+            normalized.compute(Out(&value))?;
+        }
+        let numbers = activation.numbers.map(|number| Input::Scalar(number.into()));
+        let operands = [self.grad.clone(), value].map(Input::Array).into_iter().chain(numbers);
+        let operands: Vec<_> = operands.take(activation.gradient.inputs().len()).collect();
+        map(activation.gradient, self.grad.dtype, &operands, output)
     }
 }

@@ -38,6 +38,15 @@ impl Array {
         Ok(Self { storage: Storage::of(memory, bytes, device, Owner::Faltung)?, spec })
     }
 
+    /// It gets its memory when it is first used.
+    pub fn unallocated(spec: Spec) -> Result<Self> {
+        let bytes = spec.layout.end() * spec.dtype.size();
+        Ok(Self {
+            storage: Storage::of(OnceLock::new(), bytes, spec.device, Owner::Faltung)?,
+            spec,
+        })
+    }
+
     /// Other elements of the same storage.
     pub fn with_layout(&self, layout: Layout) -> Self {
         Self::new(self.storage.clone(), layout, self.dtype)

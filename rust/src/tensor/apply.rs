@@ -11,7 +11,7 @@ use super::observer::{self, Observer, observe};
 use super::{
     Arg, Edge, Inputs, Operator, Output, Outputs, Results, Saving, Tensor, is_grad_enabled,
 };
-use crate::base::{CollectFew, ErrorKind, Layout, Result, Spec, Tuple, ensure};
+use crate::base::{CollectFew, Device, ErrorKind, Layout, Result, Spec, Tuple, ensure};
 use crate::storage::{Array, queue};
 
 /// The memory of an op's outputs.
@@ -90,6 +90,9 @@ fn launch(op: &dyn Operator, inputs: &Inputs<Array>, outputs: Outputs) -> Result
     let mut arrays = Arrays::new();
     for output in outputs {
         arrays.push(match output {
+            Output::New(spec) if spec.device != Device::Cpu && op.defers() => {
+                Array::unallocated(spec)?
+            }
             Output::New(spec) | Output::Saved(spec) => Array::allocate(spec)?,
             Output::View(layout) => view(op, inputs.get(0)?, layout)?,
             Output::Alias(input) => inputs.get(input)?.clone(),

@@ -48,6 +48,11 @@ pub trait Operator: Any + Send + Sync + BoxClone {
         false
     }
 
+    /// Whether `run` leaves a recipe in its results, which may then never need a GPU's memory.
+    fn defers(&self) -> bool {
+        false
+    }
+
     /// Fills the outputs. An op whose outputs are all views has nothing to do.
     fn run(&self, _inputs: &Inputs<Array>, _outputs: &[Array]) -> Result<()> {
         Ok(())

@@ -1,7 +1,7 @@
 //! Batch normalisation.
 
 use super::rows::Rows;
-use crate::backend::{Bounds, NormGradients, Normalization, RunningStatistics, View, ViewMut};
+use crate::backend::{Activation, NormGradients, Normalization, RunningStatistics, View, ViewMut};
 use crate::base::Result;
 use crate::cpu::Cpu;
 use crate::cpu::host::{dense_mut, rows, rows_mut, span, with_float};
@@ -30,7 +30,8 @@ fn normalize<T: Real>(x: T, [mean, scale, bias]: [T; 3]) -> T {
 struct Limits<T>(T, T);
 
 impl<T: Real> Limits<T> {
-    fn new(bounds: Option<Bounds>) -> Self {
+    fn new(activation: Option<Activation>) -> Self {
+        let bounds = activation.map(|own| own.bounds().expect("only a GPU gets others"));
         let limit = |bound: Option<f64>| T::from_f64(bound.unwrap_or(f64::NAN));
         Self(limit(bounds.map(|bounds| bounds.low)), limit(bounds.and_then(|bounds| bounds.high)))
     }
@@ -139,17 +140,17 @@ impl Cpu {
         }
     }
 
-    /// Normalises each channel, then adds the residual, then clamps.
+    /// Normalises each channel, then adds the residual, then applies the activation.
     pub fn batch_norm(
         &self,
         input: View,
         norm: Normalization,
         residual: Option<View>,
-        bounds: Option<Bounds>,
+        activation: Option<Activation>,
         output: ViewMut,
     ) -> Result<()> {
         with_float!(input.dtype(), T => {
-            let (rows, x, limits) = (rows_of(&input), span::<T>(&input), Limits::new(bounds));
+            let (rows, x, limits) = (rows_of(&input), span::<T>(&input), Limits::new(activation));
             let affine = coefficients::<T>(rows, &norm)?;
             let (affine, output) =
                 (affine.each_ref().map(|values| &**values), dense_mut::<T>(output));
@@ -166,21 +167,21 @@ impl Cpu {
     }
 
     /// The gradients of `batch_norm`. If `from_batch`, the statistics were the input's own, and
-    /// its gradient flows through them too. With `bounds`, `grad_output` is the gradient after a
-    /// clamp without residual, whose input is worked out again to the bit.
+    /// its gradient flows through them too. With an `activation`, `grad_output` is the gradient
+    /// after that, without a residual. Its input is worked out again to the bit.
     pub fn batch_norm_grad(
         &self,
         input: View,
         norm: Normalization,
         from_batch: bool,
-        bounds: Option<Bounds>,
+        activation: Option<Activation>,
         grad_output: View,
         gradients: NormGradients,
     ) -> Result<()> {
         with_float!(input.dtype(), T => {
             let (rows, inputs) = (rows_of(&input), [span::<T>(&input), span::<T>(&grad_output)]);
             let ([mean, scale, shift], limits) =
-                (coefficients::<T>(rows, &norm)?, Limits::new(bounds));
+                (coefficients::<T>(rows, &norm)?, Limits::new(activation));
             let inv_std = |channel: usize| span::<T>(&norm.inv_std)[channel].cast::<f64>();
             let sums = rows.sums(inputs, [&mean, &scale, &shift], move |[x, g], affine| {
                 [limits.gate(normalize(x, affine), g), x - affine[0]]

@@ -152,7 +152,7 @@ pub fn apply<const ARITY: usize, const N: usize>(
 }
 
 /// Puts a formula on one line, and gives its literals the type `T`: in C++ they would be doubles.
-fn in_cuda(formula: &str) -> String {
+pub fn in_cuda(formula: &str) -> String {
     let in_token = |c: char| c.is_alphanumeric() || c == '_' || c == '.';
     let mut text = String::with_capacity(2 * formula.len());
     for piece in formula.split_inclusive(|c| !in_token(c)) {

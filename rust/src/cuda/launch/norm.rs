@@ -1,7 +1,10 @@
 //! Batch normalisation.
 
 use super::channels::{ChannelPass, ChannelPlan};
-use crate::backend::{Bounds, NormGradients, Normalization, RunningStatistics, View, ViewMut};
+use super::map::in_cuda;
+use crate::backend::{
+    Activation, NormGradients, Normalization, Pointwise, RunningStatistics, View, ViewMut,
+};
 use crate::base::{DType, Result};
 use crate::cuda::array::{address, address_or_null};
 use crate::cuda::gpu::Gpu;
@@ -21,7 +24,7 @@ struct StatisticsArgs {
 struct NormArgs {
     plan: ChannelPlan,
     arrays: [u64; 9],
-    limits: [f64; 2],
+    numbers: [f64; 2],
 }
 
 declared_in!("norm.cu": StatisticsArgs, NormArgs);
@@ -31,6 +34,21 @@ fn matrix(input: &View) -> (DType, [usize; 2]) {
     (input.dtype(), [input.numel() / input.shape()[1], input.shape()[1]])
 }
 
+fn norm_kernel(function: &'static str, extra: bool, activation: Option<Activation>) -> Kernel {
+    // Both formulas are given two numbers, and name those that they use.
+    let row = |op: Pointwise, operands: usize| {
+        let unused = ", T".repeat(operands + 2 - op.inputs().len());
+        format!("(T {}{unused}) {{ return {}; }}", op.inputs().join(", T "), in_cuda(op.formula()))
+    };
+    let kernel = Kernel::new(function).define("EXTRA", extra);
+    match activation {
+        Some(Activation { op, gradient, .. }) => {
+            kernel.define("ACTIVATION", row(op, 1)).define("GRADIENT", row(gradient, 2))
+        }
+        None => kernel,
+    }
+}
+
 /// What the kernels after the statistics work on, as `NormArgs` in `cuda/norm.cu` describes it.
 struct Operands<'a> {
     input: View<'a>,
@@ -38,7 +56,7 @@ struct Operands<'a> {
     output: Option<View<'a>>,
     norm: Normalization<'a>,
     sums: [Option<View<'a>>; 2],
-    bounds: Option<Bounds>,
+    activation: Option<Activation>,
 }
 
 impl Operands<'_> {
@@ -50,14 +68,14 @@ impl Operands<'_> {
     }
 
     fn pass<'a>(&self, gpu: &'a Gpu, function: &'static str, extra: bool) -> ChannelPass<'a> {
-        let kernel = Kernel::new(function).define("EXTRA", extra);
+        let kernel = norm_kernel(function, extra, self.activation);
         let streams = 1 + usize::from(self.other.is_some());
         ChannelPass::new(gpu, kernel, matrix(&self.input), streams, &self.addresses())
     }
 
     fn args(&self, plan: ChannelPlan) -> NormArgs {
-        let bounds = [self.bounds.map(|b| b.low), self.bounds.and_then(|b| b.high)];
-        NormArgs { plan, arrays: self.addresses(), limits: bounds.map(|b| b.unwrap_or(f64::NAN)) }
+        let numbers = self.activation.map_or([0.0; 2], |activation| activation.numbers);
+        NormArgs { plan, arrays: self.addresses(), numbers }
     }
 }
 
@@ -70,8 +88,7 @@ impl Gpu {
         inv_std: ViewMut,
         running: Option<RunningStatistics>,
     ) -> Result<()> {
-        let (kernel, running) = (Kernel::new("batch_statistics"), running.as_ref());
-        let kernel = kernel.define("EXTRA", false);
+        let (kernel, running) = (norm_kernel("batch_statistics", false, None), running.as_ref());
         ChannelPass::new(self, kernel, matrix(&input), 1, &[address(&input)]).sum(2, |plan| {
             StatisticsArgs {
                 plan,
@@ -90,11 +107,11 @@ impl Gpu {
         input: View,
         norm: Normalization,
         residual: Option<View>,
-        bounds: Option<Bounds>,
+        activation: Option<Activation>,
         output: ViewMut,
     ) -> Result<()> {
         let (other, output) = (residual, Some(*output));
-        let operands = Operands { input, other, output, norm, sums: [None; 2], bounds };
+        let operands = Operands { input, other, output, norm, sums: [None; 2], activation };
         operands.pass(self, "batch_norm", residual.is_some()).run(|plan| operands.args(plan))
     }
 
@@ -103,13 +120,13 @@ impl Gpu {
         input: View,
         norm: Normalization,
         from_batch: bool,
-        bounds: Option<Bounds>,
+        activation: Option<Activation>,
         grad_output: View,
         gradients: NormGradients,
     ) -> Result<()> {
         let (other, output) = (Some(grad_output), gradients.input.as_deref().copied());
         let sums = [Some(*gradients.weight), Some(*gradients.bias)];
-        let operands = Operands { input, other, output, norm, sums, bounds };
+        let operands = Operands { input, other, output, norm, sums, activation };
         operands.pass(self, "batch_norm_sums", false).sum(2, |plan| operands.args(plan))?;
         if output.is_none() {
             return Ok(());
