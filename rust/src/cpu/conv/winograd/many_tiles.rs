@@ -33,6 +33,26 @@ pub fn shares_outputs(tiles: usize, outputs: usize) -> bool {
     outputs > CHUNK && 4 * tiles <= outputs
 }
 
+/// Into how many blocks the tiles are cut, and into how many parts the chunks of outputs. Each part
+/// transforms the inputs again, which costs less than fetching them from another core.
+fn cut<T: Float>(engines: &[Engine<T>], threads: usize) -> [usize; 2] {
+    let geometry = engines[0].job.geometry;
+    let tiles = engines.iter().map(|engine| engine.tiling.tiles).max().unwrap_or(0);
+    let to_fit_the_cache = |Engine { tiling, .. }: &Engine<T>| {
+        let depth = tiling.pieces.len() * geometry.inputs;
+        tiling.tiles.div_ceil(block_tiles(tiling.points, depth, geometry.outputs))
+    };
+    let fewest = engines.iter().map(to_fit_the_cache).fold(1, usize::max);
+    let most_parts = geometry.outputs.div_ceil(CHUNK);
+    if engines[0].job.kept.is_some() && shares_outputs(tiles, geometry.outputs) {
+        return [fewest, most_parts.min(threads)];
+    }
+    // Blocks go round the threads evenly, or else the threads go round the blocks.
+    let most = tiles.div_ceil(FEWEST_TILES).max(fewest);
+    let blocks = fewest.next_multiple_of(threads / threads.div_ceil(most)).min(most);
+    [blocks, (threads / blocks).clamp(1, most_parts)]
+}
+
 pub fn run<T: Float>(
     engines: &[Engine<T>],
     depth: usize,
@@ -40,28 +60,8 @@ pub fn run<T: Float>(
 ) -> Result<()> {
     let (job, geometry) = (engines[0].job, engines[0].job.geometry);
     let wanted = wanted_tasks(geometry.work() / geometry.groups / 2);
-    let most_tiles = engines.iter().map(|engine| engine.tiling.tiles).max().unwrap_or(0);
-    let per_block = |engine: &Engine<T>| {
-        let tiling = &engine.tiling;
-        tiling.tiles.div_ceil(block_tiles(
-            tiling.points,
-            tiling.pieces.len() * geometry.inputs,
-            geometry.outputs,
-        ))
-    };
-    let needed = engines.iter().map(per_block).max().unwrap_or(0);
     let threads = if wanted > 1 { num_threads() } else { 1 };
-    let chunk_count = geometry.outputs.div_ceil(CHUNK);
-    let most_blocks = most_tiles.div_ceil(FEWEST_TILES).max(needed);
-    let (blocks, threads_each) =
-        if job.kept.is_some() && shares_outputs(most_tiles, geometry.outputs) {
-            (needed, threads)
-        } else {
-            let blocks = needed.next_multiple_of(threads).min(most_blocks);
-            (blocks, (threads / blocks).max(1))
-        };
-    // Transforming the inputs again costs less than fetching them from another core.
-    let parts = chunk_count.min(threads_each);
+    let ([blocks, parts], chunk_count) = (cut(engines, threads), geometry.outputs.div_ceil(CHUNK));
     let in_place = chunk_count == 1 && 2 * blocks > threads;
     let correlations =
         engines.iter().map(|engine| Correlation::new(engine, blocks, depth, in_place));
