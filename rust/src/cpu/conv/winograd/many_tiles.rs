@@ -221,7 +221,7 @@ impl<'a, T: Float> Correlation<'a, T> {
         }
         let (engine, data) = (self.engine, scratch + self.lead());
         let (points, outputs) = (engine.tiling.points, engine.job.geometry.outputs);
-        self.transform(&tiles, self.depth.len(), &|workspace, some, place| {
+        self.transform(&tiles, self.depth.len(), |workspace, some, place| {
             // SAFETY: the data has a place for each tile, and these are this task's.
             unsafe {
                 engine.spread_inputs(
@@ -248,7 +248,7 @@ impl<'a, T: Float> Correlation<'a, T> {
                     unsafe { self.multiply(point, tiles.len(), &channels, [data, products]) };
                 }
             });
-            self.transform(&tiles, channels.len(), &|workspace, some, place| {
+            self.transform(&tiles, channels.len(), |workspace, some, place| {
                 let (from, steps) = (products + place * self.product_steps[1], self.product_steps);
                 // SAFETY: the products are complete, and these results are this task's.
                 report(unsafe {
@@ -264,7 +264,7 @@ impl<'a, T: Float> Correlation<'a, T> {
         &self,
         tiles: &Range<usize>,
         channels: usize,
-        task: &(dyn Fn(&Workspace<T>, Range<usize>, usize) + Sync),
+        task: impl Fn(&Workspace<T>, Range<usize>, usize) + Sync,
     ) -> Result<()> {
         let Engine { job, tiling, .. } = self.engine;
         let tasks =
