@@ -18,7 +18,8 @@ DEV void layer_norm(const LayerArgs& args) {
   const auto average = [&](auto term) {
     return T(row.sum([&](i64 column) { return each(term, row.read(args.input, column)); }) / args.plan.length);
   };
-  const T mean = average([](T x) { return x; });
+  // The second pass takes out the rounding of the first, which would show in a row of nearly equal values.
+  const T rough = average([](T x) { return x; }), mean = rough + average([&](T x) { return x - rough; });
   const T inv_std = 1 / sqrt(average([&](T x) { return (x - mean) * (x - mean); }) + T(args.eps));
   if (row.exists && row.lane == 0) args.mean[row.index] = mean, args.inv_std[row.index] = inv_std;
   row.for_each([&](i64 column) {

@@ -445,3 +445,12 @@ def test_a_model_that_is_frozen_for_one_length_does_not_stream():
 def test_a_module_needs_an_example():
     with pytest.raises(TypeError, match="example"):
         ft.stream(nn.Conv1d(1, 1, 3))
+
+
+def test_a_frame_of_equal_values_normalises_to_zero():
+    class Norm(nn.Module):
+        def forward(self, x):
+            return F.layer_norm(x.transpose(1, 2), [96]).transpose(1, 2)
+
+    chunk = ft.full((1, 96, 8), 1000.1)
+    assert not ft.stream(Norm().eval(), chunk)(chunk).any()

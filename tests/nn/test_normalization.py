@@ -237,3 +237,13 @@ def test_a_recorded_gradient_outside_training_has_the_statistics_that_forward_sa
     y = norm(x)
     norm.train()(ft.tensor(sample(3, 2)).float())
     assert_close(ft.autograd.grad(y.sum(), x, create_graph=True)[0], np.ones((3, 2)))
+
+
+@pytest.mark.parametrize("length", [5, 96, 768, 20_000])
+@pytest.mark.parametrize(
+    ("value", "dtype"), [(7.3, ft.float32), (1234567.1, ft.float32), (1e15 + 0.3, ft.float64)]
+)
+def test_a_row_of_equal_values_normalises_to_zero(device, length, value, dtype):
+    x = ft.full((2, length), value, dtype=dtype, device=device)
+    for y in (F.layer_norm(x, [length]), F.group_norm(x, 1), F.group_norm(x[:, None], 1)):
+        assert not y.any()

@@ -11,9 +11,19 @@ use crate::cpu::memory::Buffer;
 use crate::cpu::number::Real;
 use crate::cpu::threads::{self, GRAIN};
 
+/// If a mean's square is so many times the variance, the rounding of its sum would show.
+const OFF_CENTER: f64 = 16.0;
+
 #[inline(always)]
 fn mean<F: fold::Fold, T: Real>(row: &[T]) -> f64 {
     fold::long_row::<F, T>(row) / row.len() as f64
+}
+
+/// Writes the deviations from `center`, and returns their mean square.
+#[inline(always)]
+fn center_row<T: Real>(x: &[T], center: T, y: &mut [T]) -> f64 {
+    zip(&mut *y, x).for_each(|(y, &x)| *y = x - center);
+    mean::<fold::SumSquares, T>(y)
 }
 
 pub fn normalize<T: Real>(
@@ -36,8 +46,11 @@ pub fn normalize<T: Real>(
             }
             for (row, y) in output.chunks_exact_mut(len).enumerate() {
                 let (x, center) = (&x[row * len..][..len], means[row]);
-                zip(&mut *y, x).for_each(|(y, &x)| *y = x - center);
-                let variance = mean::<fold::SumSquares, T>(y);
+                let mut variance = center_row(x, center, y);
+                if center.cast::<f64>().powi(2) > OFF_CENTER * (variance + eps) {
+                    means[row] = T::from_f64(center.cast::<f64>() + mean::<fold::Sum, T>(y));
+                    variance = center_row(x, means[row], y);
+                }
                 inv_stds[row] = T::from_f64(1.0 / (variance + eps).sqrt());
             }
             let mut first = task * rows % call.groups * len;

@@ -44,7 +44,10 @@ impl Builder<'_> {
     }
 
     fn standardized(&mut self, port: &Port, axes: &[usize], eps: f64) -> Result<Port> {
-        let (deviations, variance) = self.moments(port, axes, 0.0)?;
+        // Centring twice takes out the rounding of the first mean, which a small variance magnifies.
+        let rough = self.mean(port, axes)?;
+        let centred = self.binary(Pointwise::Sub, port, &rough)?;
+        let (deviations, variance) = self.moments(&centred, axes, 0.0)?;
         let scale = self.inverse_deviation(&variance, eps)?;
         self.binary(Pointwise::Mul, &deviations, &scale)
     }
