@@ -13,8 +13,8 @@ from faltung import nn
 from support import run_python
 
 ACTIVATIONS = [F.relu, F.relu6, lambda x: F.relu(x, inplace=True), nn.Hardtanh(-0.5, 0.25), ft.tanh]
-# Only a GPU fuses these.
-SMOOTH = [nn.SiLU(), nn.SiLU(inplace=True), nn.Hardswish(), nn.LeakyReLU(0.1, inplace=True)]
+# Their gradients need their inputs, so only a GPU fuses them.
+UNCLAMPED = [nn.SiLU(), nn.SiLU(inplace=True), nn.Hardswish(), nn.LeakyReLU(0.1, inplace=True)]
 
 
 def channels_last(*shape, device="cpu"):
@@ -27,7 +27,7 @@ def same_bits(a, b):
 
 @given(
     shape=st.tuples(st.integers(2, 5), st.integers(1, 40), st.integers(1, 30)),
-    activation=st.sampled_from(ACTIVATIONS + SMOOTH),
+    activation=st.sampled_from(ACTIVATIONS + UNCLAMPED),
     residual=st.sampled_from([None, "left", "right", "in place"]),
     training=st.booleans(),
     recording=st.booleans(),
@@ -59,10 +59,10 @@ def test_the_bits_are_those_of_separate_ops(
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("activation", SMOOTH, ids=repr)
+@pytest.mark.parametrize("activation", UNCLAMPED, ids=repr)
 @pytest.mark.parametrize("dtype", [ft.float32, ft.bfloat16, ft.float64])
 @pytest.mark.parametrize("seen", ["nothing", "value", "gradient"])
-def test_a_gpu_keeps_no_value_between_a_norm_and_a_smooth_activation(gpu, activation, dtype, seen):
+def test_a_gpu_keeps_no_value_between_a_norm_and_its_activation(gpu, activation, dtype, seen):
     x, grad = (3 * channels_last(4, 24, 200, device=gpu).to(dtype) for _ in range(2))
     norm = nn.BatchNorm1d(24).to(gpu, ft.float32 if dtype == ft.bfloat16 else dtype)
     inputs = [x.requires_grad_(), *norm.parameters()]

@@ -78,6 +78,8 @@ def float_ops(dtype):
     norm = ft.nn.BatchNorm2d(8).to("cuda", dtype)
     for layer in (norm, ft.nn.MaxPool2d(2), ft.nn.AvgPool2d(2), ft.nn.Dropout(), ft.nn.Softmax(1)):
         differentiate(layer(x))
+    for activation in (F.silu, F.hardswish, F.leaky_relu):
+        differentiate(activation(norm(x)))
     differentiate(ft.compile(lambda: (x * x + 1).sigmoid())())
     differentiate(F.max_pool2d(x[:, :3], 2, return_indices=True)[0])
     differentiate(norm.eval()(x).log_softmax(1))

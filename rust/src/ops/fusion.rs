@@ -81,8 +81,8 @@ fn activated(op: Pointwise, inputs: &Inputs<Array>) -> Option<(Arc<Normalized>, 
     let (activation, input) = (Activation::new(op, numbers)?, inputs.optional(0)?);
     let normalized = input.recipe::<Normalized>()?;
     // Any but a clamp needs its input for the gradient, and only a GPU's kernels work that out again.
-    let is_repeatable = input.device != Device::Cpu && normalized.residual.is_none();
-    (activation.bounds().is_some() || is_repeatable).then_some((normalized, activation))
+    let can_recompute_input = input.device != Device::Cpu && normalized.residual.is_none();
+    (activation.bounds().is_some() || can_recompute_input).then_some((normalized, activation))
 }
 
 /// Whether `op` can join the pass of the op before it.
@@ -123,7 +123,8 @@ pub fn note_activation(op: Pointwise, saving: &mut Saving) {
     }
 }
 
-/// `None` unless [`note_activation`] found a batch norm, and the backward pass is not being recorded.
+/// `None` if [`note_activation`] found no batch norm, if the backward pass is being recorded, or if
+/// the gradient needs the norm's output and that has been computed.
 pub fn activation_gradient(back: &Backward) -> Result<Option<Gradients>> {
     let Some(op) = back.note::<ActivationGrad>().filter(|_| !is_grad_enabled()) else {
         return Ok(None);

@@ -42,7 +42,7 @@ pub enum Owner {
 
 /// Bytes that never move or resize.
 pub struct Storage {
-    /// Empty until it is needed, if it was made while its thread queued.
+    /// Empty until it is needed, if it was made while its thread queued, or for a deferred value.
     memory: OnceLock<Allocation>,
     bytes: usize,
     device: Device,

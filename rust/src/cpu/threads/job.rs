@@ -90,7 +90,7 @@ impl Job {
     pub fn work(&self, rank: usize) {
         let _mode = self.float_mode.enter();
         let done = match self.crews.get(rank) {
-            Some(_) if self.is_all_taken(rank) => 0,
+            Some(_) if self.others_soon_take_all(rank) => 0,
             Some(crew) => crew.lead(|| self.run_tasks(rank, Place::Leading(crew))),
             None => self.run_tasks(rank, Place::Alone),
         };
@@ -101,7 +101,7 @@ impl Job {
     }
 
     /// A thread without a share leaves the others a moment to arrive, since they have the data.
-    fn is_all_taken(&self, rank: usize) -> bool {
+    fn others_soon_take_all(&self, rank: usize) -> bool {
         const PATIENCE: usize = 100;
         let looks = if self.shares[rank].has_some() { 0 } else { PATIENCE };
         let mut open = self.shares.iter().peekable();

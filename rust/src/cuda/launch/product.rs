@@ -155,9 +155,12 @@ impl Product {
         if self.splittable { (self.depth / 256).max(1) } else { 1 }
     }
 
-    /// The multiply-adds of a multiprocessor in one cycle, roughly.
+    /// The multiply-adds of a multiprocessor in one cycle: an estimate for the larger GPUs.
     fn rate(self) -> f64 {
-        if self.tensor_cores { 1400.0 / self.dtype.size() as f64 } else { 100.0 }
+        match self.tensor_cores {
+            true => 1400.0 / self.dtype.size() as f64,
+            false => 400.0 / self.dtype.widened().size() as f64,
+        }
     }
 
     /// Into how many parts to cut the depth, so that the tiles fill whole waves, in which each

@@ -33,7 +33,8 @@ declared_in!("column_sums.cu": ColumnSumsArgs);
 
 /// So few partial sums are added one after the other, on their way into another layout.
 const FEW_SPLITS: usize = 16;
-/// What `sum_splits` costs for each partial sum, with the whole GPU at work.
+/// What `sum_splits` costs for each partial sum, with the whole GPU at work. It was fitted
+/// with the cycles of `hopper/tiles.rs`.
 pub const PARTIAL_SUM_CYCLES: f64 = 0.004;
 
 impl Gpu {
@@ -137,8 +138,14 @@ fn matrices(kept: &Axes<2>, reduced: &Axes<1>) -> Option<[usize; 3]> {
     let [rows] = **reduced else { return None };
     let (columns, mut span) = (rows.strides[0], 1);
     for axis in kept.iter() {
-        (axis.strides[0] == span).then(|| span *= axis.size)?;
-        span *= if span == columns { rows.size } else { 1 };
+        if axis.strides[0] != span {
+            return None;
+        }
+        span *= axis.size;
+        // The rows lie between the axes of the columns and those of the stack.
+        if span == columns {
+            span *= rows.size;
+        }
     }
     let is_dense = columns > 1 && span == kept.count() * rows.size;
     // A block takes part of one matrix, so many small ones would leave most threads idle.

@@ -47,9 +47,10 @@ fn cut<T: Float>(engines: &[Engine<T>], threads: usize) -> [usize; 2] {
     if engines[0].job.kept.is_some() && shares_outputs(tiles, geometry.outputs) {
         return [fewest, most_parts.min(threads)];
     }
-    // Blocks go round the threads evenly, or else the threads go round the blocks.
     let most = tiles.div_ceil(FEWEST_TILES).max(fewest);
-    let blocks = fewest.next_multiple_of(threads / threads.div_ceil(most)).min(most);
+    // As far as those bounds allow, each thread gets as many blocks, or each block as many threads.
+    let at_once = threads / threads.div_ceil(most);
+    let blocks = fewest.next_multiple_of(at_once).min(most);
     [blocks, (threads / blocks).clamp(1, most_parts)]
 }
 
