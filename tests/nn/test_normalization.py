@@ -247,3 +247,13 @@ def test_a_row_of_equal_values_normalises_to_zero(device, length, value, dtype):
     x = ft.full((2, length), value, dtype=dtype, device=device)
     for y in (F.layer_norm(x, [length]), F.group_norm(x, 1), F.group_norm(x[:, None], 1)):
         assert not y.any()
+
+
+def test_a_recorded_gradient_of_equal_values_is_the_ordinary_one(device):
+    x = ft.full((2, 768), 1234567.1, device=device, requires_grad=True)
+    weight = ft.ones(768, device=device, requires_grad=True)
+    grad = ft.randn(2, 768, device=device)
+    for y in (F.layer_norm(x, [768], weight), F.group_norm(x, 1, weight)):
+        recorded = ft.autograd.grad(y, [x, weight], grad, create_graph=True)
+        for got, expected in zip(recorded, ft.autograd.grad(y, [x, weight], grad), strict=True):
+            assert_close(got, expected)

@@ -179,6 +179,8 @@ impl Operator for SampleNorm {
         let x = shaped(input, column.as_ref().map(|_| grouped))?;
         let [weight, bias] =
             [1, 2].map(|i| inputs.optional(i).map(|all| shaped(all, column.clone())).transpose());
+        // Centring twice takes out the rounding of the first mean, which a small variance magnifies.
+        let x = x.sub(&x.mean(&within, true)?)?;
         let (mean, variance) = (x.mean(&within, true)?, x.var(&within, 0.0, true)?);
         let y = shaped(
             &x.standardized(&mean, &variance, self.eps, [weight?, bias?])?,

@@ -11,7 +11,7 @@ use crate::cpu::memory::Buffer;
 use crate::cpu::number::Real;
 use crate::cpu::threads::{self, GRAIN};
 
-/// If a mean's square is so many times the variance, the rounding of its sum would show.
+/// If a mean's square is so many times the variance plus `eps`, the rounding of its sum would show.
 const OFF_CENTER: f64 = 16.0;
 
 #[inline(always)]
