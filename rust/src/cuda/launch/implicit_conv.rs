@@ -165,6 +165,7 @@ pub fn gather<const D: usize>(
         depth,
         narrow,
         splittable: false,
+        is_strided: false,
         tensor_cores,
         access,
     };
@@ -200,6 +201,7 @@ pub fn weight_grad<const D: usize>(
         depth,
         narrow,
         splittable: true,
+        is_strided: false,
         tensor_cores,
         access,
     };

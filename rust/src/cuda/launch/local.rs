@@ -50,6 +50,7 @@ impl Gpu {
             depth,
             narrow: operands.iter().all(|view| view.span() < 1 << 31),
             splittable: false,
+            is_strided: false,
             tensor_cores: false,
             access: Access::SINGLY,
         };

@@ -71,6 +71,7 @@ impl Gpu {
             depth,
             narrow,
             splittable: true,
+            is_strided: true,
             tensor_cores,
             access,
         };

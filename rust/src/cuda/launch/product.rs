@@ -31,6 +31,8 @@ pub struct Product {
     pub narrow: bool,
     /// Whether the depth may be split among blocks.
     pub splittable: bool,
+    /// Whether offsets follow from strides alone, which takes few registers.
+    pub is_strided: bool,
     pub tensor_cores: bool,
     pub access: Access,
 }
@@ -102,7 +104,10 @@ impl Product {
         } else if self.dtype == DType::F64 {
             // Left to itself, the compiler would spill a little to fit more blocks.
             kernel = kernel.resident(1);
+        } else if self.is_strided {
+            kernel = kernel.resident(resident);
         } else if tile == LARGEST {
+            resident = 1;
             kernel = kernel.resident(resident);
         }
         let splits = self.splits(tile, resident, multiprocessors);
