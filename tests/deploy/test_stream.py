@@ -448,9 +448,6 @@ def test_a_module_needs_an_example():
 
 
 def test_a_frame_of_equal_values_normalises_to_zero():
-    class Norm(nn.Module):
-        def forward(self, x):
-            return F.layer_norm(x.transpose(1, 2), [96]).transpose(1, 2)
-
+    model = Forward(lambda _, x: F.layer_norm(x.transpose(1, 2), [96]).transpose(1, 2))
     chunk = ft.full((1, 96, 8), 1000.1)
-    assert not ft.stream(Norm().eval(), chunk)(chunk).any()
+    assert not ft.stream(model.eval(), chunk)(chunk).any()

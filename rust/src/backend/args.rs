@@ -2,8 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::Pointwise;
-use super::{View, ViewMut};
+use super::{Pointwise, View, ViewMut};
 use crate::base::{Error, error};
 
 /// How the elements along some axes become one. `Max` and `Min` give NaN if there is one.

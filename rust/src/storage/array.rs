@@ -30,21 +30,21 @@ impl Array {
 
     /// New memory, not initialised.
     pub fn allocate(spec: Spec) -> Result<Self> {
-        let (bytes, device) = (spec.layout.end() * spec.dtype.size(), spec.device);
-        let memory = match queue::defers_allocation(bytes, device) {
-            true => OnceLock::new(),
-            false => Backend::of(device)?.allocate(bytes)?.into(),
-        };
-        Ok(Self { storage: Storage::of(memory, bytes, device, Owner::Faltung)?, spec })
+        Self::with_own_storage(spec, queue::defers_allocation)
     }
 
     /// It gets its memory when it is first used.
     pub fn unallocated(spec: Spec) -> Result<Self> {
-        let bytes = spec.layout.end() * spec.dtype.size();
-        Ok(Self {
-            storage: Storage::of(OnceLock::new(), bytes, spec.device, Owner::Faltung)?,
-            spec,
-        })
+        Self::with_own_storage(spec, |_, _| true)
+    }
+
+    fn with_own_storage(spec: Spec, waits: impl FnOnce(usize, Device) -> bool) -> Result<Self> {
+        let (bytes, device) = (spec.layout.end() * spec.dtype.size(), spec.device);
+        let memory = match waits(bytes, device) {
+            true => OnceLock::new(),
+            false => Backend::of(device)?.allocate(bytes)?.into(),
+        };
+        Ok(Self { storage: Storage::of(memory, bytes, device, Owner::Faltung)?, spec })
     }
 
     /// Other elements of the same storage.
