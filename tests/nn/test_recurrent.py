@@ -73,7 +73,9 @@ def check(kind, inputs, reverse=False, counts=None, **options):
 
 
 @each_kind
-@pytest.mark.parametrize(("units", "batch"), [(1, 1), (5, 2), (24, 1), (37, 7), (70, 1), (131, 5)])
+@pytest.mark.parametrize(
+    ("units", "batch"), [(1, 1), (5, 2), (24, 1), (37, 7), (70, 1), (75, 2), (131, 5)]
+)
 def test_a_sweep_and_its_gradients(kind, units, batch, isa):
     check(kind, operands(kind, units, batch, (4, batch)), reverse=batch > 2)
 
@@ -116,7 +118,7 @@ def both_passes(layer, x):
 
 
 @pytest.mark.parametrize("kind", [nn.GRU, partial(nn.LSTM, proj_size=150), nn.LSTM])
-@pytest.mark.parametrize(("units", "batch"), [(151, 5), (300, 1), (300, 14), (300, 49)])
+@pytest.mark.parametrize(("units", "batch"), [(151, 5), (300, 1), (300, 2), (300, 14), (300, 49)])
 def test_the_bits_do_not_depend_on_how_threads_share_a_sweep(kind, units, batch):
     def compute():
         lengths = [6 - 4 * place // batch for place in range(batch)]

@@ -3,9 +3,9 @@
 
 mod backward;
 mod cells;
+mod few_rows;
 mod forward;
 mod matrix;
-mod one_row;
 mod panels;
 mod sharing;
 

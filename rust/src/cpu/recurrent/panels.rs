@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
+use super::few_rows::{FEW_ROWS, FewRows};
 use super::matrix::Matrix;
-use super::one_row::OneRow;
 use super::sharing::COLUMN_UNIT;
 use crate::backend::View;
 use crate::base::Result;
@@ -13,8 +13,6 @@ use crate::cpu::memory::Buffer;
 use crate::cpu::simd::{Float, Ptr, odd_lines};
 use crate::cpu::threads::for_each_range;
 
-/// Up to this many rows go one by one, since a register tile would mostly repeat them.
-pub const FEW_ROWS: usize = 2;
 /// Rows that meet each panel together.
 const BLOCK_ROWS: usize = 12 * TILE_ROWS;
 
@@ -30,7 +28,7 @@ static NEIGHBOURS: [usize; MAX_DEPTH] = {
 /// The second matrix of a product, whose columns are *groups* of equal width, such as gates.
 pub struct Panels<T> {
     gemm: Gemm<T>,
-    one_row: OneRow<T>,
+    few_rows: FewRows<T>,
     values: Buffer<T>,
     depth: usize,
     /// The depth that is summed in registers.
@@ -69,7 +67,7 @@ impl<T: Float> Panels<T> {
         let block_depth = depth.div_ceil(depth.div_ceil(MAX_DEPTH)).next_multiple_of(4);
         Ok(Self {
             gemm,
-            one_row: T::kernels(isa),
+            few_rows: T::kernels(isa),
             values,
             depth,
             block_depth,
@@ -141,7 +139,7 @@ impl<T: Float> Panels<T> {
             }
         };
         if rows <= FEW_ROWS {
-            return (0..rows).for_each(|row| run(self.one_row.0, row, &[0], &[0]));
+            return run(self.few_rows.0, 0, &[0, a.row_step][..rows], &[0, c.row_step][..rows]);
         }
         let (mut a_rows, mut c_rows) = ([0; BLOCK_ROWS], [0; BLOCK_ROWS]);
         for row in 0..rows.min(BLOCK_ROWS) {
