@@ -34,7 +34,7 @@ pub const MIN_TASK_WORK: usize = 1 << 17;
 pub type Offsets = SmallVec<[usize; MAX_DEPTH + 8]>;
 
 /// `count` offsets that are `step` apart.
-pub fn strided(count: usize, step: usize) -> Offsets {
+pub fn strided(count: usize, step: usize) -> Vec<usize> {
     (0..count).map(|index| index * step).collect()
 }
 

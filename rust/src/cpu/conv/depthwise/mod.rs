@@ -7,7 +7,7 @@ mod walk;
 use std::ops::Range;
 use std::sync::Arc;
 
-use smallvec::{SmallVec, smallvec};
+use smallvec::SmallVec;
 
 use self::line::{
     ALIKE, Line, LineKernels, MIXED, QUADS, RUN_TAPS, Run, SOME, Stream, WIDE, WIDE_PIXELS,
@@ -135,7 +135,7 @@ struct Depthwise<'a, T> {
     kernels: LineKernels<T>,
     per_vector: usize,
     row_len: usize,
-    correlations: SmallVec<[Correlation<'a>; 2]>,
+    correlations: Vec<Correlation<'a>>,
     lanes: SmallVec<[Permutation; 4]>,
     /// What a pixel of padding points at.
     zeros: Arc<Buffer<T>>,
@@ -244,7 +244,9 @@ impl<'a, T: Float> Depthwise<'a, T> {
             [geometry.inputs, geometry.outputs].map(|each| [per_vector * each, used * each])
         };
         let table_len = self.correlations.iter().map(|correlation| correlation.table_len).max();
-        let mut table: SmallVec<[_; 8 * SEGMENT]> = smallvec![Ptr::NULL; table_len.unwrap_or(0)];
+        // Filled in place, since moving it can take as long as a small layer.
+        let mut table = SmallVec::<[_; 8 * SEGMENT]>::new();
+        table.resize(table_len.unwrap_or(0), Ptr::NULL);
         let map = match (geometry.inputs, geometry.outputs) {
             (1, 1) => ALIKE,
             (2, 2) | (4, 4) => QUADS,

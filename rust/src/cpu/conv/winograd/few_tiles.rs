@@ -8,8 +8,7 @@ use super::{gather, gathered_step};
 use crate::base::Result;
 use crate::cpu::conv::job::{Form, Job, WeightBlock, run_tasks};
 use crate::cpu::gemm::{
-    Epilogue, Offsets, PrefetchRun, Product, Start, TILE_ROWS, share_in_units, strided,
-    wanted_tasks,
+    Epilogue, PrefetchRun, Product, Start, TILE_ROWS, share_in_units, strided, wanted_tasks,
 };
 use crate::cpu::lookahead::{self, Runs};
 use crate::cpu::memory::Buffer;
@@ -148,7 +147,7 @@ struct Correlation<'a, T> {
     _memory: Buffer<T>,
     /// A task's products are `[point][tile][panel width]`.
     products_step: usize,
-    rows: [Offsets; 2],
+    rows: [Vec<usize>; 2],
 }
 
 impl<'a, T: Float> Correlation<'a, T> {

@@ -8,8 +8,8 @@ use super::{gather, gathered_step};
 use crate::base::Result;
 use crate::cpu::conv::job::{Form, MOVE_WORK, WeightBlock, run_large, run_tasks};
 use crate::cpu::gemm::{
-    Epilogue, Offsets, PrefetchRun, Product, Start, TILE_ROWS, busy_threads, even_blocks,
-    share_in_units, strided, wanted_tasks,
+    Epilogue, PrefetchRun, Product, Start, TILE_ROWS, busy_threads, even_blocks, share_in_units,
+    strided, wanted_tasks,
 };
 use crate::cpu::memory::Buffer;
 use crate::cpu::scratch::Scratch;
@@ -145,7 +145,7 @@ struct Correlation<'a, T> {
     depth: Vec<usize>,
     /// The runs of `depth` to multiply, by whether a point is the last of each axis.
     runs: [[Vec<Range<usize>>; 2]; 2],
-    rows: [Offsets; 2],
+    rows: [Vec<usize>; 2],
 }
 
 impl<'a, T: Float> Correlation<'a, T> {
