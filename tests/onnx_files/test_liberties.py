@@ -58,6 +58,8 @@ STATISTICS = [noise(2, 3, 4), noise(2, 3, 4, seed=1), noise(2, 3, 4, seed=2), no
         (8, "Upsample", IMAGE, [], {"scales": [1.0, 1.0, 2.0, 3.0], "mode": "linear"}),
         (7, "Gemm", noise(2, 3), [noise(4, 3), noise(4)], {"transB": 1}),
         (7, "PRelu", IMAGE, [noise(2, 1, 1)], {}),
+        (16, "PRelu", IMAGE, [noise(1)], {}),
+        (16, "PRelu", IMAGE, [noise(*IMAGE.shape)], {}),
         (7, "Dropout", IMAGE, [], {"ratio": 0.2}),
         (6, "Conv", IMAGE, [noise(3, 2, 2, 2)], {"pads": [1, 0, 0, 1]}),
     ],

@@ -34,6 +34,7 @@ BINARY = {
     **{name: f"logical_{name.lower()}" for name in ("And", "Or", "Xor")},
     **{f"Bitwise{name}": f"bitwise_{name.lower()}" for name in ("And", "Or", "Xor")},
 }
+_LEAKY_RELU = _native.Pointwise("leaky_relu")
 
 
 def _from_axis(axis: int | None, a: Tensor, b: Tensor) -> Tensor:
@@ -114,7 +115,7 @@ def clip(x: Tensor, min: NumberOrTensor = None, max: NumberOrTensor = None) -> T
 def prelu(x: Tensor, slope: Weight, *, context: Context) -> Tensor:
     if context.opset < 7 and slope.ndim == 1 < x.ndim:  # one for each channel
         slope = _from_axis(1, x, slope)
-    return _ops.where(x > 0, x, x * slope)
+    return _LEAKY_RELU(x, slope) if x.is_floating_point() else _ops.where(x > 0, x, x * slope)
 
 
 # `saturate` and `round_mode` concern only 8-bit floats, which DTYPES lacks.
