@@ -1,5 +1,7 @@
 """Padding, resizing and pixel shuffling against NumPy."""
 
+import itertools
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -65,6 +67,28 @@ def test_padding_many_long_lines(mode, numpy_mode, shape):
 )
 def test_negative_padding_crops(layer, expected):
     assert_equal(layer(ft.tensor([[[1.0, 2, 3, 4]]])), [[expected]])
+
+
+@pytest.mark.parametrize(
+    ("mode", "numpy_mode"), [("reflect", "reflect"), ("replicate", "edge"), ("circular", "wrap")]
+)
+@pytest.mark.parametrize("shape", [(1, 2, 13), (1, 2, 7), (1, 3, 13, 2)])
+def test_every_mixture_of_padding_and_cropping(mode, numpy_mode, shape):
+    length = shape[2]
+    for side in itertools.product(range(-3, 5), repeat=2):
+        added, (before, after) = np.maximum(side, 0), np.maximum(np.negative(side), 0)
+        if mode == "circular":  # it wraps what the crop leaves
+            kept = np.arange(before, length - after)
+            sources = np.pad(kept, added, numpy_mode)
+        else:
+            sources = np.pad(np.arange(length), added, numpy_mode)
+            sources = sources[before : len(sources) - after]
+        x = ft.tensor(sample(*shape), requires_grad=True)
+        y = F.pad(x, [0, 0] * (len(shape) - 3) + list(side), mode)
+        y.backward(ft.tensor(grad := sample(*y.shape)))
+        np.add.at(expected := np.zeros(shape), np.s_[:, :, sources], grad)
+        assert_equal(y, x.detach().numpy()[:, :, sources])
+        assert_close(x.grad, expected)
 
 
 def resize(x, sizes, mode, align_corners):

@@ -147,6 +147,8 @@ pub struct Taps<'a> {
     pub starts: View<'a>,
     pub sources: View<'a>,
     pub weights: View<'a>,
+    /// The first and the end of some outputs that are known to be copies of neighbouring inputs.
+    pub copies: [usize; 2],
 }
 
 /// The results of a norm's backward pass.

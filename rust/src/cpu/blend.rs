@@ -17,28 +17,13 @@ struct Table<'a, T> {
     starts: &'a [i64],
     sources: &'a [i64],
     weights: &'a [T],
-    /// The first and the end of some outputs that copy neighbouring items, as most of a padding's do.
     copies: [usize; 2],
 }
 
 impl<'a, T: Real> Table<'a, T> {
     fn new(taps: Taps<'a>) -> Self {
-        let Taps { starts, sources, weights } = taps;
-        let (starts, sources, weights) = (span(&starts), span(&sources), span(&weights));
-        let table = Self { starts, sources, weights, copies: [0; 2] };
-        let middle = (starts.len() - 1) / 2;
-        let shift = |output: usize| Some(table.copied(output)?.wrapping_sub(output));
-        let is_alike = |&output: &usize| shift(output).is_some() && shift(output) == shift(middle);
-        let before = (0..middle).rev().take_while(is_alike).count();
-        let after = (middle..starts.len() - 1).take_while(is_alike).count();
-        Self { copies: [middle - before, middle + after], ..table }
-    }
-
-    /// The item that an output is a copy of, if it is one.
-    fn copied(&self, output: usize) -> Option<usize> {
-        let taps = self.taps(output);
-        let is_copy = taps.len() == 1 && self.weights[taps.start] == T::ONE;
-        is_copy.then(|| self.sources[taps.start] as usize)
+        let Taps { starts, sources, weights, copies } = taps;
+        Self { starts: span(&starts), sources: span(&sources), weights: span(&weights), copies }
     }
 
     #[inline(always)]
@@ -77,7 +62,8 @@ impl<'a, T: Real> Table<'a, T> {
         let [start, end] = self.copies.map(|at| at.clamp(first, first + outputs.len() / len));
         let (before, rest) = outputs.split_at_mut((start - first) * len);
         let (copies, after) = rest.split_at_mut((end - start) * len);
-        if let Some(source) = (start < end).then(|| self.copied(start)).flatten() {
+        if start < end {
+            let source = self.sources[self.taps(start).start] as usize;
             copies.copy_from_slice(&items[source * len..][..copies.len()]);
         }
         for (first, outputs) in [(first, before), (end, after)] {

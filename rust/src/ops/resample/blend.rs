@@ -123,8 +123,11 @@ impl Blend {
     fn launch(&self, rows: &[Option<[Array; 3]>; 2], x: &Array, y: &Array) -> Result<()> {
         let [down, along] = rows.each_ref().map(|rows| rows.as_ref().map(|[a, b, c]| (a, b, c)));
         launch(self.op, (x, down, along, Out(y)), |backend, (x, down, along, y)| {
-            let taps = |(starts, sources, weights)| Taps { starts, sources, weights };
-            kernel!(backend.blend([down, along].map(|tables| tables.map(taps)), x, y))
+            let taps = [(down, self.tables[0]), (along, self.tables[1])].map(|(rows, table)| {
+                let ((starts, sources, weights), table) = rows.zip(table)?;
+                Some(Taps { starts, sources, weights, copies: table.copies(self.transposed) })
+            });
+            kernel!(backend.blend(taps, x, y))
         })
     }
 

@@ -51,6 +51,18 @@ impl Table {
         self.width() > 1
     }
 
+    /// The first and the end of some rows of its matrix, or of that matrix's transpose, that only
+    /// copy neighbouring positions.
+    pub fn copies(self, transposed: bool) -> [usize; 2] {
+        let Self::Pad { side, .. } = self else { return [0; 2] };
+        let [added, cropped] =
+            [1, -1].map(|sign| side.map(|amount| (sign * amount).max(0) as usize));
+        // The new values come from this near to either end of what is kept.
+        let reach = added[0].max(added[1]) + 1;
+        let [before, after] = if transposed { cropped.map(|amount| amount + reach) } else { added };
+        [before, self.lengths()[usize::from(!transposed)].saturating_sub(after).max(before)]
+    }
+
     /// Whether its rows are too many to keep, and can be made a part at a time.
     pub fn is_long(self) -> bool {
         matches!(self, Self::Resize { old, new, .. } if old.max(new) > RECENT_BYTES / 128)
