@@ -92,6 +92,7 @@ impl Machine {
             if folded.target.steps()[1] == forward.target.steps()[1] { 0.3 * copy } else { copy };
         let images =
             copy * folded.source.steps()[0] as f64 + target * folded.target.steps()[0] as f64;
-        folded.batch as f64 * images + 3.0 * folded.weights() as f64 + 3000.0
+        let weights = if self.keeps_weights { 0.0 } else { 3.0 * folded.weights() as f64 };
+        folded.batch as f64 * images + weights + 3000.0
     }
 }

@@ -1,5 +1,6 @@
 //! What an algorithm is given: a geometry, its operands, and the kernels to work with.
 
+use std::any::Any;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -10,7 +11,6 @@ use crate::backend::PackedWeights;
 use crate::base::Result;
 use crate::cpu::gemm::{Dim, Epilogue, Gemm, Stored, wanted_tasks};
 use crate::cpu::lookahead::Runs;
-use crate::cpu::memory::Buffer;
 use crate::cpu::simd::{Float, Ptr};
 use crate::cpu::threads::{for_each, for_each_large, for_each_with_scratch, share};
 use crate::cpu::{Isa, Scratch};
@@ -27,6 +27,7 @@ pub enum Form {
     Zeros,
     Gathered,
     Transformed,
+    Toeplitz,
 }
 
 /// Weights by group, channel of the target, channel of the source and tap.
@@ -124,12 +125,12 @@ impl<'a, T: Float> Job<'a, T> {
 
     /// The weights as `pack` lays them out, from an earlier call if they are kept. `details`
     /// must hold all that the layout depends on, apart from the instruction set and the taps.
-    pub fn packed(
+    pub fn packed<P: Any + Send + Sync>(
         &self,
         form: Form,
         details: &[usize],
-        pack: impl FnOnce() -> Result<Buffer<T>>,
-    ) -> Result<Arc<Buffer<T>>> {
+        pack: impl FnOnce() -> Result<P>,
+    ) -> Result<Arc<P>> {
         let Some(kept) = self.kept else { return pack().map(Arc::new) };
         let mut key: SmallVec<[usize; 64]> = smallvec![form as usize, self.isa as usize];
         key.extend_from_slice(details);

@@ -9,8 +9,9 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use smallvec::smallvec;
 
 use super::geometry::{Axis, Geometry, Image, inside};
-use super::job::{Job, MOVE_WORK, Weights};
+use super::job::{Form, Job, MOVE_WORK, Weights};
 use super::plan::Pass;
+use crate::backend::PackedWeights;
 use crate::base::Result;
 use crate::cpu::gemm::{Dim, wanted_tasks};
 use crate::cpu::memory::Buffer;
@@ -65,16 +66,26 @@ pub fn run<T: Float>(
     let inner = folded(geometry, cell);
     let source = Cells::new(job, (job.source, &geometry.source), &inner.source, x.start)?;
     let target = Cells::new(job, (job.target, &geometry.target), &inner.target, 0)?;
-    let mut weights = Buffer::filled(inner.weights(), T::ZERO)?;
+    let zeros = || Buffer::filled(inner.weights(), T::ZERO);
+    let fold_weights = || {
+        let mut weights = zeros()?;
+        // SAFETY: `each_weight` names weights of the job.
+        each_weight(job, &inner, |_, weight, index| weights[index] = unsafe { weight.read() });
+        Ok((weights, PackedWeights::default()))
+    };
+    let (mut gradient, mut weights) = (None, None);
+    let (first, kept) = if pass == Pass::WeightGrad {
+        (Ptr::to_mut(gradient.insert(zeros()?)), None)
+    } else {
+        let (weights, forms) =
+            &**weights.insert(job.packed(Form::Toeplitz, &[cell], fold_weights)?);
+        (Ptr::to(weights), job.kept.map(|_| forms))
+    };
     if pass != Pass::InputGrad {
         source.fold();
     }
     if pass != Pass::Forward {
         target.fold();
-    }
-    if pass != Pass::WeightGrad {
-        // SAFETY: `each_weight` names weights of the job.
-        each_weight(job, &inner, |_, weight, index| weights[index] = unsafe { weight.read() });
     }
     let result = if pass == Pass::InputGrad { &source } else { &target };
     let mut bias = job
@@ -86,33 +97,20 @@ pub fn run<T: Float>(
     let steps =
         [inner.outputs * inner.inputs * inner.taps(), inner.inputs * inner.taps(), inner.taps()];
     let [group_step, output_step, input_step] = steps;
-    let folded_weights = Weights {
-        first: Ptr::to_mut(&mut weights),
-        group_step,
-        output_step,
-        input_step,
-        tap_step: 1,
-    };
+    let folded_weights = Weights { first, group_step, output_step, input_step, tap_step: 1 };
     let images = [source.cells, target.cells];
     let bias = bias.as_mut().map(|bias| Ptr::to_mut(bias));
     // SAFETY: the buffers were made for this geometry.
-    run_folded(&unsafe { Job::new(job.isa, &inner, images, folded_weights, bias) })?;
+    let mut folded_job = unsafe { Job::new(job.isa, &inner, images, folded_weights, bias) };
+    folded_job.kept = kept;
+    run_folded(&folded_job)?;
 
-    Ok(match pass {
-        Pass::Forward => target.unfold(),
-        Pass::InputGrad => source.unfold(),
-        Pass::WeightGrad => {
-            // SAFETY: `each_weight` names weights of the job, which are its to write.
-            each_weight(job, &inner, |place, weight, index| unsafe {
-                weight.write(if place == 0 {
-                    weights[index]
-                } else {
-                    weight.read() + weights[index]
-                });
-            });
-            job.gemm.all_finite(&weights)
-        }
-    })
+    let Some(gradient) = gradient else { return Ok(result.unfold()) };
+    // SAFETY: `each_weight` names weights of the job, which are its to write.
+    each_weight(job, &inner, |place, weight, index| unsafe {
+        weight.write(if place == 0 { gradient[index] } else { weight.read() + gradient[index] });
+    });
+    Ok(job.gemm.all_finite(&gradient))
 }
 
 /// Calls `visit(place in the cell, weight, index)` for each copy of a weight among the folded ones.
