@@ -3,8 +3,8 @@
 
 use parking_lot::Mutex;
 
-use super::layer;
 use super::rows::Rows;
+use super::{layer, layer_grad};
 use crate::backend::{NormGradients, Normalization, View, ViewMut};
 use crate::base::Result;
 use crate::cpu::Cpu;
@@ -146,7 +146,7 @@ impl Cpu {
             let weight = per_channel(norm.weight, input.shape()[2] * input.shape()[3], T::ONE)?;
             let (call, g) = (Groups::new(&input, &weight), span::<T>(&grad_output));
             let statistics = [norm.mean, norm.inv_std].map(|view| span::<T>(&view));
-            let sum = if call.positions == 1 { layer::gradients } else { sample_gradients };
+            let sum = if call.positions == 1 { layer_grad::gradients } else { sample_gradients };
             let mut sums = sum(call, statistics, g, gradients.input.map(dense_mut::<T>))?;
             fold::merge_rows(&mut sums, 2 * call.channels(), fold::merge::<fold::Sum, f64>);
             let results = [gradients.bias, gradients.weight].into_iter().flat_map(dense_mut::<T>);

@@ -1,32 +1,20 @@
 //! Group normalisation of samples with one position, as in layer norm: each group is one row.
-
-use std::iter::zip;
+#![allow(unsafe_code)]
 
 use super::group::Groups;
-use super::rows::{PARTS, SHORT_SUM};
-use crate::base::Result;
-use crate::cpu::fold;
-use crate::cpu::isa::vectorize;
-use crate::cpu::memory::Buffer;
-use crate::cpu::number::Real;
+use crate::cpu::Isa;
+use crate::cpu::number::Number;
+use crate::cpu::simd::{Float, Kernels, MAX_LANES, Ptr, Vector, compiled_for, sum_along};
 use crate::cpu::threads::{self, GRAIN};
 
 /// If a mean's square is so many times the variance plus `eps`, the rounding of its sum would show.
 const OFF_CENTER: f64 = 16.0;
+/// Each step passes over a batch of rows, so that no row waits for its own sums. A batch has at
+/// most so many rows, and stays in the first-level cache.
+const BATCH: usize = 16;
+const BATCH_ELEMENTS: usize = 2048;
 
-#[inline(always)]
-fn mean<F: fold::Fold, T: Real>(row: &[T]) -> f64 {
-    fold::long_row::<F, T>(row) / row.len() as f64
-}
-
-/// Writes the deviations from `center`, and returns their mean square.
-#[inline(always)]
-fn center_row<T: Real>(x: &[T], center: T, y: &mut [T]) -> f64 {
-    zip(&mut *y, x).for_each(|(y, &x)| *y = x - center);
-    mean::<fold::SumSquares, T>(y)
-}
-
-pub fn normalize<T: Real>(
+pub fn normalize<T: Float>(
     call: Groups<T>,
     eps: f64,
     bias: &[T],
@@ -35,108 +23,136 @@ pub fn normalize<T: Real>(
 ) {
     let (len, rows) = (call.members, GRAIN.div_ceil(call.members));
     let statistics = means.chunks_mut(rows).zip(inv_stds.chunks_mut(rows));
-    let mut tasks: Vec<_> = statistics.zip(output.chunks_mut(rows * len)).collect();
-    threads::for_each_chunk(&mut tasks, 1, |task, parts| {
-        let ((means, inv_stds), output) = &mut parts[0];
-        let x = &call.x[task * rows * len..][..output.len()];
-        // A pass over all rows for each step, so that no row waits for its own sums.
-        vectorize!(T, {
-            for (x, center) in x.chunks_exact(len).zip(means.iter_mut()) {
-                *center = T::from_f64(mean::<fold::Sum, T>(x));
-            }
-            for (row, y) in output.chunks_exact_mut(len).enumerate() {
-                let (x, center) = (&x[row * len..][..len], means[row]);
-                let mut variance = center_row(x, center, y);
-                if center.cast::<f64>().powi(2) > OFF_CENTER * (variance + eps) {
-                    means[row] = T::from_f64(center.cast::<f64>() + mean::<fold::Sum, T>(y));
-                    variance = center_row(x, means[row], y);
-                }
-                inv_stds[row] = T::from_f64(1.0 / (variance + eps).sqrt());
-            }
-            let mut first = task * rows % call.groups * len;
-            for (y, &scale) in output.chunks_exact_mut(len).zip(inv_stds.iter()) {
-                let (weight, bias) = (&call.weight[first..][..len], &bias[first..][..len]);
-                zip(y, zip(weight, bias)).for_each(|(y, (&w, &b))| *y = *y * scale * w + b);
-                first = if first + len == call.channels() { 0 } else { first + len };
-            }
-        });
-    });
+    let parts = statistics.zip(output.chunks_mut(rows * len)).enumerate();
+    let mut tasks: Vec<_> = parts
+        .map(|(task, ((means, inv_stds), output))| Task {
+            x: &call.x[task * rows * len..][..output.len()],
+            len,
+            eps,
+            affine: [call.weight, bias],
+            first_channel: task * rows % call.groups * len,
+            statistics: [means, inv_stds],
+            output,
+        })
+        .collect();
+    let Kernel(kernel) = T::kernels(Isa::current());
+    // SAFETY: the instruction set is available.
+    threads::for_each_chunk(&mut tasks, 1, |_, task| unsafe { kernel(&mut task[0]) });
 }
 
-/// Writes the input's gradient, and returns rows that add up to those of the bias and the weight.
-pub fn gradients<T: Real>(
-    call: Groups<T>,
-    statistics: [&[T]; 2],
-    g: &[T],
-    grad_input: Option<&mut [T]>,
-) -> Result<Buffer<f64>> {
-    let (channels, samples) = (call.channels(), call.x.len() / call.channels());
-    let each = samples.div_ceil(PARTS).max(GRAIN / channels).max(SHORT_SUM / 2);
-    let mut affine = Buffer::filled(samples.div_ceil(each) * 2 * channels, 0.0)?;
-    let mut outputs = grad_input.map(|output| output.chunks_mut(each * channels));
-    let parts = affine.chunks_mut(2 * channels);
-    let mut tasks: Vec<_> =
-        parts.map(|sums| (sums, outputs.as_mut().and_then(Iterator::next))).collect();
-    let scratch = 2 * channels + 2 * call.members;
-    threads::for_each_chunk_with_scratch(&mut tasks, 1, scratch, |task, parts, scratch| {
-        let ((totals, output), (short, terms)) =
-            (&mut parts[0], scratch.split_at_mut(2 * channels));
-        let (first, end) = (task * each, samples.min((task + 1) * each));
-        vectorize!(T, {
-            for start in (first..end).step_by(SHORT_SUM) {
-                short.fill(T::ZERO);
-                for sample in start..end.min(start + SHORT_SUM) {
-                    let output = output.as_mut().map(|all| &mut all[(sample - first) * channels..]);
-                    sample_gradient(call, statistics, g, sample, short, terms, output);
-                }
-                totals.iter_mut().zip(&*short).for_each(|(to, sum)| *to += sum.cast::<f64>());
-            }
-        });
-    })?;
-    Ok(affine)
+/// Some rows of `len`, which take the weights and biases of the groups in turn.
+struct Task<'a, T> {
+    x: &'a [T],
+    len: usize,
+    eps: f64,
+    affine: [&'a [T]; 2],
+    first_channel: usize,
+    statistics: [&'a mut [T]; 2],
+    output: &'a mut [T],
 }
 
-#[inline(always)]
-fn sample_gradient<T: Real>(
-    call: Groups<T>,
-    [means, inv_stds]: [&[T]; 2],
-    g: &[T],
-    sample: usize,
-    affine: &mut [T],
-    terms: &mut [T],
-    mut output: Option<&mut [T]>,
-) {
-    let (len, (of_bias, of_weight)) = (call.members, affine.split_at_mut(call.channels()));
-    let (plain, along) = terms.split_at_mut(len);
-    for group in 0..call.groups {
-        let (row, first) = (sample * call.groups + group, group * len);
-        let (center, scale) = (means[row], inv_stds[row]);
-        let (x, g) = (&call.x[row * len..][..len], &g[row * len..][..len]);
-        let sums = [&mut of_bias[first..][..len], &mut of_weight[first..][..len]];
-        let [of_bias, of_weight] = sums;
-        let weight = &call.weight[first..][..len];
-        add_row([x, g, weight], [center, scale], of_bias, of_weight, plain, &mut along[..len]);
-        let Some(output) = &mut output else { continue };
-        let level = T::from_f64(mean::<fold::Sum, T>(plain));
-        let slope = T::from_f64(mean::<fold::Sum, T>(along)) * scale;
-        let output = &mut output[first..][..len];
-        (0..len).for_each(|i| output[i] = (plain[i] - level - (x[i] - center) * slope) * scale);
+struct Kernel<T>(unsafe fn(&mut Task<T>));
+
+impl<T: Float> Kernels<T> for Kernel<T> {
+    fn compiled_for<V: Vector<Elem = T>>() -> Self {
+        Self(normalize_rows::<V>)
     }
 }
 
-/// Each result is an argument of its own, which tells the compiler that none overlaps another.
-#[inline(always)]
-fn add_row<T: Real>(
-    [x, g, weight]: [&[T]; 3],
-    [center, scale]: [T; 2],
-    of_bias: &mut [T],
-    of_weight: &mut [T],
-    plain: &mut [T],
-    along: &mut [T],
-) {
-    for i in 0..x.len() {
-        let product = g[i] * ((x[i] - center) * scale);
-        (of_bias[i], of_weight[i]) = (of_bias[i] + g[i], of_weight[i] + product);
-        (plain[i], along[i]) = (g[i] * weight[i], product * weight[i]);
+unsafe fn normalize_rows<V: Vector>(task: &mut Task<V::Elem>) {
+    let Task { x, len, eps, affine: [weight, bias], first_channel, .. } = *task;
+    let ([means, inv_stds], output) = (&mut task.statistics, &mut *task.output);
+    assert!([x.len(), output.len()] == [means.len() * len; 2] && weight.len() == bias.len());
+    // SAFETY: each access lies within a row of the slices.
+    unsafe {
+        compiled_for!(V, {
+            let (mut x, mut y, mut channel) = (Ptr::to(x), Ptr::to_mut(output), first_channel);
+            let (rows, batch) = (Rows::<V>::new(len), (BATCH_ELEMENTS / len).clamp(1, BATCH));
+            for (means, inv_stds) in means.chunks_mut(batch).zip(inv_stds.chunks_mut(batch)) {
+                let mut variances = [0.0; BATCH];
+                for (row, mean) in means.iter_mut().enumerate() {
+                    *mean = V::Elem::from_f64(rows.mean::<false>(x + row * len, V::Elem::ZERO));
+                }
+                for (row, (mean, variance)) in means.iter_mut().zip(&mut variances).enumerate() {
+                    let (x, center) = (x + row * len, mean.cast::<f64>());
+                    *variance = rows.mean::<true>(x, *mean);
+                    if center * center > OFF_CENTER * (*variance + eps) {
+                        *mean = V::Elem::from_f64(center + rows.mean::<false>(x, *mean));
+                        *variance = rows.mean::<true>(x, *mean);
+                    }
+                }
+                for (inv_std, variance) in inv_stds.iter_mut().zip(variances) {
+                    *inv_std = V::Elem::from_f64(1.0 / (variance + eps).sqrt());
+                }
+                for (&mean, &inv_std) in means.iter().zip(&*inv_stds) {
+                    let affine = [Ptr::to(&weight[channel..][..len]), Ptr::to(&bias[channel..])];
+                    rows.write(x, [mean, inv_std], affine, y);
+                    (x, y) = (x + len, y + len);
+                    channel = if channel + len == weight.len() { 0 } else { channel + len };
+                }
+            }
+        })
+    }
+}
+
+/// The loops along rows of one length. Their methods need that many elements at every address.
+struct Rows<V> {
+    /// Where the last vector starts, and how many lanes it has.
+    last: usize,
+    rest: usize,
+    /// One in those lanes, and zero in the others.
+    used: V,
+    share: f64,
+}
+
+impl<V: Vector> Rows<V> {
+    #[inline(always)]
+    unsafe fn new(len: usize) -> Self {
+        let last = (len - 1) / V::LANES * V::LANES;
+        // SAFETY: the caller vouches for the instruction set, and the array holds any vector.
+        let used = unsafe { V::load_up_to(Ptr::to(&[V::Elem::ONE; MAX_LANES]), len - last) };
+        Self { last, rest: len - last, used, share: 1.0 / len as f64 }
+    }
+
+    /// The mean of the deviations from `center`, or of their squares.
+    #[inline(always)]
+    unsafe fn mean<const SQUARES: bool>(&self, x: Ptr<V::Elem>, center: V::Elem) -> f64 {
+        // SAFETY: loads stop at the end of the row.
+        unsafe {
+            let center = V::splat(center);
+            let last = V::load_up_to(x + self.last, self.rest).sub(center.mul(self.used));
+            let last = if SQUARES { last.mul(last) } else { last };
+            let term = |value: V| match SQUARES {
+                true => value.sub(center).mul(value.sub(center)),
+                false => value.sub(center),
+            };
+            sum_along(x, self.last, last, term) * self.share
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn write(
+        &self,
+        x: Ptr<V::Elem>,
+        [mean, inv_std]: [V::Elem; 2],
+        [weight, bias]: [Ptr<V::Elem>; 2],
+        y: Ptr<V::Elem>,
+    ) {
+        // SAFETY: loads and stores stop at the end of the row.
+        unsafe {
+            let (mean, inv_std) = (V::splat(mean), V::splat(inv_std));
+            macro_rules! write {
+                ($at:expr, $count:expr) => {
+                    let standard = V::load_up_to(x + $at, $count).sub(mean).mul(inv_std);
+                    let weight = V::load_up_to(weight + $at, $count);
+                    let result = V::load_up_to(bias + $at, $count).add_product(standard, weight);
+                    result.store_up_to(y + $at, $count);
+                };
+            }
+            for vector in 0..self.last / V::LANES {
+                write!(vector * V::LANES, V::LANES);
+            }
+            write!(self.last, self.rest);
+        }
     }
 }

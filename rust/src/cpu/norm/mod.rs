@@ -4,5 +4,6 @@ mod batch;
 mod columns;
 mod group;
 mod layer;
+mod layer_grad;
 mod rows;
 mod weight;

@@ -8,6 +8,7 @@
 mod neon;
 mod pointer;
 mod portable;
+mod row;
 #[cfg(test)]
 pub mod testing;
 #[cfg(target_arch = "x86_64")]
@@ -15,6 +16,7 @@ mod x86;
 
 pub use pointer::{Ptr, prefetch, prefetch_far};
 use portable::Portable;
+pub use row::{across, sum_along};
 
 use super::Isa;
 use super::number::{Number, Real};

@@ -3,12 +3,10 @@
 
 use crate::cpu::Isa;
 use crate::cpu::number::{Number, Real};
-use crate::cpu::simd::{Float, Kernels, MAX_LANES, Ptr, Vector, compiled_for};
+use crate::cpu::simd::{Float, Kernels, Ptr, Vector, across, compiled_for, sum_along};
 
 /// The most rows in a batch.
 pub const BATCH: usize = 64;
-/// The most terms that a lane adds up in the input's own precision.
-const RUN: usize = 32;
 
 /// Softmax, or its logarithm, over a batch of rows of `len`.
 pub fn forward<T: Float>(log: bool, len: usize, input: &[T], output: &mut [T]) {
@@ -54,15 +52,9 @@ unsafe fn softmax<V: Vector>(log: bool, len: usize, input: &[V::Elem], output: &
             }
             let y = Ptr::to_mut(output);
             for (row, sum) in sums[..rows].iter_mut().enumerate() {
-                let mut total = 0.0;
-                for first in (0..len).step_by(RUN * V::LANES) {
-                    let (mut terms, end) = (V::zero(), len.min(first + RUN * V::LANES));
-                    for start in (first..end).step_by(V::LANES) {
-                        terms = terms.add(V::load_up_to(y + row * len + start, end - start));
-                    }
-                    total += across(terms, |a, b| a + b).cast::<f64>();
-                }
-                *sum = V::Elem::from_f64(total);
+                let (y, last) = (y + row * len, (len - 1) / V::LANES * V::LANES);
+                let rest = V::load_up_to(y + last, len - last);
+                *sum = V::Elem::from_f64(sum_along(y, last, rest, |value| value));
             }
             for sum in &mut sums[..rows] {
                 *sum = if log { sum.log() } else { V::Elem::ONE / *sum };
@@ -80,17 +72,4 @@ unsafe fn softmax<V: Vector>(log: bool, len: usize, input: &[V::Elem], output: &
             }
         })
     }
-}
-
-/// Combines the lanes pairwise.
-#[inline(always)]
-fn across<V: Vector>(vector: V, combine: impl Fn(V::Elem, V::Elem) -> V::Elem) -> V::Elem {
-    let (mut lanes, mut count): ([_; MAX_LANES], _) = (vector.lanes(), V::LANES);
-    while count > 1 {
-        count /= 2;
-        for lane in 0..count {
-            lanes[lane] = combine(lanes[lane], lanes[lane + count]);
-        }
-    }
-    lanes[0]
 }
