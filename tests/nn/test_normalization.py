@@ -165,6 +165,35 @@ def test_layer_norm(device, case, count):
     )
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_layer_norm_of_rows_that_end_anywhere_in_a_vector(isa, dtype):
+    for length in (*range(2, 51), 511, 513, 1041):
+        x, weight, bias = sample(19, length), sample(length, seed=1), sample(length, seed=2)
+        x[::3] += 9  # such rows are centred twice
+        x = x.astype(dtype)
+        y = F.layer_norm(
+            ft.tensor(x), [length], *(ft.tensor(v.astype(dtype)) for v in (weight, bias)), EPS
+        )
+        assert_close(y, standardize(x.astype(float), 1, EPS) * weight + bias)
+
+
+@given(batches([(5, 3), (7,), (1, 1), (20, 31)]))
+def test_layer_norm_of_whole_samples(device, case):
+    x = case[0]
+    check_op(
+        lambda x: F.layer_norm(x, x.shape[1:], eps=EPS),
+        lambda x: standardize(x, tuple(range(1, x.ndim)), EPS),
+        x,
+        device=device,
+    )
+
+
+def test_a_frozen_layer_norm_of_whole_samples_follows_a_convolution():
+    conv, x = nn.Conv1d(3, 20, 3).eval(), ft.randn(2, 3, 11)
+    frozen = ft.freeze(lambda x: F.layer_norm(conv(x), (20, 9)), x)
+    assert_close(frozen(x), standardize(as_array(conv(x)), (1, 2)))
+
+
 @pytest.mark.parametrize("shape", [(2, 4, 5), (3, 6)])
 def test_group_norm_has_a_second_derivative(device, shape):
     def expected(x, *rest):

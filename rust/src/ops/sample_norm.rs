@@ -62,7 +62,13 @@ impl Operator for SampleNorm {
         let (op, input) = (self.name(), inputs.get(0)?);
         let (shape, rank, count) =
             (input.shape(), input.rank(), |sizes: &[usize]| sizes.iter().product());
-        let (sizes, order, affine) = if let Some(axes) = self.axes {
+        // Without a weight or a bias, a whole sample is one group, which needs no other layout.
+        let is_one_group = rank >= 3
+            && self.axes == Some(rank - 1)
+            && inputs.tensors().count() == 1
+            && input.layout.is_dense_in(&Layout::innermost(1, rank))
+            && !input.layout.is_dense_in(&Layout::row_major(rank));
+        let (sizes, order, affine) = if let Some(axes) = self.axes.filter(|_| !is_one_group) {
             ensure!(
                 (1..=rank).contains(&axes),
                 Value,
@@ -71,7 +77,8 @@ impl Operator for SampleNorm {
             let (leading, last) = shape.split_at(rank - axes);
             ([count(leading), 1, 1, count(last)], Layout::row_major(rank), last)
         } else {
-            let groups = self.groups.or(shape.get(1).map(|&channels| channels.max(1))).unwrap_or(1);
+            let channels = shape.get(1).map_or(1, |&channels| channels.max(1));
+            let groups = if is_one_group { 1 } else { self.groups.unwrap_or(channels) };
             ensure!(
                 groups > 0 && rank >= 2 && shape[1].is_multiple_of(groups),
                 Value,
