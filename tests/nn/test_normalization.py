@@ -188,6 +188,13 @@ def test_layer_norm_of_whole_samples(device, case):
     )
 
 
+def test_layer_norm_of_whole_channels_last_samples_makes_no_copy():
+    x = ft.randn(2, 4, 5, 3).permute(0, 3, 1, 2)
+    with ft.profile() as times:
+        F.layer_norm(x, (3, 4, 5))
+    assert [step.name.split()[0] for step in times.steps] == ["layer_norm"]
+
+
 def test_a_frozen_layer_norm_of_whole_samples_follows_a_convolution():
     conv, x = nn.Conv1d(3, 20, 3).eval(), ft.randn(2, 3, 11)
     frozen = ft.freeze(lambda x: F.layer_norm(conv(x), (20, 9)), x)
@@ -275,6 +282,13 @@ def test_a_recorded_gradient_outside_training_has_the_statistics_that_forward_sa
 def test_a_row_of_equal_values_normalises_to_zero(device, length, value, dtype):
     x = ft.full((2, length), value, dtype=dtype, device=device)
     for y in (F.layer_norm(x, [length]), F.group_norm(x, 1), F.group_norm(x[:, None], 1)):
+        assert not y.any()
+
+
+@pytest.mark.parametrize(("value", "dtype"), [(1234567.1, ft.float32), (1e15 + 0.3, ft.float64)])
+def test_a_channels_last_sample_of_equal_values_normalises_to_zero(device, value, dtype):
+    x = ft.full((2, 50, 96), value, dtype=dtype, device=device).transpose(1, 2)
+    for y in (F.layer_norm(x, [96, 50]), F.group_norm(x, 2)):
         assert not y.any()
 
 

@@ -92,8 +92,10 @@ impl Cpu {
                 |sample, ((means, inv_stds), output)| {
                     let x = &x[sample * len..][..len];
                     for (group, moments) in rows.moments(x)?.chunks(members).enumerate() {
-                        let mean =
-                            moments.iter().map(|[mean, _]| mean).sum::<f64>() / members as f64;
+                        // Taken about the first channel's, so that equal means give that mean.
+                        let [first, _] = moments[0];
+                        let offsets = moments.iter().map(|[own, _]| own - first);
+                        let mean = first + offsets.sum::<f64>() / members as f64;
                         let about = |[own, spread]: &[f64; 2]| {
                             spread / positions as f64 + (own - mean).powi(2)
                         };
