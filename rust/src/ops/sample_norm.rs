@@ -62,7 +62,7 @@ impl Operator for SampleNorm {
         let (op, input) = (self.name(), inputs.get(0)?);
         let (shape, rank, count) =
             (input.shape(), input.rank(), |sizes: &[usize]| sizes.iter().product());
-        // Without a weight or a bias, a whole sample is one group, which needs no other layout.
+        // Without a weight or a bias, a whole channels-last sample is one group, and needs no copy.
         let is_one_group = rank >= 3
             && self.axes == Some(rank - 1)
             && inputs.tensors().count() == 1
@@ -186,8 +186,8 @@ impl Operator for SampleNorm {
         let x = shaped(input, column.as_ref().map(|_| grouped))?;
         let [weight, bias] =
             [1, 2].map(|i| inputs.optional(i).map(|all| shaped(all, column.clone())).transpose());
-        // Centring twice takes out the rounding of the first mean, which a small variance magnifies.
-        let x = x.sub(&x.mean(&within, true)?)?;
+        // A gradient magnifies the rounding of the mean of equal values. Centring twice takes it out.
+        let x = if is_grad_enabled() { x.sub(&x.mean(&within, true)?)? } else { x };
         let (mean, variance) = (x.mean(&within, true)?, x.var(&within, 0.0, true)?);
         let y = shaped(
             &x.standardized(&mean, &variance, self.eps, [weight?, bias?])?,
