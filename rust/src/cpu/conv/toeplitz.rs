@@ -71,14 +71,14 @@ pub fn run<T: Float>(
         let mut weights = zeros()?;
         // SAFETY: `each_weight` names weights of the job.
         each_weight(job, &inner, |_, weight, index| weights[index] = unsafe { weight.read() });
+        // Their packed forms are kept with them, since the keys of those do not name the cell.
         Ok((weights, PackedWeights::default()))
     };
-    let (mut gradient, mut weights) = (None, None);
+    let (mut gradient, mut held) = (None, None);
     let (first, kept) = if pass == Pass::WeightGrad {
         (Ptr::to_mut(gradient.insert(zeros()?)), None)
     } else {
-        let (weights, forms) =
-            &**weights.insert(job.packed(Form::Toeplitz, &[cell], fold_weights)?);
+        let (weights, forms) = &**held.insert(job.packed(Form::Toeplitz, &[cell], fold_weights)?);
         (Ptr::to(weights), job.kept.map(|_| forms))
     };
     if pass != Pass::InputGrad {

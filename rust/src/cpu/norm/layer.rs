@@ -67,18 +67,18 @@ unsafe fn normalize_rows<V: Vector>(task: &mut Task<V::Elem>) {
     unsafe {
         compiled_for!(V, {
             let (mut x, mut y, mut channel) = (Ptr::to(x), Ptr::to_mut(output), first_channel);
-            let (rows, batch) = (Rows::<V>::new(len), (BATCH_ELEMENTS / len).clamp(1, BATCH));
+            let (loops, batch) = (RowLoops::<V>::new(len), (BATCH_ELEMENTS / len).clamp(1, BATCH));
             for (means, inv_stds) in means.chunks_mut(batch).zip(inv_stds.chunks_mut(batch)) {
                 let mut variances = [0.0; BATCH];
                 for (row, mean) in means.iter_mut().enumerate() {
-                    *mean = V::Elem::from_f64(rows.mean::<false>(x + row * len, V::Elem::ZERO));
+                    *mean = V::Elem::from_f64(loops.mean::<false>(x + row * len, V::Elem::ZERO));
                 }
                 for (row, (mean, variance)) in means.iter_mut().zip(&mut variances).enumerate() {
                     let (x, center) = (x + row * len, mean.cast::<f64>());
-                    *variance = rows.mean::<true>(x, *mean);
+                    *variance = loops.mean::<true>(x, *mean);
                     if center * center > OFF_CENTER * (*variance + eps) {
-                        *mean = V::Elem::from_f64(center + rows.mean::<false>(x, *mean));
-                        *variance = rows.mean::<true>(x, *mean);
+                        *mean = V::Elem::from_f64(center + loops.mean::<false>(x, *mean));
+                        *variance = loops.mean::<true>(x, *mean);
                     }
                 }
                 for (inv_std, variance) in inv_stds.iter_mut().zip(variances) {
@@ -86,7 +86,7 @@ unsafe fn normalize_rows<V: Vector>(task: &mut Task<V::Elem>) {
                 }
                 for (&mean, &inv_std) in means.iter().zip(&*inv_stds) {
                     let affine = [Ptr::to(&weight[channel..][..len]), Ptr::to(&bias[channel..])];
-                    rows.write(x, [mean, inv_std], affine, y);
+                    loops.write(x, [mean, inv_std], affine, y);
                     (x, y) = (x + len, y + len);
                     channel = if channel + len == weight.len() { 0 } else { channel + len };
                 }
@@ -96,22 +96,23 @@ unsafe fn normalize_rows<V: Vector>(task: &mut Task<V::Elem>) {
 }
 
 /// The loops along rows of one length. Their methods need that many elements at every address.
-struct Rows<V> {
+struct RowLoops<V> {
     /// Where the last vector starts, and how many lanes it has.
     last: usize,
-    rest: usize,
+    last_lanes: usize,
     /// One in those lanes, and zero in the others.
     used: V,
+    /// What each element counts for in a mean.
     share: f64,
 }
 
-impl<V: Vector> Rows<V> {
+impl<V: Vector> RowLoops<V> {
     #[inline(always)]
     unsafe fn new(len: usize) -> Self {
         let last = (len - 1) / V::LANES * V::LANES;
         // SAFETY: the caller vouches for the instruction set, and the array holds any vector.
         let used = unsafe { V::load_up_to(Ptr::to(&[V::Elem::ONE; MAX_LANES]), len - last) };
-        Self { last, rest: len - last, used, share: 1.0 / len as f64 }
+        Self { last, last_lanes: len - last, used, share: 1.0 / len as f64 }
     }
 
     /// The mean of the deviations from `center`, or of their squares.
@@ -120,13 +121,13 @@ impl<V: Vector> Rows<V> {
         // SAFETY: loads stop at the end of the row.
         unsafe {
             let center = V::splat(center);
-            let last = V::load_up_to(x + self.last, self.rest).sub(center.mul(self.used));
-            let last = if SQUARES { last.mul(last) } else { last };
+            let rest = V::load_up_to(x + self.last, self.last_lanes).sub(center.mul(self.used));
+            let rest = if SQUARES { rest.mul(rest) } else { rest };
             let term = |value: V| match SQUARES {
                 true => value.sub(center).mul(value.sub(center)),
                 false => value.sub(center),
             };
-            sum_along(x, self.last, last, term) * self.share
+            sum_along(x, self.last, rest, term) * self.share
         }
     }
 
@@ -152,7 +153,7 @@ impl<V: Vector> Rows<V> {
             for vector in 0..self.last / V::LANES {
                 write!(vector * V::LANES, V::LANES);
             }
-            write!(self.last, self.rest);
+            write!(self.last, self.last_lanes);
         }
     }
 }

@@ -10,8 +10,8 @@ use crate::cpu::number::Real;
 use crate::cpu::threads::{self, GRAIN};
 
 #[inline(always)]
-fn mean<F: fold::Fold, T: Real>(row: &[T]) -> f64 {
-    fold::long_row::<F, T>(row) / row.len() as f64
+fn mean<T: Real>(row: &[T]) -> f64 {
+    fold::long_row::<fold::Sum, T>(row) / row.len() as f64
 }
 
 /// Writes the input's gradient, and returns rows that add up to those of the bias and the weight.
@@ -68,8 +68,8 @@ fn sample_gradient<T: Real>(
         let weight = &call.weight[first..][..len];
         add_row([x, g, weight], [center, scale], of_bias, of_weight, plain, &mut along[..len]);
         let Some(output) = &mut output else { continue };
-        let level = T::from_f64(mean::<fold::Sum, T>(plain));
-        let slope = T::from_f64(mean::<fold::Sum, T>(along)) * scale;
+        let level = T::from_f64(mean(plain));
+        let slope = T::from_f64(mean(along)) * scale;
         let output = &mut output[first..][..len];
         (0..len).for_each(|i| output[i] = (plain[i] - level - (x[i] - center) * slope) * scale);
     }

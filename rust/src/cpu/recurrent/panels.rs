@@ -138,7 +138,7 @@ impl<T: Float> Panels<T> {
                 }
             }
         };
-        if rows <= FEW_ROWS {
+        if (1..=FEW_ROWS).contains(&rows) {
             return run(self.few_rows.0, 0, &[0, a.row_step][..rows], &[0, c.row_step][..rows]);
         }
         let (mut a_rows, mut c_rows) = ([0; BLOCK_ROWS], [0; BLOCK_ROWS]);

@@ -15,8 +15,8 @@ const CACHED_BYTES: usize = 512 << 10;
 const HIDING_ROWS: usize = 4 * TILE_ROWS;
 /// A gate's activation takes about as long as this many multiply-adds.
 const GATE_WORK: usize = 32;
-/// The same for reading a weight from the second-level cache.
-const READING_WORK: usize = 4;
+/// With fewer rows than this, a product still takes as long, since it waits for its weights.
+const READING_ROWS: usize = 4;
 
 /// Gives each thread some sequences for all steps, so that none waits for another. If they are too
 /// few for weights of that size, there is one task, whose steps the threads then share.
@@ -37,7 +37,7 @@ pub fn for_each_part_of_batch<T>(
 
 /// The threads that are worth having on one step's product with this many weights.
 pub fn threads_for_step(rows: usize, weights: usize) -> usize {
-    busy_threads(rows.max(READING_WORK).saturating_mul(weights))
+    busy_threads(rows.max(READING_ROWS).saturating_mul(weights))
 }
 
 /// Runs `task(rows, columns)` on the parts of one step. A thread tends to get the same columns each

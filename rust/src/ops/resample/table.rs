@@ -60,7 +60,8 @@ impl Table {
         // The new values come from this near to either end of what is kept.
         let reach = added[0].max(added[1]) + 1;
         let [before, after] = if transposed { cropped.map(|amount| amount + reach) } else { added };
-        [before, self.lengths()[usize::from(!transposed)].saturating_sub(after).max(before)]
+        let end = self.lengths()[usize::from(!transposed)].saturating_sub(after);
+        [before.min(end), end]
     }
 
     /// Whether its rows are too many to keep, and can be made a part at a time.
