@@ -5,7 +5,7 @@ use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 
 use faltung::internal::{self, Fourier, Recorder, RecorderOptions, Sweep, Transform};
-use faltung::internal::{apply, apply_all};
+use faltung::internal::{GridFilter, GridPadding, GridSample, Sampling, apply, apply_all};
 use faltung::{BatchNormOptions, ConvOptions, DType, Device, Divisor, ErrorKind, Frozen, PadMode};
 use faltung::{Padding, PoolOptions, ResizeMode, ResizeOptions, Result, Stream, Tensor};
 
@@ -108,6 +108,15 @@ const MODELS: &[(&str, Model)] = &[
     ("scatter", |x, _| x.scatter_add(1, &x.argsort(1, false)?, x)),
     ("embedding", |x, _| {
         wave(&[6, 3])?.index_select(0, &x.select(1, 0)?.argmax(Some(1), false)?.flatten(0, 1)?)
+    }),
+    ("grid", |x, _| {
+        let sampling = Sampling {
+            filter: GridFilter::Linear,
+            padding: GridPadding::Border,
+            align_corners: true,
+        };
+        let grid = x.narrow(1, 0, 2)?.permute(&[0, 2, 3, 1])?;
+        apply(GridSample { sampling }, &[(&wave(&[1, 3, 4, 5])?).into(), (&grid).into()])
     }),
     ("softmax", |x, _| x.log_softmax(1)),
     ("fourier", |x, _| spectrum(x)),

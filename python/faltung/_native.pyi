@@ -254,6 +254,9 @@ def constant_pad(
 def pad_with(input: TensorBase, sides: Sequence[tuple[int, int]], mode: str, /) -> Tensor: ...
 
 # The dimensions after the first two, to `sizes` or by `scales`, with a mode of `interpolate`.
+def grid_sample(
+    input: TensorBase, grid: TensorBase, mode: str, padding: str, align_corners: bool, /
+) -> Tensor: ...
 def resize(
     input: TensorBase,
     sizes: Sequence[int] | None,
@@ -373,6 +376,7 @@ def local_conv2d(
 def prob_max_pool2d(
     input: TensorBase, kernel: _Ints, stride: _Ints, gumbel: bool, draws: TensorBase | None, /
 ) -> Tensor: ...
+def ctc_paths(scores: TensorBase, may_skip: TensorBase, frames: TensorBase, /) -> Tensor: ...
 def weight_norm(direction: TensorBase, length: TensorBase, /) -> Tensor: ...
 def response_norm(
     input: TensorBase,

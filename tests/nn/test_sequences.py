@@ -92,7 +92,20 @@ def test_the_ctc_loss_sums_over_all_paths_that_spell_the_target(target, device):
                 total += chances[range(4), path].prod()
         return -np.log(total)
 
-    check_op(ours, expected, sample(4, 3), device=device)
+    check_op(ours, expected, sample(4, 3), device=device, order=2)
+
+
+def test_ctc_treats_each_sample_of_a_ragged_batch_as_if_alone(isa):
+    frames, lengths, targets = [50, 31, 0, 1, 44], [20, 9, 0, 1, 0], ft.randint(1, 4, (5, 20))
+    x = ft.randn(50, 5, 4).log_softmax(2).requires_grad_()
+    losses = F.ctc_loss(x, targets, frames, lengths, reduction="none")
+    (grad,) = ft.autograd.grad(losses.sum(), [x])
+    for n, (count, length) in enumerate(zip(frames, lengths, strict=True)):
+        alone = F.ctc_loss(x[:count, n], targets[n, :length], [count], [length], reduction="sum")
+        assert_close(losses[n], alone)
+        # A recorded gradient comes from ordinary ops, and not from the kernel.
+        (recorded,) = ft.autograd.grad(alone, [x], create_graph=True)
+        assert_close(grad[:, n], recorded[:, n])
 
 
 def test_ctc_keeps_the_digits_of_its_gradient_over_many_frames():

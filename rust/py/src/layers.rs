@@ -1,7 +1,7 @@
 //! Convolution, pooling, normalisation and losses.
 
 use faltung::internal::{
-    AvgPool, Fourier, MaxPool, Sliding, Transform, WeightNorm, Windows, apply, apply_all,
+    AvgPool, CtcPaths, Fourier, MaxPool, Sliding, Transform, WeightNorm, Windows, apply, apply_all,
 };
 use faltung::{
     BatchNormOptions, ClassLossOptions, ConvOptions, Dims, Divisor, LossReduction, Neighbourhood,
@@ -152,6 +152,10 @@ functions! {
         let (kernel, stride) = (kernel.per_axis(op, "kernel_size")?, stride.per_axis(op, "stride")?);
         let noise = if gumbel { PoolNoise::Gumbel } else { PoolNoise::Exponential };
         input.prob_max_pool2d(kernel, stride, noise, draws.as_deref())
+    }
+
+    fn ctc_paths(scores: T, may_skip: T, frames: T) -> T {
+        apply(CtcPaths, &[(&*scores).into(), (&*may_skip).into(), (&*frames).into()])
     }
 
     fn weight_norm(direction: T, length: T) -> T {

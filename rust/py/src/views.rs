@@ -1,5 +1,6 @@
 //! Views and copies.
 
+use faltung::internal::{GridFilter, GridPadding, GridSample, Sampling};
 use faltung::internal::{Layout, Pad, Resize, Select, Slice, Split, apply, apply_all};
 use faltung::{PadMode, ResizeMode, ResizeOptions, Tensor};
 use pyo3::prelude::*;
@@ -105,6 +106,23 @@ functions! {
             _ => return Err(bad_value(format!("pad: there is no mode '{mode}'"))),
         };
         pad(&input, sides, mode, Number(0.into()))
+    }
+
+    fn grid_sample(input: T, grid: T, mode: &str, padding: &str, align_corners: bool) -> T {
+        let filter = match mode {
+            "nearest" => GridFilter::Nearest,
+            "bilinear" => GridFilter::Linear,
+            "bicubic" => GridFilter::Cubic,
+            _ => return Err(bad_value(format!("grid_sample: there is no mode '{mode}'"))),
+        };
+        let padding = match padding {
+            "zeros" => GridPadding::Zeros,
+            "border" => GridPadding::Border,
+            "reflection" => GridPadding::Reflection,
+            _ => return Err(bad_value(format!("grid_sample: there is no padding '{padding}'"))),
+        };
+        let sampling = Sampling { filter, padding, align_corners };
+        apply(GridSample { sampling }, &[(&*input).into(), (&*grid).into()])
     }
 
     fn resize(

@@ -17,6 +17,7 @@
 mod args;
 mod axes;
 mod chain;
+pub mod ctc;
 mod fused;
 mod pointwise;
 mod recurrence;

@@ -32,6 +32,6 @@ pub(crate) use philox::philox;
 pub use pool::{ParamsPool, PoolAxis, PoolOptions};
 pub(crate) use process::PerProcess;
 pub(crate) use recent::{RECENT_BYTES, Recent};
-pub use resample::{PadMode, ResizeMode, ResizeOptions};
+pub use resample::{GridFilter, GridPadding, PadMode, ResizeMode, ResizeOptions, Sampling};
 pub use spec::Spec;
 pub(crate) use tabulate::tabulate;

@@ -45,3 +45,52 @@ pub struct ResizeOptions {
     /// Lets the centres of the corner pixels coincide, and not their outer edges.
     pub align_corners: bool,
 }
+
+/// How an image is read at the positions of a grid.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Sampling {
+    /// How values between the pixels are made up.
+    pub filter: GridFilter,
+    /// What lies outside the image.
+    pub padding: GridPadding,
+    /// Whether -1 and 1 are the centres of the corner pixels, and not their outer edges.
+    pub align_corners: bool,
+}
+
+/// The filter of a [`Sampling`].
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum GridFilter {
+    /// The nearest pixel, or the even one of two.
+    Nearest,
+    /// Two neighbours along each axis.
+    Linear,
+    /// Four neighbours along each axis, by Keys' kernel.
+    Cubic,
+}
+
+impl GridFilter {
+    /// The slope of the cubic filter at a distance of one pixel.
+    pub const SHARPNESS: f64 = -0.75;
+
+    /// The pixels that it reads along each axis.
+    pub fn taps(self) -> usize {
+        match self {
+            Self::Nearest => 1,
+            Self::Linear => 2,
+            Self::Cubic => 4,
+        }
+    }
+}
+
+/// The padding of a [`Sampling`].
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum GridPadding {
+    /// Zeros.
+    Zeros,
+    /// The edge.
+    Border,
+    /// The mirror image.
+    Reflection,
+}

@@ -3,12 +3,14 @@
 mod blend;
 mod chain;
 mod conv;
+mod ctc;
 mod exact;
 mod float_mode;
 mod fold;
 mod formulas;
 mod fourier;
 mod gemm;
+mod grid;
 mod host;
 mod index;
 mod isa;

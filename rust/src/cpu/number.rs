@@ -42,6 +42,10 @@ pub trait Real:
     fn sqrt(self) -> Self;
     fn exp(self) -> Self;
     fn log(self) -> Self;
+    fn floor(self) -> Self;
+    fn round_ties_even(self) -> Self;
+    /// For a whole number between -2²² and 2²². Unlike a cast, it becomes vector code.
+    fn small_integer(self) -> i32;
 }
 
 macro_rules! floats {
@@ -74,6 +78,16 @@ macro_rules! floats {
             fn exp(self) -> Self { $exp(self) }
             #[inline(always)]
             fn log(self) -> Self { $log(self) }
+            #[inline(always)]
+            fn floor(self) -> Self { $type::floor(self) }
+            #[inline(always)]
+            fn round_ties_even(self) -> Self { $type::round_ties_even(self) }
+            #[inline(always)]
+            fn small_integer(self) -> i32 {
+                // Adding this leaves the number in the low bits.
+                const SHIFT: $type = 1.5 / $type::EPSILON;
+                (self + SHIFT).to_bits().wrapping_sub(SHIFT.to_bits()) as i32
+            }
         }
     )*};
 }

@@ -45,6 +45,8 @@ fn is_fixed(op: &Op, is_plain: bool, inputs: &[&FixedSizes], axis: usize, rank: 
         Op::Slice(slice) => first(axis) && (is_plain || axis != slice.axis as usize),
         Op::Pad(pad) => first(axis) && (is_plain || axis + pad.sides.len() < rank),
         Op::Resize(_) => first(axis) && (is_plain || axis < 2),
+        Op::GridSample(_) if axis < 2 => first(axis),
+        Op::GridSample(_) => inputs[1][axis - 1].is_some(),
         Op::MaxPool(pool) | Op::AdaptiveMaxPool(pool) => pooled(&pool.windows),
         Op::AvgPool(pool) | Op::AdaptiveAvgPool(pool) => pooled(&pool.windows),
         Op::Conv(conv) | Op::ConvTranspose(conv) => {

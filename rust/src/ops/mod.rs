@@ -12,10 +12,12 @@ mod conv_volume;
 mod conv_volume_whole;
 mod convert;
 mod create;
+mod ctc;
 mod derivative;
 mod elementwise;
 mod fourier;
 mod fusion;
+mod grid;
 mod in_place;
 mod index;
 mod join;
@@ -54,8 +56,10 @@ pub use self::conv::{Conv, ConvPadding, conv_algorithm, set_conv_algorithm};
 pub use self::conv_planar::Epilogue;
 pub use self::convert::{Alias, Cast};
 pub use self::create::{ForeignMemory, Full};
+pub use self::ctc::CtcPaths;
 pub use self::elementwise::{Elementwise, elementwise, pointwise};
 pub use self::fourier::Fourier;
+pub use self::grid::GridSample;
 pub use self::join::Cat;
 pub use self::loss::{ClassLossOptions, LossReduction};
 pub use self::matmul::Linear;
@@ -131,6 +135,7 @@ recordable! {
     Cat(Cat),
     Pad(Pad),
     Resize(Resize),
+    GridSample(GridSample),
     Gather(index::Gather),
     IndexSelect(index::IndexSelect),
     Scatter(index::Scatter),

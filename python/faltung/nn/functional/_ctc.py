@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from faltung import _ops
+from faltung import _native, _ops
 from faltung._core.precision import autocast_float32
 from faltung._core.tensor import Tensor
 from faltung.nn._arguments import one_of, shape_of
@@ -43,14 +43,10 @@ def _with_blanks(targets: Tensor, lengths: Tensor, blank: int) -> Tensor:
 
 
 def _log_likelihoods(scores: Tensor, symbols: Tensor, frames: Tensor, lengths: Tensor) -> Tensor:
-    """Sums over all paths through the symbols, whose `scores` are `(T, N, symbols)`."""
+    """Sums over all paths through the symbols, whose `scores` are `(N, T, symbols)`."""
     places = _ops.arange(symbols.size(1), device=scores.device)
     may_skip = (places % 2 == 1) & (symbols != pad(symbols, (2, 0), value=-1)[:, :-2])
-    paths = _ops.where(places == 0, 0.0, _NEVER).to(scores.dtype).expand(symbols.shape)
-    for frame, score in enumerate(scores.unbind()):
-        earlier = pad(paths, (2, 0), value=_NEVER)
-        ways = paths, earlier[:, 1:-1], _ops.where(may_skip, earlier[:, :-2], _NEVER)
-        paths = _ops.where(frames > frame, _ops.stack(ways).logsumexp(0) + score, paths)
+    paths = _native.ctc_paths(scores, may_skip, frames)
     is_end = (places == 2 * lengths) | (places == 2 * lengths - 1)
     return _ops.where(is_end, paths, _NEVER).logsumexp(1)
 
@@ -87,9 +83,8 @@ def ctc_loss(
     symbols, lengths = symbols.to(device), lengths.to(device)
     is_frame = _ops.arange(count, device=device).view(-1, 1, 1) < frames
     log_probs = _ops.where(is_frame, log_probs, _NEVER).clamp(min=_NEVER)
-    scores = log_probs.gather(2, symbols.expand(count, -1, -1))
-    # The gradient is made of differences of these long sums, of which float32 leaves four digits.
-    likelihoods = _log_likelihoods(scores.double(), symbols, frames, lengths.unsqueeze(1))
+    scores = log_probs.gather(2, symbols.expand(count, -1, -1)).transpose(0, 1)
+    likelihoods = _log_likelihoods(scores, symbols, frames, lengths.unsqueeze(1))
     losses = -likelihoods.to(scores.dtype)
     # PyTorch's gradient has this term, which that of `log_softmax` takes out again.
     mass = log_probs.exp().sum((0, 2))

@@ -10,15 +10,6 @@ def triangle(distance: Tensor) -> Tensor:
 
 def cubic(distance: Tensor, slope: float) -> Tensor:
     """Keys' filter, which has that `slope` at a distance of 1."""
-    outer = cubic_outer(distance.clamp(max=2), slope)
-    return _ops.where(distance < 1, cubic_inner(distance, slope), outer)
-
-
-def cubic_inner(distance: Tensor, slope: float) -> Tensor:
-    """`cubic` for distances up to 1."""
-    return ((slope + 2) * distance - (slope + 3)) * distance.square() + 1
-
-
-def cubic_outer(distance: Tensor, slope: float) -> Tensor:
-    """`cubic` for distances from 1 to 2."""
-    return slope * (distance - 1) * (distance - 2).square()
+    inner = ((slope + 2) * distance - (slope + 3)) * distance.square() + 1
+    far = distance.clamp(max=2)
+    return _ops.where(distance < 1, inner, slope * (far - 1) * (far - 2).square())

@@ -7,6 +7,7 @@
 #![allow(unsafe_code)]
 
 mod filter;
+mod grid;
 mod lines;
 mod lookup;
 mod map;
@@ -16,6 +17,7 @@ mod spectrum;
 use std::ops::Range;
 
 pub use filter::{Filter, FilterAxis, Geometry, Weights};
+pub use grid::grid_sample;
 pub use lines::{arg_extreme, arg_sort, cumsum, reduce, running_sum};
 pub use lookup::{Direction, lookup};
 pub use map::{Map, transfer_frames};

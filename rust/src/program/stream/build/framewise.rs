@@ -113,6 +113,7 @@ impl Builder<'_> {
                 op.accumulate,
             )?,
             Op::Fourier(op) => self.fourier(op, operands, &spec)?,
+            Op::GridSample(op) => self.grid_sample(op, [input, port(operands, 1)?], &spec)?,
             Op::Matmul(_) => self.matmul(input, port(operands, 1)?)?,
             Op::Linear(_) => self.linear(input, port(operands, 1)?, optional(operands, 2))?,
             Op::BatchNorm(op) => self.batch_norm(operands, op.eps)?,

@@ -2,6 +2,7 @@
 
 mod convolution;
 mod framewise;
+mod grid;
 mod lengths;
 mod norms;
 mod primitives;

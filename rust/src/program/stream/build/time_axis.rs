@@ -40,6 +40,11 @@ pub fn time_axis(op: &Op, operands: &[Argument]) -> Option<usize> {
         Op::Scatter(op) => across(op.axis),
         Op::IndexSelect(op) if only_first => keep_if(op.0.axis != time as isize),
         Op::IndexSelect(op) => optional(operands, 0)?.axis.is_none().then_some(op.0.axis as usize),
+        Op::GridSample(_) => match [0, 1].map(|input| optional(operands, input)?.axis) {
+            [Some(0), Some(0)] | [Some(1), None] => Some(time),
+            [None, Some(1..)] => (time + 1 < rank).then_some(time + 1),
+            _ => None,
+        },
         Op::BatchNorm(_) => keep_if(only_first && time != 1 && optional(operands, 3).is_some()),
         Op::GroupNorm(_) => keep_if(only_first && time == 0),
         Op::LayerNorm(op) => keep_if(only_first && time + op.axes? < rank),

@@ -1,0 +1,126 @@
+//! Reading images and volumes at the positions of a grid.
+
+mod by_ops;
+
+use super::prelude::*;
+use crate::base::{GridFilter, Sampling};
+use crate::storage::Backend;
+
+const OP: &str = "grid_sample";
+
+/// Takes images `(N, C, H, W)` and a grid `(N, H', W', 2)`, or the same with a depth.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct GridSample {
+    /// The filter and the padding.
+    pub sampling: Sampling,
+}
+
+/// The images and the result's gradient get channels last.
+fn arrange(inputs: &mut Inputs<Array>) -> Result<()> {
+    let rank = inputs.get(0)?.rank();
+    inputs.arrange(1, &Layout::row_major(rank))?;
+    [0, 2].into_iter().try_for_each(|input| inputs.arrange(input, &Layout::innermost(1, rank)))
+}
+
+/// Whether the kernels can number the pixels of images with these sides.
+fn can_number(sides: &[usize]) -> bool {
+    sides.iter().all(|&side| side <= 1 << 22) && sides.iter().product::<usize>() < 1 << 31
+}
+
+impl Operator for GridSample {
+    fn name(&self) -> &str {
+        OP
+    }
+
+    fn infer(&mut self, inputs: &Inputs<&Spec>) -> Result<Outputs> {
+        let (input, grid) = (inputs.get(0)?, inputs.get(1)?);
+        let (shape, rank) = (input.shape(), input.rank());
+        ensure!(
+            rank == 4 || (rank == 5 && self.sampling.filter != GridFilter::Cubic),
+            Value,
+            "{OP}: needs images (N, C, H, W), or volumes unless it is bicubic, but got shape {}",
+            Tuple(shape)
+        );
+        ensure!(
+            grid.rank() == rank
+                && [grid.shape()[0], grid.shape()[rank - 1]] == [shape[0], rank - 2]
+                && !shape[2..].contains(&0),
+            Value,
+            "{OP}: cannot sample an input of shape {} with a grid of shape {}; the input must not \
+             be empty, and the grid needs its batch size and a last size of {}",
+            Tuple(shape),
+            Tuple(grid.shape()),
+            rank - 2
+        );
+        check::float(OP, input)?;
+        check::same_dtype(OP, input, "grid", grid)?;
+        let result = [&shape[..2], &grid.shape()[1..rank - 1]].concat();
+        new_output(input.sibling(&result, &Layout::innermost(1, rank))?)
+    }
+
+    fn has_kernel(&self, inputs: &Inputs<&Spec>) -> bool {
+        inputs.tensors().all(|x| x.device == Device::Cpu && !x.dtype.is_half() && !x.is_empty())
+            && inputs.optional(0).is_some_and(|images| can_number(&images.shape()[2..]))
+    }
+
+    fn arrange(&self, inputs: &mut Inputs<Array>) -> Result<()> {
+        arrange(inputs)
+    }
+
+    fn save(&self, saving: &mut Saving) {
+        saving.input(0, &[0, 1]).input(1, &[0, 1]);
+    }
+
+    fn run(&self, inputs: &Inputs<Array>, outputs: &[Array]) -> Result<()> {
+        launch(OP, ((inputs.get(0)?, inputs.get(1)?), Out(&outputs[0])), |backend, (inputs, y)| {
+            let Backend::Cpu(cpu) = backend else { unreachable!("only the CPU has the kernel") };
+            cpu.grid_sample(self.sampling, inputs.into(), y)
+        })
+    }
+
+    fn gradient(&self, back: &Backward) -> Result<Gradients> {
+        if is_grad_enabled() {
+            return back.through_decomposition();
+        }
+        let inputs = [&back.input(0)?, &back.input(1)?, back.grad()];
+        back.each(|of| apply(GridSampleGrad(self.sampling, of), &inputs.map(Arg::Tensor)))
+    }
+
+    fn decompose(&self, inputs: &Inputs<Tensor>) -> Result<Results> {
+        one(by_ops::sample(inputs.get(0)?, inputs.get(1)?, self.sampling))
+    }
+}
+
+/// The gradient of this input of [`GridSample`], from both inputs and the gradient of the result.
+#[derive(Clone)]
+struct GridSampleGrad(Sampling, usize);
+
+impl Operator for GridSampleGrad {
+    fn name(&self) -> &str {
+        OP
+    }
+
+    fn infer(&mut self, inputs: &Inputs<&Spec>) -> Result<Outputs> {
+        let (images, grid, input) = (inputs.get(0)?, inputs.get(1)?, inputs.get(self.1)?);
+        let rank = input.rank();
+        let result = [&images.shape()[..2], &grid.shape()[1..rank - 1]].concat();
+        check::same_spec(OP, inputs.get(2)?, &result, images)?;
+        let order = if self.1 == 0 { Layout::innermost(1, rank) } else { Layout::row_major(rank) };
+        new_output(input.sibling(input.shape(), &order)?)
+    }
+
+    fn arrange(&self, inputs: &mut Inputs<Array>) -> Result<()> {
+        arrange(inputs)
+    }
+
+    fn run(&self, inputs: &Inputs<Array>, outputs: &[Array]) -> Result<()> {
+        let sources = (inputs.get(0)?, inputs.get(1)?, inputs.get(2)?);
+        launch(OP, (sources, Out(&outputs[0])), |backend, (inputs, gradient)| {
+            let Backend::Cpu(cpu) = backend else { unreachable!("only the CPU has the kernel") };
+            match self.1 {
+                0 => cpu.sampled_images_grad(self.0, inputs.into(), gradient),
+                _ => cpu.grid_grad(self.0, inputs.into(), gradient),
+            }
+        })
+    }
+}
