@@ -56,6 +56,22 @@ impl<'a, T: Real> Table<'a, T> {
         }
     }
 
+    /// `mix` with the same roundings, for items of one element.
+    #[inline(always)]
+    fn mix_numbers(&self, taps: Range<usize>, items: &[T]) -> T {
+        let (sources, weights) = (&self.sources[taps.clone()], &self.weights[taps]);
+        let term = |tap: usize| items[sources[tap] as usize] * weights[tap];
+        let (mut sum, mut next) = match sources.len() {
+            0 => return T::ZERO,
+            count if count % 2 == 1 => (term(0), 1),
+            _ => (term(0) + term(1), 2),
+        };
+        while next + 1 < sources.len() {
+            (sum, next) = (sum + (term(next) + term(next + 1)), next + 2);
+        }
+        sum
+    }
+
     /// Computes the outputs from `first` on, for items of `len` elements.
     #[inline(always)]
     fn mix_from(&self, first: usize, items: &[T], len: usize, outputs: &mut [T]) {
@@ -68,8 +84,8 @@ impl<'a, T: Real> Table<'a, T> {
         }
         for (first, outputs) in [(first, before), (end, after)] {
             if len == 1 {
-                for (output, sum) in (first..).zip(outputs) {
-                    self.mix(output, items, std::slice::from_mut(sum));
+                for (taps, sum) in zip(self.starts[first..].windows(2), outputs) {
+                    *sum = self.mix_numbers(taps[0] as usize..taps[1] as usize, items);
                 }
                 continue;
             }
