@@ -442,3 +442,20 @@ def test_the_zeroth_power_has_no_curvature_at_zero(exponent):
     x = ft.tensor([0.0, 2.0], requires_grad=True)
     (slope,) = ft.autograd.grad((x**exponent + x * x).sum(), x, create_graph=True)
     assert_equal(ft.autograd.grad(slope.sum(), x)[0], [2, 2])
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_cube_has_the_gradients_of_any_power(device, dtype):
+    x = np.array([-2.5, -0.0, 0.3, 7], dtype)
+    check_op(lambda x: x**3, lambda x: x**3, x, device=device, order=2)
+
+
+@pytest.mark.parametrize(("ours", "exact"), [(ft.pow, np.power), (ft.atan2, np.arctan2)])
+def test_powers_and_angles_of_special_values(isa, ours, exact):
+    values = np.float32([0, 0.5, 1, 2, 3, 1e30, np.inf, np.nan])
+    a, b = np.meshgrid(*[np.concatenate([values, -values])] * 2)
+    with np.errstate(all="ignore"):
+        expected = exact(a.astype(float), b.astype(float)).astype(np.float32)
+    got = ours(ft.tensor(a), ft.tensor(b)).numpy()
+    np.testing.assert_allclose(got, expected, rtol=4e-7)
+    assert (np.signbit(got) == np.signbit(expected))[~np.isnan(expected)].all()

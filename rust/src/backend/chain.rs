@@ -84,6 +84,7 @@ impl Pointwise {
             Hardsigmoid | HardsigmoidGrad | Hardswish | HardswishGrad => 2,
             Div | Sqrt => 3,
             Gelu | GeluGrad | Erf | TanhGate => 12,
+            Pow => 24,
             _ => 6,
         }
     }

@@ -164,13 +164,10 @@ macro_rules! float_kernels {
             trunc(x) = x.trunc();
             sqrt(x) = x.sqrt();
             fmod(a, b) = a % b;
-            pow(a, b) = a.powf(b);
             trunc_divide(a, b) = (a / b).trunc();
             tan(x) = x.tan();
             asin(x) = x.asin();
             acos(x) = x.acos();
-            atan(x) = x.atan();
-            atan2(y, x) = y.atan2(x);
             sinh(x) = x.sinh();
             cosh(x) = x.cosh();
         }
@@ -211,6 +208,9 @@ pub mod double {
         log10(x) = x.log10();
         sin(x) = x.sin();
         cos(x) = x.cos();
+        atan(x) = x.atan();
+        atan2(y, x) = y.atan2(x);
+        pow(a, b) = a.powf(b);
         hypot(a, b) = a.hypot(b);
         tanh(x) = x.tanh();
         sigmoid(x) = select(x >= 0.0, 1.0, exp(-abs(x))) / (1.0 + exp(-abs(x)));

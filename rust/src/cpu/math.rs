@@ -3,7 +3,7 @@
 //! Each is within a few units in the last place, and right for NaN, infinities, zeros and
 //! subnormals. Products are fused on every instruction set, so all give the same bits.
 
-use std::f32::consts::{FRAC_1_PI, LOG2_E, SQRT_2};
+use std::f32::consts::{FRAC_1_PI, FRAC_PI_2, LOG2_E, SQRT_2};
 
 /// ln 2 in two parts. The first is short enough that its product with an exponent is exact.
 const LN_2: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];
@@ -98,17 +98,24 @@ pub fn sigmoid(x: f32) -> f32 {
     one / growth.mul_add(power_of_two(exponent.wrapping_add(SHRINK)), one)
 }
 
-/// `n` and `l` such that `ln(x) = n * ln(2) + l`, for a positive finite `x`.
+/// `n` and a small `f` such that `x = 2^n * (1 + f)`, for a positive finite `x`.
 #[inline(always)]
-fn log_parts(x: f32) -> (f32, f32) {
+fn near_one(x: f32) -> (f32, f32) {
     let subnormal = x < f32::MIN_POSITIVE;
     let bits = select(subnormal, x * (1 << 23) as f32, x).to_bits() as i32;
     let exponent = bits.wrapping_sub((SQRT_2 / 2.0).to_bits() as i32) >> 23;
     let f = f32::from_bits(bits.wrapping_sub(exponent << 23) as u32) - 1.0;
+    (exponent as f32 - select(subnormal, 23.0, 0.0), f)
+}
+
+/// `n` and `l` such that `ln(x) = n * ln(2) + l`, for a positive finite `x`.
+#[inline(always)]
+fn log_parts(x: f32) -> (f32, f32) {
+    let (n, f) = near_one(x);
     // ln(1 + f) = 2 atanh(s), and 2s = f - sf.
     let s = f / (2.0 + f);
     let series = s * s * polynomial(s * s, [2.0 / 3.0, 2.0 / 5.0, 2.0 / 7.0, 2.0 / 9.0]);
-    (exponent as f32 - select(subnormal, 23.0, 0.0), f - s * (f - series))
+    (n, f - s * (f - series))
 }
 
 /// Replaces a logarithm of `x` where `log_parts` does not apply.
@@ -144,6 +151,84 @@ pub fn log10(x: f32) -> f32 {
     use std::f64::consts::{LOG10_2, LOG10_E};
     let (n, l) = log_parts(x);
     log_edges(x, (f64::from(n) * LOG10_2 + f64::from(l) * LOG10_E) as f32)
+}
+
+/// `polynomial` in double precision.
+#[inline(always)]
+fn wide_polynomial<const N: usize>(x: f64, coefficients: [f64; N]) -> f64 {
+    let mut sum = coefficients[N - 1];
+    for power in (0..N - 1).rev() {
+        sum = sum.mul_add(x, coefficients[power]);
+    }
+    sum
+}
+
+/// `|a|` to the power of `b`, through logarithms. They need double precision, since the power
+/// magnifies their error. A power that `f32` can hold is then exact.
+#[inline(always)]
+fn power_of_magnitude(a: f32, b: f32) -> f32 {
+    use std::f64::consts::{LN_2, LOG2_E};
+    const WIDE_ROUNDER: f64 = 1.5 * (1u64 << 52) as f64;
+    const ATANH: [f64; 7] = [1.0, 1.0 / 3.0, 0.2, 1.0 / 7.0, 1.0 / 9.0, 1.0 / 11.0, 1.0 / 13.0];
+    const EXP: [f64; 9] = [
+        1.0,
+        1.0,
+        0.5,
+        1.0 / 6.0,
+        1.0 / 24.0,
+        1.0 / 120.0,
+        1.0 / 720.0,
+        1.0 / 5040.0,
+        1.0 / 40320.0,
+    ];
+    let (n, f) = near_one(a.abs());
+    let s = f64::from(f) / (2.0 + f64::from(f));
+    // Where `near_one` does not apply, the exponent alone is infinite or NaN.
+    let log2 =
+        (2.0 * LOG2_E * s).mul_add(wide_polynomial(s * s, ATANH), log_edges(a.abs(), n).into());
+    let doublings = (log2 * f64::from(b)).clamp(-200.0, 200.0);
+    let shifted = doublings + WIDE_ROUNDER;
+    let scale = f64::from_bits(shifted.to_bits().wrapping_add(1023) << 52);
+    (wide_polynomial((doublings - (shifted - WIDE_ROUNDER)) * LN_2, EXP) * scale) as f32
+}
+
+/// With the special cases of C's `powf`.
+#[inline(always)]
+pub fn pow(a: f32, b: f32) -> f32 {
+    let is_one = (b == 0.0) | (a == 1.0) | ((a == -1.0) & b.is_infinite());
+    let is_whole = b.trunc() == b;
+    let is_odd = is_whole & ((0.5 * b).trunc() != 0.5 * b);
+    let magnitude = select(is_one, 1.0, power_of_magnitude(a, b));
+    let is_complex = (a < 0.0) & a.is_finite() & !is_whole;
+    select(is_complex, f32::NAN, select(is_odd, magnitude.copysign(a), magnitude))
+}
+
+#[inline(always)]
+pub fn atan2(y: f32, x: f32) -> f32 {
+    // A minimax fit of `(atan(t) - t) / t³` in `t²`, for `t` up to 1.
+    const FIT: [f32; 8] = [
+        -0.333_331_53,
+        0.199_937_73,
+        -0.142_110_56,
+        0.106_660_04,
+        -0.075_522_12,
+        0.043_211_83,
+        -0.016_367_907,
+        0.002_920_686_7,
+    ];
+    let (is_steep, [rise, run]) = (y.abs() > x.abs(), [y.abs(), x.abs()]);
+    let ratio = select(is_steep, run, rise) / select(is_steep, rise, run);
+    // Two zeros or two infinities have no ratio.
+    let t = select(rise == run, select(rise == 0.0, 0.0, 1.0), ratio);
+    let eighth = (t * t * t).mul_add(polynomial(t * t, FIT), t);
+    let eighth = select(t == 1.0, FRAC_PI_2 / 2.0, eighth);
+    let quarter = select(is_steep, FRAC_PI_2 - eighth, eighth);
+    select(x.is_sign_negative(), 2.0 * FRAC_PI_2 - quarter, quarter).copysign(y)
+}
+
+#[inline(always)]
+pub fn atan(x: f32) -> f32 {
+    atan2(x, 1.0)
 }
 
 /// A result can be subnormal, which a power of two on its own cannot. So that is raised by this many
@@ -293,7 +378,7 @@ mod tests {
     use super::*;
 
     /// Checks every exponent and both signs against double precision.
-    fn check(name: &str, ours: fn(f32) -> f32, exact: fn(f64) -> f64, allowed_ulps: f64) {
+    fn check(name: &str, ours: impl Fn(f32) -> f32, exact: impl Fn(f64) -> f64, allowed_ulps: f64) {
         let edges = [0.0, 1.0, 1e-45, f32::MIN_POSITIVE, 88.72, 88.73, f32::MAX, f32::INFINITY];
         let spread = (0..=u32::MAX).step_by(8191).map(f32::from_bits);
         let mut worst = (0.0, 0.0);
@@ -328,6 +413,37 @@ mod tests {
         check("log1p", log1p, f64::ln_1p, 2.0);
         check("log2", log2, f64::log2, 2.5);
         check("log10", log10, f64::log10, 2.5);
+    }
+
+    /// For the other argument of a function of two.
+    fn others() -> impl Iterator<Item = f32> {
+        let some = [0.0, 1e-40, 0.3, 0.999_999, 1.0, 2.5, 3.0, 4.0, 77.0, 16_777_215.0, 1e30];
+        some.into_iter().chain([f32::INFINITY, f32::NAN]).flat_map(|x| [x, -x])
+    }
+
+    #[test]
+    fn powers_are_rounded_almost_exactly() {
+        for other in others() {
+            let name = format!("pow with {other:e}");
+            check(&name, |x| pow(x, other), |x| x.powf(other.into()), 1.01);
+            check(&name, |x| pow(other, x), |x| f64::from(other).powf(x), 1.01);
+        }
+        for (base, power) in (-15..=15).flat_map(|base| (0..=6).map(move |power| (base, power))) {
+            assert_eq!(pow(base as f32, power as f32), i32::pow(base, power) as f32);
+        }
+    }
+
+    #[test]
+    fn angles_are_accurate_in_every_quadrant() {
+        for other in others() {
+            let name = format!("atan2 with {other:e}");
+            check(&name, |y| atan2(y, other), |y| y.atan2(other.into()), 3.0);
+            check(&name, |x| atan2(other, x), |x| f64::from(other).atan2(x), 3.0);
+        }
+        assert_eq!(
+            [atan(1.0), atan2(1.0, 0.0), atan2(0.0, -1.0)],
+            [0.5, 1.0, 2.0].map(|n| n * FRAC_PI_2)
+        );
     }
 
     #[test]

@@ -226,7 +226,15 @@ pub fn elementwise<'a>(
     op: Pointwise,
     operands: impl IntoIterator<Item = Arg<&'a Tensor>>,
 ) -> Result<Tensor> {
-    let mut args = operands.into_iter().collect_few();
+    let mut args: Args = operands.into_iter().collect_few();
+    // Two products take a fraction of the time. In 16 bits they would round twice too coarsely.
+    if let (Pointwise::Pow, [Arg::Tensor(base), Arg::Number(power)]) = (op, &args[..])
+        && matches!(base.dtype(), DType::F32 | DType::F64)
+        && !power.has_formula()
+        && power.value().to_f64() == 3.0
+    {
+        return base.square()?.mul(*base);
+    }
     apply(simplified(op, &mut args), &args)
 }
 
