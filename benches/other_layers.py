@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import harness
+import numpy as np
 from harness import Library, Work, noise
 
 MAPS = (8, 64, 56, 56)
@@ -19,6 +20,14 @@ def _along_channels(lib: Library) -> Any:
     return lambda x: norm(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
 
 
+def _warp(lib: Library) -> Any:
+    """Moves each pixel by about two, at random."""
+    lines = np.meshgrid(*(np.linspace(-1, 1, size) for size in MAPS[:1:-1]))
+    grid = np.stack(lines, -1) + noise(MAPS[0], *MAPS[2:], 2) * 4 / MAPS[2]
+    places = lib.module.tensor(grid.astype(np.float32), device=lib.device)
+    return partial(lib.module.nn.functional.grid_sample, grid=places, align_corners=True)
+
+
 LAYERS: dict[str, Callable[[Library], Any]] = {
     "batch norm": _module("BatchNorm2d", MAPS[1]),
     "group norm": _module("GroupNorm", 8, MAPS[1]),
@@ -30,11 +39,13 @@ LAYERS: dict[str, Callable[[Library], Any]] = {
     "bilinear upsampling": _module("Upsample", scale_factor=2, mode="bilinear"),
     "pixel shuffle": _module("PixelShuffle", 2),
     "reflection padding": _module("ReflectionPad2d", 1),
+    "grid sampling": _warp,
     "GELU": _module("GELU"),
     "SiLU": _module("SiLU"),
     "PReLU": _module("PReLU", MAPS[1]),
     "GLU": _module("GLU", 1),
     "squeeze and excite": lambda lib: lambda x: x * x.mean((2, 3), keepdim=True).sigmoid(),
+    "power of 0.3": lambda lib: lambda x: (x.abs() + 1) ** 0.3,
     "Huber loss": lambda lib: partial(
         _module("HuberLoss")(lib), target=lib.tensor(noise(*MAPS) / 3)
     ),

@@ -1,10 +1,11 @@
-"""Recurrent layers and attention, forward plus backward, beside PyTorch."""
+"""Recurrent layers, attention and the CTC loss, forward plus backward, beside PyTorch."""
 
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import harness
+import numpy as np
 from harness import Library, Work, noise
 
 # The layer's name, its arguments, and the length, batch size and features of its input.
@@ -41,9 +42,25 @@ def both_passes(kind: str, args: tuple[int, ...], shape: tuple[int, ...], lib: L
     return step
 
 
+def ctc_loss(shape: tuple[int, int, int], labels: int, lib: Library) -> Work:
+    frames, batch, classes = shape
+    x = lib.tensor(noise(*shape)).requires_grad_()
+    targets = np.random.default_rng(0).integers(1, classes, (batch, labels))
+    arguments = lib.module.tensor(targets, device=lib.device), [frames] * batch, [labels] * batch
+
+    def step() -> list[Any]:
+        x.grad = None
+        loss = lib.module.nn.functional.ctc_loss(x.log_softmax(2), *arguments)
+        loss.backward()
+        return [loss, x.grad]
+
+    return step
+
+
 def main() -> None:
     args = harness.parser(__doc__).parse_args()
     cases = {name: partial(both_passes, *layer) for name, layer in LAYERS.items()}
+    cases["CTC loss of 80 labels, 400 steps of 8"] = partial(ctc_loss, (400, 8, 32), 80)
     print(harness.summary(harness.report(harness.run(cases, args))))
 
 
