@@ -252,11 +252,11 @@ def constant_pad(
 
 # Likewise, by "reflect", "replicate" or "circular".
 def pad_with(input: TensorBase, sides: Sequence[tuple[int, int]], mode: str, /) -> Tensor: ...
-
-# The dimensions after the first two, to `sizes` or by `scales`, with a mode of `interpolate`.
 def grid_sample(
     input: TensorBase, grid: TensorBase, mode: str, padding: str, align_corners: bool, /
 ) -> Tensor: ...
+
+# The dimensions after the first two, to `sizes` or by `scales`, with a mode of `interpolate`.
 def resize(
     input: TensorBase,
     sizes: Sequence[int] | None,

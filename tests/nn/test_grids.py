@@ -121,6 +121,23 @@ def test_an_affine_grid_can_mirror_an_image(mode, align_corners, device):
     assert_close(F.grid_sample(image, grid, mode, "zeros", align_corners), image.flip(3))
 
 
+def test_the_nearest_pixel_gives_the_grid_a_gradient_of_zeros(device):
+    grid = ft.rand(1, 2, 2, 2, device=device, requires_grad=True)
+    y = F.grid_sample(ft.randn(1, 1, 3, 3, device=device), grid, "nearest").sum()
+    for is_recorded in (True, False):
+        assert not ft.autograd.grad(y, [grid], create_graph=is_recorded)[0].any()
+
+
+def test_sampling_a_line_that_is_too_long_for_the_kernel():
+    def read(places):
+        return F.grid_sample(line, places, "nearest", align_corners=True)
+
+    line = ft.arange(2.0**23 + 1).view(1, 1, 1, -1)
+    places = ft.tensor([[[[-0.5, 0], [0.25, 0], [1, 0]]]])
+    for result in read(places), ft.stream(read, places, dim=2)(places):
+        assert result.flatten().tolist() == [2**21, 5 * 2**20, 2**23]
+
+
 def test_an_infinite_pixel_stays_out_of_the_zero_padding():
     image = ft.full((1, 1, 2, 2), ft.inf)
     assert F.grid_sample(image, ft.full((1, 1, 1, 2), 5.0)).item() == 0

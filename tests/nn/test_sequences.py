@@ -108,6 +108,13 @@ def test_ctc_treats_each_sample_of_a_ragged_batch_as_if_alone(isa):
         assert_close(grad[:, n], recorded[:, n])
 
 
+def test_ctc_lets_the_lengths_change_before_the_backward_pass():
+    x, frames = ft.randn(6, 1, 3).log_softmax(2).requires_grad_(), ft.tensor([6])
+    losses = [F.ctc_loss(x, ft.tensor([[1, 2]]), each, [2]) for each in (frames, [6])]
+    frames.fill_(3)
+    assert_close(*(ft.autograd.grad(loss, [x])[0] for loss in losses))
+
+
 def test_ctc_keeps_the_digits_of_its_gradient_over_many_frames():
     scores, targets = ft.randn(200, 1, 15).log_softmax(2), ft.randint(1, 15, (1, 30))
     narrow, wide = (scores.clone().to(d).requires_grad_() for d in (ft.float32, ft.float64))

@@ -186,7 +186,8 @@ impl Operator for SampleNorm {
         let x = shaped(input, column.as_ref().map(|_| grouped))?;
         let [weight, bias] =
             [1, 2].map(|i| inputs.optional(i).map(|all| shaped(all, column.clone())).transpose());
-        // A gradient magnifies the rounding of the mean of equal values. Centring twice takes it out.
+        // Centring twice takes out the rounding of the mean of equal values, so that a recorded
+        // gradient agrees with the kernel's. An export is spared that pass.
         let x = if is_grad_enabled() { x.sub(&x.mean(&within, true)?)? } else { x };
         let (mean, variance) = (x.mean(&within, true)?, x.var(&within, 0.0, true)?);
         let y = shaped(

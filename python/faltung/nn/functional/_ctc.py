@@ -9,7 +9,7 @@ from faltung._core.tensor import Tensor
 from faltung.nn._arguments import one_of, shape_of
 from faltung.nn.functional._resampling import pad
 
-# Stands for the logarithm of 0, whose gradients would be NaN.
+# Stands for the logarithm of 0, whose gradients would be NaN. `ctc_paths` has the same number.
 _NEVER = -1e30
 
 Lengths = Tensor | Sequence[int]
@@ -25,7 +25,7 @@ def _lengths(name: str, values: Lengths, batch: int, most: int) -> Tensor:
         raise ValueError(
             f"ctc_loss: {name} must be {batch} integers from 0 to {most}, not {lengths.tolist()}"
         )
-    return lengths.long()
+    return lengths.long().clone()  # the caller may change its own before the backward pass
 
 
 def _with_blanks(targets: Tensor, lengths: Tensor, blank: int) -> Tensor:

@@ -55,7 +55,8 @@ impl Axis<'_> {
         let is_cubic = self.sampling.filter == GridFilter::Cubic;
         let x = if is_cubic { x } else { self.padded(x)? };
         if self.sampling.filter == GridFilter::Nearest {
-            let one = Tensor::filled(x.sizes(), Some(1.into()), x.dtype(), x.device())?;
+            // Never `x`, so that the grid has a gradient of zeros.
+            let one = x.lt(&x)?.choose(&x, 1)?;
             return Ok(vec![self.tap(&of(Round, &x.detach())?, one)?]);
         }
         let left = of(Floor, &x.detach())?;

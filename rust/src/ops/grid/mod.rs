@@ -22,9 +22,12 @@ fn arrange(inputs: &mut Inputs<Array>) -> Result<()> {
     [0, 2].into_iter().try_for_each(|input| inputs.arrange(input, &Layout::innermost(1, rank)))
 }
 
-/// Whether the kernels can number the pixels of images with these sides.
-fn can_number(sides: &[usize]) -> bool {
-    sides.iter().all(|&side| side <= 1 << 22) && sides.iter().product::<usize>() < 1 << 31
+impl GridSample {
+    /// Whether the CPU's kernels can number the pixels of images of this shape.
+    pub(crate) fn can_number(shape: &[usize]) -> bool {
+        let sides = &shape[2..];
+        sides.iter().all(|&side| side <= 1 << 22) && sides.iter().product::<usize>() < 1 << 31
+    }
 }
 
 impl Operator for GridSample {
@@ -60,7 +63,7 @@ impl Operator for GridSample {
 
     fn has_kernel(&self, inputs: &Inputs<&Spec>) -> bool {
         inputs.tensors().all(|x| x.device == Device::Cpu && !x.dtype.is_half() && !x.is_empty())
-            && inputs.optional(0).is_some_and(|images| can_number(&images.shape()[2..]))
+            && inputs.optional(0).is_some_and(|images| Self::can_number(images.shape()))
     }
 
     fn arrange(&self, inputs: &mut Inputs<Array>) -> Result<()> {
