@@ -9,7 +9,7 @@ from faltung._core.tensor import Tensor
 from faltung.nn._arguments import one_of, shape_of
 from faltung.nn.functional._resampling import pad
 
-# Stands for the logarithm of 0, whose gradients would be NaN. `ctc_paths` has the same number.
+# Stands for the logarithm of 0, whose gradients would be NaN. It equals `NEVER` in `ctc.rs`.
 _NEVER = -1e30
 
 Lengths = Tensor | Sequence[int]

@@ -55,7 +55,7 @@ impl Axis<'_> {
         let is_cubic = self.sampling.filter == GridFilter::Cubic;
         let x = if is_cubic { x } else { self.padded(x)? };
         if self.sampling.filter == GridFilter::Nearest {
-            // Never `x`, so that the grid has a gradient of zeros.
+            // Always 1, but made from `x`, so that the grid has a gradient of zeros.
             let one = x.lt(&x)?.choose(&x, 1)?;
             return Ok(vec![self.tap(&of(Round, &x.detach())?, one)?]);
         }
