@@ -62,21 +62,25 @@ impl Step {
         step
     }
 
-    fn place_tile_local(&mut self, buffers: &[Buffer]) {
-        let held_bytes = |buffer: usize| match (&self.cut, buffers[buffer].bytes) {
-            (Cut::Bands(own), all) if own.bands.is_tile_local(buffer) => {
-                Some(own.held_bytes(buffer, all))
-            }
-            (Cut::Slices(own), all) if own.is_tile_local(buffer) => Some(own.held_bytes(all)),
+    /// What a tile holds of a buffer of `all` bytes, if the buffer exists only within tiles.
+    // Inlined in a loop, it tests the fields of every kind of cut beforehand, which valgrind reports.
+    #[inline(never)]
+    fn held_bytes(&self, buffer: usize, all: usize) -> Option<usize> {
+        match &self.cut {
+            Cut::Bands(own) if own.bands.is_tile_local(buffer) => Some(own.held_bytes(buffer, all)),
+            Cut::Slices(own) if own.is_tile_local(buffer) => Some(own.held_bytes(all)),
             _ => None,
-        };
+        }
+    }
+
+    fn place_tile_local(&mut self, buffers: &[Buffer]) {
         let (mut tile_local, mut lifetimes) = (vec![], Vec::<Lifetime>::new());
         for (index, task) in self.tasks().enumerate() {
             for &Place { buffer, .. } in task.places() {
                 if let Some(known) = tile_local.iter().position(|&known| known == buffer) {
                     let (_, stages) = &mut lifetimes[known];
                     *stages = *stages.start()..=index;
-                } else if let Some(bytes) = held_bytes(buffer) {
+                } else if let Some(bytes) = self.held_bytes(buffer, buffers[buffer].bytes) {
                     tile_local.push(buffer);
                     lifetimes.push((bytes, index..=index));
                 }
