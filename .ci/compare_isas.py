@@ -97,6 +97,9 @@ def resampling() -> Results:
     for mode, channels in itertools.product(["nearest", "bilinear", "bicubic"], [3, 37]):
         op = partial(F.interpolate, size=(11, 8), mode=mode)
         yield from both_passes(f"{mode} of {channels}", op, images(2, channels, 7, 5))
+        op = partial(F.grid_sample, mode=mode, padding_mode="reflection")
+        inputs = images(2, channels, 7, 5), noise(2, 9, 11, 2)
+        yield from both_passes(f"{mode} grid of {channels}", op, *inputs)
 
 
 def norms() -> Results:
@@ -134,12 +137,15 @@ def products() -> Results:
 def recurrences() -> Results:
     layers = [nn.LSTM(5, 19), nn.LSTM(5, 70, proj_size=21), nn.GRU(5, 19)]
     layers += [nn.RNN(5, 19), nn.RNN(5, 37, nonlinearity="relu")]
-    for layer, batch in itertools.product(layers, [1, 7]):
+    for layer, batch in itertools.product(layers, [1, 2, 7]):
         x = noise(4, batch, 5).requires_grad_()
         output = layer(x)[0]
         gradients = ft.autograd.grad(output, [x, *layer.parameters()], noise(*output.shape))
         for index, result in enumerate([output, *gradients]):
             yield f"{layer} on {batch}, result {index}", result
+    targets = ft.randint(1, 5, (2, 9))
+    loss = partial(F.ctc_loss, targets=targets, input_lengths=[23, 19], target_lengths=[9, 4])
+    yield from both_passes("CTC", loss, noise(23, 2, 5).log_softmax(2))
 
 
 def convolutions() -> Results:
