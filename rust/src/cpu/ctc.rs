@@ -19,9 +19,7 @@ use crate::base::Result;
 fn ways<T: Real>(earlier: &[f64], may_skip: &[u8], peaks: &mut [f64], shares: &mut [T]) {
     let len = may_skip.len();
     let (skips, steps, stays) = (&earlier[..len], &earlier[1..=len], &earlier[BEFORE..][..len]);
-    let (stayed, moved) = shares.split_at_mut(len);
-    let (stepped, skipped) = moved.split_at_mut(len);
-    let (peaks, skipped) = (&mut peaks[..len], &mut skipped[..len]);
+    let ([stayed, stepped, skipped], peaks) = (thirds(shares, len), &mut peaks[..len]);
     let larger = |a: f64, b: f64| if a > b { a } else { b };
     for at in 0..len {
         let skip = if may_skip[at] != 0 { skips[at] } else { NEVER };
@@ -34,8 +32,7 @@ fn ways<T: Real>(earlier: &[f64], may_skip: &[u8], peaks: &mut [f64], shares: &m
 }
 
 #[inline(always)]
-fn thirds<T>(shares: &mut [T]) -> [&mut [T]; 3] {
-    let len = shares.len() / 3;
+fn thirds<T>(shares: &mut [T], len: usize) -> [&mut [T]; 3] {
     shares.get_disjoint_mut([0..len, len..2 * len, 2 * len..3 * len]).expect("they lie apart")
 }
 
@@ -50,7 +47,7 @@ fn advance<T: Real>(scores: &[T], may_skip: &[u8], sums: &mut [f64], shares: &mu
             row[..BEFORE].fill(NEVER);
             let sums = &mut row[BEFORE..][..len];
             ways(earlier, may_skip, sums, shares);
-            let [stayed, stepped, skipped] = thirds(shares);
+            let [stayed, stepped, skipped] = thirds(shares, len);
             for at in 0..len {
                 let total = stayed[at] + stepped[at] + skipped[at];
                 sums[at] += total.log().cast::<f64>() + scores[at].cast::<f64>();
@@ -69,7 +66,7 @@ fn retreat<T: Real>(sums: &[f64], may_skip: &[u8], last: &[f64], of_scores: &mut
         let frames = zip(of_scores.chunks_exact_mut(len), sums.chunks_exact(BEFORE + len));
         for (of_scores, earlier) in frames.rev() {
             ways(earlier, may_skip, &mut peaks, &mut shares);
-            let ([stayed, stepped, skipped], each) = (thirds(&mut shares), &mut peaks[..len]);
+            let ([stayed, stepped, skipped], each) = (thirds(&mut shares, len), &mut peaks[..len]);
             for at in 0..len {
                 of_scores[at] = T::from_f64(grad[at]);
                 let [stay, step, skip] = [stayed[at], stepped[at], skipped[at]];

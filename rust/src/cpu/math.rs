@@ -5,6 +5,8 @@
 
 use std::f32::consts::{FRAC_1_PI, FRAC_PI_2, LOG2_E, SQRT_2};
 
+use super::number::Real;
+
 /// ln 2 in two parts. The first is short enough that its product with an exponent is exact.
 const LN_2: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];
 /// Adding this rounds a small number to an integer, which lands in the low bits.
@@ -28,7 +30,7 @@ fn at_least(x: f32, limit: f32) -> f32 {
 
 /// The coefficients start with the constant one.
 #[inline(always)]
-fn polynomial<const N: usize>(x: f32, coefficients: [f32; N]) -> f32 {
+fn polynomial<T: Real, const N: usize>(x: T, coefficients: [T; N]) -> T {
     let mut sum = coefficients[N - 1];
     for power in (0..N - 1).rev() {
         sum = sum.mul_add(x, coefficients[power]);
@@ -153,16 +155,6 @@ pub fn log10(x: f32) -> f32 {
     log_edges(x, (f64::from(n) * LOG10_2 + f64::from(l) * LOG10_E) as f32)
 }
 
-/// `polynomial` in double precision.
-#[inline(always)]
-fn wide_polynomial<const N: usize>(x: f64, coefficients: [f64; N]) -> f64 {
-    let mut sum = coefficients[N - 1];
-    for power in (0..N - 1).rev() {
-        sum = sum.mul_add(x, coefficients[power]);
-    }
-    sum
-}
-
 /// `|a|` to the power of `b`, through logarithms. They need double precision, since the power
 /// magnifies their error. A power that `f32` can hold is then exact.
 #[inline(always)]
@@ -185,11 +177,11 @@ fn power_of_magnitude(a: f32, b: f32) -> f32 {
     let s = f64::from(f) / (2.0 + f64::from(f));
     // Where `near_one` does not apply, the exponent alone is infinite or NaN.
     let log2 =
-        (2.0 * LOG2_E * s).mul_add(wide_polynomial(s * s, ATANH), log_edges(a.abs(), n).into());
+        (2.0 * LOG2_E * s).mul_add(polynomial(s * s, ATANH), log_edges(a.abs(), n).into());
     let doublings = (log2 * f64::from(b)).clamp(-200.0, 200.0);
     let shifted = doublings + WIDE_ROUNDER;
     let scale = f64::from_bits(shifted.to_bits().wrapping_add(1023) << 52);
-    (wide_polynomial((doublings - (shifted - WIDE_ROUNDER)) * LN_2, EXP) * scale) as f32
+    (polynomial((doublings - (shifted - WIDE_ROUNDER)) * LN_2, EXP) * scale) as f32
 }
 
 /// With the special cases of C's `powf`.

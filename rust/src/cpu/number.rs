@@ -39,6 +39,7 @@ pub trait Real:
     + Div<Output = Self>
     + Neg<Output = Self>
 {
+    fn mul_add(self, factor: Self, term: Self) -> Self;
     fn sqrt(self) -> Self;
     fn exp(self) -> Self;
     fn log(self) -> Self;
@@ -72,6 +73,8 @@ macro_rules! floats {
         }
 
         impl Real for $type {
+            #[inline(always)]
+            fn mul_add(self, factor: Self, term: Self) -> Self { $type::mul_add(self, factor, term) }
             #[inline(always)]
             fn sqrt(self) -> Self { $type::sqrt(self) }
             #[inline(always)]

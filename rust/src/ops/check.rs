@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use crate::base::{DType, Dims, Result, Scalar, Spec, Tuple, ensure, resolve_axis};
+use crate::base::{DType, Device, Dims, Result, Scalar, Spec, Tuple, ensure, resolve_axis};
 use crate::storage::Array;
 
 pub fn float(op: &str, input: &Spec) -> Result<()> {
@@ -13,6 +13,11 @@ pub fn float(op: &str, input: &Spec) -> Result<()> {
         "{op}: expected floating-point input, but got {dtype}; use float()"
     );
     Ok(())
+}
+
+/// For the ops that have a kernel only on the CPU, and are composed of simpler ones otherwise.
+pub fn suits_cpu_kernel(x: &&Spec) -> bool {
+    x.device == Device::Cpu && !x.dtype.is_half() && !x.is_empty()
 }
 
 /// Layers do not promote: a weight of another dtype or device is nearly always a mistake.

@@ -2,7 +2,6 @@
 
 use super::prelude::*;
 use crate::backend::ctc::{BEFORE, NEVER};
-use crate::storage::Backend;
 
 const OP: &str = "ctc_loss";
 
@@ -41,7 +40,7 @@ impl Operator for CtcPaths {
     }
 
     fn has_kernel(&self, inputs: &Inputs<&Spec>) -> bool {
-        inputs.tensors().all(|x| x.device == Device::Cpu && !x.dtype.is_half() && !x.is_empty())
+        inputs.tensors().all(check::suits_cpu_kernel)
     }
 
     fn arrange(&self, inputs: &mut Inputs<Array>) -> Result<()> {
@@ -55,8 +54,7 @@ impl Operator for CtcPaths {
     fn run(&self, inputs: &Inputs<Array>, outputs: &[Array]) -> Result<()> {
         let sources = (inputs.get(0)?, inputs.get(1)?, inputs.get(2)?);
         launch(OP, (sources, (Out(&outputs[0]), Out(&outputs[1]))), |backend, (inputs, results)| {
-            let Backend::Cpu(cpu) = backend else { unreachable!("only the CPU has the kernel") };
-            cpu.ctc_paths(inputs.into(), results.into())
+            backend.cpu().ctc_paths(inputs.into(), results.into())
         })
     }
 
@@ -118,8 +116,7 @@ impl Operator for CtcPathsGrad {
     fn run(&self, inputs: &Inputs<Array>, outputs: &[Array]) -> Result<()> {
         let sources = (inputs.get(0)?, inputs.get(1)?, inputs.get(2)?, inputs.get(3)?);
         launch(OP, (sources, Out(&outputs[0])), |backend, (inputs, of_scores)| {
-            let Backend::Cpu(cpu) = backend else { unreachable!("only the CPU has the kernel") };
-            cpu.ctc_paths_grad(inputs.into(), of_scores)
+            backend.cpu().ctc_paths_grad(inputs.into(), of_scores)
         })
     }
 }

@@ -1,7 +1,6 @@
 //! A weight from a direction and a length for each slice along its first axis.
 
 use super::prelude::*;
-use crate::storage::Backend;
 
 const OP: &str = "weight_norm";
 
@@ -45,7 +44,7 @@ impl Operator for WeightNorm {
     }
 
     fn has_kernel(&self, inputs: &Inputs<&Spec>) -> bool {
-        inputs.tensors().all(|x| x.device == Device::Cpu && !x.dtype.is_half() && !x.is_empty())
+        inputs.tensors().all(check::suits_cpu_kernel)
     }
 
     fn arrange(&self, inputs: &mut Inputs<Array>) -> Result<()> {
@@ -59,8 +58,7 @@ impl Operator for WeightNorm {
     fn run(&self, inputs: &Inputs<Array>, outputs: &[Array]) -> Result<()> {
         let args = ((inputs.get(0)?, inputs.get(1)?), (Out(&outputs[0]), Out(&outputs[1])));
         launch(OP, args, |backend, (inputs, results)| {
-            let Backend::Cpu(cpu) = backend else { unreachable!("only the CPU has the kernel") };
-            cpu.weight_norm(inputs.into(), results.into())
+            backend.cpu().weight_norm(inputs.into(), results.into())
         })
     }
 
@@ -108,8 +106,7 @@ impl Operator for WeightNormGrad {
     fn run(&self, inputs: &Inputs<Array>, outputs: &[Array]) -> Result<()> {
         let sources = (inputs.get(0)?, inputs.get(1)?, inputs.get(2)?, inputs.get(3)?);
         launch(OP, (sources, (Out(&outputs[0]), Out(&outputs[1]))), |backend, (inputs, results)| {
-            let Backend::Cpu(cpu) = backend else { unreachable!("only the CPU has the kernel") };
-            cpu.weight_norm_grad(inputs.into(), results.into())
+            backend.cpu().weight_norm_grad(inputs.into(), results.into())
         })
     }
 }

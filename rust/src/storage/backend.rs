@@ -49,6 +49,12 @@ impl Backend {
         }
     }
 
+    /// For the ops that other devices compose of simpler ones.
+    pub fn cpu(self) -> &'static Cpu {
+        let Self::Cpu(cpu) = self else { unreachable!("only the CPU has the kernel") };
+        cpu
+    }
+
     /// Uninitialised memory, aligned for any dtype. `bytes` may be 0.
     pub fn allocate(self, bytes: usize) -> Result<Allocation> {
         match self {

@@ -4,7 +4,6 @@ mod by_ops;
 
 use super::prelude::*;
 use crate::base::{GridFilter, Sampling};
-use crate::storage::Backend;
 
 const OP: &str = "grid_sample";
 
@@ -62,7 +61,7 @@ impl Operator for GridSample {
     }
 
     fn has_kernel(&self, inputs: &Inputs<&Spec>) -> bool {
-        inputs.tensors().all(|x| x.device == Device::Cpu && !x.dtype.is_half() && !x.is_empty())
+        inputs.tensors().all(check::suits_cpu_kernel)
             && inputs.optional(0).is_some_and(|images| Self::can_number(images.shape()))
     }
 
@@ -76,8 +75,7 @@ impl Operator for GridSample {
 
     fn run(&self, inputs: &Inputs<Array>, outputs: &[Array]) -> Result<()> {
         launch(OP, ((inputs.get(0)?, inputs.get(1)?), Out(&outputs[0])), |backend, (inputs, y)| {
-            let Backend::Cpu(cpu) = backend else { unreachable!("only the CPU has the kernel") };
-            cpu.grid_sample(self.sampling, inputs.into(), y)
+            backend.cpu().grid_sample(self.sampling, inputs.into(), y)
         })
     }
 
@@ -86,7 +84,9 @@ impl Operator for GridSample {
             return back.through_decomposition();
         }
         let inputs = [&back.input(0)?, &back.input(1)?, back.grad()];
-        back.each(|of| apply(GridSampleGrad(self.sampling, of), &inputs.map(Arg::Tensor)))
+        let mut op = GridSampleGrad(self.sampling, (0..2).filter(|&of| back.needed[of]).collect());
+        let mut gradients = apply_all(&mut op, &inputs.map(Arg::Tensor))?.into_iter();
+        back.each(|_| Ok(gradients.next().expect("there is one for each that is needed")))
     }
 
     fn decompose(&self, inputs: &Inputs<Tensor>) -> Result<Results> {
@@ -94,9 +94,9 @@ impl Operator for GridSample {
     }
 }
 
-/// The gradient of this input of [`GridSample`], from both inputs and the gradient of the result.
+/// The gradients of these inputs of [`GridSample`], from both inputs and the gradient of the result.
 #[derive(Clone)]
-struct GridSampleGrad(Sampling, usize);
+struct GridSampleGrad(Sampling, SmallVec<[usize; 2]>);
 
 impl Operator for GridSampleGrad {
     fn name(&self) -> &str {
@@ -104,12 +104,15 @@ impl Operator for GridSampleGrad {
     }
 
     fn infer(&mut self, inputs: &Inputs<&Spec>) -> Result<Outputs> {
-        let (images, grid, input) = (inputs.get(0)?, inputs.get(1)?, inputs.get(self.1)?);
-        let rank = input.rank();
+        let (images, grid) = (inputs.get(0)?, inputs.get(1)?);
+        let rank = images.rank();
         let result = [&images.shape()[..2], &grid.shape()[1..rank - 1]].concat();
         check::same_spec(OP, inputs.get(2)?, &result, images)?;
-        let order = if self.1 == 0 { Layout::innermost(1, rank) } else { Layout::row_major(rank) };
-        new_output(input.sibling(input.shape(), &order)?)
+        let gradient = |&input: &usize| match input {
+            0 => images.sibling(images.shape(), &Layout::innermost(1, rank)),
+            _ => grid.sibling(grid.shape(), &Layout::row_major(rank)),
+        };
+        self.1.iter().map(|input| gradient(input).map(Output::New)).collect()
     }
 
     fn arrange(&self, inputs: &mut Inputs<Array>) -> Result<()> {
@@ -118,12 +121,11 @@ impl Operator for GridSampleGrad {
 
     fn run(&self, inputs: &Inputs<Array>, outputs: &[Array]) -> Result<()> {
         let sources = (inputs.get(0)?, inputs.get(1)?, inputs.get(2)?);
-        launch(OP, (sources, Out(&outputs[0])), |backend, (inputs, gradient)| {
-            let Backend::Cpu(cpu) = backend else { unreachable!("only the CPU has the kernel") };
-            match self.1 {
-                0 => cpu.sampled_images_grad(self.0, inputs.into(), gradient),
-                _ => cpu.grid_grad(self.0, inputs.into(), gradient),
-            }
+        self.1.iter().zip(outputs).try_for_each(|(input, output)| {
+            launch(OP, (sources, Out(output)), |backend, (inputs, gradient)| match input {
+                0 => backend.cpu().sampled_images_grad(self.0, inputs.into(), gradient),
+                _ => backend.cpu().grid_grad(self.0, inputs.into(), gradient),
+            })
         })
     }
 }

@@ -5,7 +5,6 @@ use std::ops::Range;
 use super::{BIAS, GIVEN, HIDDEN, MEMORY, PROJECTION, Sweep, WEIGHT, make_contiguous, matrices};
 use crate::backend::{Cell, SweepGradViews};
 use crate::ops::prelude::*;
-use crate::storage::Backend;
 
 pub fn of(sweep: &Sweep, back: &Backward) -> Result<Gradients> {
     let tape = back.extras().next().expect("a sweep that is differentiated keeps a tape");
@@ -74,7 +73,6 @@ impl Operator for SweepGrad {
             (third(Cell::Gru), outputs.get(3).map(Out)),
         );
         launch(self.name(), args, |backend, (saved, results, firsts, (fed_back, projected))| {
-            let Backend::Cpu(cpu) = backend else { unreachable!("only the CPU leaves a tape") };
             let ((tape, weight, projection), (output, last_hidden, last_memory)) = (saved, results);
             let (given, first_hidden, first_memory) = firsts;
             let views = SweepGradViews {
@@ -90,7 +88,7 @@ impl Operator for SweepGrad {
                 fed_back,
                 projected,
             };
-            cpu.sweep_grad(&recurrence, &views)
+            backend.cpu().sweep_grad(&recurrence, &views)
         })
     }
 }

@@ -7,7 +7,6 @@ use std::sync::Arc;
 
 use super::prelude::*;
 use crate::backend::{Cell, PackedWeights, Recurrence, RecurrentSizes, SweepViews};
-use crate::storage::Backend;
 
 /// The places of the inputs.
 const GIVEN: usize = 0;
@@ -198,7 +197,6 @@ impl Operator for Sweep {
             (Out(&results[0]), Out(&results[1]), results.get(2).map(Out), tape.first().map(Out)),
         );
         launch(self.name(), args, |backend, (states, weights, results)| {
-            let Backend::Cpu(cpu) = backend else { unreachable!("only the CPU has the kernel") };
             let ((given, first_hidden, first_memory), (weight, bias, projection)) =
                 (states, weights);
             let (output, last_hidden, last_memory, tape) = results;
@@ -214,7 +212,7 @@ impl Operator for Sweep {
                 last_memory,
                 tape,
             };
-            cpu.sweep(&recurrence, &views)
+            backend.cpu().sweep(&recurrence, &views)
         })
     }
 
