@@ -1,6 +1,7 @@
 """The modules that hold a converted model's members."""
 
 import functools
+import sys
 from typing import Any
 
 from faltung import nn
@@ -8,8 +9,9 @@ from faltung.nn._module.hooks import Hook, RemovableHandle
 
 
 @functools.cache
-def _names_in(path: str) -> list[str]:
-    return path.split(".") if path else []
+def _names_in(path: str) -> tuple[str, ...]:
+    """All paths share one copy of each name, which then stays in the cache."""
+    return tuple(map(sys.intern, path.split("."))) if path else ()
 
 
 def member_at(model: nn.Module, path: str, kind: type = nn.Module) -> Any:

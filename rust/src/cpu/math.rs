@@ -176,8 +176,7 @@ fn power_of_magnitude(a: f32, b: f32) -> f32 {
     let (n, f) = near_one(a.abs());
     let s = f64::from(f) / (2.0 + f64::from(f));
     // Where `near_one` does not apply, the exponent alone is infinite or NaN.
-    let log2 =
-        (2.0 * LOG2_E * s).mul_add(polynomial(s * s, ATANH), log_edges(a.abs(), n).into());
+    let log2 = (2.0 * LOG2_E * s).mul_add(polynomial(s * s, ATANH), log_edges(a.abs(), n).into());
     let doublings = (log2 * f64::from(b)).clamp(-200.0, 200.0);
     let shifted = doublings + WIDE_ROUNDER;
     let scale = f64::from_bits(shifted.to_bits().wrapping_add(1023) << 52);

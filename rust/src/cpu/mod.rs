@@ -47,7 +47,8 @@ pub use scratch::Scratch;
 pub use simd::testing;
 pub use team::{Parallel, Team};
 pub use threads::{
-    Errand, finish_errands, for_each, for_each_large, num_threads, set_num_threads, share,
+    Errand, finish_errands, finish_errands_except, for_each, for_each_large, num_threads,
+    set_num_threads, share,
 };
 
 /// The host. Each family's file adds its kernels as methods.

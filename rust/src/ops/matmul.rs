@@ -36,8 +36,15 @@ fn arrange_rows(inputs: &mut Inputs<Array>) -> Result<()> {
     }
 }
 
-/// Multiplies the rows of `left` by one matrix, or else matrix by matrix.
-fn multiply(left: &Array, right: &Array, bias: Option<&Array>, output: &Array) -> Result<()> {
+/// Multiplies the rows of `left` by one matrix, or else matrix by matrix. `left` is the first
+/// input, and a third is the bias.
+fn multiply(
+    op: &dyn Operator,
+    inputs: &Inputs<Array>,
+    right: &Array,
+    outputs: &[Array],
+) -> Result<()> {
+    let (left, bias, output) = (inputs.get(0)?, inputs.optional(2), &outputs[0]);
     if left.is_empty() {
         return Out(output).fill_channels(bias, output.rank() - 1);
     }
@@ -53,6 +60,9 @@ fn multiply(left: &Array, right: &Array, bias: Option<&Array>, output: &Array) -
     };
     let (left, right, output) = (stack(left)?, stack(right)?, stack(output)?);
     if queued::is_on(&output) && queued::matmul([&left, &right, &output], bias)? {
+        return Ok(());
+    }
+    if postpone(op, inputs, outputs)? {
         return Ok(());
     }
     let args = (&left, &right, bias, Out(&output));
@@ -111,7 +121,7 @@ impl Operator for Matmul {
     }
 
     fn run(&self, inputs: &Inputs<Array>, outputs: &[Array]) -> Result<()> {
-        multiply(inputs.get(0)?, inputs.get(1)?, None, &outputs[0])
+        multiply(self, inputs, inputs.get(1)?, outputs)
     }
 
     fn gradient(&self, back: &Backward) -> Result<Gradients> {
@@ -199,7 +209,7 @@ impl Operator for Linear {
     fn run(&self, inputs: &Inputs<Array>, outputs: &[Array]) -> Result<()> {
         let weight = inputs.get(1)?;
         let columns = weight.with_layout(weight.layout.permute(&[1, 0]));
-        multiply(inputs.get(0)?, &columns, inputs.optional(2), &outputs[0])
+        multiply(self, inputs, &columns, outputs)
     }
 
     fn gradient(&self, back: &Backward) -> Result<Gradients> {

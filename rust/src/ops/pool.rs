@@ -218,6 +218,9 @@ impl Operator for MaxPool {
     }
 
     fn run(&self, inputs: &Inputs<Array>, outputs: &[Array]) -> Result<()> {
+        if postpone(self, inputs, outputs)? {
+            return Ok(());
+        }
         let values = usize::from(self.indices);
         let winners = outputs.get(1 - values);
         self.geometry().maxima(self.name(), inputs.get(0)?, &outputs[values], winners)?;

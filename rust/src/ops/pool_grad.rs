@@ -41,6 +41,9 @@ impl Operator for AvgPoolGrad {
         if input.is_empty() {
             return Out(output).fill(0);
         }
+        if postpone(self, inputs, outputs)? {
+            return Ok(());
+        }
         let (x, y) = (check::batched(input, params.rank), check::batched(output, params.rank));
         launch("avg_pool", (&*x, Out(&y)), |backend, (x, y)| {
             kernel!(backend.avg_pool(params, self.divisor, self.transposed, x, y))
@@ -114,6 +117,9 @@ impl Operator for MaxPoolGrad {
     }
 
     fn run(&self, inputs: &Inputs<Array>, outputs: &[Array]) -> Result<()> {
+        if postpone(self, inputs, outputs)? {
+            return Ok(());
+        }
         let deferred = DeferredMaxPoolGrad {
             op: self.clone(),
             grad: inputs.get(0)?.clone(),

@@ -11,5 +11,5 @@ pub(super) use crate::base::{
 pub(super) use crate::storage::{Array, Out, kernel, launch};
 pub(super) use crate::tensor::{
     Arg, Backward, Gradients, Inputs, NominalOrder, Operator, Output, Outputs, Results, Saving,
-    Size, Sizes, Tensor, apply, apply_all, is_grad_enabled, new_output, one, view_output,
+    Size, Sizes, Tensor, apply, apply_all, is_grad_enabled, new_output, one, postpone, view_output,
 };

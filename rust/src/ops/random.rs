@@ -64,6 +64,9 @@ impl Operator for Dropout {
     }
 
     fn run(&self, inputs: &Inputs<Array>, outputs: &[Array]) -> Result<()> {
+        if postpone(self, inputs, outputs)? {
+            return Ok(());
+        }
         launch("dropout", (inputs.get(0)?, Out(&outputs[0])), |backend, (x, y)| {
             kernel!(backend.dropout(self.p, self.key, x, y))
         })

@@ -131,6 +131,9 @@ impl Operator for Reduce {
                 return Ok(());
             }
         }
+        if postpone(self, inputs, outputs)? {
+            return Ok(());
+        }
         let (op, last) = match self.name {
             ReduceOp::Argmax | ReduceOp::Argmin => return self.positions(input, &outputs[0]),
             ReduceOp::Sum => return self.fold(Reduction::Sum, input, &output),

@@ -147,6 +147,9 @@ impl Operator for SampleNorm {
                 return Ok(());
             }
         }
+        if postpone(self, inputs, outputs)? {
+            return Ok(());
+        }
         let args =
             (&x, weight.as_ref(), bias.as_ref(), (Out(&outputs[1]), Out(&outputs[2]), Out(&y)));
         launch(self.name(), args, |backend, (x, weight, bias, (mean, inv_std, y))| {
@@ -234,6 +237,9 @@ impl Operator for SampleNormGrad {
         let grouping = &self.norm.grouping;
         if inputs.get(0)?.is_empty() {
             return outputs.iter().try_for_each(|output| Out(output).fill(0));
+        }
+        if postpone(self, inputs, outputs)? {
+            return Ok(());
         }
         let (x, dy) = (grouping.grouped(inputs.get(0)?)?, grouping.grouped(inputs.get(4)?)?);
         let (weight, dx) = (

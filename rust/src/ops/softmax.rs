@@ -84,6 +84,9 @@ impl Operator for SoftmaxGrad {
     }
 
     fn run(&self, inputs: &Inputs<Array>, outputs: &[Array]) -> Result<()> {
+        if postpone(self, inputs, outputs)? {
+            return Ok(());
+        }
         let args = (inputs.get(0)?, inputs.get(1)?, Out(&outputs[0]));
         launch(self.name(), args, |backend, (y, dy, dx)| {
             kernel!(backend.softmax_grad(self.0.log, self.0.row_len(&outputs[0]), y, dy, dx))

@@ -104,6 +104,9 @@ impl Operator for WeightNormGrad {
     }
 
     fn run(&self, inputs: &Inputs<Array>, outputs: &[Array]) -> Result<()> {
+        if postpone(self, inputs, outputs)? {
+            return Ok(());
+        }
         let sources = (inputs.get(0)?, inputs.get(1)?, inputs.get(2)?, inputs.get(3)?);
         launch(OP, (sources, (Out(&outputs[0]), Out(&outputs[1]))), |backend, (inputs, results)| {
             backend.cpu().weight_norm_grad(inputs.into(), results.into())

@@ -12,7 +12,8 @@ use super::{
     Arg, Edge, Inputs, Operator, Output, Outputs, Results, Saving, Tensor, is_grad_enabled,
 };
 use crate::base::{CollectFew, Device, ErrorKind, Layout, Result, Spec, Tuple, ensure};
-use crate::storage::{Array, queue};
+use crate::storage::Array;
+use crate::storage::queue::{self, Opaque};
 
 /// The memory of an op's outputs.
 pub type Arrays = SmallVec<[Array; 1]>;
@@ -99,26 +100,39 @@ fn launch(op: &dyn Operator, inputs: &Inputs<Array>, outputs: Outputs) -> Result
         });
     }
     match op.run(inputs, &arrays) {
-        Err(_) if queue::is_capturing() => postpone(op, inputs, &arrays),
+        Err(_) if queue::is_capturing() => leave_to_plan(op, inputs, &arrays),
         outcome => outcome.map(|()| arrays),
     }
 }
 
 /// Leaves an op that needs the values of its inputs to each run of the plan that is being captured.
 #[cold]
-fn postpone(op: &dyn Operator, inputs: &Inputs<Array>, abandoned: &[Array]) -> Result<Arrays> {
+fn leave_to_plan(op: &dyn Operator, inputs: &Inputs<Array>, abandoned: &[Array]) -> Result<Arrays> {
     let outputs = abandoned.iter().map(|output| Array::allocate(output.spec().clone()));
     let outputs = outputs.collect::<Result<Arrays>>()?;
+    queue_run(op, inputs, &outputs).map(|()| outputs)
+}
+
+/// For a `run` that only a lack of memory can make fail: has the queue call it later, if it would
+/// now have to wait for an input. Returns whether it has.
+#[inline]
+pub fn postpone(op: &dyn Operator, inputs: &Inputs<Array>, outputs: &[Array]) -> Result<bool> {
+    match queue::takes_opaque(inputs.tensors(), outputs) {
+        true => queue_run(op, inputs, outputs).map(|()| true),
+        false => Ok(false),
+    }
+}
+
+fn queue_run(op: &dyn Operator, inputs: &Inputs<Array>, outputs: &[Array]) -> Result<()> {
     let (op, forms): (_, Vec<_>) = (op.boxed(), inputs.args.iter().map(|x| x.map(drop)).collect());
-    let work = move |arrays: &[Array], outputs: &[Array]| {
+    let work = Opaque::new(move |arrays, outputs| {
         let mut arrays = arrays.iter().cloned();
         let filled = |form: &Arg<()>| form.map(|()| arrays.next().expect("one for each tensor"));
         op.run(&forms.iter().map(filled).collect(), outputs)
-    };
+    });
     let (sources, results): (Vec<_>, Vec<_>) =
         (inputs.tensors().collect(), outputs.iter().collect());
-    queue::submit_opaque(&sources, &results, Box::new(work))?;
-    Ok(outputs)
+    queue::submit_opaque(work, &sources, &results)
 }
 
 fn view(op: &dyn Operator, base: &Array, layout: Layout) -> Result<Array> {

@@ -11,7 +11,7 @@ pub(crate) mod observer;
 mod operator;
 mod size;
 
-pub use apply::{Arrays, apply, apply_all, execute, execute_into};
+pub use apply::{Arrays, apply, apply_all, execute, execute_into, postpone};
 pub use arithmetic::Arithmetic;
 pub use backward::{Backward, Gradients, Saving};
 pub use grad::HookHandle;

@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 
 use super::pool::Pool;
 use super::{IN_ERRAND, has_workers, pause};
-use crate::base::{PerProcess, Result, profile};
+use crate::base::{PerProcess, Result, ensure, profile};
 use crate::cpu::float_mode::FloatMode;
 use crate::cpu::team::Team;
 
@@ -20,7 +20,13 @@ struct State {
     /// Whoever takes it runs it.
     work: Mutex<Option<Work>>,
     float_mode: FloatMode,
-    outcome: OnceLock<Mutex<std::thread::Result<Result<()>>>>,
+    outcome: OnceLock<Outcome>,
+}
+
+struct Outcome {
+    is_success: bool,
+    /// Its owner takes it.
+    result: Mutex<std::thread::Result<Result<()>>>,
 }
 
 impl State {
@@ -29,7 +35,9 @@ impl State {
         let work = (!self.is_done()).then(|| self.work.lock().take());
         let Some(work) = work.flatten() else { return };
         let (_mode, outer) = (self.float_mode.enter(), IN_ERRAND.replace(true));
-        _ = self.outcome.set(catch_unwind(AssertUnwindSafe(work)).into());
+        let result = catch_unwind(AssertUnwindSafe(work));
+        let is_success = matches!(result, Ok(Ok(())));
+        _ = self.outcome.set(Outcome { is_success, result: result.into() });
         IN_ERRAND.set(outer);
     }
 
@@ -53,9 +61,16 @@ impl State {
 pub struct Errand(Arc<State>);
 
 impl Errand {
-    /// Without a worker to spare, the work waits for the first thread that needs it done. So it does
-    /// under a profile, which sees one thread.
-    pub fn start(work: impl FnOnce() -> Result<()> + Send + 'static) -> Self {
+    /// The first thread that needs the work done runs it, once what it comes `after` has succeeded.
+    pub fn new(after: Option<&Self>, work: impl FnOnce() -> Result<()> + Send + 'static) -> Self {
+        let earlier = after.map(|errand| errand.0.clone());
+        let work = move || {
+            if let Some(earlier) = earlier {
+                earlier.finish();
+                ensure!(earlier.outcome.wait().is_success, Value, "an earlier kernel has failed");
+            }
+            work()
+        };
         let state = Arc::new(State {
             work: Mutex::new(Some(Box::new(work))),
             float_mode: FloatMode::current(),
@@ -64,21 +79,23 @@ impl Errand {
         let mut open = OPEN.get().lock();
         open.retain(|other| !other.is_done());
         open.push(state.clone());
-        drop(open);
-        if has_workers() && Team::lent().is_none() && !profile::is_on() {
-            let state = state.clone();
-            let run = Box::new(move || state.run_unless_begun());
-            if let Some(pool) = Pool::current() {
-                pool.post_solo(run);
-            }
-        }
         Self(state)
+    }
+
+    /// Lets a worker begin it, if there is one to spare. There is none under a profile, which sees
+    /// one thread.
+    pub fn offer(&self) {
+        let is_shared = has_workers() && Team::lent().is_none() && !profile::is_on();
+        if let Some(pool) = is_shared.then(Pool::current).flatten() {
+            let state = self.0.clone();
+            pool.post_solo(Box::new(move || state.run_unless_begun()));
+        }
     }
 
     /// Helps with what is left of it, and passes on its error or panic.
     pub fn finish(&self) -> Result<()> {
         self.0.finish();
-        let mut outcome = self.0.outcome.wait().lock();
+        let mut outcome = self.0.outcome.wait().result.lock();
         std::mem::replace(&mut *outcome, Ok(Ok(()))).unwrap_or_else(|panic| resume_unwind(panic))
     }
 }
@@ -91,7 +108,12 @@ impl Drop for Errand {
 
 /// Finishes the errands that any thread has started. Their owners still get the outcomes.
 pub fn finish_errands() {
-    let open = OPEN.get().lock().clone();
+    finish_errands_except(std::iter::empty());
+}
+
+pub fn finish_errands_except<'a>(spared: impl Iterator<Item = &'a Errand> + Clone) {
+    let mut open = OPEN.get().lock().clone();
+    open.retain(|state| !spared.clone().any(|errand| Arc::ptr_eq(state, &errand.0)));
     open.iter().for_each(|state| state.finish());
 }
 
@@ -103,9 +125,18 @@ mod tests {
     use crate::base::error;
     use crate::cpu::for_each;
 
+    fn offered(
+        after: Option<&Errand>,
+        work: impl FnOnce() -> Result<()> + Send + 'static,
+    ) -> Errand {
+        let errand = Errand::new(after, work);
+        errand.offer();
+        errand
+    }
+
     fn counting(count: &Arc<AtomicUsize>) -> Errand {
         let count = count.clone();
-        Errand::start(move || {
+        offered(None, move || {
             (0..10).for_each(|_| for_each(10, |_| _ = count.fetch_add(1, Relaxed)));
             Ok(())
         })
@@ -129,9 +160,34 @@ mod tests {
     }
 
     #[test]
+    fn each_runs_after_the_one_before() {
+        for _ in 0..50 {
+            let (turn, mut errands) = (Arc::new(AtomicUsize::new(0)), vec![]);
+            for index in 0..20 {
+                let turn = turn.clone();
+                errands.push(offered(errands.last(), move || {
+                    for_each(10, |_| assert_eq!(turn.load(Relaxed), index));
+                    turn.store(index + 1, Relaxed);
+                    Ok(())
+                }));
+            }
+            errands.iter().for_each(|errand| errand.finish().unwrap());
+            assert_eq!(turn.load(Relaxed), 20);
+        }
+    }
+
+    #[test]
+    fn none_runs_after_a_failure() {
+        let failing = offered(None, || Err(error!(Memory, "mine")));
+        failing.finish().unwrap_err();
+        let later = offered(Some(&failing), || panic!("it has run"));
+        later.finish().unwrap_err();
+    }
+
+    #[test]
     fn only_the_owner_gets_an_error_or_a_panic() {
-        let failing = Errand::start(|| Err(error!(Memory, "mine")));
-        let panicking = Errand::start(|| panic!("mine"));
+        let failing = offered(None, || Err(error!(Memory, "mine")));
+        let panicking = offered(None, || panic!("mine"));
         finish_errands();
         assert_eq!(failing.finish().unwrap_err().to_string(), "mine");
         assert!(catch_unwind(AssertUnwindSafe(|| panicking.finish())).is_err());

@@ -19,7 +19,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 
 use self::crew::Crew;
-pub use self::errand::{Errand, finish_errands};
+pub use self::errand::{Errand, finish_errands, finish_errands_except};
 use self::job::{Job, Task};
 use self::pool::Pool;
 use super::host::Plain;

@@ -71,7 +71,7 @@ impl Pool {
         self.wake(job.width());
     }
 
-    /// Offers work to the first worker, which may never get to it.
+    /// Offers work to the first worker, which may never get to it. It replaces an earlier offer.
     pub fn post_solo(&self, work: Solo) {
         *self.mailbox.solo.lock() = Some(work);
         self.mailbox.board.announce();

@@ -82,6 +82,9 @@ impl Operator for Blend {
     }
 
     fn run(&self, inputs: &Inputs<Array>, outputs: &[Array]) -> Result<()> {
+        if postpone(self, inputs, outputs)? {
+            return Ok(());
+        }
         let (input, output) = (inputs.get(0)?, &outputs[0]);
         let x = input.with_layout(self.as_images(&input.layout)?);
         let y = output.with_layout(self.as_images(&output.layout)?);

@@ -1,36 +1,22 @@
 //! A plan for a whole computation, made before its inputs have values and run many times.
 #![allow(unsafe_code)]
 
-use std::cell::RefCell;
 use std::sync::Arc;
 
 use smallvec::SmallVec;
 
+use super::opaque::Opaque;
 use super::task_graph::{TaskGraph, Work};
-use super::{LOG, Log, Queueing, current, in_mode, push};
+use super::{LOG, Log, Queueing, current, in_mode};
 use crate::backend::Memory;
 use crate::base::{DType, Device, Layout, Result, Spec};
 use crate::cpu::Block;
-use crate::plan::{Kernel, Origin, Place, Plan};
+use crate::plan::{Origin, Plan};
 use crate::storage::launch::while_reading;
 use crate::storage::{Allocation, Array, Owner, Storage, usage};
 
-/// Fills its outputs from its inputs.
-type Opaque = Box<dyn Fn(&[Array], &[Array]) -> Result<()> + Send + Sync>;
-
-thread_local!(static OPAQUE: RefCell<Vec<Opaque>> = const { RefCell::new(Vec::new()) });
-
 pub fn is_capturing() -> bool {
     current() == Some(Queueing::Capture)
-}
-
-/// While capturing, adds work that no plan can fuse. Its outputs must be new.
-pub fn submit_opaque(inputs: &[&Array], outputs: &[&Array], work: Opaque) -> Result<()> {
-    let number = OPAQUE.with_borrow_mut(|all| {
-        all.push(work);
-        all.len() - 1
-    });
-    push(Kernel::Opaque(number), inputs, outputs).map(drop)
 }
 
 /// Where a run finds a storage.
@@ -63,13 +49,12 @@ impl Memory for ArenaSlice {
 }
 
 /// What the thread had queued before a capture, which it gets back on drop.
-struct Outer(Log, Vec<Opaque>);
+struct Outer(Log);
 
 impl Drop for Outer {
     fn drop(&mut self) {
         let log = LOG.replace(std::mem::take(&mut self.0));
         log.held.iter().for_each(|storage| storage.writers().tasks.clear());
-        OPAQUE.set(std::mem::take(&mut self.1));
     }
 }
 
@@ -77,7 +62,7 @@ impl Captured {
     /// Follows `body` on inputs that are dense, at offset 0 and on the CPU. It fails if that reads a
     /// value which depends on them. All other arrays that it uses must have their values, for good.
     pub fn new(inputs: &[Spec], body: impl FnOnce(&[Array]) -> Result<Vec<Array>>) -> Result<Self> {
-        let _outer = Outer(LOG.take(), OPAQUE.take());
+        let _outer = Outer(LOG.take());
         in_mode(Some(Queueing::Capture), || {
             let inputs = inputs.iter().cloned().map(Array::allocate).collect::<Result<Vec<_>>>()?;
             inputs.iter().for_each(|input| input.storage().seal());
@@ -94,7 +79,7 @@ impl Captured {
         let number = |array: &Array| graph.number(Arc::as_ptr(array.storage()));
         let mut is_wanted = vec![false; graph.storages.len()];
         outputs.iter().filter_map(number).for_each(|output| is_wanted[output] = true);
-        let Work { tasks, buffers, storages } = graph.work(&is_wanted);
+        let Work { tasks, buffers, storages, opaque } = graph.work(&is_wanted);
         let outside = |storage: usize| {
             let input = inputs.iter().position(|input| number(input) == Some(storage));
             let constant = || Location::Constant(graph.storages[storage].clone());
@@ -112,7 +97,7 @@ impl Captured {
         };
         Self {
             plan: Plan::new(&tasks, &buffers),
-            opaque: OPAQUE.take(),
+            opaque,
             sources: storages.iter().enumerate().map(of_buffer).collect(),
             outputs: outputs.iter().map(of_output).collect(),
         }
@@ -125,10 +110,8 @@ impl Captured {
         let mut step = 0;
         while step < plan.len() {
             if let Some((number, task)) = plan.opaque(step) {
-                let outputs = run.arrays(&task.outputs)?;
-                self.opaque[number](&run.arrays(&task.inputs)?, &outputs)?;
-                // A recipe would read its sources after other values have taken their place.
-                outputs.iter().try_for_each(Array::materialize)?;
+                self.opaque[number]
+                    .run(task, |x| run.array(&self.sources[x.buffer], &x.layout, x.dtype))?;
                 step += 1;
                 continue;
             }
@@ -194,11 +177,6 @@ impl<'a> Run<'a> {
             Location::Computed(buffer) => (self.computed(buffer)?, 0),
         };
         Ok(Array::new(storage, Layout { offset: layout.offset + offset, ..layout.clone() }, dtype))
-    }
-
-    fn arrays(&self, places: &[Place]) -> Result<Vec<Array>> {
-        let array = |x: &Place| self.array(&self.captured.sources[x.buffer], &x.layout, x.dtype);
-        places.iter().map(array).collect()
     }
 }
 

@@ -1,16 +1,16 @@
 //! Runs the queue: decides which values reach memory, and finds the plan for that.
 
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
 use std::sync::{Arc, Weak};
 
 use parking_lot::ReentrantMutex;
 use rustc_hash::FxHashMap;
 
-use super::execution::Execution;
+use super::execution::Planned;
 use super::task_graph::{TaskGraph, Work};
-use super::{LOG, Queued, SMALLEST};
+use super::underway::Underway;
+use super::{Action, LOG, Queued, SMALLEST};
 use crate::base::{PerProcess, Result};
-use crate::cpu::finish_errands;
 use crate::plan::{Buffer, Kernel, Plan, Task, distinct};
 use crate::storage::Storage;
 
@@ -24,8 +24,6 @@ type Plans = FxHashMap<Key, Arc<Plan>>;
 
 /// One thread at a time runs a queue, since any thread can ask for any value.
 static PLANS: PerProcess<ReentrantMutex<RefCell<Plans>>> = PerProcess::new(ReentrantMutex::default);
-
-thread_local!(static UNDERWAY: Cell<Option<Execution>> = const { Cell::new(None) });
 
 /// What must have its value when the queue has run.
 #[derive(Clone, Copy)]
@@ -42,53 +40,61 @@ pub enum Demand<'a> {
 
 /// Computes what this thread has queued.
 pub fn run(demand: Demand) -> Result<()> {
-    let log = LOG.try_with(RefCell::take).unwrap_or_default();
-    let mut earlier = UNDERWAY.try_with(Cell::take).unwrap_or_default();
+    run_with(demand, || Ok(()))
+}
+
+/// `between` runs each time that some storages have got their values.
+pub fn run_with(demand: Demand, between: impl Fn() -> Result<()>) -> Result<()> {
+    let (log, mut underway) = (LOG.try_with(RefCell::take).unwrap_or_default(), Underway::take());
     let demanded = if let Demand::One(storage) = demand { Some(storage) } else { None };
-    if demanded.is_none() && log.outputs.is_empty() && earlier.is_none() {
+    if demanded.is_none() && log.outputs.is_empty() && underway.is_empty() {
         return Ok(());
     }
     // They outlive the lock: freeing another library's memory can run its code.
-    let (graph, mut run, plans);
-    plans = PLANS.get().lock();
+    let lent: Vec<_>;
+    let plans = PLANS.get().lock();
     let roots = demanded.cloned().into_iter().chain(log.outputs.iter().filter_map(Weak::upgrade));
-    graph = TaskGraph::new(roots, |x| earlier.as_ref().is_some_and(|run| run.computes(x)));
+    let graph = TaskGraph::new(roots, |storage| underway.computes(storage));
     let is_demanded = |index: usize| match demand {
         Demand::One(_) => index == 0,
         Demand::Handles => graph.storages[index].handle_count() > 0,
         Demand::Later | Demand::Queued => false,
     };
-    let Work { tasks, buffers, storages } = graph.work(&wanted(&graph, is_demanded));
-    let plan = (!tasks.is_empty()).then(|| plan_for((tasks, buffers), &plans));
-
-    finish_all(earlier.take().as_mut())?;
-    let Some(plan) = plan else { return Ok(()) };
+    let Work { tasks, buffers, storages, opaque } = graph.work(&wanted(&graph, is_demanded));
+    lent = graph.storages.iter().filter(|storage| storage.is_lent()).cloned().collect();
     // Only the log knows which bytes of other libraries are still to be read.
-    let goes_on = matches!(demand, Demand::Later) && !graph.storages.iter().any(|x| x.is_lent());
-    run = Execution::start(graph, plan, &storages, goes_on);
-    if run.is_underway() {
-        UNDERWAY.set(Some(run));
+    let goes_on = matches!(demand, Demand::Later) && lent.is_empty();
+    if !tasks.is_empty() {
+        let plan = plan_for((tasks, buffers), &plans);
+        underway.start(Planned { graph, plan, storages, opaque }, log.amount(), goes_on)?;
+    }
+    if goes_on {
+        underway.give_back();
         return Ok(());
     }
-    run.finish()
+    drop(plans);
+    finish(underway, between)
 }
 
 /// Finishes what this thread has handed to the pool, if that `is_due`, and frees what only it held.
-pub fn finish_underway(is_due: impl FnOnce(&Execution) -> bool) -> Result<()> {
-    let Ok(Some(mut run)) = UNDERWAY.try_with(Cell::take) else { return Ok(()) };
-    if !is_due(&run) {
-        UNDERWAY.set(Some(run));
+pub fn finish_underway(is_due: impl FnOnce(&Underway) -> bool) -> Result<()> {
+    let underway = Underway::take();
+    if underway.is_empty() || !is_due(&underway) {
+        underway.give_back();
         return Ok(());
     }
-    let _plans = PLANS.get().lock();
-    finish_all(Some(&mut run))
+    finish(underway, || Ok(()))
 }
 
-/// Once a result has its value, what it came from may be written. So no storage gets one while
-/// another thread's execution could still be computing it too.
-fn finish_all(own: Option<&mut Execution>) -> Result<()> {
-    finish_errands();
-    own.map_or(Ok(()), Execution::finish)
+/// The pool goes on with the later parts while each is freed, and while `between` runs.
+fn finish(mut underway: Underway, between: impl Fn() -> Result<()>) -> Result<()> {
+    while !underway.is_empty() {
+        let plans = PLANS.get().lock();
+        underway.finish_oldest()?;
+        drop(plans);
+        between()?;
+    }
+    Ok(())
 }
 
 fn plan_for(key: Key, plans: &RefCell<Plans>) -> Arc<Plan> {
@@ -143,7 +149,9 @@ fn rematerialization(
     waits: &[Option<Rematerialization>],
     is_held: &[bool],
 ) -> Option<Rematerialization> {
-    let (Kernel::Chain(_), [(_, spec)]) = (&task.kernel, &task.outputs[..]) else { return None };
+    let (Action::Fusible(Kernel::Chain(_)), [(_, spec)]) = (&task.action, &task.outputs[..]) else {
+        return None;
+    };
     let len = spec.layout.numel();
     (len >= SMALLEST && len * spec.dtype.size() == graph.storages[output].bytes).then_some(())?;
     let mut found = Rematerialization { source: None, depth: 1 };

@@ -7,13 +7,16 @@
 mod capture;
 mod execution;
 mod flush;
+mod opaque;
 mod task_graph;
+mod underway;
 mod updates;
 
-pub use capture::{Captured, is_capturing, submit_opaque};
+pub use capture::{Captured, is_capturing};
+pub use opaque::Opaque;
 
 use std::cell::{Cell, RefCell};
-use std::ops::Range;
+use std::ops::{Add, Range};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
@@ -27,16 +30,36 @@ use crate::plan::Kernel;
 
 /// The elements below which a kernel might as well run at once.
 const SMALLEST: usize = 8 << 10;
-/// Python and the kernels each run faster for longer turns in the caches. But tasks keep their inputs
-/// alive, so a queue is full with this many results, or bytes of them.
-const FULL_RESULTS: usize = 256;
-const FULL_BYTES: usize = 128 << 20;
-/// So that the pool starts early, it first gets this many results, and then twice as many each time.
+/// Tasks keep their inputs alive, so no more than this is queued, or is with the pool.
+const FULL: Amount = Amount { results: 1024, bytes: 128 << 20 };
+/// So that the pool starts early, it first gets few results, and then twice as many each time.
 const FIRST_RESULTS: usize = 12;
-/// A full queue runs at the next batch norm, where all threads must meet anyway. With this many results
-/// since the last one, it runs before a convolution, and with more before any task.
+const MOST_RESULTS: usize = 64;
+/// A part ends where all threads must meet anyway. With this many results since they last did, it
+/// ends before a convolution, and with more before any task.
 const LONG: usize = 24;
 const LONGEST: usize = 96;
+
+/// Some results of tasks.
+#[derive(Clone, Copy)]
+struct Amount {
+    results: usize,
+    bytes: usize,
+}
+
+impl Amount {
+    fn reaches(self, limit: Self) -> bool {
+        self.results >= limit.results || self.bytes >= limit.bytes
+    }
+}
+
+impl Add for Amount {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self { results: self.results + other.results, bytes: self.bytes + other.bytes }
+    }
+}
 
 /// How a thread queues.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -56,11 +79,26 @@ impl Queueing {
     }
 }
 
+enum Action {
+    Fusible(Kernel),
+    Opaque(Opaque),
+}
+
+impl Action {
+    /// Whether all threads must meet before it, so that no fusion is lost if a plan ends there.
+    fn is_meeting(&self) -> bool {
+        match self {
+            Self::Fusible(kernel) => kernel.takes_sums(),
+            Self::Opaque(_) => true,
+        }
+    }
+}
+
 /// The task that gives some storages their values.
 struct Queued {
     /// Later tasks have larger numbers.
     sequence: u64,
-    kernel: Kernel,
+    action: Action,
     inputs: SmallVec<[Array; 3]>,
     /// Weak, so that a result which nobody holds is never computed.
     outputs: SmallVec<[(Weak<Storage>, Spec); 1]>,
@@ -81,8 +119,8 @@ pub struct Writers {
 struct Log {
     outputs: Vec<Weak<Storage>>,
     bytes: usize,
-    /// How many of the outputs came before the last task that takes sums.
-    before_sums: usize,
+    /// How many of the outputs came before the last task at which the threads meet.
+    before_meeting: usize,
     /// How many outputs the pool was handed last, if the thread has not waited for it since.
     handed_over: usize,
     /// The bytes of other libraries that the tasks read.
@@ -92,16 +130,24 @@ struct Log {
 }
 
 impl Log {
-    /// Whether the queue should run before it takes this kernel.
-    fn is_due(&self, kernel: &Kernel) -> bool {
-        let len = self.outputs.len();
-        let is_full = len >= FULL_RESULTS || self.bytes >= FULL_BYTES;
-        let feeds_pool = len >= FIRST_RESULTS.max(2 * self.handed_over) && self.borrowed.is_empty();
-        match kernel {
-            _ if kernel.takes_sums() => is_full || feeds_pool,
-            Kernel::Conv(_) => is_full && len - self.before_sums >= LONG,
-            _ => is_full && len - self.before_sums >= LONGEST,
-        }
+    fn amount(&self) -> Amount {
+        Amount { results: self.outputs.len(), bytes: self.bytes }
+    }
+
+    /// Whether the queue should run before it takes this.
+    fn is_due(&self, action: &Action) -> bool {
+        let results = match self.borrowed.is_empty() {
+            true => (2 * self.handed_over).clamp(FIRST_RESULTS, MOST_RESULTS),
+            // The pool would not get it, and Python and the kernels each run faster for longer turns.
+            false => FULL.results / 4,
+        };
+        let since_meeting = match action {
+            _ if action.is_meeting() => 0,
+            Action::Fusible(Kernel::Conv(_)) => LONG,
+            _ => LONGEST,
+        };
+        self.amount().reaches(Amount { results, ..FULL })
+            && self.outputs.len() - self.before_meeting >= since_meeting
     }
 }
 
@@ -147,15 +193,14 @@ pub fn switch(mode: Option<Queueing>) -> Option<Queueing> {
 
 /// Runs what this thread has queued.
 pub fn finish() -> Result<()> {
-    updates::make_room().and(flush::run(Demand::Handles)).and(updates::finish())
+    let flushed = || flush::run_with(Demand::Handles, updates::finish_ready);
+    updates::make_room().and(flushed()).and(updates::finish())
 }
 
 /// Queues a kernel whose operands are as [`Kernel`] describes them. `false` if it must run now.
 pub fn submit(kernel: Kernel, inputs: &[&Array], outputs: &[&Array]) -> Result<bool> {
     let Some(mode) = current() else { return Ok(false) };
     inputs.iter().try_for_each(|input| input.storage().finish_aliased_updates())?;
-    let is_plain =
-        |x: &&Array| x.device == Device::Cpu && !x.is_empty() && !x.storage().is_pending();
     let can_wait = |input: &&Array| {
         let storage = input.storage();
         (input.dtype == DType::F32 || (kernel.takes_sums() && std::ptr::eq(*input, inputs[0])))
@@ -170,28 +215,45 @@ pub fn submit(kernel: Kernel, inputs: &[&Array], outputs: &[&Array]) -> Result<b
             _ => all().any(|x| x.layout.numel() >= SMALLEST),
         };
     let are_open = || outputs.iter().all(|output| output.takes_task());
-    if !(pays && all().all(is_plain) && inputs.iter().all(can_wait) && are_open()) {
+    if !(pays && all().all(|x| x.is_plain()) && inputs.iter().all(can_wait) && are_open()) {
         return Ok(false);
     }
-    if mode != Queueing::Capture && LOG.with_borrow(|log| log.is_due(&kernel)) {
+    push(Action::Fusible(kernel), inputs, outputs)
+}
+
+/// Whether opaque work on these arrays can wait in the queue, and would otherwise have to wait for it.
+pub fn takes_opaque<'a>(
+    mut inputs: impl Iterator<Item = &'a Array> + Clone,
+    outputs: &[Array],
+) -> bool {
+    let Some(mode) = current().filter(|&mode| mode != Queueing::Capture) else { return false };
+    let can_wait = |x: &Array| x.is_plain() && !x.storage().is_lent() && mode.trusts(x.storage());
+    inputs.clone().any(Array::is_queued)
+        && inputs.all(can_wait)
+        && outputs.iter().all(|output| output.is_plain() && output.is_whole_and_unallocated())
+}
+
+/// Its outputs must be new.
+pub fn submit_opaque(work: Opaque, inputs: &[&Array], outputs: &[&Array]) -> Result<()> {
+    push(Action::Opaque(work), inputs, outputs).map(drop)
+}
+
+/// `false` if the queue has run the earlier parts of the output meanwhile, perhaps on another
+/// thread. Several outputs must all be new.
+fn push(action: Action, inputs: &[&Array], outputs: &[&Array]) -> Result<bool> {
+    static TASKS: AtomicU64 = AtomicU64::new(0);
+    if !is_capturing() && LOG.with_borrow(|log| log.is_due(&action)) {
         let handed_over = LOG.with_borrow(|log| log.outputs.len());
         updates::make_room()?;
         flush::run(Demand::Later)?;
         LOG.with_borrow_mut(|log| log.handed_over = handed_over);
     }
-    push(kernel, inputs, outputs)
-}
-
-/// `false` if the queue has run the earlier parts of the output meanwhile, perhaps on another
-/// thread. Several outputs must all be new.
-fn push(kernel: Kernel, inputs: &[&Array], outputs: &[&Array]) -> Result<bool> {
-    static TASKS: AtomicU64 = AtomicU64::new(0);
     for input in inputs {
         if input.is_queued() { input.storage().seal() } else { input.materialize()? }
     }
     let task = Arc::new(Queued {
         sequence: TASKS.fetch_add(1, Relaxed),
-        kernel,
+        action,
         inputs: inputs.iter().copied().cloned().collect(),
         outputs: outputs.iter().map(|x| (Arc::downgrade(x.storage()), x.spec().clone())).collect(),
     });
@@ -210,8 +272,8 @@ fn push(kernel: Kernel, inputs: &[&Array], outputs: &[&Array]) -> Result<bool> {
         return Ok(true);
     }
     LOG.with_borrow_mut(|log| {
-        if task.kernel.takes_sums() {
-            log.before_sums = log.outputs.len();
+        if task.action.is_meeting() {
+            log.before_meeting = log.outputs.len();
         }
         log.outputs.extend(results().map(Arc::downgrade));
         log.bytes += outputs.iter().map(|output| output.own_bytes()).sum::<usize>();
@@ -280,7 +342,7 @@ impl Storage {
 
     /// Before a write: finishes what the pool is computing from it, so that this is not done again.
     pub(super) fn release_pool(&self) -> Result<()> {
-        flush::finish_underway(|run| run.uses(self))
+        flush::finish_underway(|underway| underway.uses(self))
     }
 
     /// Before a write to another library's memory, which other storages may show too.
@@ -294,6 +356,10 @@ impl Storage {
 }
 
 impl Array {
+    fn is_plain(&self) -> bool {
+        self.device == Device::Cpu && !self.is_empty() && !self.storage().is_pending()
+    }
+
     fn own_bytes(&self) -> usize {
         self.layout.numel() * self.dtype.size()
     }

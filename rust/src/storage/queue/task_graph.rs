@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use super::Queued;
+use super::opaque::Opaque;
+use super::{Action, Queued};
 use crate::base::Spec;
-use crate::plan::{Buffer, Origin, Place, Task};
+use crate::plan::{Buffer, Kernel, Origin, Place, Task};
 use crate::storage::Storage;
 
 /// Storages are numbered by their place in `storages`.
@@ -26,6 +27,8 @@ pub struct Work {
     pub tasks: Vec<Task>,
     pub buffers: Vec<Buffer>,
     pub storages: Vec<Option<usize>>,
+    /// By the numbers of the opaque tasks.
+    pub opaque: Vec<Opaque>,
 }
 
 impl TaskGraph {
@@ -105,15 +108,22 @@ impl TaskGraph {
             });
             Place { buffer, layout: spec.layout.clone(), dtype: spec.dtype }
         };
-        let mut tasks = Vec::with_capacity(needed.len());
+        let (mut tasks, mut opaque) = (Vec::with_capacity(needed.len()), vec![]);
         for task in needed.into_iter().rev() {
             let inputs = self.inputs(task).zip(&task.inputs);
             let inputs = inputs.map(|(number, input)| place(Some(number), input)).collect();
             let outputs = task.outputs.iter().map(|(output, spec)| {
                 place(self.number(output.as_ptr()).filter(|&output| self.is_queued[output]), spec)
             });
-            tasks.push(Task { kernel: task.kernel.clone(), inputs, outputs: outputs.collect() });
+            let kernel = match &task.action {
+                Action::Fusible(kernel) => kernel.clone(),
+                Action::Opaque(work) => {
+                    opaque.push(work.clone());
+                    Kernel::Opaque(opaque.len() - 1)
+                }
+            };
+            tasks.push(Task { kernel, inputs, outputs: outputs.collect() });
         }
-        Work { tasks, buffers, storages }
+        Work { tasks, buffers, storages, opaque }
     }
 }

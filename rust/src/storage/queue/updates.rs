@@ -36,7 +36,7 @@ impl Array {
         if WAITING.with_borrow(|waiting| {
             [waiting.first(), waiting.last()].into_iter().flatten().any(Update::is_ready)
         }) {
-            finish_where(Update::is_ready)?;
+            finish_ready()?;
         }
         storage.settle(true)?;
         storage.version.fetch_add(1, Relaxed);
@@ -63,7 +63,11 @@ pub fn make_room() -> Result<()> {
     if bytes.unwrap_or(0) < LARGE {
         return Ok(());
     }
-    flush::finish_underway(|_| true).and_then(|()| finish_where(Update::is_ready))
+    flush::finish_underway(|_| true).and_then(|()| finish_ready())
+}
+
+pub fn finish_ready() -> Result<()> {
+    finish_where(Update::is_ready)
 }
 
 pub fn finish() -> Result<()> {

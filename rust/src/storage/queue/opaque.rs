@@ -1,0 +1,55 @@
+//! Work that no plan can fuse, but that waits in the queue so that its inputs can.
+#![allow(unsafe_code)]
+
+use std::sync::Arc;
+
+use super::in_mode;
+use crate::backend::Memory;
+use crate::base::{Device, Result};
+use crate::plan::{Buffer, Place, Task};
+use crate::storage::{Allocation, Array, Owner, Storage};
+
+type Work = dyn Fn(&[Array], &[Array]) -> Result<()> + Send + Sync;
+
+/// Fills its outputs from its inputs, on any thread, and keeps neither.
+#[derive(Clone)]
+pub struct Opaque(Arc<Work>);
+
+impl Opaque {
+    pub fn new(work: impl Fn(&[Array], &[Array]) -> Result<()> + Send + Sync + 'static) -> Self {
+        Self(Arc::new(work))
+    }
+
+    pub(super) fn run(&self, task: &Task, array: impl Fn(&Place) -> Result<Array>) -> Result<()> {
+        let arrays = task.places().map(array).collect::<Result<Vec<_>>>()?;
+        let (inputs, outputs) = arrays.split_at(task.inputs.len());
+        in_mode(None, || {
+            self.0(inputs, outputs)?;
+            // A recipe would read its sources after other values have taken their place.
+            outputs.iter().try_for_each(Array::materialize)
+        })
+    }
+}
+
+struct Borrowed(usize);
+
+impl Memory for Borrowed {
+    fn address(&self) -> *mut u8 {
+        self.0 as *mut u8
+    }
+}
+
+/// # Safety
+/// As for `Plan::run`.
+pub unsafe fn run_at(
+    work: &Opaque,
+    task: &Task,
+    buffers: &[Buffer],
+    addresses: &[usize],
+) -> Result<()> {
+    work.run(task, |&Place { buffer, ref layout, dtype }| {
+        let memory = Allocation::Other(Box::new(Borrowed(addresses[buffer])));
+        let storage = Storage::new(memory, buffers[buffer].bytes, Device::Cpu, Owner::Faltung)?;
+        Ok(Array::new(storage, layout.clone(), dtype))
+    })
+}
