@@ -192,6 +192,30 @@ def test_a_block_keeps_one_tensor_instead_of_three():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_tasks_hold_no_more_than_two_queues_of_temporary_weights():
+    code = """
+        import pathlib, re
+        import faltung as ft
+
+        def print_peak():
+            print(re.search(r"VmHWM:\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1])
+
+        def forward(x):
+            row = (x * 2)[:1]
+            for _ in range(200):
+                row = (row @ ft.randn(1024, 1024)).tanh()
+            return row
+
+        print_peak()
+        ft.compile(forward)(ft.randn(32, 1024))
+        print_peak()
+    """
+    peaks = run_python(code, FALTUNG_NUM_THREADS="2").stdout.split()
+    before, after = (int(kib) >> 10 for kib in peaks)
+    assert after - before < 2.5 * 128
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_adding_to_gradients_holds_one_queue_of_terms():
     code = """
         import pathlib, re

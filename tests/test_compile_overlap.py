@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import faltung as ft
+import faltung.nn.functional as F
 from faltung import nn
 from support import assert_equal, assert_same_bits_on_any_threads, threads
 from support.compiled import assert_alike, images
@@ -24,13 +25,16 @@ def any_threads(request):
 
 
 def blocks():
-    ft.manual_seed(0)
-    return nn.Sequential(
-        *(
-            nn.Sequential(nn.Conv2d(8, 8, 3, padding=1, bias=False), nn.BatchNorm2d(8), nn.Tanh())
-            for _ in range(DEPTH)
+    """Every third has layers that no plan can fuse."""
+
+    def block(index):
+        norm = (
+            [nn.GroupNorm(2, 8), nn.AvgPool2d(3, 1, 1)] if index % 3 == 2 else [nn.BatchNorm2d(8)]
         )
-    )
+        return nn.Sequential(nn.Conv2d(8, 8, 3, padding=1, bias=False), *norm, nn.Tanh())
+
+    ft.manual_seed(0)
+    return nn.Sequential(*map(block, range(DEPTH)))
 
 
 def interrupted(model, depth, interruption):
@@ -85,14 +89,80 @@ def convolutions_in(work):
     return sum(step.name.count("conv 3x3") for step in times.steps)
 
 
-def test_early_layers_run_before_anybody_asks():
+def convolutions_left(x):
+    """Those that have not run when the model's Python comes to its last block."""
     left = []
 
     def ask(results):
-        left.append(convolutions_in(results[-1].tolist))
+        left.append(convolutions_in(lambda: results[-1].sum().item()))
 
-    ft.compile(interrupted(blocks(), DEPTH - 1, ask))(images())
-    assert 0 < left[0] < DEPTH - 1
+    with threads(1):
+        ft.compile(interrupted(blocks(), DEPTH - 1, ask))(x)
+    return left[0]
+
+
+def test_python_waits_for_no_layer_of_a_small_step():
+    assert convolutions_left(images()) == DEPTH - 1
+
+
+def test_python_is_never_more_than_a_few_large_layers_ahead():
+    assert 0 < convolutions_left(ft.randn(2, 8, 400, 400)) < DEPTH // 2
+
+
+UNFUSED = {
+    "max_pool2d": lambda x: F.max_pool2d(x, 2),
+    "max_pool2d with indices": lambda x: F.max_pool2d(x, 3, 2, return_indices=True)[0],
+    "avg_pool2d": lambda x: F.avg_pool2d(x, 2),
+    "group_norm": lambda x: F.group_norm(x, 2),
+    "layer_norm": lambda x: F.layer_norm(x, x.shape[-1:]),
+    "softmax": lambda x: x.softmax(-1),
+    "interpolate": lambda x: F.interpolate(x, scale_factor=1.5, mode="bilinear"),
+    "dropout": F.dropout,
+    "sum": lambda x: x.sum().expand(x.shape) * x / 1e4,
+    "linear": lambda x: F.linear(x.flatten(1), ft.ones(3, x[0].numel())),
+}
+
+
+@pytest.mark.parametrize("op", UNFUSED.values(), ids=UNFUSED)
+def test_an_op_that_cannot_be_fused_waits_in_both_passes(op):
+    def step(x):
+        with ft.profile() as times:
+            y = op(x.tanh()).sin()
+            (gradient,) = ft.autograd.grad(y, x, y.detach())
+        ran.append([step.name for step in times.steps if "tanh" in step.name])
+        return [y, gradient]
+
+    def scenario(wrap):
+        ft.manual_seed(0)
+        return wrap(step)(images().requires_grad_())
+
+    ran = []
+    with threads(1):
+        assert_alike(scenario)
+    compiled, plain = ran
+    assert plain
+    assert not compiled
+
+
+def test_a_recording_does_not_see_an_op_that_has_waited():
+    def scenario(wrap):
+        def forward(x):
+            # No other test has left the tables for this size in the cache.
+            constant = F.interpolate(x * 2, size=(37, 59), mode="bilinear")
+            return ft.freeze(lambda y: y + constant, ft.ones(59))(ft.ones(59))
+
+        return wrap(forward)(images())
+
+    assert_alike(scenario)
+
+
+def test_the_gradient_of_a_weight_norm_follows_that_of_its_layer():
+    def scenario(wrap):
+        ft.manual_seed(0)
+        convs = [nn.utils.parametrizations.weight_norm(nn.Conv2d(8, 8, 1)) for _ in range(3)]
+        return training_step(wrap(nn.Sequential(*convs)))
+
+    assert_alike(scenario)
 
 
 @pytest.mark.parametrize("written", range(DEPTH - 1))

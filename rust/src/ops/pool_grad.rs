@@ -117,7 +117,7 @@ impl Operator for MaxPoolGrad {
     }
 
     fn run(&self, inputs: &Inputs<Array>, outputs: &[Array]) -> Result<()> {
-        if postpone(self, inputs, outputs)? {
+        if postpone(&Self { pooled: None, ..*self }, inputs, outputs)? {
             return Ok(());
         }
         let deferred = DeferredMaxPoolGrad {

@@ -113,8 +113,9 @@ fn leave_to_plan(op: &dyn Operator, inputs: &Inputs<Array>, abandoned: &[Array])
     queue_run(op, inputs, &outputs).map(|()| outputs)
 }
 
-/// For a `run` that only a lack of memory can make fail: has the queue call it later, if it would
-/// now have to wait for an input. Returns whether it has.
+/// Has the queue call `run` again later, if it would now have to wait for an input, and returns whether
+/// it has. That call is on any thread, so `run` must depend on nothing but its op and its arrays, and
+/// fail only for lack of memory.
 #[inline]
 pub fn postpone(op: &dyn Operator, inputs: &Inputs<Array>, outputs: &[Array]) -> Result<bool> {
     match queue::takes_opaque(inputs.tensors(), outputs) {
@@ -128,7 +129,7 @@ fn queue_run(op: &dyn Operator, inputs: &Inputs<Array>, outputs: &[Array]) -> Re
     let work = Opaque::new(move |arrays, outputs| {
         let mut arrays = arrays.iter().cloned();
         let filled = |form: &Arg<()>| form.map(|()| arrays.next().expect("one for each tensor"));
-        op.run(&forms.iter().map(filled).collect(), outputs)
+        observe(None, || op.run(&forms.iter().map(filled).collect(), outputs))
     });
     let (sources, results): (Vec<_>, Vec<_>) =
         (inputs.tensors().collect(), outputs.iter().collect());

@@ -50,7 +50,7 @@ pub fn run_with(demand: Demand, between: impl Fn() -> Result<()>) -> Result<()> 
     if demanded.is_none() && log.outputs.is_empty() && underway.is_empty() {
         return Ok(());
     }
-    // They outlive the lock: freeing another library's memory can run its code.
+    // Keeps other libraries' memory until the lock is free, since freeing it can run their code.
     let lent: Vec<_>;
     let plans = PLANS.get().lock();
     let roots = demanded.cloned().into_iter().chain(log.outputs.iter().filter_map(Weak::upgrade));

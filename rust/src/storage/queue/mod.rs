@@ -30,7 +30,7 @@ use crate::plan::Kernel;
 
 /// The elements below which a kernel might as well run at once.
 const SMALLEST: usize = 8 << 10;
-/// Tasks keep their inputs alive, so no more than this is queued, or is with the pool.
+/// Tasks keep their inputs alive, so a part ends at about this size, and the pool has no more at once.
 const FULL: Amount = Amount { results: 1024, bytes: 128 << 20 };
 /// So that the pool starts early, it first gets few results, and then twice as many each time.
 const FIRST_RESULTS: usize = 12;
@@ -40,7 +40,7 @@ const MOST_RESULTS: usize = 64;
 const LONG: usize = 24;
 const LONGEST: usize = 96;
 
-/// Some results of tasks.
+/// The results of some tasks, and the bytes of those and of the large values that they read.
 #[derive(Clone, Copy)]
 struct Amount {
     results: usize,
@@ -86,7 +86,7 @@ enum Action {
 
 impl Action {
     /// Whether all threads must meet before it, so that no fusion is lost if a plan ends there.
-    fn is_meeting(&self) -> bool {
+    fn is_barrier(&self) -> bool {
         match self {
             Self::Fusible(kernel) => kernel.takes_sums(),
             Self::Opaque(_) => true,
@@ -119,8 +119,10 @@ pub struct Writers {
 struct Log {
     outputs: Vec<Weak<Storage>>,
     bytes: usize,
-    /// How many of the outputs came before the last task at which the threads meet.
-    before_meeting: usize,
+    /// The inputs that `bytes` includes. Perhaps only the tasks hold them.
+    counted: Vec<*const Storage>,
+    /// How many of the outputs came before the last barrier.
+    before_barrier: usize,
     /// How many outputs the pool was handed last, if the thread has not waited for it since.
     handed_over: usize,
     /// The bytes of other libraries that the tasks read.
@@ -134,6 +136,14 @@ impl Log {
         Amount { results: self.outputs.len(), bytes: self.bytes }
     }
 
+    fn count_input(&mut self, storage: &Arc<Storage>) {
+        let is_large = storage.bytes >= FULL.bytes / FULL.results && !storage.is_unallocated();
+        if is_large && !self.counted.contains(&Arc::as_ptr(storage)) {
+            self.counted.push(Arc::as_ptr(storage));
+            self.bytes += storage.bytes;
+        }
+    }
+
     /// Whether the queue should run before it takes this.
     fn is_due(&self, action: &Action) -> bool {
         let results = match self.borrowed.is_empty() {
@@ -141,13 +151,13 @@ impl Log {
             // The pool would not get it, and Python and the kernels each run faster for longer turns.
             false => FULL.results / 4,
         };
-        let since_meeting = match action {
-            _ if action.is_meeting() => 0,
+        let since_barrier = match action {
+            _ if action.is_barrier() => 0,
             Action::Fusible(Kernel::Conv(_)) => LONG,
             _ => LONGEST,
         };
         self.amount().reaches(Amount { results, ..FULL })
-            && self.outputs.len() - self.before_meeting >= since_meeting
+            && self.outputs.len() - self.before_barrier >= since_barrier
     }
 }
 
@@ -226,16 +236,15 @@ pub fn takes_opaque<'a>(
     mut inputs: impl Iterator<Item = &'a Array> + Clone,
     outputs: &[Array],
 ) -> bool {
-    let Some(mode) = current().filter(|&mode| mode != Queueing::Capture) else { return false };
-    let can_wait = |x: &Array| x.is_plain() && !x.storage().is_lent() && mode.trusts(x.storage());
-    inputs.clone().any(Array::is_queued)
-        && inputs.all(can_wait)
+    current().is_some_and(|mode| mode != Queueing::Capture)
+        && inputs.clone().any(Array::is_queued)
+        && inputs.all(|input| input.is_plain() && !input.storage().changes_unnoticed())
         && outputs.iter().all(|output| output.is_plain() && output.is_whole_and_unallocated())
 }
 
 /// Its outputs must be new.
 pub fn submit_opaque(work: Opaque, inputs: &[&Array], outputs: &[&Array]) -> Result<()> {
-    push(Action::Opaque(work), inputs, outputs).map(drop)
+    push(Action::Opaque(work), inputs, outputs).map(|is_taken| assert!(is_taken))
 }
 
 /// `false` if the queue has run the earlier parts of the output meanwhile, perhaps on another
@@ -272,11 +281,12 @@ fn push(action: Action, inputs: &[&Array], outputs: &[&Array]) -> Result<bool> {
         return Ok(true);
     }
     LOG.with_borrow_mut(|log| {
-        if task.action.is_meeting() {
-            log.before_meeting = log.outputs.len();
+        if task.action.is_barrier() {
+            log.before_barrier = log.outputs.len();
         }
         log.outputs.extend(results().map(Arc::downgrade));
         log.bytes += outputs.iter().map(|output| output.own_bytes()).sum::<usize>();
+        inputs.iter().for_each(|input| log.count_input(input.storage()));
         let lent = inputs.iter().filter(|input| input.storage().is_lent());
         log.borrowed.extend(lent.map(|input| input.allocated_range()));
     });

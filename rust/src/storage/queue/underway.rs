@@ -59,10 +59,12 @@ impl Underway {
     }
 
     /// Once a result has its value, what it came from may be written. So no storage gets one while
-    /// another thread's execution could still be computing it too.
+    /// another thread's execution could still be computing it too. The later parts of this thread only
+    /// read it. An error ends them all.
     pub fn finish_oldest(&mut self) -> Result<()> {
         finish_errands_except(self.0.iter().skip(1).map(|(run, _)| &run.errand));
-        self.0.front_mut().map_or(Ok(()), |(run, _)| run.publish())?;
+        let published = self.0.front_mut().map_or(Ok(()), |(run, _)| run.publish());
+        published.inspect_err(|_| drop(std::mem::take(self)))?;
         self.0.pop_front();
         Ok(())
     }
