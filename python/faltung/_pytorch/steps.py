@@ -77,6 +77,8 @@ def compile_template(template: Template) -> Callable[[Values], Any]:
 class BoundCall:
     """One call. What is constant in its arguments is built only once."""
 
+    __slots__ = ("_args", "_function", "_kwargs", "_open_args", "_open_kwargs", "reads")
+
     def __init__(
         self, function: Callable[..., Any], args: Sequence[Template], kwargs: Mapping[str, Template]
     ) -> None:

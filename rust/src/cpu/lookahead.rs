@@ -5,10 +5,11 @@
 
 use std::cell::RefCell;
 use std::ops::Range;
+use std::sync::LazyLock;
 
 use smallvec::SmallVec;
 
-use super::simd::prefetch_far;
+use super::simd::{prefetch, prefetch_far};
 
 pub const LINE: usize = 64;
 
@@ -16,6 +17,25 @@ pub const LINE: usize = 64;
 pub type Runs = SmallVec<[Range<usize>; 8]>;
 
 thread_local!(static WANTED: RefCell<Runs> = const { RefCell::new(Runs::new_const()) });
+
+/// Whether a core can wait for a hundred lines at once, as AMD's can from Zen 5 on. Others stall at
+/// 10 to 24, unless the lines go only to the second-level cache. Zen 5 drops many such requests.
+pub static TAKES_MANY_MISSES: LazyLock<bool> = LazyLock::new(is_zen_5_or_later);
+
+#[cfg(target_arch = "x86_64")]
+#[allow(unsafe_code, unused_unsafe, reason = "`__cpuid` is safe only in newer versions of Rust")]
+fn is_zen_5_or_later() -> bool {
+    use std::arch::x86_64::__cpuid;
+    // SAFETY: every x86-64 processor has both leaves.
+    let (vendor, signature) = unsafe { (__cpuid(0).ebx.to_le_bytes(), __cpuid(1).eax) };
+    let family = ((signature >> 8) & 0xf) + ((signature >> 20) & 0xff);
+    &vendor == b"Auth" && family >= 0x1a
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+fn is_zen_5_or_later() -> bool {
+    false
+}
 
 /// Runs `body` while this thread looks ahead to these runs, the first one first. With none it
 /// goes on as it did.
@@ -72,12 +92,15 @@ impl Lookahead {
     /// Fetches as much as memory delivers in so many cycles.
     #[inline(always)]
     pub fn fetch(&mut self, cycles: usize) {
-        const CYCLES_PER_LINE: usize = 24;
-        /// More at once would fill the queue of misses, and stall.
-        const MOST: usize = 16;
-        let lines = cycles.div_ceil(CYCLES_PER_LINE).min(MOST);
-        if let Some((start, bytes)) = self.take(lines * LINE) {
-            (0..bytes.div_ceil(LINE)).for_each(|line| prefetch_far(start + line * LINE));
+        if !self.is_open {
+            return;
+        }
+        // More at once would fill the queue of misses, and stall.
+        let is_near = *TAKES_MANY_MISSES;
+        let lines = if is_near { cycles.div_ceil(8).min(32) } else { cycles.div_ceil(24).min(16) };
+        let Some((start, bytes)) = self.take(lines * LINE) else { return };
+        for line in (start..start + bytes).step_by(LINE) {
+            if is_near { prefetch(line as *const u8) } else { prefetch_far(line) }
         }
     }
 }

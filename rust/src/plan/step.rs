@@ -57,8 +57,9 @@ impl Step {
         let mut whole: Vec<_> = step.buffers().collect();
         whole.sort_unstable();
         whole.dedup();
+        let least = if *lookahead::TAKES_MANY_MISSES { LARGE / 8 } else { LARGE };
         step.looks_ahead =
-            whole.iter().map(|&buffer| buffers[buffer].bytes / 4).sum::<usize>() >= LARGE;
+            whole.iter().map(|&buffer| buffers[buffer].bytes / 4).sum::<usize>() >= least;
         step
     }
 

@@ -34,7 +34,7 @@ const SMALLEST: usize = 8 << 10;
 const FULL: Amount = Amount { results: 1024, bytes: 128 << 20 };
 /// So that the pool starts early, it first gets few results, and then twice as many each time.
 const FIRST_RESULTS: usize = 12;
-const MOST_RESULTS: usize = 64;
+const MOST_RESULTS: usize = 256;
 /// A part ends where all threads must meet anyway. With this many results since they last did, it
 /// ends before a convolution, and with more before any task.
 const LONG: usize = 24;
@@ -149,7 +149,7 @@ impl Log {
         let results = match self.borrowed.is_empty() {
             true => (2 * self.handed_over).clamp(FIRST_RESULTS, MOST_RESULTS),
             // The pool would not get it, and Python and the kernels each run faster for longer turns.
-            false => FULL.results / 4,
+            false => MOST_RESULTS,
         };
         let since_barrier = match action {
             _ if action.is_barrier() => 0,
