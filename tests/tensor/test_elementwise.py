@@ -169,6 +169,19 @@ def test_binary_ops_in_place_match_numpy(name, device):
         )
 
 
+@pytest.mark.parametrize("shape", [(16,), (3, 1024), (5, 1000), (70001,)])
+def test_whole_vectors_and_their_rest_are_overwritten_once(shape):
+    values, other = sample(*shape, dtype=np.float32), sample(shape[-1], seed=1, dtype=np.float32)
+    x = ft.tensor(values)
+    x.add_(x).mul_(ft.tensor(other)).neg_().relu_().sub_(1)
+    assert_equal(x, np.maximum(-((values + values) * other), 0) - 1)
+
+
+def test_a_kernel_that_reads_its_input_twice_works_in_place():
+    values = sample(1024, low=1e6, high=1e7, dtype=np.float32)
+    assert_close(ft.tensor(values).sin_(), np.sin(values.astype(float)))
+
+
 @pytest.mark.parametrize("name", TERNARY)
 @given(operands=broadcastable(ANY, ANY, POSITIVE))
 def test_ternary_ops_broadcast_and_match_numpy(name, operands, device):

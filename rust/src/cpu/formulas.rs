@@ -11,7 +11,7 @@ pub const MAX_INPUTS: usize = 4;
 /// Matrices of one size with dense rows, each as its first element and the step between its rows.
 ///
 /// To use it, the inputs that the formula takes must be readable and the output writable, and no
-/// element of the output may be one of an input.
+/// element of the output may be one of an input, unless the kernel [`overwrites`] that very input.
 pub struct Grid<T> {
     pub inputs: [(*const T, usize); MAX_INPUTS],
     pub output: (*mut T, usize),
@@ -28,6 +28,12 @@ const LANES: usize = 16;
 /// long to start as a cheap formula takes for a row.
 const fn is_cheap<T: Number>(op: Pointwise) -> bool {
     has_wide_kernels::<T>() && op.weight() <= 2
+}
+
+/// Whether a kernel may write a row of this length over an input. The general loop would not be
+/// vectorised for that, and the kernels of waves read their inputs twice, so only the cheap loop may.
+pub const fn overwrites<T: Number>(op: Pointwise, len: usize) -> bool {
+    is_cheap::<T>(op) && len.is_multiple_of(LANES)
 }
 
 /// Applies a formula to a grid, in a loop that the compiler vectorises.

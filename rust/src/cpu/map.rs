@@ -55,9 +55,9 @@ impl Cpu {
         let mut constants = [0; MAX_INPUTS];
         let tiling = Tiling::new(&output, inputs, compute, &mut constants, TILE);
         match compute {
-            DType::F32 => apply(super::waves::kernel(op), inputs.len(), &tiling),
-            DType::F64 => apply(formulas::double::kernel(op), inputs.len(), &tiling),
-            _ => apply(formulas::integer::kernel(op), inputs.len(), &tiling),
+            DType::F32 => apply(op, super::waves::kernel(op), inputs.len(), &tiling),
+            DType::F64 => apply(op, formulas::double::kernel(op), inputs.len(), &tiling),
+            _ => apply(op, formulas::integer::kernel(op), inputs.len(), &tiling),
         }
         Ok(())
     }
@@ -68,7 +68,12 @@ fn copy_bytes(from: &[u8], to: &mut [u8]) {
     threads::for_each_chunk(to, LEN, |i, to| to.copy_from_slice(&from[i * LEN..][..to.len()]));
 }
 
-fn apply<T: Number>(kernel: Kernel<T>, arity: usize, tiling: &Tiling<{ MAX_INPUTS + 1 }>) {
+fn apply<T: Number>(
+    op: Pointwise,
+    kernel: Kernel<T>,
+    arity: usize,
+    tiling: &Tiling<{ MAX_INPUTS + 1 }>,
+) {
     tiling.share(1, &|range| {
         let mut result = Stage::new();
         let mut stages = [const { Stage::new() }; MAX_INPUTS];
@@ -76,12 +81,14 @@ fn apply<T: Number>(kernel: Kernel<T>, arity: usize, tiling: &Tiling<{ MAX_INPUT
         tiling.for_each(range, |[to, from @ ..], extent| {
             let mut inputs = [(std::ptr::null::<T>(), 0); MAX_INPUTS];
             // SAFETY: the tiles lie within the views, and each goes to one task. An input that is
-            // the output gets staged, so the kernel reads nothing that it writes.
+            // the output gets staged, unless the kernel reads each element before it writes that.
             unsafe {
                 for ((input, operand), from) in
                     inputs.iter_mut().zip(&mut operands).zip(&from[..arity])
                 {
-                    input.0 = operand.read::<T>(*from, extent, from.address == to.address).as_ptr();
+                    let is_staged =
+                        from.address == to.address && !formulas::overwrites::<T>(op, extent.len());
+                    input.0 = operand.read::<T>(*from, extent, is_staged).as_ptr();
                 }
                 let direct = to.dtype == T::DTYPE && to.is_dense(extent);
                 let dense = if direct { to } else { result.tile(T::DTYPE, extent) };

@@ -24,17 +24,12 @@ impl StagedInput {
     }
 
     /// # Safety
-    /// The tile must be readable, have the same strides on every call, and not change while the
-    /// result lives, unless it is `overwritten`. The stage must have room for it.
+    /// The tile must be readable, have the same strides on every call, and, unless it `must_stage`,
+    /// not change before it is read through the result. The stage must have room for it.
     #[inline(always)]
-    pub unsafe fn read<T: Number>(
-        &mut self,
-        from: Tile,
-        extent: Extent,
-        overwritten: bool,
-    ) -> &[T] {
+    pub unsafe fn read<T: Number>(&mut self, from: Tile, extent: Extent, must_stage: bool) -> &[T] {
         let mut dense = from;
-        if overwritten || from.dtype != T::DTYPE || !from.is_dense(extent) {
+        if must_stage || from.dtype != T::DTYPE || !from.is_dense(extent) {
             dense = Tile::dense(self.stage, T::DTYPE, extent.columns);
             let covers = |(address, held): (_, Extent)| {
                 address == from.address
