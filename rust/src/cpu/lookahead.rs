@@ -19,7 +19,8 @@ pub type Runs = SmallVec<[Range<usize>; 8]>;
 thread_local!(static WANTED: RefCell<Runs> = const { RefCell::new(Runs::new_const()) });
 
 /// Whether a core can wait for a hundred lines at once, as AMD's can from Zen 5 on. Others stall at
-/// 10 to 24, unless the lines go only to the second-level cache. Zen 5 drops many such requests.
+/// 10 to 24, unless the lines go only to the second-level cache. Zen 5 drops many prefetches
+/// into that cache.
 pub static TAKES_MANY_MISSES: LazyLock<bool> = LazyLock::new(is_zen_5_or_later);
 
 #[cfg(target_arch = "x86_64")]

@@ -30,7 +30,8 @@ use crate::plan::Kernel;
 
 /// The elements below which a kernel might as well run at once.
 const SMALLEST: usize = 8 << 10;
-/// Tasks keep their inputs alive, so a part ends at about this size, and the pool has no more at once.
+/// Tasks keep their inputs alive, so from this size a part ends at its next chance, and the pool gets
+/// no further one.
 const FULL: Amount = Amount { results: 1024, bytes: 128 << 20 };
 /// So that the pool starts early, it first gets few results, and then twice as many each time.
 const FIRST_RESULTS: usize = 12;
@@ -120,7 +121,7 @@ struct Log {
     outputs: Vec<Weak<Storage>>,
     bytes: usize,
     /// The inputs that `bytes` includes. Perhaps only the tasks hold them.
-    counted: Vec<*const Storage>,
+    counted: Vec<Weak<Storage>>,
     /// How many of the outputs came before the last barrier.
     before_barrier: usize,
     /// How many outputs the pool was handed last, if the thread has not waited for it since.
@@ -138,8 +139,8 @@ impl Log {
 
     fn count_input(&mut self, storage: &Arc<Storage>) {
         let is_large = storage.bytes >= FULL.bytes / FULL.results && !storage.is_unallocated();
-        if is_large && !self.counted.contains(&Arc::as_ptr(storage)) {
-            self.counted.push(Arc::as_ptr(storage));
+        if is_large && !self.counted.iter().any(|known| known.as_ptr() == Arc::as_ptr(storage)) {
+            self.counted.push(Arc::downgrade(storage));
             self.bytes += storage.bytes;
         }
     }
