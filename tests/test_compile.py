@@ -18,6 +18,7 @@ import faltung.nn.functional as F
 from deploy.every_op import EXPRESSIONS
 from deploy.every_op import compiled as parsed
 from faltung import nn
+from hard_use.limits import MIB, linux, memory, run_alone
 from support import (
     LAYOUTS,
     as_tensor,
@@ -191,29 +192,23 @@ def test_a_block_keeps_one_tensor_instead_of_three():
     assert compiled < 12 < 20 < plain
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def _print_growth_from_temporary_weights():
+    def forward(x):
+        row = (x * 2)[:1]
+        for _ in range(200):
+            row = (row @ ft.randn(1024, 1024)).tanh()
+        return row
+
+    before = memory("VmHWM")
+    ft.compile(forward)(ft.randn(32, 1024))
+    print(memory("VmHWM") - before)
+
+
+@linux
 def test_the_temporary_weights_of_waiting_products_do_not_pile_up():
-    code = """
-        import pathlib, re
-        import faltung as ft
-
-        def print_peak():
-            print(re.search(r"VmHWM:\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1])
-
-        def forward(x):
-            row = (x * 2)[:1]
-            for _ in range(200):
-                row = (row @ ft.randn(1024, 1024)).tanh()
-            return row
-
-        print_peak()
-        ft.compile(forward)(ft.randn(32, 1024))
-        print_peak()
-    """
-    peaks = run_python(code, FALTUNG_NUM_THREADS="2").stdout.split()
-    before, after = (int(kib) >> 10 for kib in peaks)
+    growth = int(run_alone(_print_growth_from_temporary_weights, FALTUNG_NUM_THREADS="2"))
     # Of 800 MiB, one full queue is with the pool and one is being filled. The rest is scratch.
-    assert after - before < 3 * 128
+    assert growth < 3 * 128 * MIB
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

@@ -96,9 +96,11 @@ impl Lookahead {
         if !self.is_open {
             return;
         }
-        // More at once would fill the queue of misses, and stall.
         let is_near = *TAKES_MANY_MISSES;
-        let lines = if is_near { cycles.div_ceil(8).min(32) } else { cycles.div_ceil(24).min(16) };
+        // More than `most` at once would fill the queue of misses, and stall.
+        let paced =
+            |cycles_per_line: usize, most: usize| cycles.div_ceil(cycles_per_line).min(most);
+        let lines = if is_near { paced(8, 32) } else { paced(24, 16) };
         let Some((start, bytes)) = self.take(lines * LINE) else { return };
         for line in (start..start + bytes).step_by(LINE) {
             if is_near { prefetch(line as *const u8) } else { prefetch_far(line) }

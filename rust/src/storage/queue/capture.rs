@@ -5,15 +5,15 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::opaque::Opaque;
+use super::opaque::{Opaque, own};
 use super::task_graph::{TaskGraph, Work};
 use super::{LOG, Log, Queueing, current, in_mode};
 use crate::backend::Memory;
-use crate::base::{DType, Device, Layout, Result, Spec};
+use crate::base::{DType, Layout, Result, Spec};
 use crate::cpu::Block;
 use crate::plan::{Origin, Plan};
 use crate::storage::launch::while_reading;
-use crate::storage::{Allocation, Array, Owner, Storage, usage};
+use crate::storage::{Allocation, Array, Storage, usage};
 
 pub fn is_capturing() -> bool {
     current() == Some(Queueing::Capture)
@@ -178,8 +178,4 @@ impl<'a> Run<'a> {
         };
         Ok(Array::new(storage, Layout { offset: layout.offset + offset, ..layout.clone() }, dtype))
     }
-}
-
-fn own(memory: Allocation, bytes: usize) -> Result<Arc<Storage>> {
-    Storage::new(memory, bytes, Device::Cpu, Owner::Faltung)
 }

@@ -79,7 +79,7 @@ pub fn run_with(demand: Demand, between: impl Fn() -> Result<()>) -> Result<()> 
 /// Finishes what this thread has handed to the pool, if that `is_due`, and frees what only it held.
 pub fn finish_underway(is_due: impl FnOnce(&Underway) -> bool) -> Result<()> {
     let underway = Underway::take();
-    if underway.is_empty() || !is_due(&underway) {
+    if !is_due(&underway) {
         underway.give_back();
         return Ok(());
     }

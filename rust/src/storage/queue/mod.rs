@@ -7,6 +7,7 @@
 mod capture;
 mod execution;
 mod flush;
+mod log;
 mod opaque;
 mod task_graph;
 mod underway;
@@ -16,7 +17,7 @@ pub use capture::{Captured, is_capturing};
 pub use opaque::Opaque;
 
 use std::cell::{Cell, RefCell};
-use std::ops::{Add, Range};
+use std::ops::Range;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
@@ -24,44 +25,13 @@ use std::sync::{Arc, Weak};
 use smallvec::SmallVec;
 
 use self::flush::Demand;
+use self::log::Log;
 use super::{Array, Storage};
 use crate::base::{DType, Device, Result, Spec, error};
 use crate::plan::Kernel;
 
 /// The elements below which a kernel might as well run at once.
 const SMALLEST: usize = 8 << 10;
-/// Tasks keep their inputs alive, so from this size a part ends at its next chance, and the pool gets
-/// no further one.
-const FULL: Amount = Amount { results: 1024, bytes: 128 << 20 };
-/// So that the pool starts early, it first gets few results, and then twice as many each time.
-const FIRST_RESULTS: usize = 12;
-const MOST_RESULTS: usize = 256;
-/// A part ends where all threads must meet anyway. With this many results since they last did, it
-/// ends before a convolution, and with more before any task.
-const LONG: usize = 24;
-const LONGEST: usize = 96;
-
-/// The results of some tasks, and the bytes of those and of the large values that they read.
-#[derive(Clone, Copy)]
-struct Amount {
-    results: usize,
-    bytes: usize,
-}
-
-impl Amount {
-    fn reaches(self, limit: Self) -> bool {
-        self.results >= limit.results || self.bytes >= limit.bytes
-    }
-}
-
-impl Add for Amount {
-    type Output = Self;
-
-    fn add(self, other: Self) -> Self {
-        Self { results: self.results + other.results, bytes: self.bytes + other.bytes }
-    }
-}
-
 /// How a thread queues.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Queueing {
@@ -113,53 +83,6 @@ pub struct Writers {
     is_sealed: bool,
     /// How many of its bytes they write.
     covered: usize,
-}
-
-/// What this thread has queued since the queue last ran.
-#[derive(Default)]
-struct Log {
-    outputs: Vec<Weak<Storage>>,
-    bytes: usize,
-    /// The inputs that `bytes` includes. Perhaps only the tasks hold them.
-    counted: Vec<Weak<Storage>>,
-    /// How many of the outputs came before the last barrier.
-    before_barrier: usize,
-    /// How many outputs the pool was handed last, if the thread has not waited for it since.
-    handed_over: usize,
-    /// The bytes of other libraries that the tasks read.
-    borrowed: Vec<Range<usize>>,
-    /// The outputs while capturing. Freeing a chain of that length would overflow the stack.
-    held: Vec<Arc<Storage>>,
-}
-
-impl Log {
-    fn amount(&self) -> Amount {
-        Amount { results: self.outputs.len(), bytes: self.bytes }
-    }
-
-    fn count_input(&mut self, storage: &Arc<Storage>) {
-        let is_large = storage.bytes >= FULL.bytes / FULL.results && !storage.is_unallocated();
-        if is_large && !self.counted.iter().any(|known| known.as_ptr() == Arc::as_ptr(storage)) {
-            self.counted.push(Arc::downgrade(storage));
-            self.bytes += storage.bytes;
-        }
-    }
-
-    /// Whether the queue should run before it takes this.
-    fn is_due(&self, action: &Action) -> bool {
-        let results = match self.borrowed.is_empty() {
-            true => (2 * self.handed_over).clamp(FIRST_RESULTS, MOST_RESULTS),
-            // The pool would not get it, and Python and the kernels each run faster for longer turns.
-            false => MOST_RESULTS,
-        };
-        let since_barrier = match action {
-            _ if action.is_barrier() => 0,
-            Action::Fusible(Kernel::Conv(_)) => LONG,
-            _ => LONGEST,
-        };
-        self.amount().reaches(Amount { results, ..FULL })
-            && self.outputs.len() - self.before_barrier >= since_barrier
-    }
 }
 
 thread_local! {
@@ -281,16 +204,7 @@ fn push(action: Action, inputs: &[&Array], outputs: &[&Array]) -> Result<bool> {
         LOG.with_borrow_mut(|log| log.held.extend(results().cloned()));
         return Ok(true);
     }
-    LOG.with_borrow_mut(|log| {
-        if task.action.is_barrier() {
-            log.before_barrier = log.outputs.len();
-        }
-        log.outputs.extend(results().map(Arc::downgrade));
-        log.bytes += outputs.iter().map(|output| output.own_bytes()).sum::<usize>();
-        inputs.iter().for_each(|input| log.count_input(input.storage()));
-        let lent = inputs.iter().filter(|input| input.storage().is_lent());
-        log.borrowed.extend(lent.map(|input| input.allocated_range()));
-    });
+    LOG.with_borrow_mut(|log| log.add(&task.action, inputs, outputs));
     // Last, since from here on another thread's write to an input finds the outputs.
     for input in inputs {
         results().for_each(|result| input.storage().add_dependent(result));

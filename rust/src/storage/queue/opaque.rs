@@ -31,6 +31,11 @@ impl Opaque {
     }
 }
 
+/// A storage for a buffer of a plan.
+pub fn own(memory: Allocation, bytes: usize) -> Result<Arc<Storage>> {
+    Storage::new(memory, bytes, Device::Cpu, Owner::Faltung)
+}
+
 struct Borrowed(usize);
 
 impl Memory for Borrowed {
@@ -49,7 +54,7 @@ pub unsafe fn run_at(
 ) -> Result<()> {
     work.run(task, |&Place { buffer, ref layout, dtype }| {
         let memory = Allocation::Other(Box::new(Borrowed(addresses[buffer])));
-        let storage = Storage::new(memory, buffers[buffer].bytes, Device::Cpu, Owner::Faltung)?;
+        let storage = own(memory, buffers[buffer].bytes)?;
         Ok(Array::new(storage, layout.clone(), dtype))
     })
 }

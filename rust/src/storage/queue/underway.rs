@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::collections::VecDeque;
 
 use super::execution::{Execution, Planned};
-use super::{Amount, FULL};
+use super::log::{Amount, FULL};
 use crate::base::Result;
 use crate::cpu::finish_errands_except;
 use crate::storage::Storage;
