@@ -1,4 +1,4 @@
-// Running sums and sorting along contiguous rows. Defines: the stored type IN, and T to compute in.
+// Running sums, sorting and reversal along contiguous rows. Defines: the stored type IN, and T to compute in.
 #include "common.cuh"
 
 // Rows are cut into segments, one per thread. A first pass writes their `totals`. A second gets the
@@ -56,4 +56,20 @@ DEV void merge_runs(const MergeArgs& args) {
     else high = middle;
   }
   args.to[base + (place & ~args.width) + low - other] = position(place);
+}
+
+// Rows have `length` runs of elements, which change their order.
+struct FlipArgs {
+  const IN* input;
+  IN* output;
+  i64 count;
+  Divider length, run;
+};
+
+DEV void flip(const FlipArgs& args) {
+  i64 row = thread_index();
+  if (row >= args.count) return;
+  args.run.split(row);
+  const i64 distance = args.length.divisor - 1 - 2 * args.length.split(row);
+  args.output[thread_index()] = args.input[thread_index() + distance * args.run.divisor];
 }

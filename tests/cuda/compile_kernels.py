@@ -69,7 +69,7 @@ def other_ops(dtype):
     x, index = new(4, 8, 100, 10, dtype=dtype), new(4, 8, 100, 10, dtype=ft.int64)
     _ = x.sum(2), x.amax(1), x.argmax(1), x.argsort(1), x.cumsum(2), x.to(ft.int64), x.float()
     _ = x.gather(2, index), x.scatter(1, index, x), x.scatter_add(2, index, x)
-    _ = x.transpose(2, 3).contiguous(), ft.randint(9, (9,), device="cuda")
+    _ = x.flip(2), x.transpose(2, 3).contiguous(), ft.randint(9, (9,), device="cuda")
 
 
 def float_ops(dtype):

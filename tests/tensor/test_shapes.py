@@ -163,6 +163,23 @@ def test_cat_and_stack_match_numpy(x, data, device):
     )
 
 
+@pytest.mark.parametrize("dtype", [np.uint8, np.float16, np.float32, np.int64])
+@pytest.mark.parametrize("shape", [(2, 40_003), (7, 5003, 3), (3, 2, 20_001), (301, 67, 5)])
+def test_flips_whose_rows_straddle_the_tasks(shape, dtype, device):
+    x = sample(*shape, dtype=dtype, high=99)
+    for axis in range(len(shape)):
+        assert_equal(as_tensor(x, device).flip(axis), np.flip(x, axis))
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.float32, np.float64])
+@pytest.mark.parametrize("plane", [(2, 3), (4, 16), (17, 5), (3, 85)])
+def test_copies_of_many_small_planes(plane, dtype):
+    x = sample(3, 701, *plane, dtype=dtype, high=99)
+    for view in [lambda a: a.swapaxes(2, 3), lambda a: a[:, ::2, 1:, 1:], lambda a: a[..., ::2]]:
+        assert_equal(view(as_tensor(x)).contiguous(), view(x))
+        assert_equal(view(as_tensor(x)).to(ft.int32), view(x).astype(np.int32))
+
+
 def test_cat_promotes_and_grows_from_an_empty_vector():
     assert ft.cat([ft.tensor([1]), ft.tensor([0.5])]).tolist() == [1, 0.5]
     grown = ft.cat([ft.tensor([]), ft.ones(2, 3, dtype=ft.int64)], 1)

@@ -5,6 +5,7 @@ mod chain;
 mod conv;
 mod ctc;
 mod exact;
+mod flip;
 mod float_mode;
 mod fold;
 mod formulas;

@@ -11,6 +11,7 @@ use super::gemm::{Dim, Gemm};
 use super::isa::{Isa, vectorize};
 use super::number::{Number, with_number, with_size};
 use super::simd::{Float, Ptr};
+use crate::backend::Axis;
 use crate::base::DType;
 
 /// The elements that a `Stage` holds.
@@ -100,6 +101,27 @@ pub unsafe fn transfer(from: Tile, to: Tile, extent: Extent) {
             with_size!(from.dtype, T => relocate::<T>(from, to, extent));
         } else {
             convert(from, to, extent);
+        }
+    }
+}
+
+/// Copies a stack of tiles. Its strides are those of `to` and of `from`.
+///
+/// # Safety
+/// As for `transfer`, for each tile.
+pub unsafe fn transfer_stack(from: Tile, to: Tile, extent: Extent, stack: Axis<2>) {
+    let Axis { size, strides: [to_step, from_step] } = stack;
+    let has_vectors = to.column_stride == 1 && (from.row_stride == 1 || from.column_stride == 1);
+    // SAFETY: the caller's promise.
+    unsafe {
+        if from.dtype == to.dtype && to.dtype.size() == 4 && has_vectors {
+            let rows = Dim::new(extent.rows, from.row_stride, to.row_stride);
+            let columns = Dim::new(extent.columns, from.column_stride, 1);
+            let dims = [Dim::new(size, from_step, to_step), rows, columns];
+            return words().rearrange(word(from), word(to), dims);
+        }
+        for index in 0..size {
+            transfer(from.shifted(index * from_step), to.shifted(index * to_step), extent);
         }
     }
 }

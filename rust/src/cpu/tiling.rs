@@ -135,6 +135,19 @@ impl<const N: usize> Tiling<N> {
         self.for_each_merged(range, None, visit);
     }
 
+    /// Whether a tile has all rows and columns, and is no larger than that.
+    pub fn is_stacked(&self, most: usize) -> bool {
+        self.rows.size * self.columns.size <= most.min(self.tile.len())
+    }
+
+    /// Like `for_each` if it `is_stacked`, but visits the first of as many tiles as lie evenly apart.
+    #[inline(always)]
+    pub fn for_each_stack(&self, range: Range<usize>, mut visit: impl FnMut([Tile; N], Axis<N>)) {
+        self.outer.for_each_run(range, |offsets, stack| {
+            visit(std::array::from_fn(|view| self.origins[view].shifted(offsets[view])), stack);
+        });
+    }
+
     /// Like `for_each`, and takes the tiles that follow each other in a direction as one. Tiles that
     /// merge downwards must have all columns.
     #[inline(always)]

@@ -147,13 +147,6 @@ impl Operator for IndexSelect {
 #[derive(Clone)]
 struct Flip(isize);
 
-impl Flip {
-    fn reversed(&self, input: &Tensor) -> Result<Tensor> {
-        let last = input.sizes()[self.0 as usize].clone() - 1;
-        Tensor::range([last, (-1).into(), (-1).into()], DType::I64, input.device())
-    }
-}
-
 impl Operator for Flip {
     fn name(&self) -> &str {
         "flip"
@@ -166,14 +159,18 @@ impl Operator for Flip {
     }
 
     fn run(&self, inputs: &Inputs<Array>, outputs: &[Array]) -> Result<()> {
-        let (along, input) = (self.0 as usize, inputs.get(0)?);
-        let index = self.reversed(&input.clone().into())?.array();
-        gather(
-            input,
-            along,
-            &index.with_layout(repeated(&index.layout, along, input.shape())),
-            &outputs[0],
-        )
+        let (along, output) = (self.0 as usize, &outputs[0]);
+        let order = output.layout.order();
+        let inner = order.iter().skip_while(|&&axis| axis != along).skip(1);
+        let outer = order.iter().take_while(|&&axis| axis != along);
+        let size = |&axis: &usize| output.shape()[axis];
+        let shape = [outer.map(size).product(), size(&along), inner.map(size).product()];
+        let runs = Layout::contiguous(&shape)?;
+        let as_runs = |array: &Array| {
+            array.with_layout(Layout { offset: array.layout.offset, ..runs.clone() })
+        };
+        let args = (&as_runs(&inputs.get(0)?.arranged(&order)?), Out(&as_runs(output)));
+        launch_as_stored("flip", args, |backend, (x, y)| kernel!(backend.flip(x, y)))
     }
 
     fn gradient(&self, back: &Backward) -> Result<Gradients> {
@@ -181,7 +178,10 @@ impl Operator for Flip {
     }
 
     fn decompose(&self, inputs: &Inputs<Tensor>) -> Result<Results> {
-        one(inputs.get(0)?.index_select(self.0, &self.reversed(inputs.get(0)?)?))
+        let input = inputs.get(0)?;
+        let last = input.sizes()[self.0 as usize].clone() - 1;
+        let positions = Tensor::range([last, (-1).into(), (-1).into()], DType::I64, input.device());
+        one(input.index_select(self.0, &positions?))
     }
 
     fn nominal_order(&self) -> NominalOrder {

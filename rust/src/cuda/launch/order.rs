@@ -1,8 +1,8 @@
-//! Running sums and sorting, along the last axis of contiguous arrays.
+//! Running sums, sorting and reversal, along the rows of contiguous arrays.
 
 use crate::backend::{View, ViewMut};
 use crate::base::{DType, Result};
-use crate::cuda::array::{DeviceArray, Divider};
+use crate::cuda::array::{DeviceArray, Divider, address};
 use crate::cuda::gpu::Gpu;
 use crate::cuda::jit::{Kernel, c_type, declared_in};
 
@@ -30,7 +30,16 @@ struct MergeArgs {
     length: Divider,
 }
 
-declared_in!("order.cu": CumsumArgs, MergeArgs);
+#[repr(C)]
+struct FlipArgs {
+    input: u64,
+    output: u64,
+    count: usize,
+    length: Divider,
+    run: Divider,
+}
+
+declared_in!("order.cu": CumsumArgs, MergeArgs, FlipArgs);
 
 impl Gpu {
     pub fn cumsum(&self, input: View, output: ViewMut) -> Result<()> {
@@ -39,6 +48,13 @@ impl Gpu {
 
     pub fn arg_sort(&self, descending: bool, _: usize, input: View, output: ViewMut) -> Result<()> {
         arg_sort(self, descending, &input.into(), &output.into())
+    }
+
+    pub fn flip(&self, input: View, output: ViewMut) -> Result<()> {
+        let ((kernel, ..), count) = (prepare("flip", &input.into()), input.numel());
+        let [length, run] = [1, 2].map(|axis| Divider::new(input.shape()[axis]));
+        let (input, output) = (address(&input), address(&output));
+        self.launch_over(&kernel, count, &FlipArgs { input, output, count, length, run })
     }
 }
 
