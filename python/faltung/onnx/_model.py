@@ -11,6 +11,7 @@ from faltung._core.sizes import is_recording
 from faltung._core.tensor import Tensor
 from faltung._core.types import CPU
 from faltung.onnx._nodes import ImportedNode, Step, schedule, with_nested
+from faltung.onnx._repeats import without_repeats
 from faltung.onnx._run import Interpreter
 from faltung.onnx._values import as_tensor
 
@@ -67,7 +68,10 @@ class Model(nn.Module):
             graph["opset"], device, self.training, members | graph["constants"], varying
         )
         if self not in _STEPS:
-            _STEPS[self] = schedule(graph["nodes"], graph["outputs"])
+            captured = (name for node in graph["nodes"] for name in node.get("captured", ()))
+            kept = {*graph["outputs"], *captured}
+            nodes = without_repeats(graph["nodes"], graph["constants"], kept)
+            _STEPS[self] = schedule(nodes, graph["outputs"])
         results = interpreter.run(_STEPS[self], values, graph["outputs"])
         outputs = tuple(as_tensor(result, device) for result in results)
         return outputs[0] if len(outputs) == 1 else outputs

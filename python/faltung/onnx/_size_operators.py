@@ -24,6 +24,11 @@ _FLOAT, _BOOL = 1, 9
 LONGEST = 16
 
 
+def is_size_operator(op: str) -> bool:
+    """Whether it can do arithmetic on sizes. All of these have one output, and no state."""
+    return op in _OPERATORS
+
+
 def on_host(
     op: str, inputs: Sequence[Any], attributes: Mapping[str, Any], is_recorded: bool
 ) -> Any:
