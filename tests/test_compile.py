@@ -192,21 +192,31 @@ def test_a_block_keeps_one_tensor_instead_of_three():
     assert compiled < 12 < 20 < plain
 
 
-def _print_growth_from_temporary_weights():
+def _print_growth(step, rows):
     def forward(x):
-        row = (x * 2)[:1]
+        y = (x * 2)[:rows]
         for _ in range(200):
-            row = (row @ ft.randn(1024, 1024)).tanh()
-        return row
+            y = step(y, ft.randn(1024, 1024))
+        return y
 
+    x = ft.randn(1024, 1024)
     before = memory("VmHWM")
-    ft.compile(forward)(ft.randn(32, 1024))
+    ft.compile(forward)(x)
     print(memory("VmHWM") - before)
 
 
+def _print_growth_from_weights():
+    _print_growth(lambda row, weight: (row @ weight).tanh(), 1)
+
+
+def _print_growth_from_terms():
+    _print_growth(ft.add, 1024)
+
+
 @linux
-def test_the_temporary_weights_of_waiting_products_do_not_pile_up():
-    growth = int(run_alone(_print_growth_from_temporary_weights, FALTUNG_NUM_THREADS="2"))
+@pytest.mark.parametrize("script", [_print_growth_from_weights, _print_growth_from_terms])
+def test_the_temporary_inputs_of_waiting_ops_do_not_pile_up(script):
+    growth = int(run_alone(script, FALTUNG_NUM_THREADS="2"))
     # Of 800 MiB, one full queue is with the pool and one is being filled. The rest is scratch.
     assert growth < 3 * 128 * MIB
 

@@ -17,6 +17,8 @@ const MOST_RESULTS: usize = 256;
 /// ends before a convolution, and with more before any task.
 const LONG: usize = 24;
 const LONGEST: usize = 96;
+/// Or with this many large inputs since then. Storing one result costs little beside reading those.
+const MOST_INPUTS: usize = 16;
 
 /// The results of some tasks, and the bytes of those and of the large values that they read.
 #[derive(Clone, Copy)]
@@ -46,8 +48,8 @@ pub struct Log {
     bytes: usize,
     /// The inputs that `bytes` includes. Perhaps only the tasks hold them.
     counted: Vec<Weak<Storage>>,
-    /// How many of the outputs came before the last barrier.
-    before_barrier: usize,
+    /// How many of the outputs, and of those inputs, came before the last barrier.
+    before_barrier: [usize; 2],
     /// How many outputs the pool was handed last, if the thread has not waited for it since.
     pub handed_over: usize,
     /// The bytes of other libraries that the tasks read.
@@ -59,7 +61,7 @@ pub struct Log {
 impl Log {
     pub fn add(&mut self, action: &Action, inputs: &[&Array], outputs: &[&Array]) {
         if action.is_barrier() {
-            self.before_barrier = self.outputs.len();
+            self.before_barrier = [self.outputs.len(), self.counted.len()];
         }
         self.outputs.extend(outputs.iter().map(|output| Arc::downgrade(output.storage())));
         self.bytes += outputs.iter().map(|output| output.own_bytes()).sum::<usize>();
@@ -92,7 +94,9 @@ impl Log {
             Action::Fusible(Kernel::Conv(_)) => LONG,
             _ => LONGEST,
         };
+        let [outputs, inputs] = self.before_barrier;
         self.amount().reaches(Amount { results, ..FULL })
-            && self.outputs.len() - self.before_barrier >= since_barrier
+            && (self.outputs.len() - outputs >= since_barrier
+                || self.counted.len() - inputs >= MOST_INPUTS)
     }
 }
