@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import TYPE_CHECKING, Literal, overload
 
 from faltung import _native
@@ -88,13 +87,12 @@ def nonzero(input: Tensor, *, as_tuple: Literal[False] = False) -> Tensor: ...
 def nonzero(input: Tensor, *, as_tuple: Literal[True]) -> tuple[Tensor, ...]: ...
 def nonzero(input: Tensor, *, as_tuple: bool = False) -> Tensor | tuple[Tensor, ...]:
     """The indices of the nonzero elements: one row each, or `as_tuple` a vector per dimension."""
-    positions, shape = _native.flat_nonzero(input), input._shape or (1,)
-    indices = tuple(
-        positions // (math.prod(shape[dim + 1 :]) or 1) % (size or 1)
-        for dim, size in enumerate(shape)
-    )
+    indices = [_native.flat_nonzero(input)]
+    for size in reversed(input._shape[1:]):
+        outer = indices[0] // (size or 1)
+        indices[:1] = outer, indices[0].sub(outer, alpha=size)
     if as_tuple:
-        return indices
+        return tuple(indices)
     return _native.cat([index.unsqueeze(1) for index in indices], 1)[:, : input.ndim]
 
 

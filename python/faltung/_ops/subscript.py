@@ -129,7 +129,7 @@ def _apply_basic(input: Tensor, key: Any) -> tuple[Tensor, list[_TensorIndex]]:
     view, dim, picks, seen_ellipsis = input, 0, [], False
     for item in items:
         if type(item) is slice:
-            view = _slice(view, dim, item)
+            view = slice_along(view, dim, item)
             dim += 1
         elif isinstance(item, int):
             view = _native.select(view, dim, item)
@@ -186,7 +186,7 @@ def _rank(item: Any) -> int:
     return item.ndim if isinstance(item, _native.TensorBase) and item.dtype == bool_ else 1
 
 
-def _slice(input: Tensor, dim: int, key: slice) -> Tensor:
+def slice_along(input: Tensor, dim: int, key: slice) -> Tensor:
     if key.start is None and key.stop is None and key.step is None:
         return input
     step = 1 if key.step is None else operator.index(key.step)

@@ -1,6 +1,7 @@
 """The nodes of a loaded graph, as data and as steps that are ready to run."""
 
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NotRequired, TypedDict
 
@@ -44,17 +45,26 @@ def with_nested(nodes: Sequence[ImportedNode]) -> Iterator[ImportedNode]:
 
 @dataclass(frozen=True, slots=True)
 class Step:
-    """A node, with what each pass would otherwise work out again."""
+    """A node, with what each pass would otherwise work out again.
+
+    The nodes of a large graph do not fit the cache, so a usual pass reads only the other fields.
+    """
 
     node: ImportedNode
+    op: str
     operator: Operator
+    attributes: dict[str, Any]
+    inputs: tuple[str, ...]
     # One for each input.
-    roles: list[Role]
+    roles: tuple[Role, ...]
+    # Up to the last that is used.
+    outputs: tuple[str, ...]
     # The values that nothing needs after it, so that inference holds only the live activations.
-    last_reads: list[str]
-    # How many outputs it must give, up to the last that is used.
-    needed: int
-    bodies: dict[str, list["Step"]]
+    last_reads: tuple[str, ...]
+    bodies: Mapping[str, list["Step"]]
+
+
+_NOTHING: dict[str, Any] = {}
 
 
 def schedule(nodes: Sequence[ImportedNode], outputs: Sequence[str]) -> list[Step]:
@@ -62,14 +72,22 @@ def schedule(nodes: Sequence[ImportedNode], outputs: Sequence[str]) -> list[Step
     for node in reversed(nodes):
         operator, reads = OPERATORS[node["op"]], set(operands(node))
         bodies = node.get("bodies", {}).items()
+        needed = max((n for n, name in enumerate(node["outputs"], 1) if name), default=0)
         step = Step(
             node,
+            sys.intern(node["op"]),
             operator,
-            roles=list(map(operator.role, range(len(node["inputs"])))),
-            last_reads=list(reads - read_later),
-            needed=max((n for n, name in enumerate(node["outputs"], 1) if name), default=0),
-            bodies={name: schedule(body["nodes"], body["outputs"]) for name, body in bodies},
+            node["attributes"] or _NOTHING,
+            inputs=_interned(node["inputs"]),
+            roles=operator.roles(len(node["inputs"])),
+            outputs=_interned(node["outputs"][:needed]),
+            last_reads=_interned(reads - read_later),
+            bodies={name: schedule(b["nodes"], b["outputs"]) for name, b in bodies} or _NOTHING,
         )
         steps.append(step)
         read_later |= reads
     return steps[::-1]
+
+
+def _interned(names: Iterable[str]) -> tuple[str, ...]:
+    return tuple(map(sys.intern, names))

@@ -5,8 +5,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
 from faltung import _native
 from faltung._core.sizes import is_recording
 from faltung._core.tensor import Tensor
@@ -14,6 +12,9 @@ from faltung.onnx._nodes import ImportedNode, Step, operands
 from faltung.onnx._operators import Context, Role
 from faltung.onnx._size_operators import LONGEST, on_host
 from faltung.onnx._values import as_tensor, holds_floats
+
+# Looking up a member of an enum takes a call.
+_SETTING = Role.SETTING
 
 
 @dataclass
@@ -34,33 +35,32 @@ class Interpreter:
     ) -> list[Any]:
         """`values` starts with the inputs, and is used up."""
         for step in steps:
-            node = step.node
-            arguments = self._find(node["inputs"], values)
+            arguments = self._find(step.inputs, values)
             if self.is_recorded and any(map(holds_floats, arguments)):
-                self._move_factors_to_host(node["inputs"], arguments)
+                self._move_factors_to_host(step.inputs, arguments)
             bodies = self._bodies(step, values) if step.bodies else {}
             for name in step.last_reads:
                 values.pop(name, None)
             results = self.run_step(step, arguments, bodies)
-            for name, result in zip(node["outputs"], results, strict=False):
+            for position, name in enumerate(step.outputs):
                 if name:
-                    values[name] = result
+                    values[name] = results[position]
             if self.is_recorded:
-                self._pass_on_varying(node, node["outputs"], results)
+                self._pass_on_varying(step.node, step.outputs, results)
         return self._find(outputs, values)
 
     def run_step(self, step: Step, inputs: Sequence[Any], bodies: Mapping[str, Any]) -> Any:
         """The node's outputs, perhaps without trailing ones that are not used."""
-        node = step.node
         try:
-            results = on_host(node["op"], inputs, node["attributes"], self.is_recorded)
+            results = on_host(step.op, inputs, step.attributes, self.is_recorded)
             if results is None:
                 results = self._on_device(step, inputs, bodies)
             results = results if isinstance(results, tuple) else (results,)
-            if len(results) < step.needed:
+            if len(results) < len(step.outputs):
                 raise NotImplementedError(f"only {len(results)} outputs are supported")
         except Exception as error:
-            error.add_note(f"in the {node['op']} node {node['name'] or node['outputs'][0]!r}")
+            node = step.node
+            error.add_note(f"in the {step.op} node {node['name'] or node['outputs'][0]!r}")
             raise
         return results
 
@@ -99,21 +99,18 @@ class Interpreter:
         return {name: functools.partial(call, name) for name in step.bodies}
 
     def _on_device(self, step: Step, inputs: Sequence[Any], bodies: Mapping[str, Any]) -> Any:
-        node, operator = step.node, step.operator
-        arguments = [
-            x if role is not Role.SETTING and isinstance(x, Tensor) else self._argument_for(role, x)
-            for x, role in zip(inputs, step.roles, strict=True)
-        ]
-        extra = {**bodies, "context": self._context(node)} if operator.wants_context else bodies
-        return operator.function(*arguments, **node["attributes"], **extra)
+        options = step.attributes
+        if step.operator.wants_context:
+            options = {**options, **bodies, "context": self._context(step.node)}
+        return step.operator.function(*map(self._argument_for, step.roles, inputs), **options)
 
     def _argument_for(self, role: Role, value: Any) -> Any:
-        if value is None or role is Role.PASSED:
+        if role is _SETTING:
+            return None if value is None else value.tolist()
+        if isinstance(value, Tensor) or value is None or role is Role.PASSED:
             return value
-        is_number = isinstance(value, np.ndarray) and value.ndim == 0
-        if role is Role.SETTING or (role is Role.OPERAND and is_number):
-            return value.tolist()
-        return as_tensor(value, self.device)
+        is_number = role is Role.OPERAND and value.ndim == 0
+        return value.tolist() if is_number else as_tensor(value, self.device)
 
     def _context(self, node: ImportedNode) -> Context:
         mode = self.training if node["follows_mode"] else None

@@ -47,7 +47,12 @@ def _chained(row: str) -> Callable[..., Tensor]:
     op = _native.Pointwise(row)
     if row in UNARY.values():
         return lambda x: op(x)
-    return lambda *xs, axis=None: functools.reduce(lambda a, b: op(a, _from_axis(axis, a, b)), xs)
+
+    def apply(*xs: Tensor, axis: int | None = None) -> Tensor:
+        join = op if axis is None else lambda a, b: op(a, _from_axis(axis, a, b))
+        return functools.reduce(join, xs)
+
+    return apply
 
 
 for _name, _row in (UNARY | BINARY | {"Sum": "add", "Max": "maximum", "Min": "minimum"}).items():

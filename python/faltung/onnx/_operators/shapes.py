@@ -9,6 +9,7 @@ import numpy as np
 from faltung import _native, _ops
 from faltung._core.sizes import is_traced, maximum, minimum, present
 from faltung._core.tensor import Tensor
+from faltung._ops.subscript import slice_along
 from faltung.nn import functional as F
 from faltung.onnx._operators.elementwise import distinct
 from faltung.onnx._operators.table import Context, Ints, operator, several, single
@@ -127,7 +128,7 @@ def slice_(
     for axis, part in slices(starts, ends, axes, steps, x.shape):
         if part.step < 0:
             x, part = x.flip(axis), slice(-1 - part.start, -1 - part.stop, -part.step)
-        x = x[(*[slice(None)] * range(x.ndim)[axis], part)]
+        x = slice_along(x, range(x.ndim)[axis], part)
     return x
 
 
