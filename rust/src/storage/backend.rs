@@ -1,5 +1,7 @@
 //! The kernels of a device, whichever it is.
 
+use std::sync::Arc;
+
 use crate::backend::Memory;
 use crate::base::{DType, Device, Error, Result};
 use crate::cpu::{Block, Cpu};
@@ -15,6 +17,11 @@ pub enum Backend {
 /// A storage's memory. The host's is not boxed, which saves every small op an allocation.
 pub enum Allocation {
     Host(Block),
+    /// Host memory that has another owner. Without the `_arena`, that must outlive the storage.
+    Borrowed {
+        address: usize,
+        _arena: Option<Arc<Block>>,
+    },
     Other(Box<dyn Memory>),
 }
 
@@ -22,6 +29,7 @@ impl Allocation {
     pub fn address(&self) -> *mut u8 {
         match self {
             Self::Host(block) => block.address(),
+            Self::Borrowed { address, .. } => *address as *mut u8,
             Self::Other(memory) => memory.address(),
         }
     }

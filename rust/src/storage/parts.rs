@@ -3,7 +3,6 @@
 
 use super::launch::{Uses, while_locked};
 use super::{Allocation, Array, Owner, Storage};
-use crate::backend::Memory;
 use crate::base::{Device, Result};
 use crate::cpu::for_each_large;
 
@@ -31,18 +30,10 @@ pub unsafe fn launch_parts(
     })
 }
 
-/// The memory of a storage that is locked meanwhile.
-struct Borrowed(usize);
-
-impl Memory for Borrowed {
-    fn address(&self) -> *mut u8 {
-        self.0 as *mut u8
-    }
-}
-
+/// For an array whose storage is locked meanwhile.
 fn with_own_lock(array: &Array) -> Result<Array> {
     let storage = array.storage();
-    let memory = Allocation::Other(Box::new(Borrowed(storage.address() as usize)));
+    let memory = Allocation::Borrowed { address: storage.address() as usize, _arena: None };
     let storage = Storage::new(memory, storage.bytes, Device::Cpu, Owner::Faltung)?;
     Ok(Array::new(storage, array.layout.clone(), array.dtype))
 }

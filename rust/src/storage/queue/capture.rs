@@ -36,18 +36,6 @@ pub struct Captured {
     outputs: Vec<(Location, Spec)>,
 }
 
-/// A value in the arena.
-struct ArenaSlice {
-    address: usize,
-    _arena: Arc<Block>,
-}
-
-impl Memory for ArenaSlice {
-    fn address(&self) -> *mut u8 {
-        self.address as *mut u8
-    }
-}
-
 /// What the thread had queued before a capture, which it gets back on drop.
 struct Outer(Log);
 
@@ -164,8 +152,8 @@ impl<'a> Run<'a> {
         if let Some((_, storage)) = self.results.iter().find(|(own, _)| *own == buffer) {
             return Ok(storage.clone());
         }
-        let slice = ArenaSlice { address: self.addresses[buffer], _arena: self.arena.clone() };
-        own(Allocation::Other(Box::new(slice)), self.captured.plan.buffers()[buffer].bytes)
+        let (address, _arena) = (self.addresses[buffer], Some(self.arena.clone()));
+        own(Allocation::Borrowed { address, _arena }, self.captured.plan.buffers()[buffer].bytes)
     }
 
     fn array(&self, source: &Location, layout: &Layout, dtype: DType) -> Result<Array> {

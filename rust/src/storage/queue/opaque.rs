@@ -4,7 +4,6 @@
 use std::sync::Arc;
 
 use super::in_mode;
-use crate::backend::Memory;
 use crate::base::{Device, Result};
 use crate::plan::{Buffer, Place, Task};
 use crate::storage::{Allocation, Array, Owner, Storage};
@@ -36,14 +35,6 @@ pub fn own(memory: Allocation, bytes: usize) -> Result<Arc<Storage>> {
     Storage::new(memory, bytes, Device::Cpu, Owner::Faltung)
 }
 
-struct Borrowed(usize);
-
-impl Memory for Borrowed {
-    fn address(&self) -> *mut u8 {
-        self.0 as *mut u8
-    }
-}
-
 /// # Safety
 /// As for `Plan::run`.
 pub unsafe fn run_at(
@@ -53,7 +44,7 @@ pub unsafe fn run_at(
     addresses: &[usize],
 ) -> Result<()> {
     work.run(task, |&Place { buffer, ref layout, dtype }| {
-        let memory = Allocation::Other(Box::new(Borrowed(addresses[buffer])));
+        let memory = Allocation::Borrowed { address: addresses[buffer], _arena: None };
         let storage = own(memory, buffers[buffer].bytes)?;
         Ok(Array::new(storage, layout.clone(), dtype))
     })
