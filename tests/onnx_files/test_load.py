@@ -369,3 +369,10 @@ def test_a_missing_package_is_named(classifier, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnx", None)
     with pytest.raises(ImportError, match="pip install 'onnx"):
         ft.onnx.load(classifier)
+
+
+def test_a_loaded_gather_nd_can_be_exported_again(tmp_path):
+    x, indices = noise(3, 4, 2), np.array([[2, -1], [0, 1]])
+    path = save(tmp_path / "a.onnx", [node("GatherND", ["x", "i"], ["y"])], {"x": x, "i": indices})
+    ft.onnx.export(ft.onnx.load(path), (ft.tensor(x), ft.tensor(indices)), tmp_path / "b.onnx")
+    assert_equal(*run_in_runtime(tmp_path / "b.onnx", x, indices), x[[2, 0], [-1, 1]])

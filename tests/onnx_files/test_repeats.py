@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from onnx.helper import make_empty_tensor_value_info, make_graph
 from onnx.helper import make_node as node
 
 import faltung as ft
@@ -23,15 +24,37 @@ def path(tmp_path):
     nodes = [*size_of(1, "a"), *size_of(1, "b"), *size_of(1, "kept"), *size_of(0, "c")]
     nodes += [*size_of(1, "d", start=1), node("Mul", ["a", "b"], ["e"])]
     nodes += [node("Sub", ["c", "d"], ["f"]), node("Sub", ["d", "c"], ["g"])]
-    nodes += [node("Neg", ["x"], [name]) for name in "hi"]
-    nodes += [node("Identity", [name], [f"same_{name}"]) for name in "hi"]
-    outputs = ["e", "f", "g", "kept", "same_h", "same_i"]
+    outputs = ["e", "f", "g", "kept"]
     return save(tmp_path / "model.onnx", nodes, {"x": noise(2, 3, 7)}, outputs=outputs)
 
 
 def test_the_results_are_those_of_every_node(path):
     assert_as_in_runtime(path, noise(2, 3, 7))
-    *_, first, second = ft.onnx.load(path)(ft.ones(2, 3, 7))
+
+
+def test_a_branch_may_use_a_size_that_is_a_repeat(tmp_path):
+    branches = {
+        side: make_graph([node(op, ["b"], [side])], side, [], [make_empty_tensor_value_info(side)])
+        for side, op in [("then_branch", "Neg"), ("else_branch", "Abs")]
+    }
+    nodes = [*size_of(1, "a"), *size_of(1, "b"), *size_of(0, "c")]
+    nodes += [node("Less", ["a", "c"], ["is_tall"]), node("If", ["is_tall"], ["y"], **branches)]
+    path = save(tmp_path / "model.onnx", nodes, {"x": noise(2, 3)})
+    for shape in (2, 3), (5, 4):
+        assert_as_in_runtime(path, noise(*shape))
+
+
+@pytest.mark.parametrize(
+    ("op", "source", "attributes"),
+    [("Neg", "x", {}), ("ConstantOfShape", "shape", {}), ("Cast", "shape", {"to": 1})],
+)
+def test_equal_outputs_do_not_share_memory(op, source, attributes, tmp_path):
+    nodes = [node("Shape", ["x"], ["shape"])]
+    for name in "hc":
+        nodes += [node(op, [source], [f"{name}0"], **attributes)]
+        nodes += [node("Identity", [f"{name}0"], [name])]
+    path = save(tmp_path / "model.onnx", nodes, {"x": noise(2, 3)}, outputs="hc")
+    first, second = ft.onnx.load(path)(ft.ones(2, 3))
     assert not np.shares_memory(first.numpy(), second.numpy())
 
 

@@ -47,7 +47,7 @@ def with_nested(nodes: Sequence[ImportedNode]) -> Iterator[ImportedNode]:
 class Step:
     """A node, with what each pass would otherwise work out again.
 
-    The nodes of a large graph do not fit the cache, so a usual pass reads only the other fields.
+    The nodes of a large graph do not fit the cache, so a usual pass does not read `node`.
     """
 
     node: ImportedNode
@@ -64,6 +64,7 @@ class Step:
     bodies: Mapping[str, list["Step"]]
 
 
+# Shared, so that it stays in the cache. Nothing writes to it.
 _NOTHING: dict[str, Any] = {}
 
 
@@ -90,4 +91,5 @@ def schedule(nodes: Sequence[ImportedNode], outputs: Sequence[str]) -> list[Step
 
 
 def _interned(names: Iterable[str]) -> tuple[str, ...]:
+    """Dictionaries then find these long names by identity."""
     return tuple(map(sys.intern, names))

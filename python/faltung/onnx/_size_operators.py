@@ -19,14 +19,14 @@ from faltung.onnx._operators.elementwise import DTYPES
 from faltung.onnx._operators.shapes import slices
 from faltung.onnx._values import Comparison, as_number, holds_comparisons, holds_floats
 
-_FLOAT, _BOOL = 1, 9
+_FLOAT, _INT64, _BOOL = 1, 7, 9
 # No vector of sizes or paddings is longer.
 LONGEST = 16
 
 
-def is_size_operator(op: str) -> bool:
-    """Whether it can do arithmetic on sizes. All of these have one output, and no state."""
-    return op in _OPERATORS
+def keeps_sizes(op: str, attributes: Mapping[str, Any]) -> bool:
+    """Whether the node makes sizes of sizes, and no tensor. It then has one output and no state."""
+    return op in _OPERATORS and op != "ConstantOfShape" and attributes.get("to", _INT64) == _INT64
 
 
 def on_host(

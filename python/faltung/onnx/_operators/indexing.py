@@ -7,8 +7,6 @@ from faltung import _native, _ops
 from faltung._core.tensor import Tensor
 from faltung.onnx._operators.table import operator
 
-_position = _native.Pointwise("position")
-
 operator("NonZero")(lambda x: x.nonzero().t())
 
 
@@ -42,8 +40,9 @@ def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
     rows = _ops.arange(math.prod(batch), device=x.device)
     rows = rows.reshape([*batch, *[1] * (indices.ndim - 1 - batch_dims)])
     for index, size in zip(indices.unbind(-1), x.shape[batch_dims:end], strict=True):
-        # An index beyond its axis gives -1, which names no row, and so is an error.
-        rows = _position(rows, index, size)
+        index = _from_start(index, size)
+        # An index beyond its axis would name another row. -1 names none, and so is an error.
+        rows = _ops.where((rows >= 0) & (index >= 0) & (index < size), rows * size + index, -1)
     picked = x.flatten(0, end - 1).index_select(0, rows.flatten())
     return picked.reshape([*rows.shape, *x.shape[end:]])
 
