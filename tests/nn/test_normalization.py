@@ -212,6 +212,8 @@ def test_group_norm_has_a_second_derivative(device, shape):
 
 # Few large samples, many small ones, rows that straddle tasks, and rows longer than one sum.
 GROUPED = [((2, 24, 60, 61), 4), ((70, 12, 5, 9), 3), ((3000, 35), 5), ((20, 5000), 1)]
+# Small samples of one group, which are taken as rows.
+GROUPED += [((150, 13, 37), 1)]
 
 
 @pytest.mark.parametrize(("shape", "groups"), GROUPED)

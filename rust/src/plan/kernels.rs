@@ -56,7 +56,7 @@ pub unsafe fn run(
         Kernel::Matmul => Cpu.matmul(inputs[0], inputs[1], None, output(0)),
         Kernel::Softmax { log } => Cpu.softmax(*log, inputs[0].shape()[1], inputs[0], output(0)),
         Kernel::LayerNorm { eps, has_weight } => {
-            Cpu.layer_norm(inputs[0], eps.0, affine(*has_weight), [output(1), output(2)], output(0))
+            Cpu.group_norm(inputs[0], eps.0, affine(*has_weight), [output(1), output(2)], output(0))
         }
         Kernel::Sums { divisor } => {
             Cpu.reduce(Reduction::Sum, inputs[0], output(0))?;

@@ -14,6 +14,9 @@ use crate::cpu::memory::Buffer;
 use crate::cpu::number::{Number, Real};
 use crate::cpu::threads::{self, GRAIN};
 
+/// Up to this many elements, a sample of one group is faster as a row of layer norm.
+const LONGEST_ROW: usize = 4096;
+
 /// The input and the per-channel values of one call.
 #[derive(Clone, Copy)]
 pub struct Groups<'a, T> {
@@ -25,8 +28,9 @@ pub struct Groups<'a, T> {
 }
 
 impl<'a, T: Real> Groups<'a, T> {
+    /// The weight must come from `per_channel`.
     fn new(input: &View<'a>, weight: &'a [T]) -> Self {
-        let &[_, positions, groups, members] = input.shape() else { unreachable!("four axes") };
+        let [positions, groups, members] = sample_shape(input);
         Self { x: span(input), positions, groups, members, weight }
     }
 
@@ -55,17 +59,33 @@ impl<'a, T: Real> Groups<'a, T> {
     }
 }
 
-/// The values for each channel, or `absent` for all.
-fn per_channel<T: Real>(values: Option<View>, channels: usize, absent: T) -> Result<Buffer<T>> {
-    let mut copy = Buffer::filled(channels, absent)?;
-    values.iter().for_each(|values| copy.copy_from_slice(span(values)));
+/// The positions, groups and members that the kernels take. Each element of a row is a channel.
+fn sample_shape(input: &View) -> [usize; 3] {
+    match *input.shape() {
+        [_, positions, 1, members] if positions * members <= LONGEST_ROW => {
+            [1, 1, positions * members]
+        }
+        [_, positions, groups, members] => [positions, groups, members],
+        [_, members] => [1, 1, members],
+        _ => unreachable!("two or four axes"),
+    }
+}
+
+/// The values for each channel of `sample_shape`, or `absent` for all.
+fn per_channel<T: Real>(values: Option<View>, input: &View, absent: T) -> Result<Buffer<T>> {
+    let [_, groups, members] = sample_shape(input);
+    let mut copy = Buffer::filled(groups * members, absent)?;
+    if let Some(values) = values.as_ref().map(span) {
+        copy.chunks_mut(values.len()).for_each(|position| position.copy_from_slice(values));
+    }
     Ok(copy)
 }
 
 impl Cpu {
     /// Normalises contiguous `(samples, positions, groups, members)`, never `BF16`, over positions
     /// and members. The weight and the bias have a value for each group and member. `statistics`
-    /// gets the mean and the inverse deviation for each sample and group.
+    /// gets the mean and the inverse deviation for each sample and group. The CPU also takes
+    /// `(samples, members)`.
     pub fn group_norm(
         &self,
         input: View,
@@ -75,9 +95,8 @@ impl Cpu {
         output: ViewMut,
     ) -> Result<()> {
         with_float!(input.dtype(), T => {
-            let channels = input.shape()[2] * input.shape()[3];
             let (weight, bias) =
-                (per_channel(weight, channels, T::ONE)?, per_channel(bias, channels, T::ZERO)?);
+                (per_channel(weight, &input, T::ONE)?, per_channel(bias, &input, T::ZERO)?);
             let call @ Groups { x, positions, groups, members, .. } = Groups::new(&input, &weight);
             let ([means, inv_stds], output) =
                 (statistics.map(dense_mut::<T>), dense_mut::<T>(output));
@@ -119,23 +138,6 @@ impl Cpu {
         })
     }
 
-    /// `group_norm` in float32 for `(rows, members)`, where each row is a sample of one group.
-    pub fn layer_norm(
-        &self,
-        input: View,
-        eps: f64,
-        [weight, bias]: [Option<View>; 2],
-        statistics: [ViewMut; 2],
-        output: ViewMut,
-    ) -> Result<()> {
-        let members = input.shape()[1];
-        let (weight, bias) = (per_channel(weight, members, 1.0)?, per_channel(bias, members, 0.0)?);
-        let call =
-            Groups { x: span::<f32>(&input), positions: 1, groups: 1, members, weight: &weight };
-        layer::normalize(call, eps, &bias, statistics.map(dense_mut), dense_mut(output));
-        Ok(())
-    }
-
     /// The gradients of `group_norm`, given its statistics and weight.
     pub fn group_norm_grad(
         &self,
@@ -145,14 +147,17 @@ impl Cpu {
         gradients: NormGradients,
     ) -> Result<()> {
         with_float!(input.dtype(), T => {
-            let weight = per_channel(norm.weight, input.shape()[2] * input.shape()[3], T::ONE)?;
+            let weight = per_channel(norm.weight, &input, T::ONE)?;
             let (call, g) = (Groups::new(&input, &weight), span::<T>(&grad_output));
             let statistics = [norm.mean, norm.inv_std].map(|view| span::<T>(&view));
             let sum = if call.positions == 1 { layer_grad::gradients } else { sample_gradients };
             let mut sums = sum(call, statistics, g, gradients.input.map(dense_mut::<T>))?;
             fold::merge_rows(&mut sums, 2 * call.channels(), fold::merge::<fold::Sum, f64>);
-            let results = [gradients.bias, gradients.weight].into_iter().flat_map(dense_mut::<T>);
-            results.zip(&*sums).for_each(|(result, &sum)| *result = T::from_f64(sum));
+            let results = [gradients.bias, gradients.weight].map(dense_mut::<T>);
+            for (results, sums) in results.into_iter().zip(sums.chunks_mut(call.channels())) {
+                fold::merge_rows(sums, results.len(), fold::merge::<fold::Sum, f64>);
+                results.iter_mut().zip(sums).for_each(|(result, sum)| *result = T::from_f64(*sum));
+            }
             Ok(())
         })
     }
