@@ -111,7 +111,12 @@ pub unsafe fn transfer(from: Tile, to: Tile, extent: Extent) {
 /// As for `transfer`, for each tile.
 pub unsafe fn transfer_stack(from: Tile, to: Tile, extent: Extent, stack: Axis<2>) {
     let Axis { size, strides: [to_step, from_step] } = stack;
-    let has_vectors = to.column_stride == 1 && (from.row_stride == 1 || from.column_stride == 1);
+    // `relocate` has faster ways for broadcasts, and to interleave two or three long planes.
+    let has_few_planes = (extent.columns < 4 && to.is_dense(extent))
+        || (extent.rows < 4 && from.column_stride == extent.rows);
+    let interleaves = has_few_planes && extent.len() >= 64;
+    let is_transposed = from.row_stride == 1 && from.column_stride > 1 && !interleaves;
+    let has_vectors = to.column_stride == 1 && (from.column_stride == 1 || is_transposed);
     // SAFETY: the caller's promise.
     unsafe {
         if from.dtype == to.dtype && to.dtype.size() == 4 && has_vectors {

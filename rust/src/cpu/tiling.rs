@@ -135,7 +135,7 @@ impl<const N: usize> Tiling<N> {
         self.for_each_merged(range, None, visit);
     }
 
-    /// Whether a tile has all rows and columns, and is no larger than that.
+    /// Whether a tile has all rows and columns, and at `most` so many elements.
     pub fn is_stacked(&self, most: usize) -> bool {
         self.rows.size * self.columns.size <= most.min(self.tile.len())
     }

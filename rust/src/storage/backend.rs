@@ -17,7 +17,7 @@ pub enum Backend {
 /// A storage's memory. The host's is not boxed, which saves every small op an allocation.
 pub enum Allocation {
     Host(Block),
-    /// Host memory that has another owner. Without the `_arena`, that must outlive the storage.
+    /// Host memory that has another owner. Unless `_arena` holds it, it must outlive the storage.
     Borrowed {
         address: usize,
         _arena: Option<Arc<Block>>,

@@ -75,6 +75,11 @@ impl Storage {
         Self::of(memory.into(), bytes, device, owner)
     }
 
+    /// For memory that no other library sees.
+    fn on_host(memory: Allocation, bytes: usize) -> Result<Arc<Self>> {
+        Self::new(memory, bytes, Device::Cpu, Owner::Faltung)
+    }
+
     fn of(
         memory: OnceLock<Allocation>,
         bytes: usize,

@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 use super::launch::{Uses, while_locked};
-use super::{Allocation, Array, Owner, Storage};
+use super::{Allocation, Array, Storage};
 use crate::base::{Device, Result};
 use crate::cpu::for_each_large;
 
@@ -34,6 +34,6 @@ pub unsafe fn launch_parts(
 fn with_own_lock(array: &Array) -> Result<Array> {
     let storage = array.storage();
     let memory = Allocation::Borrowed { address: storage.address() as usize, _arena: None };
-    let storage = Storage::new(memory, storage.bytes, Device::Cpu, Owner::Faltung)?;
+    let storage = Storage::on_host(memory, storage.bytes)?;
     Ok(Array::new(storage, array.layout.clone(), array.dtype))
 }

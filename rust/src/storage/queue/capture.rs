@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::opaque::{Opaque, own};
+use super::opaque::Opaque;
 use super::task_graph::{TaskGraph, Work};
 use super::{LOG, Log, Queueing, current, in_mode};
 use crate::backend::Memory;
@@ -136,7 +136,10 @@ impl<'a> Run<'a> {
                 Location::Input(input) => inputs[*input].address() as usize,
                 Location::Constant(storage) => storage.address() as usize,
                 Location::Computed(_) if buffer.origin == Origin::Wanted => {
-                    let storage = own(Allocation::Host(Block::new(buffer.bytes)?), buffer.bytes)?;
+                    let storage = Storage::on_host(
+                        Allocation::Host(Block::new(buffer.bytes)?),
+                        buffer.bytes,
+                    )?;
                     results.push((index, storage.clone()));
                     storage.address() as usize
                 }
@@ -153,7 +156,10 @@ impl<'a> Run<'a> {
             return Ok(storage.clone());
         }
         let (address, _arena) = (self.addresses[buffer], Some(self.arena.clone()));
-        own(Allocation::Borrowed { address, _arena }, self.captured.plan.buffers()[buffer].bytes)
+        Storage::on_host(
+            Allocation::Borrowed { address, _arena },
+            self.captured.plan.buffers()[buffer].bytes,
+        )
     }
 
     fn array(&self, source: &Location, layout: &Layout, dtype: DType) -> Result<Array> {

@@ -1,4 +1,4 @@
-//! Decides where a thread's queue is cut into parts.
+//! What a thread has queued, and where that is cut into parts.
 
 use std::ops::{Add, Range};
 use std::sync::{Arc, Weak};
@@ -17,7 +17,8 @@ const MOST_RESULTS: usize = 256;
 /// ends before a convolution, and with more before any task.
 const LONG: usize = 24;
 const LONGEST: usize = 96;
-/// Or with this many large inputs since then. Storing one result costs little beside reading those.
+/// A full part also ends with this many large inputs since then. Storing one result costs little
+/// beside reading those.
 const MOST_INPUTS: usize = 16;
 
 /// The results of some tasks, and the bytes of those and of the large values that they read.
@@ -49,7 +50,8 @@ pub struct Log {
     /// The inputs that `bytes` includes. Perhaps only the tasks hold them.
     counted: Vec<Weak<Storage>>,
     /// How many of the outputs, and of those inputs, came before the last barrier.
-    before_barrier: [usize; 2],
+    outputs_before_barrier: usize,
+    inputs_before_barrier: usize,
     /// How many outputs the pool was handed last, if the thread has not waited for it since.
     pub handed_over: usize,
     /// The bytes of other libraries that the tasks read.
@@ -61,7 +63,8 @@ pub struct Log {
 impl Log {
     pub fn add(&mut self, action: &Action, inputs: &[&Array], outputs: &[&Array]) {
         if action.is_barrier() {
-            self.before_barrier = [self.outputs.len(), self.counted.len()];
+            self.outputs_before_barrier = self.outputs.len();
+            self.inputs_before_barrier = self.counted.len();
         }
         self.outputs.extend(outputs.iter().map(|output| Arc::downgrade(output.storage())));
         self.bytes += outputs.iter().map(|output| output.own_bytes()).sum::<usize>();
@@ -94,9 +97,9 @@ impl Log {
             Action::Fusible(Kernel::Conv(_)) => LONG,
             _ => LONGEST,
         };
-        let [outputs, inputs] = self.before_barrier;
-        self.amount().reaches(Amount { results, ..FULL })
-            && (self.outputs.len() - outputs >= since_barrier
-                || self.counted.len() - inputs >= MOST_INPUTS)
+        let loses_little = self.outputs.len() - self.outputs_before_barrier >= since_barrier;
+        let has_many_inputs = self.counted.len() - self.inputs_before_barrier >= MOST_INPUTS;
+        (loses_little && self.amount().reaches(Amount { results, ..FULL }))
+            || (has_many_inputs && self.amount().reaches(FULL))
     }
 }

@@ -4,9 +4,9 @@
 use std::sync::Arc;
 
 use super::in_mode;
-use crate::base::{Device, Result};
+use crate::base::Result;
 use crate::plan::{Buffer, Place, Task};
-use crate::storage::{Allocation, Array, Owner, Storage};
+use crate::storage::{Allocation, Array, Storage};
 
 type Work = dyn Fn(&[Array], &[Array]) -> Result<()> + Send + Sync;
 
@@ -30,11 +30,6 @@ impl Opaque {
     }
 }
 
-/// A storage for a buffer of a plan.
-pub fn own(memory: Allocation, bytes: usize) -> Result<Arc<Storage>> {
-    Storage::new(memory, bytes, Device::Cpu, Owner::Faltung)
-}
-
 /// # Safety
 /// As for `Plan::run`.
 pub unsafe fn run_at(
@@ -45,7 +40,7 @@ pub unsafe fn run_at(
 ) -> Result<()> {
     work.run(task, |&Place { buffer, ref layout, dtype }| {
         let memory = Allocation::Borrowed { address: addresses[buffer], _arena: None };
-        let storage = own(memory, buffers[buffer].bytes)?;
+        let storage = Storage::on_host(memory, buffers[buffer].bytes)?;
         Ok(Array::new(storage, layout.clone(), dtype))
     })
 }
