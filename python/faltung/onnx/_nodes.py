@@ -80,7 +80,7 @@ def schedule(nodes: Sequence[ImportedNode], outputs: Sequence[str]) -> list[Step
             operator,
             node["attributes"] or _NOTHING,
             inputs=_interned(node["inputs"]),
-            roles=operator.roles(len(node["inputs"])),
+            roles=tuple(map(operator.role, range(len(node["inputs"])))),
             outputs=_interned(node["outputs"][:needed]),
             last_reads=_interned(reads - read_later),
             bodies={name: schedule(b["nodes"], b["outputs"]) for name, b in bodies} or _NOTHING,

@@ -99,10 +99,10 @@ class Interpreter:
         return {name: functools.partial(call, name) for name in step.bodies}
 
     def _on_device(self, step: Step, inputs: Sequence[Any], bodies: Mapping[str, Any]) -> Any:
-        options = step.attributes
-        if step.operator.wants_context:
-            options = {**options, **bodies, "context": self._context(step.node)}
-        return step.operator.function(*map(self._argument_for, step.roles, inputs), **options)
+        operator, arguments = step.operator, map(self._argument_for, step.roles, inputs)
+        wants_context = operator.wants_context
+        extra = {**bodies, "context": self._context(step.node)} if wants_context else bodies
+        return operator.function(*arguments, **step.attributes, **extra)
 
     def _argument_for(self, role: Role, value: Any) -> Any:
         if role is _SETTING:

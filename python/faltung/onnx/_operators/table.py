@@ -70,9 +70,6 @@ class Operator:
     def role(self, position: int) -> Role:
         return self._roles[min(position, len(self._roles) - 1)]
 
-    def roles(self, count: int) -> tuple[Role, ...]:
-        return tuple(map(self.role, range(count)))
-
     def objections(self, attributes: Mapping[str, Any]) -> Iterator[str]:
         """The attributes that this implementation cannot honour."""
         for name, value in attributes.items():
