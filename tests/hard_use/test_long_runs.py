@@ -54,6 +54,9 @@ def _run(kind, steps):
     step, lengths, sizes = globals()[f"_{kind}"](), random.Random(0), []
     # The collector must not be needed: it cannot see how much memory a tensor holds.
     gc.disable()
+    # The latest 64 index tables are kept. The longest inputs take those to their bound at once.
+    for length in range(1900, 2000):
+        step(ft.randn(1, 1, length))
     for _ in range(4):
         for _ in range(steps // 4):
             step(ft.randn(1, 1, lengths.randrange(8, 2000)))
