@@ -32,6 +32,7 @@ impl Operator for Cast {
         let (input, output) = (inputs.get(0)?, &outputs[0]);
         match self.is_lazy && !input.is_queued() && input.layout.matches(&output.layout) {
             true => output.defer(LazyCopy(input.clone())),
+            false if input.dtype != output.dtype && postpone(self, inputs, outputs)? => Ok(()),
             false => Out(output).copy_from(input),
         }
     }

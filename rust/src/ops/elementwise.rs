@@ -86,6 +86,11 @@ impl Operator for Elementwise {
             return Ok(());
         }
         self.check_divisor(inputs)?;
+        // Plans fuse only float32, but masks and counts need not stop the queue.
+        let is_fusible = || inputs.tensors().chain([output]).all(|x| x.dtype == DType::F32);
+        if is_new && !is_fusible() && postpone(self, inputs, outputs)? {
+            return Ok(());
+        }
         let rounds = self.compute.is_half() && op.domain() == Domain::Test;
         let mut sources = SmallVec::<[Input; 4]>::new();
         for arg in &inputs.args {

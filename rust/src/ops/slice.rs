@@ -1,6 +1,7 @@
 //! Views that show some of the elements. The gradient is zero outside them.
 
 use super::prelude::*;
+use crate::tensor::execute;
 
 /// Zeros in the place of the first input's gradient, laid out as that input is.
 fn zeros(back: &Backward) -> Result<Tensor> {
@@ -12,9 +13,54 @@ pub(super) fn padded_with_zeros(
     view: &(impl Operator + Clone),
     back: &Backward,
 ) -> Result<Gradients> {
-    let total = zeros(back)?;
-    apply(view.clone(), &[(&total).into()])?.copy_from(back.grad())?;
-    back.each(|_| Ok(total.clone()))
+    let (shape, order) = (dims_of(back.input_shape(0)), back.first_layout().order());
+    back.each(|_| {
+        let op = AmongZeros { view: view.clone(), shape: shape.clone(), order: order.clone() };
+        apply(op, &[back.grad().into()])
+    })
+}
+
+/// Zeros, of which a view shows the input.
+#[derive(Clone)]
+struct AmongZeros<View> {
+    view: View,
+    shape: Dims,
+    order: Dims,
+}
+
+impl<View: Operator + Clone> Operator for AmongZeros<View> {
+    fn name(&self) -> &str {
+        "among_zeros"
+    }
+
+    fn infer(&mut self, inputs: &Inputs<&Spec>) -> Result<Outputs> {
+        new_output(inputs.get(0)?.sibling(&self.shape, &self.order)?)
+    }
+
+    fn run(&self, inputs: &Inputs<Array>, outputs: &[Array]) -> Result<()> {
+        if postpone(self, inputs, outputs)? {
+            return Ok(());
+        }
+        let whole = &outputs[0];
+        let view = execute(&mut self.view.clone(), &mut [Arg::Tensor(whole.clone())].into_iter().collect())?;
+        Out(whole).fill(0)?;
+        Out(&view[0]).copy_from(inputs.get(0)?)
+    }
+
+    fn gradient(&self, back: &Backward) -> Result<Gradients> {
+        back.each(|_| apply(self.view.clone(), &[back.grad().into()]))
+    }
+
+    fn decompose(&self, inputs: &Inputs<Tensor>) -> Result<Results> {
+        let (part, view) = (inputs.get(0)?, self.view.clone());
+        let whole = part.zeros_in(&self.order, &self.shape)?;
+        apply(view, &[(&whole).into()])?.copy_from(part)?;
+        one(Ok(whole))
+    }
+
+    fn nominal_order(&self) -> NominalOrder {
+        NominalOrder::AsStored
+    }
 }
 
 /// `start:stop:step` by Python's rules: a negative bound counts from the end, and both are clamped.

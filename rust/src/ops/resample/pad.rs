@@ -57,6 +57,9 @@ impl Operator for Pad {
     }
 
     fn run(&self, inputs: &Inputs<Array>, outputs: &[Array]) -> Result<()> {
+        if postpone(self, inputs, outputs)? {
+            return Ok(());
+        }
         let (input, output, shape) = (inputs.get(0)?, &outputs[0], outputs[0].shape());
         let (mut from, mut to) = (input.layout.clone(), output.layout.clone());
         for (axis, [before, _]) in (input.rank() - self.sides.len()..).zip(self.amounts()) {
