@@ -39,8 +39,12 @@ def _parts(template: Template) -> Sequence[Template]:
     return template if isinstance(template, tuple | list) else ()
 
 
+def _is_result(template: Template) -> bool:
+    return isinstance(template, dict) and "value" in template
+
+
 def numbers_in(template: Template) -> Iterator[int]:
-    if isinstance(template, dict) and "value" in template:
+    if _is_result(template):
         yield template["value"]
     for part in _parts(template):
         yield from numbers_in(part)
@@ -106,6 +110,32 @@ def _split(
     return {key: None if key in unknown else builders[key]([]) for key in builders}, [
         *unknown.items()
     ]
+
+
+def flat_call(
+    function: Callable[..., Any],
+    args: Sequence[Template],
+    kwargs: Mapping[str, Template],
+    constants: dict[int, Any],
+) -> tuple[Callable[..., Any], Callable[[Any], Sequence[Any]]]:
+    """A function, and what fetches its arguments from the results and the `constants` together.
+
+    Kernels leave nothing in the caches, so each object that a call touches costs a cache miss. The
+    usual call needs only an `itemgetter`, for which its constants get negative numbers.
+    """
+
+    def number_of(template: Template) -> int:
+        if _is_result(template):
+            return template["value"]  # type: ignore[no-any-return]
+        constants[number := ~len(constants)] = compile_template(template)([])
+        return number
+
+    nested = [*(arg for arg in args if not _is_result(arg)), *kwargs.values()]
+    if len(args) < 2 or [*numbers_in(nested)]:
+        return BoundCall(function, args, kwargs), lambda values: (values,)
+    named, _ = _split(kwargs)
+    fetch = operator.itemgetter(*map(number_of, args))
+    return functools.partial(function, **named) if named else function, fetch
 
 
 def last_reads(reads: Sequence[Sequence[int]], kept: Collection[int]) -> list[list[int]]:

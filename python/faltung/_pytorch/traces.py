@@ -12,7 +12,7 @@ from faltung._core.grad_mode import no_grad
 from faltung._core.precision import autocast_dtype
 from faltung._core.tensor import Tensor
 from faltung._pytorch.part import Part, member_at
-from faltung._pytorch.steps import BoundCall, Template, compile_template, last_reads, numbers_in
+from faltung._pytorch.steps import Template, compile_template, flat_call, last_reads, numbers_in
 from faltung._pytorch.table import table
 
 # The numbers of the first values. The other input tensors follow.
@@ -126,21 +126,23 @@ class TraceRunner:
         if unknown := {node["op"] for node in nodes} - ops().keys():
             raise NotImplementedError(f"the model needs {sorted(unknown)}; upgrade faltung")
         freed = last_reads([[*reads_of(node)] for node in nodes], {*numbers_in(trace["result"])})
+        self._constants: dict[int, Any] = {}
         self._steps = []
         for node, unneeded in zip(nodes, freed, strict=True):
             function = no_grad()(ops()[node["op"]]) if node["no_grad"] else ops()[node["op"]]
             other = TraceRunner(node["otherwise"]) if "otherwise" in node else None
-            step = BoundCall(function, node["args"], node["kwargs"])
-            self._steps.append((node["number"], step, unneeded, other))
+            call = flat_call(function, node["args"], node["kwargs"], self._constants)
+            self._steps.append((node["number"], *call, tuple(unneeded), other))
         self._result = compile_template(trace["result"])
 
     def __call__(self, first: Sequence[Any]) -> Any:
         return self._run(dict(enumerate(first)))
 
     def _run(self, values: Any) -> Any:
-        for number, step, unneeded, other in self._steps:
+        values |= self._constants
+        for number, function, fetch, unneeded, other in self._steps:
             try:
-                values[number] = step(values)
+                values[number] = function(*fetch(values))
             except UnexpectedInput:
                 if other is None:
                     raise
