@@ -69,7 +69,7 @@ pub enum Distribution {
 }
 
 /// What an average pool divides a window's sum by.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Divisor {
     /// The number of its elements inside the input.

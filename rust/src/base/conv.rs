@@ -115,6 +115,11 @@ impl ParamsConv2D {
         Self { batch: 1, in_channels, out_channels, groups: 1, axes, algorithm }
     }
 
+    /// A depthwise layer, for axes that are known to fit.
+    pub(crate) fn depthwise(batch: usize, channels: usize, axes: [ConvAxis; 2]) -> Self {
+        Self { batch, groups: channels, axes, ..Self::dense(1, channels, channels) }
+    }
+
     /// The 3-D convolution that this is one slice of.
     pub(crate) fn with_depth(self, depth: ConvAxis) -> ParamsConv<3> {
         let Self { batch, in_channels, out_channels, groups, axes, algorithm } = self;

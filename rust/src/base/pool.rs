@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::conv::MAX_STEP;
-use super::{Dims, Layout, Result, Tuple, dims, ensure};
+use super::{ConvAxis, Dims, Layout, ParamsConv2D, Result, Tuple, dims, ensure};
 
 /// The settings of a sliding pool with `D` spatial axes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -164,6 +164,32 @@ impl ParamsPool {
         let batch = if leading.len() == 2 { leading[0] } else { 1 };
         let [depth, axes @ ..] = axes;
         Ok(Self { batch, channels: leading[leading.len() - 1], depth, axes, rank: D })
+    }
+
+    /// The depthwise convolution with the same windows, unless the pool is adaptive.
+    pub(crate) fn as_conv(&self) -> Option<ParamsConv2D> {
+        let convert = |PoolAxis { input, output, kernel, stride, dilation, padding }| {
+            Some(ConvAxis {
+                input,
+                output,
+                kernel,
+                stride: stride?,
+                dilation,
+                padding: [padding; 2],
+            })
+        };
+        let [rows, columns] = self.axes.map(convert);
+        Some(ParamsConv2D::depthwise(self.batch, self.channels, [rows?, columns?]))
+    }
+
+    /// The reverse of `as_conv`. It knows only the padding in front, so `padded_len` means nothing.
+    pub(crate) fn like(conv: &ParamsConv2D) -> Self {
+        let convert =
+            |ConvAxis { input, output, kernel, stride, dilation, padding: [padding, _] }| {
+                PoolAxis { input, output, kernel, stride: Some(stride), dilation, padding }
+            };
+        let (batch, channels, axes) = (conv.batch(), conv.in_channels(), conv.axes().map(convert));
+        Self { batch, channels, depth: PoolAxis::UNIT, axes, rank: 2 }
     }
 
     pub fn input_shape(&self) -> Dims {

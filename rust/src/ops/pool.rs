@@ -4,6 +4,7 @@ use super::conv::per_axis;
 use super::pool_grad::{AvgPoolGrad, MaxPoolGrad, note_activation};
 use super::pool_volume::{ACROSS, VolumeStages, WITHIN};
 use super::prelude::*;
+use super::queued;
 use crate::backend::Divisor;
 use crate::base::{ParamsPool, PoolOptions};
 
@@ -218,7 +219,9 @@ impl Operator for MaxPool {
     }
 
     fn run(&self, inputs: &Inputs<Array>, outputs: &[Array]) -> Result<()> {
-        if postpone(self, inputs, outputs)? {
+        let is_queued =
+            !self.indices && queued::pool(&self.geometry().params, None, inputs.get(0)?, outputs)?;
+        if is_queued || postpone(self, inputs, outputs)? {
             return Ok(());
         }
         let values = usize::from(self.indices);

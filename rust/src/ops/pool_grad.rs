@@ -7,6 +7,7 @@ use std::sync::{Arc, Weak};
 
 use super::pool::Geometry;
 use super::prelude::*;
+use super::queued;
 use super::{Elementwise, pointwise};
 use crate::backend::{Divisor, Pointwise};
 use crate::base::ParamsPool;
@@ -41,7 +42,9 @@ impl Operator for AvgPoolGrad {
         if input.is_empty() {
             return Out(output).fill(0);
         }
-        if postpone(self, inputs, outputs)? {
+        let is_queued =
+            !self.transposed && queued::pool(params, Some(self.divisor), input, outputs)?;
+        if is_queued || postpone(self, inputs, outputs)? {
             return Ok(());
         }
         let (x, y) = (check::batched(input, params.rank), check::batched(output, params.rank));

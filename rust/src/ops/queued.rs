@@ -2,8 +2,8 @@
 
 use super::conv_planar::Epilogue;
 use super::prelude::*;
-use crate::backend::{Chain, Constant, Link, Pointwise, Term};
-use crate::base::ParamsConv2D;
+use crate::backend::{Chain, Constant, Divisor, Link, Pointwise, Term};
+use crate::base::{ParamsConv2D, ParamsPool, PoolAxis};
 use crate::plan::{self, Kernel, is_pixels};
 use crate::storage::Input;
 use crate::storage::queue::{self, submit};
@@ -103,6 +103,31 @@ fn scale_channels(
         });
     }
     submit(Kernel::Chain(Chain { links }), &inputs.iter().collect::<Vec<_>>(), &[output])
+}
+
+/// The largest of each window, or with a divisor their mean. The outputs are as [`Kernel::Pool`]
+/// lists them, and all maps are dense with channels last.
+pub fn pool(
+    params: &ParamsPool,
+    divisor: Option<Divisor>,
+    input: &Array,
+    outputs: &[Array],
+) -> Result<bool> {
+    let is_plain = is_on(&outputs[0]) && outputs[1..].iter().all(|taps| taps.dtype == DType::U8);
+    let Some(windows) = params.as_conv().filter(|_| is_plain) else { return Ok(false) };
+    let is_whole = |axis: &PoolAxis| axis.padded_len(axis.output - 1) == axis.kernel;
+    let divisor = match divisor {
+        // A band does not know where the padding of the whole image ends.
+        Some(Divisor::Padded) if !params.axes.iter().all(is_whole) => return Ok(false),
+        Some(Divisor::Padded) => {
+            Some(Divisor::Fixed(params.axes.iter().map(|axis| axis.kernel as i64).product()))
+        }
+        other => other,
+    };
+    let as_pixels = |maps| rows(maps, params.channels);
+    let outputs: SmallVec<[_; 2]> = outputs.iter().map(as_pixels).try_collect_few()?;
+    let outputs: SmallVec<[_; 2]> = outputs.iter().collect_few();
+    submit(Kernel::Pool { windows, divisor }, &[&as_pixels(input)?], &outputs)
 }
 
 pub fn weight_grad(

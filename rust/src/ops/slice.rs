@@ -42,7 +42,10 @@ impl<View: Operator + Clone> Operator for AmongZeros<View> {
             return Ok(());
         }
         let whole = &outputs[0];
-        let view = execute(&mut self.view.clone(), &mut [Arg::Tensor(whole.clone())].into_iter().collect())?;
+        let view = execute(
+            &mut self.view.clone(),
+            &mut [Arg::Tensor(whole.clone())].into_iter().collect(),
+        )?;
         Out(whole).fill(0)?;
         Out(&view[0]).copy_from(inputs.get(0)?)
     }

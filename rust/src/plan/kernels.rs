@@ -4,7 +4,7 @@
 use super::segment::Part;
 use super::task::{Kernel, Packed, Place, Task};
 use crate::backend::{ConvFusion, PackedWeights, Pointwise, Reduction, Source, View, ViewMut};
-use crate::base::{DType, Result};
+use crate::base::{DType, ParamsPool, Result};
 use crate::cpu::Cpu;
 
 /// # Safety
@@ -52,6 +52,13 @@ pub unsafe fn run(
         Kernel::WeightGrad(_) => {
             let bias = (outputs.len() > 1).then(|| output(1));
             Cpu.conv_weight_grad(params(), inputs[0], inputs[1], output(0), bias)
+        }
+        Kernel::Pool { divisor: None, .. } => {
+            let winners = (outputs.len() > 1).then(|| output(1));
+            Cpu.max_pool(&ParamsPool::like(params()), inputs[0], output(0), winners)
+        }
+        Kernel::Pool { divisor: Some(divisor), .. } => {
+            Cpu.avg_pool(&ParamsPool::like(params()), *divisor, false, inputs[0], output(0))
         }
         Kernel::Matmul => Cpu.matmul(inputs[0], inputs[1], None, output(0)),
         Kernel::Softmax { log } => Cpu.softmax(*log, inputs[0].shape()[1], inputs[0], output(0)),

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use crate::backend::{Chain, Constant, PackedWeights};
+use crate::backend::{Chain, Constant, Divisor, PackedWeights};
 use crate::base::{DType, Layout, ParamsConv2D};
 
 /// The kernels that a plan can fuse. They work in float32 on the CPU.
@@ -21,6 +21,9 @@ pub enum Kernel {
     /// Takes the pixels of the input and of the output's gradient. Gives the gradient of the weight,
     /// and perhaps that of the bias.
     WeightGrad(ParamsConv2D),
+    /// Takes and gives pixels without gaps, for the windows of a depthwise convolution. Without a
+    /// divisor it gives their maxima, and perhaps the taps of those as `U8`.
+    Pool { windows: ParamsConv2D, divisor: Option<Divisor> },
     /// Takes `(B, M, K)` and `(B, K, N)` with any strides. Gives a contiguous `(B, M, N)`.
     Matmul,
     /// Takes and gives pixels without gaps.
@@ -168,19 +171,25 @@ impl Task {
         self.chain().is_some_and(|chain| chain.links.is_empty())
     }
 
-    /// The geometry of a convolution or its weight gradient.
+    /// The geometry of a convolution, its weight gradient or a pool.
     pub fn params(&self) -> Option<&ParamsConv2D> {
         match &self.kernel {
-            Kernel::Conv(Conv { params, .. }) | Kernel::WeightGrad(params) => Some(params),
+            Kernel::Conv(Conv { params, .. })
+            | Kernel::WeightGrad(params)
+            | Kernel::Pool { windows: params, .. } => Some(params),
             _ => None,
         }
     }
 
     /// What a profile calls it.
     pub fn label(&self) -> String {
-        let conv = |name: &str, params: &ParamsConv2D| {
-            let ([y, x], groups) = (params.axes(), params.groups());
+        let sliding = |name: &str, params: &ParamsConv2D| {
+            let [y, x] = params.axes();
             let stride = if x.stride > 1 { format!("/{}", x.stride) } else { String::new() };
+            format!("{name} {}x{}{stride}", y.kernel, x.kernel)
+        };
+        let conv = |name: &str, params: &ParamsConv2D| {
+            let groups = params.groups();
             let channels = match (params.in_channels(), params.out_channels()) {
                 (inputs, outputs) if groups == 1 => format!("{inputs}>{outputs}"),
                 (inputs, outputs) if [inputs, outputs] == [groups; 2] => {
@@ -188,7 +197,7 @@ impl Task {
                 }
                 (inputs, outputs) => format!("{inputs}>{outputs} in {groups} groups"),
             };
-            format!("{name} {}x{}{stride} {channels}", y.kernel, x.kernel)
+            format!("{} {channels}", sliding(name, params))
         };
         match &self.kernel {
             Kernel::Chain(_) if self.is_copy() => "copy".into(),
@@ -202,6 +211,8 @@ impl Task {
                 format!("{name}{add}{}", if own.clamp.is_some() { "+clamp" } else { "" })
             }
             Kernel::WeightGrad(params) => conv("weight_grad", params),
+            Kernel::Pool { windows, divisor: None } => sliding("max_pool", windows),
+            Kernel::Pool { windows, .. } => sliding("avg_pool", windows),
             Kernel::Matmul => "matmul".into(),
             Kernel::Softmax { log } => if *log { "log_softmax" } else { "softmax" }.into(),
             Kernel::LayerNorm { .. } => "layer_norm".into(),

@@ -117,6 +117,7 @@ impl Stage {
             Kernel::Chain(_) => smallvec![nested; count],
             Kernel::Conv(conv) => with_whole(1..2 + usize::from(conv.has_bias), source),
             Kernel::WeightGrad(_) => [source, own, Partial, Partial][..count].into(),
+            Kernel::Pool { .. } => [source, own, own][..count].into(),
             Kernel::Matmul => smallvec![stacked, if is_single { Whole } else { Images }, stacked],
             Kernel::Softmax { .. } | Kernel::LayerNorm { .. } => {
                 with_whole(1..task.inputs.len(), own)
