@@ -119,6 +119,12 @@ UNFUSED = {
     "interpolate": lambda x: F.interpolate(x, scale_factor=1.5, mode="bilinear"),
     "dropout": F.dropout,
     "sum": lambda x: x.sum().expand(x.shape) * x / 1e4,
+    "pad": lambda x: F.pad(x, (1, 2), value=1.0),
+    "slice": lambda x: x[:, 1:, ::2, 3],
+    "diagonal": lambda x: x.diagonal(0, 2, 3),
+    "where": lambda x: ft.where((x > 0) & (x < 0.5), x, 2 * x),
+    "mask as numbers": lambda x: x * (x > 0).float(),
+    "float64": lambda x: (x.double() * 3).float(),
     "linear": lambda x: F.linear(x.flatten(1), ft.ones(3, x[0].numel())),
 }
 

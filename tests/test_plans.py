@@ -112,6 +112,58 @@ def test_a_bad_value_stays_in_its_windows(cut, bad):
     assert_equal(~np.isfinite(infer(frozen, x)[0]), spoilt)
 
 
+POOLS = {
+    "max": nn.MaxPool2d(3, 2, 1),
+    "max that hangs over": nn.MaxPool2d((2, 3), (3, 2), ceil_mode=True),
+    "dilated max": nn.MaxPool2d(3, 1, 1, dilation=4),
+    "max of one": nn.MaxPool2d(1),
+    "mean": nn.AvgPool2d(3, 2, 1),
+    "mean inside": nn.AvgPool2d(5, 3, 2, ceil_mode=True, count_include_pad=False),
+    "fixed divisor": nn.AvgPool2d(2, divisor_override=7),
+    "max along time": nn.MaxPool1d(4, 3, 2, ceil_mode=True),
+    "mean along time": nn.AvgPool1d(4, 2, 1),
+}
+
+
+class Pooled(nn.Module):
+    def __init__(self, pool):
+        super().__init__()
+        self.pool, self.is_line = pool, isinstance(pool, nn.MaxPool1d | nn.AvgPool1d)
+        self.conv = (nn.Conv1d if self.is_line else nn.Conv2d)(3, 21, 3)
+        self.example = ft.randn(1, 3, 30_000) if self.is_line else ft.randn(1, 3, 203, 150)
+
+    def forward(self, x):
+        return (self.pool(self.conv(x).tanh()).sin(),)
+
+
+@pytest.mark.parametrize("pool", POOLS.values(), ids=POOLS)
+def test_a_pool_runs_band_by_band_with_its_neighbours(pool):
+    model = Pooled(pool)
+    names = check(model, model.example, is_training=False)
+    assert any("_pool" in name and name.endswith("bands") for name in names), names
+
+
+@pytest.mark.parametrize("pool", POOLS.values(), ids=POOLS)
+def test_a_pool_in_bands_has_the_plain_gradient(pool):
+    shape = (2, 21, 20_000) if Pooled(pool).is_line else (2, 21, 151, 130)
+    x = ft.randn(shape).movedim(1, -1).contiguous().movedim(-1, 1).requires_grad_()
+
+    def step(wrap):
+        y = wrap(lambda x: 2 * pool(-x))(x)
+        return y, *ft.autograd.grad(y, x, y.detach())
+
+    with ft.profile() as profile:
+        fused = step(ft.compile)
+    assert any("_pool" in step.name and "neg" in step.name for step in profile.steps)
+    for got, wanted in zip(fused, step(lambda plain: plain), strict=True):
+        assert_equal(got, wanted)
+
+
+def test_a_mean_that_counts_part_of_its_padding_knows_the_whole_image():
+    model = Pooled(nn.AvgPool2d(4, 3, 1, ceil_mode=True))
+    check(model, model.example, is_training=False)
+
+
 class Branches(nn.Module):
     def __init__(self):
         super().__init__()

@@ -31,11 +31,14 @@ def test_it_sees_the_backward_pass():
 
 def test_a_fused_step_is_one_entry_beside_the_ops_that_no_plan_knows():
     x = ft.ones(2, 4, 8, 8).to(memory_format=ft.channels_last)
-    frozen = ft.freeze(nn.Sequential(nn.MaxPool2d(2), nn.Tanh(), nn.Softplus()), x)
+    frozen = ft.freeze(nn.Sequential(nn.AdaptiveMaxPool2d(2), nn.Tanh(), nn.Softplus()), x)
     frozen(x)
     with ft.profile() as times:
         frozen(x)
-    assert [name.split(" on ")[0] for name in names(times)] == ["max_pool2d", "tanh+softplus"]
+    assert [name.split(" on ")[0] for name in names(times)] == [
+        "adaptive_max_pool2d",
+        "tanh+softplus",
+    ]
 
 
 def test_each_thread_has_its_own():

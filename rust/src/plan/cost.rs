@@ -9,6 +9,7 @@ use super::bands::{Bands, OWN};
 use super::segment::Segment;
 use super::slices::{self, Slices};
 use super::task::{Kernel, Place, Task};
+use crate::base::ParamsConv2D;
 
 /// Starting the threads on a step, and waiting for the last.
 const STEP: f64 = 10e3;
@@ -34,8 +35,13 @@ fn is_dense_window(task: &Task) -> bool {
     })
 }
 
+/// The products for each pixel, or what a pool does in their place.
+fn taps(params: &ParamsConv2D) -> f64 {
+    params.weight_shape().iter().product::<usize>() as f64
+}
+
 fn weights(task: &Task) -> f64 {
-    task.params().map_or(0.0, |params| params.weight_shape().iter().product::<usize>() as f64)
+    task.params().filter(|_| !matches!(task.kernel, Kernel::Pool { .. })).map_or(0.0, taps)
 }
 
 fn arithmetic(task: &Task) -> f64 {
@@ -43,7 +49,7 @@ fn arithmetic(task: &Task) -> f64 {
     match (&task.kernel, task.params()) {
         (_, Some(params)) => {
             let pixels = params.batch() * params.axes().iter().map(|x| x.output).product::<usize>();
-            pixels as f64 * weights(task) / if params.groups() == 1 { 14.0 } else { 9.0 }
+            pixels as f64 * taps(params) / if params.groups() == 1 { 14.0 } else { 9.0 }
         }
         (Kernel::Chain(chain), _) => 0.15 * elements * chain.weight() as f64,
         (Kernel::Matmul, _) => elements * task.outputs[0].layout.shape[2] as f64 / 12.0,

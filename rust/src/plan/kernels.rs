@@ -29,7 +29,7 @@ pub unsafe fn run(
     let (inputs, outputs) = views.split_at(task.inputs.len());
     // SAFETY: the caller's promise, and each output is taken once.
     let output = |index: usize| unsafe { ViewMut::new(outputs[index]) };
-    let params = || part.params.as_ref().expect("a convolution has parameters");
+    let params = || part.params.as_ref().expect("a task with windows has parameters");
     let affine = |has_weight: bool| {
         let (weight, bias) = inputs[1..].split_at(usize::from(has_weight));
         [weight, bias].map(|values| values.first().copied())
