@@ -1,8 +1,8 @@
 //! What a convolution can do on top of its sums.
 
 use std::any::Any;
-use std::ops::Range;
-use std::sync::Arc;
+use std::ops::{Deref, Range};
+use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 
@@ -25,10 +25,31 @@ pub struct ConvFusion<'a> {
 
 type Packed = Arc<dyn Any + Send + Sync>;
 
+/// A form of a weight, for as long as a kernel needs it.
+pub enum Held<'a, T> {
+    Borrowed(&'a T),
+    Shared(Arc<T>),
+    Own(T),
+}
+
+impl<T> Deref for Held<'_, T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        match self {
+            Self::Borrowed(form) => form,
+            Self::Shared(form) => form,
+            Self::Own(form) => form,
+        }
+    }
+}
+
 /// The forms in which a backend keeps one weight from call to call.
 #[derive(Default)]
 pub struct PackedWeights {
-    forms: Mutex<Vec<(Vec<usize>, Packed)>>,
+    /// Most weights have only one. It stays, so that threads find it without writing a shared line.
+    first: OnceLock<(Vec<usize>, Packed)>,
+    others: Mutex<Vec<(Vec<usize>, Packed)>>,
     parts: Mutex<Vec<(Range<usize>, Arc<Self>)>>,
 }
 
@@ -41,17 +62,25 @@ impl PackedWeights {
         &self,
         key: &[usize],
         pack: impl FnOnce() -> Result<T>,
-    ) -> Result<Arc<T>> {
-        let found =
-            self.forms.lock().iter().find(|(known, _)| known == key).map(|(_, p)| p.clone());
-        if let Some(packed) = found.and_then(|packed| packed.downcast().ok()) {
-            return Ok(packed);
+    ) -> Result<Held<'_, T>> {
+        let first = || self.first.get().filter(|(known, _)| known == key)?.1.downcast_ref();
+        if let Some(form) = first() {
+            return Ok(Held::Borrowed(form));
         }
-        let (packed, mut forms) = (Arc::new(pack()?), self.forms.lock());
-        forms.retain(|(known, _)| known != key);
-        forms.truncate(Self::MOST - 1);
-        forms.insert(0, (key.to_vec(), packed.clone()));
-        Ok(packed)
+        let found =
+            self.others.lock().iter().find(|(known, _)| known == key).map(|(_, p)| p.clone());
+        if let Some(form) = found.and_then(|packed| packed.downcast().ok()) {
+            return Ok(Held::Shared(form));
+        }
+        let form = Arc::new(pack()?);
+        // Another thread may have made the same form meanwhile.
+        if self.first.set((key.to_vec(), form.clone())).is_err() && first().is_none() {
+            let mut others = self.others.lock();
+            others.retain(|(known, _)| known != key);
+            others.truncate(Self::MOST - 2);
+            others.insert(0, (key.to_vec(), form.clone()));
+        }
+        Ok(Held::Shared(form))
     }
 
     /// The forms of the weights of some channels.

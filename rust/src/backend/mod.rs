@@ -26,7 +26,7 @@ mod view;
 pub use args::*;
 pub use axes::{Axes, Axis};
 pub use chain::{Chain, Constant, Link, Term};
-pub use fused::{ConvFusion, PackedWeights};
+pub use fused::{ConvFusion, Held, PackedWeights};
 pub(crate) use pointwise::pointwise_table;
 pub use pointwise::{Domain, Pointwise};
 pub use recurrence::{Cell, Recurrence, RecurrentSizes, SweepGradViews, SweepViews};

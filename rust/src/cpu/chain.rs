@@ -11,8 +11,8 @@ use super::lookahead::Lookahead;
 use super::tile::{Extent, Tile, transfer};
 use super::tiling::{Direction, StagedInput, Tiling};
 use super::{Cpu, waves};
-use crate::backend::{Chain, Source, Term, View, ViewMut};
-use crate::base::{CollectFew, DType, Result};
+use crate::backend::{Chain, Constant, Source, Term, View, ViewMut};
+use crate::base::{DType, Result};
 
 const SOURCES: usize = Chain::MOST_SOURCES;
 /// The sources come first, and then the results of links.
@@ -39,11 +39,11 @@ struct Instruction {
     result: usize,
 }
 
-/// Also gives the number of slots. A result takes the slot of one that is no longer needed.
-fn assemble(chain: &Chain, inputs: usize) -> (SmallVec<[Instruction; 4]>, usize) {
-    let numbers = chain.numbers();
+type Program = SmallVec<[Instruction; 8]>;
+
+/// Fills the program, and gives the number of slots. A result takes the slot of one that is no longer needed.
+fn assemble(chain: &Chain, inputs: usize, numbers: &[Constant], program: &mut Program) -> usize {
     let (mut slots, mut free) = (inputs + numbers.len(), SmallVec::<[usize; 4]>::new());
-    let mut program = SmallVec::<[Instruction; 4]>::new();
     for (index, link) in chain.links.iter().enumerate() {
         let slot = |term: &Term| match term {
             Term::Input(input) => *input,
@@ -66,7 +66,7 @@ fn assemble(chain: &Chain, inputs: usize) -> (SmallVec<[Instruction; 4]>, usize)
             result,
         });
     }
-    (program, slots)
+    slots
 }
 
 /// Shapes the tiles, and returns how many of their rows a kernel takes as one. Operands that are the
@@ -107,56 +107,66 @@ impl Cpu {
     /// Applies a chain to float32 views of the output's shape, with any strides. The bits are those
     /// that its links would give one by one.
     pub fn chain(&self, chain: &Chain, inputs: &[View], output: ViewMut) -> Result<()> {
-        let (program, slots) = assemble(chain, inputs.len());
-        let numbers = chain.numbers().into_iter().map(|number| Source::Scalar(number.0.into()));
-        let sources: SmallVec<[_; SOURCES]> =
-            inputs.iter().copied().map(Source::View).chain(numbers).collect_few();
-        assert!(sources.len() <= SOURCES && slots <= SLOTS);
-        let (len, mut constants) = (((ROOM / slots - SPARE) / ROW * ROW).min(TILE), [0; SOURCES]);
-        if program.is_empty() {
-            let tiling = Tiling::<2>::new(&output, &sources, DType::F32, &mut constants, 2 * TILE);
-            tiling.share(EAGERNESS, &|range| {
-                // SAFETY: the tiles lie within the views, and each goes to one task.
-                tiling.for_each(range, |[to, from], extent| unsafe { transfer(from, to, extent) });
-            });
+        if chain.links.is_empty() {
+            let input = [Source::View(inputs[0])];
+            // SAFETY: the tiles lie within the views, of which the output is ours alone.
+            unsafe { Tiling::new(&output, &input, DType::F32, &mut [0], 2 * TILE).copy(EAGERNESS) };
             return Ok(());
         }
-        let mut tiling =
-            Tiling::<{ SOURCES + 1 }>::new(&output, &sources, DType::F32, &mut constants, len);
-        let joined = shape(&mut tiling, len);
-        let direction = merging(&tiling, joined);
-        tiling.share(EAGERNESS * chain.weight(), &|range| {
-            let mut room = Stages(MaybeUninit::uninit());
-            let mut runner = Runner::new(&program, &mut room, len);
-            tiling.for_each_merged(range, direction, |mut tiles, extent| {
-                let tiles = &mut tiles[..=sources.len()];
-                let (most, rest) = Rows::split(extent, joined);
-                // SAFETY: the tiles lie within the views, and each goes to one task. Each slot in use
-                // has a stage of `len` elements.
-                unsafe {
-                    runner.run(tiles, most);
-                    if let Some(rest) = rest {
-                        tiles.iter_mut().for_each(|tile| *tile = most.after(*tile));
-                        runner.run(tiles, rest);
-                    }
-                }
-            });
-        });
+        let (numbers, mut program) = (chain.numbers(), Program::new());
+        let slots = assemble(chain, inputs.len(), &numbers, &mut program);
+        let mut sources = SmallVec::<[_; SOURCES]>::new();
+        inputs.iter().for_each(|input| sources.push(Source::View(*input)));
+        numbers.iter().for_each(|number| sources.push(Source::Scalar(number.0.into())));
+        assert!(sources.len() <= SOURCES && slots <= SLOTS);
+        // Setting up takes time for every view that there is room for, and most chains have few.
+        let run = match sources.len() {
+            0..=2 => run::<3>,
+            3..=5 => run::<6>,
+            _ => run::<{ SOURCES + 1 }>,
+        };
+        run(&program, ((ROOM / slots - SPARE) / ROW * ROW).min(TILE), &sources, output);
         Ok(())
     }
 }
 
+/// With stages of `len` elements, for fewer than `N` sources.
+fn run<const N: usize>(program: &[Instruction], len: usize, sources: &[Source], output: ViewMut) {
+    let mut constants = [0; N];
+    let mut tiling = Tiling::<N>::new(&output, sources, DType::F32, &mut constants, len);
+    let joined = shape(&mut tiling, len);
+    let direction = merging(&tiling, joined);
+    let weight: usize = program.iter().map(|instruction| instruction.weight).sum();
+    tiling.share(EAGERNESS * weight, &|range| {
+        let mut room = Stages(MaybeUninit::uninit());
+        let mut runner = Runner::<N>::new(program, &mut room, len);
+        tiling.for_each_merged(range, direction, |mut tiles, extent| {
+            let tiles = &mut tiles[..=sources.len()];
+            let (most, rest) = Rows::split(extent, joined);
+            // SAFETY: the tiles lie within the views, and each goes to one task. Each slot in use
+            // has a stage of `len` elements.
+            unsafe {
+                runner.run(tiles, most);
+                if let Some(rest) = rest {
+                    tiles.iter_mut().for_each(|tile| *tile = most.after(*tile));
+                    runner.run(tiles, rest);
+                }
+            }
+        });
+    });
+}
+
 /// One thread's stages for a program.
-struct Runner<'a> {
+struct Runner<'a, const N: usize> {
     program: &'a [Instruction],
     /// The first stage, and the elements of each.
     first: *mut f32,
     len: usize,
-    sources: [StagedInput; SOURCES],
+    sources: [StagedInput; N],
     ahead: Lookahead,
 }
 
-impl<'a> Runner<'a> {
+impl<'a, const N: usize> Runner<'a, N> {
     #[inline(always)]
     fn new(program: &'a [Instruction], room: &'a mut Stages, len: usize) -> Self {
         let first = room.0.as_mut_ptr().cast::<f32>();
@@ -171,7 +181,7 @@ impl<'a> Runner<'a> {
     /// Each slot must have a stage.
     unsafe fn run(&mut self, tiles: &[Tile], rows: Rows) {
         let (output, inputs) = (tiles[0], &tiles[1..]);
-        let mut sources = [(self.first, 0); SOURCES];
+        let mut sources = [(self.first, 0); N];
         for ((source, staged), &tile) in sources.iter_mut().zip(&mut self.sources).zip(inputs) {
             // SAFETY: the caller's promise.
             *source = unsafe { rows.read(tile, staged, self.len) };

@@ -53,47 +53,42 @@ pub fn during<R>(mut runs: Runs, body: impl FnOnce() -> R) -> R {
 
 /// A kernel's hold on the run that is being fetched. What it leaves goes back.
 pub struct Lookahead {
+    /// It ends at 0 once there are no more runs.
     run: Range<usize>,
-    /// Whether there may be more runs.
-    is_open: bool,
+}
+
+/// Its result fits two registers. Fetching one from memory would wait for the last kernel's stores.
+#[inline(never)]
+fn next_run() -> Range<usize> {
+    WANTED.try_with(|runs| runs.borrow_mut().pop()).ok().flatten().unwrap_or(0..0)
 }
 
 impl Lookahead {
-    pub const NONE: Self = Self { run: 0..0, is_open: false };
-
     #[inline]
     pub fn new() -> Self {
-        let mut ahead = Self::NONE;
-        ahead.advance();
-        ahead
-    }
-
-    #[inline(never)]
-    fn advance(&mut self) {
-        let next = WANTED.try_with(|runs| runs.borrow_mut().pop()).ok().flatten();
-        (self.is_open, self.run) = (next.is_some(), next.unwrap_or(0..0));
+        Self { run: next_run() }
     }
 
     #[inline(always)]
     pub fn is_open(&self) -> bool {
-        self.is_open
+        self.run.end != 0
     }
 
     /// The start and the number of up to so many bytes for the caller to fetch, if any are left.
     #[inline(always)]
     pub fn take(&mut self, bytes: usize) -> Option<(usize, usize)> {
-        if self.is_open && self.run.is_empty() {
-            self.advance();
+        if self.is_open() && self.run.is_empty() {
+            self.run = next_run();
         }
         let (start, bytes) = (self.run.start, bytes.min(self.run.len()));
         self.run.start += bytes;
-        self.is_open.then_some((start, bytes))
+        self.is_open().then_some((start, bytes))
     }
 
     /// Fetches as much as memory delivers in so many cycles.
     #[inline(always)]
     pub fn fetch(&mut self, cycles: usize) {
-        if !self.is_open {
+        if !self.is_open() {
             return;
         }
         let is_near = *TAKES_MANY_MISSES;
@@ -111,7 +106,7 @@ impl Lookahead {
 impl Drop for Lookahead {
     #[inline]
     fn drop(&mut self) {
-        if self.is_open && !self.run.is_empty() {
+        if !self.run.is_empty() {
             _ = WANTED.try_with(|runs| runs.borrow_mut().push(self.run.clone()));
         }
     }

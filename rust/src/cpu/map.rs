@@ -7,13 +7,10 @@ use super::Cpu;
 use super::formulas::{self, Grid, Kernel, MAX_INPUTS};
 use super::number::Number;
 use super::threads::{self, GRAIN};
-use super::tile::{Stage, TILE, transfer, transfer_stack};
+use super::tile::{Stage, TILE, transfer};
 use super::tiling::{StagedInput, Tiling};
 use crate::backend::{Pointwise, Source, View, ViewMut};
 use crate::base::{DType, Result};
-
-/// Up to this many elements, setting up the copy of a tile takes longer than the copy.
-const SMALL_TILE: usize = 256;
 
 impl Cpu {
     /// Copies host bytes into a dense view of the same size.
@@ -37,18 +34,8 @@ impl Cpu {
     pub fn copy(&self, input: Source, output: ViewMut) -> Result<()> {
         let mut constant = [0];
         let tiling = Tiling::<2>::new(&output, &[input], output.dtype(), &mut constant, TILE);
-        let is_stacked = tiling.is_stacked(SMALL_TILE);
-        // SAFETY: the tiles lie within the views, and each goes to one task.
-        tiling.share(1, &|range| unsafe {
-            if is_stacked {
-                let extent = tiling.tile;
-                tiling.for_each_stack(range, |[to, from], stack| {
-                    transfer_stack(from, to, extent, stack);
-                });
-            } else {
-                tiling.for_each(range, |[to, from], extent| transfer(from, to, extent));
-            }
-        });
+        // SAFETY: the tiles lie within the views, of which the output is ours alone.
+        unsafe { tiling.copy(1) };
         Ok(())
     }
 

@@ -96,13 +96,7 @@ impl Stage {
 /// `from` must be readable and `to` writable over `extent`, with no element in common.
 pub unsafe fn transfer(from: Tile, to: Tile, extent: Extent) {
     // SAFETY: the caller's promise.
-    unsafe {
-        if from.dtype == to.dtype {
-            with_size!(from.dtype, T => relocate::<T>(from, to, extent));
-        } else {
-            convert(from, to, extent);
-        }
-    }
+    unsafe { transfer_stack(from, to, extent, Axis::UNIT) }
 }
 
 /// Copies a stack of tiles. Its strides are those of `to` and of `from`.
@@ -110,25 +104,20 @@ pub unsafe fn transfer(from: Tile, to: Tile, extent: Extent) {
 /// # Safety
 /// As for `transfer`, for each tile.
 pub unsafe fn transfer_stack(from: Tile, to: Tile, extent: Extent, stack: Axis<2>) {
-    let Axis { size, strides: [to_step, from_step] } = stack;
-    // `relocate` has faster ways for broadcasts, and to interleave two or three long planes.
-    let has_few_planes = (extent.columns < 4 && to.is_dense(extent))
-        || (extent.rows < 4 && from.column_stride == extent.rows);
-    let interleaves = has_few_planes && extent.len() >= 64;
-    let is_transposed = from.row_stride == 1 && from.column_stride > 1 && !interleaves;
-    let has_vectors = to.column_stride == 1 && (from.column_stride == 1 || is_transposed);
     // SAFETY: the caller's promise.
     unsafe {
-        if from.dtype == to.dtype && to.dtype.size() == 4 && has_vectors {
-            let rows = Dim::new(extent.rows, from.row_stride, to.row_stride);
-            let columns = Dim::new(extent.columns, from.column_stride, 1);
-            let dims = [Dim::new(size, from_step, to_step), rows, columns];
-            return words().rearrange(word(from), word(to), dims);
-        }
-        for index in 0..size {
-            transfer(from.shifted(index * from_step), to.shifted(index * to_step), extent);
+        if from.dtype == to.dtype {
+            with_size!(from.dtype, T => relocate::<T>(from, to, extent, stack));
+        } else {
+            stacked(from, to, stack).for_each(|[from, to]| convert(from, to, extent));
         }
     }
+}
+
+#[inline(always)]
+fn stacked(from: Tile, to: Tile, stack: Axis<2>) -> impl Iterator<Item = [Tile; 2]> {
+    let Axis { size, strides: [to_step, from_step] } = stack;
+    (0..size).map(move |index| [from.shifted(index * from_step), to.shifted(index * to_step)])
 }
 
 /// `to[row * to_stride + column] = from[column * from_stride + row]`.
@@ -193,55 +182,54 @@ fn cast<S: Number, D: Number>(from: &[S], to: &mut [D]) {
 }
 
 #[inline(never)]
-unsafe fn relocate<T: Number>(from: Tile, to: Tile, extent: Extent) {
-    let Extent { rows, columns } = extent;
-    // SAFETY: each arm touches the elements of the two tiles alone, which are valid as in
+unsafe fn relocate<T: Number>(from: Tile, to: Tile, extent: Extent, stack: Axis<2>) {
+    let (Extent { rows, columns }, is_word) = (extent, size_of::<T>() == 4);
+    let (packed, is_single) = (to.is_dense(extent), stack.size == 1);
+    // Short planes of a stack are better transposed together.
+    let weaves = is_single || !is_word || extent.len() >= 32;
+    let tiles = stacked(from, to, stack);
+    // SAFETY: each arm touches the elements of the tiles alone, which are valid as in
     // `transfer`, and makes slices only of those that are adjacent.
     unsafe {
-        let source = |row, column, len| from_raw_parts(from.at::<T>(row, column), len);
-        let target = |row, len| from_raw_parts_mut(to.at::<T>(row, 0), len);
-        let packed = to.is_dense(extent);
+        let source = |from: Tile, row, len| from_raw_parts(from.at::<T>(row, 0), len);
+        let target = |to: Tile, row, len| from_raw_parts_mut(to.at::<T>(row, 0), len);
+        let in_vectors = || {
+            let dims = [
+                Dim::new(stack.size, stack.strides[1], stack.strides[0]),
+                Dim::new(rows, from.row_stride, to.row_stride),
+                Dim::new(columns, from.column_stride, 1),
+            ];
+            words().rearrange(word(from), word(to), dims);
+        };
         match (from.row_stride, from.column_stride, to.column_stride) {
-            _ if packed && from.is_dense(extent) => {
-                target(0, extent.len()).copy_from_slice(source(0, 0, extent.len()));
+            _ if packed && from.is_dense(extent) && is_single => {
+                target(to, 0, extent.len()).copy_from_slice(source(from, 0, extent.len()));
             }
-            (0, 0, _) if packed => target(0, extent.len()).fill(*from.at(0, 0)),
-            (_, 0, 1) => (0..rows).for_each(|row| target(row, columns).fill(*from.at(row, 0))),
+            (0, 0, _) if packed => {
+                tiles.for_each(|[from, to]| target(to, 0, extent.len()).fill(*from.at(0, 0)));
+            }
+            (_, 0, 1) => tiles.for_each(|[from, to]| {
+                (0..rows).for_each(|row| target(to, row, columns).fill(*from.at(row, 0)));
+            }),
             // Short rows are not worth a call each.
-            (_, 1, 1) if size_of::<T>() == 4 && (2..=256).contains(&columns) => {
-                let [rows, columns] =
-                    [Dim::new(rows, from.row_stride, to.row_stride), Dim::new(columns, 1, 1)];
-                words().rearrange(word(from), word(to), [Dim::ONE, rows, columns]);
-            }
-            (_, 1, 1) if columns >= 8 => {
+            (_, 1, 1) if is_word && (2..=256).contains(&columns) => in_vectors(),
+            (_, 1, 1) if columns >= 8 => tiles.for_each(|[from, to]| {
                 for row in 0..rows {
-                    target(row, columns).copy_from_slice(source(row, 0, columns));
+                    target(to, row, columns).copy_from_slice(source(from, row, columns));
                 }
-            }
-            (1, _, 1) if packed && columns == 3 => {
-                interleave([0, 1, 2].map(|column| source(0, column, rows)), target(0, 3 * rows));
-            }
-            (1, 3, 1) if rows == 3 => {
-                deinterleave(source(0, 0, 3 * columns), [0, 1, 2].map(|row| target(row, columns)));
-            }
-            (1, _, 1) if packed && columns == 2 => {
-                interleave([0, 1].map(|column| source(0, column, rows)), target(0, 2 * rows));
-            }
-            (1, 2, 1) if rows == 2 => {
-                deinterleave(source(0, 0, 2 * columns), [0, 1].map(|row| target(row, columns)));
-            }
-            (1, _, 1) if size_of::<T>() == 4 && rows >= 4 && columns >= 4 => {
-                let [rows, columns] =
-                    [Dim::new(rows, 1, to.row_stride), Dim::new(columns, from.column_stride, 1)];
-                words().rearrange(word(from), word(to), [Dim::ONE, rows, columns]);
-            }
-            _ => {
+            }),
+            (1, _, 1) if weaves && packed && columns == 3 => interleave::<T, 3>(tiles, rows),
+            (1, _, 1) if weaves && packed && columns == 2 => interleave::<T, 2>(tiles, rows),
+            (1, 3, 1) if weaves && rows == 3 => deinterleave::<T, 3>(tiles, columns),
+            (1, 2, 1) if weaves && rows == 2 => deinterleave::<T, 2>(tiles, columns),
+            (1, _, 1) if is_word && (!is_single || rows.min(columns) >= 4) => in_vectors(),
+            _ => tiles.for_each(|[from, to]| {
                 for row in 0..rows {
                     for column in 0..columns {
                         *to.at::<T>(row, column) = *from.at(row, column);
                     }
                 }
-            }
+            }),
         }
     }
 }
@@ -255,26 +243,53 @@ fn word(tile: Tile) -> Ptr<f32> {
     Ptr::NULL.elsewhere(tile.address.expose_provenance())
 }
 
-/// Planes, such as those of three colours, become pixels.
-fn interleave<T: Number, const N: usize>(planes: [&[T]; N], pixels: &mut [T]) {
-    vectorize!(f32, {
-        let pixels = pixels.as_chunks_mut::<N>().0;
-        let planes = planes.map(|plane| &plane[..pixels.len()]);
+/// Planes, such as those of three colours, become so many pixels.
+///
+/// # Safety
+/// The planes must be the dense columns of each source, and the pixels its dense target.
+unsafe fn interleave<T: Number, const N: usize>(
+    tiles: impl Iterator<Item = [Tile; 2]>,
+    len: usize,
+) {
+    #[inline(always)]
+    fn each<T: Number, const N: usize>(planes: [&[T]; N], pixels: &mut [[T; N]]) {
         for index in 0..pixels.len() {
             for plane in 0..N {
                 pixels[index][plane] = planes[plane][index];
             }
         }
+    }
+    vectorize!(f32, move {
+        for [from, to] in tiles {
+            // SAFETY: the caller's promise.
+            unsafe {
+                let planes = std::array::from_fn(|plane| from_raw_parts(from.at(0, plane), len));
+                each::<T, N>(planes, from_raw_parts_mut(to.address.cast(), len));
+            }
+        }
     });
 }
 
-fn deinterleave<T: Number, const N: usize>(pixels: &[T], planes: [&mut [T]; N]) {
-    vectorize!(f32, {
-        let pixels = pixels.as_chunks::<N>().0;
-        let planes = planes.map(|plane| &mut plane[..pixels.len()]);
+/// # Safety
+/// The pixels must be each dense source, and the planes the dense rows of its target.
+unsafe fn deinterleave<T: Number, const N: usize>(
+    tiles: impl Iterator<Item = [Tile; 2]>,
+    len: usize,
+) {
+    #[inline(always)]
+    fn each<T: Number, const N: usize>(pixels: &[[T; N]], planes: [&mut [T]; N]) {
         for index in 0..pixels.len() {
             for plane in 0..N {
                 planes[plane][index] = pixels[index][plane];
+            }
+        }
+    }
+    vectorize!(f32, move {
+        for [from, to] in tiles {
+            // SAFETY: the caller's promise.
+            unsafe {
+                let planes = std::array::from_fn(|plane| from_raw_parts_mut(to.at(plane, 0), len));
+                each::<T, N>(from_raw_parts(from.address.cast(), len), planes);
             }
         }
     });

@@ -6,7 +6,7 @@ use std::slice::from_raw_parts;
 
 use super::number::{Number, with_number};
 use super::threads::{self, GRAIN};
-use super::tile::{Extent, Tile, transfer};
+use super::tile::{Extent, Tile, transfer, transfer_stack};
 use crate::backend::{Axes, Axis, Source, View};
 use crate::base::{DType, Scalar};
 
@@ -135,19 +135,6 @@ impl<const N: usize> Tiling<N> {
         self.for_each_merged(range, None, visit);
     }
 
-    /// Whether a tile has all rows and columns, and at `most` so many elements.
-    pub fn is_stacked(&self, most: usize) -> bool {
-        self.rows.size * self.columns.size <= most.min(self.tile.len())
-    }
-
-    /// Like `for_each` if it `is_stacked`, but visits the first of as many tiles as lie evenly apart.
-    #[inline(always)]
-    pub fn for_each_stack(&self, range: Range<usize>, mut visit: impl FnMut([Tile; N], Axis<N>)) {
-        self.outer.for_each_run(range, |offsets, stack| {
-            visit(std::array::from_fn(|view| self.origins[view].shifted(offsets[view])), stack);
-        });
-    }
-
     /// Like `for_each`, and takes the tiles that follow each other in a direction as one. Tiles that
     /// merge downwards must have all columns.
     #[inline(always)]
@@ -187,6 +174,28 @@ impl<const N: usize> Tiling<N> {
                 }
             }
         }
+    }
+}
+
+impl Tiling<2> {
+    /// Copies the input to the output. An element counts as so many when the work is shared.
+    ///
+    /// # Safety
+    /// The views must still be valid, and the output the caller's alone.
+    pub unsafe fn copy(&self, weight: usize) {
+        /// Up to this many elements, setting up the copy of a tile takes longer than the copy.
+        const SMALL_TILE: usize = 256;
+        let is_stacked = self.rows.size * self.columns.size <= SMALL_TILE.min(self.tile.len());
+        // SAFETY: the tiles lie within the views, and each goes to one task.
+        self.share(weight, &|range| unsafe {
+            if !is_stacked {
+                return self.for_each(range, |[to, from], extent| transfer(from, to, extent));
+            }
+            self.outer.for_each_run(range, |offsets, stack| {
+                let [to, from] = [0, 1].map(|view| self.origins[view].shifted(offsets[view]));
+                transfer_stack(from, to, self.tile, stack);
+            });
+        });
     }
 }
 

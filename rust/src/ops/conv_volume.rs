@@ -102,10 +102,10 @@ impl Volumetric {
             let forms = packed.or(for_this_call.as_ref());
             let forms = forms.map(|all| all.part(stack.first_tap..stack.first_tap + 1));
             let weight = match &forms {
-                Some(forms) => forms.get(&[], stacked)?,
-                None => Arc::new(stacked()?),
+                Some(forms) => forms.get(&[], stacked)?.clone(),
+                None => stacked()?,
             };
-            Ok((Array::clone(&weight), forms))
+            Ok((weight, forms))
         };
         let (weights, forms): (Vec<_>, Vec<_>) =
             self.stacks(phase, source).map(prepare).collect::<Result<_>>()?;

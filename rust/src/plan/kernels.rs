@@ -1,10 +1,9 @@
 //! Calls the CPU's kernel for a task, or for its part of a tile.
 #![allow(unsafe_code)]
 
-use super::segment::Part;
-use super::task::{Kernel, Packed, Place, Task};
+use super::task::{Kernel, Place, Task};
 use crate::backend::{ConvFusion, PackedWeights, Pointwise, Reduction, Source, View, ViewMut};
-use crate::base::{DType, ParamsPool, Result};
+use crate::base::{DType, ParamsConv2D, ParamsPool, Result};
 use crate::cpu::Cpu;
 
 /// # Safety
@@ -15,13 +14,13 @@ pub unsafe fn view(address: usize, Place { layout, dtype, .. }: &Place) -> View<
     unsafe { View::new(first, *dtype, &layout.shape, &layout.strides) }
 }
 
-/// `packed` serves a weight that has no forms of its own. A sum that `is_partial` is not divided.
+/// A sum that `is_partial` is not divided.
 ///
 /// # Safety
-/// `views` must be those of the part, and its outputs the caller's alone.
+/// `params` and `views` must be those of the task or of a part of it, and the outputs the caller's alone.
 pub unsafe fn run(
     task: &Task,
-    part: &Part,
+    params: Option<&ParamsConv2D>,
     views: &[View],
     packed: Option<&PackedWeights>,
     is_partial: bool,
@@ -29,7 +28,7 @@ pub unsafe fn run(
     let (inputs, outputs) = views.split_at(task.inputs.len());
     // SAFETY: the caller's promise, and each output is taken once.
     let output = |index: usize| unsafe { ViewMut::new(outputs[index]) };
-    let params = || part.params.as_ref().expect("a task with windows has parameters");
+    let params = || params.expect("a task with windows has parameters");
     let affine = |has_weight: bool| {
         let (weight, bias) = inputs[1..].split_at(usize::from(has_weight));
         [weight, bias].map(|values| values.first().copied())
@@ -37,15 +36,12 @@ pub unsafe fn run(
     match &task.kernel {
         Kernel::Chain(chain) => Cpu.chain(chain, inputs, output(0)),
         Kernel::Conv(conv) => {
-            let own = conv.packed.as_ref().map(|Packed(forms)| forms);
-            let sliced =
-                own.zip(part.channels.clone()).map(|(forms, channels)| forms.part(channels));
             let fusion = ConvFusion {
                 transposed: conv.transposed,
                 bias: conv.has_bias.then(|| inputs[2]),
                 residual: conv.has_residual.then(|| inputs[inputs.len() - 1]),
                 clamp: conv.clamp.map(|bounds| bounds.map(|bound| bound.0)),
-                packed: sliced.as_ref().or(own).map(|forms| &**forms).or(packed),
+                packed,
             };
             Cpu.conv(params(), inputs[0], inputs[1], fusion, output(0))
         }

@@ -6,9 +6,11 @@
 
 mod arena;
 mod bands;
+mod calls;
 mod chains;
 mod copies;
 mod cost;
+mod cut;
 mod draft;
 mod kernels;
 mod schedule;
@@ -74,7 +76,7 @@ impl Plan {
 
     /// The task of a step that the plan's owner must run, with its number.
     pub fn opaque(&self, step: usize) -> Option<(usize, &Task)> {
-        let task = self.steps[step].tasks().next()?;
+        let task = self.steps[step].cut.task(0)?;
         if let Kernel::Opaque(number) = task.kernel { Some((number, task)) } else { None }
     }
 
@@ -86,6 +88,6 @@ impl Plan {
     pub unsafe fn run(&self, step: usize, addresses: &[usize]) -> Result<()> {
         let step = &self.steps[step];
         // SAFETY: the caller's promise.
-        profile::timed(|| step.label(), || unsafe { step.run(addresses, &self.buffers) })
+        profile::timed(|| step.cut.label(), || unsafe { step.run(addresses, &self.buffers) })
     }
 }

@@ -4,9 +4,10 @@ use std::ops::Range;
 
 use super::bands::{BandTiles, Bands};
 use super::cost;
+use super::cut::Cut;
 use super::segment::{Segment, uses};
 use super::slices::Slices;
-use super::step::{Cut, Step};
+use super::step::Step;
 use super::task::{Buffer, Kernel, Task};
 
 /// The most tasks of a segment.

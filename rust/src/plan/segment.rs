@@ -4,22 +4,23 @@ use std::ops::Range;
 
 use smallvec::SmallVec;
 
-use super::task::{Buffer, Origin, Place, Task};
+use super::task::{Buffer, Origin, Packed, Place, Task};
 use crate::base::{CollectFew, ParamsConv2D};
 
 /// What one task does in one tile.
+#[derive(PartialEq)]
 pub struct Part {
     pub params: Option<ParamsConv2D>,
     /// The inputs, and then the outputs. Those in scratch memory count from the start of the tile.
     pub places: SmallVec<[Place; 5]>,
-    /// The channels of a convolution's weight that it uses, if not all.
-    pub channels: Option<Range<usize>>,
+    /// The forms of the weights that it uses, if those never change.
+    pub packed: Option<Packed>,
 }
 
 impl Part {
     pub fn whole(task: &Task) -> Self {
         let places = task.places().cloned().collect_few();
-        Self { params: task.params().copied(), places, channels: None }
+        Self { params: task.params().copied(), places, packed: task.packed().cloned() }
     }
 }
 

@@ -5,7 +5,7 @@ use smallvec::{SmallVec, smallvec};
 
 use super::draft::reshaped;
 use super::segment::{Part, Segment};
-use super::task::{Kernel, Place, Task};
+use super::task::{Kernel, Packed, Place, Task};
 use crate::base::Layout;
 use crate::cpu::share;
 
@@ -153,6 +153,7 @@ impl Slices {
                 size(inputs && outputs, 1),
             ])
         });
-        Part { channels: Some(channels), ..part }
+        part.packed = part.packed.map(|Packed(forms)| Packed(forms.part(channels)));
+        part
     }
 }

@@ -181,6 +181,10 @@ impl Task {
         }
     }
 
+    pub fn packed(&self) -> Option<&Packed> {
+        if let Kernel::Conv(conv) = &self.kernel { conv.packed.as_ref() } else { None }
+    }
+
     /// What a profile calls it.
     pub fn label(&self) -> String {
         let sliding = |name: &str, params: &ParamsConv2D| {

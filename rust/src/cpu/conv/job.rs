@@ -2,12 +2,11 @@
 
 use std::any::Any;
 use std::ops::Range;
-use std::sync::Arc;
 
-use smallvec::{SmallVec, smallvec};
+use smallvec::SmallVec;
 
 use super::geometry::{Geometry, Image};
-use crate::backend::PackedWeights;
+use crate::backend::{Held, PackedWeights};
 use crate::base::Result;
 use crate::cpu::gemm::{Dim, Epilogue, Gemm, Stored, wanted_tasks};
 use crate::cpu::lookahead::Runs;
@@ -23,8 +22,6 @@ pub const MOVE_WORK: usize = 8;
 pub enum Form {
     Panels,
     Depthwise,
-    /// No weights, but a pixel of padding.
-    Zeros,
     Gathered,
     Transformed,
     Toeplitz,
@@ -130,13 +127,16 @@ impl<'a, T: Float> Job<'a, T> {
         form: Form,
         details: &[usize],
         pack: impl FnOnce() -> Result<P>,
-    ) -> Result<Arc<P>> {
-        let Some(kept) = self.kept else { return pack().map(Arc::new) };
-        let mut key: SmallVec<[usize; 64]> = smallvec![form as usize, self.isa as usize];
+    ) -> Result<Held<'a, P>> {
+        let Some(kept) = self.kept else { return pack().map(Held::Own) };
+        let mut key = SmallVec::<[usize; 64]>::new();
+        key.extend_from_slice(&[form as usize, self.isa as usize]);
         key.extend_from_slice(details);
         for phases in &self.geometry.phases {
             key.push(phases.len());
-            key.extend(phases.iter().flat_map(|x| [x.first_tap, x.taps, x.stride, x.dilation]));
+            for axis in phases {
+                key.extend_from_slice(&[axis.first_tap, axis.taps, axis.stride, axis.dilation]);
+            }
         }
         kept.get(&key, pack)
     }

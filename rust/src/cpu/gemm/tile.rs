@@ -67,61 +67,74 @@ pub struct Product<'a, T> {
     pub ahead: &'a [PrefetchRun<T>],
 }
 
+impl<T: Float> Product<'_, T> {
+    #[inline(always)]
+    fn panel(&self, index: usize, width: usize) -> Self {
+        Self {
+            b: self.b + index * self.b_panel_step,
+            columns: width.min(self.columns - index * width),
+            c: self.c + index * self.c_panel_step,
+            start: match self.start {
+                Start::Bias(bias) => Start::Bias(bias + index * width),
+                other => other,
+            },
+            ..*self
+        }
+    }
+}
+
 pub unsafe fn multiply<V: Vector>(product: &Product<V::Elem>) {
     let width = V::LANES * V::TILE_VECTORS;
     let panels = product.columns.div_ceil(width);
-    let mut panel = *product;
     debug_assert!(
-        !panel.in_fours || panel.depth.chunks_exact(UNROLL).all(|four| four[3] == four[0] + 3)
+        !product.in_fours || product.depth.chunks_exact(UNROLL).all(|four| four[3] == four[0] + 3)
     );
     let (tiles, turns) =
-        (panels * panel.a_rows.len().div_ceil(TILE_ROWS), panel.depth.len() / UNROLL);
-    let mut ahead = Prefetcher::new(panel.ahead, tiles, turns, panel.b);
+        (panels * product.a_rows.len().div_ceil(TILE_ROWS), product.depth.len() / UNROLL);
+    let mut ahead = Prefetcher::new(product.ahead, tiles, turns, product.b);
     // With 16 registers a step has so little arithmetic that its address calculations count.
-    let is_dense = panel.in_fours && panel.b_step == width;
+    let is_dense = product.in_fours && product.b_step == width;
     for index in 0..panels {
-        panel.columns = width.min(product.columns - index * width);
-        let is_half = (1..=V::LANES / 2).contains(&(panel.columns % V::LANES));
+        let columns = width.min(product.columns - index * width);
+        let is_half = (1..=V::LANES / 2).contains(&(columns % V::LANES));
         // SAFETY: the panel is a part of the caller's product.
         unsafe {
             macro_rules! with_vectors {
                 ($count:literal) => {
                     if const { V::HAS_FASTER_HALF } && is_half {
-                        multiply_panel::<V, $count, HALF>(&panel, &mut ahead)
+                        multiply_panel::<V, $count, HALF>(product, index, &mut ahead)
                     } else {
-                        multiply_panel::<V, $count, PLAIN>(&panel, &mut ahead)
+                        multiply_panel::<V, $count, PLAIN>(product, index, &mut ahead)
                     }
                 };
             }
-            match panel.columns.div_ceil(V::LANES) {
+            match columns.div_ceil(V::LANES) {
                 2 if const { V::TILE_VECTORS == 2 } && is_dense => {
-                    multiply_panel::<V, 2, DENSE>(&panel, &mut ahead)
+                    multiply_panel::<V, 2, DENSE>(product, index, &mut ahead)
                 }
-                1 => multiply_panel::<V, 1, PLAIN>(&panel, &mut ahead),
+                1 => multiply_panel::<V, 1, PLAIN>(product, index, &mut ahead),
                 3 if const { V::TILE_VECTORS > 2 } => with_vectors!(3),
                 4 if const { V::TILE_VECTORS > 2 } => {
-                    multiply_panel::<V, 4, PLAIN>(&panel, &mut ahead)
+                    multiply_panel::<V, 4, PLAIN>(product, index, &mut ahead)
                 }
                 _ => with_vectors!(2),
             }
-        }
-        (panel.b, panel.c) = (panel.b + panel.b_panel_step, panel.c + panel.c_panel_step);
-        if let Start::Bias(bias) = panel.start {
-            panel.start = Start::Bias(bias + width);
         }
     }
 }
 
 #[inline(never)]
 unsafe fn multiply_panel<V: Vector, const VECTORS: usize, const KIND: u8>(
-    panel: &Product<V::Elem>,
+    product: &Product<V::Elem>,
+    index: usize,
     ahead: &mut Prefetcher<V::Elem>,
 ) {
-    assert_eq!(panel.a_rows.len(), panel.c_rows.len());
+    assert_eq!(product.a_rows.len(), product.c_rows.len());
     // SAFETY: the tiles cover the rows of the caller's panel once.
     unsafe {
         compiled_for!(V, {
-            let (panel, rows, mut first) = (&{ *panel }, panel.a_rows.len(), 0);
+            let panel = &product.panel(index, V::LANES * V::TILE_VECTORS);
+            let (rows, mut first) = (panel.a_rows.len(), 0);
             let most = lines_ahead::<V>(VECTORS) * V::Elem::LINE;
             while first < rows {
                 let ahead = ahead.next_tile(panel.depth.len() / UNROLL, most);

@@ -1,13 +1,12 @@
 //! The forward pass of a sweep.
 
 use std::ops::Range;
-use std::sync::Arc;
 
 use super::cells::{Cells, Forward, GateMath};
 use super::matrix::Matrix;
 use super::panels::Panels;
 use super::sharing::{for_each_part_of_batch, for_each_part_of_step, threads_for_step};
-use crate::backend::{Recurrence, SweepViews, View};
+use crate::backend::{Held, Recurrence, SweepViews, View};
 use crate::base::Result;
 use crate::cpu::float_mode::flush_subnormals;
 use crate::cpu::gemm::Start;
@@ -29,7 +28,7 @@ fn sweep<T: GateMath>(recurrence: &Recurrence, views: &SweepViews) -> Result<()>
         let pack = || Panels::<T>::new(isa, weight, 1, groups);
         match recurrence.kept {
             Some(kept) => kept.get(&[number, isa as usize], pack),
-            None => pack().map(Arc::new),
+            None => pack().map(Held::Own),
         }
     };
     let weight = packed(0, &views.weight, recurrence.sizes.cell.gates())?;

@@ -1,6 +1,7 @@
 //! Tasks that several threads work off together.
 
 use std::any::Any;
+use std::mem::MaybeUninit;
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::AtomicUsize;
@@ -15,15 +16,16 @@ use crate::cpu::float_mode::FloatMode;
 pub type Task<'a> = dyn Fn(usize) + Sync + 'a;
 
 /// The tasks that one thread starts with. Neighbouring tasks tend to share cache lines.
-#[repr(align(128))]
 struct Share {
     next: AtomicUsize,
     end: usize,
+    /// Keeps the next share out of its lines. Aligning it would take the allocator's slow path.
+    _gap: MaybeUninit<[usize; 14]>,
 }
 
 impl Share {
     fn new(range: Range<usize>) -> Self {
-        Self { next: AtomicUsize::new(range.start), end: range.end }
+        Self { next: AtomicUsize::new(range.start), end: range.end, _gap: MaybeUninit::uninit() }
     }
 
     fn has_some(&self) -> bool {

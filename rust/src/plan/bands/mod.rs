@@ -14,7 +14,7 @@ use std::ops::Range;
 use smallvec::SmallVec;
 
 pub use self::stage::OWN;
-pub use self::tiles::BandTiles;
+pub use self::tiles::{BandTiles, Extent};
 
 use self::stage::{Role, Stage, side_of};
 use super::segment::Segment;

@@ -8,10 +8,12 @@ use super::heights::fixed_images;
 use super::stage::{OWN, Role};
 use super::{Bands, Spans, hull};
 use crate::base::ConvAxis;
-use crate::cpu::lookahead::Runs;
 use crate::cpu::share;
 use crate::plan::segment::Part;
 use crate::plan::task::{Kernel, Place};
+
+/// Some bytes of a buffer.
+pub type Extent = (usize, Range<usize>);
 
 pub struct BandTiles {
     pub bands: Bands,
@@ -65,9 +67,9 @@ impl BandTiles {
     }
 
     /// The bytes of whole buffers that a tile reads or writes, without those that have wide gaps.
-    pub fn memory_of(&self, tile: usize, addresses: &[usize]) -> Runs {
+    pub fn memory_of(&self, tile: usize) -> Vec<Extent> {
         let (images, band) = self.locate(tile);
-        let (mut runs, mut seen) = (Runs::new(), SmallVec::<[usize; 8]>::new());
+        let (mut runs, mut seen) = (vec![], SmallVec::<[usize; 8]>::new());
         for (stage, span) in self.bands.stages.iter().zip(&self.spans[band]) {
             for (place @ &Place { buffer, dtype, .. }, rows) in stage.in_rows() {
                 let is_repeated = place.distinct() < place.layout.numel();
@@ -77,8 +79,7 @@ impl BandTiles {
                 seen.push(buffer);
                 let layout = rows.cut(&place.layout, &images, &span[rows.side]);
                 if layout.span() < 2 * layout.numel() {
-                    let address = |element: usize| addresses[buffer] + element * dtype.size();
-                    runs.push(address(layout.offset)..address(layout.end()));
+                    runs.push((buffer, layout.offset * dtype.size()..layout.end() * dtype.size()));
                 }
             }
         }

@@ -4,10 +4,11 @@ mod random;
 
 use self::random::Network;
 use super::bands::{BandTiles, Bands};
+use super::cut::Cut;
 use super::draft::Draft;
 use super::segment::{Segment, uses};
 use super::slices::{Slices, UNIT};
-use super::step::{Cut, Step};
+use super::step::Step;
 use super::{Buffer, Kernel, Origin, Place, Plan, Task, chains, copies};
 use crate::backend::{Chain, Link, Pointwise, Term};
 use crate::base::{DType, Layout};

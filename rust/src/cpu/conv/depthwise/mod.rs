@@ -2,23 +2,22 @@
 
 mod line;
 mod ring;
+mod sources;
 mod walk;
 
 use std::ops::Range;
-use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use self::line::{
-    ALIKE, Line, LineKernels, MIXED, QUADS, RUN_TAPS, Run, SOME, Stream, WIDE, WIDE_PIXELS,
-};
-use self::ring::{Ring, RingSize};
-use self::walk::{SEGMENT, Walk};
-use super::geometry::{Axis, Geometry, inside};
+use self::line::{ALIKE, Line, LineKernels, MIXED, QUADS, SOME, Stream, WIDE, WIDE_PIXELS};
+use self::ring::RingSize;
+use self::sources::{Correlation, Sources};
+use self::walk::Walk;
+use super::geometry::Geometry;
 use super::job::{Form, Job, MOVE_WORK, run_tasks};
 use super::partial_sums::parts_for;
 use crate::base::Result;
-use crate::cpu::gemm::{Dim, RowSum, even_blocks, wanted_tasks};
+use crate::cpu::gemm::{Dim, RowSum, wanted_tasks};
 use crate::cpu::memory::Buffer;
 use crate::cpu::simd::{Float, Permutation, Ptr, odd_lines};
 use crate::cpu::threads::share;
@@ -32,7 +31,7 @@ pub fn groups_per_vector(geometry: &Geometry, lanes: usize) -> usize {
 }
 
 pub fn run<T: Float>(job: &Job<T>) -> Result<()> {
-    let depthwise = Depthwise::new(job)?;
+    let depthwise = Depthwise::new(job);
     let packed = job.packed(Form::Depthwise, &[], || {
         let mut packed = Buffer::filled(depthwise.packed_len(), T::ZERO)?;
         // SAFETY: the buffer has room for the packed weights.
@@ -54,7 +53,7 @@ pub fn run<T: Float>(job: &Job<T>) -> Result<()> {
 /// Returns whether every result is finite. If not, some may be so wrongly, since a tile that
 /// overhangs its line multiplies inputs by zeros.
 pub fn run_grad<T: Float>(job: &Job<T>) -> Result<bool> {
-    let depthwise = Depthwise::new(job)?;
+    let depthwise = Depthwise::new(job);
     let (units, len, pixels) = (depthwise.units(), depthwise.packed_len(), job.geometry.pixels());
     let parts = parts_for(depthwise.work(), 1, pixels / 128).max(pixels / PART_PIXELS).min(units);
     let mut memory = Buffer::<T>::new(parts.saturating_mul(len))?;
@@ -84,51 +83,6 @@ pub fn run_grad<T: Float>(job: &Job<T>) -> Result<bool> {
     Ok(job.gemm.all_finite(&memory[..len]))
 }
 
-/// Source positions that slide past some taps: output `o` starts at the `o`-th of them.
-struct Strand {
-    /// The slots of its first tap.
-    slots: [usize; 2],
-    /// Where its positions start in a line's table, and how many it has beyond one per output.
-    first: usize,
-    extra: usize,
-}
-
-struct Correlation<'a> {
-    axes: [&'a Axis; 2],
-    strands: SmallVec<[Strand; 8]>,
-    runs: SmallVec<[Run; 16]>,
-    table_len: usize,
-}
-
-impl<'a> Correlation<'a> {
-    fn new(geometry: &Geometry, axes @ [y, x]: [&'a Axis; 2], row_len: usize, walk: Walk) -> Self {
-        let gap = match x.interleaving() {
-            (1, gap) => gap,
-            _ => x.taps,
-        };
-        let (mut strands, mut runs, mut first) = (SmallVec::new(), SmallVec::new(), 0);
-        for row in 0..y.taps {
-            for phase in 0..gap.min(x.taps) {
-                let taps = (x.taps - phase).div_ceil(gap);
-                for input in 0..geometry.inputs {
-                    runs.extend(even_blocks(taps, RUN_TAPS).map(|run| {
-                        let tap = |t: usize| {
-                            geometry
-                                .tap_in(axes, [row, phase + (run.start + t).min(taps - 1) * gap])
-                        };
-                        let weights =
-                            std::array::from_fn(|t| (tap(t) * geometry.inputs + input) * row_len);
-                        Run { first: first + run.start, taps: run.len(), weights, input }
-                    }));
-                }
-                strands.push(Strand { slots: [row, phase], first, extra: taps - 1 });
-                first += walk.covered(x.outputs.min(walk.segment)) + taps - 1;
-            }
-        }
-        Self { axes, strands, runs, table_len: first }
-    }
-}
-
 /// Packed weights are `[tap][input][vector][lane]`, followed by one more row for the bias.
 struct Depthwise<'a, T> {
     job: &'a Job<'a, T>,
@@ -137,14 +91,12 @@ struct Depthwise<'a, T> {
     row_len: usize,
     correlations: Vec<Correlation<'a>>,
     lanes: SmallVec<[Permutation; 4]>,
-    /// What a pixel of padding points at.
-    zeros: Arc<Buffer<T>>,
     ring: Option<RingSize>,
     walk: Walk,
 }
 
 impl<'a, T: Float> Depthwise<'a, T> {
-    fn new(job: &'a Job<T>) -> Result<Self> {
+    fn new(job: &'a Job<T>) -> Self {
         let (geometry, lanes) = (job.geometry, job.gemm.lanes);
         let per_vector = groups_per_vector(geometry, lanes);
         let row_len = odd_lines::<T>(geometry.groups.div_ceil(per_vector) * lanes);
@@ -153,7 +105,7 @@ impl<'a, T: Float> Depthwise<'a, T> {
         };
         let ring = RingSize::for_job(job);
         let walk = if ring.is_some() { Walk::PLAIN } else { Walk::in_place(job) };
-        Ok(Self {
+        Self {
             job,
             kernels: T::kernels(job.isa),
             per_vector,
@@ -165,15 +117,13 @@ impl<'a, T: Float> Depthwise<'a, T> {
             lanes: (0..geometry.inputs)
                 .map(|input| std::array::from_fn(|lane| source_lane(input, lane)))
                 .collect(),
-            zeros: job
-                .packed(Form::Zeros, &[], || Buffer::filled(geometry.source.channels, T::ZERO))?,
             ring,
             walk,
-        })
+        }
     }
 
     fn scratch_len(&self) -> usize {
-        self.ring.map_or(0, |size| size.elements())
+        Sources::lens(self.job, &self.correlations, self.ring).iter().sum()
     }
 
     fn packed_len(&self) -> usize {
@@ -235,7 +185,7 @@ impl<'a, T: Float> Depthwise<'a, T> {
         scratch: &mut [T],
     ) {
         let (job, geometry) = (self.job, self.job.geometry);
-        let mut ring = self.ring.map(|size| Ring::new(job, size, scratch));
+        let mut sources = Sources::new(job, &self.correlations, (self.walk, self.ring), scratch);
         let ([_, rows, columns], per_vector) = (geometry.grid(), self.per_vector);
         let Walk { segment, tile, .. } = self.walk;
         let segments = columns.div_ceil(segment);
@@ -243,24 +193,29 @@ impl<'a, T: Float> Depthwise<'a, T> {
         let channels = |used: usize| {
             [geometry.inputs, geometry.outputs].map(|each| [per_vector * each, used * each])
         };
-        let table_len = self.correlations.iter().map(|correlation| correlation.table_len).max();
-        // Filled in place, since moving it can take as long as a small layer.
-        let mut table = SmallVec::<[_; 8 * SEGMENT]>::new();
-        table.resize(table_len.unwrap_or(0), Ptr::NULL);
         let map = match (geometry.inputs, geometry.outputs) {
             (1, 1) => ALIKE,
             (2, 2) | (4, 4) => QUADS,
             _ => MIXED,
         };
-        for unit in units {
-            let at = [unit / segments / rows, unit / segments % rows, unit % segments * segment];
-            for correlation in &self.correlations {
+        let mut next = [
+            units.start / segments / rows,
+            units.start / segments % rows,
+            units.start % segments * segment,
+        ];
+        for _ in units {
+            let at @ [image, row, column] = next;
+            next = match (column + segment < columns, row + 1 < rows) {
+                (true, _) => [image, row, column + segment],
+                (false, true) => [image, row + 1, 0],
+                (false, false) => [image + 1, 0, 0],
+            };
+            for (index, correlation) in self.correlations.iter().enumerate() {
                 let [y, x] = correlation.axes;
                 if at[1] >= y.outputs || at[2] >= x.outputs {
                     continue;
                 }
                 let count = segment.min(x.outputs - at[2]);
-                self.list_sources(correlation, at, count, &mut table, ring.as_mut());
                 let (first, steps) = geometry.placement(correlation.axes);
                 let target =
                     job.target + first + at[0] * steps[0] + at[1] * steps[1] + at[2] * steps[2];
@@ -269,7 +224,7 @@ impl<'a, T: Float> Depthwise<'a, T> {
                     false => SmallVec::new(),
                 };
                 let line = Line {
-                    sources: &table,
+                    sources: sources.of_line((index, correlation), at, count),
                     runs: &correlation.runs,
                     target,
                     target_step: steps[2],
@@ -294,36 +249,6 @@ impl<'a, T: Float> Depthwise<'a, T> {
                         });
                     }
                 }
-            }
-        }
-    }
-
-    fn list_sources(
-        &self,
-        correlation: &Correlation,
-        at: [usize; 3],
-        count: usize,
-        table: &mut [Ptr<T>],
-        mut ring: Option<&mut Ring<T>>,
-    ) {
-        let ([y, x], image) = (correlation.axes, &self.job.geometry.source);
-        let (steps, zeros) = (image.steps(), Ptr::to(&self.zeros));
-        for &Strand { slots, first, extra } in &correlation.strands {
-            let entries = &mut table[first..first + self.walk.covered(count) + extra];
-            let (row, left) = (y.position(at[1], slots[0]) as usize, x.position(at[2], slots[1]));
-            let live = inside(left, x.stride, count + extra, image.size[1]);
-            if row >= image.size[0] || live.is_empty() {
-                entries.fill(zeros);
-                continue;
-            }
-            entries[..live.start].fill(zeros);
-            entries[live.end..].fill(zeros);
-            let column = left.wrapping_add_unsigned(live.start * x.stride) as usize;
-            let pixel = self.job.source + at[0] * steps[0] + row * steps[1] + column * steps[2];
-            list_pixels(pixel, x.stride * steps[2], &mut entries[live.clone()]);
-            if let Some(ring) = &mut ring {
-                // SAFETY: the live entries lie inside the image.
-                unsafe { ring.redirect(&mut entries[live], [row, column], x.stride) };
             }
         }
     }
@@ -359,16 +284,5 @@ impl<'a, T: Float> Depthwise<'a, T> {
             }
         }
         streams
-    }
-}
-
-/// In fours, which take half the instructions.
-fn list_pixels<T: Float>(mut pixel: Ptr<T>, step: usize, entries: &mut [Ptr<T>]) {
-    let (fours, rest) = entries.as_chunks_mut::<4>();
-    for four in fours {
-        (*four, pixel) = (std::array::from_fn(|index| pixel + index * step), pixel + 4 * step);
-    }
-    for entry in rest {
-        (*entry, pixel) = (pixel, pixel + step);
     }
 }

@@ -4,7 +4,7 @@ use super::line::{TILE_PIXELS, WIDE_PIXELS};
 use crate::cpu::conv::job::Job;
 use crate::cpu::simd::Float;
 
-/// The most outputs of a line of narrow tiles.
+/// The outputs of a line of narrow tiles, in a long row.
 pub const SEGMENT: usize = 64;
 /// The elements from which the operands are unlikely to be in the core's own caches.
 const STREAMED_FROM: usize = 200_000;
@@ -37,7 +37,10 @@ impl Walk {
             && [geometry.inputs, geometry.outputs] == [1, 1]
             && (!is_streamed || geometry.taps() > FEW_TAPS);
         let tile = if is_wide { WIDE_PIXELS } else { TILE_PIXELS };
-        Self { tile, segment: SEGMENT.next_multiple_of(tile), is_streamed }
+        // Whole rows can take over most of the table of the row above.
+        let segment =
+            if columns <= 3 * SEGMENT && geometry.kernel[0] > 1 { 3 * SEGMENT } else { SEGMENT };
+        Self { tile, segment: segment.next_multiple_of(tile), is_streamed }
     }
 
     /// The outputs that the tiles of a line reach. A part of a vector always has narrow tiles.
