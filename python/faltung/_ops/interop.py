@@ -35,6 +35,7 @@ _DLPACK_VERSION = (1, 0)
 _DLPACK_DEVICE_TYPES = {"cpu": 1, "cuda": 2}
 _PYTHON_NUMBERS = {bool, int, float}
 _WIDER_FLOATS = ("float16", "float32", "float64")
+_FLOAT32 = np.dtype(np.float32)
 # Tensors have these too, but arrays of them have always been widened.
 _WIDENED = frozenset(map(np.dtype, ["int8", "int16", "int32", "float16"]))
 # By NumPy's kind and size: the dtype here that holds every such value.
@@ -61,6 +62,8 @@ def from_numpy(array: NDArray[Any], /) -> Tensor:
     """
     if not isinstance(array, np.ndarray):
         raise TypeError(f"from_numpy: takes a NumPy array, but got {type(array).__name__}")
+    if array.dtype is _FLOAT32:  # After a model has emptied the caches, each test is slow.
+        return _shared(array)
     if array.dtype.kind == "c":
         return cast("Tensor", ComplexPair(from_numpy(array.real), from_numpy(array.imag)))
     return _shared(_shareable_copy(array) if array.dtype in _WIDENED else array)
