@@ -50,7 +50,9 @@ impl Machine {
         let Geometry { groups, inputs, outputs, .. } = *geometry;
         let (pixels, rows) = (geometry.pixels() as f64, (geometry.taps() * inputs).max(4));
         let copies = pixels * 4.0 * (self.vectors(inputs) + self.vectors(outputs));
-        groups as f64 * (1.06 * rows as f64 * self.row(pixels, 128.0, outputs) + copies + 300.0)
+        // A single wide vector of outputs leaves the kernel waiting for its inputs.
+        let slowdown = if self.lanes >= 16 && outputs <= self.lanes { 1.4 } else { 1.06 };
+        groups as f64 * (slowdown * rows as f64 * self.row(pixels, 128.0, outputs) + copies + 300.0)
             + PACK * geometry.weights() as f64
     }
 

@@ -4,7 +4,7 @@ use smallvec::SmallVec;
 
 use super::engine::CHUNK;
 use super::few_tiles::TASK_TILES;
-use super::many_tiles::shares_outputs;
+use super::many_tiles::{block_tiles, shares_outputs};
 use super::tiling::TiledAxis;
 use super::weight_grad::BLOCK_TILES;
 use super::{Scheme, Variant};
@@ -19,8 +19,14 @@ const ROUNDING: f64 = 3e-8;
 const MOST_ERROR: f64 = 1e-5;
 
 /// Cycles to fetch a kept weight, which the other layers have pushed out of the core's caches since
-/// the last call. The products can hide them.
+/// the last call. The products can hide them, apart from a few for the first block of tiles and for
+/// each block that must fetch the weight again.
 const FETCH: f64 = 0.9;
+const UNHIDDEN: f64 = 0.2;
+/// The enlarged weights that stay in a core's cache.
+const CACHED: usize = 200_000;
+/// Setting up a weight gradient, with its partial sums.
+const GRADIENT_SETUP: f64 = 60e3;
 /// In a frozen network at batch 1, transforms that wait on memory take this many times as long.
 const COLD: f64 = 3.0;
 
@@ -128,7 +134,7 @@ pub fn plans(
                 let sums = products / tiles
                     * (inputs + 5 * inputs.div_ceil(CHUNK)) as f64
                     * machine.row(tiles, run, outputs);
-                offer(variant, sums + weights * (tiles / run).ceil());
+                offer(variant, 1.1 * sums + weights * (tiles / run).ceil() + GRADIENT_SETUP);
                 continue;
             }
             let rows = points * (tiles.max(4.0) / tiles);
@@ -137,15 +143,25 @@ pub fn plans(
             };
             // Enlarged weights that outgrow the cache are written to memory and read back.
             let traffic = match (enlarged * machine.lanes as f64) as usize {
-                ..200_000 => 2.0,
-                200_000..3_000_000 => 6.0,
+                ..CACHED => 2.0,
+                CACHED..3_000_000 => 6.0,
                 _ => 14.0,
             };
             let enlarging = match machine.keeps_weights && groups == 1.0 {
                 true => {
-                    let readers = if shares_outputs(tiles as usize, outputs) { 1.0 } else { 2.0 };
-                    let fetching = FETCH * readers * enlarged * machine.lanes as f64;
-                    (fetching - multiply(depth)).max(0.0) + enlarged
+                    let elements = enlarged * machine.lanes as f64;
+                    let sizes = [(points / tiles) as usize, pieces as usize * inputs];
+                    let blocks =
+                        (tiles as usize).div_ceil(block_tiles(sizes[0], sizes[1], outputs));
+                    // Threads that share out the outputs each transform all inputs.
+                    let (readers, blocks, again) = match shares_outputs(tiles as usize, outputs) {
+                        true => (1.0, blocks, images),
+                        false => (2.0, blocks.next_multiple_of(2), 0.0),
+                    };
+                    let fetches = if elements > CACHED as f64 { blocks as f64 } else { 1.0 };
+                    (FETCH * readers * elements - multiply(depth)).max(0.0)
+                        + UNHIDDEN * fetches * elements
+                        + again
                 }
                 false => weights + traffic * enlarged * (1.0 + tiles / 400.0).min(2.0),
             };
@@ -155,12 +171,14 @@ pub fn plans(
                 let cycles = 1.05 * multiply(inputs.min(CHUNK))
                     + parts * weights * if machine.keeps_weights { COLD } else { 1.0 }
                     + (parts - 1.0) * pack / groups;
+                // With many points, a chunk of enlarged weights no longer fits the first cache.
+                let spilling = parts * enlarged * points / tiles / 36.0;
                 let shared =
                     batch * y.data * x.data * input_vectors * 2.0 + points * output_vectors;
                 // A single task would leave all other cores idle.
                 let is_alone = outputs <= machine.tile_columns && tiles < 2.0 * TILE_ROWS as f64;
                 let idling = if is_alone { 1.5 } else { 1.0 };
-                offer(Variant { few_tiles: true, ..variant }, idling * cycles + shared);
+                offer(Variant { few_tiles: true, ..variant }, idling * cycles + spilling + shared);
             }
         }
     }
