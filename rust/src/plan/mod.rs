@@ -4,6 +4,7 @@
 //! its tasks alone, which keeps the bits from depending on the number of threads.
 #![allow(unsafe_code)]
 
+mod ahead;
 mod arena;
 mod bands;
 mod calls;
@@ -42,7 +43,11 @@ impl Plan {
         let mut draft = Draft::new(tasks, buffers);
         copies::remove(&mut draft);
         chains::join(&mut draft);
-        let steps = schedule::steps(&draft.into_tasks(), buffers);
+        let mut steps = schedule::steps(&draft.into_tasks(), buffers);
+        let mut wanted = vec![];
+        for Step { cut, ahead, .. } in steps.iter_mut().rev() {
+            ahead.serve(cut, buffers, &mut wanted);
+        }
 
         let mut lifetimes: Vec<Option<Lifetime>> = vec![None; buffers.len()];
         for (index, step) in steps.iter().enumerate() {

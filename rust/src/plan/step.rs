@@ -3,17 +3,15 @@
 
 use smallvec::SmallVec;
 
+use super::ahead::Ahead;
 use super::arena::{self, Lifetime};
-use super::bands::Extent;
 use super::calls::{Calls, Home, Location};
-use super::cost::LARGE;
 use super::cut::Cut;
 use super::kernels::{self, view};
 use super::task::{Buffer, Kernel, Packed, Place, Task};
 use crate::backend::{Memory, PackedWeights, Reduction, ViewMut};
 use crate::base::{CollectFew, Layout, Result};
-use crate::cpu::lookahead::{self, Runs};
-use crate::cpu::{Block, Cpu, Scratch, for_each_large};
+use crate::cpu::{Block, Cpu, Scratch, for_each_large, lookahead, num_threads};
 
 /// A result that is the sum of one partial sum from each tile.
 struct Partial {
@@ -32,8 +30,7 @@ pub struct Step {
     partials: Vec<Partial>,
     partial_bytes: usize,
     calls: Calls,
-    /// What each tile fetches for the next, if the operands are too large for the caches.
-    ahead: Vec<Vec<Extent>>,
+    pub ahead: Ahead,
 }
 
 impl Step {
@@ -45,25 +42,13 @@ impl Step {
             partials: vec![],
             partial_bytes: 0,
             calls: Calls::default(),
-            ahead: vec![],
+            ahead: Ahead::default(),
         };
         step.place_tile_local(buffers);
         step.place_partials(buffers);
         step.calls = step.list_calls(buffers);
-        if let Cut::Bands(bands) = &step.cut
-            && step.outgrows_caches(buffers)
-        {
-            step.ahead = (1..bands.count()).map(|tile| bands.memory_of(tile)).collect();
-        }
+        step.ahead = Ahead::new(&step.cut, step.buffers().collect(), buffers);
         step
-    }
-
-    fn outgrows_caches(&self, buffers: &[Buffer]) -> bool {
-        let mut whole: Vec<_> = self.buffers().collect();
-        whole.sort_unstable();
-        whole.dedup();
-        let least = if *lookahead::TAKES_MANY_MISSES { LARGE / 8 } else { LARGE };
-        whole.iter().map(|&buffer| buffers[buffer].bytes / 4).sum::<usize>() >= least
     }
 
     fn place_tile_local(&mut self, buffers: &[Buffer]) {
@@ -147,6 +132,7 @@ impl Step {
             true => self.cut.tasks().map(|_| PackedWeights::default()).collect(),
             false => vec![],
         };
+        let (tiles, threads) = (self.cut.tiles(), num_threads());
         let run_tile = |tile: usize| {
             let mut scratch = Scratch::<u8>::new(self.scratch_bytes)?;
             let scratch = scratch.as_mut_ptr() as usize;
@@ -172,16 +158,9 @@ impl Step {
                 }
                 Ok(())
             };
-            // A thread as a rule goes on with the next tile.
-            let next = self.ahead.get(tile).into_iter().flatten();
-            let next: Runs = next
-                .map(|(buffer, bytes)| {
-                    addresses[*buffer] + bytes.start..addresses[*buffer] + bytes.end
-                })
-                .collect_few();
-            lookahead::during(next, run_stages)
+            lookahead::during(self.ahead.runs(tile, tiles, threads, addresses), run_stages)
         };
-        for_each_large(self.cut.tiles(), &run_tile)?;
+        for_each_large(tiles, &run_tile)?;
         // SAFETY: the caller's promise, and the tiles have written all terms.
         unsafe { self.add_terms(terms, addresses, buffers) }
     }
