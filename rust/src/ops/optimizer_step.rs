@@ -76,13 +76,16 @@ impl OptimizerStep {
 
     fn slots<'a, T>(&self, inputs: &'a Inputs<T>) -> impl Iterator<Item = SmallVec<[&'a T; 5]>> {
         let each = inputs.args.len() / self.steps.len().max(1);
-        inputs.args.chunks(each.max(1)).map(|slot| slot.iter().filter_map(Arg::tensor).collect())
+        inputs
+            .args
+            .chunks(each.max(1))
+            .map(|slot| slot.iter().filter_map(Arg::tensor).collect_few())
     }
 
     fn launch(&self, batch: &[Update]) -> Result<()> {
-        let args = batch.iter().map(|Update { written, gradient, .. }| {
-            let state = |index: usize| written.get(index).map(Out);
-            (Out(&written[0]), gradient, state(1), state(2), state(3))
+        let args = batch.iter().map(|update| {
+            let state = |index: usize| (index < update.slot.len()).then(|| Out(update.get(index)));
+            (Out(update.get(1)), update.get(0), state(2), state(3), state(4))
         });
         launch_widened(self.name(), args.collect::<SmallVec<[_; 4]>>(), |backend, views| {
             let slots = views.into_iter().zip(batch.iter().map(|update| update.step));
@@ -152,55 +155,64 @@ impl Operator for OptimizerStep {
 
     /// The kernel gets all updates at once, unless they share memory or differ in device.
     fn run(&self, inputs: &Inputs<Array>, _: &[Array]) -> Result<()> {
-        let updates = self
-            .slots(inputs)
-            .zip(&self.steps)
-            .map(|(slot, &step)| Update::new(self.name(), &slot, step));
-        let updates = updates.collect::<Result<Vec<_>>>()?;
-        let arrays =
-            updates.iter().flat_map(|update| update.written.iter().chain([&update.gradient]));
-        let mut ranges = arrays.map(Array::byte_range).collect::<Result<Vec<_>>>()?;
+        let mut ranges = Vec::with_capacity(inputs.args.len());
+        inputs
+            .tensors()
+            .try_for_each(|array| array.byte_range().map(|range| ranges.push(range)))?;
         ranges.sort_unstable_by_key(|range| range.start);
         let independent = ranges.windows(2).all(|pair| pair[0].end <= pair[1].start);
+        let mut updates = Vec::with_capacity(self.steps.len());
+        for (slot, &step) in self.slots(inputs).zip(&self.steps) {
+            updates.push(Update::new(self.name(), slot, step, independent)?);
+        }
         let together = |a: &Update, b: &Update| {
-            independent
-                && a.gradient.device == b.gradient.device
-                && !a.gradient.is_empty()
-                && !b.gradient.is_empty()
+            let [a, b] = [a.slot[0], b.slot[0]];
+            independent && a.device == b.device && !a.is_empty() && !b.is_empty()
         };
         for batch in updates.chunk_by(together) {
             self.launch(batch)?;
-            for (target, written) in batch.iter().flat_map(|u| u.targets.iter().zip(&u.written)) {
-                Out(target).copy_from(written)?;
-            }
+            batch.iter().try_for_each(Update::write_back)?;
         }
         Ok(())
     }
 }
 
-/// A parameter with its gradient and state, all dense and laid out alike.
+/// A gradient, its parameter and the state of that, all dense and laid out alike.
 struct Update<'a> {
-    /// The parameter and then its state: their own memory if that fits, else copies.
-    written: SmallVec<[Array; 4]>,
-    targets: SmallVec<[&'a Array; 4]>,
-    gradient: Array,
+    slot: SmallVec<[&'a Array; 5]>,
+    /// What stands in for those whose own memory does not fit, by their index in the slot.
+    copies: Vec<(usize, Array)>,
     step: u64,
 }
 
 impl<'a> Update<'a> {
-    fn new(op: &str, slot: &[&'a Array], step: u64) -> Result<Self> {
+    /// `independent` promises that none of them share memory.
+    fn new(op: &str, slot: SmallVec<[&'a Array; 5]>, step: u64, independent: bool) -> Result<Self> {
         let (gradient, targets, order) = (slot[0], &slot[1..], slot[1].layout.order());
+        let meets = |array, others: &[&Array]| {
+            !independent && others.iter().any(|other| other.overlaps(array))
+        };
         for (index, target) in targets.iter().enumerate() {
             target.writable(op)?;
-            let shared = targets[..index].iter().any(|earlier| earlier.overlaps(target));
+            let shared = meets(target, &targets[..index]);
             ensure!(!shared, Value, "{op}: a parameter and its state must not share memory");
         }
-        let gradient = match targets.iter().any(|target| target.overlaps(gradient)) {
-            true => gradient.copied(&order)?,
-            false => gradient.arranged(&order)?,
-        };
-        let written =
-            targets.iter().map(|target| target.arranged(&order)).collect::<Result<_>>()?;
-        Ok(Self { written, targets: targets.into(), gradient, step })
+        let mut copies = vec![];
+        for (index, array) in slot.iter().enumerate() {
+            if !array.layout.is_dense_in(&order) || (index == 0 && meets(gradient, targets)) {
+                copies.push((index, array.copied(&order)?));
+            }
+        }
+        Ok(Self { slot, copies, step })
+    }
+
+    fn get(&self, index: usize) -> &Array {
+        let copy = self.copies.iter().find(|(own, _)| *own == index);
+        copy.map_or(self.slot[index], |(_, copy)| copy)
+    }
+
+    fn write_back(&self) -> Result<()> {
+        let mut written = self.copies.iter().filter(|(index, _)| *index > 0);
+        written.try_for_each(|(index, copy)| Out(self.slot[*index]).copy_from(copy))
     }
 }

@@ -163,7 +163,7 @@ struct Call<'a> {
 impl<'a> Call<'a> {
     #[inline(always)]
     fn read(args: &'a [Arg<&'a Tensor>]) -> Self {
-        let inputs = Inputs { args: SmallVec::new(), is_differentiated: false };
+        let inputs = Inputs { args: SmallVec::with_capacity(args.len()), is_differentiated: false };
         let mut call = Self { args, inputs, edges: Edges::new(), nominals: SmallVec::new() };
         let with_history = is_grad_enabled();
         for (index, arg) in args.iter().enumerate() {
