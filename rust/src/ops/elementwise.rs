@@ -88,7 +88,8 @@ impl Operator for Elementwise {
         self.check_divisor(inputs)?;
         // Plans fuse only float32, but masks and counts need not stop the queue.
         let is_fusible = || inputs.tensors().chain([output]).all(|x| x.dtype == DType::F32);
-        if is_new && !is_fusible() && postpone(self, inputs, outputs)? {
+        if is_new && queue::current().is_some() && !is_fusible() && postpone(self, inputs, outputs)?
+        {
             return Ok(());
         }
         let rounds = self.compute.is_half() && op.domain() == Domain::Test;

@@ -114,7 +114,7 @@ pub fn pool(
     outputs: &[Array],
 ) -> Result<bool> {
     let is_plain = is_on(&outputs[0]) && outputs[1..].iter().all(|taps| taps.dtype == DType::U8);
-    let Some(windows) = params.as_conv().filter(|_| is_plain) else { return Ok(false) };
+    let Some(windows) = is_plain.then(|| params.as_conv()).flatten() else { return Ok(false) };
     let is_whole = |axis: &PoolAxis| axis.padded_len(axis.output - 1) == axis.kernel;
     let divisor = match divisor {
         // A band does not know where the padding of the whole image ends.

@@ -3,11 +3,6 @@
 use super::prelude::*;
 use crate::tensor::execute;
 
-/// Zeros in the place of the first input's gradient, laid out as that input is.
-fn zeros(back: &Backward) -> Result<Tensor> {
-    back.grad().zeros_in(&back.first_layout().order(), back.input_shape(0))
-}
-
 /// The rule of a view of some elements.
 pub(super) fn padded_with_zeros(
     view: &(impl Operator + Clone),
@@ -256,7 +251,8 @@ impl Operator for Unfold {
     }
 
     fn gradient(&self, back: &Backward) -> Result<Gradients> {
-        let (Self { axis, size, step }, total) = (self.clone(), zeros(back)?);
+        let Self { axis, size, step } = self.clone();
+        let total = back.grad().zeros_in(&back.first_layout().order(), back.input_shape(0))?;
         let windows = total.unfold(axis, size, step)?;
         // Within `step` taps, no two windows overlap.
         for first in (0..size).step_by(step) {
