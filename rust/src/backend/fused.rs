@@ -105,6 +105,15 @@ mod tests {
     use super::*;
 
     #[test]
+    fn the_first_form_and_the_latest_ones_are_kept() {
+        let weights = PackedWeights::default();
+        let get = |key: usize, value: usize| *weights.get(&[key], || Ok(value)).unwrap();
+        (0..20).for_each(|key| assert_eq!(get(key, key), key));
+        assert_eq!([0, 13, 19].map(|key| get(key, 99)), [0, 13, 19]);
+        assert_eq!(get(12, 99), 99);
+    }
+
+    #[test]
     fn the_parts_of_many_cuts_do_not_pile_up() {
         let (weights, channels) = (PackedWeights::default(), 720);
         for width in (1..=channels).rev().filter(|width| channels % width == 0) {

@@ -134,6 +134,29 @@ fn copies_and_maps_take_any_strides_and_dtypes() {
 }
 
 #[test]
+fn copies_take_stacks_of_small_tiles() {
+    let orders = [[0, 1, 2], [0, 2, 1], [1, 0, 2]];
+    let sizes = [[2, 24], [3, 17], [2, 5], [3, 3], [4, 9], [1, 12], [16, 16]];
+    for (dtype, [rows, columns]) in
+        [DType::U8, DType::F32, DType::I64].into_iter().flat_map(|x| sizes.map(|size| (x, size)))
+    {
+        // The gaps keep the tiles of a stack from merging into one.
+        let stack = |order: &[usize]| {
+            let twice = Array::new(dtype, &[14, rows, columns], order);
+            twice.relaid(|layout| layout.slice(0, 0, 7, 2))
+        };
+        for (from, to) in orders.into_iter().flat_map(|from| orders.map(|to| (from, to))) {
+            let (input, output) = (stack(&from), stack(&to).with(|_| 9.0));
+            Cpu.copy(Source::View(input.view()), output.out()).unwrap();
+            assert_close(&output.values(), &input.values(), 0.0);
+            let whole = output.relaid(|_| Layout::dense(&[14, rows, columns], &to).unwrap());
+            let untouched = whole.values().iter().filter(|&&value| value == 9.0).count();
+            assert_eq!(untouched, 7 * rows * columns);
+        }
+    }
+}
+
+#[test]
 fn a_chain_gives_the_bits_of_its_links_one_by_one() {
     use Pointwise::{Add, Addcmul, Clamp, Mul, Normalize, Relu, Sigmoid, Sub, Tanh};
     let mut random = Random(1);

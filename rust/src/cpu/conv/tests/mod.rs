@@ -110,6 +110,22 @@ fn depthwise_layers_take_any_taps_in_tiles_of_either_width() {
     }
 }
 
+/// A row takes over the table of the row above, until that has crossed its room.
+#[test]
+fn depthwise_layers_take_many_rows_of_any_width() {
+    let mut random = Random(14);
+    for (size, kernel, stride) in [
+        ([70, 15], [3, 3], 1),
+        ([12, 192], [3, 3], 1),
+        ([7, 193], [3, 3], 1),
+        ([41, 90], [5, 5], 2),
+        ([30, 120], [7, 2], 3),
+    ] {
+        let case = Case::new(params([2, 5, 1, 1], size, kernel, [stride, 1]), &mut random);
+        check::<f32>(&case, &mut random);
+    }
+}
+
 /// Their pixels are copied to a ring, which must wrap around along rows, columns and images.
 #[test]
 fn depthwise_layers_take_pixels_that_lie_a_page_apart() {
