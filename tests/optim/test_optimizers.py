@@ -236,3 +236,15 @@ def test_a_step_between_forward_and_backward_is_noticed(kind):
 def test_bad_arguments(error, message, make):
     with pytest.raises(error, match=message):
         make(nn.Parameter(ft.ones(1)))
+
+
+@pytest.mark.parametrize("first", [slice(None, None, 2), slice(2)])
+@pytest.mark.parametrize("second", [slice(None, None, 2), slice(2)])
+def test_parameters_that_overlap_get_both_updates(first, second):
+    memory, expected = ft.zeros(4), np.zeros(4)
+    params = [ft.nn.Parameter(memory[part]) for part in (first, second)]
+    for param, part in zip(params, (first, second), strict=True):
+        param.grad = ft.ones(2)
+        expected[part] -= 1
+    ft.optim.SGD(params, lr=1).step()
+    assert memory.tolist() == expected.tolist()

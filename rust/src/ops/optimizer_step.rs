@@ -169,7 +169,9 @@ impl Operator for OptimizerStep {
             let [a, b] = [a.slot[0], b.slot[0]];
             independent && a.device == b.device && !a.is_empty() && !b.is_empty()
         };
-        for batch in updates.chunk_by(together) {
+        for batch in updates.chunk_by_mut(together) {
+            // Only now, or a copy could miss what an earlier update wrote to memory that they share.
+            batch.iter_mut().try_for_each(Update::make_copies)?;
             self.launch(batch)?;
             batch.iter().try_for_each(Update::write_back)?;
         }
@@ -182,6 +184,8 @@ struct Update<'a> {
     slot: SmallVec<[&'a Array; 5]>,
     /// What stands in for those whose own memory does not fit, by their index in the slot.
     copies: Vec<(usize, Array)>,
+    order: Dims,
+    overwrites_gradient: bool,
     step: u64,
 }
 
@@ -197,13 +201,17 @@ impl<'a> Update<'a> {
             let shared = meets(target, &targets[..index]);
             ensure!(!shared, Value, "{op}: a parameter and its state must not share memory");
         }
-        let mut copies = vec![];
-        for (index, array) in slot.iter().enumerate() {
-            if !array.layout.is_dense_in(&order) || (index == 0 && meets(gradient, targets)) {
-                copies.push((index, array.copied(&order)?));
+        let overwrites_gradient = meets(gradient, targets);
+        Ok(Self { slot, copies: vec![], order, overwrites_gradient, step })
+    }
+
+    fn make_copies(&mut self) -> Result<()> {
+        for (index, array) in self.slot.iter().enumerate() {
+            if !array.layout.is_dense_in(&self.order) || (index == 0 && self.overwrites_gradient) {
+                self.copies.push((index, array.copied(&self.order)?));
             }
         }
-        Ok(Self { slot, copies, step })
+        Ok(())
     }
 
     fn get(&self, index: usize) -> &Array {
