@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::bands::Extent;
+use super::bands::Stretch;
 use super::cost::LARGE;
 use super::cut::Cut;
 use super::task::{Buffer, Kernel, Origin};
@@ -65,7 +65,7 @@ impl Input {
 #[derive(Default)]
 pub struct Ahead {
     /// By tile, the operands of the next one, if those of the step are too large for the caches.
-    next_tile: Vec<Vec<Extent>>,
+    next_tile: Vec<Vec<Stretch>>,
     /// Those of the steps that follow, up to the next with a convolution or pool.
     later: Vec<Input>,
 }
@@ -87,7 +87,8 @@ impl Ahead {
     }
 
     /// Steps are served from the last to the first, and pass on the inputs that are still `wanted`. A
-    /// convolution or pool takes them all: it has time to fetch them, and would evict earlier fetches.
+    /// convolution or pool ends the list, since it would evict what earlier steps fetched. Only one that
+    /// runs in tiles fetches the list itself.
     pub fn serve(&mut self, cut: &Cut, buffers: &[Buffer], wanted: &mut Vec<Input>) {
         let own = Input::all_of(cut, buffers);
         wanted.retain(|input| own.iter().all(|known| known.buffer != input.buffer));

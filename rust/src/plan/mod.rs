@@ -35,6 +35,8 @@ pub struct Plan {
     /// The internal buffers that exist whole, and where in the arena.
     offsets: Vec<(usize, usize)>,
     pub arena_bytes: usize,
+    /// How many kernels a run calls, in all tiles.
+    pub calls: usize,
 }
 
 impl Plan {
@@ -63,7 +65,8 @@ impl Plan {
             numbered.filter_map(|(buffer, lifetime)| Some((buffer, lifetime?))).unzip();
         let (offsets, arena_bytes) = arena::place(&lifetimes);
         let offsets = placed.into_iter().zip(offsets).collect();
-        Self { steps, buffers: buffers.to_vec(), offsets, arena_bytes }
+        let calls = steps.iter().map(|step| step.cut.tiles() * step.cut.tasks().count()).sum();
+        Self { steps, buffers: buffers.to_vec(), offsets, arena_bytes, calls }
     }
 
     pub fn buffers(&self) -> &[Buffer] {

@@ -14,7 +14,7 @@ use std::ops::Range;
 use smallvec::SmallVec;
 
 pub use self::stage::OWN;
-pub use self::tiles::{BandTiles, Extent};
+pub use self::tiles::{BandTiles, Stretch};
 
 use self::stage::{Role, Stage, side_of};
 use super::segment::Segment;

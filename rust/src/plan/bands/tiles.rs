@@ -13,7 +13,7 @@ use crate::plan::segment::Part;
 use crate::plan::task::{Kernel, Place};
 
 /// Some bytes of a buffer.
-pub type Extent = (usize, Range<usize>);
+pub type Stretch = (usize, Range<usize>);
 
 pub struct BandTiles {
     pub bands: Bands,
@@ -67,7 +67,7 @@ impl BandTiles {
     }
 
     /// The bytes of whole buffers that a tile reads or writes, without those that have wide gaps.
-    pub fn memory_of(&self, tile: usize) -> Vec<Extent> {
+    pub fn memory_of(&self, tile: usize) -> Vec<Stretch> {
         let (images, band) = self.locate(tile);
         let (mut runs, mut seen) = (vec![], SmallVec::<[usize; 8]>::new());
         for (stage, span) in self.bands.stages.iter().zip(&self.spans[band]) {

@@ -16,6 +16,8 @@ use crate::storage::Storage;
 
 /// The most tasks whose plans are remembered. A training step has about ten for each convolution.
 const REMEMBERED: usize = 50_000;
+/// So many calls of kernels in tiles take about the memory of a task, and count as one.
+const CALLS_OF_TASK: usize = 16;
 /// The most tasks in a row that are run again rather than kept.
 const DEEPEST: usize = 6;
 
@@ -101,7 +103,8 @@ fn plan_for(key: Key, plans: &RefCell<Plans>) -> Arc<Plan> {
     let known = plans.borrow().get(&key).cloned();
     known.unwrap_or_else(|| {
         let (plan, mut plans) = (Arc::new(Plan::new(&key.0, &key.1)), plans.borrow_mut());
-        if plans.keys().map(|(tasks, _)| tasks.len()).sum::<usize>() >= REMEMBERED {
+        let sizes = plans.iter().map(|((tasks, _), plan)| tasks.len() + plan.calls / CALLS_OF_TASK);
+        if sizes.sum::<usize>() >= REMEMBERED {
             plans.clear();
         }
         plans.insert(key, plan.clone());

@@ -150,18 +150,19 @@ pub fn plans(
             let enlarging = match machine.keeps_weights && groups == 1.0 {
                 true => {
                     let elements = enlarged * machine.lanes as f64;
-                    let sizes = [(points / tiles) as usize, pieces as usize * inputs];
+                    let (tile_points, terms) = ((points / tiles) as usize, (terms as usize).max(1));
                     let blocks =
-                        (tiles as usize).div_ceil(block_tiles(sizes[0], sizes[1], outputs));
+                        (tiles as usize).div_ceil(block_tiles(tile_points, terms, outputs));
                     // Threads that share out the outputs each transform all inputs.
-                    let (readers, blocks, again) = match shares_outputs(tiles as usize, outputs) {
+                    let (readers, blocks, repeated) = match shares_outputs(tiles as usize, outputs)
+                    {
                         true => (1.0, blocks, images),
                         false => (2.0, blocks.next_multiple_of(2), 0.0),
                     };
                     let fetches = if elements > CACHED as f64 { blocks as f64 } else { 1.0 };
                     (FETCH * readers * elements - multiply(depth)).max(0.0)
                         + UNHIDDEN * fetches * elements
-                        + again
+                        + repeated
                 }
                 false => weights + traffic * enlarged * (1.0 + tiles / 400.0).min(2.0),
             };
