@@ -1,6 +1,7 @@
 """Pools against NumPy."""
 
 import numpy as np
+import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
@@ -14,7 +15,7 @@ def maps(draw):
     """The number of spatial axes, and an input."""
     rank = draw(st.sampled_from([2, 1]))
     batch = draw(st.sampled_from([(2,), (1,), (), (0,)]))
-    channels = draw(st.sampled_from([3, 1, 8, 13, 16, 17, 35, 70]))
+    channels = draw(st.sampled_from([3, 1, 4, 13, 16, 17, 35, 70]))
     sizes = draw(st.tuples(*[st.integers(1, 40 if rank == 1 else 11)] * rank))
     return rank, draw(arrays((*batch, channels, *sizes)))
 
@@ -58,6 +59,26 @@ def test_average_pool(isa, device, case, count_padding, divisor):
         return values.sum(-1) / (extra and divisor or (taps if count_padding else len(places)))  # noqa: RUF021
 
     check_op(layer, lambda x: reference.pool(x, windows, mean), x, device=device)
+
+
+@pytest.mark.parametrize("channels", [3, 7, 19])
+@pytest.mark.parametrize(
+    ("kernel", "stride", "padding", "dilation"),
+    [(3, 2, 1, 1), (2, 2, 0, 1), (5, 1, 2, 1), (2, 3, 1, 1), (3, 2, 1, 2), (2, 3, 0, 2)],
+)
+def test_wide_rows_whose_pixels_are_pooled_several_at_once(
+    isa, channels, kernel, stride, padding, dilation
+):
+    x = sample(2, channels, 5, 37)
+    options = kernel, stride, padding
+    windows = [reference.sliding_windows(size, *options, dilation, True) for size in x.shape[2:]]
+    with_indices = nn.MaxPool2d(*options, dilation, return_indices=True, ceil_mode=True)
+    check_op(with_indices, lambda x: reference.max_pool(x, windows), x, order=0)
+    plain = nn.MaxPool2d(*options, dilation, ceil_mode=True)
+    check_op(plain, lambda x: reference.max_pool(x, windows)[0], x)
+    if dilation == 1:
+        average = nn.AvgPool2d(*options, ceil_mode=True, count_include_pad=False)
+        check_op(average, lambda x: reference.pool(x, windows, lambda v, *_: v.mean(-1)), x)
 
 
 @given(maps(), st.tuples(*[st.sampled_from([1, 1, 2, 3, 7, 13])] * 2))

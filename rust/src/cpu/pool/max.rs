@@ -1,15 +1,16 @@
 //! Max pooling and its gradient.
 
+use std::hint::select_unpredictable;
 use std::ops::Range;
 
 use super::sweep::{Images, Kernel, Winner, run};
-use super::window::{Pixel, Tables, Window, covers, windows};
+use super::window::{Pixel, Regular, Tables, Window, covers, windows};
 use crate::backend::{Divisor, View, ViewMut};
 use crate::base::{DType, ParamsPool, PoolAxis, Result};
 use crate::cpu::Cpu;
 use crate::cpu::host::{Plain, dense_mut, with_float};
 use crate::cpu::number::Real;
-use crate::cpu::simd::prefetch;
+use crate::cpu::simd::{prefetch, unroll};
 
 impl Cpu {
     /// The first NaN of each window, or else its first largest element; minus infinity if it has
@@ -76,6 +77,10 @@ impl<T: Real, W: Winner> Kernel<T> for Max<'_, T, W> {
     type Winner = W;
     type Place = Taps;
 
+    fn regular(&self) -> Regular {
+        Regular::outputs(&self.axes[1])
+    }
+
     #[inline(always)]
     fn place(&self, at: Pixel) -> Taps {
         let ([rows, columns], along) = (Window::of(at, &self.axes, Divisor::Inside), self.axes[1]);
@@ -89,28 +94,50 @@ impl<T: Real, W: Winner> Kernel<T> for Max<'_, T, W> {
     }
 
     #[inline(always)]
-    fn block<const N: usize>(&self, taps: Taps, channel: usize) -> ([T; N], [W::Code; N]) {
+    unsafe fn blocks<const N: usize, const P: usize>(
+        &self,
+        taps: Taps,
+        channel: usize,
+    ) -> ([[T; N]; P], [[W::Code; N]; P]) {
         let ([down, along], channels) = (self.axes, self.input.channels);
+        let stride = along.stride.unwrap_or(1);
         // A row of windows reads its inputs in several short runs, which processors do not foresee.
         let next_row = down.stride.unwrap_or(1) * along.input * channels;
-        let first = if taps.rows == 0 { W::NONE } else { W::code(taps.number, taps.position) };
-        let (mut best, mut codes) = ([T::LOWEST; N], [first; N]);
+        let (mut best, mut codes) = ([[T::LOWEST; N]; P], [[W::NONE; N]; P]);
+        if taps.rows > 0 {
+            unroll!(pixel < P, {
+                codes[pixel] = [W::code(taps.number, taps.position + pixel * stride); N];
+            });
+        }
         for i in 0..taps.rows {
             for j in 0..taps.columns {
-                let pixels = i * down.dilation * along.input + j * along.dilation;
-                let code = W::code(taps.number + i * along.kernel + j, taps.position + pixels);
-                let values = self.input.block_at::<N>(taps.offset + pixels * channels + channel);
-                for line in (0..N).step_by(64 / size_of::<T>()) {
-                    prefetch(values.as_ptr().wrapping_add(next_row + line));
-                }
-                for lane in 0..N {
-                    let stays = (values[lane] <= best[lane]) | best[lane].is_nan();
-                    best[lane] = if stays { best[lane] } else { values[lane] };
-                    codes[lane] = if stays { codes[lane] } else { code };
-                }
+                let shift = i * down.dilation * along.input + j * along.dilation;
+                let start = taps.offset + shift * channels + channel;
+                unroll!(pixel < P, {
+                    let position = taps.position + shift + pixel * stride;
+                    let code = W::code(taps.number + i * along.kernel + j, position);
+                    let start = start + pixel * stride * channels;
+                    prefetch(self.input.address(start + next_row));
+                    // SAFETY: the tap lies inside the input, for each of the caller's pixels.
+                    let values = unsafe { self.input.block(start) };
+                    keep_larger((&mut best[pixel], &mut codes[pixel]), values, code);
+                });
             }
         }
         (best, codes)
+    }
+}
+
+#[inline(always)]
+fn keep_larger<T: Real, C: Copy, const N: usize>(
+    (best, codes): (&mut [T; N], &mut [C; N]),
+    values: [T; N],
+    code: C,
+) {
+    for lane in 0..N {
+        let stays = (values[lane] <= best[lane]) | best[lane].is_nan();
+        best[lane] = if stays { best[lane] } else { values[lane] };
+        codes[lane] = if stays { codes[lane] } else { code };
     }
 }
 
@@ -155,29 +182,44 @@ impl<T: Real, W: Winner + Plain> Kernel<T> for MaxGrad<'_, T, W> {
     type Winner = ();
     type Place = Pixel;
 
+    fn regular(&self) -> Regular {
+        Regular::inputs(&self.axes[1])
+    }
+
     #[inline(always)]
     fn place(&self, at: Pixel) -> Pixel {
         at
     }
 
     #[inline(always)]
-    fn block<const N: usize>(&self, at: Pixel, channel: usize) -> ([T; N], [(); N]) {
-        let (mut sums, along) = ([T::ZERO; N], self.axes[1]);
+    unsafe fn blocks<const N: usize, const P: usize>(
+        &self,
+        at: Pixel,
+        channel: usize,
+    ) -> ([[T; N]; P], [[(); N]; P]) {
+        let (mut sums, along, step) = ([[T::ZERO; N]; P], self.axes[1], self.gradient.channels);
         for row in self.covers[0][at.row].clone() {
             let Some(i) = self.tap(0, row, at.row) else { continue };
             for column in self.covers[1][at.column].clone() {
                 let Some(j) = self.tap(1, column, at.column) else { continue };
-                let code = W::code(i * along.kernel + j, at.row * along.input + at.column);
-                let window = Pixel { row, column, ..at };
-                let gradients = *self.gradient.block::<N>(window, channel);
-                let winners = self.winners.block::<N>(window, channel);
-                for lane in 0..N {
-                    let won = winners[lane].unpack() == code;
-                    sums[lane] = sums[lane] + if won { gradients[lane] } else { T::ZERO };
-                }
+                let start = self.gradient.offset(Pixel { row, column, ..at }) + channel;
+                unroll!(pixel < P, {
+                    let position = at.column + pixel * along.stride.unwrap_or(1);
+                    let code = W::code(i * along.kernel + j, at.row * along.input + position);
+                    let (sums, start) = (&mut sums[pixel], start + pixel * step);
+                    // SAFETY: the window exists, for each of the caller's pixels.
+                    let (gradients, winners) = unsafe {
+                        (self.gradient.block::<N>(start), self.winners.block::<N>(start))
+                    };
+                    for lane in 0..N {
+                        let won = winners[lane].unpack() == code;
+                        sums[lane] =
+                            sums[lane] + select_unpredictable(won, gradients[lane], T::ZERO);
+                    }
+                });
             }
         }
-        (sums, [(); N])
+        (sums, [[(); N]; P])
     }
 }
 

@@ -1,7 +1,8 @@
 //! Pooling of channels-last images.
 //!
-//! Every kernel computes one pixel at a time, a block of channels in registers. The gradients
+//! Every kernel keeps a block of channels of a few pixels in registers. The gradients
 //! gather from the windows that cover a pixel, so they need no zeroing and no two tasks collide.
+#![allow(unsafe_code)]
 
 mod average;
 mod max;

@@ -2,27 +2,34 @@
 
 use smallvec::SmallVec;
 
-use super::window::Pixel;
+use super::window::{Pixel, Regular};
 use crate::backend::{View, ViewMut};
 use crate::base::ParamsPool;
 use crate::cpu::host::{Plain, dense_mut, span};
 use crate::cpu::isa::vectorize;
 use crate::cpu::number::Real;
+use crate::cpu::simd::unroll;
 use crate::cpu::threads::{self, GRAIN};
 
-/// Computes a block of channels of one pixel.
+/// Computes a block of channels of some neighbouring pixels.
 pub trait Kernel<T>: Sync {
     type Winner: Winner;
     /// What all channels of a pixel share.
     type Place: Copy;
 
+    fn regular(&self) -> Regular;
+
     fn place(&self, at: Pixel) -> Self::Place;
 
-    fn block<const N: usize>(
+    /// `P` pixels from this one on, a period apart.
+    ///
+    /// # Safety
+    /// The pixels and their channels must exist, and several must lie in the regular columns.
+    unsafe fn blocks<const N: usize, const P: usize>(
         &self,
         at: Self::Place,
         channel: usize,
-    ) -> ([T; N], [Code<Self::Winner>; N]);
+    ) -> ([[T; N]; P], [[Code<Self::Winner>; N]; P]);
 }
 
 /// How a max pool notes which tap won.
@@ -61,34 +68,26 @@ winners! {
     i64: i64, -1, |_, position| position as i64;
 }
 
-/// The most channels in a block.
-const WIDEST: usize = 32;
+/// The pixels that share the work of finding their windows, and keep the vector units busy.
+const TOGETHER: usize = 4;
 
 /// A channels-last batch.
 pub struct Images<'a, T> {
     values: &'a [T],
-    /// The last `WIDEST` values, and padding.
-    end: [T; 2 * WIDEST],
     height: usize,
     width: usize,
     pub channels: usize,
 }
 
 impl<'a, T: Plain> Images<'a, T> {
-    fn new(view: &View<'a>, [height, width]: [usize; 2], channels: usize) -> Self {
-        let values = span::<T>(view);
-        let last = &values[values.len().saturating_sub(WIDEST)..];
-        let mut end = [last[last.len() - 1]; 2 * WIDEST];
-        end[WIDEST - last.len()..WIDEST].copy_from_slice(last);
-        Self { values, end, height, width, channels }
-    }
-
     pub fn inputs(params: &ParamsPool, view: &View<'a>) -> Self {
-        Self::new(view, params.axes.map(|axis| axis.input), params.channels)
+        let [height, width] = params.axes.map(|axis| axis.input);
+        Self { values: span(view), height, width, channels: params.channels }
     }
 
     pub fn outputs(params: &ParamsPool, view: &View<'a>) -> Self {
-        Self::new(view, params.axes.map(|axis| axis.output), params.channels)
+        let [height, width] = params.axes.map(|axis| axis.output);
+        Self { values: span(view), height, width, channels: params.channels }
     }
 
     #[inline(always)]
@@ -96,29 +95,20 @@ impl<'a, T: Plain> Images<'a, T> {
         ((at.image * self.height + at.row) * self.width + at.column) * self.channels
     }
 
-    /// Lanes beyond the pixel's last channel hold anything.
     #[inline(always)]
-    pub fn block<const N: usize>(&self, at: Pixel, channel: usize) -> &[T; N] {
-        self.block_at(self.offset(at) + channel)
+    pub fn address(&self, offset: usize) -> *const T {
+        self.values.as_ptr().wrapping_add(offset)
     }
 
+    /// Checking the bounds would take longer than the pooling.
+    ///
+    /// # Safety
+    /// The block must lie within the images.
     #[inline(always)]
-    pub fn block_at<const N: usize>(&self, start: usize) -> &[T; N] {
-        let values = if start + N <= self.values.len() {
-            &self.values[start..]
-        } else {
-            &self.end[start + WIDEST - self.values.len()..]
-        };
-        values.first_chunk().expect("a block within the padded end")
-    }
-}
-
-/// Copies as much of a block as fits. The next pixels overwrite what it spills onto them.
-#[inline(always)]
-fn put<T: Copy, const N: usize>(to: &mut [T], block: [T; N]) {
-    match to.first_chunk_mut() {
-        Some(whole) => *whole = block,
-        None => to.copy_from_slice(&std::hint::black_box(block)[..to.len()]),
+    pub unsafe fn block<const N: usize>(&self, offset: usize) -> [T; N] {
+        debug_assert!(offset + N <= self.values.len());
+        // SAFETY: the caller's promise.
+        unsafe { self.address(offset).cast::<[T; N]>().read() }
     }
 }
 
@@ -149,13 +139,12 @@ pub fn run<T: Real, K: Kernel<T>>(
             column: first % width,
         };
         let shape = [height, width, channels];
-        if channels <= 8 {
-            sweep::<T, K, 8>(kernel, at, shape, values, winners);
-        } else if channels <= WIDEST / 2 || const { size_of::<K::Winner>() > 0 } {
-            sweep::<T, K, { WIDEST / 2 }>(kernel, at, shape, values, winners);
-        } else {
-            sweep::<T, K, WIDEST>(kernel, at, shape, values, winners);
-        }
+        let sweep = match channels {
+            ..4 => sweep::<T, K, 1>,
+            4..16 => sweep::<T, K, 4>,
+            _ => sweep::<T, K, 16>,
+        };
+        sweep(kernel, at, shape, values, winners);
     });
 }
 
@@ -167,21 +156,24 @@ fn sweep<T: Real, K: Kernel<T>, const N: usize>(
     winners: &mut [K::Winner],
 ) {
     vectorize!(T, move {
-        for pixel in 0..values.len() / channels {
-            let place = kernel.place(at);
-            for block in 0..channels.div_ceil(N) {
-                let (results, codes) = kernel.block::<N>(place, block * N);
-                let start = pixel * channels + block * N;
-                put(&mut values[start..], results);
-                if size_of::<K::Winner>() > 0 {
-                    let mut packed = [Winner::pack(codes[0]); N];
-                    for lane in 0..N {
-                        packed[lane] = Winner::pack(codes[lane]);
+        let Regular { columns, period } = kernel.regular();
+        let (pixels, group, mut pixel) = (values.len() / channels, TOGETHER * period, 0);
+        while pixel < pixels {
+            let fits = at.column + group <= columns.end && pixel + group <= pixels;
+            let is_group = fits && at.column >= columns.start;
+            let (count, phases) = if is_group { (group, period) } else { (1, 1) };
+            for phase in 0..phases {
+                let (start, at) = ((pixel + phase) * channels, Pixel { column: at.column + phase, ..at });
+                let to = (&mut values[start..], winners.get_mut(start..).unwrap_or_default());
+                // SAFETY: the pixels are those of the output, and a group was just seen to be regular.
+                unsafe {
+                    match is_group {
+                        true => write_pixels::<T, K, N, TOGETHER>(kernel, at, [channels, period], to),
+                        false => write_pixels::<T, K, N, 1>(kernel, at, [channels, period], to),
                     }
-                    put(&mut winners[start..], packed);
                 }
             }
-            at.column += 1;
+            (pixel, at.column) = (pixel + count, at.column + count);
             if at.column == width {
                 (at.row, at.column) = (at.row + 1, 0);
                 if at.row == height {
@@ -190,4 +182,33 @@ fn sweep<T: Real, K: Kernel<T>, const N: usize>(
             }
         }
     });
+}
+
+/// # Safety
+/// The pixels must be as `Kernel::blocks` needs them, and have at least `N` channels.
+#[inline(always)]
+unsafe fn write_pixels<T: Real, K: Kernel<T>, const N: usize, const P: usize>(
+    kernel: &K,
+    at: Pixel,
+    [channels, period]: [usize; 2],
+    (values, winners): (&mut [T], &mut [K::Winner]),
+) {
+    let place = kernel.place(at);
+    for block in 0..channels.div_ceil(N) {
+        // The last block steps back to end with the pixel.
+        let channel = (block * N).min(channels - N);
+        // SAFETY: the caller's promise, and the block lies within the channels.
+        let (results, codes) = unsafe { kernel.blocks::<N, P>(place, channel) };
+        unroll!(pixel < P, {
+            let start = pixel * period * channels + channel;
+            values[start..][..N].copy_from_slice(&results[pixel]);
+            if size_of::<K::Winner>() > 0 {
+                let mut packed = [Winner::pack(codes[pixel][0]); N];
+                for lane in 0..N {
+                    packed[lane] = Winner::pack(codes[pixel][lane]);
+                }
+                winners[start..][..N].copy_from_slice(&packed);
+            }
+        });
+    }
 }
