@@ -142,15 +142,14 @@ fn run<const N: usize>(program: &[Instruction], len: usize, sources: &[Source], 
         let mut runner = Runner::<N>::new(program, &mut room, len);
         tiling.for_each_merged(range, direction, |mut tiles, extent| {
             let tiles = &mut tiles[..=sources.len()];
-            let (most, rest) = Rows::split(extent, joined);
-            // SAFETY: the tiles lie within the views, and each goes to one task. Each slot in use
-            // has a stage of `len` elements.
-            unsafe {
-                runner.run(tiles, most);
-                if let Some(rest) = rest {
-                    tiles.iter_mut().for_each(|tile| *tile = most.after(*tile));
-                    runner.run(tiles, rest);
-                }
+            let (mut rows, mut rest) = Rows::split(extent, joined);
+            loop {
+                // SAFETY: the tiles lie within the views, and each goes to one task. Each slot in use
+                // has a stage of `len` elements.
+                unsafe { runner.run(tiles, rows) };
+                let Some(next) = rest.take() else { break };
+                tiles.iter_mut().for_each(|tile| *tile = rows.after(*tile));
+                rows = next;
             }
         });
     });
@@ -179,6 +178,7 @@ impl<'a, const N: usize> Runner<'a, N> {
     /// # Safety
     /// The first tile must be writable and the others readable, with the same strides on every call.
     /// Each slot must have a stage.
+    #[inline(always)]
     unsafe fn run(&mut self, tiles: &[Tile], rows: Rows) {
         let (output, inputs) = (tiles[0], &tiles[1..]);
         let mut sources = [(self.first, 0); N];

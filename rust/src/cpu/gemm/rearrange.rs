@@ -80,10 +80,10 @@ unsafe fn copy_elements<T: Float>(from: Ptr<T>, to: Ptr<T>, mut rows: Dim, mut c
 
 /// The last axis has step 1 on both sides.
 pub unsafe fn copy<V: Vector>(from: Ptr<V::Elem>, to: Ptr<V::Elem>, dims: &[Dim; 3]) {
-    let [outer, rows, Dim { len, .. }] = *dims;
     // SAFETY: every vector lies within a row of the caller's block.
     unsafe {
         compiled_for!(V, {
+            let [outer, rows, Dim { len, .. }] = *dims;
             for i in 0..outer.len {
                 let (mut from, mut to) = (from + i * outer.from, to + i * outer.to);
                 for _ in 0..rows.len {

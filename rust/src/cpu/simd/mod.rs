@@ -171,6 +171,9 @@ pub trait Square: Vector {
 }
 
 /// Runs the block in a function of its own that is compiled for the vector type.
+///
+/// A short kernel should unpack its arguments inside the block. Outside, they are copied in wider
+/// loads than they were stored in, and such a load waits for all stores of the kernel before.
 macro_rules! compiled_for {
     ($V:ty, $body:block) => {
         $crate::cpu::isa::compiled_if!(

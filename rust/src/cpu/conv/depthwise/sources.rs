@@ -117,6 +117,7 @@ impl<'a, T: Float> Sources<'a, T> {
     }
 
     /// The table for `count` outputs from an image, row and column on, of the correlation with this index.
+    #[inline(always)]
     pub fn of_line(
         &mut self,
         (index, correlation): (usize, &Correlation),
