@@ -87,8 +87,8 @@ def pools() -> Results:
         "max with indices": lambda x: F.max_pool2d(x, 2, return_indices=True)[0],
         "average": partial(F.avg_pool2d, kernel_size=3, stride=2, padding=1),
     }
-    for (name, op), channels in itertools.product(ops.items(), [5, 13, 37]):
-        x = images(2, channels, 7, 9)
+    for (name, op), channels in itertools.product(ops.items(), [3, 13, 37]):
+        x = images(2, channels, 5, 15)
         yield f"{name} of {channels} without gradients", op(x)
         yield from both_passes(f"{name} of {channels}", op, x)
 
@@ -191,6 +191,9 @@ def plans() -> Results:
     with ft.conv_algorithm("winograd"):
         rectified = nn.Sequential(nn.Conv2d(19, 19, 3), nn.ReLU()).eval()
         yield "frozen with an epilogue", ft.freeze(rectified, x)(x)
+    for activation in [nn.SiLU(), nn.GELU(), nn.Hardswish()]:
+        activated = nn.Sequential(nn.Conv2d(19, 19, 1), activation).eval()
+        yield f"frozen with {activation}", ft.freeze(activated, x)(x)
 
 
 def streams() -> Results:

@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+import re
 
 import numpy as np
 import pytest
@@ -99,6 +100,61 @@ def test_large_images_are_cut_into_bands_and_large_weights_into_slices(cut, is_t
 def test_bands_reach_from_a_window_across_activations():
     names = check(Inverted(8, 50), ft.randn(1, 8, 97, 83), is_training=False)
     assert any(name.count("conv") == 3 and name.endswith("bands") for name in names), names
+
+
+ACTIVATIONS = {"silu": F.silu, "gelu": F.gelu, "hardswish": F.hardswish}
+
+
+class Activated(nn.Module):
+    """`use` makes the results from the convolution's output and from its activation."""
+
+    def __init__(self, conv, activation, use=lambda _, activated: (activated,)):
+        super().__init__()
+        self.conv, self.activation, self.use = conv, ACTIVATIONS[activation], use
+
+    def forward(self, x):
+        y = self.conv(x)
+        return self.use(y, self.activation(y))
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize("algorithm", ["gemm", "winograd", "depthwise", "thin"])
+def test_a_convolution_applies_the_activation_that_alone_reads_it(activation, algorithm, isa):
+    outputs, groups = {"depthwise": (21, 21), "thin": (3, 1)}.get(algorithm, (83, 1))
+    model = Activated(nn.Conv2d(21, outputs, 3, groups=groups), activation)
+    names = check(model, 4 * ft.randn(1, 21, 19, 23), is_training=False, algorithm=algorithm)
+    assert any(re.search(rf"conv [^,]*\+{activation}", name) for name in names), names
+
+
+@in_both_modes
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda y, activated: (activated, y),
+        lambda y, activated: (activated * y,),
+        lambda y, activated: (F.gelu(activated),),
+        lambda y, activated: (F.silu(y[:, :20]),),
+        lambda y, activated: (ft.cat([activated, activated.sin()], 1),),
+    ],
+    ids=["returned", "read again", "two activations", "a part", "joined"],
+)
+def test_other_readers_of_a_convolution_get_it_without_the_activation(use, is_training):
+    model = Activated(nn.Conv2d(21, 37, 1), "silu", use)
+    check(model, 4 * ft.randn(1, 21, 19, 23), is_training=is_training)
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_an_activation_inside_a_convolution_has_the_plain_extremes(activation, isa):
+    model = Activated(nn.Conv2d(1, 19, 1, bias=False), activation).eval()
+    nn.init.ones_(model.conv.weight)
+    extremes = [np.nan, np.inf, -np.inf, 3e38, -3e38, 1e-40, 0.0, -3.0, 3.0, -90.0, 90.0]
+    x = ft.tensor(np.resize(np.float32(extremes), (1, 1, 97, 101)))
+    frozen = ft.freeze(model, x)
+    with ft.profile() as profile:
+        (actual,) = infer(frozen, x)
+    assert any(f">19+{activation}" in step.name for step in profile.steps)
+    # A convolution takes subnormal numbers for zero, and so the factor in `silu(-90)`.
+    np.testing.assert_allclose(actual, infer(model, x)[0], rtol=0, atol=90 * np.finfo("f").tiny)
 
 
 @pytest.mark.parametrize("cut", CUTS)

@@ -6,10 +6,10 @@ use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 
-use super::View;
+use super::{Pointwise, View};
 use crate::base::Result;
 
-/// The output is `clamp(sums + bias + residual)`.
+/// The output is `activation(clamp(sums + bias + residual))`.
 #[derive(Clone, Copy)]
 pub struct ConvFusion<'a> {
     /// Whether the sums are the gradient of the input, which is also the transposed convolution.
@@ -19,6 +19,8 @@ pub struct ConvFusion<'a> {
     pub residual: Option<View<'a>>,
     /// The lower and the upper bound. NaN stays NaN.
     pub clamp: Option<[f64; 2]>,
+    /// Only the CPU takes one, in float32.
+    pub activation: Option<Pointwise>,
     /// For a weight that never changes.
     pub packed: Option<&'a PackedWeights>,
 }

@@ -196,6 +196,22 @@ pub mod single {
     type T = f32;
 
     float_kernels!();
+
+    macro_rules! formulas {
+        ($($domain:ident $variant:ident: $name:ident($($input:ident),+) = $formula:expr;)*) => {
+            /// One result, for a kernel with a loop of its own. A constant `op` leaves only its row.
+            #[inline(always)]
+            #[allow(unused_variables, reason = "the rows for bits are left out")]
+            pub fn formula(op: Pointwise, inputs: &[T]) -> T {
+                match (op, inputs) {
+                    $((Pointwise::$variant, &[$($input),+]) => defined!($domain, $formula),)*
+                    _ => unreachable!("the wrong number of inputs"),
+                }
+            }
+        };
+    }
+
+    pointwise_table!(formulas);
 }
 
 pub mod double {

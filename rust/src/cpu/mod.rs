@@ -41,6 +41,7 @@ mod tile;
 mod tiling;
 mod waves;
 
+pub use gemm::ACTIVATIONS;
 pub use isa::Isa;
 pub use memory::{Block, release_spare_memory};
 pub use scratch::Scratch;

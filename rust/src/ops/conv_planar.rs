@@ -40,7 +40,7 @@ impl Planar {
         let args = (source, weight, bias, residual, Out(output));
         launch(self.op, args, |backend, (x, w, bias, residual, y)| {
             let packed = packed.map(|forms| &**forms);
-            let fusion = ConvFusion { transposed, bias, residual, clamp, packed };
+            let fusion = ConvFusion { transposed, bias, residual, clamp, activation: None, packed };
             kernel!(backend.conv(&self.params, x, w, fusion, y))
         })
     }

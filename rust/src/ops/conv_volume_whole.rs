@@ -26,7 +26,8 @@ impl Volumetric {
         let args = (source, weight, bias, residual, Out(output));
         launch(self.op, args, |backend, (x, w, bias, residual, y)| {
             let Backend::Cuda(gpu) = backend else { unreachable!("only a GPU has the kernel") };
-            let fusion = ConvFusion { transposed, bias, residual, clamp, packed: None };
+            let fusion =
+                ConvFusion { transposed, bias, residual, clamp, activation: None, packed: None };
             gpu.conv_3d(&self.plane.with_depth(self.depth), x, w, fusion, y)
         })
     }

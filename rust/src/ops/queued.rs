@@ -71,6 +71,7 @@ pub fn conv(
         has_bias: bias.is_some(),
         has_residual: residual.is_some(),
         clamp: clamp.map(|bounds| bounds.map(Constant)),
+        activation: None,
         packed: packed.cloned().map(plan::Packed),
     };
     let inputs = [&source, weight].into_iter().chain(bias).chain(&residual).collect_few::<[_; 4]>();

@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 use super::bands::{Bands, OWN};
 use super::segment::Segment;
 use super::slices::{self, Slices};
-use super::task::{Kernel, Place, Task};
+use super::task::{Conv, Kernel, Place, Task};
 use crate::base::ParamsConv2D;
 
 /// Starting the threads on a step, and waiting for the last.
@@ -19,6 +19,8 @@ const TILE: f64 = 96e3;
 const NEAR: f64 = 0.08;
 const SHARED: f64 = 0.35;
 const FAR: f64 = 1.0;
+/// Computing an element, for each unit of a formula's weight.
+const FORMULA: f64 = 0.15;
 /// The elements from which a value is unlikely to stay in the shared cache.
 pub const LARGE: usize = 2 << 20;
 
@@ -47,11 +49,16 @@ fn weights(task: &Task) -> f64 {
 fn arithmetic(task: &Task) -> f64 {
     let elements = task.inputs[0].layout.numel() as f64;
     match (&task.kernel, task.params()) {
-        (_, Some(params)) => {
+        (kernel, Some(params)) => {
             let pixels = params.batch() * params.axes().iter().map(|x| x.output).product::<usize>();
+            let activation = match kernel {
+                Kernel::Conv(Conv { activation: Some(op), .. }) => op.weight(),
+                _ => 0,
+            };
             pixels as f64 * taps(params) / if params.groups() == 1 { 14.0 } else { 9.0 }
+                + FORMULA * (activation * task.outputs[0].layout.numel()) as f64
         }
-        (Kernel::Chain(chain), _) => 0.15 * elements * chain.weight() as f64,
+        (Kernel::Chain(chain), _) => FORMULA * elements * chain.weight() as f64,
         (Kernel::Matmul, _) => elements * task.outputs[0].layout.shape[2] as f64 / 12.0,
         _ => elements,
     }

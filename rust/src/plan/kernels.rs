@@ -41,6 +41,7 @@ pub unsafe fn run(
                 bias: conv.has_bias.then(|| inputs[2]),
                 residual: conv.has_residual.then(|| inputs[inputs.len() - 1]),
                 clamp: conv.clamp.map(|bounds| bounds.map(|bound| bound.0)),
+                activation: conv.activation,
                 packed,
             };
             Cpu.conv(params(), inputs[0], inputs[1], fusion, output(0))

@@ -4,6 +4,7 @@
 //! its tasks alone, which keeps the bits from depending on the number of threads.
 #![allow(unsafe_code)]
 
+mod activations;
 mod ahead;
 mod arena;
 mod bands;
@@ -43,6 +44,7 @@ impl Plan {
     /// Each task comes after those whose results it reads.
     pub fn new(tasks: &[Task], buffers: &[Buffer]) -> Self {
         let mut draft = Draft::new(tasks, buffers);
+        activations::absorb(&mut draft);
         copies::remove(&mut draft);
         chains::join(&mut draft);
         let mut steps = schedule::steps(&draft.into_tasks(), buffers);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use crate::backend::{Chain, Constant, Divisor, PackedWeights};
+use crate::backend::{Chain, Constant, Divisor, PackedWeights, Pointwise};
 use crate::base::{DType, Layout, ParamsConv2D};
 
 /// The kernels that a plan can fuse. They work in float32 on the CPU.
@@ -63,6 +63,8 @@ pub struct Conv {
     /// It is laid out like the result.
     pub has_residual: bool,
     pub clamp: Option<[Constant; 2]>,
+    /// One of the CPU's `ACTIVATIONS`, which follows the clamp.
+    pub activation: Option<Pointwise>,
     pub packed: Option<Packed>,
 }
 
@@ -212,7 +214,9 @@ impl Task {
                 let name =
                     conv(if own.transposed { "conv_transpose" } else { "conv" }, &own.params);
                 let add = if own.has_residual { "+add" } else { "" };
-                format!("{name}{add}{}", if own.clamp.is_some() { "+clamp" } else { "" })
+                let clamp = if own.clamp.is_some() { "+clamp" } else { "" };
+                let activation = own.activation.map(|op| format!("+{}", op.name()));
+                format!("{name}{add}{clamp}{}", activation.unwrap_or_default())
             }
             Kernel::WeightGrad(params) => conv("weight_grad", params),
             Kernel::Pool { windows, divisor: None } => sliding("max_pool", windows),

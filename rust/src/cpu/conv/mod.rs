@@ -99,10 +99,13 @@ impl Call<'_> {
             ([Ptr::of(&self.input), Ptr::of(&self.output)], self.bias.as_ref().map(Ptr::of));
         // SAFETY: the views match the parameters, and those that the pass writes are exclusive.
         let mut job = unsafe { Job::new(isa, &geometry, images, weights, bias) };
-        if let Some(ConvFusion { transposed, residual, clamp, packed, .. }) = self.fusion {
+        if let Some(ConvFusion { transposed, residual, clamp, activation, packed, .. }) =
+            self.fusion
+        {
             let (results, residual) =
                 (images[usize::from(!transposed)], residual.as_ref().map(Ptr::of));
-            (job.epilogue, job.kept) = (Epilogue::new(results, residual, clamp), packed);
+            job.epilogue = Epilogue::new(results, residual, clamp).followed_by(activation, isa);
+            job.kept = packed;
         }
         dispatch::run(&job, self.pass, choose)
     }

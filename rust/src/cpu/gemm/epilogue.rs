@@ -1,33 +1,48 @@
-//! What a frozen model does to a result before it is stored.
+//! What a convolution does to its sums.
 
+use super::activation::{Activate, Activations};
+use crate::backend::Pointwise;
+use crate::cpu::Isa;
 use crate::cpu::simd::{Float, Ptr, Vector, compiled_for, unroll};
 
-/// Adds a residual, and then clamps.
+/// Adds a residual, clamps, and then applies an activation.
 #[derive(Clone, Copy)]
 pub struct Epilogue<T> {
     /// Bytes from any result to its residual, which is laid out alike.
     residual: Option<usize>,
     /// The lower bound, and the upper unless it is infinite, as for a ReLU.
     bounds: Option<(T, Option<T>)>,
+    /// It needs too many registers to run beside the sums, so it follows their stores.
+    pub activate: Option<Activate<T>>,
 }
 
 impl<T: Float> Epilogue<T> {
-    pub const NONE: Self = Self { residual: None, bounds: None };
+    pub const NONE: Self = Self { residual: None, bounds: None, activate: None };
 
     pub fn new(results: Ptr<T>, residual: Option<Ptr<T>>, bounds: Option<[f64; 2]>) -> Self {
         let distance = |to: Ptr<T>| to.raw().expose_provenance().wrapping_sub(results.raw().addr());
         let needed = |[low, high]: [f64; 2]| {
             (T::from_f64(low), (high < f64::INFINITY).then(|| T::from_f64(high)))
         };
-        Self { residual: residual.map(distance), bounds: bounds.map(needed) }
+        Self { residual: residual.map(distance), bounds: bounds.map(needed), activate: None }
+    }
+
+    /// `isa` must be available when the epilogue is used.
+    pub fn followed_by(self, activation: Option<Pointwise>, isa: Isa) -> Self {
+        Self { activate: activation.map(|op| T::kernels::<Activations<T>>(isa).get(op)), ..self }
     }
 
     #[inline(always)]
     pub fn is_none(&self) -> bool {
-        self.residual.is_none() && self.bounds.is_none()
+        !self.changes_vectors() && self.activate.is_none()
     }
 
-    /// Finishes vectors that each hold up to `count` results, and go to `place(i)`.
+    #[inline(always)]
+    pub fn changes_vectors(&self) -> bool {
+        self.residual.is_some() || self.bounds.is_some()
+    }
+
+    /// Does all but the activation, to vectors that each hold up to `count` results, and go to `place(i)`.
     ///
     /// # Safety
     /// Those places must be among the results that the epilogue was made for.
@@ -55,6 +70,23 @@ impl<T: Float> Epilogue<T> {
             });
         }
     }
+
+    /// Applies the activation to the `len` results from each of these pixels on.
+    ///
+    /// # Safety
+    /// They must be the caller's alone, and the pixels must ascend without overlap.
+    #[inline(always)]
+    pub unsafe fn activate_pixels(&self, pixels: &[Ptr<T>], len: usize) {
+        let (Some(activate), [first, .., last] | [first @ last]) = (self.activate, pixels) else {
+            return;
+        };
+        // As one run, narrow pixels fill the vectors.
+        let are_adjacent = (*first + (pixels.len() - 1) * len).raw() == last.raw();
+        let (runs, len) =
+            if are_adjacent { (&pixels[..1], pixels.len() * len) } else { (pixels, len) };
+        // SAFETY: the caller's promise.
+        unsafe { activate(&Stored { runs, offset: 0, len }) };
+    }
 }
 
 /// Results that are stored already: `len` from `offset` on, in each run.
@@ -67,11 +99,23 @@ pub struct Stored<'a, T> {
 /// # Safety
 /// The runs must be the caller's alone, and among the results that the epilogue was made for.
 pub unsafe fn finish<V: Vector>(epilogue: &Epilogue<V::Elem>, stored: &Stored<V::Elem>) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        if epilogue.changes_vectors() {
+            apply_to_stored::<V>(epilogue, stored);
+        }
+        if let Some(activate) = epilogue.activate {
+            activate(stored);
+        }
+    }
+}
+
+unsafe fn apply_to_stored<V: Vector>(epilogue: &Epilogue<V::Elem>, stored: &Stored<V::Elem>) {
     const AT_ONCE: usize = 2;
-    let (epilogue, &Stored { runs, offset, len }) = (*epilogue, stored);
     // SAFETY: only `len` elements of each run are touched.
     unsafe {
         compiled_for!(V, {
+            let (epilogue, &Stored { runs, offset, len }) = (*epilogue, stored);
             let whole = len / (AT_ONCE * V::LANES) * AT_ONCE * V::LANES;
             for &run in runs {
                 for first in (offset..offset + whole).step_by(AT_ONCE * V::LANES) {

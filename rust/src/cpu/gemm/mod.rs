@@ -1,6 +1,7 @@
 //! Matrix products: the register-tile kernel, the copies that feed it, and `matmul`.
 #![allow(unsafe_code)]
 
+mod activation;
 mod epilogue;
 mod matmul;
 mod prefetch;
@@ -12,6 +13,7 @@ mod transpose;
 
 use std::ops::Range;
 
+pub use activation::ACTIVATIONS;
 pub use epilogue::{Epilogue, Stored};
 pub use prefetch::PrefetchRun;
 pub use rearrange::{Dim, RowSum};

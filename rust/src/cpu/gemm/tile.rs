@@ -202,6 +202,11 @@ unsafe fn tile<V: Vector, const ROWS: usize, const VECTORS: usize, const KIND: u
         } else {
             finish(sums, c, panel, panel.columns);
         }
+        if panel.epilogue.activate.is_some() {
+            // A copy, or the rows of every tile would have to be in memory.
+            let rows = c;
+            panel.epilogue.activate_pixels(&rows[..ROWS.min(last + 1 - first)], panel.columns);
+        }
     }
 }
 
@@ -263,7 +268,7 @@ unsafe fn finish<V: Vector, const ROWS: usize, const VECTORS: usize>(
                 });
             }
         }
-        if !epilogue.is_none() {
+        if epilogue.changes_vectors() {
             unroll!(r < ROWS, {
                 let count =
                     |v: usize| if v + 1 < VECTORS { V::LANES } else { columns - v * V::LANES };

@@ -9,7 +9,7 @@ use super::draft::Draft;
 use super::segment::{Segment, uses};
 use super::slices::{Slices, UNIT};
 use super::step::Step;
-use super::{Buffer, Kernel, Origin, Place, Plan, Task, chains, copies};
+use super::{Buffer, Kernel, Origin, Place, Plan, Task, activations, chains, copies};
 use crate::backend::{Chain, Link, Pointwise, Term};
 use crate::base::{DType, Layout};
 use crate::cpu::Scratch;
@@ -72,6 +72,7 @@ fn every_cut_gives_the_results_of_the_tasks_one_by_one() {
         let expected = run(network, whole(&network.tasks));
         assert!(expected.iter().flatten().all(|value| value.is_finite()));
         let mut draft = Draft::new(&network.tasks, buffers);
+        activations::absorb(&mut draft);
         copies::remove(&mut draft);
         chains::join(&mut draft);
         let tasks = draft.into_tasks();

@@ -4,6 +4,7 @@ use smallvec::{SmallVec, smallvec};
 
 use crate::backend::{Chain, Constant, Link, Pointwise, Term};
 use crate::base::{ConvOptions, DType, Layout, Padding, ParamsConv2D};
+use crate::cpu::ACTIVATIONS;
 use crate::cpu::testing::Random;
 use crate::plan::{Buffer, Conv, Kernel, Origin, Place, Task};
 
@@ -199,10 +200,15 @@ impl Network {
             has_bias,
             has_residual: residual.is_some(),
             clamp,
+            activation: None,
             packed: None,
         };
         let y = pixels(&self.value(&shape));
         self.push(Kernel::Conv(conv), &inputs, std::slice::from_ref(&y));
+        if self.random.between(0, 2) == 0 {
+            let (activation, result) = (self.random.pick(&ACTIVATIONS), self.values.pop().unwrap());
+            self.map(activation, &[result]);
+        }
         if has_gradient {
             let mut outputs: SmallVec<_> =
                 smallvec![self.buffer(&params.weight_shape(), Origin::Wanted)];

@@ -167,6 +167,15 @@ unsafe fn line<V: Vector, const GRADIENT: bool, const MAP: usize, const PIXELS: 
                         });
                     }
                 }
+                if !GRADIENT && line.epilogue.activate.is_some() && vectors > 0 {
+                    let corner = line.target + pixel * target_step + first * target_width;
+                    let mut targets = [corner; PIXELS];
+                    unroll!(i < PIXELS, {
+                        targets[i] = corner + black_box(i * target_step);
+                    });
+                    let len = (vectors - 1) * target_width + used;
+                    line.epilogue.activate_pixels(&targets[..PIXELS.min(pixels)], len);
+                }
             }
         })
     }

@@ -1,6 +1,6 @@
 //! One convolution with its data, a slow reference, and a way to run any algorithm on it.
 
-use crate::backend::{ConvFusion, PackedWeights};
+use crate::backend::{ConvFusion, PackedWeights, Pointwise};
 use crate::base::{ConvOptions, Layout, Padding, ParamsConv2D};
 use crate::cpu::Isa;
 use crate::cpu::conv::Call;
@@ -88,6 +88,8 @@ pub struct Case {
     bias: Option<Vec<f64>>,
     /// Bounds for the results of a forward pass or an input gradient, applied as they are stored.
     pub clamp: Option<[f64; 2]>,
+    /// It counts only after a clamp.
+    pub activation: Option<Pointwise>,
     /// The unused elements after each pixel of the input, and of the output.
     pub gaps: [usize; 2],
     weight_layout: Layout,
@@ -113,6 +115,7 @@ impl Case {
             weight: random.noise(shape.iter().product()),
             bias: random.pick(&[true, true, false]).then(|| random.noise(channels)),
             clamp: None,
+            activation: None,
             gaps: [0; 2],
             weight_layout: layouts[random.between(0, 2)].clone(),
             gradient_layout: layouts[random.between(0, 1)].clone(),
@@ -223,6 +226,7 @@ impl Case {
             bias: bias.as_ref().map(Array::view),
             residual: None,
             clamp: Some(clamp),
+            activation: self.activation,
             packed: Some(&packed),
         };
         let call = Call {

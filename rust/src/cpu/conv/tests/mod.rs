@@ -6,6 +6,8 @@ use std::cell::RefCell;
 
 use self::case::{Case, PASSES, params, random_params};
 use super::plan::{Algorithm, Pass};
+use crate::backend::Pointwise;
+use crate::cpu::ACTIVATIONS;
 use crate::cpu::Isa;
 use crate::cpu::simd::testing::{Random, Sample, isas};
 
@@ -175,14 +177,23 @@ fn the_pointwise_gradient_matches_the_reference_across_its_slabs_and_parts() {
 }
 
 #[test]
-fn every_algorithm_clamps_each_of_its_results() {
-    let (mut random, isa) = (Random(9), Isa::current());
-    for index in 0..90 {
-        let mut case = Case::new(random_params(&mut random), &mut random);
-        case.clamp = Some([0.0, f64::INFINITY]);
+fn every_algorithm_clamps_and_activates_each_of_its_results_once() {
+    let (mut random, isas) = (Random(9), Isa::available().collect::<Vec<_>>());
+    for index in 0..160 {
+        let (mut case, isa) =
+            (Case::new(random_params(&mut random), &mut random), random.pick(&isas));
+        let activation = ACTIVATIONS.get(index / 2 % (ACTIVATIONS.len() + 1)).copied();
+        let low = if activation.is_some() { -1.0 } else { 0.0 };
+        (case.clamp, case.activation) = (Some([low, f64::INFINITY]), activation);
         case.gaps = [index % 2 * 3; 2];
+        let finish = |sum: f64| match (activation, sum.max(low)) {
+            (Some(Pointwise::Silu), x) => x / (1.0 + (-x).exp()),
+            (Some(Pointwise::Gelu), x) => 0.5 * x * libm::erfc(-x / 2f64.sqrt()),
+            (Some(_), x) => x * (x + 3.0).clamp(0.0, 6.0) / 6.0,
+            (None, x) => x,
+        };
         for pass in [Pass::Forward, Pass::InputGrad] {
-            let expected: Vec<_> = case.expected(pass).iter().map(|x| x.max(0.0)).collect();
+            let expected: Vec<_> = case.expected(pass).into_iter().map(finish).collect();
             for algorithm in algorithms::<f32>(&case, pass, isa, &mut random, 3) {
                 let error =
                     case.error(pass, &case.run::<f32>(pass, isa, &|_| algorithm), &expected);
