@@ -15,10 +15,12 @@ use crate::cpu::simd::{Float, Ptr, odd_lines};
 use crate::cpu::threads::{for_each, for_each_with_scratch};
 use crate::cpu::{Cpu, Isa};
 
-/// Up to this many rows, dot products beat transposing the other matrix.
-const DOT_ROWS: usize = 4;
+/// Up to this many rows, long dot products beat transposing the other matrix.
+const DOT_ROWS: usize = 8;
+/// Up to this many rows, the second matrix is read too few times to repay a copy.
+const IN_PLACE_ROWS: usize = 2 * TILE_ROWS;
 /// Rows of the second matrix that are read side by side if it is not packed.
-const IN_PLACE_DEPTH: usize = 16;
+const IN_PLACE_DEPTH: usize = 32;
 /// Rows of the first matrix that meet each packed panel.
 const BLOCK_ROWS: usize = 12 * TILE_ROWS;
 /// Elements of the second matrix that are packed at once, to stay in the second-level cache.
@@ -82,7 +84,7 @@ impl<T: Float> Matmul<T> {
         let wanted = wanted_tasks(work).div_ceil(batch);
         let width = self.gemm.tile_columns;
         let panels = columns.div_ceil(width);
-        if rows <= DOT_ROWS && self.a_steps[2] == 1 && self.b_steps[1] == 1 && depth >= width {
+        if self.takes_dots() {
             let parts = wanted.min(panels);
             for_each(batch * parts, |task| {
                 self.dots(task / parts, share_in_units(columns, width, task % parts, parts));
@@ -114,14 +116,20 @@ impl<T: Float> Matmul<T> {
         })
     }
 
+    /// Each dot product ends with a sum across lanes, so more rows need more depth to pay.
+    fn takes_dots(&self) -> bool {
+        let is_deep = self.depth >= self.gemm.tile_columns * self.rows.saturating_sub(3).max(1);
+        self.rows <= DOT_ROWS && self.a_steps[2] == 1 && self.b_steps[1] == 1 && is_deep
+    }
+
     /// Whether each step of depth would touch another cache line, for several panels.
     fn packs_a(&self) -> bool {
         self.a_steps[2] >= T::LINE && self.columns > self.gemm.tile_columns && self.depth > 8
     }
 
-    /// A single tile of rows reads `b` only once, in place if that has whole vectors.
+    /// Reading `b` in place takes whole vectors.
     fn packs_b(&self) -> bool {
-        self.rows > TILE_ROWS
+        self.rows > IN_PLACE_ROWS
             || self.b_steps[2] != 1
             || !self.columns.is_multiple_of(self.gemm.lanes)
     }

@@ -56,9 +56,8 @@ fn matmul_matches_the_plain_sums_for_any_strides() {
 #[test]
 fn matmul_cuts_large_matrices_into_blocks() {
     let mut random = Random(2);
-    for shape in
-        [[1, 1, 7000, 19], [1, 2, 900, 300], [2, 5, 70, 160], [1, 600, 20, 70], [1, 9, 800, 410]]
-    {
+    let few_rows = [[1, 1, 7000, 19], [1, 2, 900, 300], [1, 8, 400, 96], [1, 11, 100, 160]];
+    for shape in few_rows.into_iter().chain([[2, 5, 70, 160], [1, 600, 20, 70], [1, 9, 800, 410]]) {
         (0..6).for_each(|_| check::<f32>(&mut random, shape));
     }
 }
