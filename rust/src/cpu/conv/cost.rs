@@ -51,7 +51,7 @@ impl Machine {
         let (pixels, rows) = (geometry.pixels() as f64, (geometry.taps() * inputs).max(4));
         let copies = pixels * 4.0 * (self.vectors(inputs) + self.vectors(outputs));
         // A single wide vector of outputs leaves the kernel waiting for its inputs.
-        let slowdown = if self.lanes >= 16 && outputs <= self.lanes { 1.4 } else { 1.06 };
+        let slowdown = if self.lanes >= 16 && outputs <= self.lanes { 1.2 } else { 1.06 };
         groups as f64 * (slowdown * rows as f64 * self.row(pixels, 128.0, outputs) + copies + 300.0)
             + PACK * geometry.weights() as f64
     }
@@ -66,10 +66,11 @@ impl Machine {
         let Geometry { batch, groups, inputs, .. } = *geometry;
         let per_vector = groups_per_vector(geometry, self.lanes);
         let vectors = groups.div_ceil(per_vector) as f64;
-        let tap = if per_vector == self.lanes && groups >= per_vector { 0.75 } else { 1.1 };
+        let is_plain = per_vector == self.lanes && groups >= per_vector;
+        let tap = if is_plain { 0.75 } else { 1.1 };
         let correlation = |[y, x]: [&super::geometry::Axis; 2]| {
-            // A lone tap shares its loads with no neighbour.
-            let tap = if x.taps == 1 { 1.5 * tap } else { tap };
+            let shares_loads = x.taps > 1 && (is_plain || x.stride == 1);
+            let tap = if shares_loads { tap } else { 1.5 * tap };
             let pixel = vectors * (2.0 + tap * (y.taps * x.taps * inputs) as f64) + y.taps as f64;
             (batch * y.outputs) as f64 * (x.outputs.next_multiple_of(8) as f64 * pixel + 100.0)
         };

@@ -40,6 +40,17 @@ fn typical_layers_and_their_neighbours_get_their_family() {
 }
 
 #[test]
+fn the_strided_first_layer_of_a_small_network_gets_a_product_for_its_weights() {
+    for outputs in [8, 16, 24] {
+        let stem = params([8, 1, 3, outputs], [130, 130], [3, 3], [2, 1]);
+        assert_eq!(
+            choose(MACHINES[2], &stem, Pass::WeightGrad, ConvAlgorithm::Auto),
+            Algorithm::Direct
+        );
+    }
+}
+
+#[test]
 fn a_family_can_be_forced_where_it_applies() {
     use ConvAlgorithm::{Depthwise, Direct, Gemm, Thin, Toeplitz, Winograd};
     let (small, wide) = (
