@@ -1,4 +1,4 @@
-//! Activations that a convolution applies to its results while those are in the first-level cache.
+//! Activations that a convolution applies to results that it has just stored.
 
 use std::hint::black_box;
 

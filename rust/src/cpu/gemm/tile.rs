@@ -203,7 +203,7 @@ unsafe fn tile<V: Vector, const ROWS: usize, const VECTORS: usize, const KIND: u
             finish(sums, c, panel, panel.columns);
         }
         if panel.epilogue.activate.is_some() {
-            // A copy, or the rows of every tile would have to be in memory.
+            // Borrowing `c` itself would keep it out of registers, even without an activation.
             let rows = c;
             panel.epilogue.activate_pixels(&rows[..ROWS.min(last + 1 - first)], panel.columns);
         }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::sweep::{Images, Kernel, run};
+use super::sweep::{Blocks, Images, Kernel, run};
 use super::window::{Pixel, Regular, Tables, Window, covers, windows};
 use crate::backend::{Divisor, View, ViewMut};
 use crate::base::{ParamsPool, PoolAxis, Result};
@@ -60,7 +60,7 @@ impl<T: Real> Kernel<T> for Average<'_, T> {
         &self,
         place: Self::Place,
         channel: usize,
-    ) -> ([[T; N]; P], [[(); N]; P]) {
+    ) -> Blocks<T, (), N, P> {
         /// Long rows are summed in pieces, which keeps rounding errors from piling up.
         const PIECE: usize = 256;
         let (at, [rows, columns]) = place;
@@ -70,10 +70,10 @@ impl<T: Real> Kernel<T> for Average<'_, T> {
             for piece in 0..columns.len.div_ceil(PIECE) {
                 let (mut sums, start) = ([[T::ZERO; N]; P], columns.start + piece * PIECE);
                 for column in start..end.min(start + PIECE) {
-                    let start = self.input.offset(Pixel { row, column, ..at }) + channel;
+                    let offset = self.input.offset(Pixel { row, column, ..at }) + channel;
                     unroll!(pixel < P, {
                         // SAFETY: the tap lies inside the input, for each of the caller's pixels.
-                        let values = unsafe { self.input.block(start + pixel * step) };
+                        let values = unsafe { self.input.block(offset + pixel * step) };
                         add(&mut sums[pixel], values, T::ONE);
                     });
                 }
@@ -124,7 +124,7 @@ impl<T: Real> Kernel<T> for AverageGrad<'_, T> {
         &self,
         at: Pixel,
         channel: usize,
-    ) -> ([[T; N]; P], [[(); N]; P]) {
+    ) -> Blocks<T, (), N, P> {
         let mut sums = [[T::ZERO; N]; P];
         for row in self.covers[0][at.row].clone() {
             for column in self.covers[1][at.column].clone() {

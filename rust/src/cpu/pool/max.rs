@@ -3,7 +3,7 @@
 use std::hint::select_unpredictable;
 use std::ops::Range;
 
-use super::sweep::{Images, Kernel, Winner, run};
+use super::sweep::{Blocks, Images, Kernel, Winner, run};
 use super::window::{Pixel, Regular, Tables, Window, covers, windows};
 use crate::backend::{Divisor, View, ViewMut};
 use crate::base::{DType, ParamsPool, PoolAxis, Result};
@@ -98,7 +98,7 @@ impl<T: Real, W: Winner> Kernel<T> for Max<'_, T, W> {
         &self,
         taps: Taps,
         channel: usize,
-    ) -> ([[T; N]; P], [[W::Code; N]; P]) {
+    ) -> Blocks<T, W, N, P> {
         let ([down, along], channels) = (self.axes, self.input.channels);
         let stride = along.stride.unwrap_or(1);
         // A row of windows reads its inputs in several short runs, which processors do not foresee.
@@ -196,7 +196,7 @@ impl<T: Real, W: Winner + Plain> Kernel<T> for MaxGrad<'_, T, W> {
         &self,
         at: Pixel,
         channel: usize,
-    ) -> ([[T; N]; P], [[(); N]; P]) {
+    ) -> Blocks<T, (), N, P> {
         let (mut sums, along, step) = ([[T::ZERO; N]; P], self.axes[1], self.gradient.channels);
         for row in self.covers[0][at.row].clone() {
             let Some(i) = self.tap(0, row, at.row) else { continue };

@@ -17,6 +17,7 @@ pub trait Kernel<T>: Sync {
     /// What all channels of a pixel share.
     type Place: Copy;
 
+    /// Where `blocks` may take several pixels. Its unchecked reads rely on this.
     fn regular(&self) -> Regular;
 
     fn place(&self, at: Pixel) -> Self::Place;
@@ -29,7 +30,7 @@ pub trait Kernel<T>: Sync {
         &self,
         at: Self::Place,
         channel: usize,
-    ) -> ([[T; N]; P], [[Code<Self::Winner>; N]; P]);
+    ) -> Blocks<T, Self::Winner, N, P>;
 }
 
 /// How a max pool notes which tap won.
@@ -44,7 +45,9 @@ pub trait Winner: Copy + Send + Sync {
     fn unpack(self) -> Self::Code;
 }
 
-pub type Code<W> = <W as Winner>::Code;
+/// The results of `N` channels of `P` pixels, and the codes of their winners.
+pub type Blocks<T, W, const N: usize, const P: usize> =
+    ([[T; N]; P], [[<W as Winner>::Code; N]; P]);
 
 macro_rules! winners {
     ($($type:ty: $code:ty, $none:expr, |$tap:pat, $position:pat_param| $value:expr;)*) => {$(
@@ -80,14 +83,18 @@ pub struct Images<'a, T> {
 }
 
 impl<'a, T: Plain> Images<'a, T> {
+    fn new(params: &ParamsPool, view: &View<'a>, [height, width]: [usize; 2]) -> Self {
+        let (values, channels) = (span(view), params.channels);
+        assert!(values.len() >= params.batch * height * width * channels, "too few values to pool");
+        Self { values, height, width, channels }
+    }
+
     pub fn inputs(params: &ParamsPool, view: &View<'a>) -> Self {
-        let [height, width] = params.axes.map(|axis| axis.input);
-        Self { values: span(view), height, width, channels: params.channels }
+        Self::new(params, view, params.axes.map(|axis| axis.input))
     }
 
     pub fn outputs(params: &ParamsPool, view: &View<'a>) -> Self {
-        let [height, width] = params.axes.map(|axis| axis.output);
-        Self { values: span(view), height, width, channels: params.channels }
+        Self::new(params, view, params.axes.map(|axis| axis.output))
     }
 
     #[inline(always)]

@@ -76,7 +76,7 @@ impl Regular {
         Self { columns, period: 1 }
     }
 
-    /// The positions that only such windows cover, and that lack none for being near an end.
+    /// The positions that only whole windows cover, and as many of those as in an endless row.
     pub fn inputs(axis: &PoolAxis) -> Self {
         let (whole, period) = (Self::outputs(axis).columns, axis.stride.unwrap_or(1));
         let span = (axis.kernel - 1) * axis.dilation + 1;

@@ -171,6 +171,7 @@ unsafe fn line<V: Vector, const GRADIENT: bool, const MAP: usize, const PIXELS: 
                     let corner = line.target + pixel * target_step + first * target_width;
                     let mut targets = [corner; PIXELS];
                     unroll!(i < PIXELS, {
+                        // As above, this keeps the work out of layers that have no activation.
                         targets[i] = corner + black_box(i * target_step);
                     });
                     let len = (vectors - 1) * target_width + used;

@@ -88,7 +88,7 @@ pub struct Case {
     bias: Option<Vec<f64>>,
     /// Bounds for the results of a forward pass or an input gradient, applied as they are stored.
     pub clamp: Option<[f64; 2]>,
-    /// It counts only after a clamp.
+    /// It is ignored unless `clamp` is set.
     pub activation: Option<Pointwise>,
     /// The unused elements after each pixel of the input, and of the output.
     pub gaps: [usize; 2],
