@@ -27,6 +27,13 @@ def make_folder(root, *names):
     return root
 
 
+def with_palette(pixels):
+    """Each pixel gets an entry of its own. `quantize` may round even a few colours."""
+    image = Image.fromarray(np.arange(pixels.size // 3, dtype=np.uint8).reshape(pixels.shape[:2]))
+    image.putpalette(pixels.tobytes())
+    return image
+
+
 def listing(folder):
     return [(Path(p).relative_to(folder.root).as_posix(), target) for p, target in folder.samples]
 
@@ -88,8 +95,8 @@ def test_photos_that_pillow_cannot_read_are_not_dropped_in_silence(tmp_path):
         ("grey.png", Image.fromarray(GREY[..., 0]), GREY),
         ("grey-alpha.png", Image.fromarray(GREY).convert("LA"), GREY),
         ("bits.png", Image.fromarray(GREY[..., 0] > 99), (GREY > 99) * 255),
-        ("palette.png", Image.fromarray(RGB).quantize(), RGB),
-        ("palette.gif", Image.fromarray(RGB).quantize(), RGB),
+        ("palette.png", with_palette(RGB), RGB),
+        ("palette.gif", with_palette(RGB), RGB),
         ("alpha.png", Image.fromarray(RGB).convert("RGBA"), RGB),
         ("cmyk.tif", Image.fromarray(RGB).convert("CMYK"), RGB),
         ("deep.png", Image.fromarray(GREY[..., 0] * np.uint16(257)), GREY),
@@ -145,6 +152,16 @@ def test_an_odd_tag_blocks_neither_the_picture_nor_its_rotation(tmp_path, suffix
                 assert not image.info.get("exif") or 274 not in image.getexif()
     Image.new("RGB", (4, 2)).save(path, exif=b"Exif\0\0nonsense")
     assert open_image(path).size == (4, 2)
+
+
+def test_a_resolution_that_is_cut_short_does_not_lift_the_limit_on_pixels(tmp_path, monkeypatch):
+    tags = struct.pack("<HHIIHHII", 282, 5, 1, 38, 296, 3, 1, 2)
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + tags + bytes(4)
+    Image.new("RGB", (4, 2)).save(tmp_path / "a.jpg", exif=exif)
+    assert open_image(tmp_path / "a.jpg").size == (4, 2)
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 3)
+    with pytest.raises(ValueError, match="cannot read the image"):
+        open_image(tmp_path / "a.jpg")
 
 
 @pytest.mark.parametrize("compression", [None, "zlib"])

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 import warnings
+from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from faltung.data.transforms._modes import as_8_bit, is_deep
 
 if TYPE_CHECKING:
     from PIL.Image import Image
+    from PIL.ImageFile import ImageFile
 
 # The numbers of TIFF's tags.
 _BITS, _PHOTOMETRIC, _SAMPLE_FORMAT = 258, 262, 339
@@ -26,13 +28,13 @@ def open_image(path: str | os.PathLike[str]) -> Image:
     A file that cannot be decoded raises a `ValueError` that names it.
     """
     require("PIL", extra="vision", needed_by="reading an image")
-    from PIL import Image, ImageOps
+    from PIL import ImageOps
 
     with Path(path).open("rb") as file, warnings.catch_warnings():
         # Pillow's remarks on odd EXIF name no file, and do not bear on the pixels.
         warnings.filterwarnings("ignore", category=UserWarning, module="PIL.TiffImagePlugin")
         try:
-            image = Image.open(file)
+            image = _identify(file)
             image.tile = [_in_native_order(tile) for tile in image.tile]
             image.load()
             try:
@@ -51,6 +53,27 @@ def open_image(path: str | os.PathLike[str]) -> Image:
             kind = describe_file_type(file.read(HEAD_BYTES))
             cause = error if kind is None or "open_image" in kind else kind
             raise ValueError(f"cannot read the image {path}: {cause}") from error
+
+
+def _identify(file: BinaryIO) -> ImageFile:
+    """Pillow refuses a whole JPEG if the resolution in its EXIF is cut short."""
+    import PIL.Image
+    from PIL.JpegImagePlugin import JpegImageFile
+
+    try:
+        return PIL.Image.open(file)
+    except PIL.UnidentifiedImageError:
+
+        class WithoutResolution(JpegImageFile):
+            def _read_dpi_from_exif(self) -> None:
+                pass
+
+        file.seek(0)
+        with suppress(SyntaxError):
+            image, most = WithoutResolution(file), PIL.Image.MAX_IMAGE_PIXELS
+            if most is None or image.width * image.height <= most:  # `open` would have checked
+                return image
+        raise
 
 
 def _in_native_order(tile: Any) -> Any:
