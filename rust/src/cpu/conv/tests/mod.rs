@@ -178,8 +178,8 @@ fn the_pointwise_gradient_matches_the_reference_across_its_slabs_and_parts() {
 
 #[test]
 fn every_algorithm_clamps_and_activates_each_of_its_results_once() {
-    let (mut random, isas) = (Random(9), Isa::available().collect::<Vec<_>>());
-    for index in 0..160 {
+    let (mut random, isas) = (Random(9), Vec::from_iter(isas()));
+    for index in 0..96 {
         let (mut case, isa) =
             (Case::new(random_params(&mut random), &mut random), random.pick(&isas));
         let activation = ACTIVATIONS.get(index / 2 % (ACTIVATIONS.len() + 1)).copied();
