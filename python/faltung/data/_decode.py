@@ -58,11 +58,11 @@ def open_image(path: str | os.PathLike[str]) -> Image:
 def _identify(file: BinaryIO) -> ImageFile:
     """Pillow refuses a whole JPEG if the resolution in its EXIF is cut short."""
     import PIL.Image
-    from PIL.JpegImagePlugin import JpegImageFile
 
     try:
         return PIL.Image.open(file)
     except PIL.UnidentifiedImageError:
+        from PIL.JpegImagePlugin import JpegImageFile
 
         class WithoutResolution(JpegImageFile):
             def _read_dpi_from_exif(self) -> None:
