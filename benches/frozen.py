@@ -118,8 +118,8 @@ def _load(runtime: str, path: Path, shape: tuple[int, ...], threads: int) -> np.
     return np.array(result[0] if isinstance(result, tuple | list) else result)
 
 
-def _turn() -> float:
-    return harness.turn_alone(_work[0], TURN)
+def _turn(pause: float) -> float:
+    return harness.turn_alone(_work[0], TURN, pause)
 
 
 def files(args: Any, folder: Path) -> Iterator[tuple[str, Path, tuple[int, ...]]]:
@@ -138,7 +138,7 @@ def files(args: Any, folder: Path) -> Iterator[tuple[str, Path, tuple[int, ...]]
 
 
 def timings(
-    cases: dict[str, tuple[Path, tuple[int, ...]]], turns: int, threads: int
+    cases: dict[str, tuple[Path, tuple[int, ...]]], turns: int, threads: int, pause: float
 ) -> Iterator[Timing]:
     with ExitStack() as stack:
         workers = {
@@ -152,7 +152,8 @@ def timings(
             )
             harness.check(name, got, expected, 1e-3)
             rounds = [
-                [worker.submit(_turn).result() for worker in workers.values()] for _ in range(turns)
+                [worker.submit(_turn, pause).result() for worker in workers.values()]
+                for _ in range(turns)
             ]
             times = list(map(statistics.median, zip(*rounds, strict=True)))
             timing = Timing(name, times[0], min(times[1:]))
@@ -165,6 +166,7 @@ def main() -> None:
     options = harness.parser(__doc__)
     options.add_argument("--folder", type=Path, help="keeps the exported files for later runs")
     options.add_argument("--others", action="store_true", help="a second set of models")
+    options.add_argument("--pause", type=float, default=0, help="seconds to sleep before each call")
     options.add_argument(
         "--json", type=Path, help="also write the timings here, for chart_models.py"
     )
@@ -176,7 +178,7 @@ def main() -> None:
         cases = {
             name: (path, shape) for name, path, shape in files(args, args.folder or Path(folder))
         }
-        seen = list(timings(cases, args.turns, threads))
+        seen = list(timings(cases, args.turns, threads, args.pause))
         print(harness.summary(seen))
         harness.save(seen, lambda name: flops(*cases[name]), args.json)
 

@@ -226,10 +226,16 @@ def turn(call: Callable[[], float], length: float = TURN) -> float:
     return statistics.median_low(times)
 
 
-def turn_alone(work: Callable[[], object], length: float) -> float:
+def turn_alone(work: Callable[[], object], length: float, pause: float = 0) -> float:
     """A turn in a process of its own, which is warm before it and asleep after it."""
+
+    def call() -> float:
+        if pause:
+            time.sleep(pause)
+        return seconds(work)
+
     work()
-    median = turn(lambda: seconds(work), length)
+    median = turn(call, length)
     fall_asleep()
     return median
 

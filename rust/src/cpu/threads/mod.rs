@@ -10,6 +10,7 @@ mod board;
 mod crew;
 mod errand;
 mod job;
+mod placement;
 mod pool;
 
 use std::cell::Cell;

@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 
 use super::board::Board;
 use super::job::Job;
+use super::placement::{self, Seat};
 use super::{num_threads, pause};
 use crate::base::PerProcess;
 use crate::cpu::memory::room_for;
@@ -91,11 +92,19 @@ impl Pool {
 
     /// Of the workers below this rank, those that sleep.
     fn wake(&self, width: usize) {
+        let mut seat = None;
         for (rank, is_awake) in (1..width).zip(&self.mailbox.is_awake) {
             if !is_awake.load(Relaxed) && !is_awake.swap(true, Acquire) {
+                seat = Seat::current();
                 let mailbox = self.mailbox.clone();
-                self.workers.spawn(move || mailbox.serve(rank));
+                self.workers.spawn(move || {
+                    seat.inspect(Seat::vacate);
+                    mailbox.serve(rank)
+                });
             }
+        }
+        if seat.is_some() {
+            placement::make_way();
         }
     }
 }
