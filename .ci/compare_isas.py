@@ -128,7 +128,8 @@ def optimizers() -> Results:
 
 
 def products() -> Results:
-    for rows, columns in [*((rows, 83) for rows in range(1, 8)), (13, 1), (13, 19), (13, 35)]:
+    narrow = [(13, columns) for columns in (1, 7, 11, 19, 35)]
+    for rows, columns in [*((rows, 83) for rows in range(1, 8)), *narrow]:
         yield from both_passes(
             f"{rows} by {columns}", ft.matmul, noise(rows, 37), noise(37, columns)
         )

@@ -4,6 +4,7 @@
 mod activation;
 mod epilogue;
 mod matmul;
+mod pairs;
 mod prefetch;
 mod rearrange;
 #[cfg(test)]

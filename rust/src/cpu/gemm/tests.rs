@@ -62,6 +62,14 @@ fn matmul_cuts_large_matrices_into_blocks() {
     }
 }
 
+#[test]
+fn matmul_takes_pairs_of_steps_for_few_columns() {
+    let mut random = Random(4);
+    for (columns, depth) in [(2, 16), (8, 19), (9, 22), (16, 17), (67, 20), (77, 401)] {
+        (0..8).for_each(|case| check::<f32>(&mut random, [1, 9 + case, depth, columns]));
+    }
+}
+
 fn check_rearranging<T: Sample>(random: &mut Random) {
     let shape = [(); 3].map(|()| random.pick(&[1, 3, 9, 16, 17, 40]));
     let [from, to] = [(); 2].map(|()| random.layout(&shape));

@@ -1,6 +1,7 @@
 //! The register-tile kernel, which does the arithmetic of matrix products and dense convolutions.
 
 use super::Epilogue;
+use super::pairs::{self, PairedSums};
 use super::prefetch::{PrefetchRun, Prefetcher};
 use crate::cpu::number::Number;
 use crate::cpu::simd::{Float, Ptr, Vector, compiled_for, unroll};
@@ -16,6 +17,9 @@ const UNROLL: usize = 4;
 const PLAIN: u8 = 0;
 const DENSE: u8 = 1;
 const HALF: u8 = 2;
+/// Those with [`PairedSums`], of one vector and of half of one.
+const PAIRS: u8 = 3;
+const HALF_PAIRS: u8 = 4;
 
 /// The lines that a turn fetches ahead, which is about what memory delivers in that time.
 const fn lines_ahead<V: Vector>(vectors: usize) -> usize {
@@ -43,8 +47,9 @@ impl<T: Float> Start<T> {
     }
 }
 
-/// `c[c_rows[r] + j] = start + Σ a[a_rows[r] + depth[k]] * b[k * b_step + j]`, summed in order.
+/// `c[c_rows[r] + j] = start + Σ a[a_rows[r] + depth[k]] * b[k * b_step + j]`.
 ///
+/// The order of a sum depends on the depth and on the width of its panel, and never on its row.
 /// The offset tables make `a` any strided matrix, and equally the windows of an image. Columns come
 /// in panels as wide as the register tile. To use it, every element named here must be valid, `b`
 /// must be readable up to the end of its last vector, and no two rows of `c` may overlap.
@@ -94,6 +99,7 @@ pub unsafe fn multiply<V: Vector>(product: &Product<V::Elem>) {
     let mut ahead = Prefetcher::new(product.ahead, tiles, turns, product.b);
     // With 16 registers a step has so little arithmetic that its address calculations count.
     let is_dense = product.in_fours && product.b_step == width;
+    let takes_pairs = product.in_fours && product.depth.len() >= pairs::LEAST_DEPTH;
     for index in 0..panels {
         let columns = width.min(product.columns - index * width);
         let is_half = (1..=V::LANES / 2).contains(&(columns % V::LANES));
@@ -112,6 +118,10 @@ pub unsafe fn multiply<V: Vector>(product: &Product<V::Elem>) {
                 2 if const { V::TILE_VECTORS == 2 } && is_dense => {
                     multiply_panel::<V, 2, DENSE>(product, index, &mut ahead)
                 }
+                1 if const { V::HAS_PAIRS } && takes_pairs => match is_half {
+                    true => multiply_panel::<V, 1, HALF_PAIRS>(product, index, &mut ahead),
+                    false => multiply_panel::<V, 1, PAIRS>(product, index, &mut ahead),
+                },
                 1 => multiply_panel::<V, 1, PLAIN>(product, index, &mut ahead),
                 3 if const { V::TILE_VECTORS > 2 } => with_vectors!(3),
                 4 if const { V::TILE_VECTORS > 2 } => {
@@ -172,12 +182,25 @@ unsafe fn tile<V: Vector, const ROWS: usize, const VECTORS: usize, const KIND: u
         });
 
         let mut sums = [[V::zero(); VECTORS]; ROWS];
+        let mut paired = PairedSums::<V, ROWS>::new(V::zero());
         let (groups, rest) = depth.as_chunks::<UNROLL>();
         for group in groups {
             unroll!(line < lines_ahead::<V>(VECTORS), {
                 (ahead + line * V::Elem::LINE).prefetch();
             });
             ahead = ahead + pace;
+            if const { matches!(KIND, PAIRS | HALF_PAIRS) } {
+                unroll!(k < UNROLL / 2, {
+                    paired.add(
+                        if KIND == PAIRS { 2 } else { 1 },
+                        &a,
+                        group[0] + 2 * k,
+                        [b, b + b_step],
+                    );
+                    b = b + 2 * b_step;
+                });
+                continue;
+            }
             unroll!(k < UNROLL, {
                 step::<V, ROWS, VECTORS, KIND>(
                     &mut sums,
@@ -186,6 +209,11 @@ unsafe fn tile<V: Vector, const ROWS: usize, const VECTORS: usize, const KIND: u
                     b,
                 );
                 b = b + b_step;
+            });
+        }
+        if const { matches!(KIND, PAIRS | HALF_PAIRS) } {
+            unroll!(r < ROWS, {
+                sums[r][0] = paired.of_row(r);
             });
         }
         for &offset in rest {

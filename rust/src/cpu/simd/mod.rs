@@ -85,6 +85,8 @@ pub trait Vector: Copy {
 
     /// Whether `add_low_product` can beat `add_product`.
     const HAS_FASTER_HALF: bool = false;
+    /// Whether `splat_pair` and `permute_with` are one instruction each.
+    const HAS_PAIRS: bool = false;
     /// Whether `permute_quads` beats `permute`.
     const HAS_FASTER_QUADS: bool = false;
 
@@ -140,6 +142,25 @@ pub trait Vector: Copy {
     #[inline(always)]
     fn permute_quads(self, indices: &Permutation) -> Self {
         self.permute(indices)
+    }
+
+    /// Like `permute`, for the lanes of `self` followed by those of `other`.
+    #[inline(always)]
+    fn permute_with(self, other: Self, indices: &Permutation) -> Self {
+        let both = [self.lanes(), other.lanes()];
+        let lane = |index: u32| both[index as usize / Self::LANES][index as usize % Self::LANES];
+        // SAFETY: `self` proves the instruction set, and the array holds any vector.
+        unsafe { Self::load(Ptr::to(&indices.map(lane))) }
+    }
+
+    /// Two neighbouring elements, in each pair of lanes.
+    #[inline(always)]
+    unsafe fn splat_pair(from: Ptr<Self::Elem>) -> Self {
+        // SAFETY: the caller vouches for the instruction set and both elements.
+        unsafe {
+            let lanes: [_; MAX_LANES] = std::array::from_fn(|lane| (from + lane % 2).read());
+            Self::load(Ptr::to(&lanes))
+        }
     }
 
     /// `self`, with NaN wherever `value` is not finite.

@@ -34,6 +34,8 @@ impl<T: Float, const LANES: usize, const TILE: usize> Vector for Portable<T, LAN
     type Square = Portable<T, 4, 2>;
     const LANES: usize = LANES;
     const TILE_VECTORS: usize = TILE;
+    /// So that tests without AVX-512 take the same paths.
+    const HAS_PAIRS: bool = LANES == MAX_LANES;
 
     #[inline]
     unsafe fn splat(value: T) -> Self {

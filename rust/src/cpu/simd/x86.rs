@@ -200,6 +200,7 @@ impl Vector for Avx512 {
     const TILE_VECTORS: usize = 4;
     /// Some processors take two turns for a whole vector.
     const HAS_FASTER_HALF: bool = true;
+    const HAS_PAIRS: bool = true;
 
     intrinsics! {
         Avx512, _mm512_set1_ps, _mm512_loadu_ps, _mm512_storeu_ps, _mm512_fmadd_ps,
@@ -232,6 +233,20 @@ impl Vector for Avx512 {
     fn permute(self, indices: &Permutation) -> Self {
         // SAFETY: `self` proves the instruction set, and there are sixteen indices.
         Self(unsafe { _mm512_permutexvar_ps(_mm512_loadu_si512(indices.as_ptr().cast()), self.0) })
+    }
+
+    #[inline(always)]
+    fn permute_with(self, other: Self, indices: &Permutation) -> Self {
+        // SAFETY: as in `permute`.
+        Self(unsafe {
+            _mm512_permutex2var_ps(self.0, _mm512_loadu_si512(indices.as_ptr().cast()), other.0)
+        })
+    }
+
+    #[inline(always)]
+    unsafe fn splat_pair(from: Ptr<f32>) -> Self {
+        // SAFETY: the caller vouches for the instruction set and both elements.
+        Self(unsafe { _mm512_castpd_ps(_mm512_set1_pd(from.raw().cast::<f64>().read_unaligned())) })
     }
 }
 
