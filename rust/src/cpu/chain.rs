@@ -143,6 +143,7 @@ fn run<const N: usize>(program: &[Instruction], len: usize, sources: &[Source], 
         tiling.for_each_merged(range, direction, |mut tiles, extent| {
             let tiles = &mut tiles[..=sources.len()];
             let (mut rows, mut rest) = Rows::split(extent, joined);
+            // A loop, so that the large `run` is inlined only once.
             loop {
                 // SAFETY: the tiles lie within the views, and each goes to one task. Each slot in use
                 // has a stage of `len` elements.

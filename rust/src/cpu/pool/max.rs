@@ -213,6 +213,7 @@ impl<T: Real, W: Winner + Plain> Kernel<T> for MaxGrad<'_, T, W> {
                     };
                     for lane in 0..N {
                         let won = winners[lane].unpack() == code;
+                        // An `if` could become a branch for each lane.
                         sums[lane] =
                             sums[lane] + select_unpredictable(won, gradients[lane], T::ZERO);
                     }

@@ -67,6 +67,7 @@ impl Gpu {
     }
 
     fn conv_epilogue(&self, fusion: ConvFusion, mut output: ViewMut) -> Result<()> {
+        assert!(fusion.activation.is_none(), "only the CPU's plans fuse activations");
         let (sums, dtype) = (Source::View(*output), output.dtype());
         if let Some(residual) = fusion.residual {
             self.map(Pointwise::Add, dtype, &[sums, Source::View(residual)], output.reborrow())?;
