@@ -235,7 +235,7 @@ fn moments_keep_the_spread_beside_a_large_mean() {
             let sums = Array::new(DType::F64, &[2, columns], &[0, 1]);
             Cpu.moments(input.view(), sums.out()).unwrap();
             let results = Array::new(DType::F32, &[6, columns], &[0, 1]);
-            Cpu.statistics_of_moments(sums.view(), rows, 0.01, [None; 2], results.out());
+            Cpu.statistics_of_moments(sums.view(), [rows, 1], 0.01, [None; 2], results.out());
             let of_column = |column| {
                 let values = || (0..rows).map(|row| input.at(&[row, column]));
                 let mean = values().sum::<f64>() / rows as f64;

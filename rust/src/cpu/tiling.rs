@@ -6,7 +6,7 @@ use std::slice::from_raw_parts;
 
 use super::number::{Number, with_number};
 use super::threads::{self, GRAIN};
-use super::tile::{Extent, Tile, transfer, transfer_stack};
+use super::tile::{Extent, TILE, Tile, transfer, transfer_stack};
 use crate::backend::{Axes, Axis, Source, View};
 use crate::base::{DType, Scalar};
 
@@ -94,7 +94,10 @@ impl<const N: usize> Tiling<N> {
         let crosses =
             |axis: &Axis<N>| (1..N).any(|i| axis.strides[i] == 1 && columns.strides[i] > 1);
         let crossing = outer.iter().position(crosses);
-        let rows = outer.take(crossing.unwrap_or(0));
+        // A small tile takes longer to set up than to compute. Copies have their stacks for that.
+        let is_small = |rows: &Axis<N>| inputs.len() > 1 && rows.size * columns.size < TILE;
+        let longer = matches!(&outer[..], [next, after, ..] if is_small(next) && after.size >= 4 * next.size);
+        let rows = outer.take(crossing.unwrap_or(usize::from(longer)));
         let mut tile = Extent { rows: rows.size, columns: columns.size };
         if tile.len() > most {
             let least_rows = if crossing.is_some() { rows.size.min(16) } else { 1 };

@@ -1,9 +1,10 @@
 //! Reading and writing at positions that a tensor gives. A negative position is out of range.
 
-use super::Operand;
 use super::prelude::*;
+use super::{Operand, queued};
 use crate::backend::{View, ViewMut};
 use crate::base::dims;
+use crate::storage::queue::is_capturing;
 use crate::storage::{Backend, launch_as_stored, launch_widened};
 
 /// Checks an index that has the shape of what is read or written along `axis`.
@@ -106,6 +107,16 @@ fn repeated(index: &Layout, axis: usize, shape: &[usize]) -> Layout {
     Layout { shape: shape.into(), strides, offset: index.offset }
 }
 
+/// Whether an index is known to name each of `len` positions in turn, the same number of times.
+fn repeats_each(index: &Array, len: usize) -> Result<bool> {
+    let count = index.layout.numel();
+    if count == 0 || !count.is_multiple_of(len) || index.is_queued() {
+        return Ok(false);
+    }
+    let mut positions = index.to_values::<i64>()?.into_iter().enumerate();
+    Ok(positions.all(|(place, position)| position == (place / (count / len)) as i64))
+}
+
 impl Operator for IndexSelect {
     fn name(&self) -> &str {
         "index_select"
@@ -132,8 +143,15 @@ impl Operator for IndexSelect {
 
     fn run(&self, inputs: &Inputs<Array>, outputs: &[Array]) -> Result<()> {
         let (along, index, output) = (self.0.axis as usize, inputs.get(1)?, &outputs[0]);
+        let input = inputs.get(0)?;
+        if is_capturing()
+            && repeats_each(index, input.shape()[along])?
+            && queued::repeat(input, output)?
+        {
+            return Ok(());
+        }
         let index = index.with_layout(repeated(&index.layout, along, output.shape()));
-        gather(inputs.get(0)?, along, &index, output)
+        gather(input, along, &index, output)
     }
 
     fn gradient(&self, back: &Backward) -> Result<Gradients> {

@@ -48,6 +48,29 @@ pub fn map(op: Pointwise, inputs: &[Input], output: &Array) -> Result<bool> {
     Ok(!arrays.is_empty() && submit(Kernel::Chain(chain), &arrays, &[output])?)
 }
 
+/// Repeats each element in place, along the axes on which the output is some times as long. As a
+/// copy of a broadcast view, it can merge with the tasks around it.
+pub fn repeat(input: &Array, output: &Array) -> Result<bool> {
+    /// Shorter runs move faster by other kernels.
+    const LEAST_RUN: usize = 8;
+    let grows = |&axis: &usize| output.shape()[axis] != input.shape()[axis];
+    let inner = output.layout.order().into_iter().rev().take_while(|axis| !grows(axis));
+    if !is_on(output) || inner.map(|axis| output.shape()[axis]).product::<usize>() < LEAST_RUN {
+        return Ok(false);
+    }
+    let (mut from, mut to) = (input.layout.clone(), output.layout.clone());
+    for axis in (0..input.rank()).rev().filter(grows) {
+        let (len, step) = (from.shape[axis], to.strides[axis]);
+        let count = to.shape[axis] / len;
+        (to.shape[axis], to.strides[axis]) = (len, count * step);
+        for (layout, stride) in [(&mut from, 0), (&mut to, step)] {
+            layout.shape.insert(axis + 1, count);
+            layout.strides.insert(axis + 1, stride);
+        }
+    }
+    submit(Kernel::Chain(Chain::default()), &[&input.with_layout(from)], &[&output.with_layout(to)])
+}
+
 /// The channels of the activations are their axis 1.
 pub fn conv(
     params: ParamsConv2D,

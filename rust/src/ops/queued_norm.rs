@@ -44,7 +44,7 @@ impl Recipe for Follow {
 pub fn normalize_by_batch(
     input: &Array,
     [weight, bias]: [Option<&Array>; 2],
-    eps: f64,
+    (members, eps): (usize, f64),
     [output, statistics]: [&Array; 2],
 ) -> Result<bool> {
     let is_dense = weight.iter().chain(&bias).all(|values| values.layout.is_contiguous());
@@ -52,13 +52,34 @@ pub fn normalize_by_batch(
     let Some(rows) = rows.flatten() else { return Ok(false) };
     let Some(moments) = sums(Kernel::Moments, &[&rows])? else { return Ok(false) };
     let (count, has_weight) = (rows.shape()[0], weight.is_some());
-    let kernel = Kernel::Statistics { count, eps: Constant(eps), has_weight };
+    let kernel = Kernel::Statistics { count, members, eps: Constant(eps), has_weight };
     let inputs = [&moments].into_iter().chain(weight).chain(bias).collect_few::<[_; 3]>();
     if !submit(kernel, &inputs, &[statistics])? {
         return Ok(false);
     }
     let [mean, bias, scale] = [0, 3, 4].map(|index| row(statistics, index));
     apply_row(Pointwise::Normalize, &[input, &mean, &scale, &bias], output).map(|()| true)
+}
+
+/// The group norm of one sample is a batch norm whose channels share their statistics. It also gives
+/// the mean and the inverse deviation of each group.
+pub fn normalize_sample(
+    input: &Array,
+    affine: [Option<&Array>; 2],
+    eps: f64,
+    [output, means, inv_stds]: [&Array; 3],
+) -> Result<bool> {
+    let (channels, groups) = (input.shape()[1], means.shape()[1]);
+    let (statistics, members) =
+        (Array::allocate(input.sibling(&[6, channels], &[0, 1])?)?, channels / groups);
+    if !normalize_by_batch(input, affine, (members, eps), [output, &statistics])? {
+        return Ok(false);
+    }
+    for (index, saved) in [means, inv_stds].into_iter().enumerate() {
+        let own = statistics.layout.slice(0, index, 1, 1).slice(1, 0, groups, members);
+        Out(saved).copy_from(&statistics.with_layout(own))?;
+    }
+    Ok(true)
 }
 
 /// Moves the running mean and variance towards these `statistics`.

@@ -1,7 +1,7 @@
 //! Normalisation within each sample: group, instance and layer norm.
 
 use super::prelude::*;
-use super::queued;
+use super::{queued, queued_norm};
 use crate::backend::{Constant, NormGradients, Normalization};
 use crate::plan::Kernel;
 use crate::storage::queue::submit;
@@ -144,6 +144,16 @@ impl Operator for SampleNorm {
             let kernel =
                 Kernel::LayerNorm { eps: Constant(self.eps), has_weight: weight.is_some() };
             if submit(kernel, &inputs, &[&y, &outputs[1], &outputs[2]])? {
+                return Ok(());
+            }
+        }
+        let [samples, positions, groups, members] = grouping.sizes;
+        // The moments are summed down columns, which few channels would leave mostly empty.
+        let is_one_sample = samples == 1 && positions > 1 && groups * members >= 8;
+        if is_one_sample && queued::is_on(output) {
+            let (affine, results) =
+                ([&weight, &bias].map(Option::as_ref), [0, 1, 2].map(|i| &outputs[i]));
+            if queued_norm::normalize_sample(input, affine, self.eps, results)? {
                 return Ok(());
             }
         }

@@ -69,8 +69,14 @@ pub unsafe fn run(
         }
         Kernel::Moments => Cpu.moments(inputs[0], output(0)),
         Kernel::GradientSums => Cpu.gradient_sums([inputs[0], inputs[1], inputs[2]], output(0)),
-        Kernel::Statistics { count, eps, has_weight } => {
-            Cpu.statistics_of_moments(inputs[0], *count, eps.0, affine(*has_weight), output(0));
+        Kernel::Statistics { count, members, eps, has_weight } => {
+            Cpu.statistics_of_moments(
+                inputs[0],
+                [*count, *members],
+                eps.0,
+                affine(*has_weight),
+                output(0),
+            );
             Ok(())
         }
         Kernel::NormGradients { count } => {

@@ -40,7 +40,8 @@ pub enum Kernel {
     GradientSums,
     /// Takes the `Moments` of so many pixels, and the weight and bias that it has. Gives six rows: the
     /// mean, the inverse deviation, the weight, the bias, the whole scale and the unbiased variance.
-    Statistics { count: usize, eps: Constant, has_weight: bool },
+    /// Each run of `members` channels shares its statistics.
+    Statistics { count: usize, members: usize, eps: Constant, has_weight: bool },
     /// Takes the `GradientSums` of so many pixels, the inverse deviation and perhaps the weight. Gives the
     /// gradients of the weight and the bias, and three rows of factors for that of the input.
     NormGradients { count: usize },

@@ -1,5 +1,7 @@
 //! Batch normalisation.
 
+use std::iter::repeat_n;
+
 use super::rows::Rows;
 use crate::backend::{Activation, NormGradients, Normalization, RunningStatistics, View, ViewMut};
 use crate::base::Result;
@@ -92,16 +94,16 @@ impl Cpu {
     }
 
     /// From the `moments` of `count` rows, six rows of float32: the mean, `inv_std`, the weight, the
-    /// bias, `inv_std * weight` and the unbiased variance.
+    /// bias, `inv_std * weight` and the unbiased variance. Each run of `members` channels is pooled.
     pub fn statistics_of_moments(
         &self,
         moments: View,
-        count: usize,
+        [count, members]: [usize; 2],
         eps: f64,
         affine: [Option<View>; 2],
         output: ViewMut,
     ) {
-        let ([sums, squares], count) = (rows::<f64, 2>(&moments), count as f64);
+        let ([sums, squares], count) = (rows::<f64, 2>(&moments), (count * members) as f64);
         let [means, inv_stds, weights, biases, scales, variances] = rows_mut::<f32, 6>(output);
         for (copy, given, absent) in [(&mut *weights, affine[0], 1.0), (biases, affine[1], 0.0)] {
             match given {
@@ -109,6 +111,11 @@ impl Cpu {
                 None => copy.fill(absent),
             }
         }
+        let pool = |of: &[f64]| {
+            of.chunks(members).flat_map(|run| repeat_n(run.iter().sum(), members)).collect()
+        };
+        let pooled: Option<[Vec<f64>; 2]> = (members > 1).then(|| [sums, squares].map(pool));
+        let [sums, squares] = pooled.as_ref().map_or([sums, squares], |[a, b]| [a, b]);
         for channel in 0..sums.len() {
             let mean = sums[channel] / count;
             let spread = (squares[channel] - sums[channel] * mean).clamp(0.0, f64::INFINITY);

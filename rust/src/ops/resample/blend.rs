@@ -3,6 +3,7 @@
 use super::table::Table;
 use crate::backend::Taps;
 use crate::ops::prelude::*;
+use crate::ops::queued;
 
 const ROWS_AT_ONCE: usize = 1 << 15;
 /// From this many lines on, padding copies the inside of each line as one run. That needs a larger
@@ -82,10 +83,11 @@ impl Operator for Blend {
     }
 
     fn run(&self, inputs: &Inputs<Array>, outputs: &[Array]) -> Result<()> {
-        if postpone(self, inputs, outputs)? {
+        let (input, output) = (inputs.get(0)?, &outputs[0]);
+        let repeats = !self.transposed && self.tables.into_iter().flatten().all(Table::repeats);
+        if (repeats && queued::repeat(input, output)?) || postpone(self, inputs, outputs)? {
             return Ok(());
         }
-        let (input, output) = (inputs.get(0)?, &outputs[0]);
         let x = input.with_layout(self.as_images(&input.layout)?);
         let y = output.with_layout(self.as_images(&output.layout)?);
         let rows = |table: Table, rows| {

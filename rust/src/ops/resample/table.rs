@@ -51,6 +51,12 @@ impl Table {
         self.width() > 1
     }
 
+    /// Whether it only repeats each input, the same number of times.
+    pub fn repeats(self) -> bool {
+        let Self::Resize { old, new, step, .. } = self else { return false };
+        !self.has_weights() && new.is_multiple_of(old) && step == old as f64 / new as f64
+    }
+
     /// The first and the end of some rows of its matrix, or of that matrix's transpose, that only
     /// copy neighbouring positions.
     pub fn copies(self, transposed: bool) -> [usize; 2] {
@@ -180,9 +186,7 @@ impl Table {
                 (source, cubic((place - source as f64).abs()))
             }
             // Counted exactly, since float32 cannot count the samples of long audio.
-            _ if new.is_multiple_of(old) && step == old as f64 / new as f64 => {
-                ((output / (new / old)) as i64, 1.0)
-            }
+            _ if self.repeats() => ((output / (new / old)) as i64, 1.0),
             // Rounded to float32 like PyTorch's, so that a tie picks the same pixel.
             _ => {
                 let shift = if mode == ResizeMode::NearestExact { 0.5 } else { 0.0 };
