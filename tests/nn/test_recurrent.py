@@ -128,6 +128,12 @@ def test_the_bits_do_not_depend_on_how_threads_share_a_sweep(kind, units, batch)
     assert_same_bits_on_any_threads(compute)
 
 
+@pytest.mark.parametrize("kind", [nn.GRU, nn.LSTM, nn.RNN])
+@pytest.mark.parametrize("units", [16, 20, 24, 80])
+def test_the_bits_of_a_narrow_last_panel_do_not_depend_on_threads(kind, units, isa):
+    assert_same_bits_on_any_threads(lambda: both_passes(kind(32, units), ft.randn(60, 4, 32)))
+
+
 @pytest.mark.parametrize("kind", [nn.GRU, nn.LSTM])
 def test_bfloat16_is_rounded_only_at_the_end(kind):
     mode, layer = kind.mode, kind(1, 9)

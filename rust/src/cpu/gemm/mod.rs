@@ -78,6 +78,8 @@ pub struct Gemm<T> {
     pub lanes: usize,
     /// Columns of the register tile, and so of a packed panel.
     pub tile_columns: usize,
+    /// Whether [`Product::in_fours`] can change the order of a sum.
+    pub has_pairs: bool,
     pub multiply: unsafe fn(&Product<T>),
     pub finish: unsafe fn(&Epilogue<T>, &Stored<T>),
     pub add_rows: unsafe fn(&RowSum<T>),
@@ -94,6 +96,7 @@ impl<T: Float> Kernels<T> for Gemm<T> {
         Self {
             lanes: V::LANES,
             tile_columns: V::LANES * V::TILE_VECTORS,
+            has_pairs: V::HAS_PAIRS,
             multiply: tile::multiply::<V>,
             finish: epilogue::finish::<V>,
             add_rows: rearrange::add_rows::<V>,

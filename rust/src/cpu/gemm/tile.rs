@@ -49,7 +49,6 @@ impl<T: Float> Start<T> {
 
 /// `c[c_rows[r] + j] = start + Σ a[a_rows[r] + depth[k]] * b[k * b_step + j]`.
 ///
-/// The order of a sum depends on the depth and on the width of its panel, and never on its row.
 /// The offset tables make `a` any strided matrix, and equally the windows of an image. Columns come
 /// in panels as wide as the register tile. To use it, every element named here must be valid, `b`
 /// must be readable up to the end of its last vector, and no two rows of `c` may overlap.
@@ -58,7 +57,8 @@ pub struct Product<'a, T> {
     pub a: Ptr<T>,
     pub a_rows: &'a [usize],
     pub depth: &'a [usize],
-    /// Whether the depth comes in fours of neighbouring offsets, which is faster to walk.
+    /// Promises that the depth comes in fours of neighbouring offsets. That is faster to walk, and
+    /// lets a narrow panel use [`PairedSums`]. All other sums are taken in order.
     pub in_fours: bool,
     pub b: Ptr<T>,
     pub b_step: usize,

@@ -114,7 +114,8 @@ impl<T: Float> Panels<T> {
                         a: a.at(first, depth).first,
                         a_rows,
                         depth: &NEIGHBOURS[..self.block_depth.min(self.depth - depth)],
-                        in_fours: true,
+                        // `FewRows` sums in order, and both kernels must give the same bits.
+                        in_fours: !self.gemm.has_pairs,
                         b: Ptr::to(&self.values)
                             + panel * self.panel_step
                             + depth * self.depth_step,
