@@ -159,8 +159,11 @@ def test_a_resolution_that_is_cut_short_does_not_lift_the_limit_on_pixels(tmp_pa
     exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + tags + bytes(4)
     Image.new("RGB", (4, 2)).save(tmp_path / "a.jpg", exif=exif)
     assert open_image(tmp_path / "a.jpg").size == (4, 2)
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 5)
+    with pytest.warns(Image.DecompressionBombWarning):
+        assert open_image(tmp_path / "a.jpg").size == (4, 2)
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 3)
-    with pytest.raises(ValueError, match="cannot read the image"):
+    with pytest.raises(ValueError, match=r"cannot read the image.*exceeds limit"):
         open_image(tmp_path / "a.jpg")
 
 

@@ -70,9 +70,9 @@ def _identify(file: BinaryIO) -> ImageFile:
 
         file.seek(0)
         with suppress(SyntaxError):
-            image, most = WithoutResolution(file), PIL.Image.MAX_IMAGE_PIXELS
-            if most is None or image.width * image.height <= most:  # `open` would have checked
-                return image
+            image = WithoutResolution(file)
+            PIL.Image._decompression_bomb_check(image.size)  # as `open` does
+            return image
         raise
 
 
