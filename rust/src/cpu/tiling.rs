@@ -94,10 +94,14 @@ impl<const N: usize> Tiling<N> {
         let crosses =
             |axis: &Axis<N>| (1..N).any(|i| axis.strides[i] == 1 && columns.strides[i] > 1);
         let crossing = outer.iter().position(crosses);
-        // A small tile takes longer to set up than to compute. Copies have their stacks for that.
+        // A small tile takes longer to set up than to compute, so the rows skip a short axis for a
+        // much longer one. A copy has its stacks instead.
         let is_small = |rows: &Axis<N>| inputs.len() > 1 && rows.size * columns.size < TILE;
-        let longer = matches!(&outer[..], [next, after, ..] if is_small(next) && after.size >= 4 * next.size);
-        let rows = outer.take(crossing.unwrap_or(usize::from(longer)));
+        let plain = match &outer[..] {
+            [next, after, ..] if is_small(next) && after.size >= 4 * next.size => 1,
+            _ => 0,
+        };
+        let rows = outer.take(crossing.unwrap_or(plain));
         let mut tile = Extent { rows: rows.size, columns: columns.size };
         if tile.len() > most {
             let least_rows = if crossing.is_some() { rows.size.min(16) } else { 1 };

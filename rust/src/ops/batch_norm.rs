@@ -220,7 +220,7 @@ impl Operator for BatchNorm {
         let measures = self.from_batch && !input.is_empty();
         let targets = if measures { self.targets(inputs)? } else { None };
         let (given, results) = ([1, 2].map(|index| inputs.optional(index)), [&outputs[0], &saved]);
-        if measures && queued_norm::normalize_by_batch(&input, given, (1, self.eps), results)? {
+        if measures && queued_norm::normalize_by_batch(&input, given, self.eps, results)? {
             let moved = targets.zip(self.momentum);
             return moved.map_or(Ok(()), |(targets, by)| queued_norm::follow(&saved, targets, by));
         }

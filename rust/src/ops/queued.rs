@@ -48,7 +48,7 @@ pub fn map(op: Pointwise, inputs: &[Input], output: &Array) -> Result<bool> {
     Ok(!arrays.is_empty() && submit(Kernel::Chain(chain), &arrays, &[output])?)
 }
 
-/// Repeats each element in place, along the axes on which the output is some times as long. As a
+/// Repeats each element, along the axes on which the output is a whole multiple of the input. As a
 /// copy of a broadcast view, it can merge with the tasks around it.
 pub fn repeat(input: &Array, output: &Array) -> Result<bool> {
     /// Shorter runs move faster by other kernels.

@@ -43,8 +43,19 @@ impl Recipe for Follow {
 /// Fills the six rows of `statistics`, as [`Kernel::Statistics`] lists them, and normalises by them.
 pub fn normalize_by_batch(
     input: &Array,
+    affine: [Option<&Array>; 2],
+    eps: f64,
+    results: [&Array; 2],
+) -> Result<bool> {
+    normalize_in_groups(input, 1, affine, eps, results)
+}
+
+/// Like `normalize_by_batch`, where each run of `members` channels shares its statistics.
+fn normalize_in_groups(
+    input: &Array,
+    members: usize,
     [weight, bias]: [Option<&Array>; 2],
-    (members, eps): (usize, f64),
+    eps: f64,
     [output, statistics]: [&Array; 2],
 ) -> Result<bool> {
     let is_dense = weight.iter().chain(&bias).all(|values| values.layout.is_contiguous());
@@ -72,7 +83,7 @@ pub fn normalize_sample(
     let (channels, groups) = (input.shape()[1], means.shape()[1]);
     let (statistics, members) =
         (Array::allocate(input.sibling(&[6, channels], &[0, 1])?)?, channels / groups);
-    if !normalize_by_batch(input, affine, (members, eps), [output, &statistics])? {
+    if !normalize_in_groups(input, members, affine, eps, [output, &statistics])? {
         return Ok(false);
     }
     for (index, saved) in [means, inv_stds].into_iter().enumerate() {
