@@ -52,6 +52,9 @@ impl<T: Float> Start<T> {
 /// The offset tables make `a` any strided matrix, and equally the windows of an image. Columns come
 /// in panels as wide as the register tile. To use it, every element named here must be valid, `b`
 /// must be readable up to the end of its last vector, and no two rows of `c` may overlap.
+///
+/// The order of a sum can depend on the width of its panel, but never on its row. So threads may cut
+/// the rows anywhere, and the columns only between panels.
 #[derive(Clone, Copy)]
 pub struct Product<'a, T> {
     pub a: Ptr<T>,

@@ -8,7 +8,8 @@ pub const FEW_ROWS: usize = 2;
 /// The most vectors that are summed side by side, in all rows together.
 const SUMS: usize = 8;
 
-/// Like `Gemm::multiply`, and with the same bits, for few rows whose operands have no gaps.
+/// Like `Gemm::multiply`, for few rows whose operands have no gaps. The bits are the same, unless
+/// that pairs its sums.
 pub struct FewRows<T>(pub unsafe fn(&Product<T>));
 
 impl<T: Float> Kernels<T> for FewRows<T> {

@@ -114,7 +114,7 @@ impl<T: Float> Panels<T> {
                         a: a.at(first, depth).first,
                         a_rows,
                         depth: &NEIGHBOURS[..self.block_depth.min(self.depth - depth)],
-                        // `FewRows` sums in order, and both kernels must give the same bits.
+                        // The threads decide which rows go to `FewRows`, which sums in order.
                         in_fours: !self.gemm.has_pairs,
                         b: Ptr::to(&self.values)
                             + panel * self.panel_step
