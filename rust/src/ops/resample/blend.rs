@@ -4,6 +4,7 @@ use super::table::Table;
 use crate::backend::Taps;
 use crate::ops::prelude::*;
 use crate::ops::queued;
+use crate::storage::queue::is_capturing;
 
 const ROWS_AT_ONCE: usize = 1 << 15;
 /// From this many lines on, padding copies the inside of each line as one run. That needs a larger
@@ -84,7 +85,10 @@ impl Operator for Blend {
 
     fn run(&self, inputs: &Inputs<Array>, outputs: &[Array]) -> Result<()> {
         let (input, output) = (inputs.get(0)?, &outputs[0]);
-        let repeats = !self.transposed && self.tables.into_iter().flatten().all(Table::repeats);
+        // In a training step the copy raises the peak memory, by a tenth for a U-Net.
+        let repeats = is_capturing()
+            && !self.transposed
+            && self.tables.into_iter().flatten().all(Table::repeats);
         if (repeats && queued::repeat(input, output)?) || postpone(self, inputs, outputs)? {
             return Ok(());
         }
