@@ -3,6 +3,7 @@
 import argparse
 import json
 import statistics
+from collections.abc import Sequence
 from pathlib import Path
 
 from chart import ceilings, draw
@@ -13,13 +14,28 @@ LABELS = (
 )
 
 
+def median_rows(paths: Sequence[Path]) -> dict[str, dict[str, float]]:
+    """Each model's timing from the run in which it had its median ratio."""
+    runs = [json.loads(path.read_text("utf-8")) for path in paths]
+    rows = {name: [run[name] for run in runs] for name in runs[0]}
+    return {
+        name: sorted(each, key=lambda row: row["theirs"] / row["ours"])[(len(runs) - 1) // 2]
+        for name, each in rows.items()
+    }
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("frozen", type=Path)
     parser.add_argument("steps", type=Path)
     parser.add_argument("chart", type=Path, help="an SVG file to write")
+    parser.add_argument(
+        "--again", type=Path, nargs=2, action="append", default=[], help="both files of another run"
+    )
     args = parser.parse_args()
-    runs = [json.loads(path.read_text("utf-8")) for path in (args.frozen, args.steps)]
+    runs = [
+        median_rows(paths) for paths in zip((args.frozen, args.steps), *args.again, strict=True)
+    ]
     rate, _ = ceilings()
     ratios = [{name: row["theirs"] / row["ours"] for name, row in run.items()} for run in runs]
     limits = [
