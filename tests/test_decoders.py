@@ -7,11 +7,8 @@ import faltung as ft
 import faltung.nn.functional as F
 from faltung import nn
 from support import assert_close, assert_equal
+from support.arrays import channels_last
 from support.plans import check, in_both_modes
-
-
-def pixels(*shape):
-    return ft.randn(shape).movedim(1, -1).contiguous().movedim(-1, 1)
 
 
 def steps_of(function, *inputs):
@@ -41,7 +38,9 @@ class Decoder(nn.Module):
     ("channels", "factor"), [(8, (2, 2)), (21, (3, 1)), (70, (1, 4)), (3, (2, 3))]
 )
 def test_whole_factors_of_nearest_upsampling(channels, factor, merge, is_training):
-    names = check(Decoder(channels, factor, merge), pixels(2, 5, 42, 60), is_training=is_training)
+    names = check(
+        Decoder(channels, factor, merge), channels_last(2, 5, 42, 60), is_training=is_training
+    )
     if not is_training:
         assert ("interpolate" in " ".join(names)) == (channels == 3), names
 
@@ -53,7 +52,7 @@ def test_a_frozen_resize_picks_the_plain_samples(shape, factor, mode):
     def resize(x):
         return F.interpolate(x, scale_factor=factor, mode=mode)
 
-    x = pixels(*shape)
+    x = channels_last(*shape)
     assert_equal(steps_of(resize, x)[0], resize(x))
 
 
@@ -105,12 +104,12 @@ NORMS = {
 @pytest.mark.parametrize("samples", [1, 2])
 @pytest.mark.parametrize("norm", NORMS.values(), ids=NORMS)
 def test_the_norm_of_one_sample_rides_on_its_neighbours(norm, samples, is_training):
-    names = check(Normed(norm()), pixels(samples, 5, 90, 70), is_training=is_training)
+    names = check(Normed(norm()), channels_last(samples, 5, 90, 70), is_training=is_training)
     assert ("moments" in " ".join(names)) == (samples == 1), names
 
 
 def test_groups_keep_their_spread_beside_a_large_mean_and_a_bad_neighbour():
-    x = pixels(1, 12, 50, 40) + 3000
+    x = channels_last(1, 12, 50, 40) + 3000
     x[0, 0, 7, 7] = float("nan")
     result, names = steps_of(lambda x: F.group_norm(x, 3), x)
     groups = x.double().numpy().reshape(3, -1)

@@ -11,14 +11,11 @@ import faltung as ft
 import faltung.nn.functional as F
 from faltung import nn
 from support import run_python
+from support.arrays import channels_last
 
 ACTIVATIONS = [F.relu, F.relu6, lambda x: F.relu(x, inplace=True), nn.Hardtanh(-0.5, 0.25), ft.tanh]
 # Their gradients need their inputs, so only a GPU fuses them.
 UNCLAMPED = [nn.SiLU(), nn.SiLU(inplace=True), nn.Hardswish(), nn.LeakyReLU(0.1, inplace=True)]
-
-
-def channels_last(*shape, device="cpu"):
-    return ft.randn(*shape, device=device).movedim(1, -1).contiguous().movedim(-1, 1).detach()
 
 
 def same_bits(a, b):

@@ -11,6 +11,7 @@ import faltung.nn.functional as F
 from faltung import _native, nn
 from hard_use.limits import is_thorough, linux, run_alone
 from support import as_array, assert_close, assert_equal
+from support.arrays import channels_last
 from support.networks import Network
 from support.plans import check, in_both_modes, infer, train
 
@@ -163,7 +164,7 @@ def test_a_pool_runs_band_by_band_with_its_neighbours(pool):
 @pytest.mark.parametrize("pool", POOLS.values(), ids=POOLS)
 def test_a_pool_in_bands_has_the_plain_gradient(pool):
     shape = (2, 21, 20_000) if Pooled(pool).is_line else (2, 21, 151, 130)
-    x = ft.randn(shape).movedim(1, -1).contiguous().movedim(-1, 1).requires_grad_()
+    x = channels_last(*shape).requires_grad_()
 
     def step(wrap):
         y = wrap(lambda x: 2 * pool(-x))(x)

@@ -75,6 +75,11 @@ def as_tensor(array, device="cpu", requires_grad=False):
     return tensor.detach().requires_grad_(requires_grad)
 
 
+def channels_last(*shape, device="cpu"):
+    """A tensor of normal noise whose axis 1 is innermost."""
+    return ft.randn(*shape, device=device).movedim(1, -1).contiguous().movedim(-1, 1).detach()
+
+
 def as_array(value):
     """A tensor on any device, or anything else that NumPy takes, as an array.
 
