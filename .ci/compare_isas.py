@@ -17,6 +17,7 @@ import faltung.nn.functional as F
 from faltung import _native, nn
 
 FORMULAS = Path(__file__).parents[1] / "rust/src/backend/pointwise.rs"
+COMPOSITES = Path(__file__).parents[1] / "rust/src/cpu/composites.rs"
 DTYPES = [ft.bool, ft.uint8, ft.int64, ft.bfloat16, ft.float32, ft.float64]
 # The suite's bound for float32, as a share of the largest value (or of 1, if that is more).
 ROUNDING = 2e-5
@@ -53,6 +54,26 @@ def formulas() -> Results:
     for name, operands in rows:
         first, *others = values[: operands.count(",") + 1]
         yield name, _native.Pointwise(name)(first > 0 if name == "where" else first, *others)
+
+
+def composites() -> Results:
+    counts = {
+        variant: (_native.Pointwise(name), operands.count(",") + 1)
+        for variant, name, operands in re.findall(r"(\w+): (\w+)\((.*?)\) =", FORMULAS.read_text())
+    }
+    values = noise(8, 8207).unbind()
+
+    @ft.compile
+    def chain(first: str, later: list[tuple[str, str]]) -> ft.Tensor:
+        unused, (op, count) = iter(values), counts[first]
+        result = op(*itertools.islice(unused, count))
+        for variant, place in later:
+            op, count = counts[variant]
+            result = op(*[result if at == int(place) else next(unused) for at in range(count)])
+        return result
+
+    for name, first, later in re.findall(r"(\w+): (\w+)( => .*);", COMPOSITES.read_text()):
+        yield name, chain(first, re.findall(r"(\w+)\[(\d)\]", later))
 
 
 def copies() -> Results:
@@ -225,7 +246,7 @@ def compare(family: Callable[[], Results], tolerance: float) -> None:
 
 
 if __name__ == "__main__":
-    for family in [formulas, copies, random_numbers]:
+    for family in [formulas, composites, copies, random_numbers]:
         compare(family, EXACT)
     for family in [reductions, softmaxes, pools, resampling, norms, optimizers]:
         compare(family, ROUNDING)

@@ -167,7 +167,7 @@ macro_rules! declare {
             }
 
             /// The names of the formula's inputs.
-            pub fn inputs(self) -> &'static [&'static str] {
+            pub const fn inputs(self) -> &'static [&'static str] {
                 match self { $(Self::$variant => &[$(stringify!($input)),+],)* }
             }
 

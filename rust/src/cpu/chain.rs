@@ -2,11 +2,13 @@
 //! first-level cache.
 #![allow(unsafe_code)]
 
+use std::array::from_fn;
 use std::mem::MaybeUninit;
 
 use smallvec::SmallVec;
 
-use super::formulas::{Grid, Kernel, MAX_INPUTS};
+use super::composites::{Composite, MOST_OPERANDS};
+use super::formulas::{Grid, Kernel};
 use super::lookahead::Lookahead;
 use super::tile::{Extent, Tile, transfer};
 use super::tiling::{Direction, StagedInput, Tiling};
@@ -31,11 +33,17 @@ const EAGERNESS: usize = 4;
 #[repr(align(64))]
 struct Stages(MaybeUninit<[f32; ROOM]>);
 
+#[derive(Clone, Copy)]
+enum Loop {
+    Link(Kernel<f32>),
+    Composite(&'static Composite),
+}
+
 struct Instruction {
-    kernel: Kernel<f32>,
+    kernel: Loop,
     weight: usize,
     /// The slots that it reads, and the one that it writes.
-    operands: [usize; MAX_INPUTS],
+    operands: [u8; MOST_OPERANDS],
     result: usize,
 }
 
@@ -44,27 +52,35 @@ type Program = SmallVec<[Instruction; 8]>;
 /// Fills the program, and gives the number of slots. A result takes the slot of one that is no longer needed.
 fn assemble(chain: &Chain, inputs: usize, numbers: &[Constant], program: &mut Program) -> usize {
     let (mut slots, mut free) = (inputs + numbers.len(), SmallVec::<[usize; 4]>::new());
-    for (index, link) in chain.links.iter().enumerate() {
-        let slot = |term: &Term| match term {
-            Term::Input(input) => *input,
-            Term::Number(number) => inputs + numbers.iter().take_while(|n| *n != number).count(),
-            Term::Link(earlier) => program[*earlier].result,
-        };
-        let operands = std::array::from_fn(|place| link.terms.get(place).map_or(0, slot));
-        let result = free.pop().unwrap_or(slots);
-        slots = slots.max(result + 1);
-        for (term, slot) in link.terms.iter().zip(operands) {
-            let is_read_later = chain.links[index + 1..].iter().any(|l| l.terms.contains(term));
-            if matches!(term, Term::Link(_)) && !is_read_later && !free.contains(&slot) {
+    let (mut results, mut start) = ([0; Chain::MOST_LINKS], 0);
+    while start < chain.links.len() {
+        let composite = Composite::at(chain, start);
+        let end = start + composite.map_or(1, Composite::links);
+        let (own, later) = (&chain.links[start..end], &chain.links[end..]);
+        let (result, mut operands) = (free.pop().unwrap_or(slots), [0; MOST_OPERANDS]);
+        let is_given = |term: &&Term| !matches!(term, Term::Link(link) if *link >= start);
+        let terms = own.iter().flat_map(|link| &link.terms).filter(is_given);
+        for (term, operand) in terms.zip(&mut operands) {
+            let slot = match term {
+                Term::Input(input) => *input,
+                Term::Number(number) => {
+                    inputs + numbers.iter().take_while(|n| *n != number).count()
+                }
+                Term::Link(earlier) => results[*earlier],
+            };
+            let is_read_later = || later.iter().any(|link| link.terms.contains(term));
+            if matches!(term, Term::Link(_)) && !is_read_later() && !free.contains(&slot) {
                 free.push(slot);
             }
+            *operand = slot as u8;
         }
         program.push(Instruction {
-            kernel: waves::kernel(link.op),
-            weight: link.op.weight(),
+            kernel: composite.map_or_else(|| Loop::Link(waves::kernel(own[0].op)), Loop::Composite),
+            weight: own.iter().map(|link| link.op.weight()).sum(),
             operands,
             result,
         });
+        (slots, results[end - 1], start) = (slots.max(result + 1), result, end);
     }
     slots
 }
@@ -171,7 +187,7 @@ impl<'a, const N: usize> Runner<'a, N> {
     fn new(program: &'a [Instruction], room: &'a mut Stages, len: usize) -> Self {
         let first = room.0.as_mut_ptr().cast::<f32>();
         let source = |slot| StagedInput::new(first.wrapping_add(slot * (len + SPARE)).cast());
-        Self { program, first, len, sources: std::array::from_fn(source), ahead: Lookahead::new() }
+        Self { program, first, len, sources: from_fn(source), ahead: Lookahead::new() }
     }
 
     /// Computes the first tile from the others, as many rows at a time as fill a stage.
@@ -202,13 +218,21 @@ impl<'a, const N: usize> Runner<'a, N> {
             for (index, instruction) in self.program.iter().enumerate() {
                 let last = direct.filter(|_| index + 1 == self.program.len());
                 let output = last.map_or(stage(instruction.result), onward);
-                let inputs = std::array::from_fn(|place| operand(instruction.operands[place]));
+                let input = |place: usize| operand(instruction.operands[place].into());
                 self.ahead.fetch(count * rows.len * instruction.weight / 4);
+                let (rows, columns) = (count, rows.len);
                 // SAFETY: the rows lie in the tiles or fit a stage, and no instruction writes a stage
                 // that it reads.
                 unsafe {
-                    (instruction.kernel)(&Grid { inputs, output, rows: count, columns: rows.len })
-                };
+                    match instruction.kernel {
+                        Loop::Link(kernel) => {
+                            kernel(&Grid { inputs: from_fn(input), output, rows, columns })
+                        }
+                        Loop::Composite(own) => {
+                            (own.kernel)(&Grid { inputs: from_fn(input), output, rows, columns })
+                        }
+                    }
+                }
             }
             done += count;
         }

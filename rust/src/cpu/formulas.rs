@@ -12,8 +12,8 @@ pub const MAX_INPUTS: usize = 4;
 ///
 /// To use it, the inputs that the formula takes must be readable and the output writable, and no
 /// element of the output may be one of an input, unless the kernel [`overwrites`] that very input.
-pub struct Grid<T> {
-    pub inputs: [(*const T, usize); MAX_INPUTS],
+pub struct Grid<T, const N: usize = MAX_INPUTS> {
+    pub inputs: [(*const T, usize); N],
     pub output: (*mut T, usize),
     pub rows: usize,
     pub columns: usize,
@@ -22,7 +22,7 @@ pub struct Grid<T> {
 /// Applies a formula.
 pub type Kernel<T> = unsafe fn(&Grid<T>);
 
-const LANES: usize = 16;
+pub const LANES: usize = 16;
 
 /// Whether a formula gets a second loop, for rows of whole vectors. The general loop takes about as
 /// long to start as a cheap formula takes for a row.

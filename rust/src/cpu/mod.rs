@@ -2,6 +2,7 @@
 
 mod blend;
 mod chain;
+mod composites;
 mod conv;
 mod ctc;
 mod exact;

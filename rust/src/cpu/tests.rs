@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use super::Cpu;
+use super::composites::{COMPOSITES, Composite};
 use super::memory::Buffer;
 use super::number::{Number, with_number};
 use super::testing::Random;
@@ -171,6 +172,7 @@ fn a_chain_gives_the_bits_of_its_links_one_by_one() {
         [&[1, 3], &[1]],
         [&[1, 3, 6], &[1]],
     ];
+    let mut unused: Vec<_> = COMPOSITES.iter().collect();
     let draws = |shape| [kinds; 3].into_iter().flatten().map(move |kind| (shape, kind));
     for (shape, [inputs, outputs]) in SHAPES.into_iter().chain(more).flat_map(draws) {
         let sliced = || {
@@ -187,25 +189,26 @@ fn a_chain_gives_the_bits_of_its_links_one_by_one() {
         let inputs: Vec<_> =
             (0..random.between(1, 9)).map(|_| all[random.pick(inputs)].view()).collect();
         let (mut chain, mut results) = (Chain::default(), Vec::<Array>::new());
-        for index in 0..random.between(1, Chain::MOST_LINKS) {
-            let (op, arity) = random.pick(&[
-                (Add, 2),
-                (Sub, 2),
-                (Mul, 2),
-                (Tanh, 1),
-                (Relu, 1),
-                (Sigmoid, 1),
-                (Clamp, 3),
-                (Addcmul, 4),
-                (Normalize, 4),
-            ]);
+        // Each formula, with the operand that takes the result before.
+        let mut formulas = vec![];
+        while formulas.len() < Chain::MOST_LINKS {
+            let composite = &COMPOSITES[random.between(0, COMPOSITES.len() - 1)];
+            let single =
+                random.pick(&[Add, Sub, Mul, Tanh, Relu, Sigmoid, Clamp, Addcmul, Normalize]);
+            match random.between(0, 1) {
+                0 => formulas.push((single, 0)),
+                _ => formulas.extend([(composite.first, 0)].iter().chain(composite.later)),
+            }
+        }
+        formulas.truncate(random.between(1, Chain::MOST_LINKS));
+        for (index, (op, onward)) in formulas.into_iter().enumerate() {
             let term = |place: usize| match random.between(0, 3) {
-                _ if place == 0 && index > 0 => Term::Link(index - 1),
+                _ if place == onward && index > 0 => Term::Link(index - 1),
                 0 if index > 0 => Term::Link(random.between(0, index - 1)),
                 1 => Term::Number(Constant(random.pick(&[0.3, -2.0]))),
                 _ => Term::Input(random.between(0, inputs.len() - 1)),
             };
-            let link = Link { op, terms: (0..arity).map(term).collect() };
+            let link = Link { op, terms: (0..op.inputs().len()).map(term).collect() };
             let source = |term: &Term| match *term {
                 Term::Input(input) => Source::View(inputs[input]),
                 Term::Number(number) => Source::Scalar(number.0.into()),
@@ -222,7 +225,14 @@ fn a_chain_gives_the_bits_of_its_links_one_by_one() {
             array.values().iter().map(|x| (!x.is_nan()).then(|| x.to_bits())).collect::<Vec<_>>()
         };
         assert!(bits(&output) == bits(&results[results.len() - 1]), "{shape:?}: {chain:?}");
+        let mut start = 0;
+        while start < chain.links.len() {
+            let used = Composite::at(&chain, start);
+            unused.retain(|&other| used.is_none_or(|used| !std::ptr::eq(used, other)));
+            start += used.map_or(1, Composite::links);
+        }
     }
+    assert!(unused.is_empty(), "{:?} never ran as one loop", unused[0].later);
 }
 
 #[test]
