@@ -49,6 +49,15 @@ fn whole(shifted: f32) -> (f32, i32) {
     (shifted - ROUNDER, shifted.to_bits().wrapping_sub(ROUNDER.to_bits()) as i32)
 }
 
+/// The integer `n` that is nearest to `x * factor`, and `2^(n + shift)`, which must be a normal number.
+#[inline(always)]
+fn nearest_power(x: f32, factor: f32, shift: i32) -> (f32, f32) {
+    // This leaves the biased exponent in the low bits, so that one shift makes the power.
+    let rounder = ROUNDER + (127 + shift) as f32;
+    let shifted = x.mul_add(factor, rounder);
+    (shifted - rounder, f32::from_bits(shifted.to_bits() << 23))
+}
+
 /// `exp(r)` for `|r|` up to `ln(2) / 2`: a minimax fit, good to 2 units in the last place.
 const ROUGH_EXP: [f32; 6] = [1.0, 0.9999997, 0.4999915, 0.16667637, 0.041897975, 0.008290307];
 
@@ -94,10 +103,10 @@ pub fn sigmoid(x: f32) -> f32 {
     const SHRINK: i32 = -64;
     let x = at_least(at_most(x, 20.0), -105.0);
     // The constants take the sign of `exp(-x)`. Negating `x` would cost its bounds three instructions.
-    let ((n, exponent), [a, b, c, d, e, f]) = (whole(x.mul_add(-LOG2_E, ROUNDER)), ROUGH_EXP);
+    let ((n, power), [a, b, c, d, e, f]) = (nearest_power(x, -LOG2_E, SHRINK), ROUGH_EXP);
     let growth = polynomial(n.mul_add(std::f32::consts::LN_2, x), [a, -b, c, -d, e, -f]);
     let one = power_of_two(SHRINK);
-    one / growth.mul_add(power_of_two(exponent.wrapping_add(SHRINK)), one)
+    one / growth.mul_add(power, one)
 }
 
 /// `n` and a small `f` such that `x = 2^n * (1 + f)`, for a positive finite `x`.
@@ -231,12 +240,12 @@ const FARTHEST: f32 = 15.0;
 /// `2^LIFT * factor * exp(-x² / 2)`. The square is never rounded, since `exp` would magnify that.
 #[inline(always)]
 fn gaussian(x: f32, factor: f32) -> f32 {
-    let (n, exponent) = whole((x * x).mul_add(-0.5 * LOG2_E, ROUNDER));
+    let (n, power) = nearest_power(x * x, -0.5 * LOG2_E, LIFT);
     // This is `-2r`, for which the coefficients are scaled.
     let rest = n.mul_add(2.0 * LN_2[1], x.mul_add(x, n * (2.0 * LN_2[0])));
     let [a, b, c, d, e, f] = ROUGH_EXP;
     let fit = [a, b / -2.0, c / 4.0, d / -8.0, e / 16.0, f / -32.0];
-    polynomial(rest, fit) * (power_of_two(exponent.wrapping_add(LIFT)) * factor)
+    polynomial(rest, fit) * (power * factor)
 }
 
 /// The chance that a standard normal exceeds `|x|`.
