@@ -50,11 +50,12 @@ pub fn run<T: Float>(job: &Job<T>) -> Result<()> {
     let mut memory = Buffer::<T>::new((parts - 1).saturating_mul(part_len))?;
     let later = Ptr::to_mut(&mut memory);
 
-    // The sums are cut. Smaller weight blocks for idle threads leave their bits alone.
-    let wanted = wanted_tasks(work);
-    down = down.max(wanted.div_ceil(parts * groups * across).min(outputs / (8 * TILE_ROWS)));
+    // The sums are cut. Smaller weight blocks leave their bits alone, but each packs the source again,
+    // so they are only for idle threads.
+    let (wanted, threads) = (wanted_tasks(work), busy_threads(work));
+    down = down.max(threads.div_ceil(parts * groups * across).min(outputs / (8 * TILE_ROWS)));
     // Narrow blocks read the target's gradient again, so they are the last resort.
-    let more = busy_threads(work).div_ceil(parts * groups * down);
+    let more = threads.div_ceil(parts * groups * down);
     across = across.max(more.min(inputs.div_ceil(width)));
     let weight_blocks = groups * down * across;
     let panel_step = odd_lines::<T>(pixels.min(BLOCK_PIXELS).next_multiple_of(4) * width);
