@@ -121,12 +121,14 @@ impl<'a, T: Float> Sources<'a, T> {
     pub fn of_line(
         &mut self,
         (index, correlation): (usize, &Correlation),
-        at @ [image, row, column]: [usize; 3],
+        [image, row, column]: [usize; 3],
         count: usize,
     ) -> &[Ptr<T>] {
         let (table, len) = (&mut self.tables[index], correlation.table_len);
-        let follows =
-            table.below.replace([image, row + 1, column]) == Some(at) && self.ring.is_none();
+        // Compared as a whole, the array would be read back in one load, which waits for all stores.
+        let is_below = |[i, r, c]: [usize; 3]| (i ^ image) | (r ^ row) | (c ^ column) == 0;
+        let follows = table.below.replace([image, row + 1, column]).is_some_and(is_below)
+            && self.ring.is_none();
         let advance =
             correlation.advance.filter(|by| follows && table.start + by + len <= table.room.len());
         table.start = advance.map_or(0, |by| table.start + by);
