@@ -9,9 +9,7 @@ use std::sync::LazyLock;
 
 use smallvec::SmallVec;
 
-use super::simd::{prefetch, prefetch_far};
-
-pub const LINE: usize = 64;
+use crate::base::{LINE, prefetch, prefetch_far};
 
 /// Addresses, which need not exist. The last run is fetched first.
 pub type Runs = SmallVec<[Range<usize>; 8]>;

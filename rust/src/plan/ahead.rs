@@ -6,7 +6,7 @@ use super::bands::Stretch;
 use super::cost::LARGE;
 use super::cut::Cut;
 use super::task::{Buffer, Kernel, Origin};
-use crate::base::CollectFew;
+use crate::base::{CollectFew, prefetch_value};
 use crate::cpu::lookahead::{Runs, TAKES_MANY_MISSES};
 use crate::cpu::share;
 
@@ -97,6 +97,11 @@ impl Ahead {
         }
         wanted.splice(..0, own);
         wanted.truncate(MOST_INPUTS);
+    }
+
+    /// Asks for what `runs` will read for a tile, which need not exist.
+    pub fn prefetch(&self, tile: usize) {
+        self.next_tile.get(tile).inspect(|stretches| prefetch_value(&stretches[..]));
     }
 
     /// A thread as a rule goes on with the next tile, up to the end of its share.

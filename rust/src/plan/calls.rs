@@ -4,6 +4,8 @@ use smallvec::SmallVec;
 
 use super::segment::Part;
 use super::task::Place;
+use crate::base::prefetch_value;
+use crate::cpu::share;
 
 /// The memory in which an operand lies.
 #[derive(Clone, Copy)]
@@ -28,15 +30,11 @@ pub struct Calls {
     parts: Vec<Part>,
     /// By stage, the numbers of its parts.
     of_stage: Vec<SmallVec<[usize; 4]>>,
-    tiles: Vec<Tile>,
-}
-
-#[derive(Default)]
-struct Tile {
-    /// By stage.
-    parts: Vec<usize>,
-    /// Those of all stages, one after the other.
+    /// By tile and stage. These lists are read once in a run, so each is one piece of memory.
+    parts_of_tiles: Vec<usize>,
+    /// By tile, stage and operand.
     operands: Vec<Location>,
+    tiles: usize,
 }
 
 impl Calls {
@@ -46,16 +44,16 @@ impl Calls {
         parts: impl Iterator<Item = Part>,
         locate: impl Fn(usize) -> Location,
     ) {
-        let mut tile = Tile::default();
         for (stage, mut part) in parts.enumerate() {
             for Place { buffer, layout, dtype } in &mut part.places {
                 let Location { home, offset } = locate(*buffer);
                 let offset = offset + std::mem::take(&mut layout.offset) * dtype.size();
-                tile.operands.push(Location { home, offset });
+                self.operands.push(Location { home, offset });
             }
-            tile.parts.push(self.number(stage, part));
+            let number = self.number(stage, part);
+            self.parts_of_tiles.push(number);
         }
-        self.tiles.push(tile);
+        self.tiles += 1;
     }
 
     fn number(&mut self, stage: usize, part: Part) -> usize {
@@ -70,10 +68,27 @@ impl Calls {
         })
     }
 
+    fn lists_of(&self, tile: usize) -> (&[usize], &[Location]) {
+        let own = |len: usize| share(len, tile, self.tiles);
+        (
+            &self.parts_of_tiles[own(self.parts_of_tiles.len())],
+            &self.operands[own(self.operands.len())],
+        )
+    }
+
+    /// Asks for the parts of a tile, and for its lists and those of the next.
+    pub fn prefetch(&self, tile: usize) {
+        for (parts, operands) in (tile..self.tiles).take(2).map(|tile| self.lists_of(tile)) {
+            prefetch_value(parts);
+            prefetch_value(operands);
+        }
+        self.lists_of(tile).0.iter().for_each(|&part| prefetch_value(&self.parts[part]));
+    }
+
     /// For each stage, its part and where the operands of that start.
     pub fn of(&self, tile: usize) -> impl Iterator<Item = (&Part, &[Location])> {
-        let Tile { parts, operands } = &self.tiles[tile];
-        parts.iter().scan(&operands[..], |rest, &part| {
+        let (parts, operands) = self.lists_of(tile);
+        parts.iter().scan(operands, |rest, &part| {
             let part = &self.parts[part];
             Some((part, rest.split_off(..part.places.len())?))
         })

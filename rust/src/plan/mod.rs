@@ -26,6 +26,7 @@ mod tests;
 pub use task::{Buffer, Conv, Kernel, Origin, Packed, Place, Task, distinct, is_pixels};
 
 use self::arena::Lifetime;
+use self::cut::Cut;
 use self::draft::Draft;
 use self::step::Step;
 use crate::base::{Result, profile};
@@ -86,7 +87,7 @@ impl Plan {
 
     /// The task of a step that the plan's owner must run, with its number.
     pub fn opaque(&self, step: usize) -> Option<(usize, &Task)> {
-        let task = self.steps[step].cut.task(0)?;
+        let Cut::Whole(task) = &self.steps[step].cut else { return None };
         if let Kernel::Opaque(number) = task.kernel { Some((number, task)) } else { None }
     }
 
@@ -96,6 +97,7 @@ impl Plan {
     /// `addresses` must have the memory of each buffer, aligned, and for the internal ones as `place`
     /// has set it. Nobody else may write any of it, or read what is not given.
     pub unsafe fn run(&self, step: usize, addresses: &[usize]) -> Result<()> {
+        self.steps.get(step + 1).inspect(|next| next.prefetch_start());
         let step = &self.steps[step];
         // SAFETY: the caller's promise.
         profile::timed(|| step.cut.label(), || unsafe { step.run(addresses, &self.buffers) })

@@ -10,7 +10,7 @@ use super::cut::Cut;
 use super::kernels::{self, view};
 use super::task::{Buffer, Kernel, Packed, Place, Task};
 use crate::backend::{Memory, PackedWeights, Reduction, ViewMut};
-use crate::base::{CollectFew, Layout, Result};
+use crate::base::{CollectFew, Layout, Result, prefetch_value};
 use crate::cpu::{Block, Cpu, Scratch, for_each_large, lookahead, num_threads};
 
 /// A result that is the sum of one partial sum from each tile.
@@ -29,13 +29,18 @@ pub struct Step {
     scratch_bytes: usize,
     partials: Vec<Partial>,
     partial_bytes: usize,
+    /// One for each stage, if weights change from run to run. The first bands pack those for all.
+    packings: usize,
     calls: Calls,
     pub ahead: Ahead,
 }
 
 impl Step {
     pub fn new(cut: Cut, buffers: &[Buffer]) -> Self {
+        let packs = |task: &Task| matches!(&task.kernel, Kernel::Conv(x) if x.packed.is_none());
+        let has_packings = matches!(cut, Cut::Bands(_)) && cut.tasks().any(packs);
         let mut step = Self {
+            packings: if has_packings { cut.tasks().count() } else { 0 },
             cut,
             tile_local: vec![],
             scratch_bytes: 0,
@@ -125,15 +130,11 @@ impl Step {
         let memory =
             (self.partial_bytes > 0).then(|| Block::new(self.partial_bytes)).transpose()?;
         let terms = memory.as_ref().map_or(0, |block| block.address() as usize);
-        // Weights that change from run to run are packed by the first bands, for all later ones.
         let is_banded = matches!(self.cut, Cut::Bands(_));
-        let packs = |task: &Task| matches!(&task.kernel, Kernel::Conv(x) if x.packed.is_none());
-        let of_run: Vec<_> = match is_banded && self.cut.tasks().any(packs) {
-            true => self.cut.tasks().map(|_| PackedWeights::default()).collect(),
-            false => vec![],
-        };
+        let of_run: Vec<_> = (0..self.packings).map(|_| PackedWeights::default()).collect();
         let (tiles, threads) = (self.cut.tiles(), num_threads());
         let run_tile = |tile: usize| {
+            self.prefetch(tile);
             let mut scratch = Scratch::<u8>::new(self.scratch_bytes)?;
             let scratch = scratch.as_mut_ptr() as usize;
             let address = |&Location { home, offset }: &Location| match home {
@@ -163,6 +164,22 @@ impl Step {
         for_each_large(tiles, &run_tile)?;
         // SAFETY: the caller's promise, and the tiles have written all terms.
         unsafe { self.add_terms(terms, addresses, buffers) }
+    }
+
+    /// Asks for what one thread reads before the others can begin.
+    pub fn prefetch_start(&self) {
+        prefetch_value(self);
+        if let Cut::Whole(task) = &self.cut {
+            prefetch_value(&**task);
+        }
+    }
+
+    /// Kernels push the step's own tables out of the caches. Asking for them all at once saves waiting
+    /// for each line in turn.
+    fn prefetch(&self, tile: usize) {
+        self.calls.prefetch(tile);
+        self.ahead.prefetch(tile + 1);
+        self.cut.tasks().filter_map(Task::chain).for_each(|chain| prefetch_value(&chain.links[..]));
     }
 
     /// # Safety

@@ -15,7 +15,7 @@ use parking_lot::{Mutex, ReentrantMutex};
 use smallvec::SmallVec;
 
 use super::{Array, Out, Storage};
-use crate::base::{DType, Device, Layout, Result};
+use crate::base::{CollectFew, DType, Device, Layout, Result};
 
 /// How to compute a value.
 pub trait Recipe: Any + Send + Sync {
@@ -84,11 +84,16 @@ impl Storage {
         if self.is_lent() {
             self.release_borrowers()?;
         }
-        let dependents = self.deferral.dependents.lock().clone();
-        if !dependents.is_empty() {
+        let listed = self.deferral.dependents.lock();
+        // A parameter lists the many results of earlier steps, and copying each would wait for memory.
+        let alive: SmallVec<[_; 2]> =
+            listed.iter().filter(|x| x.strong_count() > 0).cloned().collect_few();
+        let has_had_readers = !listed.is_empty();
+        drop(listed);
+        if has_had_readers {
             self.release_pool()?;
         }
-        dependents.iter().filter_map(Weak::upgrade).try_for_each(|other| other.settle(false))
+        alive.iter().filter_map(Weak::upgrade).try_for_each(|other| other.settle(false))
     }
 
     /// Notes that another storage's value is still to be computed from this one.

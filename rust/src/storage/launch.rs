@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 
 use super::{Array, Backend, Storage, kernel};
 use crate::backend::{Source, View, ViewMut};
-use crate::base::{CollectFew, DType, Result, Scalar, Tuple, ensure, profile};
+use crate::base::{CollectFew, DType, Result, Scalar, Tuple, ensure, prefetch_value, profile};
 
 /// An array to write: a new one, or one that passed `Array::writable`. It must overlap no other
 /// argument of the launch, unless the kernel allows that.
@@ -93,6 +93,7 @@ pub(super) fn while_reading<'a>(
     body: impl FnOnce() -> Result<()>,
 ) -> Result<()> {
     let mut ordered: SmallVec<[_; 8]> = storages.collect_few();
+    ordered.iter().for_each(|storage| prefetch_value(&storage.lock));
     ordered.sort_unstable_by_key(|storage| Arc::as_ptr(storage));
     ordered.dedup_by_key(|storage| Arc::as_ptr(storage));
     let _locks: SmallVec<[_; 8]> = ordered.iter().map(|storage| storage.lock.read()).collect();

@@ -11,7 +11,7 @@ use smallvec::SmallVec;
 
 use super::backward::Saved;
 use super::{Operator, State, Tensor};
-use crate::base::{CollectFew, DType, Device, Dims, Result, Spec, dims_of};
+use crate::base::{CollectFew, DType, Device, Dims, Result, Spec, dims_of, prefetch_value};
 use crate::storage::queue::{self, Queueing};
 
 /// One output of a node.
@@ -140,6 +140,8 @@ impl Drop for GradNode {
         type Parts = (Edges, Option<Arc<Saved>>);
         thread_local!(static DYING: RefCell<Option<Vec<Parts>>> = const { RefCell::new(None) });
 
+        self.inputs.iter().flatten().for_each(|input| prefetch_value(&*input.node));
+        self.saved.get_mut().iter().for_each(|saved| prefetch_value(&**saved));
         let parts = (std::mem::take(&mut self.inputs), self.saved.get_mut().take());
         _ = DYING.try_with(|dying| {
             if let Some(queue) = dying.borrow_mut().as_mut() {

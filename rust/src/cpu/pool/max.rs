@@ -6,11 +6,11 @@ use std::ops::Range;
 use super::sweep::{Blocks, Images, Kernel, Winner, run};
 use super::window::{Pixel, Regular, Tables, Window, covers, windows};
 use crate::backend::{Divisor, View, ViewMut};
-use crate::base::{DType, ParamsPool, PoolAxis, Result};
+use crate::base::{DType, ParamsPool, PoolAxis, Result, prefetch};
 use crate::cpu::Cpu;
 use crate::cpu::host::{Plain, dense_mut, with_float};
 use crate::cpu::number::Real;
-use crate::cpu::simd::{prefetch, unroll};
+use crate::cpu::simd::unroll;
 
 impl Cpu {
     /// The first NaN of each window, or else its first largest element; minus infinity if it has

@@ -14,7 +14,7 @@ pub mod testing;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
-pub use pointer::{Ptr, prefetch, prefetch_far};
+pub use pointer::Ptr;
 use portable::Portable;
 pub use row::{across, sum_along};
 

@@ -4,6 +4,7 @@ use std::ops::Add;
 
 use super::Float;
 use crate::backend::View;
+use crate::base::prefetch;
 
 /// An address that threads may share. Moving it is safe, wherever it leads; using it is not.
 #[derive(Clone, Copy, Debug)]
@@ -83,37 +84,6 @@ impl<T: Float> Ptr<T> {
     pub fn prefetch(self) {
         prefetch(self.0);
     }
-}
-
-/// Asks for the cache line, which need not exist.
-#[inline(always)]
-pub fn prefetch<T>(address: *const T) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: a prefetch never faults.
-    unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
-    }
-    #[cfg(target_arch = "aarch64")]
-    // SAFETY: a prefetch never faults.
-    unsafe {
-        std::arch::asm!(
-            "prfm pldl1keep, [{}]",
-            in(reg) address.addr(),
-            options(nostack, readonly, preserves_flags)
-        );
-    }
-}
-
-/// Like `prefetch`, for a line that is not needed soon, and should stay out of the first cache.
-#[inline(always)]
-pub fn prefetch_far(address: usize) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: a prefetch never faults.
-    unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address as *const i8);
-    }
-    #[cfg(not(target_arch = "x86_64"))]
-    prefetch(address as *const u8);
 }
 
 impl<T> Add<usize> for Ptr<T> {

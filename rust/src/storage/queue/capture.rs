@@ -33,6 +33,8 @@ pub struct Captured {
     opaque: Vec<Opaque>,
     /// By buffer.
     sources: Vec<Location>,
+    /// Those of the constants, and 0 for other buffers. Asking each storage would miss the caches.
+    addresses: Vec<usize>,
     outputs: Vec<(Location, Spec)>,
 }
 
@@ -83,10 +85,16 @@ impl Captured {
                 number(output).and_then(outside).unwrap_or_else(|| Location::Computed(buffer()));
             (source, output.spec().clone())
         };
+        let sources: Vec<_> = storages.iter().enumerate().map(of_buffer).collect();
+        let address = |source: &Location| match source {
+            Location::Constant(storage) => storage.address() as usize,
+            _ => 0,
+        };
         Self {
             plan: Plan::new(&tasks, &buffers),
             opaque,
-            sources: storages.iter().enumerate().map(of_buffer).collect(),
+            addresses: sources.iter().map(address).collect(),
+            sources,
             outputs: outputs.iter().map(of_output).collect(),
         }
     }
@@ -130,11 +138,10 @@ impl<'a> Run<'a> {
     fn new(captured: &'a Captured, inputs: &'a [Array]) -> Result<Self> {
         let Captured { plan, sources, .. } = captured;
         inputs.iter().try_for_each(Array::materialize)?;
-        let (mut addresses, mut results) = (vec![0; sources.len()], SmallVec::new());
+        let (mut addresses, mut results) = (captured.addresses.clone(), SmallVec::new());
         for (index, (source, buffer)) in sources.iter().zip(plan.buffers()).enumerate() {
             addresses[index] = match source {
                 Location::Input(input) => inputs[*input].address() as usize,
-                Location::Constant(storage) => storage.address() as usize,
                 Location::Computed(_) if buffer.origin == Origin::Wanted => {
                     let storage = Storage::on_host(
                         Allocation::Host(Block::new(buffer.bytes)?),
@@ -143,7 +150,7 @@ impl<'a> Run<'a> {
                     results.push((index, storage.clone()));
                     storage.address() as usize
                 }
-                Location::Computed(_) => continue,
+                Location::Constant(_) | Location::Computed(_) => continue,
             };
         }
         let arena = Arc::new(Block::new(plan.arena_bytes)?);

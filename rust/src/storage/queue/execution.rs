@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::opaque::{self, Opaque};
 use super::task_graph::TaskGraph;
 use crate::backend::Memory;
-use crate::base::Result;
+use crate::base::{Result, prefetch_value};
 use crate::cpu::{Block, Errand};
 use crate::plan::{Origin, Plan};
 use crate::storage::launch::while_reading;
@@ -86,6 +86,9 @@ impl Execution {
     /// Waits for the kernels, and gives the storages their values.
     pub fn publish(&mut self) -> Result<()> {
         self.errand.finish()?;
+        // Kernels have pushed these out of the caches, and most are about to be freed.
+        self.graph.storages.iter().for_each(|storage| prefetch_value(&**storage));
+        self.graph.tasks.iter().for_each(|task| prefetch_value(&**task));
         for (storage, block) in self.graph.storages.iter().zip(&mut self.results) {
             if let Some(block) = block.take() {
                 _ = storage.memory.set(Allocation::Host(block));
