@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, Self, TypeAlias, final
 
+from numpy.typing import NDArray
 from typing_extensions import CapsuleType, disjoint_base
 
 from faltung._core.tensor import Tensor
@@ -92,6 +93,8 @@ class TensorBase:
     def _storage_len(self) -> int: ...
     # Assigning to a pinned gradient copies into it, and assigning None zeroes it.
     _grad: Tensor | None
+    @property
+    def _has_grad(self) -> bool: ...
     @property
     def _grad_pinned(self) -> bool: ...
     # Makes `buffer` the gradient for good, or with None drops the gradient and the pin.
@@ -186,6 +189,9 @@ def arange(
 # Both share memory. Misaligned data and negative strides raise BufferError, other dtypes TypeError.
 def from_dlpack(capsule: CapsuleType, /) -> Tensor: ...
 def to_dlpack(input: TensorBase, versioned: bool, is_copy: bool = False, /) -> CapsuleType: ...
+
+# The values of any tensor. Those of bfloat16 come as float32, in a copy.
+def to_numpy(input: TensorBase, /) -> NDArray[Any]: ...
 
 # Random numbers
 
@@ -556,7 +562,9 @@ class Frozen:
     # Why these axes of these inputs, changed together, must keep the example's size, if they must.
     def obstacle(self, axes: Sequence[tuple[int, int]], /) -> str | None: ...
     # Raises NotImplementedError for shapes that the graph does not cover.
-    def run(self, inputs: Sequence[TensorBase], /) -> list[Tensor]: ...
+    # An input is a tensor, or an array that needs no copy. Others go to `convert`, with the dtype
+    # and device that they need. The outputs are arrays unless the first input is a tensor.
+    def run(self, inputs: tuple[Any, ...], convert: Callable[..., Tensor], /) -> list[Any]: ...
     # None marks a control.
     def stream(self, *time_axes: int | None) -> Stream: ...
     # From what `Stream.to_bytes` gave.
@@ -579,10 +587,13 @@ class Stream:
 
 # Optimisers: one fused pass over all parameters. State of any layout is taken.
 
-# Returns the velocities, with new ones where there were none and there is momentum.
+def clear_grads(params: Sequence[TensorBase], /) -> None: ...
+
+# Without `grads` it takes the parameters' own. With momentum, it makes the velocities that are
+# missing, and returns each with its position.
 def sgd_step(
     params: Sequence[TensorBase],
-    grads: Sequence[TensorBase],
+    grads: Sequence[TensorBase] | None,
     velocities: Sequence[TensorBase | None],
     lr: float,
     momentum: float,
@@ -591,12 +602,11 @@ def sgd_step(
     nesterov: bool,
     maximize: bool,
     /,
-) -> list[Tensor | None]: ...
+) -> list[tuple[int, Tensor]]: ...
 
 # `steps` count from 1. `max_mean_squares` is None without amsgrad.
 def adam_step(
     params: Sequence[TensorBase],
-    grads: Sequence[TensorBase],
     means: Sequence[TensorBase],
     mean_squares: Sequence[TensorBase],
     max_mean_squares: Sequence[TensorBase] | None,

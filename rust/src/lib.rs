@@ -56,7 +56,9 @@ pub use tensor::{HookHandle, Tensor, is_grad_enabled, no_grad, set_grad_enabled}
 #[allow(missing_docs)]
 pub mod internal {
     pub use crate::backend::{Cell, Memory, Pointwise, Transform};
-    pub use crate::base::{CollectFew, GridFilter, GridPadding, Layout, Sampling, Spec, profile};
+    pub use crate::base::{
+        CollectFew, GridFilter, GridPadding, Layout, Sampling, Spec, prefetch_bytes, profile,
+    };
     pub use crate::cpu::{Isa, Parallel, Team, finish_errands, for_each, release_spare_memory};
     pub use crate::graph::{Recorded, Recorder, RecorderOptions};
     pub use crate::ops::{

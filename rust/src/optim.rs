@@ -6,6 +6,13 @@ use crate::base::Result;
 pub use crate::ops::{AdamState, adam_step, sgd_step};
 use crate::tensor::Tensor;
 
+/// Drops the gradients, or zeroes those that are pinned.
+#[doc(hidden)]
+pub fn clear_grads<'a>(mut parameters: impl Iterator<Item = &'a Tensor> + Clone) -> Result<()> {
+    Tensor::prefetch_all(&parameters.clone().filter_map(Tensor::grad).collect::<Vec<_>>());
+    parameters.try_for_each(|parameter| parameter.set_grad(None))
+}
+
 /// Stochastic gradient descent.
 pub struct Sgd {
     /// The settings, which may change between steps.
@@ -28,7 +35,7 @@ impl Sgd {
 
     /// Clears the gradients.
     pub fn zero_grad(&self) -> Result<()> {
-        self.parameters.iter().try_for_each(|(parameter, _)| parameter.set_grad(None))
+        clear_grads(self.parameters.iter().map(|(parameter, _)| parameter))
     }
 }
 
@@ -71,6 +78,6 @@ impl Adam {
 
     /// Clears the gradients.
     pub fn zero_grad(&self) -> Result<()> {
-        self.parameters.iter().try_for_each(|(parameter, _)| parameter.set_grad(None))
+        clear_grads(self.parameters.iter().map(|(parameter, _)| parameter))
     }
 }

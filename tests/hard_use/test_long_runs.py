@@ -3,6 +3,7 @@
 import gc
 import itertools
 import random
+import threading
 
 import pytest
 
@@ -81,3 +82,22 @@ def _long_recordings():
 
 def test_tables_for_resizing_are_bounded_in_bytes():
     run_alone(_long_recordings)
+
+
+def _come_and_go():
+    def work():
+        x = ft.ones(4, requires_grad=True)
+        sum(x * 2 for _ in range(1000)).sum().backward()
+
+    sizes = []
+    for _ in range(60):
+        thread = threading.Thread(target=work)
+        thread.start()
+        thread.join()
+        sizes.append(memory("VmRSS"))
+    # Each keeps about 1 MiB of freed allocations for as long as it lives.
+    assert sizes[-1] - sizes[10] < 12 * MIB
+
+
+def test_a_thread_that_ends_leaves_no_memory_behind():
+    run_alone(_come_and_go, MALLOC_ARENA_MAX="1")

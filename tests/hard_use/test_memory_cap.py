@@ -22,10 +22,12 @@ def _fill_up(make):
     for _ in range(2):
         attempting("filling the memory", 60)
         kept = [last]
-        with pytest.raises(MemoryError):  # noqa: PT012
+        # Python may be the first to run out, and then has no room for `pytest.raises`.
+        try:
             while True:
                 kept.append(make(kept[-1]))
-        del kept
+        except MemoryError:
+            del kept
         assert (last * 2).sum().item() == 8
         # In pieces, since the few blocks that malloc caches can lie anywhere in what was freed.
         assert sum(map(np.sum, [np.ones(MIB, np.uint8) for _ in range(24)])) == 24 * MIB

@@ -16,7 +16,6 @@ from faltung._core.atomic import replacing
 from faltung._core.precision import autocast_as
 from faltung._core.tensor import Tensor
 from faltung._core.types import CPU, DeviceLike, as_device
-from faltung._ops.interop import exported
 from faltung.nn import Module
 
 # The metadata entry that marks a frozen file.
@@ -91,34 +90,33 @@ class Frozen:
         return self._device
 
     def __call__(self, *inputs: Any) -> Any:
-        if len(inputs) != len(self._dtypes):
-            raise TypeError(f"the model takes {len(self._dtypes)} inputs, but got {len(inputs)}")
+        # After a model has emptied the caches, each line of Python takes microseconds.
+        try:
+            outputs = self._native.run(inputs, from_array)
+        except (NotImplementedError, ValueError) as error:
+            if self._snapshot is None:
+                raise ValueError(str(error)) from None
+        else:
+            return outputs[0] if outputs and self._nesting == 0 else nest(self._nesting, outputs)
+        return self._recorded_for(self._snapshot, inputs)(*inputs)
+
+    def _recorded_for(self, model: Module, inputs: Sequence[Any]) -> "Frozen":
+        """The model for these very shapes."""
         tensors = [
             item if isinstance(item, Tensor) else from_array(item, dtype, self._device)
             for item, dtype in zip(inputs, self._dtypes, strict=True)
         ]
-        nesting, outputs = self._run(tensors)
-        if isinstance(inputs[0], Tensor):
-            return nest(nesting, outputs)
-        return nest(nesting, list(map(exported, outputs)))
-
-    def _run(self, inputs: Sequence[Tensor]) -> tuple[Any, list[Tensor]]:
-        try:
-            return self._nesting, self._native.run(inputs)
-        except (NotImplementedError, ValueError) as error:
-            if self._snapshot is None:
-                raise ValueError(str(error)) from None
-        shapes = tuple(tensor._shape for tensor in inputs)
+        shapes = tuple(tensor._shape for tensor in tensors)
         with turns.lock():
             special = self._special.pop(shapes, None)
             if special is None:
                 with autocast_as(self._autocast):
-                    graph = record(self._snapshot, inputs, "freeze", all_axes(inputs))
+                    graph = record(model, tensors, "freeze", all_axes(tensors))
                 special = Frozen(graph.compiled(), None)
             self._special[shapes] = special
             if len(self._special) > _MOST_SPECIAL_GRAPHS:
                 del self._special[next(iter(self._special))]
-        return special._run(inputs)
+        return special
 
     def to(self, device: DeviceLike) -> "Frozen":
         """The same model on another device. This one stays where it is."""

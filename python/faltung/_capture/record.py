@@ -15,7 +15,6 @@ from faltung._capture.nesting import flatten
 from faltung._core import callers
 from faltung._core.tensor import Tensor
 from faltung._core.types import Size
-from faltung._ops.interop import exported
 from faltung.nn import Module
 
 Model: TypeAlias = Callable[..., Any]
@@ -168,7 +167,7 @@ class _Passes:
 def _varied(tensor: Tensor, seed: int) -> Tensor:
     """The same values and layout, shuffled and with some noise if they are floats."""
     random = np.random.default_rng(seed)
-    values = random.permutation(exported(tensor).ravel())
+    values = random.permutation(_native.to_numpy(tensor).ravel())
     if tensor.dtype.is_floating_point:
         values += random.random(len(values), np.promote_types(values.dtype, "float32")) / 64
     return tensor.clone().copy_(_ops.from_numpy(values.reshape(tensor._shape)))

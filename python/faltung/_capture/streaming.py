@@ -11,7 +11,6 @@ from faltung._capture.nesting import nest
 from faltung._capture.record import Model, example_inputs, record
 from faltung._core.tensor import Tensor
 from faltung._ops.arguments import dim_index
-from faltung._ops.interop import exported
 
 
 def stream(
@@ -143,7 +142,7 @@ class Stream:
 
     def _result(self, outputs: list[Tensor]) -> Any:
         if self._gives_arrays:
-            return nest(self._model._nesting, list(map(exported, outputs)))
+            return nest(self._model._nesting, list(map(_native.to_numpy, outputs)))
         return nest(self._model._nesting, outputs)
 
     def __copy__(self) -> "Stream":

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from faltung import _native
 from faltung._core.types import CPU, bool_, get_default_dtype, int64
-from faltung._ops.interop import exported
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -103,7 +103,7 @@ class _Grid:
     """The elements that are shown, and the one format and width that they share."""
 
     def __init__(self, tensor: Tensor) -> None:
-        values, edge = exported(tensor), _options.edgeitems
+        values, edge = _native.to_numpy(tensor), _options.edgeitems
         shorten = values.size > _options.threshold
         self.cut = [shorten and size > 2 * edge for size in values.shape]
         for axis in np.flatnonzero(self.cut):

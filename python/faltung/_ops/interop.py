@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 
 from faltung import _native
-from faltung._core.precision import upcast
 from faltung._core.sizes import pin
 from faltung._core.types import (
     COMPLEX_PARTS,
@@ -191,7 +190,7 @@ def _without_tensors(data: Any, array_dtypes: set[str]) -> Any:
     if isinstance(data, _native.TensorBase):
         # PyTorch reads a tensor of one element as a number, whatever its shape.
         array_dtypes.update((data.dtype.name, str(data.dtype)))
-        return exported(data).reshape(() if data.numel() == 1 else data._shape)
+        return _native.to_numpy(data).reshape(() if data.numel() == 1 else data._shape)
     data = pin(data, "makes a size a constant")
     if type(data) not in _PYTHON_NUMBERS | {complex}:
         data = np.asarray(data)
@@ -199,27 +198,9 @@ def _without_tensors(data: Any, array_dtypes: set[str]) -> Any:
     return data
 
 
-class _CapsuleExporter:
-    """Hands NumPy a capsule, which spares it the checks that other takers need."""
-
-    def __init__(self, capsule: CapsuleType) -> None:
-        self.capsule = capsule
-
-    def __dlpack__(self, **options: Any) -> CapsuleType:
-        return self.capsule
-
-
-def exported(input: _native.TensorBase) -> NDArray[Any]:
-    """The values of any tensor. Those of bfloat16 come as float32, in a copy."""
-    if input.device != CPU or input.dtype is bfloat16:
-        input = _native.to(_native.detach(input), input.dtype, CPU)
-        input = upcast(input) if input.dtype is bfloat16 else input
-    return np.from_dlpack(_CapsuleExporter(_native.to_dlpack(input, True)))
-
-
 def to_stored(input: _native.TensorBase) -> NDArray[Any]:
     """The elements as files and messages hold them: for bfloat16, their bits as uint16."""
-    array = exported(input)
+    array = _native.to_numpy(input)
     return np.asarray(array.view(np.uint32) >> 16, np.uint16) if input.dtype is bfloat16 else array
 
 
@@ -248,12 +229,12 @@ def numpy(input: Tensor, *, force: bool = False) -> NDArray[Any]:
         if input.device != CPU:
             raise TypeError(f"numpy: the tensor is on {input.device}; use .cpu().numpy()")
     _native.rearrange_unless_known(input)  # so that NumPy's reshapes share as they do in PyTorch
-    return exported(input)
+    return _native.to_numpy(input)
 
 
 def tolist(input: Tensor) -> Any:
     """The values as nested lists of Python numbers."""
-    return exported(input).tolist()
+    return _native.to_numpy(input).tolist()
 
 
 def to_array(input: Tensor, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:

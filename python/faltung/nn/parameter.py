@@ -31,10 +31,11 @@ class Parameter(Tensor):
 
 
 def clear_gradients(parameters: Iterable[Tensor], set_to_none: bool) -> None:
+    if set_to_none:
+        _native.clear_grads(list(parameters))  # which zeroes those that are pinned
+        return
     for parameter in parameters:
-        if set_to_none:
-            parameter._grad = None  # which zeroes a pinned gradient
-        elif (grad := parameter._grad) is not None:
+        if (grad := parameter._grad) is not None:
             values = _native.detach(grad)
             _native.copy_(values, 0)
             if grad.requires_grad:

@@ -64,12 +64,11 @@ class Adam(Builtin):
                 f"{type(self).__name__}: betas must be two numbers in [0, 1), but got {betas}"
             )
 
-    def _update(self, group: dict[str, Any], params: list[Tensor], grads: list[Tensor]) -> None:
+    def _update(self, group: dict[str, Any], params: list[Tensor]) -> None:
         extra = ["max_exp_avg_sq"] if group["amsgrad"] else []
         states = [self._state_of(param, "exp_avg", "exp_avg_sq", *extra) for param in params]
         _native.adam_step(
             params,
-            grads,
             [state["exp_avg"] for state in states],
             [state["exp_avg_sq"] for state in states],
             [state["max_exp_avg_sq"] for state in states] if extra else None,

@@ -1,6 +1,6 @@
 """Optimisers that divide each gradient by a measure of its past sizes."""
 
-from typing import Any
+from typing import Any, cast
 
 from faltung import _ops
 from faltung._core.tensor import Tensor
@@ -9,8 +9,9 @@ from faltung.optim.optimizer import ParamsT
 
 
 class _Adaptive(Builtin):
-    def _update(self, group: dict[str, Any], params: list[Tensor], grads: list[Tensor]) -> None:
-        for param, grad in zip(params, grads, strict=True):
+    def _update(self, group: dict[str, Any], params: list[Tensor]) -> None:
+        for param in params:
+            grad = cast(Tensor, param._grad)
             if group["maximize"]:
                 grad = -grad
             if group["weight_decay"]:

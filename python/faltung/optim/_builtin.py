@@ -34,18 +34,13 @@ class Builtin(Optimizer):
             loss = None if closure is None else closure()
             _native.set_grad_enabled(False)
             for group in self.param_groups:
-                params, grads = [], []
-                for param in group["params"]:
-                    if (grad := param._grad) is not None:
-                        params.append(param)
-                        grads.append(grad)
-                if params:
-                    self._update(group, params, grads)
+                if params := [param for param in group["params"] if param._has_grad]:
+                    self._update(group, params)
         finally:
             _native.set_grad_enabled(previous)
         return loss
 
-    def _update(self, group: dict[str, Any], params: list[Tensor], grads: list[Tensor]) -> None:
+    def _update(self, group: dict[str, Any], params: list[Tensor]) -> None:
         raise NotImplementedError
 
     def _state_of(self, param: Tensor, *buffers: str) -> dict[str, Any]:

@@ -62,11 +62,11 @@ class SGD(Builtin):
         if group["nesterov"] and (group["momentum"] == 0 or group["dampening"] != 0):
             raise ValueError("SGD: nesterov=True needs a momentum above 0, and dampening=0")
 
-    def _update(self, group: dict[str, Any], params: list[Tensor], grads: list[Tensor]) -> None:
+    def _update(self, group: dict[str, Any], params: list[Tensor]) -> None:
         states: list[Any] = [self.state[param] if group["momentum"] else {} for param in params]
-        velocities = _native.sgd_step(
+        created = _native.sgd_step(
             params,
-            grads,
+            None,
             [state.get("momentum_buffer") for state in states],
             group["lr"],
             group["momentum"],
@@ -75,6 +75,5 @@ class SGD(Builtin):
             bool(group["nesterov"]),
             bool(group["maximize"]),
         )
-        for state, velocity in zip(states, velocities, strict=True):
-            if state.get("momentum_buffer") is None:
-                state["momentum_buffer"] = velocity
+        for index, velocity in created:
+            states[index]["momentum_buffer"] = velocity

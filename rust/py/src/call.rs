@@ -9,7 +9,7 @@ use pyo3::exceptions::{
 };
 use pyo3::prelude::*;
 
-use crate::{fork, reserve};
+use crate::{fork, recycling, reserve};
 
 pub fn exception(py: Python, error: &Error) -> PyErr {
     if let Some(raised) = error.source().and_then(|source| source.downcast_ref::<PyErr>()) {
@@ -20,7 +20,10 @@ pub fn exception(py: Python, error: &Error) -> PyErr {
         ErrorKind::Value => PyValueError::new_err(message),
         ErrorKind::Type => PyTypeError::new_err(message),
         ErrorKind::Index => PyIndexError::new_err(message),
-        ErrorKind::Memory => PyMemoryError::new_err(message),
+        ErrorKind::Memory => {
+            recycling::stop();
+            PyMemoryError::new_err(message)
+        }
         ErrorKind::Unsupported => PyNotImplementedError::new_err(message),
         _ => PyRuntimeError::new_err(message),
     }
@@ -41,6 +44,7 @@ pub fn run_either<R: Send>(
     // The closure is borrowed, or each of the calls below would copy all that it captures.
     let mut body = Some(body);
     let body = AssertUnwindSafe(|| {
+        recycling::start();
         reserve::ensure()?;
         body.take().expect("it runs once")()
     });

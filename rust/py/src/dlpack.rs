@@ -314,7 +314,7 @@ fn import<M: Managed>(capsule: &Bound<PyAny>) -> PyResult<Option<Tensor>> {
 
 #[pyfunction]
 #[pyo3(signature = (capsule, /))]
-fn from_dlpack(capsule: &Bound<PyAny>) -> PyResult<T> {
+pub fn from_dlpack(capsule: &Bound<PyAny>) -> PyResult<T> {
     let tensor =
         import::<Versioned>(capsule).transpose().or_else(|| import::<Legacy>(capsule).transpose());
     let unusable =
@@ -324,7 +324,7 @@ fn from_dlpack(capsule: &Bound<PyAny>) -> PyResult<T> {
 
 #[pyfunction]
 #[pyo3(signature = (input, versioned, is_copy = false, /))]
-fn to_dlpack(
+pub fn to_dlpack(
     py: Python<'_>,
     input: T,
     versioned: bool,

@@ -1,14 +1,16 @@
 //! Recording a forward pass, and running it frozen.
 
-use faltung::Tensor;
 use faltung::internal::{Recorded, RecorderOptions};
+use faltung::{DType, Tensor};
+use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
-use pyo3::types::PyBytes;
+use pyo3::types::{PyBytes, PyTuple};
 
 use crate::call::run;
 use crate::callback::call_python;
+use crate::numpy::{shared_array, to_numpy};
 use crate::stream::Stream;
-use crate::tensor::T;
+use crate::tensor::{T, TensorBase};
 use crate::types::{Dt, PyDevice};
 
 /// An input, and one of its axes.
@@ -116,9 +118,33 @@ impl Frozen {
         run(py, || Ok(self.0.obstacle(&axes)))
     }
 
-    #[pyo3(signature = (inputs, /))]
-    fn run(&self, py: Python, inputs: Vec<T>) -> PyResult<Vec<T>> {
-        run(py, || self.0.run(&T::unwrap_all(inputs))).map(T::wrap_all)
+    #[pyo3(signature = (inputs, convert, /))]
+    fn run<'py>(
+        &self,
+        inputs: &Bound<'py, PyTuple>,
+        convert: &Bound<'py, PyAny>,
+    ) -> PyResult<Vec<Bound<'py, PyAny>>> {
+        let (py, wanted, device) = (inputs.py(), self.0.inputs(), self.0.device());
+        if inputs.len() != wanted.len() {
+            let message =
+                format!("the model takes {} inputs, but got {}", wanted.len(), inputs.len());
+            return Err(PyTypeError::new_err(message));
+        }
+        let to_tensor = |(input, (dtype, _)): (Bound<PyAny>, (DType, _))| {
+            if let Ok(tensor) = input.cast::<TensorBase>() {
+                return Ok(tensor.get().0.clone());
+            }
+            match shared_array(&input).filter(|x| (x.dtype(), x.device()) == (dtype, device)) {
+                Some(tensor) => Ok(tensor),
+                None => {
+                    Ok(convert.call1((input, Dt(dtype), PyDevice::from(device)))?.extract::<T>()?.0)
+                }
+            }
+        };
+        let tensors = inputs.iter().zip(wanted).map(to_tensor).collect::<PyResult<Vec<_>>>()?;
+        let gives_arrays = !inputs.get_item(0)?.is_instance_of::<TensorBase>();
+        let outputs = run(py, || self.0.run(&tensors))?.into_iter().map(T);
+        outputs.map(|x| if gives_arrays { to_numpy(py, x) } else { x.into_pyobject(py) }).collect()
     }
 
     #[pyo3(signature = (*time_axes))]

@@ -14,8 +14,10 @@ mod fork;
 mod graph;
 mod layers;
 mod maths;
+mod numpy;
 mod optim;
 mod recurrent;
+mod recycling;
 mod reserve;
 mod runtime;
 mod size;
@@ -39,6 +41,7 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add("default_generator", create::Generator::default())?;
     cuda::register(module)?;
     dlpack::register(module)?;
+    numpy::register(module)?;
     views::register(module)?;
     maths::register(module)?;
     layers::register(module)?;

@@ -1,5 +1,6 @@
 //! Fused optimiser steps, on state that Python keeps.
 
+use faltung::Tensor;
 use faltung::optim::{self, AdamOptions, AdamState, SgdOptions};
 
 use crate::args::{Float, Int, bad_value};
@@ -13,27 +14,39 @@ fn check_lengths(op: &str, params: usize, others: &[usize]) -> faltung::Result<(
     }
 }
 
+fn own_gradients(op: &str, params: &[T]) -> faltung::Result<Vec<Tensor>> {
+    let missing = || bad_value(format!("{op}: a gradient was cleared during the step"));
+    params.iter().map(|param| param.grad().ok_or_else(missing)).collect()
+}
+
 functions! {
+    fn clear_grads(params: Vec<T>) -> () {
+        optim::clear_grads(params.iter().map(|param| &param.0))
+    }
+
     fn sgd_step(
-        params: Vec<T>, grads: Vec<T>, velocities: Vec<Option<T>>, lr: Float, momentum: Float,
-        dampening: Float, weight_decay: Float, nesterov: bool, maximize: bool
-    ) -> Vec<Option<T>> {
+        params: Vec<T>, grads: Option<Vec<T>>, velocities: Vec<Option<T>>, lr: Float,
+        momentum: Float, dampening: Float, weight_decay: Float, nesterov: bool, maximize: bool
+    ) -> Vec<(usize, T)> {
+        let grads = grads.map_or_else(|| own_gradients("SGD", &params), |x| Ok(T::unwrap_all(x)))?;
         check_lengths("SGD", params.len(), &[grads.len(), velocities.len()])?;
         let [lr, momentum, dampening, weight_decay] = [lr.0, momentum.0, dampening.0, weight_decay.0];
         let options = SgdOptions { lr, momentum, dampening, weight_decay, nesterov, maximize };
         let mut velocities: Vec<_> = velocities.into_iter().map(|v| v.map(|v| v.0)).collect();
-        let slots = params.iter().zip(grads).zip(&mut velocities).map(|((p, g), v)| (&p.0, g.0, v));
+        let missing: Vec<_> = (0..params.len()).filter(|&at| velocities[at].is_none()).collect();
+        let slots = params.iter().zip(grads).zip(&mut velocities).map(|((p, g), v)| (&p.0, g, v));
         optim::sgd_step(&options, slots)?;
-        Ok(T::wrap_optional(velocities))
+        let created = missing.into_iter().filter_map(|at| Some((at, T(velocities[at].take()?))));
+        Ok(created.collect::<Vec<_>>())
     }
 
     fn adam_step(
-        params: Vec<T>, grads: Vec<T>, means: Vec<T>, mean_squares: Vec<T>,
+        params: Vec<T>, means: Vec<T>, mean_squares: Vec<T>,
         max_mean_squares: Option<Vec<T>>, steps: Vec<Int>, lr: Float, betas: (Float, Float),
         eps: Float, weight_decay: Float, decoupled: bool, maximize: bool
     ) -> () {
         let maxima = max_mean_squares.as_ref().map_or(params.len(), Vec::len);
-        let lengths = [grads.len(), means.len(), mean_squares.len(), maxima, steps.len()];
+        let lengths = [means.len(), mean_squares.len(), maxima, steps.len()];
         check_lengths("Adam", params.len(), &lengths)?;
         let options = AdamOptions {
             lr: lr.0,
@@ -44,14 +57,15 @@ functions! {
             amsgrad: max_mean_squares.is_some(),
             maximize,
         };
-        optim::adam_step(&options, params.iter().enumerate().map(|(index, param)| {
+        let slots = params.iter().zip(own_gradients("Adam", &params)?).enumerate();
+        optim::adam_step(&options, slots.map(|(index, (param, grad))| {
             let state = AdamState {
                 mean: means[index].0.clone(),
                 mean_square: mean_squares[index].0.clone(),
                 max_mean_square: max_mean_squares.as_ref().map(|all| all[index].0.clone()),
                 step: steps[index].0.max(0) as u64,
             };
-            (&param.0, grads[index].0.clone(), state)
+            (&param.0, grad, state)
         }))
     }
 }

@@ -14,6 +14,8 @@ use std::sync::atomic::Ordering::{AcqRel, Relaxed};
 use faltung::internal::release_spare_memory;
 use faltung::{Error, ErrorKind};
 
+use crate::recycling::{self, Recycler};
+
 const RESERVE: Layout = Layout::new::<[u8; 16 << 20]>();
 
 /// Null until the first op, and once it is spent.
@@ -31,6 +33,7 @@ fn refill() -> faltung::Result<()> {
     let take = || Some(unsafe { System.alloc(RESERVE) }).filter(|fresh| !fresh.is_null());
     let fresh = take().or_else(|| {
         release_spare_memory();
+        recycling::stop();
         take()
     });
     fresh.map(hold).ok_or_else(|| Error::new(ErrorKind::Memory, "the process is out of memory"))
@@ -60,30 +63,30 @@ struct WithReserve;
 #[global_allocator]
 static ALLOCATOR: WithReserve = WithReserve;
 
-// SAFETY: every call is the system allocator's, and one that failed changed nothing and may be
+// SAFETY: every call is the other allocator's, and one that failed changed nothing and may be
 // made again.
 unsafe impl GlobalAlloc for WithReserve {
     #[inline]
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         // SAFETY: the caller's promise.
-        or_from_reserve(|| unsafe { System.alloc(layout) })
+        or_from_reserve(|| unsafe { Recycler.alloc(layout) })
     }
 
     #[inline]
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
         // SAFETY: the caller's promise.
-        or_from_reserve(|| unsafe { System.alloc_zeroed(layout) })
+        or_from_reserve(|| unsafe { Recycler.alloc_zeroed(layout) })
     }
 
     #[inline]
     unsafe fn realloc(&self, address: *mut u8, layout: Layout, size: usize) -> *mut u8 {
         // SAFETY: the caller's promise.
-        or_from_reserve(|| unsafe { System.realloc(address, layout, size) })
+        or_from_reserve(|| unsafe { Recycler.realloc(address, layout, size) })
     }
 
     #[inline]
     unsafe fn dealloc(&self, address: *mut u8, layout: Layout) {
         // SAFETY: the caller's promise.
-        unsafe { System.dealloc(address, layout) }
+        unsafe { Recycler.dealloc(address, layout) }
     }
 }

@@ -189,6 +189,11 @@ impl TensorBase {
         run(py, || self.0.set_grad(grad.as_deref()))
     }
 
+    #[getter(_has_grad)]
+    fn has_grad(&self) -> bool {
+        self.0.has_grad()
+    }
+
     #[getter(_grad_pinned)]
     fn grad_pinned(&self) -> bool {
         self.0.is_grad_pinned()

@@ -3,7 +3,7 @@
 //! `FALTUNG_CHECK_MEMORY` switches them on for a process. They are slow, and for tests only.
 #![allow(unsafe_code)]
 
-use std::alloc::{Layout, alloc, dealloc};
+use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::LazyLock;
 
 /// How an access outside a block is noticed.
@@ -50,8 +50,8 @@ impl Exact {
         match check {
             Check::Tool => {
                 let layout = Layout::from_size_align(bytes.max(1), Self::ALIGN).ok()?;
-                // SAFETY: the size is not 0.
-                let start = unsafe { alloc(layout) } as usize;
+                // SAFETY: the size is not 0. A global allocator might round it up, or recycle the block.
+                let start = unsafe { System.alloc(layout) } as usize;
                 (start != 0).then(|| (start, Self { start, len: layout.size(), check }))
             }
             #[cfg(unix)]
@@ -88,7 +88,10 @@ impl Drop for Exact {
         unsafe {
             match check {
                 Check::Tool => {
-                    dealloc(start as *mut u8, Layout::from_size_align_unchecked(len, Self::ALIGN));
+                    System.dealloc(
+                        start as *mut u8,
+                        Layout::from_size_align_unchecked(len, Self::ALIGN),
+                    );
                 }
                 #[cfg(unix)]
                 Check::Fence { .. } => _ = libc::munmap(start as *mut _, len),

@@ -28,8 +28,10 @@ pub fn sgd_step<'a>(
         if options.momentum != 0.0 {
             let new = || parameter.empty_like(parameter.dtype(), parameter.device());
             let velocity = slot.clone().map_or_else(new, Ok)?;
-            tensors.push(velocity.clone());
-            created.push((slot, velocity));
+            if slot.is_none() {
+                created.push((slot, velocity.clone()));
+            }
+            tensors.push(velocity);
         }
     }
     OptimizerStep { rule: Rule::Sgd(*options), steps }.apply(&tensors)?;
@@ -70,6 +72,7 @@ struct OptimizerStep {
 
 impl OptimizerStep {
     fn apply(mut self, tensors: &[Tensor]) -> Result<()> {
+        Tensor::prefetch_all(tensors);
         let args: Vec<Arg<_>> = tensors.iter().map(Arg::from).collect();
         no_grad(|| apply_all(&mut self, &args)).map(drop)
     }

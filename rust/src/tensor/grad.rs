@@ -112,10 +112,16 @@ impl Tensor {
         self.0.lock().grad.clone()
     }
 
+    /// Whether [`grad`](Self::grad) would give one.
+    #[doc(hidden)]
+    pub fn has_grad(&self) -> bool {
+        self.0.lock().grad.is_some()
+    }
+
     /// Replaces the gradient. A pinned one is written instead, and `None` zeroes it.
     pub fn set_grad(&self, grad: Option<&Self>) -> Result<()> {
         grad.map_or(Ok(()), |grad| self.check_grad(grad))?;
-        let Some(pinned) = self.grad().filter(|_| self.is_grad_pinned()) else {
+        let Some(pinned) = self.is_grad_pinned().then(|| self.grad()).flatten() else {
             self.store_grad(grad.cloned(), false);
             return Ok(());
         };

@@ -27,7 +27,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use parking_lot::{Mutex, MutexGuard};
 
 use self::nominal::Nominal;
-use crate::base::{DType, Device, Dims, Layout, Result, Tuple};
+use crate::base::{DType, Device, Dims, Layout, Result, Tuple, prefetch_value};
 use crate::storage::{Array, Loan, Owner};
 
 /// A strided array on some device, with an optional gradient and history.
@@ -150,6 +150,15 @@ impl Tensor {
         }
         let edge = if with_history { state.edge.clone() } else { None };
         (state.data.0.clone(), state.nominal.clone(), edge)
+    }
+
+    /// Asks for all that is known of many tensors, without their values. An op that meets them one by
+    /// one would wait for memory several times for each.
+    pub(crate) fn prefetch_all(tensors: &[Self]) {
+        tensors.iter().for_each(|tensor| prefetch_value(&*tensor.0));
+        tensors
+            .iter()
+            .for_each(|tensor| tensor.inspect(|array| prefetch_value(&**array.storage())));
     }
 
     pub(crate) fn inspect<R>(&self, look: impl FnOnce(&Array) -> R) -> R {

@@ -14,7 +14,6 @@ from faltung._core.extras import require
 from faltung._core.precision import upcast
 from faltung._core.tensor import Tensor
 from faltung._core.types import DTypeLike, as_dtype, bool_, float32, get_default_dtype, iinfo, uint8
-from faltung._ops.interop import exported
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -115,7 +114,7 @@ def to_pil_image(pic: Tensor | NDArray[Any], mode: str | None = None) -> Image:
     pillow = require("PIL.Image", extra="vision", needed_by="to_pil_image")
     if not isinstance(pic, Tensor | np.ndarray):
         raise TypeError(f"to_pil_image: expected a tensor or array, but got {type(pic).__name__}")
-    pixels = exported(pic) if isinstance(pic, Tensor) else pic
+    pixels = _native.to_numpy(pic) if isinstance(pic, Tensor) else pic
     if isinstance(pic, Tensor) and pic.ndim == 3:
         pixels = pixels.transpose(1, 2, 0)
     if pixels.ndim not in (2, 3) or not 1 <= np.atleast_3d(pixels).shape[2] <= 4:
