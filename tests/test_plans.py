@@ -59,6 +59,18 @@ def test_large_images_are_cut_into_bands_and_large_weights_into_slices(cut, is_t
     assert any(name.endswith(cut) and "depthwise" in name for name in names), names
 
 
+class Heads(nn.ModuleList):
+    def forward(self, x):
+        return tuple(head(x) for head in self)
+
+
+@pytest.mark.parametrize(("channels", "widths"), [(512, [24, 12]), (1280, [48, 48, 48])])
+def test_slices_of_several_weight_gradients_leave_their_biases_to_the_first(channels, widths):
+    heads = Heads(nn.Conv2d(channels, width, 1) for width in widths)
+    names = check(heads, channels_last(2, channels, 7, 7), is_training=True)
+    assert any(name.count("weight_grad") > 1 and name.endswith("slices") for name in names), names
+
+
 def test_bands_reach_from_a_window_across_activations():
     names = check(Inverted(8, 50), ft.randn(1, 8, 97, 83), is_training=False)
     assert any(name.count("conv") == 3 and name.endswith("bands") for name in names), names

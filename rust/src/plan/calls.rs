@@ -1,11 +1,12 @@
 //! The kernel calls of a step's tiles, worked out once for all runs.
 
+use std::ops::Range;
+
 use smallvec::SmallVec;
 
 use super::segment::Part;
 use super::task::Place;
 use crate::base::prefetch_value;
-use crate::cpu::share;
 
 /// The memory in which an operand lies.
 #[derive(Clone, Copy)]
@@ -34,7 +35,8 @@ pub struct Calls {
     parts_of_tiles: Vec<usize>,
     /// By tile, stage and operand.
     operands: Vec<Location>,
-    tiles: usize,
+    /// By tile, where it has its own in those two lists. Only the first slice may have a bias gradient.
+    tiles: Vec<[Range<usize>; 2]>,
 }
 
 impl Calls {
@@ -44,6 +46,7 @@ impl Calls {
         parts: impl Iterator<Item = Part>,
         locate: impl Fn(usize) -> Location,
     ) {
+        let starts = [self.parts_of_tiles.len(), self.operands.len()];
         for (stage, mut part) in parts.enumerate() {
             for Place { buffer, layout, dtype } in &mut part.places {
                 let Location { home, offset } = locate(*buffer);
@@ -53,7 +56,7 @@ impl Calls {
             let number = self.number(stage, part);
             self.parts_of_tiles.push(number);
         }
-        self.tiles += 1;
+        self.tiles.push([starts[0]..self.parts_of_tiles.len(), starts[1]..self.operands.len()]);
     }
 
     fn number(&mut self, stage: usize, part: Part) -> usize {
@@ -69,16 +72,13 @@ impl Calls {
     }
 
     fn lists_of(&self, tile: usize) -> (&[usize], &[Location]) {
-        let own = |len: usize| share(len, tile, self.tiles);
-        (
-            &self.parts_of_tiles[own(self.parts_of_tiles.len())],
-            &self.operands[own(self.operands.len())],
-        )
+        let [parts, operands] = self.tiles[tile].clone();
+        (&self.parts_of_tiles[parts], &self.operands[operands])
     }
 
     /// Asks for the parts of a tile, and for its lists and those of the next.
     pub fn prefetch(&self, tile: usize) {
-        for (parts, operands) in (tile..self.tiles).take(2).map(|tile| self.lists_of(tile)) {
+        for (parts, operands) in (tile..self.tiles.len()).take(2).map(|tile| self.lists_of(tile)) {
             prefetch_value(parts);
             prefetch_value(operands);
         }
@@ -90,7 +90,7 @@ impl Calls {
         let (parts, operands) = self.lists_of(tile);
         parts.iter().scan(operands, |rest, &part| {
             let part = &self.parts[part];
-            Some((part, rest.split_off(..part.places.len())?))
+            Some((part, rest.split_off(..part.places.len()).expect("each place has a location")))
         })
     }
 }
