@@ -604,6 +604,7 @@ def sgd_step(
     /,
 ) -> list[tuple[int, Tensor]]: ...
 
+# It takes the parameters' own gradients.
 # `steps` count from 1. `max_mean_squares` is None without amsgrad.
 def adam_step(
     params: Sequence[TensorBase],

@@ -387,6 +387,28 @@ def test_arrays_in_give_arrays_out(device):
     assert_close(result, eager(model, ft.tensor(x[::-1], dtype=ft.float32, device=device)))
 
 
+ARRAY_FORMS = {
+    "plain": lambda x: x,
+    "read-only": lambda x: np.broadcast_to(x, x.shape),
+    "reversed": lambda x: x[::-1].copy()[::-1],
+    "transposed": np.asfortranarray,
+    "byte-swapped": lambda x: x.astype(x.dtype.newbyteorder()),
+    "misaligned": lambda x: np.frombuffer(b" " + x.tobytes(), x.dtype, offset=1).reshape(x.shape),
+    "subclass": lambda x: x.view(np.recarray),
+}
+
+
+@pytest.mark.parametrize("form", ARRAY_FORMS)
+@pytest.mark.parametrize("dtype", ["float32", "float16", "int32", "int64"])
+def test_arrays_give_the_same_however_they_are_stored(form, dtype):
+    x = np.arange(6, dtype=dtype).reshape(2, 3)
+    frozen = ft.freeze(lambda x: (x + x, x[1]), ft.zeros(2, 3, dtype=getattr(ft, dtype)))
+    doubled, row = frozen(given := ARRAY_FORMS[form](x))
+    assert (type(doubled), doubled.dtype, doubled.tolist()) == (np.ndarray, dtype, (2 * x).tolist())
+    row += 1
+    assert (row.tolist(), given.tolist()) == ([4, 5, 6], [[0, 1, 2], [3, 4, 5]])
+
+
 def test_double_precision_and_inputs_without_a_batch():
     model = trained(nn.Sequential(nn.Conv1d(3, 3, 2), nn.BatchNorm1d(3), nn.ReLU())).double()
     frozen = ft.freeze(model, ft.randn(2, 3, 9).double())

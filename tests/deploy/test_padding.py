@@ -5,6 +5,7 @@ import pytest
 import faltung as ft
 import faltung.nn.functional as F
 from faltung import nn
+from faltung._capture.frozen import from_array
 from support import assert_close
 from support.deploy import Forward, trained
 
@@ -35,7 +36,7 @@ def frozen_and_checked(forward, device="cpu", **layers):
     for size in (10, 10), (9, 12), (8, 7), (31, 26), (10, 10):
         x = ft.randn(2, 20, *size, device=device)
         with ft.no_grad():
-            assert_close(frozen._native.run((x,), None)[0], model(x))
+            assert_close(frozen._native.run((x,), from_array)[0], model(x))
     return frozen
 
 
@@ -75,7 +76,7 @@ def test_an_input_that_is_empty_until_it_is_padded(layer):
     frozen = ft.freeze(model.eval(), ft.randn(*leading, 5))
     for length in 5, 0, 16:
         x = ft.randn(*leading, length)
-        assert_close(frozen._native.run((x,), None)[0], model(x).detach())
+        assert_close(frozen._native.run((x,), from_array)[0], model(x).detach())
 
 
 def test_padding_that_a_layer_cannot_add_stays_a_kernel():

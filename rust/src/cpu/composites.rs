@@ -20,7 +20,7 @@ pub struct Composite {
     pub kernel: unsafe fn(&Grid<f32, MOST_OPERANDS>),
 }
 
-/// Each row has a name for profilers, and its formulas. A run comes before those that it starts with.
+/// Each row has a name for profilers, and its formulas. Longer runs must come before their prefixes.
 macro_rules! composites {
     ($($name:ident: $first:ident $(=> $op:ident[$place:literal])+;)*) => {
         pub static COMPOSITES: &[Composite] = &[$(Composite {
@@ -30,6 +30,7 @@ macro_rules! composites {
                 unsafe fn $name(grid: &Grid<f32, MOST_OPERANDS>) {
                     const OPERANDS: usize =
                         Pointwise::$first.inputs().len() $(+ Pointwise::$op.inputs().len() - 1)+;
+                    const { assert!(OPERANDS <= MOST_OPERANDS) };
                     #[inline(always)]
                     fn evaluate(operands: [f32; OPERANDS]) -> f32 {
                         let (own, rest) = operands.split_at(Pointwise::$first.inputs().len());

@@ -29,7 +29,8 @@ pub struct Step {
     scratch_bytes: usize,
     partials: Vec<Partial>,
     partial_bytes: usize,
-    /// One for each stage, if weights change from run to run. The first bands pack those for all.
+    /// The number of stages if weights change from run to run, and else 0. The first bands pack those
+    /// weights for all later ones.
     packings: usize,
     calls: Calls,
     pub ahead: Ahead,

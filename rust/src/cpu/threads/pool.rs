@@ -95,7 +95,7 @@ impl Pool {
         let mut seat = None;
         for (rank, is_awake) in (1..width).zip(&self.mailbox.is_awake) {
             if !is_awake.load(Relaxed) && !is_awake.swap(true, Acquire) {
-                seat = Seat::current();
+                seat = seat.or_else(Seat::current);
                 let mailbox = self.mailbox.clone();
                 self.workers.spawn(move || {
                     seat.inspect(Seat::vacate);
