@@ -102,14 +102,14 @@ class Frozen:
 
     def _recorded_for(self, model: Module, inputs: Sequence[Any]) -> "Frozen":
         """The model for these very shapes."""
-        tensors = [
-            item if isinstance(item, Tensor) else from_array(item, dtype, self._device)
-            for item, dtype in zip(inputs, self._dtypes, strict=True)
-        ]
-        shapes = tuple(tensor._shape for tensor in tensors)
+        shapes = tuple(x._shape if isinstance(x, Tensor) else np.shape(x) for x in inputs)
         with turns.lock():
             special = self._special.pop(shapes, None)
             if special is None:
+                tensors = [
+                    item if isinstance(item, Tensor) else from_array(item, dtype, self._device)
+                    for item, dtype in zip(inputs, self._dtypes, strict=True)
+                ]
                 with autocast_as(self._autocast):
                     graph = record(model, tensors, "freeze", all_axes(tensors))
                 special = Frozen(graph.compiled(), None)
