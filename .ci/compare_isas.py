@@ -45,30 +45,32 @@ def both_passes(name: str, op: Callable[..., ft.Tensor], *inputs: ft.Tensor) -> 
         yield f"{name}, gradient {index}", gradient
 
 
+def formula_rows() -> dict[str, tuple[str, int]]:
+    """By its variant in Rust, the name of each formula for floats, and its number of operands."""
+    rows = re.findall(r"(?:Number|Test|Float) (\w+): (\w+)\((.*?)\) =", FORMULAS.read_text())
+    return {variant: (name, operands.count(",") + 1) for variant, name, operands in rows}
+
+
 def formulas() -> Results:
     values = noise(4, 211) * 3
     values[:, ::13] = values[0, ::13].round()
     values[0, 1:6] = ft.tensor([0.0, 1e30, np.inf, -np.inf, np.nan])
     values[:2, 100:140] = values[:2, 100:140].sigmoid()
-    rows = re.findall(r"(?:Number|Test|Float) \w+: (\w+)\((.*?)\) =", FORMULAS.read_text())
-    for name, operands in rows:
-        first, *others = values[: operands.count(",") + 1]
+    for name, count in formula_rows().values():
+        first, *others = values[:count]
         yield name, _native.Pointwise(name)(first > 0 if name == "where" else first, *others)
 
 
 def composites() -> Results:
-    counts = {
-        variant: (_native.Pointwise(name), operands.count(",") + 1)
-        for variant, name, operands in re.findall(r"(\w+): (\w+)\((.*?)\) =", FORMULAS.read_text())
-    }
-    values = noise(8, 8207).unbind()
+    rows, values = formula_rows(), noise(8, 8207).unbind()
 
     @ft.compile
     def chain(first: str, later: list[tuple[str, str]]) -> ft.Tensor:
-        unused, (op, count) = iter(values), counts[first]
-        result = op(*itertools.islice(unused, count))
+        unused, (name, count) = iter(values), rows[first]
+        result = _native.Pointwise(name)(*itertools.islice(unused, count))
         for variant, place in later:
-            op, count = counts[variant]
+            name, count = rows[variant]
+            op = _native.Pointwise(name)
             result = op(*[result if at == int(place) else next(unused) for at in range(count)])
         return result
 
